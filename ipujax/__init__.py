@@ -1,0 +1,46 @@
+"""A differentiable Graphcore IPU emulator and training backend in JAX.
+
+Names load on first use, so that the command line can print its help without importing JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ipujax.graph.markers import pipeline_stage as pipeline_stage
+    from ipujax.graph.markers import virtual_graph as virtual_graph
+    from ipujax.hardware import System as System
+    from ipujax.hardware import system as system
+    from ipujax.plan import Plan as Plan
+    from ipujax.report import OutOfTileMemory as OutOfTileMemory
+    from ipujax.report import Report as Report
+    from ipujax.transforms import jit as jit
+    from ipujax.transforms import pipeline as pipeline
+    from ipujax.transforms import tile_map as tile_map
+    from ipujax.transforms import train_step as train_step
+
+_HOMES = {
+    "OutOfTileMemory": "report",
+    "Plan": "plan",
+    "Report": "report",
+    "System": "hardware",
+    "jit": "transforms",
+    "pipeline": "transforms",
+    "pipeline_stage": "graph.markers",
+    "system": "hardware",
+    "tile_map": "transforms",
+    "train_step": "transforms",
+    "virtual_graph": "graph.markers",
+}
+__all__ = sorted(_HOMES)  # pyright: ignore[reportUnsupportedDunderAll]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ipujax' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"ipujax.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__
