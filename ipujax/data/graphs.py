@@ -1,0 +1,231 @@
+"""A data set of graphs, and packs of them with fixed shapes.
+
+An IPU program has static shapes, so graphs of varied size are laid side by side in packs with room for so
+many nodes, edges and graphs. Masks mark what is real. A graph is never cut: what does not fit one pack goes
+in another, and a graph larger than a whole pack is refused.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Task = Literal["node", "graph", "regression"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Graphs:
+    """One or more graphs, with nodes numbered across them all.
+
+    Attributes:
+        task: `"node"` or `"graph"` classification, or `"regression"` of numbers for each graph.
+        nodes: float32 features `[nodes, features]`; categories are one-hot.
+        senders, receivers: int32 `[edges]`.
+        node_graph: int32 `[nodes]`, the graph of each node, from 0.
+        labels: int32 indices into `classes` for each node or graph, -1 where there is none; or float32
+            targets `[graphs, targets]`, NaN where there is none.
+        classes: the name of each class, or of each target.
+        splits: indices of nodes (for the node task) or graphs under `"train"`, `"val"` and `"test"`; empty
+            if the files give none.
+        edges, positions: float32 `[edges, features]` and `[nodes, 3]`, or None.
+        node_features, edge_features: the name of each column of `nodes` and of `edges`.
+        ids: the files' own id of each node or graph that `labels` has a row for; empty if they have none.
+    """
+
+    task: Task
+    nodes: np.ndarray
+    senders: np.ndarray
+    receivers: np.ndarray
+    node_graph: np.ndarray
+    labels: np.ndarray
+    classes: tuple[str, ...]
+    splits: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    edges: np.ndarray | None = None
+    positions: np.ndarray | None = None
+    node_features: tuple[str, ...] = ()
+    edge_features: tuple[str, ...] = ()
+    ids: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.node_counts)
+
+    @functools.cached_property
+    def node_counts(self) -> np.ndarray:
+        """The number of nodes in each graph."""
+        return np.bincount(self.node_graph)
+
+    @functools.cached_property
+    def edge_counts(self) -> np.ndarray:
+        """The number of edges in each graph."""
+        return np.bincount(self.node_graph[self.senders], minlength=len(self))
+
+    @functools.cached_property
+    def labelled(self) -> np.ndarray:
+        """Whether each node (for the node task) or graph has a label."""
+        return ~np.isnan(self.labels).any(-1) if self.task == "regression" else self.labels >= 0
+
+    @functools.cached_property
+    def members(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The nodes of each graph, and its edges."""
+
+        def grouped(owner: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+            return np.split(np.argsort(owner, kind="stable"), np.cumsum(counts)[:-1])
+
+        return grouped(self.node_graph, self.node_counts), grouped(
+            self.node_graph[self.senders], self.edge_counts
+        )
+
+    def normalized(self) -> Self:
+        """With each node's features scaled to sum to 1, if they are word counts or one-hot; else unchanged."""
+        totals = self.nodes.sum(-1, keepdims=True)
+        is_counts = (self.nodes >= 0).all() and (self.nodes == np.round(self.nodes)).all()
+        # Scaling a few dense columns, such as an age and a degree, would erase what they say.
+        if not is_counts or np.count_nonzero(self.nodes) > self.nodes.size / 4:
+            return self
+        return dataclasses.replace(self, nodes=self.nodes / np.maximum(totals, 1))
+
+    def with_features(self, node_features: Sequence[str], edge_features: Sequence[str] = ()) -> Self:
+        """With the columns that a model was trained on: new files need not show every category again."""
+        return dataclasses.replace(
+            self,
+            nodes=_align(self.nodes, self.node_features, node_features, "node"),
+            edges=_align(self.edges, self.edge_features, edge_features, "edge"),
+            node_features=tuple(node_features),
+            edge_features=tuple(edge_features),
+        )
+
+
+def _align(values: np.ndarray | None, have: Sequence[str], want: Sequence[str], what: str) -> Any:
+    if list(have) == list(want):
+        return values
+    # A one-hot column is named "column=category". Absent categories are zeros; absent columns are an error.
+    columns, place = {name.split("=")[0] for name in have}, {name: i for i, name in enumerate(want)}
+    unknown = [name for name in have if name not in place]
+    missing = [name for name in want if name.split("=")[0] not in columns]
+    if unknown or missing or values is None:
+        problem = f"was not trained on {unknown[:5]}" if unknown else f"also needs {missing[:5]}"
+        raise ValueError(f"these graphs have {len(have)} {what} features, but the model {problem}")
+    aligned = np.zeros((len(values), len(want)), np.float32)
+    aligned[:, [place[name] for name in have]] = values
+    return aligned
+
+
+class PackSize(NamedTuple):
+    """The room in one pack."""
+
+    nodes: int
+    edges: int
+    graphs: int
+
+
+class GraphPack(NamedTuple):
+    """Graphs side by side in fixed shapes: a pytree of arrays, each with a leading axis when stacked."""
+
+    nodes: Any  #: float32 `[nodes, features]`
+    senders: Any  #: int32 `[edges]`, indices within the pack
+    receivers: Any  #: int32 `[edges]`
+    node_graph: Any  #: int32 `[nodes]`, the slot of each node's graph
+    node_mask: Any  #: bool `[nodes]`, false for padding
+    edge_mask: Any  #: bool `[edges]`
+    graph_ids: Any  #: int32 `[graphs]`, the data set's index of the graph in each slot, or -1
+    labels: Any  #: int32 `[nodes]` or `[graphs]`, or float32 `[graphs, targets]`; 0 where not scored
+    label_mask: Any  #: bool `[nodes]` or `[graphs]`, true for the labels to score
+    edges: Any = None  #: float32 `[edges, features]`, or None
+    positions: Any = None  #: float32 `[nodes, 3]`, or None
+
+
+def pack_size(graphs: Graphs, graphs_per_pack: int = 1) -> PackSize:
+    """Room for `graphs_per_pack` graphs of the data set, in nearly any draw, and for its largest graph."""
+    if graphs_per_pack < 1:
+        raise ValueError(f"graphs_per_pack must be at least 1, not {graphs_per_pack}")
+    n = min(graphs_per_pack, len(graphs))
+
+    def room(counts: np.ndarray) -> int:
+        likely = int(np.ceil(n * counts.mean() + 3 * np.sqrt(n) * counts.std()))
+        return max(min(likely, int(np.sort(counts)[-n:].sum())), int(counts.max()), 1)
+
+    return PackSize(room(graphs.node_counts), room(graphs.edge_counts), n)
+
+
+def pack_graphs(
+    graphs: Graphs, size: PackSize | None = None, indices: ArrayLike | None = None, *, multiple: int = 1
+) -> GraphPack:
+    """Packs stacked on a leading axis, as many as are needed, with the graphs in order.
+
+    Args:
+        size: the room in a pack. By default one pack has room for all the graphs.
+        indices: a split, or any part or shuffle of one; by default everything. These are the graphs to pack
+            or, for the node task, the nodes to score, whose graphs are packed whole.
+        multiple: empty packs are added until their number is a multiple of this, such as the replicas.
+    """
+    size = pack_size(graphs, len(graphs)) if size is None else PackSize(*size)
+    if min(*size, multiple) < 1:
+        raise ValueError(f"size and multiple must be positive, not {size} and {multiple}")
+    count = len(graphs.labels)
+    chosen = np.arange(count) if indices is None else np.asarray(indices)
+    if chosen.ndim != 1 or chosen.dtype.kind not in "iu" or ((chosen < 0) | (chosen >= count)).any():
+        raise ValueError(f"indices must be a list of integers from 0 to {count - 1}")
+    scored = np.zeros(count, bool)
+    scored[chosen] = graphs.labelled[chosen]
+    order = (
+        list(dict.fromkeys(graphs.node_graph[chosen].tolist())) if graphs.task == "node" else chosen.tolist()
+    )
+    groups = _group(graphs, order, size)
+    groups += [[] for _ in range(-len(groups) % multiple)]
+    packs = [_fill(graphs, group, size, scored) for group in groups]
+    return GraphPack(*(None if field[0] is None else np.stack(field) for field in zip(*packs)))
+
+
+def _group(graphs: Graphs, order: list[int], size: PackSize) -> list[list[int]]:
+    """Next fit: it keeps the order, so a shuffled epoch stays shuffled and predictions stay in file order."""
+    groups: list[list[int]] = [[]]
+    used = np.zeros(3, int)
+    for graph in order:
+        need = np.array([graphs.node_counts[graph], graphs.edge_counts[graph], 1])
+        for name, needed, room in zip(size._fields, need, size):
+            if needed > room:
+                raise ValueError(f"graph {graph} has {needed} {name}, but a pack has room for {room}")
+        if (used + need > size).any():
+            groups.append([])
+            used[:] = 0
+        groups[-1].append(graph)
+        used += need
+    return groups
+
+
+def _fill(graphs: Graphs, group: list[int], size: PackSize, scored: np.ndarray) -> GraphPack:
+    def padded(values: np.ndarray, length: int, fill: int = 0) -> np.ndarray:
+        result = np.full((length, *values.shape[1:]), fill, values.dtype)
+        result[: len(values)] = values
+        return result
+
+    def local(ends: np.ndarray) -> np.ndarray:
+        """Node numbers within the pack, for one end of every edge."""
+        parts = [start + np.searchsorted(nodes_of[g], ends[edges_of[g]]) for g, start in zip(group, starts)]
+        return padded(np.concatenate([none, *parts], dtype=np.int32), size.edges)
+
+    nodes_of, edges_of = graphs.members
+    none, members = np.zeros(0, np.int32), np.array(group, np.int32)
+    nodes = np.concatenate([none, *(nodes_of[g] for g in group)])
+    edges = np.concatenate([none, *(edges_of[g] for g in group)])
+    counts = graphs.node_counts[members]
+    starts = np.cumsum(counts) - counts
+    owners, room = (nodes, size.nodes) if graphs.task == "node" else (members, size.graphs)
+    labels = graphs.labels[owners]
+    labels[~scored[owners]] = 0
+    return GraphPack(
+        nodes=padded(graphs.nodes[nodes], size.nodes),
+        senders=local(graphs.senders),
+        receivers=local(graphs.receivers),
+        node_graph=padded(np.repeat(np.arange(len(group), dtype=np.int32), counts), size.nodes),
+        node_mask=np.arange(size.nodes) < len(nodes),
+        edge_mask=np.arange(size.edges) < len(edges),
+        graph_ids=padded(members, size.graphs, -1),
+        labels=padded(labels, room),
+        label_mask=padded(scored[owners], room),
+        edges=None if graphs.edges is None else padded(graphs.edges[edges], size.edges),
+        positions=None if graphs.positions is None else padded(graphs.positions[nodes], size.nodes),
+    )

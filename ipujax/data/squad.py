@@ -1,0 +1,93 @@
+"""The reader for SQuAD's JSON, versions 1.1 and 2.0, and for its flat form with one question a record."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ipujax.data.files import DataError, PathLike, json_values, read_text, split_files
+from ipujax.data.tables import JSON_SUFFIXES
+
+_KINDS = {str: "text", list: "a list", int: "a whole number"}
+
+
+class Question(NamedTuple):
+    """A question on a context. `answers` are (first character, text); there are none if it is unanswerable."""
+
+    id: str
+    question: str
+    context: str
+    answers: tuple[tuple[int, str], ...] = ()
+
+
+def read_questions(path: PathLike, *, labelled: bool = True) -> dict[str, list[Question]]:
+    """The questions of each split. With `labelled=False`, for prediction, answers are not read."""
+    splits = split_files(path, JSON_SUFFIXES)
+    return {name: [q for file in files for q in _read(file, labelled)] for name, files in splits.items()}
+
+
+def _read(path: Path, labelled: bool) -> list[Question]:
+    questions = []
+    values = json_values(path, read_text(path))
+    for line, value in values:
+        try:
+            for where, context, record in _records(value):
+                name = record.get("id", len(questions)) if isinstance(record, dict) else None
+                question = _field(record, "question", str, where).strip()
+                if not question or not context.strip():
+                    raise ValueError(f"{where} has an empty {'context' if question else 'question'}")
+                answers = _answers(record, context, f"{where} (id {name})") if labelled else ()
+                questions.append(Question(str(name), question, context, answers))
+        except ValueError as error:
+            # A SQuAD file is one value, often on one line, so the place is given as a path into it.
+            raise DataError(path, str(error), line if len(values) > 1 else None) from None
+    if not questions:
+        raise DataError(path, "has no questions")
+    return questions
+
+
+def _field(record: Any, key: str, kind: type, where: str) -> Any:
+    if not isinstance(record, dict) or key not in record:
+        raise ValueError(f"{where} has no {key!r}")
+    if type(record[key]) is not kind:
+        raise ValueError(f"{key!r} in {where} must be {_KINDS[kind]}, not {str(record[key])[:40]!r}")
+    return record[key]
+
+
+def _records(value: Any) -> Iterator[tuple[str, str, Any]]:
+    """(place, context, record) for each question."""
+    if isinstance(value, dict) and "data" in value:
+        items = [(f"data[{i}]", item) for i, item in enumerate(_field(value, "data", list, "the file"))]
+    elif isinstance(value, list):
+        items = [(f"item {i}", item) for i, item in enumerate(value)]
+    else:
+        items = [("the record", value)]
+    for where, item in items:
+        if isinstance(item, dict) and "question" in item:
+            yield where, _field(item, "context", str, where), item
+            continue
+        for j, paragraph in enumerate(_field(item, "paragraphs", list, where)):
+            place = f"{where}.paragraphs[{j}]"
+            for k, record in enumerate(_field(paragraph, "qas", list, place)):
+                yield f"{place}.qas[{k}]", _field(paragraph, "context", str, place), record
+
+
+def _answers(record: dict[str, Any], context: str, where: str) -> tuple[tuple[int, str], ...]:
+    if record.get("is_impossible") is True:
+        return ()
+    if isinstance(columns := record.get("answers"), dict):
+        texts, starts = _field(columns, "text", list, where), _field(columns, "answer_start", list, where)
+        if len(texts) != len(starts):
+            raise ValueError(f"{where} has {len(texts)} answer texts but {len(starts)} starts")
+        answers = [{"text": text, "answer_start": start} for text, start in zip(texts, starts)]
+    else:
+        answers = _field(record, "answers", list, where)
+    found = []
+    for answer in answers:
+        text, start = _field(answer, "text", str, where), _field(answer, "answer_start", int, where)
+        if not text.strip() or start < 0 or not context.startswith(text, start):
+            there = context[max(start, 0) :][: len(text)]
+            raise ValueError(
+                f"{where}: the answer is {text!r}, but at character {start} the context has {there!r}"
+            )
+        found.append((start, text))
+    return tuple(found)

@@ -1,0 +1,29 @@
+"""Flax models: BERT, graph networks and ResNet-50. They are ordinary Linen modules with no IPU markers.
+
+Every model is called as `model.apply(variables, batch, train=False)`, with `rngs={"dropout": key}` when
+training. `batch` is what `ipujax.data` makes: a dict of arrays for BERT, a `GraphPack` for a graph network.
+Repeated blocks are modules named `layer_0`, `layer_1`, ..., the names by which a pipeline is cut.
+`dtype` is the type of activations and `param_dtype` that of parameters; both may be float16.
+"""
+
+from ipujax.models.bert import Bert, BertClassifier, BertConfig, BertMaskedLM, BertSpanPredictor
+from ipujax.models.gnn import GAT, GCN, GIN
+from ipujax.models.huggingface import export_bert, load_bert_config, load_bert_params
+from ipujax.models.resnet import ResNet50
+from ipujax.models.schnet import SchNet
+
+__all__ = [
+    "GAT",
+    "GCN",
+    "GIN",
+    "Bert",
+    "BertClassifier",
+    "BertConfig",
+    "BertMaskedLM",
+    "BertSpanPredictor",
+    "ResNet50",
+    "SchNet",
+    "export_bert",
+    "load_bert_config",
+    "load_bert_params",
+]
