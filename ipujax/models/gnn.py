@@ -73,11 +73,10 @@ class _GINLayer(_Convolution):
         # The perceptron's first product commutes with the sum, and makes wide inputs narrow before they move.
         x = self.project(x, self.features)
         x = self.add_bias(x + graph.sum_incoming(x[graph.senders]))
-        # The paper normalises over the batch, which would make a graph's output depend on its pack.
-        x = nn.relu(nn.LayerNorm(1e-5, dtype=self.dtype, param_dtype=self.param_dtype, name="norm")(x))
-        return nn.relu(
-            nn.Dense(self.features, dtype=self.dtype, param_dtype=self.param_dtype, name="output")(x)
-        )
+        # No normalisation. The paper's, over the batch, makes a graph's output depend on its pack; a layer
+        # norm erases the size of the sum, which is how GIN counts neighbours.
+        dense = nn.Dense(self.features, dtype=self.dtype, param_dtype=self.param_dtype, name="output")
+        return nn.relu(dense(nn.relu(x)))
 
 
 class _Network(nn.Module):
@@ -162,6 +161,7 @@ class GIN(_Network):
 
     hidden: int = 32
     layers: int = 4
+    dropout: float = 0.0
 
     @nn.nowrap
     def logits(self, x: jax.Array, graph: Topology, train: bool) -> jax.Array:
