@@ -11,7 +11,7 @@ _ELEMENTS = (("H", 0.31, -0.1), ("C", 0.76, -0.6), ("N", 0.71, -0.4), ("O", 0.66
 
 
 def python_documents() -> list[str]:
-    """The paragraphs of the language reference that CPython ships for `help()`. They vary with its version."""
+    """Paragraphs of the language reference that CPython ships for `help()`; they vary with its version."""
     from pydoc_data.topics import topics  # A large module, so it is imported on use.
 
     paragraphs = (part for _, text in sorted(topics.items()) for part in re.split(r"\n\s*\n", text))
@@ -25,7 +25,7 @@ def _splits(count: int, train: float, val: float) -> dict[str, np.ndarray]:
 
 
 def community_graph(nodes: int = 600, classes: int = 4, features: int = 32, seed: int = 0) -> Graphs:
-    """A node task. Features hint weakly at a node's class and most edges stay inside it, so neighbours help."""
+    """A node task. Features only hint at a node's class; most edges stay inside it, so neighbours help."""
     rng = np.random.default_rng(seed)
     labels = rng.integers(classes, size=nodes, dtype=np.int32)
     centres = rng.normal(size=(classes, features)) * 1.2 / np.sqrt(features)

@@ -1,9 +1,11 @@
 """From a path to text: the one error type, the size limits, encodings, and the splits in a folder."""
 
 import codecs
+import collections
 import json
 import os
 import re
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -111,13 +113,13 @@ def _unmarked_encoding(raw: bytes) -> str:
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(result := dict(pairs)) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} appears twice")
+        [(key, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears twice")
     return result
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, strict=False)
-_JSON_GAP = re.compile(r"\s*")
+_JSON_GAP = re.compile(r"[\s,]*")
 
 
 def json_values(path: Path, text: str) -> list[tuple[int, Any]]:
@@ -183,4 +185,7 @@ def split_files(path: PathLike, suffixes: Collection[str]) -> dict[str, list[Pat
         if len({file.suffix.lower() for file in members}) > 1:
             listed = ", ".join(file.name for file in members[:5])
             raise DataError(path, f"has {name} files of several formats ({listed}); keep one, or name a file")
+    used = {file for members in splits.values() for file in members}
+    if left := [file.name for file in files if file not in used and file.suffix == splits["train"][0].suffix]:
+        warnings.warn(f"{path}: not read, since they name no split: {', '.join(left[:10])}", stacklevel=3)
     return splits

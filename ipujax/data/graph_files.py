@@ -47,9 +47,10 @@ def read_graphs(
 
     if labelled and not graphs.labelled.any():
         raise DataError(path, f"has no labels for the {graphs.task} task")
-    for name, members in graphs.splits.items():
-        if labelled and name == "train" and not graphs.labelled[members].any():
-            raise DataError(path, "has no label in its training split")
+    if labelled and graphs.splits and "train" not in graphs.splits:
+        raise DataError(path, f"has a {next(iter(graphs.splits))} split but no train split")
+    if labelled and graphs.splits and not graphs.labelled[graphs.splits["train"]].any():
+        raise DataError(path, "has no label in its train split")
     if not len(graphs.senders) and graphs.positions is not None:
         return _join_neighbours(path, graphs, graphs.positions, cutoff)
     return graphs if directed else _both_ways(graphs)

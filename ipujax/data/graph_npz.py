@@ -161,10 +161,8 @@ def _labels(file: _Arrays, task: Task | None, nodes: int, graphs: int) -> tuple[
         task = "regression" if is_measured else "graph" if len(values) == graphs else "node"
     if len(values) != (nodes if task == "node" else graphs):
         sizes = f"{len(values):,} rows, for {nodes:,} nodes in {graphs:,} graphs"
-        raise DataError(
-            file.path,
-            f"{name!r} has {sizes}; the {task} task needs one for each {'node' if task == 'node' else 'graph'}",
-        )
+        each = "node" if task == "node" else "graph"
+        raise DataError(file.path, f"{name!r} has {sizes}; the {task} task needs one for each {each}")
     if task == "regression":
         if values.dtype.kind == "U":
             raise DataError(file.path, "'labels' holds text, and regression needs numbers")

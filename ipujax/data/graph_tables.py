@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ipujax.data import graph_parts as parts
+from ipujax.data.cells import looks_numeric
 from ipujax.data.files import SPLIT_NAMES, DataError, list_files
 from ipujax.data.graphs import Graphs, Task
-from ipujax.data.tables import TABLE_SUFFIXES, Table, category, is_number, read_table
-from ipujax.data.texts import class_indices, sorted_classes
+from ipujax.data.tables import TABLE_SUFFIXES, Table, read_table, sorted_classes
 
 _ROLES = {
     **dict.fromkeys(("node", "nodes", "atoms", "vertices"), "nodes"),
@@ -27,7 +27,18 @@ _GRAPH_ID = ("graph", "graph_id", "molecule", "molecule_id")
 _SENDER = ("source", "src", "from", "sender", "source_id")
 _RECEIVER = ("target", "dst", "to", "receiver", "target_id", "destination")
 _LABEL = ("label", "class", "category", "target")
-_DESCRIPTIONS = ("name", "smiles", "split")
+_DESCRIPTIONS = (
+    "split",
+    "name",
+    "title",
+    "smiles",
+    "description",
+    "note",
+    "notes",
+    "comment",
+    "comments",
+    "remarks",
+)
 _NUMBERED_CATEGORIES = ("atomic_number", "type", "z")
 
 
@@ -37,16 +48,13 @@ def table_role(file: Path) -> str | None:
     return next((_ROLES[word] for word in reversed(words) if word in _ROLES), None)
 
 
-def _find_tables(folder: Path) -> dict[str, Table]:
+def _find_tables(folder: Path, label_column: str | None) -> dict[str, Table]:
     files: dict[str, Path] = {}
     for file in list_files(folder, TABLE_SUFFIXES):
         if (role := table_role(file)) and files.setdefault(role, file) != file:
             raise DataError(folder, f"both {files[role].name} and {file.name} look like its {role}; keep one")
-    return {role: read_table(file) for role, file in files.items()}
-
-
-def _ids(table: Table, column: str) -> list[str]:
-    return [category(cell) for cell in table.filled(column)]
+    expected = (*_NODE_ID, *_GRAPH_ID, *_SENDER, *_RECEIVER, *_LABEL, label_column)
+    return {role: read_table(file, expected) for role, file in files.items()}
 
 
 def _index(table: Table, keys: list[Any], what: str) -> dict[Any, int]:
@@ -70,24 +78,25 @@ def _features(table: Table, reserved: Collection[str | None]) -> list[parts.Feat
     for name, cells in sorted(table.columns.items()):
         if name in reserved or name in _DESCRIPTIONS or not any(cells):
             continue
-        # By majority, so that one mistyped number is an error and does not turn its column into categories.
-        if name not in _NUMBERED_CATEGORIES and 2 * sum(map(_looks_numeric, cells)) >= len(cells):
+        if name not in _NUMBERED_CATEGORIES and _is_numeric(cells):
             found.append((table.numbers(name)[:, None], [name]))
         elif max(map(len, cells)) > 100 or cells[0].startswith(("[", "{")):
-            raise table.no_column(f"{name!r} holds lists or long text; give each feature a column of its own")
+            raise table.header_error(
+                f"{name!r} holds lists or long text; give each feature a column of its own"
+            )
         else:
-            found.append(parts.one_hot(table.path, name, np.array(_ids(table, name))))
+            found.append(parts.one_hot(table.path, name, np.array(table.categories(name))))
     return found
 
 
-def _looks_numeric(cell: str) -> bool:
-    """True also of "1,234.5" and "$5", which must be refused as numbers rather than taken for categories."""
-    return is_number(cell) or bool(re.fullmatch(r"[-+−($€£\s]*\d[\d\s.,'’]*[-)%$€£\s]*", cell))
+def _is_numeric(cells: list[str]) -> bool:
+    """By majority, so that one mistyped number is an error and does not turn its column into categories."""
+    return 2 * sum(map(looks_numeric, cells)) >= sum(map(bool, cells))
 
 
 def read_tables(folder: Path, label_column: str | None, task: Task | None) -> Graphs:
     """The graphs of one folder. `docs/files.md` lists the columns."""
-    tables = _find_tables(folder)
+    tables = _find_tables(folder, label_column)
     if (nodes := tables.get("nodes")) is None:
         raise DataError(folder, "has no table of nodes, such as nodes.csv with columns id and label")
     edges, graphs, count = tables.get("edges"), tables.get("graphs"), len(nodes.lines)
@@ -96,8 +105,10 @@ def read_tables(folder: Path, label_column: str | None, task: Task | None) -> Gr
         raise DataError(folder, "has no table of edges, such as edges.csv with columns source and target")
 
     graph_column = nodes.require(_GRAPH_ID) if graphs else nodes.find(_GRAPH_ID)
-    owners = _ids(nodes, graph_column) if graph_column else [""] * count
-    graph_ids = _ids(graphs, graphs.require((*_GRAPH_ID, "id"))) if graphs else list(dict.fromkeys(owners))
+    owners = nodes.categories(graph_column) if graph_column else [""] * count
+    graph_ids = (
+        graphs.categories(graphs.require((*_GRAPH_ID, "id"))) if graphs else list(dict.fromkeys(owners))
+    )
     node_graph = _look_up(
         nodes, owners, _index(graphs or nodes, graph_ids, "graph"), "graph", graphs or nodes
     )
@@ -105,7 +116,7 @@ def read_tables(folder: Path, label_column: str | None, task: Task | None) -> Gr
         raise (graphs or nodes).error(row, f"graph {graph_ids[row]!r} has no node in {nodes.path.name}")
 
     id_column = nodes.require(_NODE_ID) if edges else nodes.find(_NODE_ID)
-    node_ids = _ids(nodes, id_column) if id_column else [str(i) for i in range(count)]
+    node_ids = nodes.categories(id_column) if id_column else [str(i) for i in range(count)]
     senders = receivers = np.zeros(0, np.int32)
     edge_features = []
     if edges:
@@ -138,36 +149,40 @@ def _edges(
     # Where edges name their graph, each graph may number its nodes afresh.
     graph_column = edges.find(_GRAPH_ID) if owners[0] else None
     index = _index(nodes, list(zip(owners, node_ids)) if graph_column else node_ids, "node id")
-    keys = (_ids(edges, end) for end in ends)
+    keys = (edges.categories(end) for end in ends)
     if graph_column:
-        keys = (list(zip(_ids(edges, graph_column), ids)) for ids in keys)
+        keys = (list(zip(edges.categories(graph_column), ids)) for ids in keys)
     senders, receivers = (_look_up(edges, ids, index, "node", nodes) for ids in keys)
     return senders, receivers, _features(edges, (*ends, *_GRAPH_ID, "id"))
 
 
 def _labels(table: Table, chosen: str | None, task: Task | None) -> dict[str, Any] | None:
-    """A label column gives classes. In the graph table, fractions and all other numeric columns are targets."""
+    """Without a label column, a graph table's other columns serve. Several, or fractions, are targets."""
+    others = [name for name in table.columns if name not in (*_GRAPH_ID, "id", *_DESCRIPTIONS)]
     if column := table.find(_LABEL, chosen):
         columns = [column]
-    elif task == "node":
+    elif task == "node" or not others:
         return None
     else:
-        columns = [name for name in table.columns if name not in (*_GRAPH_ID, "id", *_DESCRIPTIONS)]
-    if not columns:
-        return None
-    cells = [category(cell) for cell in table.columns[columns[0]]]
+        columns = [
+            name for name in others if any(table.columns[name]) and _is_numeric(table.columns[name])
+        ] or others
+    cells = table.categories(columns[0], allow_empty=True)
+    is_numeric = _is_numeric(cells)
     fractions = [
-        row for row, cell in enumerate(cells) if _looks_numeric(cell) and not re.fullmatch(r"-?\d+", cell)
+        row for row, cell in enumerate(cells) if is_numeric and re.search(r"\d[.,]\d|^-?\.\d|\de-", cell)
     ]
-    if task == "regression" or (task is None and (fractions or column is None)):
+    if task == "regression" or (task is None and is_numeric and (fractions or len(columns) > 1)):
         targets = np.stack([table.numbers(name, allow_empty=True) for name in columns], axis=1)
         return {"task": "regression", "labels": targets, "classes": tuple(columns)}
     if len(columns) > 1:
-        raise table.no_column("cannot tell which column is the label: name it 'label', or set label_column")
-    if fractions and column != "category":
+        raise table.header_error(
+            "cannot tell which column is the label: name it 'label', or set label_column"
+        )
+    if fractions:
         raise table.error(fractions[0], f"the label {cells[fractions[0]]!r} is a measurement, not a class")
-    classes = sorted_classes(filter(None, cells))
-    return {"task": task or "graph", "labels": class_indices(table, cells, classes), "classes": classes}
+    classes = sorted_classes(cells)
+    return {"task": task or "graph", "labels": table.class_indices(cells, classes), "classes": classes}
 
 
 def _splits(table: Table) -> dict[str, np.ndarray]:

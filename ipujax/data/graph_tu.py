@@ -33,11 +33,13 @@ class _Numbers(NamedTuple):
 def _read(path: Path, rows: int | None, of: str) -> _Numbers:
     values, lines, width = array.array("d"), array.array("q"), 0
     for line, match in enumerate(re.finditer(r"(.*)\n?", read_text(path)), 1):
-        if not (text := match[1].strip(" \t,;")):
+        if not (text := match[1].replace('"', "").strip(" \t,;")):
             continue
+        if re.search(r"\d *[;\t]", text):  # Beside these separators, a comma is a decimal comma.
+            text = text.replace(",", ".")
         cells = re.split(r"\s*[,;]\s*|\s+", text)
         if len(cells) != (width := width or len(cells)):
-            raise DataError(path, f"has {len(cells)} numbers, and line {lines[0]} has {width}", line)
+            raise DataError(path, f"line {lines[0]} has {width} numbers, and this one has {len(cells)}", line)
         try:
             values.extend(map(float, cells))
         except ValueError:

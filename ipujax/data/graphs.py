@@ -65,7 +65,7 @@ class Graphs:
     @functools.cached_property
     def labelled(self) -> np.ndarray:
         """Whether each node (for the node task) or graph has a label."""
-        return ~np.isnan(self.labels).any(-1) if self.task == "regression" else self.labels >= 0
+        return np.isnan(self.labels).sum(-1) == 0 if self.task == "regression" else self.labels >= 0
 
     @functools.cached_property
     def members(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -79,7 +79,7 @@ class Graphs:
         )
 
     def normalized(self) -> Self:
-        """With each node's features scaled to sum to 1, if they are word counts or one-hot; else unchanged."""
+        """With each node's features scaled to sum to 1 if they are sparse counts, as of words."""
         totals = self.nodes.sum(-1, keepdims=True)
         is_counts = (self.nodes >= 0).all() and (self.nodes == np.round(self.nodes)).all()
         # Scaling a few dense columns, such as an age and a degree, would erase what they say.

@@ -37,7 +37,7 @@ def encode_texts(tokenizer: WordPiece, texts: Sequence[str], length: int) -> tup
 
 
 def split_documents(tokenizer: WordPiece, documents: Sequence[str], length: int) -> list[np.ndarray]:
-    """Sequences `[CLS] ... [SEP]` of at most `length` ids. A long document becomes several; no token is lost."""
+    """Sequences `[CLS] ... [SEP]` of at most `length` ids. A long document becomes several."""
     _check_length(length)
     room = length - 2
     encoded = tokenizer.encode(documents)
@@ -81,7 +81,7 @@ def pack_sequences(sequences: Sequence[np.ndarray], length: int, max_per_row: in
 
 
 def mask_tokens(batch: Batch, tokenizer: WordPiece, rng: np.random.Generator, rate: float = 0.15) -> Batch:
-    """The batch with `rate` of each row's tokens hidden: 80% by [MASK], 10% by a random token, 10% as they are.
+    """The batch with `rate` of each row's tokens chosen: 80% become [MASK], 10% random, and 10% stay.
 
     Adds three arrays `[rows, round(rate * length)]`: `masked_positions`, `labels` (the tokens that were
     there) and float32 `weights`, which are 0 in the slots that a row does not use.

@@ -1,5 +1,8 @@
 """The reader for SQuAD's JSON, versions 1.1 and 2.0, and for its flat form with one question a record."""
 
+import json
+import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,11 +10,11 @@ from typing import Any, NamedTuple
 from ipujax.data.files import DataError, PathLike, json_values, read_text, split_files
 from ipujax.data.tables import JSON_SUFFIXES
 
-_KINDS = {str: "text", list: "a list", int: "a whole number"}
+_KINDS = {str: "text", list: "a list"}
 
 
 class Question(NamedTuple):
-    """A question on a context. `answers` are (first character, text); there are none if it is unanswerable."""
+    """A question on a context. `answers` are (first character, text), or empty if it has none."""
 
     id: str
     question: str
@@ -26,23 +29,48 @@ def read_questions(path: PathLike, *, labelled: bool = True) -> dict[str, list[Q
 
 
 def _read(path: Path, labelled: bool) -> list[Question]:
-    questions = []
-    values = json_values(path, read_text(path))
+    questions, text = [], read_text(path)
+    values = json_values(path, text)
     for line, value in values:
         try:
             for where, context, record in _records(value):
-                name = record.get("id", len(questions)) if isinstance(record, dict) else None
-                question = _field(record, "question", str, where).strip()
-                if not question or not context.strip():
-                    raise ValueError(f"{where} has an empty {'context' if question else 'question'}")
-                answers = _answers(record, context, f"{where} (id {name})") if labelled else ()
-                questions.append(Question(str(name), question, context, answers))
+                try:
+                    questions.append(_question(record, context, where, len(questions), labelled))
+                except ValueError as error:
+                    raise DataError(
+                        path, str(error), line if len(values) > 1 else _line(text, record)
+                    ) from None
+        except DataError:
+            raise
         except ValueError as error:
-            # A SQuAD file is one value, often on one line, so the place is given as a path into it.
             raise DataError(path, str(error), line if len(values) > 1 else None) from None
     if not questions:
         raise DataError(path, "has no questions")
     return questions
+
+
+def _line(text: str, record: Any) -> int | None:
+    """The line of a question's id. A SQuAD file is often all on one, so causes also give a path into it."""
+    name = record.get("id") if isinstance(record, dict) else None
+    found = re.search(rf'"id"\s*:\s*{re.escape(json.dumps(name))}\s*[,}}]', text)
+    return text.count("\n", 0, found.start()) + 1 if found else None
+
+
+def _question(record: Any, context: str, where: str, number: int, labelled: bool) -> Question:
+    question = _field(record, "question", str, where).strip()
+    if not question or not context.strip():
+        raise ValueError(f"{where} has an empty {'context' if question else 'question'}")
+    name, answers = str(record.get("id", number)), _answers(record, where) if labelled else ()
+    if not all(context.startswith(text, start) for start, text in answers):
+        # macOS may have split accents from their letters since the characters were counted.
+        context = unicodedata.normalize("NFC", context)
+        answers = tuple((start, unicodedata.normalize("NFC", text)) for start, text in answers)
+    for start, text in answers:
+        if not text.strip() or not context.startswith(text, start):
+            there = context[start : start + len(text)]
+            cause = f"the answer is {text!r}, but at character {start} the context has {there!r}"
+            raise ValueError(f"{where} (id {name}): {cause}")
+    return Question(name, question, context, answers)
 
 
 def _field(record: Any, key: str, kind: type, where: str) -> Any:
@@ -71,7 +99,7 @@ def _records(value: Any) -> Iterator[tuple[str, str, Any]]:
                 yield f"{place}.qas[{k}]", _field(paragraph, "context", str, place), record
 
 
-def _answers(record: dict[str, Any], context: str, where: str) -> tuple[tuple[int, str], ...]:
+def _answers(record: dict[str, Any], where: str) -> tuple[tuple[int, str], ...]:
     if record.get("is_impossible") is True:
         return ()
     if isinstance(columns := record.get("answers"), dict):
@@ -83,11 +111,8 @@ def _answers(record: dict[str, Any], context: str, where: str) -> tuple[tuple[in
         answers = _field(record, "answers", list, where)
     found = []
     for answer in answers:
-        text, start = _field(answer, "text", str, where), _field(answer, "answer_start", int, where)
-        if not text.strip() or start < 0 or not context.startswith(text, start):
-            there = context[max(start, 0) :][: len(text)]
-            raise ValueError(
-                f"{where}: the answer is {text!r}, but at character {start} the context has {there!r}"
-            )
-        found.append((start, text))
+        text, start = _field(answer, "text", str, where), answer.get("answer_start")
+        if not (digits := re.fullmatch(r"(\d{1,9})(\.0)?", str(start))):
+            raise ValueError(f"'answer_start' in {where} must be a whole number from 0, not {start!r}")
+        found.append((int(digits[1]), text))
     return tuple(found)

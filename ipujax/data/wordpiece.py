@@ -72,7 +72,7 @@ class WordPiece:
         path = Path(name_or_path).expanduser()
         source = path.parent if path.is_file() else name_or_path
         file = path if path.is_file() else model_file(source, "vocab.txt")
-        vocab = [line.strip(" \t") for line in read_text(file).rstrip("\n").split("\n")]
+        vocab = [line.strip(" \t") for line in read_text(file).rstrip(" \t\n").split("\n")]
         try:
             settings = model_file(source, "tokenizer_config.json")
         except DataError:  # Many models have none, and the vocabulary shows whether it has capitals.
@@ -111,18 +111,10 @@ class WordPiece:
         def ranked(counts: collections.Counter[str]) -> list[str]:
             return sorted(counts, key=lambda token: (-counts[token], token))
 
-        room = vocab_size - len(_SPECIAL)
-        # A script with thousands of characters must leave room for words, and its rarest may stay unknown.
-        alphabet, cut = ranked(letters), max(room // 2, 256)
-        return cls(
-            [
-                *_SPECIAL,
-                *[
-                    *alphabet[:cut],
-                    *ranked(pieces + collections.Counter({c: letters[c] for c in alphabet[cut:]})),
-                ][:room],
-            ]
-        )
+        # A script with thousands of characters must leave room for words: its rarer ones compete with them.
+        alphabet, certain = ranked(letters), max(vocab_size // 2, 256)
+        pieces.update({letter: letters[letter] for letter in alphabet[certain:]})
+        return cls([*_SPECIAL, *alphabet[:certain], *ranked(pieces)][:vocab_size])
 
     def save(self, folder: PathLike) -> None:
         """Write `vocab.txt` and `tokenizer_config.json`, as `transformers` reads them."""

@@ -107,7 +107,7 @@ class _Embeddings(_Block):
     def __call__(self, batch: Batch, train: bool) -> jax.Array:
         c, tokens = self.config, batch["tokens"]
         length = tokens.shape[-1]
-        if "positions" not in batch and length > c.max_positions:
+        if length > c.max_positions:
             raise ValueError(f"rows of {length} tokens are longer than max_positions ({c.max_positions})")
 
         def table(rows: int, name: str) -> jax.Array:

@@ -39,6 +39,7 @@ _FIXED = {
     "hidden_act": "gelu",
     "position_embedding_type": "absolute",
     "is_decoder": False,
+    "tie_word_embeddings": True,
 }
 # Applied in order to a path such as "bert/layer_0/expand/kernel".
 _RENAMES = [

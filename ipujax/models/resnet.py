@@ -62,7 +62,7 @@ class ResNet50(nn.Module):
     @nn.compact
     def __call__(self, images: jax.Array, train: bool = False) -> jax.Array:
         x = nn.relu(_ConvNorm(64, 7, 2, self.dtype, self.param_dtype, name="stem")(images, train))
-        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))  # pyright: ignore[reportArgumentType]
         blocks = [
             (width, 2 if i == 0 and width > 64 else 1) for width, count in _STAGES for i in range(count)
         ]
