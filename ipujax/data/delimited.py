@@ -14,6 +14,7 @@ from pathlib import Path
 from ipujax.data.cells import column_key, is_number
 from ipujax.data.files import DataError
 
+_SAMPLE_CHARS = 2**18
 _SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 10
 _UNCLOSED_QUOTE = re.compile(r'(?m)(?:^|\t)"(?!(?:[^"\t\n]|"")*+"(?:\t|$))')  # within one field of a TSV
@@ -95,10 +96,11 @@ def _find_header(rows: list[list[str]], expected: Collection[str]) -> tuple[tupl
 def read_delimited(path: Path, text: str, expected: Collection[str]) -> tuple[int, list[str], Rows]:
     """The header's line, its column keys, and the rows below it. `expected` keys help to find the header."""
     separators = ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|"
-    if named := re.match(r'"?sep=(.)"?[,;\t]*(?=\n)', text):  # Excel's own way to name the separator.
+    if named := re.match(r'"?sep=([^" \n])"?[,;\t]*(?=\n)', text):  # Excel's own way to name the separator.
         separators, text = named[1], text[named.end() :]
+    start = text[:_SAMPLE_CHARS]
     found = {
-        s: max(_find_header(_sample(_rows(path, text, s, quoted)), expected) for quoted in {True, s != "\t"})
+        s: max(_find_header(_sample(_rows(path, start, s, quoted)), expected) for quoted in {True, s != "\t"})
         for s in separators
     }
     separator = max(found, key=lambda s: found[s][0])
