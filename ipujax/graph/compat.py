@@ -1,0 +1,88 @@
+"""The one module that knows how JAX versions differ (0.10 and 0.12), and how jaxprs nest."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.core
+from jax.extend import core
+
+ClosedJaxpr = Any  # 0.12 made it an alias of Jaxpr
+
+# Primitives that only call a jaxpr on their operands, and the parameter that holds it.
+CALLS = {
+    "call": "call_jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "eval_jaxpr": "call_jaxpr",
+    "ipujax_call": "jaxpr",
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+}
+
+
+def opened(jaxpr: ClosedJaxpr) -> tuple[core.Jaxpr, Sequence[Any]]:
+    """A jaxpr, open or closed, and the values of its constant variables."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def as_function(jaxpr: ClosedJaxpr) -> Callable[..., list[Any]]:
+    inner, consts = opened(jaxpr)
+    return lambda *operands: jax.core.eval_jaxpr(inner, consts, *operands)
+
+
+def closure_converted(fn: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, list[Any], Any]:
+    """Trace `fn`. What it closes over becomes leading inputs, since that may hold outer tracers.
+
+    Returns the jaxpr, those leading operands and the tree of the results.
+    """
+    closed, results = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return *with_constants_as_inputs(closed), jax.tree.structure(results)
+
+
+def with_constants_as_inputs(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
+    jaxpr, consts = opened(closed)
+    if consts:
+        inputs, debug_info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info._replace(arg_names=None)
+        closed = core.ClosedJaxpr(
+            core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info), ()
+        )
+    return closed, list(consts)
+
+
+def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_carry" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def expanded(eqn: core.JaxprEqn) -> ClosedJaxpr:
+    """A `call_hi_primitive` equation, which is opaque, as ordinary primitives."""
+
+    def call(*operands: Any) -> Any:
+        return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+
+    return jax.jit(call, keep_unused=True).trace(*(abstract(var.aval) for var in eqn.invars)).lojax.jaxpr
+
+
+def abstract(aval: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=getattr(aval, "weak_type", False))
+
+
+def scope_names(name_stack: Any) -> tuple[str, ...]:
+    """The scopes of a name stack, without the transforms (`jvp`, `vmap`) that wrap them."""
+    return tuple(entry.name for entry in name_stack.stack if type(entry).__name__ == "Scope")
+
+
+def platform_branch(params: dict[str, Any]) -> ClosedJaxpr | None:
+    """The branch that lowering would keep, if this `cond` chooses by platform."""
+    backend = jax.default_backend()
+    wanted = {"cuda", "rocm"} if backend == "gpu" else {backend}
+    for platforms, branch in zip(params.get("branches_platforms") or (), params["branches"]):
+        if platforms is None or wanted & set(platforms):
+            return branch
+    return None

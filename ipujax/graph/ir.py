@@ -1,0 +1,142 @@
+"""The graph: values, and the nodes that compute them.
+
+Calls are inlined, so a graph is flat, except that a loop or a branch holds graphs of its own. Passes
+return new graphs and share the values, which compare by identity.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import numpy as np
+
+from ipujax.graph.markers import Scope
+from ipujax.graph.source import source_line
+
+Shape = tuple[int, ...]
+Site = tuple[int, ...]  # the IPUs of a replica that hold something: one, except for stacked layers
+FIRST_IPU: Site = (0,)
+OFF_CHIP: Site = ()
+
+
+class Value:
+    """A tensor. Constants have `data`; arguments have a `name`. Tokens and refs are `opaque`."""
+
+    __slots__ = ("data", "dtype", "itemsize", "name", "nbytes", "opaque", "shape", "size")
+
+    def __init__(
+        self, shape: Shape, dtype: Any, name: str = "", data: Any = None, opaque: bool = False
+    ) -> None:
+        self.shape, self.dtype, self.name, self.data, self.opaque = shape, dtype, name, data, opaque
+        self.size = math.prod(shape)
+        self.itemsize: int = dtype.itemsize
+        self.nbytes = self.size * self.itemsize
+
+    @staticmethod
+    def of(aval: Any, data: Any = None) -> "Value":
+        if type(aval) is jax.core.ShapedArray:
+            return Value(aval.shape, aval.dtype, data=data, opaque=aval.dtype == jax.dtypes.float0)
+        return Value(
+            getattr(aval, "shape", ()), getattr(aval, "dtype", np.dtype(bool)), data=data, opaque=True
+        )
+
+    def twin(self) -> "Value":
+        """Another value of the same type and name."""
+        return Value(self.shape, self.dtype, self.name, opaque=self.opaque)
+
+    @property
+    def is_literal(self) -> bool:
+        """A scalar constant is part of the code, so every tile has it."""
+        return self.data is not None and not self.shape
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+class Builtin(NamedTuple):
+    """An operation that a pass adds. It stands in for a JAX primitive."""
+
+    name: str
+    bind: Callable[..., Any]
+    multiple_results: bool = False
+
+    def get_bind_params(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
+        return params
+
+
+COPY = Builtin("copy", lambda x: x)
+
+
+class Node(NamedTuple):
+    primitive: Any
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    params: Mapping[str, Any] = {}
+    scope: Scope = Scope()
+    traceback: Any = None
+    uid: int = 0  # the same under every split, so that stochastic rounding is too
+    site: Site = FIRST_IPU
+    channel: str | None = None  # "link", "host" or "streaming", if the node moves data on or off the chip
+    bodies: tuple["Graph", ...] = ()
+    has_effects: bool = False
+    context: Any = None  # JAX's settings when it was traced
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def source(self) -> str:
+        return source_line(self.traceback)
+
+    def apply(self, *operands: Any, **changed_params: Any) -> list[Any]:
+        """Run the operation itself, and return its results as a list."""
+        params = self.primitive.get_bind_params({**self.params, **changed_params})
+        with contextlib.nullcontext() if self.context is None else self.context.manager:
+            results = self.primitive.bind(*operands, **params)
+        return list(results) if self.primitive.multiple_results else [results]
+
+    def beside(self, primitive: Any, inputs: tuple[Value, ...], output: Value, **fields: Any) -> "Node":
+        """A new node that is reported under this one's source line."""
+        return Node(
+            primitive, inputs, (output,), {}, self.scope, self.traceback, self.uid, self.site
+        )._replace(**fields)
+
+
+class Graph(NamedTuple):
+    """Nodes in an order in which they can run. `sites` says where values live, if not on the first IPU."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    sites: Mapping[Value, Site] = {}
+
+    def site(self, value: Value) -> Site:
+        return self.sites.get(value, FIRST_IPU)
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of loops and branches included."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+    def pruned(self) -> "Graph":
+        """Without the nodes that neither an output nor an effect needs."""
+        needed, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if node.has_effects or not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+        return self._replace(nodes=tuple(reversed(kept)))
+
+
+def producers(nodes: Iterable[Node]) -> dict[Value, Node]:
+    return {value: node for node in nodes for value in node.outputs}
+
+
+def total_bytes(values: Iterable[Value]) -> int:
+    return sum(value.nbytes for value in values)

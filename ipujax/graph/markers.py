@@ -1,0 +1,66 @@
+"""Markers that say where and when operations run.
+
+They are name scopes, so they do nothing in plain JAX and survive `grad` and `checkpoint`.
+"""
+
+import numbers
+import re
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import jax
+
+_TAG = re.compile(r"ipujax_(ipu|stage|origin|backward)_(\d+)")
+
+
+def virtual_graph(ipu: int) -> AbstractContextManager[Any]:
+    """Place the operations inside the `with` block on this IPU of a replica."""
+    return jax.named_scope(tag("ipu", _index("virtual_graph", ipu)))
+
+
+def pipeline_stage(stage: int) -> AbstractContextManager[Any]:
+    """Give the operations inside the `with` block this time slot of a pipeline."""
+    return jax.named_scope(tag("stage", _index("pipeline_stage", stage)))
+
+
+def tag(field: str, number: int) -> str:
+    """The scope name that sets one field of `Scope`."""
+    return f"ipujax_{field}_{number}"
+
+
+class Scope(NamedTuple):
+    """What an equation's name stack says about it."""
+
+    path: str = ""  # the user's own scopes, such as Linen's module names
+    ipu: int | None = None
+    stage: int | None = None
+    origin: int | None = None  # the equation of a pipelined function that this one derives from
+    backward: int = 0
+    recomputed: bool = False
+
+    def enter(self, names: tuple[str, ...]) -> "Scope":
+        """The scope of an equation nested in this one. The innermost marker wins."""
+        fields, path = {}, []
+        for name in names:
+            if found := _TAG.fullmatch(name):
+                fields[found[1]] = int(found[2])
+            elif name == "rematted_computation":
+                fields["recomputed"] = True
+            elif name != "checkpoint":
+                path.append(name)
+        inner = "/".join(path)
+        if inner and not self.path.endswith(inner):
+            fields["path"] = f"{self.path}/{inner}" if self.path else inner
+        return self._replace(**fields)
+
+    @property
+    def is_marked(self) -> bool:
+        return self.ipu is not None or self.stage is not None
+
+
+def _index(marker: str, value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{marker} takes a Python integer, not {value!r}")
+    if value < 0:
+        raise ValueError(f"{marker} takes a number from 0 up, not {value}")
+    return int(value)

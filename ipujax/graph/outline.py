@@ -1,0 +1,264 @@
+"""The outline of a pipelined function: its top-level equations, ready to be cut into stages.
+
+Unlike a flat graph, an outline keeps `checkpoint` and custom derivatives whole, so it can be
+differentiated. That is done once, with each equation tagged by its position. Every node of the gradient
+then knows its `origin`, and trying another split is only a new map from origins to stages.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core, source_info_util
+
+from ipujax.graph import compat
+from ipujax.graph.build import Builder, build_graph
+from ipujax.graph.control import wiring
+from ipujax.graph.ir import Builtin, Graph, Node, Value, producers
+from ipujax.graph.markers import Scope, tag
+from ipujax.graph.source import is_users
+
+Place = tuple[int, int]  # an equation's uid, and an iteration if it is a scan over layers
+_MOST_UNROLLED_TRIPS = 64
+
+
+class Part(NamedTuple):
+    """A parameter, or the rows of a stacked one that some layers of a scan use."""
+
+    leaf: int
+    rows: range | None = None
+
+
+@dataclass(eq=False)
+class Outline:
+    graph: Graph  # its first inputs are the parts
+    parts: tuple[Part, ...]
+    places: tuple[Place, ...]  # of the nodes, ascending
+    checkpoints: Mapping[int, Node]  # by uid: the opened checkpoint that a node came from
+    _split: dict[tuple[Place, ...], "Outline"] = field(default_factory=dict)
+    _flat: dict[object, Graph] = field(default_factory=dict)
+
+    @functools.cached_property
+    def weights(self) -> dict[Value, Value]:
+        """Each parameter under every name it has: itself, and its casts."""
+        weights = {value: value for value in self.graph.inputs[: len(self.parts)]}
+        for node in self.graph.nodes:
+            if node.name == "convert_element_type" and node.inputs[0] in weights:
+                weights[node.outputs[0]] = weights[node.inputs[0]]
+        return weights
+
+    def stacked_weights(self, node: Node) -> list[Value]:
+        """The parameters of which a scan takes one row a trip."""
+        operands = node.inputs[wiring(node).sliced.start :] if node.name == "scan" else ()
+        return [self.weights[value] for value in operands if value in self.weights]
+
+    def with_scans_cut(self, cuts: Sequence[Place]) -> "Outline":
+        """Each scan over layers as several, one starting at each cut, with only their own rows."""
+        inside = tuple(sorted(cut for cut in cuts if cut[1]))
+        if inside and inside not in self._split:
+            self._split[inside] = _cut_scans(self, inside)
+        return self._split[inside] if inside else self
+
+    def flattened(self, stages: Sequence[int | None], differentiate: bool) -> Graph:
+        """The flat graph, with an opened checkpoint wrapped again around its nodes of each stage.
+
+        With `differentiate`, the first output is a loss. Its cotangent is one more input, and the
+        gradients of the parts are further outputs.
+        """
+        filled = itertools.accumulate(stages, lambda before, stage: before if stage is None else stage)
+        keys = [
+            (self.checkpoints[node.uid].uid, stage) if node.uid in self.checkpoints else None
+            for node, stage in zip(self.graph.nodes, filled)
+        ]
+        runs = tuple(len(list(run)) for _, run in itertools.groupby(keys))
+        if (runs, differentiate) not in self._flat:
+            fn, inputs = functools.partial(self._evaluate, runs), list(self.graph.inputs)
+            if differentiate:
+                fn = functools.partial(_with_gradients, fn, len(self.parts))
+                inputs.append(Value((), self.graph.outputs[0].dtype, "loss scale"))
+            jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs))
+            self._flat[runs, differentiate] = build_graph(jaxpr, [value.name for value in inputs])
+        return self._flat[runs, differentiate]
+
+    def _evaluate(self, runs: Sequence[int], *arrays: Any) -> list[Any]:
+        known, nodes = dict(zip(self.graph.inputs, arrays)), enumerate(self.graph.nodes)
+        for length in runs:
+            run = list(itertools.islice(nodes, length))
+            evaluate = functools.partial(_evaluate_run, run, known)
+            if checkpoint := self.checkpoints.get(run[0][1].uid):
+                evaluate = jax.checkpoint(evaluate, policy=checkpoint.params["policy"])  # pyright: ignore[reportPrivateImportUsage]
+            known.update(zip((value for _, node in run for value in node.outputs), evaluate()))
+        return [
+            known[value] if value.data is None else jnp.asarray(value.data) for value in self.graph.outputs
+        ]
+
+
+def _evaluate_run(run: Sequence[tuple[int, Node]], before: Mapping[Value, Any]) -> list[Any]:
+    made: dict[Value, Any] = {}
+    outer = source_info_util.current_name_stack()
+    for origin, node in run:
+        operands = (made[v] if v in made else before[v] if v.data is None else v.data for v in node.inputs)
+        names = (outer.extend(node.scope.path) if node.scope.path else outer).extend(tag("origin", origin))
+        with source_info_util.user_context(node.traceback, name_stack=names):
+            made.update(zip(node.outputs, node.apply(*operands)))
+    return list(made.values())
+
+
+def _with_gradients(fn: Callable[..., list[Any]], parts: int, *arrays: Any) -> list[Any]:
+    *arrays, scale = arrays  # pyright: ignore[reportAssignmentType]
+    floats = {i: x for i, x in enumerate(arrays[:parts]) if jnp.issubdtype(x.dtype, jnp.inexact)}
+
+    def loss(floats: dict[int, Any]) -> tuple[Any, list[Any]]:
+        outputs = fn(*(floats.get(i, x) for i, x in enumerate(arrays)))
+        return outputs[0], outputs
+
+    _, pullback, outputs = jax.vjp(loss, floats, has_aux=True)
+    with jax.named_scope(tag("backward", 1)):
+        (gradients,) = pullback(scale)
+    return [
+        *outputs,
+        *(gradients[i] if i in floats else jnp.zeros_like(x) for i, x in enumerate(arrays[:parts])),
+    ]
+
+
+def outline(
+    jaxpr: compat.ClosedJaxpr, names: Sequence[str], parameters: int, spans: Callable[[Node], bool]
+) -> Outline:
+    """Open the user's own `jit`s, whatever holds markers, and each checkpoint that `spans` stages."""
+    builder = _Outliner(spans)
+    graph = builder.graph(jaxpr, names)
+    places = tuple((node.uid, 0) for node in graph.nodes)
+    return Outline(graph, tuple(map(Part, range(parameters))), places, builder.checkpoints)
+
+
+class _Outliner(Builder):
+    def __init__(self, spans: Callable[[Node], bool]) -> None:
+        super().__init__()
+        self.spans = spans
+        self.checkpoints: dict[int, Node] = {}
+        self._marks: dict[int, list[Scope]] = {}
+
+    def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
+        marks = [mark for jaxpr in core.jaxprs_in_params(eqn.params) for mark in self.marks(jaxpr)]
+        if node.name == "convert_element_type":
+            node.outputs[0].name = node.inputs[0].name
+        if node.name in ("jit", "ipujax_call") and (marks or is_users(compat.opened(eqn.params["jaxpr"])[0])):
+            jaxpr = eqn.params["jaxpr"]
+            return self.inline(jaxpr, node.inputs[: len(compat.opened(jaxpr)[0].invars)], nodes, node)
+        if node.name == "remat2" and (marks or self.spans(node)):
+            start = len(nodes)
+            outputs = self.inline(eqn.params["jaxpr"], node.inputs, nodes, node)
+            self.checkpoints.update((inner.uid, node) for inner in nodes[start:])
+            return outputs
+        if len(set(marks)) > 1:
+            if node.name != "scan" or node.params["length"] > _MOST_UNROLLED_TRIPS:
+                raise ValueError(
+                    f"the {node.name} at {node.source} holds several stages, but a pipeline can be cut only "
+                    f"inside a jit, a checkpoint, or a scan of at most {_MOST_UNROLLED_TRIPS} trips"
+                )
+            unrolled = jax.make_jaxpr(functools.partial(_unrolled, node))
+            return self.inline(
+                unrolled(*(compat.abstract(v.aval) for v in eqn.invars)), node.inputs, nodes, node
+            )
+        if marks:
+            inner = {key: value for key, value in marks[0]._asdict().items() if key in ("ipu", "stage")}
+            node = node._replace(
+                scope=node.scope._replace(**{k: v for k, v in inner.items() if v is not None})
+            )
+        return super().emit(node, eqn, nodes)
+
+    def marks(self, jaxpr: core.Jaxpr) -> list[Scope]:
+        """The distinct markers anywhere inside a jaxpr."""
+        if id(jaxpr) not in self._marks:
+            self._marks[id(jaxpr)] = list(dict.fromkeys(self._find_marks(jaxpr)))
+        return self._marks[id(jaxpr)]
+
+    def _find_marks(self, jaxpr: core.Jaxpr) -> Iterator[Scope]:
+        for eqn in jaxpr.eqns:
+            if (scope := self.scope(Scope(), eqn.source_info.name_stack)).is_marked:
+                yield Scope(ipu=scope.ipu, stage=scope.stage)
+            for inner in core.jaxprs_in_params(eqn.params):
+                yield from self.marks(inner)
+
+
+def _unrolled(node: Node, *operands: Any) -> list[Any]:
+    wires, body = wiring(node), compat.as_function(node.params["jaxpr"])
+    fixed, carry = operands[: wires.carried.start], operands[wires.carried.start : wires.carried.stop]
+    rows = {}
+    for trip in range(wires.trips)[:: -1 if node.params["reverse"] else 1]:
+        results = body(*fixed, *carry, *(x[trip] for x in operands[wires.sliced.start :]))
+        carry, rows[trip] = results[: len(carry)], results[len(carry) :]
+    return [*carry, *map(jnp.stack, zip(*(rows[trip] for trip in sorted(rows))))]
+
+
+def _cut_scans(whole: Outline, cuts: Sequence[Place]) -> Outline:
+    graph, made_by = whole.graph, producers(whole.graph.nodes)
+    parts = dict(zip(graph.inputs, whole.parts))
+    placed: list[tuple[Place, Node]] = []
+
+    def rows_of(value: Value, rows: range, scan: Node, place: Place) -> Value:
+        some = Value(
+            (len(rows), *value.shape[1:]),
+            value.dtype,
+            value.name and f"{value.name}[{rows.start}:{rows.stop}]",
+        )
+        if value in parts:
+            parts[some] = Part(parts[value].leaf, rows)
+        elif value in whole.weights:
+            cast = made_by[value]
+            placed.append(
+                (place, cast._replace(inputs=(rows_of(cast.inputs[0], rows, scan, place),), outputs=(some,)))
+            )
+        else:
+            take = functools.partial(jax.lax.slice_in_dim, start_index=rows.start, limit_index=rows.stop)
+            placed.append((place, scan.beside(Builtin("slice", take), (value,), some)))
+        return some
+
+    for node in graph.nodes:
+        starts = [0, *(trip for uid, trip in cuts if uid == node.uid)]
+        if len(starts) == 1:
+            placed.append(((node.uid, 0), node))
+            continue
+        wires, stacks = wiring(node), {}
+        fixed, carry = (
+            node.inputs[: wires.carried.start],
+            node.inputs[wires.carried.start : wires.carried.stop],
+        )
+        for start, stop in itertools.pairwise([*starts, wires.trips]):
+            rows = (
+                range(wires.trips - stop, wires.trips - start)
+                if node.params["reverse"]
+                else range(start, stop)
+            )
+            sliced = [
+                rows_of(value, rows, node, (node.uid, start)) for value in node.inputs[wires.sliced.start :]
+            ]
+            carried = tuple(
+                value if stop == wires.trips else value.twin() for value in node.outputs[: len(carry)]
+            )
+            stacks[rows.start] = [
+                Value((len(rows), *v.shape[1:]), v.dtype) for v in node.outputs[len(carry) :]
+            ]
+            inputs, outputs = (*fixed, *carry, *sliced), (*carried, *stacks[rows.start])
+            some = node._replace(inputs=inputs, outputs=outputs, params={**node.params, "length": len(rows)})
+            placed.append(((node.uid, start), some))
+            carry = carried
+        join = Builtin("concatenate", lambda *arrays: jnp.concatenate(arrays))
+        for value, *pieces in zip(node.outputs[len(carry) :], *(stacks[row] for row in sorted(stacks))):
+            placed.append(((node.uid, starts[-1]), node.beside(join, tuple(pieces), value)))
+
+    kept = {id(node) for node in graph._replace(nodes=tuple(node for _, node in placed)).pruned().nodes}
+    places, nodes = zip(*((place, node) for place, node in placed if id(node) in kept))
+    used = {value for node in nodes for value in node.inputs}.union(graph.outputs)
+    cut_leaves = {part.leaf for part in parts.values() if part.rows}
+    parts = {
+        value: part
+        for value, part in parts.items()
+        if value in used or part.rows or part.leaf not in cut_leaves
+    }
+    inputs = *parts, *graph.inputs[len(whole.parts) :]
+    return Outline(Graph(inputs, nodes, graph.outputs), tuple(parts.values()), places, whole.checkpoints)

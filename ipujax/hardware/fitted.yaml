@@ -1,0 +1,11 @@
+launch_cycles: 170
+amp_block_cycles: 145
+vector_slot_cycles: 1
+reduce_slot_cycles: 1
+rearrange_element_cycles: 1.25
+index_scan_cycles: 8
+index_element_cycles: 1
+gather_cycles: 600
+split_gather_cycles: 1000
+scatter_cycles: 2000
+collective_efficiency: 0.5

@@ -1,0 +1,95 @@
+"""Named systems, and users' own from YAML."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ipujax.hardware.spec import COUNTS, RATES, System
+
+SystemLike = System | str | os.PathLike[str]
+FORMAT_VERSION = 1
+_IPUS_PER_HOST = 16  # a POD64 has up to four host servers (POD64 datasheet)
+_MAX_FILE_BYTES = 2**20
+
+
+def _load_presets() -> tuple[dict[str, System], dict[str, float]]:
+    folder = Path(__file__).parent
+    fitted = yaml.safe_load((folder / "fitted.yaml").read_text("utf-8"))
+    presets: dict[str, System] = {}
+    for name, fields in yaml.safe_load((folder / "presets.yaml").read_text("utf-8")).items():
+        base = fields.pop("base", None)
+        presets[name] = (
+            presets[base].replace(name=name, **fields) if base else System(name, **fields, **fitted)
+        )
+    for prefix, chip in (("pod", "gc200"), ("bow-pod", "bow")):
+        for ipus in (4, 8, 16, 32, 64, 128, 256):
+            name, hosts = f"{prefix}{ipus}", max(1, ipus // _IPUS_PER_HOST)
+            presets[name] = presets[chip].replace(name=name, ipus=ipus, hosts=hosts)
+    return presets, fitted
+
+
+PRESETS, FITTED = _load_presets()
+
+
+def system(name_or_path: SystemLike = "bow", **fields: Any) -> System:
+    """A preset by name, or a YAML file, with any fields changed.
+
+    >>> system("bow", tiles=64)
+    System('bow', ipus=1, tiles=64, tile_bytes=638976)
+
+    `ipus=n` links any number of single chips, and takes a partition of a machine or Pod.
+    """
+    if isinstance(name_or_path, System):
+        base = name_or_path
+    elif not isinstance(name_or_path, str | os.PathLike):
+        raise TypeError(f"system must be a System, a name or a YAML file's path, not {name_or_path!r}")
+    elif str(name_or_path).lower() in PRESETS:
+        base = PRESETS[str(name_or_path).lower()]
+    elif Path(name_or_path).is_file():
+        base = _read(Path(name_or_path))
+    else:
+        raise ValueError(f"system {str(name_or_path)!r} is neither a file nor one of {', '.join(PRESETS)}")
+    changed = base.replace(**fields) if fields else base
+    if 1 < base.ipus < changed.ipus:
+        raise ValueError(f"ipus={changed.ipus} is more than the {base.ipus} IPUs of {base.name}")
+    return changed
+
+
+def _read(path: Path) -> System:
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise ValueError("a system file is at most 1 MiB")
+        fields = yaml.safe_load(_decoded(path.read_bytes()))
+        if not isinstance(fields, Mapping):
+            raise ValueError("expected lines of `field: value`, such as `base: bow`")
+        fields = {"name": path.stem} | {str(key): _number(key, value) for key, value in fields.items()}
+        if (version := fields.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise ValueError(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
+        if (base := str(fields.pop("base", "bow")).lower()) not in PRESETS:
+            raise ValueError(f"base {base!r} is not one of {', '.join(PRESETS)}")
+        return PRESETS[base].replace(**fields)
+    except (ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _decoded(data: bytes) -> str:
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return data.decode("utf-16")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252")
+
+
+def _number(key: object, value: Any) -> Any:
+    """YAML 1.1 reads `2e9` as text."""
+    if key not in RATES + COUNTS or not isinstance(value, str | float):
+        return value
+    try:
+        number = float(value)
+    except ValueError:
+        return value
+    return int(number) if key in COUNTS and number.is_integer() else number

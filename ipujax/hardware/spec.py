@@ -1,0 +1,98 @@
+"""`System`: one immutable description of a chip, a machine or a Pod."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, repr=False)
+class System:
+    """Identical IPUs and what joins them. Make one with `ipujax.system`.
+
+    The integer fields shape a plan. The float fields only price it, and may be JAX tracers in
+    `Plan.step_seconds`. On-chip figures are per tile and per cycle, so `clock_hz` scales them all.
+    `presets.yaml` gives each value's source.
+    """
+
+    name: str
+    topology: str  # "ladder" or "line"
+
+    ipus: int
+    tiles: int  # per IPU
+    tile_bytes: int
+    workers: int  # per tile, beside the supervisor that launches them
+    amp_units: int  # output channels of one pass through the matrix unit
+    ipus_per_machine: int
+    ipus_per_rack: int
+    hosts: int
+    streaming_bytes: int  # per machine
+
+    clock_hz: float
+    float32_macs_per_cycle: float
+    mixed_macs_per_cycle: float  # float16 inputs, float32 partial sums
+    float16_macs_per_cycle: float
+    float8_macs_per_cycle: float
+    exchange_bytes_per_cycle: float
+    exchange_cycles: float  # fixed cost of one exchange
+    sync_cycles: float
+
+    launch_cycles: float  # starting a kernel's workers
+    amp_block_cycles: float  # one block of weights, beyond loading it
+    vector_slot_cycles: float
+    reduce_slot_cycles: float
+    rearrange_element_cycles: float
+    index_scan_cycles: float  # looking at one index
+    index_element_cycles: float  # copying or adding one element of a row that an index selects
+    gather_cycles: float
+    split_gather_cycles: float  # extra, when a gather's rows lie on several tiles
+    scatter_cycles: float
+
+    link_bytes_per_second: float  # between neighbouring IPUs, each way
+    link_hop_seconds: float
+    gateway_bytes_per_second: float  # between racks, per machine
+    gateway_hop_seconds: float
+    ipu_sync_seconds: float  # for each machine that a sync spans
+    collective_efficiency: float  # share of a link's rate that a ring collective reaches
+    host_bytes_per_second: float  # per IPU
+    host_server_bytes_per_second: float  # per host, shared by the IPUs it feeds
+    host_round_trip_seconds: float
+    streaming_bytes_per_second: float  # per machine
+
+    def __post_init__(self) -> None:
+        if self.topology not in ("ladder", "line"):
+            raise ValueError(f"topology must be 'ladder' or 'line', not {self.topology!r}")
+        for name in COUNTS:
+            value, least = getattr(self, name), int(name != "streaming_bytes")
+            if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        for name in RATES:
+            _check_rate(name, getattr(self, name))
+
+    def replace(self, **fields: Any) -> "System":
+        """A copy with some fields changed."""
+        known = [field.name for field in dataclasses.fields(self)]
+        for name in fields.keys() - known:
+            close = difflib.get_close_matches(str(name), known, 1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(known)}"
+            raise ValueError(f"a system has no field {name!r}; {hint}")
+        return dataclasses.replace(self, **fields)
+
+    def __repr__(self) -> str:
+        return f"System({self.name!r}, ipus={self.ipus}, tiles={self.tiles}, tile_bytes={self.tile_bytes})"
+
+
+COUNTS = tuple(field.name for field in dataclasses.fields(System) if field.type is int)
+RATES = tuple(field.name for field in dataclasses.fields(System) if field.type is float)
+
+
+def _check_rate(name: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real) and hasattr(value, "shape"):
+        return  # an array or a tracer, whose value may not be known yet
+    is_overhead = name.endswith(("_cycles", "_seconds"))
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not is_number or value < 0 or (value == 0 and not is_overhead):
+        kind = "zero or a positive number" if is_overhead else "a positive number"
+        raise ValueError(f"{name} must be {kind}, not {value!r}")

@@ -1,0 +1,60 @@
+"""The collectives of hand-written tile code, as seen by one tile."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ipujax.graph.ir import Node, total_bytes
+from ipujax.hardware import System
+from ipujax.ops.reductions import column_slots
+from ipujax.ops.rule import Group, Rule, Tensor
+from ipujax.timing import Count, Work, ceil_div
+
+AXIS = "tile"
+EXCHANGES = {
+    "all_gather": "multicast",
+    "all_to_all": "all_to_all",
+    "axis_index": None,
+    "pmax": "all_reduce",
+    "pmin": "all_reduce",
+    "ppermute": "permute",
+    "psum": "all_reduce",
+    "reduce_scatter": "reduce_scatter",
+}
+
+
+@dataclass(frozen=True)
+class Collective(Rule):
+    exchange: str | None = None
+    tiles: int = 1
+    received_bytes: int = 0
+
+    kernel: ClassVar[str] = "reduction"
+    on_mosaics: ClassVar[bool] = False
+
+    def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
+        if self.exchange is None:
+            return Work()
+        work = Work(exchange_bytes=self.received_bytes, exchanges=1)
+        if "reduce" in self.exchange:
+            itemsize = self.operands[0].itemsize
+            share = ceil_div(math.prod(self.operands[0].shape), self.tiles)
+            work = work.plus(Work(launches=1, reduce_slots=column_slots(share, self.tiles, itemsize, system)))
+        if self.exchange == "all_reduce":  # a reduce-scatter, then an all-gather
+            work = work.plus(
+                Work(exchange_bytes=self.partial_itemsize() * math.prod(self.results[0].shape), exchanges=1)
+            )
+        return work
+
+
+def collective(node: Node, tiles: int) -> Collective:
+    groups = node.params.get("axis_index_groups")
+    tiles = len(groups[0]) if groups else tiles
+    exchange = EXCHANGES[node.name] if tiles > 1 else None
+    if exchange and "reduce" in exchange:
+        received = sum(ceil_div(value.size, tiles) * tiles * value.itemsize for value in node.inputs)
+    else:
+        received = total_bytes(node.outputs)
+    operands, results = tuple(map(Tensor.of, node.inputs)), tuple(map(Tensor.of, node.outputs))
+    return Collective((), operands, results, (Group(()),), (), (), exchange, tiles, received)

@@ -1,0 +1,61 @@
+"""Operations known only by their sizes: random keys, work on empty arrays, and the fallback."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ipujax.graph.ir import Node, Value
+from ipujax.hardware import System
+from ipujax.ops.rule import Group, Rule, Tensor, worker_slots
+from ipujax.timing import Count, Work
+
+# Slots for each element. Keys stand for seeds of the hardware generator, which cost next to nothing.
+SLOTS = {
+    "random_fold_in": 1,
+    "random_gamma": 100,
+    "random_seed": 1,
+    "random_split": 1,
+    "rng_bit_generator": 1,
+    "rng_uniform": 2,
+}
+_FALLBACK_SLOTS = 8  # for each element and each doubling of the size, as in an FFT
+
+
+@dataclass(frozen=True)
+class Generic(Rule):
+    """Spreads the largest tensor over the tiles, and the others with it."""
+
+    slots_per_element: float = 0.0
+    rough: bool = False
+
+    coupling: ClassVar[str] = "all_to_all"
+    stays: ClassVar[bool] = False
+    on_mosaics: ClassVar[bool] = False
+
+    def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
+        shuffles = self.rough * (cuts[0] > 1)
+        return Work(
+            launches=1,
+            vector_slots=worker_slots(block[0], system) * self.slots_per_element,
+            exchange_bytes=shuffles * block[0] * self.partial_itemsize(),
+            exchanges=shuffles,
+        )
+
+
+def generic(node: Node, system: System, partials: str) -> Rule:
+    values = (*node.inputs, *node.outputs)
+    shape = max(values, key=lambda value: value.size).shape if values else ()
+    is_empty = any(not value.size for value in values)
+    rough = node.name not in SLOTS and not is_empty
+    slots = _FALLBACK_SLOTS * math.log2(2 + math.prod(shape)) if rough else SLOTS.get(node.name, 1)
+    factors = tuple(range(len(shape))) if math.prod(shape) else ()
+
+    def tensor(value: Value) -> Tensor:
+        return Tensor.of(
+            value,
+            [factor if factor in factors and size > 1 else None for factor, size in enumerate(value.shape)],
+        )
+
+    operands, results = tuple(map(tensor, node.inputs)), tuple(map(tensor, node.outputs))
+    return Generic(shape, operands, results, (Group(factors),), (), factors * rough, slots, rough)

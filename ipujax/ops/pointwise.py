@@ -1,0 +1,156 @@
+"""Elementwise operations. A chain of them runs as one kernel, with its intermediates in registers."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from ipujax.graph.ir import Builtin, Node, Shape, Value
+from ipujax.hardware import System
+from ipujax.ops.rule import Group, Rule, Tensor, accumulator_dtype, is_float, lanes
+from ipujax.timing import Count, Work, ceil_div
+
+# Slots for one element of (float32, float16, int32), loads and stores included, from PopLibs'
+# estimators (popops/popopsCycleEstimators.cpp). The last rows have no kernel there, and are priced
+# as the nearest that does.
+_SLOTS = {
+    "add add_any sub mul fma fmuladd complex": (3 / 2, 3 / 4, 7),
+    "running_mean": (2, 1, 26 / 3),
+    "div": (10 / 2, 21 / 4, 277),
+    "max min clamp": (3 / 2, 4 / 4, 7),
+    "eq lt gt le ge eq_to lt_to le_to is_finite": (14 / 4, 9 / 4, 22 / 4),
+    "ne": (20 / 4, 11 / 4, 22 / 4),
+    "select_n": (5, 5, 5),
+    "neg square one_minus_square integer_pow conj real imag sign": (2 / 2, 2 / 4, 6),
+    "abs": (5 / 2, 5 / 4, 6),
+    "pow": (312, 325, 32),
+    "rem": (133 / 2, 300 / 4, 292),
+    "and or xor not shift_left shift_right_logical shift_right_arithmetic": (7, 7, 7),
+    "clz population_count mulhi nextafter": (7, 7, 7),
+    "exp exp2": (6 / 2, 4 / 4, 6),
+    "log log2 tanh": (12 / 2, 4 / 4, 12),
+    "log1p expm1 log2p1 exp2m1": (22 / 2, 22 / 4, 22),
+    "logistic": (12 / 2, 6 / 4, 12),
+    "sqrt": (10 / 2, 23 / 4, 10),
+    "rsqrt": (8 / 2, 19 / 4, 8),
+    "erf erfc erf_inv polynomial": (41, 13, 41),
+    "sin cos tan sinpi cospi tanpi": (2304, 25, 2304),
+    "floor ceil round reduce_precision": (6 / 2, 6 / 4, 6),
+    "convert_element_type": (1 / 2, 1 / 2, 2),
+    "copy bitcast_convert_type iota": (1 / 2, 1 / 4, 1 / 2),
+    "random_bits": (1 / 2, 1 / 2, 1 / 2),  # the hardware generator (poprand/poprandCycleEstimators.cpp)
+    "threefry2x32": (100, 100, 100),
+    "acos acosh asin asinh atan atan2 atanh cbrt cosh sinh acospi asinpi atanpi atan2pi": (312, 325, 312),
+    "bessel_i0e bessel_i1e digamma lgamma polygamma zeta": (312, 325, 312),
+    "igamma igammac igamma_grad_a regularized_incomplete_beta": (2304, 2304, 2304),
+}
+SLOTS = {name: slots for names, slots in _SLOTS.items() for name in names.split()}
+
+# Made whole and then cut, since an element depends on its place in the whole tensor.
+SOURCES = frozenset({"iota", "random_bits"})
+# They give one of their operands, or its bits, and so never round.
+EXACT = frozenset(
+    {"abs", "bitcast_convert_type", "clamp", "copy", "max", "min", "neg", "nextafter", "select_n"}
+)
+# How JAX shapes raw bits into a distribution. The IPU's generator does that itself.
+_SHAPING = frozenset({
+    "add", "bitcast_convert_type", "convert_element_type", "erf_inv", "lt", "max", "mul", "or",
+    "shift_right_logical", "sub",
+})  # fmt: skip
+_BROADCASTING = frozenset({"add", "div", "eq", "ge", "gt", "le", "lt", "max", "min", "mul", "ne", "sub"})
+
+
+def _running_mean(mean: jax.Array, sample: jax.Array, rate: jax.Array) -> jax.Array:
+    wide = mean.astype(accumulator_dtype(mean.dtype))
+    moved = wide + rate.astype(wide.dtype) * (sample.astype(wide.dtype) - wide)
+    return jnp.where(rate > 0, moved, wide).astype(mean.dtype)  # a skipped sample may be NaN
+
+
+RUNNING_MEAN = Builtin("running_mean", _running_mean)
+
+
+def is_pointwise(node: Node) -> bool:
+    if node.channel or node.name not in SLOTS or not node.outputs[0].size:
+        return False
+    return node.name != "bitcast_convert_type" or node.inputs[0].shape == node.outputs[0].shape
+
+
+@dataclass(frozen=True)
+class Pointwise(Rule):
+    slots_per_element: float = 0.0
+    flops_per_element: int = 0
+
+    kernel: ClassVar[str] = "pointwise"
+    in_place: ClassVar[bool] = True
+
+    def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
+        grain = system.workers * lanes(self.results[0].itemsize) if self.results else 1
+        return Work(launches=1, vector_slots=ceil_div(block[0], grain) * grain * self.slots_per_element)
+
+    def flops(self) -> int:
+        return self.flops_per_element * math.prod(self.sizes)
+
+
+def fused(nodes: Sequence[Node], operands: Sequence[Value], results: Sequence[Value]) -> Pointwise:
+    """The rule of a chain of elementwise nodes of one shape."""
+    shape = nodes[0].outputs[0].shape
+    keys = {value for node in nodes if node.name == "random_bits" for value in node.inputs}
+    random: set[Value] = set()
+    slots, flops = 0.0, 0
+    for node in nodes:
+        full = [value for value in node.inputs if value.shape == shape]
+        if node.name == "random_bits" or (node.name in _SHAPING and full and random.issuperset(full)):
+            random.update(node.outputs)
+            slots += SLOTS["random_bits"][0] * (node.name in ("random_bits", "erf_inv"))
+        else:
+            dtype = (
+                node.inputs[-1 if node.name == "select_n" else 0].dtype if node.inputs else jnp.dtype("int32")
+            )
+            slots += _arithmetic_slots(node.name, dtype, node.outputs[0].dtype, len(node.inputs))
+            flops += node.name not in EXACT and node.name != "convert_element_type" and _kind(dtype) < 2
+    # One store shares its slot with a load.
+    streams = [value for value in (*operands, *results[1:]) if value.shape == shape]
+    slots += sum(value.itemsize for value in streams) / 8
+
+    def tensor(value: Value) -> Tensor:
+        if value in keys:
+            return Tensor.of(value)
+        return Tensor.of(
+            value, [axis if size == shape[axis] else None for axis, size in enumerate(value.shape)]
+        )
+
+    group = Group(tuple(range(len(shape))))
+    return Pointwise(
+        shape, tuple(map(tensor, operands)), tuple(map(tensor, results)), (group,), (), (), slots, flops
+    )
+
+
+def apply_to_mosaics(node: Node, operands: Sequence[Any], shape: Shape) -> list[Any]:
+    """One node of a chain. Operands may lack axes that the plan broadcasts."""
+    if node.name not in _BROADCASTING or all(jnp.shape(operand) != shape for operand in operands):
+        operands = [x if jnp.shape(x) == shape else jnp.broadcast_to(x, shape) for x in operands]
+    return node.apply(*operands)
+
+
+@functools.cache
+def _kind(dtype: Any) -> int:
+    """The column of `SLOTS`."""
+    if is_float(dtype):
+        return int(dtype.itemsize < 4)
+    return 0 if jnp.issubdtype(dtype, jnp.complexfloating) else 2
+
+
+@functools.cache
+def _arithmetic_slots(name: str, dtype: Any, result_dtype: Any, arity: int) -> float:
+    """A kernel's slots without its loads, which a fused chain makes only at its edges."""
+    if name == "convert_element_type":
+        return SLOTS[name][2 if 2 in (_kind(dtype), _kind(result_dtype)) else 0] / 2
+    if dtype == jnp.bool_:
+        return 5 / 4
+    slots = SLOTS[name][_kind(dtype)] * max(1, dtype.itemsize // 4) ** 2  # wide types take several steps
+    one_vector = 1 / lanes(dtype.itemsize)
+    return max(slots - min(arity, 2) * one_vector, one_vector)

@@ -1,0 +1,133 @@
+"""Reductions: each tile reduces its block, and an exchange joins the partial results."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipujax.graph.ir import Node, Shape
+from ipujax.hardware import System
+from ipujax.ops.rule import (
+    Group,
+    Narrow,
+    Rule,
+    Tensor,
+    accumulator_dtype,
+    is_float,
+    lanes,
+    stacked,
+    worker_slots,
+)
+from ipujax.timing import Count, Work, ceil_div
+
+NAMES = (
+    "argmax", "argmin", "reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod",
+    "reduce_sum", "reduce_xor",
+)  # fmt: skip
+_ROW_SLOTS = 12  # to start one contiguous row (PopLibs, popops/reduction/CycleEstimationFunctions.cpp)
+_SCALAR_SLOTS = 7  # for an element of integer work, or of a search for an index
+
+
+def identity(name: str, dtype: Any) -> Any:
+    """The element that changes no result of the reduction or cumulative operation of this name."""
+    if name.endswith(("sum", "or")):
+        return 0
+    if name.endswith("prod"):
+        return 1
+    if name.endswith("and"):
+        return ~np.zeros((), dtype)
+    lowest = not name.endswith("min")
+    if dtype == jnp.bool_:
+        return not lowest
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min if lowest else jnp.iinfo(dtype).max
+    infinity = np.array(np.inf).astype(dtype)
+    highest = infinity if np.isinf(infinity) else jnp.finfo(dtype).max  # most float8 types have no infinity
+    return -highest if lowest else highest
+
+
+def column_slots(outputs: Count, depth: Count, itemsize: int, system: System) -> Count:
+    """Slots to add `depth` rows of `outputs` elements (PopLibs, poplin/PerformanceEstimation.hpp)."""
+    return (2 * depth + 6) * worker_slots(ceil_div(outputs, 2 * lanes(itemsize)), system)
+
+
+@dataclass(frozen=True)
+class Reduction(Rule):
+    vectorised: bool = True
+
+    kernel: ClassVar[str] = "reduction"
+
+    def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
+        length, outputs = block
+        itemsize = self.operands[0].itemsize
+        if not self.vectorised:
+            slots = worker_slots(length * outputs, system) * _SCALAR_SLOTS
+        elif len(self.sizes) - 1 in self.reduced:
+            slots = worker_slots(outputs, system) * _ROW_SLOTS + outputs * ceil_div(length, lanes(itemsize))
+        else:
+            slots = column_slots(outputs, length, itemsize, system)
+        return Work(launches=1, reduce_slots=slots)
+
+    def flops(self) -> int:
+        return math.prod(self.sizes) * self.vectorised
+
+    def partial_itemsize(self) -> int:
+        return max(4, super().partial_itemsize())
+
+    def fill(self, node: Node, operand: int) -> Any:
+        if node.name == "reduce":  # its own initial values pad it, in `compute`
+            return None
+        return identity(node.name, node.inputs[0].dtype)
+
+    def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
+        if all(counts[axis] == 1 for axis in self.reduced):
+            return node.apply(*operands)
+        cuts = tuple(count if axis in self.reduced else 1 for axis, count in enumerate(counts))
+        within = tuple(2 * axis + 1 for axis in self.reduced)
+        remaining = [axis for axis in range(2 * len(cuts)) if axis not in within]
+        across = tuple(remaining.index(2 * axis) for axis in self.reduced)
+        shape = [size for axis, size in enumerate(operands[0].shape) if axis not in self.reduced]
+        if node.name == "reduce":
+            arrays, initial = operands[: len(node.outputs)], operands[len(node.outputs) :]
+            real = _real_elements(arrays[0].shape, self.sizes)
+            arrays = [stacked(jnp.where(real, x, start), cuts) for x, start in zip(arrays, initial)]
+            partials = node.apply(*arrays, *initial, dimensions=within)
+            return [x.reshape(shape) for x in node.apply(*partials, *initial, dimensions=across)]
+        blocks = stacked(operands[0], cuts)
+        if node.name in ("argmax", "argmin"):
+            return [_index_of_extreme(node, blocks, within[0]).reshape(shape)]
+        (partials,) = node.apply(blocks.astype(accumulator_dtype(blocks.dtype)), axes=within)
+        return [node.apply(partials, axes=across)[0].reshape(shape).astype(blocks.dtype)]
+
+
+def reduction(node: Node, system: System, partials: str) -> Rule:
+    first = node.inputs[0]
+    every = range(len(first.shape))
+    reduced = tuple(sorted(map(int, node.params["dimensions" if node.name == "reduce" else "axes"])))
+    kept = tuple(axis for axis in every if axis not in reduced)
+    return Reduction(
+        first.shape,
+        tuple(Tensor.of(value, every if value.shape else ()) for value in node.inputs),
+        tuple(Tensor.of(value, kept) for value in node.outputs),
+        (Group(reduced), Group(kept)),
+        reduced,
+        vectorised=is_float(first.dtype) and node.name.startswith("reduce_"),
+    )
+
+
+def _index_of_extreme(node: Node, blocks: jax.Array, within: int) -> jax.Array:
+    """The best block wins, and the first among equals, so padding never does."""
+    (local,) = node.apply(blocks, axes=(within,))
+    extremes = jnp.take_along_axis(blocks, jnp.expand_dims(local, within), within).squeeze(within)
+    (block,) = node.apply(extremes, axes=(within - 1,))
+    block = jnp.expand_dims(block, within - 1)
+    return block * blocks.shape[within] + jnp.take_along_axis(local, block, within - 1)
+
+
+def _real_elements(padded: Shape, shape: Shape) -> jax.Array:
+    inside = [jax.lax.broadcasted_iota(jnp.int32, padded, axis) < size for axis, size in enumerate(shape)]
+    return jnp.stack(inside).all(0)

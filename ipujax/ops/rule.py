@@ -1,0 +1,137 @@
+"""`Rule`: an operation as named factors, einsum fashion, with its kernel and its work.
+
+A matmul has factors m, k and n; its operands have axes (m, k) and (k, n), and its result (m, n).
+Cutting a factor cuts every axis that carries it, and each tile takes one block of each factor. The
+planner and the runtime are written once against that description.
+
+Kernels see *mosaics*: all of a tensor's equal, padded blocks laid side by side in one array. Along a
+factor that an operation treats independently, running it on the mosaic is running it on each block.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ipujax.graph.ir import Node, Shape, Value
+from ipujax.hardware import System
+from ipujax.timing import Count, Work, ceil_div
+
+Axes = tuple[int | None, ...]  # the factor of each axis; None is never cut
+Narrow = Callable[[jax.Array, Any], jax.Array]  # rounds to float16, afresh for each second argument
+
+
+class Tensor(NamedTuple):
+    shape: Shape
+    itemsize: int
+    axes: Axes
+
+    @staticmethod
+    def of(value: Value, axes: Sequence[int | None] | None = None) -> "Tensor":
+        return Tensor(
+            value.shape, value.itemsize, (None,) * len(value.shape) if axes is None else tuple(axes)
+        )
+
+    def counts(self, factor_counts: Sequence[int]) -> Shape:
+        """Into how many blocks each axis is cut."""
+        return tuple(1 if factor is None else factor_counts[factor] for factor in self.axes)
+
+
+class Group(NamedTuple):
+    """Factors that cost alike, so that a search need only choose how many elements a tile takes."""
+
+    factors: tuple[int, ...]
+    grain: int = 1  # the kernel rounds a block up to a multiple of this
+    serial: bool = False  # whether a tile may take several blocks in turn, to save memory
+
+
+@dataclass(frozen=True)
+class Rule:
+    sizes: Shape
+    operands: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
+    groups: tuple[Group, ...]  # the last takes the tiles that the others leave
+    reduced: tuple[int, ...] = ()  # cutting these leaves partial results, which a reduction joins
+    coupled: tuple[int, ...] = ()  # blocks along these need something of each other: a halo or a carry
+
+    kernel: ClassVar[str] = "generic"  # operations with one kernel share its code
+    coupling: ClassVar[str] = "permute"  # the exchange that coupled blocks make
+    stays: ClassVar[bool] = True  # whether it may run where an operand already lies
+    in_place: ClassVar[bool] = False  # whether a result may overwrite an operand that is not needed again
+    on_mosaics: ClassVar[bool] = True  # if not, it only moves data, and runs on whole tensors
+
+    def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
+        """One tile's work on `block[g]` elements of each group, when the group is cut in `cuts[g]`."""
+        raise NotImplementedError
+
+    def variants(self) -> tuple["Rule", ...]:
+        """Equivalent ways to run the operation."""
+        return (self,)
+
+    def flops(self) -> int:
+        return 0
+
+    def partial_itemsize(self) -> int:
+        return sum(result.itemsize for result in self.results)
+
+    def exchange_share(self, operand: int, block: Sequence[Count], cuts: Sequence[Count]) -> Count:
+        """The time to receive a block of an operand, as a multiple of the time for its bytes."""
+        return 1
+
+    def fill(self, node: Node, operand: int) -> Any:
+        """What the padding of an operand must hold so as not to reach a result. None for anything."""
+        return None
+
+    def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
+        """The results, from the operands' mosaics. Coupled axes come, and go, without padding."""
+        return node.apply(*operands)
+
+
+def stacked(mosaic: jax.Array, counts: Shape) -> jax.Array:
+    """Each axis as two: which block, and where in the block."""
+    return mosaic.reshape([n for size, count in zip(mosaic.shape, counts) for n in (count, size // count)])
+
+
+def block_at(mosaic: jax.Array, tensor: Tensor, counts: Shape, position: Mapping[int, Any]) -> jax.Array:
+    """The blocks of a mosaic that lie at this position along some factors."""
+    for axis, factor in enumerate(tensor.axes):
+        if factor is not None and factor in position and counts[factor] > 1:
+            size = mosaic.shape[axis] // counts[factor]
+            start = position[factor] * size
+            mosaic = jax.lax.dynamic_slice_in_dim(mosaic, start, size, axis, allow_negative_indices=False)
+    return mosaic
+
+
+def sum_in_chain(partial: Callable[[Any], jax.Array], count: int) -> jax.Array:
+    """`partial(0) + partial(1) + ...`, in a loop, which holds one partial sum at a time."""
+    if count == 1:
+        return partial(0)
+    partial = jax.jit(partial, inline=True)  # traced once for both uses
+    start = jnp.zeros_like(jax.eval_shape(partial, jnp.int32(0)))
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), lambda i, total: total + partial(i), start)
+
+
+def accumulator_dtype(dtype: Any) -> Any:
+    """Sums of narrow floats are kept in float32, as on the IPU."""
+    return jnp.dtype(jnp.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def lanes(itemsize: int) -> int:
+    """Elements in one 64-bit vector."""
+    return min(max(8 // max(itemsize, 1), 1), 4)
+
+
+def worker_slots(vectors: Count, system: System) -> Count:
+    """A tile is as slow as its busiest worker, so a short loop still takes a turn of each."""
+    return ceil_div(vectors, system.workers) * system.workers
+
+
+def elements(sizes: Shape, factors: Sequence[int]) -> int:
+    return math.prod(sizes[factor] for factor in factors)

@@ -1,0 +1,100 @@
+"""Operations along one axis: cumulative ones, sorting and top-k."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipujax.graph.ir import Node, Shape
+from ipujax.hardware import System
+from ipujax.ops.reductions import identity
+from ipujax.ops.rule import Group, Narrow, Rule, Tensor, accumulator_dtype, worker_slots
+from ipujax.timing import Count, Work, ceil_div
+
+COMBINERS = {
+    "cumlogsumexp": jnp.logaddexp,
+    "cummax": jnp.maximum,
+    "cummin": jnp.minimum,
+    "cumprod": jnp.multiply,
+    "cumsum": jnp.add,
+}
+SORTS = ("approx_top_k", "sort", "top_k")
+_STEP_SLOTS = 3  # load, combine and store one element
+_SWAP_SLOTS = 13, 17  # one comparison of keys, and with values (PopLibs, popops/popopsCycleEstimators.cpp)
+
+
+@dataclass(frozen=True)
+class Cumulative(Rule):
+    """Each tile runs along its block, learns the totals of the blocks before it, and adds them."""
+
+    kernel: ClassVar[str] = "cumulative"
+    coupling: ClassVar[str] = "multicast"
+
+    def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
+        (length, rows), split = block, cuts[0] > 1
+        return Work(
+            launches=1 + split,
+            vector_slots=worker_slots(rows, system) * _STEP_SLOTS * (length + split * (length + cuts[0])),
+            exchange_bytes=split * cuts[0] * rows * self.operands[0].itemsize,
+            exchanges=1 * split,
+        )
+
+    def flops(self) -> int:
+        return math.prod(self.sizes)
+
+    def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
+        (x,), (axis,) = operands, self.coupled
+        count, length = counts[axis], self.sizes[axis]
+        if count == 1:
+            return node.apply(x)
+        dtype, combine = x.dtype, COMBINERS[node.name]
+        x = jnp.moveaxis(jnp.flip(x, axis) if node.params["reverse"] else x, axis, 0)
+        x = x.astype(accumulator_dtype(dtype))
+        padding = [(0, ceil_div(length, count) * count - length, 0)] + [(0, 0, 0)] * (x.ndim - 1)
+        blocks = jax.lax.pad(x, np.array(identity(node.name, x.dtype), x.dtype), padding)
+        (local,) = node.apply(blocks.reshape(count, -1, *x.shape[1:]), axis=1, reverse=False)
+        (before,) = node.apply(local[:-1, -1:], axis=0, reverse=False)
+        x = jnp.concatenate([local[:1], combine(before, local[1:])]).reshape(blocks.shape)[:length]
+        x = jnp.moveaxis(x, 0, axis).astype(dtype)
+        return [jnp.flip(x, axis) if node.params["reverse"] else x]
+
+
+@dataclass(frozen=True)
+class Sort(Rule):
+    """A bitonic network. Comparisons further apart than a block need an exchange."""
+
+    kernel: ClassVar[str] = "sort"
+    coupling: ClassVar[str] = "all_to_all"
+
+    def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
+        (length, rows), (axis,) = block, self.coupled
+        kept = self.results[0].shape[axis]
+        kept_levels, levels = (math.ceil(math.log2(n)) for n in (kept, self.sizes[axis]))
+        tile_levels = np.ceil(np.log2(cuts[0]))
+        # Top-k sorts runs of k, then merges them in pairs, on half as many elements each time.
+        steps = kept_levels * (kept_levels + 1) / 2 + (levels > kept_levels) * 2 * (kept_levels + 1)
+        far_steps = tile_levels * (tile_levels + 1) / 2 if levels == kept_levels else tile_levels
+        swaps = worker_slots(ceil_div(length * rows, 2), system) * steps
+        return Work(
+            launches=1 + steps,
+            vector_slots=swaps * _SWAP_SLOTS[len(self.results) > 1],
+            exchange_bytes=far_steps * np.minimum(length, kept) * rows * self.partial_itemsize(),
+            exchanges=far_steps,
+        )
+
+
+def along_axis(node: Node, system: System, partials: str) -> Rule:
+    shape, params = node.inputs[0].shape, node.params
+    axis = params.get("axis", params.get("dimension", params.get("reduction_dimension", -1))) % len(shape)
+    every = range(len(shape))
+    return (Sort if node.name in SORTS else Cumulative)(
+        shape,
+        tuple(Tensor.of(value, every) for value in node.inputs),
+        tuple(Tensor.of(value, every) for value in node.outputs),
+        (Group((axis,)), Group(tuple(other for other in every if other != axis))),
+        coupled=(axis,),
+    )

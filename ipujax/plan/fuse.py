@@ -1,0 +1,237 @@
+"""Group nodes into tasks, one for each superstep, in an order that keeps little alive.
+
+Matmuls and their like keep the order of the program. Light work (elementwise chains, scalars, loads)
+moves around them:
+
+1. It starts as soon as its operands exist, joining the chain that made the last of them. So a
+   gradient is accumulated, and a weight updated, at once. A recomputation never starts early.
+2. It sinks to its first reader, and joins that one's chain, if its operands take no more room than
+   its results. So masks and casts are made where they are used.
+3. Anything that frees as much as it allocates runs as soon as it can.
+"""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from ipujax.graph.ir import COPY, Graph, Node, Value, producers, total_bytes
+from ipujax.ops import is_pointwise, is_view
+from ipujax.ops.views import WITH_UNIT_AXES
+
+_TINY_BYTES = 256
+Position = tuple[float, ...]
+
+
+class Task(NamedTuple):
+    nodes: tuple[Node, ...]
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+
+
+class Views:
+    """The views of a graph, and the stored values behind each."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.nodes: dict[Value, Node] = {}
+        self._roots: dict[Value, tuple[Value, ...]] = {}
+        for node in nodes:
+            if is_view(node) and not node.channel:
+                roots = tuple(dict.fromkeys(root for value in node.inputs for root in self.roots(value)))
+                for value in node.outputs:
+                    self.nodes[value], self._roots[value] = node, roots
+
+    def roots(self, value: Value) -> tuple[Value, ...]:
+        roots = self._roots.get(value)
+        return roots if roots is not None else () if value.is_literal else (value,)
+
+
+def expose_broadcasts(graph: Graph) -> Graph:
+    """Let elementwise nodes read what a broadcast repeats, and give outputs that are views their own room."""
+    nodes, made_by, thin = [], producers(graph.nodes), {}
+
+    def unrepeated(value: Value) -> Value:
+        maker = made_by.get(value)
+        if maker is None or maker.name != "broadcast_in_dim" or maker.channel:
+            return value
+        if value not in thin:
+            source = thin[value] = unrepeated(maker.inputs[0])
+            if source.shape:
+                sizes = dict(zip(maker.params["broadcast_dimensions"], source.shape))
+                shape = tuple(sizes.get(axis, 1) for axis in range(len(value.shape)))
+                thin[value] = Value(shape, value.dtype)
+                nodes.append(maker.beside(WITH_UNIT_AXES, (source,), thin[value], params={"shape": shape}))
+        return thin[value]
+
+    for node in graph.nodes:
+        if is_pointwise(node) and node.name != "random_bits":
+            inputs = tuple(map(unrepeated, node.inputs))
+            node = node if inputs == node.inputs else node._replace(inputs=inputs)
+        nodes.append(node)
+    stored = {}
+    for value in graph.outputs:
+        maker = made_by.get(value)
+        if maker and is_view(maker) and not maker.channel and value.size and not value.opaque:
+            if value not in stored:
+                stored[value] = value.twin()
+                nodes.append(maker.beside(COPY, (unrepeated(value),), stored[value]))
+    return graph._replace(
+        nodes=tuple(nodes), outputs=tuple(stored.get(value, value) for value in graph.outputs)
+    )
+
+
+class _Group:
+    def __init__(self, node: Node, position: Position, light: bool) -> None:
+        self.members: list[tuple[int, Node]] = []
+        self.position, self.light = position, light
+        # Groups may fuse only if these are equal.
+        self.kind = (node.outputs[0].shape, node.site) if is_pointwise(node) else None
+        self.reads: dict[Value, None] = {}  # stored values, in order
+        self.viewed: set[Value] = set()  # those of them that it reads through a view
+        self.writes: list[Value] = []
+        self.pinned = node.has_effects or node.scope.recomputed  # never moved earlier
+
+
+def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Task]:
+    """`lasting` values keep their room to the end, so reading them later costs nothing."""
+    made_in: dict[Value, _Group] = {}
+    groups = _start_early(graph, views, made_in)
+    readers: dict[Value, dict[_Group, None]] = {}
+    for group in groups:
+        for value in group.reads:
+            readers.setdefault(value, {})[group] = None
+    lasting = lasting | set(graph.outputs)
+    groups = _sink(groups, made_in, readers, lasting, set(graph.outputs))
+    tasks = []
+    for group in _free_early(groups, made_in, readers, lasting, graph):
+        nodes = tuple(node for _, node in sorted(group.members, key=lambda member: member[0]))
+        if group.kind is None:
+            tasks.append(Task(nodes, nodes[0].inputs, nodes[0].outputs))
+            continue
+        inside = set(group.writes)
+        operands = dict.fromkeys(
+            v for node in nodes for v in node.inputs if v not in inside and not v.is_literal
+        )
+        tasks.append(
+            Task(nodes, tuple(operands), tuple(v for v in group.writes if v in readers or v in lasting))
+        )
+    return tasks
+
+
+def _start_early(graph: Graph, views: Views, made_in: dict[Value, _Group]) -> list[_Group]:
+    groups, recomputation_start = [], None
+    for index, node in enumerate(graph.nodes):
+        if not node.scope.recomputed:
+            recomputation_start = None
+        elif recomputation_start is None:
+            recomputation_start = index
+        if node.outputs and node.outputs[0] in views.nodes:
+            continue
+        reads = [root for value in node.inputs for root in views.roots(value)]
+        viewed = {root for value in node.inputs if value in views.nodes for root in views.roots(value)}
+        latest = max((made_in[v] for v in reads if v in made_in), key=lambda g: g.position, default=None)
+        earliest = -1 if recomputation_start is None else recomputation_start
+        anchor = max(earliest, latest.position[0] if latest else -1)
+        light = _is_light(node, graph)
+        group = _Group(node, (anchor if light else index, index, 0), light)
+        joins = latest and group.kind and group.kind == latest.kind and latest.position[0] >= earliest
+        if latest and joins and all(made_in.get(value) is not latest for value in viewed):
+            group = latest
+        else:
+            groups.append(group)
+        group.members.append((index, node))
+        group.reads.update((value, None) for value in reads if made_in.get(value) is not group)
+        group.viewed |= viewed
+        group.writes += node.outputs
+        made_in.update((value, group) for value in node.outputs)
+    return sorted(groups, key=lambda group: group.position)
+
+
+def _is_light(node: Node, graph: Graph) -> bool:
+    if node.has_effects or node.bodies:
+        return False
+    if node.channel:
+        return bool(node.inputs) and not graph.site(node.inputs[0])
+    return is_pointwise(node) or total_bytes((*node.inputs, *node.outputs)) <= _TINY_BYTES
+
+
+def _sink(
+    groups: list[_Group],
+    made_in: dict[Value, _Group],
+    readers: dict[Value, dict[_Group, None]],
+    lasting: set[Value],
+    outputs: set[Value],
+) -> list[_Group]:
+    kept, ranks = [], itertools.count(1)
+    last_read = {value: max(group.position for group in groups) for value, groups in readers.items()}
+    for group in reversed(groups):
+        results = [value for value in group.writes if value in readers or value in outputs]
+        later = [reader for value in results for reader in readers.get(value, ())] if group.light else []
+        first = min(later, key=lambda reader: reader.position, default=None)
+        if first is None:
+            kept.append(group)
+            continue
+        prolonged = total_bytes(v for v in group.reads if v not in lasting and last_read[v] < first.position)
+        freed = total_bytes(results)
+        joins = group.kind is not None and group.kind == first.kind and first.viewed.isdisjoint(results)
+        # Scalars stay early, so that they hold nothing else back.
+        if prolonged > 1.1 * freed or (freed <= _TINY_BYTES and not joins):
+            kept.append(group)
+            continue
+        for value in group.reads:
+            last_read[value] = max(last_read[value], first.position)
+        if joins:
+            _merge(group, first, made_in, readers)
+        else:
+            group.position = (*first.position[:-1], -next(ranks), 0)
+            kept.append(group)
+    return sorted(kept, key=lambda group: group.position)
+
+
+def _merge(
+    group: _Group, into: _Group, made_in: dict[Value, _Group], readers: dict[Value, dict[_Group, None]]
+) -> None:
+    for value in group.writes:
+        made_in[value] = into
+        if value in into.reads:
+            del into.reads[value], readers[value][into]
+            if not readers[value]:
+                del readers[value]
+    for value in group.reads:
+        del readers[value][group]
+        readers[value][into] = into.reads[value] = None
+    into.members += group.members
+    into.writes += group.writes
+    into.viewed |= group.viewed
+    into.pinned |= group.pinned
+
+
+def _free_early(
+    groups: list[_Group],
+    made_in: Mapping[Value, _Group],
+    readers: Mapping[Value, Mapping[_Group, None]],
+    lasting: set[Value],
+    graph: Graph,
+) -> list[_Group]:
+    waiting = {group: sum(value in made_in for value in group.reads) for group in groups}
+    unread = {value: len(groups) for value, groups in readers.items()}
+
+    def costs_no_room(group: _Group) -> bool:
+        results = (v for v in group.writes if (v in readers or v in lasting) and graph.site(v))
+        freed = total_bytes(v for v in group.reads if unread[v] == 1 and v not in lasting)
+        return not group.pinned and total_bytes(results) <= freed
+
+    order: dict[_Group, None] = {}
+    for group in groups:
+        ready = [group]
+        while ready:
+            group = ready.pop()
+            if group in order:
+                continue
+            order[group] = None
+            for value in group.reads:
+                unread[value] -= 1
+            for reader in (reader for value in group.writes for reader in readers.get(value, ())):
+                waiting[reader] -= 1
+                if not waiting[reader] and costs_no_room(reader):
+                    ready.append(reader)
+    return list(order)

@@ -1,0 +1,115 @@
+"""Where the blocks of a tensor, or of an operation, lie."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ipujax.graph.ir import Shape
+from ipujax.ops.rule import Tensor
+from ipujax.timing import ceil_div
+
+_LEAST_BLOCK_BYTES = 128  # PopLibs does not spread a tensor more thinly (poputil/TileMapping.cpp)
+_ROW_OVERHEAD_ELEMENTS = 4  # a block of few long rows is cheaper to handle than one of many short ones
+
+
+class Layout(NamedTuple):
+    """Block `(i, j, ...)` lies on tile `first + i * strides[0] + j * strides[1] + ...`, wrapping around."""
+
+    counts: Shape
+    strides: Shape  # 0 along an axis that is not cut, so that equal placements compare equal
+    first: int = 0
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.counts)
+
+    def __str__(self) -> str:
+        return f"{'x'.join(map(str, self.counts)) or 1}@{self.first}"
+
+
+class Split(NamedTuple):
+    """How an operation's factors are cut. Each of `tiles` tiles takes `serial` blocks in turn."""
+
+    counts: Shape
+    strides: Shape
+    tiles: int
+    serial: int = 1
+    first: int = 0
+
+    def layout(self, tensor: Tensor) -> Layout | None:
+        """Where the tiles need a tensor to be. None if several need one block, or one needs several."""
+        counts = tensor.counts(self.counts)
+        if self.serial > 1 or math.prod(counts) != self.tiles:
+            return None
+        return Layout(counts, tuple(0 if f is None else self.strides[f] for f in tensor.axes), self.first)
+
+
+def row_major(counts: Shape) -> Shape:
+    return tuple(math.prod(counts[axis + 1 :]) * (count > 1) for axis, count in enumerate(counts))
+
+
+def block_shape(shape: Shape, counts: Shape) -> Shape:
+    """Blocks are equal: the last along an axis is padded."""
+    return tuple(map(ceil_div, shape, counts))
+
+
+@functools.lru_cache(2**16)
+def block_elements(shape: Shape, counts: Shape) -> int:
+    return math.prod(block_shape(shape, counts))
+
+
+@functools.lru_cache(2**14)
+def spread(shape: Shape, itemsize: int, tiles: int) -> Layout:
+    """The layout with the smallest blocks, from tile 0."""
+    most = min(tiles, ceil_div(math.prod(shape) * itemsize, _LEAST_BLOCK_BYTES))
+    counts = tuple(cuttings(shape, most).counts[-1].tolist()) if most > 1 else (1,) * len(shape)
+    return Layout(counts, row_major(counts))
+
+
+class Cuttings(NamedTuple):
+    """Ways to cut a shape, from the fewest blocks to the most."""
+
+    blocks: np.ndarray
+    elements: np.ndarray  # in a block
+    counts: np.ndarray  # [way, axis]
+
+    def take(self, ways: np.ndarray) -> "Cuttings":
+        return Cuttings(self.blocks[ways], self.elements[ways], self.counts[ways])
+
+    def best_within(self, blocks: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.blocks, blocks, "right") - 1
+
+
+@functools.lru_cache(2**12)
+def cuttings(shape: Shape, most_blocks: int) -> Cuttings:
+    """Every way to cut a shape that no way with fewer blocks beats."""
+    if not shape:
+        return Cuttings(np.ones(1, int), np.ones(1, int), np.ones((1, 0), int))
+    return _extended(shape, most_blocks, _ROW_OVERHEAD_ELEMENTS * (len(shape) > 1))
+
+
+@functools.lru_cache(2**12)
+def _extended(shape: Shape, most_blocks: int, overhead: int) -> Cuttings:
+    """The cuttings of all axes but the last, each with every useful count for the last."""
+    before = _extended(shape[:-1], most_blocks, 0) if len(shape) > 1 else cuttings((), 1)
+    options = _useful_counts(shape[-1], most_blocks)
+    ways, picks = np.nonzero(before.blocks[:, None] * options <= most_blocks)
+    last = options[picks]
+    blocks, row = before.blocks[ways] * last, ceil_div(shape[-1], last)
+    score = before.elements[ways] * (row + overhead)
+    order = np.lexsort((last, score, blocks))
+    best = np.minimum.accumulate(score[order])
+    kept = order[np.diff(best, prepend=best[0] + 1) < 0]
+    counts = np.column_stack([before.counts[ways[kept]], last[kept]])
+    return Cuttings(blocks[kept], before.elements[ways[kept]] * row[kept], counts)
+
+
+def _useful_counts(size: int, most: int) -> np.ndarray:
+    """The fewest blocks for each block size. Large counts are sampled about 1% apart."""
+    top = min(size, most)
+    sampled = np.geomspace(1, top, int(100 * math.log(top)) + 1).astype(int)
+    round_ones = np.concatenate([most // np.arange(1, 65), size // 2 ** np.arange(24), 2 ** np.arange(24)])
+    counts = np.concatenate([np.arange(1, 129), sampled, round_ones]).clip(1, top)
+    return np.unique(ceil_div(size, ceil_div(size, counts)))

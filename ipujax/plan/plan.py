@@ -1,0 +1,93 @@
+"""`Plan`: the one description of a call that is checked, timed and run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipujax.hardware import RATES, System
+from ipujax.plan import printing
+from ipujax.plan.memory import Memory
+from ipujax.plan.options import Options
+from ipujax.plan.program import Program, Superstep
+from ipujax.plan.slots import Pipeline
+from ipujax.timing import timeline_seconds
+
+
+class Section(NamedTuple):
+    """A program of a plan: all of a `jit` call, or a pipeline's stage or update."""
+
+    name: str
+    program: Program
+    runs: int = 1  # in one call, on each replica
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """A BSP program with its memory and its counts of work. `print(plan)` lists the supersteps."""
+
+    options: Options
+    sections: tuple[Section, ...]
+    memory: Memory  # of one replica; supersteps are numbered through the sections
+    counts: np.ndarray  # [phase, IPU of a replica, field of Work]; a phase waits for its slowest IPU
+    repeats: np.ndarray  # of each phase
+    proportions: tuple[float, ...]
+    stage_ipus: tuple[int, ...]
+    flops: int
+    streamed_bytes: Mapping[int, int] = field(default_factory=dict)  # in Streaming Memory, by IPU
+    pipeline: Pipeline | None = None
+
+    @property
+    def system(self) -> System:
+        return self.options.system
+
+    @property
+    def replicas(self) -> int:
+        return self.pipeline.batching.replicas if self.pipeline else 1
+
+    @cached_property
+    def supersteps(self) -> tuple[Superstep, ...]:
+        """The supersteps of every section in turn. A loop is one, and holds its body."""
+        return tuple(step for section in self.sections for step in section.program.supersteps)
+
+    @property
+    def excess_bytes(self) -> np.ndarray:
+        """By how much each IPU's fullest tile overflows; negative if it has room."""
+        return self.memory.peak_bytes.max(1) - self.system.tile_bytes
+
+    @property
+    def machine_streaming_bytes(self) -> int:
+        """What the fullest machine keeps in its Streaming Memory."""
+        by_ipu = np.tile([self.streamed_bytes.get(ipu, 0) for ipu in range(self.memory.ipus)], self.replicas)
+        return int(np.add.reduceat(by_ipu, np.arange(0, len(by_ipu), self.system.ipus_per_machine)).max())
+
+    @property
+    def fits(self) -> bool:
+        return bool(
+            self.excess_bytes.max() <= 0 and self.machine_streaming_bytes <= self.system.streaming_bytes
+        )
+
+    def step_seconds(self, system: System | None = None) -> Any:
+        """This plan's modeled time under other rates, which may be JAX tracers."""
+        system = self.system if system is None else system
+        if not isinstance(system, System):
+            raise TypeError(f"system must be a System, such as ipujax.system('bow'), not {system!r}")
+        for name in ("ipus", "tiles", "tile_bytes", "workers", "amp_units"):
+            if (given := getattr(system, name)) != (planned := getattr(self.system, name)):
+                raise ValueError(f"this plan is for {name}={planned}; {name}={given} needs a new plan")
+        if any(isinstance(getattr(system, name), jax.Array) for name in RATES):
+            return timeline_seconds(self.counts, self.repeats, system, jnp)
+        return float(timeline_seconds(self.counts, self.repeats, system))
+
+    def __str__(self) -> str:
+        lines = [f"Plan for {self.system.name}. A layout such as 4x8@16 is 4 x 8 blocks, from tile 16."]
+        for name, program, runs in self.sections:
+            lines += [f"{name}{f', {runs} times' * (runs > 1)}:", *printing.lines(program, self.system)]
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<Plan of {len(self.supersteps)} supersteps for {self.system.name}>"

@@ -1,0 +1,102 @@
+"""A BSP program: supersteps, each of which syncs, exchanges and computes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ipujax.graph.ir import Graph, Node, Site, Value
+from ipujax.ops import Rule
+from ipujax.plan.fuse import Views
+from ipujax.plan.layout import Layout, Split
+from ipujax.timing import Work
+
+
+class Exchange(NamedTuple):
+    """One movement of a value.
+
+    On a chip the kinds are `multicast`, `all_to_all`, `permute`, `reduce_scatter`, `all_reduce`, and
+    `local` where nothing leaves a tile. `link`, `host` and `streaming` cross the chip's edge, and
+    replicas use `reduce_scatter`, `all_gather` and `all_reduce`.
+    """
+
+    kind: str
+    value: Value
+    phase: str  # "in" before the kernel, "between" its blocks, or "out" after it
+    index: int  # of the operand or result
+    tile_bytes: int  # of the block that a tile receives or sends
+
+
+class Superstep(NamedTuple):
+    """A kernel with its `rule`, a loop or branch with its `bodies`, or, with neither, a transfer."""
+
+    nodes: tuple[Node, ...]
+    site: Site
+    split: Split
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    exchanges: tuple[Exchange, ...]
+    work: Work
+    temporary_bytes: int = 0
+    rule: Rule | None = None
+    bodies: tuple["Program", ...] = ()
+    trips: tuple[int, ...] = ()  # charged for each body
+
+    @property
+    def name(self) -> str:
+        if not self.nodes:
+            return " ".join(dict.fromkeys(exchange.kind for exchange in self.exchanges))
+        if self.nodes[0].channel:
+            return f"{self.nodes[0].channel} {self.nodes[0].name}"
+        names = list(dict.fromkeys(node.name for node in self.nodes))
+        return "+".join(names[:3]) + "+..." * (len(names) > 3)
+
+
+@dataclass(eq=False)
+class Program:
+    graph: Graph
+    views: Views
+    supersteps: list[Superstep] = field(default_factory=list)
+    layouts: dict[Value, Layout] = field(default_factory=dict)  # a value without one must be exchanged
+    sites: dict[Value, Site] = field(default_factory=dict)
+    donated: frozenset[Value] = frozenset()  # inputs whose room is reused after their last reader
+    external: frozenset[Value] = frozenset()  # inputs and outputs whose room someone else accounts for
+    shards: int = 1  # replicas over whose tiles each tensor is spread
+
+    def walk(self, runs: int = 1) -> Iterator[tuple[Superstep, int]]:
+        """Every superstep, those of loops and branches included, and how often it is charged."""
+        for step in self.supersteps:
+            yield step, runs
+            for body, trips in zip(step.bodies, step.trips):
+                yield from body.walk(runs * trips)
+
+    @cached_property
+    def length(self) -> int:
+        return sum(1 + sum(body.length for body in step.bodies) for step in self.supersteps)
+
+    def work_by_ipu(self, ipus: int) -> np.ndarray:
+        """`[ipu, field of Work]`"""
+        by_site: dict[Site, tuple[list[Work], list[int]]] = {}
+        for step, runs in self.walk():
+            works, repeats = by_site.setdefault(step.site, ([], []))
+            works.append(step.work)
+            repeats.append(runs)
+        counts = np.zeros((ipus, len(Work._fields)))
+        for site, (works, repeats) in by_site.items():
+            counts[list(site)] += np.array(repeats, float) @ np.array(works, float)
+        return counts
+
+    def flops(self) -> int:
+        return sum(runs * step.rule.flops() for step, runs in self.walk() if step.rule)
+
+
+class Boundary(NamedTuple):
+    """What a program's surroundings have already decided."""
+
+    layouts: Mapping[Value, Layout | None] = {}  # of inputs; None for one that must be exchanged
+    returns: Mapping[int, Value | Layout] = {}  # outputs that must lie like an input, or in a layout
+    donated: frozenset[Value] = frozenset()
+    external_inputs: frozenset[Value] = frozenset()
+    external_outputs: frozenset[int] = frozenset()

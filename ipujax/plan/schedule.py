@@ -1,0 +1,62 @@
+"""When each slot of a pipeline works on which piece.
+
+Training has a slot for each stage's forward pass, then one for each backward pass in reverse. Slot `k`
+takes piece `i` at tick `k + i * period`, and stash depths and total time follow from that alone.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+SCHEDULES = "grouped", "interleaved", "sequential"
+
+
+class Batching(NamedTuple):
+    rows: int  # in one piece
+    micro_batches: int
+    replicas: int
+    training: bool
+    schedule: str = "grouped"
+    recompute: bool = False
+
+
+class Schedule(NamedTuple):
+    stages: int
+    slots: int
+    period: int
+    pieces: int
+
+    @staticmethod
+    def of(batching: Batching, stages: int) -> "Schedule":
+        # The last stage runs forward and backward in one slot, unless neighbours must alternate.
+        alternates = batching.schedule == "interleaved" and stages > 1
+        slots = 2 * stages - (not alternates) if batching.training else stages
+        period = slots if batching.schedule == "sequential" else 1 + alternates
+        return Schedule(stages, slots, period, batching.micro_batches)
+
+    @property
+    def ticks(self) -> int:
+        return (self.pieces - 1) * self.period + self.slots
+
+    def backward_slot(self, stage: int) -> int:
+        return self.slots - 1 - stage
+
+    def stage(self, slot: int) -> int:
+        return slot if slot < self.stages else self.slots - 1 - slot
+
+    def depth(self, writer: int, reader: int) -> int:
+        """How many pieces' copies of a value are alive between two slots."""
+        return min((reader - writer) // self.period + 1, self.pieces)
+
+    def phases(self) -> tuple[np.ndarray, np.ndarray]:
+        """Which slots work in each kind of tick, `[phase, slot]`, and how many ticks are of that kind."""
+        few = self._replace(pieces=min(self.pieces, self.slots // self.period + 3))
+        piece, wait = np.divmod(np.arange(few.ticks)[:, None] - np.arange(self.slots), self.period)
+        repeats = np.ones(few.ticks)
+        repeats[self.slots - 1 : self.slots - 1 + self.period] += (
+            self.pieces - few.pieces
+        )  # the full pipeline
+        working, kinds = np.unique(
+            (wait == 0) & (piece >= 0) & (piece < few.pieces), axis=0, return_inverse=True
+        )
+        return working, np.bincount(kinds.ravel(), repeats)

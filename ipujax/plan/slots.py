@@ -1,0 +1,276 @@
+"""Cut one piece's flat graph into the graphs of a pipeline's slots.
+
+A value that a later slot needs is made again there if that is cheap, and otherwise waits in a ring on
+the reader's IPU. Gradients go straight into accumulators, from whichever slot makes them.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value, total_bytes
+from ipujax.graph.outline import Part
+from ipujax.ops import is_pointwise
+from ipujax.ops.pointwise import RUNNING_MEAN
+from ipujax.plan.place import is_cheap_view, on_site
+from ipujax.plan.program import Program
+from ipujax.plan.schedule import Batching, Schedule
+from ipujax.plan.stages import Staging, summarises
+
+_LINEAR = frozenset({"convert_element_type", "reshape", "transpose"})
+
+
+class Port(NamedTuple):
+    """Where a slot's input comes from, or its output goes.
+
+    | kind        | key                                                   |
+    | ----------- | ----------------------------------------------------- |
+    | `parameter` | index of a part                                       |
+    | `state`     | index of a leaf; `piece` and `result` likewise        |
+    | `stash`     | the value, and the IPU on which its ring lies         |
+    | `gradient`  | a part, and the IPU on which its accumulator lies     |
+    | `rate`      | the slots that share an accumulator                   |
+    | `scale`     | None: the cotangent of the loss                       |
+    """
+
+    kind: str
+    key: Any
+
+
+class Slot(NamedTuple):
+    ipu: int
+    graph: Graph
+    reads: tuple[Port, ...]
+    writes: tuple[Port, ...]
+
+
+class Pipeline(NamedTuple):
+    batching: Batching
+    schedule: Schedule
+    parts: tuple[Part, ...]
+    slots: tuple[Slot, ...]
+    values: dict[Port, Value]  # the type of what each port holds
+    depths: dict[Port, int]  # of each ring
+    contributors: dict[Port, tuple[int, ...]]  # the slots that add to each accumulator
+    programs: tuple[Program, ...] = ()  # of the slots
+    update: Program | None = None
+
+    def homes(self) -> list[int]:
+        """The IPU of each part: where it is first used, or, if it never is, where its gradient is made."""
+        homes = {port.key[0]: port.key[1] for port in self.contributors}
+        for slot in reversed(self.slots):
+            homes.update((port.key, slot.ipu) for port in slot.reads if port.kind == "parameter")
+        return [homes.get(part, self.slots[0].ipu) for part in range(len(self.parts))]
+
+
+def cut_into_slots(staging: Staging, states: int, batching: Batching) -> Pipeline:
+    return _Cutter(staging, states, batching).pipeline()
+
+
+class _Cutter:
+    def __init__(self, staging: Staging, states: int, batching: Batching) -> None:
+        self.staging, self.batching = staging, batching
+        self.schedule = Schedule.of(batching, len(staging.ipus))
+        flat = staging.outline.flattened(staging.stages, batching.training)
+        parts, outputs = len(staging.outline.parts), len(staging.outline.graph.outputs)
+        self.parameters, self.gradients = flat.inputs[:parts], flat.outputs[outputs:]
+        self.results, self.new_state = (
+            flat.outputs[: outputs - states],
+            flat.outputs[outputs - states : outputs],
+        )
+        self.old_state = flat.inputs[parts : parts + states]
+        piece = flat.inputs[parts + states : len(flat.inputs) - batching.training]
+
+        self.ports = {value: Port("parameter", i) for i, value in enumerate(self.parameters)}
+        self.ports |= {value: Port("scale", None) for value in flat.inputs[parts + states + len(piece) :]}
+        # Values that are the same for every piece, each with the parameter that it mostly comes from.
+        self.invariant = {value: value for value in self.ports}
+        self.invariant |= {old: old for old, new in zip(self.old_state, self.new_state) if old is new}
+        self.ports |= {value: Port("state", i) for i, value in enumerate(self.old_state)}
+        self.ports |= {value: Port("piece", i) for i, value in enumerate(piece)}
+
+        self.nodes: list[Node] = []
+        self.node_slots: list[int | None] = []
+        self.made_at: dict[Value, int] = {}
+        self.first_read: dict[Value, int] = {}
+        for node in flat.nodes:
+            self._add(node, self._slot_for(node))
+        primal = flat._replace(outputs=flat.outputs[:outputs]).pruned()
+        self.primal = {value for node in primal.nodes for value in node.outputs}
+        self.wanted: list[dict[Port, Value]] = [{} for _ in range(self.schedule.slots)]
+        self.depths: dict[Port, int] = {}
+
+    def _add(self, node: Node, slot: int | None) -> None:
+        self.made_at.update(dict.fromkeys(node.outputs, len(self.nodes)))
+        self.nodes.append(node)
+        self.node_slots.append(slot)
+        if slot is None:
+            self.invariant.update(dict.fromkeys(node.outputs, self._leader(node) or node.outputs[0]))
+            return
+        for value in node.inputs:
+            value = self.invariant.get(value, value)
+            self.first_read[value] = min(slot, self.first_read.get(value, slot))
+
+    def _leader(self, node: Node) -> Value | None:
+        largest = max(
+            (value for value in node.inputs if value in self.invariant), key=lambda v: v.size, default=None
+        )
+        return largest and self.invariant[largest]
+
+    def _slot_of(self, value: Value) -> int | None:
+        return self.node_slots[self.made_at[value]] if value in self.made_at else None
+
+    def _slot_for(self, node: Node) -> int | None:
+        scope = node.scope
+        if (
+            all(value in self.invariant or value.data is not None for value in node.inputs)
+            and not node.has_effects
+        ):
+            if scope.backward or not summarises(node):
+                return None
+            return self.first_read.get(self._leader(node) or node.outputs[0], 0)
+        stage = None if scope.origin is None or node.name == "add_any" else self.staging.stages[scope.origin]
+        tagged = 0 if stage is None else self.schedule.backward_slot(stage) if scope.backward else stage
+        return max([tagged, *(self._slot_of(value) or 0 for value in node.inputs)])
+
+    def pipeline(self) -> Pipeline:
+        last_stage = self.schedule.stages - 1
+        for index, value in enumerate(self.results):
+            slot = self._slot_of(value)
+            self.wanted[last_stage if slot is None else slot][Port("result", index)] = value
+        for index, (old, new) in enumerate(zip(self.old_state, self.new_state)):
+            if old is not new:
+                self.wanted[self._state_slot(old, new)][Port("state", index)] = new
+        contributors: dict[Port, tuple[int, ...]] = {}
+        for part, (parameter, gradient) in enumerate(zip(self.parameters, self.gradients)):
+            at_home = self.schedule.backward_slot(self.schedule.stage(self.first_read.get(parameter, 0)))
+            for slot, term in sorted(self._terms(gradient, at_home).items()):
+                port = Port("gradient", (part, self._ipu(slot)))
+                self.wanted[slot][port], contributors[port] = term, (*contributors.get(port, ()), slot)
+        values = {port: value for value, port in self.ports.items()}
+        values |= {port: self.parameters[port.key[0]] for port in contributors}
+        # From the last slot back, so that each knows what the later ones want of it.
+        slots = [self._slot(number, contributors) for number in reversed(range(self.schedule.slots))][::-1]
+        values = {port: value for wanted in self.wanted for port, value in wanted.items()} | values
+        parts = self.staging.outline.parts
+        return Pipeline(self.batching, self.schedule, parts, tuple(slots), values, self.depths, contributors)
+
+    def _ipu(self, slot: int) -> int:
+        return self.staging.ipus[self.schedule.stage(slot)]
+
+    def _state_slot(self, old: Value, new: Value) -> int:
+        written = self._slot_of(new)
+        read = self.first_read.setdefault(old, written or 0)
+        if written is not None and read < written:
+            raise ValueError(
+                f"{old.name} is read in stage {read} and written in stage {written}, so pieces in flight would "
+                "see it stale. Give each stage a leaf of state of its own, or cut elsewhere"
+            )
+        self.first_read[old] = read if written is None else written
+        return self.first_read[old]
+
+    def _terms(self, gradient: Value, at_home: int) -> dict[int, Value]:
+        """A gradient as a sum with one term for each slot, so that no term waits in a ring for another."""
+        slot = self._slot_of(gradient)
+        if slot is None or self.schedule.stages == 1:
+            return {at_home if slot is None else slot: gradient}
+        node = self.nodes[self.made_at[gradient]]
+        sums = (
+            [self._terms(value, at_home) for value in node.inputs]
+            if node.name in {"add_any", *_LINEAR}
+            else []
+        )
+        slots = sorted({slot for terms in sums for slot in terms})
+        if len(slots) < 2:
+            return {slot: gradient}
+        terms = {}
+        for slot in slots:
+            inputs = tuple(terms[slot] for terms in sums if slot in terms)
+            terms[slot] = inputs[0]
+            if len(inputs) == len(node.inputs):
+                terms[slot] = gradient.twin()
+                self._add(node._replace(inputs=inputs, outputs=(terms[slot],)), slot)
+        return terms
+
+    def _is_remade(self, node: Node, owner: int, slot: int) -> bool:
+        if node.has_effects:
+            return False
+        if is_cheap_view(node):
+            return True
+        if not self.batching.training or slot != self.schedule.backward_slot(owner):
+            return False
+        if self.batching.recompute:
+            return True
+        # A residual such as 1 - y * y is no smaller than the y that it comes from.
+        varying = total_bytes({value for value in node.inputs if value not in self.invariant and value.shape})
+        return (
+            is_pointwise(node)
+            and node.outputs[0] not in self.primal
+            and 0 < varying <= node.outputs[0].nbytes
+        )
+
+    def _slot(self, number: int, contributors: dict[Port, tuple[int, ...]]) -> Slot:
+        ipu, wanted = self._ipu(number), self.wanted[number]
+        included = {
+            i for i, slot in enumerate(self.node_slots) if slot == number and self.nodes[i].has_effects
+        }
+        reads: dict[Value, Port] = {}
+        needed = [*wanted.values(), *(value for index in included for value in self.nodes[index].inputs)]
+        while needed:
+            value = needed.pop()
+            index = self.made_at.get(value)
+            if value.data is not None or value in reads or index in included:
+                continue
+            if index is None:
+                owner = number if value in self.invariant else self.first_read.get(value, number)
+                reads[value] = self.ports[value] if owner >= number else self._stash(value, owner, number)
+            elif (owner := self.node_slots[index]) in (None, number) or self._is_remade(
+                self.nodes[index], owner, number
+            ):
+                included.add(index)
+                needed += self.nodes[index].inputs
+            else:
+                reads[value] = self._stash(value, owner, number)
+        nodes = [self.nodes[index] for index in sorted(included)]
+        return _wired(ipu, nodes, reads, wanted, contributors, self.schedule.pieces)
+
+    def _stash(self, value: Value, owner: int, reader: int) -> Port:
+        port = Port("stash", (value, self._ipu(reader)))
+        self.depths[port] = max(self.depths.get(port, 0), self.schedule.depth(owner, reader))
+        self.wanted[owner][port] = value
+        return port
+
+
+def _wired(
+    ipu: int,
+    nodes: Sequence[Node],
+    reads: dict[Value, Port],
+    writes: dict[Port, Value],
+    contributors: dict[Port, tuple[int, ...]],
+    pieces: int,
+) -> Slot:
+    """A slot's graph, with its copies from the host, its accumulations and its copies over the links."""
+    hosted = {value: value.twin() for value, port in reads.items() if port.kind == "piece"}
+    inputs = {hosted.get(value, value): port for value, port in reads.items()}
+    made_by = {value: node for node in nodes for value in node.outputs}
+    nodes = [*(Node(COPY, (source,), (value,), channel="host") for value, source in hosted.items()), *nodes]
+    rates: dict[tuple[int, ...], Value] = {}
+    outputs, sent = [], []
+    for port, value in writes.items():
+        maker, output = made_by.get(value) or Node(COPY, (), ()), value.twin()
+        if port.kind == "gradient" and pieces * len(contributors[port]) > 1:
+            mean = value.twin()
+            rate = rates.setdefault(contributors[port], Value((), np.dtype("float32"), "rate"))
+            inputs |= {mean: port, rate: Port("rate", contributors[port])}
+            nodes.append(maker.beside(RUNNING_MEAN, (mean, value, rate), output, uid=2**24 + port.key[0]))
+        elif port.kind == "stash" and port.key[1] != ipu:
+            sent.append(maker.beside(COPY, (value,), output, channel="link", site=(port.key[1],)))
+        else:
+            output = value
+        outputs.append(output)
+    graph = on_site(Graph(tuple(inputs), tuple(nodes), tuple(outputs)), (ipu,))
+    sites = {**graph.sites, **dict.fromkeys(hosted.values(), OFF_CHIP)}
+    return Slot(
+        ipu, graph._replace(nodes=(*graph.nodes, *sent), sites=sites), tuple(inputs.values()), tuple(writes)
+    )

@@ -1,0 +1,204 @@
+"""Which stage each equation of an outline belongs to: by its markers, by module names, or by given cuts."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ipujax.graph import compat
+from ipujax.graph.ir import Node, Value, total_bytes
+from ipujax.graph.outline import Outline, Place, outline
+from ipujax.ops import PRODUCTS
+from ipujax.plan.options import names_module, no_such_module
+
+TINY_BYTES = 64
+
+
+@dataclass(eq=False)
+class Piece:
+    """What is done to one piece of a batch: (parameters, state, piece) -> (*outputs, *new state)."""
+
+    jaxpr: compat.ClosedJaxpr
+    names: tuple[str, ...]
+    parameters: int
+    states: int
+    _outlines: dict[object, Outline] = field(default_factory=dict)
+
+    def outline(self, stages: str | tuple[str, ...], ipus: int) -> Outline:
+        """A checkpoint is opened only if a cut may have to go through it."""
+        avals = [var.aval for var in compat.opened(self.jaxpr)[0].invars[: self.parameters]]
+        share_bytes = total_bytes(map(Value.of, avals)) / (2 * ipus)
+        names = set(self.names[: self.parameters])
+
+        def spans(node: Node) -> bool:
+            weights = [value for value in node.inputs if value.name in names]
+            if stages == "auto":
+                return ipus > 1 and total_bytes(weights) > share_bytes
+            return any(len({names_module(value.name, name) for value in weights}) > 1 for name in stages)
+
+        built = outline(self.jaxpr, self.names, self.parameters, spans)
+        return self._outlines.setdefault(tuple(built.checkpoints), built)
+
+
+class Staging(NamedTuple):
+    outline: Outline
+    stages: tuple[int | None, ...]  # of each node; None for one that goes wherever it is needed
+    ipus: tuple[int, ...]  # of each stage
+
+
+class Flow:
+    """How parameters and values run through an outline. Position `p` lies just before node `p`."""
+
+    def __init__(self, outline: Outline, states: int) -> None:
+        self.outline, graph, parts = outline, outline.graph, len(outline.parts)
+        self.floats: list[bool] = []  # whether a node depends on parameters alone
+        self.uses: dict[Value, list[int]] = {}  # of each parameter, by the nodes that do not float
+        behind = {value: (value,) for value in graph.inputs[:parts]}
+        spans: dict[Value, list[int]] = {}
+        for index, node in enumerate(graph.nodes):
+            weights = tuple(
+                dict.fromkeys(weight for value in node.inputs for weight in behind.get(value, ()))
+            )
+            self.floats.append(
+                all(v in behind or v.data is not None for v in node.inputs) and not node.has_effects
+            )
+            if self.floats[-1]:  # a penalty on the weights is no use of them
+                behind.update(dict.fromkeys(node.outputs, () if summarises(node) else weights))
+                continue
+            for weight in weights:
+                self.uses.setdefault(weight, []).append(index)
+            for value in node.inputs:
+                spans.get(value, [0, 0])[1] = index
+            spans.update((value, [index, index]) for value in node.outputs)
+
+        steps = np.zeros(len(graph.nodes) + 2)
+        for value, (made, last_read) in spans.items():
+            steps[made + 1] += value.nbytes
+            steps[last_read + 1] -= value.nbytes
+        self.crossing_bytes = steps.cumsum()
+        # A leaf of state is read and written in one stage.
+        for old, new in zip(
+            graph.inputs[parts : parts + states], graph.outputs[len(graph.outputs) - states :]
+        ):
+            read = next((index for index, node in enumerate(graph.nodes) if old in node.inputs), None)
+            if read is not None and new in spans:
+                self.crossing_bytes[read + 1 : spans[new][0] + 1] = np.inf
+
+    @functools.cached_property
+    def anchors(self) -> list[int]:
+        """Nodes worth a cut before them: products, loops, and the users of parameters."""
+        heavy = (
+            index
+            for index, node in enumerate(self.outline.graph.nodes)
+            if not self.floats[index] and (node.name in PRODUCTS or node.name in ("remat2", "scan", "while"))
+        )
+        return sorted({*heavy, *itertools.chain(*self.uses.values())})
+
+    def cut_before(self, index: int) -> int:
+        """The position, since the anchor before this node, that the fewest bytes cross."""
+        earlier = bisect.bisect_left(self.anchors, index)
+        if not earlier:
+            return 0
+        return index - int(self.crossing_bytes[index : self.anchors[earlier - 1] : -1].argmin())
+
+    def tied_tail(self) -> tuple[int, int] | None:
+        """For a large weight that both ends use: its first use, and the cut before its last."""
+        ends = [
+            (weight.nbytes, uses[0], uses[-1])
+            for weight, uses in self.uses.items()
+            if bisect.bisect(self.anchors, uses[0]) <= max(1, len(self.anchors) / 4)
+            and bisect.bisect(self.anchors, uses[-1]) > max(1, len(self.anchors) * 3 / 4)
+            and len(uses) <= 3
+        ]
+        if not ends or max(ends)[0] < max(weight.nbytes for weight in self.uses) / 2:
+            return None
+        _, first, last = max(ends)
+        cut = self.cut_before(last)
+        return (first, cut) if np.isfinite(self.crossing_bytes[cut]) else None
+
+
+def summarises(node: Node) -> bool:
+    """Whether a node boils tensors down to a few numbers, which are cheaper to keep than to make again."""
+    return total_bytes(node.outputs) <= TINY_BYTES < total_bytes(node.inputs)
+
+
+def by_cuts(whole: Outline, states: int, cuts: Sequence[Place], ipus: Sequence[int]) -> Staging:
+    cut = whole.with_scans_cut(cuts)
+    floats = Flow(cut, states).floats
+    stages = (None if floating else bisect.bisect(cuts, place) for place, floating in zip(cut.places, floats))
+    return Staging(cut, tuple(stages), tuple(ipus))
+
+
+def by_names(whole: Outline, states: int, names: Sequence[str]) -> Staging:
+    """A weight that ties the first stage to the last brings the last use back to IPU 0."""
+    flow = Flow(whole, states)
+    cuts = [_start_of(name, flow) for name in names]
+    if cuts != sorted(set(cuts)):
+        ordered = list(dict(sorted(zip(cuts, names))).values())
+        raise ValueError(f"stages={list(names)} are repeated or out of order; stages={ordered} would work")
+    ipus = list(range(len(cuts) + 1))
+    tail = flow.tied_tail()
+    if tail and cuts and whole.places[tail[0]] < cuts[0] and cuts[-1] < whole.places[tail[1]]:
+        cuts, ipus = [*cuts, whole.places[tail[1]]], [*ipus, 0]
+    return by_cuts(whole, states, cuts, ipus)
+
+
+def _start_of(name: str, flow: Flow) -> Place:
+    nodes = flow.outline.graph.nodes
+    if uses := [uses[0] for weight, uses in flow.uses.items() if names_module(weight.name, name)]:
+        # Linen also names the equations of a module, and those may start before its first parameter.
+        start = min(uses)
+        while start and names_module(nodes[start - 1].scope.path, name):
+            start -= 1
+        return flow.outline.places[start if start < min(uses) else flow.cut_before(start)]
+    module, _, layer = name.rpartition("/")
+    for node in nodes if layer.isdigit() else ():
+        if any(names_module(weight.name, module) for weight in flow.outline.stacked_weights(node)):
+            if int(layer) >= (layers := node.params["length"]):
+                raise ValueError(
+                    f"stages: {name!r} is past the last of {layers} layers, {module}/{layers - 1}"
+                )
+            return node.uid, int(layer)
+    raise no_such_module(name, [weight.name for weight in flow.uses])
+
+
+def by_markers(whole: Outline, states: int) -> Staging:
+    """An unmarked equation stays in the stage before it, or follows a later operand."""
+    nodes, floats = whole.graph.nodes, Flow(whole, states).floats
+    fixed = [node for node, floating in zip(nodes, floats) if not floating]
+    numbers = sorted({node.scope.stage for node in fixed if node.scope.stage is not None})
+    ipus: list[int | None] = [None] * len(numbers)
+    stages: list[int | None] = []
+    current, made_in = 0, {}
+    for node, floating in zip(nodes, floats):
+        stage, ipu = node.scope.stage, node.scope.ipu
+        if floating:
+            stages.append(None)
+            continue
+        latest = max((made_in.get(value, 0) for value in node.inputs), default=0)
+        if stage is not None:
+            current = numbers.index(stage)
+            if latest > current:
+                raise ValueError(
+                    f"stages are out of order: pipeline_stage({stage}) at {node.source} reads a result of "
+                    f"stage {numbers[latest]}, so it must be stage {numbers[latest]} or later"
+                )
+            if ipu is not None and ipus[current] not in (None, ipu):
+                raise ValueError(
+                    f"pipeline_stage({stage}) is on both IPU {ipus[current]} and IPU {ipu} ({node.source}); "
+                    "give each IPU a stage of its own"
+                )
+        elif not numbers and ipu is not None and ipus[-1:] != [ipu]:
+            current = len(ipus)
+            ipus.append(ipu)
+        if ipu is not None and stage is not None:
+            ipus[current] = ipu
+        stages.append(max(current, latest))
+        made_in.update(dict.fromkeys(node.outputs, stages[-1]))
+    return Staging(
+        whole, tuple(stages), tuple(rank if ipu is None else ipu for rank, ipu in enumerate(ipus)) or (0,)
+    )

@@ -1,0 +1,116 @@
+"""What follows the last piece: gradients meet, the optimizer runs, and new weights go back out."""
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from ipujax.graph.ir import Graph, Site, Value, total_bytes
+from ipujax.hardware import System
+from ipujax.plan import routes
+from ipujax.plan.fuse import Views
+from ipujax.plan.layout import Layout, Split
+from ipujax.plan.offload import offload
+from ipujax.plan.place import place
+from ipujax.plan.program import Boundary, Exchange, Program, Superstep
+from ipujax.plan.slots import Pipeline, Port
+from ipujax.plan.supersteps import Planner
+from ipujax.timing import Work
+
+
+class Update(NamedTuple):
+    """(parameters, gradients, optimizer state, loss) -> (parameters, optimizer state)"""
+
+    graph: Graph
+    leaves: int  # of the parameters
+
+    @property
+    def state(self) -> tuple[Value, ...]:
+        return self.graph.inputs[2 * self.leaves : -1]
+
+    @property
+    def state_ratio(self) -> float:
+        return total_bytes(self.state) / max(1, total_bytes(self.graph.inputs[: self.leaves]))
+
+
+def plan_update(
+    update: Update,
+    planner: Planner,
+    sites: Mapping[int, Site],
+    layouts: Mapping[int, Layout],
+    stream_state: bool,
+    streamed_leaves: frozenset[int],
+) -> tuple[Program, dict[Value, Site]]:
+    """The update's program, and where each leaf of optimizer state belongs.
+
+    Each replica updates its own shard of every tensor, so the program is planned over all their tiles.
+    """
+    graph, leaves = update.graph, update.leaves
+    leaf_of = {value: index % leaves for index, value in enumerate(graph.inputs[: 2 * leaves])}
+    before = (*graph.inputs[:leaves], *update.state)
+    returns = {i: old for i, (old, new) in enumerate(zip(before, graph.outputs)) if old.shape == new.shape}
+    placed = place(graph, {value: sites[leaf] for value, leaf in leaf_of.items()}, returns)
+    streamed = {value for value, leaf in leaf_of.items() if leaf in streamed_leaves}
+    streamed.update(value for value in update.state if stream_state and value.size > 1)
+    stored = {index: "streaming" for index, old in enumerate(before) if old in streamed}
+    boundary = Boundary(
+        layouts={value: layouts[leaf] for value, leaf in leaf_of.items() if leaf in layouts},
+        returns={index: old for index, old in returns.items() if index not in stored},
+        external_inputs=frozenset(graph.inputs),
+        external_outputs=frozenset(range(len(graph.outputs))),
+    )
+    program = planner.program(offload(placed, dict.fromkeys(streamed, "streaming"), stored), boundary)
+    return program, {value: placed.site(value) for value in update.state}
+
+
+class Transfer(NamedTuple):
+    kind: str
+    ipu: int
+    value: Value
+    other_ipu: int | None = None  # of a link copy
+
+
+def transfers(pipeline: Pipeline) -> tuple[list[Transfer], list[Transfer], list[Transfer], list[Transfer]]:
+    """What must move around the update, in four phases.
+
+    Gradients of shared weights go home; replicas reduce-scatter gradients and average their state;
+    they all-gather the new weights; and shared weights go back out.
+    """
+    homes, replicated = pipeline.homes(), pipeline.batching.replicas > 1
+    weights = [pipeline.values[Port("parameter", part)] for part in range(len(homes))]
+    users = dict.fromkeys(
+        (port.key, slot.ipu) for slot in pipeline.slots for port in slot.reads if port.kind == "parameter"
+    )
+    state = [
+        (slot.ipu, pipeline.values[port])
+        for slot in pipeline.slots
+        for port in slot.writes
+        if port.kind == "state"
+    ]
+    gradients = [port.key for port in pipeline.contributors]
+    reduced = [Transfer("reduce_scatter", ipu, value) for ipu, value in zip(homes, weights)]
+    reduced += [Transfer("all_reduce", ipu, value) for ipu, value in state]
+    return (
+        [Transfer("link", ipu, weights[part], homes[part]) for part, ipu in gradients if ipu != homes[part]],
+        reduced * replicated,
+        [Transfer("all_gather", ipu, value) for ipu, value in zip(homes, weights)] * replicated,
+        [Transfer("link", homes[part], weights[part], ipu) for part, ipu in users if ipu != homes[part]],
+    )
+
+
+def exchange_program(moves: Iterable[Transfer], system: System, replicas: int, replica_ipus: int) -> Program:
+    """Like the vendor's software, merge the transfers of one kind on an IPU, so that they share latency."""
+    merged: dict[tuple[str, int, int | None], list[Value]] = collections.defaultdict(list)
+    for kind, ipu, value, other_ipu in moves:
+        merged[kind, ipu, other_ipu].append(value)
+    program = Program(Graph((), (), ()), Views(()))
+    for (kind, ipu, other_ipu), values in merged.items():
+        work: Work = (
+            routes.ring_pass(system, replicas, replica_ipus, total_bytes(values)).times(
+                1 + (kind == "all_reduce")
+            )
+            if other_ipu is None
+            else routes.link_copy(system, ipu, other_ipu, total_bytes(values))
+        )
+        exchanges = tuple(Exchange(kind, value, "between", i, 0) for i, value in enumerate(values))
+        program.supersteps.append(Superstep((), (ipu,), Split((), (), system.tiles), (), (), exchanges, work))
+    return program

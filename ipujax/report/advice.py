@@ -1,0 +1,129 @@
+"""What to try next, and what a report's reader should know."""
+
+import collections
+import math
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+
+from ipujax.graph.ir import Value
+from ipujax.plan import Plan
+from ipujax.plan.options import PROPORTIONS
+
+_WORTH_NAMING = 0.15  # of the fullest tile, or of the step's time
+
+
+def room_advice(plan: Plan) -> list[str]:
+    """Options that would shrink what fills the fullest tile, the most promising first."""
+    system, options, pipeline = plan.system, plan.options, plan.pipeline
+    if plan.excess_bytes.max() <= 0:
+        return ["use a system with Streaming Memory, or more machines of it, such as a larger Pod"]
+    ipu = int(plan.excess_bytes.argmax())
+    shares = collections.Counter[str]()
+    for buffer in plan.memory.at_peak(ipu, int(plan.memory.peak_bytes[ipu].argmax())):
+        shares[buffer.category] += buffer.tile_bytes
+    training = pipeline is not None and pipeline.batching.training
+    streams = system.streaming_bytes > 0
+    weights = ["keep weights in float16"] * any(v.dtype == jnp.float32 for v in _values(plan) if v.name)
+    weights += ["offload='auto' keeps what does not fit in Streaming Memory"] * (
+        streams and options.offload != "auto"
+    )
+    smaller = (
+        "use smaller pieces: raise micro_batches"
+        if pipeline
+        else "use a smaller batch, or accumulate with ipujax.train_step"
+    )
+    remedies = {
+        "activations": [smaller, "wrap layers in jax.checkpoint, so that a gradient recomputes them"],
+        "stashes": [smaller],
+        "results": ["donate_argnums lets results reuse the room of arguments", "return less"],
+        "optimizer state": ["offload='optimizer' keeps its state in Streaming Memory"] * streams,
+        "temporaries": [f"lower memory_proportion from {plan.proportions[ipu]}, or leave it None"]
+        * (options.memory_proportion is not None and plan.proportions[ipu] > PROPORTIONS[-1]),
+        "code": ["use jax.lax.scan for repeated layers, so that they share their code"],
+        "arguments": weights,
+        "parameters": weights,
+        "gradients": weights,
+    }
+    if training and pipeline:
+        remedies["stashes"] += ["recompute=True stashes only each stage's inputs"] * (
+            not pipeline.batching.recompute
+        )
+        remedies["stashes"] += ["schedule='interleaved' halves the stashes"] * (
+            pipeline.batching.schedule == "grouped"
+        )
+    large = (category for category, held in shares.most_common() if held > _WORTH_NAMING * shares.total())
+    advice = list(dict.fromkeys(remedy for category in large for remedy in remedies.get(category, ())))
+    held_bytes = plan.memory.without("temporaries").peak_bytes.mean(1).sum()
+    ipus = max(plan.memory.ipus + 1, math.ceil(1.2 * held_bytes / system.tile_bytes))
+    pod = max(4, 1 << (ipus * plan.replicas - 1).bit_length())
+    return [
+        *advice,
+        f"split the model over about {ipus} IPUs"
+        + f", as on system='bow-pod{pod}'" * (system.ipus < pod <= 256),
+    ]
+
+
+def speed_advice(plan: Plan, seconds: Mapping[str, float]) -> list[str]:
+    pipeline, total = plan.pipeline, sum(seconds.values())
+    dtypes = {
+        step.rule.mode
+        for section in plan.sections
+        for step, _ in section.program.walk()
+        if hasattr(step.rule, "mode")
+    }  # pyright: ignore
+    larger = "use a larger batch in each piece" if pipeline else "use a larger batch"
+    remedies = {
+        "compute": ["float16 matmuls run twice as fast as float32"] * ("float32" in dtypes)
+        + ["partials='float16' doubles the rate of float16 matmuls"] * ("mixed" in dtypes),
+        "exchange": [f"{larger}: large operations exchange less for their work"]
+        + ["raise memory_proportion, if there is room"] * (min(plan.proportions) < PROPORTIONS[0]),
+        "sync": [f"{larger}: the operations are too small to hide their syncs"],
+        "links": ["raise micro_batches for each update, or cut where less crosses the links"],
+        "host": ["send less: narrower types, or on a Pod more hosts"],
+        "streaming": ["use more IPUs, so that less is offloaded, or do more work for each copy"],
+        "idle": ["raise micro_batches to shrink the bubble, and balance the stages"]
+        if pipeline
+        else ["ipujax.pipeline or ipujax.train_step keeps all the IPUs busy"],
+    }
+    kinds = sorted(
+        (kind for kind in seconds if seconds[kind] > _WORTH_NAMING * total), key=lambda kind: -seconds[kind]
+    )
+    return [remedy for kind in kinds for remedy in remedies[kind]]
+
+
+def notes(plan: Plan) -> list[str]:
+    """Assumptions made, and what real IPUs would refuse."""
+    found = []
+    for section in plan.sections:
+        for step, _ in section.program.walk():
+            if step.bodies and step.name == "while":
+                found.append(f"The while loop at {step.nodes[0].source} is priced for {step.trips[0]} trip.")
+            elif step.bodies and step.name == "cond":
+                found.append(
+                    f"The cond at {step.nodes[0].source} is priced for its slowest branch, {step.trips.index(1)}."
+                )
+    dtypes = {str(dtype) for dtype in {value.dtype for value in _values(plan)}}
+    if "bfloat16" in dtypes:
+        found.append("IPUs have no bfloat16. It is priced as float16.")
+    if wide := sorted(dtypes & {"float64", "int64", "uint64"}):
+        found.append(f"An IPU would narrow {', '.join(wide)} to 32 bits. They are computed and priced in 64.")
+    if any(dtype.startswith("complex") for dtype in dtypes):
+        found.append("IPUs have no complex types. They are priced as pairs of floats.")
+    if any(dtype.startswith("float8") for dtype in dtypes):
+        found.append("Only the C600 has float8, as float8_e4m3fnuz and float8_e5m2fnuz.")
+    if plan.pipeline and plan.pipeline.batching.schedule != "sequential":
+        batching, stages = plan.pipeline.batching, plan.pipeline.schedule.stages
+        least = 2 * stages - 1 if batching.training and batching.schedule == "grouped" else stages
+        if batching.micro_batches < least:
+            found.append(
+                f"Graphcore's software needs at least {least} micro-batches for {stages} stages, "
+                f"and would refuse micro_batches={batching.micro_batches}."
+            )
+    return list(dict.fromkeys(found))
+
+
+def _values(plan: Plan) -> list[Value]:
+    steps = (step for section in plan.sections for step, _ in section.program.walk())
+    made = [value for step in steps for node in step.nodes for value in node.outputs]
+    return made + [value for section in plan.sections for value in section.program.graph.inputs]

@@ -1,0 +1,118 @@
+"""A report as plain data: the one source of its text, its JSON, its page and its trace."""
+
+import collections
+import dataclasses
+import itertools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ipujax.plan import Plan
+from ipujax.plan.memory import FOREVER
+from ipujax.report import advice
+from ipujax.timing import KINDS, Work, seconds_by_kind
+
+if TYPE_CHECKING:
+    from ipujax.report.report import Report
+
+FORMAT, VERSION = "ipujax-report", 1
+
+
+def describe(report: "Report") -> dict[str, Any]:
+    plan = report.plan
+    options = {field.name: getattr(plan.options, field.name) for field in dataclasses.fields(plan.options)}
+    system = dataclasses.asdict(options.pop("system"))
+    strings: dict[str, int] = collections.defaultdict(itertools.count().__next__)
+    supersteps, sections = _supersteps(plan, strings)
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "times": "modeled",
+        "system": {name: np.asarray(value).item() for name, value in system.items()},
+        "options": {name: list(v) if isinstance(v, tuple) else v for name, v in options.items()},
+        "memory_proportions": list(plan.proportions),
+        "fits": report.fits,
+        "step_seconds": report.step_seconds,
+        "seconds": report.seconds,
+        "samples_per_second": report.samples_per_second,
+        "latency_seconds": report.latency_seconds,
+        "flops": int(report.flops),
+        "stage_ipus": list(report.stage_ipus),
+        "replicas": plan.replicas,
+        "pipeline": _pipeline(plan),
+        "sensitivity": report.sensitivity,
+        "rough_ops": list(report.rough_ops),
+        "notes": list(report.notes),
+        "advice": advice.speed_advice(plan, report.seconds) if report.fits else advice.room_advice(plan),
+        "streaming_bytes": plan.machine_streaming_bytes,
+        "peak_bytes": plan.memory.peak_bytes.tolist(),
+        "peak_steps": plan.memory.peak_steps.tolist(),
+        "sections": sections,
+        "supersteps": supersteps,
+        "buffers": _buffers(plan, strings),
+        "strings": list(strings),
+    }
+
+
+def _pipeline(plan: Plan) -> dict[str, Any] | None:
+    if plan.pipeline is None:
+        return None
+    schedule = plan.pipeline.schedule
+    slots = [{"stage": schedule.stage(k), "ipu": slot.ipu} for k, slot in enumerate(plan.pipeline.slots)]
+    ticks = plan.counts[: len(plan.counts) - (len(plan.sections) - schedule.slots)]
+    seconds = seconds_by_kind(ticks, plan.system).sum(-1)
+    repeats = plan.repeats[: len(ticks)]
+    # What filling and draining add to the work of the busiest IPU.
+    bubble = float(repeats @ seconds.max(1) - (repeats @ seconds).max())
+    return plan.pipeline.batching._asdict() | {
+        "period": schedule.period,
+        "slots": slots,
+        "bubble_seconds": max(bubble, 0.0),
+    }
+
+
+def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Columns with an entry for each superstep. A loop's body follows it."""
+    rows, sections, works = [], [], []
+    for name, program, runs in plan.sections:
+        start = len(rows)
+        for step, trips in program.walk():
+            node = step.nodes[-1] if step.nodes else None
+            texts = (
+                step.name,
+                node.source if node else "",
+                node.scope.path if node else "",
+                repr(step.results)[1:-1].rstrip(","),
+            )
+            flops = int(step.rule.flops()) if step.rule else 0
+            nested = sum(body.length for body in step.bodies)
+            rows.append(
+                (*(strings[text] for text in texts), list(step.site), step.split.tiles, trips, nested, flops)
+            )
+            works.append(step.work)
+        sections.append({"name": name, "runs": runs, "start": start, "stop": len(rows)})
+    names = "name", "source", "scope", "results", "ipus", "tiles", "trips", "nested", "flops"
+    seconds = seconds_by_kind(np.array(works, float).reshape(-1, len(Work._fields)), plan.system)
+    columns = _columns(names, rows)
+    columns["seconds"] = {
+        kind: [float(f"{s:.6g}") for s in column] for kind, column in zip(KINDS, seconds.T.tolist())
+    }
+    return columns, sections
+
+
+def _buffers(plan: Plan, strings: dict[str, int]) -> dict[str, Any]:
+    """Columns with an entry for each buffer of one replica. A `stop` of None is never freed."""
+    rows = [
+        (
+            *(strings[text] for text in (b.name, b.category, repr(b.value) if b.value else "")),
+            list(b.site), b.first, b.tiles, int(b.tile_bytes), b.start, None if b.stop == FOREVER else b.stop,
+        )
+        for b in plan.memory.buffers
+    ]  # fmt: skip
+    return _columns(
+        ("name", "category", "type", "ipus", "first", "tiles", "tile_bytes", "start", "stop"), rows
+    )
+
+
+def _columns(names: tuple[str, ...], rows: list[Any]) -> dict[str, Any]:
+    return {name: [row[index] for row in rows] for index, name in enumerate(names)}

@@ -1,0 +1,50 @@
+"""The error for a plan that does not fit."""
+
+import numpy as np
+
+from ipujax.plan import Plan
+from ipujax.report.advice import room_advice
+from ipujax.report.units import size
+
+_LISTED = 6
+
+
+class OutOfTileMemory(MemoryError):
+    """A call needs more memory than a tile, or Streaming Memory, has. Nothing has run."""
+
+
+def require_fit(plan: Plan) -> None:
+    if not plan.fits:
+        raise OutOfTileMemory(
+            shortfall(plan) + "".join(["\nWhat would help:", *(f"\n  - {a}" for a in room_advice(plan))])
+        )
+
+
+def fullest_tile(plan: Plan) -> tuple[int, int]:
+    ipu, tile = np.unravel_index(plan.memory.peak_bytes.argmax(), plan.memory.peak_bytes.shape)
+    return int(ipu), int(tile)
+
+
+def shortfall(plan: Plan) -> str:
+    system, peaks = plan.system, plan.memory.peak_bytes
+    if plan.excess_bytes.max() <= 0:
+        return (
+            f"Out of Streaming Memory on {system.name}: {plan.machine_streaming_bytes:,} bytes needed in one "
+            f"machine, {system.streaming_bytes:,} available."
+        )
+    ipu, tile = fullest_tile(plan)
+    held = plan.memory.at_peak(ipu, tile)
+    tensors = [buffer for buffer in held if buffer.category != "code"]
+    lines = [
+        f"Out of memory on IPU {ipu}, tile {tile} of {system.name}: {peaks[ipu, tile]:,} bytes needed, "
+        f"{system.tile_bytes:,} available. {(peaks > system.tile_bytes).sum():,} tiles overflow.",
+        "The largest that it holds then:",
+    ]
+    for buffer in tensors[:_LISTED]:
+        lines.append(
+            f"  {size(buffer.tile_bytes):>10}  {buffer.name}  {buffer.value or ''}  ({buffer.category})"
+        )
+    rest = peaks[ipu, tile] - sum(buffer.tile_bytes for buffer in tensors[:_LISTED])
+    return "\n".join(
+        [*lines, f"  {size(rest):>10}  code and {max(0, len(tensors) - _LISTED)} smaller tensors"]
+    )

@@ -1,0 +1,117 @@
+"""`Report`: a plan's answers to "does it fit?" and "how fast is it?"."""
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ipujax.hardware import RATES
+from ipujax.ops.generic import Generic
+from ipujax.plan import Plan
+from ipujax.report import advice, document, text
+from ipujax.timing import KINDS, seconds_by_kind
+
+_NUDGE = 1e-4
+
+
+class Report:
+    """Fit, memory on each tile, and modeled time. No time here is measured."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    @property
+    def fits(self) -> bool:
+        """Whether every tile has room. If not, times are what they would be with enough SRAM."""
+        return self.plan.fits
+
+    @cached_property
+    def peak_bytes(self) -> np.ndarray:
+        """`[system.ipus, tiles]`, code and temporaries included."""
+        used = np.tile(self.plan.memory.peak_bytes, (self.plan.replicas, 1))
+        return np.pad(used, ((0, self.plan.system.ipus - len(used)), (0, 0)))
+
+    @cached_property
+    def step_seconds(self) -> float:
+        return float(self.plan.step_seconds())
+
+    @cached_property
+    def seconds(self) -> dict[str, float]:
+        """Where the time goes: means over the IPUs in use, which add up to `step_seconds`."""
+        by_ipu = np.einsum(
+            "p,pik->ik", self.plan.repeats, seconds_by_kind(self.plan.counts, self.plan.system)
+        )
+        busy = by_ipu[by_ipu.any(1)].mean(0) if by_ipu.any() else by_ipu[0]
+        idle = self.step_seconds - busy.sum()
+        return dict(zip(KINDS, busy.tolist())) | {
+            "idle": float(idle) if idle > 1e-9 * self.step_seconds else 0.0
+        }
+
+    @property
+    def flops(self) -> int:
+        """Floating-point operations in one call, on all IPUs together."""
+        return self.plan.flops
+
+    @property
+    def stage_ipus(self) -> tuple[int, ...]:
+        return self.plan.stage_ipus
+
+    @property
+    def samples_per_second(self) -> float | None:
+        """None under `jit`, which does not know which axis is the batch."""
+        if self.plan.pipeline is None:
+            return None
+        batching = self.plan.pipeline.batching
+        return batching.rows * batching.micro_batches * batching.replicas / self.step_seconds
+
+    @cached_property
+    def latency_seconds(self) -> float:
+        """One piece's time through an empty pipeline; under `jit`, the call's."""
+        if self.plan.pipeline is None:
+            return self.step_seconds
+        counts = [
+            program.work_by_ipu(self.plan.memory.ipus).sum(0) for program in self.plan.pipeline.programs
+        ]
+        return float(seconds_by_kind(np.array(counts), self.plan.system).sum())
+
+    @cached_property
+    def sensitivity(self) -> dict[str, float]:
+        """The share by which the time changes for a share of change in each rate, largest effect first."""
+        system, seconds = self.plan.system, self.step_seconds or 1.0
+        nudged = {name: system.replace(**{name: getattr(system, name) * (1 + _NUDGE)}) for name in RATES}
+        slopes = {
+            name: (self.plan.step_seconds(s) - self.step_seconds) / seconds / _NUDGE
+            for name, s in nudged.items()
+        }
+        return {
+            name: slopes[name] for name in sorted(slopes, key=lambda name: -abs(slopes[name])) if slopes[name]
+        }
+
+    @cached_property
+    def rough_ops(self) -> tuple[str, ...]:
+        """Primitives that were priced by the generic fallback."""
+        steps = (step for section in self.plan.sections for step, _ in section.program.walk())
+        return tuple(
+            sorted({step.name for step in steps if isinstance(step.rule, Generic) and step.rule.rough})
+        )
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        """Assumptions made, and what real IPUs would refuse."""
+        return tuple(advice.notes(self.plan))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as versioned JSON data."""
+        return document.describe(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.json`, or a self-contained `.html` profile."""
+        Path(path).write_text(json.dumps(self.to_dict()), "utf-8")
+
+    def __str__(self) -> str:
+        return text.summary(self.to_dict())
+
+    __repr__ = __str__

@@ -1,0 +1,14 @@
+"""Numbers as people read them."""
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if abs(count) < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} GiB"
+
+
+def duration(seconds: float) -> str:
+    unit, scale = next((pair for pair in (("s", 1), ("ms", 1e3)) if seconds * pair[1] >= 1), ("us", 1e6))
+    return f"{seconds * scale:,.0f} {unit}" if seconds * scale >= 999.5 else f"{seconds * scale:.3g} {unit}"

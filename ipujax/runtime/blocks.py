@@ -1,0 +1,71 @@
+"""A tensor as its tiles hold it, and the exchange that cuts it another way."""
+
+import math
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipujax.graph.ir import Shape
+from ipujax.ops.rule import stacked
+from ipujax.plan.layout import block_shape
+
+
+class Blocks(NamedTuple):
+    """Equal blocks, one for each tile, laid side by side in a `mosaic`.
+
+    That is `[blocks, block]` along each axis with the two merged, which XLA runs far better than an
+    array with a leading tile axis. Padding lies at the end of each axis, and may hold anything.
+    """
+
+    mosaic: Any
+    shape: Shape
+    counts: Shape
+
+    @staticmethod
+    def cut(array: Any, shape: Shape, counts: Shape) -> "Blocks":
+        """From an array that is padded, along each axis, either fully or not at all."""
+        return Blocks(_padded(array, mosaic_shape(shape, counts), 0), shape, counts)
+
+    def exchanged(self, counts: Shape, fill: Any = None) -> "Blocks":
+        """The blocks of another layout. With a `fill`, that is what their padding holds."""
+        wanted = mosaic_shape(self.shape, counts)
+        if wanted == self.shape:
+            return Blocks(self.whole(), self.shape, counts)
+        changed = [
+            axis for axis, size in enumerate(self.mosaic.shape) if size != wanted[axis] or fill is not None
+        ]
+        return Blocks(
+            _padded(self.unpadded(changed), wanted, 0 if fill is None else fill), self.shape, counts
+        )
+
+    def unpadded(self, axes: Container[int]) -> Any:
+        padded = getattr(self.mosaic, "shape", self.shape)
+        limits = tuple(self.shape[axis] if axis in axes else size for axis, size in enumerate(padded))
+        return self.mosaic if limits == padded else jax.lax.slice(self.mosaic, (0,) * len(limits), limits)
+
+    def whole(self) -> Any:
+        return self.unpadded(range(len(self.shape)))
+
+    def by_tile(self) -> jax.Array:
+        """`[tile, *block]`"""
+        rank = len(self.shape)
+        blocks = stacked(self.mosaic, self.counts).transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2))
+        return blocks.reshape(math.prod(self.counts), *blocks.shape[rank:])
+
+
+def mosaic_shape(shape: Shape, counts: Shape) -> Shape:
+    return tuple(size * count for size, count in zip(block_shape(shape, counts), counts))
+
+
+def _padded(array: Any, shape: Shape, fill: Any) -> Any:
+    if getattr(array, "shape", shape) == shape:
+        return array
+    widths = [(0, size - now, 0) for size, now in zip(shape, array.shape)]
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        data = jax.random.key_data(array)
+        data = jax.lax.pad(data, np.zeros((), data.dtype), [*widths, (0, 0, 0)])
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    return jax.lax.pad(array, np.asarray(fill, array.dtype), widths)

@@ -1,0 +1,171 @@
+"""Run a program's supersteps on blocks: exchange, compute, exchange."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipujax import ops
+from ipujax.graph.control import wiring
+from ipujax.graph.ir import Node, Shape, Value
+from ipujax.ops import pointwise
+from ipujax.plan.program import Program, Superstep
+from ipujax.plan.supersteps import held_layout
+from ipujax.runtime.blocks import Blocks, mosaic_shape
+from ipujax.runtime.rounding import Rounding
+
+
+class Mode(NamedTuple):
+    tiled: bool = True  # if not, every split is 1
+    rounding: Rounding = Rounding()
+
+    def fold(self, number: Any) -> "Mode":
+        return self._replace(rounding=self.rounding.fold(number))
+
+
+def run_program(program: Program, inputs: Sequence[Any], mode: Mode) -> list[Any]:
+    tiles = Tiles(program, inputs, mode)
+    for step in program.supersteps:
+        tiles.run(step)
+    return [tiles.held(value).whole() for value in program.graph.outputs]
+
+
+class Tiles:
+    """What the tiles hold while a program runs."""
+
+    def __init__(self, program: Program, inputs: Sequence[Any], mode: Mode) -> None:
+        self.program, self.mode = program, mode
+        self._arrays = dict(zip(program.graph.inputs, inputs, strict=True))
+        self._held: dict[Value, Blocks] = {}
+
+    def held(self, value: Value) -> Blocks:
+        """A value in its layout. Inputs and views are cut when they are first read."""
+        if value not in self._held:
+            if value not in self._arrays and (view := self.program.views.nodes.get(value)):
+                results = view.apply(*(self.held(operand).whole() for operand in view.inputs))
+                self._arrays.update(zip(view.outputs, results))
+            array = self._arrays[value] if value.data is None else _constant(value)
+            self._held[value] = Blocks.cut(array, value.shape, self._counts(value))
+        return self._held[value]
+
+    def run(self, step: Superstep) -> None:
+        if step.rule:
+            self._kernel(step, step.rule)
+            return
+        operands = [self.held(value).whole() for value in step.operands]
+        results = _control(step, operands, self.mode) if step.bodies else step.nodes[0].apply(*operands)
+        for value, array in zip(step.results, results):
+            self._held[value] = Blocks.cut(array, value.shape, self._counts(value))
+
+    def _counts(self, value: Value) -> Shape:
+        layout = held_layout(self.program, value) if self.mode.tiled else None
+        return layout.counts if layout else (1,) * len(value.shape)
+
+    def receive(self, step: Superstep, rule: ops.Rule, counts: Shape) -> list[Blocks]:
+        """Each operand as the step's tiles see it. Only an exchange of the plan changes a value's blocks."""
+        exchanged = {exchange.index for exchange in step.exchanges if exchange.phase == "in"}
+        operands = []
+        for index, (value, tensor) in enumerate(zip(step.operands, rule.operands)):
+            blocks, fill = self.held(value), rule.fill(step.nodes[0], index)
+            cuts = tensor.counts(counts) if index in exchanged and not value.opaque else blocks.counts
+            is_read = any(f in rule.reduced and n % cut for f, n, cut in zip(tensor.axes, value.shape, cuts))
+            operands.append(blocks.exchanged(cuts, fill if is_read else None))
+        return operands
+
+    def _kernel(self, step: Superstep, rule: ops.Rule) -> None:
+        counts = step.split.counts if self.mode.tiled else (1,) * len(rule.sizes)
+        operands = self.receive(step, rule, counts)
+        if isinstance(rule, pointwise.Pointwise):
+            results = self._chain(step, operands, mosaic_shape(rule.sizes, counts))
+        else:
+            arrays = [
+                blocks.unpadded(
+                    [axis for axis, f in enumerate(tensor.axes) if f in rule.coupled or not rule.on_mosaics]
+                )
+                for blocks, tensor in zip(operands, rule.operands)
+            ]
+            node, rounding = step.nodes[0], self.mode.rounding.fold(step.nodes[0].uid)
+
+            def narrow(x: jax.Array, number: Any) -> jax.Array:
+                return rounding.fold(number).narrow(x, node.outputs[0].shape)
+
+            compute = functools.partial(rule.compute, counts=counts, narrow=narrow)
+            results = _rounded(node, arrays, self.mode.rounding, compute)
+        for value, tensor, array in zip(step.results, rule.results, results):
+            blocks = Blocks.cut(
+                array, value.shape, self._counts(value) if value.opaque else tensor.counts(counts)
+            )
+            self._held[value] = blocks.exchanged(self._counts(value))
+
+    def _chain(self, step: Superstep, operands: Sequence[Blocks], shape: Shape) -> list[Any]:
+        """A fused kernel. Its intermediates are never held."""
+        registers = {value: blocks.mosaic for value, blocks in zip(step.operands, operands)}
+        for node in step.nodes:
+            arrays = [_constant(value) if value.is_literal else registers[value] for value in node.inputs]
+            if node.name in pointwise.SOURCES:
+                results = [Blocks.cut(x, shape, (1,) * len(shape)).mosaic for x in node.apply(*arrays)]
+            else:
+                compute = functools.partial(pointwise.apply_to_mosaics, shape=shape)
+                results = _rounded(node, arrays, self.mode.rounding, compute)
+            registers.update(zip(node.outputs, results))
+        return [registers[value] for value in step.results]
+
+
+def _constant(value: Value) -> Any:
+    return (
+        np.asarray(value.data, value.dtype)
+        if isinstance(value.data, bool | int | float | complex)
+        else value.data
+    )
+
+
+def _rounded(
+    node: Node, operands: list[Any], rounding: Rounding, compute: Callable[[Node, list[Any]], list[Any]]
+) -> list[Any]:
+    """Arithmetic with a float16 result, as the IPU does it: in float32, narrowed once."""
+    if rounding.is_jax or not node.outputs or node.outputs[0].dtype != jnp.float16 or not ops.rounds(node):
+        return compute(node, operands)
+    shape, wide = node.outputs[0].shape, jnp.dtype(jnp.float32)
+    operands = [jnp.asarray(x, wide) if v.dtype == jnp.float16 else x for x, v in zip(operands, node.inputs)]
+    params = {key: wide if isinstance(given, np.dtype) else given for key, given in node.params.items()}
+    (result,) = compute(node._replace(params=params, outputs=(Value(shape, wide),)), operands)
+    from_finite = False
+    if rounding.overflow != "inf" and ops.is_pointwise(node):
+        from_finite = functools.reduce(jnp.logical_and, map(jnp.isfinite, operands))
+    return [rounding.fold(node.uid).narrow(result, shape, from_finite)]
+
+
+def _control(step: Superstep, operands: list[Any], mode: Mode) -> Sequence[Any]:
+    node, wires = step.nodes[0], wiring(step.nodes[0])
+    if node.name == "cond":
+        branches = [functools.partial(run_program, body, mode=mode) for body in step.bodies]
+        return jax.lax.switch(operands[0], branches, operands[1:])
+
+    def run_body(number: int, trip: jax.Array, changing: Sequence[Any]) -> list[Any]:
+        fixed = [operands[i] for i in wires.operands[number] if i < wires.carried.start]
+        return run_program(step.bodies[number], [*fixed, *changing], mode.fold(trip))
+
+    carry = jnp.uint32(0), operands[wires.carried.start : wires.carried.stop]
+    if node.name == "scan":
+
+        def scan_trip(state: Any, rows: list[Any]) -> Any:
+            results = run_body(0, state[0], [*state[1], *rows])
+            return (state[0] + 1, results[: len(wires.carried)]), results[len(wires.carried) :]
+
+        rows, reverse = operands[wires.sliced.start :], node.params["reverse"]
+        (_, last), stacked = jax.lax.scan(scan_trip, carry, rows, wires.trips, reverse)
+        return [*last, *stacked]
+
+    def while_trip(state: Any) -> Any:
+        trip, before, going = state
+        after = run_body(1, trip, before)
+        if going.ndim:  # under vmap, the elements that have finished keep their values
+            mask = lambda x: jax.lax.broadcast_in_dim(going, x.shape, tuple(range(going.ndim)))  # noqa: E731
+            after = [jax.lax.select(mask(new), new, old) for new, old in zip(after, before)]
+        return trip + 1, after, jnp.asarray(run_body(0, trip + 1, after)[0])
+
+    start = *carry, jnp.asarray(run_body(0, *carry)[0])
+    return jax.lax.while_loop(lambda state: state[2].any(), while_trip, start)[1]

@@ -1,0 +1,6 @@
+"""Counts of work, and the one place that turns them into time."""
+
+from ipujax.timing.price import KINDS, on_chip_cycles, seconds_by_kind, timeline_seconds
+from ipujax.timing.work import Count, Work, ceil_div
+
+__all__ = ["KINDS", "Count", "Work", "ceil_div", "on_chip_cycles", "seconds_by_kind", "timeline_seconds"]

@@ -1,0 +1,77 @@
+"""Work and a system to seconds.
+
+The formulas use only arithmetic and the array namespace `xp`, so the planner's searches run them on
+NumPy and gradients with respect to the system run them on `jax.numpy`.
+"""
+
+from types import ModuleType
+
+import numpy as np
+
+from ipujax.hardware import System
+from ipujax.timing.work import Count, Work
+
+KINDS = ("compute", "exchange", "sync", "links", "host", "streaming")
+
+
+def compute_cycles(work: Work, system: System) -> Count:
+    return (
+        work.float32_macs / system.float32_macs_per_cycle
+        + work.mixed_macs / system.mixed_macs_per_cycle
+        + work.float16_macs / system.float16_macs_per_cycle
+        + work.float8_macs / system.float8_macs_per_cycle
+        + work.amp_blocks * system.amp_block_cycles
+        + work.load_slots
+        + work.launches * system.launch_cycles
+        + work.vector_slots * system.vector_slot_cycles
+        + work.reduce_slots * system.reduce_slot_cycles
+        + work.rearranged_elements * system.rearrange_element_cycles
+        + work.scanned_indices * system.index_scan_cycles
+        + work.indexed_elements * system.index_element_cycles
+        + work.gathers * system.gather_cycles
+        + work.split_gathers * system.split_gather_cycles
+        + work.scatters * system.scatter_cycles
+    )
+
+
+def exchange_cycles(work: Work, system: System) -> Count:
+    return work.exchange_bytes / system.exchange_bytes_per_cycle + work.exchanges * system.exchange_cycles
+
+
+def on_chip_cycles(work: Work, system: System) -> Count:
+    """What the planner minimises when it splits an operation."""
+    return compute_cycles(work, system) + exchange_cycles(work, system) + work.exchanges * system.sync_cycles
+
+
+def seconds_by_kind(counts: np.ndarray, system: System, xp: ModuleType = np) -> Count:
+    """From `counts[..., field of Work]` to `seconds[..., kind of KINDS]`."""
+    work = Work._make(np.moveaxis(counts, -1, 0))
+    links = (
+        (work.link_bytes + work.collective_bytes / system.collective_efficiency)
+        / system.link_bytes_per_second
+        + work.link_hops * system.link_hop_seconds
+        + work.gateway_bytes / system.gateway_bytes_per_second
+        + work.gateway_hops * system.gateway_hop_seconds
+    )
+    host = work.host_round_trips * system.host_round_trip_seconds + xp.maximum(
+        work.host_bytes / system.host_bytes_per_second,
+        work.host_server_bytes / system.hosts / system.host_server_bytes_per_second,
+    )
+    sync = work.exchanges * system.sync_cycles / system.clock_hz
+    seconds = (
+        compute_cycles(work, system) / system.clock_hz,
+        exchange_cycles(work, system) / system.clock_hz,
+        sync + work.synced_machines * system.ipu_sync_seconds,
+        links,
+        host,
+        work.streaming_bytes / system.streaming_bytes_per_second,
+    )
+    return xp.stack(seconds, -1)
+
+
+def timeline_seconds(counts: np.ndarray, repeats: np.ndarray, system: System, xp: ModuleType = np) -> Count:
+    """Phases in lock step: phase `p` happens `repeats[p]` times, and waits for its slowest IPU.
+
+    `counts` has axes `[..., phase, ipu, field of Work]`.
+    """
+    return (seconds_by_kind(counts, system, xp).sum(-1).max(-1) * repeats).sum(-1)

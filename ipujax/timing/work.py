@@ -1,0 +1,52 @@
+"""`Work`: what the busiest tile of an IPU does, counted without reference to any rate."""
+
+import operator
+from typing import Any, NamedTuple
+
+Count = Any  # a number, or a NumPy array with one entry for each candidate of a search
+
+
+class Work(NamedTuple):
+    """A slot is one instruction issued by one of a tile's workers, and takes one cycle of the tile."""
+
+    float32_macs: Count = 0
+    mixed_macs: Count = 0
+    float16_macs: Count = 0
+    float8_macs: Count = 0
+    amp_blocks: Count = 0
+    load_slots: Count = 0  # of the matrix unit's weights
+    launches: Count = 0
+    vector_slots: Count = 0
+    reduce_slots: Count = 0
+    rearranged_elements: Count = 0
+    scanned_indices: Count = 0
+    indexed_elements: Count = 0
+    gathers: Count = 0
+    split_gathers: Count = 0
+    scatters: Count = 0
+
+    exchange_bytes: Count = 0
+    exchanges: Count = 0  # each follows a sync
+
+    # The rest are for a whole IPU.
+    link_bytes: Count = 0
+    collective_bytes: Count = 0
+    link_hops: Count = 0
+    gateway_bytes: Count = 0
+    gateway_hops: Count = 0
+    synced_machines: Count = 0
+    host_bytes: Count = 0
+    host_server_bytes: Count = 0  # of all the IPUs that use the hosts at the same time
+    host_round_trips: Count = 0
+    streaming_bytes: Count = 0  # of all the IPUs that use one machine's memory at the same time
+
+    def plus(self, other: "Work") -> "Work":
+        return Work._make(map(operator.add, self, other))
+
+    def times(self, factor: Count) -> "Work":
+        # Most counts are zero, and a search should not make an array of each.
+        return Work._make(0 if type(count) is int and not count else count * factor for count in self)
+
+
+def ceil_div(a: Count, b: Count) -> Count:
+    return -(-a // b)

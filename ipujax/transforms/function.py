@@ -1,0 +1,62 @@
+"""What every transform returns: a compiled function that can also say what it would cost."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ipujax.plan import Plan
+from ipujax.report import Report
+from ipujax.transforms.primitive import calls_in
+
+
+class Function:
+    def __init__(self, compiled: Any, original: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self._compiled = compiled
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(*args, **kwargs)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The plan of a call, from arrays or `jax.ShapeDtypeStruct`s. Nothing is allocated or compiled."""
+        return calls_in(self.trace(*args, **kwargs).jaxpr)[0].plan
+
+    def report(self, /, *args: Any, **kwargs: Any) -> Report:
+        """Whether a call fits, and its modeled time. It never raises for lack of room."""
+        return Report(self.plan(*args, **kwargs))
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As for `jax.jit`; so are `lower`, `eval_shape` and `clear_cache`."""
+        return self._compiled.trace(*args, **kwargs)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        self._compiled.clear_cache()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+
+class _Method(functools.partial[Any]):
+    """A transformed method, whose `plan` and `report` get the instance too."""
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.func, name)
+        takes_arguments = name in ("eval_shape", "lower", "plan", "report", "trace")
+        return types.MethodType(found, self.args[0]) if takes_arguments else found
+
+
+def leaf_names(tree: Any, root: str) -> list[str]:
+    """Paths such as `params/encoder/layer_3/kernel`."""
+    paths = (
+        jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(tree)
+    )
+    return [f"{root}/{path}".removesuffix("/").removesuffix("/value") for path in paths]

@@ -1,0 +1,181 @@
+"""`ipujax.jit`: `jax.jit` around one primitive that holds the traced function."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Unpack, overload
+
+import jax
+
+from ipujax.graph import compat
+from ipujax.transforms import nnx
+from ipujax.transforms.function import Function, leaf_names
+from ipujax.transforms.primitive import Call
+from ipujax.transforms.settings import Keywords, Settings, require_callable, require_key, settings_from
+
+Numbers = int | Sequence[int] | None
+Names = str | Iterable[str] | None
+
+
+class JitKeywords(Keywords, total=False):
+    static_argnums: Numbers
+    static_argnames: Names
+    donate_argnums: Numbers
+    donate_argnames: Names
+    host_argnums: Numbers
+
+
+@overload
+def jit(fn: Callable[..., Any], /, **options: Unpack[JitKeywords]) -> Function: ...
+@overload
+def jit(**options: Unpack[JitKeywords]) -> Callable[[Callable[..., Any]], Function]: ...
+def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """`jax.jit` on a virtual IPU: the same results, computed tile by tile, within each tile's memory.
+
+    >>> step = ipujax.jit(train_step, system="bow", donate_argnums=0)
+    >>> state, loss = step(state, batch)
+    >>> print(step.report(state, batch))
+
+    It takes `jax.jit`'s static and donated arguments, and replaces `nnx.jit` too. A call that does not
+    fit raises `OutOfTileMemory` before anything runs. `rounding_key=key` in a call rounds float16
+    stochastically. `host_argnums` are streamed from the host at each call, and docs/reference.md has
+    the other options.
+    """
+    if fn is None:
+        return lambda fn: jit(fn, **options)
+    require_callable("fn", fn)
+    from_host = options.pop("host_argnums", None)
+    for_jax = {
+        name: options.pop(name)
+        for name in JitKeywords.__optional_keys__ - Keywords.__optional_keys__
+        if name in options
+    }
+    for_jax = {
+        name: tuple(v) if isinstance(v, Iterable) and not isinstance(v, str) else v
+        for name, v in for_jax.items()
+    }
+    settings = settings_from(Keywords(**options))
+    if settings.options.offload == "optimizer":
+        raise ValueError(
+            "offload='optimizer' needs ipujax.train_step, which knows the optimizer; use offload='auto'"
+        )
+    return _Jitted(fn, settings, for_jax, from_host)
+
+
+class _HasObjects(Exception):
+    """Raised while tracing, so that calls without NNX objects never pay to look for them."""
+
+
+class _Jitted(Function):
+    def __init__(
+        self, fn: Callable[..., Any], settings: Settings, for_jax: dict[str, Any], from_host: Numbers
+    ) -> None:
+        self._compile = functools.partial(
+            _compile, like=fn, settings=settings, for_jax=for_jax, from_host=from_host
+        )
+        super().__init__(self._compile(fn), fn)
+        self._fn, self._takes_objects = fn, False
+
+    @functools.cached_property
+    def _stateful(self) -> Any:
+        return self._compile(nnx.purified(self._fn))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._takes_objects and nnx.holds_objects((args, kwargs))):
+            try:
+                return self._compiled(*args, **kwargs)
+            except (_HasObjects, TypeError):  # objects that are not pytrees fail before tracing
+                if not nnx.holds_objects((args, kwargs)):
+                    raise
+        self._takes_objects = True
+        return nnx.on_state(self._stateful, args, kwargs, write_back=True)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        if nnx.holds_objects((args, kwargs)):
+            return nnx.on_state(self._stateful.trace, args, kwargs, write_back=False)
+        return super().trace(*args, **kwargs)
+
+
+def _compile(
+    fn: Callable[..., Any],
+    like: Callable[..., Any],
+    settings: Settings,
+    for_jax: dict[str, Any],
+    from_host: Numbers,
+) -> Any:
+    parameters = _Parameters.of(like)
+    donates = parameters.chooser(for_jax.get("donate_argnums"), for_jax.get("donate_argnames"))
+    streams = parameters.chooser(from_host, None)
+    is_static = parameters.chooser(for_jax.get("static_argnums"), for_jax.get("static_argnames"))
+    is_pure = fn is not like
+    fn = functools.wraps(like, updated=())(fn) if is_pure else fn
+    # An inner jit traces once for each signature, and names the user's arguments in JAX's errors.
+    inner = jax.jit(fn, **{name: value for name, value in for_jax.items() if name.startswith("static")})
+
+    @functools.wraps(like, updated=())
+    def traced(*args: Any, rounding_key: jax.Array | None = None, **kwargs: Any) -> Any:
+        require_key("rounding_key", rounding_key)
+        if max(_as_tuple(from_host), default=-1) >= len(args) + len(kwargs):
+            raise ValueError(
+                f"host_argnums={from_host}, but the call has {len(args) + len(kwargs)} arguments"
+            )
+        given = {
+            key: value for key, value in (*enumerate(args), *kwargs.items()) if not is_static(key, len(args))
+        }
+        if not is_pure and nnx.holds_objects(list(given.values())):
+            raise _HasObjects
+        leaves, tree = jax.tree.flatten(list(given.values()))
+
+        def flat(*leaves: Any) -> Any:
+            now = dict(zip(given, tree.unflatten(leaves)))
+            positional = (now.get(index, value) for index, value in enumerate(args))
+            return inner(*positional, **{key: now.get(key, value) for key, value in kwargs.items()})
+
+        with jax.disable_jit(False):
+            jaxpr, closed_over, results = compat.closure_converted(flat, *leaves)
+        named = [
+            (key, name) for key, value in given.items() for name in leaf_names(value, parameters.name(key))
+        ]
+        donated, streamed = (
+            frozenset(len(closed_over) + i for i, (key, _) in enumerate(named) if chosen(key, len(args)))
+            for chosen in (donates, streams)
+        )
+        names = ["a closed-over array"] * len(closed_over) + [name for _, name in named]
+        call = Call(settings, jaxpr, names, donated, streamed)
+        return results.unflatten(call.bind([*closed_over, *leaves], rounding_key))
+
+    return jax.jit(traced, **for_jax)
+
+
+class _Parameters(NamedTuple):
+    positional: tuple[str, ...]
+
+    @staticmethod
+    def of(fn: Callable[..., Any]) -> "_Parameters":
+        try:
+            every = inspect.signature(fn).parameters.values()
+        except (TypeError, ValueError):
+            every = ()
+        return _Parameters(
+            tuple(p.name for p in every if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+        )
+
+    def name(self, key: int | str) -> str:
+        return (
+            key
+            if isinstance(key, str)
+            else self.positional[key]
+            if key < len(self.positional)
+            else f"args/{key}"
+        )
+
+    def chooser(self, numbers: Numbers, names: Names) -> Callable[[int | str, int], bool]:
+        """Whether an argument is among these. As in `jax.jit`, numbers imply names, and names numbers."""
+        chosen = {*_as_tuple(numbers), *_as_tuple(names)}
+        if numbers is None or names is None:
+            chosen.update(*(pair for pair in enumerate(self.positional) if chosen.intersection(pair)))
+        return lambda key, count: key in chosen or (isinstance(key, int) and key - count in chosen)
+
+
+def _as_tuple(given: Any) -> tuple[Any, ...]:
+    return () if given is None else (given,) if isinstance(given, int | str) else tuple(given)

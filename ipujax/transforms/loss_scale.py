@@ -1,0 +1,73 @@
+"""An optimizer's update, with the loss scaling that float16 gradients need."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ipujax.ops.rule import accumulator_dtype
+
+# PopART's rule (popx/op/lossscaleupdatex.cpp): halve if more than this share of the gradients lies
+# in the top seven eighths of float16's range, and otherwise double.
+_HIGH, _HIGH_SHARE = 65504 / 8, 1e-7
+_FIRST_SCALE, _LEAST_SCALE = 2.0**10, 2.0**-14
+_PATIENCE_STEPS = 200  # an overflow may lie in activations, which the rule cannot see: wait before doubling
+
+
+class ScaledState(NamedTuple):
+    """The optimizer's state under `loss_scale="auto"`."""
+
+    inner: Any
+    scale: jax.Array
+    waiting_steps: jax.Array
+
+
+def with_scale(state: Any) -> ScaledState:
+    return ScaledState(state, jnp.float32(_FIRST_SCALE), jnp.int32(0))
+
+
+def largest_scale(loss_dtype: Any) -> float:
+    """The scale is the loss's cotangent, so it must fit the loss's type."""
+    return 2.0**15 if loss_dtype == jnp.float16 else 2.0**24
+
+
+def apply(
+    optimizer: optax.GradientTransformation,
+    loss_scale: float | str | None,
+    params: Any,
+    grads: Any,
+    state: Any,
+    loss: Any,
+) -> tuple[Any, Any]:
+    """New parameters and state, from gradients that carry the scale."""
+    if loss_scale is None:
+        return _step(optimizer, params, grads, state, loss)
+    if loss_scale != "auto":
+        return _unscaled_step(optimizer, params, grads, state, loss, loss_scale)
+
+    leaves = jax.tree.leaves(grads)
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+    high = sum((jnp.abs(leaf) >= _HIGH).sum(dtype=jnp.float32) for leaf in leaves)
+    halves = ~finite | (high > _HIGH_SHARE * sum(leaf.size for leaf in leaves))
+    scale = state.scale * jnp.where(halves, 0.5, jnp.where(state.waiting_steps > 0, 1.0, 2.0))
+    waiting_steps = jnp.where(finite, jnp.maximum(state.waiting_steps - 1, 0), _PATIENCE_STEPS)
+    new = _unscaled_step(optimizer, params, grads, state.inner, loss, state.scale)
+    params, inner = jax.tree.map(lambda new, old: jnp.where(finite, new, old), new, (params, state.inner))
+    return params, ScaledState(inner, scale.clip(_LEAST_SCALE, largest_scale(loss.dtype)), waiting_steps)
+
+
+def _unscaled_step(
+    optimizer: Any, params: Any, grads: Any, state: Any, loss: Any, scale: Any
+) -> tuple[Any, Any]:
+    """Unscaled gradients would underflow in float16, so they stay wide; the state keeps its own types."""
+    grads = jax.tree.map(lambda leaf: leaf.astype(accumulator_dtype(leaf.dtype)) / scale, grads)
+    params, new = _step(optimizer, params, grads, state, loss)
+    return params, jax.tree.map(
+        lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype), new, state
+    )
+
+
+def _step(optimizer: Any, params: Any, grads: Any, state: Any, loss: Any) -> tuple[Any, Any]:
+    updates, state = optax.with_extra_args_support(optimizer).update(grads, state, params, value=loss)
+    return optax.apply_updates(params, updates), state

@@ -1,0 +1,96 @@
+"""Cut a batch into pieces, and trace a function of one piece."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+
+from ipujax.graph import compat
+from ipujax.runtime.pipeline import Feed
+from ipujax.transforms.function import leaf_names
+
+
+def rows_per_piece(batch: Any, replicas: int, micro_batches: int) -> int:
+    pieces = replicas * micro_batches
+    nodes = jax.tree.leaves(batch, is_leaf=lambda node: hasattr(node, "n_node"))
+    if pieces > 1 and any(hasattr(node, "n_node") and len(node.n_node.shape) == 1 for node in nodes):
+        raise ValueError(
+            f"batch holds one GraphsTuple, and cutting it into {pieces} pieces would cut through its graphs. "
+            f"Pad {pieces} packs to one size and stack them: jax.tree.map(lambda *x: jnp.stack(x), *packs)"
+        )
+    shapes = dict(zip(leaf_names(batch, "batch"), (leaf.shape for leaf in jax.tree.leaves(batch))))
+    if not shapes:
+        raise ValueError("batch holds no arrays")
+    for name, shape in shapes.items() if pieces > 1 else ():
+        if not shape:
+            raise ValueError(f"{name} is a scalar, but every leaf of batch is cut into {pieces} pieces")
+        if shape[0] % pieces or not shape[0]:
+            fewer = shape[0] // pieces * pieces
+            divisors = [n for n in range(1, 2 * micro_batches) if shape[0] and not shape[0] % (n * replicas)]
+            nearest = min(divisors, key=lambda n: abs(n - micro_batches), default=None)
+            raise ValueError(
+                f"{name} has {shape[0]} rows, which do not divide into {replicas} replicas x {micro_batches} "
+                f"micro_batches = {pieces} pieces. Use {f'{fewer} or ' * (fewer > 0)}{fewer + pieces} rows"
+                + f", or micro_batches={nearest}"
+                * (nearest is not None)
+            )
+    return min((shape[0] for shape in shapes.values() if shape), default=1) // pieces
+
+
+def piece_types(batch: Any, pieces: int) -> Any:
+    def one(leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            (leaf.shape[0] // pieces, *leaf.shape[1:]) if leaf.shape else (), leaf.dtype
+        )
+
+    return jax.tree.map(one, batch)
+
+
+def cut(batch: Any, pieces: int) -> Any:
+    """Each leaf with a new leading axis of pieces."""
+    return jax.tree.map(lambda x, one: x.reshape(pieces, *one.shape), batch, piece_types(batch, pieces))
+
+
+def feed_of(pieces: Sequence[jax.Array], replicas: int, weights: jax.Array | None = None) -> Feed:
+    count = len(pieces[0])
+    weights = jnp.ones(count, jnp.float32) if weights is None else weights
+    feed = Feed(list(pieces), weights, jnp.arange(count, dtype=jnp.int32))
+    return jax.tree.map(lambda x: x.reshape(replicas, count // replicas, *x.shape[1:]), feed)
+
+
+def types_of(tree: Any) -> Any:
+    """Shapes and dtypes alone, as JAX would see them in a call."""
+
+    def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
+        aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+        return jax.ShapeDtypeStruct(
+            aval.shape, jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
+        )
+
+    return jax.tree.map(type_of, tree)
+
+
+def signature(tree: Any) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
+
+
+class Memo:
+    """A small cache that forgets the least recently used, and never keeps a result that holds tracers."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._entries: dict[Hashable, Any] = {}
+
+    def get(
+        self, key: Hashable, make: Callable[[], Any], jaxprs: Callable[[Any], Sequence[compat.ClosedJaxpr]]
+    ) -> Any:
+        value = self._entries.pop(key) if key in self._entries else make()
+        constants = (const for jaxpr in jaxprs(value) for const in compat.opened(jaxpr)[1])
+        if not any(isinstance(const, jax.core.Tracer) for const in constants):
+            self._entries[key] = value
+            if len(self._entries) > self._size:
+                del self._entries[next(iter(self._entries))]
+        return value

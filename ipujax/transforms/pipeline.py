@@ -1,0 +1,87 @@
+"""`ipujax.pipeline`: pipelined inference."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import jax
+
+from ipujax.graph import compat
+from ipujax.plan import Plan
+from ipujax.plan.pipeline import plan_pipeline
+from ipujax.plan.schedule import Batching
+from ipujax.plan.stages import Piece
+from ipujax.runtime import Mode
+from ipujax.runtime.pipeline import run_pipeline
+from ipujax.transforms.function import Function, leaf_names
+from ipujax.transforms.pieces import cut, feed_of, piece_types, rows_per_piece, types_of
+from ipujax.transforms.primitive import Call
+from ipujax.transforms.settings import Keywords, positive_count, require_callable, require_key, settings_from
+
+
+def pipeline(
+    fn: Callable[[Any, Any], Any], *, micro_batches: int, replicas: int = 1, **options: Unpack[Keywords]
+) -> Function:
+    """Run `fn(params, piece)` on the pieces of a batch, pipelined over IPUs, and join the outputs.
+
+    >>> predict = ipujax.pipeline(model.apply, system="bow-pod4", micro_batches=16)
+    >>> logits = predict(params, batch)
+
+    The leading axis of every leaf of the batch is cut into `replicas * micro_batches` pieces. Outputs
+    are joined along their leading axis; scalars are stacked.
+    """
+    require_callable("fn", fn)
+    settings = settings_from(options)
+    counts = positive_count("replicas", replicas), positive_count("micro_batches", micro_batches)
+    if settings.options.offload == "optimizer":
+        raise ValueError("offload='optimizer' needs ipujax.train_step; a pipeline takes offload='auto'")
+
+    def traced(params: Any, batch: Any, *, rounding_key: jax.Array | None = None) -> Any:
+        require_key("rounding_key", rounding_key)
+        batching, pieces = (
+            Batching(rows_per_piece(batch, *counts), micro_batches, replicas, False),
+            replicas * micro_batches,
+        )
+        with jax.disable_jit(False):
+            jaxpr, closed_over, results = compat.closure_converted(
+                fn, types_of(params), piece_types(batch, pieces)
+            )
+        weights, stacked = [*closed_over, *jax.tree.leaves(params)], jax.tree.leaves(cut(batch, pieces))
+        names = ("a closed-over array",) * len(closed_over) + (
+            *leaf_names(params, "params"),
+            *leaf_names(batch, "batch"),
+        )
+
+        def one_by_one(weights: list[Any], stacked: list[Any]) -> list[Any]:
+            return jax.lax.map(lambda piece: compat.as_function(jaxpr)(*weights, *piece), stacked)
+
+        # A transform from outside sees the plain loop, and so runs one IPU at a time.
+        loop = jax.make_jaxpr(one_by_one)(weights, stacked)
+        call = _PipelineCall(
+            settings, loop, names, piece=Piece(jaxpr, names, len(weights), 0), batching=batching
+        )
+        outputs = call.bind([*weights, *stacked], rounding_key)
+        return results.unflatten(
+            x.reshape(pieces * x.shape[1], *x.shape[2:]) if x.ndim > 1 else x for x in outputs
+        )
+
+    return Function(jax.jit(traced), fn)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _PipelineCall(Call):
+    piece: Piece
+    batching: Batching
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return plan_pipeline(self.piece, None, self.settings.options, self.batching)
+
+    def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
+        assert self.plan.pipeline is not None
+        weights, stacked = operands[: self.piece.parameters], operands[self.piece.parameters :]
+        outcome = run_pipeline(
+            self.plan.pipeline, weights, (), feed_of(stacked, self.batching.replicas), None, mode
+        )
+        return [x.reshape(len(stacked[0]), *x.shape[2:]) for x in outcome.results]

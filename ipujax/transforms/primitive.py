@@ -1,0 +1,168 @@
+"""The primitive behind a call. It holds the untouched jaxpr, and is planned only when it is lowered.
+
+Transforms from outside therefore act on the user's function, custom derivatives and all. Each rule
+transforms the jaxpr and binds the primitive again, so a backward pass gets a plan, and a check, of its own.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from ipujax.graph import compat
+from ipujax.graph.build import build_graph
+from ipujax.plan import Plan
+from ipujax.plan.call import plan_call
+from ipujax.report import require_fit
+from ipujax.runtime import Mode, run_program
+from ipujax.transforms.settings import Settings
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """How to plan and run a jaxpr. A subclass may know a better way than as one program."""
+
+    settings: Settings
+    jaxpr: compat.ClosedJaxpr
+    names: Sequence[str] = ()
+    donated: frozenset[int] = frozenset()
+    from_host: frozenset[int] = frozenset()
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        graph = build_graph(self.jaxpr, self.names)
+        donated, from_host = (
+            frozenset(graph.inputs[i] for i in some) for some in (self.donated, self.from_host)
+        )
+        return plan_call(graph, self.settings.options, donated, from_host)
+
+    def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
+        return run_program(self.plan.sections[0].program, operands, mode)
+
+    def bind(self, operands: Sequence[Any], rounding_key: jax.Array | None) -> list[Any]:
+        keys = () if rounding_key is None else (rounding_key,)
+        return call_p.bind(*operands, *keys, jaxpr=self.jaxpr, call=self)
+
+    def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+        """The function's operands, and the rounding key if there is one."""
+        count = len(self.jaxpr.in_avals)
+        return operands[:count], operands[count] if len(operands) > count else None
+
+    def derive(
+        self, fn: Callable[..., Any], operands: Sequence[Any], key: Any, names: Sequence[str] = ()
+    ) -> Any:
+        """Call a transform of this function under the same settings."""
+        jaxpr, closed_over, tree = compat.closure_converted(fn, *operands)
+        call = Call(self.settings, jaxpr, [""] * len(closed_over) + list(names))
+        return tree.unflatten(call.bind([*closed_over, *operands], key))
+
+    def __repr__(self) -> str:
+        return self.settings.options.system.name
+
+
+call_p = Primitive("ipujax_call")
+call_p.multiple_results = True
+
+
+def calls_in(jaxpr: compat.ClosedJaxpr) -> list[Call]:
+    """The calls of a traced wrapper, which may have put them inside a `jit` of its own."""
+    calls = []
+    for eqn in compat.opened(jaxpr)[0].eqns:
+        if eqn.primitive is call_p:
+            calls.append(eqn.params["call"])
+        elif eqn.primitive.name == "jit":
+            calls += calls_in(eqn.params["jaxpr"])
+    return calls
+
+
+def _plan_check_and_run(*operands: Any, jaxpr: compat.ClosedJaxpr, call: Call) -> list[Any]:
+    require_fit(call.plan)
+    operands, key = call.split(operands)  # pyright: ignore[reportAssignmentType]
+    return call.run(operands, call.settings.mode(key))
+
+
+def _eagerly(*operands: Any, **params: Any) -> list[Any]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(call_p.bind, **params))(*operands)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: compat.ClosedJaxpr, call: Call) -> Any:
+    """Two calls: the function with its residuals, then the linear map, which `grad` goes on to transpose."""
+    primals, key = call.split(primals)
+    moving = [i for i in range(len(primals)) if type(tangents[i]) is not ad.Zero]
+
+    def linearized(*primals: Any) -> Any:
+        def fn(*moved: Any) -> list[Any]:
+            changed = dict(zip(moving, moved))
+            return compat.as_function(jaxpr)(*(changed.get(i, x) for i, x in enumerate(primals)))
+
+        return jax.linearize(fn, *(primals[i] for i in moving))
+
+    outputs, linear = call.derive(linearized, primals, key, call.names)
+    residuals, tree = jax.tree.flatten(linear)
+    floats = [
+        i for i, aval in enumerate(jaxpr.out_avals) if aval.to_tangent_aval().dtype != jax.dtypes.float0
+    ]
+
+    def pushed(*arrays: Any) -> dict[int, Any]:
+        results = tree.unflatten(arrays[: len(residuals)])(*arrays[len(residuals) :])
+        return {i: results[i] for i in floats}
+
+    operands = [*residuals, *(tangents[i] for i in moving)]
+    moved = call.derive(pushed, operands, _another(key), ["a residual of the forward pass"] * len(residuals))
+    return outputs, [moved.get(i, ad.Zero(aval.to_tangent_aval())) for i, aval in enumerate(jaxpr.out_avals)]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: compat.ClosedJaxpr, call: Call) -> list[Any]:
+    arguments, key = call.split(operands)
+    linear = [i for i, x in enumerate(arguments) if ad.is_undefined_primal(x)]
+    known = [i for i in range(len(arguments)) if i not in set(linear)]
+    given = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
+
+    def pulled(*arrays: Any) -> Sequence[Any]:
+        def fn(*unknown: Any) -> list[Any]:
+            values = dict(zip(known, arrays)) | dict(zip(linear, unknown))
+            results = compat.as_function(jaxpr)(*(values[i] for i in range(len(arguments))))
+            return [results[i] for i in given]
+
+        transposed = jax.linear_transpose(fn, *(compat.abstract(arguments[i].aval) for i in linear))
+        return transposed(list(arrays[len(known) :]))
+
+    names = [call.names[i] if i < len(call.names) else "" for i in known]
+    arrays = [*(arguments[i] for i in known), *(cotangents[i] for i in given)]
+    results = dict(zip(linear, call.derive(pulled, arrays, key, names)))
+    return [results.get(i) for i in range(len(operands))]
+
+
+def _batch(
+    axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, jaxpr: compat.ClosedJaxpr, call: Call
+) -> Any:
+    if all(dim is None for dim in dims) and not any(
+        getattr(e, "name", None) == axis.name for e in jaxpr.effects
+    ):
+        return call_p.bind(*operands, jaxpr=jaxpr, call=call), [None] * len(jaxpr.out_avals)
+    (arguments, key), (argument_dims, key_dim) = call.split(operands), call.split(dims)
+    if key_dim is not None:  # each element rounds by its own key, so they run one after another
+        moved = [batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(operands, dims)]
+        return jax.lax.map(lambda xs: call_p.bind(*xs, jaxpr=jaxpr, call=call), moved), [0] * len(
+            jaxpr.out_avals
+        )
+    fn = jax.vmap(compat.as_function(jaxpr), tuple(argument_dims), axis_name=axis.name, axis_size=axis.size)
+    return call.derive(fn, arguments, key, call.names), [0] * len(jaxpr.out_avals)
+
+
+def _another(key: Any) -> Any:
+    return None if key is None else jax.random.fold_in(key, np.uint32(1))
+
+
+call_p.def_impl(_eagerly)
+call_p.def_effectful_abstract_eval(lambda *_, jaxpr, call: (jaxpr.out_avals, jaxpr.effects))
+mlir.register_lowering(call_p, mlir.lower_fun(_plan_check_and_run, multiple_results=True))
+ad.primitive_jvps[call_p] = _jvp
+ad.primitive_transposes[call_p] = _transpose
+batching.fancy_primitive_batchers[call_p] = _batch

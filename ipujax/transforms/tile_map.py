@@ -1,0 +1,75 @@
+"""`ipujax.tile_map`: hand-written BSP."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import jax
+
+from ipujax.graph import compat
+from ipujax.graph.build import build_graph
+from ipujax.ops.collectives import AXIS
+from ipujax.plan import Plan
+from ipujax.plan.tile_code import plan_tile_code
+from ipujax.runtime import Mode, run_program
+from ipujax.transforms.function import Function, leaf_names
+from ipujax.transforms.primitive import Call
+from ipujax.transforms.settings import Keywords, require_callable, require_key, settings_from
+
+
+def tile_map(fn: Callable[..., Any], **options: Unpack[Keywords]) -> Function:
+    """Run `fn` on each tile: row `i` of every argument and result lives on tile `i`, and `fn` sees one row.
+
+    The collectives of `jax.lax`, and `axis_index`, work over the axis `"tile"`. Each is an exchange.
+
+    >>> mean = ipujax.tile_map(lambda row: jax.lax.pmean(row, "tile"), system="bow")
+    """
+    require_callable("fn", fn)
+    settings = settings_from(options)
+    if settings.options.offload or settings.options.stages != "auto":
+        raise ValueError("tile_map runs on one IPU's tiles, and takes neither offload nor stages")
+
+    def traced(*args: Any, rounding_key: jax.Array | None = None) -> Any:
+        require_key("rounding_key", rounding_key)
+        (leaves, tree), names = jax.tree.flatten(args), leaf_names(args, "args")
+        rows = {name: leaf.shape[0] if leaf.shape else None for name, leaf in zip(names, leaves)}
+        tiles, most = next(iter(rows.values()), None), settings.options.system.tiles
+        if not tiles or tiles > most or len(set(rows.values())) > 1:
+            raise ValueError(
+                f"tile_map's arguments need one row for each of 1 to {most} tiles, but have {rows}"
+            )
+        with jax.disable_jit(False):
+            row_types = (jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in leaves)
+            trace = jax.make_jaxpr(
+                lambda *row: fn(*tree.unflatten(row)), axis_env=[(AXIS, tiles)], return_shape=True
+            )
+            per_tile, results = trace(*row_types)
+        per_tile, shared = compat.with_constants_as_inputs(per_tile)
+        in_axes = (None,) * len(shared) + (0,) * len(leaves)
+        whole = jax.make_jaxpr(jax.vmap(compat.as_function(per_tile), in_axes, axis_name=AXIS))(
+            *shared, *leaves
+        )
+        call = _TileCall(
+            settings, whole, [""] * len(shared) + names, per_tile=per_tile, in_axes=in_axes, tiles=tiles
+        )
+        return jax.tree.structure(results).unflatten(call.bind([*shared, *leaves], rounding_key))
+
+    return Function(jax.jit(traced), fn)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _TileCall(Call):
+    per_tile: compat.ClosedJaxpr
+    in_axes: tuple[int | None, ...]
+    tiles: int
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return plan_tile_code(build_graph(self.per_tile, self.names), self.settings.options, self.tiles)
+
+    def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
+        def on_tile(*rows: Any) -> list[Any]:
+            return run_program(self.plan.sections[0].program, rows, mode.fold(jax.lax.axis_index(AXIS)))
+
+        return jax.vmap(on_tile, self.in_axes, axis_name=AXIS)(*operands)

@@ -1,0 +1,292 @@
+"""`ipujax.train_step`: one weight update, pipelined over IPUs and repeated over replicas."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ipujax.graph import compat
+from ipujax.graph.build import build_graph
+from ipujax.ops.rule import accumulator_dtype
+from ipujax.plan import Plan
+from ipujax.plan.pipeline import plan_pipeline
+from ipujax.plan.schedule import SCHEDULES, Batching
+from ipujax.plan.stages import Piece
+from ipujax.plan.update import Update
+from ipujax.report import require_fit
+from ipujax.runtime import run_program
+from ipujax.runtime.pipeline import Feed, run_pipeline
+from ipujax.transforms import loss_scale
+from ipujax.transforms.function import Function, leaf_names
+from ipujax.transforms.pieces import Memo, cut, feed_of, piece_types, rows_per_piece, signature, types_of
+from ipujax.transforms.settings import (
+    Keywords,
+    Settings,
+    one_of,
+    positive_count,
+    require_callable,
+    require_key,
+    settings_from,
+)
+
+_UPDATE_STREAM = 2**31  # no piece has this number, so the update rounds with bits of its own
+_traces = Memo(16)  # shared, so that trying other splits and schedules of one loss traces nothing again
+
+
+def train_step(
+    loss_fn: Callable[..., Any],
+    optimizer: Any,
+    *,
+    micro_batches: int = 1,
+    replicas: int = 1,
+    schedule: str = "grouped",
+    recompute: bool = False,
+    weight: Callable[[Any], Any] | None = None,
+    has_aux: bool = False,
+    has_state: bool = False,
+    loss_scale: float | str | None = None,
+    mesh: Mesh | None = None,
+    **options: Unpack[Keywords],
+) -> "TrainStep":
+    """One update of an Optax optimizer on the mean of `loss_fn(params, piece)` over the pieces of a batch.
+
+    >>> step = ipujax.train_step(loss_fn, optax.lamb(1e-3), system="bow-pod16", replicas=4, micro_batches=64)
+    >>> params, opt_state, loss = step(params, step.init(params), batch)
+
+    The leading axis of every leaf of the batch is cut into `replicas * micro_batches` pieces. Given a
+    key after the batch, piece `i` gets `fold_in(key, i)` as a last argument. docs/reference.md
+    describes each option.
+    """
+    require_callable("loss_fn", loss_fn)
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"optimizer must be an Optax transformation, such as optax.adam(1e-3), not {optimizer!r}"
+        )
+    if weight is not None:
+        require_callable("weight", weight)
+    is_number = isinstance(loss_scale, numbers.Real) and 0 < float(loss_scale) < math.inf
+    if not (loss_scale is None or loss_scale == "auto" or is_number):
+        raise ValueError(f"loss_scale must be None, a positive number or 'auto', not {loss_scale!r}")
+    counts = positive_count("micro_batches", micro_batches), positive_count("replicas", replicas)
+    batching = Batching(0, *counts, True, one_of("schedule", schedule, SCHEDULES), bool(recompute))
+    loss = _Loss(loss_fn, bool(has_aux), bool(has_state))
+    return TrainStep(
+        loss, optimizer, settings_from(options), batching, weight, loss_scale, _flat_mesh(mesh, replicas)
+    )
+
+
+class _Arguments(NamedTuple):
+    params: Any
+    state: Any
+    opt_state: Any
+    batch: Any
+    key: Any
+
+
+class _Traced(NamedTuple):
+    plan: Plan
+    aux: Any  # the tree of the loss's further results
+    opt_state: Any  # the tree of the new optimizer state
+    jaxprs: tuple[compat.ClosedJaxpr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _Loss:
+    fn: Callable[..., Any]
+    has_aux: bool
+    has_state: bool
+
+    def __call__(self, params: Any, state: Any, piece: Any, key: Any) -> tuple[Any, Any, Any]:
+        result = self.fn(params, *[state] * self.has_state, piece, *[key] * (key is not None))
+        expected = "(loss" + ", state" * self.has_state + ", aux" * self.has_aux + ")"
+        loss, *rest = result if isinstance(result, tuple | list) and expected != "(loss)" else (result,)
+        if self.has_state and self.has_aux and len(rest) == 1 and isinstance(rest[0], tuple):
+            rest = list(rest[0])
+        if len(rest) != self.has_state + self.has_aux or isinstance(loss, tuple | list | dict):
+            raise TypeError(
+                f"with has_state={self.has_state} and has_aux={self.has_aux}, loss_fn must return {expected}"
+            )
+        if jnp.shape(loss) != () or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
+            raise TypeError(f"loss_fn must return a floating-point scalar, not {jax.typeof(loss)}")
+        new_state = rest[0] if self.has_state else state
+        if signature(types_of(new_state)) != signature(types_of(state)):
+            raise TypeError(
+                f"loss_fn must return state like its argument, {types_of(state)}, not {types_of(new_state)}"
+            )
+        return loss, rest[-1] if self.has_aux else None, new_state
+
+
+class TrainStep(Function):
+    """`(params, [state,] opt_state, batch, key=None) -> (params, [state,] opt_state, loss)`"""
+
+    def __init__(
+        self,
+        loss: _Loss,
+        optimizer: Any,
+        settings: Settings,
+        batching: Batching,
+        weight: Callable[[Any], Any] | None,
+        loss_scale: float | str | None,
+        mesh: Mesh | None,
+    ) -> None:
+        super().__init__(jax.jit(self._step), loss.fn)
+        del self.__wrapped__  # pyright: ignore[reportAttributeAccessIssue]
+        self._loss, self._optimizer, self._settings, self._batching = loss, optimizer, settings, batching
+        self._weight, self._loss_scale, self._mesh, self._plans = weight, loss_scale, mesh, Memo(8)
+
+    def init(self, params: Any) -> Any:
+        """The optimizer's first state, with the loss scale if that is automatic."""
+        state = self._optimizer.init(params)
+        return loss_scale.with_scale(state) if self._loss_scale == "auto" else state
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._mesh is not None:
+            given, rounding_key = self._arguments(*args, **kwargs), kwargs.get("rounding_key")
+            rows_per_piece(types_of(given.batch), self._batching.replicas, self._batching.micro_batches)
+            everywhere, by_rows = (
+                NamedSharding(self._mesh, PartitionSpec(*axes)) for axes in ((), ("replica",))
+            )
+            given = jax.device_put(given, _Arguments(everywhere, everywhere, everywhere, by_rows, everywhere))
+            args, kwargs = given[:1] + given[2 - self._loss.has_state :], {"rounding_key": rounding_key}
+        return self._compiled(*args, **kwargs)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        return self._traced(types_of(self._arguments(*args, **kwargs))).plan
+
+    def _arguments(self, *args: Any, rounding_key: Any = None, **kwargs: Any) -> _Arguments:
+        names = [name for name in _Arguments._fields if name != "state" or self._loss.has_state]
+        given = {"key": None} | dict(zip(names, args)) | kwargs
+        if given.keys() != set(names) or len(args) > len(names) or kwargs.keys() & names[: len(args)]:
+            raise TypeError(
+                f"the step takes ({', '.join(names)}=None), but got {len(args)} arguments and {list(kwargs)}"
+            )
+        require_key("key", given["key"])
+        require_key("rounding_key", rounding_key)
+        return _Arguments(**{"state": None} | given)
+
+    def _traced(self, types: _Arguments) -> _Traced:
+        return self._plans.get(signature(types), lambda: self._trace(types), lambda traced: traced.jaxprs)
+
+    def _trace(self, types: _Arguments) -> _Traced:
+        params, state, opt_state, batch, key = types
+        if self._loss_scale == "auto" and not isinstance(opt_state, loss_scale.ScaledState):
+            raise TypeError("with loss_scale='auto', opt_state must come from step.init(params)")
+        replicas, micro_batches = self._batching.replicas, self._batching.micro_batches
+        batching = self._batching._replace(rows=rows_per_piece(batch, replicas, micro_batches))
+        inputs = params, state, piece_types(batch, replicas * micro_batches), key
+
+        def trace_loss() -> tuple[Piece, Any, Any, _Loss]:
+            jaxpr, (loss, aux, _) = jax.make_jaxpr(self._loss, return_shape=True)(*inputs)
+            names = [
+                name
+                for tree, root in zip(inputs, ("params", "state", "batch", "key"))
+                for name in leaf_names(tree, root)
+            ]
+            piece = Piece(jaxpr, tuple(names), len(jax.tree.leaves(params)), len(jax.tree.leaves(state)))
+            return piece, types_of(loss), jax.tree.structure(aux), self._loss  # which keeps its id unique
+
+        with jax.disable_jit(False):
+            identity = id(self._loss.fn), self._loss.has_aux, self._loss.has_state, signature(inputs)
+            piece, loss, aux, _ = _traces.get(identity, trace_loss, lambda traced: [traced[0].jaxpr])
+            apply = functools.partial(loss_scale.apply, self._optimizer, self._loss_scale)
+            jaxpr, (_, new_state) = jax.make_jaxpr(apply, return_shape=True)(params, params, opt_state, loss)
+            if (
+                isinstance(self._loss_scale, numbers.Real)
+                and float(self._loss_scale) > jnp.finfo(loss.dtype).max
+            ):
+                raise ValueError(
+                    f"loss_scale={self._loss_scale} overflows the {loss.dtype} loss; return it as float32"
+                )
+            names = [
+                *leaf_names(params, "params"),
+                *leaf_names(params, "gradients"),
+                *leaf_names(opt_state, "opt_state"),
+            ]
+            update = Update(build_graph(jaxpr, names), piece.parameters)
+            plan = plan_pipeline(piece, update, self._settings.options, batching)
+        return _Traced(plan, aux, jax.tree.structure(new_state), (piece.jaxpr, jaxpr))
+
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
+        given = self._arguments(*args, **kwargs)
+        traced = self._traced(types_of(given))
+        require_fit(traced.plan)
+        count = self._batching.replicas * self._batching.micro_batches
+        pieces = cut(given.batch, count)
+        weights = None if self._weight is None else jax.vmap(self._piece_weight)(pieces)
+        keys = (
+            None
+            if given.key is None
+            else jax.vmap(jax.random.fold_in, (None, 0))(given.key, jnp.arange(count))
+        )
+        feed = feed_of(jax.tree.leaves((pieces, keys)), self._batching.replicas, weights)
+        run = functools.partial(self._run, traced)
+        if self._mesh is not None:
+            specs = PartitionSpec(), PartitionSpec("replica"), PartitionSpec()
+            run = jax.shard_map(
+                run, mesh=self._mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
+            )
+        run = jax.custom_jvp(run)
+        run.defjvp(_refuse_derivative)
+        return run(given._replace(batch=None), feed, kwargs.get("rounding_key"))
+
+    def _piece_weight(self, piece: Any) -> jax.Array:
+        assert self._weight is not None
+        weight = jnp.asarray(self._weight(piece), jnp.float32)
+        if weight.shape:
+            raise TypeError(
+                f"weight must return one number for a piece, not an array of shape {weight.shape}"
+            )
+        return weight
+
+    def _run(self, traced: _Traced, given: _Arguments, feed: Feed, rounding_key: Any) -> Any:
+        pipeline, mode = traced.plan.pipeline, self._settings.mode(rounding_key)
+        assert pipeline is not None and pipeline.update is not None
+        (params, params_tree), (state, state_tree) = map(jax.tree.flatten, (given.params, given.state))
+        loss_dtype, axis = pipeline.update.graph.inputs[-1].dtype, None if self._mesh is None else "replica"
+        scale = given.opt_state.scale if self._loss_scale == "auto" else self._loss_scale or 1
+        outcome = run_pipeline(pipeline, params, state, feed, jnp.asarray(scale, loss_dtype), mode, axis)
+
+        losses, *aux = (x.reshape(math.prod(x.shape[:2]), *x.shape[2:]) for x in outcome.results)
+        weights = (feed.weights if axis is None else jax.lax.all_gather(feed.weights, axis)).ravel()
+        shares = weights / jnp.where(weights.sum() > 0, weights.sum(), 1)
+        loss = jnp.where(weights > 0, shares * losses, 0).sum().astype(loss_dtype)
+        operands = [*params, *outcome.gradients, *jax.tree.leaves(given.opt_state), loss]
+        updated = run_program(pipeline.update, operands, mode.fold(_UPDATE_STREAM))
+        return (
+            params_tree.unflatten(updated[: len(params)]),
+            *[state_tree.unflatten(map(_mean_over_replicas, outcome.state))] * self._loss.has_state,
+            traced.opt_state.unflatten(updated[len(params) :]),
+            (loss, traced.aux.unflatten(aux)) if self._loss.has_aux else loss,
+        )
+
+
+def _mean_over_replicas(leaf: jax.Array) -> jax.Array:
+    """Counters and keys are the first replica's."""
+    if len(leaf) == 1 or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return leaf[0]
+    return leaf.mean(0, accumulator_dtype(leaf.dtype)).astype(leaf.dtype)
+
+
+def _refuse_derivative(*_: Any) -> Any:
+    raise TypeError(
+        "a train_step cannot be differentiated; write the update as a function, and use ipujax.jit"
+    )
+
+
+def _flat_mesh(mesh: Mesh | None, replicas: int) -> Mesh | None:
+    """All of a mesh's devices along one axis."""
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}")
+    if replicas % mesh.size:
+        raise ValueError(
+            f"replicas={replicas} do not divide among the mesh's {mesh.size} devices; use replicas={mesh.size}"
+        )
+    return Mesh(mesh.devices.ravel(), ("replica",))
