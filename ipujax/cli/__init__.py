@@ -1,0 +1,112 @@
+"""The `ipujax` command: arguments and printing, with the work done elsewhere.
+
+A command is a module with a docstring (its first line is the summary), an `EXAMPLE`, `add_arguments(parser)`
+and `run(args)`, which returns an `Output`. It imports JAX only inside `run`, so that help is instant.
+`--json`, errors and exit codes are handled here, once.
+"""
+
+import argparse
+import json
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+from ipujax.cli.common import Output, Parser
+
+COMMANDS = [
+    "train",
+    "predict",
+    "estimate",
+    "systems",
+]
+# What the library raises for wrong use, bad files, a model that does not fit, and a loss that is not finite.
+_EXPECTED = (ValueError, TypeError, OSError, MemoryError, FloatingPointError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit code: 1 for a failure, 2 for bad arguments, 130 for an interrupt."""
+    args = build_parser().parse_args(argv)
+    _use_compilation_cache()
+    try:
+        if args.json not in (None, "-") and (Path(args.json).is_dir() or not Path(args.json).parent.is_dir()):
+            raise ValueError(f"--json {args.json} must be a file in a directory that exists")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"note: {message}", file=sys.stderr)
+            output: Output = args.run(args)
+        _show(output, args.json)
+        return output.status
+    except KeyboardInterrupt as interrupt:
+        print(f"\n{str(interrupt) or 'Interrupted.'}", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        place = _users_line(error)
+        if os.environ.get("IPUJAX_TRACEBACK") or not (place or isinstance(error, _EXPECTED)):
+            raise
+        named = isinstance(error, OSError) and error.filename
+        message = f"{error.filename}: {error.strerror}" if named else str(error)  # pyright: ignore[reportAttributeAccessIssue]
+        print(f"ipujax {args.command}: error: {place}{message}", file=sys.stderr, flush=True)
+        if getattr(args, "coordinator", None):
+            os._exit(1)  # JAX's exit handler would wait for the other processes
+        return 1
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="ipujax",
+        description="Train and size JAX models on virtual Graphcore IPUs.",
+        epilog="example:\n  ipujax train bert\n  ipujax estimate --help",
+    )
+    parser.add_argument("--version", action="version", version=f"ipujax {version('ipujax')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = import_module(f"{__name__}.{name}")
+        about = module.__doc__ or ""
+        example = "example:\n" + "\n".join(f"  {line}" for line in module.EXAMPLE.strip().splitlines())
+        command = commands.add_parser(name, help=about.splitlines()[0], description=about, epilog=example)
+        command.add_argument(
+            "--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it"
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _show(output: Output, destination: str | None) -> None:
+    if destination != "-" and output.text:
+        print(output.text)
+    if destination == "-" and output.data is not None:
+        print(json.dumps(output.data))
+    elif destination and output.data is not None:
+        Path(destination).write_text(json.dumps(output.data) + "\n", encoding="utf-8")
+    sys.stdout.flush()
+
+
+def _users_line(error: Exception) -> str:
+    """Where the user's own code raised, if a command ran any: the last line outside the libraries."""
+    libraries = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}:{error.lineno}: SyntaxError: "
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if (
+            not frame.filename.startswith(libraries)
+            and "-packages" not in frame.filename
+            and os.path.isfile(frame.filename)
+        ):
+            return f"{frame.filename}:{frame.lineno}: {type(error).__name__}: "
+    return ""
+
+
+def _use_compilation_cache() -> None:
+    """Through the environment, which JAX reads when it is imported. The user's own settings win."""
+    if "jax" not in sys.modules:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ipujax")
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")

@@ -1,0 +1,70 @@
+"""What commands share: their result, and a flag for each key of the run configuration."""
+
+import argparse
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
+
+from ipujax.train.config import KEYS, RunConfig
+from ipujax.train.schema import choices_of, suggest
+
+
+class Output(NamedTuple):
+    """What a command prints, what `--json` gives in its place, and the exit code."""
+
+    text: str
+    data: Any
+    status: int = 0
+
+
+class Parser(argparse.ArgumentParser):
+    """Short errors with a suggestion. Flags are never abbreviated, so adding one breaks no script."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            self.error(f"unknown argument {flag}.{suggest(flag, self._option_string_actions)}")
+        return parsed, unknown
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\nSee `{self.prog} --help`.\n")
+
+
+def add_config_flags(parser: argparse.ArgumentParser, keys: Collection[str] = KEYS) -> None:
+    """Values stay text here: `RunConfig` parses and checks them as it does those of YAML."""
+    groups: dict[str, Any] = {}
+    for field in dataclasses.fields(RunConfig):
+        if field.name not in keys:
+            continue
+        title, meaning, kinds = field.metadata["group"], field.metadata["help"], choices_of(field.type)
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        words = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
+        meaning = f"{', '.join(words)}: {meaning}" if len(words) > 1 else meaning
+        meaning += "" if field.default is None else f" (default: {field.default})"
+        how = (
+            {"action": argparse.BooleanOptionalAction}
+            if bool in kinds
+            else {"metavar": "N" if int in kinds else "X"}
+        )
+        groups[title].add_argument(
+            f"--{field.name.replace('_', '-')}", default=argparse.SUPPRESS, help=meaning, **how
+        )
+
+
+def config_changes(args: argparse.Namespace) -> dict[str, Any]:
+    """The configuration flags that were given. `null` opens a choice again, as in YAML."""
+    return {key: None if value == "null" else value for key, value in vars(args).items() if key in KEYS}
+
+
+def table(rows: Sequence[Sequence[Any]], align: str) -> str:
+    """Columns aligned by `<` or `>` each."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join(
+        "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, align, widths)).rstrip() for row in cells
+    )

@@ -1,0 +1,38 @@
+"""Report fit, memory and modeled time from shapes alone.
+
+No data or weights are read, and nothing is compiled. The exit code is 1 if the model does not fit.
+
+In MODULE:FUNCTION, the function takes no arguments and returns (fn, args) for one call of fn, or
+(loss_fn, optimizer, params, batch) for a training step. Arrays may be jax.ShapeDtypeStruct.
+"""
+
+import argparse
+
+from ipujax.cli.common import Output, add_config_flags, config_changes
+
+EXAMPLE = """
+ipujax estimate configs/bert-large-pod16.yaml
+ipujax estimate google-bert/bert-base-uncased --system bow-pod4 --micro-batches 16 --precision float16
+ipujax estimate my_model:build --system gc200 --save report.html
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "ipujax estimate TARGET [options]"
+    parser.add_argument(
+        "target",
+        metavar="TARGET",
+        help="a YAML configuration, a run's directory, a model such as bert-large, a Hugging Face BERT, "
+        "or MODULE:FUNCTION",
+    )
+    parser.add_argument("--save", metavar="FILE", help="also save the report, as .html or .json")
+    add_config_flags(parser)
+
+
+def run(args: argparse.Namespace) -> Output:
+    from ipujax.train import estimate
+
+    report = estimate(args.target, **config_changes(args))
+    if args.save:
+        report.save(args.save)
+    return Output(str(report), report.to_dict(), 0 if report.fits else 1)

@@ -1,0 +1,54 @@
+"""Train BERT or a graph network on virtual IPUs.
+
+Every key of a YAML configuration is also a flag, and flags win. With no --data, a built-in data set is used.
+Ctrl-C saves a checkpoint.
+"""
+
+import argparse
+from pathlib import Path
+
+from ipujax.cli.common import Output, add_config_flags, config_changes, table
+from ipujax.train import RunConfig
+
+EXAMPLE = """
+ipujax train bert
+ipujax train gnn --model gat --data cora.npz --out runs/cora
+ipujax train bert --pretrained google/bert_uncased_L-2_H-128_A-2 --data reviews.csv --epochs 2
+ipujax train run.yaml --system bow-pod4 --micro-batches 8
+ipujax train runs/cora --resume
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "ipujax train TARGET [options]"
+    parser.add_argument(
+        "target", metavar="TARGET", help="bert, gnn, a YAML configuration, or a run's directory"
+    )
+    parser.add_argument("--out", metavar="DIR", help="the run's directory (default: a new one in runs/)")
+    parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+    parser.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    add_config_flags(parser)
+    group = parser.add_argument_group("several processes", "Run the same command in each; they share --out.")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    group.add_argument("--processes", type=int, metavar="N", help="how many there are")
+    group.add_argument("--process-id", type=int, metavar="N", help="which this is, from 0")
+
+
+def run(args: argparse.Namespace) -> Output:
+    config = RunConfig.named(args.target).replace(**config_changes(args))
+    out = args.out or (args.target if args.resume and Path(args.target).is_dir() else None)
+    cluster = args.coordinator, args.processes, args.process_id
+    if 0 < cluster.count(None) < 3:
+        raise ValueError("--coordinator, --processes and --process-id go together")
+
+    from ipujax.train import join_processes, train
+
+    if args.coordinator:
+        join_processes(*cluster)
+    result = train(config, out, resume=args.resume, overwrite=args.overwrite, progress=not args.quiet)
+    if args.process_id:
+        return Output("", None)
+    numbers = {name: value for name, value in result.metrics.items() if isinstance(value, int | float)}
+    rows = [(name, f"{value:,.0f}" if value >= 1000 else f"{value:.4g}") for name, value in numbers.items()]
+    return Output(f"{result.report}\n\n{table(rows, '<>')}\n\nSaved in {result.directory}", result.to_dict())

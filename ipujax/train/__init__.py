@@ -1,0 +1,35 @@
+"""The training backend: a `RunConfig` in, a run directory out.
+
+    result = train(RunConfig(model="gcn", data="cora.npz"), "runs/cora")
+    predict("runs/cora", "new.npz")
+
+Only `RunConfig` loads at once, since the command line builds its flags from it without importing JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ipujax.train.config import RunConfig
+
+if TYPE_CHECKING:
+    from ipujax.train.devices import join_processes
+    from ipujax.train.estimates import estimate
+    from ipujax.train.inference import predict
+    from ipujax.train.runs import Result, train
+    from ipujax.train.workloads import Workload, workload
+
+__all__ = ["Result", "RunConfig", "Workload", "estimate", "join_processes", "predict", "train", "workload"]
+_HOMES = {
+    "devices": ("join_processes",),
+    "estimates": ("estimate",),
+    "inference": ("predict",),
+    "runs": ("Result", "train"),
+    "workloads": ("Workload", "workload"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,201 @@
+"""The run configuration. Each field is a YAML key, a command-line flag and a Python argument of one name.
+
+`None` leaves a choice to the data or to `defaults.resolve`, and a run keeps the configuration with those
+choices made. This module imports no JAX.
+"""
+
+# ruff: noqa: RUF009 (the calls in the defaults are `dataclasses.field`)
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+import yaml
+
+from ipujax.train.schema import coerce, read_mapping, refuse_unknown, suggest
+
+FORMAT_VERSION = 1
+
+Bert = Literal["bert", "bert-tiny", "bert-mini", "bert-small", "bert-medium", "bert-base", "bert-large"]
+Model = Literal[Bert, "gnn", "gcn", "gat", "gin", "schnet"]
+Task = Literal["mlm", "classification", "span", "node", "graph", "regression"]
+Precision = Literal["float32", "float16", "float16-sr", "mixed"]
+
+# Each range is a test and its wording.
+_POSITIVE = (lambda x: x > 0, "above 0")
+_NOT_NEGATIVE = (lambda x: x >= 0, "at least 0")
+_SHARE = (lambda x: 0 <= x < 1, "at least 0 and below 1")
+_PROPORTION = (lambda x: 0 < x <= 1, "above 0 and at most 1")
+
+
+def _in(group: str) -> Any:
+    def key(meaning: str, default: Any = None, within: tuple[Any, str] = _POSITIVE) -> Any:
+        return dataclasses.field(
+            default=default, metadata={"group": group, "help": meaning, "within": within}
+        )
+
+    return key
+
+
+_model, _data, _shape, _optimizer, _length, _ipu = map(
+    _in, ("model", "data", "graph shapes", "optimizer", "length and batch", "IPU")
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """Everything that decides a run. `ipujax train --help` explains each field."""
+
+    model: Model = _model(
+        "`bert` is BERT-Tiny or the pretrained model; `gnn` suits itself to the task", "bert"
+    )
+    task: Task | None = _model("by default it follows from the data")
+    pretrained: str | None = _model("a Hugging Face name or a folder, to start BERT from")
+    layers: int | None = _model("number of layers")
+    hidden: int | None = _model("width of a layer")
+    heads: int | None = _model("attention heads of BERT or GAT")
+    vocab_size: int | None = _model("tokens in BERT's vocabulary")
+    outputs: int | None = _model("classes or targets; from the data")
+    dropout: float | None = _model("dropout rate", within=_SHARE)
+    attention_dropout: float | None = _model("BERT's rate for attention weights", within=_SHARE)
+
+    data: str | None = _data("a file or folder; by default a built-in data set")
+    text_column: str | None = _data("the table column that holds the text")
+    label_column: str | None = _data("the table column that holds the label")
+    sequence_length: int | None = _data("tokens in a row", within=(lambda x: x >= 8, "at least 8"))
+    packing: bool = _data("put several sequences in a row for masked LM", True)
+    mask_rate: float = _data("share of tokens hidden for masked LM", 0.15, _PROPORTION)
+    directed: bool = _data("keep edges as listed, without adding their reverses", False)
+    holdout: float = _data("share kept for testing, if the data has no val or test split", 0.1, _SHARE)
+    folds: int | None = _data("cross-validate over this many folds", within=(lambda x: x >= 2, "at least 2"))
+
+    pack_graphs: int | None = _shape("room for graphs in a pack, which is one row of a batch")
+    pack_nodes: int | None = _shape("room for nodes in a pack; from the data")
+    pack_edges: int | None = _shape("room for edges in a pack; from the data")
+    node_features: int | None = _shape("features of a node; from the data")
+    edge_features: int | None = _shape("features of an edge, for SchNet; from the data", within=_NOT_NEGATIVE)
+    positions: bool | None = _shape("whether nodes have coordinates, for SchNet; from the data")
+
+    optimizer: Literal["adamw", "adam", "lamb", "sgd"] | None = _optimizer("sgd has momentum 0.9")
+    learning_rate: float | None = _optimizer("the rate at its peak")
+    decay: Literal["constant", "linear", "cosine"] | None = _optimizer("how the rate falls to zero")
+    warmup: float | None = _optimizer("share of the steps over which the rate rises", within=_SHARE)
+    weight_decay: float | None = _optimizer("decoupled in adamw and lamb, else L2", within=_NOT_NEGATIVE)
+    clip_norm: float | None = _optimizer("clip the gradient to this global norm")
+
+    epochs: int | None = _length("passes over the data")
+    steps: int | None = _length("weight updates, in place of epochs")
+    batch_size: int | None = _length("rows in an update: micro_batch_size × micro_batches × replicas")
+    micro_batch_size: int | None = _length("rows that an IPU computes at once")
+    micro_batches: int | None = _length("micro-batches of one replica in an update")
+    replicas: int = _length("data-parallel copies of the model", 1)
+    eval_every: int | None = _length("steps between evaluations; by default only at the end")
+    checkpoint_every: int = _length("steps between checkpoints; the last step is always saved", 500)
+    seed: int = _length(
+        "decides weights, data order and dropout", 0, (lambda x: 0 <= x < 2**31, "0 to 2^31 - 1")
+    )
+
+    system: dict | str = _ipu("see `ipujax systems`; or a YAML file, or '{base: bow, ipus: 2}'", "bow")
+    execution: Literal["tiles", "fused"] = _ipu("compute tile by tile, or each operation whole", "tiles")
+    schedule: Literal["grouped", "interleaved", "sequential"] = _ipu("the pipeline's schedule", "grouped")
+    stages: Literal["auto"] | tuple[str, ...] = _ipu(
+        "modules that begin each next IPU: layer_3,layer_10", "auto"
+    )
+    recompute: bool = _ipu("stash only each stage's inputs", False)
+    recompute_layers: bool = _ipu("recompute each BERT layer on its own in the backward pass", False)
+    memory_proportion: float | tuple[float, ...] | None = _ipu(
+        "share of a tile for an operation's temporaries, or one for each IPU", within=_PROPORTION
+    )
+    offload: Literal["optimizer", "auto"] | None = _ipu("what lives in Streaming Memory")
+    precision: Precision = _ipu("-sr rounds stochastically; mixed keeps float32 weights", "float32")
+    partials: Literal["float32", "float16"] = _ipu("accumulator type of float16 matmuls", "float32")
+    overflow: Literal["inf", "saturate", "nan"] = _ipu("what a float16 overflow gives", "inf")
+    loss_scale: Literal["auto"] | float | None = _ipu("a number, or auto")
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = coerce(field.name, getattr(self, field.name), field.type)
+            accepts, wording = field.metadata["within"]
+            for item in value if isinstance(value, tuple) else [value]:
+                if type(item) in (int, float) and not accepts(item):
+                    raise ValueError(f"{field.name} must be {wording}, not {item}")
+            object.__setattr__(self, field.name, value)
+        if self.epochs and self.steps:
+            raise ValueError(f"give epochs ({self.epochs}) or steps ({self.steps}), not both")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """From a YAML file, or from a run directory's `config.yaml`."""
+        path = Path(path).expanduser()
+        path = path / "config.yaml" if path.is_dir() else path
+        values = read_mapping(path, ["version", *KEYS])
+        try:
+            return cls.from_dict(values)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    @classmethod
+    def named(cls, target: str) -> Self:
+        """What a command's argument means: a model, a YAML file, a run directory, or a pretrained BERT."""
+        path, names = Path(target).expanduser(), get_args(Model)
+        if target in names:
+            return cls().replace(model=target)
+        if path.is_file() or path.suffix in (".yaml", ".yml") or (path / "config.yaml").is_file():
+            return cls.load(path)
+        if "/" in target or path.is_dir() or re.match(r"bert-(base|large)-\w", target):
+            return cls(pretrained=target)
+        raise ValueError(
+            f"{target!r} is not a YAML file, a Hugging Face name such as google-bert/bert-base-uncased, "
+            f"or one of {', '.join(names)}.{suggest(target, names)}"
+        )
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        if (version := values.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise ValueError(f"version is {version!r}, and this ipujax reads version {FORMAT_VERSION}")
+        refuse_unknown(values, ["version", *KEYS])
+        return cls(**{key: value for key, value in values.items() if key != "version"})
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values for YAML or JSON, without the choices left open."""
+        values = {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
+        lists = {key: list(value) for key, value in values.items() if isinstance(value, tuple)}
+        return {"version": FORMAT_VERSION} | values | lists
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.to_yaml(), encoding="utf-8")
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with `changes`. A field that they make redundant is dropped, the batch size last of all."""
+        refuse_unknown(changes, KEYS)
+        values = dataclasses.asdict(self) | changes
+        for rivals in (("epochs", "steps"), ("micro_batch_size", "micro_batches", "batch_size")):
+            unchanged = [key for key in rivals if key not in changes]
+            touched = len(unchanged) < len(rivals) or "replicas" in changes
+            if touched and unchanged and all(values[key] is not None for key in rivals):
+                values[unchanged[0]] = None
+        return type(self)(**values)
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """A copy with `defaults` in the fields left open."""
+        return dataclasses.replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+    def need(self, key: str) -> Any:
+        """A field that must not be open."""
+        if (value := getattr(self, key)) is None:
+            raise ValueError(
+                f"{key} is not set. Set it, or use a run's config.yaml, which has it from the data"
+            )
+        return value
+
+    @property
+    def is_bert(self) -> bool:
+        return self.model.startswith("bert")
+
+
+KEYS = tuple(field.name for field in dataclasses.fields(RunConfig))

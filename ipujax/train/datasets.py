@@ -1,0 +1,131 @@
+"""What the loop needs from any data: items in splits, rows made from items, and batches of one shape.
+
+An item is a text, a question, a node or a graph; a row is what the model sees, and may hold several items
+or part of one. Every shuffle and mask comes from the seed and the epoch, so a position in the run is all
+the random state there is.
+"""
+
+import abc
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ipujax.train.config import RunConfig
+from ipujax.train.tasks import labels_and_weights
+
+Splits = dict[str, np.ndarray]
+_SPLITTING, _EVALUATION, _TRAINING = range(3)  # independent random streams
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Dataset(abc.ABC):
+    config: RunConfig  #: resolved, with the sizes that the data decides
+    splits: Splits  #: the items of each split that the files give
+    names: dict[str, Any] = dataclasses.field(default_factory=dict)  #: classes and features, for `predict`
+    notes: list[str] = dataclasses.field(default_factory=list)  #: whatever was cut, held out or ignored
+    strata: np.ndarray | None = None  #: each item's class, to balance folds
+
+    @abc.abstractmethod
+    def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
+        """The rows that hold these items: a pytree of arrays with one leading axis."""
+
+    @abc.abstractmethod
+    def export(self, folder: Path, module: Any, params: Any) -> None:
+        """Write the model as safetensors."""
+
+    def metrics(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> dict[str, float]:
+        labels, weights = labels_and_weights(rows)
+        scores = {"loss": outputs["loss"]}
+        if "label" in outputs:
+            scores["accuracy"] = outputs["label"] == labels
+        return {name: float(score[weights > 0].mean(dtype=np.float64)) for name, score in scores.items()}
+
+    def fixed_rows(self, items: np.ndarray) -> Any:
+        """The same rows at every evaluation."""
+        return self.rows(items, np.random.default_rng([self.config.seed, _EVALUATION]))
+
+    def epoch(self, items: np.ndarray, index: int) -> "Batches":
+        rng = np.random.default_rng([self.config.seed, _TRAINING, index])
+        rows = self.rows(rng.permutation(items), rng)
+        return Batches(rows, self.config.need("batch_size"), rng.permutation(row_count(rows)))
+
+    def partitions(self) -> list[Splits]:
+        """The splits of each training run: one, or one for each fold."""
+        config, pool = self.config, self.splits["train"]
+        order = np.random.default_rng([config.seed, _SPLITTING]).permutation(pool)
+        if self.strata is not None:
+            order = order[np.argsort(self.strata[order], kind="stable")]
+        if config.folds:
+            if config.folds > len(pool):
+                raise ValueError(f"folds is {config.folds}, but there are only {len(pool)} training items")
+            if len(self.splits) > 1:
+                self.notes.append("Cross-validation uses the training split alone.")
+            tests = [order[fold :: config.folds] for fold in range(config.folds)]
+        elif len(self.splits) == 1 and (held := int(config.holdout * len(pool))):
+            self.notes.append(f"The data has no test split, so {held:,} of {len(pool):,} items are held out.")
+            tests = [order[(2 * np.arange(held) + 1) * len(pool) // (2 * held)]]
+        else:
+            return [self.splits]
+        return [{"train": np.setdiff1d(pool, test), "test": np.sort(test)} for test in tests]
+
+
+class Answerable(Dataset):
+    """Data whose items can be told apart in the rows, as prediction needs."""
+
+    @abc.abstractmethod
+    def answers(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+        """What the model says of each item, from the outputs of `Task.infer` on its rows."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Batches:
+    """Rows in `order`, in batches of `size`. The last is filled with rows of zeros, which weigh nothing."""
+
+    rows: Any
+    size: int
+    order: np.ndarray
+
+    def __len__(self) -> int:
+        return -(-len(self.order) // self.size)
+
+    def __getitem__(self, index: int) -> Any:
+        chosen = self.order[index * self.size : (index + 1) * self.size]
+
+        def take(leaf: np.ndarray) -> np.ndarray:
+            batch = np.zeros((self.size, *leaf.shape[1:]), leaf.dtype)
+            np.take(leaf, chosen, axis=0, out=batch[: len(chosen)], mode="clip")
+            return batch
+
+        return jax.tree.map(take, self.rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def digest(self) -> str:
+        """Changes if the data does."""
+        digest = hashlib.sha256()
+        for leaf in jax.tree.leaves(self.rows):
+            digest.update(np.ascontiguousarray(leaf).data)
+        return digest.hexdigest()
+
+
+def row_count(rows: Any) -> int:
+    return len(jax.tree.leaves(rows)[0])
+
+
+def number_splits(sizes: dict[str, int]) -> Splits:
+    """Item numbers for splits that are laid end to end."""
+    return dict(zip(sizes, np.split(np.arange(sum(sizes.values())), np.cumsum(list(sizes.values()))[:-1])))
+
+
+def with_facts(config: RunConfig, **facts: Any) -> RunConfig:
+    """With what the data decides. A configuration that says otherwise is refused."""
+    for key, value in facts.items():
+        if getattr(config, key) not in (None, value):
+            raise ValueError(f"{key} is {getattr(config, key)}, but the data has {value}")
+    return config.with_defaults(**facts)

@@ -1,0 +1,126 @@
+"""Makes every choice that a configuration leaves open and that needs no data, and refuses contradictions."""
+
+import dataclasses
+from typing import Any
+
+from ipujax.models import BertConfig, load_bert_config
+from ipujax.train.config import RunConfig
+
+TEXT_TASKS = ("mlm", "classification", "span")
+_BERT_SIZES = ("layers", "hidden", "heads", "vocab_size")
+_GNN_FOR_TASK = {"node": "gcn", "graph": "gin", "regression": "schnet"}
+_GNN_SIZES: dict[str, dict[str, Any]] = {  # those of `ipujax.models`, which cites the papers
+    "gcn": dict(layers=2, hidden=16, dropout=0.5),
+    "gat": dict(layers=2, hidden=8, heads=8, dropout=0.6),
+    "gin": dict(layers=4, hidden=32, dropout=0.0),
+    "schnet": dict(layers=4, hidden=100, edge_features=0, positions=True),
+}
+_GNN_TRAINING: dict[str, dict[str, Any]] = {
+    "node": dict(optimizer="adam", learning_rate=0.01, decay="constant", warmup=0.0, weight_decay=5e-4),
+    "graph": dict(optimizer="adamw", learning_rate=0.01, decay="linear", warmup=0.0, weight_decay=0.0),
+    "regression": dict(optimizer="adamw", learning_rate=0.002, decay="cosine", warmup=0.05, weight_decay=0.0),
+}
+_EPOCHS = {"mlm": 5, "classification": 3, "span": 2, "node": 200, "graph": 100, "regression": 10}
+_BATCH_ROWS = {"mlm": 32, "classification": 32, "span": 16, "node": 1, "graph": 4, "regression": 4}
+
+
+def resolve(config: RunConfig) -> RunConfig:
+    """The configuration with its defaults. Resolving it again changes nothing."""
+    config = config.with_defaults(task=default_task(config))
+    config = _bert_defaults(config) if config.is_bert else _gnn_defaults(config)
+    if config.steps is None:
+        config = config.with_defaults(epochs=_EPOCHS[config.need("task")])
+    return _batch_arithmetic(config)
+
+
+def default_task(config: RunConfig) -> str:
+    """The task, where there is no data to tell it. One that the model cannot do is refused."""
+    task = config.task or ("mlm" if config.is_bert else "regression" if config.model == "schnet" else "node")
+    able = (
+        TEXT_TASKS
+        if config.is_bert
+        else ("graph", "regression")
+        if config.model == "schnet"
+        else _GNN_FOR_TASK
+    )
+    if task not in able:
+        raise ValueError(f"the task of model {config.model} must be {' or '.join(able)}, not {task}")
+    return task
+
+
+def bert_config(config: RunConfig) -> BertConfig:
+    """The architecture: the pretrained model's, or a preset with the configured sizes."""
+    sizes = {key: value for key in _BERT_SIZES if (value := getattr(config, key)) is not None}
+    preset = BertConfig.preset(config.model.partition("-")[2] or "tiny")
+    if config.pretrained is None:
+        hidden = sizes.get("hidden", preset.hidden)
+        sizes = {"heads": max(hidden // 64, 1), "intermediate": 4 * hidden} | sizes
+        return preset.replace(max_positions=max(preset.max_positions, config.sequence_length or 0), **sizes)
+    stored = load_bert_config(config.pretrained)
+    named = {} if config.model == "bert" else {"layers": preset.layers, "hidden": preset.hidden}
+    for key, value in (named | sizes).items():
+        if getattr(stored, key) != value:
+            raise ValueError(f"{key} is {value}, but the pretrained model has {getattr(stored, key)}")
+    if (config.sequence_length or 0) > stored.max_positions:
+        raise ValueError(
+            f"sequence_length is {config.sequence_length}, "
+            f"but the pretrained model has at most {stored.max_positions}"
+        )
+    return stored
+
+
+def _bert_defaults(config: RunConfig) -> RunConfig:
+    bert = bert_config(config)
+    # 1e-3 suits BERT-Tiny. Scaled so, fine-tuning BERT-Base gets 3e-5, within Devlin et al.'s range.
+    scale = 128 / bert.hidden * (2 / bert.layers if config.pretrained else 1)
+    # BERT-Tiny underfits, so dropout only slows it.
+    config = config.with_defaults(dropout=bert.hidden_dropout if bert.hidden > 128 else 0.0)
+    return config.with_defaults(
+        **{key: getattr(bert, key) for key in _BERT_SIZES},
+        attention_dropout=config.dropout,
+        outputs=2 if config.task == "classification" else None,
+        sequence_length=min(128, bert.max_positions),
+        optimizer="adamw",
+        learning_rate=float(f"{1e-3 * min(scale, 1):.1g}"),
+        decay="linear",
+        warmup=0.05,
+        weight_decay=0.01,
+    )
+
+
+def _gnn_defaults(config: RunConfig) -> RunConfig:
+    if config.pretrained is not None:
+        raise ValueError(f"pretrained applies to BERT, not to model {config.model}")
+    task = config.need("task")
+    config = config.replace(model=_GNN_FOR_TASK[task]) if config.model == "gnn" else config
+    if (config.model, task) == ("gat", "node"):  # Veličković et al.'s rate, which needs longer
+        config = config.with_defaults(learning_rate=0.005, epochs=None if config.steps else 300)
+    return config.with_defaults(**_GNN_SIZES[config.model], **_GNN_TRAINING[task])
+
+
+def _batch_arithmetic(config: RunConfig) -> RunConfig:
+    """Settles `batch_size` and `micro_batches`. The micro-batch size is left to follow from them, so that
+    another replica count keeps the same update."""
+    batch, size, count, replicas = (
+        config.batch_size,
+        config.micro_batch_size,
+        config.micro_batches,
+        config.replicas,
+    )
+    if size and count:
+        if batch not in (None, size * count * replicas):
+            raise ValueError(
+                f"batch_size is {batch}, but micro_batch_size {size} × micro_batches {count} × replicas "
+                f"{replicas} is {size * count * replicas}. Leave one of the first three out."
+            )
+        batch = size * count * replicas
+    factor, name = (size, "micro_batch_size") if size else (count or 1, "micro_batches")
+    unit = factor * replicas
+    batch = batch or -(-_BATCH_ROWS[config.need("task")] // unit) * unit
+    if batch % unit:
+        near = " or ".join(str(n) for n in (batch // unit * unit, batch // unit * unit + unit) if n)
+        raise ValueError(
+            f"batch_size {batch} does not divide into {name} {factor} × replicas {replicas}. Use {near}."
+        )
+    count = batch // unit if size else factor
+    return dataclasses.replace(config, batch_size=batch, micro_batches=count, micro_batch_size=None)

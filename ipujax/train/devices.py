@@ -1,0 +1,84 @@
+"""The real devices under the virtual IPUs: one, several, or those of several processes.
+
+Replicas are spread over a mesh with one axis. Parameters are replicated on it, and each process feeds its
+own devices their rows of a batch. With one device there is no mesh.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+_HEARTBEAT_SECONDS = 30
+
+
+def join_processes(coordinator: str, processes: int, process_id: int) -> None:
+    """Join the other processes of a run. Call it before anything else uses JAX.
+
+    Process 0 listens at `coordinator`, which is `host:port`.
+    """
+    host, _, port = coordinator.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"coordinator must be HOST:PORT, not {coordinator!r}")
+    if not 0 <= process_id < processes:
+        raise ValueError(f"process_id must be at least 0 and below processes ({processes}), not {process_id}")
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process_id,
+        cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        coordinator_bind_address=coordinator,  # JAX would listen on every interface
+    )
+
+
+class Devices:
+    def __init__(self, replicas: int) -> None:
+        processes = jax.process_count()
+        if replicas % processes:
+            raise ValueError(f"replicas must be a multiple of the {processes} processes, not {replicas}")
+        each = max(n for n in range(1, jax.local_device_count() + 1) if replicas // processes % n == 0)
+        devices = [device for index in range(processes) for device in jax.local_devices(index)[:each]]
+        self.mesh = Mesh(np.array(devices), ("replica",)) if len(devices) > 1 else None
+        self.is_first, self.alone = jax.process_index() == 0, processes == 1
+        self._whole = self._by_rows = SingleDeviceSharding(devices[0])
+        if self.mesh is not None:
+            self._whole = NamedSharding(self.mesh, PartitionSpec())
+            self._by_rows = NamedSharding(self.mesh, PartitionSpec("replica"))
+
+    def replicate(self, tree: Any) -> Any:
+        return _place(jax.device_get(tree), self._whole)
+
+    def replicated_shapes(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._whole), tree)
+
+    def feed(self, batch: Any) -> Any:
+        return _place(batch, self._by_rows)
+
+    def local(self, tree: Any) -> Any:
+        """This process's own copy of replicated arrays."""
+        return jax.tree.map(lambda x: x.addressable_data(0), tree)
+
+    def any(self, flag: bool) -> bool:
+        """Whether any process says so. It waits for them all."""
+        return flag if self.alone else bool(multihost_utils.process_allgather(np.array(flag)).any())
+
+    @contextlib.contextmanager
+    def watching_peers(self, advice: str) -> Iterator[None]:
+        """Explains the failed collective by which a process learns that another has died."""
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if self.alone or not any(word in str(error).lower() for word in ("gloo", "nccl", "coordination")):
+                raise
+            raise ConnectionError(f"lost contact with another process of this run. {advice}") from error
+
+
+def _place(tree: Any, sharding: jax.sharding.Sharding) -> Any:
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)

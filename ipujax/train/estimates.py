@@ -1,0 +1,68 @@
+"""A report from shapes alone, for a configuration, a Hugging Face BERT or a function of the user's."""
+
+import importlib
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import ipujax
+from ipujax.train.config import RunConfig
+from ipujax.train.workloads import STEP_KEYS, step_options, workload
+
+_JIT_KEYS = ("system", "execution", "stages", "memory_proportion", "offload", "partials", "overflow")
+
+
+def estimate(target: RunConfig | str, **changes: Any) -> "ipujax.Report":
+    """The report for `target`, with `changes` to its configuration.
+
+    A string is a YAML file, a run directory, a model such as `bert-large`, a Hugging Face BERT, or
+    `module:function`. That function takes no arguments, and returns `(fn, args)` for one call of `fn`, or
+    `(loss_fn, optimizer, params, batch)` for a training step. Arrays may be `jax.ShapeDtypeStruct`s.
+    """
+    if isinstance(target, RunConfig):
+        return workload(target.replace(**changes)).report()
+    if target.rpartition(":")[2].isidentifier() and ":" in target and not os.path.exists(target):
+        return _estimate_function(target, changes)
+    return estimate(RunConfig.named(target), **changes)
+
+
+def _estimate_function(target: str, changes: dict[str, Any]) -> "ipujax.Report":
+    options = step_options(RunConfig().replace(**changes).with_defaults(micro_batches=1))
+
+    def only(keys: tuple[str, ...]) -> dict[str, Any]:
+        if unused := [key for key in changes if key not in keys]:
+            raise ValueError(
+                f"{', '.join(unused)} cannot apply to what {target} returns; set it in that code"
+            )
+        return {key: options[key] for key in keys}
+
+    match _call(target):
+        case (fn, (*args,)) if callable(getattr(fn, "report", None)):
+            only(())
+            return fn.report(*args)
+        case (fn, (*args,)) if callable(fn):
+            return ipujax.jit(fn, **only(_JIT_KEYS)).report(*args)
+        case (loss_fn, optimizer, params, batch) if callable(loss_fn):
+            step = ipujax.train_step(loss_fn, optimizer, **only(STEP_KEYS))
+            return step.report(params, jax.eval_shape(step.init, params), batch)
+    raise ValueError(f"{target} must return (fn, args) or (loss_fn, optimizer, params, batch)")
+
+
+def _call(target: str) -> Any:
+    module, _, name = target.rpartition(":")
+    # As `python -m` and `python FILE` do, so that the user's module finds its neighbours.
+    sys.path.insert(0, str(Path(module).parent.resolve() if module.endswith(".py") else Path.cwd()))
+    if module.endswith(".py"):
+        names = runpy.run_path(module)
+    else:
+        try:
+            names = vars(importlib.import_module(module))
+        except ModuleNotFoundError as error:
+            raise ValueError(f"cannot import {module}: {error}") from None
+    if not callable(names.get(name)):
+        raise ValueError(f"{module} has no function {name!r}")
+    return names[name]()

@@ -1,0 +1,61 @@
+"""Learning-rate schedules and optimizers that also work on float16 parameters.
+
+Adam's second moment and epsilon, and LAMB's norms, lie outside float16's range. So, as in Graphcore's
+"16.16" configurations, moments and the arithmetic of an update are float32 while weights and gradients
+are not. There is no master copy: the new weight is narrowed once, and that is where stochastic
+rounding saves an update smaller than half a unit in the last place.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ipujax.train.config import RunConfig
+
+SGD_MOMENTUM = 0.9
+
+
+def learning_rate(config: RunConfig, steps: int) -> optax.Schedule:
+    """A linear rise over the `warmup` share of the steps, then the decay to zero."""
+    peak = config.need("learning_rate")
+    rising = min(round(config.need("warmup") * steps), steps - 1)
+    decay = {
+        "constant": optax.constant_schedule(peak),
+        "linear": optax.linear_schedule(peak, 0.0, steps - rising),
+        "cosine": optax.cosine_decay_schedule(peak, steps - rising),
+    }[config.need("decay")]
+    if not rising:
+        return decay
+    # The rise starts above zero, so that the first update is not wasted.
+    return optax.join_schedules([optax.linear_schedule(peak / (rising + 1), peak, rising), decay], [rising])
+
+
+def optimizer(config: RunConfig, steps: int) -> optax.GradientTransformation:
+    """Its state has one structure whatever the rates, so that a resumed run may change them."""
+    rate, decay = learning_rate(config, steps), config.need("weight_decay")
+    l2 = optax.add_decayed_weights(decay, _matrices)
+    update = {
+        "adamw": optax.adamw(rate, weight_decay=decay, mask=_matrices),
+        "lamb": optax.lamb(rate, weight_decay=decay, mask=_matrices),
+        "adam": optax.chain(l2, optax.adam(rate)),
+        "sgd": optax.chain(l2, optax.sgd(rate, SGD_MOMENTUM)),
+    }[config.need("optimizer")]
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    return _in_float32(optax.chain(clip, update))
+
+
+def _matrices(params: Any) -> Any:
+    """Biases and normalisation scales do not decay."""
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+
+
+def _in_float32(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    def wide(tree: Any) -> Any:
+        return optax.tree.cast(tree, jnp.float32)
+
+    return optax.GradientTransformation(
+        lambda params: inner.init(wide(params)),
+        lambda updates, state, params=None: inner.update(wide(updates), state, wide(params)),
+    )

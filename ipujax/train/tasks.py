@@ -1,0 +1,125 @@
+"""A model with its loss and batch shapes, from a resolved configuration alone: no data is read here.
+
+Every label in a batch has a weight, 0 for padding, and a row of zeros is all padding. The loss is the
+weighted mean and `weight` is its denominator, so an update does not depend on how its batch is cut.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from ipujax import models
+from ipujax.data import GraphPack
+from ipujax.train.config import RunConfig
+from ipujax.train.defaults import bert_config
+
+_xent = optax.softmax_cross_entropy_with_integer_labels
+
+
+def labels_and_weights(batch: Any) -> tuple[Any, Any]:
+    return (
+        (batch.labels, batch.label_mask)
+        if isinstance(batch, GraphPack)
+        else (batch["labels"], batch["weights"])
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    config: RunConfig
+
+    @functools.cached_property
+    def module(self) -> nn.Module:
+        c = self.config
+        dtype = "float32" if c.precision == "float32" else "float16"
+        if c.is_bert:
+            bert = bert_config(c).replace(
+                hidden_dropout=c.dropout,
+                attention_dropout=c.attention_dropout,
+                remat=c.recompute_layers,
+                dtype=dtype,
+            )
+            if c.task == "classification":
+                return models.BertClassifier(bert, c.need("outputs"))
+            return models.BertMaskedLM(bert) if c.task == "mlm" else models.BertSpanPredictor(bert)
+        sizes: dict[str, Any] = dict(outputs=c.need("outputs"), layers=c.layers, hidden=c.hidden, dtype=dtype)
+        if c.model == "schnet":
+            return models.SchNet(**sizes)
+        sizes |= dict(level="node" if c.task == "node" else "graph", dropout=c.dropout)
+        if c.model == "gat":
+            return models.GAT(heads=c.need("heads"), **sizes)
+        return models.GCN(**sizes) if c.model == "gcn" else models.GIN(**sizes)
+
+    def batch_shapes(self, rows: int) -> Any:
+        def array(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((rows, *shape), dtype)
+
+        ints, floats, flags = (functools.partial(array, dtype) for dtype in (jnp.int32, jnp.float32, bool))
+        c = self.config
+        if c.is_bert:
+            length = c.need("sequence_length")
+            batch = {"tokens": ints(length), "segments": ints(length)}
+            if c.task == "classification":
+                return batch | {"labels": ints(), "weights": floats()}
+            if c.task == "span":
+                return batch | {"types": ints(length), "labels": ints(2), "weights": floats()}
+            slots = max(round(c.mask_rate * length), 1)
+            batch |= {"masked_positions": ints(slots), "labels": ints(slots), "weights": floats(slots)}
+            return batch | {"positions": ints(length)} if c.packing else batch
+        nodes, edges, graphs = (c.need(f"pack_{name}") for name in ("nodes", "edges", "graphs"))
+        scored = nodes if c.task == "node" else graphs
+        return GraphPack(
+            nodes=floats(nodes, c.need("node_features")),
+            senders=ints(edges),
+            receivers=ints(edges),
+            node_graph=ints(nodes),
+            node_mask=flags(nodes),
+            edge_mask=flags(edges),
+            graph_ids=ints(graphs),
+            labels=floats(scored, c.need("outputs")) if c.task == "regression" else ints(scored),
+            label_mask=flags(scored),
+            edges=floats(edges, c.edge_features) if c.edge_features else None,
+            positions=floats(nodes, 3) if c.positions else None,
+        )
+
+    def init(self, key: jax.Array) -> Any:
+        """Random parameters. They are drawn in float32, so that every precision starts from the same ones."""
+        row = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.batch_shapes(1))
+        params = self.module.init(key, row)["params"]
+        return optax.tree.cast(params, jnp.float16 if self.config.precision.startswith("float16") else None)
+
+    def param_shapes(self) -> Any:
+        return jax.eval_shape(lambda: self.init(jax.random.key(0)))
+
+    def weight(self, piece: Any) -> jax.Array:
+        return labels_and_weights(piece)[1].sum(dtype=jnp.float32)
+
+    def loss(self, params: Any, piece: Any, key: jax.Array | None = None) -> jax.Array:
+        """With dropout if there is a `key`."""
+        labels, weights = labels_and_weights(piece)
+        losses = self._losses(self._forward(params, piece, key), labels)
+        return (losses * weights).sum() / jnp.maximum(self.weight(piece), 1)
+
+    def infer(self, params: Any, piece: Any) -> dict[str, jax.Array]:
+        """Each label's `loss` and what was predicted for it. A vocabulary of logits stays on the IPU."""
+        logits = self._forward(params, piece, None)
+        loss = self._losses(logits, labels_and_weights(piece)[0])
+        if self.config.task in ("span", "regression"):
+            return {"loss": loss, "values": logits}
+        best = jnp.exp(logits.max(-1) - nn.logsumexp(logits, -1))
+        return {"loss": loss, "label": logits.argmax(-1), "probability": best}
+
+    def _forward(self, params: Any, piece: Any, key: jax.Array | None) -> jax.Array:
+        rngs = None if key is None else {"dropout": key}
+        outputs: Any = self.module.apply({"params": params}, piece, train=key is not None, rngs=rngs)
+        return (jnp.stack(outputs, 1) if self.config.task == "span" else outputs).astype(jnp.float32)
+
+    def _losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        if self.config.task == "regression":
+            return jnp.square(logits - labels).mean(-1)
+        return _xent(logits, labels).mean(-1) if self.config.task == "span" else _xent(logits, labels)
