@@ -164,6 +164,7 @@ def test_schnet_needs_something_to_describe_an_edge():
         jax.eval_shape(SCHNET.init, jax.random.key(0), PACKS._replace(positions=None, edges=None))
 
 
+@pytest.mark.slow
 def test_the_built_in_graph_is_learnt_from_its_edges():
     graph = data.community_graph()
     alone = dataclasses.replace(graph, receivers=graph.senders)
