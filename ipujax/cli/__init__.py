@@ -23,6 +23,8 @@ COMMANDS = [
     "predict",
     "estimate",
     "systems",
+    "calibrate",
+    "bench",
 ]
 # What the library raises for wrong use, bad files, a model that does not fit, and a loss that is not finite.
 _EXPECTED = (ValueError, TypeError, OSError, MemoryError, FloatingPointError)

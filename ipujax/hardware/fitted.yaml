@@ -1,10 +1,13 @@
+version: 1
+base: bow
 launch_cycles: 170
 amp_block_cycles: 145
 vector_slot_cycles: 1
 reduce_slot_cycles: 1
-rearrange_element_cycles: 1.25
+send_byte_cycles: 0.1
+scatter_word_cycles: 3
 index_scan_cycles: 8
-index_element_cycles: 1
+index_word_cycles: 1
 gather_cycles: 600
 split_gather_cycles: 1000
 scatter_cycles: 2000

@@ -18,6 +18,7 @@ _MAX_FILE_BYTES = 2**20
 def _load_presets() -> tuple[dict[str, System], dict[str, float]]:
     folder = Path(__file__).parent
     fitted = yaml.safe_load((folder / "fitted.yaml").read_text("utf-8"))
+    fitted = {name: value for name, value in fitted.items() if name in RATES}
     presets: dict[str, System] = {}
     for name, fields in yaml.safe_load((folder / "presets.yaml").read_text("utf-8")).items():
         base = fields.pop("base", None)

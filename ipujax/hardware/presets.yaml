@@ -22,6 +22,7 @@ gc200:
   exchange_bytes_per_cycle: 4             # [spec] PopLibs, popnn/Net.hpp (2016)
   exchange_cycles: 100                    # [spec] PopLibs, popnn/CTCLossPlan.cpp
   sync_cycles: 90                         # [spec] the same
+  rearrange_element_cycles: 1.25          # [spec] PopLibs, poplin/ConvModel.cpp
   link_bytes_per_second: 26.5e+9          # [measured] gc-iputraffictest manual: 423 Gbit/s, both ways
   link_hop_seconds: 0.6e-6                # [measured] Citadel, on GC2; not published for this chip
   gateway_bytes_per_second: 25.0e+9       # [spec] Bow-2000 datasheet: 2 x 100 Gbit/s

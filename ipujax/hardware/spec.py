@@ -37,6 +37,7 @@ class System:
     float8_macs_per_cycle: float
     exchange_bytes_per_cycle: float
     exchange_cycles: float  # fixed cost of one exchange
+    send_byte_cycles: float  # a tile that sends is, for some of that time, not receiving
     sync_cycles: float
 
     launch_cycles: float  # starting a kernel's workers
@@ -45,10 +46,11 @@ class System:
     reduce_slot_cycles: float
     rearrange_element_cycles: float
     index_scan_cycles: float  # looking at one index
-    index_element_cycles: float  # copying or adding one element of a row that an index selects
+    index_word_cycles: float  # each slot of copying or adding the row that an index selects
     gather_cycles: float
     split_gather_cycles: float  # extra, when a gather's rows lie on several tiles
     scatter_cycles: float
+    scatter_word_cycles: float  # each 4 bytes of the result
 
     link_bytes_per_second: float  # between neighbouring IPUs, each way
     link_hop_seconds: float

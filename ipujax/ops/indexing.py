@@ -14,7 +14,7 @@ import jax
 
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
-from ipujax.ops.rule import Group, Narrow, Rule, Tensor, is_float, lanes, worker_slots
+from ipujax.ops.rule import Group, Narrow, Rule, Tensor, is_float, worker_slots
 from ipujax.timing import Count, Work, ceil_div
 
 SCATTERS = ("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul", "scatter-sub")
@@ -44,8 +44,8 @@ class Gather(Rule):
             gathers=1,
             split_gathers=1 * split,
             scanned_indices=scanned,
-            indexed_elements=hits * (_GATHER_HIT_SLOTS + words),
-            vector_slots=tables * lookups * words / 2,
+            indexed_slots=hits * (_GATHER_HIT_SLOTS + 2 * words),
+            vector_slots=split * tables * lookups * words / 2,  # zeroing what other tiles serve
         )
 
 
@@ -66,9 +66,9 @@ class Scatter(Rule):
         hits = tables * lookups / cuts[1] * worker_slots(rows, system) / rows
         return Work(
             scatters=1,
-            scanned_indices=tables * lookups * system.workers * 5 / 8,
-            indexed_elements=hits * (_SCATTER_HIT_SLOTS + 3 * words),
-            vector_slots=tables * rows * width / lanes(itemsize),
+            scanned_indices=tables * lookups * system.workers,
+            indexed_slots=hits * (_SCATTER_HIT_SLOTS + 3 * words),
+            scattered_words=tables * rows * width * itemsize / 4,
         )
 
     def flops(self) -> int:

@@ -88,6 +88,7 @@ class _Group:
         self.reads: dict[Value, None] = {}  # stored values, in order
         self.viewed: set[Value] = set()  # those of them that it reads through a view
         self.writes: list[Value] = []
+        self.stores = node.channel in ("host", "streaming") and not light
         self.pinned = node.has_effects or node.scope.recomputed  # never moved earlier
 
 
@@ -166,6 +167,7 @@ def _sink(
     for group in reversed(groups):
         results = [value for value in group.writes if value in readers or value in outputs]
         later = [reader for value in results for reader in readers.get(value, ())] if group.light else []
+        later = [reader for reader in later if not reader.stores]  # a store follows whatever it stores
         first = min(later, key=lambda reader: reader.position, default=None)
         if first is None:
             kept.append(group)

@@ -223,12 +223,14 @@ def _cost(
     partial_bytes, joins, stores = outputs * itemsize, depth > 1, (depth == 1) & (serial > 1)
     result_itemsize = sum(result.itemsize for result in rule.results)
     narrows = (depth == 1) & (itemsize > result_itemsize)
-    moved = inbound + stores * outputs * result_itemsize
+    stored_out = stores * outputs * result_itemsize
+    sent = sum((size > 0) * stored for size, stored in zip(buffer_bytes, stored_bytes)) / room.tiles / serial
     work = rule.work(block, cuts, room.system).plus(
         Work(
             launches=1 * (narrows | stores),
             vector_slots=(narrows | stores) * outputs / lanes(itemsize),
-            exchange_bytes=moved * (room.tiles > 1),
+            exchange_bytes=(inbound + stored_out) * (room.tiles > 1),
+            sent_bytes=(sent + stored_out) * (room.tiles > 1),
             exchanges=(1 * (inbound > 0) + stores) * (room.tiles > 1),
         )
     )
@@ -247,4 +249,6 @@ def _reduction(outputs: Count, depth: Count, itemsize: int, system: System) -> W
         share, happens = np.ceil(outputs / fan_in**stage), stages >= stage
         received = received + happens * share * fan_in * itemsize
         slots = slots + happens * column_slots(share, fan_in, itemsize, system)
-    return Work(launches=stages, reduce_slots=slots, exchange_bytes=received, exchanges=stages)
+    return Work(
+        launches=stages, reduce_slots=slots, exchange_bytes=received, sent_bytes=received, exchanges=stages
+    )

@@ -27,15 +27,17 @@ def compute_cycles(work: Work, system: System) -> Count:
         + work.reduce_slots * system.reduce_slot_cycles
         + work.rearranged_elements * system.rearrange_element_cycles
         + work.scanned_indices * system.index_scan_cycles
-        + work.indexed_elements * system.index_element_cycles
+        + work.indexed_slots * system.index_word_cycles
         + work.gathers * system.gather_cycles
         + work.split_gathers * system.split_gather_cycles
         + work.scatters * system.scatter_cycles
+        + work.scattered_words * system.scatter_word_cycles
     )
 
 
 def exchange_cycles(work: Work, system: System) -> Count:
-    return work.exchange_bytes / system.exchange_bytes_per_cycle + work.exchanges * system.exchange_cycles
+    moving = work.exchange_bytes / system.exchange_bytes_per_cycle + work.sent_bytes * system.send_byte_cycles
+    return moving + work.exchanges * system.exchange_cycles
 
 
 def on_chip_cycles(work: Work, system: System) -> Count:

@@ -20,12 +20,14 @@ class Work(NamedTuple):
     reduce_slots: Count = 0
     rearranged_elements: Count = 0
     scanned_indices: Count = 0
-    indexed_elements: Count = 0
+    indexed_slots: Count = 0
     gathers: Count = 0
     split_gathers: Count = 0
     scatters: Count = 0
+    scattered_words: Count = 0
 
-    exchange_bytes: Count = 0
+    exchange_bytes: Count = 0  # received
+    sent_bytes: Count = 0  # a multicast is sent once
     exchanges: Count = 0  # each follows a sync
 
     # The rest are for a whole IPU.

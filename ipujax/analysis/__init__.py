@@ -1,0 +1,1 @@
+"""Questions asked of plans: tuning, calibration, other machines and benchmarks."""
