@@ -1,0 +1,13 @@
+"""The benchmarks behind `ipujax bench`. Each is a module whose `run` returns a list of `Table`s.
+
+Nothing here imports JAX, so that the command can list them at once.
+"""
+
+BENCHMARKS = {
+    "accuracy": "modeled against measured times and memory; needs --measurements",
+    "models": "BERT and GNN steps across chips and Pods, and batch-1 latency",
+    "workloads": "where the IPU wins and loses against an A100",
+    "gnn-ops": "matmul, addmm and indexed reductions on an IPU, an A100 and an RDU",
+    "residency": "IPU against A100 as weights outgrow SRAM",
+    "emulator": "this emulator's own speed and memory, measured on this machine",
+}

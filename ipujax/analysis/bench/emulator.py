@@ -1,0 +1,200 @@
+"""The emulator's own speed and memory, measured on this machine as ratios taken in one run.
+
+Steps that are already compiled take turns in one process. A first call, a plan or a peak of memory gets
+a process for each side of its ratio, so that neither finds what the other left in a cache.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import ipujax
+from ipujax.analysis.bench import host
+from ipujax.analysis.bench.table import Table, chosen, progress
+from ipujax.train import RunConfig, Workload, workload
+
+
+class Sizes(NamedTuple):
+    """The workloads. The defaults are the benchmark; smaller ones only check that it runs."""
+
+    # Two layers of BERT-Base on 4 x 128 tokens.
+    bert: RunConfig = RunConfig(model="bert-base", layers=2, vocab_size=8192, batch_size=4)
+    gcn: RunConfig = RunConfig(
+        model="gcn", layers=3, hidden=128, outputs=16, dropout=0, node_features=256,
+        pack_graphs=1, pack_nodes=20_000, pack_edges=100_000,
+    )  # fmt: skip
+    # Four layers of width 256, for the figures that compare two ways to run one model.
+    staged: RunConfig = RunConfig(model="bert-mini", vocab_size=1024, micro_batch_size=2, micro_batches=8)
+    planned: RunConfig = RunConfig(
+        model="bert-large", precision="float16", optimizer="lamb", recompute_layers=True,
+        system="bow-pod16", stages=("layer_3", "layer_10", "layer_17"), offload="optimizer",
+        micro_batch_size=8, micro_batches=512, replicas=4,
+    )  # fmt: skip
+    layers: int = 24  # against ten times as many
+    rounds: int = 9
+
+
+def _arrays(config: RunConfig) -> tuple[Workload, tuple[Any, ...]]:
+    """A workload, and `(params, opt_state, batch, key)` for it."""
+    work = workload(config)
+    params = host.random_arrays(work.params)
+    labels, nodes = config.vocab_size or config.need("outputs"), config.pack_nodes or 1
+    bounds = dict(tokens=labels, labels=labels, masked_positions=8, senders=nodes, receivers=nodes)
+    batch = host.random_arrays(work.batch(work.batch_size), **bounds)
+    return work, jax.block_until_ready((params, work.optimizer.init(params), batch, jax.random.key(0)))
+
+
+def _updates(config: RunConfig) -> dict[str, Callable[..., Any]]:
+    """One training step as a user would write it, under `jax.jit` and in both modes of `ipujax.jit`."""
+    work, args = _arrays(config)
+
+    def update(params: Any, opt_state: Any, batch: Any, key: jax.Array) -> Any:
+        loss, gradients = jax.value_and_grad(work.loss_fn)(params, batch, key)
+        changes, opt_state = work.optimizer.update(gradients, opt_state, params)
+        return optax.apply_updates(params, changes), opt_state, loss
+
+    steps = {mode: ipujax.jit(update, execution=mode) for mode in ("tiles", "fused")}
+    return {mode: functools.partial(step, *args) for mode, step in (steps | {"jax": jax.jit(update)}).items()}
+
+
+def _in_four_stages(config: RunConfig, **changes: Any) -> RunConfig:
+    cuts = tuple(f"layer_{i * (config.layers or 4) // 4}" for i in (1, 2, 3))
+    return config.replace(**{"system": "bow-pod4", "stages": cuts} | changes)
+
+
+def _step(model: str, mode: str, sizes: Sizes) -> list[float]:
+    updates = _updates(getattr(sizes, model))
+    return host.warm_seconds(updates[mode], updates["jax"], rounds=sizes.rounds)
+
+
+def _first_call(mode: str, sizes: Sizes) -> float:
+    return host.seconds(_updates(sizes.bert)[mode])
+
+
+def _memory(model: str, mode: str, sizes: Sizes) -> float:
+    imported = host.peak_bytes()
+    host.warm_seconds(_updates(getattr(sizes, model))[mode], rounds=2)
+    return (host.peak_bytes() - imported) / 2**20
+
+
+def _tiny_call(sizes: Sizes) -> list[float]:
+    x, calls = jnp.ones(8), 1000
+
+    def repeatedly(transform: Any) -> Callable[[], Any]:
+        fn = transform(lambda x: 2 * x + 1)
+        return lambda: [fn(x) for _ in range(calls)][-1]
+
+    times = host.warm_seconds(repeatedly(ipujax.jit), repeatedly(jax.jit), rounds=sizes.rounds)
+    return [1e6 * time / calls for time in times]
+
+
+def _report_seconds(config: RunConfig) -> float:
+    work = workload(config)
+    step = work.step()
+    args = work.arguments(step)
+    return host.seconds(lambda: step.report(*args).step_seconds)
+
+
+def _planning(sizes: Sizes, **changes: Any) -> float:
+    return _report_seconds(sizes.planned.replace(micro_batch_size=sizes.planned.micro_batch_size, **changes))
+
+
+def _tracing(sizes: Sizes) -> float:
+    work = workload(sizes.planned.replace(recompute_layers=False))
+    args = work.params, work.batch(sizes.planned.need("micro_batch_size")), jax.random.key(0)
+    return host.seconds(lambda: jax.make_jaxpr(jax.grad(work.loss_fn))(*args))
+
+
+def _planning_per_layer(sizes: Sizes, **changes: Any) -> list[float]:
+    def per_layer(layers: int) -> float:
+        config = sizes.staged.replace(layers=layers, precision="float16", recompute_layers=True)
+        return 1e3 * _report_seconds(_in_four_stages(config, **changes)) / layers
+
+    per_layer(4)  # pays for the searches of splits, a fixed cost that would flatter the deeper model
+    shallow = per_layer(sizes.layers)
+    return [per_layer(10 * sizes.layers), shallow]
+
+
+def _compiling(sizes: Sizes, **changes: Any) -> float:
+    rows = sizes.staged.micro_batch_size
+    work = workload(_in_four_stages(sizes.staged, system="bow-pod64", micro_batch_size=rows, **changes))
+    step = work.step()
+    args = work.arguments(step)
+    return host.seconds(lambda: step.lower(*args).compile())
+
+
+def _pipelined(sizes: Sizes) -> list[float]:
+    work, args = _arrays(sizes.staged)
+    steps = workload(_in_four_stages(sizes.staged)).step(), work.step()
+    return host.warm_seconds(*(functools.partial(step, *args) for step in steps), rounds=sizes.rounds)
+
+
+def _stochastic(sizes: Sizes) -> list[float]:
+    nearest = _updates(sizes.bert.replace(precision="float16", optimizer="sgd"))["tiles"]
+    stochastic = functools.partial(nearest, rounding_key=jax.random.key(1))
+    return host.warm_seconds(stochastic, nearest, rounds=sizes.rounds)
+
+
+class _Figure(NamedTuple):
+    what: str
+    unit: str
+    sides: Sequence[Callable[[Sizes], Any]]  # one that gives both numbers, or one for each
+
+
+_with = functools.partial
+FIGURES = {
+    **{
+        f"{model}-{mode}": _Figure(f"step, {mode}, over jax.jit", "s", [_with(_step, model, mode)])
+        for mode in ("tiles", "fused")
+        for model in ("bert", "gcn")
+    },
+    "bert-compile": _Figure(
+        "first call, tiles, over jax.jit", "s", [_with(_first_call, mode) for mode in ("tiles", "jax")]
+    ),
+    **{
+        f"{model}-memory": _Figure(
+            "peak memory, tiles, over jax.jit", "MiB", [_with(_memory, model, m) for m in ("tiles", "jax")]
+        )
+        for model in ("bert", "gcn")
+    },
+    "call": _Figure("call of a tiny function over jax.jit", "us", [_tiny_call]),
+    "planning": _Figure("BERT-Large report over tracing its gradient", "s", [_planning, _tracing]),
+    "planning-layers": _Figure("report per layer, 240 layers over 24", "ms", [_planning_per_layer]),
+    "planning-layers-auto": _Figure(
+        "the same with the automatic split", "ms", [_with(_planning_per_layer, stages="auto")]
+    ),
+    **{
+        f"{name}-{count.replace('_', '-')}": _Figure(
+            f"{what}, {many} {count.replace('_', '-')} over {few}",
+            "s",
+            [_with(measure, **fixed, **{count: n}) for n in (many, few)],
+        )
+        for name, what, measure, fixed in (
+            ("planning", "BERT-Large report", _planning, {"system": "bow-pod64"}),
+            ("compile", "compiling four stages", _compiling, {}),
+        )
+        for count, many, few in (("micro_batches", 1024, 8), ("replicas", 16, 2))
+    },
+    "pipeline": _Figure("step on four IPUs over one", "s", [_pipelined]),
+    "stochastic-rounding": _Figure("float16 step, stochastic over nearest", "s", [_stochastic]),
+}
+
+
+def run(parts: Sequence[str] = (), sizes: Sizes | None = None) -> list[Table]:
+    rows = []
+    for name in progress(chosen(parts, FIGURES), "emulator"):
+        what, unit, sides = FIGURES[name]
+        results = [host.in_fresh_process(side, sizes or Sizes()) for side in sides]
+        value, baseline = results if len(results) == 2 else results[0]
+        rows.append(
+            dict(figure=name, what=what, value=value, baseline=baseline, unit=unit, ratio=value / baseline)
+        )
+    note = (
+        "Steps and calls are medians after the first; reports and compilations are single runs. "
+        "Memory is the peak resident size beyond that after imports, with arguments and compilation."
+    )
+    return [Table("emulator", f"The emulator, measured on {host.machine()}", rows, note)]
