@@ -41,7 +41,7 @@ CONSTANTS = {
     "split_gather_cycles": Constant(2000, 0.1, "further cycles of a gather whose rows lie on several tiles"),
     "scatter_cycles": Constant(2000, 0.1, "fixed cycles of a scatter"),
     "scatter_word_cycles": Constant(3, 0.1, "cycles to prepare and store each 4 bytes of a scatter's result"),
-    "collective_efficiency": Constant(0.5, 1, "share of a link's rate that a ring collective reaches"),
+    "streaming_copy_seconds": Constant(2e-5, 0.1, "seconds to start a copy to or from Streaming Memory"),
 }
 _ROUNDS, _STEPS = 4, 400
 _PULL = 0.003  # of the start, against a mean absolute error in log time
@@ -65,7 +65,7 @@ class Calibration(NamedTuple):
     def to_yaml(self) -> str:
         """A system file: it can be given wherever a system is named."""
         lines = (
-            f"{name}: {value}  # [fitted] {CONSTANTS[name].meaning}" for name, value in self.constants.items()
+            f"{name}: {np.format_float_positional(value, trim='-')}  # [fitted] {CONSTANTS[name].meaning}" for name, value in self.constants.items()
         )
         return "\n".join(["# Written by `ipujax calibrate`.", "version: 1", "base: bow", *lines, ""])
 

@@ -63,9 +63,15 @@ def _read(path: Path) -> System:
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise ValueError("a system file is at most 1 MiB")
-        fields = yaml.safe_load(_decoded(path.read_bytes()))
+        text = _decoded(path.read_bytes())
+        fields = yaml.safe_load(text)
         if not isinstance(fields, Mapping):
             raise ValueError("expected lines of `field: value`, such as `base: bow`")
+        seen = set()
+        for key, _ in yaml.compose(text, yaml.SafeLoader).value:  # loading keeps the last without a word
+            if key.value in seen:
+                raise ValueError(f"line {key.start_mark.line + 1}: {key.value!r} is given twice")
+            seen.add(key.value)
         fields = {"name": path.stem} | {str(key): _number(key, value) for key, value in fields.items()}
         if (version := fields.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise ValueError(f"it has format version {version}, and this release reads {FORMAT_VERSION}")

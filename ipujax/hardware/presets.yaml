@@ -28,6 +28,7 @@ gc200:
   gateway_bytes_per_second: 25.0e+9       # [spec] Bow-2000 datasheet: 2 x 100 Gbit/s
   gateway_hop_seconds: 5.0e-6             # [assumed] typical of switched Ethernet
   ipu_sync_seconds: 30.0e-9               # [spec] PopLibs, poplibs_test/Util.cpp
+  collective_efficiency: 0.85             # [assumed] the link efficiency in that file
   host_bytes_per_second: 7.06e+9          # [measured] gc-hosttraffictest manual: 56.5 Gbit/s
   host_server_bytes_per_second: 12.5e+9   # [assumed] one 100 Gbit/s Ethernet port
   host_round_trip_seconds: 17.6e-6        # [measured] Citadel, on GC2: 8.8 us each way

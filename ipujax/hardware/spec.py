@@ -62,6 +62,7 @@ class System:
     host_server_bytes_per_second: float  # per host, shared by the IPUs it feeds
     host_round_trip_seconds: float
     streaming_bytes_per_second: float  # per machine
+    streaming_copy_seconds: float  # to start one copy; a machine serves its IPUs' copies in turn
 
     def __post_init__(self) -> None:
         if self.topology not in ("ladder", "line"):

@@ -89,11 +89,12 @@ class Matmul(Rule):
         # Thin products, such as a batch of dot products, do better without the matrix unit.
         rate = getattr(system, f"{self.mode}_macs_per_cycle")
         on_amp = macs / rate + blocks * (system.amp_block_cycles + 4 * units) < plain_slots
-        zeroing_slots = passes * rows * units / 2 if self.mode == "float32" else 0
+        # The float32 kernel zeroes its partial sums, and takes longer over each block.
+        extra_slots = passes * rows * units / 2 + blocks * 18 if self.mode == "float32" else 0
         return Work(
             launches=1,
             amp_blocks=on_amp * blocks,
-            load_slots=on_amp * (blocks * 4 * units + zeroing_slots),
+            load_slots=on_amp * (blocks * 4 * units + extra_slots),
             vector_slots=np.logical_not(on_amp) * plain_slots,
             rearranged_elements=rearranged,
             **{f"{self.mode}_macs": on_amp * macs},

@@ -7,11 +7,13 @@ moves around them:
    gradient is accumulated, and a weight updated, at once. A recomputation never starts early.
 2. It sinks to its first reader, and joins that one's chain, if its operands take no more room than
    its results. So masks and casts are made where they are used.
-3. Anything that frees as much as it allocates runs as soon as it can.
+3. A chain whose results would wait for one later chain is run again there, if its operands are much
+   smaller. So GELU keeps only its input for the backward pass, as a fused kernel does.
+4. Anything that frees as much as it allocates runs as soon as it can.
 """
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ipujax.graph.ir import COPY, Graph, Node, Value, producers, total_bytes
@@ -70,10 +72,10 @@ def expose_broadcasts(graph: Graph) -> Graph:
     stored = {}
     for value in graph.outputs:
         maker = made_by.get(value)
-        if maker and is_view(maker) and not maker.channel and value.size and not value.opaque:
-            if value not in stored:
-                stored[value] = value.twin()
-                nodes.append(maker.beside(COPY, (unrepeated(value),), stored[value]))
+        needs_room = value.size and not value.opaque and value not in stored
+        if maker and is_view(maker) and not maker.channel and needs_room:
+            stored[value] = value.twin()
+            nodes.append(maker.beside(COPY, (unrepeated(value),), stored[value]))
     return graph._replace(
         nodes=tuple(nodes), outputs=tuple(stored.get(value, value) for value in graph.outputs)
     )
@@ -102,20 +104,23 @@ def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Task]:
             readers.setdefault(value, {})[group] = None
     lasting = lasting | set(graph.outputs)
     groups = _sink(groups, made_in, readers, lasting, set(graph.outputs))
+    for group in groups:
+        _repeat_in_readers(group, readers, lasting)
     tasks = []
     for group in _free_early(groups, made_in, readers, lasting, graph):
-        nodes = tuple(node for _, node in sorted(group.members, key=lambda member: member[0]))
+        nodes = tuple(node for _, node in sorted(dict(group.members).items()))
         if group.kind is None:
             tasks.append(Task(nodes, nodes[0].inputs, nodes[0].outputs))
-            continue
-        inside = set(group.writes)
-        operands = dict.fromkeys(
-            v for node in nodes for v in node.inputs if v not in inside and not v.is_literal
-        )
-        tasks.append(
-            Task(nodes, tuple(operands), tuple(v for v in group.writes if v in readers or v in lasting))
-        )
+        elif results := tuple(value for value in group.writes if value in readers or value in lasting):
+            chain = Graph((), nodes, results).pruned().nodes
+            tasks.append(Task(chain, _operands(chain), results))
     return tasks
+
+
+def _operands(chain: Sequence[Node]) -> tuple[Value, ...]:
+    inside = {value for node in chain for value in node.outputs}
+    reads = (value for node in chain for value in node.inputs if value not in inside and not value.is_literal)
+    return tuple(dict.fromkeys(reads))
 
 
 def _start_early(graph: Graph, views: Views, made_in: dict[Value, _Group]) -> list[_Group]:
@@ -205,6 +210,27 @@ def _merge(
     into.writes += group.writes
     into.viewed |= group.viewed
     into.pinned |= group.pinned
+
+
+def _repeat_in_readers(group: _Group, readers: dict[Value, dict[_Group, None]], lasting: set[Value]) -> None:
+    waiting: dict[_Group, list[Value]] = {}
+    for value in group.writes if group.kind else ():
+        if len(readers.get(value, ())) == 1 and value not in lasting:
+            waiting.setdefault(next(iter(readers[value])), []).append(value)
+    operand_bytes = total_bytes(value for value in group.reads if value not in lasting) if waiting else 0
+    for reader, values in waiting.items():
+        fuses = reader.kind == group.kind and reader.viewed.isdisjoint(values)
+        if not fuses or total_bytes(values) <= max(2.5 * operand_bytes, _TINY_BYTES):
+            continue
+        for value in values:
+            del readers[value], reader.reads[value]
+        for value in group.reads:
+            readers[value][reader] = reader.reads[value] = None
+        members = dict(group.members)
+        needed = Graph((), tuple(node for _, node in sorted(members.items())), tuple(values)).pruned().nodes
+        repeated = set(map(id, needed))
+        reader.members += [(index, node) for index, node in members.items() if id(node) in repeated]
+        reader.viewed |= group.viewed
 
 
 def _free_early(

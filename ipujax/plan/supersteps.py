@@ -224,7 +224,9 @@ class _Builder:
             )
         else:
             sharers = min(system.ipus_per_machine, target.concurrent_ipus)
-            work = Work(streaming_bytes=size * sharers / target.shards / len(node.site))
+            work = Work(
+                streaming_bytes=size * sharers / target.shards / len(node.site), streaming_copies=sharers
+            )
         for value in node.outputs:
             if program.sites[value] != OFF_CHIP:
                 program.layouts[value] = self.pins.get(value) or self.planner.home(value, node.site)

@@ -30,7 +30,7 @@ def verify_plan(plan: Plan) -> None:
         if section.program.graph.nodes:
             verify(section.program)
     if plan.pipeline and plan.pipeline.update:
-        steps = (step for step in plan.supersteps if not step.nodes)
+        steps = (step for section in plan.sections for step in section.program.supersteps if not step.nodes)
         made = collections.Counter((e.kind, step.site[0], e.value) for step in steps for e in step.exchanges)
         needed = collections.Counter(move[:3] for phase in transfers(plan.pipeline) for move in phase)
         for kind, ipu, value in needed - made:

@@ -10,15 +10,14 @@ import numpy as np
 from ipujax.plan import Plan
 from ipujax.plan.memory import FOREVER
 from ipujax.report import advice
+from ipujax.report.schema import FORMAT, VERSION, Document, Pipeline, Section
 from ipujax.timing import KINDS, Work, seconds_by_kind
 
 if TYPE_CHECKING:
     from ipujax.report.report import Report
 
-FORMAT, VERSION = "ipujax-report", 1
 
-
-def describe(report: "Report") -> dict[str, Any]:
+def describe(report: "Report") -> Document:
     plan = report.plan
     options = {field.name: getattr(plan.options, field.name) for field in dataclasses.fields(plan.options)}
     system = dataclasses.asdict(options.pop("system"))
@@ -45,8 +44,8 @@ def describe(report: "Report") -> dict[str, Any]:
         "notes": list(report.notes),
         "advice": advice.speed_advice(plan, report.seconds) if report.fits else advice.room_advice(plan),
         "streaming_bytes": plan.machine_streaming_bytes,
-        "peak_bytes": plan.memory.peak_bytes.tolist(),
-        "peak_steps": plan.memory.peak_steps.tolist(),
+        "replica_peak_bytes": plan.memory.peak_bytes.tolist(),
+        "replica_peak_steps": plan.memory.peak_steps.tolist(),
         "sections": sections,
         "supersteps": supersteps,
         "buffers": _buffers(plan, strings),
@@ -54,25 +53,28 @@ def describe(report: "Report") -> dict[str, Any]:
     }
 
 
-def _pipeline(plan: Plan) -> dict[str, Any] | None:
+def _pipeline(plan: Plan) -> Pipeline | None:
     if plan.pipeline is None:
         return None
-    schedule = plan.pipeline.schedule
-    slots = [{"stage": schedule.stage(k), "ipu": slot.ipu} for k, slot in enumerate(plan.pipeline.slots)]
+    schedule, batching = plan.pipeline.schedule, plan.pipeline.batching
     ticks = plan.counts[: len(plan.counts) - (len(plan.sections) - schedule.slots)]
     seconds = seconds_by_kind(ticks, plan.system).sum(-1)
     repeats = plan.repeats[: len(ticks)]
     # What filling and draining add to the work of the busiest IPU.
     bubble = float(repeats @ seconds.max(1) - (repeats @ seconds).max())
-    return plan.pipeline.batching._asdict() | {
+    return {
+        "rows": batching.rows,
+        "micro_batches": batching.micro_batches,
+        "training": batching.training,
+        "schedule": batching.schedule,
+        "recompute": batching.recompute,
         "period": schedule.period,
-        "slots": slots,
+        "slots": [{"stage": schedule.stage(k), "ipu": s.ipu} for k, s in enumerate(plan.pipeline.slots)],
         "bubble_seconds": max(bubble, 0.0),
     }
 
 
-def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """Columns with an entry for each superstep. A loop's body follows it."""
+def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[Section]]:
     rows, sections, works = [], [], []
     for name, program, runs in plan.sections:
         start = len(rows)
@@ -100,8 +102,7 @@ def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[dict[str, Any], li
     return columns, sections
 
 
-def _buffers(plan: Plan, strings: dict[str, int]) -> dict[str, Any]:
-    """Columns with an entry for each buffer of one replica. A `stop` of None is never freed."""
+def _buffers(plan: Plan, strings: dict[str, int]) -> Any:
     rows = [
         (
             *(strings[text] for text in (b.name, b.category, repr(b.value) if b.value else "")),

@@ -1,5 +1,7 @@
 """The error for a plan that does not fit."""
 
+import collections
+
 import numpy as np
 
 from ipujax.plan import Plan
@@ -44,7 +46,9 @@ def shortfall(plan: Plan) -> str:
         lines.append(
             f"  {size(buffer.tile_bytes):>10}  {buffer.name}  {buffer.value or ''}  ({buffer.category})"
         )
-    rest = peaks[ipu, tile] - sum(buffer.tile_bytes for buffer in tensors[:_LISTED])
+    totals = collections.Counter[str]()
+    for buffer in held:
+        totals[buffer.category] += buffer.tile_bytes
     return "\n".join(
-        [*lines, f"  {size(rest):>10}  code and {max(0, len(tensors) - _LISTED)} smaller tensors"]
+        [*lines, "In all: " + ", ".join(f"{name} {size(n)}" for name, n in totals.most_common())]
     )

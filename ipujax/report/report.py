@@ -1,9 +1,7 @@
 """`Report`: a plan's answers to "does it fit?" and "how fast is it?"."""
 
-import json
 import os
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +9,7 @@ import numpy as np
 from ipujax.hardware import RATES
 from ipujax.ops.generic import Generic
 from ipujax.plan import Plan
-from ipujax.report import advice, document, text
+from ipujax.report import advice, document, files, page, text
 from ipujax.timing import KINDS, seconds_by_kind
 
 _NUDGE = 1e-4
@@ -105,13 +103,16 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, as versioned JSON data."""
-        return document.describe(self)
+        return dict(document.describe(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `.json`, or a self-contained `.html` profile."""
-        Path(path).write_text(json.dumps(self.to_dict()), "utf-8")
+        """Write the data (`.json`), a self-contained profile (`.html`) or a Perfetto trace (`.trace.json`)."""
+        files.save(path, document.describe(self))
 
     def __str__(self) -> str:
-        return text.summary(self.to_dict())
+        return text.summary(document.describe(self))
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return page.framed(document.describe(self))

@@ -59,6 +59,7 @@ def seconds_by_kind(counts: np.ndarray, system: System, xp: ModuleType = np) -> 
         work.host_bytes / system.host_bytes_per_second,
         work.host_server_bytes / system.hosts / system.host_server_bytes_per_second,
     )
+    streaming = work.streaming_bytes / system.streaming_bytes_per_second
     sync = work.exchanges * system.sync_cycles / system.clock_hz
     seconds = (
         compute_cycles(work, system) / system.clock_hz,
@@ -66,7 +67,7 @@ def seconds_by_kind(counts: np.ndarray, system: System, xp: ModuleType = np) -> 
         sync + work.synced_machines * system.ipu_sync_seconds,
         links,
         host,
-        work.streaming_bytes / system.streaming_bytes_per_second,
+        streaming + work.streaming_copies * system.streaming_copy_seconds,
     )
     return xp.stack(seconds, -1)
 

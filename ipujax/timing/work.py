@@ -41,6 +41,7 @@ class Work(NamedTuple):
     host_server_bytes: Count = 0  # of all the IPUs that use the hosts at the same time
     host_round_trips: Count = 0
     streaming_bytes: Count = 0  # of all the IPUs that use one machine's memory at the same time
+    streaming_copies: Count = 0  # likewise
 
     def plus(self, other: "Work") -> "Work":
         return Work._make(map(operator.add, self, other))

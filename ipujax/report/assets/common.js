@@ -1,0 +1,70 @@
+// Elements, units and Plotly's settings. The scripts of a page are joined into one module.
+
+const COLORS = new Map(Object.entries({
+  compute: "#3b6fe0", exchange: "#f0a030", sync: "#e0607e", links: "#1fa89a", host: "#8f6bd8",
+  streaming: "#7fae3f", idle: "#aab2c2",
+  forward: "#3b6fe0", backward: "#1fa89a", "forward and backward": "#8f6bd8", update: "#f0a030",
+  // Memory, in the order of stacking: what never changes lies at the bottom.
+  code: "#8a94a8", constants: "#b08968", parameters: "#3b6fe0", arguments: "#3b6fe0", state: "#c9b83a",
+  gradients: "#7fb2f5", "optimizer state": "#8f6bd8", stashes: "#1fa89a", results: "#7fae3f",
+  activations: "#f0a030", temporaries: "#e0607e",
+}));
+const color = (kind) => COLORS.get(kind) ?? "#8a94a8";
+const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+/** An element from "tag.class.class". Strings become text nodes, never markup. */
+function el(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  if (classes.length) element.classList.add(...classes);
+  element.append(...children.flat().filter((child) => child || child === 0));
+  return element;
+}
+
+const button = (label, onclick) => Object.assign(el("button", label), { onclick });
+const option = (label, value) => Object.assign(el("option", label), { value });
+const head = (title, hint, ...controls) =>
+  el("div.head", el("h3", title), el("p.hint", hint), controls.length > 0 && el("div.controls", controls));
+
+/** Plotly reads tags and entities in its labels, so every name passes through here. */
+const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const clipped = (text) => (text.length > 90 ? `${text.slice(0, 40)}…${text.slice(-49)}` : text);
+const tooltip = (title, ...lines) =>
+  [`<b>${plain(clipped(title))}</b>`, ...lines.filter(Boolean).map((line) => plain(clipped(line)))].join("<br>");
+
+const range = (length) => Array.from({ length }, (_, index) => index);
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const largest = (values) => values.reduce((most, value) => Math.max(most, value), -Infinity);
+const smallest = (values) => values.reduce((least, value) => Math.min(least, value), Infinity);
+const whole = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 }).format;
+const figure = (value) => (Math.abs(value) >= 100 ? whole(value) : String(Number(value.toPrecision(3))));
+const percent = (share, digits = 0) => `${(100 * (share || 0)).toFixed(digits)}%`;
+
+function size(bytes) {
+  const power = [3, 2, 1].find((power) => bytes >= 1024 ** power);
+  return power ? `${(bytes / 1024 ** power).toFixed(1)} ${"KMG"[power - 1]}iB` : `${bytes} B`;
+}
+
+function timeUnit(seconds) {
+  return [["s", 1], ["ms", 1e-3]].find(([, scale]) => Math.abs(seconds) >= scale) ?? ["µs", 1e-6];
+}
+
+function duration(seconds) {
+  const [unit, scale] = timeUnit(seconds);
+  return `${figure(seconds / scale)} ${unit}`;
+}
+
+/** Draws or redraws a chart. */
+function plot(chart, traces, { xaxis, yaxis, ...layout }) {
+  const axis = { gridcolor: theme("line"), zeroline: false, automargin: true };
+  const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: theme("soft") };
+  const shared = {
+    font, paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)", margin: { l: 8, r: 8, t: 8, b: 8 },
+    xaxis: { ...axis, ...xaxis }, yaxis: { ...axis, fixedrange: true, ...yaxis },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", itemclick: false, itemdoubleclick: false },
+    hoverlabel: { bgcolor: theme("card"), bordercolor: theme("line"), align: "left", font: { ...font, color: theme("ink") } },
+  };
+  chart.style.height = `${layout.height}px`;
+  const config = { responsive: true, displayModeBar: false, showTips: false, doubleClick: "autosize" };
+  return Plotly.react(chart, traces, { ...shared, ...layout }, config);
+}

@@ -1,0 +1,104 @@
+"""What changed between two reports."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ipujax.report import findings
+from ipujax.report.schema import Document
+from ipujax.report.units import duration, size
+
+Row = tuple[str, str, str, str]  # a label, A, B, and the change
+
+_LISTED_OPERATIONS = 5
+_NONE = "-"
+
+
+def compare(a: Document, b: Document) -> dict[str, Any]:
+    """Versioned data in which every value is a pair, with None where a report has no such thing."""
+    lines = _pairs(findings.seconds_by_line(a), findings.seconds_by_line(b))
+    changes = {key: abs((after or 0) - (before or 0)) for key, (before, after) in lines.items()}
+    return {
+        "format": "ipujax-comparison",
+        "version": 1,
+        "times": a["times"],
+        "totals": _pairs(_totals(a), _totals(b)),
+        "seconds": _pairs(a["seconds"], b["seconds"]),
+        "settings": {k: pair for k, pair in _pairs(_settings(a), _settings(b)).items() if pair[0] != pair[1]},
+        "operations": [
+            {"name": name, "source": source, "seconds": lines[name, source]}
+            for name, source in sorted(lines, key=lambda key: -changes[key])
+            if changes[name, source] > 1e-9 * max(a["step_seconds"], b["step_seconds"])
+        ],
+    }
+
+
+def tables(comparison: dict[str, Any]) -> dict[str, list[Row]]:
+    """A comparison as people read it, by heading. Empty tables are left out."""
+    phases = (_row(kind, pair, duration) for kind, pair in comparison["seconds"].items() if any(pair))
+    found = {
+        "Result (times are modeled)": list(_total_rows(comparison["totals"])),
+        "Time by phase": list(phases),
+        "Settings that differ": [
+            (key, _setting(before), _setting(after), "")
+            for key, (before, after) in comparison["settings"].items()
+        ],
+        "Busy time that changed most": [
+            _row(f"{line['name']} {line['source']}".strip(), line["seconds"], duration)
+            for line in comparison["operations"][:_LISTED_OPERATIONS]
+        ],
+    }
+    return {heading: rows for heading, rows in found.items() if rows}
+
+
+def _pairs(a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, list[Any]]:
+    return {key: [a.get(key), b.get(key)] for key in a | b}
+
+
+def _totals(data: Document) -> dict[str, Any]:
+    return {
+        "fits": data["fits"],
+        "ipus": findings.ipus_used(data),
+        "step_seconds": data["step_seconds"],
+        "samples_per_second": data["samples_per_second"],
+        "fullest_tile_bytes": findings.fullest_tile(data)[2],
+        "streaming_bytes": data["streaming_bytes"],
+    }
+
+
+def _settings(data: Document) -> dict[str, Any]:
+    pipeline = dict(data["pipeline"] or {})
+    return {
+        "micro_batch": pipeline.get("rows"),
+        **{key: pipeline.get(key) for key in ("micro_batches", "schedule", "recompute")},
+        **{key: data[key] for key in ("replicas", "stage_ipus")},
+        **data["options"],
+        **{f"system.{key}": value for key, value in data["system"].items()},
+    }
+
+
+def _total_rows(totals: dict[str, list[Any]]) -> Iterator[Row]:
+    before, after = ("yes" if fits else "NO" for fits in totals["fits"])
+    yield "fits", before, after, ""
+    for key, label, show in (
+        ("samples_per_second", "samples/s", lambda count: f"{count:,.{0 if count >= 100 else 2}f}"),
+        ("step_seconds", "step", duration),
+        ("fullest_tile_bytes", "fullest tile", size),
+        ("streaming_bytes", "Streaming Memory", size),
+        ("ipus", "IPUs in use", str),
+    ):
+        if any(totals[key]):
+            yield _row(label, totals[key], show)
+
+
+def _row(label: str, pair: list[Any], show: Callable[[Any], str]) -> Row:
+    before, after = pair
+    ratio = after / before if before and after is not None else 1
+    change = "" if abs(ratio - 1) < 5e-4 else f"x{ratio:,.1f}" if ratio >= 2 else f"{ratio - 1:+.1%}"
+    return label, _NONE if before is None else show(before), _NONE if after is None else show(after), change
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, list):
+        words = [str(item) for item in value]
+        return " ".join(words if len(words) <= 8 else [*words[:3], "...", words[-1], f"({len(words)})"])
+    return _NONE if value is None else f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,133 @@
+"""Saving a report, whole or not at all, and reading one back."""
+
+import itertools
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ipujax.report import page, trace
+from ipujax.report.schema import FORMAT, VERSION, Capacity, Document
+
+_HOW = "report.save('run.json') and `ipujax estimate TARGET --save run.json` write one"
+
+
+def save(path: str | os.PathLike[str], data: Document) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a file's name, such as 'run.html', not {path!r}")
+    name = Path(path).name.lower()
+    if name.endswith(".html"):
+        write(path, page.render([data]))
+    elif name.endswith(".json"):
+        content = trace.events(data) if name.endswith(".trace.json") else data
+        write(path, json.dumps(content, separators=(",", ":")) + "\n")
+    else:
+        raise ValueError(
+            "path must end in .html (a profile), .json (its data) or .trace.json (a trace for Perfetto), "
+            f"not {os.fspath(path)!r}"
+        )
+
+
+def write(path: str | os.PathLike[str], text: str) -> None:
+    """Whatever happens, the file holds either all of the text or what it held before."""
+    target = Path(os.path.realpath(os.path.expanduser(path)))  # a link stays a link
+    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.is_file():
+            draft.chmod(target.stat().st_mode)
+        draft.replace(target)
+    except OSError as error:  # name the user's file, not the draft
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def read(path: str | os.PathLike[str]) -> Document:
+    """A saved report, or the one in a run's directory."""
+    path = Path(path, "report.json") if Path(path).is_dir() else Path(path)
+    found = _parse(path)
+    if not isinstance(found, dict) or found.get("format") != FORMAT:
+        is_trace = isinstance(found, dict) and "traceEvents" in found
+        raise ValueError(f"{path} is {'a trace, ' * is_trace}not an ipujax report; {_HOW}")
+    version = found.get("version")
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"{path} is a report of version {version}, but this ipujax reads version {VERSION}: upgrade ipujax"
+        )
+    try:
+        data = msgspec.convert(found, Document)
+        fault = next(_faults(data), None)
+    except msgspec.ValidationError as error:
+        fault = str(error)
+    if fault:
+        raise ValueError(f"{path} is a damaged report: {fault}. Save it again")
+    return data
+
+
+def _parse(path: Path) -> Any:
+    content = path.read_bytes()  # from bytes, `json` also reads the UTF-16 of PowerShell's `>`
+    if not content.strip():
+        raise ValueError(f"{path} is empty; {_HOW}")
+    if content.lstrip().startswith(b"<"):
+        raise ValueError(f"{path} is a page, not a report's JSON; {_HOW}")
+    try:
+        return json.loads(content, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON ({error}); {_HOW}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise ValueError(f"the key {key!r} has two values")
+    return found
+
+
+def _faults(data: Document) -> Iterator[str]:
+    """What types cannot say: that the parts agree. Each check relies on those before it."""
+    if data["version"] != VERSION:
+        yield f"there is no version {data['version']}"
+    try:
+        tiles = msgspec.convert(data["system"], Capacity)["tiles"]
+    except msgspec.ValidationError as error:
+        yield f"in `system`, {error}"
+        return
+    ipus, steps, sections = len(data["replica_peak_bytes"]), data["supersteps"], data["sections"]
+    for key in "replica_peak_bytes", "replica_peak_steps":
+        if [len(row) for row in data[key]] != [tiles] * ipus:
+            yield f"`{key}` must have {ipus} rows of {tiles} tiles"
+    yield from _column_faults("supersteps", {**steps, **steps["seconds"]}, len(data["strings"]), ipus)
+    yield from _column_faults("buffers", dict(data["buffers"]), len(data["strings"]), ipus)
+    edges = [0, *(section["stop"] for section in sections)]
+    if [*(section["start"] for section in sections), len(steps["name"])] != edges or edges != sorted(edges):
+        yield "`sections` must cover the supersteps in order"
+    for start, stop in itertools.pairwise(edges):
+        if any(index + steps["nested"][index] >= stop for index in range(start, stop)):
+            yield "`supersteps.nested` runs past the end of a section"
+    slots = data["pipeline"]["slots"] if data["pipeline"] else []
+    if len(slots) > len(sections) or (data["pipeline"] and data["pipeline"]["period"] > len(slots)):
+        yield "`pipeline` must have no more slots than there are sections, and a period within its slots"
+    if any(ipu >= ipus for ipu in (*data["stage_ipus"], *(slot["ipu"] for slot in slots))):
+        yield f"a stage is on an IPU beyond the {ipus} of a replica"
+
+
+def _column_faults(table: str, columns: dict[str, Any], strings: int, ipus: int) -> Iterator[str]:
+    rows = len(columns["name"])
+    for key, column in columns.items():
+        if isinstance(column, list) and len(column) != rows:
+            yield f"`{table}.{key}` has {len(column)} entries, but `{table}.name` has {rows}"
+    for key in "name", "source", "scope", "results", "category", "type":
+        if max(columns.get(key, ()), default=-1) >= strings:
+            yield f"`{table}.{key}` points past the end of `strings`"
+    if max(itertools.chain.from_iterable(columns["ipus"]), default=0) >= ipus:
+        yield f"`{table}.ipus` names an IPU beyond the {ipus} of a replica"

@@ -1,0 +1,78 @@
+"""One report, or two side by side, as a page that needs no network.
+
+Plotly and the data travel as gzip in base64, which the browser inflates. That keeps the page small, and
+no name of the user's is ever part of its markup.
+"""
+
+import base64
+import functools
+import gzip
+import html
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from ipujax.report import comparison, findings
+from ipujax.report.schema import Capacity, Document
+from ipujax.report.timeline import Timeline
+
+_SCRIPTS = "common.js", "verdict.js", "memory.js", "timeline.js", "operations.js", "main.js"
+
+
+def render(reports: Sequence[Document], names: Sequence[str] = ()) -> str:
+    content = {
+        "reports": [_view(data) for data in reports],
+        "names": list(names),
+        "comparison": comparison.tables(comparison.compare(*reports)) if len(reports) == 2 else None,
+    }
+    return Template(_asset("page.html")).substitute(
+        style=_asset("page.css"),
+        script="\n".join(map(_asset, _SCRIPTS)),
+        data=_packed(json.dumps(content, separators=(",", ":")).encode()),
+        plotly=_plotly(),
+    )
+
+
+def framed(data: Document) -> str:
+    """For notebooks: a frame keeps the page's styles and scripts apart from the notebook's."""
+    return (
+        f'<iframe title="ipujax profile" sandbox="allow-scripts" srcdoc="{html.escape(render([data]))}" '
+        'style="width: 100%; height: 760px; border: 0; resize: vertical"></iframe>'
+    )
+
+
+def _view(data: Document) -> dict[str, Any]:
+    """The report, with all that the page would otherwise have to work out a second time."""
+    timeline = Timeline(data)
+    return {
+        **data,
+        # Rates may be infinite, which a browser's JSON cannot hold. The page needs none of them.
+        "system": {key: data["system"][key] for key in Capacity.__annotations__},
+        "options": None,
+        "sensitivity": None,
+        "verdict": findings.verdict(data),
+        "throughput": findings.throughput(data),
+        "rate": findings.rate(data),
+        "phases": findings.phases(data),
+        "details": findings.details(data),
+        "fullest": findings.fullest_tile(data),
+        "operations": findings.operations(data),
+        "timeline": {"runs": timeline.runs, "spans": timeline.spans, "phases": timeline.phases_ps},
+    }
+
+
+def _asset(name: str) -> str:
+    return files("ipujax.report").joinpath("assets", name).read_text("utf-8")
+
+
+@functools.cache
+def _plotly() -> str:
+    from plotly.offline import get_plotlyjs  # only pages need it
+
+    return _packed(get_plotlyjs().encode())
+
+
+def _packed(content: bytes) -> str:
+    return base64.b64encode(gzip.compress(content, 6, mtime=0)).decode()

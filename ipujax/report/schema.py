@@ -1,0 +1,106 @@
+"""The saved form of a report. `docs/profiler.md` says what each key means.
+
+A later release may add keys without a new version; changing or removing one needs a new version.
+"""
+
+from typing import Annotated, Any, TypedDict
+
+from msgspec import Meta
+
+FORMAT, VERSION = "ipujax-report", 1
+
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Amount = Annotated[float, Meta(ge=0, le=1e100)]  # the bounds keep out NaN and infinity
+Text = Count  # an index into `strings`
+
+
+class Capacity(TypedDict):
+    """The fields of a system that readers rely on. The others are only shown."""
+
+    name: str
+    ipus: Positive
+    tiles: Positive
+    tile_bytes: Positive
+    streaming_bytes: Count
+
+
+class Slot(TypedDict):
+    stage: Count
+    ipu: Count
+
+
+class Pipeline(TypedDict):
+    rows: Positive
+    micro_batches: Positive
+    training: bool
+    schedule: str
+    recompute: bool
+    period: Positive
+    slots: Annotated[list[Slot], Meta(min_length=1)]
+    bubble_seconds: Amount
+
+
+class Section(TypedDict):
+    name: str
+    runs: Positive
+    start: Count
+    stop: Count
+
+
+class Supersteps(TypedDict):
+    """Columns with an entry for each superstep. A loop's body, `nested` supersteps long, follows it."""
+
+    name: list[Text]
+    source: list[Text]
+    scope: list[Text]
+    results: list[Text]
+    ipus: list[list[Count]]
+    tiles: list[Count]
+    trips: list[Count]
+    nested: list[Count]
+    flops: list[Count]
+    seconds: dict[str, list[Amount]]
+
+
+class Buffers(TypedDict):
+    """Columns with an entry for each buffer of one replica. A `stop` of None is never freed."""
+
+    name: list[Text]
+    category: list[Text]
+    type: list[Text]
+    ipus: list[list[Count]]
+    first: list[Count]
+    tiles: list[Count]
+    tile_bytes: list[Count]
+    start: list[Count]
+    stop: list[Count | None]
+
+
+class Document(TypedDict):
+    format: str
+    version: int
+    times: str
+    system: dict[str, Any]
+    options: dict[str, Any]
+    memory_proportions: list[Amount]
+    fits: bool
+    step_seconds: Amount
+    seconds: Annotated[dict[str, Amount], Meta(min_length=1)]
+    samples_per_second: Amount | None
+    latency_seconds: Amount
+    flops: Count
+    stage_ipus: list[Count]
+    replicas: Positive
+    pipeline: Pipeline | None
+    sensitivity: dict[str, float]
+    rough_ops: list[str]
+    notes: list[str]
+    advice: list[str]
+    streaming_bytes: Count
+    replica_peak_bytes: Annotated[list[list[Count]], Meta(min_length=1)]
+    replica_peak_steps: list[list[Count]]
+    sections: Annotated[list[Section], Meta(min_length=1)]
+    supersteps: Supersteps
+    buffers: Buffers
+    strings: list[str]

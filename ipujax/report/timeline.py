@@ -1,0 +1,93 @@
+"""When each section and superstep of a report runs, on one replica.
+
+Times are whole picoseconds, so that a span ends exactly where its last part does. Their number follows
+the program's text: a loop's body is laid out once, each superstep as long as all its trips, and the middle
+of a long pipeline is folded into one run.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ipujax.report.schema import Document, Pipeline
+
+PICOSECONDS = 10**12
+_PHASE_ORDER = "sync", "exchange", "compute"  # of a superstep; transfers come after these
+_MOST_RUNS = 20_000
+
+
+class Span(NamedTuple):
+    """A superstep on one IPU, from the start of its section. A loop's body comes after its `stop_ps`."""
+
+    step: int
+    ipu: int
+    start_ps: int
+    stop_ps: int
+
+
+class Run(NamedTuple):
+    """A section's work on one IPU or, with no section, `folded` pieces through the full pipeline."""
+
+    section: int | None
+    ipu: int
+    start_ps: int
+    stop_ps: int
+    piece: int | None = None
+    folded: int = 0
+
+
+class Timeline:
+    def __init__(self, data: Document) -> None:
+        self._data, steps = data, data["supersteps"]
+        self._slots = data["pipeline"]["slots"] if data["pipeline"] else []
+        kinds = [
+            kind for kind in dict.fromkeys([*_PHASE_ORDER, *steps["seconds"]]) if kind in steps["seconds"]
+        ]
+        self.phases_ps = {
+            kind: [round(s * trips * PICOSECONDS) for s, trips in zip(steps["seconds"][kind], steps["trips"])]
+            for kind in kinds
+        }
+        self.spans = [list(self._spans(section)) for section in range(len(data["sections"]))]
+        self.lengths_ps = [max((span.stop_ps for span in spans), default=0) for spans in self.spans]
+        self.runs = list(self._pipeline_runs(data["pipeline"])) if data["pipeline"] else []
+        now = max((run.stop_ps for run in self.runs), default=0)
+        for section in range(len(self._slots), len(self.spans)):
+            stops = {span.ipu: span.stop_ps for span in self.spans[section]}
+            self.runs += (Run(section, ipu, now, now + stops[ipu]) for ipu in sorted(stops))
+            now += self.lengths_ps[section]
+
+    def _spans(self, section: int) -> Iterator[Span]:
+        """A slot's IPU pays for all of its supersteps. After the slots IPUs work at once; under `jit`, in turn."""
+        bounds, steps = self._data["sections"][section], self._data["supersteps"]
+        is_slot = section < len(self._slots)
+        in_parallel = bool(self._slots) and not is_slot
+        clocks: dict[int, int] = {}
+        for step in range(bounds["start"], bounds["stop"]):
+            length = sum(column[step] for column in self.phases_ps.values())
+            for ipu in steps["ipus"][step] if steps["trips"][step] else ():
+                clock = ipu if in_parallel else 0
+                start = clocks.get(clock, 0)
+                clocks[clock] = start + length
+                yield Span(step, self._slots[section]["ipu"] if is_slot else ipu, start, start + length)
+
+    def _pipeline_runs(self, pipeline: Pipeline) -> Iterator[Run]:
+        """Slot `k` takes piece `i` at tick `k + i * period`, and a tick waits for its slowest IPU."""
+        slots, period = len(self._slots), pipeline["period"]
+        drawn = min(pipeline["micro_batches"], max(_MOST_RUNS // slots, slots // period + 3))
+        folded = pipeline["micro_batches"] - drawn
+        fold_tick = max(slots - 1, drawn * period // 2) + period  # after a period in which every slot works
+        now, skipped, starts = 0, 0, []
+        for tick in range((drawn - 1) * period + slots):
+            if folded and tick == fold_tick:
+                stop = now + folded * (now - starts[-period])
+                for ipu in sorted({slot["ipu"] for slot in self._slots}):
+                    yield Run(None, ipu, now, stop, folded=folded)
+                now, skipped = stop, folded
+            starts.append(now)
+            clocks: dict[int, int] = {}
+            for slot in range(tick % period, min(tick + 1, slots), period):
+                if (piece := (tick - slot) // period) < drawn:
+                    ipu = self._slots[slot]["ipu"]
+                    start = clocks.get(ipu, now)
+                    clocks[ipu] = start + self.lengths_ps[slot]
+                    yield Run(slot, ipu, start, clocks[ipu], piece + skipped)
+            now = max(clocks.values(), default=now)
