@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 _HEARTBEAT_SECONDS = 30
 
@@ -45,16 +45,16 @@ class Devices:
         devices = [device for index in range(processes) for device in jax.local_devices(index)[:each]]
         self.mesh = Mesh(np.array(devices), ("replica",)) if len(devices) > 1 else None
         self.is_first, self.alone = jax.process_index() == 0, processes == 1
-        self._whole = self._by_rows = SingleDeviceSharding(devices[0])
+        self.everywhere = self._by_rows = make_single_device_sharding(devices[0])
         if self.mesh is not None:
-            self._whole = NamedSharding(self.mesh, PartitionSpec())
+            self.everywhere = NamedSharding(self.mesh, PartitionSpec())
             self._by_rows = NamedSharding(self.mesh, PartitionSpec("replica"))
 
     def replicate(self, tree: Any) -> Any:
-        return _place(jax.device_get(tree), self._whole)
+        return _place(jax.device_get(tree), self.everywhere)
 
     def replicated_shapes(self, tree: Any) -> Any:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._whole), tree)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.everywhere), tree)
 
     def feed(self, batch: Any) -> Any:
         return _place(batch, self._by_rows)
@@ -72,7 +72,7 @@ class Devices:
         """Explains the failed collective by which a process learns that another has died."""
         try:
             yield
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
+        except (jax.errors.JaxRuntimeError, OSError, ValueError) as error:
             if self.alone or not any(word in str(error).lower() for word in ("gloo", "nccl", "coordination")):
                 raise
             raise ConnectionError(f"lost contact with another process of this run. {advice}") from error

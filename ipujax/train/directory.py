@@ -15,11 +15,13 @@ import itertools
 import json
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
+
+Log = Callable[[int, dict[str, float]], None]  # a step, and its metrics
 
 FORMAT_VERSION = 1
 _MARKER = "run.json"
@@ -90,23 +92,22 @@ def finite(metrics: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def metrics_log(path: Path, step: int) -> Iterator[Any]:
-    """Yields `log(step, **metrics)`. What was logged after `step` is dropped, as it is run again."""
+def metrics_log(path: Path, start: int) -> Iterator[Log]:
+    """What an earlier attempt logged after step `start` is dropped, since those steps are run again."""
     from tensorboardX import SummaryWriter  # slow to import
 
-    file = path / "metrics.jsonl"
+    file, board = path / "metrics.jsonl", path / "tensorboard"
     if file.exists():
         whole = (line for line in file.read_text().splitlines(keepends=True) if line.endswith("\n"))
-        write_text(file, "".join(line for line in whole if json.loads(line)["step"] <= step))
+        write_text(file, "".join(line for line in whole if json.loads(line)["step"] <= start))
     # The suffix keeps a quick restart from reusing the name, which holds only the second and the host.
-    board = path / "tensorboard"
     suffix = f".{len(list(board.glob('*')))}"
     with (
         file.open("a", buffering=1) as lines,
-        SummaryWriter(str(board), purge_step=step + 1, filename_suffix=suffix) as writer,
+        SummaryWriter(str(board), purge_step=start + 1, filename_suffix=suffix) as writer,
     ):
 
-        def log(step: int, **metrics: float) -> None:
+        def log(step: int, metrics: dict[str, float]) -> None:
             lines.write(json.dumps({"step": step} | finite(metrics)) + "\n")
             for name, value in metrics.items():
                 if math.isfinite(value):

@@ -25,7 +25,7 @@ def estimate(target: RunConfig | str, **changes: Any) -> "ipujax.Report":
     """
     if isinstance(target, RunConfig):
         return workload(target.replace(**changes)).report()
-    if target.rpartition(":")[2].isidentifier() and ":" in target and not os.path.exists(target):
+    if names_function(target):
         return _estimate_function(target, changes)
     return estimate(RunConfig.named(target), **changes)
 
@@ -40,7 +40,7 @@ def _estimate_function(target: str, changes: dict[str, Any]) -> "ipujax.Report":
             )
         return {key: options[key] for key in keys}
 
-    match _call(target):
+    match call_function(target):
         case (fn, (*args,)) if callable(getattr(fn, "report", None)):
             only(())
             return fn.report(*args)
@@ -52,7 +52,12 @@ def _estimate_function(target: str, changes: dict[str, Any]) -> "ipujax.Report":
     raise ValueError(f"{target} must return (fn, args) or (loss_fn, optimizer, params, batch)")
 
 
-def _call(target: str) -> Any:
+def names_function(target: str) -> bool:
+    """Whether a command's argument is `module:function` or `file.py:function`."""
+    return ":" in target and target.rpartition(":")[2].isidentifier() and not os.path.exists(target)
+
+
+def call_function(target: str) -> Any:
     module, _, name = target.rpartition(":")
     # As `python -m` and `python FILE` do, so that the user's module finds its neighbours.
     sys.path.insert(0, str(Path(module).parent.resolve() if module.endswith(".py") else Path.cwd()))
@@ -66,3 +71,6 @@ def _call(target: str) -> Any:
     if not callable(names.get(name)):
         raise ValueError(f"{module} has no function {name!r}")
     return names[name]()
+
+
+_call = call_function

@@ -21,7 +21,7 @@ from ipujax.train.checkpoints import Checkpoints
 from ipujax.train.config import RunConfig
 from ipujax.train.datasets import Dataset, Splits
 from ipujax.train.devices import Devices
-from ipujax.train.directory import metrics_log
+from ipujax.train.directory import Log, metrics_log
 from ipujax.train.inference import export, over_rows
 from ipujax.train.optimizers import learning_rate
 from ipujax.train.tasks import Task
@@ -62,6 +62,7 @@ class Trainer:
             self.step.eval_shape(*self._shapes)  # raises OutOfTileMemory, before any weight is allocated
         self._infer = over_rows(self.task.infer, self.config)
         self._init_params, self._init_opt_state = jax.jit(self.task.init), jax.jit(self.step.init)
+        self._keys = jax.jit(_keys, out_shardings=self.devices.everywhere)
         self._rate = jax.jit(learning_rate(self.config, self.steps))
 
     def check_resumable(self, path: Path, splits: Splits) -> None:
@@ -90,60 +91,59 @@ class Trainer:
         """Train in `path`, and return the final metrics."""
         config, checkpoints = self.config, Checkpoints(path / "checkpoints")
         params, opt_state, at, loss = self._start(checkpoints)
-        record = {"config": config.to_dict(), "data": self.dataset.epoch(splits["train"], 0).digest()}
+        record: dict[str, Any] = {
+            "config": config.to_dict(),
+            "data": self.dataset.epoch(splits["train"], 0).digest(),
+        }
         seconds: list[float] = []
-        with contextlib.ExitStack() as stack:
-            log = (
-                stack.enter_context(metrics_log(path, at.step))
-                if self.devices.is_first
-                else lambda *_, **__: None
-            )
-            bar = stack.enter_context(
-                tqdm(
-                    desc=path.name,
-                    initial=at.step,
-                    total=self.steps,
-                    unit="step",
-                    disable=not self.progress,
-                    mininterval=0.5,
-                )
-            )
-            interrupted = stack.enter_context(_deferring_signals())
+        with self._logging(path, at.step) as log, _deferring_signals() as interrupted:
             for at, batch in self._batches(splits["train"], at):  # noqa: B020 (it advances)
                 began = time.perf_counter()
                 params, opt_state, loss = self._update(params, opt_state, batch, at.step)
                 seconds.append(time.perf_counter() - began)
-                log(at.step, loss=loss, learning_rate=float(self._rate(at.step - 1)))
+                log(at.step, {"loss": loss, "learning_rate": float(self._rate(at.step - 1))})
                 if not math.isfinite(loss):
-                    raise FloatingPointError(
-                        f"the loss is {loss} at step {at.step}. {checkpoints.last_good()}"
-                    )
-                bar.total = max(self.steps, at.step)
-                bar.set_postfix_str(
-                    f"loss {loss:.3f}, modeled {self.report.samples_per_second:,.0f} samples/s", False
-                )
-                bar.update()
+                    kept = checkpoints.last_good()
+                    raise FloatingPointError(f"the loss is {loss} at step {at.step}. {kept}")
 
-                stopping = self.devices.any(interrupted.is_set()) and not self._finished(at)
-                if config.eval_every and at.step % config.eval_every == 0 and not self._finished(at):
+                last = self._finished(at)
+                stopping = self.devices.any(interrupted.is_set()) and not last
+                if config.eval_every and at.step % config.eval_every == 0 and not last:
                     watched = {"val": splits["val"]} if "val" in splits else splits
-                    log(at.step, **self._evaluate(params, watched))
-                if stopping or self._finished(at) or at.step % config.checkpoint_every == 0:
-                    checkpoints.save(
-                        at.step, params, opt_state, record | {"position": at._asdict(), "loss": loss}
-                    )
+                    log(at.step, self._evaluate(params, watched))
+                if stopping or last or at.step % config.checkpoint_every == 0:
+                    record |= {"position": at._asdict(), "loss": loss}
+                    checkpoints.save(at.step, params, opt_state, record)
                 if stopping:
                     self._export(path, params)
                     raise KeyboardInterrupt(f"Interrupted, and saved at step {at.step}.")
             self._export(path, params)
-            scores = self._evaluate(params, splits)
-            if seconds and scores:
-                log(at.step, **scores)
-            bar.total = at.step
+            if scores := self._evaluate(params, splits):
+                log(at.step, scores)
         # The median leaves out the first step's compilation.
         measured = config.need("batch_size") / statistics.median(seconds) if seconds else None
         speed = {"measured_steps": len(seconds), "measured_samples_per_second": measured}
         return {"steps": at.step, "train_loss": loss, **scores, **speed}
+
+    @contextlib.contextmanager
+    def _logging(self, path: Path, start: int) -> Iterator[Log]:
+        """To the run's files and the progress bar. Only the first process logs."""
+        if not self.devices.is_first:
+            yield lambda step, metrics: None
+            return
+        modeled = f"modeled {self.report.samples_per_second:,.0f} samples/s"
+        look: dict[str, Any] = dict(desc=path.name, unit="step", mininterval=0.5, disable=not self.progress)
+        with metrics_log(path, start) as write, tqdm(initial=start, total=self.steps, **look) as bar:
+
+            def log(step: int, metrics: dict[str, float]) -> None:
+                write(step, metrics)
+                if "loss" in metrics:
+                    bar.total = max(self.steps, step)
+                    bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {modeled}", refresh=False)
+                    bar.update()
+
+            yield log
+            bar.total = bar.n
 
     def _start(self, checkpoints: Checkpoints) -> tuple[Any, Any, Position, float]:
         if checkpoints.latest is not None:
@@ -174,7 +174,7 @@ class Trainer:
                     return
 
     def _update(self, params: Any, opt_state: Any, batch: Any, step: int) -> tuple[Any, Any, float]:
-        key, rounding_key = _keys(self.config.seed, step)
+        key, rounding_key = self._keys(self.config.seed, step)
         rounding = {"rounding_key": rounding_key} if self.config.precision == "float16-sr" else {}
         params, opt_state, loss = jax.block_until_ready(
             self.step(params, opt_state, self.devices.feed(batch), key, **rounding)
@@ -195,7 +195,6 @@ class Trainer:
             export(path / "export", self.task, self.dataset, self.devices.local(params))
 
 
-@jax.jit
 def _keys(seed: int, step: int) -> tuple[jax.Array, jax.Array]:
     dropout, rounding = jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
     return dropout, rounding
@@ -203,7 +202,7 @@ def _keys(seed: int, step: int) -> tuple[jax.Array, jax.Array]:
 
 @contextlib.contextmanager
 def _deferring_signals() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM set the event, so that the step can finish and be saved. A second one acts at once."""
+    """Ctrl-C and SIGTERM set the event, so the step can finish and be saved. A second acts at once."""
     received = threading.Event()
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
 

@@ -1,0 +1,30 @@
+# BERT-Base pretraining at sequence length 128 on a Bow Pod16.
+# Graphcore's layout. It published 16,391 sequences/s, measured
+# (graphcore.cn/performance-results).
+# Layout: github.com/graphcore/examples at c0239af9, nlp/bert/popart/configs/pretrain_base_128.json
+version: 1
+
+model: bert-base
+task: mlm
+vocab_size: 30400
+attention_dropout: 0.0
+sequence_length: 128
+mask_rate: 0.15625 # 20 tokens a row
+packing: false
+
+optimizer: lamb
+learning_rate: 0.006 # the schedule and the loss scale are ours, and have not been run to convergence
+warmup: 0.28
+steps: 7038
+batch_size: 65536
+micro_batch_size: 32
+replicas: 4
+
+system: bow-pod16
+stages: [layer_0, layer_4, layer_8] # embedding and head on IPU 0, then 4, 4 and 4 layers
+memory_proportion: 0.28
+recompute_layers: true
+offload: optimizer
+precision: float16-sr
+partials: float16
+loss_scale: 512

@@ -1,0 +1,127 @@
+"""The command as a user meets it: help, JSON, exit codes and messages."""
+
+import json
+import sys
+
+import pytest
+from train.samples import finish, graph_config, start, write_graphs
+
+from ipujax.cli import COMMANDS, main
+
+MODELS = """
+import jax, jax.numpy as jnp, optax, ipujax
+x = jax.ShapeDtypeStruct((64, 64), jnp.float32)
+def product(): return jnp.matmul, (x, x)
+def wrapped(): return ipujax.jit(jnp.matmul, system="gc2"), (x, x)
+def training(): return lambda w, rows: (rows @ w).sum(), optax.sgd(0.1), x, x
+def nothing(): return 3
+def broken(): return lambda y: y + undefined, (x,)
+"""
+
+
+@pytest.fixture
+def ipujax(tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty directory, and returns its exit code, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my_models.py").write_text(MODELS)
+
+    def run(line, *more):
+        try:
+            code = main([*line.split(), *more])
+        except SystemExit as exit:
+            code = exit.code
+        return code, *capsys.readouterr()
+
+    yield run
+    sys.modules.pop("my_models", None)
+
+
+def test_help_and_systems_import_no_jax(tmp_path):
+    for arguments in ("--help", "systems"):
+        code, out, err = finish(start("-X", "importtime", "-m", "ipujax", arguments, cwd=tmp_path))
+        imported = {line.split()[-1] for line in err.splitlines()}
+        assert code == 0 and out and "ipujax.cli" in imported and "jax" not in imported
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_an_example_and_json(ipujax, command):
+    code, out, _ = ipujax(f"{command} --help")
+    assert code == 0 and f"  ipujax {command}" in out.partition("example:")[2] and "--json" in out
+
+
+def test_systems(ipujax):
+    assert "bow-pod256" in ipujax("systems")[1]
+    assert json.loads(ipujax("systems --json")[1])["systems"]["bow-pod16"]["ipus"] == 16
+    assert "1216" in ipujax("systems gc2")[1]
+
+
+def test_train_resume_estimate_and_predict(ipujax, tmp_path):
+    graph_config(write_graphs(tmp_path / "graphs.npz"), holdout=0.2).save("run.yaml")
+    code, out, err = ipujax("train run.yaml --steps 3 --json result.json")
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert code == 0 and "Fits on" in out and "modeled" in err and "loss" in err
+    assert result["steps"] == 3 and 0 <= result["test_accuracy"] <= 1 and result["directory"] == "runs/gcn-1"
+
+    assert json.loads(ipujax("train runs/gcn-1 --resume --steps 4 --json")[1])["measured_steps"] == 1
+    assert (
+        json.loads(ipujax("estimate runs/gcn-1 --json")[1])["step_seconds"]
+        == result["report"]["step_seconds"]
+    )
+    assert len(ipujax("predict runs/gcn-1 graphs.npz")[1].splitlines()) == 30
+
+
+def test_estimate_takes_a_users_function(ipujax):
+    def report(line):
+        code, out, _ = ipujax(f"estimate {line} --json")
+        assert code == 0
+        return json.loads(out)
+
+    assert report("my_models:product")["flops"] == pytest.approx(2 * 64**3, rel=0.1)
+    assert (
+        report("my_models.py:wrapped")["step_seconds"]
+        == report("my_models:product --system gc2")["step_seconds"]
+    )
+    assert (
+        "16 x 2 micro-batches x 2 replicas"
+        in ipujax("estimate my_models:training --system m2000 --micro-batches 2 --replicas 2")[1]
+    )
+
+
+def test_estimate_takes_a_hugging_face_folder_and_fails_if_it_does_not_fit(ipujax, tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text(json.dumps(sizes))
+    code, out, _ = ipujax("estimate model --json --system", "{base: bow, tiles: 2}")
+    assert code == 1 and json.loads(out)["fits"] is False
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "message"),
+    [
+        ("", 2, "COMMAND"),
+        ("train bert --epoch 2", 2, "Did you mean '--epochs'"),
+        ("train brt", 1, "Did you mean 'bert'"),
+        ("train absent.yaml", 1, "absent.yaml: No such file"),
+        ("train bert --epochs two", 1, "epochs must be a whole number"),
+        ("train bert --data absent.csv", 1, "absent.csv: no such file"),
+        ("train bert --task node", 1, "must be mlm or classification or span"),
+        ("train gnn --system bow-pod5", 1, "bow-pod4"),
+        ("train gnn --replicas 2", 1, "IPU"),
+        ("train gnn --resume", 1, "give --out"),
+        ("train gnn --json absent/result.json", 1, "a directory that exists"),
+        ("train gnn --processes 2", 1, "go together"),
+        ("predict . --text hello", 1, "not the directory of a training run"),
+        ("predict .", 1, "either an INPUT file"),
+        ("estimate absent:build", 1, "cannot import absent"),
+        ("estimate my_models:absent", 1, "has no function 'absent'"),
+        ("estimate my_models:nothing", 1, "must return (fn, args)"),
+        ("estimate my_models:wrapped --system bow", 1, "system cannot apply"),
+        ("estimate my_models:broken", 1, "my_models.py:8: NameError"),
+        ("systems absent", 1, "neither a file nor"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_leaves_nothing_behind(ipujax, tmp_path, line, code, message):
+    got, out, err = ipujax(line)
+    assert (got, out) == (code, "") and message in err and "Traceback" not in err
+    assert not (tmp_path / "runs").exists()
