@@ -22,6 +22,8 @@ COMMANDS = [
     "train",
     "predict",
     "estimate",
+    "tune",
+    "compare",
     "systems",
     "calibrate",
     "bench",

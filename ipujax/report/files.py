@@ -61,15 +61,14 @@ def read(path: str | os.PathLike[str]) -> Document:
     version = found.get("version")
     if type(version) is int and version > VERSION:
         raise ValueError(
-            f"{path} is a report of version {version}, but this ipujax reads version {VERSION}: upgrade ipujax"
+            f"{path} is a report of version {version}, but this ipujax reads {VERSION}: upgrade ipujax"
         )
     try:
         data = msgspec.convert(found, Document)
-        fault = next(_faults(data), None)
+        for fault in _faults(data):
+            raise msgspec.ValidationError(fault)
     except msgspec.ValidationError as error:
-        fault = str(error)
-    if fault:
-        raise ValueError(f"{path} is a damaged report: {fault}. Save it again")
+        raise ValueError(f"{path} is a damaged report: {error}. Save it again") from None
     return data
 
 
@@ -80,9 +79,13 @@ def _parse(path: Path) -> Any:
     if content.lstrip().startswith(b"<"):
         raise ValueError(f"{path} is a page, not a report's JSON; {_HOW}")
     try:
-        return json.loads(content, object_pairs_hook=_without_repeats)
+        return json.loads(content, object_pairs_hook=_without_repeats, parse_constant=_refuse)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}); {_HOW}") from None
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not a number that JSON has")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

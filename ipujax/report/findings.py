@@ -87,9 +87,8 @@ def throughput(data: Document) -> str:
 
 
 def verdict(data: Document) -> str:
-    system = data["system"]
-    fit = "Fits" if data["fits"] else "DOES NOT FIT"
-    return f"{fit} on {system['name']}, using {ipus_used(data)} of {system['ipus']} IPU{'s' * (system['ipus'] > 1)}"
+    system, fit = data["system"], "Fits" if data["fits"] else "DOES NOT FIT"
+    return f"{fit} on {system['name']}, using {ipus_used(data)} of {_counted(system['ipus'], 'IPU')}"
 
 
 def details(data: Document) -> dict[str, str]:
@@ -100,7 +99,8 @@ def details(data: Document) -> dict[str, str]:
     if pipeline := data["pipeline"]:
         rows, pieces, replicas = pipeline["rows"], pipeline["micro_batches"], data["replicas"]
         found["Batch"] = (
-            f"micro-batch {rows} x {pieces:,} micro-batches x {replicas} replicas = {rows * pieces * replicas:,}"
+            f"micro-batch {rows} x {_counted(pieces, 'micro-batch', 'es')} x {_counted(replicas, 'replica')} "
+            f"= {rows * pieces * replicas:,}"
         )
         if (stages := len(data["stage_ipus"])) > 1:
             found["Pipeline"] = (
@@ -112,3 +112,7 @@ def details(data: Document) -> dict[str, str]:
     found["Most sensitive to"] = ", ".join(f"{name} ({slope:+.2f})" for name, slope in slopes[:3])
     found["Priced roughly"] = ", ".join(data["rough_ops"])
     return {label: value for label, value in found.items() if value}
+
+
+def _counted(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count:,} {noun}{ending * (count != 1)}"

@@ -15,7 +15,7 @@ from string import Template
 from typing import Any
 
 from ipujax.report import comparison, findings
-from ipujax.report.schema import Capacity, Document
+from ipujax.report.schema import Document
 from ipujax.report.timeline import Timeline
 
 _SCRIPTS = "common.js", "verdict.js", "memory.js", "timeline.js", "operations.js", "main.js"
@@ -30,7 +30,7 @@ def render(reports: Sequence[Document], names: Sequence[str] = ()) -> str:
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
         script="\n".join(map(_asset, _SCRIPTS)),
-        data=_packed(json.dumps(content, separators=(",", ":")).encode()),
+        data=_packed(json.dumps(content, separators=(",", ":"), allow_nan=False).encode()),
         plotly=_plotly(),
     )
 
@@ -48,10 +48,6 @@ def _view(data: Document) -> dict[str, Any]:
     timeline = Timeline(data)
     return {
         **data,
-        # Rates may be infinite, which a browser's JSON cannot hold. The page needs none of them.
-        "system": {key: data["system"][key] for key in Capacity.__annotations__},
-        "options": None,
-        "sensitivity": None,
         "verdict": findings.verdict(data),
         "throughput": findings.throughput(data),
         "rate": findings.rate(data),

@@ -106,7 +106,7 @@ class Report:
         return dict(document.describe(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the data (`.json`), a self-contained profile (`.html`) or a Perfetto trace (`.trace.json`)."""
+        """Write the data (`.json`), a page that works offline (`.html`) or a trace (`.trace.json`)."""
         files.save(path, document.describe(self))
 
     def __str__(self) -> str:

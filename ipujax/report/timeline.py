@@ -56,7 +56,7 @@ class Timeline:
             now += self.lengths_ps[section]
 
     def _spans(self, section: int) -> Iterator[Span]:
-        """A slot's IPU pays for all of its supersteps. After the slots IPUs work at once; under `jit`, in turn."""
+        """A slot's IPU pays for all its supersteps. Then IPUs work at once; under `jit`, in turn."""
         bounds, steps = self._data["sections"][section], self._data["supersteps"]
         is_slot = section < len(self._slots)
         in_parallel = bool(self._slots) and not is_slot

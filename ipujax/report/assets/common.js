@@ -26,6 +26,9 @@ const option = (label, value) => Object.assign(el("option", label), { value });
 const head = (title, hint, ...controls) =>
   el("div.head", el("h3", title), el("p.hint", hint), controls.length > 0 && el("div.controls", controls));
 
+const swatch = (kind) => Object.assign(el("span.swatch"), { style: `background: ${color(kind)}` });
+const legend = (kinds, label = String) => el("div.legend", kinds.map((kind) => el("span", swatch(kind), label(kind))));
+
 /** Plotly reads tags and entities in its labels, so every name passes through here. */
 const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const clipped = (text) => (text.length > 90 ? `${text.slice(0, 40)}…${text.slice(-49)}` : text);
@@ -35,7 +38,6 @@ const tooltip = (title, ...lines) =>
 const range = (length) => Array.from({ length }, (_, index) => index);
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const largest = (values) => values.reduce((most, value) => Math.max(most, value), -Infinity);
-const smallest = (values) => values.reduce((least, value) => Math.min(least, value), Infinity);
 const whole = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 }).format;
 const figure = (value) => (Math.abs(value) >= 100 ? whole(value) : String(Number(value.toPrecision(3))));
 const percent = (share, digits = 0) => `${(100 * (share || 0)).toFixed(digits)}%`;
@@ -59,9 +61,8 @@ function plot(chart, traces, { xaxis, yaxis, ...layout }) {
   const axis = { gridcolor: theme("line"), zeroline: false, automargin: true };
   const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: theme("soft") };
   const shared = {
-    font, paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)", margin: { l: 8, r: 8, t: 8, b: 8 },
+    font, showlegend: false, paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)", margin: { l: 8, r: 8, t: 8, b: 8 },
     xaxis: { ...axis, ...xaxis }, yaxis: { ...axis, fixedrange: true, ...yaxis },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", itemclick: false, itemdoubleclick: false },
     hoverlabel: { bgcolor: theme("card"), bordercolor: theme("line"), align: "left", font: { ...font, color: theme("ink") } },
   };
   chart.style.height = `${layout.height}px`;

@@ -27,6 +27,10 @@ for (const [title, show] of [["Verdict", showVerdict], ["Memory", showMemory], [
   const columns = reports.map((_, side) => el("div.stack", comparison && el("div.owner", `${"AB"[side]}: ${names[side]}`)));
   addSection(title, show !== showVerdict || Boolean(comparison)).append(el("div.columns", columns));
   for (const [side, report] of reports.entries()) await show(columns[side], report, reports);
+  for (const column of columns) { // like parts of two reports stand next to each other
+    column.style.setProperty("--rows", column.children.length);
+    column.classList.toggle("aligned", columns.every((other) => other.children.length === column.children.length));
+  }
   await new Promise((resolve) => setTimeout(resolve)); // lets the browser paint what is there
 }
 showOperations(addSection("Operations"), reports);

@@ -24,13 +24,16 @@ class Buffers {
     return this.byIpu[ipu].filter((buffer) => (tile - buffer.first + this.tiles) % this.tiles < buffer.tiles);
   }
 
-  /** What a tile holds at a superstep, largest first. Its many pieces of code are one row. */
+  /** What a tile holds at a superstep, largest first. Like buffers, such as its code, are one row. */
   held(ipu, tile, step) {
-    const live = this.on(ipu, tile).filter((buffer) => buffer.start <= step && step < buffer.stop);
-    const code = live.filter((buffer) => buffer.category === "code");
-    const rows = live.filter((buffer) => buffer.category !== "code");
-    if (code.length) rows.push({ ...code[0], bytes: sum(code.map((buffer) => buffer.bytes)) });
-    return rows.sort((a, b) => b.bytes - a.bytes);
+    const rows = new Map();
+    for (const { name, category, type, bytes, start, stop } of this.on(ipu, tile)) {
+      if (step < start || stop <= step) continue;
+      const id = JSON.stringify([name, category, type]);
+      const row = rows.get(id) ?? { bytes: 0, count: 0 };
+      rows.set(id, { name, category, type, bytes: row.bytes + bytes, count: row.count + 1 });
+    }
+    return [...rows.values()].sort((a, b) => b.bytes - a.bytes);
   }
 
   /** By category, the bytes on each tile at that tile's own peak. */
@@ -75,7 +78,8 @@ function plotStack(chart, series, xs, { room, marked, title, describe, revision 
     line: { width: 0, shape: "hv" }, fillcolor: color(category), hoverinfo: "skip",
   }));
   traces.push({
-    x: xs, y: totals.map((bytes) => bytes / KIB), mode: "lines", line: { width: 0 }, showlegend: false, hoverinfo: "text",
+    x: xs, y: totals.map((bytes) => bytes / KIB), mode: "lines", hoverinfo: "text",
+    line: { width: 0.75, shape: "hv", color: color(series.at(-1)?.[0]) }, // or a brief peak would be too thin to see
     hovertext: xs.map((x, i) => {
       const [name, ...lines] = describe(x);
       const parts = series.filter(([, bytes]) => bytes[x]).map(([category, bytes]) => `${category} ${size(bytes[x])}`);
@@ -84,11 +88,11 @@ function plotStack(chart, series, xs, { room, marked, title, describe, revision 
   });
   const rule = (ink, dash) => ({ type: "line", line: { color: theme(ink), width: 1.5, dash } });
   return plot(chart, traces, {
-    height: 270, hovermode: "x", hoverdistance: -1, showlegend: true, uirevision: revision,
-    xaxis: { title: { text: title, standoff: 6 }, showgrid: false, tickformat: ",", showspikes: false },
-    yaxis: { range: [0, top / KIB], ticksuffix: " KiB", tickformat: "," },
+    height: 230, hovermode: "x", hoverdistance: -1, uirevision: revision,
+    xaxis: { title: { text: title, standoff: 6, font: { size: 12 } }, showgrid: false, tickformat: ",", showspikes: false },
+    yaxis: { range: [0, top / KIB], ticksuffix: " KiB ", tickformat: "," },
     shapes: [
-      { ...rule("bad", "dash"), xref: "paper", x0: 0, x1: 1, y0: room / KIB, y1: room / KIB },
+      ...[rule("card", "solid"), rule("bad", "dash")].map((line) => ({ ...line, xref: "paper", x0: 0, x1: 1, y0: room / KIB, y1: room / KIB })),
       { ...rule("ink", "dot"), yref: "paper", y0: 0, y1: 1, x0: marked, x1: marked },
     ],
     annotations: [{
@@ -102,13 +106,13 @@ function plotStack(chart, series, xs, { room, marked, title, describe, revision 
 async function plotTiles(chart, report, reports) {
   const peaks = report.replica_peak_bytes;
   const { tiles, tile_bytes: room } = report.system;
-  const across = Math.min(peaks.length, (peaks.length > 16 ? 8 : 4) / reports.length);
+  const across = Math.min(peaks.length, (peaks.length > 8 ? 8 : 4) / reports.length);
   const ideal = Math.min(tiles, Math.sqrt((tiles * Math.max(1.44, 5.75 / across / reports.length))));
   const width = range(tiles + 1).find((n) => tiles % n === 0 && n > 0.9 * ideal && n < 1.2 * ideal) ?? Math.ceil(ideal);
   const height = Math.ceil(tiles / width);
   const gap = Math.max(1, Math.round(width / 20));
   const columns = across * (width + gap) - gap;
-  const cellPixels = Math.min(28, Math.max(1, (chart.clientWidth - 80) / columns));
+  const cellPixels = Math.min(28, Math.max(1, ((chart.clientWidth || 1000) - 80) / columns));
   const label = Math.ceil(22 / cellPixels);
   const rows = Math.ceil(peaks.length / across) * (height + label);
   const place = (ipu, tile) => [
@@ -122,9 +126,10 @@ async function plotTiles(chart, report, reports) {
     owners[y][x] = [ipu, tile, size(bytes)];
   }));
   // One scale for every report on the page, over the range in use: blue up to the capacity, red beyond.
-  const shares = reports.flatMap((r) => r.replica_peak_bytes.flat().map((bytes) => bytes / r.system.tile_bytes));
-  const zmax = largest(shares) || 1;
-  const zmin = Math.min(smallest(shares), 0.95 * zmax);
+  // The emptiest twentieth of the tiles share its palest colour, or those few would take up most of it.
+  const shares = Float64Array.from(reports.flatMap((r) => r.replica_peak_bytes.flat().map((bytes) => bytes / r.system.tile_bytes))).sort();
+  const zmax = shares.at(-1) || 1;
+  const zmin = Math.min(shares[Math.floor(shares.length / 20)], 0.8 * (shares[0] > 1 ? zmax : Math.min(1, zmax)));
   const full = Math.min(1, Math.max(0, (1 + 0.5 / room - zmin) / (zmax - zmin)));
   const colorscale = [
     ...(full > 0 ? [[0, "#e2f1ee"], [0.35 * full, "#86cdd0"], [0.7 * full, "#3f86d6"], [full, "#1d2f86"]] : []),
@@ -157,14 +162,13 @@ async function plotTiles(chart, report, reports) {
 }
 
 function heldTable(rows) {
-  const swatch = (category) => Object.assign(el("span.swatch"), { style: `background: ${color(category)}` });
   const rest = rows.slice(LISTED_BUFFERS);
   return el("div.scroll", el("table",
     el("thead", el("tr", el("th.number", "On this tile"), el("th", "Tensor"), el("th", "Whole shape"), el("th", "Category"))),
     el("tbody",
-      rows.slice(0, LISTED_BUFFERS).map(({ bytes, name, type, category }) =>
-        el("tr", el("td.number", size(bytes)), el("td", name), el("td.whole", type), el("td.whole", swatch(category), category))),
-      rest.length > 0 && el("tr", el("td.number", size(sum(rest.map((row) => row.bytes)))), el("td", `${whole(rest.length)} smaller tensors`)))));
+      rows.slice(0, LISTED_BUFFERS).map(({ bytes, name, type, category, count }) =>
+        el("tr", el("td.number", size(bytes)), el("td", name), el("td.whole", type && count > 1 ? `${count} × ${type}` : type), el("td.whole", swatch(category), category))),
+      rest.length > 0 && el("tr", el("td.number", size(sum(rest.map((row) => row.bytes)))), el("td", `${whole(rest.length)} smaller rows`)))));
 }
 
 async function showMemory(parent, report, reports) {
@@ -200,14 +204,15 @@ async function showMemory(parent, report, reports) {
     const when = step === peakSteps[ipu][tile] ? "at its peak" : `at superstep ${whole(step)}`;
     const total = sum(rows.map((row) => row.bytes));
     held.replaceChildren(head(`IPU ${ipu}, tile ${tile} holds ${whole(total)} bytes ${when}`, describeStep(step).join(", ")), heldTable(rows));
-    tilesHead.replaceChildren(head(`IPU ${ipu}, by tile`, "each tile at its own peak"));
-    liveHead.replaceChildren(head(`Tile ${tile}, over the supersteps`, "Click to list a superstep's tensors; drag to zoom."));
-    const series = buffers.overSteps(ipu, tile);
+    const [byTile, series] = [buffers.atPeaks(ipu), buffers.overSteps(ipu, tile)];
+    const key = (stack) => legend(stack.map(([category]) => category));
+    tilesHead.replaceChildren(head(`IPU ${ipu}, by tile`, "each tile at its own peak"), key(byTile));
+    liveHead.replaceChildren(head(`Tile ${tile}, over the supersteps`, "Click to list a superstep's tensors; drag to zoom."), key(series));
     const changes = range(buffers.steps + 2).filter(
       (x) => x === 0 || x > buffers.steps || series.some(([, bytes]) => bytes[x] !== bytes[x - 1]));
     await Promise.all([
       mark(ipu, tile),
-      plotStack(tiles, buffers.atPeaks(ipu), range(buffers.tiles), { room, marked: tile, title: "tile", describe: (x) => [`Tile ${x}`], revision: 1 }),
+      plotStack(tiles, byTile, range(buffers.tiles), { room, marked: tile, title: "tile", describe: (x) => [`Tile ${x}`], revision: 1 }),
       plotStack(live, series, changes, { room, marked: step, title: "superstep, in program order", describe: describeStep, revision: `${chosen}` }),
     ]);
   }

@@ -24,7 +24,7 @@ function groupsInView(spans, from, to, least) {
 /** A zoomable chart with a lane for each IPU. Spans have an `ipu`, a `kind`, a `label`, and times in picoseconds. */
 class Lanes {
   constructor(chart, describe, onClick) {
-    Object.assign(this, { chart, describe, onClick });
+    Object.assign(this, { chart, describe, onClick, legend: el("div") });
   }
 
   async load(spans, { view, bands = [] } = {}) {
@@ -34,6 +34,8 @@ class Lanes {
     this.kinds = [...new Set(spans.map((span) => span.kind))];
     this.end = Math.max(1, largest(spans.map((span) => span.stop)));
     this.bands = bands;
+    this.legend.replaceChildren(legend(this.kinds));
+    this.chart.before(this.legend);
     await this.show(...(view ?? []));
     if (this.listening) return;
     this.listening = true;
@@ -92,8 +94,8 @@ class Lanes {
     const bands = this.bands.filter(([, start, stop]) => start < to && stop > from)
       .map(([text, start, stop]) => [text, Math.max(from, start) / unit, Math.min(to, stop) / unit]);
     return plot(this.chart, [...traces.values()], {
-      height: 84 + lanePixels * this.lanes.length, barmode: "overlay", hovermode: "closest", showlegend: true,
-      margin: { l: 56, r: 14, t: 30, b: 40 },
+      height: 40 + lanePixels * this.lanes.length, barmode: "overlay", hovermode: "closest",
+      margin: { l: 56, r: 14, t: 4, b: 26 },
       xaxis: { range: [from / unit, to / unit], ticksuffix: ` ${suffix}`, showgrid: false, ticks: "outside", tickcolor: theme("line") },
       yaxis: {
         range: [0.5 - Math.max(1, this.lanes.length), bands.length ? 0.5 + 16 / lanePixels : 0.5], showgrid: false,
@@ -103,7 +105,7 @@ class Lanes {
         ...this.lanes.map((_, lane) => ({ ...band, xref: "paper", x0: 0, x1: 1, y0: -lane - 0.42, y1: -lane + 0.42, fillcolor: theme("lane") })),
         ...bands.map(([, x0, x1]) => ({ ...band, yref: "paper", y0: 0, y1: 1, x0, x1, fillcolor: theme("bad"), opacity: 0.1 })),
       ],
-      annotations: bands.filter(([, x0, x1]) => (x1 - x0) * unit > 80 * pixel).map(([text, x0, x1]) => (
+      annotations: bands.filter(([text, x0, x1]) => (x1 - x0) * unit > 6 * text.length * pixel).map(([text, x0, x1]) => (
         { text, x: (x0 + x1) / 2, yref: "paper", y: 1, yanchor: "top", showarrow: false, font: { color: theme("bad"), size: 11 } })),
     });
   }
@@ -146,7 +148,9 @@ async function showSchedule(chart, controls, report, onSection) {
   const filled = inSlots.find(({ section }) => section === pipeline.slots.length - 1)?.start ?? 0;
   const draining = inSlots.findLast(({ section }) => section === 0)?.stop ?? 0;
   const drained = largest(inSlots.map(({ stop }) => stop));
-  const overlaps = pipeline.period < pipeline.slots.length && filled <= draining;
+  const bubble = filled <= draining
+    ? [["bubble: filling", 0, filled], ["bubble: draining", draining, drained]]
+    : [["bubble: too few pieces to fill the pipeline", 0, drained]];
   // A long step opens on its first pieces, where the shape of the schedule shows.
   const shown = Math.max(4, Math.ceil((2.5 * pipeline.slots.length) / pipeline.period));
   const opening = pipeline.micro_batches > 2 * shown && inSlots.find(({ piece }) => piece === shown)?.start;
@@ -156,7 +160,7 @@ async function showSchedule(chart, controls, report, onSection) {
   controls.append(...lanes.controls());
   await lanes.load(spans, {
     view: opening ? [0, opening] : undefined,
-    bands: overlaps ? [["bubble: filling", 0, filled], ["bubble: draining", draining, drained]] : [],
+    bands: pipeline.period < pipeline.slots.length ? bubble : [],
   });
 }
 

@@ -13,6 +13,7 @@ async function showVerdict(parent, report) {
   const stat = (label, value, hint, isBad) =>
     el("div.card", el("p.hint", label), el(isBad ? "b.bad" : "b", value), el("p.hint", hint));
   const list = (lines) => el("ul", lines.map((line) => el("li", line)));
+  const shares = new Map(report.phases);
   const chart = el("div.phases");
   const proviso = report.fits ? "" : ", if it had room";
   parent.append(
@@ -24,6 +25,7 @@ async function showVerdict(parent, report) {
       boundShare > 0 && stat("Bound by", `${bound} ${percent(boundShare)}`, MEANINGS.get(bound))),
     el("div.halves",
       el("div.card", head("Where the time goes", "mean over the IPUs in use"), chart,
+        legend([...shares.keys()].filter((kind) => shares.get(kind) > 0.005), (kind) => `${kind} ${percent(shares.get(kind))}`),
         el("dl", Object.entries(report.details).flatMap(([label, value]) => [el("dt", label), el("dd", value)]))),
       el("div.card.advice", head("What to try next", ""),
         report.advice.length ? list(report.advice) : el("p.hint", "No option stands out. The costliest operations are listed below."),
@@ -31,12 +33,10 @@ async function showVerdict(parent, report) {
   );
   const bars = report.phases.filter(([, share]) => share > 0).map(([kind, share]) => ({
     type: "bar", orientation: "h", x: [share], y: [0], marker: { color: color(kind) },
-    name: plain(`${kind} ${percent(share)}`), showlegend: share > 0.005, hoverinfo: "text",
-    hovertext: tooltip(`${kind} ${percent(share, 1)}`, duration(report.seconds[kind]), MEANINGS.get(kind)),
+    hoverinfo: "text", hovertext: tooltip(`${kind} ${percent(share, 1)}`, duration(report.seconds[kind]), MEANINGS.get(kind)),
   }));
   await plot(chart, bars, {
-    height: 58, barmode: "stack", bargap: 0, showlegend: true, hovermode: "closest", margin: { l: 0, r: 0, t: 0, b: 36 },
-    legend: { orientation: "h", x: 0, y: 0, yanchor: "top", traceorder: "normal", itemclick: false, itemdoubleclick: false },
+    height: 24, barmode: "stack", bargap: 0, hovermode: "closest", margin: { l: 0, r: 0, t: 0, b: 4 },
     xaxis: { visible: false, range: [0, 1], fixedrange: true }, yaxis: { visible: false },
   });
 }
