@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ipujax.analysis.tuning import tune as tune
     from ipujax.graph.markers import pipeline_stage as pipeline_stage
     from ipujax.graph.markers import virtual_graph as virtual_graph
     from ipujax.hardware import System as System
@@ -30,6 +31,7 @@ _HOMES = {
     "system": "hardware",
     "tile_map": "transforms",
     "train_step": "transforms",
+    "tune": "analysis.tuning",
     "virtual_graph": "graph.markers",
 }
 __all__ = sorted(_HOMES)  # pyright: ignore[reportUnsupportedDunderAll]

@@ -1,0 +1,16 @@
+"""The tuner: the fastest ways to train a model at a given batch size on a given system.
+
+problem    the model as shapes, and its real reports
+space      the layouts to choose from
+splitter   estimates and splits, in a millisecond; `names` lets `stages=` express them
+forecast   estimates for every layout, corrected by the plans made so far
+trials     plans without the update, and how to tighten one that overflows
+search     best first, from estimates to drafts to reports, within a `budget`
+results    what comes back; `poptorch` and `files` translate it
+"""
+
+from ipujax.analysis.tuning.entry import tune, tune_config
+from ipujax.analysis.tuning.files import load_options
+from ipujax.analysis.tuning.results import Configuration, Tuning
+
+__all__ = ["Configuration", "Tuning", "load_options", "tune", "tune_config"]

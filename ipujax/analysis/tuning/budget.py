@@ -1,0 +1,55 @@
+"""When to stop, and what to say meanwhile.
+
+Without a time limit the search counts its effort in reports, so that its answer does not depend on the
+machine. With one, it starts no step that the steps so far suggest would end too late.
+"""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator
+from time import monotonic
+
+# Rough costs, in reports. An automatic split tries several plans.
+_EFFORTS = {"trace": 0.8, "draft": 0.2, "report": 1.0, "automatic split": 3.0}
+_MOST_EFFORT = 13.0
+_CAUTION = 1.25
+
+
+class Budget:
+    def __init__(self, seconds: float | None, progress: bool) -> None:
+        self.seconds, self.progress = seconds, progress
+        self.effort, self.ran_out = 0.0, False
+        self._start = monotonic()
+        self._longest: dict[str, float] = {}
+
+    @property
+    def elapsed_seconds(self) -> float:
+        return monotonic() - self._start
+
+    def allows(self, *steps: str, is_needed: bool = False) -> bool:
+        """Whether there is room for all these steps. Only a time limit stops one that `is_needed`."""
+        if self.seconds is None:
+            allowed = is_needed or self.effort + sum(_EFFORTS[step] for step in steps) <= _MOST_EFFORT
+        else:
+            allowed = self.elapsed_seconds + _CAUTION * sum(map(self._expected_seconds, steps)) < self.seconds
+        self.ran_out |= not allowed
+        return allowed
+
+    @contextlib.contextmanager
+    def spending(self, step: str) -> Iterator[None]:
+        start = monotonic()
+        try:
+            yield
+        finally:
+            self.effort += _EFFORTS[step]
+            self._longest[step] = max(self._longest.get(step, 0), monotonic() - start)
+
+    def say(self, message: str) -> None:
+        if self.progress:
+            limit = "" if self.seconds is None or math.isinf(self.seconds) else f" of {self.seconds:g}"
+            print(f"[{self.elapsed_seconds:5.1f}{limit} s] {message}", file=sys.stderr, flush=True)
+
+    def _expected_seconds(self, step: str) -> float:
+        scaled = (seconds * _EFFORTS[step] / _EFFORTS[kind] for kind, seconds in self._longest.items())
+        return self._longest.get(step) or max(scaled, default=0)

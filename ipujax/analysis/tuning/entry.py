@@ -1,0 +1,228 @@
+"""`tune` and `tune_config`: check the arguments, search one system or a series of them, and sum up."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from ipujax.analysis.tuning.budget import Budget
+from ipujax.analysis.tuning.forecast import Forecast
+from ipujax.analysis.tuning.obstacles import obstacle
+from ipujax.analysis.tuning.problem import Problem
+from ipujax.analysis.tuning.results import Configuration, Tuning
+from ipujax.analysis.tuning.search import Search
+from ipujax.analysis.tuning.space import SEARCHED, batch_shapes
+from ipujax.hardware import PRESETS, System
+from ipujax.train import RunConfig, workload
+from ipujax.train.defaults import resolve
+from ipujax.train.estimates import _call
+from ipujax.train.workloads import STEP_KEYS, step_options
+from ipujax.transforms import train_step
+from ipujax.transforms.pieces import rows_per_piece, types_of
+from ipujax.transforms.settings import Keywords, positive_count, require_key, settings_from
+
+_MOST_IPUS = 256  # of the largest Pod
+_COUNTS = SEARCHED[:3]
+
+
+def tune(
+    loss_fn: Callable[..., Any],
+    optimizer: Any,
+    params: Any,
+    batch: Any,
+    key: Any = None,
+    *,
+    state: Any = None,
+    batch_size: int | None = None,
+    smallest: bool = False,
+    keep: int = 3,
+    budget_seconds: float | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Tuning:
+    """Find the `keep` fastest configurations of `train_step` that fit, from shapes alone.
+
+    >>> tuning = ipujax.tune(loss_fn, optimizer, params, batch, system="bow-pod16", batch_size=65536)
+    >>> step = ipujax.train_step(loss_fn, optimizer, **tuning.best.options)
+
+    `batch` is that of one update, or any sample of it if `batch_size` is given. `options` are those of
+    `train_step`, and `micro_batch_size`; the search holds fixed whatever they set. With `smallest`, the
+    search is on the fewest IPUs of the system's kind that fit. See docs/tuning.md.
+    """
+    require_key("key", key)
+    if state is not None and not options.setdefault("has_state", True):
+        raise ValueError("state is given, but has_state is False")
+    fixed = {name: options.pop(name) for name in SEARCHED if name in options}
+    shapes = types_of((params, state, batch, key))
+    problem = Problem(loss_fn, optimizer, *shapes[:2], _resized(shapes[2], batch_size), shapes[3], options)
+    return _tune([problem], fixed, smallest, keep, Budget(_checked(budget_seconds), progress))
+
+
+def tune_config(
+    target: RunConfig | str | os.PathLike[str],
+    *,
+    smallest: bool = False,
+    keep: int = 3,
+    budget_seconds: float | None = None,
+    progress: bool = True,
+    **changes: Any,
+) -> Tuning:
+    """`tune` for whatever `ipujax estimate` takes. `changes` are held fixed, and a file's keys are not."""
+    budget = Budget(_checked(budget_seconds), progress)
+    given = RunConfig().replace(**changes)  # parses the values, which may be text
+    fixed = {name: getattr(given, name) for name in SEARCHED if name in changes}
+    others = {name: value for name, value in changes.items() if name not in fixed}
+    name = "" if isinstance(target, RunConfig) else os.fspath(target)
+    if ":" in name and name.rpartition(":")[2].isidentifier() and not os.path.exists(name):
+        problems = [_function_problem(name, given, others)]
+    else:
+        problems = _run_problems(target if isinstance(target, RunConfig) else RunConfig.named(name), others)
+    return _tune(problems, fixed, smallest, keep, budget)
+
+
+def _function_problem(target: str, given: RunConfig, changes: Mapping[str, Any]) -> Problem:
+    if unused := [name for name in changes if name not in (*STEP_KEYS, "batch_size")]:
+        raise ValueError(f"{', '.join(unused)} cannot apply to what {target} returns; set it in that code")
+    match _call(target):
+        case (loss_fn, optimizer, params, batch) if callable(loss_fn):
+            options = {name: value for name, value in step_options(given).items() if name in changes}
+            batch = _resized(types_of(batch), given.batch_size)
+            return Problem(loss_fn, optimizer, types_of(params), None, batch, None, options)
+    raise ValueError(f"to be tuned, {target} must return (loss_fn, optimizer, params, batch)")
+
+
+def _run_problems(config: RunConfig, changes: Mapping[str, Any]) -> list[Problem]:
+    """One for each way to write the model: a BERT's layers may be recomputed or not."""
+    batch_size = changes.get("batch_size") or config.batch_size or resolve(config).batch_size
+    whole = {"batch_size": batch_size, "micro_batch_size": None, "micro_batches": 1, "replicas": 1}
+    config = config.replace(**{**changes, **whole})
+    is_open = config.is_bert and "recompute_layers" not in changes
+    problems = []
+    for recompute_layers in (False, True) if is_open else (config.recompute_layers,):
+        variant = config.replace(recompute_layers=recompute_layers)
+        work = workload(variant)
+        params, _, batch, key = work.arguments(work.step())
+        options = {name: value for name, value in work.options.items() if name not in SEARCHED}
+        problems.append(Problem(work.loss_fn, work.optimizer, params, None, batch, key, options, variant))
+    return problems
+
+
+def _tune(
+    problems: Sequence[Problem], fixed: dict[str, Any], smallest: bool, keep: int, budget: Budget
+) -> Tuning:
+    first, keep = problems[0], positive_count("keep", keep)
+    # Where None or "auto" leaves the choice to the planner, it leaves it to the tuner.
+    fixed = {name: value for name, value in fixed.items() if value is not None or name == "offload"}
+    fixed |= {name: positive_count(name, fixed[name]) for name in _COUNTS if name in fixed}
+    given = {**first.options, **fixed}
+    given.pop("micro_batch_size", None)
+    train_step(first.loss_fn, first.optimizer, **given)  # refuses what it would refuse later
+    options = settings_from({k: v for k, v in given.items() if k in Keywords.__annotations__}).options  # pyright: ignore[reportArgumentType]
+    if options.stages == "auto":
+        fixed.pop("stages", None)
+    systems = list(_sizes_of(options.system)) if smallest else [options.system]
+    _require_a_shape(first, systems[-1], fixed)
+
+    forecast = Forecast(dataclasses.replace(options, offload=None))
+    may_stream = fixed.get("offload") == "auto" or not (smallest or "offload" in fixed)
+    may_stream &= options.system.streaming_bytes > 0
+    found, closest, system = [], None, systems[0]
+    for system in systems:
+        if system is not systems[-1] and _is_too_small(first, system, fixed, may_stream):
+            continue
+        budget.effort = 0.0
+        if smallest:
+            budget.say(f"trying {system.name}")
+        search = Search(problems, system, fixed, forecast, budget, keep)
+        found, closest = search.run(may_stream, system is systems[-1]), search.closest
+        if found or (budget.ran_out and budget.seconds):
+            break
+
+    is_marked = any(splitter.is_marked for splitter in forecast.splitters.values())
+    why = None
+    if not found and closest and not (budget.ran_out and budget.seconds):
+        why = obstacle(closest, fixed, is_marked, smallest)
+    elif not found:
+        why = f"The budget of {budget.seconds:g} s was too short to find a configuration that fits."
+    notes = tuple(_notes(found[0], first, fixed, budget, is_marked, smallest)) if found else ()
+    return Tuning(system, first.batch_size, tuple(found), why, notes, budget.elapsed_seconds)
+
+
+def _notes(
+    best: Configuration,
+    problem: Problem,
+    fixed: Mapping[str, Any],
+    budget: Budget,
+    is_marked: bool,
+    smallest: bool,
+) -> Iterator[str]:
+    system = best.report.plan.system
+    if smallest:
+        yield f"{system.name} is the smallest system of this kind on which the tuner found a fit."
+    if len({shape[0] for shape in batch_shapes(problem, system.ipus, fixed)}) > 1:
+        yield (
+            "Another micro-batch size changes batch statistics: batch norm, and a loss that compares rows, see "
+            "one micro-batch at a time. "
+            + "This model has state, so its results will probably change. "
+            * bool(best.options.get("has_state"))
+            + "Set micro_batch_size to keep yours."
+        )
+    if is_marked:
+        yield "The split is that of the function's markers. Without them the tuner would choose it."
+    if budget.ran_out and budget.seconds:
+        yield f"The budget of {budget.seconds:g} s ended the search, so a faster configuration may exist."
+    elif budget.ran_out:
+        yield "The search stopped at its usual effort with candidates left. A time budget lets it go on."
+    yield from best.report.notes
+
+
+def _checked(seconds: float | None) -> float | None:
+    if seconds is not None and (isinstance(seconds, bool) or not isinstance(seconds, numbers.Real)):
+        raise TypeError(f"budget_seconds must be a number or None, not {seconds!r}")
+    if seconds is not None and not seconds > 0:
+        raise ValueError(f"budget_seconds must be above 0, not {seconds}")
+    return seconds
+
+
+def _resized(batch: Any, batch_size: int | None) -> Any:
+    """A batch of `batch_size` rows. A leaf that has several entries for each row keeps that ratio."""
+    if (rows := rows_per_piece(batch, 1, 1)) == 0:
+        raise ValueError("batch has a leaf with no rows")
+    if batch_size is None or (batch_size := positive_count("batch_size", batch_size)) == rows:
+        return batch
+    if not all(leaf.shape and leaf.shape[0] % rows == 0 for leaf in jax.tree.leaves(batch)):
+        raise ValueError(f"batch_size cannot resize a batch whose leaves do not all have {rows} rows")
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct((leaf.shape[0] // rows * batch_size, *leaf.shape[1:]), leaf.dtype),
+        batch,
+    )
+
+
+def _require_a_shape(problem: Problem, system: System, fixed: Mapping[str, Any]) -> None:
+    if not batch_shapes(problem, system.ipus, fixed):
+        given = ", ".join(f"{name}={fixed[name]}" for name in _COUNTS if name in fixed)
+        raise ValueError(
+            f"with {given}, no micro_batch_size x micro_batches x replicas makes a batch of "
+            f"{problem.batch_size:,} on the {system.ipus} IPUs of {system.name}. Change batch_size, or leave "
+            "one of them to the tuner"
+        )
+
+
+def _sizes_of(system: System) -> Iterator[System]:
+    """Systems of the same chips and links with 1, 2, 4, ... IPUs, under a preset's name if they are one."""
+    for ipus in (2**n for n in range(max(_MOST_IPUS, system.ipus).bit_length())):
+        hosts = PRESETS[f"pod{min(max(ipus, 4), _MOST_IPUS)}"].hosts
+        sized = system.replace(ipus=ipus, hosts=hosts)
+        presets = [preset for name, preset in PRESETS.items() if preset == sized.replace(name=name)]
+        one = system.replace(ipus=1, hosts=1)
+        kind = next((name for name, chip in PRESETS.items() if chip == one.replace(name=name)), system.name)
+        yield presets[-1] if presets else sized.replace(name=f"{kind}-x{ipus}")
+
+
+def _is_too_small(problem: Problem, system: System, fixed: Mapping[str, Any], may_stream: bool) -> bool:
+    """Certainly: weights and their gradients alone would overflow."""
+    ipus = system.ipus // fixed.get("replicas", 1)
+    return not may_stream and 2 * problem.parameter_bytes > ipus * system.tiles * system.tile_bytes

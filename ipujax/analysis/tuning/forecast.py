@@ -1,0 +1,115 @@
+"""Estimates for every layout, which improve with each size that is traced and each plan that is made.
+
+The splitter knows weights and stashes. What else fills a tile (code, and the activations in use) is a
+*margin*, learned from plans for the first, middle and last IPUs at each size of piece.
+"""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ipujax.analysis.tuning.problem import Problem
+from ipujax.analysis.tuning.space import Layout
+from ipujax.analysis.tuning.splitter import Split, Splitter, hoped_growth
+from ipujax.hardware import System
+from ipujax.plan import routes
+from ipujax.plan.balance import _role
+from ipujax.plan.options import Options
+from ipujax.timing import Work, seconds_by_kind
+
+_ROLES = "only", "first", "middle", "last"
+_LEAST_MARGIN = 0.02  # of a tile
+_UPDATE_SLOTS_PER_BYTE = 1.0  # of weights and state: a rough figure, which only orders the search
+_PRICE_OF_AN_IPU = 1.005  # another must earn its place
+
+
+class Guess(NamedTuple):
+    seconds: float
+    layout: Layout
+    split: Split
+    room: tuple[float, ...]  # the share of a tile left for temporaries, on each IPU
+
+
+class Forecast:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.splitters: dict[tuple[Problem, int], Splitter] = {}
+        self._margins: dict[tuple[Problem, int], dict[str, float]] = {}
+        self._own_margins: dict[Layout, dict[str, float]] = {}  # for what one layout alone overflowed
+        self._guesses: dict[object, Guess | None] = {}
+
+    def trace(self, problem: Problem, rows: int) -> None:
+        self.splitters[problem, rows] = Splitter(problem.piece(rows), self.options, rows)
+
+    def is_traced(self, layout: Layout) -> bool:
+        return (layout.problem, layout.rows) in self.splitters
+
+    def least_seconds(self, layout: Layout, system: System) -> float:
+        return self._splitter(layout, system).least_seconds(self._most_ipus(layout, system))
+
+    def guess(self, layout: Layout, system: System) -> Guess | None:
+        """The layout's best split, if any should fit."""
+        key = layout, system.ipus, _nearest(layout, self.splitters), *self._margins_of(layout).values()
+        if key not in self._guesses:
+            splitter = self._splitter(layout, system)
+            guesses = [
+                Guess(split.seconds + update_seconds(layout, split, system), layout, split, room)
+                for split in splitter.splits(self._most_ipus(layout, system))
+                if (room := self._room(split, splitter))
+            ]
+            self._guesses[key] = min(
+                guesses, key=lambda guess: guess.seconds * _PRICE_OF_AN_IPU ** len(guess.room), default=None
+            )
+        return self._guesses[key]
+
+    def learn(self, guess: Guess, needed_bytes: Iterable[float], shared: bool = True) -> None:
+        """Each IPU needed so much. Unless `shared`, that says nothing about other layouts of this size."""
+        layout, held = guess.layout, guess.split.held_bytes
+        if shared:
+            margins = self._margins.setdefault((layout.problem, layout.rows), {})
+        else:
+            margins = self._own_margins.setdefault(layout, {})
+        for ipu, (needed, counted) in enumerate(zip(needed_bytes, held)):
+            role = _role(ipu, len(held))
+            margins[role] = max(margins.get(role, 0), needed - counted)
+
+    def _most_ipus(self, layout: Layout, system: System) -> int:
+        given, most = self.options.memory_proportion, system.ipus // layout.batching.replicas
+        return min(most, len(given)) if isinstance(given, tuple) else most
+
+    def _splitter(self, layout: Layout, system: System) -> Splitter:
+        splitter = self.splitters[layout.problem, _nearest(layout, self.splitters) or 0]
+        return splitter.under(layout, system, self._margins_of(layout))
+
+    def _margins_of(self, layout: Layout) -> dict[str, float]:
+        """A role that no plan has shown yet gets the least of those seen."""
+        least, rows = _LEAST_MARGIN * self.options.system.tile_bytes, _nearest(layout, self._margins)
+        seen, own = self._margins.get((layout.problem, rows or 0), {}), self._own_margins.get(layout, {})
+        growth, unseen = hoped_growth(layout.rows / (rows or 1)), min(seen.values(), default=0)
+        return {role: max(least, seen.get(role, unseen) * growth, own.get(role, 0)) for role in _ROLES}
+
+    def _room(self, split: Split, splitter: Splitter) -> tuple[float, ...]:
+        margins = [
+            splitter.margins[_role(ipu, len(split.held_bytes))] for ipu in range(len(split.held_bytes))
+        ]
+        return tuple(1 - np.add(split.held_bytes, margins) / splitter.system.tile_bytes)
+
+
+def update_seconds(layout: Layout, split: Split, system: System) -> float:
+    """Roughly: the rings over the replicas, the optimizer's arithmetic, and any copies of its state."""
+    replicas, ipus, ratio = layout.batching.replicas, len(split.held_bytes), layout.problem.state_ratio
+    shard_bytes, sharers = split.weight_bytes / replicas, min(system.ipus_per_machine, ipus * replicas)
+    work = Work(
+        vector_slots=shard_bytes * (1 + ratio) / system.tiles * _UPDATE_SLOTS_PER_BYTE,
+        streaming_bytes=2 * shard_bytes * ratio * sharers * bool(layout.offload),
+    )
+    if replicas > 1:
+        work = work.plus(routes.ring_pass(system, replicas, ipus, split.weight_bytes).times(2))
+    return float(seconds_by_kind(np.array(work, float), system).sum())
+
+
+def _nearest(layout: Layout, known: Collection[tuple[Problem, int]]) -> int | None:
+    sizes = (rows for problem, rows in known if problem is layout.problem)
+    return min(sizes, key=lambda rows: abs(math.log(rows / layout.rows)), default=None)

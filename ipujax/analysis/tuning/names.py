@@ -1,0 +1,43 @@
+"""Names for the places where a pipeline can be cut, in the form that `stages=` takes."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+
+from ipujax.plan.stages import Flow
+
+
+def cut_names(flow: Flow) -> dict[int, str]:
+    """The briefest name of each position that has one: those before a parameter's first use."""
+    first_uses: dict[str, int] = {}  # of each run of path components
+    for weight, uses in flow.uses.items():
+        parts = _path(weight.name)
+        for start in range(len(parts)):
+            for stop in range(start + 1, len(parts) + 1):
+                name = "/".join(parts[start:stop])
+                first_uses[name] = min(uses[0], first_uses.get(name, uses[0]))
+
+    found: dict[int, list[str]] = collections.defaultdict(list)
+    for weight, uses in flow.uses.items():
+        found[uses[0]] += (name for name in _names(_path(weight.name)) if first_uses[name] == uses[0])
+    for index, (node, (_, layer)) in enumerate(zip(flow.outline.graph.nodes, flow.outline.places)):
+        if layer and (stacked := [_path(weight.name) for weight in flow.outline.stacked_weights(node)]):
+            shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*stacked))
+            module = [parts[0] for parts in shared] or stacked[0]
+            found[index] = ["/".join([*module, str(layer)])]
+    return {flow.cut_before(index): names[0] for index, names in found.items() if names}
+
+
+def _path(name: str) -> list[str]:
+    """`params/layers/w[3:6]` is `layers`, `w`."""
+    return name.partition("[")[0].split("/")[1:]
+
+
+def _names(parts: list[str]) -> Iterator[str]:
+    """Outer modules first, each under its shortest name first. A number alone would be cryptic."""
+    for stop in range(1, len(parts) + 1):
+        for start in reversed(range(stop)):
+            # `dense` names every layer's, so it serves only the first, and would mislead.
+            is_clear = start == 0 or (not parts[start].isdigit() and parts[start][-1:].isdigit())
+            if is_clear:
+                yield "/".join(parts[start:stop])

@@ -1,0 +1,82 @@
+"""A model to tune, as shapes: its traces for each size of piece, and its real reports."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from ipujax.graph.ir import Value, total_bytes
+from ipujax.plan.stages import Piece
+from ipujax.report import Report
+from ipujax.train import RunConfig
+from ipujax.transforms import train_step
+from ipujax.transforms.function import leaf_names
+from ipujax.transforms.pieces import piece_types, rows_per_piece
+from ipujax.transforms.train_step import _Loss
+
+
+@dataclass(eq=False)
+class Problem:
+    loss_fn: Callable[..., Any]
+    optimizer: Any
+    params: Any
+    state: Any
+    batch: Any  # of one update
+    key: Any
+    options: Mapping[str, Any]  # of `train_step`, which the search passes on untouched
+    config: RunConfig | None = None  # that all this was made from
+    _pieces: dict[int, Piece] = field(default_factory=dict)
+
+    @functools.cached_property
+    def batch_size(self) -> int:
+        return rows_per_piece(self.batch, 1, 1)
+
+    @functools.cached_property
+    def most_pieces(self) -> int:
+        """Any number of pieces that the batch can be cut into divides this."""
+        pieces = math.gcd(*(leaf.shape[0] if leaf.shape else 1 for leaf in jax.tree.leaves(self.batch)))
+        try:
+            rows_per_piece(self.batch, 1, pieces)
+        except ValueError:  # such as one GraphsTuple
+            return 1
+        return pieces
+
+    @functools.cached_property
+    def opt_state(self) -> Any:
+        return jax.eval_shape(train_step(self.loss_fn, self.optimizer, **self.options).init, self.params)
+
+    @functools.cached_property
+    def state_ratio(self) -> float:
+        """Bytes of optimizer state for each byte of parameters."""
+        return _bytes(self.opt_state) / max(1, _bytes(self.params))
+
+    @functools.cached_property
+    def parameter_bytes(self) -> int:
+        return _bytes(self.params)
+
+    def piece(self, rows: int) -> Piece:
+        if rows not in self._pieces:
+            inputs = self.params, self.state, piece_types(self.batch, self.batch_size // rows), self.key
+            loss = _Loss(self.loss_fn, bool(self.options.get("has_aux")), bool(self.options.get("has_state")))
+            try:
+                with jax.disable_jit(False):
+                    jaxpr = jax.make_jaxpr(loss)(*inputs)
+            except Exception as error:
+                error.add_note(f"While tracing a piece of {rows} rows. micro_batch_size= keeps to one size.")
+                raise
+            roots = zip(inputs, ("params", "state", "batch", "key"))
+            names = tuple(name for tree, root in roots for name in leaf_names(tree, root))
+            self._pieces[rows] = Piece(jaxpr, names, *(len(jax.tree.leaves(tree)) for tree in inputs[:2]))
+        return self._pieces[rows]
+
+    def report(self, options: Mapping[str, Any]) -> Report:
+        step = train_step(self.loss_fn, self.optimizer, **{**self.options, **options})
+        state = [self.state] * bool(self.options.get("has_state"))
+        return step.report(self.params, *state, self.opt_state, self.batch, self.key)
+
+
+def _bytes(tree: Any) -> int:
+    return total_bytes(map(Value.of, jax.tree.leaves(tree)))

@@ -1,0 +1,154 @@
+"""What the tuner returns: configurations, each with its real report, and how they read."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from ipujax.analysis.tuning import files, poptorch
+from ipujax.analysis.tuning.problem import Problem
+from ipujax.analysis.tuning.space import Layout
+from ipujax.hardware import System
+from ipujax.report import Report
+from ipujax.train import RunConfig
+
+FORMAT, VERSION = "ipujax-tuning", 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Configuration:
+    """One way to run the update. `ipujax.train_step(loss_fn, optimizer, **options)` gives `report` again."""
+
+    options: dict[str, Any]
+    report: Report
+    run_config: RunConfig | None = None  # the whole run, if a run configuration was tuned
+
+    @classmethod
+    def of(cls, problem: Problem, options: Mapping[str, Any]) -> Self:
+        config = problem.config and problem.config.replace(**files.plain(options))
+        return cls({**problem.options, **options}, problem.report(options), config)
+
+    @property
+    def micro_batch_size(self) -> int:
+        assert self.report.plan.pipeline is not None
+        return self.report.plan.pipeline.batching.rows
+
+    @property
+    def ipus(self) -> int:
+        """In use, over all replicas."""
+        return self.report.plan.memory.ipus * self.report.plan.replicas
+
+    @property
+    def samples_per_second(self) -> float:
+        """Modeled."""
+        return self.report.samples_per_second or 0.0
+
+    @property
+    def ipu_seconds_per_sample(self) -> float:
+        """The modeled cost of a sample, on the IPUs in use."""
+        return self.ipus / self.samples_per_second
+
+    @property
+    def poptorch(self) -> str:
+        """The nearest settings for real IPUs, as Python source."""
+        return poptorch.settings(self.report.plan)
+
+    @property
+    def flags(self) -> str:
+        """The choices as flags of `ipujax estimate` and `ipujax train`."""
+        values = {key: self.options[key] for key in files.CHOSEN}
+        if self.run_config and self.run_config.is_bert:
+            values["recompute_layers"] = self.run_config.recompute_layers
+        return shlex.join(word for item in files.plain(values).items() for word in files.flag(*item))
+
+    def to_yaml(self) -> str:
+        return self.run_config.to_yaml() if self.run_config else files.options_yaml(self.options)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write YAML: the whole run for `ipujax train`, or else the options for `load_options`."""
+        Path(path).write_text(self.to_yaml(), encoding="utf-8")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "options": files.plain(self.options),
+            "run_config": self.run_config and yaml.safe_load(self.run_config.to_yaml()),
+            "micro_batch_size": self.micro_batch_size,
+            "ipus": self.ipus,
+            "step_seconds": self.report.step_seconds,
+            "samples_per_second": self.samples_per_second,
+            "ipu_seconds_per_sample": self.ipu_seconds_per_sample,
+            "fullest_tile_bytes": int(self.report.peak_bytes.max()),
+            "poptorch": self.poptorch,
+        }
+
+    def __repr__(self) -> str:
+        return f"<Configuration of {self.samples_per_second:,.0f} modeled samples/s: {self.flags}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tuning:
+    """The fastest configurations found that fit, fastest first. If there is none, `obstacle` says why."""
+
+    system: System
+    batch_size: int
+    configurations: tuple[Configuration, ...]
+    obstacle: str | None
+    notes: tuple[str, ...]
+    search_seconds: float  # measured, by the wall clock
+
+    @property
+    def best(self) -> Configuration:
+        if not self.configurations:
+            raise ValueError(self.obstacle)
+        return self.configurations[0]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Versioned JSON data."""
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "times": "modeled",
+            "system": files.plain_system(self.system),
+            "batch_size": self.batch_size,
+            "configurations": [found.to_dict() for found in self.configurations],
+            "obstacle": self.obstacle,
+            "notes": list(self.notes),
+            "search_seconds": self.search_seconds,
+        }
+
+    def __str__(self) -> str:
+        lines = [self.obstacle] if self.obstacle else self._ranking()
+        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+
+    __repr__ = __str__
+
+    def _ranking(self) -> list[str]:
+        lines = [f"Fastest on {self.system.name} for a batch of {self.batch_size:,} (modeled):"]
+        for rank, found in enumerate(self.configurations, 1):
+            options, full = found.options, found.report.peak_bytes.max() / self.system.tile_bytes
+            lines += [
+                f"{rank:>2}. {found.samples_per_second:,.0f} samples/s on {_count(found.ipus, 'IPU')}, "
+                f"{found.ipu_seconds_per_sample:.3g} IPU-seconds a sample, fullest tile {full:.0%}",
+                f"    micro-batch {found.micro_batch_size} x {options['micro_batches']} micro-batches x "
+                f"{_count(options['replicas'], 'replica')} of {_count(found.report.plan.memory.ipus, 'IPU')}",
+                f"    {found.flags}",
+            ]
+        return lines
+
+
+def describe(layout: Layout, ipus: int | None = None) -> str:
+    """A layout in a line of progress. Without `ipus`, only what a trace depends on."""
+    batching, config = layout.batching, layout.problem.config
+    words = [f"micro-batch {layout.rows}"] + ["recompute layers"] * bool(config and config.recompute_layers)
+    if ipus:
+        words += [f"{batching.replicas} x {_count(ipus, 'IPU')}"] + [batching.schedule] * (ipus > 1)
+        words += ["recompute"] * batching.recompute + [f"offload {layout.offload}"] * bool(layout.offload)
+    return ", ".join(words)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,238 @@
+"""Best first: whatever now looks fastest is made one step more certain.
+
+A guess at a size not yet seen gets a trace. Any other guess gets drafts, tightened until one fits. A
+draft gets a real report, and only those are returned. Each plan corrects the remaining guesses.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ipujax.analysis.tuning import space
+from ipujax.analysis.tuning.budget import Budget
+from ipujax.analysis.tuning.forecast import Forecast, Guess
+from ipujax.analysis.tuning.problem import Problem
+from ipujax.analysis.tuning.results import Configuration, describe
+from ipujax.analysis.tuning.space import Layout
+from ipujax.analysis.tuning.trials import PROPORTIONS, Trial, draft_plan, first_proportions, trial_of
+from ipujax.hardware import System
+from ipujax.plan import Plan
+
+_FIRST_ROWS = 8
+_HOPE = 0.97  # a guess may be this much too slow
+_STREAMED_GROWTH = 4  # of the rows, between tries with streamed weights
+
+
+class Search:
+    """The search on one system. The forecast and the budget may be shared with those on others."""
+
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        system: System,
+        fixed: Mapping[str, Any],
+        forecast: Forecast,
+        budget: Budget,
+        keep: int,
+    ) -> None:
+        self.system, self.fixed, self.forecast, self.budget, self.keep = system, fixed, forecast, budget, keep
+        self.options = dataclasses.replace(forecast.options, system=system)
+        self.layouts = space.layouts(problems, system, fixed)
+        self.closest: Configuration | None = None  # the most frugal attempt, if even that did not fit
+        self._found: dict[object, Configuration] = {}  # the best of each family
+        self._confirmed: list[Trial] = []
+        self._waiting: list[Trial] = []  # drafts that fit
+        self._tried: set[object] = set()
+        self._drafts: dict[object, Plan] = {}
+
+    def run(self, stream_weights: bool, is_largest: bool) -> list[Configuration]:
+        """The fastest configurations that fit, fastest first."""
+        for problem in dict.fromkeys(layout.problem for layout in self.layouts):
+            self._start(problem)
+        while self._step():
+            pass
+        # If markers need more IPUs than the largest system has, the planner's refusal says so best.
+        if not self._found and self.layouts and (is_largest or self._has_enough_ipus()):
+            self._last_resort(stream_weights)
+        return sorted(self._found.values(), key=lambda found: found.report.step_seconds)[: self.keep]
+
+    def _start(self, problem: Problem) -> None:
+        """Draft at a middling size first. Until a plan has shown the margins, huge sizes look best."""
+        own = [layout for layout in self.layouts if layout.problem is problem]
+        first = min(own, key=lambda layout: abs(math.log(layout.rows / _FIRST_ROWS)))
+        if not self.forecast.is_traced(first) and self._allows("trace", *["report"] * bool(self._waiting)):
+            self._trace(first)
+        if not self.forecast.is_traced(first):
+            self.layouts = [layout for layout in self.layouts if layout.problem is not problem]
+        elif guess := self._best_guess([layout for layout in own if layout.rows == first.rows]):
+            self._draft(guess)
+
+    def _step(self) -> bool:
+        self._waiting = [
+            trial for trial in self._waiting if trial.seconds < self._bar(trial.guess.layout, self._confirmed)
+        ]
+        draft = min(self._waiting, key=lambda trial: trial.seconds, default=None)
+        can_trace = self._can_explore("trace", "draft")
+        open_ = [layout for layout in self.layouts if can_trace or self.forecast.is_traced(layout)]
+        guess = self._best_guess(open_) if can_trace or self._can_explore("draft") else None
+        if guess and not (draft and draft.seconds <= guess.seconds * _HOPE):
+            self._draft(guess) if self.forecast.is_traced(guess.layout) else self._trace(guess.layout)
+        elif draft and self.budget.allows("report", is_needed=len(self._found) < self.keep):
+            self._waiting = [trial for trial in self._waiting if trial is not draft]
+            self._confirm(draft)
+        else:
+            return False
+        return True
+
+    def _has_enough_ipus(self) -> bool:
+        needed = max(splitter.least_ipus for splitter in self.forecast.splitters.values())
+        return needed * min(layout.batching.replicas for layout in self.layouts) <= self.system.ipus
+
+    def _allows(self, *steps: str) -> bool:
+        return self.budget.allows(*steps, is_needed=not self._found)
+
+    def _can_explore(self, *steps: str) -> bool:
+        """Leave enough for a report on the best draft."""
+        return self.budget.allows(*steps, "report")
+
+    def _bar(self, layout: Layout, trials: Sequence[Trial]) -> float:
+        """The time to beat: that of its own family, and of the last family that would be kept."""
+        best: dict[object, float] = {}
+        for trial in sorted(trials, key=lambda trial: -trial.seconds):
+            best[trial.guess.layout.family] = trial.seconds
+        return min([best.get(layout.family, math.inf), *sorted(best.values())[self.keep - 1 :]])
+
+    def _best_guess(self, layouts: Sequence[Layout]) -> Guess | None:
+        best, trials = None, self._confirmed + self._waiting
+        bounds = {layout: self.forecast.least_seconds(layout, self.system) for layout in layouts}
+        for layout in sorted(layouts, key=bounds.__getitem__):
+            if bounds[layout] >= (best.seconds if best else math.inf):
+                break
+            bar = self._bar(layout, trials) / _HOPE
+            guess = self.forecast.guess(layout, self.system) if bounds[layout] < bar else None
+            if (
+                guess
+                and guess.seconds < min(bar, best.seconds if best else bar)
+                and self._is_new(guess, trials)
+            ):
+                best = guess
+        return best
+
+    def _is_new(self, guess: Guess, trials: Sequence[Trial]) -> bool:
+        """Saving memory is no use to a split that fitted as it was, and has to be planned only once."""
+        return _identity(guess) not in self._tried and not any(
+            trial.guess.seconds <= guess.seconds
+            and min(trial.proportions) >= max(first_proportions(guess, self.options))
+            and trial.guess.layout.family == guess.layout.family
+            and trial.guess.layout.problem is guess.layout.problem
+            and trial.guess.split.stages == guess.split.stages
+            for trial in trials
+        )
+
+    def _trace(self, layout: Layout) -> None:
+        self.budget.say(f"trace   {describe(layout)}")
+        with self.budget.spending("trace"):
+            self.forecast.trace(layout.problem, layout.rows)
+
+    def _draft(self, guess: Guess) -> None:
+        def plan(proportions: tuple[float, ...]) -> Plan | None:
+            key = guess.layout._replace(offload=None), guess.split.stages, proportions
+            if key not in self._drafts and self._can_explore("draft"):
+                with self.budget.spending("draft"):
+                    self._drafts[key] = draft_plan(guess, proportions, self.options)
+            return self._drafts.get(key)
+
+        self._tried.add(_identity(guess))
+        bar = self._bar(guess.layout, self._confirmed + self._waiting)
+        trial = self._tightened(guess, plan, first_proportions(guess, self.options), bar, is_draft=True)
+        if trial:
+            rate = f"about {guess.layout.problem.batch_size / trial.seconds:,.0f} samples/s"
+            verdict = rate if trial.fits else "too slow" if trial.seconds >= bar else "does not fit"
+            self.budget.say(f"draft   {describe(guess.layout, len(trial.used))}: {verdict}")
+            self._waiting += [trial] * trial.fits
+
+    def _confirm(self, draft: Trial) -> None:
+        guess, tried = draft.guess, []
+
+        def plan(proportions: tuple[float, ...]) -> Plan | None:
+            if tried and not self.budget.allows("report", is_needed=not self._found):
+                return None
+            proportion = proportions[0] if len(set(proportions)) == 1 else proportions
+            has_one_ipu = self.system.ipus // guess.layout.batching.replicas == 1
+            stages = self.options.stages if has_one_ipu else guess.split.stages
+            tried.append(self._report(guess.layout, "report", stages, proportion))
+            return tried[-1].report.plan
+
+        self._tightened(guess, plan, draft.proportions, math.inf, is_draft=False)
+        if tried[-1].report.fits:
+            # Drafts are compared with drafts, so that an error in the update's estimate favours none.
+            slowdown = tried[-1].report.step_seconds / tried[0].report.step_seconds
+            proportions = tried[-1].report.plan.proportions
+            self._confirmed.append(draft._replace(seconds=draft.seconds * slowdown, proportions=proportions))
+
+    def _tightened(
+        self,
+        guess: Guess,
+        plan: Callable[[tuple[float, ...]], Plan | None],
+        first: tuple[float, ...],
+        bar: float,
+        is_draft: bool,
+    ) -> Trial | None:
+        """Tighten until the plan fits, cannot fit, or is slower than `bar`."""
+        trial, proportions, can_tighten = None, first, self.options.memory_proportion is None
+        while proportions and (planned := plan(proportions)):
+            trial = trial_of(planned, guess)
+            proportions = trial.tighter() if can_tighten and not trial.fits and trial.seconds < bar else None
+        if trial and (is_draft or not trial.fits):
+            self.forecast.learn(guess, trial.needed(can_tighten) * self.system.tile_bytes, shared=is_draft)
+        return trial
+
+    def _report(self, layout: Layout, step: str, stages: Any, proportion: Any) -> Configuration:
+        options = {
+            "system": self.system,
+            **layout.options(),
+            "stages": stages,
+            "memory_proportion": proportion,
+        }
+        with self.budget.spending(step):
+            found = Configuration.of(layout.problem, options)
+        report, best = found.report, self._found.get(layout.family)
+        if report.fits and (best is None or report.step_seconds < best.report.step_seconds):
+            self._found[layout.family] = found
+        verdict = f"{found.samples_per_second:,.0f} samples/s" if report.fits else "does not fit"
+        self.budget.say(f"report  {describe(layout, report.plan.memory.ipus)}: {verdict}")
+        return found
+
+    def _last_resort(self, stream_weights: bool) -> None:
+        """Estimates cannot prove that nothing fits, so ask the planner for the most frugal layout."""
+        frugal = min(reversed(self.layouts), key=lambda layout: layout.family)
+        stages, given = self.options.stages, self.options.memory_proportion
+
+        def attempt(layout: Layout, proportion: Any) -> Configuration | None:
+            if not self.budget.allows("automatic split", is_needed=not self._found):
+                return None
+            return self._report(layout, "automatic split", stages, proportion if given is None else given)
+
+        self.closest = attempt(frugal, PROPORTIONS[-1])
+        if stream_weights and self.closest and not self._found:
+            frugal = frugal._replace(offload="auto")
+            self.closest = attempt(frugal, PROPORTIONS[-1]) or self.closest
+        if not self._found:
+            return
+        # Streamed weights are read once for each piece, so larger pieces pay well.
+        self.budget.effort, rows = 0.0, 0
+        plain = {
+            layout.rows: layout._replace(offload=frugal.offload)
+            for layout in reversed(self.layouts)
+            if layout.problem is frugal.problem and layout.batching.replicas == frugal.batching.replicas
+        }
+        while rows := min((n for n in plain if n >= rows * _STREAMED_GROWTH), default=0):
+            if not (found := attempt(plain[rows], None)) or not found.report.fits:
+                break
+
+
+def _identity(guess: Guess) -> object:
+    """Schedule and recomputation mean nothing to a single stage."""
+    layout, is_whole = guess.layout, guess.split.stages == ()
+    return (layout.problem, layout.family, layout.offload) if is_whole else (layout, guess.split.stages)

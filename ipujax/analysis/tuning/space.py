@@ -1,0 +1,79 @@
+"""The layouts to choose from, less whatever the user holds fixed."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ipujax.analysis.tuning.problem import Problem
+from ipujax.hardware import System
+from ipujax.plan.schedule import SCHEDULES, Batching
+
+SEARCHED = (
+    "micro_batch_size",
+    "micro_batches",
+    "replicas",
+    "stages",
+    "schedule",
+    "recompute",
+    "memory_proportion",
+    "offload",
+)
+
+
+class Layout(NamedTuple):
+    """All of a configuration but its split and its memory proportions."""
+
+    problem: Problem
+    batching: Batching
+    offload: str | None
+
+    @property
+    def rows(self) -> int:
+        return self.batching.rows
+
+    @property
+    def family(self) -> tuple[int, int]:
+        """Only the best of a family is returned, so that the runners-up differ in something that matters."""
+        return self.batching.rows, self.batching.replicas
+
+    @property
+    def held_state_ratio(self) -> float:
+        """Bytes of optimizer state on an IPU for each byte of its parameters."""
+        return 0.0 if self.offload else self.problem.state_ratio / self.batching.replicas
+
+    def options(self) -> dict[str, Any]:
+        names = "micro_batches", "replicas", "schedule", "recompute"
+        return {name: getattr(self.batching, name) for name in names} | {"offload": self.offload}
+
+
+def layouts(problems: Sequence[Problem], system: System, fixed: Mapping[str, Any]) -> list[Layout]:
+    """Plain choices come before those that only save memory, so that they win ties."""
+    offloads = [None, "optimizer"] if system.streaming_bytes and problems[0].state_ratio else [None]
+    choices = itertools.product(
+        problems,
+        batch_shapes(problems[0], system.ipus, fixed),
+        [fixed["schedule"]] if "schedule" in fixed else SCHEDULES,
+        [bool(fixed["recompute"])] if "recompute" in fixed else [False, True],
+        offloads if fixed.get("offload", "auto") == "auto" else [fixed["offload"]],
+    )
+    return [
+        Layout(problem, Batching(*shape, True, schedule, recompute), offload)
+        for problem, shape, schedule, recompute, offload in choices
+    ]
+
+
+def batch_shapes(problem: Problem, ipus: int, fixed: Mapping[str, Any]) -> list[tuple[int, int, int]]:
+    """Each micro-batch size, count of micro-batches and count of replicas that make the batch exactly."""
+    shapes = [
+        (problem.batch_size // pieces, pieces // replicas, replicas)
+        for pieces in _divisors(problem.most_pieces)
+        for replicas in _divisors(pieces)
+        if replicas <= ipus
+    ]
+    return [shape for shape in shapes if all(fixed.get(key, n) == n for key, n in zip(SEARCHED, shape))]
+
+
+def _divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})

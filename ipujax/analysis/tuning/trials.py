@@ -1,0 +1,84 @@
+"""Try a split: plan it, see how full each IPU is, and choose tighter memory proportions if one overflows.
+
+A *draft* is a real plan of every stage, without the update. It takes a fifth of a report's time.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from ipujax.analysis.tuning.forecast import Guess, update_seconds
+from ipujax.plan import Plan
+from ipujax.plan.options import Options
+from ipujax.plan.pipeline import plan_pipeline
+from ipujax.plan.slots import Port
+
+# A short ladder, so that trials share their searches for each operation's split.
+PROPORTIONS = 1.0, 0.6, 0.45, 0.35, 0.3, 0.25, 0.2, 0.15, 0.1, 0.07, 0.05, 0.03
+_HOPED_ROOM = 0.1  # a first trial errs on the loose side, since trials only ever tighten
+
+
+class Trial(NamedTuple):
+    seconds: float
+    guess: Guess
+    proportions: tuple[float, ...]
+    # Shares of each IPU's fullest tile, at its fullest moment.
+    used: np.ndarray
+    temporaries: np.ndarray
+
+    @property
+    def fits(self) -> bool:
+        return bool(self.used.max() <= 1)
+
+    def tighter(self) -> tuple[float, ...] | None:
+        """The loosest proportions that might fit, if there are any."""
+        if self._is_stuck().any():
+            return None
+        return tuple(
+            given if used <= 1 else max(p for p in PROPORTIONS if p <= temporaries + 1 - used)
+            for given, used, temporaries in zip(self.proportions, self.used, self.temporaries)
+        )
+
+    def needed(self, can_tighten: bool) -> np.ndarray:
+        """The share of a tile that each IPU needs, without the temporaries that could shrink."""
+        needed, is_stuck = self.used - self.temporaries, self._is_stuck() if can_tighten else self.used > 1
+        return np.where(is_stuck, np.maximum(needed, 1.001), needed)
+
+    def _is_stuck(self) -> np.ndarray:
+        is_rigid = self.temporaries > self.proportions  # this operation cannot keep to its bound
+        return (self.used > 1) & (is_rigid | (self.temporaries + 1 - self.used < PROPORTIONS[-1]))
+
+
+def first_proportions(guess: Guess, options: Options) -> tuple[float, ...]:
+    if options.memory_proportion is not None:
+        return options.proportions(len(guess.room))
+    return tuple(min(p for p in PROPORTIONS if p >= min(room + _HOPED_ROOM, 1)) for room in guess.room)
+
+
+def draft_plan(guess: Guess, proportions: tuple[float, ...], options: Options) -> Plan:
+    layout = guess.layout
+    options = dataclasses.replace(options, stages=guess.split.stages, memory_proportion=proportions)
+    return plan_pipeline(layout.problem.piece(layout.rows), None, options, layout.batching)
+
+
+def trial_of(plan: Plan, guess: Guess) -> Trial:
+    """What a plan shows. A draft is given estimates of the update's time and memory."""
+    pipeline, memory, system = plan.pipeline, plan.memory, plan.system
+    assert pipeline is not None
+    seconds, used = float(plan.step_seconds()), memory.peak_bytes.max(1).astype(float)
+    if pipeline.update is None:
+        seconds += update_seconds(guess.layout, guess.split, system)
+        sizes = [pipeline.values[Port("parameter", part)].nbytes for part in range(len(pipeline.parts))]
+        used += (
+            np.bincount(pipeline.homes(), sizes, memory.ipus) * guess.layout.held_state_ratio / system.tiles
+        )
+    temporaries = [
+        sum(
+            buffer.tile_bytes for buffer in memory.at_peak(ipu, int(tile)) if buffer.category == "temporaries"
+        )
+        for ipu, tile in enumerate(memory.peak_bytes.argmax(1))
+    ]
+    return Trial(
+        seconds, guess, plan.proportions, used / system.tile_bytes, np.array(temporaries) / system.tile_bytes
+    )
