@@ -18,7 +18,7 @@ from ipujax.report import comparison, findings
 from ipujax.report.schema import Document
 from ipujax.report.timeline import Timeline
 
-_SCRIPTS = "common.js", "verdict.js", "memory.js", "timeline.js", "operations.js", "main.js"
+_SCRIPTS = "common", "verdict", "buffers", "heatmap", "memory", "lanes", "timeline", "operations", "main"
 
 
 def render(reports: Sequence[Document], names: Sequence[str] = ()) -> str:
@@ -29,7 +29,7 @@ def render(reports: Sequence[Document], names: Sequence[str] = ()) -> str:
     }
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
-        script="\n".join(map(_asset, _SCRIPTS)),
+        script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
         data=_packed(json.dumps(content, separators=(",", ":"), allow_nan=False).encode()),
         plotly=_plotly(),
     )

@@ -1,15 +1,34 @@
 // Elements, units and Plotly's settings. The scripts of a page are joined into one module.
 
-const COLORS = new Map(Object.entries({
-  compute: "#3b6fe0", exchange: "#f0a030", sync: "#e0607e", links: "#1fa89a", host: "#8f6bd8",
-  streaming: "#7fae3f", idle: "#aab2c2",
-  forward: "#3b6fe0", backward: "#1fa89a", "forward and backward": "#8f6bd8", update: "#f0a030",
-  // Memory, in the order of stacking: what never changes lies at the bottom.
-  code: "#8a94a8", constants: "#b08968", parameters: "#3b6fe0", arguments: "#3b6fe0", state: "#c9b83a",
-  gradients: "#7fb2f5", "optimizer state": "#8f6bd8", stashes: "#1fa89a", results: "#7fae3f",
-  activations: "#f0a030", temporaries: "#e0607e",
-}));
+const COLORS = new Map(
+  Object.entries({
+    compute: "#3b6fe0",
+    exchange: "#f0a030",
+    sync: "#e0607e",
+    links: "#1fa89a",
+    host: "#8f6bd8",
+    streaming: "#7fae3f",
+    idle: "#aab2c2",
+    forward: "#3b6fe0",
+    "forward and backward": "#8f6bd8",
+    backward: "#1fa89a",
+    update: "#d97f1e",
+    // Memory, in the order of stacking: what never changes lies at the bottom.
+    code: "#8a94a8",
+    constants: "#b08968",
+    parameters: "#3b6fe0",
+    arguments: "#3b6fe0",
+    state: "#c9b83a",
+    gradients: "#7fb2f5",
+    "optimizer state": "#8f6bd8",
+    stashes: "#1fa89a",
+    results: "#7fae3f",
+    activations: "#f0a030",
+    temporaries: "#e0607e",
+  }),
+);
 const color = (kind) => COLORS.get(kind) ?? "#8a94a8";
+const byColor = (a, b) => [...COLORS.keys()].indexOf(a) - [...COLORS.keys()].indexOf(b);
 const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
 /** An element from "tag.class.class". Strings become text nodes, never markup. */
@@ -27,13 +46,19 @@ const head = (title, hint, ...controls) =>
   el("div.head", el("h3", title), el("p.hint", hint), controls.length > 0 && el("div.controls", controls));
 
 const swatch = (kind) => Object.assign(el("span.swatch"), { style: `background: ${color(kind)}` });
-const legend = (kinds, label = String) => el("div.legend", kinds.map((kind) => el("span", swatch(kind), label(kind))));
+const legend = (kinds, label = String) =>
+  el(
+    "div.legend",
+    kinds.map((kind) => el("span", swatch(kind), label(kind))),
+  );
 
 /** Plotly reads tags and entities in its labels, so every name passes through here. */
 const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const clipped = (text) => (text.length > 90 ? `${text.slice(0, 40)}…${text.slice(-49)}` : text);
 const tooltip = (title, ...lines) =>
-  [`<b>${plain(clipped(title))}</b>`, ...lines.filter(Boolean).map((line) => plain(clipped(line)))].join("<br>");
+  [`<b>${plain(clipped(title))}</b>`, ...lines.filter(Boolean).map((line) => plain(clipped(line)))].join(
+    "<br>",
+  );
 
 const range = (length) => Array.from({ length }, (_, index) => index);
 const sum = (values) => values.reduce((total, value) => total + value, 0);
@@ -48,7 +73,12 @@ function size(bytes) {
 }
 
 function timeUnit(seconds) {
-  return [["s", 1], ["ms", 1e-3]].find(([, scale]) => Math.abs(seconds) >= scale) ?? ["µs", 1e-6];
+  return (
+    [
+      ["s", 1],
+      ["ms", 1e-3],
+    ].find(([, scale]) => Math.abs(seconds) >= scale) ?? ["µs", 1e-6]
+  );
 }
 
 function duration(seconds) {
@@ -61,9 +91,19 @@ function plot(chart, traces, { xaxis, yaxis, ...layout }) {
   const axis = { gridcolor: theme("line"), zeroline: false, automargin: true };
   const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: theme("soft") };
   const shared = {
-    font, showlegend: false, paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)", margin: { l: 8, r: 8, t: 8, b: 8 },
-    xaxis: { ...axis, ...xaxis }, yaxis: { ...axis, fixedrange: true, ...yaxis },
-    hoverlabel: { bgcolor: theme("card"), bordercolor: theme("line"), align: "left", font: { ...font, color: theme("ink") } },
+    font,
+    showlegend: false,
+    paper_bgcolor: "rgba(0,0,0,0)",
+    plot_bgcolor: "rgba(0,0,0,0)",
+    margin: { l: 8, r: 8, t: 8, b: 8 },
+    xaxis: { ...axis, ...xaxis },
+    yaxis: { ...axis, fixedrange: true, ...yaxis },
+    hoverlabel: {
+      bgcolor: theme("card"),
+      bordercolor: theme("line"),
+      align: "left",
+      font: { ...font, color: theme("ink") },
+    },
   };
   chart.style.height = `${layout.height}px`;
   const config = { responsive: true, displayModeBar: false, showTips: false, doubleClick: "autosize" };

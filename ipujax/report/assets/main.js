@@ -23,13 +23,23 @@ document.getElementById("status").remove();
 document.querySelector("main").classList.toggle("pair", Boolean(comparison));
 
 if (comparison) showComparison(addSection("Comparison"), comparison, names);
-for (const [title, show] of [["Verdict", showVerdict], ["Memory", showMemory], ["Timeline", showTimeline]]) {
-  const columns = reports.map((_, side) => el("div.stack", comparison && el("div.owner", `${"AB"[side]}: ${names[side]}`)));
+for (const [title, show] of [
+  ["Verdict", showVerdict],
+  ["Memory", showMemory],
+  ["Timeline", showTimeline],
+]) {
+  const columns = reports.map((_, side) =>
+    el("div.stack", comparison && el("div.owner", `${"AB"[side]}: ${names[side]}`)),
+  );
   addSection(title, show !== showVerdict || Boolean(comparison)).append(el("div.columns", columns));
   for (const [side, report] of reports.entries()) await show(columns[side], report, reports);
-  for (const column of columns) { // like parts of two reports stand next to each other
+  for (const column of columns) {
+    // like parts of two reports stand next to each other
     column.style.setProperty("--rows", column.children.length);
-    column.classList.toggle("aligned", columns.every((other) => other.children.length === column.children.length));
+    column.classList.toggle(
+      "aligned",
+      columns.every((other) => other.children.length === column.children.length),
+    );
   }
   await new Promise((resolve) => setTimeout(resolve)); // lets the browser paint what is there
 }

@@ -1,10 +1,16 @@
 // The answer, before the evidence: fit, speed, what bounds the step, and what to try.
 
-const MEANINGS = new Map(Object.entries({
-  compute: "tiles computing", exchange: "moving data between tiles", sync: "tiles synchronising",
-  links: "moving data between IPUs", host: "moving data to and from the host",
-  streaming: "moving data to and from Streaming Memory", idle: "IPUs waiting for each other",
-}));
+const MEANINGS = new Map(
+  Object.entries({
+    compute: "tiles computing",
+    exchange: "moving data between tiles",
+    sync: "tiles synchronising",
+    links: "moving data between IPUs",
+    host: "moving data to and from the host",
+    streaming: "moving data to and from Streaming Memory",
+    idle: "IPUs waiting for each other",
+  }),
+);
 
 async function showVerdict(parent, report) {
   const [ipu, tile, peak] = report.fullest;
@@ -12,42 +18,103 @@ async function showVerdict(parent, report) {
   const [bound, boundShare] = report.phases[0];
   const stat = (label, value, hint, isBad) =>
     el("div.card", el("p.hint", label), el(isBad ? "b.bad" : "b", value), el("p.hint", hint));
-  const list = (lines) => el("ul", lines.map((line) => el("li", line)));
+  const list = (lines) =>
+    el(
+      "ul",
+      lines.map((line) => el("li", line)),
+    );
   const shares = new Map(report.phases);
   const chart = el("div.phases");
   const proviso = report.fits ? "" : ", if it had room";
   parent.append(
     el(report.fits ? "h1" : "h1.bad", report.verdict),
-    el("div.figures",
-      stat("Fullest tile", `${percent(peak / room)} full`, `${size(peak)} of ${size(room)}, IPU ${ipu} tile ${tile}`, peak > room),
+    el(
+      "div.figures",
+      stat(
+        "Fullest tile",
+        `${percent(peak / room)} full`,
+        `${size(peak)} of ${size(room)}, IPU ${ipu} tile ${tile}`,
+        peak > room,
+      ),
       stat(`Throughput${proviso}`, report.throughput || report.rate, report.throughput && report.rate),
-      stat(`Modeled step${proviso}`, duration(report.step_seconds), `${whole(report.supersteps.name.length)} supersteps in the program`),
-      boundShare > 0 && stat("Bound by", `${bound} ${percent(boundShare)}`, MEANINGS.get(bound))),
-    el("div.halves",
-      el("div.card", head("Where the time goes", "mean over the IPUs in use"), chart,
-        legend([...shares.keys()].filter((kind) => shares.get(kind) > 0.005), (kind) => `${kind} ${percent(shares.get(kind))}`),
-        el("dl", Object.entries(report.details).flatMap(([label, value]) => [el("dt", label), el("dd", value)]))),
-      el("div.card.advice", head("What to try next", ""),
-        report.advice.length ? list(report.advice) : el("p.hint", "No option stands out. The costliest operations are listed below."),
-        report.notes.length > 0 && [el("h3", "Notes"), list(report.notes)])),
+      stat(
+        `Modeled step${proviso}`,
+        duration(report.step_seconds),
+        `${whole(report.supersteps.name.length)} supersteps in the program`,
+      ),
+      boundShare > 0 && stat("Bound by", `${bound} ${percent(boundShare)}`, MEANINGS.get(bound)),
+    ),
+    el(
+      "div.halves",
+      el(
+        "div.card",
+        head("Where the time goes", "mean over the IPUs in use"),
+        chart,
+        legend(
+          [...shares.keys()].filter((kind) => shares.get(kind) > 0.005),
+          (kind) => `${kind} ${percent(shares.get(kind))}`,
+        ),
+        el(
+          "dl",
+          Object.entries(report.details).flatMap(([label, value]) => [el("dt", label), el("dd", value)]),
+        ),
+      ),
+      el(
+        "div.card.advice",
+        head("What to try next", ""),
+        report.advice.length
+          ? list(report.advice)
+          : el("p.hint", "No option stands out. The costliest operations are listed below."),
+        report.notes.length > 0 && [el("h3", "Notes"), list(report.notes)],
+      ),
+    ),
   );
-  const bars = report.phases.filter(([, share]) => share > 0).map(([kind, share]) => ({
-    type: "bar", orientation: "h", x: [share], y: [0], marker: { color: color(kind) },
-    hoverinfo: "text", hovertext: tooltip(`${kind} ${percent(share, 1)}`, duration(report.seconds[kind]), MEANINGS.get(kind)),
-  }));
+  const bars = report.phases
+    .filter(([, share]) => share > 0)
+    .map(([kind, share]) => ({
+      type: "bar",
+      orientation: "h",
+      x: [share],
+      y: [0],
+      marker: { color: color(kind) },
+      hoverinfo: "text",
+      hovertext: tooltip(`${kind} ${percent(share, 1)}`, duration(report.seconds[kind]), MEANINGS.get(kind)),
+    }));
   await plot(chart, bars, {
-    height: 24, barmode: "stack", bargap: 0, hovermode: "closest", margin: { l: 0, r: 0, t: 0, b: 4 },
-    xaxis: { visible: false, range: [0, 1], fixedrange: true }, yaxis: { visible: false },
+    height: 24,
+    barmode: "stack",
+    bargap: 0,
+    hovermode: "closest",
+    margin: { l: 0, r: 0, t: 0, b: 4 },
+    xaxis: { visible: false, range: [0, 1], fixedrange: true },
+    yaxis: { visible: false },
   });
 }
 
 function showComparison(parent, tables, names) {
-  const cells = (tag, [label, ...values]) => el("tr", el(tag, label), values.map((value) => el(`${tag}.number`, value)));
+  const cells = (tag, [label, ...values]) =>
+    el(
+      "tr",
+      el(tag, label),
+      values.map((value) => el(`${tag}.number`, value)),
+    );
   parent.append(
     el("p.owner", `A: ${names[0]}`, el("br"), `B: ${names[1]}`),
-    el("div.halves.always", Object.entries(tables).map(([heading, rows]) =>
-      el("div.card.scroll", el("table",
-        el("thead", cells("th", [heading, "A", "B", rows.some((row) => row[3]) ? "change" : ""])),
-        el("tbody", rows.map((row) => cells("td", row))))))),
+    el(
+      "div.halves.always",
+      Object.entries(tables).map(([heading, rows]) =>
+        el(
+          "div.card.scroll",
+          el(
+            "table",
+            el("thead", cells("th", [heading, "A", "B", rows.some((row) => row[3]) ? "change" : ""])),
+            el(
+              "tbody",
+              rows.map((row) => cells("td", row)),
+            ),
+          ),
+        ),
+      ),
+    ),
   );
 }

@@ -1,0 +1,124 @@
+// The peak of every tile.
+
+/** All the IPUs in one heat map: a block of cells for each, with a gap for its label. Gives a way to mark a tile. */
+async function plotTiles(chart, report, reports) {
+  const peaks = report.replica_peak_bytes;
+  const { tiles, tile_bytes: room } = report.system;
+  const across = Math.min(peaks.length, (peaks.length > 8 ? 8 : 4) / reports.length);
+  const ideal = Math.min(tiles, Math.sqrt(tiles * Math.max(1.44, 5.75 / across / reports.length)));
+  const width =
+    range(tiles + 1).find((n) => tiles % n === 0 && n > 0.9 * ideal && n < 1.2 * ideal) ?? Math.ceil(ideal);
+  const height = Math.ceil(tiles / width);
+  const gap = Math.max(1, Math.round(width / 20));
+  const columns = across * (width + gap) - gap;
+  const cellPixels = Math.min(28, Math.max(1, ((chart.clientWidth || 1000) - 80) / columns));
+  const label = Math.ceil(22 / cellPixels);
+  const rows = Math.ceil(peaks.length / across) * (height + label);
+  const place = (ipu, tile) => [
+    (ipu % across) * (width + gap) + (tile % width),
+    Math.floor(ipu / across) * (height + label) + label + Math.floor(tile / width),
+  ];
+  const [z, owners] = [0, 1].map(() => range(rows).map(() => Array(columns).fill(null)));
+  peaks.forEach((row, ipu) =>
+    row.forEach((bytes, tile) => {
+      const [x, y] = place(ipu, tile);
+      z[y][x] = bytes / room;
+      owners[y][x] = [ipu, tile, size(bytes)];
+    }),
+  );
+  // One scale for every report on the page, over the range in use: blue up to the capacity, red beyond.
+  // The emptiest twentieth of the tiles share its palest colour, or those few would take up most of it.
+  const shares = Float64Array.from(
+    reports.flatMap((r) => r.replica_peak_bytes.flat().map((bytes) => bytes / r.system.tile_bytes)),
+  ).sort();
+  const zmax = shares.at(-1) || 1;
+  const zmin = Math.min(
+    shares[Math.floor(shares.length / 20)],
+    0.8 * (shares[0] > 1 ? zmax : Math.min(1, zmax)),
+  );
+  const full = Math.min(1, Math.max(0, (1 + 0.5 / room - zmin) / (zmax - zmin)));
+  const colorscale = [
+    ...(full > 0
+      ? [
+          [0, "#e2f1ee"],
+          [0.35 * full, "#86cdd0"],
+          [0.7 * full, "#3f86d6"],
+          [full, "#1d2f86"],
+        ]
+      : []),
+    ...(full < 1
+      ? [
+          [full, "#ffb199"],
+          [1, "#b3122a"],
+        ]
+      : []),
+  ];
+  const cellGap = cellPixels > 5 ? 1 : 0;
+  await plot(
+    chart,
+    [
+      {
+        type: "heatmap",
+        z,
+        customdata: owners,
+        zmin,
+        zmax,
+        colorscale,
+        hoverongaps: false,
+        xgap: cellGap,
+        ygap: cellGap,
+        hovertemplate:
+          "<b>IPU %{customdata[0]}, tile %{customdata[1]}</b><br>%{customdata[2]}, %{z:.1%} full<extra></extra>",
+        colorbar: {
+          thickness: 10,
+          outlinewidth: 0,
+          tickformat: ".3~%",
+          lenmode: "pixels",
+          len: Math.min(220, rows * cellPixels),
+          y: 1,
+          yanchor: "top",
+        },
+      },
+    ],
+    {
+      height: Math.max(60, rows * cellPixels + 4),
+      margin: { l: 0, r: 80, t: 0, b: 4 },
+      xaxis: { visible: false, fixedrange: true, range: [-0.5, columns - 0.5] },
+      yaxis: { visible: false, range: [rows - 0.5, -0.5] },
+      annotations: peaks.map((row, ipu) => {
+        const [x, y] = place(ipu, 0);
+        const most = largest(row);
+        return {
+          x: x - 0.5,
+          y: y - 0.5,
+          xanchor: "left",
+          yanchor: "bottom",
+          showarrow: false,
+          text: `<b>IPU ${ipu}</b>  ${percent(most / room)}`,
+          font: { color: theme(most > room ? "bad" : "ink") },
+        };
+      }),
+    },
+  );
+  return function mark(ipu, tile) {
+    const [xanchor, yanchor] = place(ipu, tile);
+    const radius = Math.max(7, 0.6 * cellPixels);
+    const ring = {
+      type: "circle",
+      xsizemode: "pixel",
+      ysizemode: "pixel",
+      xanchor,
+      yanchor,
+      x0: -radius,
+      x1: radius,
+      y0: -radius,
+      y1: radius,
+    };
+    return Plotly.relayout(chart, {
+      shapes: [
+        ["#fff", 4.5],
+        ["#111", 2],
+      ].map(([color, width]) => ({ ...ring, line: { color, width } })),
+    });
+  };
+}

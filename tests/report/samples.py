@@ -1,0 +1,102 @@
+"""Small reports, planned once for all the tests here. Nothing is compiled."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import ipujax
+
+HOSTILE = "</script><img src=x onerror=\"document.title='run'\"><a href='#x'>&amp;${x}%{y}$data\x1b[2J é"
+
+
+def shape(*sizes):
+    return jax.ShapeDtypeStruct(sizes, jnp.float32)
+
+
+def chips(ipus=1, **fields):
+    return ipujax.system("bow", ipus=ipus, tiles=48, **fields)
+
+
+def layers(params, x):
+    """Three stages, the last of them back on the first IPU."""
+    for name, ipu in zip(sorted(params), (0, 1, 0)):
+        with ipujax.virtual_graph(ipu), jax.named_scope(name):
+            x = jnp.tanh(x @ params[name])
+    return x
+
+
+def weights(prefix="layer_"):
+    return {f"{prefix}0": shape(64, 128), f"{prefix}1": shape(128, 256), f"{prefix}2": shape(256, 8)}
+
+
+@functools.cache
+def training(micro_batches=6, schedule="grouped", replicas=1):
+    optimizer, params = optax.sgd(0.1, 0.9), weights()
+    step = ipujax.train_step(
+        lambda params, x: layers(params, x).mean(),
+        optimizer,
+        system=chips(2 * replicas),
+        micro_batches=micro_batches,
+        schedule=schedule,
+        replicas=replicas,
+    )
+    batch = shape(16 * micro_batches * replicas, 64)
+    return step.report(params, jax.eval_shape(optimizer.init, params), batch)
+
+
+@functools.cache
+def inference():
+    return ipujax.pipeline(layers, system=chips(2), micro_batches=4).report(weights(), shape(32, 64))
+
+
+@functools.cache
+def placed():
+    return ipujax.jit(layers, system=chips(2)).report(weights(), shape(16, 64))
+
+
+@functools.cache
+def looped():
+    def fn(w, x):
+        def inner(x):
+            return jax.lax.scan(lambda x, _: (jnp.tanh(x @ w), None), x, length=5)[0]
+
+        x = jax.lax.scan(lambda x, _: (inner(x) + 1, None), x, length=3)[0]
+        return jax.lax.cond(x.sum() > 0, lambda: x @ w, lambda: -x)
+
+    return ipujax.jit(fn, system=chips()).report(shape(32, 32), shape(8, 32))
+
+
+@functools.cache
+def too_large():
+    return ipujax.jit(jnp.matmul, system=chips()).report(shape(2048, 2048), shape(2048, 2048))
+
+
+@functools.cache
+def empty():
+    return ipujax.jit(lambda: None, system=chips()).report()
+
+
+@functools.cache
+def hostile():
+    """The system, the parameters, the modules and the source file all have the hostile name."""
+    found = {"jax": jax, "jnp": jnp}
+    source = "def fn(p, x):\n for k in p:\n  with jax.named_scope(k): x = jnp.tanh(x @ p[k])\n return x"
+    exec(compile(source, HOSTILE.replace("/", "") + ".py", "exec"), found)
+    step = ipujax.jit(found["fn"], system=chips().replace(name=HOSTILE))
+    return step.report(weights(HOSTILE), shape(16, 64))
+
+
+EVERY_KIND = {
+    "grouped": training,
+    "interleaved": lambda: training(schedule="interleaved"),
+    "sequential": lambda: training(schedule="sequential"),
+    "one piece": lambda: training(1),
+    "replicas": lambda: training(replicas=2),
+    "inference": inference,
+    "placed": placed,
+    "looped": looped,
+    "too large": too_large,
+    "empty": empty,
+}

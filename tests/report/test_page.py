@@ -1,0 +1,98 @@
+"""The page and the printed summary, as far as they can be checked without a browser."""
+
+import base64
+import gzip
+import json
+from html.parser import HTMLParser
+
+import pytest
+from plotly.offline import get_plotlyjs
+from report import samples
+
+from ipujax.report import findings, page, text
+
+
+class Markup(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.texts = [], {}
+        self.feed(source)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        if data.strip():
+            self.texts[self.tags[-1][1].get("id")] = data
+
+    def unpacked(self, name):
+        return gzip.decompress(base64.b64decode(self.texts[name])).decode()
+
+
+def test_the_page_holds_its_library_and_its_data(tmp_path):
+    report = samples.training()
+    report.save(tmp_path / "run.html")
+    markup = Markup((tmp_path / "run.html").read_text("utf-8"))
+    assert markup.unpacked("packed-plotly") == get_plotlyjs()
+    (held,) = json.loads(markup.unpacked("packed-data"))["reports"]
+    assert held["replica_peak_bytes"] == report.peak_bytes.tolist()
+    assert [attrs[key] for _, attrs in markup.tags for key in ("src", "href") if key in attrs] == ["data:,"]
+    assert (tmp_path / "run.html").stat().st_size < 2.5e6
+
+
+def test_names_are_never_part_of_the_markup():
+    hostile, ordinary = samples.hostile().to_dict(), samples.placed().to_dict()
+    a, b = Markup(page.render([hostile] * 2, [samples.HOSTILE] * 2)), Markup(page.render([ordinary]))
+    assert json.loads(a.unpacked("packed-data"))["names"] == [samples.HOSTILE] * 2
+    assert a.tags == b.tags and a.texts | {"packed-data": ""} == b.texts | {"packed-data": ""}
+
+
+def test_a_notebook_gets_the_page_in_a_sandbox():
+    ((tag, attrs),) = Markup(samples.placed()._repr_html_()).tags
+    assert (tag, attrs["sandbox"]) == ("iframe", "allow-scripts")
+    assert attrs["srcdoc"] == page.render([samples.placed().to_dict()])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in samples.EVERY_KIND if kind != "empty"])
+def test_operations_account_for_all_busy_time_and_flops(kind):
+    report = samples.EVERY_KIND[kind]()
+    operations, ipus = findings.operations(report.to_dict()), len(set(report.stage_ipus))
+    busy = (report.step_seconds - report.seconds["idle"]) * ipus
+    assert sum(operation.seconds for operation in operations) == pytest.approx(busy, rel=1e-5)
+    assert sum(operation.flops for operation in operations) * report.plan.replicas == pytest.approx(
+        report.flops
+    )
+
+
+def test_an_operation_has_its_module_line_and_calls():
+    operations = findings.operations(samples.inference().to_dict())
+    (found,) = (o for o in operations if (o.name, o.scope) == ("dot_general", "layer_1"))
+    assert found.source.startswith("samples.py:")
+    assert (found.calls, found.flops) == (4, 2 * 32 * 128 * 256)
+
+
+@pytest.mark.parametrize("kind", samples.EVERY_KIND)
+def test_the_summary_fits_a_screen_and_leads_with_the_verdict(kind):
+    report = samples.EVERY_KIND[kind]()
+    lines = str(report).splitlines()
+    assert lines[0].startswith("DOES NOT FIT on " if kind == "too large" else "Fits on ")
+    assert len(lines) <= 28 and max(map(len, lines)) <= 120 and "Modeled step" in lines[2]
+
+
+def test_the_summary_spells_out_the_batch_and_the_remedy():
+    assert "micro-batch 16 x 6 micro-batches x 2 replicas = 192" in str(samples.training(replicas=2))
+    assert "micro-batch 16 x 1 micro-batch x 1 replica = 16" in str(samples.training(1))
+    assert "if it had room" in str(samples.too_large()) and "Try: " in str(samples.too_large())
+
+
+def test_of_many_stages_the_summary_keeps_the_slowest_and_the_fullest(monkeypatch):
+    report = samples.inference()
+    monkeypatch.setattr(text, "_LISTED_STAGES", 1)
+    lines = str(report).splitlines()
+    (row,) = (line for line in lines if line.endswith("#"))
+    assert row.split()[:2] == ["1", "1"] and "and 2 more" in lines[lines.index(row) + 1]
+
+
+def test_names_cannot_act_on_a_terminal():
+    printed = str(samples.hostile())
+    assert "\x1b" not in printed and r"\x1b[2J é" in printed
