@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from time import monotonic
 
 # Rough costs, in reports. An automatic split tries several plans.
-_EFFORTS = {"trace": 0.8, "draft": 0.2, "report": 1.0, "automatic split": 3.0}
-_MOST_EFFORT = 13.0
+_EFFORTS = {"trace": 1.0, "draft": 0.25, "report": 1.0, "automatic split": 3.0}
+_MOST_EFFORT = 14.0
 _CAUTION = 1.25
 
 

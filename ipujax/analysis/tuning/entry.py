@@ -18,7 +18,7 @@ from ipujax.analysis.tuning.space import SEARCHED, batch_shapes
 from ipujax.hardware import PRESETS, System
 from ipujax.train import RunConfig, workload
 from ipujax.train.defaults import resolve
-from ipujax.train.estimates import _call
+from ipujax.train.estimates import call_function, names_function
 from ipujax.train.workloads import STEP_KEYS, step_options
 from ipujax.transforms import train_step
 from ipujax.transforms.pieces import rows_per_piece, types_of
@@ -36,6 +36,7 @@ def tune(
     key: Any = None,
     *,
     state: Any = None,
+    opt_state: Any = None,
     batch_size: int | None = None,
     smallest: bool = False,
     keep: int = 3,
@@ -56,8 +57,9 @@ def tune(
     if state is not None and not options.setdefault("has_state", True):
         raise ValueError("state is given, but has_state is False")
     fixed = {name: options.pop(name) for name in SEARCHED if name in options}
-    shapes = types_of((params, state, batch, key))
-    problem = Problem(loss_fn, optimizer, *shapes[:2], _resized(shapes[2], batch_size), shapes[3], options)
+    params, state, opt_state, batch, key = types_of((params, state, opt_state, batch, key))
+    batch = _resized(batch, batch_size)
+    problem = Problem(loss_fn, optimizer, params, state, batch, key, options, given_opt_state=opt_state)
     return _tune([problem], fixed, smallest, keep, Budget(_checked(budget_seconds), progress))
 
 
@@ -76,7 +78,7 @@ def tune_config(
     fixed = {name: getattr(given, name) for name in SEARCHED if name in changes}
     others = {name: value for name, value in changes.items() if name not in fixed}
     name = "" if isinstance(target, RunConfig) else os.fspath(target)
-    if ":" in name and name.rpartition(":")[2].isidentifier() and not os.path.exists(name):
+    if names_function(name):
         problems = [_function_problem(name, given, others)]
     else:
         problems = _run_problems(target if isinstance(target, RunConfig) else RunConfig.named(name), others)
@@ -86,7 +88,7 @@ def tune_config(
 def _function_problem(target: str, given: RunConfig, changes: Mapping[str, Any]) -> Problem:
     if unused := [name for name in changes if name not in (*STEP_KEYS, "batch_size")]:
         raise ValueError(f"{', '.join(unused)} cannot apply to what {target} returns; set it in that code")
-    match _call(target):
+    match call_function(target):
         case (loss_fn, optimizer, params, batch) if callable(loss_fn):
             options = {name: value for name, value in step_options(given).items() if name in changes}
             batch = _resized(types_of(batch), given.batch_size)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.space import Layout
-from ipujax.analysis.tuning.splitter import Split, Splitter, hoped_growth
+from ipujax.analysis.tuning.splitter import Split, Splitter
 from ipujax.hardware import System
 from ipujax.plan import routes
 from ipujax.plan.balance import _role
@@ -23,6 +23,9 @@ _ROLES = "only", "first", "middle", "last"
 _LEAST_MARGIN = 0.02  # of a tile
 _UPDATE_SLOTS_PER_BYTE = 1.0  # of weights and state: a rough figure, which only orders the search
 _PRICE_OF_AN_IPU = 1.005  # another must earn its place
+# What is known at one size is scaled to others as a power of the rows. The powers are on the hopeful side,
+# since hope leads to a trace, which then tells the truth.
+_POWER_UP, _POWER_DOWN = 0.75, 0.85
 
 
 class Guess(NamedTuple):
@@ -36,6 +39,7 @@ class Forecast:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.splitters: dict[tuple[Problem, int], Splitter] = {}
+        self.update_code_bytes = 150.0  # on a tile, for each parameter, until a report shows the true figure
         self._margins: dict[tuple[Problem, int], dict[str, float]] = {}
         self._own_margins: dict[Layout, dict[str, float]] = {}  # for what one layout alone overflowed
         self._guesses: dict[object, Guess | None] = {}
@@ -51,7 +55,7 @@ class Forecast:
 
     def guess(self, layout: Layout, system: System) -> Guess | None:
         """The layout's best split, if any should fit."""
-        key = layout, system.ipus, _nearest(layout, self.splitters), *self._margins_of(layout).values()
+        key = layout, system.ipus, self._growth(layout), *self._margins_of(layout).values()
         if key not in self._guesses:
             splitter = self._splitter(layout, system)
             guesses = [
@@ -80,14 +84,25 @@ class Forecast:
         return min(most, len(given)) if isinstance(given, tuple) else most
 
     def _splitter(self, layout: Layout, system: System) -> Splitter:
-        splitter = self.splitters[layout.problem, _nearest(layout, self.splitters) or 0]
-        return splitter.under(layout, system, self._margins_of(layout))
+        rows, growth = self._growth(layout)
+        return self.splitters[layout.problem, rows].under(layout, system, self._margins_of(layout), growth)
+
+    def _growth(self, layout: Layout) -> tuple[int, float]:
+        """The nearest traced size, and how many times as long the layout's pieces should take."""
+        rows = _nearest(layout, self.splitters)[0]
+        for problem in (layout.problem, *(problem for problem, _ in self.splitters)):
+            sizes = _nearest(layout._replace(problem=problem), self.splitters)[:2]
+            times = [self.splitters[problem, size].piece_seconds for size in sizes]
+            if len(sizes) == 2 and min(times) > 0:
+                power = np.clip(math.log(times[1] / times[0], sizes[1] / sizes[0]), 0, 1)
+                return rows, float((layout.rows / rows) ** power)
+        return rows, _hoped_growth(layout.rows / rows)
 
     def _margins_of(self, layout: Layout) -> dict[str, float]:
         """A role that no plan has shown yet gets the least of those seen."""
-        least, rows = _LEAST_MARGIN * self.options.system.tile_bytes, _nearest(layout, self._margins)
-        seen, own = self._margins.get((layout.problem, rows or 0), {}), self._own_margins.get(layout, {})
-        growth, unseen = hoped_growth(layout.rows / (rows or 1)), min(seen.values(), default=0)
+        least, rows = _LEAST_MARGIN * self.options.system.tile_bytes, [*_nearest(layout, self._margins), 1][0]
+        seen, own = self._margins.get((layout.problem, rows), {}), self._own_margins.get(layout, {})
+        growth, unseen = _hoped_growth(layout.rows / rows), min(seen.values(), default=0)
         return {role: max(least, seen.get(role, unseen) * growth, own.get(role, 0)) for role in _ROLES}
 
     def _room(self, split: Split, splitter: Splitter) -> tuple[float, ...]:
@@ -104,12 +119,18 @@ def update_seconds(layout: Layout, split: Split, system: System) -> float:
     work = Work(
         vector_slots=shard_bytes * (1 + ratio) / system.tiles * _UPDATE_SLOTS_PER_BYTE,
         streaming_bytes=2 * shard_bytes * ratio * sharers * bool(layout.offload),
+        streaming_copies=2 * layout.problem.state_leaves / ipus * sharers * bool(layout.offload),
     )
     if replicas > 1:
         work = work.plus(routes.ring_pass(system, replicas, ipus, split.weight_bytes).times(2))
     return float(seconds_by_kind(np.array(work, float), system).sum())
 
 
-def _nearest(layout: Layout, known: Collection[tuple[Problem, int]]) -> int | None:
+def _hoped_growth(factor: float) -> float:
+    return factor ** (_POWER_UP if factor > 1 else _POWER_DOWN)
+
+
+def _nearest(layout: Layout, known: Collection[tuple[Problem, int]]) -> list[int]:
+    """The known sizes of the layout's model, the most like its own first."""
     sizes = (rows for problem, rows in known if problem is layout.problem)
-    return min(sizes, key=lambda rows: abs(math.log(rows / layout.rows)), default=None)
+    return sorted(sizes, key=lambda rows: abs(math.log(rows / layout.rows)))

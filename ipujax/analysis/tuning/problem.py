@@ -28,6 +28,7 @@ class Problem:
     key: Any
     options: Mapping[str, Any]  # of `train_step`, which the search passes on untouched
     config: RunConfig | None = None  # that all this was made from
+    given_opt_state: Any = None
     _pieces: dict[int, Piece] = field(default_factory=dict)
 
     @functools.cached_property
@@ -46,12 +47,18 @@ class Problem:
 
     @functools.cached_property
     def opt_state(self) -> Any:
+        if self.given_opt_state is not None:
+            return self.given_opt_state
         return jax.eval_shape(train_step(self.loss_fn, self.optimizer, **self.options).init, self.params)
 
     @functools.cached_property
     def state_ratio(self) -> float:
         """Bytes of optimizer state for each byte of parameters."""
         return _bytes(self.opt_state) / max(1, _bytes(self.params))
+
+    @functools.cached_property
+    def state_leaves(self) -> int:
+        return len(jax.tree.leaves(self.opt_state))
 
     @functools.cached_property
     def parameter_bytes(self) -> int:

@@ -15,7 +15,14 @@ from ipujax.analysis.tuning.forecast import Forecast, Guess
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.results import Configuration, describe
 from ipujax.analysis.tuning.space import Layout
-from ipujax.analysis.tuning.trials import PROPORTIONS, Trial, draft_plan, first_proportions, trial_of
+from ipujax.analysis.tuning.trials import (
+    PROPORTIONS,
+    Trial,
+    code_bytes_per_parameter,
+    draft_plan,
+    first_proportions,
+    trial_of,
+)
 from ipujax.hardware import System
 from ipujax.plan import Plan
 
@@ -165,6 +172,7 @@ class Search:
             return tried[-1].report.plan
 
         self._tightened(guess, plan, draft.proportions, math.inf, is_draft=False)
+        self.forecast.update_code_bytes = code_bytes_per_parameter(tried[0].report.plan)
         if tried[-1].report.fits:
             # Drafts are compared with drafts, so that an error in the update's estimate favours none.
             slowdown = tried[-1].report.step_seconds / tried[0].report.step_seconds
@@ -182,7 +190,7 @@ class Search:
         """Tighten until the plan fits, cannot fit, or is slower than `bar`."""
         trial, proportions, can_tighten = None, first, self.options.memory_proportion is None
         while proportions and (planned := plan(proportions)):
-            trial = trial_of(planned, guess)
+            trial = trial_of(planned, guess, self.forecast.update_code_bytes)
             proportions = trial.tighter() if can_tighten and not trial.fits and trial.seconds < bar else None
         if trial and (is_draft or not trial.fits):
             self.forecast.learn(guess, trial.needed(can_tighten) * self.system.tile_bytes, shared=is_draft)

@@ -23,10 +23,8 @@ from ipujax.plan.schedule import Batching
 from ipujax.plan.stages import Flow, Piece, Staging, by_markers, by_names
 
 _SAMPLED_PROPORTIONS = 0.06, 0.2, 0.6
-_MOST_CHECKPOINTS = 8  # one that holds less than half of this share of the weights is not cut open
-# For a size that has not been traced, time goes as a power of the rows. Both powers are on the hopeful side,
-# since hope leads to a trace, which then tells the truth.
-_POWER_UP, _POWER_DOWN = 0.75, 0.9
+_MOST_POSITIONS = 96
+_EVERY_CHECKPOINT = 2**20  # as if for so many IPUs, since a cut inside a layer evens out the stages
 
 
 class Split(NamedTuple):
@@ -36,14 +34,9 @@ class Split(NamedTuple):
     weight_bytes: float  # of the IPU that has most
 
 
-def hoped_growth(factor: float) -> float:
-    """How much more a piece costs if it has so many times the rows."""
-    return factor ** (_POWER_UP if factor > 1 else _POWER_DOWN)
-
-
 class Splitter(Balancer):
     def __init__(self, piece: Piece, options: Options, rows: int) -> None:
-        whole, batching = piece.outline(options.stages, _MOST_CHECKPOINTS), Batching(rows, 1, 1, True)
+        whole, batching = piece.outline(options.stages, _EVERY_CHECKPOINT), Batching(rows, 1, 1, True)
         given = options.memory_proportion
         self.proportions = _SAMPLED_PROPORTIONS if given is None else (float(np.mean(given)),)
         *tight, loose = (dataclasses.replace(options, memory_proportion=p) for p in self.proportions)
@@ -64,14 +57,19 @@ class Splitter(Balancer):
             self._keep_named_positions()
 
     @property
+    def piece_seconds(self) -> float:
+        return float(self.forward[-1] + self.backward[-1])
+
+    @property
     def least_ipus(self) -> int:
         return max(self.fixed.ipus) + 1 if self.fixed else 1
 
-    def under(self, layout: Layout, system: System, margins: Mapping[str, float]) -> Self:
+    def under(self, layout: Layout, system: System, margins: Mapping[str, float], growth: float) -> Self:
+        """A copy for a layout whose pieces take `growth` times as long."""
         other, factor = copy.copy(self), layout.rows / self.batching.rows
         other.system, other.batching = system, layout.batching
         other.margins = collections.defaultdict(float, margins)
-        other.forward, other.backward = (hoped_growth(factor) * t for t in (self.forward, self.backward))
+        other.forward, other.backward = growth * self.forward, growth * self.backward
         other.stashed, other.entering, other.sending = (
             factor * amounts for amounts in (self.stashed, self.entering, self.sending)
         )
@@ -85,7 +83,7 @@ class Splitter(Balancer):
         if most_ipus < self.least_ipus or self.resident[-1] + self.stashed[-1] > room:
             return np.inf
         busy = 1 if self.batching.schedule == "sequential" else ipus
-        return self.batching.micro_batches * (self.forward[-1] + self.backward[-1]) / busy
+        return self.batching.micro_batches * self.piece_seconds / busy
 
     def splits(self, most_ipus: int) -> list[Split]:
         """For each number of IPUs, the fastest split that should fit."""
@@ -133,8 +131,16 @@ class Splitter(Balancer):
         return Choice(tuple(cuts), staging.ipus, ())
 
     def _keep_named_positions(self) -> None:
-        ends = {0, len(self.positions) - 1, *(self.tail or ())[1:]}
-        kept = np.array([i for i, at in enumerate(self.positions) if i in ends or at in self.names])
+        """If there are too many, keep the narrowest in each stretch of the model's time and weights."""
+        named = [i for i, at in enumerate(self.positions) if at in self.names]
+        if len(named) > _MOST_POSITIONS:
+            shares = (total / (total[-1] or 1) for total in (self.forward + self.backward, self.weights))
+            stretch = (sum(shares, np.zeros(1)) * _MOST_POSITIONS / 2).astype(int)
+            named.sort(
+                key=lambda i: (self.entering[i], self.names[self.positions[i]].count("/")), reverse=True
+            )
+            named = list({stretch[i]: i for i in named}.values())
+        kept = np.unique([0, len(self.positions) - 1, *(self.tail or ())[1:], *named])
         if self.tail:
             self.tail = int(kept.searchsorted(self.tail[0])), int(kept.searchsorted(self.tail[1]))
         for name in ("positions", "forward", "backward", "stashed", "weights", "entering", "sending"):

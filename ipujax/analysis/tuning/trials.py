@@ -10,6 +10,7 @@ import numpy as np
 
 from ipujax.analysis.tuning.forecast import Guess, update_seconds
 from ipujax.plan import Plan
+from ipujax.plan.memory import code_buffers
 from ipujax.plan.options import Options
 from ipujax.plan.pipeline import plan_pipeline
 from ipujax.plan.slots import Port
@@ -62,17 +63,31 @@ def draft_plan(guess: Guess, proportions: tuple[float, ...], options: Options) -
     return plan_pipeline(layout.problem.piece(layout.rows), None, options, layout.batching)
 
 
-def trial_of(plan: Plan, guess: Guess) -> Trial:
+def code_bytes_per_parameter(plan: Plan) -> float:
+    """What the update's code takes of a tile, on average."""
+    assert plan.pipeline is not None
+    tiles = plan.system.tiles
+    with_update, without = (
+        sum(
+            buffer.tile_bytes * buffer.tiles * len(buffer.site)
+            for buffer in buffers
+            if buffer.category == "code"
+        )
+        for buffers in (plan.memory.buffers, code_buffers(plan.pipeline.programs, tiles))
+    )
+    return (with_update - without) / tiles / max(1, len(plan.pipeline.parts))
+
+
+def trial_of(plan: Plan, guess: Guess, update_code_bytes: float) -> Trial:
     """What a plan shows. A draft is given estimates of the update's time and memory."""
     pipeline, memory, system = plan.pipeline, plan.memory, plan.system
     assert pipeline is not None
     seconds, used = float(plan.step_seconds()), memory.peak_bytes.max(1).astype(float)
     if pipeline.update is None:
         seconds += update_seconds(guess.layout, guess.split, system)
-        sizes = [pipeline.values[Port("parameter", part)].nbytes for part in range(len(pipeline.parts))]
-        used += (
-            np.bincount(pipeline.homes(), sizes, memory.ipus) * guess.layout.held_state_ratio / system.tiles
-        )
+        sizes = np.array([pipeline.values[Port("parameter", i)].nbytes for i in range(len(pipeline.parts))])
+        unseen = sizes * guess.layout.held_state_ratio / system.tiles + update_code_bytes
+        used += np.bincount(np.array(pipeline.homes(), int), unseen, memory.ipus)
     temporaries = [
         sum(
             buffer.tile_bytes for buffer in memory.at_peak(ipu, int(tile)) if buffer.category == "temporaries"
