@@ -13,7 +13,7 @@ from ipujax.graph.source import is_users
 
 # They return their operands, and say something only to JAX's transforms or to XLA.
 IDENTITIES = frozenset({
-    "copy", "device_put", "layout_constraint", "mesh_cast", "name", "optimization_barrier", "pvary",
+    "copy", "device_put", "layout_constraint", "mesh_cast", "name", "optimization_barrier",
     "random_clone", "reshard", "sharding_constraint", "stage", "stop_gradient",
 })  # fmt: skip
 BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}

@@ -39,7 +39,21 @@ def closure_converted(fn: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, 
     Returns the jaxpr, those leading operands and the tree of the results.
     """
     closed, results = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return *with_constants_as_inputs(closed), jax.tree.structure(results)
+    return *with_constants_as_inputs(_without_refs(closed)), jax.tree.structure(results)
+
+
+def _without_refs(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Turn the `jax.Ref`s that a function makes for itself into plain values, as `jax.jit` does."""
+    jaxpr = opened(closed)[0]
+    if any(hasattr(var.aval, "inner_aval") for var in (*jaxpr.constvars, *jaxpr.invars)):
+        raise TypeError(
+            "a jax.Ref cannot be passed to ipujax or closed over; pass an array and return the new one"
+        )
+    if all(type(effect).__name__ != "InternalMutableArrayEffect" for effect in jaxpr.effects):
+        return closed
+    from jax._src.interpreters import pxla  # JAX has no public way
+
+    return pxla._discharge_internal_refs(closed)
 
 
 def with_constants_as_inputs(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:

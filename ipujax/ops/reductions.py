@@ -101,7 +101,12 @@ class Reduction(Rule):
         if node.name in ("argmax", "argmin"):
             return [_index_of_extreme(node, blocks, within[0]).reshape(shape)]
         (partials,) = node.apply(blocks.astype(accumulator_dtype(blocks.dtype)), axes=within)
-        return [node.apply(partials, axes=across)[0].reshape(shape).astype(blocks.dtype)]
+        (result,) = node.apply(partials, axes=across)
+        if node.name in ("reduce_max", "reduce_min") and is_float(blocks.dtype):
+            # XLA's CPU kernels lose NaNs on some shapes, and the blocks' shape is not the user's.
+            spoiled = jnp.isnan(operands[0]).any(self.reduced)
+            result = jnp.where(spoiled, jnp.nan, result.reshape(shape))
+        return [result.reshape(shape).astype(blocks.dtype)]
 
 
 def reduction(node: Node, system: System, partials: str) -> Rule:

@@ -6,7 +6,7 @@ from ipujax.graph.ir import Builtin, Node
 
 NAMES = frozenset({
     "bitcast_convert_type", "broadcast_in_dim", "concatenate", "create_token", "after_all", "empty", "empty2",
-    "pad", "random_unwrap", "random_wrap", "reshape", "rev", "slice", "split", "squeeze", "stack", "tile",
+    "pad", "pvary", "random_unwrap", "random_wrap", "reshape", "rev", "slice", "split", "squeeze", "stack", "tile",
     "transpose", "unstack", "with_unit_axes",
 })  # fmt: skip
 
@@ -26,7 +26,7 @@ def source_axes(node: Node) -> tuple[int | None, ...] | None:
     """
     if node.name == "transpose":
         return tuple(node.params["permutation"])
-    reshapes = node.name in ("broadcast_in_dim", "reshape", "squeeze", "with_unit_axes")
+    reshapes = node.name in ("broadcast_in_dim", "pvary", "reshape", "squeeze", "with_unit_axes")
     if not reshapes or (node.name == "reshape" and node.params.get("dimensions") is not None):
         return None
     before, after = node.inputs[0].shape, node.outputs[0].shape

@@ -131,9 +131,10 @@ def _to_stream(graph: Graph, plan: Plan, already: frozenset[Value | int]) -> fro
         return frozenset()
     wanted = plan.excess_bytes.clip(0).sum() * plan.system.tiles
     wanted = max(wanted, total_bytes(candidates.values()) * 0.1 * bool(already))  # so that few rounds suffice
-    chosen, freed = set(), -max((value.nbytes for value in candidates.values()), default=0) * (not already)
+    largest = max((value.nbytes for value in candidates.values()), default=0)
+    chosen, freed = set(), -largest * (not already)
     for key in sorted(candidates, key=lambda key: -candidates[key].nbytes):
-        if freed < wanted and candidates[key].nbytes > plan.system.tiles * 16:
+        if freed < wanted and candidates[key].nbytes > max(plan.system.tiles * 16, largest / 64):
             chosen.add(key)
             freed += candidates[key].nbytes
     return frozenset(chosen)

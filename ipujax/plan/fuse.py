@@ -7,17 +7,17 @@ moves around them:
    gradient is accumulated, and a weight updated, at once. A recomputation never starts early.
 2. It sinks to its first reader, and joins that one's chain, if its operands take no more room than
    its results. So masks and casts are made where they are used.
-3. A chain whose results would wait for one later chain is run again there, if its operands are much
-   smaller. So GELU keeps only its input for the backward pass, as a fused kernel does.
+3. A chain whose results would wait for later chains is run again there, if its operands are half
+   the size. So GELU keeps only its input for the backward pass, as a fused kernel does.
 4. Anything that frees as much as it allocates runs as soon as it can.
 """
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ipujax.graph.ir import COPY, Graph, Node, Value, producers, total_bytes
-from ipujax.ops import is_pointwise, is_view
+from ipujax.ops import PRODUCTS, is_pointwise, is_view
 from ipujax.ops.views import WITH_UNIT_AXES
 
 _TINY_BYTES = 256
@@ -90,8 +90,19 @@ class _Group:
         self.reads: dict[Value, None] = {}  # stored values, in order
         self.viewed: set[Value] = set()  # those of them that it reads through a view
         self.writes: list[Value] = []
-        self.stores = node.channel in ("host", "streaming") and not light
+        self.loads, self.stores = (
+            node.channel in ("host", "streaming") and light == x for x in (True, False)
+        )
         self.pinned = node.has_effects or node.scope.recomputed  # never moved earlier
+
+    def chain(self, results: Iterable[Value]) -> dict[int, Node]:
+        """The members that these results need, by their place in the graph."""
+        needed, kept = set(results), {}
+        for index, node in sorted(dict(self.members).items(), reverse=True):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                kept[index] = node
+        return dict(reversed(kept.items()))
 
 
 def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Task]:
@@ -104,20 +115,19 @@ def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Task]:
             readers.setdefault(value, {})[group] = None
     lasting = lasting | set(graph.outputs)
     groups = _sink(groups, made_in, readers, lasting, set(graph.outputs))
-    for group in groups:
-        _repeat_in_readers(group, readers, lasting)
+    _repeat_in_readers(groups, readers, lasting)
     tasks = []
     for group in _free_early(groups, made_in, readers, lasting, graph):
-        nodes = tuple(node for _, node in sorted(dict(group.members).items()))
         if group.kind is None:
-            tasks.append(Task(nodes, nodes[0].inputs, nodes[0].outputs))
+            ((_, node),) = group.members
+            tasks.append(Task((node,), node.inputs, node.outputs))
         elif results := tuple(value for value in group.writes if value in readers or value in lasting):
-            chain = Graph((), nodes, results).pruned().nodes
+            chain = tuple(group.chain(results).values())
             tasks.append(Task(chain, _operands(chain), results))
     return tasks
 
 
-def _operands(chain: Sequence[Node]) -> tuple[Value, ...]:
+def _operands(chain: Collection[Node]) -> tuple[Value, ...]:
     inside = {value for node in chain for value in node.outputs}
     reads = (value for node in chain for value in node.inputs if value not in inside and not value.is_literal)
     return tuple(dict.fromkeys(reads))
@@ -168,6 +178,7 @@ def _sink(
     outputs: set[Value],
 ) -> list[_Group]:
     kept, ranks = [], itertools.count(1)
+    lasting = lasting.union(*(group.writes for group in groups if group.loads))  # those sink too
     last_read = {value: max(group.position for group in groups) for value, groups in readers.items()}
     for group in reversed(groups):
         results = [value for value in group.writes if value in readers or value in outputs]
@@ -181,7 +192,8 @@ def _sink(
         freed = total_bytes(results)
         joins = group.kind is not None and group.kind == first.kind and first.viewed.isdisjoint(results)
         # Scalars stay early, so that they hold nothing else back.
-        if prolonged > 1.1 * freed or (freed <= _TINY_BYTES and not joins):
+        is_next = joins and group.position[0] == first.position[0]
+        if (prolonged > 1.1 * freed and not is_next) or (freed <= _TINY_BYTES and not joins):
             kept.append(group)
             continue
         for value in group.reads:
@@ -212,25 +224,35 @@ def _merge(
     into.pinned |= group.pinned
 
 
-def _repeat_in_readers(group: _Group, readers: dict[Value, dict[_Group, None]], lasting: set[Value]) -> None:
-    waiting: dict[_Group, list[Value]] = {}
-    for value in group.writes if group.kind else ():
-        if len(readers.get(value, ())) == 1 and value not in lasting:
-            waiting.setdefault(next(iter(readers[value])), []).append(value)
-    operand_bytes = total_bytes(value for value in group.reads if value not in lasting) if waiting else 0
-    for reader, values in waiting.items():
-        fuses = reader.kind == group.kind and reader.viewed.isdisjoint(values)
-        if not fuses or total_bytes(values) <= max(2.5 * operand_bytes, _TINY_BYTES):
+def _repeat_in_readers(
+    groups: Sequence[_Group], readers: dict[Value, dict[_Group, None]], lasting: set[Value]
+) -> None:
+    products = itertools.accumulate(group.members[0][1].name in PRODUCTS for group in groups)
+    products_before = dict(zip(groups, products))
+    for group in (group for group in groups if group.kind):
+        waiting: dict[_Group, list[Value]] = {}
+        for value in (value for value in group.writes if value in readers and value not in lasting):
+            late = [reader for reader in readers[value] if products_before[reader] > products_before[group]]
+            if all(reader.kind == group.kind and value not in reader.viewed for reader in late):
+                for reader in late:
+                    waiting.setdefault(reader, []).append(value)
+        saved = {value for values in waiting.values() for value in values}
+        if total_bytes(saved) <= _TINY_BYTES:
             continue
-        for value in values:
-            del readers[value], reader.reads[value]
-        for value in group.reads:
-            readers[value][reader] = reader.reads[value] = None
-        members = dict(group.members)
-        needed = Graph((), tuple(node for _, node in sorted(members.items())), tuple(values)).pruned().nodes
-        repeated = set(map(id, needed))
-        reader.members += [(index, node) for index, node in members.items() if id(node) in repeated]
-        reader.viewed |= group.viewed
+        size = group.writes[0].size
+        reads = {value for value in _operands(group.chain(saved).values()) if value not in lasting}
+        if total_bytes(saved) < 1.9 * total_bytes(value for value in reads if value.size == size):
+            continue
+        for reader, values in waiting.items():
+            chain = group.chain(values)
+            reader.members += chain.items()
+            reader.viewed |= group.viewed
+            for value in values:
+                del readers[value][reader], reader.reads[value]
+            for value in group.reads:
+                readers[value][reader] = reader.reads[value] = None
+        for value in (value for value in saved if not readers[value]):
+            del readers[value]
 
 
 def _free_early(

@@ -128,10 +128,11 @@ class _Assembly:
         self.layouts: dict[tuple[Port, int], Layout] = {}
         self.buffers: list[Buffer] = []
         self.streamed_bytes = collections.Counter[int]()
+        self.rings: dict[Port, Buffer] = {}
+        for part, home in enumerate(pipeline.homes()):
+            self._layout(Port("parameter", part), home)
         self.programs = [self._slot(slot) for slot in pipeline.slots]
         self.after: list[Section] = []
-        for part, home in enumerate(pipeline.homes()):  # an unused parameter takes room too
-            self._layout(Port("parameter", part), home)
 
     def _is_streamed(self, port: Port) -> bool:
         part = port.key if port.kind == "parameter" else port.key[0] if port.kind == "gradient" else None
@@ -171,7 +172,7 @@ class _Assembly:
         for port, value in zip(slot.writes, program.graph.outputs):
             if port.kind == "stash":
                 self._layout(port, port.key[1], program.layouts.get(value))
-                self.buffers[-1] = self.buffers[-1]._replace(node=makers.get(value))
+                self.rings[port] = self.buffers.pop()._replace(node=makers.get(value))
         return program
 
     def add_update(self, update: Update, stream_state: bool) -> None:
@@ -188,10 +189,9 @@ class _Assembly:
                 layouts[part.leaf] = layout
         sites = {leaf: tuple(sorted(ipus)) for leaf, ipus in homes.items()}
         layouts = {leaf: layout for leaf, layout in layouts.items() if len(sites[leaf]) == 1}
-        sharded = Planner(target._replace(shards=target.replicas))
-        program, state_sites = plan_update(
-            update, sharded, sites, layouts, stream_state, self.streamed_leaves
-        )
+        sharded = target._replace(shards=target.replicas, proportions=PROPORTIONS[:1] * self.ipus)
+        placing = tuple(sites.items()), tuple(layouts.items())
+        program, state_sites = plan_update(update, sharded, *placing, stream_state, self.streamed_leaves)
         for value, site in state_sites.items():
             self._hold_state(value, site, program)
         home, reduce, gather, share = (
@@ -218,6 +218,16 @@ class _Assembly:
         else:
             self.streamed_bytes.update(dict.fromkeys(site, value.nbytes // program.shards // len(site)))
 
+    def _ring_buffers(self, starts: list[int]) -> list[Buffer]:
+        """Rings are always live, unless only one piece is in flight and needs them for a while."""
+        schedule, rings = self.pipeline.schedule, dict(self.rings)
+        for number, slot in enumerate(self.pipeline.slots if schedule.period == schedule.slots else ()):
+            for port in rings.keys() & slot.writes:
+                rings[port] = rings[port]._replace(start=starts[number])
+            for port in rings.keys() & slot.reads:
+                rings[port] = rings[port]._replace(stop=starts[number + 1])
+        return list(rings.values())
+
     def plan(self, options: Options, stage_ipus: tuple[int, ...]) -> Plan:
         pipeline, tiles = self.pipeline._replace(programs=tuple(self.programs)), options.system.tiles
         schedule = pipeline.schedule
@@ -226,8 +236,9 @@ class _Assembly:
             for k, program in enumerate(self.programs)
         ]
         sections = (*slots, *self.after)
-        starts = itertools.accumulate((section.program.length for section in sections), initial=0)
-        buffers = self.buffers + code_buffers((section.program for section in sections), tiles)
+        starts = list(itertools.accumulate((section.program.length for section in sections), initial=0))
+        buffers = self.buffers + self._ring_buffers(starts)
+        buffers += code_buffers((section.program for section in sections), tiles)
         for section, start in zip(sections, starts):
             buffers += tensor_buffers(section.program, start, "activations")
         # A slot's IPU also spends the time of the copies that it sends.

@@ -35,8 +35,8 @@ def ring_pass(system: System, replicas: int, replica_ipus: int, size_bytes: floa
 
 
 def across_shards(system: System, ipus: int, size_bytes: float) -> Work:
-    """An exchange among the tiles of several IPUs that hold shards of one tensor: there and back."""
-    hops = 2 * topology.link_hops(system, 0, min(ipus, system.ipus_per_rack) // 2)
-    return Work(
-        link_bytes=size_bytes, link_hops=hops, synced_machines=ceil_div(ipus, system.ipus_per_machine)
-    )
+    """An exchange among several IPUs that hold shards of one tensor.
+
+    Compilers merge the small ones, such as the norms of each leaf, so those pay for one hop only.
+    """
+    return Work(link_bytes=size_bytes, link_hops=1, synced_machines=ceil_div(ipus, system.ipus_per_machine))

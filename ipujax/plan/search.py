@@ -145,6 +145,7 @@ def _with_serial_steps(
     ]
     plans = [{}, *({g: steps} for g in groups for steps in _SERIAL_STEPS)]
     plans += [{g: steps, h: steps} for g in groups for h in groups if g < h for steps in (2, 4, 16)]
+    plans += [dict.fromkeys(groups[-3:], steps) for steps in (4, 8, 16, 32)]
     index = np.tile(busy, len(plans))
     cuts, ways, serial = [cut[index] for cut in cuts], [way.take(index) for way in ways], np.ones_like(index)
     for g in groups:

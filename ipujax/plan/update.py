@@ -1,7 +1,9 @@
 """What follows the last piece: gradients meet, the optimizer runs, and new weights go back out."""
 
 import collections
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ipujax.graph.ir import Graph, Site, Value, total_bytes
@@ -13,11 +15,12 @@ from ipujax.plan.offload import offload
 from ipujax.plan.place import place
 from ipujax.plan.program import Boundary, Exchange, Program, Superstep
 from ipujax.plan.slots import Pipeline, Port
-from ipujax.plan.supersteps import Planner
+from ipujax.plan.supersteps import Planner, Target
 from ipujax.timing import Work
 
 
-class Update(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Update:
     """(parameters, gradients, optimizer state, loss) -> (parameters, optimizer state)"""
 
     graph: Graph
@@ -32,11 +35,12 @@ class Update(NamedTuple):
         return total_bytes(self.state) / max(1, total_bytes(self.graph.inputs[: self.leaves]))
 
 
+@functools.lru_cache(4)  # tightening the memory proportion does not change it
 def plan_update(
     update: Update,
-    planner: Planner,
-    sites: Mapping[int, Site],
-    layouts: Mapping[int, Layout],
+    target: Target,
+    leaf_sites: tuple[tuple[int, Site], ...],
+    leaf_layouts: tuple[tuple[int, Layout], ...],
     stream_state: bool,
     streamed_leaves: frozenset[int],
 ) -> tuple[Program, dict[Value, Site]]:
@@ -44,7 +48,7 @@ def plan_update(
 
     Each replica updates its own shard of every tensor, so the program is planned over all their tiles.
     """
-    graph, leaves = update.graph, update.leaves
+    graph, leaves, sites, layouts = update.graph, update.leaves, dict(leaf_sites), dict(leaf_layouts)
     leaf_of = {value: index % leaves for index, value in enumerate(graph.inputs[: 2 * leaves])}
     before = (*graph.inputs[:leaves], *update.state)
     returns = {i: old for i, (old, new) in enumerate(zip(before, graph.outputs)) if old.shape == new.shape}
@@ -58,7 +62,7 @@ def plan_update(
         external_inputs=frozenset(graph.inputs),
         external_outputs=frozenset(range(len(graph.outputs))),
     )
-    program = planner.program(offload(placed, dict.fromkeys(streamed, "streaming"), stored), boundary)
+    program = Planner(target).program(offload(placed, dict.fromkeys(streamed, "streaming"), stored), boundary)
     return program, {value: placed.site(value) for value in update.state}
 
 

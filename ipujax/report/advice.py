@@ -50,7 +50,7 @@ def room_advice(plan: Plan) -> list[str]:
             not pipeline.batching.recompute
         )
         remedies["stashes"] += ["schedule='interleaved' halves the stashes"] * (
-            pipeline.batching.schedule == "grouped"
+            pipeline.batching.schedule == "grouped" and pipeline.batching.micro_batches > 2
         )
     large = (category for category, held in shares.most_common() if held > _WORTH_NAMING * shares.total())
     advice = list(dict.fromkeys(remedy for category in large for remedy in remedies.get(category, ())))

@@ -10,7 +10,7 @@ from ipujax.hardware import RATES
 from ipujax.ops.generic import Generic
 from ipujax.plan import Plan
 from ipujax.report import advice, document, files, page, text
-from ipujax.timing import KINDS, seconds_by_kind
+from ipujax.timing import KINDS, lock_step_seconds, seconds_by_kind
 
 _NUDGE = 1e-4
 
@@ -43,7 +43,9 @@ class Report:
             "p,pik->ik", self.plan.repeats, seconds_by_kind(self.plan.counts, self.plan.system)
         )
         busy = by_ipu[by_ipu.any(1)].mean(0) if by_ipu.any() else by_ipu[0]
-        idle = self.step_seconds - busy.sum()
+        working = float(lock_step_seconds(self.plan.counts, self.plan.repeats, self.plan.system))
+        idle = working - busy.sum()
+        busy[KINDS.index("host")] += self.step_seconds - working  # waiting for hosts that cannot keep up
         return dict(zip(KINDS, busy.tolist())) | {
             "idle": float(idle) if idle > 1e-9 * self.step_seconds else 0.0
         }

@@ -55,10 +55,8 @@ def seconds_by_kind(counts: np.ndarray, system: System, xp: ModuleType = np) -> 
         + work.gateway_bytes / system.gateway_bytes_per_second
         + work.gateway_hops * system.gateway_hop_seconds
     )
-    host = work.host_round_trips * system.host_round_trip_seconds + xp.maximum(
-        work.host_bytes / system.host_bytes_per_second,
-        work.host_server_bytes / system.hosts / system.host_server_bytes_per_second,
-    )
+    host = work.host_round_trips * system.host_round_trip_seconds
+    host = host + work.host_bytes / system.host_bytes_per_second
     streaming = work.streaming_bytes / system.streaming_bytes_per_second
     sync = work.exchanges * system.sync_cycles / system.clock_hz
     seconds = (
@@ -72,9 +70,16 @@ def seconds_by_kind(counts: np.ndarray, system: System, xp: ModuleType = np) -> 
     return xp.stack(seconds, -1)
 
 
-def timeline_seconds(counts: np.ndarray, repeats: np.ndarray, system: System, xp: ModuleType = np) -> Count:
-    """Phases in lock step: phase `p` happens `repeats[p]` times, and waits for its slowest IPU.
+def lock_step_seconds(counts: np.ndarray, repeats: np.ndarray, system: System, xp: ModuleType = np) -> Count:
+    """Phase `p` happens `repeats[p]` times, and waits for its slowest IPU.
 
     `counts` has axes `[..., phase, ipu, field of Work]`.
     """
     return (seconds_by_kind(counts, system, xp).sum(-1).max(-1) * repeats).sum(-1)
+
+
+def timeline_seconds(counts: np.ndarray, repeats: np.ndarray, system: System, xp: ModuleType = np) -> Count:
+    """A whole call. The hosts prefetch while the IPUs work, so they matter only if they are the slower."""
+    served_bytes = (counts[..., Work._fields.index("host_server_bytes")].sum(-1) * repeats).sum(-1)
+    serving = served_bytes / system.hosts / system.host_server_bytes_per_second
+    return xp.maximum(lock_step_seconds(counts, repeats, system, xp), serving)

@@ -38,7 +38,7 @@ class Work(NamedTuple):
     gateway_hops: Count = 0
     synced_machines: Count = 0
     host_bytes: Count = 0
-    host_server_bytes: Count = 0  # of all the IPUs that use the hosts at the same time
+    host_server_bytes: Count = 0  # of all replicas together
     host_round_trips: Count = 0
     streaming_bytes: Count = 0  # of all the IPUs that use one machine's memory at the same time
     streaming_copies: Count = 0  # likewise

@@ -1,6 +1,7 @@
 """What every transform returns: a compiled function that can also say what it would cost."""
 
 import functools
+import re
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ import jax
 from ipujax.plan import Plan
 from ipujax.report import Report
 from ipujax.transforms.primitive import calls_in
+
+_NNX_WRAPPING = re.compile(r"/states/0(?=/)|(?<=[^/])/value$")
 
 
 class Function:
@@ -59,4 +62,4 @@ def leaf_names(tree: Any, root: str) -> list[str]:
     paths = (
         jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(tree)
     )
-    return [f"{root}/{path}".removesuffix("/").removesuffix("/value") for path in paths]
+    return [_NNX_WRAPPING.sub("", f"{root}/{path}".removesuffix("/")) for path in paths]

@@ -1,6 +1,5 @@
 """`ipujax.pipeline`: pipelined inference."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
@@ -74,8 +73,7 @@ class _PipelineCall(Call):
     piece: Piece
     batching: Batching
 
-    @functools.cached_property
-    def plan(self) -> Plan:
+    def make_plan(self) -> Plan:
         return plan_pipeline(self.piece, None, self.settings.options, self.batching)
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:

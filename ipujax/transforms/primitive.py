@@ -4,8 +4,10 @@ Transforms from outside therefore act on the user's function, custom derivatives
 transforms the jaxpr and binds the primitive again, so a backward pass gets a plan, and a check, of its own.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +25,18 @@ from ipujax.runtime import Mode, run_program
 from ipujax.transforms.settings import Settings
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes a great many small objects and no garbage, so collections would only waste its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @dataclass(eq=False, repr=False)
 class Call:
     """How to plan and run a jaxpr. A subclass may know a better way than as one program."""
@@ -35,6 +49,10 @@ class Call:
 
     @functools.cached_property
     def plan(self) -> Plan:
+        with collector_paused():
+            return self.make_plan()
+
+    def make_plan(self) -> Plan:
         graph = build_graph(self.jaxpr, self.names)
         donated, from_host = (
             frozenset(graph.inputs[i] for i in some) for some in (self.donated, self.from_host)

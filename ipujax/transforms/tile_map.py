@@ -1,6 +1,5 @@
 """`ipujax.tile_map`: hand-written BSP."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
@@ -64,8 +63,7 @@ class _TileCall(Call):
     in_axes: tuple[int | None, ...]
     tiles: int
 
-    @functools.cached_property
-    def plan(self) -> Plan:
+    def make_plan(self) -> Plan:
         return plan_tile_code(build_graph(self.per_tile, self.names), self.settings.options, self.tiles)
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:

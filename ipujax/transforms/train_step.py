@@ -4,7 +4,6 @@ import functools
 import math
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
 import jax
@@ -12,19 +11,17 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ipujax.graph import compat
-from ipujax.graph.build import build_graph
 from ipujax.ops.rule import accumulator_dtype
 from ipujax.plan import Plan
 from ipujax.plan.pipeline import plan_pipeline
 from ipujax.plan.schedule import SCHEDULES, Batching
-from ipujax.plan.stages import Piece
-from ipujax.plan.update import Update
 from ipujax.report import require_fit
 from ipujax.runtime import run_program
 from ipujax.runtime.pipeline import Feed, run_pipeline
 from ipujax.transforms import loss_scale
-from ipujax.transforms.function import Function, leaf_names
+from ipujax.transforms.function import Function
 from ipujax.transforms.pieces import Memo, cut, feed_of, piece_types, rows_per_piece, signature, types_of
+from ipujax.transforms.primitive import collector_paused
 from ipujax.transforms.settings import (
     Keywords,
     Settings,
@@ -34,9 +31,9 @@ from ipujax.transforms.settings import (
     require_key,
     settings_from,
 )
+from ipujax.transforms.tracing import Loss, trace_loss, trace_update
 
 _UPDATE_STREAM = 2**31  # no piece has this number, so the update rounds with bits of its own
-_traces = Memo(16)  # shared, so that trying other splits and schedules of one loss traces nothing again
 
 
 def train_step(
@@ -75,7 +72,7 @@ def train_step(
         raise ValueError(f"loss_scale must be None, a positive number or 'auto', not {loss_scale!r}")
     counts = positive_count("micro_batches", micro_batches), positive_count("replicas", replicas)
     batching = Batching(0, *counts, True, one_of("schedule", schedule, SCHEDULES), bool(recompute))
-    loss = _Loss(loss_fn, bool(has_aux), bool(has_state))
+    loss = Loss(loss_fn, bool(has_aux), bool(has_state))
     return TrainStep(
         loss, optimizer, settings_from(options), batching, weight, loss_scale, _flat_mesh(mesh, replicas)
     )
@@ -96,38 +93,12 @@ class _Traced(NamedTuple):
     jaxprs: tuple[compat.ClosedJaxpr, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class _Loss:
-    fn: Callable[..., Any]
-    has_aux: bool
-    has_state: bool
-
-    def __call__(self, params: Any, state: Any, piece: Any, key: Any) -> tuple[Any, Any, Any]:
-        result = self.fn(params, *[state] * self.has_state, piece, *[key] * (key is not None))
-        expected = "(loss" + ", state" * self.has_state + ", aux" * self.has_aux + ")"
-        loss, *rest = result if isinstance(result, tuple | list) and expected != "(loss)" else (result,)
-        if self.has_state and self.has_aux and len(rest) == 1 and isinstance(rest[0], tuple):
-            rest = list(rest[0])
-        if len(rest) != self.has_state + self.has_aux or isinstance(loss, tuple | list | dict):
-            raise TypeError(
-                f"with has_state={self.has_state} and has_aux={self.has_aux}, loss_fn must return {expected}"
-            )
-        if jnp.shape(loss) != () or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
-            raise TypeError(f"loss_fn must return a floating-point scalar, not {jax.typeof(loss)}")
-        new_state = rest[0] if self.has_state else state
-        if signature(types_of(new_state)) != signature(types_of(state)):
-            raise TypeError(
-                f"loss_fn must return state like its argument, {types_of(state)}, not {types_of(new_state)}"
-            )
-        return loss, rest[-1] if self.has_aux else None, new_state
-
-
 class TrainStep(Function):
     """`(params, [state,] opt_state, batch, key=None) -> (params, [state,] opt_state, loss)`"""
 
     def __init__(
         self,
-        loss: _Loss,
+        loss: Loss,
         optimizer: Any,
         settings: Settings,
         batching: Batching,
@@ -152,7 +123,8 @@ class TrainStep(Function):
             everywhere, by_rows = (
                 NamedSharding(self._mesh, PartitionSpec(*axes)) for axes in ((), ("replica",))
             )
-            given = jax.device_put(given, _Arguments(everywhere, everywhere, everywhere, by_rows, everywhere))
+            shardings = everywhere, everywhere, everywhere, by_rows  # jit copies the keys itself
+            given = _Arguments(*jax.device_put(tuple(given[:4]), shardings), given.key)
             args, kwargs = given[:1] + given[2 - self._loss.has_state :], {"rounding_key": rounding_key}
         return self._compiled(*args, **kwargs)
 
@@ -179,38 +151,20 @@ class TrainStep(Function):
             raise TypeError("with loss_scale='auto', opt_state must come from step.init(params)")
         replicas, micro_batches = self._batching.replicas, self._batching.micro_batches
         batching = self._batching._replace(rows=rows_per_piece(batch, replicas, micro_batches))
-        inputs = params, state, piece_types(batch, replicas * micro_batches), key
-
-        def trace_loss() -> tuple[Piece, Any, Any, _Loss]:
-            jaxpr, (loss, aux, _) = jax.make_jaxpr(self._loss, return_shape=True)(*inputs)
-            names = [
-                name
-                for tree, root in zip(inputs, ("params", "state", "batch", "key"))
-                for name in leaf_names(tree, root)
-            ]
-            piece = Piece(jaxpr, tuple(names), len(jax.tree.leaves(params)), len(jax.tree.leaves(state)))
-            return piece, types_of(loss), jax.tree.structure(aux), self._loss  # which keeps its id unique
-
-        with jax.disable_jit(False):
-            identity = id(self._loss.fn), self._loss.has_aux, self._loss.has_state, signature(inputs)
-            piece, loss, aux, _ = _traces.get(identity, trace_loss, lambda traced: [traced[0].jaxpr])
-            apply = functools.partial(loss_scale.apply, self._optimizer, self._loss_scale)
-            jaxpr, (_, new_state) = jax.make_jaxpr(apply, return_shape=True)(params, params, opt_state, loss)
+        with jax.disable_jit(False), collector_paused():
+            piece, loss, aux, _ = trace_loss(
+                self._loss, params, state, piece_types(batch, replicas * micro_batches), key
+            )
             if (
                 isinstance(self._loss_scale, numbers.Real)
                 and float(self._loss_scale) > jnp.finfo(loss.dtype).max
             ):
                 raise ValueError(
-                    f"loss_scale={self._loss_scale} overflows the {loss.dtype} loss; return it as float32"
+                    f"loss_scale={self._loss_scale} overflows a {loss.dtype} loss; return float32"
                 )
-            names = [
-                *leaf_names(params, "params"),
-                *leaf_names(params, "gradients"),
-                *leaf_names(opt_state, "opt_state"),
-            ]
-            update = Update(build_graph(jaxpr, names), piece.parameters)
-            plan = plan_pipeline(piece, update, self._settings.options, batching)
-        return _Traced(plan, aux, jax.tree.structure(new_state), (piece.jaxpr, jaxpr))
+            update = trace_update(self._optimizer, self._loss_scale, params, opt_state, loss)
+            plan = plan_pipeline(piece, update.update, self._settings.options, batching)
+        return _Traced(plan, aux, update.state, (piece.jaxpr, update.jaxpr))
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         given = self._arguments(*args, **kwargs)
@@ -290,3 +244,4 @@ def _flat_mesh(mesh: Mesh | None, replicas: int) -> Mesh | None:
             f"replicas={replicas} do not divide among the mesh's {mesh.size} devices; use replicas={mesh.size}"
         )
     return Mesh(mesh.devices.ravel(), ("replica",))
+_Loss = Loss

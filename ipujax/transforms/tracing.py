@@ -1,0 +1,91 @@
+"""Trace the two halves of a training step. Trying other splits and schedules traces nothing again."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ipujax.graph import compat
+from ipujax.graph.build import build_graph
+from ipujax.plan.stages import Piece
+from ipujax.plan.update import Update
+from ipujax.transforms import loss_scale
+from ipujax.transforms.function import leaf_names
+from ipujax.transforms.pieces import Memo, signature, types_of
+
+_losses, _updates = Memo(16), Memo(4)
+
+
+class Loss(NamedTuple):
+    """The user's loss in one form: (params, state, piece, key) -> (loss, aux, state)."""
+
+    fn: Callable[..., Any]
+    has_aux: bool
+    has_state: bool
+
+    def __call__(self, params: Any, state: Any, piece: Any, key: Any) -> tuple[Any, Any, Any]:
+        result = self.fn(params, *[state] * self.has_state, piece, *[key] * (key is not None))
+        expected = "(loss" + ", state" * self.has_state + ", aux" * self.has_aux + ")"
+        loss, *rest = result if isinstance(result, tuple | list) and expected != "(loss)" else (result,)
+        if self.has_state and self.has_aux and len(rest) == 1 and isinstance(rest[0], tuple):
+            rest = list(rest[0])
+        if len(rest) != self.has_state + self.has_aux or isinstance(loss, tuple | list | dict):
+            raise TypeError(
+                f"with has_state={self.has_state} and has_aux={self.has_aux}, loss_fn must return {expected}"
+            )
+        if jnp.shape(loss) != () or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
+            raise TypeError(f"loss_fn must return a floating-point scalar, not {jax.typeof(loss)}")
+        new_state = rest[0] if self.has_state else state
+        if signature(types_of(new_state)) != signature(types_of(state)):
+            raise TypeError(
+                f"loss_fn must return state like its argument, {types_of(state)}, not {types_of(new_state)}"
+            )
+        return loss, rest[-1] if self.has_aux else None, new_state
+
+
+class TracedLoss(NamedTuple):
+    piece: Piece
+    loss: jax.ShapeDtypeStruct
+    aux: Any  # the tree of the further results
+    fn: Callable[..., Any]  # held so that its id stays its own
+
+
+class TracedUpdate(NamedTuple):
+    update: Update
+    jaxpr: compat.ClosedJaxpr
+    state: Any  # the tree of the new optimizer state
+    optimizer: Any
+
+
+def trace_loss(loss: Loss, params: Any, state: Any, piece: Any, key: Any) -> TracedLoss:
+    """The arguments are trees of `jax.ShapeDtypeStruct`s."""
+    inputs = {"params": params, "state": state, "batch": piece, "key": key}
+
+    def trace() -> TracedLoss:
+        jaxpr, (value, aux, _) = jax.make_jaxpr(lambda *xs: loss(*xs), return_shape=True)(*inputs.values())
+        names = tuple(name for root, tree in inputs.items() for name in leaf_names(tree, root))
+        traced = Piece(jaxpr, names, len(jax.tree.leaves(params)), len(jax.tree.leaves(state)))
+        return TracedLoss(traced, types_of(value), jax.tree.structure(aux), loss.fn)
+
+    identity = id(loss.fn), loss.has_aux, loss.has_state, signature(inputs)
+    return _losses.get(identity, trace, lambda traced: [traced.piece.jaxpr])
+
+
+def trace_update(
+    optimizer: Any, scale: float | str | None, params: Any, state: Any, loss: Any
+) -> TracedUpdate:
+    def trace() -> TracedUpdate:
+        apply = functools.partial(loss_scale.apply, optimizer, scale)
+        jaxpr, (_, new_state) = jax.make_jaxpr(apply, return_shape=True)(params, params, state, loss)
+        names = [
+            *leaf_names(params, "params"),
+            *leaf_names(params, "gradients"),
+            *leaf_names(state, "opt_state"),
+        ]
+        update = Update(build_graph(jaxpr, names), len(jax.tree.leaves(params)))
+        return TracedUpdate(update, jaxpr, jax.tree.structure(new_state), optimizer)
+
+    identity = id(optimizer), scale, signature((params, state, loss))
+    return _updates.get(identity, trace, lambda traced: [traced.jaxpr])

@@ -1,0 +1,16 @@
+import jax
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_num_cpu_devices", 8)  # for meshes
+jax.config.update("jax_disable_most_optimizations", True)  # compiles, not runs, take the time here
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=10,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("thorough", settings.get_profile("seeded"), derandomize=False, max_examples=150)
+settings.load_profile("seeded")

@@ -1,0 +1,305 @@
+"""No split, schedule or count changes an update."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import jraph
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import assert_close, chip, integers, normal, typed
+
+import ipujax
+
+SYSTEM = chip(5, ipus=16)
+OPTIMIZER = optax.chain(
+    optax.trace(0.5), optax.clip_by_global_norm(0.5), optax.sgd(0.1)
+)  # it keeps the gradient
+
+
+def plain_update(loss_fn, params, batch, pieces, key=None):
+    def mean_loss(params):
+        cut = jax.tree.map(lambda x: x.reshape(pieces, -1, *x.shape[1:]), batch)
+        keys = [] if key is None else [jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(pieces))]
+        return jax.lax.map(lambda piece: loss_fn(params, *piece), (cut, *keys)).mean()
+
+    @jax.jit
+    def update(params):
+        loss, grads = jax.value_and_grad(mean_loss)(params)
+        updates, state = OPTIMIZER.update(grads, OPTIMIZER.init(params), params)
+        return optax.apply_updates(params, updates), state, loss
+
+    return update(params)
+
+
+def assert_same_update(loss_fn, params, batch, key=None, **options):
+    step = ipujax.train_step(loss_fn, OPTIMIZER, **{"system": SYSTEM} | options)
+    pieces, args = (
+        options.get("replicas", 1) * options.get("micro_batches", 1),
+        (params, step.init(params), batch, key),
+    )
+    assert_close(step(*args), plain_update(loss_fn, params, batch, pieces, key))
+    return step.report(*args)
+
+
+def tied(ipus=None):
+    def loss(params, ids, key=None):
+        places = map(ipujax.virtual_graph, ipus) if ipus else iter(contextlib.nullcontext, None)
+        table = params["table"].astype(jnp.float32)
+        with next(places):
+            x = first = table[ids]
+        for i, w in enumerate(params["layers"]):
+            with next(places):
+                x = jax.checkpoint(lambda x, w: jnp.tanh(x @ w))(x, w) + first * (i == 1)
+                x = x if key is None else x * jax.random.bernoulli(jax.random.fold_in(key, i), 0.8, x.shape)
+        with next(places):
+            return jax.nn.logsumexp(x @ table.T, -1).mean() + 0.01 * sum(
+                (w**2).sum() for w in params["layers"]
+            )
+
+    return loss
+
+
+TIED = {"table": normal(19, 9), "layers": [normal(9, 9, seed=i) / 3 for i in range(2)], "unused": normal(3)}
+
+
+@settings(max_examples=settings.default.max_examples * 2 // 3)
+@given(
+    st.lists(st.integers(0, 3), min_size=4, max_size=4),
+    st.sampled_from(["grouped", "interleaved", "sequential"]),
+    st.sampled_from([5, 1, 2, 9]),
+    st.integers(1, 3),
+    st.booleans(),
+    st.sampled_from([None, "optimizer"]),
+)
+def test_random_splits_schedules_and_counts(ipus, schedule, micro_batches, replicas, recompute, offload):
+    options = {
+        "schedule": schedule,
+        "micro_batches": micro_batches,
+        "replicas": replicas,
+        "recompute": recompute,
+    }
+    ids = integers(0, 19, 2 * micro_batches * replicas, 3)
+    report = assert_same_update(tied(ipus), TIED, ids, jax.random.key(1), offload=offload, **options)
+    assert report.stage_ipus == tuple(ipu for i, ipu in enumerate(ipus) if ipus[i - 1 : i] != [ipu])
+
+
+def test_cuts_by_name_bring_a_tied_head_home():
+    report = assert_same_update(
+        tied(), TIED, integers(0, 19, 6, 3), stages=["layers/0", "layers/1"], micro_batches=3
+    )
+    assert report.stage_ipus == (0, 1, 2, 0)
+
+
+def test_parameters_are_never_stashed_and_rings_have_their_depth():
+    step = ipujax.train_step(tied([0, 1, 2, 0]), OPTIMIZER, system=SYSTEM, micro_batches=20)
+    pipeline = step.plan(TIED, step.init(TIED), typed(40, 3, dtype=jnp.int32)).pipeline
+    rings = {(port.key[0].shape, port.key[1]): depth for port, depth in pipeline.depths.items()}
+    assert all(shape[:2] in ((2, 3), ()) for shape, _ in rings) and max(rings.values()) == 7
+
+
+def scanned(params, x, reverse=False):
+    def layer(x, weights):
+        w, bias = weights
+        return jnp.tanh(x @ w.astype(x.dtype) + bias), x.mean()
+
+    x, means = jax.lax.scan(
+        layer, x @ params["input"], (params["layers"], jnp.arange(8.0) / 9), reverse=reverse
+    )
+    return (x**2).mean() + means @ jnp.arange(8.0)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_over_layers_is_cut_between_its_iterations(reverse):
+    params = {"input": normal(4, 9), "layers": normal(8, 9, 9) / 3}
+    options = {"stages": ["layers/3", "layers/5"], "micro_batches": 3}
+    report = assert_same_update(lambda p, x: scanned(p, x, reverse), params, normal(6, 4), **options)
+    assert report.stage_ipus == (0, 1, 2)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.checkpoint, jax.jit])
+def test_the_automatic_split_shares_out_stacked_layers_and_their_optimizer_state(wrap):
+    params, adam = {"input": typed(4, 3300), "layers": typed(8, 3300, 3300)}, optax.adam(0.1)
+    args = params, jax.eval_shape(adam.init, params), typed(4096, 4)
+    one, four = (
+        ipujax.train_step(wrap(scanned), adam, system=s, micro_batches=64).report(*args)
+        for s in ("bow", "bow-pod4")
+    )
+    assert not one.fits and four.fits and four.stage_ipus == (0, 1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    "wrap", [jax.checkpoint, jax.jit, lambda fn: lambda p, x: jax.lax.map(lambda x: fn(p, x), x).sum()]
+)
+def test_stages_inside_a_call_or_a_short_scan(wrap):
+    report = assert_same_update(wrap(tied([0, 1, 1, 2])), TIED, integers(0, 19, 4, 3), micro_batches=2)
+    assert report.stage_ipus[:3] == (0, 1, 2)
+
+
+def test_explicit_stages_share_an_ipu():
+    def loss(params, x):
+        for stage, (ipu, w) in enumerate(zip([2, 2, 0], params)):
+            with ipujax.virtual_graph(ipu), ipujax.pipeline_stage(10 * stage):
+                x = jnp.tanh(x @ w)
+        return x.sum()
+
+    params = [normal(5, 5, seed=i) for i in range(3)]
+    assert assert_same_update(loss, params, normal(4, 5), micro_batches=4).stage_ipus == (2, 2, 0)
+
+
+def test_a_gnn_on_stacked_packs_over_four_replicas():
+    def pack(seed):
+        edges = integers(0, 7, 2, 9, seed=seed)
+        graph = jraph.GraphsTuple(
+            normal(7, 3, seed=seed), None, *edges, np.ones(1, np.float32), *np.int32([[7], [9]])
+        )
+        return jraph.pad_with_graphs(graph, 10, 12, 2)
+
+    def loss(w, packs):
+        graph = jax.tree.map(lambda x: x[0], packs)
+        x = jraph.GraphConvolution(lambda x: jnp.tanh(x @ w), add_self_edges=True)(graph).nodes
+        return jnp.mean(x**2, where=jraph.get_node_padding_mask(graph)[:, None])
+
+    packs = jax.tree.map(lambda *x: np.stack(x), *map(pack, range(8)))
+    assert_same_update(loss, normal(3, 4), packs, replicas=4, micro_batches=2)
+    with pytest.raises(ValueError, match="stack them"):
+        assert_same_update(loss, normal(3, 4), pack(0), replicas=2)
+
+
+def test_replicas_on_real_devices():
+    ids, mesh = integers(0, 19, 32, 3), jax.make_mesh((2, 4), ("a", "b"))
+    assert_same_update(
+        tied([0, 1, 1, 0]), TIED, ids, jax.random.key(0), replicas=8, micro_batches=2, mesh=mesh
+    )
+    step = ipujax.train_step(tied(), OPTIMIZER, system=chip(5, ipus=16), replicas=16, mesh=mesh)
+    assert "all_reduce" in step.lower(TIED, step.init(TIED), ids).as_text()
+
+
+def token_loss(w, piece):
+    return (w * piece["loss"] * piece["scored"]).sum() / piece["scored"].sum()
+
+
+@pytest.mark.parametrize("options", [{"micro_batches": 3}, {"replicas": 3}])
+def test_weights_give_the_whole_batchs_loss_and_skip_empty_pieces(options):
+    step = ipujax.train_step(
+        token_loss, optax.sgd(1), system=SYSTEM, weight=lambda p: p["scored"].sum(), **options
+    )
+    batch = {"loss": np.float32([[9], [1], [2]]), "scored": np.arange(100) < np.array([[0], [10], [100]])}
+    w, _, loss = step(1.0, step.init(1.0), batch)
+    assert (loss, 1 - w) == pytest.approx((210 / 110, 210 / 110))
+    w, _, loss = step(1.0, step.init(1.0), batch | {"scored": np.zeros((3, 100), bool)})
+    assert (loss, w) == (0, 1)
+
+
+def test_float16_gradients_of_many_pieces_neither_overflow_nor_vanish():
+    step = ipujax.train_step(
+        lambda w, x: (w * x).astype(jnp.float32).sum(), optax.trace(0), micro_batches=512
+    )
+    w, x = np.zeros(2, np.float16), np.tile(np.float16([3000, 1e-5]), (512, 1))
+    np.testing.assert_allclose(step(w, step.init(w), x)[1].trace, x[0], rtol=0.02)
+
+
+def test_the_optimizer_is_given_the_loss():
+    step = ipujax.train_step(lambda w, x: (w * x).sum() ** 2, optax.polyak_sgd(), micro_batches=2)
+    assert step(2.0, step.init(2.0), np.ones(2, np.float32))[0] == pytest.approx(1)
+
+
+def half_loss(w, x):
+    return (w.astype(jnp.float16) * x).astype(jnp.float32).sum() * 2.0**-30
+
+
+def test_loss_scaling_saves_small_gradients():
+    def gradient(loss_scale):
+        step = ipujax.train_step(half_loss, optax.trace(0), loss_scale=loss_scale)
+        return step(jnp.ones(1), step.init(jnp.ones(1)), np.ones(1, np.float16))[1].trace[0]
+
+    assert gradient(None) == 0 and gradient(2.0**20) == 2.0**-30
+
+
+def test_the_automatic_scale_rises_and_skips_an_overflow():
+    step, w = ipujax.train_step(half_loss, optax.sgd(1.0), loss_scale="auto"), jnp.zeros(1)
+    w, state, _ = step(w, step.init(w), np.ones(1, np.float16))
+    assert (w[0], state.scale) == (-(2.0**-30), 2048)
+    after, state, _ = step(w, state, np.full(1, np.inf, np.float16))
+    assert (after[0], state.scale) == (w[0], 1024)
+
+
+def test_pipelined_inference_joins_outputs_and_differentiates():
+    def fn(params, x):
+        for ipu, w in enumerate(params):
+            with ipujax.virtual_graph(ipu):
+                x = jnp.tanh(x @ w)
+        return x
+
+    args, piped = (
+        ([normal(5, 5, seed=i) for i in range(3)], normal(12, 5)),
+        ipujax.pipeline(fn, system=SYSTEM, micro_batches=3, replicas=2),
+    )
+    assert_close(piped(*args), fn(*args))
+    assert_close(*(jax.grad(lambda p, f=f: f(p, args[1]).sum())(args[0]) for f in (piped, fn)))
+    report = piped.report(*args)
+    assert report.latency_seconds < report.step_seconds == pytest.approx(12 / report.samples_per_second)
+
+
+def staged(*stages):
+    def loss(w, x):
+        for stage in stages:
+            with ipujax.pipeline_stage(stage):
+                x = jnp.tanh(x * w)
+        return x.sum()
+
+    return loss
+
+
+def test_a_pipeline_too_short_for_real_ipus_runs_with_a_note():
+    report = assert_same_update(staged(*range(8)), normal(3), normal(1, 3))
+    assert "at least 15 micro-batches for 8 stages" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("loss", "options", "message"),
+    [
+        (staged(0), {"micro_batches": 3}, "8 rows.*Use 6 or 9 rows, or micro_batches=2"),
+        (staged(1, 0), {}, "out of order.*must be stage 1 or later"),
+        (staged(0, 1, 2), {"replicas": 8}, 'takes 24 IPUs, but bow has 16. Use system="bow-pod32"'),
+        (staged(0, 1), {"stages": ["w"]}, "markers of its own"),
+        (staged(0, 1, 2), {"memory_proportion": [0.1, 0.2]}, "2 numbers, but a replica uses 3"),
+        (lambda w, x: w * x, {}, "scalar"),
+        (staged(0), {"has_aux": True}, r"must return \(loss, aux\)"),
+        (staged(0), {"schedule": "fast"}, "'grouped', 'interleaved', 'sequential'"),
+        (staged(0), {"micro_batches": 0}, "at least 1"),
+        (staged(0), {"loss_scale": -1}, "positive number or 'auto'"),
+    ],
+)
+def test_wrong_use(loss, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ipujax.train_step(loss, optax.identity(), system=SYSTEM, **options).report(typed(3), (), typed(8, 3))
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        (["layer"], "names no module.*layers"),
+        (["layers/1", "layers/0"], r"\['layers/0', 'layers/1'\] would work"),
+    ],
+)
+def test_wrong_cuts(stages, message):
+    step = ipujax.train_step(tied(), optax.identity(), system=SYSTEM, stages=stages)
+    with pytest.raises(ValueError, match=message):
+        step.report(TIED, (), integers(0, 19, 2, 3))
+
+
+def test_state_that_two_stages_write_is_refused():
+    def loss(w, count, x):
+        for ipu in range(2):
+            with ipujax.virtual_graph(ipu):
+                x, count = x * w, count + x.sum()
+        return x.sum(), count
+
+    with pytest.raises(ValueError, match="state is read in stage 0 and written in stage 1"):
+        ipujax.train_step(loss, optax.identity(), system=SYSTEM, has_state=True).report(
+            1.0, 0.0, (), normal(2)
+        )
