@@ -1,0 +1,74 @@
+"""Calls that the benchmarks price: a function, and the shapes of its arguments."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from ipujax.train import RunConfig
+from ipujax.train.defaults import resolve
+from ipujax.train.tasks import Task
+
+# Packs of 32 molecules.
+GIN = RunConfig(
+    model="gin", task="graph", layers=5, hidden=256, outputs=2, node_features=16, precision="float16",
+    pack_graphs=32, pack_nodes=1024, pack_edges=2304,
+)  # fmt: skip
+
+
+class Call(NamedTuple):
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]  # the weights come first
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.args[0]))
+
+
+def bert(size: str, **fields: Any) -> RunConfig:
+    """A float16 classifier of 128 tokens."""
+    defaults: dict[str, Any] = dict(model=f"bert-{size}", task="classification", precision="float16")
+    return RunConfig(**defaults | fields)
+
+
+def inference(config: RunConfig, rows: int) -> Call:
+    task = Task(resolve(config))
+
+    def predict(params: Any, batch: Any) -> Any:
+        return task.module.apply({"params": params}, batch)
+
+    return Call(predict, (task.param_shapes(), task.batch_shapes(rows)))
+
+
+def gradient(config: RunConfig, rows: int) -> Call:
+    task = Task(resolve(config))
+    return Call(jax.grad(task.loss), (task.param_shapes(), task.batch_shapes(rows)))
+
+
+def lstm(width: int, steps: int, rows: int) -> Call:
+    """Inference by one float16 layer."""
+
+    def predict(params: Any, inputs: jax.Array) -> jax.Array:
+        def step(state: tuple[jax.Array, jax.Array], projected: jax.Array) -> Any:
+            output, cell = state
+            keep, admit, show, new = jnp.split(projected + output @ params["recurrent"], 4, -1)
+            cell = nn.sigmoid(keep) * cell + nn.sigmoid(admit) * jnp.tanh(new)
+            output = nn.sigmoid(show) * jnp.tanh(cell)
+            return (output, cell), output
+
+        start = jnp.zeros_like(inputs[0])
+        return jax.lax.scan(step, (start, start), inputs @ params["input"])[1]
+
+    weight = jax.ShapeDtypeStruct((width, 4 * width), jnp.float16)
+    inputs = jax.ShapeDtypeStruct((steps, rows, width), jnp.float16)
+    return Call(predict, ({"input": weight, "recurrent": weight}, inputs))
+
+
+def embedding_bags(table_rows: int, width: int, bags: int, lookups: int) -> Call:
+    """Sums of a float16 table's rows, as a recommender takes them."""
+    table = jax.ShapeDtypeStruct((table_rows, width), jnp.float16)
+    return Call(
+        lambda table, ids: table[ids].sum(1), (table, jax.ShapeDtypeStruct((bags, lookups), jnp.int32))
+    )
