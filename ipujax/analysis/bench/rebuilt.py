@@ -49,9 +49,17 @@ def resnet(cells: Cells) -> tuple[ipujax.Report, int]:
     loss, variables = _resnet_loss(_stage_ends(extras(cells).get("pipeline_splits")))
     optimizer = optax.lars(0.1) if cells["optimizer"] == "LARS" else optax.sgd(0.1, 0.9)
     step = ipujax.train_step(
-        loss, optimizer, has_state=True, micro_batches=micro_batches, replicas=replicas, schedule="sequential",
-        recompute=True, system=_system(cells), memory_proportion=json.loads(cells["amp"]), partials="float16",
-    )  # fmt: skip
+        loss,
+        optimizer,
+        has_state=True,
+        micro_batches=micro_batches,
+        replicas=replicas,
+        system=_system(cells),
+        schedule="sequential",
+        recompute=True,
+        memory_proportion=json.loads(cells["amp"]),
+        partials="float16",
+    )
     images, params = rows * micro_batches * replicas, variables["params"]
     batch = _shape((images, 224, 224, 3), jnp.uint8), _shape((images,), jnp.int32)
     return step.report(params, variables["batch_stats"], jax.eval_shape(step.init, params), batch), images
