@@ -13,10 +13,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ipujax import data
-from ipujax.train import Result, RunConfig, train
+from ipujax.train import Result, RunConfig, train, workload
 
 _BANKING = dict(data="banking77", pretrained="google/bert_uncased_L-2_H-128_A-2", epochs=2)
 RUNS: dict[str, dict[str, Any]] = {
@@ -48,29 +50,48 @@ def describe(result: Result) -> str:
     return f"test accuracy {metrics['test_accuracy']:.1%}{spread}"
 
 
+def run(name: str, folder: Path) -> str:
+    config = RunConfig(**RUNS[name] | {"data": folder / RUNS[name]["data"]})
+    with tempfile.TemporaryDirectory() as out:
+        began = time.perf_counter()
+        result = train(config, out, progress=False)
+        return (
+            f"{describe(result)}; stages on IPUs {tuple(result.report.stage_ipus)}, modeled "
+            f"{result.report.samples_per_second:,.0f} samples/s; measured {time.perf_counter() - began:.0f} s"
+        )
+
+
+def rounding_cost(repeats: int = 30) -> str:
+    """The Banking77 step with and without a rounding key. They take turns, to meet the same load."""
+    work = workload(RunConfig(task="classification", outputs=77, sequence_length=40, precision="float16"))
+    step, rng, key = work.step(), np.random.default_rng(0), jax.random.key(0)
+    params = jax.tree.map(lambda x: jnp.asarray(rng.normal(0, 0.02, x.shape), x.dtype), work.params)
+    batch = jax.tree.map(lambda x: jnp.ones(x.shape, x.dtype), work.batch(work.batch_size))
+    batch["tokens"] = jnp.asarray(rng.integers(30522, size=batch["tokens"].shape))
+    opt_state = step.init(params)
+
+    def seconds(**rounding: jax.Array) -> float:
+        began = time.perf_counter()
+        jax.block_until_ready(step(params, opt_state, batch, key, **rounding))
+        return time.perf_counter() - began
+
+    turns = [(seconds(), seconds(rounding_key=key)) for _ in range(1 + repeats)]
+    nearest, stochastic = np.median(turns[1:], axis=0)
+    return (
+        f"{stochastic * 1e3:.0f} ms against {nearest * 1e3:.0f} ms measured, {stochastic / nearest:.2f} times"
+    )
+
+
 def main() -> None:
+    names = [*RUNS, "rounding-cost"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", metavar="DATA", type=Path)
-    parser.add_argument("runs", metavar="RUN", nargs="*", help=", ".join(RUNS))
+    parser.add_argument("runs", metavar="RUN", nargs="*", help=", ".join(names))
     args = parser.parse_args()
-    if unknown := set(args.runs) - RUNS.keys():
-        parser.error(f"no run is named {', '.join(unknown)}; there are {', '.join(RUNS)}")
-    step_seconds = {}
-    for name in args.runs or RUNS:
-        config = RunConfig(**RUNS[name] | {"data": args.data / RUNS[name]["data"]})
-        with tempfile.TemporaryDirectory() as out:
-            began = time.perf_counter()
-            result = train(config, out, progress=False)
-            step_seconds[name] = result.config.batch_size / result.metrics["measured_samples_per_second"]
-            print(
-                f"{name}: {describe(result)}; stages on IPUs {tuple(result.report.stage_ipus)}, modeled "
-                f"{result.report.samples_per_second:,.0f} samples/s; measured "
-                f"{time.perf_counter() - began:.0f} s in all, median step {step_seconds[name] * 1e3:.0f} ms",
-                flush=True,
-            )
-    if {"banking77-float16", "banking77-float16-sr"} <= step_seconds.keys():
-        ratio = step_seconds["banking77-float16-sr"] / step_seconds["banking77-float16"]
-        print(f"A step with stochastic rounding takes {ratio:.2f} times the wall time of one without.")
+    if unknown := set(args.runs) - set(names):
+        parser.error(f"no run is named {', '.join(unknown)}; there are {', '.join(names)}")
+    for name in args.runs or names:
+        print(f"{name}: {run(name, args.data) if name in RUNS else rounding_cost()}", flush=True)
 
 
 if __name__ == "__main__":

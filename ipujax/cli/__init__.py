@@ -51,12 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except Exception as error:
-        place = _users_line(error)
-        if os.environ.get("IPUJAX_TRACEBACK") or not (place or isinstance(error, _EXPECTED)):
-            raise
-        named = isinstance(error, OSError) and error.filename
-        message = f"{error.filename}: {error.strerror}" if named else str(error)  # pyright: ignore[reportAttributeAccessIssue]
-        print(f"ipujax {args.command}: error: {place}{message}", file=sys.stderr, flush=True)
+        print(_explain(error, args.command), file=sys.stderr, flush=True)
         if getattr(args, "coordinator", None):
             os._exit(1)  # JAX's exit handler would wait for the other processes
         return 1
@@ -91,6 +86,17 @@ def _show(output: Output, destination: str | None) -> None:
     elif destination and output.data is not None:
         Path(destination).write_text(json.dumps(output.data) + "\n", encoding="utf-8")
     sys.stdout.flush()
+
+
+def _explain(error: Exception, command: str) -> str:
+    """A message for a user's mistake, and the traceback for one of ours."""
+    place = _users_line(error)
+    if os.environ.get("IPUJAX_TRACEBACK") or not (place or isinstance(error, _EXPECTED)):
+        return "".join(traceback.format_exception(error)).rstrip()
+    message = (
+        f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+    )
+    return f"ipujax {command}: error: {place}{message}"
 
 
 def _users_line(error: Exception) -> str:

@@ -6,7 +6,10 @@ random keys are functions of the seed and the step, so the step is all they need
 with no trace of the system, split or replica count that made them.
 """
 
+import contextlib
+import logging
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +45,11 @@ class Checkpoints:
         )
         self._remove_unfinished()
         try:
-            self._manager.save(step, args=items, force=True)
+            with _without_orbax_logs():
+                self._manager.save(step, args=items, force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError
             self._remove_unfinished()
-            cause = str(error).partition(" [")[0]
+            cause = _cause(error)
             raise OSError(f"could not save step {step}: {cause}. {self.last_good()}") from error
 
     def record(self) -> dict[str, Any]:
@@ -77,7 +81,7 @@ class Checkpoints:
             return self._manager.restore(self.latest, args=ocp.args.Composite(**{item: args}))[item]
         except Exception as error:  # Orbax and TensorStore raise many types for a damaged file
             raise ValueError(
-                f"cannot read {self.directory / str(self.latest)}: {str(error).partition(' [')[0]}. "
+                f"cannot read {self.directory / str(self.latest)}: {_cause(error)}. "
                 "If it is damaged, move it away to use the checkpoint before it."
             ) from error
 
@@ -85,6 +89,22 @@ class Checkpoints:
         if jax.process_index() == 0:
             for path in self.directory.glob(f"*{ocp.utils.TMP_DIR_SUFFIX}*"):
                 shutil.rmtree(path, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _without_orbax_logs() -> Iterator[None]:
+    """Orbax logs the traceback of every array that fails, and then raises as well."""
+    logger = logging.getLogger("absl")
+    was, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was
+
+
+def _cause(error: Exception) -> str:
+    """Without TensorStore's chain of internal paths before it, and its source locations after."""
+    return str(error).partition(" [")[0].rpartition('": ')[2]
 
 
 def _by_path(tree: Any) -> dict[str, Any]:

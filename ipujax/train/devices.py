@@ -19,13 +19,15 @@ _HEARTBEAT_SECONDS = 30
 def join_processes(coordinator: str, processes: int, process_id: int) -> None:
     """Join the other processes of a run. Call it before anything else uses JAX.
 
-    Process 0 listens at `coordinator`, which is `host:port`.
+    Process 0 listens at `coordinator`, which is `host:port`. JAX's compilation cache is turned off.
     """
     host, _, port = coordinator.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError(f"coordinator must be HOST:PORT, not {coordinator!r}")
     if not 0 <= process_id < processes:
         raise ValueError(f"process_id must be at least 0 and below processes ({processes}), not {process_id}")
+    # With a warm cache, the step's collectives deadlock between CPU processes on JAX 0.12.1.
+    jax.config.update("jax_enable_compilation_cache", False)
     jax.distributed.initialize(
         coordinator,
         processes,

@@ -203,13 +203,14 @@ def _keys(seed: int, step: int) -> tuple[jax.Array, jax.Array]:
 @contextlib.contextmanager
 def _deferring_signals() -> Iterator[threading.Event]:
     """Ctrl-C and SIGTERM set the event, so the step can finish and be saved. A second acts at once."""
-    received = threading.Event()
+    received, times = threading.Event(), list[float]()
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
 
     def handle(*_: Any) -> None:
-        if received.is_set():
-            raise KeyboardInterrupt
+        times.append(time.monotonic())
         received.set()
+        if times[-1] - times[0] > 1:  # launchers such as `timeout` deliver one signal twice
+            raise KeyboardInterrupt
 
     before = {number: signal.signal(number, handle) for number in numbers}
     try:

@@ -78,7 +78,7 @@ def start(*args, cwd, **environment):
     )
 
 
-def finish(process, timeout=300):
+def finish(process, timeout=200):
     """Its exit code, output and errors."""
     try:
         out, err = process.communicate(timeout=timeout)
