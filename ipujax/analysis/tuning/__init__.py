@@ -6,6 +6,7 @@ splitter   estimates and splits, in a millisecond; `names` lets `stages=` expres
 forecast   estimates for every layout, corrected by the plans made so far
 trials     plans without the update, and how to tighten one that overflows
 search     best first, from estimates to drafts to reports, within a `budget`
+    frugal     the last resort; `obstacles` says why even that failed
 results    what comes back; `poptorch` and `files` translate it
 """
 

@@ -10,9 +10,12 @@ import sys
 from collections.abc import Iterator
 from time import monotonic
 
+from ipujax.transforms.primitive import collector_paused
+
 # Rough costs, in reports. An automatic split tries several plans.
 _EFFORTS = {"trace": 1.0, "draft": 0.25, "report": 1.0, "automatic split": 3.0}
-_MOST_EFFORT = 14.0
+_USUAL_EFFORT, _MOST_EFFORT = 14.0, 40.0
+_SMALL_EQUATIONS = 400  # a model with fewer is so quick to plan that it gets more than the usual effort
 _CAUTION = 1.25
 
 
@@ -20,6 +23,7 @@ class Budget:
     def __init__(self, seconds: float | None, progress: bool) -> None:
         self.seconds, self.progress = seconds, progress
         self.effort, self.ran_out = 0.0, False
+        self._effort_limit = _USUAL_EFFORT
         self._start = monotonic()
         self._longest: dict[str, float] = {}
 
@@ -27,12 +31,14 @@ class Budget:
     def elapsed_seconds(self) -> float:
         return monotonic() - self._start
 
+    def fit_to(self, equations: int) -> None:
+        self._effort_limit = min(_USUAL_EFFORT * max(1, _SMALL_EQUATIONS / (equations or 1)), _MOST_EFFORT)
+
     def allows(self, *steps: str, is_needed: bool = False) -> bool:
         """Whether there is room for all these steps. Only a time limit stops one that `is_needed`."""
         if self.seconds is None:
-            allowed = is_needed or self.effort + sum(_EFFORTS[step] for step in steps) <= _MOST_EFFORT
-        else:
-            allowed = self.elapsed_seconds + _CAUTION * sum(map(self._expected_seconds, steps)) < self.seconds
+            return is_needed or self.effort + sum(_EFFORTS[step] for step in steps) <= self._effort_limit
+        allowed = self.elapsed_seconds + _CAUTION * sum(map(self._expected_seconds, steps)) < self.seconds
         self.ran_out |= not allowed
         return allowed
 
@@ -40,7 +46,8 @@ class Budget:
     def spending(self, step: str) -> Iterator[None]:
         start = monotonic()
         try:
-            yield
+            with collector_paused():
+                yield
         finally:
             self.effort += _EFFORTS[step]
             self._longest[step] = max(self._longest.get(step, 0), monotonic() - start)

@@ -140,12 +140,12 @@ def _tune(
             budget.say(f"trying {system.name}")
         search = Search(problems, system, fixed, forecast, budget, keep)
         found, closest = search.run(may_stream, system is systems[-1]), search.closest
-        if found or (budget.ran_out and budget.seconds):
+        if found or budget.ran_out:
             break
 
     is_marked = any(splitter.is_marked for splitter in forecast.splitters.values())
     why = None
-    if not found and closest and not (budget.ran_out and budget.seconds):
+    if not found and closest and not budget.ran_out:
         why = obstacle(closest, fixed, is_marked, smallest)
     elif not found:
         why = f"The budget of {budget.seconds:g} s was too short to find a configuration that fits."
@@ -174,10 +174,8 @@ def _notes(
         )
     if is_marked:
         yield "The split is that of the function's markers. Without them the tuner would choose it."
-    if budget.ran_out and budget.seconds:
+    if budget.ran_out:
         yield f"The budget of {budget.seconds:g} s ended the search, so a faster configuration may exist."
-    elif budget.ran_out:
-        yield "The search stopped at its usual effort with candidates left. A time budget lets it go on."
     yield from best.report.notes
 
 

@@ -22,6 +22,7 @@ from ipujax.timing import Work, seconds_by_kind
 _ROLES = "only", "first", "middle", "last"
 _LEAST_MARGIN = 0.02  # of a tile
 _UPDATE_SLOTS_PER_BYTE = 1.0  # of weights and state: a rough figure, which only orders the search
+_RELAXATION = 0.7
 _PRICE_OF_AN_IPU = 1.005  # another must earn its place
 # What is known at one size is scaled to others as a power of the rows. The powers are on the hopeful side,
 # since hope leads to a trace, which then tells the truth.
@@ -42,7 +43,7 @@ class Forecast:
         self.update_code_bytes = 150.0  # on a tile, for each parameter, until a report shows the true figure
         self._margins: dict[tuple[Problem, int], dict[str, float]] = {}
         self._own_margins: dict[Layout, dict[str, float]] = {}  # for what one layout alone overflowed
-        self._guesses: dict[object, Guess | None] = {}
+        self._guesses: dict[object, list[Guess]] = {}
 
     def trace(self, problem: Problem, rows: int) -> None:
         self.splitters[problem, rows] = Splitter(problem.piece(rows), self.options, rows)
@@ -53,20 +54,24 @@ class Forecast:
     def least_seconds(self, layout: Layout, system: System) -> float:
         return self._splitter(layout, system).least_seconds(self._most_ipus(layout, system))
 
-    def guess(self, layout: Layout, system: System) -> Guess | None:
-        """The layout's best split, if any should fit."""
+    def guesses(self, layout: Layout, system: System) -> list[Guess]:
+        """The layout's best split for each number of IPUs on which it should fit, the best first."""
         key = layout, system.ipus, self._growth(layout), *self._margins_of(layout).values()
         if key not in self._guesses:
             splitter = self._splitter(layout, system)
-            guesses = [
-                Guess(split.seconds + update_seconds(layout, split, system), layout, split, room)
+            guesses = (
+                Guess(
+                    split.seconds + update_seconds(layout, split, system), layout, split, splitter.room(split)
+                )
                 for split in splitter.splits(self._most_ipus(layout, system))
-                if (room := self._room(split, splitter))
-            ]
-            self._guesses[key] = min(
-                guesses, key=lambda guess: guess.seconds * _PRICE_OF_AN_IPU ** len(guess.room), default=None
             )
+            self._guesses[key] = sorted(guesses, key=lambda g: g.seconds * _PRICE_OF_AN_IPU ** len(g.room))
         return self._guesses[key]
+
+    def relax(self) -> None:
+        """Doubt the margins. They are the worst seen, and another split may need less."""
+        for margins in self._margins.values():
+            margins.update({role: margin * _RELAXATION for role, margin in margins.items()})
 
     def learn(self, guess: Guess, needed_bytes: Iterable[float], shared: bool = True) -> None:
         """Each IPU needed so much. Unless `shared`, that says nothing about other layouts of this size."""
@@ -104,12 +109,6 @@ class Forecast:
         seen, own = self._margins.get((layout.problem, rows), {}), self._own_margins.get(layout, {})
         growth, unseen = _hoped_growth(layout.rows / rows), min(seen.values(), default=0)
         return {role: max(least, seen.get(role, unseen) * growth, own.get(role, 0)) for role in _ROLES}
-
-    def _room(self, split: Split, splitter: Splitter) -> tuple[float, ...]:
-        margins = [
-            splitter.margins[_role(ipu, len(split.held_bytes))] for ipu in range(len(split.held_bytes))
-        ]
-        return tuple(1 - np.add(split.held_bytes, margins) / splitter.system.tile_bytes)
 
 
 def update_seconds(layout: Layout, split: Split, system: System) -> float:

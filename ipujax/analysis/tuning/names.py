@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from ipujax.plan.stages import Flow
 
+_FEW_MATRICES = 8  # with fewer, even a cut between a matrix and its bias is worth having
+
 
 def cut_names(flow: Flow) -> dict[int, str]:
     """The briefest name of each position that has one: those before a parameter's first use."""
@@ -18,11 +20,14 @@ def cut_names(flow: Flow) -> dict[int, str]:
                 first_uses[name] = min(uses[0], first_uses.get(name, uses[0]))
 
     found: dict[int, list[str]] = collections.defaultdict(list)
+    is_coarse = sum(len(weight.shape) > 1 for weight in flow.uses) < _FEW_MATRICES
     for weight, uses in flow.uses.items():
-        found[uses[0]] += (name for name in _names(_path(weight.name)) if first_uses[name] == uses[0])
+        parts = _path(weight.name)
+        parts = parts if is_coarse or len(weight.shape) > 1 else parts[:-1]
+        found[uses[0]] += (name for name in _names(parts) if first_uses[name] == uses[0])
     for index, (node, (_, layer)) in enumerate(zip(flow.outline.graph.nodes, flow.outline.places)):
         if layer and (stacked := [_path(weight.name) for weight in flow.outline.stacked_weights(node)]):
-            shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*stacked))
+            shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*(p[:-1] for p in stacked)))
             module = [parts[0] for parts in shared] or stacked[0]
             found[index] = ["/".join([*module, str(layer)])]
     return {flow.cut_before(index): names[0] for index, names in found.items() if names}

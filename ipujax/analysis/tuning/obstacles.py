@@ -1,13 +1,11 @@
 """Why nothing fits."""
 
-import collections
 from collections.abc import Mapping
 from typing import Any
 
 from ipujax.analysis.tuning.results import Configuration
 from ipujax.report.advice import room_advice
-from ipujax.report.errors import fullest_tile, shortfall
-from ipujax.report.units import size
+from ipujax.report.errors import shortfall
 
 _TRIED = (
     "micro_batches",
@@ -23,11 +21,6 @@ def obstacle(closest: Configuration, fixed: Mapping[str, Any], is_marked: bool, 
     plan = closest.report.plan
     lines = [f"Nothing fits on {plan.system.name}, not even micro-batch {closest.micro_batch_size} with"]
     lines += [f"  {closest.flags}", shortfall(plan)]
-    if plan.excess_bytes.max() > 0:
-        held = collections.Counter[str]()
-        for buffer in plan.memory.at_peak(*fullest_tile(plan)):
-            held[buffer.category] += buffer.tile_bytes
-        lines += ["In the way: " + ", ".join(f"{name} {size(n)}" for name, n in held.most_common(4)) + "."]
     remedies = [f"let the tuner choose {', '.join(fixed)}"] * bool(fixed)
     remedies += ["remove the function's markers, so that the tuner can choose the split"] * is_marked
     remedies += [advice for advice in room_advice(plan) if not any(word in advice for word in _TRIED)]

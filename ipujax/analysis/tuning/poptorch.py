@@ -4,6 +4,7 @@ The text follows PopTorch 3's interface. It has not been run, since that needs t
 """
 
 from ipujax.plan import Plan
+from ipujax.report.advice import notes
 
 
 def settings(plan: Plan) -> str:
@@ -28,6 +29,7 @@ def settings(plan: Plan) -> str:
         ]
     if len(plan.stage_ipus) > 1:
         lines += _pipeline(plan)
+    lines += [f"# {note}" for note in notes(plan) if "would refuse" in note]
     if ipus & (ipus - 1):
         reserved = 1 << ipus.bit_length()
         warning = f", which is more than {plan.system.name} has" * (
@@ -52,6 +54,7 @@ def _pipeline(plan: Plan) -> list[str]:
             "# For each jax.checkpoint: use RecomputationType.Pipeline, and pass the layer's output through",
             "# poptorch.recomputationCheckpoint.",
         ]
+    lines += ["# Modules have their JAX names here."] * bool(names and names != "auto")
     for stage, ipu in enumerate(plan.stage_ipus):
         if stage and names != "auto" and stage <= len(names):
             module = names[stage - 1].replace("/", ".")

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,9 +13,8 @@ from ipujax.plan.stages import Piece
 from ipujax.report import Report
 from ipujax.train import RunConfig
 from ipujax.transforms import train_step
-from ipujax.transforms.function import leaf_names
 from ipujax.transforms.pieces import piece_types, rows_per_piece
-from ipujax.transforms.train_step import _Loss
+from ipujax.transforms.tracing import Loss, trace_loss
 
 
 @dataclass(eq=False)
@@ -29,7 +28,6 @@ class Problem:
     options: Mapping[str, Any]  # of `train_step`, which the search passes on untouched
     config: RunConfig | None = None  # that all this was made from
     given_opt_state: Any = None
-    _pieces: dict[int, Piece] = field(default_factory=dict)
 
     @functools.cached_property
     def batch_size(self) -> int:
@@ -65,19 +63,15 @@ class Problem:
         return _bytes(self.params)
 
     def piece(self, rows: int) -> Piece:
-        if rows not in self._pieces:
-            inputs = self.params, self.state, piece_types(self.batch, self.batch_size // rows), self.key
-            loss = _Loss(self.loss_fn, bool(self.options.get("has_aux")), bool(self.options.get("has_state")))
-            try:
-                with jax.disable_jit(False):
-                    jaxpr = jax.make_jaxpr(loss)(*inputs)
-            except Exception as error:
-                error.add_note(f"While tracing a piece of {rows} rows. micro_batch_size= keeps to one size.")
-                raise
-            roots = zip(inputs, ("params", "state", "batch", "key"))
-            names = tuple(name for tree, root in roots for name in leaf_names(tree, root))
-            self._pieces[rows] = Piece(jaxpr, names, *(len(jax.tree.leaves(tree)) for tree in inputs[:2]))
-        return self._pieces[rows]
+        """The trace that `train_step` will find in its cache."""
+        loss = Loss(self.loss_fn, bool(self.options.get("has_aux")), bool(self.options.get("has_state")))
+        piece = piece_types(self.batch, self.batch_size // rows)
+        try:
+            with jax.disable_jit(False):
+                return trace_loss(loss, self.params, self.state, piece, self.key).piece
+        except Exception as error:
+            error.add_note(f"While tracing a piece of {rows} rows. micro_batch_size= keeps to one size.")
+            raise
 
     def report(self, options: Mapping[str, Any]) -> Report:
         step = train_step(self.loss_fn, self.optimizer, **{**self.options, **options})

@@ -1,7 +1,8 @@
 """Best first: whatever now looks fastest is made one step more certain.
 
 A guess at a size not yet seen gets a trace. Any other guess gets drafts, tightened until one fits. A
-draft gets a real report, and only those are returned. Each plan corrects the remaining guesses.
+draft gets a real report, and only those are returned. Each plan corrects the remaining guesses. While
+the budget lasts, further rounds give the guesses that lost more benefit of the doubt.
 """
 
 import dataclasses
@@ -12,23 +13,23 @@ from typing import Any
 from ipujax.analysis.tuning import space
 from ipujax.analysis.tuning.budget import Budget
 from ipujax.analysis.tuning.forecast import Forecast, Guess
+from ipujax.analysis.tuning.frugal import last_resort
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.results import Configuration, describe
 from ipujax.analysis.tuning.space import Layout
 from ipujax.analysis.tuning.trials import (
-    PROPORTIONS,
     Trial,
     code_bytes_per_parameter,
     draft_plan,
     first_proportions,
+    needed,
     trial_of,
 )
 from ipujax.hardware import System
 from ipujax.plan import Plan
 
 _FIRST_ROWS = 8
-_HOPE = 0.97  # a guess may be this much too slow
-_STREAMED_GROWTH = 4  # of the rows, between tries with streamed weights
+_HOPES = 0.97, 0.9, 0.8  # in each round, a guess is tried if it would win in this share of its time
 
 
 class Search:
@@ -57,11 +58,13 @@ class Search:
         """The fastest configurations that fit, fastest first."""
         for problem in dict.fromkeys(layout.problem for layout in self.layouts):
             self._start(problem)
-        while self._step():
-            pass
+        for hope in _HOPES:
+            while self._step(hope):
+                pass
+            self.forecast.relax()
         # If markers need more IPUs than the largest system has, the planner's refusal says so best.
         if not self._found and self.layouts and (is_largest or self._has_enough_ipus()):
-            self._last_resort(stream_weights)
+            self.closest = last_resort(self.layouts, self._attempt, stream_weights)
         return sorted(self._found.values(), key=lambda found: found.report.step_seconds)[: self.keep]
 
     def _start(self, problem: Problem) -> None:
@@ -72,19 +75,24 @@ class Search:
             self._trace(first)
         if not self.forecast.is_traced(first):
             self.layouts = [layout for layout in self.layouts if layout.problem is not problem]
-        elif guess := self._best_guess([layout for layout in own if layout.rows == first.rows]):
+            return
+        self.budget.fit_to(len(self.forecast.splitters[problem, first.rows].outline.places))
+        if guess := self._best_guess([layout for layout in own if layout.rows == first.rows], 1):
             self._draft(guess)
 
-    def _step(self) -> bool:
+    def _step(self, hope: float) -> bool:
         self._waiting = [
             trial for trial in self._waiting if trial.seconds < self._bar(trial.guess.layout, self._confirmed)
         ]
         draft = min(self._waiting, key=lambda trial: trial.seconds, default=None)
         can_trace = self._can_explore("trace", "draft")
         open_ = [layout for layout in self.layouts if can_trace or self.forecast.is_traced(layout)]
-        guess = self._best_guess(open_) if can_trace or self._can_explore("draft") else None
-        if guess and not (draft and draft.seconds <= guess.seconds * _HOPE):
-            self._draft(guess) if self.forecast.is_traced(guess.layout) else self._trace(guess.layout)
+        guess = self._best_guess(open_, hope) if can_trace or self._can_explore("draft") else None
+        if guess and not (draft and draft.seconds <= guess.seconds * hope):
+            if self.forecast.is_traced(guess.layout):
+                self._draft(guess)
+            else:
+                self._trace(guess.layout)
         elif draft and self.budget.allows("report", is_needed=len(self._found) < self.keep):
             self._waiting = [trial for trial in self._waiting if trial is not draft]
             self._confirm(draft)
@@ -93,8 +101,8 @@ class Search:
         return True
 
     def _has_enough_ipus(self) -> bool:
-        needed = max(splitter.least_ipus for splitter in self.forecast.splitters.values())
-        return needed * min(layout.batching.replicas for layout in self.layouts) <= self.system.ipus
+        ipus = max(splitter.least_ipus for splitter in self.forecast.splitters.values())
+        return ipus * min(layout.batching.replicas for layout in self.layouts) <= self.system.ipus
 
     def _allows(self, *steps: str) -> bool:
         return self.budget.allows(*steps, is_needed=not self._found)
@@ -110,24 +118,21 @@ class Search:
             best[trial.guess.layout.family] = trial.seconds
         return min([best.get(layout.family, math.inf), *sorted(best.values())[self.keep - 1 :]])
 
-    def _best_guess(self, layouts: Sequence[Layout]) -> Guess | None:
-        best, trials = None, self._confirmed + self._waiting
+    def _best_guess(self, layouts: Sequence[Layout], hope: float) -> Guess | None:
+        best, best_seconds, trials = None, math.inf, self._confirmed + self._waiting
         bounds = {layout: self.forecast.least_seconds(layout, self.system) for layout in layouts}
         for layout in sorted(layouts, key=bounds.__getitem__):
-            if bounds[layout] >= (best.seconds if best else math.inf):
-                break
-            bar = self._bar(layout, trials) / _HOPE
-            guess = self.forecast.guess(layout, self.system) if bounds[layout] < bar else None
-            if (
-                guess
-                and guess.seconds < min(bar, best.seconds if best else bar)
-                and self._is_new(guess, trials)
-            ):
-                best = guess
+            if bounds[layout] >= (bar := min(self._bar(layout, trials) / hope, best_seconds)):
+                continue
+            guess = next(
+                (g for g in self.forecast.guesses(layout, self.system) if self._is_new(g, trials)), None
+            )
+            if guess and guess.seconds < bar:
+                best, best_seconds = guess, guess.seconds
         return best
 
     def _is_new(self, guess: Guess, trials: Sequence[Trial]) -> bool:
-        """Saving memory is no use to a split that fitted as it was, and has to be planned only once."""
+        """Not if it has been tried, or only saves memory for a split that had all the room it wanted."""
         return _identity(guess) not in self._tried and not any(
             trial.guess.seconds <= guess.seconds
             and min(trial.proportions) >= max(first_proportions(guess, self.options))
@@ -188,13 +193,14 @@ class Search:
         is_draft: bool,
     ) -> Trial | None:
         """Tighten until the plan fits, cannot fit, or is slower than `bar`."""
-        trial, proportions, can_tighten = None, first, self.options.memory_proportion is None
+        trials, proportions, can_tighten = [], first, self.options.memory_proportion is None
         while proportions and (planned := plan(proportions)):
-            trial = trial_of(planned, guess, self.forecast.update_code_bytes)
+            trials.append(trial := trial_of(planned, guess, self.forecast.update_code_bytes))
             proportions = trial.tighter() if can_tighten and not trial.fits and trial.seconds < bar else None
-        if trial and (is_draft or not trial.fits):
-            self.forecast.learn(guess, trial.needed(can_tighten) * self.system.tile_bytes, shared=is_draft)
-        return trial
+        if trials and (is_draft or not trials[-1].fits):
+            needed_bytes = needed(trials, can_tighten) * self.system.tile_bytes
+            self.forecast.learn(guess, needed_bytes, shared=is_draft)
+        return trials[-1] if trials else None
 
     def _report(self, layout: Layout, step: str, stages: Any, proportion: Any) -> Configuration:
         options = {
@@ -212,32 +218,16 @@ class Search:
         self.budget.say(f"report  {describe(layout, report.plan.memory.ipus)}: {verdict}")
         return found
 
-    def _last_resort(self, stream_weights: bool) -> None:
-        """Estimates cannot prove that nothing fits, so ask the planner for the most frugal layout."""
-        frugal = min(reversed(self.layouts), key=lambda layout: layout.family)
-        stages, given = self.options.stages, self.options.memory_proportion
-
-        def attempt(layout: Layout, proportion: Any) -> Configuration | None:
-            if not self.budget.allows("automatic split", is_needed=not self._found):
-                return None
-            return self._report(layout, "automatic split", stages, proportion if given is None else given)
-
-        self.closest = attempt(frugal, PROPORTIONS[-1])
-        if stream_weights and self.closest and not self._found:
-            frugal = frugal._replace(offload="auto")
-            self.closest = attempt(frugal, PROPORTIONS[-1]) or self.closest
-        if not self._found:
-            return
-        # Streamed weights are read once for each piece, so larger pieces pay well.
-        self.budget.effort, rows = 0.0, 0
-        plain = {
-            layout.rows: layout._replace(offload=frugal.offload)
-            for layout in reversed(self.layouts)
-            if layout.problem is frugal.problem and layout.batching.replicas == frugal.batching.replicas
-        }
-        while rows := min((n for n in plain if n >= rows * _STREAMED_GROWTH), default=0):
-            if not (found := attempt(plain[rows], None)) or not found.report.fits:
-                break
+    def _attempt(self, layout: Layout, proportion: float | None) -> Configuration | None:
+        """A report with the planner's own split."""
+        if not self._allows("automatic split"):
+            return None
+        if not self._found:  # the search has spent its effort, and the last resort starts afresh
+            self.budget.effort = 0.0
+        given = self.options.memory_proportion
+        return self._report(
+            layout, "automatic split", self.options.stages, proportion if given is None else given
+        )
 
 
 def _identity(guess: Guess) -> object:

@@ -36,7 +36,10 @@ class Split(NamedTuple):
 
 class Splitter(Balancer):
     def __init__(self, piece: Piece, options: Options, rows: int) -> None:
-        whole, batching = piece.outline(options.stages, _EVERY_CHECKPOINT), Batching(rows, 1, 1, True)
+        whole, batching = piece.outline(options.stages, 1), Batching(rows, 1, 1, True)
+        self.is_marked = any(node.scope.is_marked for node in whole.graph.nodes)
+        if not self.is_marked:
+            whole = piece.outline(options.stages, _EVERY_CHECKPOINT)
         given = options.memory_proportion
         self.proportions = _SAMPLED_PROPORTIONS if given is None else (float(np.mean(given)),)
         *tight, loose = (dataclasses.replace(options, memory_proportion=p) for p in self.proportions)
@@ -47,7 +50,6 @@ class Splitter(Balancer):
         self.weights, self.stages = self.resident / 2, options.stages
 
         self.fixed: Choice | None = None
-        self.is_marked = any(node.scope.is_marked for node in whole.graph.nodes)
         if self.is_marked:
             self.fixed = self._nearest(by_markers(whole, piece.states))
         elif options.stages != "auto":
@@ -99,6 +101,11 @@ class Splitter(Balancer):
         else:
             choices = self._choices(most_ipus, False, by_time=True)
         return [self._split(choice) for choice in choices]
+
+    def room(self, split: Split) -> tuple[float, ...]:
+        """The share of a tile that is left for temporaries on each IPU."""
+        margins = [self.margins[_role(ipu, len(split.held_bytes))] for ipu in range(len(split.held_bytes))]
+        return tuple(1 - np.add(split.held_bytes, margins) / self.system.tile_bytes)
 
     def _split(self, choice: Choice) -> Split:
         cuts = choice.cuts[: len(choice.tile_bytes) - 1]

@@ -4,6 +4,7 @@ A *draft* is a real plan of every stage, without the update. It takes a fifth of
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,21 +35,23 @@ class Trial(NamedTuple):
 
     def tighter(self) -> tuple[float, ...] | None:
         """The loosest proportions that might fit, if there are any."""
-        if self._is_stuck().any():
+        if self.is_stuck().any():
             return None
         return tuple(
             given if used <= 1 else max(p for p in PROPORTIONS if p <= temporaries + 1 - used)
             for given, used, temporaries in zip(self.proportions, self.used, self.temporaries)
         )
 
-    def needed(self, can_tighten: bool) -> np.ndarray:
-        """The share of a tile that each IPU needs, without the temporaries that could shrink."""
-        needed, is_stuck = self.used - self.temporaries, self._is_stuck() if can_tighten else self.used > 1
-        return np.where(is_stuck, np.maximum(needed, 1.001), needed)
-
-    def _is_stuck(self) -> np.ndarray:
+    def is_stuck(self) -> np.ndarray:
         is_rigid = self.temporaries > self.proportions  # this operation cannot keep to its bound
         return (self.used > 1) & (is_rigid | (self.temporaries + 1 - self.used < PROPORTIONS[-1]))
+
+
+def needed(trials: Sequence[Trial], can_tighten: bool) -> np.ndarray:
+    """The share of a tile that each IPU of a split needs, without the temporaries that could shrink."""
+    least = np.min([trial.used - trial.temporaries for trial in trials], 0)
+    is_stuck = trials[-1].is_stuck() if can_tighten else trials[-1].used > 1
+    return np.where(is_stuck, np.maximum(least, 1.001), least)
 
 
 def first_proportions(guess: Guess, options: Options) -> tuple[float, ...]:
