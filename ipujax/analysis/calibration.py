@@ -64,9 +64,8 @@ class Calibration(NamedTuple):
 
     def to_yaml(self) -> str:
         """A system file: it can be given wherever a system is named."""
-        lines = (
-            f"{name}: {np.format_float_positional(value, trim='-')}  # [fitted] {CONSTANTS[name].meaning}" for name, value in self.constants.items()
-        )
+        numbers = {name: np.format_float_positional(x, trim="-") for name, x in self.constants.items()}
+        lines = (f"{name}: {text}  # [fitted] {CONSTANTS[name].meaning}" for name, text in numbers.items())
         return "\n".join(["# Written by `ipujax calibrate`.", "version: 1", "base: bow", *lines, ""])
 
 
@@ -74,10 +73,16 @@ def calibrate(folder: str | os.PathLike[str], progress: bool = False) -> Calibra
     """A constant that no row bears on keeps its starting value."""
     cases = read_cases(folder)
     constants = {name: constant.start for name, constant in CONSTANTS.items()}
-    with tqdm(total=(_ROUNDS + 1) * len(cases), desc="planning", disable=not progress, leave=False) as bar:
+    with tqdm(
+        total=(_ROUNDS + 1) * len(cases), desc="planning", disable=None if progress else True, leave=False
+    ) as bar:
 
         def planned() -> _Batch:
-            return _Batch(cases, [case.plan(**constants) for case in cases if bar.update() or True])
+            plans = []
+            for case in cases:
+                plans.append(case.plan(**constants))
+                bar.update()
+            return _Batch(cases, plans)
 
         for _ in range(_ROUNDS):
             constants = planned().fit(np.ones(len(cases)), constants)
@@ -102,7 +107,10 @@ class _Batch:
 
     def ratios(self, constants: Mapping[str, Any], xp: Any = np) -> Any:
         """Modeled over measured time, for each case."""
-        seconds = [timeline_seconds(*work, system.replace(**constants), xp) for system, *work in self._stacks]
+        seconds = [
+            timeline_seconds(counts, repeats, system.replace(**constants), xp)
+            for system, counts, repeats in self._stacks
+        ]
         return xp.concatenate(seconds)[self._order] / np.array([case.seconds for case in self.cases])
 
     def fit(self, included: np.ndarray, start: Mapping[str, float]) -> dict[str, float]:

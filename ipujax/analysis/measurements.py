@@ -1,4 +1,4 @@
-"""Tables of times measured on real IPUs, as programs that can be planned. docs/accuracy.md has the columns."""
+"""Times measured on real IPUs, as programs that can be planned. docs/accuracy.md has the columns."""
 
 import functools
 import math

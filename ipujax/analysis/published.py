@@ -13,7 +13,7 @@ import optax
 
 from ipujax import virtual_graph
 
-HEADS = "tied", "span", "class"
+HEADS: tuple[str, ...] = "tied", "span", "class"
 _PATCH_VALUES, _IMAGE_CLASSES = 16 * 16 * 3, 1000
 _KEEP = 0.9
 

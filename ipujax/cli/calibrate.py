@@ -1,6 +1,6 @@
 """Fit the timing model's constants to a folder of times measured on real IPUs.
 
-The folder holds any of matmul.csv, gather_scatter.csv and transformers.csv; docs/accuracy.md has their columns.
+The folder holds any of matmul.csv, gather_scatter.csv and transformers.csv (see docs/accuracy.md).
 """
 
 import argparse

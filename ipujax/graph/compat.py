@@ -7,6 +7,8 @@ import jax
 import jax.core
 from jax.extend import core
 
+from ipujax.graph.markers import TRANSPOSED
+
 ClosedJaxpr = Any  # 0.12 made it an alias of Jaxpr
 
 # Primitives that only call a jaxpr on their operands, and the parameter that holds it.
@@ -88,8 +90,9 @@ def abstract(aval: Any) -> jax.ShapeDtypeStruct:
 
 
 def scope_names(name_stack: Any) -> tuple[str, ...]:
-    """The scopes of a name stack, without the transforms (`jvp`, `vmap`) that wrap them."""
-    return tuple(entry.name for entry in name_stack.stack if type(entry).__name__ == "Scope")
+    """The scopes of a name stack. Of the transforms that wrap them, only transposition is kept."""
+    names = (entry.name + "()" * (type(entry).__name__ == "Transform") for entry in name_stack.stack)
+    return tuple(name for name in names if name == TRANSPOSED or not name.endswith("()"))
 
 
 def platform_branch(params: dict[str, Any]) -> ClosedJaxpr | None:

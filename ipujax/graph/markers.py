@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+TRANSPOSED = "transpose()"
 _TAG = re.compile(r"ipujax_(ipu|stage|origin|backward)_(\d+)")
 
 
@@ -35,7 +36,8 @@ class Scope(NamedTuple):
     ipu: int | None = None
     stage: int | None = None
     origin: int | None = None  # the equation of a pipelined function that this one derives from
-    backward: int = 0
+    backward: int = 0  # 1 in the backward pass of a pipelined function
+    transposed: bool = False  # in any backward pass
     recomputed: bool = False
 
     def enter(self, names: tuple[str, ...]) -> "Scope":
@@ -46,6 +48,8 @@ class Scope(NamedTuple):
                 fields[found[1]] = int(found[2])
             elif name == "rematted_computation":
                 fields["recomputed"] = True
+            elif name == TRANSPOSED:
+                fields["transposed"] = True
             elif name != "checkpoint":
                 path.append(name)
         inner = "/".join(path)

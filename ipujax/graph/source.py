@@ -27,8 +27,10 @@ def _kind(filename: str) -> str:
 
 def source_line(traceback: Any) -> str:
     """`file.py:line` of the innermost frame of the user's, or else of a library such as Optax."""
+    if traceback is None:
+        return ""
     found = None
-    for code, instruction in zip(*traceback.raw_frames()) if traceback is not None else ():
+    for code, instruction in zip(*traceback.raw_frames()):
         kind = _kind(code.co_filename)
         if kind == "ours":  # anything further out only called the transform
             break

@@ -26,7 +26,8 @@ RULES: dict[str, Callable[[Node, System, str], Rule]] = {
 PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
 CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
 _SUMS = PRODUCTS | {
-    "cumlogsumexp", "cumprod", "cumsum", "reduce_prod", "reduce_sum", "reduce_window_sum", "select_and_scatter_add",
+    "cumlogsumexp", "cumprod", "cumsum", "reduce_prod", "reduce_sum", "reduce_window_sum",
+    "select_and_scatter_add",
 }  # fmt: skip
 
 

@@ -39,7 +39,7 @@ def identity(name: str, dtype: Any) -> Any:
     if name.endswith("prod"):
         return 1
     if name.endswith("and"):
-        return ~np.zeros((), dtype)
+        return np.array(-1).astype(dtype)
     lowest = not name.endswith("min")
     if dtype == jnp.bool_:
         return not lowest

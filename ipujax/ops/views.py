@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from ipujax.graph.ir import Builtin, Node
 
 NAMES = frozenset({
-    "bitcast_convert_type", "broadcast_in_dim", "concatenate", "create_token", "after_all", "empty", "empty2",
-    "pad", "pvary", "random_unwrap", "random_wrap", "reshape", "rev", "slice", "split", "squeeze", "stack", "tile",
-    "transpose", "unstack", "with_unit_axes",
+    "after_all", "bitcast_convert_type", "broadcast_in_dim", "concatenate", "create_token", "empty", "empty2",
+    "pad", "pvary", "random_unwrap", "random_wrap", "reshape", "rev", "slice", "split", "squeeze", "stack",
+    "tile", "transpose", "unstack", "with_unit_axes",
 })  # fmt: skip
 
 WITH_UNIT_AXES = Builtin("with_unit_axes", lambda x, shape: jnp.reshape(x, shape))

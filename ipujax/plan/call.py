@@ -1,6 +1,7 @@
 """Plan one call of a function: the passes in order, and the search for a way to make it fit."""
 
 import collections
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -42,11 +43,17 @@ def plan_call(graph: Graph, options: Options, donated: frozenset[Value], from_ho
             buffers = tensor_buffers(program) + code_buffers([program], options.system.tiles)
             # Placement alone runs one IPU at a time, so each has a phase to itself.
             counts = np.eye(ipus)[:, :, None] * program.work_by_ipu(ipus)
-            stage_ipus = tuple(dict.fromkeys(step.site[0] for step, _ in program.walk() if step.rule))
             return Plan(
-                options, (Section("call", program),), Memory(buffers, ipus, options.system.tiles), counts,
-                np.ones(ipus), proportions, tuple(sorted(stage_ipus)) or (0,), program.flops(), streamed_bytes,
-            )  # fmt: skip
+                options,
+                (Section("call", program),),
+                Memory(buffers, ipus, options.system.tiles),
+                counts,
+                np.ones(ipus),
+                proportions,
+                _stage_ipus(placed) if marked else tuple(range(ipus)),
+                program.flops(),
+                streamed_bytes,
+            )
 
         return tightened(attempt, lambda plan: plan.excess_bytes, options, ipus)
 
@@ -64,6 +71,11 @@ def plan_call(graph: Graph, options: Options, donated: frozenset[Value], from_ho
         best = plan(homes, streamed := streamed | more)
     verify_plan(best)
     return best
+
+
+def _stage_ipus(graph: Graph) -> tuple[int, ...]:
+    marks = (node.scope.ipu for node in graph.walk() if not node.scope.transposed)
+    return tuple(ipu for ipu, _ in itertools.groupby(mark for mark in marks if mark is not None))
 
 
 def _donations(graph: Graph, donated: frozenset[Value]) -> dict[int, Value]:

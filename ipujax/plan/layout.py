@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax.graph.ir import Shape
+from ipujax.graph.ir import Shape, Value
 from ipujax.ops.rule import Tensor
 from ipujax.timing import ceil_div
 
@@ -60,6 +60,10 @@ def block_elements(shape: Shape, counts: Shape) -> int:
     return math.prod(block_shape(shape, counts))
 
 
+def block_bytes(value: Value, counts: Shape) -> int:
+    return block_elements(value.shape, counts) * value.itemsize
+
+
 @functools.lru_cache(2**14)
 def spread(shape: Shape, itemsize: int, tiles: int) -> Layout:
     """The layout with the smallest blocks, from tile 0."""
@@ -93,11 +97,12 @@ def cuttings(shape: Shape, most_blocks: int) -> Cuttings:
 @functools.lru_cache(2**12)
 def _extended(shape: Shape, most_blocks: int, overhead: int) -> Cuttings:
     """The cuttings of all axes but the last, each with every useful count for the last."""
-    before = _extended(shape[:-1], most_blocks, 0) if len(shape) > 1 else cuttings((), 1)
-    options = _useful_counts(shape[-1], most_blocks)
+    *leading, size = shape
+    before = _extended(tuple(leading), most_blocks, 0) if leading else cuttings((), 1)
+    options = _useful_counts(size, most_blocks)
     ways, picks = np.nonzero(before.blocks[:, None] * options <= most_blocks)
     last = options[picks]
-    blocks, row = before.blocks[ways] * last, ceil_div(shape[-1], last)
+    blocks, row = before.blocks[ways] * last, ceil_div(size, last)
     score = before.elements[ways] * (row + overhead)
     order = np.lexsort((last, score, blocks))
     best = np.minimum.accumulate(score[order])

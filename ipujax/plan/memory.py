@@ -13,9 +13,8 @@ import numpy as np
 
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Node, Site, Value
-from ipujax.plan.layout import Layout
+from ipujax.plan.layout import Layout, block_bytes
 from ipujax.plan.program import Program, Superstep
-from ipujax.plan.supersteps import block_bytes
 from ipujax.timing import ceil_div
 
 FOREVER = 2**62
@@ -118,7 +117,7 @@ def _temporary_bytes(program: Program, step: Superstep, stops: Mapping[Value, in
     """In place, results overwrite exchange buffers and dying operands, and need only what those lack."""
     if not (step.rule and step.rule.in_place):
         return step.temporary_bytes
-    received = {exchange.index for exchange in step.exchanges if exchange.phase == "in"}
+    received = {exchange.place for exchange in step.exchanges if exchange.phase == "in"}
     counts, own = step.split.counts, lambda value: value not in program.external
     written = sum(block_bytes(v, t.counts(counts)) for v, t in zip(step.results, step.rule.results) if own(v))
     reused = sum(

@@ -40,4 +40,5 @@ def _split(step: Superstep, system: System) -> str:
     vectors = (ceil_div(block_elements(t.shape, t.counts(split.counts)), lanes(t.itemsize)) for t in tensors)
     workers = min(system.workers, max(vectors, default=1))
     turns = f" in {split.serial} turns" * (split.serial > 1)
-    return f"{'x'.join(map(str, split.counts)) or 1} blocks on {split.tiles} tiles{turns}, {workers} workers each"
+    blocks = "x".join(map(str, split.counts)) or 1
+    return f"{blocks} blocks on {split.tiles} tiles{turns}, {workers} workers each"

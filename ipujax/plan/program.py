@@ -1,5 +1,6 @@
 """A BSP program: supersteps, each of which syncs, exchanges and computes."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,6 +10,7 @@ import numpy as np
 
 from ipujax.graph.ir import Graph, Node, Site, Value
 from ipujax.ops import Rule
+from ipujax.ops.views import source_axes
 from ipujax.plan.fuse import Views
 from ipujax.plan.layout import Layout, Split
 from ipujax.timing import Work
@@ -25,7 +27,7 @@ class Exchange(NamedTuple):
     kind: str
     value: Value
     phase: str  # "in" before the kernel, "between" its blocks, or "out" after it
-    index: int  # of the operand or result
+    place: int  # among the operands or the results
     tile_bytes: int  # of the block that a tile receives or sends
 
 
@@ -64,6 +66,19 @@ class Program:
     donated: frozenset[Value] = frozenset()  # inputs whose room is reused after their last reader
     external: frozenset[Value] = frozenset()  # inputs and outputs whose room someone else accounts for
     shards: int = 1  # replicas over whose tiles each tensor is spread
+
+    def layout(self, value: Value) -> Layout | None:
+        """Where a value lies. A view that keeps blocks intact lies where its operand does."""
+        node = self.views.nodes.get(value)
+        if node is None:
+            return self.layouts.get(value)
+        axes = source_axes(node)
+        layout = None if axes is None else self.layout(node.inputs[0])
+        if axes is None or layout is None:
+            return None
+        counts = tuple(1 if axis is None else layout.counts[axis] for axis in axes)
+        strides = tuple(0 if axis is None else layout.strides[axis] for axis in axes)
+        return Layout(counts, strides, layout.first) if math.prod(counts) == layout.tiles else None
 
     def walk(self, runs: int = 1) -> Iterator[tuple[Superstep, int]]:
         """Every superstep, those of loops and branches included, and how often it is charged."""

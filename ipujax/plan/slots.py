@@ -164,8 +164,8 @@ class _Cutter:
         read = self.first_read.setdefault(old, written or 0)
         if written is not None and read < written:
             raise ValueError(
-                f"{old.name} is read in stage {read} and written in stage {written}, so pieces in flight would "
-                "see it stale. Give each stage a leaf of state of its own, or cut elsewhere"
+                f"{old.name} is read in stage {read} and written in stage {written}, so pieces in flight "
+                "would see it stale. Give each stage its own leaf of state, or cut elsewhere"
             )
         self.first_read[old] = read if written is None else written
         return self.first_read[old]

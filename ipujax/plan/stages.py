@@ -57,7 +57,7 @@ class Flow:
         self.outline, graph, parts = outline, outline.graph, len(outline.parts)
         self.floats: list[bool] = []  # whether a node depends on parameters alone
         self.uses: dict[Value, list[int]] = {}  # of each parameter, by the nodes that do not float
-        behind = {value: (value,) for value in graph.inputs[:parts]}
+        behind: dict[Value, tuple[Value, ...]] = {value: (value,) for value in graph.inputs[:parts]}
         spans: dict[Value, list[int]] = {}
         for index, node in enumerate(graph.nodes):
             weights = tuple(

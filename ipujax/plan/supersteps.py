@@ -11,10 +11,9 @@ from ipujax.graph.control import gives_results, wiring
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Site, Value, total_bytes
 from ipujax.hardware import System
 from ipujax.ops import collectives, pointwise
-from ipujax.ops.views import source_axes
 from ipujax.plan import routes
 from ipujax.plan.fuse import Task, Views, expose_broadcasts, fuse
-from ipujax.plan.layout import Layout, Split, block_elements, spread
+from ipujax.plan.layout import Layout, Split, block_bytes, spread
 from ipujax.plan.program import Boundary, Exchange, Program, Superstep
 from ipujax.plan.search import Choice, Room, choose
 from ipujax.timing import Work, on_chip_cycles
@@ -68,8 +67,9 @@ class Planner:
         program.shards = self.target.shards
         for value in graph.inputs:
             site = program.sites[value] = graph.site(value)
-            layout = boundary.layouts[value] if value in boundary.layouts else site and self.home(value, site)
-            if layout:
+            if site and (
+                layout := boundary.layouts[value] if value in boundary.layouts else self.home(value, site)
+            ):
                 program.layouts[value] = layout
         pins = {
             graph.outputs[index]: layout
@@ -102,24 +102,6 @@ def _with_own_returns(graph: Graph, boundary: Boundary) -> Graph:
     return graph._replace(nodes=tuple(nodes), outputs=tuple(outputs))
 
 
-def held_layout(program: Program, value: Value) -> Layout | None:
-    """Where a value lies. A view that keeps blocks intact lies where its operand does."""
-    node = program.views.nodes.get(value)
-    if node is None:
-        return program.layouts.get(value)
-    axes = source_axes(node)
-    layout = None if axes is None else held_layout(program, node.inputs[0])
-    if axes is None or layout is None:
-        return None
-    counts = tuple(1 if axis is None else layout.counts[axis] for axis in axes)
-    strides = tuple(0 if axis is None else layout.strides[axis] for axis in axes)
-    return Layout(counts, strides, layout.first) if math.prod(counts) == layout.tiles else None
-
-
-def block_bytes(value: Value, counts: tuple[int, ...]) -> int:
-    return block_elements(value.shape, counts) * value.itemsize
-
-
 @dataclass
 class _Builder:
     planner: Planner
@@ -145,7 +127,7 @@ class _Builder:
     def _kernel(self, task: Task) -> Superstep:
         node, program, target = task.nodes[0], self.program, self.planner.target
         room = self.planner.room(node.site)
-        held = [held_layout(program, value) for value in task.operands]
+        held = [program.layout(value) for value in task.operands]
         stored = tuple(min(value.nbytes, total_bytes(program.views.roots(value))) for value in task.operands)
         # Only whether first tiles agree matters, and leaving them out lets equal operations share a search.
         firsts = list(dict.fromkeys(layout.first for layout in held if layout))
@@ -244,7 +226,7 @@ class _Builder:
         program, wires, planner = self.program, wiring(node), self.planner
         homes = [self.pins.get(value) or planner.home(value, program.sites[value]) for value in node.outputs]
         program.layouts.update(zip(node.outputs, homes))
-        held = [held_layout(program, value) for value in node.inputs]
+        held = [program.layout(value) for value in node.inputs]
         wanted = [None if i in wires.sliced else layout for i, layout in enumerate(held)]
         wanted[wires.carried.start : wires.carried.stop] = homes[: len(wires.carried)]
         bodies = []

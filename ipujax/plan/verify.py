@@ -9,9 +9,10 @@ import collections
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
 from ipujax.graph.ir import Site, Value
+from ipujax.plan.layout import block_bytes
 from ipujax.plan.plan import Plan
 from ipujax.plan.program import Program, Superstep
-from ipujax.plan.supersteps import between_blocks, block_bytes, held_layout
+from ipujax.plan.supersteps import between_blocks
 from ipujax.plan.update import transfers
 
 
@@ -54,7 +55,7 @@ def _is_on(program: Program, value: Value, site: Site) -> bool:
 def _verify_kernel(program: Program, step: Superstep) -> None:
     rule, split = step.rule, step.split
     assert rule is not None
-    moved = {(exchange.phase, exchange.index): exchange for exchange in step.exchanges}
+    moved = {(exchange.phase, exchange.place): exchange for exchange in step.exchanges}
     for phase, values, tensors in (("in", step.operands, rule.operands), ("out", step.results, rule.results)):
         for index, (value, tensor) in enumerate(zip(values, tensors, strict=True)):
             require(_is_on(program, value, step.site), step, "touches another IPU's memory", value)
@@ -63,7 +64,7 @@ def _verify_kernel(program: Program, step: Superstep) -> None:
                 require(exchange.value is value and is_block, step, "exchanges the wrong block", value)
             elif not value.is_literal:
                 needed = split.layout(tensor)
-                require(needed and needed == held_layout(program, value), step, "lacks an exchange", value)
+                require(needed and needed == program.layout(value), step, "lacks an exchange", value)
     if any(split.counts[factor] > 1 for factor in rule.reduced):
         kinds = {exchange.kind for exchange in step.exchanges if exchange.phase == "out"}
         require(kinds <= {"reduce_scatter", "local"}, step, "never joins its partial results")
@@ -74,20 +75,20 @@ def _verify_kernel(program: Program, step: Superstep) -> None:
 
 def _verify_transfer(program: Program, step: Superstep) -> None:
     node = step.nodes[0]
-    moved = {exchange.index for exchange in step.exchanges if exchange.kind == (node.channel or "host")}
+    moved = {exchange.place for exchange in step.exchanges if exchange.kind == (node.channel or "host")}
     values = (node.inputs or node.outputs) if node.name in ops.CALLBACKS else node.outputs
     require(moved == set(range(len(values))), step, "crosses the chip's edge without an exchange")
 
 
 def _verify_control(program: Program, step: Superstep) -> None:
     node, wires = step.nodes[0], wiring(step.nodes[0])
-    moved = {(exchange.phase, exchange.index) for exchange in step.exchanges}
+    moved = {(exchange.phase, exchange.place) for exchange in step.exchanges}
     for number, (body, operands) in enumerate(zip(step.bodies, wires.operands)):
         verify(body)
         for inner, index in zip(body.graph.inputs, operands):
             outer, layout = step.operands[index], body.layouts.get(inner)
             require(_is_on(program, outer, body.sites[inner]), step, "reads another IPU's memory", outer)
-            in_place = layout is None or layout == held_layout(program, outer)
+            in_place = layout is None or layout == program.layout(outer)
             require(in_place or ("in", index) in moved, step, "lacks an exchange", outer)
         for index, (inner, outer) in enumerate(zip(body.graph.outputs, step.results)):
             if gives_results(node, number) and outer.size and not outer.opaque:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 
 from ipujax.graph.ir import Value
+from ipujax.ops.matmul import Matmul
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS
 
@@ -66,12 +67,8 @@ def room_advice(plan: Plan) -> list[str]:
 
 def speed_advice(plan: Plan, seconds: Mapping[str, float]) -> list[str]:
     pipeline, total = plan.pipeline, sum(seconds.values())
-    dtypes = {
-        step.rule.mode
-        for section in plan.sections
-        for step, _ in section.program.walk()
-        if hasattr(step.rule, "mode")
-    }  # pyright: ignore
+    rules = (step.rule for section in plan.sections for step, _ in section.program.walk())
+    dtypes = {rule.mode for rule in rules if isinstance(rule, Matmul)}
     larger = "use a larger batch in each piece" if pipeline else "use a larger batch"
     remedies = {
         "compute": ["float16 matmuls run twice as fast as float32"] * ("float32" in dtypes)
@@ -101,7 +98,8 @@ def notes(plan: Plan) -> list[str]:
                 found.append(f"The while loop at {step.nodes[0].source} is priced for {step.trips[0]} trip.")
             elif step.bodies and step.name == "cond":
                 found.append(
-                    f"The cond at {step.nodes[0].source} is priced for its slowest branch, {step.trips.index(1)}."
+                    f"The cond at {step.nodes[0].source} is priced for its slowest branch, "
+                    f"{step.trips.index(1)}."
                 )
     dtypes = {str(dtype) for dtype in {value.dtype for value in _values(plan)}}
     if "bfloat16" in dtypes:

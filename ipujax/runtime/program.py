@@ -13,7 +13,6 @@ from ipujax.graph.control import wiring
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.ops import pointwise
 from ipujax.plan.program import Program, Superstep
-from ipujax.plan.supersteps import held_layout
 from ipujax.runtime.blocks import Blocks, mosaic_shape
 from ipujax.runtime.rounding import Rounding
 
@@ -61,12 +60,12 @@ class Tiles:
             self._held[value] = Blocks.cut(array, value.shape, self._counts(value))
 
     def _counts(self, value: Value) -> Shape:
-        layout = held_layout(self.program, value) if self.mode.tiled else None
+        layout = self.program.layout(value) if self.mode.tiled else None
         return layout.counts if layout else (1,) * len(value.shape)
 
     def receive(self, step: Superstep, rule: ops.Rule, counts: Shape) -> list[Blocks]:
         """Each operand as the step's tiles see it. Only an exchange of the plan changes a value's blocks."""
-        exchanged = {exchange.index for exchange in step.exchanges if exchange.phase == "in"}
+        exchanged = {exchange.place for exchange in step.exchanges if exchange.phase == "in"}
         operands = []
         for index, (value, tensor) in enumerate(zip(step.operands, rule.operands)):
             blocks, fill = self.held(value), rule.fill(step.nodes[0], index)

@@ -53,7 +53,7 @@ class Rounding(NamedTuple):
 
 
 def _stochastic(x: jax.Array, bits: jax.Array) -> jax.Array:
-    """Adding random bits and truncating would be biased on subnormals, so count in units of the last place."""
+    """Adding random bits and truncating is biased on subnormals, so count in units of the last place."""
     magnitude = jnp.abs(x)
     exponent = jnp.clip(jax.lax.bitcast_convert_type(magnitude, jnp.int32) >> 23, *_EXPONENTS)
     ulp = jax.lax.bitcast_convert_type((exponent - _MANTISSA_BITS) << 23, jnp.float32)

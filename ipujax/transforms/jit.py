@@ -23,6 +23,11 @@ class JitKeywords(Keywords, total=False):
     donate_argnums: Numbers
     donate_argnames: Names
     host_argnums: Numbers
+    in_shardings: Any  # these five go to `jax.jit` as they are, and do not change the plan
+    out_shardings: Any
+    keep_unused: bool
+    inline: bool
+    compiler_options: dict[str, Any]
 
 
 @overload
@@ -50,10 +55,7 @@ def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         for name in JitKeywords.__optional_keys__ - Keywords.__optional_keys__
         if name in options
     }
-    for_jax = {
-        name: tuple(v) if isinstance(v, Iterable) and not isinstance(v, str) else v
-        for name, v in for_jax.items()
-    }
+    for_jax |= {name: _as_tuple(v) for name, v in for_jax.items() if "_arg" in name and v is not None}
     settings = settings_from(Keywords(**options))
     if settings.options.offload == "optimizer":
         raise ValueError(

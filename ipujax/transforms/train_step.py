@@ -124,7 +124,7 @@ class TrainStep(Function):
                 NamedSharding(self._mesh, PartitionSpec(*axes)) for axes in ((), ("replica",))
             )
             shardings = everywhere, everywhere, everywhere, by_rows  # jit copies the keys itself
-            given = _Arguments(*jax.device_put(tuple(given[:4]), shardings), given.key)
+            given = _Arguments._make((*jax.device_put(tuple(given[:4]), shardings), given.key))
             args, kwargs = given[:1] + given[2 - self._loss.has_state :], {"rounding_key": rounding_key}
         return self._compiled(*args, **kwargs)
 
@@ -241,7 +241,9 @@ def _flat_mesh(mesh: Mesh | None, replicas: int) -> Mesh | None:
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}")
     if replicas % mesh.size:
         raise ValueError(
-            f"replicas={replicas} do not divide among the mesh's {mesh.size} devices; use replicas={mesh.size}"
+            f"replicas={replicas} do not divide among {mesh.size} devices; use replicas={mesh.size}"
         )
     return Mesh(mesh.devices.ravel(), ("replica",))
+
+
 _Loss = Loss

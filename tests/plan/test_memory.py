@@ -112,7 +112,7 @@ def test_only_the_rows_of_a_streamed_table_are_fetched():
 def test_streaming_memory_has_a_capacity_too():
     step = ipujax.jit(layers, system=chip(2, streaming_bytes=10**6), offload="auto")
     with pytest.raises(
-        ipujax.OutOfTileMemory, match="Streaming Memory.*1,920,000 bytes needed.*1,000,000 available"
+        ipujax.OutOfTileMemory, match=r"Streaming Memory.*1,920,000 bytes needed.*1,000,000 available"
     ):
         step(normal(12, 200, 200), normal(2, 200))
 

@@ -27,7 +27,7 @@ def test_blocks_have_the_sizes_that_the_memory_plan_counted(tiles, proportion):
         held, received = Tiles(section.program, args, Mode()), []
         for step in plan.supersteps:
             operands = held.receive(step, step.rule, step.split.counts)
-            received.append([operands[e.index].by_tile()[0] for e in step.exchanges if e.phase == "in"])
+            received.append([operands[e.place].by_tile()[0] for e in step.exchanges if e.phase == "in"])
             held.run(step)
         return [held.held(buffer.value).by_tile() for buffer in counted], received
 
