@@ -1,8 +1,8 @@
 """The tuner against Graphcore's published layout of BERT-Large: `python benchmarks/tuner.py [MODEL ...]`.
 
 Sequence length 128, a Bow Pod16 and a batch of 65,536. The tuner is not told the published layout.
-Throughputs are modeled. Times are measured, each in a fresh process, so that nothing is cached. The exit code
-is 1 unless the tuner is at least as fast as the published layout, in at most 20 times the CPU time of a report.
+Throughputs are modeled. Times are measured, each in a fresh process, so that nothing is cached. The exit
+code is 1 unless the tuner's best is at least as fast as that layout, in at most 20 times a report's CPU time.
 
     bert        ipujax's own BERT, as in configs/bert-large-pod16.yaml
     marked      the transformer of ../shared/acceptance, whose markers fix the split

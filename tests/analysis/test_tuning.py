@@ -170,8 +170,21 @@ def test_a_scan_over_layers_with_a_tied_table_is_split():
     system = SMALL.replace(tile_bytes=2**17)
     best = tune(scanned, params, batch, micro_batch_size=2, replicas=1, keep=1, system=system).best
     assert best.options["stages"][-1] in {f"layers/{layer}" for layer in range(1, 6)}
-    assert best.report.stage_ipus[-1] == 0
     assert_same(report(scanned, params, batch, **best.options), best.report)
+
+
+def test_a_tied_head_returns_to_the_first_ipu():
+    def tied(params, tokens):
+        x = params["table"][tokens]
+        for i in range(LAYERS):
+            x = jax.checkpoint(lambda w, x: jnp.tanh(x @ w))(params[f"layer_{i}"]["w"], x)
+        return (x @ params["table"].T).mean()
+
+    params, batch = PARAMS | {"table": shape(WIDTH, WIDTH)}, shape(ROWS, dtype=jnp.int32)
+    best = tune(tied, params, batch, micro_batch_size=2, keep=1, system=SMALL.replace(tile_bytes=80_000)).best
+    assert len(best.report.stage_ipus) > 2 and best.report.stage_ipus[-1] == 0
+    assert "with ipu_id=0" in best.poptorch and "recomputationCheckpoint" in best.poptorch
+    assert_same(report(tied, params, batch, **best.options), best.report)
 
 
 def test_state_key_and_an_odd_batch():

@@ -166,8 +166,8 @@ def _notes(
         yield f"{system.name} is the smallest system of this kind on which the tuner found a fit."
     if len({shape[0] for shape in batch_shapes(problem, system.ipus, fixed)}) > 1:
         yield (
-            "Another micro-batch size changes batch statistics: batch norm, and a loss that compares rows, see "
-            "one micro-batch at a time. "
+            "Another micro-batch size changes batch statistics: batch norm, and a loss that compares rows, "
+            "see one micro-batch at a time. "
             + "This model has state, so its results will probably change. "
             * bool(best.options.get("has_state"))
             + "Set micro_batch_size to keep yours."

@@ -47,7 +47,8 @@ class Problem:
     def opt_state(self) -> Any:
         if self.given_opt_state is not None:
             return self.given_opt_state
-        return jax.eval_shape(train_step(self.loss_fn, self.optimizer, **self.options).init, self.params)
+        step = train_step(self.loss_fn, self.optimizer, loss_scale=self.options.get("loss_scale"))
+        return jax.eval_shape(step.init, self.params)
 
     @functools.cached_property
     def state_ratio(self) -> float:

@@ -91,7 +91,7 @@ class Search:
         if guess and not (draft and draft.seconds <= guess.seconds * hope):
             if self.forecast.is_traced(guess.layout):
                 self._draft(guess)
-            else:
+            elif self._can_explore("trace", "draft"):
                 self._trace(guess.layout)
         elif draft and self.budget.allows("report", is_needed=len(self._found) < self.keep):
             self._waiting = [trial for trial in self._waiting if trial is not draft]
@@ -124,6 +124,8 @@ class Search:
         for layout in sorted(layouts, key=bounds.__getitem__):
             if bounds[layout] >= (bar := min(self._bar(layout, trials) / hope, best_seconds)):
                 continue
+            if not self.budget.allows("report", is_needed=True):  # on a large Pod, even guesses take a while
+                return None
             guess = next(
                 (g for g in self.forecast.guesses(layout, self.system) if self._is_new(g, trials)), None
             )
