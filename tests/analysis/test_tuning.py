@@ -237,6 +237,11 @@ def test_when_nothing_fits_it_says_what_is_in_the_way():
         _ = tuning.best
 
 
+def test_more_ipus_are_not_advised_for_one_huge_tensor():
+    tuning = tune(lambda w, x: (x @ w).mean(), shape(WIDTH, 4096), shape(1, WIDTH))
+    assert "divide the largest tensor" in tuning.obstacle and "split the model" not in tuning.obstacle
+
+
 @pytest.mark.parametrize("seconds", [1, 25, 45])
 def test_the_budget_is_honoured(monkeypatch, capsys, seconds):
     """On a clock that only the search's own steps advance."""
@@ -288,6 +293,17 @@ def test_a_run_configuration_is_saved_whole(tmp_path):
     assert best.samples_per_second > estimate(config).samples_per_second
 
 
+@pytest.mark.slow
+def test_a_tuned_bert_is_estimated_alike(tmp_path, capsys):
+    sizes = "--layers 2 --hidden 64 --sequence-length 16 --batch-size 8 --steps 1 --execution fused"
+    system, saved = "{base: bow, ipus: 2}", str(tmp_path / "tuned.yaml")
+    arguments = ["--system", system, "--micro-batch-size", "2", "--replicas", "1", "--save", saved]
+    assert main(["tune", "bert", *sizes.split(), "--vocab-size", "256", *arguments, "--json"]) == 0
+    best = json.loads(capsys.readouterr().out)["configurations"][0]
+    assert estimate(saved).step_seconds == best["step_seconds"]
+    assert RunConfig.load(saved).to_dict() == best["run_config"]
+
+
 def test_the_command_on_a_users_function(tmp_path, capsys):
     (tmp_path / "model.py").write_text(
         "import jax, optax\n"
@@ -305,5 +321,7 @@ def test_the_command_on_a_users_function(tmp_path, capsys):
 
     assert main(["tune", target, "--system", "{base: gc2, tiles: 1}", "--json", "--quiet"]) == 1
     assert "Nothing fits" in json.loads(capsys.readouterr().out)["obstacle"]
+    assert main(["tune", target, "--save", str(tmp_path / "no" / "such.yaml")]) == 1
+    assert "must be a file in a directory that exists" in capsys.readouterr().err
     assert main(["tune", target, "--layers", "3"]) == 1
     assert "layers cannot apply" in capsys.readouterr().err

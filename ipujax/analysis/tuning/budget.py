@@ -12,8 +12,15 @@ from time import monotonic
 
 from ipujax.transforms.primitive import collector_paused
 
-# Rough costs, in reports. An automatic split tries several plans.
-_EFFORTS = {"trace": 1.0, "draft": 0.25, "report": 1.0, "automatic split": 3.0}
+# Rough costs, in first reports. A cut inside a checkpoint is differentiated anew. An automatic split tries
+# several plans.
+_EFFORTS = {
+    "trace": 1.3,
+    "draft": 0.25,
+    "draft of a new gradient": 0.7,
+    "report": 0.7,
+    "automatic split": 3.0,
+}
 _USUAL_EFFORT, _MOST_EFFORT = 14.0, 40.0
 _SMALL_EQUATIONS = 400  # a model with fewer is so quick to plan that it gets more than the usual effort
 _CAUTION = 1.25

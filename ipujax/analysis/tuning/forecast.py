@@ -4,6 +4,7 @@ The splitter knows weights and stashes. What else fills a tile (code, and the ac
 *margin*, learned from plans for the first, middle and last IPUs at each size of piece.
 """
 
+import functools
 import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from ipujax.hardware import System
 from ipujax.plan import routes
 from ipujax.plan.balance import _role
 from ipujax.plan.options import Options
+from ipujax.plan.schedule import Batching
 from ipujax.timing import Work, seconds_by_kind
 
 _ROLES = "only", "first", "middle", "last"
@@ -51,8 +53,19 @@ class Forecast:
     def is_traced(self, layout: Layout) -> bool:
         return (layout.problem, layout.rows) in self.splitters
 
-    def least_seconds(self, layout: Layout, system: System) -> float:
-        return self._splitter(layout, system).least_seconds(self._most_ipus(layout, system))
+    def least_seconds(self, layouts: Iterable[Layout], system: System) -> dict[Layout, float]:
+        """Bounds on the guesses, which are much quicker to find."""
+
+        @functools.cache
+        def at_size(problem: Problem, rows: int) -> Splitter:
+            return self._splitter(Layout(problem, Batching(rows, 1, 1, True), "optimizer"), system)
+
+        return {
+            layout: at_size(layout.problem, layout.rows).least_seconds(
+                layout, self._most_ipus(layout, system)
+            )
+            for layout in layouts
+        }
 
     def guesses(self, layout: Layout, system: System) -> list[Guess]:
         """The layout's best split for each number of IPUs on which it should fit, the best first."""

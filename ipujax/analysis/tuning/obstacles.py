@@ -23,6 +23,13 @@ def obstacle(closest: Configuration, fixed: Mapping[str, Any], is_marked: bool, 
     lines += [f"  {closest.flags}", shortfall(plan)]
     remedies = [f"let the tuner choose {', '.join(fixed)}"] * bool(fixed)
     remedies += ["remove the function's markers, so that the tuner can choose the split"] * is_marked
-    remedies += [advice for advice in room_advice(plan) if not any(word in advice for word in _TRIED)]
-    remedies += ["smallest=True, or --smallest, looks for the smallest system that fits"] * (not smallest)
+    has_spare_ipus = closest.ipus <= plan.system.ipus // 2 and not is_marked and "stages" not in fixed
+    useless = _TRIED + ("split the model",) * has_spare_ipus
+    remedies += [advice for advice in room_advice(plan) if not any(word in advice for word in useless)]
+    if has_spare_ipus:
+        remedies += [
+            "divide the largest tensor in your code: IPUs are spare, but one tensor stays on one IPU"
+        ]
+    elif not smallest:
+        remedies += ["smallest=True, or --smallest, looks for the smallest system that fits"]
     return "\n".join([*lines, "What would help:", *(f"  - {remedy}" for remedy in remedies)])

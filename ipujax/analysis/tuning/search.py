@@ -119,9 +119,13 @@ class Search:
         return min([best.get(layout.family, math.inf), *sorted(best.values())[self.keep - 1 :]])
 
     def _best_guess(self, layouts: Sequence[Layout], hope: float) -> Guess | None:
-        best, best_seconds, trials = None, math.inf, self._confirmed + self._waiting
-        bounds = {layout: self.forecast.least_seconds(layout, self.system) for layout in layouts}
+        best, trials = None, self._confirmed + self._waiting
+        # Beyond the first round's hope, only a new winner is worth the effort.
+        best_seconds = min((t.seconds / hope for t in trials if hope < _HOPES[0]), default=math.inf)
+        bounds = self.forecast.least_seconds(layouts, self.system)
         for layout in sorted(layouts, key=bounds.__getitem__):
+            if bounds[layout] >= best_seconds:
+                break
             if bounds[layout] >= (bar := min(self._bar(layout, trials) / hope, best_seconds)):
                 continue
             if not self.budget.allows("report", is_needed=True):  # on a large Pod, even guesses take a while
@@ -152,14 +156,20 @@ class Search:
     def _draft(self, guess: Guess) -> None:
         def plan(proportions: tuple[float, ...]) -> Plan | None:
             key = guess.layout._replace(offload=None), guess.split.stages, proportions
-            if key not in self._drafts and self._can_explore("draft"):
-                with self.budget.spending("draft"):
+            is_new = opens_checkpoint and proportions is first
+            step = "draft of a new gradient" if is_new else "draft"
+            if key not in self._drafts and self._can_explore(step):
+                with self.budget.spending(step):
                     self._drafts[key] = draft_plan(guess, proportions, self.options)
             return self._drafts.get(key)
 
         self._tried.add(_identity(guess))
+        first, piece = first_proportions(guess, self.options), guess.layout.problem.piece(guess.layout.rows)
+        opens_checkpoint = guess.split.stages != self.options.stages and bool(
+            piece.outline(guess.split.stages, 1).checkpoints
+        )
         bar = self._bar(guess.layout, self._confirmed + self._waiting)
-        trial = self._tightened(guess, plan, first_proportions(guess, self.options), bar, is_draft=True)
+        trial = self._tightened(guess, plan, first, bar, is_draft=True)
         if trial:
             rate = f"about {guess.layout.problem.batch_size / trial.seconds:,.0f} samples/s"
             verdict = rate if trial.fits else "too slow" if trial.seconds >= bar else "does not fit"

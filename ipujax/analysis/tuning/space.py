@@ -50,16 +50,16 @@ class Layout(NamedTuple):
 def layouts(problems: Sequence[Problem], system: System, fixed: Mapping[str, Any]) -> list[Layout]:
     """Plain choices come before those that only save memory, so that they win ties."""
     offloads = [None, "optimizer"] if system.streaming_bytes and problems[0].state_ratio else [None]
-    choices = itertools.product(
-        problems,
-        batch_shapes(problems[0], system.ipus, fixed),
-        [fixed["schedule"]] if "schedule" in fixed else SCHEDULES,
-        [bool(fixed["recompute"])] if "recompute" in fixed else [False, True],
-        offloads if fixed.get("offload", "auto") == "auto" else [fixed["offload"]],
-    )
+    offloads = offloads if fixed.get("offload", "auto") == "auto" else [fixed["offload"]]
+    schedules = [fixed["schedule"]] if "schedule" in fixed else SCHEDULES
+    recomputes = [bool(fixed["recompute"])] if "recompute" in fixed else [False, True]
+    manners = list(itertools.product(schedules, recomputes))
     return [
-        Layout(problem, Batching(*shape, True, schedule, recompute), offload)
-        for problem, shape, schedule, recompute, offload in choices
+        Layout(problem, Batching(rows, count, replicas, True, *manner), offload)
+        for problem in problems
+        for rows, count, replicas in batch_shapes(problem, system.ipus, fixed)
+        for manner in (manners if system.ipus // replicas > 1 else manners[:1])  # which need a pipeline
+        for offload in offloads
     ]
 
 

@@ -9,6 +9,7 @@ import bisect
 import collections
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
@@ -23,7 +24,7 @@ from ipujax.plan.schedule import Batching
 from ipujax.plan.stages import Flow, Piece, Staging, by_markers, by_names
 
 _SAMPLED_PROPORTIONS = 0.06, 0.2, 0.6
-_MOST_POSITIONS = 96
+_MOST_POSITIONS, _MOST_SPLITS = 96, 6
 _EVERY_CHECKPOINT = 2**20  # as if for so many IPUs, since a cut inside a layer evens out the stages
 
 
@@ -80,17 +81,23 @@ class Splitter(Balancer):
         other.resident = self.weights * (2 + layout.held_state_ratio)
         return other
 
-    def least_seconds(self, most_ipus: int) -> float:
-        """A bound on any split's time, much quicker to find than the split."""
+    def least_seconds(self, layout: Layout, most_ipus: int) -> float:
+        """A bound on the time of any split of any layout of this size."""
         ipus = min(most_ipus, self.least_ipus if self.fixed else len(self.positions))
-        room = ipus * (self.system.tile_bytes - min(self.margins.values()))
-        if most_ipus < self.least_ipus or self.resident[-1] + self.stashed[-1] > room:
+        held = self.weights[-1] * (2 + layout.held_state_ratio) + self.stashed[-1]
+        if most_ipus < self.least_ipus or held > ipus * (self.system.tile_bytes - min(self.margins.values())):
             return np.inf
-        busy = 1 if self.batching.schedule == "sequential" else ipus
-        return self.batching.micro_batches * self.piece_seconds / busy
+        busy = 1 if layout.batching.schedule == "sequential" else ipus
+        # The first piece goes all the way through, and each later one waits for the slowest stage.
+        slowest = max(self.piece_seconds / busy, self._uncut_seconds)
+        return self.piece_seconds + (layout.batching.micro_batches - 1) * slowest
+
+    @functools.cached_property
+    def _uncut_seconds(self) -> float:
+        return float(np.diff(self.forward + self.backward).max(initial=0))
 
     def splits(self, most_ipus: int) -> list[Split]:
-        """For each number of IPUs, the fastest split that should fit."""
+        """For some numbers of IPUs, the fastest split that should fit."""
         if self.fixed:
             held = self._by_ipu(self.fixed, lambda *span: self._stage(*span)[2])
             fits = all(
@@ -102,6 +109,9 @@ class Splitter(Balancer):
             choices = self._choices(1, False, by_time=True) + self._choices(most_ipus, True, by_time=True)
         else:
             choices = self._choices(most_ipus, False, by_time=True)
+        if len(choices) > _MOST_SPLITS:
+            picks = np.unique(np.geomspace(1, len(choices), _MOST_SPLITS).round().astype(int))
+            choices = [choices[pick - 1] for pick in picks]
         return [self._split(choice) for choice in choices]
 
     def room(self, split: Split) -> tuple[float, ...]:
