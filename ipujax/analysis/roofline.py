@@ -97,7 +97,7 @@ def _kernels(graph: Graph, device: Device, fused: bool) -> Iterator[_Kernel]:
 def _kernel(task: Task, views: Views, device: Device) -> _Kernel:
     node, written = task.nodes[0], total_bytes(task.results)
     if ops.is_pointwise(node):
-        flops = pointwise.fused(task.nodes, task.operands, task.results).flops()
+        flops = pointwise.fused(task.nodes, task.operands, task.results, in_turns=False).flops()
     else:
         flops = ops.describe(node, system(), "float32").flops()  # the count depends on neither
     rate = device.vector_flops_per_second
