@@ -35,7 +35,7 @@ CONSTANTS = {
     "vector_slot_cycles": Constant(1, 3, "cycles for each slot counted in an elementwise kernel"),
     "reduce_slot_cycles": Constant(1, 1, "cycles for each slot counted in a reduction"),
     "send_byte_cycles": Constant(0.1, 0.1, "cycles that an exchange lasts longer for each byte a tile sends"),
-    "index_scan_cycles": Constant(5, 0.1, "cycles to look at one index"),
+    "index_scan_cycles": Constant(1, 0.1, "cycles for each slot counted in looking at an index"),
     "index_word_cycles": Constant(1, 0.1, "cycles for each slot counted in serving an index"),
     "gather_cycles": Constant(600, 0.1, "fixed cycles of a gather"),
     "split_gather_cycles": Constant(2000, 0.1, "further cycles of a gather whose rows lie on several tiles"),

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from jax.extend import core
 
 from ipujax.graph import compat
@@ -47,6 +49,10 @@ class Builder:
     ) -> list[Value]:
         """Append a jaxpr's nodes, and return its results."""
         jaxpr, consts = compat.opened(closed)
+        if caller and caller.name == "ipujax_call" and len(operands) > len(jaxpr.invars):
+            raise ValueError(
+                "rounding_key belongs in the outermost ipujax call, whose numerics apply inside it"
+            )
         values = dict(zip(jaxpr.invars, operands, strict=True))
         for var, data in zip(jaxpr.constvars, consts):
             values[var] = self._constants.setdefault(id(data), Value.of(var.aval, data))
@@ -94,9 +100,14 @@ class Flattener(Builder):
         ):
             return operands
         if name in compat.CALLS and compat.CALLS[name] in params:
-            jaxpr = params[compat.CALLS[name]]
-            # A nested ipujax call may have a rounding key after its operands; the outer call's applies.
-            return self.inline(jaxpr, operands[: len(compat.opened(jaxpr)[0].invars)], nodes, node)
+            return self.inline(params[compat.CALLS[name]], operands, nodes, node)
+        if name == "broadcast_in_dim" and list(axes := params["broadcast_dimensions"]) != sorted(axes):
+            transposed = jax.make_jaxpr(
+                lambda x: jax.lax.broadcast_in_dim(
+                    x.transpose(np.argsort(axes)), params["shape"], sorted(axes)
+                )
+            )
+            return self.inline(transposed(compat.abstract(eqn.invars[0].aval)), operands, nodes, node)
         if name == "call_hi_primitive":
             return self.inline(compat.expanded(eqn), operands, nodes, node)
         if name == "custom_linear_solve":

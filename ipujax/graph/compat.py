@@ -68,6 +68,21 @@ def with_constants_as_inputs(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any
     return closed, list(consts)
 
 
+def rewritten(closed: ClosedJaxpr, rewrite: Callable[[core.JaxprEqn], core.JaxprEqn]) -> ClosedJaxpr:
+    """A jaxpr with each equation, however deep, replaced by one with the same variables."""
+
+    def inside(param: Any) -> Any:
+        if isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+            return rewritten(param, rewrite)
+        return tuple(map(inside, param)) if type(param) is tuple else param
+
+    jaxpr = opened(closed)[0]
+    eqns = [
+        rewrite(eqn.replace(params={key: inside(p) for key, p in eqn.params.items()})) for eqn in jaxpr.eqns
+    ]
+    return jaxpr.replace(eqns=eqns) if jaxpr is closed else closed.replace(jaxpr=jaxpr.replace(eqns=eqns))
+
+
 def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "num_carry" in params:
@@ -103,3 +118,15 @@ def platform_branch(params: dict[str, Any]) -> ClosedJaxpr | None:
         if platforms is None or wanted & set(platforms):
             return branch
     return None
+
+
+def define_checkify(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(checked, *operands, **params)` calls `checked(jaxpr, *operands)` for (error, results)."""
+    from jax._src import checkify  # JAX has no public way
+
+    def check(error: Any, enabled: Any, *operands: Any, **params: Any) -> Any:
+        return rule(
+            lambda jaxpr, *xs: checkify.checkify_jaxpr(jaxpr, enabled, error, *xs), *operands, **params
+        )
+
+    checkify.error_checks[primitive] = check

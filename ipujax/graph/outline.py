@@ -147,8 +147,7 @@ class _Outliner(Builder):
         if node.name == "convert_element_type":
             node.outputs[0].name = node.inputs[0].name
         if node.name in ("jit", "ipujax_call") and (marks or is_users(compat.opened(eqn.params["jaxpr"])[0])):
-            jaxpr = eqn.params["jaxpr"]
-            return self.inline(jaxpr, node.inputs[: len(compat.opened(jaxpr)[0].invars)], nodes, node)
+            return self.inline(eqn.params["jaxpr"], node.inputs, nodes, node)
         if node.name == "remat2" and (marks or self.spans(node)):
             start = len(nodes)
             outputs = self.inline(eqn.params["jaxpr"], node.inputs, nodes, node)

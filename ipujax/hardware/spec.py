@@ -45,7 +45,7 @@ class System:
     vector_slot_cycles: float
     reduce_slot_cycles: float
     rearrange_element_cycles: float
-    index_scan_cycles: float  # looking at one index
+    index_scan_cycles: float  # each slot of looking at an index
     index_word_cycles: float  # each slot of copying or adding the row that an index selects
     gather_cycles: float
     split_gather_cycles: float  # extra, when a gather's rows lie on several tiles

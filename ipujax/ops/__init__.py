@@ -9,7 +9,17 @@ from ipujax.ops.pointwise import EXACT, is_pointwise
 from ipujax.ops.rule import Rule
 from ipujax.ops.views import is_view
 
-__all__ = ["CALLBACKS", "PRODUCTS", "RULES", "Rule", "describe", "is_pointwise", "is_view", "rounds"]
+__all__ = [
+    "CALLBACKS",
+    "PRODUCTS",
+    "RULES",
+    "Rule",
+    "combines",
+    "describe",
+    "is_pointwise",
+    "is_view",
+    "rounds",
+]
 
 RULES: dict[str, Callable[[Node, System, str], Rule]] = {
     "conv_general_dilated": convolution.conv_general_dilated,
@@ -26,8 +36,8 @@ RULES: dict[str, Callable[[Node, System, str], Rule]] = {
 PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
 CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
 _SUMS = PRODUCTS | {
-    "cumlogsumexp", "cumprod", "cumsum", "reduce_prod", "reduce_sum", "reduce_window_sum",
-    "select_and_scatter_add",
+    "cumlogsumexp", "cumprod", "cumsum", "ragged_dot_general", "reduce_prod", "reduce_sum",
+    "reduce_window_sum", "select_and_scatter_add",
 }  # fmt: skip
 
 
@@ -43,3 +53,10 @@ def rounds(node: Node) -> bool:
     if is_pointwise(node):
         return node.name not in EXACT and node.name != "iota"
     return node.name in _SUMS or indexing.rounds(node)
+
+
+def combines(node: Node) -> bool:
+    """Whether a node runs a combiner of the user's. That keeps its own types, so only overflow applies."""
+    return node.name in ("reduce", "reduce_window") or (
+        node.name == "scatter" and node.params["update_jaxpr"] is not None
+    )

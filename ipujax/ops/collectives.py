@@ -49,8 +49,6 @@ class Collective(Rule):
 
 
 def collective(node: Node, tiles: int) -> Collective:
-    groups = node.params.get("axis_index_groups")
-    tiles = len(groups[0]) if groups else tiles
     exchange = EXCHANGES[node.name] if tiles > 1 else None
     if exchange and "reduce" in exchange:
         received = sum(ceil_div(value.size, tiles) * tiles * value.itemsize for value in node.inputs)

@@ -23,7 +23,8 @@ _ROUNDING_SCATTERS = {
     "scatter-mul": jax.lax.scatter_mul,
     "scatter-sub": jax.lax.scatter_sub,
 }
-# Slots to serve one lookup, beside its elements (PopLibs, popops/PerformanceEstimation.cpp).
+# Slots to look at an index, and to serve it beside its elements (PopLibs, popops/PerformanceEstimation.cpp).
+_GATHER_SCAN_SLOTS, _SCATTER_SCAN_SLOTS = 8, 5
 _GATHER_HIT_SLOTS, _SCATTER_HIT_SLOTS = 11, 3
 
 
@@ -43,7 +44,7 @@ class Gather(Rule):
         return Work(
             gathers=1,
             split_gathers=1 * split,
-            scanned_indices=scanned,
+            scan_slots=scanned * _GATHER_SCAN_SLOTS,
             indexed_slots=hits * (_GATHER_HIT_SLOTS + 2 * words),
             vector_slots=split * tables * lookups * words / 2,  # zeroing what other tiles serve
         )
@@ -66,7 +67,7 @@ class Scatter(Rule):
         hits = tables * lookups / cuts[1] * worker_slots(rows, system) / rows
         return Work(
             scatters=1,
-            scanned_indices=tables * lookups * system.workers,
+            scan_slots=tables * lookups * system.workers * _SCATTER_SCAN_SLOTS,
             indexed_slots=hits * (_SCATTER_HIT_SLOTS + 3 * words),
             scattered_words=tables * rows * width * itemsize / 4,
         )
@@ -82,6 +83,21 @@ class Scatter(Rule):
         return [_ROUNDING_SCATTERS[node.name](*operands, **{key: node.params[key] for key in keys})]
 
 
+@dataclass(frozen=True)
+class Slice(Scatter):
+    """One window at one start. Nothing is scanned: the table stays put, and the window is exchanged."""
+
+    window_elements: int = 0
+
+    coupling: ClassVar[str] = "all_to_all"
+
+    def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
+        size_bytes, split = min(block[0], self.window_elements) * self.results[0].itemsize, cuts[0] > 1
+        return Work(
+            launches=1, vector_slots=size_bytes / 4, exchange_bytes=split * size_bytes, exchanges=1 * split
+        )
+
+
 def rounds(node: Node) -> bool:
     return node.name in _ROUNDING_SCATTERS
 
@@ -91,8 +107,7 @@ def gather(node: Node, system: System, partials: str) -> Rule:
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     batching = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims))
     factors = _Factors(table, node.outputs[0], numbers.offset_dims, dropped, batching)
-    operands = factors.table, Tensor.of(indices, (*factors.index_axes, None))
-    return Gather(factors.sizes, operands, (factors.rows,), factors.groups, factors.groups[1].factors)
+    return factors.reading(Tensor.of(indices, (*factors.index_axes, None)))
 
 
 def scatter(node: Node, system: System, partials: str) -> Rule:
@@ -100,32 +115,26 @@ def scatter(node: Node, system: System, partials: str) -> Rule:
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     batching = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims))
     factors = _Factors(table, updates, numbers.update_window_dims, dropped, batching)
-    operands = factors.table, Tensor.of(indices, (*factors.index_axes, None)), factors.rows
-    adds = rounds(node) and is_float(table.dtype)
-    return Scatter(
-        factors.sizes, operands, (factors.table,), factors.groups, factors.groups[2].factors, adds=adds
-    )
+    operands = Tensor.of(indices, (*factors.index_axes, None)), factors.rows
+    return factors.writing(*operands, adds=rounds(node) and is_float(table.dtype))
 
 
 def dynamic_slice(node: Node, system: System, partials: str) -> Rule:
     table, *starts = node.inputs
-    factors = _Factors(table, node.outputs[0], range(len(table.shape)), (), {})
-    operands = factors.table, *map(Tensor.of, starts)
-    return Gather(factors.sizes, operands, (factors.rows,), factors.groups, factors.groups[1].factors)
+    return _Factors(table, node.outputs[0], range(len(table.shape)), (), {}).reading(*map(Tensor.of, starts))
 
 
 def dynamic_update_slice(node: Node, system: System, partials: str) -> Rule:
     table, update, *starts = node.inputs
     factors = _Factors(table, update, range(len(table.shape)), (), {})
-    operands = factors.table, factors.rows, *map(Tensor.of, starts)
-    return Scatter(factors.sizes, operands, (factors.table,), factors.groups, factors.groups[2].factors)
+    return factors.writing(factors.rows, *map(Tensor.of, starts))
 
 
 class _Factors:
     """Names the axes of a table and of the rows taken from it, or put into it.
 
-    The table's axes are the first factors. A window that covers an axis is its width; each element
-    of a shorter window is a lookup of its own.
+    The table's axes are the first factors. A window that covers an axis is its width. With several
+    starts, each element of a shorter window is a lookup of its own.
     """
 
     def __init__(
@@ -137,24 +146,41 @@ class _Factors:
         batching: dict[int, int],
     ) -> None:
         sizes, width, axes = list(table.shape), [], []
-        self.index_axes: list[int] = []
+        self.index_axes: list[int | None] = []
+        self.has_one_start = all(size == 1 for axis, size in enumerate(rows.shape) if axis not in window_axes)
         windowed = (axis for axis in range(len(table.shape)) if axis not in dropped)
         for axis, size in enumerate(rows.shape):
-            if axis in window_axes:
-                factor = next(windowed)
-                if size == table.shape[factor]:
-                    width.append(factor)
-                else:
-                    factor = len(sizes)
-            else:
-                factor = batching.get(len(self.index_axes), len(sizes))
-                self.index_axes.append(factor)
-            if factor == len(sizes):
+            factor = next(windowed) if axis in window_axes else batching.get(len(self.index_axes))
+            if self.has_one_start:
+                factor = factor if size > 1 else None
+            elif factor is None or size < table.shape[factor]:
+                factor = len(sizes)
                 sizes.append(size)
+            elif axis in window_axes:
+                width.append(factor)
             axes.append(factor)
-        tables = tuple(batching.values())
-        indexed = tuple(axis for axis in range(len(table.shape)) if axis not in (*width, *tables))
-        lookups = tuple(range(len(table.shape), len(sizes)))
-        self.sizes = tuple(sizes)
-        self.table, self.rows = Tensor.of(table, range(len(table.shape))), Tensor.of(rows, axes)
-        self.groups = Group(tables), Group(indexed), Group(lookups, serial=True), Group(tuple(width))
+            self.index_axes += [factor] * (axis not in window_axes)
+        tables, every = tuple(batching.values()), tuple(range(len(table.shape)))
+        self.indexed = tuple(axis for axis in every if axis not in (*width, *tables))
+        self.lookups = tuple(range(len(every), len(sizes)))
+        self.sizes, self.table, self.rows = tuple(sizes), Tensor.of(table, every), Tensor.of(rows, axes)
+        self.groups = (
+            Group(tables),
+            Group(self.indexed),
+            Group(self.lookups, serial=True),
+            Group(tuple(width)),
+        )
+
+    def reading(self, *others: Tensor) -> Rule:
+        if self.has_one_start:
+            return self._slice(others, self.rows, adds=False)
+        return Gather(self.sizes, (self.table, *others), (self.rows,), self.groups, self.indexed)
+
+    def writing(self, *others: Tensor, adds: bool = False) -> Rule:
+        if self.has_one_start:
+            return self._slice(others, self.table, adds)
+        return Scatter(self.sizes, (self.table, *others), (self.table,), self.groups, self.lookups, adds=adds)
+
+    def _slice(self, others: Sequence[Tensor], result: Tensor, adds: bool) -> Rule:
+        every, elements = tuple(range(len(self.sizes))), math.prod(self.rows.shape)
+        return Slice(self.sizes, (self.table, *others), (result,), (Group(every),), (), every, adds, elements)

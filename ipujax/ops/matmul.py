@@ -74,7 +74,7 @@ class Matmul(Rule):
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         batch, inner, columns, rows = block
-        itemsize = self.operands[0].itemsize
+        itemsize = max(operand.itemsize for operand in self.operands)
         mac_slots = _SCALAR_MAC_SLOTS if self.mode == "scalar" else 1 / lanes(itemsize)
         plain_slots = worker_slots(batch * columns * rows, system) * (inner * mac_slots + _DOT_PRODUCT_SLOTS)
         rearranged = self.transposed_elements / math.prod(cuts)
@@ -145,7 +145,7 @@ def dot_general(node: Node, system: System, partials: str) -> Rule:
     right_axes = [(shared | dict(zip(free, columns)))[axis] for axis in range(len(right.shape))]
     rows = [axis for axis in range(rank) if axis not in (*left_inner, *left_batch)]
     sizes = (*left.shape, *(right.shape[axis] for axis in free))
-    mode = amp_mode(left.dtype, node.outputs[0].dtype, partials)
+    mode = amp_mode(max(left, right, key=lambda value: value.itemsize).dtype, node.outputs[0].dtype, partials)
     # The natural layouts are [rows, inner] and [inner, columns].
     transposed = left.size * (rank - 1 in rows and elements(sizes, rows) > 1)
     transposed += right.size * (len(right.shape) - 1 in right_inner and elements(sizes, columns) > 1)

@@ -95,10 +95,11 @@ class Pointwise(Rule):
         return self.flops_per_element * math.prod(self.sizes)
 
 
-def fused(nodes: Sequence[Node], operands: Sequence[Value], results: Sequence[Value]) -> Pointwise:
-    """The rule of a chain of elementwise nodes of one shape."""
+def fused(
+    nodes: Sequence[Node], operands: Sequence[Value], results: Sequence[Value], in_turns: bool
+) -> Pointwise:
+    """The rule of a chain of elementwise nodes of one shape. `in_turns` lets a tile take several blocks."""
     shape = nodes[0].outputs[0].shape
-    keys = {value for node in nodes if node.name == "random_bits" for value in node.inputs}
     random: set[Value] = set()
     slots, flops = 0.0, 0
     for node in nodes:
@@ -117,13 +118,12 @@ def fused(nodes: Sequence[Node], operands: Sequence[Value], results: Sequence[Va
     slots += sum(value.itemsize for value in streams) / 8
 
     def tensor(value: Value) -> Tensor:
-        if value in keys:
-            return Tensor.of(value)
+        """Keys have only the leading axes of their bits, and a broadcast operand has some of length one."""
         return Tensor.of(
             value, [axis if size == shape[axis] else None for axis, size in enumerate(value.shape)]
         )
 
-    group = Group(tuple(range(len(shape))))
+    group = Group(tuple(range(len(shape))), serial=in_turns)
     return Pointwise(
         shape, tuple(map(tensor, operands)), tuple(map(tensor, results)), (group,), (), (), slots, flops
     )

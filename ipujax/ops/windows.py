@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ipujax.graph.ir import Node
+from ipujax.graph.ir import Node, Value
 from ipujax.hardware import System
 from ipujax.ops.rule import Group, Rule, Tensor, lanes, worker_slots
 from ipujax.timing import Count, Work, ceil_div
@@ -19,7 +19,7 @@ NAMES = (
 @dataclass(frozen=True)
 class Window(Rule):
     slots_per_vector: int = 0
-    window: int = 1
+    overlap: float = 1.0  # windows that an element lies in
 
     kernel: ClassVar[str] = "pooling"
 
@@ -29,20 +29,20 @@ class Window(Rule):
         vectors = worker_slots(positions * ceil_div(channels, lanes(itemsize)), system)
         return Work(
             launches=1,
-            vector_slots=vectors * self.window * self.slots_per_vector,
-            # The halo is at most a window for each position on the edge of a square block.
-            exchange_bytes=split * positions**0.5 * self.window * channels * itemsize,
+            vector_slots=vectors * self.overlap * self.slots_per_vector,
+            # The halo runs along the edge of a square block.
+            exchange_bytes=split * positions**0.5 * self.overlap * channels * itemsize,
             exchanges=1 * split,
         )
 
     def flops(self) -> int:
-        return math.prod(self.sizes) * self.window
+        return round(math.prod(self.sizes) * self.overlap)
 
 
 def window(node: Node, system: System, partials: str) -> Rule:
     params = node.params
-    scatters = node.name.startswith("select_and_scatter")
-    pooled = node.inputs[node.name == "select_and_scatter"] if scatters else node.outputs[0]
+    pooled = node.inputs[node.name == "select_and_scatter_add"]
+    windows = node.inputs[node.name == "select_and_scatter"] if "scatter" in node.name else node.outputs[0]
     every = range(len(pooled.shape))
 
     def is_pooled(axis: int) -> bool:
@@ -53,15 +53,18 @@ def window(node: Node, system: System, partials: str) -> Rule:
         )
         return any(step != 1 for step in steps) or any(params["padding"][axis])
 
+    def tensor(value: Value) -> Tensor:
+        return Tensor.of(value, [axis if size > 1 else None for axis, size in enumerate(value.shape)])
+
     coupled = tuple(filter(is_pooled, every))
     return Window(
         pooled.shape,
-        tuple(Tensor.of(value, every if value.shape else ()) for value in node.inputs),
-        tuple(Tensor.of(value, every) for value in node.outputs),
+        tuple(map(tensor, node.inputs)),
+        tuple(map(tensor, node.outputs)),
         (Group(coupled), Group(tuple(axis for axis in every if axis not in coupled))),
         coupled=coupled,
         slots_per_vector=5
         if node.name.startswith("select")
         else 2,  # load and combine; or compare and add too
-        window=math.prod(params["window_dimensions"]),
+        overlap=math.prod(params["window_dimensions"]) * windows.size / pooled.size,
     )

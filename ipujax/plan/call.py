@@ -16,6 +16,7 @@ from ipujax.plan.plan import Plan, Section
 from ipujax.plan.program import Boundary
 from ipujax.plan.supersteps import Planner, Target
 from ipujax.plan.verify import verify_plan
+from ipujax.timing import Work
 
 
 def plan_call(graph: Graph, options: Options, donated: frozenset[Value], from_host: frozenset[Value]) -> Plan:
@@ -24,7 +25,8 @@ def plan_call(graph: Graph, options: Options, donated: frozenset[Value], from_ho
 
     def plan(homes: Mapping[Value, Site], streamed: frozenset[Value | int] = frozenset()) -> Plan:
         placed = place(graph, homes, returns) if homes or marked else graph
-        ipus = 1 + max((ipu for node in placed.walk() for ipu in node.site), default=0)
+        sites = {*placed.sites.values(), *(node.site for node in placed.walk())}
+        ipus = 1 + max((ipu for site in sites for ipu in site), default=0)
         require_ipus(ipus, options.system, f"the function is placed on IPUs 0 to {ipus - 1}")
         inputs = {v: "streaming" for v in graph.inputs if v in streamed} | dict.fromkeys(from_host, "host")
         outputs = {i: "streaming" for i in range(len(graph.outputs)) if i in streamed}
@@ -43,6 +45,7 @@ def plan_call(graph: Graph, options: Options, donated: frozenset[Value], from_ho
             buffers = tensor_buffers(program) + code_buffers([program], options.system.tiles)
             # Placement alone runs one IPU at a time, so each has a phase to itself.
             counts = np.eye(ipus)[:, :, None] * program.work_by_ipu(ipus)
+            counts[0, 0, Work._fields.index("host_round_trips")] += bool(from_host)  # nothing prefetches
             return Plan(
                 options,
                 (Section("call", program),),
@@ -92,8 +95,8 @@ def _donations(graph: Graph, donated: frozenset[Value]) -> dict[int, Value]:
     }
 
 
-def _weights(graph: Graph) -> list[Value]:
-    """The arguments that products, lookups and loops read, in the order of their first use."""
+def _weights(graph: Graph, named: Sequence[str] = ()) -> list[Value]:
+    """The arguments that products, lookups and loops read, and any of these modules, in order of first use."""
     behind, weights = {value: value for value in graph.inputs}, {}
     for node in graph.nodes:
         used = [behind[value] for value in node.inputs if value in behind]
@@ -101,13 +104,19 @@ def _weights(graph: Graph) -> list[Value]:
             behind.update(dict.fromkeys(node.outputs, used[0]))
         elif node.name in PRODUCTS or node.name == "gather" or node.bodies:
             weights.update(dict.fromkeys(used))
+        else:
+            weights.update((value, None) for value in used if any(names_module(value.name, n) for n in named))
     return list(weights)
 
 
 def _homes_by_name(graph: Graph, names: Sequence[str]) -> dict[Value, Site]:
-    weights, starts = _weights(graph), []
+    weights, starts = _weights(graph, names), []
     for name in names:
         start = next((i for i, value in enumerate(weights) if names_module(value.name, name)), None)
+        if start is None and any(
+            names_module(value.name, name.rpartition("/")[0]) for value in weights if value.shape[2:]
+        ):
+            raise ValueError(f"stages: {name!r} is inside a scan, which only pipeline and train_step can cut")
         if start is None:
             raise no_such_module(name, [value.name for value in weights])
         starts.append(start)

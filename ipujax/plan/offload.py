@@ -4,14 +4,15 @@ from collections.abc import Mapping
 
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value, producers
-from ipujax.ops import PRODUCTS, is_view
+from ipujax.ops import PRODUCTS, is_pointwise, is_view
 
 
 def offload(graph: Graph, inputs: Mapping[Value, str], outputs: Mapping[int, str]) -> Graph:
     """`inputs` and `outputs` name a channel each: "host" or "streaming".
 
     What comes from the host is sent once. Streaming Memory is read again after each matmul or loop,
-    so that a weight does not stay on the chip from its forward to its backward use.
+    so that a weight does not stay on the chip from its forward to its backward use. Elementwise work
+    reads and writes it directly, a slice at a time, so an update needs little room.
     """
     if not inputs and not outputs:
         return graph
@@ -37,8 +38,8 @@ def offload(graph: Graph, inputs: Mapping[Value, str], outputs: Mapping[int, str
         elif node.channel == "link" and node.inputs[0] in remote:
             node = node._replace(channel=remote[node.inputs[0]])
         else:
-            left = set(streamed).difference(wiring(node).carried) if node.bodies else set()
-            if left:
+            left = set(streamed) if is_pointwise(node) else set()
+            if node.bodies and (left := set(streamed).difference(wiring(node).carried)):
                 node = _streaming_inside(node, left)
             node = node._replace(
                 inputs=tuple(v if i in left else load(v, node) for i, v in enumerate(node.inputs))
@@ -48,10 +49,19 @@ def offload(graph: Graph, inputs: Mapping[Value, str], outputs: Mapping[int, str
             loaded["streaming"].clear()
 
     results, made_by = list(graph.outputs), producers(nodes)
+    needed_whole = {value for node in nodes if not is_pointwise(node) for value in node.inputs}
+    needed_whole.update(value for index, value in enumerate(results) if index not in outputs)
     for index, value in enumerate(results):
         maker = made_by.get(value) or Node(COPY, (), (), site=graph.site(value))
         if index not in outputs:
             results[index] = value if value in inputs else load(value, maker)
+        elif (
+            outputs[index] == "streaming"
+            and value in made_by
+            and is_pointwise(maker)
+            and value not in needed_whole
+        ):
+            sites[value] = OFF_CHIP
         elif value not in inputs:
             results[index] = value.twin()
             sites[results[index]] = OFF_CHIP

@@ -47,6 +47,7 @@ def no_such_module(name: str, paths: Sequence[str]) -> ValueError:
     modules = list(
         dict.fromkeys(path.partition("/")[2].rpartition("/")[0] or path.partition("/")[2] for path in paths)
     )
+    modules = [module for module in modules if module]
     shown = ", ".join(modules[:12]) + ", ..." * (len(modules) > 12)
     return ValueError(f"stages: {name!r} names no module that the function uses. There are: {shown}")
 

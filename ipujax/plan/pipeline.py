@@ -21,6 +21,7 @@ from ipujax.plan.update import Update, exchange_program, plan_update, transfers
 from ipujax.plan.verify import verify_plan
 
 _SPLIT_ATTEMPTS = 4
+_UPDATE_PROPORTION = 0.15  # an update has no matmuls that would gain from more
 _CATEGORIES = {"parameter": "parameters", "gradient": "gradients", "stash": "stashes", "state": "state"}
 
 
@@ -189,7 +190,7 @@ class _Assembly:
                 layouts[part.leaf] = layout
         sites = {leaf: tuple(sorted(ipus)) for leaf, ipus in homes.items()}
         layouts = {leaf: layout for leaf, layout in layouts.items() if len(sites[leaf]) == 1}
-        sharded = target._replace(shards=target.replicas, proportions=PROPORTIONS[:1] * self.ipus)
+        sharded = target._replace(shards=target.replicas, proportions=(_UPDATE_PROPORTION,) * self.ipus)
         placing = tuple(sites.items()), tuple(layouts.items())
         program, state_sites = plan_update(update, sharded, *placing, stream_state, self.streamed_leaves)
         for value, site in state_sites.items():
@@ -219,8 +220,9 @@ class _Assembly:
             self.streamed_bytes.update(dict.fromkeys(site, value.nbytes // program.shards // len(site)))
 
     def _ring_buffers(self, starts: list[int]) -> list[Buffer]:
-        """Rings are always live, unless only one piece is in flight and needs them for a while."""
-        schedule, rings = self.pipeline.schedule, dict(self.rings)
+        """Rings are live until the update, unless only one piece is in flight and needs them for a while."""
+        schedule = self.pipeline.schedule
+        rings = {port: ring._replace(stop=starts[schedule.slots]) for port, ring in self.rings.items()}
         for number, slot in enumerate(self.pipeline.slots if schedule.period == schedule.slots else ()):
             for port in rings.keys() & slot.writes:
                 rings[port] = rings[port]._replace(start=starts[number])

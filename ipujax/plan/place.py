@@ -66,7 +66,7 @@ def _assign(graph: Graph, homes: Mapping[Value, Site], default: Site) -> list[No
     known, homely, nodes = dict(homes), set(homes), list(graph.nodes)
 
     def settle(index: int, site: Site) -> None:
-        node = nodes[index] = _with_placed_bodies(nodes[index]._replace(site=site))
+        node = nodes[index] = _with_placed_bodies(nodes[index]._replace(site=site), known)
         wanted, given = _ports(node)
         for value, where in zip(node.inputs, wanted):
             known.setdefault(value, where)
@@ -99,13 +99,18 @@ def _assign(graph: Graph, homes: Mapping[Value, Site], default: Site) -> list[No
     return nodes
 
 
-def _with_placed_bodies(node: Node) -> Node:
+def _with_placed_bodies(node: Node, known: Mapping[Value, Site]) -> Node:
+    """Inside, work follows the operands that already have a place. The largest body decides the rest."""
     if not node.bodies:
         return node
     wires, bodies = wiring(node), list(node.bodies)
-    operand_sites: dict[int, Site] = {}
+    operand_sites = {
+        i: known[value] for i, value in enumerate(node.inputs) if value in known and value.size > 1
+    }
+    if len(set(operand_sites.values())) < 2:
+        operand_sites = {}
     returns: dict[int, Value | Site] = {}
-    for number in reversed(range(len(bodies))):  # the last body decides, and the others agree with it
+    for number in sorted(range(len(bodies)), key=lambda number: -len(bodies[number].nodes)):
         body, operands = bodies[number], wires.operands[number]
         homes = {value: operand_sites[i] for value, i in zip(body.inputs, operands) if i in operand_sites}
         if node.name != "cond":
@@ -113,7 +118,9 @@ def _with_placed_bodies(node: Node) -> Node:
             returns = dict(enumerate(carried)) if gives_results(node, number) else {}
         body = bodies[number] = place(body, homes, returns, node.site)
         operand_sites.update(zip(operands, map(body.site, body.inputs)))
-        returns = {i: body.sites.get(value, node.site) for i, value in enumerate(body.outputs)}
+        returns = {
+            i: body.sites[value] for i, value in enumerate(body.outputs) if value in body.sites
+        } | returns
     return node._replace(bodies=tuple(bodies))
 
 
@@ -121,10 +128,11 @@ def _ports(node: Node) -> tuple[list[Site], list[Site]]:
     """Where a node wants its operands, and where it leaves its results."""
     wanted, given = [node.site] * len(node.inputs), [node.site] * len(node.outputs)
     if node.bodies:
-        wires, last = wiring(node), node.bodies[-1]
-        for body, operands in zip(node.bodies, wires.operands):
+        wires = wiring(node)
+        for number, (body, operands) in enumerate(zip(node.bodies, wires.operands)):
             for value, index in zip(body.inputs, operands):
                 wanted[index] = body.site(value)
-        given = [last.sites.get(value, node.site) for value in last.outputs]
+            if gives_results(node, number):
+                given = [body.sites.get(value, site) for value, site in zip(body.outputs, given)]
         given[: len(wires.carried)] = wanted[wires.carried.start : wires.carried.stop]
     return wanted, given

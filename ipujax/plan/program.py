@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax.graph.ir import Graph, Node, Site, Value
+from ipujax.graph.ir import OFF_CHIP, Graph, Node, Site, Value
 from ipujax.ops import Rule
 from ipujax.ops.views import source_axes
 from ipujax.plan.fuse import Views
@@ -66,6 +66,9 @@ class Program:
     donated: frozenset[Value] = frozenset()  # inputs whose room is reused after their last reader
     external: frozenset[Value] = frozenset()  # inputs and outputs whose room someone else accounts for
     shards: int = 1  # replicas over whose tiles each tensor is spread
+
+    def is_off_chip(self, value: Value) -> bool:
+        return any(self.sites[root] == OFF_CHIP for root in self.views.roots(value))
 
     def layout(self, value: Value) -> Layout | None:
         """Where a value lies. A view that keeps blocks intact lies where its operand does."""

@@ -49,11 +49,14 @@ def choose(rule: Rule, held: tuple[Layout | None, ...], stored_bytes: tuple[int,
         if layout is not None and layout not in seen and (split := _around(rule, tensor, layout)):
             seen.add(layout)
             received = tuple(at is None or at != split.layout(t) for t, at in zip(rule.operands, held))
-            choice = _costed(rule, split, _group_cuts(rule, split), index, received, stored_bytes, room)
-            if choice.temporary_bytes <= room.temporary_bytes:
-                choices.append(choice)
-    choices.append(_search(rule, stored_bytes, room))
-    return min(choices, key=lambda choice: choice.cycles)
+            cuts = _group_cuts(rule, split)
+            choices.append(_costed(rule, split, cuts, index, received, stored_bytes, room))
+    return _best([*choices, _search(rule, stored_bytes, room)], room)
+
+
+def _best(choices: Sequence[Choice], room: Room) -> Choice:
+    """The fastest within the bound, or else the nearest to it."""
+    return min(choices, key=lambda choice: (max(choice.temporary_bytes, room.temporary_bytes), choice.cycles))
 
 
 def _around(rule: Rule, tensor: Tensor, layout: Layout) -> Split | None:
@@ -75,15 +78,20 @@ def _group_cuts(rule: Rule, split: Split) -> list[int]:
 
 @functools.lru_cache(2**12)
 def _search(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> Choice:
-    everything = (True,) * len(rule.operands)
+    everything, choices = (True,) * len(rule.operands), []
     if len(rule.groups) == 1:
         itemsize = max((tensor.itemsize for tensor in (*rule.operands, *rule.results)), default=1)
-        counts, strides, _ = spread(rule.sizes, itemsize, room.tiles)
-        split = Split(counts, strides, math.prod(counts))
-        return _costed(rule, split, [split.tiles], None, everything, stored_bytes, room)
-    found = [_best_split(variant, stored_bytes, room) for variant in rule.variants()]
-    choices = [_costed(*best, None, everything, stored_bytes, room) for best in found]
-    return min(choices, key=lambda choice: (max(choice.temporary_bytes, room.temporary_bytes), choice.cycles))
+        tiles = spread(rule.sizes, itemsize, room.tiles).tiles
+        for steps in (1, *_SERIAL_STEPS) if rule.groups[0].serial else (1,):
+            counts, strides, _ = spread(rule.sizes, itemsize, room.tiles * steps)
+            split = Split(counts, strides, tiles, ceil_div(math.prod(counts), tiles))
+            choices.append(_costed(rule, split, [tiles], None, everything, stored_bytes, room))
+            if choices[-1].temporary_bytes <= room.temporary_bytes:
+                break
+    else:
+        found = [_best_split(variant, stored_bytes, room) for variant in rule.variants()]
+        choices += (_costed(*best, None, everything, stored_bytes, room) for best in found)
+    return _best(choices, room)
 
 
 def _best_split(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> tuple[Rule, Split, list[int]]:

@@ -7,16 +7,16 @@ the reader's IPU. Gradients go straight into accumulators, from whichever slot m
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+import jax.numpy as jnp
 
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value, total_bytes
 from ipujax.graph.outline import Part
-from ipujax.ops import is_pointwise
+from ipujax.ops import PRODUCTS, is_pointwise
 from ipujax.ops.pointwise import RUNNING_MEAN
 from ipujax.plan.place import is_cheap_view, on_site
 from ipujax.plan.program import Program
 from ipujax.plan.schedule import Batching, Schedule
-from ipujax.plan.stages import Staging, summarises
+from ipujax.plan.stages import Flow, Staging, summarises
 
 _LINEAR = frozenset({"convert_element_type", "reshape", "transpose"})
 
@@ -94,45 +94,49 @@ class _Cutter:
         self.node_slots: list[int | None] = []
         self.made_at: dict[Value, int] = {}
         self.first_read: dict[Value, int] = {}
+        uses = Flow(staging.outline, states).uses
+        self.home_stages = {
+            parameter: staging.stages[uses[weight][0]] or 0
+            for parameter, weight in zip(self.parameters, staging.outline.graph.inputs)
+            if weight in uses
+        }
         for node in flat.nodes:
-            self._add(node, self._slot_for(node))
+            self._assign(node)
         primal = flat._replace(outputs=flat.outputs[:outputs]).pruned()
         self.primal = {value for node in primal.nodes for value in node.outputs}
         self.wanted: list[dict[Port, Value]] = [{} for _ in range(self.schedule.slots)]
         self.depths: dict[Port, int] = {}
 
+    def _assign(self, node: Node) -> None:
+        scope = node.scope
+        stage = None if scope.origin is None or node.name == "add_any" else self.staging.stages[scope.origin]
+        leaders = [self.invariant.get(value) for value in node.inputs if value.data is None]
+        is_layer = node.name in PRODUCTS and stage is not None and not scope.backward
+        is_layer = is_layer and sum(leader in self.ports for leader in leaders) < 2
+        if all(leaders) and not is_layer and not node.has_effects:
+            leader = max(filter(None, leaders), key=lambda value: value.size, default=None)
+            # A norm of a weight is made beside the weight, and sent to any other IPU that wants it.
+            summary = summarises(node) and not scope.backward
+            self._add(node, self.home_stages.get(leader) if leader and summary else None)
+            self.invariant.update((value, value if summary else leader or value) for value in node.outputs)
+            return
+        tagged = 0 if stage is None else self.schedule.backward_slot(stage) if scope.backward else stage
+        slot = max([tagged, *(self._slot_of(value) or 0 for value in node.inputs)])
+        self._add(node, slot)
+        for value in node.inputs:
+            self.first_read[value] = min(slot, self.first_read.get(value, slot))
+
     def _add(self, node: Node, slot: int | None) -> None:
         self.made_at.update(dict.fromkeys(node.outputs, len(self.nodes)))
         self.nodes.append(node)
         self.node_slots.append(slot)
-        if slot is None:
-            self.invariant.update(dict.fromkeys(node.outputs, self._leader(node) or node.outputs[0]))
-            return
-        for value in node.inputs:
-            value = self.invariant.get(value, value)
-            self.first_read[value] = min(slot, self.first_read.get(value, slot))
-
-    def _leader(self, node: Node) -> Value | None:
-        largest = max(
-            (value for value in node.inputs if value in self.invariant), key=lambda v: v.size, default=None
-        )
-        return largest and self.invariant[largest]
 
     def _slot_of(self, value: Value) -> int | None:
-        return self.node_slots[self.made_at[value]] if value in self.made_at else None
-
-    def _slot_for(self, node: Node) -> int | None:
-        scope = node.scope
-        if (
-            all(value in self.invariant or value.data is not None for value in node.inputs)
-            and not node.has_effects
-        ):
-            if scope.backward or not summarises(node):
-                return None
-            return self.first_read.get(self._leader(node) or node.outputs[0], 0)
-        stage = None if scope.origin is None or node.name == "add_any" else self.staging.stages[scope.origin]
-        tagged = 0 if stage is None else self.schedule.backward_slot(stage) if scope.backward else stage
-        return max([tagged, *(self._slot_of(value) or 0 for value in node.inputs)])
+        return (
+            self.node_slots[self.made_at[value]]
+            if value in self.made_at and value not in self.invariant
+            else None
+        )
 
     def pipeline(self) -> Pipeline:
         last_stage = self.schedule.stages - 1
@@ -142,9 +146,12 @@ class _Cutter:
         for index, (old, new) in enumerate(zip(self.old_state, self.new_state)):
             if old is not new:
                 self.wanted[self._state_slot(old, new)][Port("state", index)] = new
+        for slot, wanted in enumerate(self.wanted):
+            for value in set(self.old_state).intersection(wanted.values()).difference(self.invariant):
+                _require_fresh(value, slot, self.first_read[value])
         contributors: dict[Port, tuple[int, ...]] = {}
         for part, (parameter, gradient) in enumerate(zip(self.parameters, self.gradients)):
-            at_home = self.schedule.backward_slot(self.schedule.stage(self.first_read.get(parameter, 0)))
+            at_home = self.schedule.backward_slot(self.home_stages.get(parameter, 0))
             for slot, term in sorted(self._terms(gradient, at_home).items()):
                 port = Port("gradient", (part, self._ipu(slot)))
                 self.wanted[slot][port], contributors[port] = term, (*contributors.get(port, ()), slot)
@@ -162,11 +169,7 @@ class _Cutter:
     def _state_slot(self, old: Value, new: Value) -> int:
         written = self._slot_of(new)
         read = self.first_read.setdefault(old, written or 0)
-        if written is not None and read < written:
-            raise ValueError(
-                f"{old.name} is read in stage {read} and written in stage {written}, so pieces in flight "
-                "would see it stale. Give each stage its own leaf of state, or cut elsewhere"
-            )
+        _require_fresh(old, read, written or 0)
         self.first_read[old] = read if written is None else written
         return self.first_read[old]
 
@@ -196,6 +199,8 @@ class _Cutter:
     def _is_remade(self, node: Node, owner: int, slot: int) -> bool:
         if node.has_effects:
             return False
+        if node.outputs[0] in self.invariant:
+            return owner > slot or self._ipu(owner) == self._ipu(slot)
         if is_cheap_view(node):
             return True
         if not self.batching.training or slot != self.schedule.backward_slot(owner):
@@ -242,6 +247,14 @@ class _Cutter:
         return port
 
 
+def _require_fresh(state: Value, read: int, written: int) -> None:
+    if read < written:
+        raise ValueError(
+            f"{state.name} is read in stage {read} and written in stage {written}, so pieces in flight "
+            "would see it stale. Give each stage its own leaf of state, or cut elsewhere"
+        )
+
+
 def _wired(
     ipu: int,
     nodes: Sequence[Node],
@@ -261,7 +274,7 @@ def _wired(
         maker, output = made_by.get(value) or Node(COPY, (), ()), value.twin()
         if port.kind == "gradient" and pieces * len(contributors[port]) > 1:
             mean = value.twin()
-            rate = rates.setdefault(contributors[port], Value((), np.dtype("float32"), "rate"))
+            rate = rates.setdefault(contributors[port], Value((), jnp.result_type(float), "rate"))
             inputs |= {mean: port, rate: Port("rate", contributors[port])}
             nodes.append(maker.beside(RUNNING_MEAN, (mean, value, rate), output, uid=2**24 + port.key[0]))
         elif port.kind == "stash" and port.key[1] != ipu:

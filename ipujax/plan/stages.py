@@ -15,7 +15,8 @@ from ipujax.graph.outline import Outline, Place, outline
 from ipujax.ops import PRODUCTS
 from ipujax.plan.options import names_module, no_such_module
 
-TINY_BYTES = 64
+_TINY_BYTES = 64
+_HEAVY = PRODUCTS | {"remat2", "scan", "while"}
 
 
 @dataclass(eq=False)
@@ -63,9 +64,10 @@ class Flow:
             weights = tuple(
                 dict.fromkeys(weight for value in node.inputs for weight in behind.get(value, ()))
             )
-            self.floats.append(
-                all(v in behind or v.data is not None for v in node.inputs) and not node.has_effects
-            )
+            fixed = all(value in behind or value.data is not None for value in node.inputs)
+            # A product of a weight with data that the function closes over is a layer like any other.
+            is_layer = node.name in _HEAVY and not all(behind.get(value) for value in node.inputs)
+            self.floats.append(fixed and not is_layer and not node.has_effects)
             if self.floats[-1]:  # a penalty on the weights is no use of them
                 behind.update(dict.fromkeys(node.outputs, () if summarises(node) else weights))
                 continue
@@ -94,7 +96,7 @@ class Flow:
         heavy = (
             index
             for index, node in enumerate(self.outline.graph.nodes)
-            if not self.floats[index] and (node.name in PRODUCTS or node.name in ("remat2", "scan", "while"))
+            if not self.floats[index] and node.name in _HEAVY
         )
         return sorted({*heavy, *itertools.chain(*self.uses.values())})
 
@@ -123,7 +125,7 @@ class Flow:
 
 def summarises(node: Node) -> bool:
     """Whether a node boils tensors down to a few numbers, which are cheaper to keep than to make again."""
-    return total_bytes(node.outputs) <= TINY_BYTES < total_bytes(node.inputs)
+    return total_bytes(node.outputs) <= _TINY_BYTES < total_bytes(node.inputs)
 
 
 def by_cuts(whole: Outline, states: int, cuts: Sequence[Place], ipus: Sequence[int]) -> Staging:
@@ -185,13 +187,19 @@ def by_markers(whole: Outline, states: int) -> Staging:
             if latest > current:
                 raise ValueError(
                     f"stages are out of order: pipeline_stage({stage}) at {node.source} reads a result of "
-                    f"stage {numbers[latest]}, so it must be stage {numbers[latest]} or later"
+                    f"stage {numbers[latest]}, so it must be stage {numbers[latest]} or later. "
+                    "A loss that takes a gradient itself needs virtual_graph alone"
                 )
             if ipu is not None and ipus[current] not in (None, ipu):
                 raise ValueError(
                     f"pipeline_stage({stage}) is on both IPU {ipus[current]} and IPU {ipu} ({node.source}); "
                     "give each IPU a stage of its own"
                 )
+        elif numbers and ipu is not None and ipu != (current if ipus[current] is None else ipus[current]):
+            raise ValueError(
+                f"virtual_graph({ipu}) at {node.source} has no pipeline_stage, and the stage before it is "
+                f"on another IPU; give it pipeline_stage({numbers[current] + 1}) or later"
+            )
         elif not numbers and ipu is not None and ipus[-1:] != [ipu]:
             current = len(ipus)
             ipus.append(ipu)

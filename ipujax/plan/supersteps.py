@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
-from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Site, Value, total_bytes
+from ipujax.graph.ir import COPY, Graph, Node, Site, Value, total_bytes
 from ipujax.hardware import System
 from ipujax.ops import collectives, pointwise
 from ipujax.plan import routes
@@ -128,11 +128,15 @@ class _Builder:
         node, program, target = task.nodes[0], self.program, self.planner.target
         room = self.planner.room(node.site)
         held = [program.layout(value) for value in task.operands]
-        stored = tuple(min(value.nbytes, total_bytes(program.views.roots(value))) for value in task.operands)
+        streamed = [value for value in (*task.operands, *task.results) if program.is_off_chip(value)]
+        stored = tuple(
+            0 if value in streamed else min(value.nbytes, total_bytes(program.views.roots(value)))
+            for value in task.operands
+        )
         # Only whether first tiles agree matters, and leaving them out lets equal operations share a search.
         firsts = list(dict.fromkeys(layout.first for layout in held if layout))
         relative = tuple(layout and layout._replace(first=firsts.index(layout.first)) for layout in held)
-        choice = choose(self._rule(task), relative, stored, room)
+        choice = choose(self._rule(task, bool(streamed)), relative, stored, room)
         rule, work = choice.rule, choice.work
         first = self.planner.first_tile(node.site, choice.split.tiles) if choice.anchor is None else None
         split = choice.split._replace(first=firsts[choice.split.first] if first is None else first)
@@ -146,11 +150,19 @@ class _Builder:
             ):
                 counts = tensor.counts(split.counts)
                 kind = "multicast" if math.prod(counts) < math.prod(split.counts) else "all_to_all"
-                kind = kind if stored[index] and room.tiles > 1 else "local"
+                kind = (
+                    kind
+                    if stored[index] and room.tiles > 1
+                    else "streaming"
+                    if value in streamed
+                    else "local"
+                )
                 exchanges.append(Exchange(kind, value, "in", index, block_bytes(value, counts)))
         if kind := between_blocks(rule, split):
             exchanges.append(Exchange(kind, task.results[0], "between", 0, 0))
         exchanges, work = self._store(task, choice, split, exchanges)
+        if streamed:
+            work = work.plus(self._streaming(node, total_bytes(streamed), len(streamed) * split.serial))
         if (ipus := len(node.site) * target.shards) > 1 and split.tiles > 1 and work.exchanges:
             moved = sum(e.tile_bytes * split.tiles / ipus for e in exchanges if e.kind == "all_to_all")
             work = work.plus(routes.across_shards(target.system, ipus, moved))
@@ -159,10 +171,10 @@ class _Builder:
             choice.temporary_bytes, rule,
         )  # fmt: skip
 
-    def _rule(self, task: Task) -> ops.Rule:
+    def _rule(self, task: Task, streams: bool) -> ops.Rule:
         node, target = task.nodes[0], self.planner.target
         if ops.is_pointwise(node):
-            return pointwise.fused(task.nodes, task.operands, task.results)
+            return pointwise.fused(task.nodes, task.operands, task.results, streams)
         if target.collective_tiles and node.name in collectives.EXCHANGES:
             return collectives.collective(node, target.collective_tiles)
         return ops.describe(node, target.system, target.partials)
@@ -181,12 +193,14 @@ class _Builder:
             else "all_to_all"
         )
         for index, (value, tensor) in enumerate(zip(task.results, rule.results)):
-            computed = split.layout(tensor)
+            computed, size = split.layout(tensor), block_bytes(value, tensor.counts(split.counts))
+            if self.program.is_off_chip(value):
+                exchanges.append(Exchange("streaming", value, "out", index, size))
+                continue
             layout = self.program.layouts[value] = (
                 self.pins.get(value) or computed or self.planner.home(value, site)
             )
             if layout != computed:
-                size = block_bytes(value, tensor.counts(split.counts))
                 exchanges.append(Exchange(kind, value, "out", index, size))
                 moved_bytes += size * (computed is not None)  # the search has paid for the others
         return exchanges, choice.work.plus(
@@ -198,25 +212,30 @@ class _Builder:
         system = target.system
         size = total_bytes(node.outputs if node.channel else (*node.inputs, *node.outputs))
         if channel == "link":
-            (root, *_) = program.views.roots(node.inputs[0])
-            work = routes.link_copy(system, program.sites[root][0], node.site[0], size)
+            sources = (program.sites[root] for root in program.views.roots(node.inputs[0]))
+            work = routes.link_copy(system, next(sources, node.site)[0], node.site[0], size)
         elif channel == "host":
             work = Work(
                 host_bytes=size, host_server_bytes=size * target.replicas, host_round_trips=not node.channel
             )
         else:
-            sharers = min(system.ipus_per_machine, target.concurrent_ipus)
-            work = Work(
-                streaming_bytes=size * sharers / target.shards / len(node.site), streaming_copies=sharers
-            )
+            work = self._streaming(node, size, 1)
         for value in node.outputs:
-            if program.sites[value] != OFF_CHIP:
+            if not program.is_off_chip(value):
                 program.layouts[value] = self.pins.get(value) or self.planner.home(value, node.site)
         moved = node.outputs if node.channel else node.inputs or node.outputs
         exchanges = tuple(Exchange(channel, value, "between", i, 0) for i, value in enumerate(moved))
         return Superstep(
             (node,), node.site, self._everywhere(node), node.inputs, node.outputs, exchanges, work
         )
+
+    def _streaming(self, node: Node, size_bytes: int, copies: int) -> Work:
+        target = self.planner.target
+        sharers, shards = (
+            min(target.system.ipus_per_machine, target.concurrent_ipus),
+            target.shards * len(node.site),
+        )
+        return Work(streaming_bytes=size_bytes * sharers / shards, streaming_copies=copies * sharers)
 
     def _everywhere(self, node: Node) -> Split:
         return Split((), (), self.planner.room(node.site).tiles)

@@ -8,7 +8,7 @@ import collections
 
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
-from ipujax.graph.ir import Site, Value
+from ipujax.graph.ir import OFF_CHIP, Site, Value
 from ipujax.plan.layout import block_bytes
 from ipujax.plan.plan import Plan
 from ipujax.plan.program import Program, Superstep
@@ -58,8 +58,10 @@ def _verify_kernel(program: Program, step: Superstep) -> None:
     moved = {(exchange.phase, exchange.place): exchange for exchange in step.exchanges}
     for phase, values, tensors in (("in", step.operands, rule.operands), ("out", step.results, rule.results)):
         for index, (value, tensor) in enumerate(zip(values, tensors, strict=True)):
-            require(_is_on(program, value, step.site), step, "touches another IPU's memory", value)
-            if exchange := moved.get((phase, index)):
+            exchange = moved.get((phase, index))
+            site = OFF_CHIP if exchange and exchange.kind == "streaming" else step.site
+            require(_is_on(program, value, site), step, "touches memory that is not its IPU's", value)
+            if exchange:
                 is_block = exchange.tile_bytes == block_bytes(value, tensor.counts(split.counts))
                 require(exchange.value is value and is_block, step, "exchanges the wrong block", value)
             elif not value.is_literal:

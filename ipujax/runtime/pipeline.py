@@ -11,6 +11,11 @@ from ipujax.ops.rule import accumulator_dtype
 from ipujax.plan.slots import Pipeline, Port
 from ipujax.runtime.program import Mode, run_program
 
+GRADIENT_STREAM, UPDATE_STREAM = (
+    2**31,
+    2**31 + 1,
+)  # no piece has these numbers, so their random bits are their own
+
 
 class Feed(NamedTuple):
     """What the host gives a replica, with a leading axis of pieces. Before that, one of replicas."""
@@ -61,7 +66,12 @@ def run_pipeline(
         sums, stacked = jax.lax.scan(replica, zeros, feed)
     if axis is not None:  # the plan's collectives, for real
         sums, stacked = jax.lax.psum(sums, axis), jax.lax.all_gather(stacked, axis, tiled=True)
-    return Outcome([total.astype(parameter.dtype) for total, parameter in zip(sums, parameters)], *stacked)
+    rounding = mode.rounding.fold(GRADIENT_STREAM)
+    gradients = [
+        rounding.fold(i).narrow(x, x.shape) if parameter.dtype == jnp.float16 else x.astype(parameter.dtype)
+        for i, (x, parameter) in enumerate(zip(sums, parameters))
+    ]
+    return Outcome(gradients, *stacked)
 
 
 def _gradients(
@@ -157,5 +167,5 @@ class _Replica:
 
     def _weight_seen(self, slots: Sequence[int], current: int, tick: jax.Array) -> jax.Array:
         """The weight that an accumulator holds once this slot has added to it. A tick runs slots in order."""
-        done = jnp.stack([(tick - slot - (slot > current)) // self.schedule.period + 1 for slot in slots])
+        done = jnp.stack([(tick - slot - int(slot > current)) // self.schedule.period + 1 for slot in slots])
         return self.weight_before[done.clip(0, self.schedule.pieces)].sum()

@@ -125,16 +125,20 @@ def _rounded(
     node: Node, operands: list[Any], rounding: Rounding, compute: Callable[[Node, list[Any]], list[Any]]
 ) -> list[Any]:
     """Arithmetic with a float16 result, as the IPU does it: in float32, narrowed once."""
-    if rounding.is_jax or not node.outputs or node.outputs[0].dtype != jnp.float16 or not ops.rounds(node):
+    is_half = not rounding.is_jax and node.outputs and node.outputs[0].dtype == jnp.float16
+    if not is_half or not (ops.rounds(node) or ops.combines(node)):
         return compute(node, operands)
     shape, wide = node.outputs[0].shape, jnp.dtype(jnp.float32)
-    operands = [jnp.asarray(x, wide) if v.dtype == jnp.float16 else x for x, v in zip(operands, node.inputs)]
-    params = {key: wide if isinstance(given, np.dtype) else given for key, given in node.params.items()}
-    (result,) = compute(node._replace(params=params, outputs=(Value(shape, wide),)), operands)
-    from_finite = False
-    if rounding.overflow != "inf" and ops.is_pointwise(node):
-        from_finite = functools.reduce(jnp.logical_and, map(jnp.isfinite, operands))
-    return [rounding.fold(node.uid).narrow(result, shape, from_finite)]
+    finite = (jnp.isfinite(x) if ops.is_pointwise(node) else jnp.isfinite(x).all() for x in operands)
+    from_finite = rounding.overflow != "inf" and functools.reduce(jnp.logical_and, finite)
+    if ops.rounds(node):
+        operands = [
+            jnp.asarray(x, wide) if v.dtype == jnp.float16 else x for x, v in zip(operands, node.inputs)
+        ]
+        params = {key: wide if isinstance(given, np.dtype) else given for key, given in node.params.items()}
+        node = node._replace(params=params, outputs=(Value(shape, wide),))
+    result, *others = compute(node, operands)
+    return [rounding.fold(node.uid).narrow(result, shape, from_finite), *others]
 
 
 def _control(step: Superstep, operands: list[Any], mode: Mode) -> Sequence[Any]:

@@ -26,7 +26,7 @@ def compute_cycles(work: Work, system: System) -> Count:
         + work.vector_slots * system.vector_slot_cycles
         + work.reduce_slots * system.reduce_slot_cycles
         + work.rearranged_elements * system.rearrange_element_cycles
-        + work.scanned_indices * system.index_scan_cycles
+        + work.scan_slots * system.index_scan_cycles
         + work.indexed_slots * system.index_word_cycles
         + work.gathers * system.gather_cycles
         + work.split_gathers * system.split_gather_cycles
@@ -41,8 +41,13 @@ def exchange_cycles(work: Work, system: System) -> Count:
 
 
 def on_chip_cycles(work: Work, system: System) -> Count:
-    """What the planner minimises when it splits an operation."""
-    return compute_cycles(work, system) + exchange_cycles(work, system) + work.exchanges * system.sync_cycles
+    """What the planner minimises when it splits an operation.
+
+    The fixed cost of a split gather is left out. Measurements show that PopLibs' planner splits where
+    that loses, and the hardware runs what PopLibs chooses.
+    """
+    cycles = compute_cycles(work._replace(split_gathers=0), system) + exchange_cycles(work, system)
+    return cycles + work.exchanges * system.sync_cycles
 
 
 def seconds_by_kind(counts: np.ndarray, system: System, xp: ModuleType = np) -> Count:

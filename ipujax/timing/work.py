@@ -19,7 +19,7 @@ class Work(NamedTuple):
     vector_slots: Count = 0
     reduce_slots: Count = 0
     rearranged_elements: Count = 0
-    scanned_indices: Count = 0
+    scan_slots: Count = 0
     indexed_slots: Count = 0
     gathers: Count = 0
     split_gathers: Count = 0

@@ -1,5 +1,6 @@
 """`ipujax.jit`: `jax.jit` around one primitive that holds the traced function."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -83,19 +84,20 @@ class _Jitted(Function):
         return self._compile(nnx.purified(self._fn))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not (self._takes_objects and nnx.holds_objects((args, kwargs))):
+        if not self._takes_objects:
             try:
                 return self._compiled(*args, **kwargs)
-            except (_HasObjects, TypeError):  # objects that are not pytrees fail before tracing
-                if not nnx.holds_objects((args, kwargs)):
+            except (_HasObjects, TypeError) as error:  # objects that are not pytrees fail before tracing
+                if isinstance(error, TypeError) and not nnx.holds_objects((args, kwargs)):
                     raise
         self._takes_objects = True
         return nnx.on_state(self._stateful, args, kwargs, write_back=True)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        if nnx.holds_objects((args, kwargs)):
-            return nnx.on_state(self._stateful.trace, args, kwargs, write_back=False)
-        return super().trace(*args, **kwargs)
+        if not nnx.holds_objects((args, kwargs)):
+            with contextlib.suppress(_HasObjects):
+                return super().trace(*args, **kwargs)
+        return nnx.on_state(self._stateful.trace, args, kwargs, write_back=False)
 
 
 def _compile(
@@ -131,7 +133,10 @@ def _compile(
         def flat(*leaves: Any) -> Any:
             now = dict(zip(given, tree.unflatten(leaves)))
             positional = (now.get(index, value) for index, value in enumerate(args))
-            return inner(*positional, **{key: now.get(key, value) for key, value in kwargs.items()})
+            results = inner(*positional, **{key: now.get(key, value) for key, value in kwargs.items()})
+            if not is_pure and nnx.holds_objects(results):
+                raise _HasObjects
+            return results
 
         with jax.disable_jit(False):
             jaxpr, closed_over, results = compat.closure_converted(flat, *leaves)

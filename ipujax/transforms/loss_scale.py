@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ipujax.ops.rule import accumulator_dtype
+from ipujax.ops.rule import accumulator_dtype, is_float
 
 # PopART's rule (popx/op/lossscaleupdatex.cpp): halve if more than this share of the gradients lies
 # in the top seven eighths of float16's range, and otherwise double.
@@ -21,6 +21,11 @@ class ScaledState(NamedTuple):
     inner: Any
     scale: jax.Array
     waiting_steps: jax.Array
+
+    @property
+    def skipped(self) -> jax.Array:
+        """Whether the last step overflowed."""
+        return self.waiting_steps == _PATIENCE_STEPS
 
 
 def with_scale(state: Any) -> ScaledState:
@@ -47,7 +52,7 @@ def apply(
         return _unscaled_step(optimizer, params, grads, state, loss, loss_scale)
 
     leaves = jax.tree.leaves(grads)
-    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+    finite = jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], bool).all()
     high = sum((jnp.abs(leaf) >= _HIGH).sum(dtype=jnp.float32) for leaf in leaves)
     halves = ~finite | (high > _HIGH_SHARE * sum(leaf.size for leaf in leaves))
     scale = state.scale * jnp.where(halves, 0.5, jnp.where(state.waiting_steps > 0, 1.0, 2.0))
@@ -61,13 +66,30 @@ def _unscaled_step(
     optimizer: Any, params: Any, grads: Any, state: Any, loss: Any, scale: Any
 ) -> tuple[Any, Any]:
     """Unscaled gradients would underflow in float16, so they stay wide; the state keeps its own types."""
-    grads = jax.tree.map(lambda leaf: leaf.astype(accumulator_dtype(leaf.dtype)) / scale, grads)
-    params, new = _step(optimizer, params, grads, state, loss)
+    grads, wide = jax.tree.map(_widened, (grads, state))
+    params, new = _step(optimizer, params, jax.tree.map(lambda leaf: leaf / scale, grads), wide, loss)
     return params, jax.tree.map(
         lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype), new, state
     )
 
 
+def _widened(leaf: jax.Array) -> jax.Array:
+    return leaf.astype(accumulator_dtype(leaf.dtype)) if is_float(leaf.dtype) else leaf
+
+
 def _step(optimizer: Any, params: Any, grads: Any, state: Any, loss: Any) -> tuple[Any, Any]:
-    updates, state = optax.with_extra_args_support(optimizer).update(grads, state, params, value=loss)
-    return optax.apply_updates(params, updates), state
+    if isinstance(optimizer, optax.MultiSteps):  # it passes further arguments on, without saying so
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)  # pyright: ignore[reportArgumentType]
+    try:
+        updates, state = optax.with_extra_args_support(optimizer).update(grads, state, params, value=loss)
+    except TypeError as error:
+        if "value_fn" not in str(error):
+            raise
+        raise TypeError(
+            "optimizer: a line search runs the loss again; use linesearch=None, or ipujax.jit"
+        ) from None
+    moved = optax.apply_updates(params, updates)
+    # Weight decay would wear down a leaf of integers.
+    return jax.tree.map(
+        lambda new, old: new if jnp.issubdtype(old.dtype, jnp.inexact) else old, moved, params
+    ), state

@@ -19,6 +19,15 @@ def holds_objects(tree: Any) -> bool:
     return any(isinstance(leaf, mutable) for leaf in leaves)
 
 
+def holds_changing_state(tree: Any) -> bool:
+    """Whether a tree holds a module with variables, such as batch statistics, that no optimizer trains."""
+    if not holds_objects(tree):
+        return False
+    nnx = sys.modules["flax.nnx"]
+    modules = (leaf for leaf in jax.tree.leaves(tree, is_leaf=_is_object) if isinstance(leaf, nnx.Module))
+    return any(jax.tree.leaves(nnx.state(module, nnx.Not(nnx.Param))) for module in modules)
+
+
 def purified(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` on the state of its arguments. It returns their new state beside its result."""
     from flax import nnx

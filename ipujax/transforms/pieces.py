@@ -55,26 +55,29 @@ def cut(batch: Any, pieces: int) -> Any:
 
 def feed_of(pieces: Sequence[jax.Array], replicas: int, weights: jax.Array | None = None) -> Feed:
     count = len(pieces[0])
-    weights = jnp.ones(count, jnp.float32) if weights is None else weights
+    weights = jnp.ones(count, float) if weights is None else weights
     feed = Feed(list(pieces), weights, jnp.arange(count, dtype=jnp.int32))
     return jax.tree.map(lambda x: x.reshape(replicas, count // replicas, *x.shape[1:]), feed)
 
 
-def types_of(tree: Any) -> Any:
+def types_of(tree: Any, keep_weak: bool = True) -> Any:
     """Shapes and dtypes alone, as JAX would see them in a call."""
 
     def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
         aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-        return jax.ShapeDtypeStruct(
-            aval.shape, jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
-        )
+        dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(aval.shape, dtype, weak_type=keep_weak and aval.weak_type)
 
     return jax.tree.map(type_of, tree)
 
 
 def signature(tree: Any) -> Hashable:
     leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
+    return (
+        structure,
+        tuple((leaf.shape, leaf.dtype, leaf.weak_type) for leaf in leaves),
+        jax.config.jax_enable_x64,
+    )  # pyright: ignore[reportAttributeAccessIssue]
 
 
 class Memo:
@@ -94,3 +97,6 @@ class Memo:
             if len(self._entries) > self._size:
                 del self._entries[next(iter(self._entries))]
         return value
+
+    def clear(self) -> None:
+        self._entries.clear()

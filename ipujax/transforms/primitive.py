@@ -5,10 +5,10 @@ transforms the jaxpr and binds the primitive again, so a backward pass gets a pl
 """
 
 import contextlib
+import dataclasses
 import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -37,7 +37,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@dataclass(eq=False, repr=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Call:
     """How to plan and run a jaxpr. A subclass may know a better way than as one program."""
 
@@ -72,11 +72,19 @@ class Call:
         return operands[:count], operands[count] if len(operands) > count else None
 
     def derive(
-        self, fn: Callable[..., Any], operands: Sequence[Any], key: Any, names: Sequence[str] = ()
+        self, fn: Callable[..., Any], operands: Sequence[Any], key: Any, names: Sequence[str] | None = None
     ) -> Any:
-        """Call a transform of this function under the same settings."""
+        """Call a transform of this function. Unless they have other `names`, its operands are this call's."""
         jaxpr, closed_over, tree = compat.closure_converted(fn, *operands)
-        call = Call(self.settings, jaxpr, [""] * len(closed_over) + list(names))
+        settings, shift = self.settings, len(closed_over)
+        donated, from_host = (
+            frozenset(i + shift for i in some if names is None) for some in (self.donated, self.from_host)
+        )
+        if names is not None:  # the modules that `stages` names are not among them
+            settings = settings._replace(options=dataclasses.replace(settings.options, stages="auto"))
+        call = Call(
+            settings, jaxpr, [*[""] * shift, *(self.names if names is None else names)], donated, from_host
+        )
         return tree.unflatten(call.bind([*closed_over, *operands], key))
 
     def __repr__(self) -> str:
@@ -121,7 +129,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: compat.Close
 
         return jax.linearize(fn, *(primals[i] for i in moving))
 
-    outputs, linear = call.derive(linearized, primals, key, call.names)
+    outputs, linear = call.derive(linearized, primals, key)
     residuals, tree = jax.tree.flatten(linear)
     floats = [
         i for i, aval in enumerate(jaxpr.out_avals) if aval.to_tangent_aval().dtype != jax.dtypes.float0
@@ -171,7 +179,11 @@ def _batch(
             jaxpr.out_avals
         )
     fn = jax.vmap(compat.as_function(jaxpr), tuple(argument_dims), axis_name=axis.name, axis_size=axis.size)
-    return call.derive(fn, arguments, key, call.names), [0] * len(jaxpr.out_avals)
+    return call.derive(fn, arguments, key), [0] * len(jaxpr.out_avals)
+
+
+def _checkify(checked: Callable[..., Any], *operands: Any, jaxpr: compat.ClosedJaxpr, call: Call) -> Any:
+    return call.derive(functools.partial(checked, jaxpr), *call.split(operands))
 
 
 def _another(key: Any) -> Any:
@@ -184,3 +196,4 @@ mlir.register_lowering(call_p, mlir.lower_fun(_plan_check_and_run, multiple_resu
 ad.primitive_jvps[call_p] = _jvp
 ad.primitive_transposes[call_p] = _transpose
 batching.fancy_primitive_batchers[call_p] = _batch
+compat.define_checkify(call_p, _checkify)

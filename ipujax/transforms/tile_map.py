@@ -1,10 +1,13 @@
 """`ipujax.tile_map`: hand-written BSP."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
 import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
 from ipujax.graph import compat
 from ipujax.graph.build import build_graph
@@ -44,7 +47,9 @@ def tile_map(fn: Callable[..., Any], **options: Unpack[Keywords]) -> Function:
                 lambda *row: fn(*tree.unflatten(row)), axis_env=[(AXIS, tiles)], return_shape=True
             )
             per_tile, results = trace(*row_types)
-        per_tile, shared = compat.with_constants_as_inputs(per_tile)
+        per_tile, shared = compat.with_constants_as_inputs(
+            compat.rewritten(per_tile, functools.partial(_for_vmap, tiles))
+        )
         in_axes = (None,) * len(shared) + (0,) * len(leaves)
         whole = jax.make_jaxpr(jax.vmap(compat.as_function(per_tile), in_axes, axis_name=AXIS))(
             *shared, *leaves
@@ -55,6 +60,28 @@ def tile_map(fn: Callable[..., Any], **options: Unpack[Keywords]) -> Function:
         return jax.tree.structure(results).unflatten(call.bind([*shared, *leaves], rounding_key))
 
     return Function(jax.jit(traced), fn)
+
+
+def _for_vmap(tiles: int, eqn: JaxprEqn) -> JaxprEqn:
+    """The tiles run under `vmap`, which knows neither groups nor a `ppermute` that leaves tiles out."""
+    if eqn.params.get("axis_index_groups") is not None:
+        raise ValueError(
+            f"tile_map: {eqn.primitive.name} cannot take axis_index_groups; use ppermute or all_gather"
+        )
+    if eqn.primitive.name != "ppermute" or len(pairs := eqn.params["perm"]) == tiles:
+        return eqn
+    silent, unreached = (sorted(set(range(tiles)).difference(pair[end] for pair in pairs)) for end in (0, 1))
+
+    def shifted(*rows: jax.Array) -> list[jax.Array]:
+        moved = jax.lax.ppermute(rows, AXIS, [*pairs, *zip(silent, unreached)])
+        gets_nothing = (jax.lax.axis_index(AXIS) == jnp.array(unreached)).any()
+        return [jnp.where(gets_nothing, jnp.zeros_like(row), row) for row in moved]
+
+    traced = jax.make_jaxpr(jax.jit(shifted), axis_env=[(AXIS, tiles)])(
+        *(compat.abstract(v.aval) for v in eqn.invars)
+    )
+    (call,) = traced.eqns
+    return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

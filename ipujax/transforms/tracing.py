@@ -38,7 +38,7 @@ class Loss(NamedTuple):
         if jnp.shape(loss) != () or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
             raise TypeError(f"loss_fn must return a floating-point scalar, not {jax.typeof(loss)}")
         new_state = rest[0] if self.has_state else state
-        if signature(types_of(new_state)) != signature(types_of(state)):
+        if len({signature(types_of(tree, keep_weak=False)) for tree in (state, new_state)}) > 1:
             raise TypeError(
                 f"loss_fn must return state like its argument, {types_of(state)}, not {types_of(new_state)}"
             )
@@ -78,7 +78,15 @@ def trace_update(
 ) -> TracedUpdate:
     def trace() -> TracedUpdate:
         apply = functools.partial(loss_scale.apply, optimizer, scale)
-        jaxpr, (_, new_state) = jax.make_jaxpr(apply, return_shape=True)(params, params, state, loss)
+        try:
+            jaxpr, (_, new_state) = jax.make_jaxpr(apply, return_shape=True)(params, params, state, loss)
+        except Exception as error:
+            expected = jax.tree.structure(jax.eval_shape(optimizer.init, params))
+            if scale != "auto" and jax.tree.structure(state) != expected:
+                raise TypeError(
+                    "opt_state is not this optimizer's for these params; use step.init(params)"
+                ) from error
+            raise
         names = [
             *leaf_names(params, "params"),
             *leaf_names(params, "gradients"),
@@ -89,3 +97,8 @@ def trace_update(
 
     identity = id(optimizer), scale, signature((params, state, loss))
     return _updates.get(identity, trace, lambda traced: [traced.jaxpr])
+
+
+def forget_traces() -> None:
+    _losses.clear()
+    _updates.clear()

@@ -17,9 +17,9 @@ from ipujax.plan.pipeline import plan_pipeline
 from ipujax.plan.schedule import SCHEDULES, Batching
 from ipujax.report import require_fit
 from ipujax.runtime import run_program
-from ipujax.runtime.pipeline import Feed, run_pipeline
-from ipujax.transforms import loss_scale
-from ipujax.transforms.function import Function
+from ipujax.runtime.pipeline import UPDATE_STREAM, Feed, run_pipeline
+from ipujax.transforms import loss_scale, nnx
+from ipujax.transforms.function import Function, leaf_names
 from ipujax.transforms.pieces import Memo, cut, feed_of, piece_types, rows_per_piece, signature, types_of
 from ipujax.transforms.primitive import collector_paused
 from ipujax.transforms.settings import (
@@ -31,9 +31,7 @@ from ipujax.transforms.settings import (
     require_key,
     settings_from,
 )
-from ipujax.transforms.tracing import Loss, trace_loss, trace_update
-
-_UPDATE_STREAM = 2**31  # no piece has this number, so the update rounds with bits of its own
+from ipujax.transforms.tracing import Loss, forget_traces, trace_loss, trace_update
 
 
 def train_step(
@@ -131,6 +129,11 @@ class TrainStep(Function):
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         return self._traced(types_of(self._arguments(*args, **kwargs))).plan
 
+    def clear_cache(self) -> None:
+        super().clear_cache()
+        self._plans.clear()
+        forget_traces()
+
     def _arguments(self, *args: Any, rounding_key: Any = None, **kwargs: Any) -> _Arguments:
         names = [name for name in _Arguments._fields if name != "state" or self._loss.has_state]
         given = {"key": None} | dict(zip(names, args)) | kwargs
@@ -147,6 +150,16 @@ class TrainStep(Function):
 
     def _trace(self, types: _Arguments) -> _Traced:
         params, state, opt_state, batch, key = types
+        for name, leaf in zip(leaf_names(params, "params"), jax.tree.leaves(params)):
+            if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                raise TypeError(
+                    f"{name} is a random key; pass a key to the step, or keep it in has_state's state"
+                )
+        if nnx.holds_changing_state(params):
+            raise TypeError(
+                "params holds an NNX module with state that is not a Param, whose changes would be lost. "
+                "Use nnx.split(model, nnx.Param, ...), and pass the rest with has_state=True"
+            )
         if self._loss_scale == "auto" and not isinstance(opt_state, loss_scale.ScaledState):
             raise TypeError("with loss_scale='auto', opt_state must come from step.init(params)")
         replicas, micro_batches = self._batching.replicas, self._batching.micro_batches
@@ -191,7 +204,7 @@ class TrainStep(Function):
 
     def _piece_weight(self, piece: Any) -> jax.Array:
         assert self._weight is not None
-        weight = jnp.asarray(self._weight(piece), jnp.float32)
+        weight = jnp.asarray(self._weight(piece), float)
         if weight.shape:
             raise TypeError(
                 f"weight must return one number for a piece, not an array of shape {weight.shape}"
@@ -211,11 +224,17 @@ class TrainStep(Function):
         shares = weights / jnp.where(weights.sum() > 0, weights.sum(), 1)
         loss = jnp.where(weights > 0, shares * losses, 0).sum().astype(loss_dtype)
         operands = [*params, *outcome.gradients, *jax.tree.leaves(given.opt_state), loss]
-        updated = run_program(pipeline.update, operands, mode.fold(_UPDATE_STREAM))
+        updated = run_program(pipeline.update, operands, mode.fold(UPDATE_STREAM))
+        opt_state, new_state = (
+            traced.opt_state.unflatten(updated[len(params) :]),
+            map(_mean_over_replicas, outcome.state),
+        )
+        if self._loss_scale == "auto":  # a step that overflowed leaves no trace in the state either
+            new_state = (jnp.where(opt_state.skipped, old, new) for old, new in zip(state, new_state))
         return (
             params_tree.unflatten(updated[: len(params)]),
-            *[state_tree.unflatten(map(_mean_over_replicas, outcome.state))] * self._loss.has_state,
-            traced.opt_state.unflatten(updated[len(params) :]),
+            *[state_tree.unflatten(new_state)] * self._loss.has_state,
+            opt_state,
             (loss, traced.aux.unflatten(aux)) if self._loss.has_aux else loss,
         )
 
@@ -244,6 +263,3 @@ def _flat_mesh(mesh: Mesh | None, replicas: int) -> Mesh | None:
             f"replicas={replicas} do not divide among {mesh.size} devices; use replicas={mesh.size}"
         )
     return Mesh(mesh.devices.ravel(), ("replica",))
-
-
-_Loss = Loss

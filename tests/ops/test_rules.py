@@ -190,3 +190,16 @@ def test_other_distributions():
         return random.gamma(key, 2.0, (37,)), random.randint(key, (99,), 0, 9), random.permutation(key, 50)
 
     assert_matches_jax(fn, jax.random.PRNGKey(1))
+
+
+def test_a_broadcast_may_transpose():
+    assert_matches_jax(
+        lambda x, y: lax.broadcast_in_dim(x, (3, 2, 4), (2, 0)) + y, normal(4, 3), normal(3, 2, 4)
+    )
+
+
+def test_many_keys_are_shared_out():
+    def fn(key):
+        return jax.vmap(lambda key: jax.random.normal(key, (4,)))(jax.random.split(key, 100_000))
+
+    assert assert_matches_jax(fn, jax.random.key(0), tiles=1472).peak_bytes.max() < 30_000

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -151,3 +153,21 @@ def test_a_call_too_large_for_one_ipu_spreads_over_several():
     assert_close(step(*args), model(*args))
     assert step.report(*args).stage_ipus == (0, 1)
     assert ipujax.jit(model, system=chip(2, ipus=4), stages=["3", "6"]).report(*args).stage_ipus == (0, 1, 2)
+
+
+def test_a_streamed_update_goes_a_slice_at_a_time():
+    adam, table = optax.adam(0.1), typed(2**16, 1024)  # 256 MiB, and as much again for its gradient
+    step = ipujax.train_step(lambda table, ids: table[ids].sum(), adam, offload="optimizer")
+    assert step.report(table, jax.eval_shape(adam.init, table), typed(8, dtype=jnp.int32)).fits
+
+
+def test_a_loop_over_weights_on_several_ipus():
+    def model(weights, x):
+        return jax.lax.fori_loop(
+            0, 3, lambda _, x: functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x), x
+        )
+
+    args = [normal(200, 200, seed=i) / 14 for i in range(10)], normal(2, 200)
+    step = ipujax.jit(model, system=chip(2, ipus=4))
+    assert_close(step(*args), model(*args))
+    assert step.report(*args).seconds["links"] > 0

@@ -48,6 +48,8 @@ ARITHMETIC = {
     "scatter": lambda x: jax.ops.segment_sum(x, jnp.zeros(300, int), 1),
     "convolution": lambda x: jax.lax.conv(x[None], jnp.ones((1, 300, 1), HALF), (1,), "VALID"),
     "pooling": lambda x: jax.lax.reduce_window(x, HALF(0), jax.lax.add, (300, 1), (1, 1), "VALID"),
+    "product": lambda x: jax.lax.reduce_prod(x, (0,)),
+    "combiner": lambda x: jax.lax.reduce(x, HALF(0), lambda a, b: b + a, (0,)),
     "exp": lambda x: jnp.exp(x[0]),
     "cast": lambda x: (x[0].astype(int) * 300).astype(HALF),
 }

@@ -70,3 +70,16 @@ def test_dropout_is_priced_as_the_hardware_generator():
     assert seconds(lambda x, key: x * jax.random.bernoulli(key, 0.9, x.shape)) < 3 * seconds(
         lambda x, key: x * x
     )
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.at[1:-1, 1:-1].set(x[2:, 2:]),
+        lambda x: jax.lax.dynamic_slice(x, (x.argmax(0)[0], 0), (1024, 2000)),
+        lambda x: jax.lax.reduce_window(x, 0.0, jax.lax.add, x.shape, x.shape, "VALID"),
+    ],
+)
+def test_one_window_costs_about_a_pass_over_the_array(fn):
+    one_pass, window = (ipujax.jit(f).report(typed(2048, 2048)).step_seconds for f in (lambda x: x[::-1], fn))
+    assert window < 5 * one_pass

@@ -1,5 +1,6 @@
 """`jax.jit`'s habits, and transforms from outside."""
 
+import functools
 import gc
 import traceback
 import weakref
@@ -12,6 +13,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
+from jax.experimental import checkify
 from jax.sharding import Mesh, PartitionSpec
 from oracle import assert_close, assert_matches_jax, chip, normal, typed
 
@@ -223,3 +225,45 @@ def test_a_report_on_nnx_objects_names_parameters_and_changes_nothing():
     model = nnx.Linear(700, 700, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
     names = {buffer.name for buffer in on_chip(step).plan(model, typed(700)).memory.buffers}
     assert "model/kernel" in names and not model.kernel[...].any()
+
+
+def test_checkify_from_outside():
+    def fn(x):
+        checkify.check(x.sum() < 9, "too large")
+        return jnp.log(x)
+
+    checked = checkify.checkify(on_chip(fn), checkify.user_checks | checkify.float_checks)
+    errors = [checked(jnp.full(3, x))[0].get() for x in (1.0, 5.0, -1.0)]
+    assert errors[0] is None and "too large" in errors[1] and "nan" in errors[2]
+
+
+def test_placement_of_constants_and_of_a_gradient():
+    def fn(x):
+        with ipujax.virtual_graph(0):
+            a, b = jnp.split(jnp.ones(8), 2)
+            x = jnp.sin(x + a)
+        with ipujax.virtual_graph(1):
+            x = jnp.sin(x * b)
+        with ipujax.virtual_graph(0):
+            return jnp.sin(x).sum()
+
+    assert assert_matches_jax(jax.grad(fn), normal(4), system=chip(2, ipus=2)).stage_ipus == (0, 1, 0)
+
+
+def test_a_module_made_inside_keeps_its_shared_parts():
+    def create():
+        layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        return nnx.Sequential(layer, layer)
+
+    first, second = on_chip(create)().layers
+    assert first is second and on_chip(create).report().fits
+
+
+@pytest.mark.parametrize("transform", [ipujax.jit, functools.partial(ipujax.pipeline, micro_batches=2)])
+def test_the_gradient_of_a_function_cut_by_name(transform):
+    def fn(params, x):
+        return jnp.tanh(x @ params["a"] * params["scale"]) @ params["b"]
+
+    params, x = {"a": normal(3, 4), "scale": normal(4), "b": normal(4, 2)}, normal(2, 3)
+    cut = transform(fn, system=chip(2, ipus=2), stages=["scale"])
+    assert_close(*(jax.grad(lambda p, f=f: f(p, x).sum())(params) for f in (cut, fn)))

@@ -49,3 +49,11 @@ def test_what_a_tile_gathers_must_fit():
 def test_rows_must_match_tiles(shapes):
     with pytest.raises(ValueError, match="one row for each of 1 to 4 tiles"):
         ipujax.tile_map(lambda *rows: rows, system=chip(4))(*(normal(*shape) for shape in shapes))
+
+
+def test_a_tile_that_is_sent_nothing_gets_zeros():
+    def fn(x):
+        return lax.fori_loop(0, 2, lambda _, x: lax.ppermute(x, "tile", [(0, 1), (1, 2), (2, 3)]), x)
+
+    x = normal(4, 3)
+    assert_close(ipujax.tile_map(fn, system="bow")(x), jnp.concatenate([jnp.zeros((2, 3)), x[:2]]))

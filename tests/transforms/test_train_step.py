@@ -8,6 +8,7 @@ import jraph
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_close, chip, integers, normal, typed
@@ -303,3 +304,90 @@ def test_state_that_two_stages_write_is_refused():
         ipujax.train_step(loss, optax.identity(), system=SYSTEM, has_state=True).report(
             1.0, 0.0, (), normal(2)
         )
+
+
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_weights_stay_with_their_layers_whatever_else_reads_them(closed_over):
+    data = normal(2, 9)
+
+    def loss(params, x):
+        penalty, x = sum((w**2).sum() for w in params), data if closed_over else x
+        for ipu, w in enumerate(params):
+            with ipujax.virtual_graph(ipu):
+                x = jnp.tanh(x @ (w / jnp.linalg.norm(w)))
+        return x.sum() + penalty / 99
+
+    report = assert_same_update(loss, [normal(9, 9, seed=i) for i in range(3)], normal(6, 9), micro_batches=3)
+    pipeline = report.plan.pipeline
+    assert pipeline.homes() == [0, 1, 2] and all(port.key[0].shape != (9, 9) for port in pipeline.depths)
+    assert not any("shared" in section.name for section in report.plan.sections)
+
+
+def test_64_bit_steps_are_as_exact_as_their_type():
+    with jax.enable_x64(True):
+        step, x = ipujax.train_step(staged(0), OPTIMIZER, micro_batches=3), normal(3, 5, dtype=float)
+        assert_close(step(x[0], step.init(x[0]), x), plain_update(staged(0), x[0], x, 3), 1e-14)
+
+
+def test_integers_are_not_trained_and_wrapped_optimizers_get_the_loss():
+    optimizer = optax.MultiSteps(optax.chain(optax.add_decayed_weights(0.5), optax.polyak_sgd()), 1)
+    step = ipujax.train_step(lambda p, x: (p["w"] * x).sum() ** 2, optimizer)
+    params = {"w": jnp.float32(2), "n": jnp.array([5, 100])}
+    state = step.init(jax.tree.map(jnp.float32, params))
+    new, *_ = step(params, state, np.ones(1, np.float32))
+    assert new["w"] < 2 and new["n"].tolist() == [5, 100]
+
+
+def test_a_placement_without_a_stage_is_not_ignored():
+    def loss(w, x):
+        x = staged(0)(w, x)
+        with ipujax.virtual_graph(2):
+            return jnp.sin(x)
+
+    with pytest.raises(ValueError, match=r"virtual_graph\(2\).*no pipeline_stage"):
+        ipujax.train_step(loss, optax.identity(), system=SYSTEM).report(typed(3), (), typed(8, 3))
+
+
+def test_a_module_whose_statistics_would_be_lost_is_refused():
+    step = ipujax.train_step(lambda model, x: model(x).sum(), optax.identity())
+    with pytest.raises(TypeError, match="has_state=True"):
+        step(nnx.BatchNorm(3, rngs=nnx.Rngs(0)), (), normal(4, 3))
+
+
+def test_a_static_scale_with_a_guarded_optimizer_in_float16():
+    optimizer, w = optax.apply_if_finite(optax.sgd(0.5, 0.9), 3), jnp.ones(1, jnp.float16)
+    step = ipujax.train_step(lambda w, x: (w * x).sum(), optimizer, loss_scale=128)
+    assert [step(w, step.init(w), np.float16([x]))[0][0] for x in (1, 1000)] == [0.5, 1]
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: optax.MultiSteps(tx, 2), lambda tx: optax.apply_if_finite(tx, 2)]
+)
+def test_an_update_inside_a_cond_stays_beside_its_parameters(wrap):
+    def loss(params, x):
+        for ipu, w in enumerate(params):
+            with ipujax.virtual_graph(ipu):
+                x = x @ w
+        return x.sum()
+
+    step, params = ipujax.train_step(loss, wrap(optax.adam(0.1)), system="bow-pod4"), [typed(2048, 2048)] * 4
+    peaks = step.report(params, jax.eval_shape(step.init, params), typed(2, 2048)).peak_bytes.max(1)
+    assert peaks.max() < 1.5 * peaks.min()
+
+
+def test_state_that_would_be_copied_stale_is_refused():
+    def loss(w, state, x):
+        for ipu in range(2):
+            with ipujax.virtual_graph(ipu):
+                x = x * w + state[1 - ipu]
+        return x.sum(), state[::-1]
+
+    step = ipujax.train_step(loss, optax.identity(), system=SYSTEM, has_state=True)
+    with pytest.raises(ValueError, match="stale"):
+        step.report(1.0, (2.0, 3.0), (), normal(2))
+
+
+def test_python_scalars_stay_weak():
+    assert (
+        ipujax.pipeline(lambda p, x: x * p, micro_batches=2)(2.0, np.ones(2, np.float16)).dtype == np.float16
+    )
