@@ -124,9 +124,13 @@ def define_checkify(primitive: core.Primitive, rule: Callable[..., Any]) -> None
     """`rule(checked, *operands, **params)` calls `checked(jaxpr, *operands)` for (error, results)."""
     from jax._src import checkify  # JAX has no public way
 
-    def check(error: Any, enabled: Any, *operands: Any, **params: Any) -> Any:
-        return rule(
-            lambda jaxpr, *xs: checkify.checkify_jaxpr(jaxpr, enabled, error, *xs), *operands, **params
-        )
+    def check(*args: Any, **params: Any) -> Any:
+        start = next(i for i, arg in enumerate(args) if isinstance(arg, checkify.Error))
+        context, (error, enabled, *operands) = args[:start], args[start:]  # 0.12 added the context
+
+        def checked(jaxpr: ClosedJaxpr, *arrays: Any) -> Any:
+            return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *arrays)
+
+        return rule(checked, *operands, **params)
 
     checkify.error_checks[primitive] = check

@@ -96,7 +96,7 @@ def _donations(graph: Graph, donated: frozenset[Value]) -> dict[int, Value]:
 
 
 def _weights(graph: Graph, named: Sequence[str] = ()) -> list[Value]:
-    """The arguments that products, lookups and loops read, and any of these modules, in order of first use."""
+    """The arguments that products, lookups and loops read, and those of these modules, by first use."""
     behind, weights = {value: value for value in graph.inputs}, {}
     for node in graph.nodes:
         used = [behind[value] for value in node.inputs if value in behind]

@@ -1,0 +1,55 @@
+"""The manual's examples run, and its generated parts are current."""
+
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import pytest
+from jax.extend.core import primitives
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TABLE = runpy.run_path(str(ROOT / "docs/primitives.py"))
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["porting", "pipelines", "tile-code", "numerics"])
+def test_examples_run_and_hold(page):
+    code = "".join(blocks(f"docs/{page}.md", "python"))
+    assert "assert " in code
+    exec(compile(code, f"{page}.md", "exec"), {"__name__": __name__})
+
+
+def test_the_architecture_page_prints_what_it_shows(capsys):
+    exec(compile(blocks("docs/architecture.md", "python")[0], "example.py", "exec"), {})
+    assert capsys.readouterr().out == blocks("docs/architecture.md", "text")[0]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_table_of_primitives_is_current():
+    assert (ROOT / "docs/primitives.md").read_text("utf-8") == TABLE["page"]()
+
+
+def test_only_unusual_primitives_of_jax_lack_a_rule():
+    known = {
+        getattr(module, name).name
+        for module in (primitives, jax.lax)
+        for name in dir(module)
+        if name.endswith("_p")
+    }
+    factorisations = (
+        "cholesky eig eigh hessenberg householder_product lu qr schur svd triangular_solve tridiagonal"
+    )
+    never_planned = "custom_lin dce_sink get swap"
+    unusual = f"{factorisations} {never_planned} fft ragged_all_to_all tridiagonal_solve"
+    assert known.difference(*TABLE["FAMILIES"].values()) <= set(unusual.split())
