@@ -109,7 +109,7 @@ def test_models_keep_their_batch_on_every_system(tmp_path, monkeypatch):
     assert [r["samples_per_second"] * r["step_ms"] / 1e3 for r in (few, many)] == pytest.approx([32768] * 2)
     assert 1 < few["step_ms"] / many["step_ms"] < 8
     by_chip = {row["chip"]: row["latency_us"] for row in latency.rows}
-    assert by_chip["gc200"] / by_chip["bow"] == pytest.approx(1.85 / 1.33, rel=0.05)
+    assert 17.6 < by_chip["bow"] < by_chip["gc200"]  # the round trip to the host, then the clock
     assert len(table.save(tables, tmp_path)) == 3
 
 
@@ -124,3 +124,10 @@ def test_the_design_question_finds_the_closed_form():
     share, time = example["best_design"](config, 4, rounds=1)
     assert share == pytest.approx(a**0.5 / (a**0.5 + b**0.5), abs=0.005)
     assert time < 1
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "benchmarks.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(page.partition("```python\n")[2].partition("```")[0], {})
+    assert (tmp_path / "results" / "gnn-ops.csv").read_text().count("edge_softmax") == 2

@@ -104,5 +104,5 @@ def run(parts: Sequence[str] = ()) -> list[Table]:
     )
     return [
         Table("models-training", "Modeled float16 training steps", training, note, _plot),
-        Table("models-latency", "Modeled latency of one input, without the host's round trip", latency),
+        Table("models-latency", "Modeled latency of one input from the host", latency),
     ]

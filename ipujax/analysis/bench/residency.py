@@ -55,8 +55,8 @@ def _plot(figure: Any, rows: list[Row]) -> None:
     axes.loglog(smooth, [textbook_speedup(size * MIB) for size in smooth], "--", label="textbook formulas")
     axes.axvline(_SRAM_BYTES / MIB, color="gray", linestyle=":", label="SRAM of one Bow")
     axes.axhline(1, color="black", linewidth=0.6)
-    axes.set(xlabel="weights (MiB)", ylabel="A100 time / IPU time", title="The lead ends where SRAM does")
-    figure.legend(loc="outside lower center", ncols=3)
+    axes.set(xlabel="weights (MiB)", ylabel="A100 time / IPU time", title="The lead ends with the SRAM")
+    figure.legend(loc="outside lower center", ncols=2)
 
 
 def run(parts: Sequence[str] = ()) -> list[Table]:
