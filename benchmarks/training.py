@@ -33,19 +33,31 @@ RUNS: dict[str, dict[str, Any]] = {
 }
 
 
-def unigram_entropy(result: Result) -> float:
-    """Nats a token: the least loss of a model that ignores the context."""
+def baselines(result: Result) -> tuple[float, float]:
+    """In nats: the unigram entropy, and the least masked-LM loss of a model that ignores the context.
+
+    The second is lower, because a fifth of the scored tokens show a word, and half of those the right one.
+    """
     tokenizer = data.WordPiece.load(result.directory / "export")
     tokens = np.concatenate(tokenizer.encode(data.read_documents(result.config.need("data"))["train"]))
-    _, counts = np.unique(tokens[~np.isin(tokens, tokenizer.special_ids)], return_counts=True)
-    shares = counts / counts.sum()
-    return float(-(shares * np.log(shares)).sum())
+    counts = np.delete(np.bincount(tokens, minlength=len(tokenizer)), tokenizer.special_ids)
+    words, one_word = counts / counts.sum(), np.arange(len(counts)) == 0
+
+    def entropy(shares: np.ndarray) -> float:
+        return float(-(shares[shares > 0] * np.log(shares[shares > 0])).sum())
+
+    def shown(shares: np.ndarray) -> np.ndarray:
+        return 0.5 * shares + 0.5 / len(shares)
+
+    information = entropy(shown(words)) - entropy(shown(one_word))
+    return entropy(words), entropy(words) - 0.2 * information
 
 
 def describe(result: Result) -> str:
     metrics = result.metrics
     if result.config.task == "mlm":
-        return f"test loss {metrics['test_loss']:.2f}, unigram entropy {unigram_entropy(result):.2f}"
+        unigram, no_context = baselines(result)
+        return f"test loss {metrics['test_loss']:.2f}, unigram {unigram:.2f}, no context {no_context:.2f}"
     spread = f" ± {metrics['test_accuracy_std']:.1%}" if result.config.folds else ""
     return f"test accuracy {metrics['test_accuracy']:.1%}{spread}"
 

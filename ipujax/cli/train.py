@@ -5,7 +5,9 @@ Ctrl-C saves a checkpoint.
 """
 
 import argparse
+import sys
 from pathlib import Path
+from typing import Any
 
 from ipujax.cli.common import Output, add_config_flags, config_changes, table
 from ipujax.train import RunConfig
@@ -44,6 +46,7 @@ def run(args: argparse.Namespace) -> Output:
 
     from ipujax.train import join_processes, train
 
+    sys.unraisablehook = _unless_abandoned_write
     if args.coordinator:
         join_processes(*cluster)
     result = train(config, out, resume=args.resume, overwrite=args.overwrite, progress=not args.quiet)
@@ -52,3 +55,9 @@ def run(args: argparse.Namespace) -> Output:
     numbers = {name: value for name, value in result.metrics.items() if isinstance(value, int | float)}
     rows = [(name, f"{value:,.0f}" if value >= 1000 else f"{value:.4g}") for name, value in numbers.items()]
     return Output(f"{result.report}\n\n{table(rows, '<>')}\n\nSaved in {result.directory}", result.to_dict())
+
+
+def _unless_abandoned_write(unraisable: Any) -> None:
+    """When a save fails, each write still under way would print a traceback beside the real message."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)

@@ -71,6 +71,3 @@ def call_function(target: str) -> Any:
     if not callable(names.get(name)):
         raise ValueError(f"{module} has no function {name!r}")
     return names[name]()
-
-
-_call = call_function

@@ -24,6 +24,7 @@ def ipujax(tmp_path, monkeypatch, capsys):
     """Runs a command in an empty directory, and returns its exit code, output and errors."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
     (tmp_path / "my_models.py").write_text(MODELS)
 
     def run(line, *more):

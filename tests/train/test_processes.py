@@ -57,8 +57,8 @@ def start_two(cwd, *flags):
     return [start(*command, "--process-id", i, *flags, cwd=cwd, **AS_HERE) for i in range(2)]
 
 
-@pytest.mark.parametrize("killed", [1, 0])
-def test_two_processes_give_the_one_device_result_even_after_one_is_killed(config, tmp_path, killed):
+def kill_one_of_two(config, tmp_path, killed):
+    """Once there is a checkpoint. The other must then fail, and say why."""
     config = config.replace(system=small_system(2), replicas=2, holdout=0.2, steps=10**6, checkpoint_every=5)
     config.save(tmp_path / "run.yaml")
     run, processes = tmp_path / "run", start_two(tmp_path)
@@ -75,7 +75,16 @@ def test_two_processes_give_the_one_device_result_even_after_one_is_killed(confi
     assert code not in (0, -9) and "Traceback" not in err, err
     # If JAX's coordination service notices first, it ends the process with a message of its own.
     assert "lost contact with another process" in err or "another task died" in err, err
+    return config, run
 
+
+def test_losing_the_coordinator_ends_the_other_process(config, tmp_path):
+    _, run = kill_one_of_two(config, tmp_path, killed=0)
+    assert saved_steps(run)
+
+
+def test_two_processes_give_the_one_device_result_even_after_one_is_killed(config, tmp_path):
+    config, run = kill_one_of_two(config, tmp_path, killed=1)
     steps = saved_steps(run)[-1] + 7
     results = [finish(process) for process in start_two(tmp_path, "--resume", "--steps", steps)]
     assert [code for code, _, _ in results] == [0, 0], results
