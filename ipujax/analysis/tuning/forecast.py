@@ -43,6 +43,7 @@ class Forecast:
         self.options = options
         self.splitters: dict[tuple[Problem, int], Splitter] = {}
         self.update_code_bytes = 150.0  # on a tile, for each parameter, until a report shows the true figure
+        self._update_errors: dict[str | None, float] = {}  # true over rough time, by offload
         self._margins: dict[tuple[Problem, int], dict[str, float]] = {}
         self._own_margins: dict[Layout, dict[str, float]] = {}  # for what one layout alone overflowed
         self._guesses: dict[object, list[Guess]] = {}
@@ -74,12 +75,24 @@ class Forecast:
             splitter = self._splitter(layout, system)
             guesses = (
                 Guess(
-                    split.seconds + update_seconds(layout, split, system), layout, split, splitter.room(split)
+                    split.seconds + self.update_seconds(layout, split, system),
+                    layout,
+                    split,
+                    splitter.room(split),
                 )
                 for split in splitter.splits(self._most_ipus(layout, system))
             )
             self._guesses[key] = sorted(guesses, key=lambda g: g.seconds * _PRICE_OF_AN_IPU ** len(g.room))
         return self._guesses[key]
+
+    def update_seconds(self, layout: Layout, split: Split, system: System) -> float:
+        return self._update_errors.get(layout.offload, 1) * _rough_update_seconds(layout, split, system)
+
+    def learn_update(self, guess: Guess, seconds: float, system: System) -> None:
+        """A report has shown how long an update takes."""
+        if rough := _rough_update_seconds(guess.layout, guess.split, system):
+            self._update_errors[guess.layout.offload] = max(seconds, 0) / rough
+            self._guesses.clear()
 
     def relax(self) -> None:
         """Doubt the margins. They are the worst seen, and another split may need less."""
@@ -124,7 +137,7 @@ class Forecast:
         return {role: max(least, seen.get(role, unseen) * growth, own.get(role, 0)) for role in _ROLES}
 
 
-def update_seconds(layout: Layout, split: Split, system: System) -> float:
+def _rough_update_seconds(layout: Layout, split: Split, system: System) -> float:
     """Roughly: the rings over the replicas, the optimizer's arithmetic, and any copies of its state."""
     replicas, ipus, ratio = layout.batching.replicas, len(split.held_bytes), layout.problem.state_ratio
     shard_bytes, sharers = split.weight_bytes / replicas, min(system.ipus_per_machine, ipus * replicas)

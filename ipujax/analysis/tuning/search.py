@@ -155,7 +155,7 @@ class Search:
 
     def _draft(self, guess: Guess) -> None:
         def plan(proportions: tuple[float, ...]) -> Plan | None:
-            key = guess.layout._replace(offload=None), guess.split.stages, proportions
+            key = _draft_key(guess, proportions)
             is_new = opens_checkpoint and proportions is first
             step = "draft of a new gradient" if is_new else "draft"
             if key not in self._drafts and self._can_explore(step):
@@ -190,11 +190,19 @@ class Search:
 
         self._tightened(guess, plan, draft.proportions, math.inf, is_draft=False)
         self.forecast.update_code_bytes = code_bytes_per_parameter(tried[0].report.plan)
-        if tried[-1].report.fits:
-            # Drafts are compared with drafts, so that an error in the update's estimate favours none.
-            slowdown = tried[-1].report.step_seconds / tried[0].report.step_seconds
-            proportions = tried[-1].report.plan.proportions
-            self._confirmed.append(draft._replace(seconds=draft.seconds * slowdown, proportions=proportions))
+        if (report := tried[-1].report).fits:
+            self._confirmed.append(
+                draft._replace(seconds=report.step_seconds, proportions=report.plan.proportions)
+            )
+        update_seconds = tried[0].report.step_seconds - self._draft_of(draft).step_seconds()
+        self.forecast.learn_update(guess, update_seconds, self.system)
+        self._waiting = [
+            trial._replace(seconds=trial_of(self._draft_of(trial), trial.guess, self.forecast).seconds)
+            for trial in self._waiting
+        ]
+
+    def _draft_of(self, trial: Trial) -> Plan:
+        return self._drafts[_draft_key(trial.guess, trial.proportions)]
 
     def _tightened(
         self,
@@ -207,7 +215,7 @@ class Search:
         """Tighten until the plan fits, cannot fit, or is slower than `bar`."""
         trials, proportions, can_tighten = [], first, self.options.memory_proportion is None
         while proportions and (planned := plan(proportions)):
-            trials.append(trial := trial_of(planned, guess, self.forecast.update_code_bytes))
+            trials.append(trial := trial_of(planned, guess, self.forecast))
             proportions = trial.tighter() if can_tighten and not trial.fits and trial.seconds < bar else None
         if trials and (is_draft or not trials[-1].fits):
             needed_bytes = needed(trials, can_tighten) * self.system.tile_bytes
@@ -240,6 +248,11 @@ class Search:
         return self._report(
             layout, "automatic split", self.options.stages, proportion if given is None else given
         )
+
+
+def _draft_key(guess: Guess, proportions: tuple[float, ...]) -> object:
+    """Only the update knows about offloading."""
+    return guess.layout._replace(offload=None), guess.split.stages, proportions
 
 
 def _identity(guess: Guess) -> object:

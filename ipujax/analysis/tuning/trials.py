@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax.analysis.tuning.forecast import Guess, update_seconds
+from ipujax.analysis.tuning.forecast import Forecast, Guess
 from ipujax.plan import Plan
 from ipujax.plan.memory import code_buffers
 from ipujax.plan.options import Options
@@ -81,15 +81,15 @@ def code_bytes_per_parameter(plan: Plan) -> float:
     return (with_update - without) / tiles / max(1, len(plan.pipeline.parts))
 
 
-def trial_of(plan: Plan, guess: Guess, update_code_bytes: float) -> Trial:
+def trial_of(plan: Plan, guess: Guess, forecast: Forecast) -> Trial:
     """What a plan shows. A draft is given estimates of the update's time and memory."""
     pipeline, memory, system = plan.pipeline, plan.memory, plan.system
     assert pipeline is not None
     seconds, used = float(plan.step_seconds()), memory.peak_bytes.max(1).astype(float)
     if pipeline.update is None:
-        seconds += update_seconds(guess.layout, guess.split, system)
+        seconds += forecast.update_seconds(guess.layout, guess.split, system)
         sizes = np.array([pipeline.values[Port("parameter", i)].nbytes for i in range(len(pipeline.parts))])
-        unseen = sizes * guess.layout.held_state_ratio / system.tiles + update_code_bytes
+        unseen = sizes * guess.layout.held_state_ratio / system.tiles + forecast.update_code_bytes
         used += np.bincount(np.array(pipeline.homes(), int), unseen, memory.ipus)
     temporaries = [
         sum(
