@@ -1,5 +1,6 @@
 """Run a pipeline tick by tick, with stashes of the planned depth, and join the replicas."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -66,11 +67,14 @@ def run_pipeline(
         sums, stacked = jax.lax.scan(replica, zeros, feed)
     if axis is not None:  # the plan's collectives, for real
         sums, stacked = jax.lax.psum(sums, axis), jax.lax.all_gather(stacked, axis, tiled=True)
-    rounding = mode.rounding.fold(GRADIENT_STREAM)
-    gradients = [
-        rounding.fold(i).narrow(x, x.shape) if parameter.dtype == jnp.float16 else x.astype(parameter.dtype)
-        for i, (x, parameter) in enumerate(zip(sums, parameters))
-    ]
+    # One replica's only term is a float16 already.
+    terms = collections.Counter(
+        pipeline.parts[p.key[0]].leaf for p, slots in pipeline.contributors.items() for _ in slots
+    )
+    rounding, gradients = mode.rounding.fold(GRADIENT_STREAM), []
+    for leaf, (x, parameter) in enumerate(zip(sums, parameters)):
+        rounds = parameter.dtype == jnp.float16 and terms[leaf] * pipeline.batching.replicas > 1
+        gradients.append(rounding.fold(leaf).narrow(x, x.shape) if rounds else x.astype(parameter.dtype))
     return Outcome(gradients, *stacked)
 
 

@@ -14,8 +14,8 @@ import numpy as np
 from ipujax.graph.ir import Shape
 
 _LARGEST = 65504.0
-_EXPONENTS = 113, 142  # float32's biased exponents of float16's normal numbers
-_MANTISSA_BITS = 10
+_SMALLEST_NORMAL = np.float32(2.0**-14)
+_DROPPED_BITS = 13  # of a float32's mantissa
 
 
 class Rounding(NamedTuple):
@@ -34,8 +34,9 @@ class Rounding(NamedTuple):
         """Independent bits for one operation, trip or piece."""
         if self.seed is None:
             return self
-        number = np.uint32(number) if isinstance(number, int) else number.astype(jnp.uint32)
-        return self._replace(seed=_mix(self.seed + _mix(jnp.asarray(number) + np.uint32(0x9E3779B9))))
+        if isinstance(number, int):  # one addition, since there is one of these for each operation
+            return self._replace(seed=self.seed + _mix(np.array([number], np.uint32))[0])
+        return self._replace(seed=_mix(_mix(self.seed) + number.astype(jnp.uint32)))
 
     def narrow(self, x: jax.Array, shape: Shape, from_finite: Any = False) -> jax.Array:
         """Round to float16. `x` is a tensor of this shape, or its mosaic.
@@ -45,7 +46,9 @@ class Rounding(NamedTuple):
         if self.seed is None:
             narrowed = x.astype(jnp.float16)
         else:
-            narrowed = _stochastic(x.astype(jnp.float32), _mix(_mix(_indices(x.shape, shape)) ^ self.seed))
+            narrowed = _stochastic(
+                x.astype(jnp.float32), jnp.broadcast_to(_mix(_indices(x.shape, shape) + self.seed), x.shape)
+            )
         if self.overflow == "inf":
             return narrowed
         instead = jnp.copysign(_LARGEST, narrowed) if self.overflow == "saturate" else jnp.nan
@@ -53,27 +56,23 @@ class Rounding(NamedTuple):
 
 
 def _stochastic(x: jax.Array, bits: jax.Array) -> jax.Array:
-    """Adding random bits and truncating is biased on subnormals, so count in units of the last place."""
-    magnitude = jnp.abs(x)
-    exponent = jnp.clip(jax.lax.bitcast_convert_type(magnitude, jnp.int32) >> 23, *_EXPONENTS)
-    ulp = jax.lax.bitcast_convert_type((exponent - _MANTISSA_BITS) << 23, jnp.float32)
-    per_ulp = jax.lax.bitcast_convert_type((254 + _MANTISSA_BITS - exponent) << 23, jnp.float32)
-    units = magnitude * per_ulp
-    below = jnp.floor(units)
-    uniform = (bits >> 8).astype(jnp.int32).astype(jnp.float32) * np.float32(2.0**-24)
-    return jnp.copysign(jnp.where(uniform < units - below, below + 1, below) * ulp, x).astype(jnp.float16)
+    """Add random bits below the last place, and truncate.
+
+    Subnormals are first lifted to the lowest normal numbers, which have the same spacing.
+    """
+    magnitude = jax.lax.abs(x)
+    lift = jnp.where(magnitude < _SMALLEST_NORMAL, _SMALLEST_NORMAL, np.float32(0))
+    raw = jax.lax.bitcast_convert_type(magnitude + lift, jnp.uint32) + (bits >> (32 - _DROPPED_BITS))
+    rounded = jax.lax.bitcast_convert_type(raw & np.uint32(2**32 - 2**_DROPPED_BITS), jnp.float32) - lift
+    return jnp.where(magnitude > 0, jnp.where(x < 0, -rounded, rounded), x).astype(jnp.float16)
 
 
-def _indices(padded: Shape, shape: Shape) -> jax.Array:
-    index = jnp.zeros(padded, jnp.uint32)
-    for axis in range(len(shape)):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-        index += jax.lax.broadcasted_iota(jnp.uint32, padded, axis) * stride
-    return index
+def _indices(padded: Shape, shape: Shape) -> Any:
+    strides = (np.uint32(math.prod(shape[axis + 1 :]) % 2**32) for axis in range(len(shape)))
+    return sum(jax.lax.broadcasted_iota(jnp.uint32, padded, axis) * step for axis, step in enumerate(strides))
 
 
-def _mix(x: jax.Array) -> jax.Array:
-    """A bijection in which each bit of the input flips half the output, with MurmurHash3's constants."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+def _mix(x: Any) -> Any:
+    """A bijection whose high bits depend on every bit of the input. The constants are MurmurHash3's."""
+    x = x * np.uint32(0x85EBCA6B)
+    return (x ^ (x >> 15)) * np.uint32(0xC2B2AE35)
