@@ -29,7 +29,7 @@ RUNS: dict[str, dict[str, Any]] = {
     "cora-gcn": dict(data="cora", model="gcn"),
     "cora-gat": dict(data="cora", model="gat"),
     "mutag-gin": dict(data="mutag", model="gin", folds=10),
-    "shakespeare": dict(data="tinyshakespeare", epochs=4),
+    "shakespeare": dict(data="tinyshakespeare", epochs=10),
 }
 
 
