@@ -29,17 +29,26 @@ class Blocks(NamedTuple):
         """From an array that is padded, along each axis, either fully or not at all."""
         return Blocks(_padded(array, mosaic_shape(shape, counts), 0), shape, counts)
 
-    def exchanged(self, counts: Shape, fill: Any = None) -> "Blocks":
-        """The blocks of another layout. With a `fill`, that is what their padding holds."""
+    def exchanged(self, counts: Shape, fill: Any = None, is_costly: bool = False) -> "Blocks":
+        """The blocks of another layout. With a `fill`, that is what their padding holds.
+
+        XLA fuses a value's making into a pad, and then cannot vectorise along a padded last axis. So a
+        value that `is_costly` to make is padded there with a copy of its own first columns.
+        """
         wanted = mosaic_shape(self.shape, counts)
         if wanted == self.shape:
             return Blocks(self.whole(), self.shape, counts)
-        changed = [
-            axis for axis, size in enumerate(self.mosaic.shape) if size != wanted[axis] or fill is not None
-        ]
-        return Blocks(
-            _padded(self.unpadded(changed), wanted, 0 if fill is None else fill), self.shape, counts
+        padded = self.mosaic.shape
+        array = self.unpadded(
+            [axis for axis, size in enumerate(padded) if size != wanted[axis] or fill is not None]
         )
+        if is_costly and array.shape[-1] < wanted[-1] <= 2 * array.shape[-1]:
+            array = jnp.concatenate([array, array[..., : wanted[-1] - array.shape[-1]]], -1)
+            if fill is not None:
+                array = jnp.where(
+                    np.arange(wanted[-1]) < self.shape[-1], array, np.asarray(fill, array.dtype)
+                )
+        return Blocks(_padded(array, wanted, 0 if fill is None else fill), self.shape, counts)
 
     def unpadded(self, axes: Container[int]) -> Any:
         padded = getattr(self.mosaic, "shape", self.shape)

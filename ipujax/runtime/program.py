@@ -16,6 +16,8 @@ from ipujax.plan.program import Program, Superstep
 from ipujax.runtime.blocks import Blocks, mosaic_shape
 from ipujax.runtime.rounding import Rounding
 
+_LARGE = 4096  # elements: below this, how XLA pads a value does not matter
+
 
 class Mode(NamedTuple):
     tiled: bool = True  # if not, every split is 1
@@ -39,6 +41,8 @@ class Tiles:
         self.program, self.mode = program, mode
         self._arrays = dict(zip(program.graph.inputs, inputs, strict=True))
         self._held: dict[Value, Blocks] = {}
+        self._outputs = set(program.graph.outputs)
+        self._from_chains: set[Value] = set()
 
     def held(self, value: Value) -> Blocks:
         """A value in its layout. Inputs and views are cut when they are first read."""
@@ -71,14 +75,17 @@ class Tiles:
             blocks, fill = self.held(value), rule.fill(step.nodes[0], index)
             cuts = tensor.counts(counts) if index in exchanged and not value.opaque else blocks.counts
             is_read = any(f in rule.reduced and n % cut for f, n, cut in zip(tensor.axes, value.shape, cuts))
-            operands.append(blocks.exchanged(cuts, fill if is_read else None))
+            is_costly = value.size >= _LARGE and not self._from_chains.isdisjoint(
+                self.program.views.roots(value)
+            )
+            operands.append(blocks.exchanged(cuts, fill if is_read else None, is_costly))
         return operands
 
     def _kernel(self, step: Superstep, rule: ops.Rule) -> None:
         counts = step.split.counts if self.mode.tiled else (1,) * len(rule.sizes)
         operands = self.receive(step, rule, counts)
         if isinstance(rule, pointwise.Pointwise):
-            results = self._chain(step, operands, mosaic_shape(rule.sizes, counts))
+            results = self._chain(step, operands, rule.sizes, counts)
         else:
             arrays = [
                 blocks.unpadded(
@@ -99,9 +106,14 @@ class Tiles:
             )
             self._held[value] = blocks.exchanged(self._counts(value))
 
-    def _chain(self, step: Superstep, operands: Sequence[Blocks], shape: Shape) -> list[Any]:
+    def _chain(self, step: Superstep, operands: Sequence[Blocks], shape: Shape, counts: Shape) -> list[Any]:
         """A fused kernel. Its intermediates are never held."""
-        registers = {value: blocks.mosaic for value, blocks in zip(step.operands, operands)}
+        self._from_chains.update(step.results)
+        if self._outputs.isdisjoint(step.results):
+            arrays, shape = [blocks.mosaic for blocks in operands], mosaic_shape(shape, counts)
+        else:  # outputs leave without padding, so the last blocks run short, and XLA can update in place
+            arrays = [blocks.whole() for blocks in operands]
+        registers = dict(zip(step.operands, arrays))
         for node in step.nodes:
             arrays = [_constant(value) if value.is_literal else registers[value] for value in node.inputs]
             if node.name in pointwise.SOURCES:

@@ -55,7 +55,9 @@ def _convert(value: Any, kind: Any) -> Any:
     if get_origin(kind) is Literal and value in get_args(kind):
         return value
     if get_origin(kind) is tuple:
-        items = [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+        items = (
+            [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+        )
         return tuple(_convert(item, get_args(kind)[0]) for item in items)
     if kind in (int, float) and not isinstance(value, bool) and math.isfinite(number := float(value)):
         if kind is float:
