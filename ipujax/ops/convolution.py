@@ -23,7 +23,6 @@ class Convolution(Matmul):
     window_side: float = 1.0
 
     kernel: ClassVar[str] = "convolution"
-    on_mosaics: ClassVar[bool] = False
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         batch, inner, columns, rows = block

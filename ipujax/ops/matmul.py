@@ -66,6 +66,7 @@ class Matmul(Rule):
 
     kernel: ClassVar[str] = "matmul"
     stays: ClassVar[bool] = False
+    on_mosaics: ClassVar[bool] = False
 
     def variants(self) -> tuple[Rule, ...]:
         batch, inner, columns, rows = self.groups
@@ -109,9 +110,6 @@ class Matmul(Rule):
     def exchange_share(self, operand: int, block: Sequence[Count], cuts: Sequence[Count]) -> Count:
         # Two neighbouring tiles share a bus, and get twice the rate when they want the same rows.
         return 1 - (cuts[2] % 2 == 0) / 2 if operand == self.streamed else 1
-
-    def fill(self, node: Node, operand: int) -> Any:
-        return 0
 
     def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
         dtype = node.outputs[0].dtype
@@ -173,6 +171,7 @@ def _with_float16_partials(node: Node, operands: Sequence[Any], depths: Shape, n
         order = [*inner, *batch, *(axis for axis in range(x.ndim) if axis not in (*inner, *batch))]
         x, rank = x.astype(jnp.float32).transpose(order), len(inner)
         rest = x.shape[rank:]
+        x = jnp.pad(x, [(0, -size % depth) for size, depth in zip(x.shape, depths)] + [(0, 0)] * len(rest))
         x = stacked(x.reshape(*x.shape[:rank], -1), (*depths, 1))
         x = x.transpose(*range(0, 2 * rank + 1, 2), *range(1, 2 * rank + 2, 2))
         x = x.reshape(math.prod(depths), -1, math.prod(rest))

@@ -61,7 +61,7 @@ class Rule:
     coupling: ClassVar[str] = "permute"  # the exchange that coupled blocks make
     stays: ClassVar[bool] = True  # whether it may run where an operand already lies
     in_place: ClassVar[bool] = False  # whether a result may overwrite an operand that is not needed again
-    on_mosaics: ClassVar[bool] = True  # if not, it only moves data, and runs on whole tensors
+    on_mosaics: ClassVar[bool] = True  # if not, the kernel gets its operands without their padding
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         """One tile's work on `block[g]` elements of each group, when the group is cut in `cuts[g]`."""
@@ -95,14 +95,22 @@ def stacked(mosaic: jax.Array, counts: Shape) -> jax.Array:
     return mosaic.reshape([n for size, count in zip(mosaic.shape, counts) for n in (count, size // count)])
 
 
-def block_at(mosaic: jax.Array, tensor: Tensor, counts: Shape, position: Mapping[int, Any]) -> jax.Array:
-    """The blocks of a mosaic that lie at this position along some factors."""
+def block_at(array: jax.Array, tensor: Tensor, counts: Shape, position: Mapping[int, Any]) -> jax.Array:
+    """The blocks of an unpadded array that lie at this position along some factors.
+
+    A last block that would overhang is taken from further back, with zeros over what is not its own.
+    That costs less than padding the whole array.
+    """
     for axis, factor in enumerate(tensor.axes):
         if factor is not None and factor in position and counts[factor] > 1:
-            size = mosaic.shape[axis] // counts[factor]
+            length = array.shape[axis]
+            size = ceil_div(length, counts[factor])
             start = position[factor] * size
-            mosaic = jax.lax.dynamic_slice_in_dim(mosaic, start, size, axis, allow_negative_indices=False)
-    return mosaic
+            array = jax.lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)
+            if size * counts[factor] > length:
+                is_own = jax.lax.broadcasted_iota(jnp.int32, array.shape, axis) >= start + size - length
+                array = jax.lax.select(is_own, array, jnp.zeros_like(array))
+    return array
 
 
 def sum_in_chain(partial: Callable[[Any], jax.Array], count: int) -> jax.Array:
