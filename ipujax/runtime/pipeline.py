@@ -132,11 +132,8 @@ class _Replica:
             if schedule.slots == 1:
                 written = work(written)
             else:
-                # A loop of one trip or none skips an idle slot, as `cond` would, but updates in place.
                 is_busy = (wait == 0) & (piece >= 0) & (piece < schedule.pieces)
-                written = jax.lax.fori_loop(
-                    0, is_busy.astype(jnp.int32), lambda _, x, work=work: work(x), written
-                )
+                written = jax.lax.cond(is_busy, work, list, written)
             stores = stores | dict(zip(slot.writes, written))
         return stores
 

@@ -112,7 +112,9 @@ def _tracing(sizes: Sizes) -> float:
 def _planning_per_layer(sizes: Sizes, **changes: Any) -> list[float]:
     def per_layer(layers: int) -> float:
         config = sizes.staged.replace(layers=layers, precision="float16", recompute_layers=True)
-        return 1e3 * _report_seconds(_in_four_stages(config, **changes)) / layers
+        # Both depths must fit, since a plan that does not is tried again in other ways.
+        roomy = {"base": "bow-pod4", "tile_bytes": 2**23}
+        return 1e3 * _report_seconds(_in_four_stages(config, system=roomy, **changes)) / layers
 
     per_layer(4)  # pays for the searches of splits, a fixed cost that would flatter the deeper model
     shallow = per_layer(sizes.layers)
