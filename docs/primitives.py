@@ -45,7 +45,7 @@ def page() -> str:
         "| --- | --- |",
         *rows,
         "",
-        "Any other primitive, such as an FFT, a dense factorisation, a ragged product or your own, runs whole.",
+        "Any other primitive, such as an FFT, a factorisation, a ragged product or your own, runs whole.",
         "It is charged as n log n work spread over the tiles, and is listed in `report.rough_ops`.",
         "",
     ])  # fmt: skip

@@ -76,8 +76,8 @@ def signature(tree: Any) -> Hashable:
     return (
         structure,
         tuple((leaf.shape, leaf.dtype, leaf.weak_type) for leaf in leaves),
-        jax.config.jax_enable_x64,
-    )  # pyright: ignore[reportAttributeAccessIssue]
+        jnp.result_type(float),
+    )
 
 
 class Memo:
