@@ -100,6 +100,11 @@ def expanded(eqn: core.JaxprEqn) -> ClosedJaxpr:
     return jax.jit(call, keep_unused=True).trace(*(abstract(var.aval) for var in eqn.invars)).lojax.jaxpr
 
 
+def keep_whole(primitive: Any) -> None:
+    """JAX 0.12 would ask a primitive to expand the opaque equations in its jaxpr. A graph does that later."""
+    primitive.is_high = lambda *_, **__: False
+
+
 def abstract(aval: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=getattr(aval, "weak_type", False))
 

@@ -196,4 +196,5 @@ mlir.register_lowering(call_p, mlir.lower_fun(_plan_check_and_run, multiple_resu
 ad.primitive_jvps[call_p] = _jvp
 ad.primitive_transposes[call_p] = _transpose
 batching.fancy_primitive_batchers[call_p] = _batch
+compat.keep_whole(call_p)
 compat.define_checkify(call_p, _checkify)
