@@ -65,10 +65,6 @@ def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     return _Jitted(fn, settings, for_jax, from_host)
 
 
-class _HasObjects(Exception):
-    """Raised while tracing, so that calls without NNX objects never pay to look for them."""
-
-
 class _Jitted(Function):
     def __init__(
         self, fn: Callable[..., Any], settings: Settings, for_jax: dict[str, Any], from_host: Numbers
@@ -87,7 +83,7 @@ class _Jitted(Function):
         if not self._takes_objects:
             try:
                 return self._compiled(*args, **kwargs)
-            except (_HasObjects, TypeError) as error:  # objects that are not pytrees fail before tracing
+            except (nnx.HasObjects, TypeError) as error:  # objects that are not pytrees fail before tracing
                 if isinstance(error, TypeError) and not nnx.holds_objects((args, kwargs)):
                     raise
         self._takes_objects = True
@@ -95,7 +91,7 @@ class _Jitted(Function):
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
         if not nnx.holds_objects((args, kwargs)):
-            with contextlib.suppress(_HasObjects):
+            with contextlib.suppress(nnx.HasObjects):
                 return super().trace(*args, **kwargs)
         return nnx.on_state(self._stateful.trace, args, kwargs, write_back=False)
 
@@ -112,7 +108,7 @@ def _compile(
     streams = parameters.chooser(from_host, None)
     is_static = parameters.chooser(for_jax.get("static_argnums"), for_jax.get("static_argnames"))
     is_pure = fn is not like
-    fn = functools.wraps(like, updated=())(fn) if is_pure else fn
+    fn = functools.wraps(like, updated=())(fn) if is_pure else nnx.watched(fn)
     # An inner jit traces once for each signature, and names the user's arguments in JAX's errors.
     inner = jax.jit(fn, **{name: value for name, value in for_jax.items() if name.startswith("static")})
 
@@ -127,7 +123,7 @@ def _compile(
             key: value for key, value in (*enumerate(args), *kwargs.items()) if not is_static(key, len(args))
         }
         if not is_pure and nnx.holds_objects(list(given.values())):
-            raise _HasObjects
+            raise nnx.HasObjects
         leaves, tree = jax.tree.flatten(list(given.values()))
 
         def flat(*leaves: Any) -> Any:
@@ -135,7 +131,7 @@ def _compile(
             positional = (now.get(index, value) for index, value in enumerate(args))
             results = inner(*positional, **{key: now.get(key, value) for key, value in kwargs.items()})
             if not is_pure and nnx.holds_objects(results):
-                raise _HasObjects
+                raise nnx.HasObjects
             return results
 
         with jax.disable_jit(False):

@@ -1,5 +1,6 @@
 """Let a pure transform take Flax NNX objects, and write their changes back, as `nnx.jit` does."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,10 @@ from typing import Any
 import jax
 
 _CONTEXT = "ipujax"
+
+
+class HasObjects(Exception):
+    """Raised while tracing, so that calls without NNX objects never pay to look for them."""
 
 
 def holds_objects(tree: Any) -> bool:
@@ -26,6 +31,22 @@ def holds_changing_state(tree: Any) -> bool:
     nnx = sys.modules["flax.nnx"]
     modules = (leaf for leaf in jax.tree.leaves(tree, is_leaf=_is_object) if isinstance(leaf, nnx.Module))
     return any(jax.tree.leaves(nnx.state(module, nnx.Not(nnx.Param))) for module in modules)
+
+
+def watched(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as it is, unless it changes a `Param` of a `State` and does not return the new value."""
+
+    @functools.wraps(fn, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (nnx := sys.modules.get("flax.nnx")) is None:
+            return fn(*args, **kwargs)
+        params = [x for x in jax.tree.leaves((args, kwargs), is_leaf=_is_object) if isinstance(x, nnx.Param)]
+        before, results = jax.tree.leaves(params), fn(*args, **kwargs)
+        if not set(map(id, jax.tree.leaves(params))) <= set(map(id, before + jax.tree.leaves(results))):
+            raise HasObjects
+        return results
+
+    return call
 
 
 def purified(fn: Callable[..., Any]) -> Callable[..., Any]:

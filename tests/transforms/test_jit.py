@@ -217,6 +217,20 @@ def test_nnx_objects_are_updated_wherever_they_are_passed():
     assert_close(train(on_chip), train(nnx.jit))
 
 
+def test_a_state_is_plain_data_unless_its_new_parameters_would_be_lost():
+    graphdef, state = nnx.split(nnx.Linear(2, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0)))
+
+    def halve(state):
+        model = nnx.merge(graphdef, state)
+        model.kernel[...] /= 2
+        return nnx.state(model)
+
+    assert (ipujax.jit(halve)(state)["kernel"][0, 0], state["kernel"][0, 0]) == (0.5, 1)
+    for expected, jit in ((0.5, nnx.jit), (0.25, ipujax.jit)):
+        jit(lambda state: halve(state)["bias"].sum())(state)
+        assert state["kernel"][0, 0] == expected
+
+
 def test_a_report_on_nnx_objects_names_parameters_and_changes_nothing():
     def step(model, x):
         model.kernel[...] += 1
