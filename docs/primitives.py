@@ -12,6 +12,7 @@ FAMILIES = {
     "Made whole, cut, and fused likewise": pointwise.SOURCES,
     "Views, paid for by the exchange that reads them": views.NAMES,
     "Searched parallel and serial splits on the matrix unit": ops.PRODUCTS,
+    "A masked product of every row with every group": {"ragged_dot_general"},
     "Reduced on each tile, then across tiles": reductions.NAMES,
     "Along each block, then a carry between blocks": sequences.COMBINERS,
     "A bitonic network across tiles": sequences.SORTS,
@@ -45,7 +46,7 @@ def page() -> str:
         "| --- | --- |",
         *rows,
         "",
-        "Any other primitive, such as an FFT, a factorisation, a ragged product or your own, runs whole.",
+        "Any other primitive, such as an FFT, a factorisation or your own, runs whole.",
         "It is charged as n log n work spread over the tiles, and is listed in `report.rough_ops`.",
         "",
     ])  # fmt: skip

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import core
 
 from ipujax.graph import compat
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.markers import Scope
+from ipujax.graph.rewrites import rewrite
 from ipujax.graph.source import is_users
 
 # They return their operands, and say something only to JAX's transforms or to XLA.
@@ -101,13 +101,11 @@ class Flattener(Builder):
             return operands
         if name in compat.CALLS and compat.CALLS[name] in params:
             return self.inline(params[compat.CALLS[name]], operands, nodes, node)
-        if name == "broadcast_in_dim" and list(axes := params["broadcast_dimensions"]) != sorted(axes):
-            transposed = jax.make_jaxpr(
-                lambda x: jax.lax.broadcast_in_dim(
-                    x.transpose(np.argsort(axes)), params["shape"], sorted(axes)
-                )
-            )
-            return self.inline(transposed(compat.abstract(eqn.invars[0].aval)), operands, nodes, node)
+        if fn := rewrite(node):
+            jaxpr, instead = jax.make_jaxpr(fn)(*(compat.abstract(var.aval) for var in eqn.invars)), []
+            results = self.inline(jaxpr, operands, instead, node)
+            nodes += (inner._replace(traceback=node.traceback) for inner in instead)
+            return results
         if name == "call_hi_primitive":
             return self.inline(compat.expanded(eqn), operands, nodes, node)
         if name == "custom_linear_solve":

@@ -46,6 +46,14 @@ def test_products_of_other_types(dtype):
     assert_matches_jax(lax.dot, a, b, tiles=23, tolerance=1e-2)
 
 
+@given(st.lists(st.integers(0, 6), min_size=1, max_size=4), st.integers(0, 2), TILES)
+def test_ragged_products_and_their_gradients(groups, spare_rows, tiles):
+    args = normal(1 + sum(groups) + spare_rows, 7), normal(len(groups), 7, 5)
+    assert_matches_jax(
+        with_gradient(lambda x, w: jax.lax.ragged_dot(x, w, np.int32(groups))), *args, tiles=tiles
+    )
+
+
 def test_nan_in_a_product_spreads_no_further_than_in_jax():
     assert_matches_jax(
         lambda a, b: jnp.log(a) @ (1 / b), spoiled(abs(normal(9, 333))), normal(333, 5), tiles=23
@@ -190,6 +198,19 @@ def test_other_distributions():
         return random.gamma(key, 2.0, (37,)), random.randint(key, (99,), 0, 9), random.permutation(key, 50)
 
     assert_matches_jax(fn, jax.random.PRNGKey(1))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: jnp.searchsorted(jnp.sort(x), x),
+        lambda x: jnp.nonzero(x > 0, size=9),
+        lambda x: jnp.ldexp(*jnp.frexp(x)),
+        lambda x: jax.lax.map(lambda y: jnp.digitize(y, jnp.sort(x)), x),
+    ],
+)
+def test_functions_that_jax_traces_as_one_opaque_equation(fn):
+    assert_matches_jax(fn, normal(23))
 
 
 def test_a_broadcast_may_transpose():
