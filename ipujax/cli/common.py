@@ -22,9 +22,19 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+        self._is_mixing = False
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        parsed, unknown = super().parse_known_args(args, namespace)
+        if self._is_mixing:  # argparse calls back here for each of its two passes
+            return super().parse_known_args(args, namespace)
+        if self._subparsers:
+            parsed, unknown = super().parse_known_args(args, namespace)
+        else:  # so that an optional word may also follow a flag
+            self._is_mixing = True
+            try:
+                parsed, unknown = self.parse_known_intermixed_args(args, namespace)
+            finally:
+                self._is_mixing = False
         if unknown:
             flag = unknown[0].partition("=")[0]
             self.error(f"unknown argument {flag}.{suggest(flag, self._option_string_actions)}")

@@ -113,6 +113,7 @@ def test_estimate_takes_a_hugging_face_folder_and_fails_if_it_does_not_fit(ipuja
         ("train gnn --json absent/result.json", 1, "a directory that exists"),
         ("train gnn --processes 2", 1, "go together"),
         ("predict . --text hello", 1, "not the directory of a training run"),
+        ("predict . --sequence-length 8 texts.txt", 1, "not the directory of a training run"),
         ("predict .", 1, "either an INPUT file"),
         ("estimate absent:build", 1, "cannot import absent"),
         ("estimate my_models:absent", 1, "has no function 'absent'"),
