@@ -18,7 +18,7 @@ from jax.extend import core, source_info_util
 from ipujax.graph import compat
 from ipujax.graph.build import Builder, build_graph
 from ipujax.graph.control import wiring
-from ipujax.graph.ir import Builtin, Graph, Node, Value, producers
+from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.markers import Scope, tag
 from ipujax.graph.source import is_users
 
@@ -31,6 +31,7 @@ class Part(NamedTuple):
 
     leaf: int
     rows: range | None = None
+    axis: int = 0
 
 
 @dataclass(eq=False)
@@ -39,29 +40,7 @@ class Outline:
     parts: tuple[Part, ...]
     places: tuple[Place, ...]  # of the nodes, ascending
     checkpoints: Mapping[int, Node]  # by uid: the opened checkpoint that a node came from
-    _split: dict[tuple[Place, ...], "Outline"] = field(default_factory=dict)
     _flat: dict[object, Graph] = field(default_factory=dict)
-
-    @functools.cached_property
-    def weights(self) -> dict[Value, Value]:
-        """Each parameter under every name it has: itself, and its casts."""
-        weights = {value: value for value in self.graph.inputs[: len(self.parts)]}
-        for node in self.graph.nodes:
-            if node.name == "convert_element_type" and node.inputs[0] in weights:
-                weights[node.outputs[0]] = weights[node.inputs[0]]
-        return weights
-
-    def stacked_weights(self, node: Node) -> list[Value]:
-        """The parameters of which a scan takes one row a trip."""
-        operands = node.inputs[wiring(node).sliced.start :] if node.name == "scan" else ()
-        return [self.weights[value] for value in operands if value in self.weights]
-
-    def with_scans_cut(self, cuts: Sequence[Place]) -> "Outline":
-        """Each scan over layers as several, one starting at each cut, with only their own rows."""
-        inside = tuple(sorted(cut for cut in cuts if cut[1]))
-        if inside and inside not in self._split:
-            self._split[inside] = _cut_scans(self, inside)
-        return self._split[inside] if inside else self
 
     def flattened(self, stages: Sequence[int | None], differentiate: bool) -> Graph:
         """The flat graph, with an opened checkpoint wrapped again around its nodes of each stage.
@@ -192,72 +171,3 @@ def _unrolled(node: Node, *operands: Any) -> list[Any]:
         results = body(*fixed, *carry, *(x[trip] for x in operands[wires.sliced.start :]))
         carry, rows[trip] = results[: len(carry)], results[len(carry) :]
     return [*carry, *map(jnp.stack, zip(*(rows[trip] for trip in sorted(rows))))]
-
-
-def _cut_scans(whole: Outline, cuts: Sequence[Place]) -> Outline:
-    graph, made_by = whole.graph, producers(whole.graph.nodes)
-    parts = dict(zip(graph.inputs, whole.parts))
-    placed: list[tuple[Place, Node]] = []
-
-    def rows_of(value: Value, rows: range, scan: Node, place: Place) -> Value:
-        some = Value(
-            (len(rows), *value.shape[1:]),
-            value.dtype,
-            value.name and f"{value.name}[{rows.start}:{rows.stop}]",
-        )
-        if value in parts:
-            parts[some] = Part(parts[value].leaf, rows)
-        elif value in whole.weights:
-            cast = made_by[value]
-            placed.append(
-                (place, cast._replace(inputs=(rows_of(cast.inputs[0], rows, scan, place),), outputs=(some,)))
-            )
-        else:
-            take = functools.partial(jax.lax.slice_in_dim, start_index=rows.start, limit_index=rows.stop)
-            placed.append((place, scan.beside(Builtin("slice", take), (value,), some)))
-        return some
-
-    for node in graph.nodes:
-        starts = [0, *(trip for uid, trip in cuts if uid == node.uid)]
-        if len(starts) == 1:
-            placed.append(((node.uid, 0), node))
-            continue
-        wires, stacks = wiring(node), {}
-        fixed, carry = (
-            node.inputs[: wires.carried.start],
-            node.inputs[wires.carried.start : wires.carried.stop],
-        )
-        for start, stop in itertools.pairwise([*starts, wires.trips]):
-            rows = (
-                range(wires.trips - stop, wires.trips - start)
-                if node.params["reverse"]
-                else range(start, stop)
-            )
-            sliced = [
-                rows_of(value, rows, node, (node.uid, start)) for value in node.inputs[wires.sliced.start :]
-            ]
-            carried = tuple(
-                value if stop == wires.trips else value.twin() for value in node.outputs[: len(carry)]
-            )
-            stacks[rows.start] = [
-                Value((len(rows), *v.shape[1:]), v.dtype) for v in node.outputs[len(carry) :]
-            ]
-            inputs, outputs = (*fixed, *carry, *sliced), (*carried, *stacks[rows.start])
-            some = node._replace(inputs=inputs, outputs=outputs, params={**node.params, "length": len(rows)})
-            placed.append(((node.uid, start), some))
-            carry = carried
-        join = Builtin("concatenate", lambda *arrays: jnp.concatenate(arrays))
-        for value, *pieces in zip(node.outputs[len(carry) :], *(stacks[row] for row in sorted(stacks))):
-            placed.append(((node.uid, starts[-1]), node.beside(join, tuple(pieces), value)))
-
-    kept = {id(node) for node in graph._replace(nodes=tuple(node for _, node in placed)).pruned().nodes}
-    places, nodes = zip(*((place, node) for place, node in placed if id(node) in kept))
-    used = {value for node in nodes for value in node.inputs}.union(graph.outputs)
-    cut_leaves = {part.leaf for part in parts.values() if part.rows}
-    parts = {
-        value: part
-        for value, part in parts.items()
-        if value in used or part.rows or part.leaf not in cut_leaves
-    }
-    inputs = *parts, *graph.inputs[len(whole.parts) :]
-    return Outline(Graph(inputs, nodes, graph.outputs), tuple(parts.values()), places, whole.checkpoints)

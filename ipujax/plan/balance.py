@@ -15,11 +15,11 @@ from ipujax.graph.outline import Outline
 from ipujax.plan import routes
 from ipujax.plan.options import Options
 from ipujax.plan.schedule import Batching, Schedule
+from ipujax.plan.stacks import between_layers, with_scans_cut
 from ipujax.plan.stages import Flow, Staging, by_cuts
 from ipujax.plan.supersteps import Planner, Target
 from ipujax.timing import Work, seconds_by_kind
 
-_MOST_SCAN_CUTS = 48
 _LEAST_MARGIN = 0.1  # of a tile, for code and temporaries
 _ACCUMULATION_SLOTS_PER_BYTE = 0.5
 
@@ -36,11 +36,7 @@ class Balancer:
     ) -> None:
         """`state_ratio` is the optimizer state that an IPU holds for each byte of parameters."""
         self.whole, self.states, self.system, self.batching = whole, states, options.system, batching
-        layers = [
-            (node.uid, node.params["length"]) for node in whole.graph.nodes if whole.stacked_weights(node)
-        ]
-        cuts = [(uid, trip) for uid, n in layers for trip in range(0, n, -(-n // _MOST_SCAN_CUTS) or 1)]
-        self.outline = whole.with_scans_cut(cuts)
+        self.outline = with_scans_cut(whole, between_layers(whole))
         flow, length = Flow(self.outline, states), len(self.outline.places)
         positions = {flow.cut_before(anchor) for anchor in flow.anchors}
         self.positions = np.array(

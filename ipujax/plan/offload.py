@@ -51,11 +51,15 @@ def offload(graph: Graph, inputs: Mapping[Value, str], outputs: Mapping[int, str
     results, made_by = list(graph.outputs), producers(nodes)
     needed_whole = {value for node in nodes if not is_pointwise(node) for value in node.inputs}
     needed_whole.update(value for index, value in enumerate(results) if index not in outputs)
+    unread = {results[index] for index, channel in outputs.items() if channel == "streaming"} - needed_whole
+    unread.difference_update(value for node in nodes for value in node.inputs)
+    branched = unread.intersection(value for node in nodes if node.name == "cond" for value in node.outputs)
+    nodes[:] = [_stored_inside(node, branched) for node in nodes]
     for index, value in enumerate(results):
         maker = made_by.get(value) or Node(COPY, (), (), site=graph.site(value))
         if index not in outputs:
             results[index] = value if value in inputs else load(value, maker)
-        elif (
+        elif value in branched or (
             outputs[index] == "streaming"
             and value in made_by
             and is_pointwise(maker)
@@ -80,3 +84,9 @@ def _streaming_inside(node: Node, operands: set[int]) -> Node:
         outputs = tuple(copies.get(value, value) for value in body.outputs)
         bodies.append(offload(body._replace(nodes=body.nodes + passed, outputs=outputs), streamed, {}))
     return node._replace(bodies=tuple(bodies))
+
+
+def _stored_inside(node: Node, values: set[Value]) -> Node:
+    """Each branch writes these results to Streaming Memory itself, so they are never all on the chip."""
+    stored = {index: "streaming" for index, value in enumerate(node.outputs) if value in values}
+    return node._replace(bodies=tuple(offload(body, {}, stored) for body in node.bodies)) if stored else node

@@ -15,7 +15,7 @@ from ipujax.plan.plan import Plan, Section
 from ipujax.plan.program import Boundary, Program
 from ipujax.plan.schedule import Batching
 from ipujax.plan.slots import Pipeline, Port, Slot, cut_into_slots
-from ipujax.plan.stages import Piece, Staging, by_cuts, by_markers, by_names
+from ipujax.plan.stages import Piece, Staging, by_cuts, by_markers, by_names, layer_by_layer
 from ipujax.plan.supersteps import Planner, Target
 from ipujax.plan.update import Update, exchange_program, plan_update, transfers
 from ipujax.plan.verify import verify_plan
@@ -32,6 +32,8 @@ def plan_pipeline(piece: Piece, update: Update | None, options: Options, batchin
     plan, staging = _best_split(piece, update, options, batching, stream_state)
     if options.offload == "auto" and update and not plan.fits:
         plan, staging = _best_split(piece, update, options, batching, stream_state := True)
+        if not plan.fits and (finer := layer_by_layer(staging, piece.states)).outline is not staging.outline:
+            plan = _plan_staging(piece, staging := finer, update, options, batching, stream_state)
     streamed: frozenset[int] = frozenset()
     while options.offload == "auto" and (more := _leaves_to_stream(plan, streamed)):
         plan = _plan_staging(

@@ -114,7 +114,7 @@ class _Cutter:
         is_layer = node.name in PRODUCTS and stage is not None and not scope.backward
         is_layer = is_layer and sum(leader in self.ports for leader in leaders) < 2
         if all(leaders) and not is_layer and not node.has_effects:
-            leader = max(filter(None, leaders), key=lambda value: value.size, default=None)
+            leader = max(filter(None, leaders), key=lambda v: (v in self.ports, v.size), default=None)
             # A norm of a weight is made beside the weight, and sent to any other IPU that wants it.
             summary = summarises(node) and not scope.backward
             self._add(node, self.home_stages.get(leader) if leader and summary else None)

@@ -14,6 +14,7 @@ from ipujax.graph.ir import Node, Value, total_bytes
 from ipujax.graph.outline import Outline, Place, outline
 from ipujax.ops import PRODUCTS
 from ipujax.plan.options import names_module, no_such_module
+from ipujax.plan.stacks import between_layers, stacked_weights, with_scans_cut
 
 _TINY_BYTES = 64
 _HEAVY = PRODUCTS | {"remat2", "scan", "while"}
@@ -46,7 +47,8 @@ class Piece:
 
 
 class Staging(NamedTuple):
-    outline: Outline
+    whole: Outline
+    outline: Outline  # with its scans cut
     stages: tuple[int | None, ...]  # of each node; None for one that goes wherever it is needed
     ipus: tuple[int, ...]  # of each stage
 
@@ -129,10 +131,24 @@ def summarises(node: Node) -> bool:
 
 
 def by_cuts(whole: Outline, states: int, cuts: Sequence[Place], ipus: Sequence[int]) -> Staging:
-    cut = whole.with_scans_cut(cuts)
+    cut = with_scans_cut(whole, cuts)
     floats = Flow(cut, states).floats
     stages = (None if floating else bisect.bisect(cuts, place) for place, floating in zip(cut.places, floats))
-    return Staging(cut, tuple(stages), tuple(ipus))
+    return Staging(whole, cut, tuple(stages), tuple(ipus))
+
+
+def layer_by_layer(staging: Staging, states: int) -> Staging:
+    """The same stages, with each layer of a scan on its own, so that no gradient of a whole stack exists."""
+    cut = with_scans_cut(staging.whole, [*staging.outline.places, *between_layers(staging.whole)])
+    staged = {
+        place: stage for place, stage in zip(staging.outline.places, staging.stages) if stage is not None
+    }
+    places = list(staged)
+    stages = (
+        None if floating else staged[places[max(bisect.bisect(places, place) - 1, 0)]]
+        for place, floating in zip(cut.places, Flow(cut, states).floats)
+    )
+    return staging._replace(outline=cut, stages=tuple(stages))
 
 
 def by_names(whole: Outline, states: int, names: Sequence[str]) -> Staging:
@@ -143,28 +159,31 @@ def by_names(whole: Outline, states: int, names: Sequence[str]) -> Staging:
         ordered = list(dict(sorted(zip(cuts, names))).values())
         raise ValueError(f"stages={list(names)} are repeated or out of order; stages={ordered} would work")
     ipus = list(range(len(cuts) + 1))
-    tail = flow.tied_tail()
-    if tail and cuts and whole.places[tail[0]] < cuts[0] and cuts[-1] < whole.places[tail[1]]:
-        cuts, ipus = [*cuts, whole.places[tail[1]]], [*ipus, 0]
+    layers = with_scans_cut(whole, between_layers(whole))
+    tail = (flow if layers is whole else Flow(layers, states)).tied_tail()
+    if tail and cuts and layers.places[tail[0]] < cuts[0] and cuts[-1] < layers.places[tail[1]]:
+        cuts, ipus = [*cuts, layers.places[tail[1]]], [*ipus, 0]
     return by_cuts(whole, states, cuts, ipus)
 
 
 def _start_of(name: str, flow: Flow) -> Place:
-    nodes = flow.outline.graph.nodes
-    if uses := [uses[0] for weight, uses in flow.uses.items() if names_module(weight.name, name)]:
+    nodes, scans = flow.outline.graph.nodes, stacked_weights(flow.outline)
+    if named := {weight: uses[0] for weight, uses in flow.uses.items() if names_module(weight.name, name)}:
+        start = first = min(named.values())
+        if trip := min((trip or 0 for w, trip in scans.get(first, {}).items() if w in named), default=0):
+            return nodes[first].uid, trip
         # Linen also names the equations of a module, and those may start before its first parameter.
-        start = min(uses)
         while start and names_module(nodes[start - 1].scope.path, name):
             start -= 1
-        return flow.outline.places[start if start < min(uses) else flow.cut_before(start)]
+        return flow.outline.places[start if start < first else flow.cut_before(start)]
     module, _, layer = name.rpartition("/")
-    for node in nodes if layer.isdigit() else ():
-        if any(names_module(weight.name, module) for weight in flow.outline.stacked_weights(node)):
-            if int(layer) >= (layers := node.params["length"]):
+    for index, weights in scans.items() if layer.isdigit() else ():
+        if any(names_module(weight.name, module) for weight in weights):
+            if int(layer) >= (layers := nodes[index].params["length"]):
                 raise ValueError(
                     f"stages: {name!r} is past the last of {layers} layers, {module}/{layers - 1}"
                 )
-            return node.uid, int(layer)
+            return nodes[index].uid, int(layer)
     raise no_such_module(name, [weight.name for weight in flow.uses])
 
 
@@ -207,6 +226,5 @@ def by_markers(whole: Outline, states: int) -> Staging:
             ipus[current] = ipu
         stages.append(max(current, latest))
         made_in.update(dict.fromkeys(node.outputs, stages[-1]))
-    return Staging(
-        whole, tuple(stages), tuple(rank if ipu is None else ipu for rank, ipu in enumerate(ipus)) or (0,)
-    )
+    placed = tuple(rank if ipu is None else ipu for rank, ipu in enumerate(ipus))
+    return Staging(whole, whole, tuple(stages), placed or (0,))

@@ -243,18 +243,23 @@ class _Builder:
     def _control(self, node: Node) -> Superstep:
         """Bodies are planned once. What is carried returns to one layout, and so do a branch's results."""
         program, wires, planner = self.program, wiring(node), self.planner
-        homes = [self.pins.get(value) or planner.home(value, program.sites[value]) for value in node.outputs]
-        program.layouts.update(zip(node.outputs, homes))
+        homes = {
+            i: self.pins.get(value) or planner.home(value, program.sites[value])
+            for i, value in enumerate(node.outputs)
+            if not program.is_off_chip(value)
+        }
+        program.layouts.update((node.outputs[i], home) for i, home in homes.items())
+        carried_homes = [homes[i] for i in range(len(wires.carried))]
         held = [program.layout(value) for value in node.inputs]
         wanted = [None if i in wires.sliced else layout for i, layout in enumerate(held)]
-        wanted[wires.carried.start : wires.carried.stop] = homes[: len(wires.carried)]
+        wanted[wires.carried.start : wires.carried.stop] = carried_homes
         bodies = []
         for number, (body, operands) in enumerate(zip(node.bodies, wires.operands)):
             carried = [value for value, i in zip(body.inputs, operands) if i in wires.carried]
             gives = gives_results(node, number)
             boundary = Boundary(
                 layouts={value: wanted[i] for value, i in zip(body.inputs, operands)},
-                returns=dict(enumerate(homes if node.name == "cond" else carried if gives else ())),
+                returns=homes if node.name == "cond" else dict(enumerate(carried if gives else ())),
                 donated=frozenset(carried if gives else ()),
                 external_inputs=frozenset(body.inputs).difference(carried),
             )
@@ -263,7 +268,7 @@ class _Builder:
         kind = "all_to_all" if planner.room(node.site).tiles > 1 else "local"
         exchanges = [
             Exchange(kind, node.inputs[i], "in", i, block_bytes(node.inputs[i], home.counts))
-            for i, home in zip(wires.carried, homes)
+            for i, home in zip(wires.carried, carried_homes)
             if held[i] != home
         ]
         moved_bytes, syncs = sum(exchange.tile_bytes for exchange in exchanges), bool(exchanges)

@@ -95,5 +95,10 @@ def _verify_control(program: Program, step: Superstep) -> None:
         for index, (inner, outer) in enumerate(zip(body.graph.outputs, step.results)):
             if gives_results(node, number) and outer.size and not outer.opaque:
                 is_row = node.name == "scan" and index >= len(wires.carried)
-                stored = ("out", index) in moved if is_row else body.layouts[inner] == program.layouts[outer]
-                require(stored, step, "leaves a result on the wrong tiles", outer)
+                in_place = body.layouts.get(inner) == program.layouts.get(outer)
+                require(
+                    ("out", index) in moved if is_row else in_place,
+                    step,
+                    "leaves a result on the wrong tiles",
+                    outer,
+                )

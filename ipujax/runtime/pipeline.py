@@ -43,8 +43,10 @@ def run_pipeline(
 ) -> Outcome:
     """The replicas of `feed` run in turn. With `axis`, further ones run on the devices of that mesh axis."""
     parts = [
-        parameters[leaf][rows.start : rows.stop] if rows else parameters[leaf]
-        for leaf, rows in pipeline.parts
+        jax.lax.slice_in_dim(parameters[leaf], rows.start, rows.stop, axis=along)
+        if rows
+        else parameters[leaf]
+        for leaf, rows, along in pipeline.parts
     ]
     fixed = {Port("parameter", i): part for i, part in enumerate(parts)} | {Port("scale", None): scale}
     total = feed.weights.sum() if axis is None else jax.lax.psum(feed.weights.sum(), axis)
@@ -84,14 +86,14 @@ def _gradients(
     """A replica's share of each leaf's gradient, from the accumulators of its parts on every IPU."""
     sums: dict[int, jax.Array] = {}
     for port, slots in pipeline.contributors.items():
-        leaf, rows = pipeline.parts[port.key[0]]
+        leaf, rows, along = pipeline.parts[port.key[0]]
         mean = stores[port].astype(accumulator_dtype(stores[port].dtype))
         # Slots that share an accumulator leave the mean of their terms in it.
         term = jnp.where(share > 0, mean * (share * len(slots)), 0).astype(mean.dtype)
         if rows:
-            term = jnp.pad(
-                term, [(rows.start, len(parameters[leaf]) - rows.stop)] + [(0, 0)] * (term.ndim - 1)
-            )
+            widths = [(0, 0)] * term.ndim
+            widths[along] = rows.start, parameters[leaf].shape[along] - rows.stop
+            term = jnp.pad(term, widths)
         sums[leaf] = sums[leaf] + term if leaf in sums else term
     return [sums[leaf] for leaf in sorted(sums)]
 

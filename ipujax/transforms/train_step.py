@@ -209,7 +209,7 @@ class TrainStep(Function):
             raise TypeError(
                 f"weight must return one number for a piece, not an array of shape {weight.shape}"
             )
-        return weight
+        return jnp.maximum(weight, 0)
 
     def _run(self, traced: _Traced, given: _Arguments, feed: Feed, rounding_key: Any) -> Any:
         pipeline, mode = traced.plan.pipeline, self._settings.mode(rounding_key)

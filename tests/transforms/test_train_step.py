@@ -121,6 +121,48 @@ def test_a_scan_over_layers_is_cut_between_its_iterations(reverse):
     assert report.stage_ipus == (0, 1, 2)
 
 
+def through(weights, x, reverse=False):
+    return (jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights, reverse=reverse)[0] ** 2).mean()
+
+
+STACKED = normal(6, 9, 9) / 3
+WAYS_TO_STACK = {
+    "on another axis": (STACKED.swapaxes(0, 1), lambda w, x: through(w.swapaxes(0, 1), x)),
+    "scaled": (STACKED, lambda w, x: through(w.mT * jnp.arange(1.0, 7)[:, None, None] / 3, x)),
+    "with a penalty": (STACKED, lambda w, x: optax.tree.norm(w) / 9 + through(w, x) + abs(w).mean()),
+    "from a list": (list(STACKED), lambda w, x: through(jnp.stack(w) / 2, x)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_STACK)
+def test_each_ipu_holds_only_its_own_layers_however_they_reach_the_scan(way):
+    layers, loss = WAYS_TO_STACK[way]
+    options = {"stages": ["layers/1", "layers/3"], "micro_batches": 2}
+    report = assert_same_update(
+        lambda p, x: loss(p["layers"], x), {"layers": layers}, normal(4, 9), **options
+    )
+    pipeline = report.plan.pipeline
+    sizes = {port.key: value.size for port, value in pipeline.values.items() if port.kind == "parameter"}
+    assert np.bincount(pipeline.homes(), [sizes[part] for part in sorted(sizes)]).tolist() == [81, 162, 243]
+    assert not any("shared" in section.name for section in report.plan.sections)
+
+
+def test_cuts_in_a_scan_bring_a_tied_head_home():
+    def loss(params, ids):
+        x = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), params["table"][ids], params["layers"])[0]
+        return jax.nn.logsumexp(x @ params["table"].T, -1).mean()
+
+    params = {"table": normal(11, 9), "layers": STACKED}
+    assert assert_same_update(loss, params, integers(0, 11, 4), stages=["layers/3"]).stage_ipus == (0, 1, 0)
+
+
+def test_stacked_layers_train_from_streaming_memory():
+    args, options = (normal(12, 150, 150) / 12, normal(4, 150)), {"system": chip(2), "micro_batches": 2}
+    assert not ipujax.train_step(through, optax.sgd(1), **options).report(args[0], ((), ()), args[1]).fits
+    step = ipujax.train_step(through, optax.sgd(1), offload="auto", **options)
+    assert_close(step(args[0], step.init(args[0]), args[1])[0], args[0] - jax.grad(through)(*args))
+
+
 @pytest.mark.parametrize("wrap", [lambda fn: fn, jax.checkpoint, jax.jit])
 def test_the_automatic_split_shares_out_stacked_layers_and_their_optimizer_state(wrap):
     params, adam = {"input": typed(4, 3300), "layers": typed(8, 3300, 3300)}, optax.adam(0.1)
@@ -373,6 +415,24 @@ def test_an_update_inside_a_cond_stays_beside_its_parameters(wrap):
     step, params = ipujax.train_step(loss, wrap(optax.adam(0.1)), system="bow-pod4"), [typed(2048, 2048)] * 4
     peaks = step.report(params, jax.eval_shape(step.init, params), typed(2, 2048)).peak_bytes.max(1)
     assert peaks.max() < 1.5 * peaks.min()
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: optax.MultiSteps(tx, 1), lambda tx: optax.apply_if_finite(tx, 2)]
+)
+def test_an_update_inside_a_cond_streams_its_state(wrap):
+    def loss(params, x):
+        return sum(jnp.tanh(x @ w).mean() for w in params)
+
+    optimizer, x = wrap(optax.adam(0.1, eps=1e-3)), normal(2, 90)
+    params = [normal(90, 90, seed=i) / 9 for i in range(10)]
+    state, step = (
+        optimizer.init(params),
+        ipujax.train_step(loss, optimizer, system=chip(2), offload="optimizer"),
+    )
+    updates, new_state = optimizer.update(jax.grad(loss)(params, x), state, params)
+    assert_close(step(params, state, x)[:2], (optax.apply_updates(params, updates), new_state))
+    assert not ipujax.train_step(loss, optimizer, system=chip(2)).report(params, state, x).fits
 
 
 def test_state_that_would_be_copied_stale_is_refused():

@@ -4,6 +4,7 @@ import collections
 import itertools
 from collections.abc import Iterator
 
+from ipujax.plan.stacks import stacked_weights
 from ipujax.plan.stages import Flow
 
 _FEW_MATRICES = 8  # with fewer, even a cut between a matrix and its bias is worth having
@@ -25,8 +26,9 @@ def cut_names(flow: Flow) -> dict[int, str]:
         parts = _path(weight.name)
         parts = parts if is_coarse or len(weight.shape) > 1 else parts[:-1]
         found[uses[0]] += (name for name in _names(parts) if first_uses[name] == uses[0])
-    for index, (node, (_, layer)) in enumerate(zip(flow.outline.graph.nodes, flow.outline.places)):
-        if layer and (stacked := [_path(weight.name) for weight in flow.outline.stacked_weights(node)]):
+    for index, weights in stacked_weights(flow.outline).items():
+        stacked = [_path(weight.name) for weight, trip in weights.items() if trip is None]
+        if stacked and (layer := flow.outline.places[index][1]):
             shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*(p[:-1] for p in stacked)))
             module = [parts[0] for parts in shared] or stacked[0]
             found[index] = ["/".join([*module, str(layer)])]

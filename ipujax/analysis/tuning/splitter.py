@@ -56,8 +56,6 @@ class Splitter(Balancer):
         elif options.stages != "auto":
             self.fixed = self._nearest(by_names(whole, piece.states, options.stages))
         else:
-            if not Flow(whole, piece.states).tied_tail():  # which is what `by_names` goes by
-                self.tail = None
             self.names = cut_names(Flow(self.outline, piece.states))
             self._keep_named_positions()
 
