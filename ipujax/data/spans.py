@@ -91,11 +91,8 @@ def best_answers(
         raise ValueError(f"start_logits and end_logits must have shape {(rows, length)}, not {shapes}")
     extent = np.arange(length) - np.arange(length)[:, None]
     allowed = (extent >= 0) & (extent < max_tokens)
-    answers, best, empty = (
-        [""] * len(questions),
-        np.full(len(questions), -np.inf),
-        np.full(len(questions), np.inf),
-    )
+    answers = [""] * len(questions)
+    best, empty = np.full(len(questions), -np.inf), np.full(len(questions), np.inf)
     starts, ends = np.asarray(start_logits, np.float32), np.asarray(end_logits, np.float32)
     for index, offsets, start, end in zip(features.questions, features.offsets, starts, ends):
         inside = offsets[:, 0] >= 0

@@ -30,10 +30,8 @@ def _masked_product(
 ) -> jax.Array:
     """A ragged product. An IPU's exchanges are fixed in advance, so every group meets every row."""
     (left_inner, right_inner), (left_batch, right_batch) = numbers.dot_dimension_numbers
-    (ragged,), product = (
-        numbers.lhs_ragged_dimensions,
-        functools.partial(jax.lax.dot_general, preferred_element_type=dtype),
-    )
+    (ragged,) = numbers.lhs_ragged_dimensions
+    product = functools.partial(jax.lax.dot_general, preferred_element_type=dtype)
     if ragged in left_batch:
         return product(left, right, numbers.dot_dimension_numbers)
     rows = jax.lax.broadcasted_iota(sizes.dtype, (*left.shape, 1), ragged)

@@ -84,17 +84,15 @@ class Balancer:
 
     def overflowed(self, choice: Choice, ipu: int, tile_bytes: int) -> None:
         """Learn that an IPU would need at least this much, and leave more room on those like it."""
-        role, needed = _role(ipu, len(choice.tile_bytes)), max(tile_bytes, self.system.tile_bytes + 1)
+        role, needed = role_of(ipu, len(choice.tile_bytes)), max(tile_bytes, self.system.tile_bytes + 1)
         self.margins[role] = max(self.margins[role], needed - choice.tile_bytes[ipu])
 
     def _stage(self, start: np.ndarray, stop: np.ndarray, later_stages: int) -> tuple[np.ndarray, ...]:
         """Forward seconds, backward seconds and bytes a tile of the stages between these candidates."""
         batching, schedule = self.batching, Schedule.of(self.batching, later_stages + 1)
         forward, backward = (total[stop] - total[start] for total in (self.forward, self.backward))
-        stashed, depth = (
-            self.stashed[stop] - self.stashed[start],
-            schedule.depth(0, schedule.backward_slot(0)),
-        )
+        stashed = self.stashed[stop] - self.stashed[start]
+        depth = schedule.depth(0, schedule.backward_slot(0))
         if batching.recompute and later_stages:
             backward, stashed = backward + forward, stashed + self.entering[start] * depth
         else:
@@ -116,9 +114,8 @@ class Balancer:
         )
         start, stop = np.ogrid[: end + 1, : end + 1]
         rest, choices = np.where(np.arange(end + 1) == end, 0, np.inf), []
-        following: list[
-            tuple[np.ndarray, np.ndarray]
-        ] = []  # for each later stage: its best stop, and its bytes
+        # For each later stage: its best stop, and its bytes.
+        following: list[tuple[np.ndarray, np.ndarray]] = []
         for ipus in range(1, min(most_ipus, end) + 1 if end else 2):
             forward, backward, held = self._stage(start, stop, ipus - 1 + tail)
             held = held + self.copy_bytes * (ipus == 1 and not tail) * (start > 0)
@@ -129,7 +126,9 @@ class Balancer:
                 return np.where(held + self.margins[role] <= self.system.tile_bytes, seconds, np.inf)
 
             first = score(
-                forward[0] + backward[0] + tail_forward + tail_backward, held[0] + tail_bytes, _role(0, ipus)
+                forward[0] + backward[0] + tail_forward + tail_backward,
+                held[0] + tail_bytes,
+                role_of(0, ipus),
             )
             first = np.where(stop[0] >= min(max(least_first, 1), end), np.maximum(first, rest), np.inf)
             if np.isfinite(first.min()) and not (tail and ipus == 1):
@@ -148,10 +147,8 @@ class Balancer:
         return choices
 
     def _seconds(self, choice: Choice) -> float:
-        schedule, bounds = (
-            Schedule.of(self.batching, len(choice.ipus)),
-            (0, *choice.cuts, len(self.positions) - 1),
-        )
+        schedule = Schedule.of(self.batching, len(choice.ipus))
+        bounds = 0, *choice.cuts, len(self.positions) - 1
         seconds = np.zeros((schedule.slots, max(choice.ipus) + 1))
         for stage, ipu in enumerate(choice.ipus):
             later = len(choice.ipus) - 1 - stage
@@ -162,8 +159,8 @@ class Balancer:
         return float((working @ seconds).max(1) @ repeats)
 
 
-def _role(ipu: int, ipus: int) -> str:
-    return "only" if ipus == 1 else "first" if ipu == 0 else "last" if ipu == ipus - 1 else "middle"
+def role_of(ipu: int, ipus: int) -> str:
+    return "only" if ipus == 1 else {0: "first", ipus - 1: "last"}.get(ipu, "middle")
 
 
 def _seconds_by_origin(flat: Graph, origins: int, options: Options) -> np.ndarray:

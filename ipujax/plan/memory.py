@@ -156,11 +156,8 @@ class Memory:
     """The buffers of one replica, and the peaks they make."""
 
     def __init__(self, buffers: Sequence[Buffer], ipus: int, tiles: int) -> None:
-        self.buffers, self.ipus, self.tiles = (
-            [b for b in buffers if b.tile_bytes and b.stop > b.start],
-            ipus,
-            tiles,
-        )
+        self.buffers = [buffer for buffer in buffers if buffer.tile_bytes and buffer.stop > buffer.start]
+        self.ipus, self.tiles = ipus, tiles
 
     def without(self, category: str) -> "Memory":
         return Memory(

@@ -53,9 +53,8 @@ class Schedule(NamedTuple):
         few = self._replace(pieces=min(self.pieces, self.slots // self.period + 3))
         piece, wait = np.divmod(np.arange(few.ticks)[:, None] - np.arange(self.slots), self.period)
         repeats = np.ones(few.ticks)
-        repeats[self.slots - 1 : self.slots - 1 + self.period] += (
-            self.pieces - few.pieces
-        )  # the full pipeline
+        full = slice(self.slots - 1, self.slots - 1 + self.period)  # the ticks of a full pipeline
+        repeats[full] += self.pieces - few.pieces
         working, kinds = np.unique(
             (wait == 0) & (piece >= 0) & (piece < few.pieces), axis=0, return_inverse=True
         )

@@ -131,10 +131,8 @@ def _parallel_candidates(rule: Rule, tiles: int) -> tuple[list[np.ndarray], list
     for group in rule.groups[:-1]:
         ways = _group_cuttings(rule, group, tiles)
         kept, picks = np.nonzero(used[:, None] * ways.blocks <= tiles)
-        used, chosen = (
-            used[kept] * ways.blocks[picks],
-            [*(way.take(kept) for way in chosen), ways.take(picks)],
-        )
+        used = used[kept] * ways.blocks[picks]
+        chosen = [*(way.take(kept) for way in chosen), ways.take(picks)]
     ways = _group_cuttings(rule, rule.groups[-1], tiles)
     picks = ways.best_within(np.maximum(tiles // used[:, None] // np.array([1, 2, 8, 64]), 1))
     kept, columns = np.nonzero(np.diff(picks, prepend=-1))

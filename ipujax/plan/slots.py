@@ -75,10 +75,8 @@ class _Cutter:
         flat = staging.outline.flattened(staging.stages, batching.training)
         parts, outputs = len(staging.outline.parts), len(staging.outline.graph.outputs)
         self.parameters, self.gradients = flat.inputs[:parts], flat.outputs[outputs:]
-        self.results, self.new_state = (
-            flat.outputs[: outputs - states],
-            flat.outputs[outputs - states : outputs],
-        )
+        self.results = flat.outputs[: outputs - states]
+        self.new_state = flat.outputs[outputs - states : outputs]
         self.old_state = flat.inputs[parts : parts + states]
         piece = flat.inputs[parts + states : len(flat.inputs) - batching.training]
 

@@ -101,15 +101,12 @@ class _Stacks:
 
 class _Cutter:
     def __init__(self, whole: Outline, cuts: Sequence[Place]) -> None:
-        self.whole, self.stacks, self.parts = (
-            whole,
-            _Stacks(whole),
-            dict(zip(whole.graph.inputs, whole.parts)),
-        )
+        self.whole, self.stacks = whole, _Stacks(whole)
+        self.parts = dict(self.stacks.parts)
         self.placed: list[tuple[Place, Node]] = []
         self._taken: dict[tuple[Value, int, range], Value] = {}
         self.spans: dict[int, dict[int, range]] = {}  # by a scan's uid: the rows of the part at each trip
-        self.weight_rows: dict[tuple[Value, int | None], list[range]] = {}
+        self.weight_rows: dict[tuple[Value, int | None], tuple[range, ...]] = {}
         for node in whole.graph.nodes:
             if starts := [trip for uid, trip in cuts if uid == node.uid]:
                 trips, is_reversed = node.params["length"], node.params["reverse"]
@@ -118,7 +115,7 @@ class _Cutter:
                     for start, stop in itertools.pairwise([0, *starts, trips])
                 }
                 for value in node.inputs[wiring(node).sliced.start :]:
-                    self.weight_rows |= dict.fromkeys(self.stacks.sources(value, 0), list(spans.values()))
+                    self.weight_rows |= dict.fromkeys(self.stacks.sources(value, 0), tuple(spans.values()))
 
     def outline(self) -> Outline:
         graph = self.whole.graph

@@ -150,13 +150,10 @@ class _Builder:
             ):
                 counts = tensor.counts(split.counts)
                 kind = "multicast" if math.prod(counts) < math.prod(split.counts) else "all_to_all"
-                kind = (
-                    kind
-                    if stored[index] and room.tiles > 1
-                    else "streaming"
-                    if value in streamed
-                    else "local"
-                )
+                if value in streamed:
+                    kind = "streaming"
+                else:
+                    kind = self._on_chip(kind, node.site) if stored[index] else "local"
                 exchanges.append(Exchange(kind, value, "in", index, block_bytes(value, counts)))
         if kind := between_blocks(rule, split):
             exchanges.append(Exchange(kind, task.results[0], "between", 0, 0))
@@ -185,13 +182,7 @@ class _Builder:
         """Results stay where they are computed, unless they are partial or wanted elsewhere."""
         site, rule, moved_bytes = task.nodes[0].site, choice.rule, 0
         is_partial = any(split.counts[factor] > 1 for factor in rule.reduced)
-        kind = (
-            "local"
-            if self.planner.room(site).tiles == 1
-            else "reduce_scatter"
-            if is_partial
-            else "all_to_all"
-        )
+        kind = self._on_chip("reduce_scatter" if is_partial else "all_to_all", site)
         for index, (value, tensor) in enumerate(zip(task.results, rule.results)):
             computed, size = split.layout(tensor), block_bytes(value, tensor.counts(split.counts))
             if self.program.is_off_chip(value):
@@ -203,9 +194,7 @@ class _Builder:
             if layout != computed:
                 exchanges.append(Exchange(kind, value, "out", index, size))
                 moved_bytes += size * (computed is not None)  # the search has paid for the others
-        return exchanges, choice.work.plus(
-            Work(exchange_bytes=moved_bytes, exchanges=1)
-        ) if moved_bytes else choice.work
+        return exchanges, choice.work.plus(Work(exchange_bytes=moved_bytes, exchanges=int(moved_bytes > 0)))
 
     def _transfer(self, node: Node) -> Superstep:
         program, target, channel = self.program, self.planner.target, node.channel or "host"
@@ -231,11 +220,12 @@ class _Builder:
 
     def _streaming(self, node: Node, size_bytes: int, copies: int) -> Work:
         target = self.planner.target
-        sharers, shards = (
-            min(target.system.ipus_per_machine, target.concurrent_ipus),
-            target.shards * len(node.site),
-        )
+        sharers = min(target.system.ipus_per_machine, target.concurrent_ipus)
+        shards = target.shards * len(node.site)
         return Work(streaming_bytes=size_bytes * sharers / shards, streaming_copies=copies * sharers)
+
+    def _on_chip(self, kind: str, site: Site) -> str:
+        return kind if self.planner.room(site).tiles > 1 else "local"
 
     def _everywhere(self, node: Node) -> Split:
         return Split((), (), self.planner.room(node.site).tiles)
@@ -265,7 +255,7 @@ class _Builder:
             )
             bodies.append(planner.program(body, boundary))
 
-        kind = "all_to_all" if planner.room(node.site).tiles > 1 else "local"
+        kind = self._on_chip("all_to_all", node.site)
         exchanges = [
             Exchange(kind, node.inputs[i], "in", i, block_bytes(node.inputs[i], home.counts))
             for i, home in zip(wires.carried, carried_homes)

@@ -26,10 +26,8 @@ def events(data: Document) -> dict[str, Any]:
         if run.section is None:
             name, args = f"{run.folded:,} more pieces", {}
         else:
-            name, args = (
-                data["sections"][run.section]["name"],
-                {} if run.piece is None else {"piece": run.piece},
-            )
+            name = data["sections"][run.section]["name"]
+            args = {} if run.piece is None else {"piece": run.piece}
         found.append(_slice(name, "section", run.ipu, run.start_ps, run.stop_ps, args))
         if run.section is not None and (run.piece or 0) < detailed:
             found += _supersteps(data, timeline, run.section, run)

@@ -12,10 +12,8 @@ from ipujax.ops.rule import accumulator_dtype
 from ipujax.plan.slots import Pipeline, Port
 from ipujax.runtime.program import Mode, run_program
 
-GRADIENT_STREAM, UPDATE_STREAM = (
-    2**31,
-    2**31 + 1,
-)  # no piece has these numbers, so their random bits are their own
+# No piece has these numbers, so their random bits are their own.
+GRADIENT_STREAM, UPDATE_STREAM = 2**31, 2**31 + 1
 
 
 class Feed(NamedTuple):
@@ -43,9 +41,7 @@ def run_pipeline(
 ) -> Outcome:
     """The replicas of `feed` run in turn. With `axis`, further ones run on the devices of that mesh axis."""
     parts = [
-        jax.lax.slice_in_dim(parameters[leaf], rows.start, rows.stop, axis=along)
-        if rows
-        else parameters[leaf]
+        parameters[leaf][*[slice(None)] * along, rows.start : rows.stop] if rows else parameters[leaf]
         for leaf, rows, along in pipeline.parts
     ]
     fixed = {Port("parameter", i): part for i, part in enumerate(parts)} | {Port("scale", None): scale}
@@ -100,13 +96,8 @@ def _gradients(
 
 class _Replica:
     def __init__(self, pipeline: Pipeline, fixed: dict[Port, Any], feed: Feed, mode: Mode) -> None:
-        self.pipeline, self.schedule, self.fixed, self.feed, self.mode = (
-            pipeline,
-            pipeline.schedule,
-            fixed,
-            feed,
-            mode,
-        )
+        self.pipeline, self.schedule = pipeline, pipeline.schedule
+        self.fixed, self.feed, self.mode = fixed, feed, mode
         self.weight_before = jnp.concatenate([jnp.zeros(1, feed.weights.dtype), feed.weights.cumsum()])
 
     def run(self, state: Sequence[jax.Array]) -> dict[Port, jax.Array]:

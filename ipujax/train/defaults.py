@@ -35,14 +35,13 @@ def resolve(config: RunConfig) -> RunConfig:
 
 def default_task(config: RunConfig) -> str:
     """The task, where there is no data to tell it. One that the model cannot do is refused."""
-    task = config.task or ("mlm" if config.is_bert else "regression" if config.model == "schnet" else "node")
-    able = (
-        TEXT_TASKS
-        if config.is_bert
-        else ("graph", "regression")
-        if config.model == "schnet"
-        else _GNN_FOR_TASK
-    )
+    if config.is_bert:
+        usual, able = "mlm", TEXT_TASKS
+    elif config.model == "schnet":
+        usual, able = "regression", ("graph", "regression")
+    else:
+        usual, able = "node", _GNN_FOR_TASK
+    task = config.task or usual
     if task not in able:
         raise ValueError(f"the task of model {config.model} must be {' or '.join(able)}, not {task}")
     return task
@@ -101,12 +100,8 @@ def _gnn_defaults(config: RunConfig) -> RunConfig:
 def _batch_arithmetic(config: RunConfig) -> RunConfig:
     """Settles `batch_size` and `micro_batches`. The micro-batch size is left to follow from them, so that
     another replica count keeps the same update."""
-    batch, size, count, replicas = (
-        config.batch_size,
-        config.micro_batch_size,
-        config.micro_batches,
-        config.replicas,
-    )
+    batch, size = config.batch_size, config.micro_batch_size
+    count, replicas = config.micro_batches, config.replicas
     if size and count:
         if batch not in (None, size * count * replicas):
             raise ValueError(

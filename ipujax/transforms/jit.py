@@ -164,13 +164,9 @@ class _Parameters(NamedTuple):
         )
 
     def name(self, key: int | str) -> str:
-        return (
-            key
-            if isinstance(key, str)
-            else self.positional[key]
-            if key < len(self.positional)
-            else f"args/{key}"
-        )
+        if isinstance(key, str):
+            return key
+        return self.positional[key] if key < len(self.positional) else f"args/{key}"
 
     def chooser(self, numbers: Numbers, names: Names) -> Callable[[int | str, int], bool]:
         """Whether an argument is among these. As in `jax.jit`, numbers imply names, and names numbers."""

@@ -38,10 +38,8 @@ def pipeline(
 
     def traced(params: Any, batch: Any, *, rounding_key: jax.Array | None = None) -> Any:
         require_key("rounding_key", rounding_key)
-        batching, pieces = (
-            Batching(rows_per_piece(batch, *counts), micro_batches, replicas, False),
-            replicas * micro_batches,
-        )
+        batching = Batching(rows_per_piece(batch, *counts), micro_batches, replicas, False)
+        pieces = replicas * micro_batches
         with jax.disable_jit(False):
             jaxpr, closed_over, results = compat.closure_converted(
                 fn, types_of(params), piece_types(batch, pieces)

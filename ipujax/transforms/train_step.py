@@ -225,10 +225,8 @@ class TrainStep(Function):
         loss = jnp.where(weights > 0, shares * losses, 0).sum().astype(loss_dtype)
         operands = [*params, *outcome.gradients, *jax.tree.leaves(given.opt_state), loss]
         updated = run_program(pipeline.update, operands, mode.fold(UPDATE_STREAM))
-        opt_state, new_state = (
-            traced.opt_state.unflatten(updated[len(params) :]),
-            map(_mean_over_replicas, outcome.state),
-        )
+        opt_state = traced.opt_state.unflatten(updated[len(params) :])
+        new_state = map(_mean_over_replicas, outcome.state)
         if self._loss_scale == "auto":  # a step that overflowed leaves no trace in the state either
             new_state = (jnp.where(opt_state.skipped, old, new) for old, new in zip(state, new_state))
         return (

@@ -27,13 +27,9 @@ _CODE = "weight", "mesh"  # options that only Python can give
 
 def plain(options: Mapping[str, Any]) -> dict[str, Any]:
     def value(given: Any) -> Any:
-        return (
-            plain_system(given)
-            if isinstance(given, System)
-            else list(given)
-            if type(given) is tuple
-            else given
-        )
+        if isinstance(given, System):
+            return plain_system(given)
+        return list(given) if type(given) is tuple else given
 
     return {name: value(given) for name, given in options.items() if name not in _CODE}
 

@@ -18,7 +18,7 @@ import numpy as np
 from ipujax.analysis.tuning.names import cut_names
 from ipujax.analysis.tuning.space import Layout
 from ipujax.hardware import System
-from ipujax.plan.balance import Balancer, Choice, _role
+from ipujax.plan.balance import Balancer, Choice, role_of
 from ipujax.plan.options import Options
 from ipujax.plan.schedule import Batching
 from ipujax.plan.stages import Flow, Piece, Staging, by_markers, by_names
@@ -99,7 +99,7 @@ class Splitter(Balancer):
         if self.fixed:
             held = self._by_ipu(self.fixed, lambda *span: self._stage(*span)[2])
             fits = all(
-                size + self.margins[_role(ipu, len(held))] <= self.system.tile_bytes
+                size + self.margins[role_of(ipu, len(held))] <= self.system.tile_bytes
                 for ipu, size in enumerate(held)
             )
             choices = [self.fixed._replace(tile_bytes=tuple(held))] * (fits and len(held) <= most_ipus)
@@ -114,7 +114,7 @@ class Splitter(Balancer):
 
     def room(self, split: Split) -> tuple[float, ...]:
         """The share of a tile that is left for temporaries on each IPU."""
-        margins = [self.margins[_role(ipu, len(split.held_bytes))] for ipu in range(len(split.held_bytes))]
+        margins = [self.margins[role_of(ipu, len(split.held_bytes))] for ipu in range(len(split.held_bytes))]
         return tuple(1 - np.add(split.held_bytes, margins) / self.system.tile_bytes)
 
     def _split(self, choice: Choice) -> Split:
