@@ -16,7 +16,7 @@ from ipujax.analysis.tuning.space import Layout
 from ipujax.analysis.tuning.splitter import Split, Splitter
 from ipujax.hardware import System
 from ipujax.plan import routes
-from ipujax.plan.balance import _role
+from ipujax.plan.balance import role_of
 from ipujax.plan.options import Options
 from ipujax.plan.schedule import Batching
 from ipujax.timing import Work, seconds_by_kind
@@ -107,7 +107,7 @@ class Forecast:
         else:
             margins = self._own_margins.setdefault(layout, {})
         for ipu, (needed, counted) in enumerate(zip(needed_bytes, held)):
-            role = _role(ipu, len(held))
+            role = role_of(ipu, len(held))
             margins[role] = max(margins.get(role, 0), needed - counted)
 
     def _most_ipus(self, layout: Layout, system: System) -> int:
