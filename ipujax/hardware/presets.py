@@ -53,7 +53,7 @@ def system(name_or_path: SystemLike = "bow", **fields: Any) -> System:
         base = _read(Path(name_or_path))
     else:
         raise ValueError(f"system {str(name_or_path)!r} is neither a file nor one of {', '.join(PRESETS)}")
-    changed = base.replace(**fields) if fields else base
+    changed = base.replace(**_parsed(fields)) if fields else base
     if 1 < base.ipus < changed.ipus:
         raise ValueError(f"ipus={changed.ipus} is more than the {base.ipus} IPUs of {base.name}")
     return changed
@@ -64,7 +64,7 @@ def _read(path: Path) -> System:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise ValueError("a system file is at most 1 MiB")
         text = _decoded(path.read_bytes())
-        fields = yaml.safe_load(text)
+        fields = yaml.load(text, yaml.BaseLoader)  # all as text: YAML 1.1 would read 0100 as 64
         if not isinstance(fields, Mapping):
             raise ValueError("expected lines of `field: value`, such as `base: bow`")
         seen = set()
@@ -72,12 +72,15 @@ def _read(path: Path) -> System:
             if key.value in seen:
                 raise ValueError(f"line {key.start_mark.line + 1}: {key.value!r} is given twice")
             seen.add(key.value)
-        fields = {"name": path.stem} | {str(key): _number(key, value) for key, value in fields.items()}
-        if (version := fields.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        fields = {"name": path.stem} | _parsed(fields)
+        if str(version := fields.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
             raise ValueError(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
         if (base := str(fields.pop("base", "bow")).lower()) not in PRESETS:
             raise ValueError(f"base {base!r} is not one of {', '.join(PRESETS)}")
         return PRESETS[base].replace(**fields)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"{path}: line {line}: not valid YAML: {error.problem}") from None
     except (ValueError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -91,8 +94,12 @@ def _decoded(data: bytes) -> str:
         return data.decode("cp1252")
 
 
-def _number(key: object, value: Any) -> Any:
-    """YAML 1.1 reads `2e9` as text."""
+def _parsed(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields may be text: those of a file are, and YAML 1.1 reads `2e9` as text in a run's configuration."""
+    return {key: str(value) if key == "name" else _number(key, value) for key, value in fields.items()}
+
+
+def _number(key: str, value: Any) -> Any:
     if key not in RATES + COUNTS or not isinstance(value, str | float):
         return value
     try:

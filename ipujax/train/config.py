@@ -153,7 +153,7 @@ class RunConfig:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        if (version := values.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        if str(version := values.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
             raise ValueError(f"version is {version!r}, and this ipujax reads version {FORMAT_VERSION}")
         refuse_unknown(values, ["version", *KEYS])
         return cls(**{key: value for key, value in values.items() if key != "version"})

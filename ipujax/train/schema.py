@@ -5,6 +5,7 @@ YAML, flags and Python all pass through `coerce`, so the three accept the same v
 
 import math
 import os
+import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from pathlib import Path
@@ -23,6 +24,27 @@ _WORDS = {
     dict: "a mapping",
     NoneType: "null",
 }
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML without its surprises: 0100 is 64 to it, 1:30 is 90, and of two equal keys the last wins."""
+
+    def plain_or_text(self, node: yaml.ScalarNode) -> int | float | str:
+        if re.fullmatch(r"-?(0|[1-9]\d*)", node.value):
+            return int(node.value)
+        return float(node.value) if re.fullmatch(r"-?\d*\.\d+([eE][-+]?\d+)?", node.value) else node.value
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{name!r} is given twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+for _kind in "int", "float", "timestamp":
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.plain_or_text)
 
 
 def choices_of(kind: Any) -> tuple[Any, ...]:
@@ -65,7 +87,9 @@ def _convert(value: Any, kind: Any) -> Any:
         if number.is_integer():
             return int(number)
     if kind is dict and isinstance(value, str) and value.startswith("{"):
-        return _convert(yaml.safe_load(value), dict)
+        return _convert(yaml.load(value, _Loader), dict)
+    if kind is str and type(value) is int:  # a column named 2024
+        return str(value)
     if kind is str and isinstance(value, os.PathLike):
         return os.fspath(value)
     if kind in (bool, str, dict) and isinstance(value, kind):
@@ -87,25 +111,23 @@ def refuse_unknown(keys: Iterable[Any], known: Collection[str]) -> None:
 
 def read_mapping(path: Path, known: Collection[str]) -> dict[str, Any]:
     """A YAML mapping whose keys are known and given once; errors carry the file and line."""
+    from ipujax.data.files import read_text  # not at the top, where it would slow --help
+
     if path.stat().st_size > MAX_YAML_BYTES:
         raise ValueError(f"{path}: a configuration is at most {MAX_YAML_BYTES:,} bytes")
-    raw = path.read_bytes()  # as bytes, so that YAML detects a BOM and UTF-16
+    text = read_text(path)
     try:
-        root, values = yaml.compose(raw, yaml.SafeLoader), yaml.safe_load(raw)
+        root, values = yaml.compose(text, _Loader), yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ValueError(f"{path}:{line}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError:
-        raise ValueError(f"{path}: not a YAML file in UTF-8 or UTF-16") from None
+        raise ValueError(f"{path}: not valid YAML: it holds a control character") from None
     if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path}: expected lines of `key: value`, such as `model: bert-tiny`")
-    seen = set()
     for key, _ in root.value:
         try:
             refuse_unknown([key.value], known)
-            if key.value in seen:
-                raise ValueError(f"{key.value!r} is given twice")
         except ValueError as error:
             raise ValueError(f"{path}:{key.start_mark.line + 1}: {error}") from None
-        seen.add(key.value)
     return values

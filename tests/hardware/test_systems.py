@@ -38,10 +38,16 @@ def test_files_as_people_save_them(tmp_path, encoding):
     assert ipujax.system(path) == ipujax.system("pod16", name="chip", clock_hz=2e9, tile_bytes=10**6)
 
 
+def test_values_mean_what_they_look_like(tmp_path):
+    (path := tmp_path / "chip.yaml").write_text("version: '1'\nname: 2024-01-02\ntiles: 0100")
+    assert ipujax.system(path) == ipujax.system("bow", name="2024-01-02", tiles=100)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("tile_byte: 5", "did you mean 'tile_bytes'"),
+        ("tiles: 1:30", "whole number"),
         ("tiles: 0", "at least 1"),
         ("tiles: 1.5", "whole number"),
         ("tiles: 4\ntiles: 8", "line 2: 'tiles' is given twice"),

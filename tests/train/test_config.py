@@ -8,6 +8,7 @@ from train.samples import SMALL, small_system
 
 from ipujax.train import RunConfig, estimate, workload
 from ipujax.train.defaults import resolve
+from ipujax.train.workloads import step_options
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -31,9 +32,9 @@ def test_text_is_parsed_as_flags_need():
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_yaml_as_windows_saves_it(tmp_path, encoding):
-    (tmp_path / "run.yaml").write_bytes("model: gat\r\nlearning_rate: 1e-3\r\n".encode(encoding))
+    (tmp_path / "run.yaml").write_bytes("# café\r\nmodel: gat\r\nlearning_rate: 1e-3\r\n".encode(encoding))
     assert RunConfig.load(tmp_path / "run.yaml") == RunConfig(model="gat", learning_rate=0.001)
 
 
@@ -45,7 +46,9 @@ def test_yaml_as_windows_saves_it(tmp_path, encoding):
             r"run.yaml:2: unknown key 'learning_rte'. Did you mean 'learning_rate'",
         ),
         ("micro-batches: 2", "Did you mean 'micro_batches'"),
-        ("seed: 1\nseed: 2", "run.yaml:2: 'seed' is given twice"),
+        ("seed: 1\nseed: 2", "run.yaml:2: .*'seed' is given twice"),
+        ("system:\n  ipus: 2\n  ipus: 4", "run.yaml:3: .*'ipus' is given twice"),
+        ("steps: 1:30", "steps must be a whole number"),
         ("schedule: groupd", "schedule must be grouped, interleaved, sequential.*Did you mean 'grouped'"),
         ("epochs: 1.5", "epochs must be a whole number"),
         ("epochs: true", "epochs must be a whole number"),
@@ -63,6 +66,16 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(ValueError, match=message):
         RunConfig.load(tmp_path / "run.yaml")
+
+
+def test_values_mean_what_they_look_like(tmp_path):
+    (tmp_path / "run.yaml").write_text(
+        "version: '1'\nsteps: 0100\ndata: 2024-01-02\nlabel_column: 2024\nsystem: {clock_hz: 2e9, tiles: 064}"
+    )
+    config = RunConfig.load(tmp_path / "run.yaml")
+    assert (config.steps, config.data, config.label_column) == (100, "2024-01-02", "2024")
+    system = step_options(config)["system"]
+    assert (system.clock_hz, system.tiles) == (2e9, 64)
 
 
 def test_a_misspelt_key_from_python_gets_a_suggestion():
