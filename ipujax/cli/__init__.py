@@ -6,6 +6,8 @@ and `run(args)`, which returns an `Output`. It imports JAX only inside `run`, so
 """
 
 import argparse
+import contextlib
+import io
 import json
 import os
 import sys
@@ -16,7 +18,7 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-from ipujax.cli.common import Output, Parser
+from ipujax.cli.common import Output, Parser, require_destination
 
 COMMANDS = [
     "train",
@@ -34,12 +36,18 @@ _EXPECTED = (ValueError, TypeError, OSError, MemoryError, FloatingPointError)
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code: 1 for a failure, 2 for bad arguments, 130 for an interrupt."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot encode most scripts
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     _use_compilation_cache()
     try:
-        if args.json not in (None, "-") and (Path(args.json).is_dir() or not Path(args.json).parent.is_dir()):
-            raise ValueError(f"--json {args.json} must be a file in a directory that exists")
-        with warnings.catch_warnings():
+        if args.json not in (None, "-"):
+            # In `systems --json chip.yaml`, the word after the flag is an input, and must not be overwritten.
+            if not args.json.lower().endswith(".json"):
+                raise ValueError(f"--json {args.json} must end in .json. To print JSON, put --json last")
+            require_destination("--json", args.json)
+        # What a user's own code prints must not mix with the result.
+        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
             warnings.showwarning = lambda message, *_: print(f"note: {message}", file=sys.stderr)
             output: Output = args.run(args)
         _show(output, args.json)
@@ -71,7 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
         example = "example:\n" + "\n".join(f"  {line}" for line in module.EXAMPLE.strip().splitlines())
         command = commands.add_parser(name, help=about.splitlines()[0], description=about, epilog=example)
         command.add_argument(
-            "--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it"
+            "--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE.json, or print it"
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)

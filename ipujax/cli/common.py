@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 from ipujax.train.config import KEYS, RunConfig
@@ -69,6 +70,12 @@ def add_config_flags(parser: argparse.ArgumentParser, keys: Collection[str] = KE
 def config_changes(args: argparse.Namespace) -> dict[str, Any]:
     """The configuration flags that were given. `null` opens a choice again, as in YAML."""
     return {key: None if value == "null" else value for key, value in vars(args).items() if key in KEYS}
+
+
+def require_destination(flag: str, path: str | None) -> None:
+    """Refuse a file that cannot be made now, and not after the work."""
+    if path is not None and (Path(path).is_dir() or not Path(path).parent.is_dir()):
+        raise ValueError(f"{flag} {path} must be a file in a directory that exists")
 
 
 def table(rows: Sequence[Sequence[Any]], align: str) -> str:

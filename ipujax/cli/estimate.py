@@ -3,12 +3,13 @@
 No data or weights are read, and nothing is compiled. The exit code is 1 if the model does not fit.
 
 In MODULE:FUNCTION, the function takes no arguments and returns (fn, args) for one call of fn, or
-(loss_fn, optimizer, params, batch) for a training step. Arrays may be jax.ShapeDtypeStruct.
+(loss_fn, optimizer, params, batch) for a training step, and then a key if the loss takes one. Arrays
+may be jax.ShapeDtypeStruct.
 """
 
 import argparse
 
-from ipujax.cli.common import Output, add_config_flags, config_changes
+from ipujax.cli.common import Output, add_config_flags, config_changes, require_destination
 
 EXAMPLE = """
 ipujax estimate configs/bert-large-pod16.yaml
@@ -25,11 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a YAML configuration, a run's directory, a model such as bert-large, a Hugging Face BERT, "
         "or MODULE:FUNCTION",
     )
-    parser.add_argument("--save", metavar="FILE", help="also save the report, as .html or .json")
+    parser.add_argument(
+        "--save", metavar="FILE", help="also save the report, as .html, .json or .trace.json (for Perfetto)"
+    )
     add_config_flags(parser)
 
 
 def run(args: argparse.Namespace) -> Output:
+    require_destination("--save", args.save)
     from ipujax.train import estimate
 
     report = estimate(args.target, **config_changes(args))

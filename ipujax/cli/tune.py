@@ -4,13 +4,13 @@ The search chooses the micro-batch size, micro-batches, replicas, stages, schedu
 proportion and offload, and keeps the batch size. It replaces what a YAML file says about them, and holds
 fixed any that you give as a flag. The exit code is 1 if nothing fits.
 
-In MODULE:FUNCTION, the function takes no arguments and returns (loss_fn, optimizer, params, batch).
+In MODULE:FUNCTION, the function takes no arguments and returns (loss_fn, optimizer, params, batch),
+and then a key if the loss takes one.
 """
 
 import argparse
-from pathlib import Path
 
-from ipujax.cli.common import Output, add_config_flags, config_changes
+from ipujax.cli.common import Output, add_config_flags, config_changes, require_destination
 
 EXAMPLE = """
 ipujax tune bert-large --system bow-pod16 --batch-size 65536 --precision float16 --save tuned.yaml
@@ -33,8 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Output:
-    if args.save and (Path(args.save).is_dir() or not Path(args.save).parent.is_dir()):
-        raise ValueError(f"--save {args.save} must be a file in a directory that exists")
+    require_destination("--save", args.save)
     from ipujax.analysis.tuning import tune_config
 
     tuning = tune_config(

@@ -21,7 +21,8 @@ def estimate(target: RunConfig | str, **changes: Any) -> "ipujax.Report":
 
     A string is a YAML file, a run directory, a model such as `bert-large`, a Hugging Face BERT, or
     `module:function`. That function takes no arguments, and returns `(fn, args)` for one call of `fn`, or
-    `(loss_fn, optimizer, params, batch)` for a training step. Arrays may be `jax.ShapeDtypeStruct`s.
+    `(loss_fn, optimizer, params, batch)` for a training step, and then a key if the loss takes one.
+    Arrays may be `jax.ShapeDtypeStruct`s.
     """
     if isinstance(target, RunConfig):
         return workload(target.replace(**changes)).report()
@@ -46,14 +47,16 @@ def _estimate_function(target: str, changes: dict[str, Any]) -> "ipujax.Report":
             return fn.report(*args)
         case (fn, (*args,)) if callable(fn):
             return ipujax.jit(fn, **only(_JIT_KEYS)).report(*args)
-        case (loss_fn, optimizer, params, batch) if callable(loss_fn):
+        case (loss_fn, optimizer, params, batch, *key) if callable(loss_fn) and len(key) < 2:
             step = ipujax.train_step(loss_fn, optimizer, **only(STEP_KEYS))
-            return step.report(params, jax.eval_shape(step.init, params), batch)
-    raise ValueError(f"{target} must return (fn, args) or (loss_fn, optimizer, params, batch)")
+            return step.report(params, jax.eval_shape(step.init, params), batch, *key)
+    raise ValueError(f"{target} must return (fn, args) or (loss_fn, optimizer, params, batch[, key])")
 
 
 def names_function(target: str) -> bool:
     """Whether a command's argument is `module:function` or `file.py:function`."""
+    if target.endswith(".py"):
+        raise ValueError(f"name the function that builds the model too, as in {target}:build")
     return ":" in target and target.rpartition(":")[2].isidentifier() and not os.path.exists(target)
 
 
@@ -63,6 +66,8 @@ def call_function(target: str) -> Any:
     sys.path.insert(0, str(Path(module).parent.resolve() if module.endswith(".py") else Path.cwd()))
     if module.endswith(".py"):
         names = runpy.run_path(module)
+    elif not all(part.replace("-", "_").isidentifier() for part in module.split(".")):
+        raise ValueError(f"{module!r} is neither a module's name nor a file that ends in .py")
     else:
         try:
             names = vars(importlib.import_module(module))

@@ -1,5 +1,6 @@
 """The command as a user meets it: help, JSON, exit codes and messages."""
 
+import io
 import json
 import sys
 
@@ -16,6 +17,9 @@ def wrapped(): return ipujax.jit(jnp.matmul, system="gc2"), (x, x)
 def training(): return lambda w, rows: (rows @ w).sum(), optax.sgd(0.1), x, x
 def nothing(): return 3
 def broken(): return lambda y: y + undefined, (x,)
+def noisy():
+    print("building")
+    return lambda w, rows, key: (rows @ w * jax.random.normal(key)).sum(), *training()[1:], jax.random.key(0)
 """
 
 
@@ -89,6 +93,18 @@ def test_estimate_takes_a_users_function(ipujax):
     )
 
 
+@pytest.mark.parametrize("command", ["estimate", "tune"])
+def test_a_users_function_may_print_and_give_a_key(ipujax, command):
+    code, out, err = ipujax(f"{command} my_models:noisy --micro-batches 2 --json")
+    assert code == 0 and json.loads(out) and "building" in err
+
+
+def test_output_survives_a_narrow_encoding(monkeypatch, tmp_path):
+    (tmp_path / "chip.yaml").write_text("name: café", "utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert main(["systems", str(tmp_path / "chip.yaml")]) == 0 and rb"caf\xe9" in written.getvalue()
+
+
 def test_estimate_takes_a_hugging_face_folder_and_fails_if_it_does_not_fit(ipujax, tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     (tmp_path / "model").mkdir()
@@ -120,6 +136,10 @@ def test_estimate_takes_a_hugging_face_folder_and_fails_if_it_does_not_fit(ipuja
         ("estimate my_models:nothing", 1, "must return (fn, args)"),
         ("estimate my_models:wrapped --system bow", 1, "system cannot apply"),
         ("estimate my_models:broken", 1, "my_models.py:8: NameError"),
+        ("estimate my_models.py", 1, "my_models.py:build"),
+        ("estimate ./my_models:product", 1, "nor a file that ends in .py"),
+        ("estimate bert --save absent/run.html", 1, "a directory that exists"),
+        ("systems --json chip.yaml", 1, "must end in .json"),
         ("systems absent", 1, "neither a file nor"),
     ],
 )

@@ -89,11 +89,12 @@ def _function_problem(target: str, given: RunConfig, changes: Mapping[str, Any])
     if unused := [name for name in changes if name not in (*STEP_KEYS, "batch_size")]:
         raise ValueError(f"{', '.join(unused)} cannot apply to what {target} returns; set it in that code")
     match call_function(target):
-        case (loss_fn, optimizer, params, batch) if callable(loss_fn):
+        case (loss_fn, optimizer, params, batch, *more) if callable(loss_fn) and len(more) < 2:
+            require_key("key", key := more[0] if more else None)
             options = {name: value for name, value in step_options(given).items() if name in changes}
             batch = _resized(types_of(batch), given.batch_size)
-            return Problem(loss_fn, optimizer, types_of(params), None, batch, None, options)
-    raise ValueError(f"to be tuned, {target} must return (loss_fn, optimizer, params, batch)")
+            return Problem(loss_fn, optimizer, types_of(params), None, batch, types_of(key), options)
+    raise ValueError(f"to be tuned, {target} must return (loss_fn, optimizer, params, batch[, key])")
 
 
 def _run_problems(config: RunConfig, changes: Mapping[str, Any]) -> list[Problem]:
