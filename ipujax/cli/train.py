@@ -40,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Output:
     config = RunConfig.named(args.target).replace(**config_changes(args))
     out = args.out or (args.target if args.resume and Path(args.target).is_dir() else None)
+    if args.resume and not out:
+        raise ValueError(f"{args.target} is not a run's directory to resume; name one, or give --out")
     cluster = args.coordinator, args.processes, args.process_id
     if 0 < cluster.count(None) < 3:
         raise ValueError("--coordinator, --processes and --process-id go together")

@@ -13,6 +13,8 @@ def model_file(name_or_path: PathLike, filename: str) -> Path:
         return folder / filename
     pickles = "; only safetensors are read, since a pytorch_model.bin is a pickle and could run code"
     advice = pickles if filename.endswith(".safetensors") else ""
+    if (folder / "export" / filename).is_file():
+        raise DataError(folder, f"is a training run, and its model is in {folder / 'export'}")
     if folder.exists():
         cause = f"has no {filename}{advice}" if folder.is_dir() else "is a file; give the model's folder"
         raise DataError(folder, cause)

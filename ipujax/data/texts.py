@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from ipujax.data.cells import is_number
+from ipujax.data.cells import column_key, is_number
 from ipujax.data.files import DataError, PathLike, read_text, split_files
 from ipujax.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES, Table, read_table, sorted_classes
 
@@ -69,8 +69,9 @@ def read_examples(
     """
     splits = split_files(path, TABLE_SUFFIXES if labelled else _SUFFIXES)
     if not labelled:
+        columns = text_column, label_column
         return {
-            name: Examples([text for file in files for text in _unlabelled(file, text_column)], None, ())
+            name: Examples([text for file in files for text in _unlabelled(file, *columns)], None, ())
             for name, files in splits.items()
         }
     result: dict[str, Examples] = {}
@@ -122,10 +123,11 @@ def _labelled(table: Table, text_column: str | None, label_column: str | None) -
     return table.filled(text), labels
 
 
-def _unlabelled(file: Path, text_column: str | None) -> list[str]:
+def _unlabelled(file: Path, text_column: str | None, label_column: str | None) -> list[str]:
     if text_column is None and file.suffix.lower() not in TABLE_SUFFIXES:
         if lines := [line.strip() for line in read_text(file).split("\n") if line.strip()]:
             return lines
         raise DataError(file, "has no text")
-    table = _table(file, text_column)
-    return table.filled(_text_column(table, text_column))
+    table = _table(file, text_column, label_column)
+    label = table.find([column_key(label_column)]) if label_column else None  # if present, it is not the text
+    return table.filled(_text_column(table, text_column, label))

@@ -49,8 +49,8 @@ def system(name_or_path: SystemLike = "bow", **fields: Any) -> System:
         raise TypeError(f"system must be a System, a name or a YAML file's path, not {name_or_path!r}")
     elif str(name_or_path).lower() in PRESETS:
         base = PRESETS[str(name_or_path).lower()]
-    elif Path(name_or_path).is_file():
-        base = _read(Path(name_or_path))
+    elif (path := Path(os.path.expanduser(name_or_path))).is_file():
+        base = _read(path)
     else:
         raise ValueError(f"system {str(name_or_path)!r} is neither a file nor one of {', '.join(PRESETS)}")
     changed = base.replace(**_parsed(fields)) if fields else base

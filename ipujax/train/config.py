@@ -130,7 +130,12 @@ class RunConfig:
         """From a YAML file, or from a run directory's `config.yaml`."""
         path = Path(path).expanduser()
         path = path / "config.yaml" if path.is_dir() else path
-        values = read_mapping(path, ["version", *KEYS])
+        values = read_mapping(path, ["version", "train_step", *KEYS])
+        if "train_step" in values:
+            raise ValueError(
+                f"{path} holds options for a function of your own, not a run. "
+                "In Python, ipujax.analysis.tuning.load_options reads them"
+            )
         try:
             return cls.from_dict(values)
         except ValueError as error:

@@ -14,12 +14,15 @@ import contextlib
 import itertools
 import json
 import math
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
+
+from ipujax.data.files import read_json_object
 
 Log = Callable[[int, dict[str, float]], None]  # a step, and its metrics
 
@@ -51,7 +54,7 @@ def check_directory(path: Path, *, resume: bool, overwrite: bool) -> None:
             )
     elif not (resume or overwrite):
         raise ValueError(f"{path} already holds a run. Add --resume or --overwrite, or choose another --out.")
-    elif (version := json.loads((path / _MARKER).read_bytes()).get("version")) != FORMAT_VERSION:
+    elif (version := read_json_object(path / _MARKER).get("version")) != FORMAT_VERSION:
         raise ValueError(f"{path} has format {version}, and this ipujax reads format {FORMAT_VERSION}")
 
 
@@ -98,8 +101,9 @@ def metrics_log(path: Path, start: int) -> Iterator[Log]:
 
     file, board = path / "metrics.jsonl", path / "tensorboard"
     if file.exists():
-        whole = (line for line in file.read_text().splitlines(keepends=True) if line.endswith("\n"))
-        write_text(file, "".join(line for line in whole if json.loads(line)["step"] <= start))
+        # Only whole records: what a crash left in a log must not stop the run.
+        whole = re.findall(r'(?m)^(\{"step": (\d+),[^{}\n\0]*\}\n)', file.read_text(errors="replace"))
+        write_text(file, "".join(line for line, step in whole if int(step) <= start))
     # The suffix keeps a quick restart from reusing the name, which holds only the second and the host.
     suffix = f".{len(list(board.glob('*')))}"
     with (

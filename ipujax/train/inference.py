@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 import ipujax
+from ipujax.data.files import read_json_object
 from ipujax.models import load_bert_params
 from ipujax.train import graph_data, text_data
 from ipujax.train.config import RunConfig
@@ -97,9 +98,11 @@ def _read_manifest(run: Path) -> tuple[Path, RunConfig, dict[str, Any]]:
         if (run / "checkpoints").is_dir():
             raise ValueError(f"{run} has not finished. Resume it first: ipujax train {run} --resume")
         raise ValueError(f"{run} is not the directory of a training run")
-    manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
+    manifest = read_json_object(folder / _MANIFEST)
     if manifest.get("version") != FORMAT_VERSION:
         raise ValueError(
             f"{folder} has format {manifest.get('version')}, and this ipujax reads {FORMAT_VERSION}"
         )
+    if not all(isinstance(manifest.get(key), dict) for key in ("config", "names")):
+        raise ValueError(f"{folder / _MANIFEST} is damaged: it must hold `config` and `names`")
     return folder, RunConfig.from_dict(manifest["config"]), manifest["names"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import statistics
 import sys
 from pathlib import Path
@@ -111,7 +112,8 @@ def _with_absolute_paths(config: RunConfig) -> RunConfig:
         for key in ("data", "pretrained", "system")
         if isinstance(value := getattr(config, key), str)
     }
-    if "system" in named and not named["system"].is_file():
+    # A bare word is a preset first, even beside a file of that name.
+    if "system" in named and not (named["system"].is_file() and re.search(r"[./\\]", str(config.system))):
         del named["system"]
     return config.replace(**{key: path.resolve() for key, path in named.items() if path.exists()})
 

@@ -130,7 +130,7 @@ def read_new(config: RunConfig, names: dict[str, Any], source: Path | Sequence[A
             questions = [Question(str(i), *pair) for i, pair in enumerate(source)]
         return _questions(config, tokenizer, {"new": questions}, names)
     if isinstance(source, Path):
-        parts = data.read_examples(source, config.text_column, labelled=False)
+        parts = data.read_examples(source, config.text_column, config.label_column, labelled=False)
         source = [text for part in parts.values() for text in part.texts]
     if not all(isinstance(text, str) for text in source):
         raise ValueError(f"this model's task is {config.task}, which takes texts with no context")

@@ -126,6 +126,7 @@ def test_estimate_takes_a_hugging_face_folder_and_fails_if_it_does_not_fit(ipuja
         ("train gnn --system bow-pod5", 1, "bow-pod4"),
         ("train gnn --replicas 2", 1, "IPU"),
         ("train gnn --resume", 1, "give --out"),
+        ("train runs/absent --resume", 1, "runs/absent is not a run's directory"),
         ("train gnn --json absent/result.json", 1, "a directory that exists"),
         ("train gnn --processes 2", 1, "go together"),
         ("predict . --text hello", 1, "not the directory of a training run"),

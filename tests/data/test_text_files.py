@@ -242,3 +242,10 @@ def test_banking77():
                 (row["text"].strip().replace("\r\n", "\n"), row["category"]) for row in csv.DictReader(file)
             ]
         assert pairs(examples) == rows and len(rows) == {"train": 10_003, "test": 3080}[name]
+
+
+def test_the_training_file_can_be_predicted_with_the_same_columns(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("Comment,Mood\nit works,glad\nit broke,sad\n")
+    assert data.read_examples(path, None, "Mood", labelled=False)["train"].texts == ["it works", "it broke"]
+    path.write_text("text\nit works\n")
+    assert data.read_examples(path, None, "Mood", labelled=False)["train"].texts == ["it works"]

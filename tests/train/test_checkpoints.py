@@ -166,3 +166,30 @@ def test_a_damaged_checkpoint_says_what_to_do(config, copied):
     (copied / "checkpoints/6/params/manifest.ocdbt").write_bytes(b"cut")
     with pytest.raises(ValueError, match="move it away"):
         train(config, copied, resume=True, progress=False)
+
+
+@pytest.mark.parametrize("damage", ["", "[]", '{"version": 2}'])
+def test_a_damaged_marker_is_named(config, copied, damage):
+    (copied / "run.json").write_text(damage)
+    with pytest.raises(ValueError, match=r"run\.json|has format 2"):
+        train(config, copied, resume=True, progress=False)
+
+
+@pytest.mark.parametrize("damage", ["{", "[]", '{"version": 1}'])
+def test_a_damaged_manifest_is_named(config, copied, damage):
+    (copied / "export/ipujax.json").write_text(damage)
+    with pytest.raises(ValueError, match=r"ipujax\.json"):
+        predict(copied, config.data)
+
+
+def test_a_damaged_log_does_not_stop_a_resume(config, copied, unbroken):
+    with (copied / "metrics.jsonl").open("ab") as log:
+        log.write(b'{"step": 2, "lo\0\0\xff\n{"step"')
+    train(config, copied, resume=True, progress=False)
+    assert logged(copied) == logged(unbroken.directory)
+
+
+def test_a_file_does_not_hide_the_preset_of_its_name(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bow").write_text("tiles: 8")
+    assert train(config.replace(system="bow", steps=1), "run", progress=False).config.system == "bow"

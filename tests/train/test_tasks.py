@@ -121,6 +121,8 @@ def test_text_classification_and_its_export(tmp_path):
     answers = predict(tmp_path / "run", texts)
     assert [answer["label"] for answer in answers] == ["blue", "red"]
     folder = tmp_path / "run/export"
+    with pytest.raises(ValueError, match=r"its model is in .*export"):
+        train(config.replace(pretrained=tmp_path / "run"), tmp_path / "next", progress=False)
     model = models.BertClassifier(models.load_bert_config(folder), 3)
     batch, _ = data.encode_texts(data.WordPiece.load(folder), texts, 8)
     params = models.load_bert_params(folder, jax.eval_shape(model.init, jax.random.key(0), batch)["params"])

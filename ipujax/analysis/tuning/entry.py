@@ -207,7 +207,7 @@ def _require_a_shape(problem: Problem, system: System, fixed: Mapping[str, Any])
         given = ", ".join(f"{name}={fixed[name]}" for name in _COUNTS if name in fixed)
         raise ValueError(
             f"with {given}, no micro_batch_size x micro_batches x replicas makes a batch of "
-            f"{problem.batch_size:,} on the {system.ipus} IPUs of {system.name}. Change batch_size, or leave "
+            f"{problem.batch_size:,} on {system.name} (ipus={system.ipus}). Change batch_size, or leave "
             "one of them to the tuner"
         )
 

@@ -133,7 +133,8 @@ class Tuning:
             lines += [
                 f"{rank:>2}. {found.samples_per_second:,.0f} samples/s on {_count(found.ipus, 'IPU')}, "
                 f"{found.ipu_seconds_per_sample:.3g} IPU-seconds a sample, fullest tile {full:.0%}",
-                f"    micro-batch {found.micro_batch_size} x {options['micro_batches']} micro-batches x "
+                f"    micro-batch {found.micro_batch_size} x {options['micro_batches']} "
+                f"micro-batch{'es' * (options['micro_batches'] > 1)} x "
                 f"{_count(options['replicas'], 'replica')} of {_count(found.report.plan.memory.ipus, 'IPU')}",
                 f"    {found.flags}",
             ]
