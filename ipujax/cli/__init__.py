@@ -30,8 +30,9 @@ COMMANDS = [
     "calibrate",
     "bench",
 ]
-# What the library raises for wrong use, bad files, a model that does not fit, and a loss that is not finite.
-_EXPECTED = (ValueError, TypeError, OSError, MemoryError, FloatingPointError)
+# What the library raises for wrong use, bad files, a model that does not fit, and a loss that is not finite;
+# and JAX, for a size beyond 32 bits.
+_EXPECTED = (ValueError, TypeError, OSError, MemoryError, FloatingPointError, OverflowError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

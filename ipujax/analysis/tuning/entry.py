@@ -207,8 +207,8 @@ def _require_a_shape(problem: Problem, system: System, fixed: Mapping[str, Any])
         given = ", ".join(f"{name}={fixed[name]}" for name in _COUNTS if name in fixed)
         raise ValueError(
             f"with {given}, no micro_batch_size x micro_batches x replicas makes a batch of "
-            f"{problem.batch_size:,} on {system.name} (ipus={system.ipus}). Change batch_size, or leave "
-            "one of them to the tuner"
+            f"{problem.batch_size:,} on the {system.ipus} IPU{'s' * (system.ipus > 1)} of {system.name}. "
+            "Change batch_size, or leave one of them to the tuner"
         )
 
 
