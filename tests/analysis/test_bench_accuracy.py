@@ -35,6 +35,25 @@ def test_an_unseen_run_is_rebuilt_and_other_models_are_left_out(tmp_path):
     assert row["fits"] and not row["fitted"]
 
 
+@pytest.mark.parametrize(
+    ("layout", "stage_ipus"),
+    [
+        ("encoder_start_ipu=1", (0, 1, 2, 0)),
+        ("att_ffn_placement=[[1,[1,0]],[3,[1,1]],[0,[0,1]]]", (0, 1, 3, 0)),
+    ],
+)
+def test_packed_bert_follows_its_layout_and_counts_the_sequences_in_its_packs(layout, stage_ipus):
+    cells = dict(
+        chip="Bow", n_ipus="8", hidden="32", heads="2", vocab="64", seq_len="16", mask_tokens="4",
+        micro_batch="3", grad_accum="8", replicas="2", layers_per_ipu="[1,1]", optimizer_state="onchip",
+        amp="0.5", config_extra=f"{layout};no_attn_dropout=False",
+    )  # fmt: skip
+    assert rebuilt.packed_bert(cells) is None
+    cells["config_extra"] += ";avg_seq_per_pack=2"
+    report, sequences = rebuilt.packed_bert(cells)
+    assert (report.stage_ipus, sequences) == (stage_ipus, 3 * 8 * 2 * 2)
+
+
 def test_memory_shows_disagreement_and_never_the_estimator(tmp_path):
     rows = [
         "hardware,matmul,Bow,1,fp32,m=16384;k=16384;n=64,fits,,,",  # 1 GiB of operands

@@ -19,7 +19,7 @@ from ipujax.plan import Plan
 from ipujax.plan.memory import FOREVER
 
 _FITTED = "matmul", "gather_scatter", "transformers"
-_RUNS = {"ResNet-50": rebuilt.resnet, "SchNet": rebuilt.schnet}
+_RUNS = {"BERT-Large": rebuilt.packed_bert, "ResNet-50": rebuilt.resnet, "SchNet": rebuilt.schnet}
 # Our figure for each metric of memory.csv, in that metric's unit.
 _METRICS: dict[str, Callable[[Plan], float]] = {
     "bytes_on_failing_tile": lambda plan: int(plan.memory.peak_bytes.max()),
@@ -93,7 +93,9 @@ def _run(cells: Cells) -> Row | None:
         return None
     if not float(cells["value"]) > 0:
         raise ValueError(f"'value' is {cells['value']!r}, not a positive number of samples a second")
-    report, samples = _RUNS[model](cells)
+    if not (found := _RUNS[model](cells)):
+        return None
+    report, samples = found
     batch = " x ".join(cells[name] for name in ("micro_batch", "grad_accum", "replicas"))
     label = f"{cells['id']} {cells['chip']}, {batch}"
     return _timed(model, label, False, samples / float(cells["value"]), report.plan)

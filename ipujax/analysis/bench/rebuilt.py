@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import optax
 
 import ipujax
+from ipujax.analysis.published import Encoder, halves_of
 from ipujax.models import ResNet50
 from ipujax.train import RunConfig, workload
 
@@ -41,6 +42,36 @@ def _system(cells: Cells) -> ipujax.System:
 
 def _counts(cells: Cells) -> tuple[int, int, int]:
     return int(cells["micro_batch"]), int(cells["grad_accum"]), int(cells["replicas"])
+
+
+def packed_bert(cells: Cells) -> tuple[ipujax.Report, float] | None:
+    """One update's report, and its sequences. None unless the row says how many fill a pack."""
+    options, (rows, micro_batches, replicas) = extras(cells), _counts(cells)
+    if "avg_seq_per_pack" not in options:
+        return None
+    if "att_ffn_placement" in options:
+        placement = json.loads(options["att_ffn_placement"])
+        half_ipus = tuple(ipu for ipu, halves in placement for _ in range(sum(halves)))
+    else:
+        half_ipus = halves_of([0] * int(options["encoder_start_ipu"]) + json.loads(cells["layers_per_ipu"]))
+    hidden, heads, vocab, length, predictions = (
+        int(cells[name]) for name in ("hidden", "heads", "vocab", "seq_len", "mask_tokens")
+    )
+    dropout = options["no_attn_dropout"] == "False"
+    model = Encoder(half_ipus, hidden, heads, vocab, length, "tied", predictions, dropout)
+    optimizer, packs = optax.lamb(1e-3, eps=1e-4), rows * micro_batches * replicas
+    step = ipujax.train_step(
+        model.loss,
+        optimizer,
+        micro_batches=micro_batches,
+        replicas=replicas,
+        system=_system(cells),
+        offload="optimizer" if cells["optimizer_state"] == "offchip" else None,
+        memory_proportion=json.loads(cells["amp"]),
+        partials="float16",
+    )
+    arguments = model.arguments(optimizer, packs, options.get("lamb_accl_dtype", "float32").lower())
+    return step.report(*arguments), packs * float(options["avg_seq_per_pack"])
 
 
 def resnet(cells: Cells) -> tuple[ipujax.Report, int]:
