@@ -93,18 +93,20 @@ class Batches:
     def __len__(self) -> int:
         return -(-len(self.order) // self.size)
 
-    def __getitem__(self, index: int) -> Any:
-        chosen = self.order[index * self.size : (index + 1) * self.size]
+    def share(self, index: int, process: int = 0, processes: int = 1) -> Any:
+        """One process's rows of a batch."""
+        size = self.size // processes
+        chosen = self.order[index * self.size + process * size :][:size]
 
         def take(leaf: np.ndarray) -> np.ndarray:
-            batch = np.zeros((self.size, *leaf.shape[1:]), leaf.dtype)
+            batch = np.zeros((size, *leaf.shape[1:]), leaf.dtype)
             np.take(leaf, chosen, axis=0, out=batch[: len(chosen)], mode="clip")
             return batch
 
         return jax.tree.map(take, self.rows)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
+        return map(self.share, range(len(self)))
 
     def digest(self) -> str:
         """Changes if the data does."""

@@ -53,13 +53,18 @@ class Devices:
             self._by_rows = NamedSharding(self.mesh, PartitionSpec("replica"))
 
     def replicate(self, tree: Any) -> Any:
-        return _place(jax.device_get(tree), self.everywhere)
+        if self.alone:
+            return jax.device_put(jax.device_get(tree), self.everywhere)
+        return jax.make_array_from_process_local_data(self.everywhere, jax.device_get(tree))
 
     def replicated_shapes(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.everywhere), tree)
 
-    def feed(self, batch: Any) -> Any:
-        return _place(batch, self._by_rows)
+    def feed(self, own_rows: Any) -> Any:
+        """The batch that every process's rows make up."""
+        if self.alone:
+            return jax.device_put(own_rows, self._by_rows)
+        return jax.make_array_from_process_local_data(self._by_rows, own_rows)
 
     def local(self, tree: Any) -> Any:
         """This process's own copy of replicated arrays."""
@@ -78,9 +83,3 @@ class Devices:
             if self.alone or not any(word in str(error).lower() for word in ("gloo", "nccl", "coordination")):
                 raise
             raise ConnectionError(f"lost contact with another process of this run. {advice}") from error
-
-
-def _place(tree: Any, sharding: jax.sharding.Sharding) -> Any:
-    if sharding.is_fully_addressable:
-        return jax.device_put(tree, sharding)
-    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)

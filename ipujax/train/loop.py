@@ -163,13 +163,13 @@ class Trainer:
         return at.step >= self.config.steps if self.config.steps else at.epoch >= self.config.need("epochs")
 
     def _batches(self, items: np.ndarray, at: Position) -> Iterator[tuple[Position, Any]]:
-        """Each remaining batch, with the position after it."""
+        """This process's share of each remaining batch, with the position after it."""
         while not self._finished(at):
             epoch = self.dataset.epoch(items, at.epoch)
             for index in range(at.batch, len(epoch)):
                 epochs, batch = divmod(index + 1, len(epoch))
                 at = Position(at.step + 1, at.epoch + epochs, batch)
-                yield at, epoch[index]
+                yield at, epoch.share(index, jax.process_index(), jax.process_count())
                 if self._finished(at):
                     return
 
