@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value, producers
 from ipujax.ops import PRODUCTS, is_pointwise, is_view
+from ipujax.plan.casts import with_late_casts
 
 
 def offload(graph: Graph, inputs: Mapping[Value, str], outputs: Mapping[int, str]) -> Graph:
@@ -16,6 +17,7 @@ def offload(graph: Graph, inputs: Mapping[Value, str], outputs: Mapping[int, str
     """
     if not inputs and not outputs:
         return graph
+    graph = with_late_casts(graph, {value for value, channel in inputs.items() if channel == "streaming"})
     remote, sites, nodes = dict(inputs), {**graph.sites, **dict.fromkeys(inputs, OFF_CHIP)}, []
     loaded: dict[str, dict[tuple[Value, object], Value]] = {"host": {}, "streaming": {}}
 

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -40,10 +41,18 @@ class Piece:
             weights = [value for value in node.inputs if value.name in names]
             if stages == "auto":
                 return ipus > 1 and total_bytes(weights) > share_bytes
-            return any(len({names_module(value.name, name) for value in weights}) > 1 for name in stages)
+            return any(_lies_among(name, [value.name for value in weights]) for name in stages)
 
         built = outline(self.jaxpr, self.names, self.parameters, spans)
         return self._outlines.setdefault(tuple(built.checkpoints), built)
+
+
+def _lies_among(name: str, paths: Sequence[str]) -> bool:
+    """Whether a cut at this name may part some parameters, or the layers of a stacked one."""
+    named, (module, _, layer) = {names_module(path, name) for path in paths}, name.rpartition("/")
+    if True in named:
+        return False in named
+    return layer.isdigit() and any(re.search(rf"/{re.escape(module)}(/\D|$)", path) for path in paths)
 
 
 class Staging(NamedTuple):

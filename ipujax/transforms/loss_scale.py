@@ -78,16 +78,16 @@ def _widened(leaf: jax.Array) -> jax.Array:
 
 
 def _step(optimizer: Any, params: Any, grads: Any, state: Any, loss: Any) -> tuple[Any, Any]:
-    if isinstance(optimizer, optax.MultiSteps):  # it passes further arguments on, without saying so
-        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)  # pyright: ignore[reportArgumentType]
     try:
-        updates, state = optax.with_extra_args_support(optimizer).update(grads, state, params, value=loss)
-    except TypeError as error:
-        if "value_fn" not in str(error):
+        updates, state = optimizer.update(grads, state, params, value=loss)
+    except TypeError as error:  # wrappers hide the signature that would say what it takes
+        if "value_fn" in str(error):
+            raise TypeError(
+                "optimizer: a line search runs the loss again; use linesearch=None, or ipujax.jit"
+            ) from None
+        if "unexpected keyword argument 'value'" not in str(error):
             raise
-        raise TypeError(
-            "optimizer: a line search runs the loss again; use linesearch=None, or ipujax.jit"
-        ) from None
+        updates, state = optimizer.update(grads, state, params)
     moved = optax.apply_updates(params, updates)
     # Weight decay would wear down a leaf of integers.
     return jax.tree.map(

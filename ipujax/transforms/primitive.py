@@ -80,7 +80,8 @@ class Call:
         donated, from_host = (
             frozenset(i + shift for i in some if names is None) for some in (self.donated, self.from_host)
         )
-        if names is not None:  # the modules that `stages` names are not among them
+        # The modules that `stages` names are not among other operands, and a subclass's are inside a loop.
+        if names is not None or type(self) is not Call:
             settings = settings._replace(options=dataclasses.replace(settings.options, stages="auto"))
         call = Call(
             settings, jaxpr, [*[""] * shift, *(self.names if names is None else names)], donated, from_host

@@ -103,6 +103,23 @@ def test_stacked_weights_stream_a_layer_at_a_time():
     assert step.plan(*args).streamed_bytes[0] == args[0].nbytes
 
 
+def test_streamed_weights_are_cast_where_they_are_used():
+    def fn(weights, ids):
+        table, stacked, *others = (w.astype(jnp.float16) for w in weights)
+        x = layers(stacked, table[ids])
+        for w in others:
+            x = jnp.tanh(x @ w.T)
+        return x
+
+    weights = [
+        normal(4000, 200),
+        normal(24, 200, 200) / 14,
+        *(normal(200, 200, seed=i) / 14 for i in range(9)),
+    ]
+    args = weights, np.array([3, 3999])
+    assert_close(ipujax.jit(fn, system=chip(2), offload="auto")(*args), jax.jit(fn)(*args), 2e-2)
+
+
 def test_only_the_rows_of_a_streamed_table_are_fetched():
     def seconds(rows):
         step = ipujax.jit(lambda table, ids: table[ids], offload="auto")

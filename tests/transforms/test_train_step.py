@@ -113,11 +113,11 @@ def scanned(params, x, reverse=False):
     return (x**2).mean() + means @ jnp.arange(8.0)
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-def test_a_scan_over_layers_is_cut_between_its_iterations(reverse):
+@pytest.mark.parametrize(("reverse", "wrap"), [(False, jax.checkpoint), (True, lambda fn: fn)])
+def test_a_scan_over_layers_is_cut_between_its_iterations(reverse, wrap):
     params = {"input": normal(4, 9), "layers": normal(8, 9, 9) / 3}
     options = {"stages": ["layers/3", "layers/5"], "micro_batches": 3}
-    report = assert_same_update(lambda p, x: scanned(p, x, reverse), params, normal(6, 4), **options)
+    report = assert_same_update(wrap(lambda p, x: scanned(p, x, reverse)), params, normal(6, 4), **options)
     assert report.stage_ipus == (0, 1, 2)
 
 
@@ -145,6 +145,14 @@ def test_each_ipu_holds_only_its_own_layers_however_they_reach_the_scan(way):
     sizes = {port.key: value.size for port, value in pipeline.values.items() if port.kind == "parameter"}
     assert np.bincount(pipeline.homes(), [sizes[part] for part in sorted(sizes)]).tolist() == [81, 162, 243]
     assert not any("shared" in section.name for section in report.plan.sections)
+
+
+def test_a_pipeline_cut_inside_a_scan_differentiates():
+    piped = ipujax.pipeline(
+        lambda p, x: through(p["layers"], x), system=SYSTEM, micro_batches=1, stages=["layers/2"]
+    )
+    got = jax.grad(lambda w: piped({"layers": w}, normal(4, 9)).sum())(STACKED)
+    assert_close(got, jax.grad(through)(STACKED, normal(4, 9)))
 
 
 def test_cuts_in_a_scan_bring_a_tied_head_home():
@@ -248,6 +256,12 @@ def test_float16_gradients_of_many_pieces_neither_overflow_nor_vanish():
 def test_the_optimizer_is_given_the_loss():
     step = ipujax.train_step(lambda w, x: (w * x).sum() ** 2, optax.polyak_sgd(), micro_batches=2)
     assert step(2.0, step.init(2.0), np.ones(2, np.float32))[0] == pytest.approx(1)
+
+
+def test_an_optimizer_that_takes_other_arguments_is_not_given_the_loss():
+    sam = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.5))
+    step, w = ipujax.train_step(lambda w, x: (w * x).sum(), sam), jnp.ones(1)
+    assert_close(step(w, sam.init(w), w)[0], w + sam.update(w, sam.init(w), w)[0])
 
 
 def half_loss(w, x):

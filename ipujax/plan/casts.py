@@ -1,0 +1,59 @@
+"""Cast a streamed weight wherever it is used, and only the part that is used, so that no copy waits."""
+
+from collections.abc import Iterable, Mapping
+
+from ipujax.graph.control import wiring
+from ipujax.graph.ir import Graph, Node, Value
+from ipujax.ops import PRODUCTS, is_view
+from ipujax.ops.rule import is_float
+
+_SELECTIONS = frozenset({"dynamic_slice", "gather", "reshape", "slice", "squeeze", "transpose"})
+
+
+def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
+    """A cast is made again after each product or loop, as a streamed weight is loaded again."""
+    weights = {value for value in streamed if not value.opaque and is_float(value.dtype)}
+    casts: dict[Value, Node] = {}
+    made: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        selects = node.name in _SELECTIONS
+        if node.name == "convert_element_type" and node.inputs[0] in weights:
+            if is_float(node.outputs[0].dtype):
+                casts[node.outputs[0]] = node
+        elif selects and is_view(node) and node.inputs[0] in weights:
+            weights.update(node.outputs)
+        elif selects and (cast := casts.get(node.inputs[0])):
+            uncast = Value(node.outputs[0].shape, cast.inputs[0].dtype)
+            nodes.append(node._replace(inputs=(*cast.inputs, *node.inputs[1:]), outputs=(uncast,)))
+            node = cast._replace(inputs=(uncast,), outputs=node.outputs, site=node.site)
+            if is_view(nodes[-1]):
+                casts[node.outputs[0]] = node
+        elif casts:
+            node = _casting_inside(node, casts) if node.bodies else node
+            for value in node.inputs:
+                if value in casts and value not in made:
+                    made[value] = value.twin()
+                    nodes.append(casts[value]._replace(outputs=(made[value],)))
+            node = node._replace(inputs=tuple(made.get(value, value) for value in node.inputs))
+            if node.name in PRODUCTS or node.bodies:
+                made.clear()
+        nodes.append(node)
+    return graph._replace(nodes=tuple(nodes)).pruned() if casts else graph
+
+
+def _casting_inside(node: Node, casts: Mapping[Value, Node]) -> Node:
+    wires, bodies = wiring(node), []
+    moved = {
+        i: casts[value] for i, value in enumerate(node.inputs) if value in casts and i not in wires.carried
+    }
+    for body, operands in zip(node.bodies, wires.operands):
+        inputs, first, sites = list(body.inputs), [], dict(body.sites)
+        for place, (value, index) in enumerate(zip(body.inputs, operands)):
+            if cast := moved.get(index):
+                inputs[place] = Value(value.shape, cast.inputs[0].dtype)
+                sites[inputs[place]] = body.site(value)
+                first.append(cast._replace(inputs=(inputs[place],), outputs=(value,), site=body.site(value)))
+        bodies.append(Graph(tuple(inputs), (*first, *body.nodes), body.outputs, sites))
+    inputs = (moved[i].inputs[0] if i in moved else value for i, value in enumerate(node.inputs))
+    return node._replace(inputs=tuple(inputs), bodies=tuple(bodies))
