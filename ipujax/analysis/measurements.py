@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +13,9 @@ import jax.numpy as jnp
 import optax
 
 import ipujax
-from ipujax.analysis.published import HEADS, Encoder
+from ipujax.analysis.published import HEADS, Encoder, halves_of
 from ipujax.data.cells import to_number
+from ipujax.data.files import list_files
 from ipujax.data.tables import Table, read_table
 from ipujax.plan import Plan
 
@@ -36,14 +38,13 @@ class Case(NamedTuple):
 def read_cases(folder: str | os.PathLike[str]) -> list[Case]:
     """The rows of whichever of matmul.csv, gather_scatter.csv and transformers.csv a folder has."""
     readers = {"matmul": _matmul, "gather_scatter": _gather_scatter, "transformers": _transformer}
-    paths = {name: path for name in readers if (path := Path(folder, f"{name}.csv")).is_file()}
+    files = list_files(Path(folder), [".csv"])
+    paths = [(name, path) for name in readers for path in files if path.stem.lower() == name]
     if not paths:
         raise ValueError(f"{folder} holds none of {', '.join(f'{name}.csv' for name in readers)}")
-    tables = {name: read_table(path, ["value"]) for name, path in paths.items()}
+    tables = [(name, read_table(path, ["value"])) for name, path in paths]
     return [
-        Case(name, *readers[name](_Row(table, i)))
-        for name, table in tables.items()
-        for i in range(len(table.lines))
+        Case(name, *readers[name](_Row(table, i))) for name, table in tables for i in range(len(table.lines))
     ]
 
 
@@ -59,12 +60,15 @@ class _Row(NamedTuple):
 
     def positive(self, column: str) -> float:
         cell = self.text(column)
-        if "," in cell or not 0 < to_number(cell) < math.inf:
+        if "," in cell:
+            self.table.numbers(column)  # refuses a comma that could mark thousands
+        if not 0 < to_number(cell) < math.inf:
             raise self.table.error(self.row, f"{column!r} is {cell!r}, not a positive number like 1234.5")
         return to_number(cell)
 
     def counts(self, column: str, least: int = 1) -> tuple[int, ...]:
-        numbers = [math.nan if "," in word else to_number(word) for word in self.text(column).split()]
+        words = self.text(column).split()  # 2.000 may be two thousand
+        numbers = [math.nan if re.search(r",|\.\d{3}$", word) else to_number(word) for word in words]
         if not numbers or not all(number.is_integer() and number >= least for number in numbers):
             raise self.table.error(
                 self.row, f"{column!r} is {self.text(column)!r}, not a whole number from {least} up"
@@ -123,7 +127,10 @@ def _transformer(row: _Row) -> tuple[str, float, Callable[..., Plan], str]:
     """`value` is in sequences a second."""
     sizes = row.count("hidden"), row.count("heads"), row.count("vocab", 0), row.count("seq_len")
     model = Encoder(
-        row.counts("layers_per_ipu", 0), *sizes, row.text("head", HEADS), row.count("predictions", 0)
+        halves_of(row.counts("layers_per_ipu", 0)),
+        *sizes,
+        row.text("head", HEADS),
+        row.count("predictions", 0),
     )
     optimizer = _OPTIMIZERS[row.text("optimizer", tuple(_OPTIMIZERS))](1e-3)
     rows, micro_batches, replicas = map(row.count, ("micro_batch", "micro_batches", "replicas"))
@@ -133,16 +140,11 @@ def _transformer(row: _Row) -> tuple[str, float, Callable[..., Plan], str]:
         optimizer,
         micro_batches=micro_batches,
         replicas=replicas,
-        offload="optimizer" if row.text("optimizer_state").lower() == "streaming" else None,
+        offload="optimizer" if row.text("optimizer_state", ("streaming", "onchip")) == "streaming" else None,
         memory_proportion=row.positive("memory_proportion"),
         partials="float16",
     )
-    sequences, state = (
-        rows * micro_batches * replicas,
-        jax.eval_shape(optimizer.init, model.parameters(jnp.float32)),
-    )
-    plan = _planner(
-        row, step, model.parameters(jnp.float16), state, model.batch(sequences), jax.random.key(0)
-    )
+    sequences = rows * micro_batches * replicas
+    plan = _planner(row, step, *model.arguments(optimizer, sequences))
     family = f"{row.text('model')}, length {model.seq_len}"
     return f"{family}, on {row.text('system')}", sequences / row.positive("value"), plan, family

@@ -31,11 +31,28 @@ def test_it_recovers_the_constants_of_a_known_machine(tmp_path):
         ("gather,16,64,32,0", "not a positive number"),
         ("take,16,64,32,9", "not one of"),
         ("gather,1.5,64,32,9", "whole"),
+        ("gather,2.000,64,32,9", "whole"),
+        ('gather,16,64,32,"1,388"', "decimals or thousands"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, row, message):
     (tmp_path / "gather_scatter.csv").write_text(f"{HEADER}gather,16,64,32,9\n{row}\n")
     with pytest.raises(ValueError, match=f"gather_scatter.csv.*3.*{message}"):
+        read_cases(tmp_path)
+
+
+def test_a_table_as_a_german_spreadsheet_saves_it(tmp_path):
+    (tmp_path / "MatMul.CSV").write_text("dtype;m;k;n;value\nfp16;1000;1000;1000;2,5\n")
+    assert [case.seconds for case in read_cases(tmp_path)] == [pytest.approx(2e9 / 2.5e12)]
+
+
+def test_a_misspelt_place_of_the_optimizer_is_not_taken_for_the_chip(tmp_path):
+    (tmp_path / "transformers.csv").write_text(
+        "model,system,layers_per_ipu,hidden,heads,vocab,seq_len,head,predictions,micro_batch,micro_batches,"
+        "replicas,optimizer,optimizer_state,memory_proportion,value\n"
+        "Small,bow-pod4,1 1,64,2,100,16,span,0,2,4,1,adam,streamed,0.25,1000\n"
+    )
+    with pytest.raises(ValueError, match=r"line 2.*not one of streaming, onchip"):
         read_cases(tmp_path)
 
 
