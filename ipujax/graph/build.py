@@ -11,6 +11,7 @@ from ipujax.graph import compat
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.markers import Scope
 from ipujax.graph.rewrites import rewrite
+from ipujax.graph.sharding import without_shardings
 from ipujax.graph.source import is_users
 
 # They return their operands, and say something only to JAX's transforms or to XLA.
@@ -115,6 +116,8 @@ class Flattener(Builder):
             return self.inline(params["jaxprs"].solve, operands, nodes, node)
         if name == "cond" and (branch := compat.platform_branch(eqn.params)) is not None:
             return self.inline(branch, operands[1:], nodes, node)
+        if (plain := without_shardings(params)) is not params:
+            node = node._replace(params=plain)
         if name == "cond" or name in BODIES:
             bodies = params["branches"] if name == "cond" else [params[key] for key in BODIES[name]]
             node = node._replace(bodies=tuple(self.graph(body, caller=node) for body in bodies))

@@ -41,10 +41,10 @@ def closure_converted(fn: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, 
     Returns the jaxpr, those leading operands and the tree of the results.
     """
     closed, results = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return *with_constants_as_inputs(_without_refs(closed)), jax.tree.structure(results)
+    return *with_constants_as_inputs(without_refs(closed)), jax.tree.structure(results)
 
 
-def _without_refs(closed: ClosedJaxpr) -> ClosedJaxpr:
+def without_refs(closed: ClosedJaxpr) -> ClosedJaxpr:
     """Turn the `jax.Ref`s that a function makes for itself into plain values, as `jax.jit` does."""
     jaxpr = opened(closed)[0]
     if any(hasattr(var.aval, "inner_aval") for var in (*jaxpr.constvars, *jaxpr.invars)):
@@ -58,10 +58,11 @@ def _without_refs(closed: ClosedJaxpr) -> ClosedJaxpr:
     return pxla._discharge_internal_refs(closed)
 
 
-def with_constants_as_inputs(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
+def with_constants_as_inputs(closed: ClosedJaxpr, position: int = 0) -> tuple[ClosedJaxpr, list[Any]]:
     jaxpr, consts = opened(closed)
     if consts:
-        inputs, debug_info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info._replace(arg_names=None)
+        inputs = [*jaxpr.invars[:position], *jaxpr.constvars, *jaxpr.invars[position:]]
+        debug_info = jaxpr.debug_info._replace(arg_names=None)
         closed = core.ClosedJaxpr(
             core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info), ()
         )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ipujax.graph import compat
-from ipujax.graph.ir import Node
+from ipujax.graph.ir import Graph, Node, Value
 
 
 class Wiring(NamedTuple):
@@ -31,3 +31,15 @@ def wiring(node: Node) -> Wiring:
 def gives_results(node: Node, body_index: int) -> bool:
     """False only for the predicate of a `while` loop."""
     return node.name != "while" or body_index == 1
+
+
+def forwarded(graph: Graph) -> list[Value]:
+    """A graph's outputs, with each that scans only pass along replaced by the value that went in."""
+    sources: dict[Value, Value] = {}
+    for node in graph.nodes:
+        if node.name == "scan":
+            operands = dict(zip(node.bodies[0].inputs, node.inputs))
+            for result, inner in zip(node.outputs, forwarded(node.bodies[0])):
+                if inner in operands and operands[inner].shape == result.shape:
+                    sources[result] = sources.get(operands[inner], operands[inner])
+    return [sources.get(value, value) for value in graph.outputs]

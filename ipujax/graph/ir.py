@@ -95,7 +95,14 @@ class Node(NamedTuple):
     def apply(self, *operands: Any, **changed_params: Any) -> list[Any]:
         """Run the operation itself, and return its results as a list."""
         params = self.primitive.get_bind_params({**self.params, **changed_params})
-        with contextlib.nullcontext() if self.context is None else self.context.manager:
+        with contextlib.ExitStack() as stack:
+            if self.context is not None:
+                mesh = jax.sharding.get_abstract_mesh()
+                stack.enter_context(self.context.manager)
+                if (
+                    jax.sharding.get_abstract_mesh() != mesh
+                ):  # it runs where the plan does, as under shard_map
+                    stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
             results = self.primitive.bind(*operands, **params)
         return list(results) if self.primitive.multiple_results else [results]
 
@@ -116,6 +123,11 @@ class Graph(NamedTuple):
 
     def site(self, value: Value) -> Site:
         return self.sites.get(value, FIRST_IPU)
+
+    def constants(self) -> list[Value]:
+        """The arrays that the function closes over, in order of use."""
+        read = (value for node in self.nodes for value in node.inputs)
+        return list(dict.fromkeys(value for value in read if value.data is not None and value.shape))
 
     def walk(self) -> Iterator[Node]:
         """Every node, those of loops and branches included."""

@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from ipujax.graph.markers import Scope, tag
 from ipujax.graph.source import is_users
 
 Place = tuple[int, int]  # an equation's uid, and an iteration if it is a scan over layers
+# The optimizer ignores the gradient of a frozen parameter. A constant is an array that the loss closes over.
+Kind = Literal["trained", "frozen", "constant"]
 _MOST_UNROLLED_TRIPS = 64
 
 
@@ -30,6 +32,7 @@ class Part(NamedTuple):
     """A parameter, or the rows of a stacked one that some layers of a scan use."""
 
     leaf: int
+    kind: Kind
     rows: range | None = None
     axis: int = 0
 
@@ -46,7 +49,7 @@ class Outline:
         """The flat graph, with an opened checkpoint wrapped again around its nodes of each stage.
 
         With `differentiate`, the first output is a loss. Its cotangent is one more input, and the
-        gradients of the parts are further outputs.
+        gradients of the parts are further outputs: zeros, for those that are not trained.
         """
         filled = itertools.accumulate(stages, lambda before, stage: before if stage is None else stage)
         keys = [
@@ -57,7 +60,7 @@ class Outline:
         if (runs, differentiate) not in self._flat:
             fn, inputs = functools.partial(self._evaluate, runs), list(self.graph.inputs)
             if differentiate:
-                fn = functools.partial(_with_gradients, fn, len(self.parts))
+                fn = functools.partial(_with_gradients, fn, self.parts)
                 inputs.append(Value((), self.graph.outputs[0].dtype, "loss scale"))
             jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs))
             self._flat[runs, differentiate] = build_graph(jaxpr, [value.name for value in inputs])
@@ -87,9 +90,10 @@ def _evaluate_run(run: Sequence[tuple[int, Node]], before: Mapping[Value, Any]) 
     return list(made.values())
 
 
-def _with_gradients(fn: Callable[..., list[Any]], parts: int, *arrays: Any) -> list[Any]:
+def _with_gradients(fn: Callable[..., list[Any]], parts: Sequence[Part], *arrays: Any) -> list[Any]:
     *arrays, scale = arrays  # pyright: ignore[reportAssignmentType]
-    floats = {i: x for i, x in enumerate(arrays[:parts]) if jnp.issubdtype(x.dtype, jnp.inexact)}
+    trained = (i for i, part in enumerate(parts) if part.kind == "trained")
+    floats = {i: arrays[i] for i in trained if jnp.issubdtype(arrays[i].dtype, jnp.inexact)}
 
     def loss(floats: dict[int, Any]) -> tuple[Any, list[Any]]:
         outputs = fn(*(floats.get(i, x) for i, x in enumerate(arrays)))
@@ -100,18 +104,18 @@ def _with_gradients(fn: Callable[..., list[Any]], parts: int, *arrays: Any) -> l
         (gradients,) = pullback(scale)
     return [
         *outputs,
-        *(gradients[i] if i in floats else jnp.zeros_like(x) for i, x in enumerate(arrays[:parts])),
+        *(gradients[i] if i in floats else jnp.zeros_like(x) for i, x in enumerate(arrays[: len(parts)])),
     ]
 
 
 def outline(
-    jaxpr: compat.ClosedJaxpr, names: Sequence[str], parameters: int, spans: Callable[[Node], bool]
+    jaxpr: compat.ClosedJaxpr, names: Sequence[str], kinds: Sequence[Kind], spans: Callable[[Node], bool]
 ) -> Outline:
     """Open the user's own `jit`s, whatever holds markers, and each checkpoint that `spans` stages."""
     builder = _Outliner(spans)
     graph = builder.graph(jaxpr, names)
     places = tuple((node.uid, 0) for node in graph.nodes)
-    return Outline(graph, tuple(map(Part, range(parameters))), places, builder.checkpoints)
+    return Outline(graph, tuple(itertools.starmap(Part, enumerate(kinds))), places, builder.checkpoints)
 
 
 class _Outliner(Builder):

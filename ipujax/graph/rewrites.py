@@ -10,6 +10,8 @@ import numpy as np
 
 from ipujax.graph.ir import Node
 
+RAGGED = "masked_ragged_product"  # the scope of its parts
+
 
 def rewrite(node: Node) -> Callable[..., jax.Array] | None:
     """A function of the node's operands that takes its place, if one should."""
@@ -25,6 +27,7 @@ def rewrite(node: Node) -> Callable[..., jax.Array] | None:
     return None
 
 
+@jax.named_scope(RAGGED)
 def _masked_product(
     numbers: Any, dtype: Any, left: jax.Array, right: jax.Array, sizes: jax.Array
 ) -> jax.Array:

@@ -34,7 +34,7 @@ class Balancer:
     def __init__(
         self, whole: Outline, states: int, options: Options, batching: Batching, state_ratio: float
     ) -> None:
-        """`state_ratio` is the optimizer state that an IPU holds for each byte of parameters."""
+        """`state_ratio` is the optimizer state that an IPU holds for each byte of trained parameters."""
         self.whole, self.states, self.system, self.batching = whole, states, options.system, batching
         self.outline = with_scans_cut(whole, between_layers(whole))
         flow, length = Flow(self.outline, states), len(self.outline.places)
@@ -45,16 +45,17 @@ class Balancer:
         self.margins = collections.defaultdict[str, float](lambda: _LEAST_MARGIN * self.system.tile_bytes)
 
         flat = self.outline.flattened([None] * length, batching.training)
-        seconds, weights = _seconds_by_origin(flat, length, options), np.zeros(length)
+        seconds, (weights, trained) = _seconds_by_origin(flat, length, options), np.zeros((2, length))
+        kinds = {value: part.kind for value, part in zip(self.outline.graph.inputs, self.outline.parts)}
         for weight, uses in flow.uses.items():
             weights[uses[0]] += weight.nbytes / self.system.tiles
-        if batching.training:
-            seconds[1] += weights * _ACCUMULATION_SLOTS_PER_BYTE / self.system.clock_hz
+            trained[uses[0]] += weight.nbytes / self.system.tiles * (kinds[weight] == "trained")
+        seconds[1] += trained * _ACCUMULATION_SLOTS_PER_BYTE / self.system.clock_hz
         stashed = _stashed_by_origin(flat, len(self.outline.parts), length) / self.system.tiles
         # Running totals at each candidate position.
         self.forward, self.backward, self.stashed, self.resident = (
             np.concatenate([[0], amounts.cumsum()])[self.positions]
-            for amounts in (*seconds, stashed, weights * (1 + batching.training + state_ratio))
+            for amounts in (*seconds, stashed, weights + trained * (1 + state_ratio))
         )
         crossing = flow.crossing_bytes[self.positions]
         self.entering = crossing / self.system.tiles
@@ -67,7 +68,7 @@ class Balancer:
                 int(self.positions.searchsorted(tail[0], "right")),
                 int(self.positions.searchsorted(tail[1])),
             )
-            self.copy_bytes = weights[tail[0]] * (1 + batching.training)
+            self.copy_bytes = weights[tail[0]] + trained[tail[0]]
 
     def best(self, most_ipus: int) -> Choice:
         """The fastest choice that should fit, or else the one that overflows least."""

@@ -21,19 +21,17 @@ from ipujax.timing import Work
 
 def plan_call(graph: Graph, options: Options, donated: frozenset[Value], from_host: frozenset[Value]) -> Plan:
     """Use one IPU if that fits, then more, and only then Streaming Memory."""
-    returns = _donations(graph, donated)
+    returns, held = _donations(graph, donated), (*graph.inputs, *graph.constants())
 
     def plan(homes: Mapping[Value, Site], streamed: frozenset[Value | int] = frozenset()) -> Plan:
         placed = place(graph, homes, returns) if homes or marked else graph
         sites = {*placed.sites.values(), *(node.site for node in placed.walk())}
         ipus = 1 + max((ipu for site in sites for ipu in site), default=0)
         require_ipus(ipus, options.system, f"the function is placed on IPUs 0 to {ipus - 1}")
-        inputs = {v: "streaming" for v in graph.inputs if v in streamed} | dict.fromkeys(from_host, "host")
+        inputs = {v: "streaming" for v in held if v in streamed} | dict.fromkeys(from_host, "host")
         outputs = {i: "streaming" for i in range(len(graph.outputs)) if i in streamed}
         moved = offload(placed, inputs, outputs)
-        kept = [v for v in graph.inputs if v in streamed] + [
-            graph.outputs[i] for i in outputs if i not in returns
-        ]
+        kept = [v for v in held if v in streamed] + [graph.outputs[i] for i in outputs if i not in returns]
         streamed_bytes = collections.Counter[int]()
         for value in kept:
             streamed_bytes[placed.site(value)[0]] += value.nbytes
@@ -97,7 +95,7 @@ def _donations(graph: Graph, donated: frozenset[Value]) -> dict[int, Value]:
 
 def _weights(graph: Graph, named: Sequence[str] = ()) -> list[Value]:
     """The arguments that products, lookups and loops read, and those of these modules, by first use."""
-    behind, weights = {value: value for value in graph.inputs}, {}
+    behind, weights = {value: value for value in (*graph.inputs, *graph.constants())}, {}
     for node in graph.nodes:
         used = [behind[value] for value in node.inputs if value in behind]
         if used and (is_view(node) or node.name == "convert_element_type"):
@@ -145,9 +143,8 @@ def _ipu_counts(plan: Plan) -> list[int]:
 def _to_stream(graph: Graph, plan: Plan, already: frozenset[Value | int]) -> frozenset[Value | int]:
     """The largest arguments and results that would cover the overflow, and make room to load one."""
     results = {i: value for i, value in enumerate(graph.outputs) if value not in graph.inputs}
-    candidates = {
-        key: value for key, value in ({v: v for v in graph.inputs} | results).items() if key not in already
-    }
+    held = {value: value for value in (*graph.inputs, *graph.constants())}
+    candidates = {key: value for key, value in (held | results).items() if key not in already}
     if plan.options.offload == "optimizer" or plan.excess_bytes.max() <= 0:
         return frozenset()
     wanted = plan.excess_bytes.clip(0).sum() * plan.system.tiles

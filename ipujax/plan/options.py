@@ -1,5 +1,6 @@
 """The options that decide a plan."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -31,11 +32,18 @@ class Options:
 
 def require_ipus(needed: int, system: System, why: str) -> None:
     if needed > system.ipus:
-        pod = max(4, 1 << (needed - 1).bit_length())
-        works = f'"bow-pod{pod}"' if pod <= 256 else f'ipujax.system("bow", ipus={needed})'
         raise ValueError(
-            f"{why}: that takes {needed} IPUs, but {system.name} has {system.ipus}. Use system={works}"
+            f"{why}: that takes {needed} IPUs, but {system.name} has {system.ipus}. "
+            f"Use {larger(system, needed)}"
         )
+
+
+def larger(system: System, ipus: int) -> str:
+    """How to ask for at least so many IPUs of the same kind."""
+    pod = max(4, 1 << (ipus - 1).bit_length())
+    if pod <= 256 and re.fullmatch(r"bow(-2000|-pod\d+)?|gc200|m2000|pod\d+", system.name):
+        return f'system="{"bow-" * system.name.startswith("bow")}pod{pod}"'
+    return f"a system of such chips with ipus={ipus}"
 
 
 def names_module(path: str, name: str) -> bool:
@@ -49,7 +57,8 @@ def no_such_module(name: str, paths: Sequence[str]) -> ValueError:
     )
     modules = [module for module in modules if module]
     shown = ", ".join(modules[:12]) + ", ..." * (len(modules) > 12)
-    return ValueError(f"stages: {name!r} names no module that the function uses. There are: {shown}")
+    known = f"There are: {shown}" if modules else "Its parameters have no names; put them in a dict or list"
+    return ValueError(f"stages: {name!r} names no module that the function uses. {known}")
 
 
 def tightened(

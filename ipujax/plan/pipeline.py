@@ -92,7 +92,7 @@ def _leaves_to_stream(plan: Plan, already: frozenset[int]) -> frozenset[int]:
     for size, home, part in sorted(parts, reverse=True):
         if wanted[home] > 0 and pipeline.parts[part].leaf not in already and size > 16 * plan.system.tiles:
             is_first = not already and all(ipu != home for ipu, _ in chosen)
-            wanted[home] -= 0 if is_first else size * (1 + pipeline.batching.training)
+            wanted[home] -= 0 if is_first else size * (1 + (pipeline.parts[part].kind == "trained"))
             chosen.add((home, pipeline.parts[part].leaf))
     return frozenset(leaf for _, leaf in chosen)
 

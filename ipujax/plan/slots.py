@@ -80,6 +80,8 @@ class _Cutter:
         self.old_state = flat.inputs[parts : parts + states]
         piece = flat.inputs[parts + states : len(flat.inputs) - batching.training]
 
+        self.kinds = [part.kind for part in staging.outline.parts]
+        self.weights = {value for value, kind in zip(self.parameters, self.kinds) if kind != "constant"}
         self.ports = {value: Port("parameter", i) for i, value in enumerate(self.parameters)}
         self.ports |= {value: Port("scale", None) for value in flat.inputs[parts + states + len(piece) :]}
         # Values that are the same for every piece, each with the parameter that it mostly comes from.
@@ -110,9 +112,9 @@ class _Cutter:
         stage = None if scope.origin is None or node.name == "add_any" else self.staging.stages[scope.origin]
         leaders = [self.invariant.get(value) for value in node.inputs if value.data is None]
         is_layer = node.name in PRODUCTS and stage is not None and not scope.backward
-        is_layer = is_layer and sum(leader in self.ports for leader in leaders) < 2
+        is_layer = is_layer and sum(leader in self.weights for leader in leaders) < 2
         if all(leaders) and not is_layer and not node.has_effects:
-            leader = max(filter(None, leaders), key=lambda v: (v in self.ports, v.size), default=None)
+            leader = max(filter(None, leaders), key=lambda v: (v in self.weights, v.size), default=None)
             # A norm of a weight is made beside the weight, and sent to any other IPU that wants it.
             summary = summarises(node) and not scope.backward
             self._add(node, self.home_stages.get(leader) if leader and summary else None)
@@ -149,6 +151,8 @@ class _Cutter:
                 _require_fresh(value, slot, self.first_read[value])
         contributors: dict[Port, tuple[int, ...]] = {}
         for part, (parameter, gradient) in enumerate(zip(self.parameters, self.gradients)):
+            if self.kinds[part] != "trained":
+                continue
             at_home = self.schedule.backward_slot(self.home_stages.get(parameter, 0))
             for slot, term in sorted(self._terms(gradient, at_home).items()):
                 port = Port("gradient", (part, self._ipu(slot)))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from ipujax.graph.build import IDENTITIES
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Builtin, Graph, Node, Value, producers
-from ipujax.graph.outline import Outline, Part, Place
+from ipujax.graph.outline import Outline, Place
 from ipujax.ops import is_pointwise, pointwise
 
 _MOST_CUTS = 48  # of one scan
@@ -175,7 +175,7 @@ class _Cutter:
             value.name and f"{value.name}[{':,' * axis}{rows.start}:{rows.stop}]",
         )
         if value in self.stacks.parts:
-            self.parts[some] = Part(self.parts[value].leaf, rows, axis)
+            self.parts[some] = self.parts[value]._replace(rows=rows, axis=axis)
             return some
         if node := self.stacks.stacker(value, axis):
             node = node._replace(inputs=node.inputs[rows.start : rows.stop])

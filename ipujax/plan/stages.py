@@ -4,15 +4,15 @@ import bisect
 import functools
 import itertools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ipujax.graph import compat
 from ipujax.graph.ir import Node, Value, total_bytes
-from ipujax.graph.outline import Outline, Place, outline
+from ipujax.graph.outline import Kind, Outline, Place, outline
 from ipujax.ops import PRODUCTS
 from ipujax.plan.options import names_module, no_such_module
 from ipujax.plan.stacks import between_layers, stacked_weights, with_scans_cut
@@ -27,9 +27,17 @@ class Piece:
 
     jaxpr: compat.ClosedJaxpr
     names: tuple[str, ...]
-    parameters: int
+    kinds: tuple[Kind, ...]  # of the parameters
     states: int
     _outlines: dict[object, Outline] = field(default_factory=dict)
+
+    @property
+    def parameters(self) -> int:
+        return len(self.kinds)
+
+    def freezing(self, leaves: Container[int]) -> "Piece":
+        kinds = tuple("frozen" if leaf in leaves else kind for leaf, kind in enumerate(self.kinds))
+        return replace(self, kinds=kinds)
 
     def outline(self, stages: str | tuple[str, ...], ipus: int) -> Outline:
         """A checkpoint is opened only if a cut may have to go through it."""
@@ -43,8 +51,8 @@ class Piece:
                 return ipus > 1 and total_bytes(weights) > share_bytes
             return any(_lies_among(name, [value.name for value in weights]) for name in stages)
 
-        built = outline(self.jaxpr, self.names, self.parameters, spans)
-        return self._outlines.setdefault(tuple(built.checkpoints), built)
+        built = outline(self.jaxpr, self.names, self.kinds, spans)
+        return self._outlines.setdefault((self.kinds, tuple(built.checkpoints)), built)
 
 
 def _lies_among(name: str, paths: Sequence[str]) -> bool:
@@ -70,6 +78,7 @@ class Flow:
         self.floats: list[bool] = []  # whether a node depends on parameters alone
         self.uses: dict[Value, list[int]] = {}  # of each parameter, by the nodes that do not float
         behind: dict[Value, tuple[Value, ...]] = {value: (value,) for value in graph.inputs[:parts]}
+        constants = {value for value, part in zip(graph.inputs, outline.parts) if part.kind == "constant"}
         spans: dict[Value, list[int]] = {}
         for index, node in enumerate(graph.nodes):
             weights = tuple(
@@ -77,7 +86,9 @@ class Flow:
             )
             fixed = all(value in behind or value.data is not None for value in node.inputs)
             # A product of a weight with data that the function closes over is a layer like any other.
-            is_layer = node.name in _HEAVY and not all(behind.get(value) for value in node.inputs)
+            is_layer = node.name in _HEAVY and any(
+                constants.issuperset(behind.get(v, ())) for v in node.inputs
+            )
             self.floats.append(fixed and not is_layer and not node.has_effects)
             if self.floats[-1]:  # a penalty on the weights is no use of them
                 behind.update(dict.fromkeys(node.outputs, () if summarises(node) else weights))
@@ -193,6 +204,12 @@ def _start_of(name: str, flow: Flow) -> Place:
                     f"stages: {name!r} is past the last of {layers} layers, {module}/{layers - 1}"
                 )
             return nodes[index].uid, int(layer)
+    stacked = [weight.name for weight in flow.uses if weight.shape[2:] and names_module(weight.name, module)]
+    if layer.isdigit() and stacked and not any(f"/{module}/0/" in f"{path}/" for path in stacked):
+        raise ValueError(
+            f"stages: {name!r} would cut {stacked[0]}, which is possible only if it reaches a scan as it is, "
+            "or through transposes and arithmetic"
+        )
     raise no_such_module(name, [weight.name for weight in flow.uses])
 
 

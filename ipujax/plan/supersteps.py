@@ -3,12 +3,12 @@
 import collections
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
-from ipujax.graph.ir import COPY, Graph, Node, Site, Value, total_bytes
+from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Site, Value, total_bytes
 from ipujax.hardware import System
 from ipujax.ops import collectives, pointwise
 from ipujax.plan import routes
@@ -113,7 +113,8 @@ class _Builder:
         for root in (root for value in task.operands for root in program.views.roots(value)):
             if root not in program.sites:  # a constant, which lives where it is first used
                 site = program.sites[root] = program.graph.sites.get(root, node.site)
-                program.layouts[root] = self.planner.home(root, site)
+                if site != OFF_CHIP:
+                    program.layouts[root] = self.planner.home(root, site)
         for value in task.results:
             program.sites[value] = program.graph.sites.get(value, node.site)
         if node.bodies:
@@ -174,7 +175,10 @@ class _Builder:
             return pointwise.fused(task.nodes, task.operands, task.results, streams)
         if target.collective_tiles and node.name in collectives.EXCHANGES:
             return collectives.collective(node, target.collective_tiles)
-        return ops.describe(node, target.system, target.partials)
+        rule = ops.describe(node, target.system, target.partials)
+        if streams:
+            return replace(rule, groups=tuple(group._replace(serial=True) for group in rule.groups))
+        return rule
 
     def _store(
         self, task: Task, choice: Choice, split: Split, exchanges: list[Exchange]

@@ -30,9 +30,17 @@ class Update:
     def state(self) -> tuple[Value, ...]:
         return self.graph.inputs[2 * self.leaves : -1]
 
+    @functools.cached_property
+    def frozen_leaves(self) -> frozenset[int]:
+        """Those whose gradients the optimizer never reads."""
+        read = {value for node in self.graph.nodes for value in node.inputs}.union(self.graph.outputs)
+        gradients = self.graph.inputs[self.leaves : 2 * self.leaves]
+        return frozenset(leaf for leaf, gradient in enumerate(gradients) if gradient not in read)
+
     @property
     def state_ratio(self) -> float:
-        return total_bytes(self.state) / max(1, total_bytes(self.graph.inputs[: self.leaves]))
+        trained = (self.graph.inputs[leaf] for leaf in range(self.leaves) if leaf not in self.frozen_leaves)
+        return total_bytes(self.state) / max(1, total_bytes(trained))
 
 
 @functools.lru_cache(4)  # tightening the memory proportion does not change it
@@ -62,7 +70,10 @@ def plan_update(
         external_inputs=frozenset(graph.inputs),
         external_outputs=frozenset(range(len(graph.outputs))),
     )
-    program = Planner(target).program(offload(placed, dict.fromkeys(streamed, "streaming"), stored), boundary)
+    # A step that waits for a norm is as large as the weight, and so has no more room on the chip.
+    spilled = {graph.inputs[leaf].shape for leaf in streamed_leaves if leaf < leaves}
+    moved = offload(placed, dict.fromkeys(streamed, "streaming"), stored, spilled)
+    program = Planner(target).program(moved, boundary)
     return program, {value: placed.site(value) for value in update.state}
 
 
@@ -91,13 +102,19 @@ def transfers(pipeline: Pipeline) -> tuple[list[Transfer], list[Transfer], list[
         if port.kind == "state"
     ]
     gradients = [port.key for port in pipeline.contributors]
-    reduced = [Transfer("reduce_scatter", ipu, value) for ipu, value in zip(homes, weights)]
+    kinds = [part.kind for part in pipeline.parts]
+    changed = {i: (homes[i], weights[i]) for i, kind in enumerate(kinds) if kind != "constant"}
+    reduced = [Transfer("reduce_scatter", *changed[i]) for i in changed if kinds[i] == "trained"]
     reduced += [Transfer("all_reduce", ipu, value) for ipu, value in state]
     return (
         [Transfer("link", ipu, weights[part], homes[part]) for part, ipu in gradients if ipu != homes[part]],
         reduced * replicated,
-        [Transfer("all_gather", ipu, value) for ipu, value in zip(homes, weights)] * replicated,
-        [Transfer("link", homes[part], weights[part], ipu) for part, ipu in users if ipu != homes[part]],
+        [Transfer("all_gather", ipu, value) for ipu, value in changed.values()] * replicated,
+        [
+            Transfer("link", *changed[part], ipu)
+            for part, ipu in users
+            if part in changed and ipu != homes[part]
+        ],
     )
 
 

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 
 from ipujax.graph.ir import Value
+from ipujax.graph.rewrites import RAGGED
 from ipujax.ops.matmul import Matmul
 from ipujax.plan import Plan
-from ipujax.plan.options import PROPORTIONS
+from ipujax.plan.options import PROPORTIONS, larger
 
 _WORTH_NAMING = 0.15  # of the fullest tile, or of the step's time
 
@@ -57,12 +58,8 @@ def room_advice(plan: Plan) -> list[str]:
     advice = list(dict.fromkeys(remedy for category in large for remedy in remedies.get(category, ())))
     held_bytes = plan.memory.without("temporaries").peak_bytes.mean(1).sum()
     ipus = max(plan.memory.ipus + 1, math.ceil(1.2 * held_bytes / system.tile_bytes))
-    pod = max(4, 1 << (ipus * plan.replicas - 1).bit_length())
-    return [
-        *advice,
-        f"split the model over about {ipus} IPUs"
-        + f", as on system='bow-pod{pod}'" * (system.ipus < pod <= 256),
-    ]
+    where = f", as on {larger(system, ipus * plan.replicas)}" * (system.ipus < ipus * plan.replicas)
+    return [*advice, f"split the model over about {ipus} IPUs{where}"]
 
 
 def speed_advice(plan: Plan, seconds: Mapping[str, float]) -> list[str]:
@@ -100,6 +97,11 @@ def notes(plan: Plan) -> list[str]:
                 found.append(
                     f"The cond at {step.nodes[0].source} is priced for its slowest branch, "
                     f"{step.trips.index(1)}."
+                )
+            elif step.nodes and step.nodes[0].name == "dot_general" and RAGGED in step.nodes[0].scope.path:
+                found.append(
+                    f"The ragged product at {step.nodes[0].source} multiplies every row by every group, "
+                    "since an IPU's exchanges are fixed in advance."
                 )
     dtypes = {str(dtype) for dtype in {value.dtype for value in _values(plan)}}
     if "bfloat16" in dtypes:

@@ -25,7 +25,7 @@ class Feed(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    gradients: list[jax.Array]  # of the parameters' leaves: the weighted mean over all pieces
+    gradients: dict[int, jax.Array]  # of the trained leaves: the weighted mean over all pieces
     results: list[jax.Array]  # [replica, piece, ...]
     state: list[jax.Array]  # [replica, ...]
 
@@ -42,26 +42,25 @@ def run_pipeline(
     """The replicas of `feed` run in turn. With `axis`, further ones run on the devices of that mesh axis."""
     parts = [
         parameters[leaf][*[slice(None)] * along, rows.start : rows.stop] if rows else parameters[leaf]
-        for leaf, rows, along in pipeline.parts
+        for leaf, _, rows, along in pipeline.parts
     ]
     fixed = {Port("parameter", i): part for i, part in enumerate(parts)} | {Port("scale", None): scale}
     total = feed.weights.sum() if axis is None else jax.lax.psum(feed.weights.sum(), axis)
 
-    def replica(sums: list[jax.Array] | None, feed: Feed) -> tuple[list[jax.Array], Any]:
+    def replica(sums: dict[int, jax.Array] | None, feed: Feed) -> tuple[dict[int, jax.Array], Any]:
         stores = _Replica(pipeline, fixed, feed, mode).run(state)
         share = feed.weights.sum() / jnp.where(total > 0, total, 1)
         gradients = _gradients(pipeline, parameters, stores, share)
         results = [stores[port] for port in sorted(port for port in stores if port.kind == "result")]
         new_state = [stores[Port("state", i)] for i in range(len(state))]
-        return (list(map(jnp.add, sums, gradients)) if sums else gradients), (results, new_state)
+        return (jax.tree.map(jnp.add, sums, gradients) if sums else gradients), (results, new_state)
 
     if len(feed.weights) == 1:
         sums, stacked = replica(None, jax.tree.map(lambda x: x[0], feed))
         stacked = jax.tree.map(lambda x: x[None], stacked)
     else:
-        zeros = [
-            jnp.zeros(p.shape, accumulator_dtype(p.dtype)) for p in parameters if pipeline.batching.training
-        ]
+        trained = {part.leaf: parameters[part.leaf] for part in pipeline.parts if part.kind == "trained"}
+        zeros = jax.tree.map(lambda p: jnp.zeros(p.shape, accumulator_dtype(p.dtype)), trained)
         sums, stacked = jax.lax.scan(replica, zeros, feed)
     if axis is not None:  # the plan's collectives, for real
         sums, stacked = jax.lax.psum(sums, axis), jax.lax.all_gather(stacked, axis, tiled=True)
@@ -69,20 +68,21 @@ def run_pipeline(
     terms = collections.Counter(
         pipeline.parts[p.key[0]].leaf for p, slots in pipeline.contributors.items() for _ in slots
     )
-    rounding, gradients = mode.rounding.fold(GRADIENT_STREAM), []
-    for leaf, (x, parameter) in enumerate(zip(sums, parameters)):
-        rounds = parameter.dtype == jnp.float16 and terms[leaf] * pipeline.batching.replicas > 1
-        gradients.append(rounding.fold(leaf).narrow(x, x.shape) if rounds else x.astype(parameter.dtype))
+    rounding, gradients = mode.rounding.fold(GRADIENT_STREAM), {}
+    for leaf, x in sums.items():
+        dtype = parameters[leaf].dtype
+        rounds = dtype == jnp.float16 and terms[leaf] * pipeline.batching.replicas > 1
+        gradients[leaf] = rounding.fold(leaf).narrow(x, x.shape) if rounds else x.astype(dtype)
     return Outcome(gradients, *stacked)
 
 
 def _gradients(
     pipeline: Pipeline, parameters: Sequence[jax.Array], stores: dict[Port, jax.Array], share: jax.Array
-) -> list[jax.Array]:
+) -> dict[int, jax.Array]:
     """A replica's share of each leaf's gradient, from the accumulators of its parts on every IPU."""
     sums: dict[int, jax.Array] = {}
     for port, slots in pipeline.contributors.items():
-        leaf, rows, along = pipeline.parts[port.key[0]]
+        leaf, _, rows, along = pipeline.parts[port.key[0]]
         mean = stores[port].astype(accumulator_dtype(stores[port].dtype))
         # Slots that share an accumulator leave the mean of their terms in it.
         term = jnp.where(share > 0, mean * (share * len(slots)), 0).astype(mean.dtype)
@@ -91,7 +91,7 @@ def _gradients(
             widths[along] = rows.start, parameters[leaf].shape[along] - rows.stop
             term = jnp.pad(term, widths)
         sums[leaf] = sums[leaf] + term if leaf in sums else term
-    return [sums[leaf] for leaf in sorted(sums)]
+    return sums
 
 
 class _Replica:

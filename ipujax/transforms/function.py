@@ -1,5 +1,6 @@
 """What every transform returns: a compiled function that can also say what it would cost."""
 
+import contextvars
 import functools
 import re
 import types
@@ -12,6 +13,7 @@ from ipujax.plan import Plan
 from ipujax.report import Report
 from ipujax.transforms.primitive import calls_in
 
+IS_INSIDE_JIT = contextvars.ContextVar("IS_INSIDE_JIT", default=False)  # while `ipujax.jit` traces
 _NNX_WRAPPING = re.compile(r"/states/0(?=/)|(?<=[^/])/value$")
 
 

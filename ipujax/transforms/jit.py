@@ -10,7 +10,7 @@ import jax
 
 from ipujax.graph import compat
 from ipujax.transforms import nnx
-from ipujax.transforms.function import Function, leaf_names
+from ipujax.transforms.function import IS_INSIDE_JIT, Function, leaf_names
 from ipujax.transforms.primitive import Call
 from ipujax.transforms.settings import Keywords, Settings, require_callable, require_key, settings_from
 
@@ -73,20 +73,21 @@ class _Jitted(Function):
             _compile, like=fn, settings=settings, for_jax=for_jax, from_host=from_host
         )
         super().__init__(self._compile(fn), fn)
-        self._fn, self._takes_objects = fn, False
+        self._fn, self._takes_objects, self._changes_states = fn, False, False
 
     @functools.cached_property
     def _stateful(self) -> Any:
         return self._compile(nnx.purified(self._fn))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._takes_objects:
+        if not (self._changes_states or (self._takes_objects and nnx.holds_objects((args, kwargs)))):
             try:
                 return self._compiled(*args, **kwargs)
             except (nnx.HasObjects, TypeError) as error:  # objects that are not pytrees fail before tracing
-                if isinstance(error, TypeError) and not nnx.holds_objects((args, kwargs)):
+                self._takes_objects = nnx.holds_objects((args, kwargs))
+                self._changes_states = isinstance(error, nnx.HasObjects) and not self._takes_objects
+                if not (self._takes_objects or self._changes_states):
                     raise
-        self._takes_objects = True
         return nnx.on_state(self._stateful, args, kwargs, write_back=True)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +109,7 @@ def _compile(
     streams = parameters.chooser(from_host, None)
     is_static = parameters.chooser(for_jax.get("static_argnums"), for_jax.get("static_argnames"))
     is_pure = fn is not like
-    fn = functools.wraps(like, updated=())(fn) if is_pure else nnx.watched(fn)
+    fn = functools.wraps(like, updated=())(fn) if is_pure else nnx.watched(fn, "Param", nnx.HasObjects)
     # An inner jit traces once for each signature, and names the user's arguments in JAX's errors.
     inner = jax.jit(fn, **{name: value for name, value in for_jax.items() if name.startswith("static")})
 
@@ -134,7 +135,8 @@ def _compile(
                 raise nnx.HasObjects
             return results
 
-        with jax.disable_jit(False):
+        with jax.disable_jit(False), contextlib.ExitStack() as stack:
+            stack.callback(IS_INSIDE_JIT.reset, IS_INSIDE_JIT.set(True))
             jaxpr, closed_over, results = compat.closure_converted(flat, *leaves)
         named = [
             (key, name) for key, value in given.items() for name in leaf_names(value, parameters.name(key))

@@ -78,6 +78,8 @@ def _widened(leaf: jax.Array) -> jax.Array:
 
 
 def _step(optimizer: Any, params: Any, grads: Any, state: Any, loss: Any) -> tuple[Any, Any]:
+    if isinstance(grads, optax.LookaheadParams):  # it takes the gradient of its fast weights alone
+        grads = grads.fast
     try:
         updates, state = optimizer.update(grads, state, params, value=loss)
     except TypeError as error:  # wrappers hide the signature that would say what it takes

@@ -7,6 +7,9 @@ from typing import Any
 
 import jax
 
+from ipujax.graph.build import build_graph
+from ipujax.graph.control import forwarded
+
 _CONTEXT = "ipujax"
 
 
@@ -24,29 +27,43 @@ def holds_objects(tree: Any) -> bool:
     return any(isinstance(leaf, mutable) for leaf in leaves)
 
 
-def holds_changing_state(tree: Any) -> bool:
-    """Whether a tree holds a module with variables, such as batch statistics, that no optimizer trains."""
-    if not holds_objects(tree):
-        return False
-    nnx = sys.modules["flax.nnx"]
-    modules = (leaf for leaf in jax.tree.leaves(tree, is_leaf=_is_object) if isinstance(leaf, nnx.Module))
-    return any(jax.tree.leaves(nnx.state(module, nnx.Not(nnx.Param))) for module in modules)
-
-
-def watched(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` as it is, unless it changes a `Param` of a `State` and does not return the new value."""
+def watched(fn: Callable[..., Any], kind: str, lost: Callable[[], Exception]) -> Callable[..., Any]:
+    """`fn`, which raises if it changes a variable of this kind and does not return the new value."""
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         if (nnx := sys.modules.get("flax.nnx")) is None:
             return fn(*args, **kwargs)
-        params = [x for x in jax.tree.leaves((args, kwargs), is_leaf=_is_object) if isinstance(x, nnx.Param)]
-        before, results = jax.tree.leaves(params), fn(*args, **kwargs)
-        if not set(map(id, jax.tree.leaves(params))) <= set(map(id, before + jax.tree.leaves(results))):
-            raise HasObjects
+        is_watched = lambda node: isinstance(node, getattr(nnx, kind))  # noqa: E731
+        nodes, tree = jax.tree.flatten((args, kwargs), is_leaf=is_watched)
+        variables = {index: node for index, node in enumerate(nodes) if is_watched(node)}
+        before, structure = jax.tree.flatten(variables)
+
+        def again(*arrays: Any) -> Any:
+            fresh = structure.unflatten(arrays)
+            args, kwargs = tree.unflatten(fresh.get(index, node) for index, node in enumerate(nodes))
+            results = fn(*args, **kwargs)
+            return fresh, results
+
+        results = fn(*args, **kwargs)
+        kept = set(map(id, before + jax.tree.leaves(results)))
+        # `nnx.remat` and its like write unchanged values back as new tracers, which only a trace can tell.
+        if not kept.issuperset(map(id, jax.tree.leaves(variables))):
+            graph = build_graph(jax.make_jaxpr(again)(*before))
+            outputs = forwarded(graph)
+            if not set(outputs[: len(before)]) <= {*graph.inputs, *outputs[len(before) :]}:
+                raise lost()
         return results
 
     return call
+
+
+def unchanging(fn: Callable[..., Any], advice: str) -> Callable[..., Any]:
+    """For the transforms that write nothing back."""
+    message = (
+        f"the function changes NNX variables, such as batch statistics, and that would be lost. {advice}"
+    )
+    return watched(fn, "Variable", lambda: TypeError(message))
 
 
 def purified(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -77,6 +77,7 @@ def signature(tree: Any) -> Hashable:
         structure,
         tuple((leaf.shape, leaf.dtype, leaf.weak_type) for leaf in leaves),
         jnp.result_type(float),
+        jax.sharding.get_abstract_mesh(),
     )
 
 

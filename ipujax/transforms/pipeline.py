@@ -7,12 +7,14 @@ from typing import Any, Unpack
 import jax
 
 from ipujax.graph import compat
+from ipujax.graph.sharding import replicated
 from ipujax.plan import Plan
 from ipujax.plan.pipeline import plan_pipeline
 from ipujax.plan.schedule import Batching
 from ipujax.plan.stages import Piece
 from ipujax.runtime import Mode
 from ipujax.runtime.pipeline import run_pipeline
+from ipujax.transforms import nnx
 from ipujax.transforms.function import Function, leaf_names
 from ipujax.transforms.pieces import cut, feed_of, piece_types, rows_per_piece, types_of
 from ipujax.transforms.primitive import Call
@@ -38,11 +40,15 @@ def pipeline(
 
     def traced(params: Any, batch: Any, *, rounding_key: jax.Array | None = None) -> Any:
         require_key("rounding_key", rounding_key)
+        with replicated((params, batch)) as (params, batch):
+            return piped(params, batch, rounding_key)
+
+    def piped(params: Any, batch: Any, rounding_key: jax.Array | None) -> Any:
         batching = Batching(rows_per_piece(batch, *counts), micro_batches, replicas, False)
         pieces = replicas * micro_batches
         with jax.disable_jit(False):
             jaxpr, closed_over, results = compat.closure_converted(
-                fn, types_of(params), piece_types(batch, pieces)
+                nnx.unchanging(fn, "Call model.eval() first"), types_of(params), piece_types(batch, pieces)
             )
         weights, stacked = [*closed_over, *jax.tree.leaves(params)], jax.tree.leaves(cut(batch, pieces))
         names = ("a closed-over array",) * len(closed_over) + (
@@ -56,7 +62,7 @@ def pipeline(
         # A transform from outside sees the plain loop, and so runs one IPU at a time.
         loop = jax.make_jaxpr(one_by_one)(weights, stacked)
         call = _PipelineCall(
-            settings, loop, names, piece=Piece(jaxpr, names, len(weights), 0), batching=batching
+            settings, loop, names, piece=Piece(jaxpr, names, ("frozen",) * len(weights), 0), batching=batching
         )
         outputs = call.bind([*weights, *stacked], rounding_key)
         return results.unflatten(

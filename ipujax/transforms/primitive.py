@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ipujax.graph import compat
 from ipujax.graph.build import build_graph
+from ipujax.graph.sharding import replicated, sharded_like
 from ipujax.plan import Plan
 from ipujax.plan.call import plan_call
 from ipujax.report import require_fit
@@ -110,7 +111,8 @@ def calls_in(jaxpr: compat.ClosedJaxpr) -> list[Call]:
 def _plan_check_and_run(*operands: Any, jaxpr: compat.ClosedJaxpr, call: Call) -> list[Any]:
     require_fit(call.plan)
     operands, key = call.split(operands)  # pyright: ignore[reportAssignmentType]
-    return call.run(operands, call.settings.mode(key))
+    with replicated(operands) as whole:
+        return list(map(sharded_like, call.run(whole, call.settings.mode(key)), jaxpr.out_avals))
 
 
 def _eagerly(*operands: Any, **params: Any) -> list[Any]:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 
 from ipujax.graph import compat
 from ipujax.graph.build import build_graph
+from ipujax.graph.outline import Kind
 from ipujax.plan.stages import Piece
 from ipujax.plan.update import Update
-from ipujax.transforms import loss_scale
+from ipujax.transforms import loss_scale, nnx
 from ipujax.transforms.function import leaf_names
 from ipujax.transforms.pieces import Memo, signature, types_of
 
@@ -50,6 +51,7 @@ class TracedLoss(NamedTuple):
     loss: jax.ShapeDtypeStruct
     aux: Any  # the tree of the further results
     fn: Callable[..., Any]  # held so that its id stays its own
+    jaxpr: compat.ClosedJaxpr  # its constants are the piece's last parameters
 
 
 class TracedUpdate(NamedTuple):
@@ -64,13 +66,19 @@ def trace_loss(loss: Loss, params: Any, state: Any, piece: Any, key: Any) -> Tra
     inputs = {"params": params, "state": state, "batch": piece, "key": key}
 
     def trace() -> TracedLoss:
-        jaxpr, (value, aux, _) = jax.make_jaxpr(lambda *xs: loss(*xs), return_shape=True)(*inputs.values())
-        names = tuple(name for root, tree in inputs.items() for name in leaf_names(tree, root))
-        traced = Piece(jaxpr, names, len(jax.tree.leaves(params)), len(jax.tree.leaves(state)))
-        return TracedLoss(traced, types_of(value), jax.tree.structure(aux), loss.fn)
+        advice = "Use nnx.split(model, nnx.Param, ...), and pass the rest with has_state=True"
+        fn = nnx.unchanging(lambda *xs: loss(*xs), advice)
+        jaxpr, (value, aux, _) = jax.make_jaxpr(fn, return_shape=True)(*inputs.values())
+        names = [name for root, tree in inputs.items() for name in leaf_names(tree, root)]
+        leaves = len(jax.tree.leaves(params))
+        opened, constants = compat.with_constants_as_inputs(compat.without_refs(jaxpr), leaves)
+        names[leaves:leaves] = ["a closed-over array"] * len(constants)
+        kinds: tuple[Kind, ...] = ("trained",) * leaves + ("constant",) * len(constants)
+        traced = Piece(opened, tuple(names), kinds, len(jax.tree.leaves(state)))
+        return TracedLoss(traced, types_of(value), jax.tree.structure(aux), loss.fn, jaxpr)
 
     identity = id(loss.fn), loss.has_aux, loss.has_state, signature(inputs)
-    return _losses.get(identity, trace, lambda traced: [traced.piece.jaxpr])
+    return _losses.get(identity, trace, lambda traced: [traced.jaxpr])
 
 
 def trace_update(

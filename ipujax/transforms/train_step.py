@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ipujax.graph import compat
+from ipujax.graph.sharding import replicated
 from ipujax.ops.rule import accumulator_dtype
 from ipujax.plan import Plan
 from ipujax.plan.pipeline import plan_pipeline
@@ -18,8 +19,8 @@ from ipujax.plan.schedule import SCHEDULES, Batching
 from ipujax.report import require_fit
 from ipujax.runtime import run_program
 from ipujax.runtime.pipeline import UPDATE_STREAM, Feed, run_pipeline
-from ipujax.transforms import loss_scale, nnx
-from ipujax.transforms.function import Function, leaf_names
+from ipujax.transforms import loss_scale
+from ipujax.transforms.function import IS_INSIDE_JIT, Function, leaf_names
 from ipujax.transforms.pieces import Memo, cut, feed_of, piece_types, rows_per_piece, signature, types_of
 from ipujax.transforms.primitive import collector_paused
 from ipujax.transforms.settings import (
@@ -88,7 +89,7 @@ class _Traced(NamedTuple):
     plan: Plan
     aux: Any  # the tree of the loss's further results
     opt_state: Any  # the tree of the new optimizer state
-    jaxprs: tuple[compat.ClosedJaxpr, ...]
+    jaxprs: tuple[compat.ClosedJaxpr, compat.ClosedJaxpr]  # of the loss and the update
 
 
 class TrainStep(Function):
@@ -115,16 +116,24 @@ class TrainStep(Function):
         return loss_scale.with_scale(state) if self._loss_scale == "auto" else state
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._mesh is not None:
-            given, rounding_key = self._arguments(*args, **kwargs), kwargs.get("rounding_key")
-            rows_per_piece(types_of(given.batch), self._batching.replicas, self._batching.micro_batches)
-            everywhere, by_rows = (
-                NamedSharding(self._mesh, PartitionSpec(*axes)) for axes in ((), ("replica",))
-            )
-            shardings = everywhere, everywhere, everywhere, by_rows  # jit copies the keys itself
-            given = _Arguments._make((*jax.device_put(tuple(given[:4]), shardings), given.key))
-            args, kwargs = given[:1] + given[2 - self._loss.has_state :], {"rounding_key": rounding_key}
-        return self._compiled(*args, **kwargs)
+        if IS_INSIDE_JIT.get():
+            raise TypeError("a train_step has a plan of its own; put jax.jit around it, not ipujax.jit")
+        if self._mesh is None:
+            return self._compiled(*args, **kwargs)
+        if jax.sharding.get_abstract_mesh().empty:
+            return self._on_mesh(self._mesh, *args, **kwargs)
+        users = NamedSharding(jax.sharding.get_mesh(), PartitionSpec())
+        with jax.set_mesh(self._mesh):
+            return jax.device_put(self._on_mesh(self._mesh, *args, **kwargs), users)
+
+    def _on_mesh(self, mesh: Mesh, /, *args: Any, **kwargs: Any) -> Any:
+        given = self._arguments(*args, **kwargs)
+        rows_per_piece(types_of(given.batch), self._batching.replicas, self._batching.micro_batches)
+        everywhere, by_rows = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), ("replica",)))
+        shardings = everywhere, everywhere, everywhere, by_rows  # jit copies the keys itself
+        given = _Arguments._make((*jax.device_put(tuple(given[:4]), shardings), given.key))
+        args = given[:1] + given[2 - self._loss.has_state :]
+        return self._compiled(*args, rounding_key=kwargs.get("rounding_key"))
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         return self._traced(types_of(self._arguments(*args, **kwargs))).plan
@@ -155,17 +164,12 @@ class TrainStep(Function):
                 raise TypeError(
                     f"{name} is a random key; pass a key to the step, or keep it in has_state's state"
                 )
-        if nnx.holds_changing_state(params):
-            raise TypeError(
-                "params holds an NNX module with state that is not a Param, whose changes would be lost. "
-                "Use nnx.split(model, nnx.Param, ...), and pass the rest with has_state=True"
-            )
         if self._loss_scale == "auto" and not isinstance(opt_state, loss_scale.ScaledState):
             raise TypeError("with loss_scale='auto', opt_state must come from step.init(params)")
         replicas, micro_batches = self._batching.replicas, self._batching.micro_batches
         batching = self._batching._replace(rows=rows_per_piece(batch, replicas, micro_batches))
         with jax.disable_jit(False), collector_paused():
-            piece, loss, aux, _ = trace_loss(
+            piece, loss, aux, _, closed = trace_loss(
                 self._loss, params, state, piece_types(batch, replicas * micro_batches), key
             )
             if (
@@ -176,11 +180,16 @@ class TrainStep(Function):
                     f"loss_scale={self._loss_scale} overflows a {loss.dtype} loss; return float32"
                 )
             update = trace_update(self._optimizer, self._loss_scale, params, opt_state, loss)
-            plan = plan_pipeline(piece, update.update, self._settings.options, batching)
-        return _Traced(plan, aux, update.state, (piece.jaxpr, update.jaxpr))
+            plan = plan_pipeline(
+                piece.freezing(update.update.frozen_leaves), update.update, self._settings.options, batching
+            )
+        return _Traced(plan, aux, update.state, (closed, update.jaxpr))
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
-        given = self._arguments(*args, **kwargs)
+        with replicated(self._arguments(*args, **kwargs)) as given:
+            return self._update(given, kwargs.get("rounding_key"))
+
+    def _update(self, given: _Arguments, rounding_key: Any) -> Any:
         traced = self._traced(types_of(given))
         require_fit(traced.plan)
         count = self._batching.replicas * self._batching.micro_batches
@@ -200,7 +209,7 @@ class TrainStep(Function):
             )
         run = jax.custom_jvp(run)
         run.defjvp(_refuse_derivative)
-        return run(given._replace(batch=None), feed, kwargs.get("rounding_key"))
+        return run(given._replace(batch=None), feed, rounding_key)
 
     def _piece_weight(self, piece: Any) -> jax.Array:
         assert self._weight is not None
@@ -217,13 +226,15 @@ class TrainStep(Function):
         (params, params_tree), (state, state_tree) = map(jax.tree.flatten, (given.params, given.state))
         loss_dtype, axis = pipeline.update.graph.inputs[-1].dtype, None if self._mesh is None else "replica"
         scale = given.opt_state.scale if self._loss_scale == "auto" else self._loss_scale or 1
-        outcome = run_pipeline(pipeline, params, state, feed, jnp.asarray(scale, loss_dtype), mode, axis)
+        parameters = [*params, *map(jnp.asarray, compat.opened(traced.jaxprs[0])[1])]
+        outcome = run_pipeline(pipeline, parameters, state, feed, jnp.asarray(scale, loss_dtype), mode, axis)
 
         losses, *aux = (x.reshape(math.prod(x.shape[:2]), *x.shape[2:]) for x in outcome.results)
         weights = (feed.weights if axis is None else jax.lax.all_gather(feed.weights, axis)).ravel()
         shares = weights / jnp.where(weights.sum() > 0, weights.sum(), 1)
         loss = jnp.where(weights > 0, shares * losses, 0).sum().astype(loss_dtype)
-        operands = [*params, *outcome.gradients, *jax.tree.leaves(given.opt_state), loss]
+        gradients = (outcome.gradients.get(leaf, jnp.zeros_like(x)) for leaf, x in enumerate(params))
+        operands = [*params, *gradients, *jax.tree.leaves(given.opt_state), loss]
         updated = run_program(pipeline.update, operands, mode.fold(UPDATE_STREAM))
         opt_state = traced.opt_state.unflatten(updated[len(params) :])
         new_state = map(_mean_over_replicas, outcome.state)

@@ -49,9 +49,8 @@ def test_products_of_other_types(dtype):
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=4), st.integers(0, 2), TILES)
 def test_ragged_products_and_their_gradients(groups, spare_rows, tiles):
     args = normal(1 + sum(groups) + spare_rows, 7), normal(len(groups), 7, 5)
-    assert_matches_jax(
-        with_gradient(lambda x, w: jax.lax.ragged_dot(x, w, np.int32(groups))), *args, tiles=tiles
-    )
+    fn = with_gradient(lambda x, w: jax.lax.ragged_dot(x, w, np.int32(groups)))
+    assert "ragged product at test_rules.py" in assert_matches_jax(fn, *args, tiles=tiles).notes[0]
 
 
 def test_nan_in_a_product_spreads_no_further_than_in_jax():

@@ -103,6 +103,22 @@ def test_stacked_weights_stream_a_layer_at_a_time():
     assert step.plan(*args).streamed_bytes[0] == args[0].nbytes
 
 
+@pytest.mark.parametrize("options", [{"system": chip(2), "offload": "auto"}, {"system": chip(2, ipus=4)}])
+def test_closed_over_weights_are_streamed_or_spread_like_arguments(options):
+    weights = [normal(200, 200, seed=i) / 14 for i in range(12)]
+
+    def fn(x):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x)
+
+    assert not ipujax.jit(fn, system=chip(2)).report(normal(2, 200)).fits
+    assert_close(ipujax.jit(fn, **options)(normal(2, 200)), fn(normal(2, 200)))
+
+
+def test_the_gradient_of_stacked_weights_leaves_a_layer_at_a_time():
+    fn, args = jax.grad(lambda w, x: layers(w, x).sum()), (normal(12, 200, 200) / 14, normal(2, 200))
+    assert_close(ipujax.jit(fn, system=chip(2), offload="auto")(*args), fn(*args))
+
+
 def test_streamed_weights_are_cast_where_they_are_used():
     def fn(weights, ids):
         table, stacked, *others = (w.astype(jnp.float16) for w in weights)

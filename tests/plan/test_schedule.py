@@ -26,7 +26,7 @@ def test_closed_forms_agree_with_walking_through_the_ticks(name, stages, pieces)
         assert most == schedule.depth(stage, schedule.backward_slot(stage))
 
 
-@pytest.mark.parametrize(("name", "depths"), zip(SCHEDULES, ([7, 5, 3, 1], [4, 3, 2, 1], [1, 1, 1, 1])))
+@pytest.mark.parametrize(("name", "depths"), [*zip(SCHEDULES, ([7, 5, 3, 1], [4, 3, 2, 1], [1, 1, 1, 1]))])
 def test_stash_depths_are_the_vendors(name, depths):
     schedule = Schedule.of(Batching(1, 99, 1, True, name), 4)
     assert [schedule.depth(stage, schedule.backward_slot(stage)) for stage in range(4)] == depths

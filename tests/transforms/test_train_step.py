@@ -11,6 +11,7 @@ import pytest
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.sharding import AxisType
 from oracle import assert_close, chip, integers, normal, typed
 
 import ipujax
@@ -164,11 +165,18 @@ def test_cuts_in_a_scan_bring_a_tied_head_home():
     assert assert_same_update(loss, params, integers(0, 11, 4), stages=["layers/3"]).stage_ipus == (0, 1, 0)
 
 
-def test_stacked_layers_train_from_streaming_memory():
-    args, options = (normal(12, 150, 150) / 12, normal(4, 150)), {"system": chip(2), "micro_batches": 2}
-    assert not ipujax.train_step(through, optax.sgd(1), **options).report(args[0], ((), ()), args[1]).fits
-    step = ipujax.train_step(through, optax.sgd(1), offload="auto", **options)
-    assert_close(step(args[0], step.init(args[0]), args[1])[0], args[0] - jax.grad(through)(*args))
+@pytest.mark.parametrize(
+    "optimizer",
+    [OPTIMIZER, optax.lars(1.0), optax.apply_if_finite(OPTIMIZER, 1)],
+    ids=["clip", "lars", "cond"],
+)
+def test_stacked_layers_train_from_streaming_memory(optimizer):
+    w, x, options = normal(16, 150, 150) / 12, normal(4, 150), {"system": chip(2), "micro_batches": 2}
+    state = optimizer.init(w)
+    assert not ipujax.train_step(through, optimizer, **options).report(w, state, x).fits
+    updates, new_state = optimizer.update(jax.grad(through)(w, x), state, w)
+    step = ipujax.train_step(through, optimizer, offload="auto", **options)
+    assert_close(step(w, state, x)[:2], (w + updates, new_state))
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, jax.checkpoint, jax.jit])
@@ -264,6 +272,66 @@ def test_an_optimizer_that_takes_other_arguments_is_not_given_the_loss():
     assert_close(step(w, sam.init(w), w)[0], w + sam.update(w, sam.init(w), w)[0])
 
 
+def test_lookahead_takes_the_gradient_of_its_fast_weights():
+    step = ipujax.train_step(lambda w, x: (w.fast * x).sum(), optax.lookahead(optax.sgd(1.0), 1, 0.25))
+    w = optax.LookaheadParams.init_synced(jnp.ones(1))
+    assert step(w, step.init(w), np.ones(1, np.float32))[0].slow[0] == 0.75
+
+
+BASE = [normal(9, 9, seed=i) / 3 for i in range(3)]
+
+
+def adapted(adapters, x, base=BASE):
+    for ipu, (w, a) in enumerate(zip(base, adapters)):
+        with ipujax.virtual_graph(ipu):
+            x = jnp.tanh(x @ w + x @ a @ a.T)
+    return x.mean()
+
+
+def held_once(report):
+    return [b.category for b in report.plan.memory.buffers if b.value and b.value.shape == (9, 9)]
+
+
+def test_closed_over_weights_are_held_once_and_get_no_gradient():
+    adapters = [normal(9, 2, seed=i) for i in range(3)]
+    report = assert_same_update(adapted, adapters, normal(8, 9), micro_batches=2, replicas=2)
+    assert held_once(report) == ["parameters"] * 3
+
+
+def test_a_gradient_that_the_optimizer_ignores_is_not_made():
+    def loss(params, x):
+        return adapted(params["adapters"], x, params["base"])
+
+    params, x = {"base": BASE, "adapters": [normal(9, 2, seed=i) for i in range(3)]}, normal(8, 9)
+    optimizer = optax.selective_transform(optax.sgd(1.0), freeze_mask={"base": True, "adapters": False})
+    step = ipujax.train_step(loss, optimizer, system=SYSTEM, micro_batches=2)
+    moved = jax.tree.map(jnp.subtract, params, jax.grad(loss)(params, x))
+    assert_close(step(params, step.init(params), x)[0], moved | {"base": BASE})
+    assert held_once(step.report(params, step.init(params), x)) == ["parameters"] * 3
+
+
+def test_a_loss_may_keep_a_ref():
+    def loss(w, x):
+        total = jax.new_ref(x * w)
+        total[...] += jnp.sin(w)
+        return total[...].sum()
+
+    assert_same_update(loss, normal(3), normal(4, 3), micro_batches=2)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_arguments_that_are_sharded_over_real_devices(kind):
+    mesh, w, x = jax.make_mesh((8,), ("rows",), (kind,)), normal(6, 9, 9) / 3, normal(16, 9)
+    loss, gradient = jax.value_and_grad(through)(w, x)
+    x = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
+    assert_close(ipujax.pipeline(through, system=SYSTEM, micro_batches=2)(w, x).mean(), loss)
+    with jax.set_mesh(mesh):
+        assert_close(ipujax.jit(jax.grad(through), system=SYSTEM)(w, x), gradient)
+        for options in ({"micro_batches": 2}, {"replicas": 8, "mesh": mesh}):
+            step = ipujax.train_step(through, optax.sgd(1.0), system=SYSTEM, **options)
+            assert_close(w - step(w, step.init(w), x)[0], gradient)
+
+
 def half_loss(w, x):
     return (w.astype(jnp.float16) * x).astype(jnp.float32).sum() * 2.0**-30
 
@@ -322,6 +390,7 @@ def test_a_pipeline_too_short_for_real_ipus_runs_with_a_note():
         (staged(0), {"micro_batches": 3}, "8 rows.*Use 6 or 9 rows, or micro_batches=2"),
         (staged(1, 0), {}, "out of order.*must be stage 1 or later"),
         (staged(0, 1, 2), {"replicas": 8}, 'takes 24 IPUs, but bow has 16. Use system="bow-pod32"'),
+        (staged(0, 1, 2), {"system": "c2"}, "c2 has 2. Use a system of such chips with ipus=3"),
         (staged(0, 1), {"stages": ["w"]}, "markers of its own"),
         (staged(0, 1, 2), {"memory_proportion": [0.1, 0.2]}, "2 numbers, but a replica uses 3"),
         (lambda w, x: w * x, {}, "scalar"),
@@ -333,7 +402,9 @@ def test_a_pipeline_too_short_for_real_ipus_runs_with_a_note():
 )
 def test_wrong_use(loss, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        ipujax.train_step(loss, optax.identity(), system=SYSTEM, **options).report(typed(3), (), typed(8, 3))
+        ipujax.train_step(loss, optax.identity(), **{"system": SYSTEM} | options).report(
+            typed(3), (), typed(8, 3)
+        )
 
 
 @pytest.mark.parametrize(
@@ -375,7 +446,7 @@ def test_weights_stay_with_their_layers_whatever_else_reads_them(closed_over):
 
     report = assert_same_update(loss, [normal(9, 9, seed=i) for i in range(3)], normal(6, 9), micro_batches=3)
     pipeline = report.plan.pipeline
-    assert pipeline.homes() == [0, 1, 2] and all(port.key[0].shape != (9, 9) for port in pipeline.depths)
+    assert pipeline.homes()[:3] == [0, 1, 2] and all(port.key[0].shape != (9, 9) for port in pipeline.depths)
     assert not any("shared" in section.name for section in report.plan.sections)
 
 
@@ -408,6 +479,32 @@ def test_a_module_whose_statistics_would_be_lost_is_refused():
     step = ipujax.train_step(lambda model, x: model(x).sum(), optax.identity())
     with pytest.raises(TypeError, match="has_state=True"):
         step(nnx.BatchNorm(3, rngs=nnx.Rngs(0)), (), normal(4, 3))
+    predict = ipujax.pipeline(lambda model, x: model(x), micro_batches=2)
+    model = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match=r"model\.eval"):
+        predict(model, normal(4, 3))
+    model.eval()
+    assert_close(predict(model, normal(4, 3)), normal(4, 3))
+
+
+def test_nnx_transforms_inside_a_loss_change_nothing():
+    stack = nnx.vmap(lambda key: nnx.Linear(3, 3, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 2))
+    graphdef, params = nnx.split(stack)
+    layer = nnx.remat(lambda x, linear: jnp.tanh(linear(x)))
+
+    def loss(params, x):
+        return nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(
+            x, nnx.merge(graphdef, params)
+        ).sum()
+
+    step, x = ipujax.train_step(loss, optax.identity()), normal(2, 3)
+    assert_close(step(params, (), x)[2], loss(params, x))
+
+
+def test_a_step_inside_a_call_is_refused():
+    step = ipujax.train_step(staged(0), optax.identity())
+    with pytest.raises(TypeError, match=r"put jax\.jit around it"):
+        ipujax.jit(lambda w, x: step(w, (), x))(normal(3), normal(2, 3))
 
 
 def test_a_static_scale_with_a_guarded_optimizer_in_float16():

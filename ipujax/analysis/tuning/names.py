@@ -28,6 +28,7 @@ def cut_names(flow: Flow) -> dict[int, str]:
         found[uses[0]] += (name for name in _names(parts) if first_uses[name] == uses[0])
     for index, weights in stacked_weights(flow.outline).items():
         stacked = [_path(weight.name) for weight, trip in weights.items() if trip is None]
+        stacked = [path for path in stacked if path]
         if stacked and (layer := flow.outline.places[index][1]):
             shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*(p[:-1] for p in stacked)))
             module = [parts[0] for parts in shared] or stacked[0]

@@ -13,8 +13,8 @@ from ipujax.plan.stages import Piece
 from ipujax.report import Report
 from ipujax.train import RunConfig
 from ipujax.transforms import train_step
-from ipujax.transforms.pieces import piece_types, rows_per_piece
-from ipujax.transforms.tracing import Loss, trace_loss
+from ipujax.transforms.pieces import piece_types, rows_per_piece, types_of
+from ipujax.transforms.tracing import Loss, trace_loss, trace_update
 
 
 @dataclass(eq=False)
@@ -69,10 +69,13 @@ class Problem:
         piece = piece_types(self.batch, self.batch_size // rows)
         try:
             with jax.disable_jit(False):
-                return trace_loss(loss, self.params, self.state, piece, self.key).piece
+                traced = trace_loss(loss, self.params, self.state, piece, self.key)
         except Exception as error:
             error.add_note(f"While tracing a piece of {rows} rows. micro_batch_size= keeps to one size.")
             raise
+        params, opt_state = types_of((self.params, self.opt_state))
+        update = trace_update(self.optimizer, self.options.get("loss_scale"), params, opt_state, traced.loss)
+        return traced.piece.freezing(update.update.frozen_leaves)
 
     def report(self, options: Mapping[str, Any]) -> Report:
         step = train_step(self.loss_fn, self.optimizer, **{**self.options, **options})
