@@ -100,8 +100,8 @@ class Flattener(Builder):
             name == "convert_element_type" and operands[0].dtype == params["new_dtype"]
         ):
             return operands
-        if name in compat.CALLS and compat.CALLS[name] in params:
-            return self.inline(params[compat.CALLS[name]], operands, nodes, node)
+        if name in compat.CALLS and (callee := compat.callee(params)) is not None:
+            return self.inline(callee, operands, nodes, node)
         if fn := rewrite(node):
             jaxpr, instead = jax.make_jaxpr(fn)(*(compat.abstract(var.aval) for var in eqn.invars)), []
             results = self.inline(jaxpr, operands, instead, node)

@@ -1,6 +1,6 @@
 """The one module that knows how JAX versions differ (0.10 and 0.12), and how jaxprs nest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,18 +11,17 @@ from ipujax.graph.markers import TRANSPOSED
 
 ClosedJaxpr = Any  # 0.12 made it an alias of Jaxpr
 
-# Primitives that only call a jaxpr on their operands, and the parameter that holds it.
-CALLS = {
-    "call": "call_jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "eval_jaxpr": "call_jaxpr",
-    "ipujax_call": "jaxpr",
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-}
+# Primitives that only call a jaxpr on their operands.
+CALLS = frozenset({
+    "call", "closed_call", "composite", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call",
+    "eval_jaxpr", "ipujax_call", "jit", "linear_call", "remat2", "remat_opt",
+})  # fmt: skip
+
+
+def callee(params: Mapping[str, Any]) -> ClosedJaxpr | None:
+    """The jaxpr of one of those. Its parameter's name depends on the primitive and the version."""
+    keys = "call_jaxpr", "jaxpr", "call", "callee", "fwd_jaxpr"
+    return next((params[key] for key in keys if key in params), None)
 
 
 def opened(jaxpr: ClosedJaxpr) -> tuple[core.Jaxpr, Sequence[Any]]:

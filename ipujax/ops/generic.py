@@ -14,6 +14,7 @@ from ipujax.timing import Count, Work
 SLOTS = {
     "random_fold_in": 1,
     "random_gamma": 100,
+    "random_poisson": 100,
     "random_seed": 1,
     "random_split": 1,
     "rng_bit_generator": 1,

@@ -46,7 +46,7 @@ _SLOTS = {
     "threefry2x32": (100, 100, 100),
     "acos acosh asin asinh atan atan2 atanh cbrt cosh sinh acospi asinpi atanpi atan2pi": (312, 325, 312),
     "bessel_i0e bessel_i1e digamma lgamma polygamma zeta": (312, 325, 312),
-    "igamma igammac igamma_grad_a regularized_incomplete_beta": (2304, 2304, 2304),
+    "igamma igammac igamma_grad_a random_gamma_grad regularized_incomplete_beta": (2304, 2304, 2304),
 }
 SLOTS = {name: slots for names, slots in _SLOTS.items() for name in names.split()}
 

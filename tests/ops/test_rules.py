@@ -197,6 +197,21 @@ def test_other_distributions():
         return random.gamma(key, 2.0, (37,)), random.randint(key, (99,), 0, 9), random.permutation(key, 50)
 
     assert_matches_jax(fn, jax.random.PRNGKey(1))
+    assert_matches_jax(lambda rate: jax.random.poisson(jax.random.key(0), rate), abs(normal(37, 5)) * 9)
+    assert_matches_jax(
+        with_gradient(lambda a: jax.random.gamma(jax.random.key(0), a)), 1 + abs(normal(37, 5))
+    )
+
+
+def test_calls_that_only_wrap_a_function_are_opened():
+    sine = jax.custom_vjp(jnp.sin)
+    sine.defvjp(lambda x: (jnp.sin(x), jnp.cos(x)), lambda cos, g: (cos * g,), optimize_remat=True)
+
+    def fn(x):
+        scaled = jax.custom_derivatives.linear_call(jnp.multiply, jnp.multiply, x, x)
+        return lax.composite(jnp.tanh, "example.tanh")(x), with_gradient(sine)(x), scaled
+
+    assert_matches_jax(fn, normal(37))
 
 
 @pytest.mark.parametrize(
