@@ -114,12 +114,17 @@ def block_at(array: jax.Array, tensor: Tensor, counts: Shape, position: Mapping[
 
 
 def sum_in_chain(partial: Callable[[Any], jax.Array], count: int) -> jax.Array:
-    """`partial(0) + partial(1) + ...`, in a loop, which holds one partial sum at a time."""
+    """`partial(0) + partial(1) + ...`, in a loop. Two at a time halves the passes over the total."""
     if count == 1:
         return partial(0)
-    partial = jax.jit(partial, inline=True)  # traced once for both uses
-    start = jnp.zeros_like(jax.eval_shape(partial, jnp.int32(0)))
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), lambda i, total: total + partial(i), start)
+    partial = jax.jit(partial, inline=True)  # traced once for all its uses
+    pairs, odd = divmod(count, 2)
+
+    def add_pair(pair: jax.Array, total: jax.Array) -> jax.Array:
+        return total + partial(odd + 2 * pair) + partial(odd + 2 * pair + 1)
+
+    start = partial(jnp.int32(0)) if odd else jnp.zeros_like(jax.eval_shape(partial, jnp.int32(0)))
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(pairs), add_pair, start)
 
 
 def accumulator_dtype(dtype: Any) -> Any:
