@@ -124,10 +124,10 @@ class Graph(NamedTuple):
     def site(self, value: Value) -> Site:
         return self.sites.get(value, FIRST_IPU)
 
-    def constants(self) -> list[Value]:
-        """The arrays that the function closes over, in order of use."""
+    def given(self) -> list[Value]:
+        """The inputs, then the arrays that the function closes over, in order of use."""
         read = (value for node in self.nodes for value in node.inputs)
-        return list(dict.fromkeys(value for value in read if value.data is not None and value.shape))
+        return [*self.inputs, *dict.fromkeys(v for v in read if v.data is not None and v.shape)]
 
     def walk(self) -> Iterator[Node]:
         """Every node, those of loops and branches included."""

@@ -21,7 +21,7 @@ from ipujax.timing import Work
 
 def plan_call(graph: Graph, options: Options, donated: frozenset[Value], from_host: frozenset[Value]) -> Plan:
     """Use one IPU if that fits, then more, and only then Streaming Memory."""
-    returns, held = _donations(graph, donated), (*graph.inputs, *graph.constants())
+    returns, held = _donations(graph, donated), graph.given()
 
     def plan(homes: Mapping[Value, Site], streamed: frozenset[Value | int] = frozenset()) -> Plan:
         placed = place(graph, homes, returns) if homes or marked else graph
@@ -95,7 +95,7 @@ def _donations(graph: Graph, donated: frozenset[Value]) -> dict[int, Value]:
 
 def _weights(graph: Graph, named: Sequence[str] = ()) -> list[Value]:
     """The arguments that products, lookups and loops read, and those of these modules, by first use."""
-    behind, weights = {value: value for value in (*graph.inputs, *graph.constants())}, {}
+    behind, weights = {value: value for value in graph.given()}, {}
     for node in graph.nodes:
         used = [behind[value] for value in node.inputs if value in behind]
         if used and (is_view(node) or node.name == "convert_element_type"):
@@ -143,7 +143,7 @@ def _ipu_counts(plan: Plan) -> list[int]:
 def _to_stream(graph: Graph, plan: Plan, already: frozenset[Value | int]) -> frozenset[Value | int]:
     """The largest arguments and results that would cover the overflow, and make room to load one."""
     results = {i: value for i, value in enumerate(graph.outputs) if value not in graph.inputs}
-    held = {value: value for value in (*graph.inputs, *graph.constants())}
+    held = {value: value for value in graph.given()}
     candidates = {key: value for key, value in (held | results).items() if key not in already}
     if plan.options.offload == "optimizer" or plan.excess_bytes.max() <= 0:
         return frozenset()

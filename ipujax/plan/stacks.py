@@ -17,6 +17,7 @@ from ipujax.graph.control import wiring
 from ipujax.graph.ir import Builtin, Graph, Node, Value, producers
 from ipujax.graph.outline import Outline, Place
 from ipujax.ops import is_pointwise, pointwise
+from ipujax.timing import ceil_div
 
 _MOST_CUTS = 48  # of one scan
 _ADD = Builtin("add", lambda *terms: functools.reduce(jnp.add, terms))
@@ -45,7 +46,7 @@ def between_layers(outline: Outline) -> list[Place]:
     """The places where scans over layers may be cut. Long scans have only some."""
     scans = (outline.graph.nodes[index] for index in stacked_weights(outline))
     lengths = {node.uid: node.params["length"] for node in scans}
-    return [(uid, trip) for uid, n in lengths.items() for trip in range(0, n, -(-n // _MOST_CUTS) or 1)]
+    return [(uid, trip) for uid, n in lengths.items() for trip in range(0, n, ceil_div(n, _MOST_CUTS) or 1)]
 
 
 def with_scans_cut(whole: Outline, cuts: Sequence[Place]) -> Outline:

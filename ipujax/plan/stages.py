@@ -173,8 +173,8 @@ def layer_by_layer(staging: Staging, states: int) -> Staging:
 
 def by_names(whole: Outline, states: int, names: Sequence[str]) -> Staging:
     """A weight that ties the first stage to the last brings the last use back to IPU 0."""
-    flow = Flow(whole, states)
-    cuts = [_start_of(name, flow) for name in names]
+    flow, scans = Flow(whole, states), stacked_weights(whole)
+    cuts = [_start_of(name, flow, scans) for name in names]
     if cuts != sorted(set(cuts)):
         ordered = list(dict(sorted(zip(cuts, names))).values())
         raise ValueError(f"stages={list(names)} are repeated or out of order; stages={ordered} would work")
@@ -186,8 +186,8 @@ def by_names(whole: Outline, states: int, names: Sequence[str]) -> Staging:
     return by_cuts(whole, states, cuts, ipus)
 
 
-def _start_of(name: str, flow: Flow) -> Place:
-    nodes, scans = flow.outline.graph.nodes, stacked_weights(flow.outline)
+def _start_of(name: str, flow: Flow, scans: dict[int, dict[Value, int | None]]) -> Place:
+    nodes = flow.outline.graph.nodes
     if named := {weight: uses[0] for weight, uses in flow.uses.items() if names_module(weight.name, name)}:
         start = first = min(named.values())
         if trip := min((trip or 0 for w, trip in scans.get(first, {}).items() if w in named), default=0):

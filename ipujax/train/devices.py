@@ -53,8 +53,6 @@ class Devices:
             self._by_rows = NamedSharding(self.mesh, PartitionSpec("replica"))
 
     def replicate(self, tree: Any) -> Any:
-        if self.alone:
-            return jax.device_put(jax.device_get(tree), self.everywhere)
         return jax.make_array_from_process_local_data(self.everywhere, jax.device_get(tree))
 
     def replicated_shapes(self, tree: Any) -> Any:
@@ -62,8 +60,6 @@ class Devices:
 
     def feed(self, own_rows: Any) -> Any:
         """The batch that every process's rows make up."""
-        if self.alone:
-            return jax.device_put(own_rows, self._by_rows)
         return jax.make_array_from_process_local_data(self._by_rows, own_rows)
 
     def local(self, tree: Any) -> Any:

@@ -13,6 +13,7 @@ from ipujax.plan import Plan
 from ipujax.report import Report
 from ipujax.transforms.primitive import calls_in
 
+CLOSED_OVER = "a closed-over array"  # in reports, in place of a path
 IS_INSIDE_JIT = contextvars.ContextVar("IS_INSIDE_JIT", default=False)  # while `ipujax.jit` traces
 _NNX_WRAPPING = re.compile(r"/states/0(?=/)|(?<=[^/])/value$")
 

@@ -10,7 +10,7 @@ import jax
 
 from ipujax.graph import compat
 from ipujax.transforms import nnx
-from ipujax.transforms.function import IS_INSIDE_JIT, Function, leaf_names
+from ipujax.transforms.function import CLOSED_OVER, IS_INSIDE_JIT, Function, leaf_names
 from ipujax.transforms.primitive import Call
 from ipujax.transforms.settings import Keywords, Settings, require_callable, require_key, settings_from
 
@@ -145,7 +145,7 @@ def _compile(
             frozenset(len(closed_over) + i for i, (key, _) in enumerate(named) if chosen(key, len(args)))
             for chosen in (donates, streams)
         )
-        names = ["a closed-over array"] * len(closed_over) + [name for _, name in named]
+        names = [CLOSED_OVER] * len(closed_over) + [name for _, name in named]
         call = Call(settings, jaxpr, names, donated, streamed)
         return results.unflatten(call.bind([*closed_over, *leaves], rounding_key))
 

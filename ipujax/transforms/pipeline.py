@@ -15,7 +15,7 @@ from ipujax.plan.stages import Piece
 from ipujax.runtime import Mode
 from ipujax.runtime.pipeline import run_pipeline
 from ipujax.transforms import nnx
-from ipujax.transforms.function import Function, leaf_names
+from ipujax.transforms.function import CLOSED_OVER, Function, leaf_names
 from ipujax.transforms.pieces import cut, feed_of, piece_types, rows_per_piece, types_of
 from ipujax.transforms.primitive import Call
 from ipujax.transforms.settings import Keywords, positive_count, require_callable, require_key, settings_from
@@ -51,7 +51,7 @@ def pipeline(
                 nnx.unchanging(fn, "Call model.eval() first"), types_of(params), piece_types(batch, pieces)
             )
         weights, stacked = [*closed_over, *jax.tree.leaves(params)], jax.tree.leaves(cut(batch, pieces))
-        names = ("a closed-over array",) * len(closed_over) + (
+        names = (CLOSED_OVER,) * len(closed_over) + (
             *leaf_names(params, "params"),
             *leaf_names(batch, "batch"),
         )

@@ -13,7 +13,7 @@ from ipujax.graph.outline import Kind
 from ipujax.plan.stages import Piece
 from ipujax.plan.update import Update
 from ipujax.transforms import loss_scale, nnx
-from ipujax.transforms.function import leaf_names
+from ipujax.transforms.function import CLOSED_OVER, leaf_names
 from ipujax.transforms.pieces import Memo, signature, types_of
 
 _losses, _updates = Memo(16), Memo(4)
@@ -72,7 +72,7 @@ def trace_loss(loss: Loss, params: Any, state: Any, piece: Any, key: Any) -> Tra
         names = [name for root, tree in inputs.items() for name in leaf_names(tree, root)]
         leaves = len(jax.tree.leaves(params))
         opened, constants = compat.with_constants_as_inputs(compat.without_refs(jaxpr), leaves)
-        names[leaves:leaves] = ["a closed-over array"] * len(constants)
+        names[leaves:leaves] = [CLOSED_OVER] * len(constants)
         kinds: tuple[Kind, ...] = ("trained",) * leaves + ("constant",) * len(constants)
         traced = Piece(opened, tuple(names), kinds, len(jax.tree.leaves(state)))
         return TracedLoss(traced, types_of(value), jax.tree.structure(aux), loss.fn, jaxpr)
