@@ -21,7 +21,7 @@ from ipujax.graph.ir import Graph, Value, total_bytes
 from ipujax.hardware import system
 from ipujax.hardware.devices import A100, Device
 from ipujax.ops import pointwise
-from ipujax.plan.fuse import Task, Views, expose_broadcasts, fuse
+from ipujax.plan.tiles.fuse import Task, Views, expose_broadcasts, fuse
 
 
 class Roofline(NamedTuple):

@@ -8,13 +8,13 @@ import numpy as np
 
 from ipujax.graph.ir import Graph, Site, Value, total_bytes
 from ipujax.ops import PRODUCTS, is_view
-from ipujax.plan.memory import Memory, code_buffers, tensor_buffers
-from ipujax.plan.offload import offload
 from ipujax.plan.options import Options, names_module, no_such_module, require_ipus, tightened
-from ipujax.plan.place import place
+from ipujax.plan.partition.place import place
 from ipujax.plan.plan import Plan, Section
-from ipujax.plan.program import Boundary
-from ipujax.plan.supersteps import Planner, Target
+from ipujax.plan.residency.offload import offload
+from ipujax.plan.tiles.memory import Memory, code_buffers, tensor_buffers
+from ipujax.plan.tiles.program import Boundary
+from ipujax.plan.tiles.supersteps import Planner, Target
 from ipujax.plan.verify import verify_plan
 from ipujax.timing import Work
 

@@ -6,18 +6,18 @@ import itertools
 import numpy as np
 
 from ipujax.graph.ir import OFF_CHIP, Site, Value
-from ipujax.plan.balance import Balancer
-from ipujax.plan.layout import Layout
-from ipujax.plan.memory import Buffer, Memory, code_buffers, resident, tensor_buffers
-from ipujax.plan.offload import offload
 from ipujax.plan.options import PROPORTIONS, Options, require_ipus, tightened
+from ipujax.plan.partition.balance import Balancer
+from ipujax.plan.partition.schedule import Batching
+from ipujax.plan.partition.slots import Pipeline, Port, Slot, cut_into_slots
+from ipujax.plan.partition.stages import Piece, Staging, by_cuts, by_markers, by_names, layer_by_layer
+from ipujax.plan.partition.update import Update, exchange_program, plan_update, transfers
 from ipujax.plan.plan import Plan, Section
-from ipujax.plan.program import Boundary, Program
-from ipujax.plan.schedule import Batching
-from ipujax.plan.slots import Pipeline, Port, Slot, cut_into_slots
-from ipujax.plan.stages import Piece, Staging, by_cuts, by_markers, by_names, layer_by_layer
-from ipujax.plan.supersteps import Planner, Target
-from ipujax.plan.update import Update, exchange_program, plan_update, transfers
+from ipujax.plan.residency.offload import offload
+from ipujax.plan.tiles.layout import Layout
+from ipujax.plan.tiles.memory import Buffer, Memory, code_buffers, resident, tensor_buffers
+from ipujax.plan.tiles.program import Boundary, Program
+from ipujax.plan.tiles.supersteps import Planner, Target
 from ipujax.plan.verify import verify_plan
 
 _SPLIT_ATTEMPTS = 4

@@ -11,10 +11,10 @@ import numpy as np
 
 from ipujax.hardware import RATES, System
 from ipujax.plan import printing
-from ipujax.plan.memory import Memory
 from ipujax.plan.options import Options
-from ipujax.plan.program import Program, Superstep
-from ipujax.plan.slots import Pipeline
+from ipujax.plan.partition.slots import Pipeline
+from ipujax.plan.tiles.memory import Memory
+from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.timing import timeline_seconds
 
 

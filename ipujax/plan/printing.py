@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from ipujax.graph.ir import Value
 from ipujax.hardware import System
 from ipujax.ops.rule import lanes
-from ipujax.plan.layout import block_elements
-from ipujax.plan.program import Program, Superstep
+from ipujax.plan.tiles.layout import block_elements
+from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.timing import ceil_div
 
 

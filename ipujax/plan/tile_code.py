@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from ipujax.graph.ir import Graph
-from ipujax.plan.memory import Memory, code_buffers, tensor_buffers
 from ipujax.plan.options import Options, tightened
 from ipujax.plan.plan import Plan, Section
-from ipujax.plan.supersteps import Planner, Target
+from ipujax.plan.tiles.memory import Memory, code_buffers, tensor_buffers
+from ipujax.plan.tiles.supersteps import Planner, Target
 from ipujax.plan.verify import verify
 
 

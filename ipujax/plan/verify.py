@@ -9,11 +9,11 @@ import collections
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
 from ipujax.graph.ir import OFF_CHIP, Site, Value
-from ipujax.plan.layout import block_bytes
+from ipujax.plan.partition.update import transfers
 from ipujax.plan.plan import Plan
-from ipujax.plan.program import Program, Superstep
-from ipujax.plan.supersteps import between_blocks
-from ipujax.plan.update import transfers
+from ipujax.plan.tiles.layout import block_bytes
+from ipujax.plan.tiles.program import Program, Superstep
+from ipujax.plan.tiles.supersteps import between_blocks
 
 
 class InvalidPlan(AssertionError):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ipujax.plan import Plan
-from ipujax.plan.memory import FOREVER
+from ipujax.plan.tiles.memory import FOREVER
 from ipujax.report import advice
 from ipujax.report.schema import FORMAT, VERSION, Document, Pipeline, Section
 from ipujax.timing import KINDS, Work, seconds_by_kind

@@ -10,7 +10,7 @@ import numpy as np
 
 from ipujax.graph.ir import Shape
 from ipujax.ops.rule import stacked
-from ipujax.plan.layout import block_shape
+from ipujax.plan.tiles.layout import block_shape
 
 
 class Blocks(NamedTuple):

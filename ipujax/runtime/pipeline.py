@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ipujax.ops.rule import accumulator_dtype
-from ipujax.plan.slots import Pipeline, Port
+from ipujax.plan.partition.slots import Pipeline, Port
 from ipujax.runtime.program import Mode, run_program
 
 # No piece has these numbers, so their random bits are their own.

@@ -12,7 +12,7 @@ from ipujax import ops
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.ops import pointwise
-from ipujax.plan.program import Program, Superstep
+from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.blocks import Blocks, mosaic_shape
 from ipujax.runtime.rounding import Rounding
 

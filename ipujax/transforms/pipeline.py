@@ -9,9 +9,9 @@ import jax
 from ipujax.graph import compat
 from ipujax.graph.sharding import replicated
 from ipujax.plan import Plan
+from ipujax.plan.partition.schedule import Batching
+from ipujax.plan.partition.stages import Piece
 from ipujax.plan.pipeline import plan_pipeline
-from ipujax.plan.schedule import Batching
-from ipujax.plan.stages import Piece
 from ipujax.runtime import Mode
 from ipujax.runtime.pipeline import run_pipeline
 from ipujax.transforms import nnx

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from ipujax.graph import compat
 from ipujax.graph.build import build_graph
 from ipujax.graph.outline import Kind
-from ipujax.plan.stages import Piece
-from ipujax.plan.update import Update
+from ipujax.plan.partition.stages import Piece
+from ipujax.plan.partition.update import Update
 from ipujax.transforms import loss_scale, nnx
 from ipujax.transforms.function import CLOSED_OVER, leaf_names
 from ipujax.transforms.pieces import Memo, signature, types_of

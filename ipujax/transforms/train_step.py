@@ -14,8 +14,8 @@ from ipujax.graph import compat
 from ipujax.graph.sharding import replicated
 from ipujax.ops.rule import accumulator_dtype
 from ipujax.plan import Plan
+from ipujax.plan.partition.schedule import SCHEDULES, Batching
 from ipujax.plan.pipeline import plan_pipeline
-from ipujax.plan.schedule import SCHEDULES, Batching
 from ipujax.report import require_fit
 from ipujax.runtime import run_program
 from ipujax.runtime.pipeline import UPDATE_STREAM, Feed, run_pipeline

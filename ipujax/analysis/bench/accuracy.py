@@ -16,7 +16,7 @@ from ipujax.analysis.bench.table import Row, Table, chosen, progress
 from ipujax.analysis.measurements import read_cases
 from ipujax.data.tables import read_table
 from ipujax.plan import Plan
-from ipujax.plan.memory import FOREVER
+from ipujax.plan.tiles.memory import FOREVER
 
 _FITTED = "matmul", "gather_scatter", "transformers"
 _RUNS = {"BERT-Large": rebuilt.packed_bert, "ResNet-50": rebuilt.resnet, "SchNet": rebuilt.schnet}

@@ -16,9 +16,9 @@ from ipujax.analysis.tuning.space import Layout
 from ipujax.analysis.tuning.splitter import Split, Splitter
 from ipujax.hardware import System
 from ipujax.plan import routes
-from ipujax.plan.balance import role_of
 from ipujax.plan.options import Options
-from ipujax.plan.schedule import Batching
+from ipujax.plan.partition.balance import role_of
+from ipujax.plan.partition.schedule import Batching
 from ipujax.timing import Work, seconds_by_kind
 
 _ROLES = "only", "first", "middle", "last"

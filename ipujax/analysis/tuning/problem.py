@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from ipujax.graph.ir import Value, total_bytes
-from ipujax.plan.stages import Piece
+from ipujax.plan.partition.stages import Piece
 from ipujax.report import Report
 from ipujax.train import RunConfig
 from ipujax.transforms import train_step

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.hardware import System
-from ipujax.plan.schedule import SCHEDULES, Batching
+from ipujax.plan.partition.schedule import SCHEDULES, Batching
 
 SEARCHED = (
     "micro_batch_size",

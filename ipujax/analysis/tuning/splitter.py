@@ -18,10 +18,10 @@ import numpy as np
 from ipujax.analysis.tuning.names import cut_names
 from ipujax.analysis.tuning.space import Layout
 from ipujax.hardware import System
-from ipujax.plan.balance import Balancer, Choice, role_of
 from ipujax.plan.options import Options
-from ipujax.plan.schedule import Batching
-from ipujax.plan.stages import Flow, Piece, Staging, by_markers, by_names
+from ipujax.plan.partition.balance import Balancer, Choice, role_of
+from ipujax.plan.partition.schedule import Batching
+from ipujax.plan.partition.stages import Flow, Piece, Staging, by_markers, by_names
 
 _SAMPLED_PROPORTIONS = 0.06, 0.2, 0.6
 _MOST_POSITIONS, _MOST_SPLITS = 96, 6

@@ -11,10 +11,10 @@ import numpy as np
 
 from ipujax.analysis.tuning.forecast import Forecast, Guess
 from ipujax.plan import Plan
-from ipujax.plan.memory import code_buffers
 from ipujax.plan.options import Options
+from ipujax.plan.partition.slots import Port
 from ipujax.plan.pipeline import plan_pipeline
-from ipujax.plan.slots import Port
+from ipujax.plan.tiles.memory import code_buffers
 
 # A short ladder, so that trials share their searches for each operation's split.
 PROPORTIONS = 1.0, 0.6, 0.45, 0.35, 0.3, 0.25, 0.2, 0.15, 0.1, 0.07, 0.05, 0.03

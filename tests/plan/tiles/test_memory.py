@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from oracle import assert_close, chip, normal, typed
 
 import ipujax
-from ipujax.plan.memory import Buffer, Memory
+from ipujax.plan.tiles.memory import Buffer, Memory
 
 BIG = typed(4096, 4096)
 BIG_BYTES = 4 * 4096**2

@@ -2,7 +2,7 @@ import collections
 
 import pytest
 
-from ipujax.plan.schedule import SCHEDULES, Batching, Schedule
+from ipujax.plan.partition.schedule import SCHEDULES, Batching, Schedule
 
 
 @pytest.mark.parametrize("name", SCHEDULES)

@@ -14,10 +14,10 @@ from ipujax.graph.ir import Graph
 from ipujax.graph.outline import Outline
 from ipujax.plan import routes
 from ipujax.plan.options import Options
-from ipujax.plan.schedule import Batching, Schedule
-from ipujax.plan.stacks import between_layers, with_scans_cut
-from ipujax.plan.stages import Flow, Staging, by_cuts
-from ipujax.plan.supersteps import Planner, Target
+from ipujax.plan.partition.schedule import Batching, Schedule
+from ipujax.plan.partition.stacks import between_layers, with_scans_cut
+from ipujax.plan.partition.stages import Flow, Staging, by_cuts
+from ipujax.plan.tiles.supersteps import Planner, Target
 from ipujax.timing import Work, seconds_by_kind
 
 _LEAST_MARGIN = 0.1  # of a tile, for code and temporaries

@@ -15,7 +15,7 @@ from ipujax.graph.ir import Node, Value, total_bytes
 from ipujax.graph.outline import Kind, Outline, Place, outline
 from ipujax.ops import PRODUCTS
 from ipujax.plan.options import names_module, no_such_module
-from ipujax.plan.stacks import between_layers, stacked_weights, with_scans_cut
+from ipujax.plan.partition.stacks import between_layers, stacked_weights, with_scans_cut
 
 _TINY_BYTES = 64
 _HEAVY = PRODUCTS | {"remat2", "scan", "while"}

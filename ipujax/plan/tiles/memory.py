@@ -13,8 +13,8 @@ import numpy as np
 
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Node, Site, Value
-from ipujax.plan.layout import Layout, block_bytes
-from ipujax.plan.program import Program, Superstep
+from ipujax.plan.tiles.layout import Layout, block_bytes
+from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.timing import ceil_div
 
 FOREVER = 2**62

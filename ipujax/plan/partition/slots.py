@@ -13,10 +13,10 @@ from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value, total_bytes
 from ipujax.graph.outline import Part
 from ipujax.ops import PRODUCTS, is_pointwise
 from ipujax.ops.pointwise import RUNNING_MEAN
-from ipujax.plan.place import is_cheap_view, on_site
-from ipujax.plan.program import Program
-from ipujax.plan.schedule import Batching, Schedule
-from ipujax.plan.stages import Flow, Staging, summarises
+from ipujax.plan.partition.place import is_cheap_view, on_site
+from ipujax.plan.partition.schedule import Batching, Schedule
+from ipujax.plan.partition.stages import Flow, Staging, summarises
+from ipujax.plan.tiles.program import Program
 
 _LINEAR = frozenset({"convert_element_type", "reshape", "transpose"})
 

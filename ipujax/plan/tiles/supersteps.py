@@ -12,10 +12,10 @@ from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Site, Value, total_byte
 from ipujax.hardware import System
 from ipujax.ops import collectives, pointwise
 from ipujax.plan import routes
-from ipujax.plan.fuse import Task, Views, expose_broadcasts, fuse
-from ipujax.plan.layout import Layout, Split, block_bytes, spread
-from ipujax.plan.program import Boundary, Exchange, Program, Superstep
-from ipujax.plan.search import Choice, Room, choose
+from ipujax.plan.tiles.fuse import Task, Views, expose_broadcasts, fuse
+from ipujax.plan.tiles.layout import Layout, Split, block_bytes, spread
+from ipujax.plan.tiles.program import Boundary, Exchange, Program, Superstep
+from ipujax.plan.tiles.search import Choice, Room, choose
 from ipujax.timing import Work, on_chip_cycles
 
 _NEARLY_ALL = 0.9  # of the tiles: such layouts all start at tile 0, so that they line up

@@ -11,8 +11,8 @@ import numpy as np
 from ipujax.graph.ir import OFF_CHIP, Graph, Node, Site, Value
 from ipujax.ops import Rule
 from ipujax.ops.views import source_axes
-from ipujax.plan.fuse import Views
-from ipujax.plan.layout import Layout, Split
+from ipujax.plan.tiles.fuse import Views
+from ipujax.plan.tiles.layout import Layout, Split
 from ipujax.timing import Work
 
 

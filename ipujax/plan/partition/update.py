@@ -9,13 +9,13 @@ from typing import NamedTuple
 from ipujax.graph.ir import Graph, Site, Value, total_bytes
 from ipujax.hardware import System
 from ipujax.plan import routes
-from ipujax.plan.fuse import Views
-from ipujax.plan.layout import Layout, Split
-from ipujax.plan.offload import offload
-from ipujax.plan.place import place
-from ipujax.plan.program import Boundary, Exchange, Program, Superstep
-from ipujax.plan.slots import Pipeline, Port
-from ipujax.plan.supersteps import Planner, Target
+from ipujax.plan.partition.place import place
+from ipujax.plan.partition.slots import Pipeline, Port
+from ipujax.plan.residency.offload import offload
+from ipujax.plan.tiles.fuse import Views
+from ipujax.plan.tiles.layout import Layout, Split
+from ipujax.plan.tiles.program import Boundary, Exchange, Program, Superstep
+from ipujax.plan.tiles.supersteps import Planner, Target
 from ipujax.timing import Work
 
 

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Shape, Value, producers
 from ipujax.ops import PRODUCTS, is_pointwise, is_view, reductions
-from ipujax.plan.casts import with_late_casts
+from ipujax.plan.residency.casts import with_late_casts
 
 
 def offload(

@@ -15,7 +15,7 @@ from ipujax.hardware import System
 from ipujax.ops import Rule
 from ipujax.ops.reductions import column_slots
 from ipujax.ops.rule import Group, Tensor, elements, lanes
-from ipujax.plan.layout import Cuttings, Layout, Split, block_elements, cuttings, row_major, spread
+from ipujax.plan.tiles.layout import Cuttings, Layout, Split, block_elements, cuttings, row_major, spread
 from ipujax.timing import Count, Work, ceil_div, on_chip_cycles
 
 _SERIAL_STEPS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256)

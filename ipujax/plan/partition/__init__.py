@@ -1,0 +1,1 @@
+"""Across IPUs: which stage does what, when, and what passes between them."""

@@ -1,0 +1,1 @@
+"""Across memories: what stays on the chip, and the copies for what does not."""
