@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Output:
-    from ipujax.analysis.calibration import calibrate
+    from ipujax.analysis.validation.calibration import calibrate
     from ipujax.hardware import FITTED
 
     if args.out and (args.out.exists() or not args.out.parent.is_dir()):

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import ipujax
-from ipujax.analysis.bench import accuracy, rebuilt, table
+from ipujax.analysis.bench import accuracy, table
+from ipujax.analysis.validation import rebuilt
 
 RUNS = "id,model,chip,n_ipus,layers,hidden,micro_batch,grad_accum,replicas,optimizer,amp,config_extra,value\n"
 MEMORY = "kind,model,chip,n_ipus,precision,config_extra,outcome,metric,value,unit"

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from ipujax.analysis.roofline import roofline
+from ipujax.analysis.bench.roofline import roofline
 from ipujax.hardware.devices import A100, Device
 
 GPU = Device("gpu", 1e6, 1e5, 1e4, off_chip_bytes_per_second=1e3, launch_seconds=1.0, dataflow=False)

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ipujax.analysis.bench import rebuilt
-from ipujax.analysis.bench.rebuilt import Cells
 from ipujax.analysis.bench.table import Row, Table, chosen, progress
-from ipujax.analysis.measurements import read_cases
+from ipujax.analysis.validation import rebuilt
+from ipujax.analysis.validation.measurements import read_cases
+from ipujax.analysis.validation.rebuilt import Cells
 from ipujax.data.tables import read_table
 from ipujax.plan import Plan
 from ipujax.plan.tiles.memory import FOREVER

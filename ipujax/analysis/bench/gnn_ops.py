@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 import ipujax
+from ipujax.analysis.bench.roofline import roofline
 from ipujax.analysis.bench.table import ROOFLINE, Row, Table, chosen, progress
-from ipujax.analysis.roofline import roofline
 from ipujax.graph.build import build_graph
 from ipujax.graph.ir import Node
 from ipujax.hardware.devices import A100, RDU

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 import ipujax
+from ipujax.analysis.bench.roofline import roofline
 from ipujax.analysis.bench.table import ROOFLINE, Row, Table, chosen, progress
-from ipujax.analysis.roofline import roofline
 
 MIB = 2**20
 SIZES_MIB = 10, 20, 40, 50, 75, 100, 200, 400, 600, 800, 850, 900, 1024, 1400, 2048, 4096, 8192

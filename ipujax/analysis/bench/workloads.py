@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import ipujax
 from ipujax.analysis.bench import networks
+from ipujax.analysis.bench.roofline import roofline
 from ipujax.analysis.bench.table import ROOFLINE, Row, Table, chosen, progress
-from ipujax.analysis.roofline import roofline
 
 
 class _Case(NamedTuple):

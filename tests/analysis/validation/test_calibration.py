@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 import ipujax
-from ipujax.analysis.calibration import CONSTANTS, calibrate
-from ipujax.analysis.measurements import read_cases
+from ipujax.analysis.validation.calibration import CONSTANTS, calibrate
+from ipujax.analysis.validation.measurements import read_cases
 from ipujax.hardware import FITTED
 
 HEADER = "op,num_inputs,num_features,num_outputs,value\n"
@@ -63,6 +63,6 @@ def test_a_folder_without_tables_is_refused(tmp_path):
 
 @pytest.mark.shared
 def test_the_shipped_constants_are_reproduced():
-    found = calibrate(Path(__file__).parents[3] / "shared/measurements")
+    found = calibrate(Path(__file__).parents[4] / "shared/measurements")
     assert found.constants == pytest.approx(FITTED, rel=0.1)
     assert not any(errors.refused for errors in found.errors.values())

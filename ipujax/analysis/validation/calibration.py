@@ -15,7 +15,7 @@ import numpy as np
 import optax
 from tqdm import tqdm
 
-from ipujax.analysis.measurements import Case, read_cases
+from ipujax.analysis.validation.measurements import Case, read_cases
 from ipujax.hardware import System
 from ipujax.plan import Plan
 from ipujax.timing import timeline_seconds

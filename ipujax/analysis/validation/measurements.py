@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 import ipujax
-from ipujax.analysis.published import HEADS, Encoder, halves_of
+from ipujax.analysis.validation.published import HEADS, Encoder, halves_of
 from ipujax.data.cells import to_number
 from ipujax.data.files import list_files
 from ipujax.data.tables import Table, read_table

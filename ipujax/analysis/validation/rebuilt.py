@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import optax
 
 import ipujax
-from ipujax.analysis.published import Encoder, halves_of
+from ipujax.analysis.validation.published import Encoder, halves_of
 from ipujax.models import ResNet50
 from ipujax.train import RunConfig, workload
 
