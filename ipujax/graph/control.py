@@ -1,9 +1,16 @@
-"""How the operands and results of `scan`, `while` and `cond` meet those of their bodies."""
+"""How the operands and results of `scan`, `while` and `cond` meet those of their bodies, and how they run."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
 
 from ipujax.graph import compat
 from ipujax.graph.ir import Graph, Node, Value
+
+RunBody = Callable[[int, jax.Array | None, list[Any]], Sequence[Any]]
 
 
 class Wiring(NamedTuple):
@@ -43,3 +50,51 @@ def forwarded(graph: Graph) -> list[Value]:
                 if inner in operands and operands[inner].shape == result.shape:
                     sources[result] = sources.get(operands[inner], operands[inner])
     return [sources.get(value, value) for value in graph.outputs]
+
+
+def run_control(node: Node, operands: Sequence[Any], run_body: RunBody) -> list[Any]:
+    """The results of a loop or a branch, whose bodies run as `run_body(body_index, trip, inputs)`.
+
+    `trip` counts from zero as a uint32, and is None in a `cond`. A value may be any tree of arrays, but
+    the index of a `cond`, a predicate, and what a scan slices or stacks are plain arrays.
+    """
+    if node.name == "cond":
+        branches = [functools.partial(run_body, index, None) for index in range(len(node.bodies))]
+        return list(jax.lax.switch(operands[0], branches, list(operands[1:])))
+    wires = wiring(node)
+
+    def run_trip(body_index: int, trip: jax.Array, changing: Sequence[Any]) -> list[Any]:
+        fixed = [operands[i] for i in wires.operands[body_index] if i < wires.carried.start]
+        return list(run_body(body_index, trip, [*fixed, *changing]))
+
+    carried = [operands[i] for i in wires.carried]
+    if node.name == "while":
+        return _run_while(carried, run_trip)
+    sliced = [operands[i] for i in wires.sliced]
+    return _run_scan(node, carried, sliced, run_trip)
+
+
+def _run_scan(node: Node, carried: list[Any], sliced: list[Any], run_trip: Callable[..., Any]) -> list[Any]:
+    def step(state: Any, rows: list[Any]) -> Any:
+        trip, before = state
+        results = run_trip(0, trip, [*before, *rows])
+        return (trip + 1, results[: len(carried)]), results[len(carried) :]
+
+    start = jnp.uint32(0), carried
+    (_, last), stacked = jax.lax.scan(step, start, sliced, node.params["length"], node.params["reverse"])
+    return [*last, *stacked]
+
+
+def _run_while(carried: list[Any], run_trip: Callable[..., Any]) -> list[Any]:
+    """A graph's predicates are scalars: `rewrites.py` turns the others into a mask in the body."""
+
+    def tested(trip: jax.Array, values: list[Any]) -> Any:
+        (is_going,) = run_trip(0, trip, values)
+        return trip, values, jnp.asarray(is_going)
+
+    def step(state: Any) -> Any:
+        trip, before, _ = state
+        return tested(trip + 1, run_trip(1, trip, before))
+
+    _, last, _ = jax.lax.while_loop(lambda state: state[2], step, tested(jnp.uint32(0), carried))
+    return last

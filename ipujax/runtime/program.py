@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax import ops
-from ipujax.graph.control import wiring
+from ipujax.graph.control import run_control
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.ops import pointwise
 from ipujax.plan.tiles.program import Program, Superstep
@@ -154,33 +154,7 @@ def _rounded(
 
 
 def _control(step: Superstep, operands: list[Any], mode: Mode) -> Sequence[Any]:
-    node, wires = step.nodes[0], wiring(step.nodes[0])
-    if node.name == "cond":
-        branches = [functools.partial(run_program, body, mode=mode) for body in step.bodies]
-        return jax.lax.switch(operands[0], branches, operands[1:])
+    def run_body(body_index: int, trip: jax.Array | None, inputs: list[Any]) -> list[Any]:
+        return run_program(step.bodies[body_index], inputs, mode if trip is None else mode.fold(trip))
 
-    def run_body(number: int, trip: jax.Array, changing: Sequence[Any]) -> list[Any]:
-        fixed = [operands[i] for i in wires.operands[number] if i < wires.carried.start]
-        return run_program(step.bodies[number], [*fixed, *changing], mode.fold(trip))
-
-    carry = jnp.uint32(0), operands[wires.carried.start : wires.carried.stop]
-    if node.name == "scan":
-
-        def scan_trip(state: Any, rows: list[Any]) -> Any:
-            results = run_body(0, state[0], [*state[1], *rows])
-            return (state[0] + 1, results[: len(wires.carried)]), results[len(wires.carried) :]
-
-        rows, reverse = operands[wires.sliced.start :], node.params["reverse"]
-        (_, last), stacked = jax.lax.scan(scan_trip, carry, rows, wires.trips, reverse)
-        return [*last, *stacked]
-
-    def while_trip(state: Any) -> Any:
-        trip, before, going = state
-        after = run_body(1, trip, before)
-        if going.ndim:  # under vmap, the elements that have finished keep their values
-            mask = lambda x: jax.lax.broadcast_in_dim(going, x.shape, tuple(range(going.ndim)))  # noqa: E731
-            after = [jax.lax.select(mask(new), new, old) for new, old in zip(after, before)]
-        return trip + 1, after, jnp.asarray(run_body(0, trip + 1, after)[0])
-
-    start = *carry, jnp.asarray(run_body(0, *carry)[0])
-    return jax.lax.while_loop(lambda state: state[2].any(), while_trip, start)[1]
+    return run_control(step.nodes[0], operands, run_body)
