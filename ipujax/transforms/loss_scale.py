@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from ipujax.ops.rule import accumulator_dtype, is_float
+from ipujax.transforms import moments
 
 # PopART's rule (popx/op/lossscaleupdatex.cpp): halve if more than this share of the gradients lies
 # in the top seven eighths of float16's range, and otherwise double.
@@ -46,8 +47,6 @@ def apply(
     loss: Any,
 ) -> tuple[Any, Any]:
     """New parameters and state, from gradients that carry the scale."""
-    if loss_scale is None:
-        return _step(optimizer, params, grads, state, loss)
     if loss_scale != "auto":
         return _unscaled_step(optimizer, params, grads, state, loss, loss_scale)
 
@@ -65,23 +64,44 @@ def apply(
 def _unscaled_step(
     optimizer: Any, params: Any, grads: Any, state: Any, loss: Any, scale: Any
 ) -> tuple[Any, Any]:
-    """Unscaled gradients would underflow in float16, so they stay wide; the state keeps its own types."""
-    grads, wide = jax.tree.map(_widened, (grads, state))
-    params, new = _step(optimizer, params, jax.tree.map(lambda leaf: leaf / scale, grads), wide, loss)
-    return params, jax.tree.map(
-        lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype), new, state
-    )
+    """Squares, norms and unscaled gradients underflow in float16, so the optimizer computes in float32.
+
+    There is no master copy: each new weight is narrowed once. The state keeps its own types.
+    """
+    widened = moments.widened if scale is None else _widened
+    wide_params, grads = widened((params, grads))
+    if scale is not None:
+        grads = jax.tree.map(lambda leaf: leaf / scale, grads)
+    if all(a is b for a, b in zip(jax.tree.leaves(state), jax.tree.leaves(widened(state)))):
+        updates, new = _updates(optimizer, wide_params, grads, state, loss)
+    else:
+        expected = jax.eval_shape(optimizer.init, wide_params)  # it may ask for a narrow moment itself
+        updates, new = _updates(optimizer, wide_params, grads, _typed_like(state, expected), loss)
+        new = _typed_like(new, state)
+    moved = optax.apply_updates(params, updates)
+    # Weight decay would wear down a leaf of integers.
+    return jax.tree.map(
+        lambda new, old: new if jnp.issubdtype(old.dtype, jnp.inexact) else old, moved, params
+    ), new
 
 
-def _widened(leaf: jax.Array) -> jax.Array:
-    return leaf.astype(accumulator_dtype(leaf.dtype)) if is_float(leaf.dtype) else leaf
+def _widened(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.astype(accumulator_dtype(x.dtype)) if _is_short(x) else x, tree)
 
 
-def _step(optimizer: Any, params: Any, grads: Any, state: Any, loss: Any) -> tuple[Any, Any]:
+def _is_short(leaf: jax.Array) -> bool:
+    return is_float(leaf.dtype) and leaf.dtype != accumulator_dtype(leaf.dtype)
+
+
+def _typed_like(tree: Any, model: Any) -> Any:
+    return jax.tree.map(lambda x, like: x if x.dtype == like.dtype else x.astype(like.dtype), tree, model)
+
+
+def _updates(optimizer: Any, params: Any, grads: Any, state: Any, loss: Any) -> tuple[Any, Any]:
     if isinstance(grads, optax.LookaheadParams):  # it takes the gradient of its fast weights alone
         grads = grads.fast
     try:
-        updates, state = optimizer.update(grads, state, params, value=loss)
+        return optimizer.update(grads, state, params, value=loss)
     except TypeError as error:  # wrappers hide the signature that would say what it takes
         if "value_fn" in str(error):
             raise TypeError(
@@ -89,9 +109,4 @@ def _step(optimizer: Any, params: Any, grads: Any, state: Any, loss: Any) -> tup
             ) from None
         if "unexpected keyword argument 'value'" not in str(error):
             raise
-        updates, state = optimizer.update(grads, state, params)
-    moved = optax.apply_updates(params, updates)
-    # Weight decay would wear down a leaf of integers.
-    return jax.tree.map(
-        lambda new, old: new if jnp.issubdtype(old.dtype, jnp.inexact) else old, moved, params
-    ), state
+        return optimizer.update(grads, state, params)

@@ -19,7 +19,7 @@ from ipujax.plan.pipeline import plan_pipeline
 from ipujax.report import require_fit
 from ipujax.runtime import run_program
 from ipujax.runtime.pipeline import UPDATE_STREAM, Feed, run_pipeline
-from ipujax.transforms import loss_scale
+from ipujax.transforms import loss_scale, moments
 from ipujax.transforms.function import IS_INSIDE_JIT, Function, leaf_names
 from ipujax.transforms.pieces import Memo, cut, feed_of, piece_types, rows_per_piece, signature, types_of
 from ipujax.transforms.primitive import collector_paused
@@ -111,8 +111,8 @@ class TrainStep(Function):
         self._weight, self._loss_scale, self._mesh, self._plans = weight, loss_scale, mesh, Memo(8)
 
     def init(self, params: Any) -> Any:
-        """The optimizer's first state, with the loss scale if that is automatic."""
-        state = self._optimizer.init(params)
+        """The optimizer's first state, with float32 moments for float16 weights, and any automatic scale."""
+        state = moments.first_state(self._optimizer, params, is_scaled=self._loss_scale is not None)
         return loss_scale.with_scale(state) if self._loss_scale == "auto" else state
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -191,6 +191,8 @@ class TrainStep(Function):
 
     def _update(self, given: _Arguments, rounding_key: Any) -> Any:
         traced = self._traced(types_of(given))
+        names = leaf_names(given.opt_state, "opt_state")
+        moments.require_wide_squares(traced.jaxprs[1], len(jax.tree.leaves(given.params)), names)
         require_fit(traced.plan)
         count = self._batching.replicas * self._batching.micro_batches
         pieces = cut(given.batch, count)
