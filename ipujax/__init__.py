@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from ipujax.transforms import tile_map as tile_map
     from ipujax.transforms import train_step as train_step
 
+__version__ = "0.1.0"
+
 _HOMES = {
     "OutOfTileMemory": "report",
     "Plan": "plan",
@@ -45,4 +47,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

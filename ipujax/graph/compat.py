@@ -1,5 +1,6 @@
 """The one module that knows how JAX versions differ (0.10 and 0.12), and how jaxprs nest."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -52,9 +53,13 @@ def without_refs(closed: ClosedJaxpr) -> ClosedJaxpr:
         )
     if all(type(effect).__name__ != "InternalMutableArrayEffect" for effect in jaxpr.effects):
         return closed
-    from jax._src.interpreters import pxla  # JAX has no public way
-
-    return pxla._discharge_internal_refs(closed)
+    try:
+        from jax._src.interpreters.pxla import _discharge_internal_refs  # JAX has no public way
+    except ImportError as error:
+        raise NotImplementedError(
+            f"ipujax cannot run a function that makes a jax.Ref with JAX {jax.__version__}; use plain arrays"
+        ) from error
+    return _discharge_internal_refs(closed)
 
 
 def with_constants_as_inputs(closed: ClosedJaxpr, position: int = 0) -> tuple[ClosedJaxpr, list[Any]]:
@@ -127,15 +132,23 @@ def platform_branch(params: dict[str, Any]) -> ClosedJaxpr | None:
 
 def define_checkify(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
     """`rule(checked, *operands, **params)` calls `checked(jaxpr, *operands)` for (error, results)."""
-    from jax._src import checkify  # JAX has no public way
+    try:
+        from jax._src.checkify import Error, checkify_jaxpr, error_checks  # JAX has no public way
+    except ImportError:
+        # Without a rule checkify would pass over a call in silence, and its use cannot be seen from here.
+        logging.getLogger("ipujax").warning(
+            "With JAX %s, checkify cannot look inside ipujax's calls. Apply it to the inner function.",
+            jax.__version__,
+        )
+        return
 
     def check(*args: Any, **params: Any) -> Any:
-        start = next(i for i, arg in enumerate(args) if isinstance(arg, checkify.Error))
+        start = next(i for i, arg in enumerate(args) if isinstance(arg, Error))
         context, (error, enabled, *operands) = args[:start], args[start:]  # 0.12 added the context
 
         def checked(jaxpr: ClosedJaxpr, *arrays: Any) -> Any:
-            return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *arrays)
+            return checkify_jaxpr(*context, jaxpr, enabled, error, *arrays)
 
         return rule(checked, *operands, **params)
 
-    checkify.error_checks[primitive] = check
+    error_checks[primitive] = check

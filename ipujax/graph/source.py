@@ -26,8 +26,11 @@ def _kind(filename: str) -> str:
 
 
 def source_line(traceback: Any) -> str:
-    """`file.py:line` of the innermost frame of the user's, or else of a library such as Optax."""
-    if traceback is None:
+    """`file.py:line` of the innermost frame of the user's, or else of a library such as Optax.
+
+    Tracebacks are private to JAX. If they change, reports lose their source lines and nothing else.
+    """
+    if not (hasattr(traceback, "raw_frames") and hasattr(traceback, "code_addr2line")):
         return ""
     found = None
     for code, instruction in zip(*traceback.raw_frames()):

@@ -7,6 +7,21 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+# Far above any real system: the largest Pod has 256 IPUs of 1,472 tiles. Beyond them, planning would
+# exhaust the host's memory or overflow its integers.
+_LIMITS = {
+    "ipus": 2**14,
+    "tiles": 2**16,
+    "tile_bytes": 2**44,
+    "workers": 2**10,
+    "amp_units": 2**10,
+    "ipus_per_machine": 2**20,
+    "ipus_per_rack": 2**20,
+    "hosts": 2**20,
+    "streaming_bytes": 2**60,
+}
+_MOST_TILES = 2**25  # of all IPUs together: a report has a number for each
+
 
 @dataclass(frozen=True, repr=False)
 class System:
@@ -71,6 +86,10 @@ class System:
             value, least = getattr(self, name), int(name != "streaming_bytes")
             if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
                 raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+            if int(value) > _LIMITS[name]:
+                raise ValueError(f"{name} must be at most {_LIMITS[name]:,}, not {value:,}")
+        if self.ipus * self.tiles > _MOST_TILES:
+            raise ValueError(f"ipus x tiles must be at most {_MOST_TILES:,}, not {self.ipus * self.tiles:,}")
         for name in RATES:
             _check_rate(name, getattr(self, name))
 

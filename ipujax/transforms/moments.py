@@ -61,7 +61,7 @@ def require_wide_squares(update: compat.ClosedJaxpr, leaves: int, state_names: S
 
 def _degrees(closed: compat.ClosedJaxpr, inputs: Sequence[float]) -> list[float]:
     jaxpr = compat.opened(closed)[0]
-    known = dict(zip(jaxpr.invars, inputs))
+    known: dict[Any, float] = dict(zip(jaxpr.invars, inputs))
 
     def degree(atom: Any) -> float:
         is_mask = isinstance(atom, core.Literal) or getattr(atom.aval, "dtype", None) == jnp.bool_

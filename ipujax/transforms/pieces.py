@@ -1,5 +1,6 @@
 """Cut a batch into pieces, and trace a function of one piece."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from ipujax.graph import compat
 from ipujax.runtime.pipeline import Feed
 from ipujax.transforms.function import leaf_names
+from ipujax.transforms.settings import MOST_COUNT
 
 
 def rows_per_piece(batch: Any, replicas: int, micro_batches: int) -> int:
@@ -23,13 +25,16 @@ def rows_per_piece(batch: Any, replicas: int, micro_batches: int) -> int:
     shapes = dict(zip(leaf_names(batch, "batch"), (leaf.shape for leaf in jax.tree.leaves(batch))))
     if not shapes:
         raise ValueError("batch holds no arrays")
+    for name, shape in shapes.items():
+        if shape and shape[0] > MOST_COUNT:
+            raise ValueError(f"{name} has {shape[0]:,} rows, and a batch has at most {MOST_COUNT:,}")
     for name, shape in shapes.items() if pieces > 1 else ():
         if not shape:
             raise ValueError(f"{name} is a scalar, but every leaf of batch is cut into {pieces} pieces")
         if shape[0] % pieces or not shape[0]:
             fewer = shape[0] // pieces * pieces
-            divisors = [n for n in range(1, 2 * micro_batches) if shape[0] and not shape[0] % (n * replicas)]
-            nearest = min(divisors, key=lambda n: abs(n - micro_batches), default=None)
+            counts = [] if shape[0] % replicas else divisors(shape[0] // replicas)
+            nearest = min(counts, key=lambda n: abs(n - micro_batches), default=None)
             raise ValueError(
                 f"{name} has {shape[0]} rows, which do not divide into {replicas} replicas x {micro_batches} "
                 f"micro_batches = {pieces} pieces. Use {f'{fewer} or ' * (fewer > 0)}{fewer + pieces} rows"
@@ -37,6 +42,11 @@ def rows_per_piece(batch: Any, replicas: int, micro_batches: int) -> int:
                 * (nearest is not None)
             )
     return min((shape[0] for shape in shapes.values() if shape), default=1) // pieces
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
 
 
 def piece_types(batch: Any, pieces: int) -> Any:

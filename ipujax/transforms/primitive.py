@@ -196,8 +196,9 @@ def _another(key: Any) -> Any:
 call_p.def_impl(_eagerly)
 call_p.def_effectful_abstract_eval(lambda *_, jaxpr, call: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(call_p, mlir.lower_fun(_plan_check_and_run, multiple_results=True))
-ad.primitive_jvps[call_p] = _jvp
-ad.primitive_transposes[call_p] = _transpose
-batching.fancy_primitive_batchers[call_p] = _batch
+# JAX may move these tables. It then refuses that one transform, for want of a rule.
+getattr(ad, "primitive_jvps", {})[call_p] = _jvp
+getattr(ad, "primitive_transposes", {})[call_p] = _transpose
+getattr(batching, "fancy_primitive_batchers", {})[call_p] = _batch
 compat.keep_whole(call_p)
 compat.define_checkify(call_p, _checkify)

@@ -12,6 +12,8 @@ from ipujax.hardware import SystemLike, system
 from ipujax.plan.options import Options
 from ipujax.runtime import Mode, Rounding
 
+MOST_COUNT = 2**31 - 1  # of rows, pieces and the like: they are numbered in int32
+
 
 class Keywords(TypedDict, total=False):
     """See docs/reference.md."""
@@ -63,6 +65,8 @@ def positive_count(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if value < 1:
         raise ValueError(f"{name} must be at least 1, not {value}")
+    if int(value) > MOST_COUNT:
+        raise ValueError(f"{name} must be at most {MOST_COUNT:,}, not {value:,}")
     return int(value)
 
 

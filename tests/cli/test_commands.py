@@ -140,7 +140,7 @@ def test_estimate_takes_a_hugging_face_folder_and_fails_if_it_does_not_fit(ipuja
         ("estimate my_models.py", 1, "my_models.py:build"),
         ("estimate ./my_models:product", 1, "nor a file that ends in .py"),
         ("estimate bert --save absent/run.html", 1, "a directory that exists"),
-        ("estimate bert --layers 1 --batch-size 1e12", 1, "int32"),
+        ("estimate bert --layers 1 --batch-size 1e12", 1, "at most 2,147,483,647"),
         ("systems --json chip.yaml", 1, "must end in .json"),
         ("systems absent", 1, "neither a file nor"),
     ],

@@ -1,13 +1,13 @@
 """The layouts to choose from, less whatever the user holds fixed."""
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.hardware import System
 from ipujax.plan.partition.schedule import SCHEDULES, Batching
+from ipujax.transforms.pieces import divisors
 
 SEARCHED = (
     "micro_batch_size",
@@ -67,13 +67,8 @@ def batch_shapes(problem: Problem, ipus: int, fixed: Mapping[str, Any]) -> list[
     """Each micro-batch size, count of micro-batches and count of replicas that make the batch exactly."""
     shapes = [
         (problem.batch_size // pieces, pieces // replicas, replicas)
-        for pieces in _divisors(problem.most_pieces)
-        for replicas in _divisors(pieces)
+        for pieces in divisors(problem.most_pieces)
+        for replicas in divisors(pieces)
         if replicas <= ipus
     ]
     return [shape for shape in shapes if all(fixed.get(key, n) == n for key, n in zip(SEARCHED, shape))]
-
-
-def _divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
