@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ipujax.analysis.roofline import seconds_on as seconds_on
     from ipujax.analysis.tuning import tune as tune
     from ipujax.graph.markers import pipeline_stage as pipeline_stage
     from ipujax.graph.markers import virtual_graph as virtual_graph
@@ -30,6 +31,7 @@ _HOMES = {
     "jit": "transforms",
     "pipeline": "transforms",
     "pipeline_stage": "graph.markers",
+    "seconds_on": "analysis.roofline",
     "system": "hardware",
     "tile_map": "transforms",
     "train_step": "transforms",

@@ -1,6 +1,6 @@
 """Run a benchmark: print its tables, and write them as CSV with plots.
 
-Every IPU time is modeled, and A100 and RDU times come from uncalibrated roofline models. Only `emulator`
+Every time is modeled unless its column says measured, and the RDU's model is not calibrated. Only `emulator`
 times anything on this machine. Plots need Matplotlib: pip install 'ipujax[bench]'.
 """
 
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> Output:
     if args.name == "accuracy" and not args.measurements:
         raise ValueError(
             "accuracy needs --measurements FOLDER, with measurements of real IPUs. None come with ipujax; "
-            "docs/benchmarks.md describes the files"
+            "docs/accuracy.md describes the files"
         )
     if args.name != "accuracy" and args.measurements:
         raise ValueError(f"--measurements applies to accuracy, not to {args.name}")

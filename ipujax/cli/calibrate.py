@@ -1,12 +1,17 @@
-"""Fit the timing model's constants to a folder of times measured on real IPUs.
+"""Fit the timing model's constants to a folder of times measured on real hardware.
 
-The folder holds any of matmul.csv, gather_scatter.csv and transformers.csv (see docs/accuracy.md).
+docs/accuracy.md lists the tables that the folder may hold, and their columns.
 """
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ipujax.cli.common import Output, table
+
+if TYPE_CHECKING:
+    from ipujax.analysis.validation.errors import Errors
 
 EXAMPLE = """
 ipujax calibrate measurements --out my-bow.yaml
@@ -22,29 +27,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Output:
     from ipujax.analysis.validation.calibration import calibrate
     from ipujax.hardware import FITTED
+    from ipujax.hardware.devices import A100
+    from ipujax.report.trust import SPREADS
 
     if args.out and (args.out.exists() or not args.out.parent.is_dir()):
         raise ValueError(f"--out {args.out} must be a new file in a directory that exists")
     found = calibrate(args.folder, progress=True)
+    if args.out and not found.constants:
+        raise ValueError(f"--out writes a system of IPUs, but {args.folder} has measurements of an A100 only")
     if args.out:
         args.out.write_text(found.to_yaml(), "utf-8")
-    constants = [(name, value, FITTED[name]) for name, value in found.constants.items()]
-    errors = [
-        (
-            name,
-            e.rows,
-            *("-" if x is None else f"{x:.1%}" for x in (e.fitted, e.cross_validated, e.worst)),
-            e.refused,
-        )
-        for name, e in found.errors.items()
-    ]
-    text = (
-        table([("constant", "fitted", "shipped"), *constants], "<>>") + "\n\nModeled against measured time:\n"
+    blocks = (
+        _constants("constant", found.constants, FITTED),
+        _errors("table", found.errors),
+        _errors("family of model", found.family_errors),
+        _constants("spread of a range, for time in", found.spreads, SPREADS),
+        _constants("constant of the A100", found.a100_constants, A100._asdict()),
+        _errors("operation on the A100", found.a100_errors),
     )
-    text += table([("table", "rows", "mean error", "cross-validated", "worst", "refused"), *errors], "<>>>>>")
-    data = {
-        "version": 1,
-        "constants": found.constants,
-        "errors": {k: e._asdict() for k, e in found.errors.items()},
-    }
-    return Output(text, data)
+    data = {"version": 1} | found._asdict()
+    for key in "errors", "family_errors", "a100_errors":
+        data[key] = {name: errors._asdict() for name, errors in data[key].items()}
+    return Output("\n\n".join(filter(None, blocks)), data)
+
+
+def _constants(heading: str, fitted: Mapping[str, float], shipped: Mapping[str, float]) -> str:
+    rows = [(name, value, shipped[name]) for name, value in fitted.items()]
+    return table([(heading, "fitted", "shipped"), *rows], "<>>") if rows else ""
+
+
+def _errors(heading: str, found: Mapping[str, "Errors"]) -> str:
+    rows = []
+    for name, errors in found.items():
+        shares = errors.fitted, errors.cross_validated, errors.worst
+        percents = ("-" if share is None else f"{share:.1%}" for share in shares)
+        rows.append((name, errors.rows, *percents, errors.refused))
+    header = heading, "rows", "mean error of modeled time", "cross-validated", "worst", "refused"
+    return table([header, *rows], "<>>>>>") if rows else ""

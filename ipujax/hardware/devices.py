@@ -1,12 +1,16 @@
-"""Other accelerators, as the few figures that a roofline model needs. Nothing here is calibrated.
+"""Other accelerators, as the few figures that `ipujax.seconds_on` needs.
 
-Marks are those of presets.yaml. Every figure is second-hand, and the RDU's are mostly unpublished.
+Marks are those of presets.yaml. Six of the A100's are [fitted] by `ipujax calibrate`, to the float16
+measurements of Hosseini, Simini and Vishwanath (github.com/ryienh/gnn-ops-benchmark). Nothing of the
+RDU's is calibrated, and most of it is unpublished.
 """
 
 from typing import NamedTuple
 
 
 class Device(NamedTuple):
+    """The fields with defaults say how far real kernels fall short of the peaks. By default they do not."""
+
     name: str
     half_flops_per_second: float  # products of 16-bit and narrower numbers
     single_flops_per_second: float  # products of wider ones
@@ -14,6 +18,15 @@ class Device(NamedTuple):
     off_chip_bytes_per_second: float
     launch_seconds: float
     dataflow: bool  # whether a whole graph can run as one pipeline, with its intermediates on the chip
+
+    wave_elements: int = 1  # of a product's result, that the chip computes at once
+    sector_bytes: int = 1  # the least that memory gives
+    product_efficiency: float = 1.0  # share of the peak that a large, aligned product reaches
+    narrow_load_cost: float = 0.0  # share of a product's time for each further load that 16 bytes take
+    dispatch_seconds: float = 0.0  # beside the launch, for each kernel that is called on its own
+    gather_element_seconds: float = 0.0  # working out one element's address
+    scatter_element_seconds: float = 0.0  # the same, and an atomic update
+    lone_scatter_element_seconds: float = 0.0  # further, if neighbouring elements go to different sectors
 
 
 # NVIDIA A100 SXM with 40 GB.
@@ -25,6 +38,14 @@ A100 = Device(
     off_chip_bytes_per_second=1555e9,  # [spec] the same: HBM
     launch_seconds=2.26e-6,  # [measured] an empty kernel: Vellaisamy et al., arXiv:2504.11750, Table V
     dataflow=False,
+    wave_elements=108 * 128 * 256,  # [spec] 108 multiprocessors; [assumed] each takes 128 x 256
+    sector_bytes=32,  # [assumed] as on NVIDIA's other GPUs
+    product_efficiency=0.8,  # [fitted]
+    narrow_load_cost=0.337,  # [fitted]
+    dispatch_seconds=1.27e-6,  # [fitted]
+    gather_element_seconds=1.19e-11,  # [fitted]
+    scatter_element_seconds=2.54e-11,  # [fitted]
+    lone_scatter_element_seconds=5.19e-11,  # [fitted]
 )
 
 # SambaNova SN30. "DFModel" is the README of that research performance model.
@@ -34,6 +55,10 @@ RDU = Device(
     single_flops_per_second=307e12,  # [assumed] half of that, as on the A100
     vector_flops_per_second=38.4e12,  # [assumed] a sixteenth of it, as on the A100
     off_chip_bytes_per_second=300e9,  # [assumed] DDR, as DFModel assumes
-    launch_seconds=2.26e-6,  # [assumed] the A100's
+    launch_seconds=A100.launch_seconds,  # [assumed]
     dataflow=True,
+    product_efficiency=A100.product_efficiency,  # [assumed] so that neither is flattered
+    dispatch_seconds=A100.dispatch_seconds,  # [assumed]
 )
+
+DEVICES = {"a100": A100, "rdu": RDU}

@@ -18,7 +18,7 @@ _WORTH_NAMING = 0.15  # of the fullest tile, or of the step's time
 def room_advice(plan: Plan) -> list[str]:
     """Options that would shrink what fills the fullest tile, the most promising first."""
     system, options, pipeline = plan.system, plan.options, plan.pipeline
-    if plan.excess_bytes.max() <= 0:
+    if plan.excess_bytes.max() <= 0 and not plan.fits:
         return ["use a system with Streaming Memory, or more machines of it, such as a larger Pod"]
     ipu = int(plan.excess_bytes.argmax())
     shares = collections.Counter[str]()

@@ -11,6 +11,7 @@ Row = tuple[str, str, str, str]  # a label, A, B, and the change
 
 _LISTED_OPERATIONS = 5
 _NONE = "-"
+_ANSWERS = {"fits": "yes", "doubtful": "doubtful", "does not fit": "NO"}
 
 
 def compare(a: Document, b: Document) -> dict[str, Any]:
@@ -57,6 +58,7 @@ def _pairs(a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, list[Any]]:
 def _totals(data: Document) -> dict[str, Any]:
     return {
         "fits": data["fits"],
+        "verdict": findings.verdict(data),
         "ipus": findings.ipus_used(data),
         "step_seconds": data["step_seconds"],
         "samples_per_second": data["samples_per_second"],
@@ -77,7 +79,7 @@ def _settings(data: Document) -> dict[str, Any]:
 
 
 def _total_rows(totals: dict[str, list[Any]]) -> Iterator[Row]:
-    before, after = ("yes" if fits else "NO" for fits in totals["fits"])
+    before, after = (_ANSWERS[verdict] for verdict in totals["verdict"])
     yield "fits", before, after, ""
     for key, label, show in (
         ("samples_per_second", "samples/s", lambda count: f"{count:,.{0 if count >= 100 else 2}f}"),

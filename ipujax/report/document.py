@@ -31,7 +31,9 @@ def describe(report: "Report") -> Document:
         "options": {name: list(v) if isinstance(v, tuple) else v for name, v in options.items()},
         "memory_proportions": list(plan.proportions),
         "fits": report.fits,
+        "verdict": report.verdict,
         "step_seconds": report.step_seconds,
+        "step_seconds_range": list(report.step_seconds_range),
         "seconds": report.seconds,
         "samples_per_second": report.samples_per_second,
         "latency_seconds": report.latency_seconds,
@@ -42,7 +44,7 @@ def describe(report: "Report") -> Document:
         "sensitivity": report.sensitivity,
         "rough_ops": list(report.rough_ops),
         "notes": list(report.notes),
-        "advice": advice.speed_advice(plan, report.seconds) if report.fits else advice.room_advice(plan),
+        "advice": _advice(report),
         "streaming_bytes": plan.machine_streaming_bytes,
         "replica_peak_bytes": plan.memory.peak_bytes.tolist(),
         "replica_peak_steps": plan.memory.peak_steps.tolist(),
@@ -51,6 +53,14 @@ def describe(report: "Report") -> Document:
         "buffers": _buffers(plan, strings),
         "strings": list(strings),
     }
+
+
+def _advice(report: "Report") -> list[str]:
+    for_room = advice.room_advice(report.plan) if report.verdict != "fits" else []
+    if not report.fits:
+        return for_room
+    for_margin = [f"for more margin, {remedy}" for remedy in for_room[:1]]
+    return for_margin + advice.speed_advice(report.plan, report.seconds)
 
 
 def _pipeline(plan: Plan) -> Pipeline | None:

@@ -100,6 +100,11 @@ def _faults(data: Document) -> Iterator[str]:
     """What types cannot say: that the parts agree. Each check relies on those before it."""
     if data["version"] != VERSION:
         yield f"there is no version {data['version']}"
+    if "verdict" in data and data["fits"] == (data["verdict"] == "does not fit"):
+        yield "`verdict` and `fits` disagree"
+    low, high = data.get("step_seconds_range", [data["step_seconds"]] * 2)
+    if not low <= data["step_seconds"] <= high:
+        yield "`step_seconds_range` must hold `step_seconds`"
     try:
         tiles = msgspec.convert(data["system"], Capacity)["tiles"]
     except msgspec.ValidationError as error:

@@ -87,8 +87,21 @@ def throughput(data: Document) -> str:
 
 
 def verdict(data: Document) -> str:
-    system, fit = data["system"], "Fits" if data["fits"] else "DOES NOT FIT"
+    return data.get("verdict", "fits" if data["fits"] else "does not fit")
+
+
+def headline(data: Document) -> str:
+    system = data["system"]
+    fit = {"fits": "Fits", "doubtful": "DOUBTFUL: may not fit", "does not fit": "DOES NOT FIT"}[verdict(data)]
     return f"{fit} on {system['name']}, using {ipus_used(data)} of {_counted(system['ipus'], 'IPU')}"
+
+
+def likely_step(data: Document) -> str:
+    """Empty for a report that was saved without a range."""
+    if "step_seconds_range" not in data:
+        return ""
+    low, high = map(duration, data["step_seconds_range"])
+    return f"{low} to {high}, in four cases of five"
 
 
 def details(data: Document) -> dict[str, str]:

@@ -49,6 +49,8 @@ def _view(data: Document) -> dict[str, Any]:
     return {
         **data,
         "verdict": findings.verdict(data),
+        "headline": findings.headline(data),
+        "likely_step": findings.likely_step(data),
         "throughput": findings.throughput(data),
         "rate": findings.rate(data),
         "phases": findings.phases(data),

@@ -9,7 +9,7 @@ import numpy as np
 from ipujax.hardware import RATES
 from ipujax.ops.generic import Generic
 from ipujax.plan import Plan
-from ipujax.report import advice, document, files, page, text
+from ipujax.report import advice, document, files, page, text, trust
 from ipujax.timing import KINDS, lock_step_seconds, seconds_by_kind
 
 _NUDGE = 1e-4
@@ -26,6 +26,11 @@ class Report:
         """Whether every tile has room. If not, times are what they would be with enough SRAM."""
         return self.plan.fits
 
+    @property
+    def verdict(self) -> str:
+        """`"fits"`, `"does not fit"`, or `"doubtful"` if it fits by less than the estimate may be off."""
+        return trust.verdict(self.plan)
+
     @cached_property
     def peak_bytes(self) -> np.ndarray:
         """`[system.ipus, tiles]`, code and temporaries included."""
@@ -35,6 +40,11 @@ class Report:
     @cached_property
     def step_seconds(self) -> float:
         return float(self.plan.step_seconds())
+
+    @cached_property
+    def step_seconds_range(self) -> tuple[float, float]:
+        """Where the time on real IPUs should lie in four cases of five. Less validated work widens it."""
+        return trust.seconds_range(self.plan)
 
     @cached_property
     def seconds(self) -> dict[str, float]:

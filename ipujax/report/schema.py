@@ -3,7 +3,7 @@
 A later release may add keys without a new version; changing or removing one needs a new version.
 """
 
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta
 
@@ -85,7 +85,9 @@ class Document(TypedDict):
     options: dict[str, Any]
     memory_proportions: list[Amount]
     fits: bool
+    verdict: NotRequired[Literal["fits", "doubtful", "does not fit"]]  # older reports lack it, and the range
     step_seconds: Amount
+    step_seconds_range: NotRequired[Annotated[list[Amount], Meta(min_length=2, max_length=2)]]
     seconds: Annotated[dict[str, Amount], Meta(min_length=1)]
     samples_per_second: Amount | None
     latency_seconds: Amount

@@ -17,11 +17,12 @@ def summary(data: Document) -> str:
         "Fullest tile": f"{size(peak)} of {size(room)} ({peak / room:.0%}), IPU {ipu} tile {tile}",
         "Modeled step": ", ".join(filter(None, (duration(data["step_seconds"]), *speeds)))
         + ", if it had room" * (not data["fits"]),
+        "On real IPUs": findings.likely_step(data),
         "Time by phase": ", ".join(f"{kind} {s:.0%}" for kind, s in findings.phases(data) if s > 0.005),
         **findings.details(data),
     }
     blocks = (
-        [findings.verdict(data), *(f"  {label:<18} {value}" for label, value in rows.items() if value)],
+        [findings.headline(data), *(f"  {label:<18} {value}" for label, value in rows.items() if value)],
         _stages(data, data["pipeline"]) if data["pipeline"] and len(data["stage_ipus"]) > 1 else (),
         _operations(data),
         [f"Note: {note}" for note in data["notes"]] + [f"Try: {advice}" for advice in data["advice"]],

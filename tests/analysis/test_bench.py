@@ -13,6 +13,7 @@ import pytest
 import ipujax
 from ipujax.analysis.bench import gnn_ops, models, networks, residency, table, workloads
 from ipujax.cli import main
+from ipujax.hardware.devices import A100
 from ipujax.models import BertConfig
 
 MIB = 2**20
@@ -30,7 +31,7 @@ def test_the_textbook_crossover_and_cache():
 
 def test_residency_leads_in_sram_and_falls_when_weights_stream(tmp_path, capsys):
     assert main(["bench", "residency", "2048", "200", "--out", str(tmp_path)]) == 0
-    assert "uncalibrated roofline A100" in capsys.readouterr().out
+    assert "a modeled A100" in capsys.readouterr().out
     assert (tmp_path / "residency.png").read_bytes().startswith(b"\x89PNG")
     with (tmp_path / "residency.csv").open() as file:
         held, streamed = csv.DictReader(file)
@@ -44,8 +45,17 @@ def test_the_indexed_operations_compute_what_they_are_named_for():
     rng = np.random.default_rng(0)
     x, updates, ids = rng.random((5, 3), np.float32), rng.random((7, 3), np.float32), rng.integers(5, size=7)
     select, add = (gnn_ops.OPERATIONS[f"index_{name}_reduce"].fn for name in ("select", "add"))
-    np.testing.assert_allclose(select(jnp.array(x), ids), x[ids].sum(0), rtol=1e-5)
-    np.testing.assert_allclose(add(jnp.array(x), ids, updates), x.sum(0) + updates.sum(0), rtol=1e-5)
+    np.testing.assert_allclose(select(jnp.array(x), ids), x[ids].sum(), rtol=1e-5)
+    added = x.copy()
+    np.add.at(added, ids, updates)
+    np.testing.assert_allclose(add(jnp.array(x), ids, updates), added[ids].sum(0), rtol=1e-5)
+
+
+def test_the_modeled_a100_is_near_the_studys_measurements():
+    for name, operation in gnn_ops.OPERATIONS.items():
+        for args, measured in zip(operation.shapes, operation.a100_seconds, strict=True):
+            modeled = ipujax.seconds_on("a100", operation.fn, *args, fused=False)
+            assert modeled == pytest.approx(measured, rel=0.25), (name, args)
 
 
 def test_a_user_adds_an_operation(tmp_path):
@@ -55,7 +65,7 @@ def test_a_user_adds_an_operation(tmp_path):
     apart = ipujax.jit(jnp.tanh).report(x), ipujax.jit(jnp.multiply).report(x, x)
     assert row["ipu_kernels_us"] == pytest.approx(1e6 * sum(report.step_seconds for report in apart))
     assert row["ipu_fused_us"] < row["ipu_kernels_us"]
-    a100, rdu = 2 * 2.26 + 5 * 2**18 / 1555e3, 2.26 + 3 * 2**18 / 300e3
+    a100, rdu = 2 * (2.26 + 1e6 * A100.dispatch_seconds) + 5 * 2**18 / 1555e3, 2.26 + 3 * 2**18 / 300e3
     assert row["rdu_speedup"] == pytest.approx(a100 / rdu)
     assert [path.name for path in table.save([result], tmp_path)] == ["gnn-ops.csv", "gnn-ops.png"]
     with pytest.raises(ValueError, match="at least one set of shapes"):

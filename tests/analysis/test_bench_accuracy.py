@@ -29,11 +29,11 @@ def test_errors_are_shares_of_the_measured_time(tmp_path):
     assert table.save(list(results.values()), tmp_path / "out")[-1].name == "accuracy.png"
 
 
-def test_an_unseen_run_is_rebuilt_and_other_models_are_left_out(tmp_path):
+def test_a_run_is_rebuilt_and_other_models_are_left_out(tmp_path):
     runs = RUNS + "a,SchNet,Bow,2,1,8,4,3,2,Adam,,,2400\nb,GPS++,Bow,2,,,,,,,,,1\n"
-    (row,) = tables(tmp_path, end_to_end=runs)["accuracy-unseen"].rows
+    (row,) = tables(tmp_path, end_to_end=runs)["accuracy-models"].rows
     assert row["measured_ms"] == pytest.approx(1e3 * 4 * 3 * 2 / 2400)
-    assert row["fits"] and not row["fitted"]
+    assert row["verdict"] == "fits"
 
 
 @pytest.mark.parametrize(
@@ -51,8 +51,8 @@ def test_packed_bert_follows_its_layout_and_counts_the_sequences_in_its_packs(la
     )  # fmt: skip
     assert rebuilt.packed_bert(cells) is None
     cells["config_extra"] += ";avg_seq_per_pack=2"
-    report, sequences = rebuilt.packed_bert(cells)
-    assert (report.stage_ipus, sequences) == (stage_ipus, 3 * 8 * 2 * 2)
+    run, sequences = rebuilt.packed_bert(cells)
+    assert (run.plan().stage_ipus, sequences) == (stage_ipus, 3 * 8 * 2 * 2)
 
 
 def test_memory_shows_disagreement_and_never_the_estimator(tmp_path):
@@ -62,8 +62,8 @@ def test_memory_shows_disagreement_and_never_the_estimator(tmp_path):
         "estimator,matmul,Bow,1,fp32,m=8;k=8;n=8,fits,,,",
     ]
     large, small = tables(tmp_path, memory="\n".join([MEMORY, *rows]))["accuracy-memory"].rows
-    assert (large["ran_on_hardware"], large["modeled_to_fit"]) == (True, False)
-    assert (small["ran_on_hardware"], small["modeled_to_fit"]) == (False, True)
+    assert (large["ran_on_hardware"], large["verdict"]) == (True, "does not fit")
+    assert (small["ran_on_hardware"], small["verdict"]) == (False, "fits")
     assert small["case"] == "fp32 8x6 @ 6x4 @ 4x2" and small["modeled"] < small["measured"] == 7e5
 
 
@@ -97,6 +97,7 @@ def test_both_spellings_of_a_split_name_the_same_blocks():
 @pytest.mark.slow
 def test_resnet_recomputes_stages_that_share_one_ipu():
     cells = dict(zip(RUNS.strip().split(","), "a,ResNet-50,Bow,2,,,2,3,2,momentum,[0.2],,1".split(",")))  # noqa: SIM905
-    report, images = rebuilt.resnet(cells | {"config_extra": 'pipeline_splits=["b3/5/relu"]'})
+    run, images = rebuilt.resnet(cells | {"config_extra": 'pipeline_splits=["b3/5/relu"]'})
+    report = ipujax.Report(run.plan())
     assert images == 12 and report.stage_ipus == (0, 0)
     assert 3.5 < report.flops / images / 8.2e9 < 4.2  # forward, backward, and most of the forward again

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from ipujax.analysis.bench.roofline import roofline
+import ipujax
+from ipujax.analysis.roofline import roofline
 from ipujax.hardware.devices import A100, Device
 
 GPU = Device("gpu", 1e6, 1e5, 1e4, off_chip_bytes_per_second=1e3, launch_seconds=1.0, dataflow=False)
@@ -17,9 +18,43 @@ def shape(*dims, dtype=jnp.float32):
 
 
 @pytest.mark.parametrize(("dtype", "rate"), [(jnp.float16, 312e12), (jnp.float32, 156e12)])
-def test_a_large_matmul_runs_at_the_peak_of_its_type(dtype, rate):
-    x = shape(8192, 8192, dtype=dtype)
-    assert roofline(jnp.matmul, x, x, device=A100).seconds == pytest.approx(2.26e-6 + 2 * 8192**3 / rate)
+def test_a_large_aligned_matmul_runs_at_a_share_of_its_types_peak(dtype, rate):
+    x, w = shape(108 * 128, 8192, dtype=dtype), shape(8192, 8192, dtype=dtype)
+    busy_seconds = 2 * x.size * 8192 / rate / A100.product_efficiency
+    assert ipujax.seconds_on("A100", jnp.matmul, x, w) == pytest.approx(2.26e-6 + busy_seconds)
+
+
+@pytest.mark.parametrize(("width", "further_loads"), [(64, 0), (68, 3), (66, 3), (65, 7)])
+def test_rows_of_odd_lengths_need_narrow_loads(width, further_loads):
+    device = GPU._replace(narrow_load_cost=0.5, off_chip_bytes_per_second=1e30, launch_seconds=0)
+    x, w = shape(8, 16, dtype=jnp.float16), shape(16, width, dtype=jnp.float16)
+    at_peak = 2 * 8 * 16 * width / 1e6
+    assert roofline(jnp.matmul, x, w, device=device).seconds == pytest.approx(
+        at_peak * (1 + further_loads / 2)
+    )
+
+
+def test_a_last_wave_takes_as_long_as_a_full_one():
+    device = GPU._replace(wave_elements=64, off_chip_bytes_per_second=1e30)
+    some, all_ = (roofline(jnp.matmul, shape(rows, 8), shape(8, 8), device=device) for rows in (9, 16))
+    assert some.seconds == pytest.approx(all_.seconds)
+
+
+def test_indexing_by_columns_reads_whole_sectors_and_updates_alone():
+    device = GPU._replace(sector_bytes=32, scatter_element_seconds=1, lone_scatter_element_seconds=2)
+    table, ids = shape(64, 64), shape(2, dtype=jnp.int32)
+    columns = roofline(lambda x, ids: x.at[:, ids].get(**UNCHECKED), table, ids, device=device)
+    assert columns.off_chip_bytes == 8 + 128 * (32 + 4)
+    by_rows = roofline(lambda x, i, y: x.at[i].add(y, **UNCHECKED), table, ids, shape(2, 64), device=device)
+    by_columns = roofline(
+        lambda x, i, y: x.at[:, i].add(y, **UNCHECKED), table, ids, shape(64, 2), device=device
+    )
+    assert by_columns.seconds - by_rows.seconds == pytest.approx(2 * 128)
+
+
+def test_an_unknown_device_is_refused_with_the_known_ones():
+    with pytest.raises(ValueError, match="'a100' or 'rdu', not 'bow'"):
+        ipujax.seconds_on("bow", jnp.negative, shape(4))
 
 
 def test_a_matrix_times_a_vector_waits_for_memory():

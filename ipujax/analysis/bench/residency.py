@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 import ipujax
-from ipujax.analysis.bench.roofline import roofline
-from ipujax.analysis.bench.table import ROOFLINE, Row, Table, chosen, progress
+from ipujax.analysis.bench.table import Row, Table, chosen, progress
+from ipujax.analysis.roofline import roofline
 
 MIB = 2**20
 SIZES_MIB = 10, 20, 40, 50, 75, 100, 200, 400, 600, 800, 850, 900, 1024, 1400, 2048, 4096, 8192
@@ -50,7 +50,7 @@ def compare(weight_mib: int) -> Row:
 
 def _plot(figure: Any, rows: list[Row]) -> None:
     axes, sizes = figure.subplots(), [row["weight_mib"] for row in rows]
-    axes.loglog(sizes, [row["speedup"] for row in rows], "o-", label=f"modeled Bow, {ROOFLINE} A100")
+    axes.loglog(sizes, [row["speedup"] for row in rows], "o-", label="modeled Bow and A100")
     smooth = jnp.geomspace(min(sizes), max(sizes), 400).tolist()
     axes.loglog(smooth, [textbook_speedup(size * MIB) for size in smooth], "--", label="textbook formulas")
     axes.axvline(_SRAM_BYTES / MIB, color="gray", linestyle=":", label="SRAM of one Bow")
@@ -61,6 +61,6 @@ def _plot(figure: Any, rows: list[Row]) -> None:
 
 def run(parts: Sequence[str] = ()) -> list[Table]:
     rows = [compare(int(size)) for size in progress(chosen(parts, list(map(str, SIZES_MIB))), "residency")]
-    title = f"One vector through {LAYERS} float16 matrices: a modeled Bow against an {ROOFLINE} A100"
+    title = f"One vector through {LAYERS} float16 matrices: a modeled Bow against a modeled A100"
     note = "A speed-up is the A100's time over the IPU's. What does not fit SRAM is streamed at each call."
     return [Table("residency", title, sorted(rows, key=lambda row: row["weight_mib"]), note, _plot)]

@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 Row = dict[str, Any]
 T = TypeVar("T")
-ROOFLINE = "uncalibrated roofline"  # beside every figure for an A100 or an RDU
 
 
 class Table(NamedTuple):

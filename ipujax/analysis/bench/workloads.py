@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import ipujax
 from ipujax.analysis.bench import networks
-from ipujax.analysis.bench.roofline import roofline
-from ipujax.analysis.bench.table import ROOFLINE, Row, Table, chosen, progress
+from ipujax.analysis.bench.table import Row, Table, chosen, progress
+from ipujax.analysis.roofline import roofline
 
 
 class _Case(NamedTuple):
@@ -63,13 +63,13 @@ def _plot(figure: Any, rows: list[Row]) -> None:
     axes.bar_label(bars, [f"{speedup:.2g}" for speedup in speedups], padding=3)
     axes.axvline(1, color="black", linewidth=0.6)
     axes.set(xscale="log", xlim=(min(1, *speedups) / 3, max(1, *speedups) * 3), xlabel="A100 time / IPU time")
-    axes.set_title(f"Modeled Bow, {ROOFLINE} A100")
+    axes.set_title("Modeled Bow and A100")
     axes.invert_yaxis()
 
 
 def run(parts: Sequence[str] = ()) -> list[Table]:
     cases = [case for name in chosen(parts, WORKLOADS) for case in WORKLOADS[name]]
-    title = f"One float16 call on modeled Bows, against one {ROOFLINE} A100"
+    title = "One float16 call on modeled Bows, against one modeled A100"
     note = (
         "Inference unless it says gradient; transformers read 128 tokens. The IPU uses float16 partial sums. "
         "`mostly` is its largest cost, and a speed-up is the A100's time over its own."

@@ -78,7 +78,9 @@ class Configuration:
             "run_config": self.run_config and yaml.safe_load(self.run_config.to_yaml()),
             "micro_batch_size": self.micro_batch_size,
             "ipus": self.ipus,
+            "verdict": self.report.verdict,
             "step_seconds": self.report.step_seconds,
+            "step_seconds_range": list(self.report.step_seconds_range),
             "samples_per_second": self.samples_per_second,
             "ipu_seconds_per_sample": self.ipu_seconds_per_sample,
             "fullest_tile_bytes": int(self.report.peak_bytes.max()),
@@ -130,9 +132,14 @@ class Tuning:
         lines = [f"Fastest on {self.system.name} for a batch of {self.batch_size:,} (modeled):"]
         for rank, found in enumerate(self.configurations, 1):
             options, full = found.options, found.report.peak_bytes.max() / self.system.tile_bytes
+            slowest, fastest = (
+                self.batch_size / seconds for seconds in found.report.step_seconds_range[::-1]
+            )
             lines += [
                 f"{rank:>2}. {found.samples_per_second:,.0f} samples/s on {_count(found.ipus, 'IPU')}, "
                 f"{found.ipu_seconds_per_sample:.3g} IPU-seconds a sample, fullest tile {full:.0%}",
+                f"    on real IPUs likely {slowest:,.0f} to {fastest:,.0f} samples/s; "
+                + ("fits" if found.report.verdict == "fits" else "DOUBTFUL: it may not fit"),
                 f"    micro-batch {found.micro_batch_size} x {options['micro_batches']} "
                 f"micro-batch{'es' * (options['micro_batches'] > 1)} x "
                 f"{_count(options['replicas'], 'replica')} of {_count(found.report.plan.memory.ipus, 'IPU')}",

@@ -1,12 +1,11 @@
 """Fit the timing model's constants to measurements, by gradient descent through the plans' times.
 
-New constants change which splits are fastest, so fitting alternates with planning.
+New constants change which splits are fastest, so fitting alternates with planning until they settle.
 """
 
 import collections
-import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +14,12 @@ import numpy as np
 import optax
 from tqdm import tqdm
 
-from ipujax.analysis.validation.measurements import Case, read_cases
-from ipujax.hardware import System
-from ipujax.plan import Plan
+from ipujax.analysis.validation import a100
+from ipujax.analysis.validation.errors import Errors
+from ipujax.analysis.validation.measurements import TABLES, Case, read_cases
+from ipujax.analysis.validation.spreads import fit_spreads
+from ipujax.hardware import FITTED, PRESETS, RATES, System
+from ipujax.report import trust
 from ipujax.timing import timeline_seconds
 
 
@@ -43,24 +45,18 @@ CONSTANTS = {
     "scatter_word_cycles": Constant(3, 0.1, "cycles to prepare and store each 4 bytes of a scatter's result"),
     "streaming_copy_seconds": Constant(2e-5, 0.1, "seconds to start a copy to or from Streaming Memory"),
 }
-_ROUNDS, _STEPS = 4, 400
+_MOST_ROUNDS, _STEPS = 4, 300
+_SETTLED = 0.02  # if new constants move the rows' times by less, on average, the plans are kept
 _PULL = 0.003  # of the start, against a mean absolute error in log time
-_MOST_FOLDS = 4
-
-
-class Errors(NamedTuple):
-    """Mean absolute errors in time, as shares of the measured time."""
-
-    rows: int
-    fitted: float
-    worst: float
-    cross_validated: float | None  # each family of rows predicted by a fit without it
-    refused: int  # rows that ran on hardware but are said not to fit
 
 
 class Calibration(NamedTuple):
     constants: dict[str, float]
-    errors: dict[str, Errors]
+    errors: dict[str, Errors]  # by table
+    family_errors: dict[str, Errors]  # of whole models
+    spreads: dict[str, float]  # of `report.step_seconds_range`
+    a100_constants: dict[str, float]
+    a100_errors: dict[str, Errors]  # by operation
 
     def to_yaml(self) -> str:
         """A system file: it can be given wherever a system is named."""
@@ -69,90 +65,127 @@ class Calibration(NamedTuple):
         return "\n".join(["# Written by `ipujax calibrate`.", "version: 1", "base: bow", *lines, ""])
 
 
+class Planned(NamedTuple):
+    """What fitting needs of one row's plan."""
+
+    system: System
+    counts: np.ndarray
+    repeats: np.ndarray
+    fits: bool
+    shares: dict[str, float]
+
+    @classmethod
+    def of(cls, case: Case, constants: Mapping[str, float]) -> "Planned":
+        plan = case.plan(**constants)
+        return cls(plan.system, plan.counts, plan.repeats, plan.fits, trust.time_shares(plan))
+
+
 def calibrate(folder: str | os.PathLike[str], progress: bool = False) -> Calibration:
-    """A constant that no row bears on keeps its starting value."""
-    cases = read_cases(folder)
-    constants = {name: constant.start for name, constant in CONSTANTS.items()}
-    with tqdm(
-        total=(_ROUNDS + 1) * len(cases), desc="planning", disable=None if progress else True, leave=False
-    ) as bar:
-
-        def planned() -> _Batch:
-            plans = []
-            for case in cases:
-                plans.append(case.plan(**constants))
-                bar.update()
-            return _Batch(cases, plans)
-
-        for _ in range(_ROUNDS):
-            constants = planned().fit(np.ones(len(cases)), constants)
-        return Calibration(constants, planned().errors(constants))
+    """The first plans use the shipped constants. One that no row bears on ends at its starting value."""
+    cases, on_a100 = read_cases(folder), a100.calibrate(folder)
+    if not cases and not on_a100[0]:
+        names = ", ".join(f"{name}.csv" for name in (*TABLES, a100.TABLE))
+        raise ValueError(f"{folder} holds none of {names}, or no row of theirs that can be rebuilt")
+    if not cases:
+        return Calibration({}, {}, {}, {}, *on_a100)
+    constants, rounds = dict(FITTED), 0
+    while True:
+        shown = tqdm(cases, "planning", leave=False, disable=None if progress else True)
+        batch = Batch(cases, [Planned.of(case, constants) for case in shown])
+        before, constants, rounds = constants, batch.fit(np.ones(len(cases))), rounds + 1
+        moved = abs(np.log(batch.ratios(constants) / batch.ratios(before)))
+        if rounds == _MOST_ROUNDS or np.average(moved, weights=batch.weights) < _SETTLED:
+            return Calibration(constants, *batch.judged(constants), *on_a100)
 
 
-class _Batch:
+class Batch:
     """The counts of many plans, stacked so that one gradient covers them all."""
 
-    def __init__(self, cases: Sequence[Case], plans: Sequence[Plan]) -> None:
-        self.cases, self.fits = cases, np.array([plan.fits for plan in plans])
+    def __init__(self, cases: Sequence[Case], plans: Sequence[Planned]) -> None:
+        self.cases, self.plans = cases, plans
         self.tables = np.array([case.table for case in cases])
-        alike: dict[tuple[System, tuple[int, ...]], list[int]] = collections.defaultdict(list)
-        for index, plan in enumerate(plans):
-            alike[plan.system, plan.counts.shape].append(index)
-        self._stacks = [
-            (system, np.stack([plans[i].counts for i in rows]), np.stack([plans[i].repeats for i in rows]))
-            for (system, _), rows in alike.items()
-        ]
-        self._order = np.argsort(list(itertools.chain(*alike.values())))
-        self._descend: Callable[..., Any] = jax.jit(self._descent)
+        self.families = np.array([case.family for case in cases])
+        # Each table counts equally, and each family within it, however many rows they have.
+        groups = collections.Counter((case.table, case.family) for case in cases)
+        families = collections.Counter(table for table, _ in groups)
+        self.weights = np.array(
+            [1 / groups[case.table, case.family] / families[case.table] for case in cases]
+        )
+        is_small = np.array([plan.counts.shape[:2] == (1, 1) for plan in plans])
+        rows = [rows for rows in (np.flatnonzero(is_small), np.flatnonzero(~is_small)) if len(rows)]
+        self._stacks = [_stacked([plans[row] for row in own]) for own in rows]
+        self._order = np.argsort(np.concatenate(rows))
+        self._descend, self._compiled_ratios = jax.jit(self._descent), jax.jit(self._ratios)
 
-    def ratios(self, constants: Mapping[str, Any], xp: Any = np) -> Any:
+    def ratios(self, constants: Mapping[str, float]) -> np.ndarray:
         """Modeled over measured time, for each case."""
-        seconds = [
-            timeline_seconds(counts, repeats, system.replace(**constants), xp)
-            for system, counts, repeats in self._stacks
-        ]
-        return xp.concatenate(seconds)[self._order] / np.array([case.seconds for case in self.cases])
+        return np.asarray(self._compiled_ratios(constants), float)
 
-    def fit(self, included: np.ndarray, start: Mapping[str, float]) -> dict[str, float]:
-        """Each table counts equally, however many rows it has."""
-        weights = included / np.array([max(1, included[self.tables == table].sum()) for table in self.tables])
-        logs = self._descend(jnp.log(jnp.array([start[name] for name in CONSTANTS])), weights)
+    def fit(self, included: np.ndarray) -> dict[str, float]:
+        logs = self._descend(self.weights * included)
         return {name: float(f"{value:.3g}") for name, value in zip(CONSTANTS, np.exp(logs))}
 
-    def _descent(self, logs: jax.Array, weights: jax.Array) -> jax.Array:
-        starts, trusts = (jnp.array(column) for column in list(zip(*CONSTANTS.values()))[:2])
+    def held_out_ratios(self) -> np.ndarray:
+        """Each case's, under constants that were fitted without any row of its family."""
+        ratios = np.zeros(len(self.cases))
+        for family in np.unique(self.families):
+            own = self.families == family
+            ratios[own] = self.ratios(self.fit(~own))[own]
+        return ratios
+
+    def judged(self, constants: Mapping[str, float]) -> tuple[dict[str, Errors], dict[str, Errors], dict]:
+        """The errors by table and by family of model, and the spreads that cover them."""
+        fitted, held_out = self.ratios(constants), self.held_out_ratios()
+        refused = np.array([not plan.fits for plan in self.plans])
+        is_model = np.array([case.is_model for case in self.cases])
+        has_others = len(set(self.families)) > 1
+
+        def by(names: np.ndarray, among: Any) -> dict[str, Errors]:
+            groups = {str(name): (names == name) & among for name in dict.fromkeys(names[among])}
+            return {
+                name: Errors.of(
+                    fitted[rows], held_out[rows] if has_others else None, int(refused[rows].sum())
+                )
+                for name, rows in groups.items()
+            }
+
+        shares = [plan.shares for plan, counted in zip(self.plans, is_model) if counted]
+        spreads = fit_spreads(shares, held_out[is_model], self.weights[is_model]) if has_others else {}
+        return by(self.tables, np.ones_like(is_model)), by(self.families, is_model), spreads
+
+    def _ratios(self, constants: Mapping[str, Any]) -> jax.Array:
+        def seconds(counts: jax.Array, repeats: jax.Array, rates: dict[str, jax.Array]) -> jax.Array:
+            return timeline_seconds(counts, repeats, PRESETS["bow"].replace(**{**rates, **constants}), jnp)  # pyright: ignore
+
+        modeled = jnp.concatenate([jax.vmap(seconds)(*stack) for stack in self._stacks])
+        return modeled[self._order] / np.array([case.seconds for case in self.cases])
+
+    def _descent(self, weights: jax.Array) -> jax.Array:
+        starts = np.log([constant.start for constant in CONSTANTS.values()])
+        trusts = np.array([constant.trust for constant in CONSTANTS.values()])
 
         def loss(logs: jax.Array) -> jax.Array:
-            errors = jnp.log(self.ratios(dict(zip(CONSTANTS, jnp.exp(logs))), jnp))
-            return weights @ jnp.hypot(errors, 0.02) + _PULL * trusts @ jnp.square(logs - jnp.log(starts))
+            errors = jnp.log(self._ratios(dict(zip(CONSTANTS, jnp.exp(logs)))))
+            return weights @ jnp.hypot(errors, 0.02) + _PULL * jnp.square(logs - starts) @ trusts
 
-        optimizer = optax.adam(optax.cosine_decay_schedule(0.05, _STEPS))
+        optimizer = optax.adam(optax.cosine_decay_schedule(0.1, _STEPS))
 
         def step(_: Any, state: Any) -> Any:
             updates, moments = optimizer.update(jax.grad(loss)(state[0]), state[1])
             return optax.apply_updates(state[0], updates), moments
 
+        logs = jnp.asarray(starts, jnp.float32)
         return jax.lax.fori_loop(0, _STEPS, step, (logs, optimizer.init(logs)))[0]
 
-    def errors(self, constants: Mapping[str, float]) -> dict[str, Errors]:
-        families = {
-            str(t): list(dict.fromkeys(c.family for c in self.cases if c.table == t)) for t in self.tables
-        }
-        folds = np.array([families[case.table].index(case.family) % _MOST_FOLDS for case in self.cases])
-        starts = {name: constant.start for name, constant in CONSTANTS.items()}
-        fitted, held_out = abs(self.ratios(constants) - 1), np.zeros(len(folds))
-        for fold in np.unique(folds):
-            held_out[folds == fold] = abs(self.ratios(self.fit(1.0 * (folds != fold), starts)) - 1)[
-                folds == fold
-            ]
-        return {
-            table: Errors(
-                int(rows.sum()),
-                float(fitted[rows].mean()),
-                float(fitted[rows].max()),
-                float(held_out[rows].mean()) if len(families[table]) > 1 else None,
-                int((~self.fits[rows]).sum()),
-            )
-            for table in families
-            for rows in [self.tables == table]
-        }
+
+def _stacked(plans: Sequence[Planned]) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """Counts and repeats padded to one shape, and each plan's rates as those of a system with one host."""
+    counts = np.zeros((len(plans), *np.max([plan.counts.shape for plan in plans], 0)), np.float32)
+    repeats = np.zeros(counts.shape[:2], np.float32)
+    for row, plan in enumerate(plans):
+        phases, ipus, _ = plan.counts.shape
+        counts[row, :phases, :ipus] = plan.counts
+        repeats[row, :phases] = plan.repeats
+    rates = {name: np.array([getattr(plan.system, name) for plan in plans], np.float32) for name in RATES}
+    rates["host_server_bytes_per_second"] *= [plan.system.hosts for plan in plans]
+    return counts, repeats, rates

@@ -1,11 +1,9 @@
 """Times measured on real IPUs, as programs that can be planned. docs/accuracy.md has the columns."""
 
 import functools
-import math
 import os
 import re
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -13,138 +11,198 @@ import jax.numpy as jnp
 import optax
 
 import ipujax
-from ipujax.analysis.validation.published import HEADS, Encoder, halves_of
-from ipujax.data.cells import to_number
-from ipujax.data.files import list_files
-from ipujax.data.tables import Table, read_table
+from ipujax.analysis.validation import rebuilt, served
+from ipujax.analysis.validation.cells import Row, read_rows
+from ipujax.analysis.validation.published import HEADS, Encoder, Training, halves_of
+from ipujax.analysis.validation.rebuilt import Run
 from ipujax.plan import Plan
 
-_OPTIMIZERS = {
-    "adam": optax.adam,
-    "adamw": optax.adamw,
-    "lamb": optax.lamb,
-    "sgd": functools.partial(optax.sgd, momentum=0.9),
-}
+_DTYPES = {"fp8": "float8_e4m3fnuz", "fp16": "float16", "fp32": "float32"}
+_INDEXING_FOLDS = 4  # one benchmark has all the gathers, so they are left out by the table's length
+_shape = jax.ShapeDtypeStruct
 
 
 class Case(NamedTuple):
     table: str
     label: str
+    family: str  # cross-validation leaves out all the rows of one family, whatever their table
     seconds: float  # measured
-    plan: Callable[..., Plan]  # takes fields of a System to change
-    family: str  # rows that resemble each other, which cross-validation holds out together
+    run: Run
+
+    @property
+    def is_model(self) -> bool:
+        """Whether it is a whole model, as opposed to one operation."""
+        return TABLES[self.table] not in (_matmul, _gather_scatter)
+
+    def plan(self, **fields: float) -> Plan:
+        """With some fields of its system changed."""
+        return self.run.plan(**fields)
 
 
-def read_cases(folder: str | os.PathLike[str]) -> list[Case]:
-    """The rows of whichever of matmul.csv, gather_scatter.csv and transformers.csv a folder has."""
-    readers = {"matmul": _matmul, "gather_scatter": _gather_scatter, "transformers": _transformer}
-    files = list_files(Path(folder), [".csv"])
-    paths = [(name, path) for name in readers for path in files if path.stem.lower() == name]
-    if not paths:
-        raise ValueError(f"{folder} holds none of {', '.join(f'{name}.csv' for name in readers)}")
-    tables = [(name, read_table(path, ["value"])) for name, path in paths]
-    return [
-        Case(name, *readers[name](_Row(table, i))) for name, table in tables for i in range(len(table.lines))
-    ]
+Timed = tuple[str, str, float, Run]  # a case without its table
 
 
-class _Row(NamedTuple):
-    table: Table
-    row: int
-
-    def text(self, column: str, allowed: tuple[str, ...] = ()) -> str:
-        cell = self.table.columns[self.table.require([column])][self.row].strip()
-        if allowed and cell.lower() not in allowed:
-            raise self.table.error(self.row, f"{column!r} is {cell!r}, not one of {', '.join(allowed)}")
-        return cell.lower() if allowed else cell
-
-    def positive(self, column: str) -> float:
-        cell = self.text(column)
-        if "," in cell:
-            self.table.numbers(column)  # refuses a comma that could mark thousands
-        if not 0 < to_number(cell) < math.inf:
-            raise self.table.error(self.row, f"{column!r} is {cell!r}, not a positive number like 1234.5")
-        return to_number(cell)
-
-    def counts(self, column: str, least: int = 1) -> tuple[int, ...]:
-        words = self.text(column).split()  # 2.000 may be two thousand
-        numbers = [math.nan if re.search(r",|\.\d{3}$", word) else to_number(word) for word in words]
-        if not numbers or not all(number.is_integer() and number >= least for number in numbers):
-            raise self.table.error(
-                self.row, f"{column!r} is {self.text(column)!r}, not a whole number from {least} up"
-            )
-        return tuple(map(int, numbers))
-
-    def count(self, column: str, least: int = 1) -> int:
-        first, *more = self.counts(column, least)
-        if more:
-            raise self.table.error(self.row, f"{column!r} is {self.text(column)!r}, not one number")
-        return first
-
-    def system(self) -> ipujax.System:
-        try:
-            return ipujax.system(self.text("system") if "system" in self.table.columns else "bow")
-        except ValueError as error:
-            raise self.table.error(self.row, str(error)) from None
+def read_cases(folder: str | os.PathLike[str], tables: Collection[str] = ()) -> list[Case]:
+    """The rows of these tables, or of all `TABLES`, as far as the folder has them."""
+    found = ((name, TABLES[name](row)) for name in tables or TABLES for row in read_rows(folder, name))
+    return [Case(name, *timed) for name, timed in found if timed]
 
 
-def _planner(row: _Row, transform: Callable[..., Any], *arguments: Any) -> Callable[..., Plan]:
-    system = row.system()
-    return lambda **fields: transform(system=system.replace(**fields)).plan(*arguments)
+def _family(row: Row) -> str:
+    """BERT-Base and BERT-Large are one family, and so are GPT-2 small and GPT-2 XL."""
+    return re.split(r"[- /]", row.text("model"))[0].upper()
 
 
-def _matmul(row: _Row) -> tuple[str, float, Callable[..., Plan], str]:
+def _matmul(row: Row) -> Timed:
     """`value` is in TFLOP/s."""
-    dtype = {"fp16": "float16", "fp32": "float32"}[row.text("dtype", ("fp16", "fp32"))]
+    dtype = _DTYPES[row.choice("dtype", ("fp16", "fp32"))]
+    partials = _DTYPES[row.choice("partials", ("fp16", "fp32"))] if row.has("partials") else dtype
     m, k, n = map(row.count, "mkn")
-    operands = jax.ShapeDtypeStruct((m, k), dtype), jax.ShapeDtypeStruct((k, n), dtype)
-    plan = _planner(row, functools.partial(ipujax.jit, jnp.matmul, partials=dtype), *operands)
-    return f"{dtype} {m}x{k}x{n}", 2 * m * k * n / row.positive("value") / 1e12, plan, f"{dtype} {m}"
+    transform = functools.partial(ipujax.jit, jnp.matmul, partials=partials)
+    run = Run(row.system(), transform, (_shape((m, k), dtype), _shape((k, n), dtype)))
+    family = f"{dtype} products on {run.system.name}"
+    return f"{dtype} {m}x{k}x{n} on {run.system.name}", family, 2e-12 * m * k * n / row.positive("value"), run
 
 
 def _take(table: jax.Array, indices: jax.Array) -> jax.Array:
     return table[indices]
 
 
-def _gather_scatter(row: _Row) -> tuple[str, float, Callable[..., Plan], str]:
+def _gather_scatter(row: Row) -> Timed:
     """`value` is in cycles."""
-    operation = row.text("op", ("gather", "scatter_add"))
+    operation = row.choice("op", ("gather", "scatter_add"))
     inputs, width, outputs = map(row.count, ("num_inputs", "num_features", "num_outputs"))
     fn = _take if operation == "gather" else functools.partial(jax.ops.segment_sum, num_segments=outputs)
-    indices = jax.ShapeDtypeStruct((outputs if operation == "gather" else inputs,), jnp.int32)
-    plan = _planner(
-        row, functools.partial(ipujax.jit, fn), jax.ShapeDtypeStruct((inputs, width), jnp.float32), indices
-    )
+    indices = _shape((outputs if operation == "gather" else inputs,), jnp.int32)
+    run = Run(row.system(), functools.partial(ipujax.jit, fn), (_shape((inputs, width), "float32"), indices))
+    seconds = row.positive("value") / run.system.clock_hz
+    family = f"indexing, fold {inputs.bit_length() % _INDEXING_FOLDS}"
+    return f"{operation} {inputs}x{width} to {outputs}", family, seconds, run
+
+
+def _optimizer(row: Row) -> optax.GradientTransformation:
+    name = row.choice("optimizer", ("adam", "adamw", "lamb", "sgd"))
+    moment = row.choice("moment_dtype", ("float16", "float32")) if row.has("moment_dtype") else None
+    if name == "sgd":
+        return optax.sgd(1e-3, momentum=0.9, accumulator_dtype=moment)
+    if name == "lamb":
+        return rebuilt.lamb(moment)
+    return {"adam": optax.adam, "adamw": optax.adamw}[name](1e-3, mu_dtype=moment)
+
+
+def _offload(row: Row) -> str | None:
     return (
-        f"{operation} {inputs}x{width} to {outputs}",
-        row.positive("value") / row.system().clock_hz,
-        plan,
-        f"{inputs} rows",
+        "optimizer" if row.choice("optimizer_state", ("streaming", "onchip", "sram")) == "streaming" else None
     )
 
 
-def _transformer(row: _Row) -> tuple[str, float, Callable[..., Plan], str]:
+def _transformer(row: Row) -> Timed:
     """`value` is in sequences a second."""
-    sizes = row.count("hidden"), row.count("heads"), row.count("vocab", 0), row.count("seq_len")
     model = Encoder(
-        halves_of(row.counts("layers_per_ipu", 0)),
-        *sizes,
-        row.text("head", HEADS),
-        row.count("predictions", 0),
+        half_ipus=halves_of(row.counts("layers_per_ipu", 0)),
+        hidden=row.count("hidden"),
+        heads=row.count("heads"),
+        vocab=row.count("vocab", 0),
+        seq_len=row.count("seq_len"),
+        head=row.choice("head", HEADS),
+        predictions=row.count("predictions", 0),
+        settings=row.settings(Training),
     )
-    optimizer = _OPTIMIZERS[row.text("optimizer", tuple(_OPTIMIZERS))](1e-3)
+    optimizer = _optimizer(row)
     rows, micro_batches, replicas = map(row.count, ("micro_batch", "micro_batches", "replicas"))
-    step = functools.partial(
+    transform = functools.partial(
         ipujax.train_step,
         model.loss,
         optimizer,
         micro_batches=micro_batches,
         replicas=replicas,
-        offload="optimizer" if row.text("optimizer_state", ("streaming", "onchip")) == "streaming" else None,
-        memory_proportion=row.positive("memory_proportion"),
+        offload=_offload(row),
+        memory_proportion=row.proportions("memory_proportion"),
         partials="float16",
     )
     sequences = rows * micro_batches * replicas
-    plan = _planner(row, step, *model.arguments(optimizer, sequences))
-    family = f"{row.text('model')}, length {model.seq_len}"
-    return f"{family}, on {row.text('system')}", sequences / row.positive("value"), plan, family
+    run = Run(row.system(), transform, model.arguments(optimizer, sequences))
+    label = f"{row.text('model')}, length {model.seq_len}, {rows} x {micro_batches} x {replicas}"
+    return label, _family(row), sequences / row.positive("value"), run
+
+
+def _served(row: Row) -> served.Transformer:
+    return served.Transformer(
+        hidden=row.count("hidden"),
+        heads=row.count("heads"),
+        ffn=row.count("ffn"),
+        vocab=row.count("vocab", 0),
+        dtype=_DTYPES[row.choice("dtype", _DTYPES)],
+        settings=row.settings(served.Serving),
+    )
+
+
+def inference_run(row: Row) -> tuple[str, Run]:
+    """A label and a call on one IPU. Its I/O tiles compute nothing, and the host's copies are left out."""
+    precision, rows = row.choice("dtype", _DTYPES), row.count("batch")
+    label = f"{row.text('model')}, {precision}, batch {rows}"
+    if row.text("model").lower().startswith("resnet-50"):
+        fn, args = served.resnet50(_DTYPES[precision], rows)
+    else:
+        fn, args = _served(row).encoder(row.count("layers"), rows, row.count("seq_len"))
+        label += f", length {row.count('seq_len')}"
+    transform = functools.partial(
+        ipujax.jit,
+        fn,
+        partials="float32" if precision == "fp32" else "float16",
+        memory_proportion=row.proportions("memory_proportion") if row.has("memory_proportion") else None,
+    )
+    io_tiles = row.count("io_tiles", 0) if row.has("io_tiles") else 0
+    return label, Run(row.system(tiles=row.system().tiles - io_tiles), transform, args)
+
+
+def _inference(row: Row) -> Timed:
+    """`value` is in samples a second."""
+    label, run = inference_run(row)
+    return label, _family(row), row.count("batch") / row.positive("value"), run
+
+
+def _decoding(row: Row) -> Timed:
+    """`value` is in milliseconds a token."""
+    layers, rows, length = row.counts("layers_per_ipu", 0), row.count("batch"), row.count("cache_len")
+    fn, args = _served(row).decoder(layers, rows, length)
+    run = Run(row.system(ipus=len(layers)), functools.partial(ipujax.jit, fn), args)
+    label = f"{row.text('model')}, batch {rows}, on {run.system.name}"
+    return label, _family(row), length * row.positive("value") / 1e3, run
+
+
+def _mlp_offload(row: Row) -> Timed | None:
+    """`value` is in samples a second. Rows that shard only some of the large tensors are left out."""
+    sharded = row.text("sharded").lower()
+    if sharded != "none" and not sharded.startswith("all"):
+        return None
+    counts = {name: row.count(name) for name in ("micro_batches", "replicas")}
+    samples = row.count("micro_batch") * counts["micro_batches"] * counts["replicas"]
+    run = rebuilt.mlp(row.counts("widths"), samples, offload=_offload(row), **counts)
+    label = f"MLP, state in {row.text('optimizer_state')}, sharded: {sharded}"
+    return label, "MLP", samples / row.positive("value"), run
+
+
+def _end_to_end(row: Row) -> Timed | None:
+    """`value` is in samples a second. Rows of other models than these are left out."""
+    rebuilders = {"BERT-Large": rebuilt.packed_bert, "ResNet-50": rebuilt.resnet, "SchNet": rebuilt.schnet}
+    rebuild = next((rebuilders[name] for name in rebuilders if row.text("model").startswith(name)), None)
+    if rebuild is None or not (found := rebuilt.from_cells(row, rebuild)):
+        return None
+    run, samples = found
+    batch = " x ".join(map(row.text, ("micro_batch", "grad_accum", "replicas")))
+    label = f"{row.text('id')} {row.text('model')} on {row.text('chip')}, {batch}"
+    return label, _family(row), samples / row.positive("value"), run
+
+
+TABLES: dict[str, Callable[[Row], Any]] = {
+    "matmul": _matmul,
+    "matmul_chips": _matmul,
+    "gather_scatter": _gather_scatter,
+    "transformers": _transformer,
+    "transformers_other": _transformer,
+    "inference": _inference,
+    "decoding": _decoding,
+    "mlp_offload": _mlp_offload,
+    "end_to_end": _end_to_end,
+}

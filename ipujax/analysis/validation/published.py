@@ -1,23 +1,39 @@
 """The transformer of Graphcore's published training runs, from its sizes alone.
 
-Those runs fuse the three attention projections, approximate GELU by tanh, keep everything in float16
-and recompute each layer. Some place the two halves of a layer on different IPUs.
+Those runs approximate GELU by tanh and keep everything in float16. Some place the two halves of a layer
+on different IPUs.
 """
 
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import optax
 
 from ipujax import virtual_graph
 
 HEADS: tuple[str, ...] = "tied", "span", "class"
-_PATCH_VALUES, _IMAGE_CLASSES = 16 * 16 * 3, 1000
+PATCH_VALUES, IMAGE_CLASSES = 16 * 16 * 3, 1000
+MASKED = -1000  # added to the scores of what must not be attended to
 _KEEP = 0.9
+
+
+class Training(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What a row's `settings` may change. The defaults are those of BERT's pretraining."""
+
+    checkpoint: bool = True  # recompute each layer
+    fused_qkv: bool = True  # one product for the three projections of attention
+    divide_scores: bool = False  # instead of multiplying by the reciprocal
+    mask: Literal["padding", "causal"] | None = "padding"
+    attention_dropout: bool = False
+    inner_dropout: bool = False  # after GELU
+    accuracy: bool = False  # an argmax over the logits of each micro-batch
+    mixup: bool = False  # images are normalised and blended on the IPU
+    pixels: Literal["uint8", "float16", "float32"] = "uint8"
 
 
 def halves_of(layers_per_ipu: Sequence[int]) -> tuple[int, ...]:
@@ -33,28 +49,30 @@ class Encoder(NamedTuple):
     seq_len: int
     head: str
     predictions: int  # of a tied head
-    attention_dropout: bool = False
+    settings: Training = Training()
 
     def parameters(self, dtype: Any) -> dict[str, Any]:
         def affine(*shape: int) -> tuple[Any, Any]:
             return jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct(shape[-1:], dtype)
 
         width = self.hidden
+        projections = [affine(width, 3 * width)] if self.settings.fused_qkv else [affine(width, width)] * 3
         block = {
-            "attend": (affine(width, 3 * width), affine(width, width), affine(width)),
-            "expand": (affine(width, 4 * width), affine(4 * width, width), affine(width)),
+            "attend": (projections, affine(width, width), affine(width)),
+            "expand": ([affine(width, 4 * width)], affine(4 * width, width), affine(width)),
         }
         return {
-            "tokens": jax.ShapeDtypeStruct((self.vocab or _PATCH_VALUES, width), dtype),
+            "tokens": jax.ShapeDtypeStruct((self.vocab or PATCH_VALUES, width), dtype),
             "places": jax.ShapeDtypeStruct((self.seq_len, width), dtype),
             "norm": affine(width),
             "blocks": [block] * (len(self.half_ipus) // 2),
-            "head": affine(width, dict(zip(HEADS, (width, 2, _IMAGE_CLASSES)))[self.head]),
+            "head": affine(width, dict(zip(HEADS, (width, 2, IMAGE_CLASSES)))[self.head]),
         }
 
     def batch(self, rows: int) -> tuple[Any, ...]:
         """Inputs, their lengths, the positions to predict, and the answers."""
-        inputs = ((self.seq_len,), jnp.int32) if self.vocab else ((self.seq_len, _PATCH_VALUES), jnp.uint8)
+        patches = (self.seq_len, PATCH_VALUES), self.settings.pixels
+        inputs = ((self.seq_len,), jnp.int32) if self.vocab else patches
         answers = (dict(zip(HEADS, (self.predictions, 2, 1)))[self.head],), jnp.int32
         leaves = inputs, ((), jnp.int32), answers, answers
         return tuple(jax.ShapeDtypeStruct((rows, *shape), dtype) for shape, dtype in leaves)
@@ -70,43 +88,62 @@ class Encoder(NamedTuple):
         inputs, lengths, positions, answers = batch
         tokens = params["tokens"]
         with virtual_graph(0):
-            x = tokens[inputs] if self.vocab else inputs.astype(tokens.dtype) @ tokens
-            x = _normalised(x + params["places"], params["norm"])
-            penalty = jnp.where(jnp.arange(self.seq_len) < lengths[:, None], 0, -1000).astype(x.dtype)
-        recomputed = jax.checkpoint(self._halves)  # pyright: ignore[reportPrivateImportUsage]
+            x = tokens[inputs] if self.vocab else self._pixels(inputs, tokens.dtype) @ tokens
+            x = normalised(x + params["places"], params["norm"])
+            is_padding = jnp.arange(self.seq_len) >= lengths.reshape(-1, 1, 1, 1)
+            padding = MASKED * is_padding.astype(x.dtype) if self.settings.mask == "padding" else None
+        halves = jax.checkpoint(self._halves) if self.settings.checkpoint else self._halves  # pyright: ignore[reportPrivateImportUsage]
         for layer, block in enumerate(params["blocks"]):
-            for ipu, halves in itertools.groupby(
-                zip(block, self.half_ipus[2 * layer :]), key=operator.itemgetter(1)
-            ):
+            placed = zip(block, self.half_ipus[2 * layer :])
+            for part, (ipu, names) in enumerate(itertools.groupby(placed, key=operator.itemgetter(1))):
                 with virtual_graph(ipu):
-                    key, own = jax.random.split(key)
-                    x = recomputed({name: block[name] for name, _ in halves}, x, penalty[:, None, None], own)
+                    own = jax.random.fold_in(key, 2 * layer + part)
+                    x = halves({name: block[name] for name, _ in names}, x, padding, own)
         with virtual_graph(0 if self.head == "tied" else max(self.half_ipus, default=0)):
-            if self.head != "tied":
-                logits = (
-                    _affine(x, params["head"]).mT
-                    if self.head == "span"
-                    else _affine(x[:, :1], params["head"])
-                )
+            logits = self._logits(params, x, positions)
+            chosen = jnp.take_along_axis(jax.nn.log_softmax(logits), answers[..., None], -1)
+            loss = -chosen.mean(dtype=jnp.float32)
+            if self.settings.accuracy:  # a step has one result, so this joins it
+                loss += 0 * jnp.mean(jnp.argmax(logits, -1) == answers)
+            return loss
+
+    def _pixels(self, inputs: jax.Array, dtype: Any) -> jax.Array:
+        if not self.settings.mixup:
+            return inputs.astype(dtype)
+        x = ((inputs / 255 - 0.5) / 0.25).astype(dtype)
+        return 0.7 * x + 0.3 * jnp.roll(x, 1, 0)
+
+    def _logits(self, params: dict[str, Any], x: jax.Array, positions: jax.Array) -> jax.Array:
+        if self.head == "span":
+            return _affine(x, params["head"]).mT
+        if self.head == "class":
+            return _affine(x[:, :1], params["head"])
+        if self.predictions < self.seq_len:
+            x = jax.nn.gelu(_affine(jax.vmap(lambda row, at: row[at])(x, positions), params["head"]))
+        return x @ params["tokens"].T
+
+    def _halves(self, params: dict[str, Any], x: jax.Array, padding: Any, key: jax.Array) -> jax.Array:
+        for (name, (firsts, second, norm)), own in zip(params.items(), jax.random.split(key)):
+            projected, inner_key = [_affine(x, first) for first in firsts], jax.random.fold_in(own, 1)
+            if name == "attend":
+                middle = self._attended(projected, padding, inner_key)
             else:
-                if self.predictions < self.seq_len:
-                    x = jax.nn.gelu(_affine(jax.vmap(lambda row, at: row[at])(x, positions), params["head"]))
-                logits = x @ tokens.T
-            return optax.softmax_cross_entropy_with_integer_labels(logits, answers).mean(dtype=jnp.float32)
-
-    def _halves(self, params: dict[str, Any], x: jax.Array, penalty: jax.Array, key: jax.Array) -> jax.Array:
-        def attend(x: jax.Array) -> jax.Array:
-            query, keys, values = (part.reshape(*x.shape[:2], self.heads, -1) for part in jnp.split(x, 3, -1))
-            scores = jnp.einsum("bqhd,bkhd->bhqk", query, keys) / query.shape[-1] ** 0.5 + penalty
-            weights = jax.nn.softmax(scores)
-            if self.attention_dropout:
-                weights = _dropout(weights, jax.random.fold_in(key, 2))
-            return jnp.einsum("bhqk,bkhd->bqhd", weights, values).reshape(*x.shape[:2], -1)
-
-        for (name, (first, second, norm)), own in zip(params.items(), jax.random.split(key)):
-            middle = attend if name == "attend" else jax.nn.gelu
-            x = _normalised(x + _dropout(_affine(middle(_affine(x, first)), second), own), norm)
+                middle = jax.nn.gelu(projected[0])
+                middle = _dropout(middle, inner_key) if self.settings.inner_dropout else middle
+            x = normalised(x + _dropout(_affine(middle, second), own), norm)
         return x
+
+    def _attended(self, projected: Sequence[jax.Array], penalty: Any, key: jax.Array) -> jax.Array:
+        rows, length = projected[0].shape[:2]
+        parts = jnp.split(projected[0], 3, -1) if self.settings.fused_qkv else projected
+        query, keys, values = (part.reshape(rows, length, self.heads, -1) for part in parts)
+        scores, scale = jnp.einsum("bqhd,bkhd->bhqk", query, keys), query.shape[-1] ** 0.5
+        scores = scores / scale if self.settings.divide_scores else scores * (1 / scale)
+        if self.settings.mask == "causal":
+            penalty = MASKED * (jnp.arange(length)[:, None] < jnp.arange(length)).astype(scores.dtype)
+        weights = jax.nn.softmax(scores if penalty is None else scores + penalty)
+        weights = _dropout(weights, key) if self.settings.attention_dropout else weights
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, values).reshape(rows, length, -1)
 
 
 def _dropout(x: jax.Array, key: jax.Array) -> jax.Array:
@@ -117,6 +154,6 @@ def _affine(x: jax.Array, params: tuple[jax.Array, jax.Array]) -> jax.Array:
     return x @ params[0] + params[1]
 
 
-def _normalised(x: jax.Array, params: tuple[jax.Array, jax.Array]) -> jax.Array:
+def normalised(x: jax.Array, params: tuple[jax.Array, jax.Array]) -> jax.Array:
     centred = x - x.mean(-1, keepdims=True)
     return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-3) * params[0] + params[1]

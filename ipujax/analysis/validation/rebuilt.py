@@ -1,14 +1,15 @@
-"""Published runs that no constant was fitted to, rebuilt from the cells of their rows.
+"""Published runs whose tables give a configuration but no program, rebuilt from the cells of their rows.
 
 What a row leaves open is assumed here, once and for every row, and listed in docs/benchmarks.md.
 """
 
 import bisect
 import functools
+import itertools
 import json
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import flax.linen as nn
 import jax
@@ -16,16 +17,49 @@ import jax.numpy as jnp
 import optax
 
 import ipujax
-from ipujax.analysis.validation.published import Encoder, halves_of
+from ipujax.analysis.validation.cells import Row
+from ipujax.analysis.validation.published import Encoder, Training, halves_of
 from ipujax.models import ResNet50
-from ipujax.train import RunConfig, workload
+from ipujax.plan import Plan
 
+T = TypeVar("T")
 Cells = Mapping[str, str]
 _shape = jax.ShapeDtypeStruct
 _xent = optax.softmax_cross_entropy_with_integer_labels
 
 _RESNET_GROUP_STARTS, _RESNET_BLOCKS = (0, 3, 7, 13), 16
-_QM9_ATOMS, _QM9_ELEMENTS = 18, 5  # of a mean molecule; at 6 Å nearly every pair of its atoms is an edge
+# graphcore-research/hydronet-gnn pads each molecule to so many atoms, each with so many neighbours.
+_ATOMS, _NEIGHBOURS, _ELEMENTS = 32, 28, 100
+_GAUSSIANS, _CUTOFF = 25, 6.0
+
+
+class Run(NamedTuple):
+    """A transformed function that still lacks its system, and the shapes of its arguments."""
+
+    system: ipujax.System
+    transform: Callable[..., Any]
+    args: tuple[Any, ...]
+
+    def plan(self, **fields: float) -> Plan:
+        return self.transform(system=self.system.replace(**fields)).plan(*self.args)
+
+
+def from_cells(row: Row, rebuild: Callable[[Cells], T]) -> T:
+    """Whatever is wrong with the cells becomes an error that names the row's line."""
+    try:
+        return rebuild({name: row.text(name) for name in row.table.columns})
+    except KeyError as error:
+        raise row.table.error(row.row, f"{error} is missing, or is not a value that is known") from error
+    except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
+        raise row.table.error(row.row, f"this row cannot be rebuilt: {error}") from error
+
+
+def lamb(moment_dtype: str | None = None) -> optax.GradientTransformation:
+    """LAMB, with a type for its first moment."""
+    adam = optax.scale_by_adam(eps=1e-4, mu_dtype=moment_dtype)
+    return optax.chain(
+        adam, optax.add_decayed_weights(0.01), optax.scale_by_trust_ratio(), optax.scale(-1e-3)
+    )
 
 
 def extras(cells: Cells) -> dict[str, str]:
@@ -44,8 +78,8 @@ def _counts(cells: Cells) -> tuple[int, int, int]:
     return int(cells["micro_batch"]), int(cells["grad_accum"]), int(cells["replicas"])
 
 
-def packed_bert(cells: Cells) -> tuple[ipujax.Report, float] | None:
-    """One update's report, and its sequences. None unless the row says how many fill a pack."""
+def packed_bert(cells: Cells) -> tuple[Run, float] | None:
+    """One update, and its sequences. None unless the row says how many fill a pack."""
     options, (rows, micro_batches, replicas) = extras(cells), _counts(cells)
     if "avg_seq_per_pack" not in options:
         return None
@@ -57,35 +91,36 @@ def packed_bert(cells: Cells) -> tuple[ipujax.Report, float] | None:
     hidden, heads, vocab, length, predictions = (
         int(cells[name]) for name in ("hidden", "heads", "vocab", "seq_len", "mask_tokens")
     )
-    dropout = options["no_attn_dropout"] == "False"
-    model = Encoder(half_ipus, hidden, heads, vocab, length, "tied", predictions, dropout)
-    optimizer, packs = optax.lamb(1e-3, eps=1e-4), rows * micro_batches * replicas
-    step = ipujax.train_step(
+    settings = Training(attention_dropout=options["no_attn_dropout"] == "False")
+    model = Encoder(half_ipus, hidden, heads, vocab, length, "tied", predictions, settings)
+    optimizer = lamb(options.get("lamb_m_dtype", "").lower() or None)
+    packs = rows * micro_batches * replicas
+    transform = functools.partial(
+        ipujax.train_step,
         model.loss,
         optimizer,
         micro_batches=micro_batches,
         replicas=replicas,
-        system=_system(cells),
         offload="optimizer" if cells["optimizer_state"] == "offchip" else None,
         memory_proportion=json.loads(cells["amp"]),
         partials="float16",
     )
     arguments = model.arguments(optimizer, packs, options.get("lamb_accl_dtype", "float32").lower())
-    return step.report(*arguments), packs * float(options["avg_seq_per_pack"])
+    return Run(_system(cells), transform, arguments), packs * float(options["avg_seq_per_pack"])
 
 
-def resnet(cells: Cells) -> tuple[ipujax.Report, int]:
-    """One update's report, and its images. As in the runs, the stages share an IPU and are recomputed."""
+def resnet(cells: Cells) -> tuple[Run, int]:
+    """One update, and its images. As in the runs, the stages share an IPU and are recomputed."""
     rows, micro_batches, replicas = _counts(cells)
     loss, variables = _resnet_loss(_stage_ends(extras(cells).get("pipeline_splits")))
     optimizer = optax.lars(0.1) if cells["optimizer"] == "LARS" else optax.sgd(0.1, 0.9)
-    step = ipujax.train_step(
+    transform = functools.partial(
+        ipujax.train_step,
         loss,
         optimizer,
         has_state=True,
         micro_batches=micro_batches,
         replicas=replicas,
-        system=_system(cells),
         schedule="sequential",
         recompute=True,
         memory_proportion=json.loads(cells["amp"]),
@@ -93,7 +128,8 @@ def resnet(cells: Cells) -> tuple[ipujax.Report, int]:
     )
     images, params = rows * micro_batches * replicas, variables["params"]
     batch = _shape((images, 224, 224, 3), jnp.uint8), _shape((images,), jnp.int32)
-    return step.report(params, variables["batch_stats"], jax.eval_shape(step.init, params), batch), images
+    args = params, variables["batch_stats"], jax.eval_shape(optimizer.init, params), batch
+    return Run(_system(cells), transform, args), images
 
 
 def _stage_ends(splits: str | None) -> tuple[int, ...]:
@@ -127,26 +163,74 @@ def _resnet_loss(stage_ends: tuple[int, ...]) -> tuple[Callable[..., Any], Any]:
     return loss, jax.eval_shape(model.init, jax.random.key(0), _shape((1, 224, 224, 3), jnp.float16))
 
 
-def schnet(cells: Cells) -> tuple[ipujax.Report, int]:
-    """One update's report, and its graphs. The runs used synthetic data, so the host costs nothing."""
-    graphs, micro_batches, replicas = _counts(cells)
-    config = RunConfig(
-        model="schnet", layers=int(cells["layers"]), hidden=int(cells["hidden"]), outputs=1, optimizer="adam",
-        node_features=_QM9_ELEMENTS, pack_graphs=graphs, pack_nodes=graphs * _QM9_ATOMS,
-        pack_edges=graphs * _QM9_ATOMS * (_QM9_ATOMS - 1),
-        micro_batch_size=1, micro_batches=micro_batches, replicas=replicas,
-    )  # fmt: skip
-    system = _system(cells).replace(
-        host_bytes_per_second=1e30, host_server_bytes_per_second=1e30, host_round_trip_seconds=0
+class _SchNet(nn.Module):
+    """Padded molecules to energies. The neighbours are found on the IPU, and every slot is an edge."""
+
+    layers: int
+    hidden: int
+
+    @nn.compact
+    def __call__(self, elements: jax.Array, positions: jax.Array) -> jax.Array:
+        molecules, atoms = len(elements), elements.size
+        squared = jnp.square(positions[:, :, None] - positions[:, None]).sum(-1)
+        nearest, neighbours = jax.lax.top_k(-squared, _NEIGHBOURS)
+        senders = (neighbours + _ATOMS * jnp.arange(molecules)[:, None, None]).ravel()
+        receivers = jnp.repeat(jnp.arange(atoms), _NEIGHBOURS)
+        distance = jnp.sqrt(-nearest).reshape(-1, 1)
+        basis = jnp.exp(-8 * jnp.square(distance - jnp.linspace(0, _CUTOFF, _GAUSSIANS)))
+        envelope = 0.5 + 0.5 * jnp.cos(distance * (jnp.pi / _CUTOFF))
+
+        def two_layers(x: jax.Array, inner: int = self.hidden, outputs: int = self.hidden) -> jax.Array:
+            x = nn.Dense(inner)(x)
+            return nn.Dense(outputs)(jnp.log1p(jnp.exp(-abs(x))) + nn.relu(x) - 0.693)  # shifted softplus
+
+        x = nn.Embed(_ELEMENTS, self.hidden)(elements.ravel())
+        for _ in range(self.layers):
+            messages = nn.Dense(self.hidden, use_bias=False)(x)[senders] * (two_layers(basis) * envelope)
+            x += two_layers(jax.ops.segment_sum(messages, receivers, atoms))
+        return two_layers(x, self.hidden // 2, 1).reshape(molecules, -1).sum(1)
+
+
+def schnet(cells: Cells) -> tuple[Run, int]:
+    """One update, and its graphs. The data was synthetic, and one call ran `device_iterations` updates."""
+    rows, micro_batches, replicas = _counts(cells)
+    graphs, model = rows * micro_batches * replicas, _SchNet(int(cells["layers"]), int(cells["hidden"]))
+    inputs = _shape((graphs, _ATOMS), jnp.int32), _shape((graphs, _ATOMS, 3), jnp.float32)
+    params, optimizer = jax.eval_shape(model.init, jax.random.key(0), *inputs), optax.adam(1e-3)
+
+    def loss(params: Any, batch: Any) -> jax.Array:
+        return optax.squared_error(jnp.asarray(model.apply(params, *batch[0])), batch[1]).mean()
+
+    transform = functools.partial(
+        ipujax.train_step, loss, optimizer, micro_batches=micro_batches, replicas=replicas
     )
-    return workload(config).report(system=system, stages=()), graphs * micro_batches * replicas
+    system = _system(cells).replace(host_bytes_per_second=1e30, host_server_bytes_per_second=1e30)
+    args = params, jax.eval_shape(optimizer.init, params), (inputs, _shape((graphs,), jnp.float32))
+    return Run(system, transform, args), graphs
 
 
-def matmuls(cells: Cells, shapes: list[tuple[int, ...]]) -> ipujax.Report:
+def mlp(widths: Sequence[int], samples: int, **options: Any) -> Run:
+    """One update of a float32 classifier on GC200s, with GELU, and Adam's first moment in float16."""
+    params = [(_shape(pair, "float32"), _shape(pair[1:], "float32")) for pair in itertools.pairwise(widths)]
+    optimizer = optax.adam(1e-3, mu_dtype="float16")
+
+    def loss(params: Any, batch: Any) -> jax.Array:
+        x, labels = batch
+        for weight, bias in params[:-1]:
+            x = nn.gelu(x @ weight + bias)
+        return _xent(x @ params[-1][0] + params[-1][1], labels).mean()
+
+    batch = _shape((samples, widths[0]), "float32"), _shape((samples,), "int32")
+    transform = functools.partial(ipujax.train_step, loss, optimizer, **options)
+    args = params, jax.eval_shape(optimizer.init, params), batch
+    return Run(ipujax.system("gc200", ipus=options["replicas"]), transform, args)
+
+
+def matmuls(cells: Cells, shapes: list[tuple[int, ...]]) -> Run:
     """A product of matrices from left to right. Float16 uses float16 partial sums, as its timings did."""
     dtype = {"fp16": "float16", "fp32": "float32"}[cells["precision"]]
-    product = ipujax.jit(lambda *xs: functools.reduce(jnp.matmul, xs), system=_system(cells), partials=dtype)
-    return product.report(*(_shape(shape, dtype) for shape in shapes))
+    transform = functools.partial(ipujax.jit, lambda *xs: functools.reduce(jnp.matmul, xs), partials=dtype)
+    return Run(_system(cells), transform, tuple(_shape(shape, dtype) for shape in shapes))
 
 
 class _NanoGPT(nn.Module):
@@ -167,14 +251,17 @@ class _NanoGPT(nn.Module):
         return words.attend(nn.LayerNorm()(x))
 
 
-def nanogpt(cells: Cells) -> ipujax.Report:
+def nanogpt(cells: Cells) -> Run:
     """One float32 AdamW update, without accumulation or recomputation."""
     model = _NanoGPT(*(int(cells[name]) for name in ("layers", "hidden", "heads", "vocab")))
-    replicas = int(cells["replicas"])
+    replicas, optimizer = int(cells["replicas"]), optax.adamw(1e-3)
     tokens = _shape((int(cells["micro_batch"]) * replicas, int(cells["seq_len"])), jnp.int32)
-    step = ipujax.train_step(
+    transform = functools.partial(
+        ipujax.train_step,
         lambda params, batch: _xent(jnp.asarray(model.apply(params, batch[0])), batch[1]).mean(),
-        optax.adamw(1e-3), replicas=replicas, system=_system(cells), memory_proportion=float(cells["amp"]),
-    )  # fmt: skip
+        optimizer,
+        replicas=replicas,
+        memory_proportion=float(cells["amp"]),
+    )
     params = jax.eval_shape(model.init, jax.random.key(0), tokens)
-    return step.report(params, jax.eval_shape(step.init, params), (tokens, tokens))
+    return Run(_system(cells), transform, (params, jax.eval_shape(optimizer.init, params), (tokens, tokens)))

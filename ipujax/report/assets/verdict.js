@@ -27,7 +27,7 @@ async function showVerdict(parent, report) {
   const chart = el("div.phases");
   const proviso = report.fits ? "" : ", if it had room";
   parent.append(
-    el(report.fits ? "h1" : "h1.bad", report.verdict),
+    el(report.verdict === "fits" ? "h1" : report.fits ? "h1.doubtful" : "h1.bad", report.headline),
     el(
       "div.figures",
       stat(
@@ -40,7 +40,7 @@ async function showVerdict(parent, report) {
       stat(
         `Modeled step${proviso}`,
         duration(report.step_seconds),
-        `${whole(report.supersteps.name.length)} supersteps in the program`,
+        report.likely_step && `on real IPUs ${report.likely_step}`,
       ),
       boundShare > 0 && stat("Bound by", `${bound} ${percent(boundShare)}`, MEANINGS.get(bound)),
     ),

@@ -1,11 +1,16 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ipujax
+from ipujax.analysis.validation import a100
 from ipujax.analysis.validation.calibration import CONSTANTS, calibrate
 from ipujax.analysis.validation.measurements import read_cases
+from ipujax.analysis.validation.spreads import fit_spreads
 from ipujax.hardware import FITTED
+from ipujax.hardware.devices import A100
+from ipujax.report.trust import SPREADS
 
 HEADER = "op,num_inputs,num_features,num_outputs,value\n"
 
@@ -56,13 +61,63 @@ def test_a_misspelt_place_of_the_optimizer_is_not_taken_for_the_chip(tmp_path):
         read_cases(tmp_path)
 
 
+INFERENCE = "model,system,dtype,batch,layers,hidden,heads,ffn,vocab,seq_len,settings,value\n"
+
+
+def test_a_family_is_predicted_by_a_fit_that_saw_none_of_its_rows(tmp_path):
+    """Two families do the same work, and one is measured to be slower. Neither can predict the other."""
+    rows = [f"{model},bow,fp16,1,1,32,2,64,50,16,," for model in ("Ant-Small", "Ant Large", "Bee")]
+    (table := tmp_path / "inference.csv").write_text(INFERENCE + "".join(f"{row}1\n" for row in rows))
+    rate = 1 / read_cases(tmp_path)[0].plan().step_seconds()
+    table.write_text(INFERENCE + "".join(f"{row}{rate / x}\n" for row, x in zip(rows, (1, 1, 1.25))))
+    errors = calibrate(tmp_path).family_errors
+    assert {name: found.rows for name, found in errors.items()} == {"ANT": 2, "BEE": 1}
+    assert errors["ANT"].cross_validated == pytest.approx(0.25, abs=0.02)
+    assert errors["BEE"].cross_validated == pytest.approx(0.2, abs=0.02)
+
+
+def test_a_misspelt_setting_is_named(tmp_path):
+    (tmp_path / "inference.csv").write_text(
+        INFERENCE + 'A,bow,fp16,1,1,32,2,64,50,16,"{""wide_norm"": true}",9'
+    )
+    with pytest.raises(ValueError, match=r"line 2.*wide_norm"):
+        read_cases(tmp_path)
+
+
+def test_a_decoder_does_a_tokens_products_for_each_place_of_its_cache(tmp_path):
+    header = "model,system,layers_per_ipu,hidden,heads,ffn,vocab,dtype,batch,cache_len,value\n"
+    (tmp_path / "decoding.csv").write_text(header + "A,c600,0 1 1,256,4,1024,512,fp16,2,8,0.5")
+    (case,) = read_cases(tmp_path)
+    assert case.seconds == pytest.approx(8 * 0.5e-3)
+    assert case.plan().flops == pytest.approx(8 * 2 * 2 * (2 * 12 * 256**2 + 256 * 512), rel=0.03)
+
+
+def test_the_spread_is_wide_for_the_work_whose_rows_err():
+    errors = np.random.default_rng(0).uniform(-1, 1, 400) * np.repeat([0.1, 0.4], 200)
+    shares = [dict.fromkeys(SPREADS, 0) | {name: 1} for name in np.repeat(["products", "off chip"], 200)]
+    spreads = fit_spreads(shares, np.exp(errors), np.ones(400))
+    assert (spreads["products"], spreads["off chip"]) == pytest.approx((0.1, 0.38), abs=0.03)
+
+
+def test_it_recovers_the_efficiency_of_a_known_a100(tmp_path):
+    sides = 108 * 128, 2 * 108 * 128  # aligned, and whole waves
+    rows = "".join(f"matmul,{side},{2 * side**3 / 156e12}\n" for side in sides)
+    (tmp_path / "a100_gnn_ops.csv").write_text("op,side,value\n" + rows)
+    found = calibrate(tmp_path)
+    assert found.a100_constants["product_efficiency"] == pytest.approx(0.5, rel=0.01) and not found.constants
+
+
 def test_a_folder_without_tables_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"none of matmul\.csv"):
-        read_cases(tmp_path)
+        calibrate(tmp_path)
 
 
 @pytest.mark.shared
 def test_the_shipped_constants_are_reproduced():
     found = calibrate(Path(__file__).parents[4] / "shared/measurements")
     assert found.constants == pytest.approx(FITTED, rel=0.1)
+    assert found.spreads == pytest.approx(SPREADS, abs=0.03)
+    assert found.a100_constants == pytest.approx(
+        {name: getattr(A100, name) for name in a100.CONSTANTS}, rel=0.05
+    )
     assert not any(errors.refused for errors in found.errors.values())

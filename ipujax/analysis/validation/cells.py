@@ -1,0 +1,86 @@
+"""One row of a table of measurements. A cell that cannot be read is an error that names its line."""
+
+import math
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+import ipujax
+from ipujax.data.cells import to_number
+from ipujax.data.files import list_files
+from ipujax.data.tables import Table, read_table
+
+T = TypeVar("T")
+
+
+class Row(NamedTuple):
+    table: Table
+    row: int
+
+    def error(self, column: str, expected: str) -> ValueError:
+        return self.table.error(self.row, f"{column!r} is {self.text(column)[:80]!r}, not {expected}")
+
+    def has(self, column: str) -> bool:
+        """Whether an optional column is there, and filled in."""
+        return column in self.table.columns and bool(self.text(column))
+
+    def text(self, column: str) -> str:
+        return self.table.columns[self.table.require([column])][self.row].strip()
+
+    def choice(self, column: str, allowed: Collection[str]) -> str:
+        if (cell := self.text(column).lower()) not in allowed:
+            raise self.error(column, f"one of {', '.join(allowed)}")
+        return cell
+
+    def positive(self, column: str) -> float:
+        cell = self.text(column)
+        if "," in cell:
+            self.table.numbers(column, allow_empty=True)  # refuses a comma that could mark thousands
+        if not 0 < to_number(cell) < math.inf:
+            raise self.error(column, "a positive number like 1234.5")
+        return to_number(cell)
+
+    def proportions(self, column: str) -> float | tuple[float, ...]:
+        """One share of a tile, or one for each IPU."""
+        shares = tuple(map(to_number, self.text(column).split()))
+        if not shares or not all(0 < share <= 1 for share in shares):
+            raise self.error(column, "a share like 0.25, or one for each IPU with spaces between")
+        return shares if len(shares) > 1 else shares[0]
+
+    def counts(self, column: str, least: int = 1) -> tuple[int, ...]:
+        words = self.text(column).split()  # 2.000 may be two thousand
+        numbers = [math.nan if re.search(r",|\.\d{3}$", word) else to_number(word) for word in words]
+        if not numbers or not all(number.is_integer() and number >= least for number in numbers):
+            raise self.error(column, f"a whole number from {least} up")
+        return tuple(map(int, numbers))
+
+    def count(self, column: str, least: int = 1) -> int:
+        first, *more = self.counts(column, least)
+        if more:
+            raise self.error(column, "one number")
+        return first
+
+    def settings(self, kind: type[T]) -> T:
+        """The JSON object of the optional column `settings`."""
+        try:
+            return msgspec.json.decode(self.text("settings") if self.has("settings") else "{}", type=kind)
+        except msgspec.DecodeError as error:
+            raise self.error("settings", f"a JSON object of known settings ({error})") from None
+
+    def system(self, **fields: int) -> ipujax.System:
+        name = self.text("system") if "system" in self.table.columns else "bow"
+        try:
+            return ipujax.system(name, **fields)
+        except ValueError as error:
+            raise self.table.error(self.row, str(error)) from None
+
+
+def read_rows(folder: str | os.PathLike[str], name: str, needed: str = "value") -> list[Row]:
+    """The rows of `name`.csv, or none if the folder lacks it."""
+    paths = (path for path in list_files(Path(folder), [".csv"]) if path.stem.lower() == name)
+    tables = [read_table(path, [needed]) for path in paths]
+    return [Row(table, index) for table in tables for index in range(len(table.lines))]

@@ -1,0 +1,31 @@
+"""How wide a report's range must be, from the cross-validated errors and where each plan's time goes."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy.optimize import minimize
+
+from ipujax.report import trust
+
+# A range claims four cases of five. It is made to hold more of these rows, because the model's structure was
+# chosen with them in view, so that even their cross-validated errors flatter it.
+COVERAGE = 0.95
+_PULL = 0.002  # of the spreads towards each other, since few rows tell them apart
+
+
+def fit_spreads(
+    shares: Sequence[Mapping[str, float]], ratios: np.ndarray, weights: np.ndarray
+) -> dict[str, float]:
+    """A quantile regression of each row's error, in log time, on the shares of its time."""
+    if not shares:
+        return {}
+    table = np.array([[row[name] for name in trust.SPREADS] for row in shares])
+    errors = abs(np.log(ratios))
+
+    def loss(logs: np.ndarray) -> float:
+        beyond = errors - table @ np.exp(logs)
+        pinball = (COVERAGE - 0.5) * beyond + 0.5 * np.hypot(beyond, 0.005)
+        return np.average(pinball, weights=weights) + _PULL * logs.var()
+
+    logs = minimize(loss, np.full(table.shape[1], np.log(errors.max() + 0.01))).x
+    return {name: float(f"{spread:.2g}") for name, spread in zip(trust.SPREADS, np.exp(logs))}

@@ -1,0 +1,59 @@
+"""How far a plan's answers can be trusted: a range for its time, and a verdict on its fit."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ipujax.ops.generic import Generic
+from ipujax.plan import Plan
+from ipujax.timing import KINDS, Work, seconds_by_kind
+
+# A range runs from `seconds / exp(spread)` to `seconds * exp(spread)`, where the spread is the mean of these
+# over the plan's time. [fitted] by `ipujax calibrate`, to the cross-validated errors.
+SPREADS = {"products": 0.12, "other kernels": 0.25, "exchange": 0.2, "off chip": 0.35}
+_ROUGH_SPREAD = 1.1  # [assumed] a factor of three, for work that was never compared with hardware
+_PRODUCT_WORK = np.array([name.endswith(("_macs", "amp_blocks", "load_slots")) for name in Work._fields])
+# [assumed] from the published runs that failed: what gaps between banks and uneven layouts can add to a tile.
+_UNSEEN_SHARE = 0.15
+
+
+def time_shares(plan: Plan) -> dict[str, float]:
+    """What the step waits for, by the keys of `SPREADS`. In each phase only the slowest IPU counts."""
+    slowest = seconds_by_kind(plan.counts, plan.system).sum(-1).argmax(-1)
+    counts = plan.repeats @ plan.counts[np.arange(len(slowest)), slowest]
+    seconds = dict(zip(KINDS, seconds_by_kind(counts, plan.system).tolist()))
+    products = float(seconds_by_kind(counts * _PRODUCT_WORK, plan.system).sum())
+    on_chip = products, seconds["compute"] - products, seconds["exchange"] + seconds["sync"]
+    total = plan.step_seconds()
+    parts = *on_chip, max(total - sum(on_chip), 0)
+    return {name: part / total if total else 0.0 for name, part in zip(SPREADS, parts)}
+
+
+def spread(shares: Mapping[str, float], spreads: Mapping[str, float] = SPREADS) -> float:
+    return sum(share * spreads[name] for name, share in shares.items())
+
+
+def seconds_range(plan: Plan) -> tuple[float, float]:
+    rough = _rough_share(plan)
+    factor = float(np.exp((1 - rough) * spread(time_shares(plan)) + rough * _ROUGH_SPREAD))
+    return plan.step_seconds() / factor, plan.step_seconds() * factor
+
+
+def verdict(plan: Plan) -> str:
+    if not plan.fits:
+        return "does not fit"
+    return "doubtful" if plan.excess_bytes.max() > -_UNSEEN_SHARE * plan.system.tile_bytes else "fits"
+
+
+def _rough_share(plan: Plan) -> float:
+    """Of the IPUs' busy time, in operations that have no rule of their own."""
+    works = [
+        step.work.times(section.runs * trips)
+        for section in plan.sections
+        for step, trips in section.program.walk()
+        if isinstance(step.rule, Generic) and step.rule.rough
+    ]
+    if not works:
+        return 0.0
+    busy_seconds = plan.repeats @ seconds_by_kind(plan.counts, plan.system).sum((1, 2))
+    return min(1.0, float(seconds_by_kind(np.array(works, float), plan.system).sum() / busy_seconds))
