@@ -1,17 +1,20 @@
 """Convert a jaxpr to a `Graph`, once."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
 
 from ipujax.graph import compat
+from ipujax.graph.bodies import called, held_jaxprs, sealed
 from ipujax.graph.ir import Graph, Node, Value
+from ipujax.graph.mapped import Repeats, run_whole
 from ipujax.graph.markers import Scope
 from ipujax.graph.rewrites import rewrite
-from ipujax.graph.sharding import without_shardings
+from ipujax.graph.sharding import unsharded_type, without_shardings
 from ipujax.graph.source import is_users
 
 # They return their operands, and say something only to JAX's transforms or to XLA.
@@ -72,7 +75,7 @@ class Builder:
                 self.scope(outer, eqn.source_info.name_stack),
                 borrowed or eqn.source_info.traceback,
                 next(self._uids),
-                has_effects=any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects),
+                has_effects=not all(map(_is_axis_use, eqn.effects)),
                 context=eqn.ctx,
             )
             values.update(zip(eqn.outvars, self.emit(node, eqn, nodes)))
@@ -91,7 +94,7 @@ class Builder:
         return self._scopes[key][0]
 
 
-class Flattener(Builder):
+class _CallOpener(Builder):
     """Opens every call. That drops custom derivative rules, so its graphs are never differentiated."""
 
     def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
@@ -102,11 +105,6 @@ class Flattener(Builder):
             return operands
         if name in compat.CALLS and (callee := compat.callee(params)) is not None:
             return self.inline(callee, operands, nodes, node)
-        if fn := rewrite(node):
-            jaxpr, instead = jax.make_jaxpr(fn)(*(compat.abstract(var.aval) for var in eqn.invars)), []
-            results = self.inline(jaxpr, operands, instead, node)
-            nodes += (inner._replace(traceback=node.traceback) for inner in instead)
-            return results
         if name == "call_hi_primitive":
             return self.inline(compat.expanded(eqn), operands, nodes, node)
         if name == "custom_linear_solve":
@@ -116,9 +114,79 @@ class Flattener(Builder):
             return self.inline(params["jaxprs"].solve, operands, nodes, node)
         if name == "cond" and (branch := compat.platform_branch(eqn.params)) is not None:
             return self.inline(branch, operands[1:], nodes, node)
+        if not _own_bodies(node) and (callee := called(node, held_jaxprs(node))) is not None:
+            return self.inline(callee, operands, nodes, node)
         if (plain := without_shardings(params)) is not params:
             node = node._replace(params=plain)
-        if name == "cond" or name in BODIES:
-            bodies = params["branches"] if name == "cond" else [params[key] for key in BODIES[name]]
-            node = node._replace(bodies=tuple(self.graph(body, caller=node) for body in bodies))
-        return super().emit(node, eqn, nodes)
+        return self.emit_operation(node, eqn, nodes)
+
+    def emit_operation(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
+        """For a node that is not a call."""
+        nodes.append(self.with_bodies(node))
+        return node.outputs
+
+    def with_bodies(self, node: Node) -> Node:
+        jaxprs = _own_bodies(node)
+        return (
+            node._replace(bodies=tuple(self.graph(body, caller=node) for body in jaxprs)) if jaxprs else node
+        )
+
+
+class _Retraceable(_CallOpener):
+    """Builds bodies that will be traced again, so their scopes start from the node that holds them."""
+
+    def with_bodies(self, node: Node) -> Node:
+        return super().with_bodies(node._replace(scope=Scope()))._replace(scope=node.scope)
+
+
+class Flattener(_CallOpener):
+    """Leaves only what a plan can hold: operations, loops, branches and sealed kernels."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._repeats = Repeats()
+
+    def emit_operation(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
+        if fn := rewrite(node):
+            instead: list[Node] = []
+            results = self.inline(_traced(fn, eqn), node.inputs, instead, node)
+            nodes += (inner._replace(traceback=node.traceback) for inner in instead)
+            return results
+        if node.name == "shard_map":
+            node = self._repeats.marked(_Retraceable().with_bodies(node))
+            results = self._inline_whole(node, eqn, nodes)
+            self._repeats.remember(node, results)
+            return results
+        if _is_mapped_loop(eqn):
+            return self._inline_whole(_Retraceable().with_bodies(node), eqn, nodes)
+        if not _own_bodies(node) and (jaxprs := held_jaxprs(node)):
+            nodes.append(sealed(node, [_Retraceable().graph(jaxpr, caller=node) for jaxpr in jaxprs]))
+            return node.outputs
+        return super().emit_operation(node, eqn, nodes)
+
+    def _inline_whole(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> list[Value]:
+        return self.inline(_traced(functools.partial(run_whole, node), eqn), node.inputs, nodes, node)
+
+
+def _own_bodies(node: Node) -> Sequence[compat.ClosedJaxpr]:
+    """The jaxprs that become a node's `bodies`."""
+    if node.name == "cond":
+        return node.params["branches"]
+    if node.name == "shard_map":
+        return [node.params["jaxpr"]]
+    return [node.params[key] for key in BODIES.get(node.name, ())]
+
+
+def _is_mapped_loop(eqn: core.JaxprEqn) -> bool:
+    """A `while` under `vmap`. One with collectives stays as it is, since their axes are not bound here."""
+    if eqn.primitive.name != "while" or any(map(_is_axis_use, eqn.effects)):
+        return False
+    return bool(eqn.params["cond_jaxpr"].out_avals[0].shape)
+
+
+def _is_axis_use(effect: Any) -> bool:
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+def _traced(fn: Callable[..., Any], eqn: core.JaxprEqn) -> compat.ClosedJaxpr:
+    return jax.make_jaxpr(fn)(*(unsharded_type(var.aval) for var in eqn.invars))

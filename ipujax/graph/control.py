@@ -86,15 +86,26 @@ def _run_scan(node: Node, carried: list[Any], sliced: list[Any], run_trip: Calla
 
 
 def _run_while(carried: list[Any], run_trip: Callable[..., Any]) -> list[Any]:
-    """A graph's predicates are scalars: `rewrites.py` turns the others into a mask in the body."""
+    """Under `vmap` a predicate has a shape, and the elements that have finished keep their values.
+
+    That needs plain arrays, so `build.py` traces such a loop once through here, which makes it a plain one.
+    """
 
     def tested(trip: jax.Array, values: list[Any]) -> Any:
         (is_going,) = run_trip(0, trip, values)
         return trip, values, jnp.asarray(is_going)
 
     def step(state: Any) -> Any:
-        trip, before, _ = state
-        return tested(trip + 1, run_trip(1, trip, before))
+        trip, before, is_going = state
+        after = run_trip(1, trip, before)
+        if is_going.ndim:
+            after = [_where_going(is_going, new, old) for new, old in zip(after, before)]
+        return tested(trip + 1, after)
 
-    _, last, _ = jax.lax.while_loop(lambda state: state[2], step, tested(jnp.uint32(0), carried))
+    _, last, _ = jax.lax.while_loop(lambda state: state[2].any(), step, tested(jnp.uint32(0), carried))
     return last
+
+
+def _where_going(is_going: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    mask = jax.lax.broadcast_in_dim(is_going, old.shape, tuple(range(is_going.ndim)))
+    return jax.lax.select(mask, new, old)

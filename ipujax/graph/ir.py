@@ -14,6 +14,7 @@ import jax.core
 import numpy as np
 
 from ipujax.graph.markers import Scope
+from ipujax.graph.printing import graph_text
 from ipujax.graph.source import source_line
 
 Shape = tuple[int, ...]
@@ -120,6 +121,9 @@ class Graph(NamedTuple):
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     sites: Mapping[Value, Site] = {}
+
+    def __str__(self) -> str:
+        return graph_text(self)
 
     def site(self, value: Value) -> Site:
         return self.sites.get(value, FIRST_IPU)

@@ -8,8 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax.graph import compat
-from ipujax.graph.control import wiring
 from ipujax.graph.ir import Node
 
 RAGGED = "masked_ragged_product"  # the scope of its parts
@@ -26,33 +24,9 @@ def rewrite(node: Node) -> Callable[..., Any] | None:
         return functools.partial(
             _masked_product, params["ragged_dot_dimension_numbers"], node.outputs[0].dtype
         )
-    if node.name == "while" and params["cond_jaxpr"].out_avals[0].shape:
-        return functools.partial(_masked_loop, node)
+    if node.name == "run_state":  # its implementation turns the refs of its body into values
+        return functools.partial(node.primitive.impl, **params)
     return None
-
-
-def _masked_loop(node: Node, *operands: jax.Array) -> list[jax.Array]:
-    """A `while` under `vmap`. It runs until all its elements finish. Finished ones keep their values."""
-    wires = wiring(node)
-
-    def run(body_index: int, key: str, carried: list[jax.Array]) -> list[jax.Array]:
-        fixed = [operands[i] for i in wires.operands[body_index] if i not in wires.carried]
-        return compat.as_function(node.params[key])(*fixed, *carried)
-
-    def tested(carried: list[jax.Array]) -> Any:
-        return run(0, "cond_jaxpr", carried)[0], carried
-
-    def step(state: Any) -> Any:
-        is_going, before = state
-
-        def kept(new: jax.Array, old: jax.Array) -> jax.Array:
-            mask = jax.lax.broadcast_in_dim(is_going, old.shape, tuple(range(is_going.ndim)))
-            return jax.lax.select(mask, new, old)
-
-        return tested(list(map(kept, run(1, "body_jaxpr", before), before)))
-
-    start = tested([operands[i] for i in wires.carried])
-    return jax.lax.while_loop(lambda state: state[0].any(), step, start)[1]
 
 
 @jax.named_scope(RAGGED)

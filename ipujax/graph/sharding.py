@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from ipujax.graph import compat
+
 
 @contextlib.contextmanager
 def replicated(tree: Any) -> Iterator[Any]:
@@ -36,3 +38,11 @@ def without_shardings(params: Mapping[str, Any]) -> Mapping[str, Any]:
     """An equation's parameters, for operands that are `replicated`."""
     given = [key for key in ("out_sharding", "out_shardings", "sharding") if params.get(key) is not None]
     return {**params, **dict.fromkeys(given)} if given else params
+
+
+def unsharded_type(aval: Any) -> Any:
+    """The type of an operand that is `replicated`. Inside a `shard_map` it still says where it varies."""
+    sharding = getattr(aval, "sharding", None)
+    if sharding is not None and sharding.mesh.manual_axes:
+        return aval.update(sharding=sharding.update(spec=jax.P()))
+    return compat.abstract(aval)
