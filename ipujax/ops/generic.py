@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from ipujax.graph.ir import Node, Value
 from ipujax.hardware import System
+from ipujax.ops.operation_counts import operation_count
 from ipujax.ops.rule import Group, Rule, Tensor, worker_slots
 from ipujax.timing import Count, Work
 
@@ -59,4 +60,9 @@ def generic(node: Node, system: System, partials: str) -> Rule:
         )
 
     operands, results = tuple(map(tensor, node.inputs)), tuple(map(tensor, node.outputs))
-    return Generic(shape, operands, results, (Group(factors),), (), factors * rough, slots, rough)
+    fields = shape, operands, results, (Group(factors),), (), factors * rough, slots, rough
+    if operations := operation_count(node):
+        from ipujax.ops.counted import Counted  # it builds on this module
+
+        return Counted(*fields, operations=operations)
+    return Generic(*fields)
