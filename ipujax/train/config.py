@@ -17,6 +17,7 @@ import yaml
 from ipujax.train.schema import coerce, read_mapping, refuse_unknown, suggest
 
 FORMAT_VERSION = 1
+UNFINISHED = "unfinished.yaml"  # in a run's directory, the configuration of a resume that has not ended
 
 Bert = Literal["bert", "bert-tiny", "bert-mini", "bert-small", "bert-medium", "bert-base", "bert-large"]
 Model = Literal[Bert, "gnn", "gcn", "gat", "gin", "schnet"]
@@ -28,6 +29,18 @@ _POSITIVE = (lambda x: x > 0, "above 0")
 _NOT_NEGATIVE = (lambda x: x >= 0, "at least 0")
 _SHARE = (lambda x: 0 <= x < 1, "at least 0 and below 1")
 _PROPORTION = (lambda x: 0 < x <= 1, "above 0 and at most 1")
+# Far above what any system holds. Beyond them, reading the data or tracing the model would exhaust the host.
+_LIMITS = {
+    "layers": 2**10,
+    "hidden": 2**17,
+    "heads": 2**12,
+    "vocab_size": 2**24,
+    "outputs": 2**24,
+    "sequence_length": 2**17,
+    "pack_graphs": 2**20,
+    "pack_nodes": 2**24,
+    "pack_edges": 2**27,
+}
 
 
 def _in(group: str) -> Any:
@@ -98,7 +111,9 @@ class RunConfig:
     )
 
     system: dict | str = _ipu("see `ipujax systems`; or a YAML file, or '{base: bow, ipus: 2}'", "bow")
-    execution: Literal["tiles", "fused"] = _ipu("compute tile by tile, or each operation whole", "tiles")
+    execution: Literal["tiles", "fused", "strict"] = _ipu(
+        "compute tile by tile, each operation whole, or with every tile's data apart", "tiles"
+    )
     schedule: Literal["grouped", "interleaved", "sequential"] = _ipu("the pipeline's schedule", "grouped")
     stages: Literal["auto"] | tuple[str, ...] = _ipu(
         "modules that begin each next IPU: layer_3,layer_10", "auto"
@@ -122,14 +137,18 @@ class RunConfig:
                 if type(item) in (int, float) and not accepts(item):
                     raise ValueError(f"{field.name} must be {wording}, not {item}")
             object.__setattr__(self, field.name, value)
+        for key, limit in _LIMITS.items():
+            if (getattr(self, key) or 0) > limit:
+                raise ValueError(f"{key} must be at most {limit:,}, not {getattr(self, key):,}")
         if self.epochs and self.steps:
             raise ValueError(f"give epochs ({self.epochs}) or steps ({self.steps}), not both")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """From a YAML file, or from a run directory's `config.yaml`."""
+        """From a YAML file, or from a run's directory: the configuration of its latest checkpoint."""
         path = Path(path).expanduser()
-        path = path / "config.yaml" if path.is_dir() else path
+        if path.is_dir():
+            path /= UNFINISHED if (path / UNFINISHED).is_file() else "config.yaml"
         values = read_mapping(path, ["version", "train_step", *KEYS])
         if "train_step" in values:
             raise ValueError(

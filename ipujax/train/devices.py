@@ -5,6 +5,7 @@ own devices their rows of a batch. With one device there is no mesh.
 """
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,8 @@ _HEARTBEAT_SECONDS = 30
 def join_processes(coordinator: str, processes: int, process_id: int) -> None:
     """Join the other processes of a run. Call it before anything else uses JAX.
 
-    Process 0 listens at `coordinator`, which is `host:port`. JAX's compilation cache is turned off.
+    Process 0 listens at `coordinator`, which is `host:port`, or at `JAX_COORDINATOR_BIND_ADDRESS` if that
+    is set. JAX's compilation cache is turned off.
     """
     host, _, port = coordinator.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
@@ -34,7 +36,8 @@ def join_processes(coordinator: str, processes: int, process_id: int) -> None:
         process_id,
         cluster_detection_method="deactivate",
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-        coordinator_bind_address=coordinator,  # JAX would listen on every interface
+        # Left to itself, JAX would listen on every interface.
+        coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator,
     )
 
 

@@ -1,42 +1,92 @@
-"""The run directory: who may write to it, and its logs.
+"""The run directory: who may write to it, and the order of writes that keeps it truthful.
 
-run.json        marks the directory as a run, and gives the version of this layout and of the logs
-config.yaml     the resolved configuration
-report.txt      the modeled update; also report.json
-metrics.jsonl   a line for each step and each evaluation; also tensorboard/
-checkpoints/    the last two
-export/         the model as safetensors
-result.json     final metrics and the report
-fold-N/         in cross-validation, each fold's logs, checkpoints and export
+run.json         marks the directory as a run, and gives the version of this layout and of the logs
+config.yaml      the resolved configuration
+report.txt       the modeled update; also report.json
+metrics.jsonl    a line for each step and each evaluation; also tensorboard/
+checkpoints/     the last two
+export/          the model as safetensors
+result.json      final metrics and the report
+unfinished.yaml  the configuration of checkpoints that are newer than all of the above
+fold-N/          in cross-validation, each fold's logs, checkpoints and export
+
+Wherever a kill falls, the configuration, reports, result and exports that are there describe one model.
 """
 
 import contextlib
+import dataclasses
 import itertools
-import json
-import math
-import re
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import filelock
 
+import ipujax
 from ipujax.data.files import read_json_object
-
-Log = Callable[[int, dict[str, float]], None]  # a step, and its metrics
+from ipujax.train.config import UNFINISHED, RunConfig
+from ipujax.train.exports import CURRENT, RETIRED
+from ipujax.train.storage import remove, write_json, write_text
 
 FORMAT_VERSION = 1
 _MARKER = "run.json"
+_REPORTS = "report.txt", "report.json"
+# In the order of their removal: each goes before what it was made from.
 _OURS = (
-    "config.yaml", "report.txt", "report.json", "metrics.jsonl", "tensorboard", "checkpoints", "export",
-    "result.json", "fold-[0-9]*",
+    "result.json", CURRENT, RETIRED, "checkpoints", "fold-[0-9]*", "metrics.jsonl", "tensorboard", *_REPORTS,
+    UNFINISHED, "config.yaml",
 )  # fmt: skip
 
 
+@dataclasses.dataclass
+class RunFiles:
+    """The files that say how a run's models were trained."""
+
+    path: Path
+    folds: Sequence[Path]  # the directory of each model
+    config: RunConfig
+    report: "ipujax.Report"
+
+    def describe(self) -> None:
+        for name in ("result.json", *_REPORTS):
+            remove(self.path / name)
+        write_text(self.path / "config.yaml", self.config.to_yaml())
+        write_text(self.path / "report.txt", f"{self.report}\n")
+        write_json(self.path / "report.json", self.report.to_dict())
+        remove(self.path / UNFINISHED)
+
+    def announce(self) -> None:
+        """Before a checkpoint. The export is still the earlier model's, so `config.yaml` must stay too."""
+        if self._is_described():
+            remove(self.path / UNFINISHED)
+        else:
+            write_text(self.path / UNFINISHED, self.config.to_yaml())
+
+    def publish(self, draft: Path) -> None:
+        """Make a draft the export of its fold. Exports of other settings step back before those change."""
+        fold = draft.parent
+        remove(self.path / "result.json")
+        for stale in [fold] if self._is_described() else self.folds:
+            if (stale / CURRENT).exists():
+                remove(stale / RETIRED)
+                (stale / CURRENT).rename(stale / RETIRED)
+        self.describe()
+        draft.rename(fold / CURRENT)
+        remove(fold / RETIRED)
+
+    def _is_described(self) -> bool:
+        file = self.path / "config.yaml"
+        return file.is_file() and file.read_text("utf-8", errors="replace") == self.config.to_yaml()
+
+
 def new_directory(name: str) -> Path:
-    """The first free one of `runs/NAME-1`, `runs/NAME-2`, ..."""
-    return next(path for n in itertools.count(1) if not (path := Path("runs", f"{name}-{n}")).exists())
+    """Make the first free one of `runs/NAME-1`, `runs/NAME-2`, ... Only one of two rivals can."""
+    Path("runs").mkdir(exist_ok=True)
+    numbers = itertools.count(1)
+    while True:
+        path = Path("runs", f"{name}-{next(numbers)}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            return path
 
 
 def check_directory(path: Path, *, resume: bool, overwrite: bool) -> None:
@@ -69,52 +119,11 @@ def owning(path: Path, *, resume: bool, overwrite: bool) -> Iterator[None]:
     with lock:
         check_directory(path, resume=resume, overwrite=overwrite)  # again: one may have begun meanwhile
         for entry in _entries(path) if overwrite else ():
-            shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
-        write_json(path / _MARKER, {"version": FORMAT_VERSION})
+            remove(entry)
+        if not resume:
+            write_json(path / _MARKER, {"version": FORMAT_VERSION})
         yield
 
 
 def _entries(path: Path) -> list[Path]:
     return [entry for pattern in _OURS for entry in path.glob(pattern)]
-
-
-def write_text(path: Path, text: str) -> None:
-    """All or nothing."""
-    draft = path.with_name(f"{path.name}.tmp")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value) + "\n")
-
-
-def finite(metrics: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN, so such a value becomes null."""
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
-
-
-@contextlib.contextmanager
-def metrics_log(path: Path, start: int) -> Iterator[Log]:
-    """What an earlier attempt logged after step `start` is dropped, since those steps are run again."""
-    from tensorboardX import SummaryWriter  # slow to import
-
-    file, board = path / "metrics.jsonl", path / "tensorboard"
-    if file.exists():
-        # Only whole records: what a crash left in a log must not stop the run.
-        whole = re.findall(r'(?m)^(\{"step": (\d+),[^{}\n\0]*\}\n)', file.read_text(errors="replace"))
-        write_text(file, "".join(line for line, step in whole if int(step) <= start))
-    # The suffix keeps a quick restart from reusing the name, which holds only the second and the host.
-    suffix = f".{len(list(board.glob('*')))}"
-    with (
-        file.open("a", buffering=1) as lines,
-        SummaryWriter(str(board), purge_step=start + 1, filename_suffix=suffix) as writer,
-    ):
-
-        def log(step: int, metrics: dict[str, float]) -> None:
-            lines.write(json.dumps({"step": step} | finite(metrics)) + "\n")
-            for name, value in metrics.items():
-                if math.isfinite(value):
-                    writer.add_scalar(name, value, step)
-
-        yield log

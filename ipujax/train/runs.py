@@ -1,19 +1,27 @@
 """`train`: everything that can be refused is checked first, then the directory is taken and the loop runs."""
 
 import contextlib
+import dataclasses
 import os
 import re
+import shlex
 import statistics
 import sys
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ipujax
-from ipujax.train import directory, graph_data, text_data
+from ipujax.train import directory, graph_data, resuming, text_data
 from ipujax.train.config import RunConfig
+from ipujax.train.datasets import Dataset, Splits
 from ipujax.train.defaults import default_task
 from ipujax.train.devices import Devices
+from ipujax.train.logs import finite
 from ipujax.train.loop import Trainer
+from ipujax.train.relevance import refuse_unused_flags, unused_notes
+from ipujax.train.signals import deferring_signals
+from ipujax.train.storage import write_json
 
 _SUMMED = ("steps", "measured_steps")
 
@@ -29,7 +37,7 @@ class Result(NamedTuple):
 
     def to_dict(self) -> dict[str, Any]:
         about = {"directory": str(self.directory), "config": self.config.to_dict(), "notes": self.notes}
-        metrics = directory.finite(self.metrics)
+        metrics = finite(self.metrics)
         return {"version": directory.FORMAT_VERSION, **metrics, **about, "report": self.report.to_dict()}
 
 
@@ -40,14 +48,16 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = True,
+    flags: Collection[str] = (),
 ) -> Result:
     """Train, evaluate and export a model.
 
     Args:
         out: the run's directory; by default a new one in `runs/`.
-        resume: continue the run in `out` from its last checkpoint.
+        resume: continue the run in `out` from its last sound checkpoint.
         overwrite: replace the run in `out`.
         progress: show notes and a progress bar on standard error.
+        flags: keys that are refused, and not merely noted, if they do not apply to the model or the task.
 
     Raises:
         FloatingPointError: at the first loss that is not finite. Checkpoints are kept.
@@ -61,48 +71,94 @@ def train(
     if out is not None:
         directory.check_directory(Path(out).expanduser(), resume=resume, overwrite=overwrite)
     default_task(config)
+    refuse_unused_flags(config, flags)
     dataset = (text_data if config.is_bert else graph_data).read(_with_absolute_paths(config))
-    config, partitions = dataset.config, dataset.partitions()
-
-    first = dataset.epoch(partitions[0]["train"], 0)
-    if len(first.order) < first.size:
-        dataset.notes.append(
-            f"The data fills {len(first.order)} of a batch's {first.size} rows; the rest is padding."
-        )
-    progress = progress and devices.is_first
-    for note in dataset.notes if progress else ():
-        print(note, file=sys.stderr)
-    trainer = Trainer(dataset, devices, config.steps or config.need("epochs") * len(first), progress)
-
-    path = directory.new_directory(config.model) if out is None else Path(out).expanduser()
-    paths = [path / f"fold-{fold}" for fold in range(config.folds)] if config.folds else [path]
+    refuse_unused_flags(dataset.config, flags)  # the data may have decided the task
+    dataset.notes.extend(unused_notes(dataset.config))
+    partitions = dataset.partitions()
+    trainer = _trainer(dataset, partitions[0], devices, progress and devices.is_first)
     if not resume:
         trainer.initial_params  # noqa: B018 (a bad pretrained file must not cost an earlier run)
-    elif (folds := RunConfig.load(path).folds) != config.folds:
-        raise ValueError(f"cannot resume {path}: folds was {folds} and is now {config.folds}")
-    for fold, splits in zip(paths, partitions) if resume else ():
-        trainer.check_resumable(fold, splits)
 
-    advice = f"To go on: ipujax train {path} --resume"
+    path = directory.new_directory(dataset.config.model) if out is None else Path(out).expanduser()
+    advice = f"To go on: ipujax train {shlex.quote(str(path))} --resume"
     with contextlib.ExitStack() as stack:
         stack.enter_context(devices.watching_peers(advice))
         devices.any(False)  # all have checked the directory before the first writes to it
         if devices.is_first:
             stack.enter_context(directory.owning(path, resume=resume, overwrite=overwrite))
-            directory.write_text(path / "config.yaml", config.to_yaml())
-            directory.write_text(path / "report.txt", f"{trainer.report}\n")
-            directory.write_json(path / "report.json", trainer.report.to_dict())
         devices.any(False)
         try:
-            runs = [trainer.fit(fold, splits) for fold, splits in zip(paths, partitions)]
+            return _train_in(path, trainer, partitions, resume)
         except KeyboardInterrupt as error:
             raise KeyboardInterrupt(f"{str(error) or 'Interrupted.'} {advice}") from None
+
+
+def _trainer(dataset: Dataset, splits: Splits, devices: Devices, progress: bool) -> Trainer:
+    first = dataset.epoch(splits["train"], 0)
+    if len(first.order) < first.size:
+        dataset.notes.append(
+            f"The data fills {len(first.order)} of a batch's {first.size} rows; the rest is padding."
+        )
+    _say(dataset.notes, progress)
+    config = dataset.config
+    return Trainer(dataset, devices, config.steps or config.need("epochs") * len(first), progress)
+
+
+def _train_in(path: Path, trainer: Trainer, partitions: Sequence[Splits], resume: bool) -> Result:
+    """The directory is held."""
+    devices, config = trainer.devices, trainer.config
+    folds = [path / f"fold-{fold}" for fold in range(config.folds)] if config.folds else [path]
+    starts = _starts(path, folds, trainer, partitions) if resume else [resuming.Start()] * len(folds)
+    config, notes = resuming.config_in_force(path, config, starts)
+    notes += [note for start in starts for note in start.notes]
+    _say(notes, devices.is_first)  # even without progress: this is not what was asked for
+    if config != trainer.config:
+        trainer = dataclasses.replace(trainer, dataset=dataclasses.replace(trainer.dataset, config=config))
+    history = dict.fromkeys(line for start in starts for line in start.history_under(config))
+
+    is_finished = all(resuming.is_finished(config, start.position) for start in starts)
+    files = None
+    if devices.is_first and not (is_finished and resuming.is_described(path, folds, starts)):
+        files = directory.RunFiles(path, folds, config, trainer.report)
+    with deferring_signals() as interrupted:
+
+        def must_stop() -> bool:
+            return devices.any(interrupted.is_set())
+
+        if files and not any(start.position.step for start in starts):
+            files.describe()
+        runs = []
+        for fold, splits, start in zip(folds, partitions, starts):
+            if must_stop():
+                raise KeyboardInterrupt
+            runs.append(trainer.fit(fold, splits, start, files, must_stop))
         metrics = _over_folds(runs) if config.folds else runs[0]
         metrics["modeled_samples_per_second"] = float(trainer.report.samples_per_second)
-        result = Result(path, config, metrics, dataset.notes, trainer.report)
-        if devices.is_first:
-            directory.write_json(path / "result.json", result.to_dict())
+        result = Result(path, config, metrics, [*trainer.dataset.notes, *notes, *history], trainer.report)
+        if files:
+            write_json(path / "result.json", result.to_dict())
+        if must_stop():  # the caller may have more runs to start
+            raise KeyboardInterrupt("Interrupted as the run finished. Its results are saved.")
     return result
+
+
+def _starts(
+    path: Path, folds: Sequence[Path], trainer: Trainer, partitions: Sequence[Splits]
+) -> list[resuming.Start]:
+    config = trainer.config
+    # A kill may have come before the first configuration was written.
+    if (path / "config.yaml").exists() and (before := RunConfig.load(path).folds) != config.folds:
+        raise ValueError(f"cannot resume {path}: folds was {before} and is now {config.folds}")
+    return [
+        resuming.find_start(fold, config, trainer.data_digest(splits), trainer.state_shapes)
+        for fold, splits in zip(folds, partitions)
+    ]
+
+
+def _say(notes: Sequence[str], aloud: bool) -> None:
+    for note in notes if aloud else ():
+        print(note, file=sys.stderr)
 
 
 def _with_absolute_paths(config: RunConfig) -> RunConfig:
@@ -125,4 +181,4 @@ def _over_folds(runs: list[dict[str, Any]]) -> dict[str, Any]:
         metrics[name] = sum(values) if name in _SUMMED else sum(values) / len(values) if values else None
         if name.startswith("test_"):
             metrics[f"{name}_std"] = statistics.pstdev(values)
-    return metrics | {"folds": [directory.finite(run) for run in runs]}
+    return metrics | {"folds": [finite(run) for run in runs]}

@@ -51,12 +51,9 @@ def saved_arrays(run):
     """Every array of the last checkpoint, read by TensorStore and not by the code under test."""
     arrays = {}
     for item in ("params", "optimizer"):
-        store = {"driver": "ocdbt", "base": f"file://{run}/checkpoints/{saved_steps(run)[-1]}/{item}/"}
-        for key in ts.KvStore.open(store).result().list().result():
-            name, _, file = key.decode().rpartition("/")
-            if file == ".zarray":
-                spec = {"driver": "zarr", "kvstore": store | {"path": name}}
-                arrays[f"{item}/{name}"] = ts.open(spec).result().read().result()
+        for file in (run / "checkpoints" / str(saved_steps(run)[-1]) / item).glob("*/.zarray"):
+            spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(file.parent)}}
+            arrays[f"{item}/{file.parent.name}"] = ts.open(spec).result().read().result()
     assert {name.split("/")[0] for name in arrays} == {"params", "optimizer"}
     return arrays
 

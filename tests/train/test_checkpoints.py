@@ -163,8 +163,8 @@ def test_a_later_format_is_refused(config, copied, file):
 
 
 def test_a_damaged_checkpoint_says_what_to_do(config, copied):
-    (copied / "checkpoints/6/params/manifest.ocdbt").write_bytes(b"cut")
-    with pytest.raises(ValueError, match="move it away"):
+    next(copied.glob("checkpoints/6/params/*/.zarray")).write_bytes(b"cut")
+    with pytest.raises(ValueError, match=r"6 is damaged.*no earlier checkpoint"):
         train(config, copied, resume=True, progress=False)
 
 
@@ -185,8 +185,8 @@ def test_a_damaged_manifest_is_named(config, copied, damage):
 def test_a_damaged_log_does_not_stop_a_resume(config, copied, unbroken):
     with (copied / "metrics.jsonl").open("ab") as log:
         log.write(b'{"step": 2, "lo\0\0\xff\n{"step"')
-    train(config, copied, resume=True, progress=False)
-    assert logged(copied) == logged(unbroken.directory)
+    train(config.replace(steps=7), copied, resume=True, progress=False)
+    assert logged(copied)[:-1] == logged(unbroken.directory)
 
 
 def test_a_file_does_not_hide_the_preset_of_its_name(config, tmp_path, monkeypatch):

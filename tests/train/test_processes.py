@@ -38,6 +38,18 @@ def test_a_kill_in_mid_save_loses_no_checkpoint(config, unbroken, tmp_path):
     assert not list((tmp_path / "run/checkpoints").glob("4.*"))
 
 
+def test_a_disk_that_fills_between_checkpoints_ends_the_run(config, tmp_path):
+    config.replace(steps=10**6, checkpoint_every=10**6).save(tmp_path / "run.yaml")
+    script = (
+        "import resource; from ipujax.cli import main;"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000));"
+        "raise SystemExit(main(['train', 'run.yaml', '--quiet']))"
+    )
+    code, _, err = finish(start("-c", script, cwd=tmp_path, JAX_ENABLE_COMPILATION_CACHE="0"), timeout=100)
+    assert code == 1 and "Traceback" not in err, err
+    assert "could not write the logs" in err and "File too large" in err
+
+
 def start_two(cwd, *flags):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -1,0 +1,53 @@
+"""Which keys of a configuration mean nothing for its model or its task. This module imports no JAX."""
+
+from collections.abc import Iterable
+
+from ipujax.train.config import RunConfig
+
+_BERT_ONLY = (
+    "vocab_size", "attention_dropout", "text_column", "sequence_length", "packing", "mask_rate",
+    "recompute_layers",
+)  # fmt: skip
+_GRAPHS_ONLY = (
+    "directed", "pack_graphs", "pack_nodes", "pack_edges", "node_features", "edge_features", "positions",
+)  # fmt: skip
+_UNUSED_BY_GRAPH_MODEL = {
+    "gcn": ("heads", "edge_features", "positions"),
+    "gat": ("edge_features", "positions"),
+    "gin": ("heads", "edge_features", "positions"),
+    "schnet": ("heads", "dropout"),
+    "gnn": ("heads",),  # it never stands for GAT
+}
+_UNUSED_BY_TASK = {
+    "mlm": ("outputs", "label_column"),
+    "span": ("outputs", "label_column", "text_column"),
+}
+_MLM_ONLY = ("packing", "mask_rate")
+
+
+def unused_keys(config: RunConfig) -> dict[str, str]:
+    """Each key that has no effect, and what it does not apply to. An open task rules nothing out."""
+    unused = {"holdout": "cross-validation"} if config.folds else {}
+    if config.task not in (None, "mlm"):
+        unused |= dict.fromkeys(_MLM_ONLY, f"task {config.task}")
+    unused |= dict.fromkeys(_UNUSED_BY_TASK.get(config.task or "", ()), f"task {config.task}")
+    by_model = _GRAPHS_ONLY if config.is_bert else _BERT_ONLY + _UNUSED_BY_GRAPH_MODEL.get(config.model, ())
+    return unused | dict.fromkeys(by_model, f"model {config.model}")
+
+
+def refuse_unused_flags(config: RunConfig, flags: Iterable[str]) -> None:
+    """`flags` are the keys that were given on the command line."""
+    unused = unused_keys(config)
+    for key in flags:
+        if key in unused and getattr(config, key) is not None:
+            raise ValueError(f"--{key.replace('_', '-')} does not apply to {unused[key]}")
+
+
+def unused_notes(config: RunConfig) -> list[str]:
+    """A file may be shared between models, and a stored run must still open, so these are not refused."""
+    usual = RunConfig()
+    return [
+        f"{key} does not apply to {what}, and has no effect."
+        for key, what in unused_keys(config).items()
+        if getattr(config, key) != getattr(usual, key)
+    ]
