@@ -15,10 +15,10 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 from pathlib import Path
 
-from ipujax.cli.common import Output, Parser, require_destination
+from ipujax import __version__
+from ipujax.cli.common import Output, Parser, printable, require_destination
 
 COMMANDS = [
     "train",
@@ -43,13 +43,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     _use_compilation_cache()
     try:
         if args.json not in (None, "-"):
-            # In `systems --json chip.yaml`, the word after the flag is an input, and must not be overwritten.
-            if not args.json.lower().endswith(".json"):
-                raise ValueError(f"--json {args.json} must end in .json. To print JSON, put --json last")
-            require_destination("--json", args.json)
+            _require_json_destination(args)
         # What a user's own code prints must not mix with the result.
         with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
-            warnings.showwarning = lambda message, *_: print(f"note: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_: print(printable(f"note: {message}"), file=sys.stderr)
             output: Output = args.run(args)
         _show(output, args.json)
         return output.status
@@ -60,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except Exception as error:
-        print(_explain(error, args.command), file=sys.stderr, flush=True)
+        print(printable(_explain(error, args.command)), file=sys.stderr, flush=True)
         if getattr(args, "coordinator", None):
             os._exit(1)  # JAX's exit handler would wait for the other processes
         return 1
@@ -72,7 +69,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Train and size JAX models on virtual Graphcore IPUs.",
         epilog="example:\n  ipujax train bert\n  ipujax estimate --help",
     )
-    parser.add_argument("--version", action="version", version=f"ipujax {version('ipujax')}")
+    parser.add_argument("--version", action="version", version=f"ipujax {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = import_module(f"{__name__}.{name}")
@@ -87,9 +84,21 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _require_json_destination(args: argparse.Namespace) -> None:
+    # In `systems --json chip.yaml`, the word after the flag is an input, and must not be overwritten.
+    if not args.json.lower().endswith(".json"):
+        raise ValueError(f"--json {args.json} must end in .json. To print JSON, put --json last")
+    require_destination("--json", args.json)
+    others = [value for name, value in vars(args).items() if name != "json" and isinstance(value, str)]
+    if os.path.exists(args.json) and any(
+        os.path.exists(x) and os.path.samefile(x, args.json) for x in others
+    ):
+        raise ValueError(f"--json {args.json} would overwrite a file that another argument names")
+
+
 def _show(output: Output, destination: str | None) -> None:
     if destination != "-" and output.text:
-        print(output.text)
+        print(printable(output.text))
     if destination == "-" and output.data is not None:
         print(json.dumps(output.data))
     elif destination and output.data is not None:

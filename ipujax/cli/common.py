@@ -2,12 +2,17 @@
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 from ipujax.train.config import KEYS, RunConfig
+from ipujax.train.relevance import refuse_unused_flags
 from ipujax.train.schema import choices_of, suggest
+
+# Control characters but for tabs and line ends, and those that reverse the text around them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class Output(NamedTuple):
@@ -42,7 +47,7 @@ class Parser(argparse.ArgumentParser):
         return parsed, unknown
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\nSee `{self.prog} --help`.\n")
+        self.exit(2, f"{self.prog}: error: {printable(message)}\nSee `{self.prog} --help`.\n")
 
 
 def add_config_flags(parser: argparse.ArgumentParser, keys: Collection[str] = KEYS) -> None:
@@ -70,6 +75,21 @@ def add_config_flags(parser: argparse.ArgumentParser, keys: Collection[str] = KE
 def config_changes(args: argparse.Namespace) -> dict[str, Any]:
     """The configuration flags that were given. `null` opens a choice again, as in YAML."""
     return {key: None if value == "null" else value for key, value in vars(args).items() if key in KEYS}
+
+
+def changes_for_target(args: argparse.Namespace) -> dict[str, Any]:
+    """`config_changes`, refusing those that mean nothing for the model that `args.target` names."""
+    from ipujax.train.estimates import names_function
+
+    changes = config_changes(args)
+    if not names_function(args.target):
+        refuse_unused_flags(RunConfig.named(args.target).replace(**changes), changes)
+    return changes
+
+
+def printable(text: str) -> str:
+    """With whatever a terminal would obey spelled out, as in `\\x1b`."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def require_destination(flag: str, path: str | None) -> None:

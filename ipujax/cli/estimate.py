@@ -9,7 +9,7 @@ may be jax.ShapeDtypeStruct.
 
 import argparse
 
-from ipujax.cli.common import Output, add_config_flags, config_changes, require_destination
+from ipujax.cli.common import Output, add_config_flags, changes_for_target, require_destination
 
 EXAMPLE = """
 ipujax estimate configs/bert-large-pod16.yaml
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> Output:
     require_destination("--save", args.save)
     from ipujax.train import estimate
 
-    report = estimate(args.target, **config_changes(args))
+    report = estimate(args.target, **changes_for_target(args))
     if args.save:
         report.save(args.save)
     return Output(str(report), report.to_dict(), 0 if report.fits else 1)

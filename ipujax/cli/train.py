@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "target", metavar="TARGET", help="bert, gnn, a YAML configuration, or a run's directory"
     )
     parser.add_argument("--out", metavar="DIR", help="the run's directory (default: a new one in runs/)")
-    parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+    parser.add_argument("--resume", action="store_true", help="go on from the last sound checkpoint")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in --out")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     add_config_flags(parser)
@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Output:
-    config = RunConfig.named(args.target).replace(**config_changes(args))
+    changes = config_changes(args)
+    config = RunConfig.named(args.target).replace(**changes)
     out = args.out or (args.target if args.resume and Path(args.target).is_dir() else None)
     if args.resume and not out:
         raise ValueError(f"{args.target} is not a run's directory to resume; name one, or give --out")
@@ -51,7 +52,9 @@ def run(args: argparse.Namespace) -> Output:
     sys.unraisablehook = _unless_abandoned_write
     if args.coordinator:
         join_processes(*cluster)
-    result = train(config, out, resume=args.resume, overwrite=args.overwrite, progress=not args.quiet)
+    result = train(
+        config, out, resume=args.resume, overwrite=args.overwrite, progress=not args.quiet, flags=changes
+    )
     if args.process_id:
         return Output("", None)
     numbers = {name: value for name, value in result.metrics.items() if isinstance(value, int | float)}

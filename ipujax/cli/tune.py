@@ -10,7 +10,7 @@ and then a key if the loss takes one.
 
 import argparse
 
-from ipujax.cli.common import Output, add_config_flags, config_changes, require_destination
+from ipujax.cli.common import Output, add_config_flags, changes_for_target, require_destination
 
 EXAMPLE = """
 ipujax tune bert-large --system bow-pod16 --batch-size 65536 --precision float16 --save tuned.yaml
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> Output:
         keep=args.keep,
         budget_seconds=args.budget_seconds,
         progress=not args.quiet,
-        **config_changes(args),
+        **changes_for_target(args),
     )
     text = str(tuning)
     if tuning.configurations and args.poptorch:

@@ -1,13 +1,16 @@
 """The command as a user meets it: help, JSON, exit codes and messages."""
 
+import csv
 import io
 import json
 import sys
 
 import pytest
-from train.samples import finish, graph_config, start, write_graphs
+from train.samples import TINY_BERT, finish, graph_config, start, write_graphs
 
+from ipujax import __version__
 from ipujax.cli import COMMANDS, main
+from ipujax.train import RunConfig
 
 MODELS = """
 import jax, jax.numpy as jnp, optax, ipujax
@@ -55,6 +58,44 @@ def test_every_command_has_an_example_and_json(ipujax, command):
     assert code == 0 and f"  ipujax {command}" in out.partition("example:")[2] and "--json" in out
 
 
+def test_version(ipujax):
+    assert ipujax("--version")[:2] == (0, f"ipujax {__version__}\n")
+
+
+def test_no_command_passes_on_a_terminal_escape(ipujax, tmp_path):
+    (tmp_path / "chip.yaml").write_text('name: "a\\e[2Jb"')
+    assert r"a\x1b[2Jb" in ipujax("systems chip.yaml")[1]
+    assert r"\x1b[2J.yaml" in ipujax("train \x1b[2J.yaml")[2]
+
+
+def test_json_never_overwrites_an_input(ipujax, tmp_path):
+    (tmp_path / "new.json").write_text("mine")
+    code, _, err = ipujax("predict run new.json --json ./new.json")
+    assert code == 1 and "would overwrite" in err and (tmp_path / "new.json").read_text() == "mine"
+
+
+def test_predictions_stay_text_in_a_table(ipujax, tmp_path):
+    (tmp_path / "in.csv").write_text("text,label\ngood,=SUM(A1)\nbad,-1\n")
+    RunConfig(data="in.csv", steps=1, batch_size=2, **TINY_BERT).save("run.yaml")
+    assert ipujax("train run.yaml --out run")[0] == 0
+    shown = {
+        '"Best buy': '"Best buy',
+        "=1+1": "'=1+1",
+        "-great": "'-great",
+        "+1+1": "'+1+1",
+        " @cmd": "'@cmd",
+        "-1.5": "-1.5",
+        "a\tb\nc": "a b c",
+        "\x1b[2J\x9b\u202eé": r"\x1b[2J\x9b\u202eé",
+    }
+    flags = [f"--text={text}" for text in shown]
+    rows = list(csv.reader(io.StringIO(ipujax("predict run", *flags)[1]), delimiter="\t"))
+    assert [text for text, _, _ in rows] == list(shown.values())
+    assert {label for _, label, _ in rows} <= {"'=SUM(A1)", "-1"}
+    exact = json.loads(ipujax("predict run", *flags, "--json")[1])["predictions"]
+    assert [answer["text"] for answer in exact] == list(shown)
+
+
 def test_systems(ipujax):
     assert "bow-pod256" in ipujax("systems")[1]
     assert json.loads(ipujax("systems --json")[1])["systems"]["bow-pod16"]["ipus"] == 16
@@ -74,6 +115,7 @@ def test_train_resume_estimate_and_predict(ipujax, tmp_path):
         == result["report"]["step_seconds"]
     )
     assert len(ipujax("predict runs/gcn-1 graphs.npz")[1].splitlines()) == 30
+    assert "does not apply to model gcn" in ipujax("predict runs/gcn-1 graphs.npz --sequence-length 8")[2]
 
 
 def test_estimate_takes_a_users_function(ipujax):
@@ -128,6 +170,16 @@ def test_estimate_takes_a_hugging_face_folder_and_fails_if_it_does_not_fit(ipuja
         ("train gnn --resume", 1, "give --out"),
         ("train runs/absent --resume", 1, "runs/absent is not a run's directory"),
         ("train gnn --json absent/result.json", 1, "a directory that exists"),
+        ("train gnn --sequence-length 64", 1, "--sequence-length does not apply to model gnn"),
+        ("train gnn --positions", 1, "--positions does not apply to model gcn"),
+        ("train gcn --heads 2", 1, "--heads does not apply to model gcn"),
+        ("train bert --pack-nodes 9", 1, "--pack-nodes does not apply to model bert"),
+        ("train bert --task span --no-packing", 1, "--packing does not apply to task span"),
+        ("train gin --folds 3 --holdout 0.2", 1, "--holdout does not apply to cross-validation"),
+        ("estimate bert --directed", 1, "--directed does not apply"),
+        ("tune bert --directed", 1, "--directed does not apply"),
+        ("estimate bert --layers 1e9", 1, "layers must be at most 1,024"),
+        ("train bert --vocab-size 1e10", 1, "vocab_size must be at most"),
         ("train gnn --processes 2", 1, "go together"),
         ("predict . --text hello", 1, "not the directory of a training run"),
         ("predict . --sequence-length 8 texts.txt", 1, "not the directory of a training run"),
