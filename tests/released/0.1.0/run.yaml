@@ -1,0 +1,24 @@
+version: 1
+model: gcn
+hidden: 4
+packing: true
+mask_rate: 0.15
+directed: false
+holdout: 0.0
+decay: constant
+warmup: 0.0
+steps: 4
+replicas: 1
+checkpoint_every: 500
+seed: 0
+system:
+  base: bow
+  tiles: 8
+execution: fused
+schedule: grouped
+stages: auto
+recompute: false
+recompute_layers: false
+precision: float32
+partials: float32
+overflow: inf
