@@ -1,24 +1,29 @@
 """Users' files to fixed-shape NumPy batches. Nothing here imports JAX, and nothing is unpickled.
 
-    masked LM        read_documents → WordPiece → split_documents → pack_sequences → mask_tokens
-    classification   read_examples  → WordPiece → encode_texts
-    spans            read_questions → WordPiece → span_features, and back by best_answers, answer_scores
+    masked LM        read_documents → Tokenizer → split_documents → pack_sequences → mask_tokens
+    texts and pairs  read_examples  → Tokenizer → encode_texts
+    tagging          read_sentences → Tokenizer → tag_features, and back by entity_scores
+    spans            read_questions → Tokenizer → span_features, and back by best_answers, answer_scores
     graphs           read_graphs    → pack_size → pack_graphs
 
-`text_task` says which of the first three a path holds. Text readers take a file or a folder and return a dict
+`text_task` says which of the first four a path holds. Text readers take a file or a folder and return a dict
 of splits: `"train"`, and `"val"` and `"test"` where a folder has them. A file that cannot be read raises
 `DataError`. `python_documents`, `community_graph` and `toy_molecules` need no file and no download.
 """
 
 from ipujax.data.builtin import community_graph, python_documents, toy_molecules
-from ipujax.data.files import DataError
+from ipujax.data.entities import Sentence, entity_scores
 from ipujax.data.graph_files import read_graphs
 from ipujax.data.graphs import GraphPack, Graphs, PackSize, pack_graphs, pack_size
 from ipujax.data.sequences import encode_texts, mask_tokens, pack_sequences, split_documents
 from ipujax.data.spans import SpanFeatures, answer_scores, best_answers, span_features
 from ipujax.data.squad import Question, read_questions
+from ipujax.data.tagged import read_sentences
+from ipujax.data.tagging import TagFeatures, tag_features
 from ipujax.data.texts import Examples, read_documents, read_examples, text_task
+from ipujax.data.tokenizer import Tokenizer
 from ipujax.data.wordpiece import WordPiece
+from ipujax.reading import DataError
 
 __all__ = [
     "DataError",
@@ -27,12 +32,16 @@ __all__ = [
     "Graphs",
     "PackSize",
     "Question",
+    "Sentence",
     "SpanFeatures",
+    "TagFeatures",
+    "Tokenizer",
     "WordPiece",
     "answer_scores",
     "best_answers",
     "community_graph",
     "encode_texts",
+    "entity_scores",
     "mask_tokens",
     "pack_graphs",
     "pack_sequences",
@@ -42,8 +51,10 @@ __all__ = [
     "read_examples",
     "read_graphs",
     "read_questions",
+    "read_sentences",
     "span_features",
     "split_documents",
+    "tag_features",
     "text_task",
     "toy_molecules",
 ]

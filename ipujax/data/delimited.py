@@ -12,7 +12,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ipujax.data.cells import column_key, is_number
-from ipujax.data.files import DataError
+from ipujax.data.files import suffix_of
+from ipujax.reading import DataError
 
 _SAMPLE_CHARS = 2**18
 _SAMPLE_ROWS = 200
@@ -95,7 +96,7 @@ def _find_header(rows: list[list[str]], expected: Collection[str]) -> tuple[tupl
 
 def read_delimited(path: Path, text: str, expected: Collection[str]) -> tuple[int, list[str], Rows]:
     """The header's line, its column keys, and the rows below it. `expected` keys help to find the header."""
-    separators = ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|"
+    separators = ",;\t|" if suffix_of(path) == ".csv" else "\t,;|"
     if named := re.match(r'"?sep=([^" \n])"?[,;\t]*(?=\n)', text):  # Excel's own way to name the separator.
         separators, text = named[1], text[named.end() :]
     start = text[:_SAMPLE_CHARS]

@@ -6,12 +6,12 @@ from typing import get_args
 
 import numpy as np
 
-from ipujax.data.files import DataError, PathLike, check_array, list_files
+from ipujax.data.files import TABLE_SUFFIXES, check_array, list_files, suffix_of
 from ipujax.data.graph_npz import read_npz
 from ipujax.data.graph_tables import read_tables, table_role
 from ipujax.data.graph_tu import read_tu
 from ipujax.data.graphs import Graphs, Task
-from ipujax.data.tables import TABLE_SUFFIXES
+from ipujax.reading import DataError, PathLike
 
 _MAX_ATOMS = 4096
 
@@ -38,7 +38,7 @@ def read_graphs(
         raise ValueError(f"task must be one of {', '.join(get_args(Task))}, not {task!r}")
     path = Path(path).expanduser()
     source = _locate(path)
-    if source.suffix.lower() in TABLE_SUFFIXES:
+    if suffix_of(source) in TABLE_SUFFIXES:
         graphs = read_tables(source.parent, label_column, task)
     elif label_column is not None:
         raise DataError(source, f"has no columns, so label_column={label_column!r} cannot apply")
@@ -66,13 +66,13 @@ def _locate(path: Path) -> Path:
         for file in files
         if file.suffix.lower() == ".npz"
         or file.name.lower().endswith("_a.txt")
-        or (file.suffix.lower() in TABLE_SUFFIXES and table_role(file) == "nodes")
+        or (suffix_of(file) in TABLE_SUFFIXES and table_role(file) == "nodes")
     ]
     if len(found) > 1:
         raise DataError(
             path, f"holds several data sets ({', '.join(file.name for file in found[:5])}); name one"
         )
-    found = found or [file for file in files if file.suffix.lower() in TABLE_SUFFIXES and table_role(file)]
+    found = found or [file for file in files if suffix_of(file) in TABLE_SUFFIXES and table_role(file)]
     if not found:
         forms = "an .npz file, a folder with NAME_A.txt (TU format), or a folder with nodes.csv and edges.csv"
         raise DataError(path, f"holds no graphs; give {forms}")

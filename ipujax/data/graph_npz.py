@@ -13,8 +13,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ipujax.data import graph_parts as parts
-from ipujax.data.files import MAX_ARRAY_BYTES, SPLIT_NAMES, DataError, check_array, check_file
+from ipujax.data.files import MAX_ARRAY_BYTES, SPLIT_NAMES, check_array
 from ipujax.data.graphs import Graphs, Task
+from ipujax.reading import DataError, check_file
 
 _SYNONYMS = {
     "features": ("x", "nodes", "node_features"),

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ipujax.data.files import DataError, check_array
+from ipujax.data.files import check_array
 from ipujax.data.graphs import Task
+from ipujax.reading import DataError
 
 Features = tuple[np.ndarray, list[str]]  # float32 [rows, columns], and the name of each column
 

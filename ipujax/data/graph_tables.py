@@ -13,9 +13,11 @@ import numpy as np
 
 from ipujax.data import graph_parts as parts
 from ipujax.data.cells import looks_numeric
-from ipujax.data.files import SPLIT_NAMES, DataError, list_files
+from ipujax.data.files import SPLIT_NAMES, TABLE_SUFFIXES, list_files
 from ipujax.data.graphs import Graphs, Task
-from ipujax.data.tables import TABLE_SUFFIXES, Table, read_table, sorted_classes
+from ipujax.data.labels import class_indices, sorted_classes
+from ipujax.data.tables import Table, read_table
+from ipujax.reading import DataError
 
 _ROLES = {
     **dict.fromkeys(("node", "nodes", "atoms", "vertices"), "nodes"),
@@ -182,7 +184,7 @@ def _labels(table: Table, chosen: str | None, task: Task | None) -> dict[str, An
     if fractions:
         raise table.error(fractions[0], f"the label {cells[fractions[0]]!r} is a measurement, not a class")
     classes = sorted_classes(cells)
-    return {"task": task or "graph", "labels": table.class_indices(cells, classes), "classes": classes}
+    return {"task": task or "graph", "labels": class_indices(table, cells, classes), "classes": classes}
 
 
 def _splits(table: Table) -> dict[str, np.ndarray]:

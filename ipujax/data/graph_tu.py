@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ipujax.data import graph_parts as parts
-from ipujax.data.files import DataError, list_files, read_text
+from ipujax.data.files import list_files
 from ipujax.data.graphs import Graphs, Task
+from ipujax.reading import DataError, read_text
 
 
 class _Numbers(NamedTuple):

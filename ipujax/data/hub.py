@@ -2,8 +2,14 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
-from ipujax.data.files import DataError, PathLike
+from ipujax.data.records import read_json_object
+from ipujax.reading import DataError, PathLike
+
+
+class MissingFile(DataError):
+    """The model may well exist, but this file of it is not to be had."""
 
 
 def model_file(name_or_path: PathLike, filename: str) -> Path:
@@ -11,21 +17,37 @@ def model_file(name_or_path: PathLike, filename: str) -> Path:
     folder = Path(name_or_path).expanduser()
     if (folder / filename).is_file():
         return folder / filename
-    pickles = "; only safetensors are read, since a pytorch_model.bin is a pickle and could run code"
-    advice = pickles if filename.endswith(".safetensors") else ""
-    if (folder / "export" / filename).is_file():
+    if (folder / "export" / "config.json").is_file():
         raise DataError(folder, f"is a training run, and its model is in {folder / 'export'}")
+    if folder.is_dir():
+        raise MissingFile(folder, f"has no {filename}")
     if folder.exists():
-        cause = f"has no {filename}{advice}" if folder.is_dir() else "is a file; give the model's folder"
-        raise DataError(folder, cause)
+        raise DataError(folder, "is a file; give the model's folder")
     if not isinstance(name_or_path, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name_or_path):
         raise DataError(name_or_path, "no such folder")
 
-    from huggingface_hub import hf_hub_download  # Slow to import, and most runs never need it.
+    # Slow to import, and most runs never need it.
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
         return Path(hf_hub_download(name_or_path, filename))
     except Exception as error:  # The client raises its own, its HTTP library's and the system's errors.
         reason = str(error).strip().partition("\n")[0]
-        cause = f"is no folder, and its {filename} could not be fetched from Hugging Face ({reason}){advice}"
-        raise DataError(name_or_path, cause) from None
+        cause = f"is no folder, and its {filename} could not be fetched from Hugging Face ({reason})"
+        kind = MissingFile if isinstance(error, EntryNotFoundError) else DataError
+        raise kind(name_or_path, cause) from None
+
+
+def optional_file(name_or_path: PathLike, filename: str) -> Path | None:
+    """The same, for a file that many models lack."""
+    try:
+        return model_file(name_or_path, filename)
+    except MissingFile:
+        return None
+
+
+def optional_settings(name_or_path: PathLike, filename: str) -> dict[str, Any]:
+    """The object in a JSON file that many models lack."""
+    file = optional_file(name_or_path, filename)
+    return read_json_object(file) if file else {}

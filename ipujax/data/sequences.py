@@ -9,41 +9,59 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ipujax.data.wordpiece import WordPiece
+from ipujax.data.tokenizer import Frame, Text, Tokenizer, halves
 
 Batch = dict[str, np.ndarray]
 
 
-def _check_length(length: int) -> None:
-    if length < 3:
-        raise ValueError(f"length must be at least 3, for [CLS], a token and [SEP], not {length}")
+def room_for_text(frame: Frame, length: int) -> int:
+    """The tokens that a row has left beside its special ones."""
+    least = frame.size + frame.texts
+    if length < least:
+        raise ValueError(f"length must be at least {least}, for the special tokens and text, not {length}")
+    return length - frame.size
 
 
-def _framed(tokenizer: WordPiece, ids: np.ndarray) -> np.ndarray:
-    return np.concatenate([[tokenizer.cls_id], ids, [tokenizer.sep_id]], dtype=np.int32)
+def encode_texts(tokenizer: Tokenizer, texts: Sequence[Text], length: int) -> tuple[Batch, int]:
+    """One text or pair a row; and how many lost their end to fit `length`.
 
-
-def encode_texts(tokenizer: WordPiece, texts: Sequence[str], length: int) -> tuple[Batch, int]:
-    """One text a row, as `tokens` and `segments`; and how many texts lost their end to fit `length`."""
-    _check_length(length)
-    tokens = np.full((len(texts), length), tokenizer.pad_id, np.int32)
-    segments = np.zeros_like(tokens)
+    The batch has `tokens` and `segments`, and `types` if there are pairs. A pair's longer half is cut first.
+    """
+    batch = {"tokens": np.full((len(texts), length), tokenizer.pad_id, np.int32)}
+    batch["segments"] = np.zeros_like(batch["tokens"])
+    if not all(isinstance(text, str) for text in texts):
+        batch["types"] = np.zeros_like(batch["tokens"])
+    encoded = iter(tokenizer.encode(half for text in texts for half in halves(text)))
     shortened = 0
-    for row, ids in enumerate(tokenizer.encode(texts)):
-        shortened += len(ids) > length - 2
-        sequence = _framed(tokenizer, ids[: length - 2])
-        tokens[row, : len(sequence)], segments[row, : len(sequence)] = sequence, 1
-    return {"tokens": tokens, "segments": segments}, shortened
+    for row, text in enumerate(texts):
+        parts = [next(encoded) for _ in halves(text)]
+        frame = tokenizer.frame(len(parts))
+        room = room_for_text(frame, length)
+        shortened += sum(map(len, parts)) > room
+        tokens, types = frame.around(*_cut(parts, room))
+        batch["tokens"][row, : len(tokens)] = tokens
+        batch["segments"][row, : len(tokens)] = 1
+        if "types" in batch:
+            batch["types"][row, : len(tokens)] = types
+    return batch, shortened
 
 
-def split_documents(tokenizer: WordPiece, documents: Sequence[str], length: int) -> list[np.ndarray]:
+def _cut(parts: list[np.ndarray], room: int) -> list[np.ndarray]:
+    if len(parts) == 1:
+        return [parts[0][:room]]
+    first, second = parts
+    if len(first) > len(second):
+        return _cut([second, first], room)[::-1]
+    first = first[: room // 2]
+    return [first, second[: room - len(first)]]
+
+
+def split_documents(tokenizer: Tokenizer, documents: Sequence[str], length: int) -> list[np.ndarray]:
     """Sequences `[CLS] ... [SEP]` of at most `length` ids. A long document becomes several."""
-    _check_length(length)
-    room = length - 2
-    encoded = tokenizer.encode(documents)
-    return [
-        _framed(tokenizer, ids[start : start + room]) for ids in encoded for start in range(0, len(ids), room)
-    ]
+    frame = tokenizer.frame()
+    room = room_for_text(frame, length)
+    parts = (ids[at : at + room] for ids in tokenizer.encode(documents) for at in range(0, len(ids), room))
+    return [frame.around(part)[0] for part in parts]
 
 
 def pack_sequences(sequences: Sequence[np.ndarray], length: int, max_per_row: int | None = None) -> Batch:
@@ -80,7 +98,7 @@ def pack_sequences(sequences: Sequence[np.ndarray], length: int, max_per_row: in
     return batch
 
 
-def mask_tokens(batch: Batch, tokenizer: WordPiece, rng: np.random.Generator, rate: float = 0.15) -> Batch:
+def mask_tokens(batch: Batch, tokenizer: Tokenizer, rng: np.random.Generator, rate: float = 0.15) -> Batch:
     """The batch with `rate` of each row's tokens chosen: 80% become [MASK], 10% random, and 10% stay.
 
     Adds three arrays `[rows, round(rate * length)]`: `masked_positions`, `labels` (the tokens that were

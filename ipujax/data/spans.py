@@ -1,6 +1,6 @@
 """Questions to rows for span prediction, and logits back to answers.
 
-A row is `[CLS] question [SEP] window [SEP]`. A long context is covered by overlapping windows, and a window
+A row is the pair of a question and a window. A long context is covered by overlapping windows, and a window
 without the answer points at [CLS], as in Devlin et al., 2019.
 """
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ipujax.data.squad import Question
-from ipujax.data.wordpiece import WordPiece
+from ipujax.data.tokenizer import Tokenizer
 
 
 class SpanFeatures(NamedTuple):
@@ -29,7 +29,7 @@ class SpanFeatures(NamedTuple):
 
 
 def span_features(
-    tokenizer: WordPiece, questions: Sequence[Question], length: int, stride: int = 128
+    tokenizer: Tokenizer, questions: Sequence[Question], length: int, stride: int = 128
 ) -> SpanFeatures:
     """At least one row for each question. A question keeps at most half a row.
 
@@ -38,29 +38,32 @@ def span_features(
     if length < 8 or stride < 1:
         raise ValueError(f"length must be at least 8 and stride at least 1, not {length} and {stride}")
     encode_context = functools.lru_cache(maxsize=1)(tokenizer.encode_with_offsets)
+    frame = tokenizer.frame(texts=2)
     windows = []
     for index, (question, asked) in enumerate(
         zip(questions, tokenizer.encode(q.question for q in questions))
     ):
         ids, offsets = encode_context(question.context)
-        prefix = [tokenizer.cls_id, *asked[: length // 2 - 2], tokenizer.sep_id]
-        room = length - len(prefix) - 1
+        asked = asked[: length // 2 - 2]
+        room = length - len(asked) - frame.size
+        lead = length - room - len(frame.specials[-1])
         step = min(stride, room // 2)
         for first in range(0, max(len(ids) - room, 0) + step, step):
             answer = _answer_tokens(question, offsets) - first
             inside = len(answer) and answer[0] >= 0 and answer[-1] < room
-            span = answer[[0, -1]] + len(prefix) if inside else (0, 0)
-            windows.append((index, prefix, ids[first : first + room], offsets[first : first + room], span))
+            span = answer[[0, -1]] + lead if inside else (0, 0)
+            framed = frame.around(asked, ids[first : first + room])
+            windows.append((index, lead, framed, offsets[first : first + room], span))
 
     batch = {name: np.zeros((len(windows), length), np.int32) for name in ("tokens", "segments", "types")}
     batch |= {name: np.zeros(len(windows), np.int32) for name in ("start", "end")}
     places = np.full((len(windows), length, 2), -1, np.int32)
-    for row, (_, prefix, ids, offsets, span) in enumerate(windows):
-        stop = len(prefix) + len(ids) + 1
-        batch["tokens"][row, :stop] = [*prefix, *ids, tokenizer.sep_id]
-        batch["segments"][row, :stop] = batch["types"][row, len(prefix) : stop] = 1
+    for row, (_, lead, (tokens, types), offsets, span) in enumerate(windows):
+        batch["tokens"][row, : len(tokens)] = tokens
+        batch["types"][row, : len(tokens)] = types
+        batch["segments"][row, : len(tokens)] = 1
         batch["start"][row], batch["end"][row] = span
-        places[row, len(prefix) : stop - 1] = offsets
+        places[row, lead : lead + len(offsets)] = offsets
     return SpanFeatures(batch, np.array([window[0] for window in windows], np.int32), places)
 
 
@@ -118,7 +121,9 @@ def answer_scores(questions: Sequence[Question], answers: Sequence[str]) -> dict
 
     exact, overlap = [], []
     for question, answer in zip(questions, answers, strict=True):
-        given, accepted = words(answer), [words(text) for _, text in question.answers] or [[]]
+        given = words(answer)
+        # As in the official script, an answer of only punctuation or articles does not count as one.
+        accepted = [right for _, text in question.answers if (right := words(text))] or [[]]
         exact.append(given in accepted)
         overlap.append(max(f1(given, right) for right in accepted))
     return {"exact_match": float(np.mean(exact)), "f1": float(np.mean(overlap))}

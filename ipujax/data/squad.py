@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ipujax.data.files import DataError, PathLike, json_values, read_text, split_files
-from ipujax.data.tables import JSON_SUFFIXES
+from ipujax.data.files import RECORD_SUFFIXES, note, split_files, suffix_of
+from ipujax.data.records import json_values, parquet_records
+from ipujax.reading import DataError, PathLike, read_text
 
 _KINDS = {str: "text", list: "a list"}
 
@@ -24,13 +25,40 @@ class Question(NamedTuple):
 
 def read_questions(path: PathLike, *, labelled: bool = True) -> dict[str, list[Question]]:
     """The questions of each split. With `labelled=False`, for prediction, answers are not read."""
-    splits = split_files(path, JSON_SUFFIXES)
-    return {name: [q for file in files for q in _read(file, labelled)] for name, files in splits.items()}
+    splits: dict[str, list[Question]] = {}
+    for name, files in split_files(path, RECORD_SUFFIXES).items():
+        for file in files:
+            if labelled and name != "train" and not _has_answers(file):
+                note(file, "has no answers, so it is not scored")
+            else:
+                splits.setdefault(name, []).extend(_read(file, labelled))
+    return splits
+
+
+def _values(path: Path) -> tuple[str, list[tuple[int, Any]]]:
+    """A file's text, if it is text, and its values."""
+    if suffix_of(path) == ".parquet":
+        return "", parquet_records(path)
+    text = read_text(path)
+    return text, json_values(path, text)
+
+
+def _has_answers(path: Path) -> bool:
+    """False for a test file whose answers are withheld. A broken file is left for `_read` to explain."""
+    values = _values(path)[1]
+    try:
+        records = (record for _, value in values for _, _, record in _records(value))
+        return any(
+            record.get("is_impossible") or (record.get("answers") and _answers(record, ""))
+            for record in records
+        )
+    except (ValueError, AttributeError):
+        return True
 
 
 def _read(path: Path, labelled: bool) -> list[Question]:
-    questions, text = [], read_text(path)
-    values = json_values(path, text)
+    questions = []
+    text, values = _values(path)
     for line, value in values:
         try:
             for where, context, record in _records(value):
@@ -61,16 +89,31 @@ def _question(record: Any, context: str, where: str, number: int, labelled: bool
     if not question or not context.strip():
         raise ValueError(f"{where} has an empty {'context' if question else 'question'}")
     name, answers = str(record.get("id", number)), _answers(record, where) if labelled else ()
-    if not all(context.startswith(text, start) for start, text in answers):
+    if not _are_in(context, answers):
         # macOS may have split accents from their letters since the characters were counted.
-        context = unicodedata.normalize("NFC", context)
-        answers = tuple((start, unicodedata.normalize("NFC", text)) for start, text in answers)
+        composed = unicodedata.normalize("NFC", context)
+        composed_answers = tuple((start, unicodedata.normalize("NFC", text)) for start, text in answers)
+        if _are_in(composed, composed_answers):
+            context, answers = composed, composed_answers
+    answers = tuple(_placed(context, start, text) for start, text in answers)
     for start, text in answers:
         if not text.strip() or not context.startswith(text, start):
             there = context[start : start + len(text)]
             cause = f"the answer is {text!r}, but at character {start} the context has {there!r}"
             raise ValueError(f"{where} (id {name}): {cause}")
     return Question(name, question, context, answers)
+
+
+def _are_in(context: str, answers: tuple[tuple[int, str], ...]) -> bool:
+    return all(context.startswith(text, start) for start, text in answers)
+
+
+def _placed(context: str, start: int, text: str) -> tuple[int, str]:
+    """An answer whose text or whose start, but not both, takes in the space before its words."""
+    if context.startswith(text, start):
+        return start, text
+    after_space = len(context) - len(context[start:].lstrip())
+    return (after_space, text.strip()) if context.startswith(text.strip(), after_space) else (start, text)
 
 
 def _field(record: Any, key: str, kind: type, where: str) -> Any:

@@ -1,4 +1,4 @@
-"""CSV, TSV and JSON Lines as one kind of table: named columns of strings, each row with its line number."""
+"""CSV, TSV, JSON Lines and Parquet as one kind of table: named columns of strings, and each row's line."""
 
 import dataclasses
 import difflib
@@ -13,13 +13,9 @@ import numpy as np
 
 from ipujax.data.cells import category, column_key, is_number, to_number
 from ipujax.data.delimited import read_delimited
-from ipujax.data.files import DataError, json_values, read_text
-
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES)
-
-# What pandas, R, databases and spreadsheets write where a value is missing.
-_NO_VALUE = re.compile(r"NaN|nan|NULL|\\N|#N/A|#[A-Z/0]+[!?]")
+from ipujax.data.files import JSON_SUFFIXES, suffix_of
+from ipujax.data.records import json_values, parquet_records
+from ipujax.reading import MAX_FILE_BYTES, DataError, read_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,58 +79,41 @@ class Table:
                 raise self.error(row, cause)
         return values.astype(np.float32)
 
-    def class_indices(self, labels: Sequence[str], classes: Sequence[str]) -> np.ndarray:
-        """The index in `classes` of each row's label, or -1 where it is empty."""
-        index = {name: i for i, name in enumerate(classes)} | {"": -1}
-        distinct = [label for label in dict.fromkeys(labels) if label]
-        words = {label for label in distinct if not is_number(label)}
-        # Among numbers, a rare word is a slip. A frequent one, such as "other", is a class.
-        has_slips = len(distinct) - len(words) >= 2 and sum(map(words.__contains__, labels)) == 1
-        spelling: dict[str, str] = {}
-        for label in distinct:
-            if _NO_VALUE.fullmatch(label) or (has_slips and label in words):
-                cause = "is not a class like the others; correct it or delete the row"
-            elif label not in index:
-                cause = f"is not among the {len(classes)} classes of the training file"
-            # Single letters may well differ by case alone; "Spam" and "spam" are a slip.
-            elif len(label) > 1 and (first := spelling.setdefault(label.casefold(), label)) != label:
-                cause = f"differs from {first!r} only in case; spell them alike"
-            else:
-                continue
-            raise self.error(labels.index(label), f"the label {label[:60]!r} {cause}")
-        return np.array([index[label] for label in labels], np.int32)
-
-
-def sorted_classes(labels: Iterable[str]) -> tuple[str, ...]:
-    """The distinct labels in an order that no row order affects: 2 before 10, if all are numbers."""
-    distinct = sorted(set(labels) - {""})
-    return tuple(sorted(distinct, key=to_number) if all(map(is_number, distinct)) else distinct)
-
 
 def read_table(path: Path, expected: Iterable[str | None] = ()) -> Table:
-    """A delimited file, JSON Lines, or a JSON list of objects. `expected` names help to find the header."""
-    text = read_text(path)
-    if path.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        table = _json_table(path, text)
+    """A delimited file, Parquet, JSON Lines or a JSON list. `expected` names help to find the header."""
+    if suffix_of(path) == ".parquet":
+        table = _record_table(path, parquet_records(path), MAX_FILE_BYTES)
+    elif re.match(r'\s*(\[\s*)?\{\s*"', text := read_text(path)) or suffix_of(path) in JSON_SUFFIXES:
+        table = _record_table(path, _json_records(path, text), len(text))
     else:
-        header_line, names, rows = read_delimited(path, text, {column_key(name) for name in expected if name})
-        table = Table(path, {name: [] for name in names if name}, [], header_line)
-        seen: dict[str, str] = {}  # Labels and ids repeat, and each is stored once.
-        for line, row in rows:
-            table.lines.append(line)
-            for name, cell in zip(names, row):
-                if name:
-                    table.columns[name].append(seen.setdefault(cell, cell) if len(cell) < 32 else cell)
+        table = _delimited_table(path, text, {column_key(name) for name in expected if name})
     if not table.lines:
         raise DataError(path, "has no rows of data")
     return table
 
 
-def _json_table(path: Path, text: str) -> Table:
+def _delimited_table(path: Path, text: str, expected: set[str]) -> Table:
+    header_line, names, rows = read_delimited(path, text, expected)
+    table = Table(path, {name: [] for name in names if name}, [], header_line)
+    seen: dict[str, str] = {}  # Labels and ids repeat, and each is stored once.
+    for line, row in rows:
+        table.lines.append(line)
+        for name, cell in zip(names, row):
+            if name:
+                table.columns[name].append(seen.setdefault(cell, cell) if len(cell) < 32 else cell)
+    return table
+
+
+def _json_records(path: Path, text: str) -> list[tuple[int, Any]]:
     records = json_values(path, text)
     if len(records) == 1 and isinstance(records[0][1], list):
         # Read again without its brackets, for the line of each record.
-        records = json_values(path, text.replace("[", " ", 1).rpartition("]")[0])
+        return json_values(path, text.replace("[", " ", 1).rpartition("]")[0])
+    return records
+
+
+def _record_table(path: Path, records: list[tuple[int, Any]], most_cells: int) -> Table:
     columns: dict[str, list[str]] = {}
     keys: dict[str, str] = {}
     for row, (line, record) in enumerate(records):
@@ -143,7 +122,7 @@ def _json_table(path: Path, text: str) -> Table:
         for name, value in record.items():
             key = keys.get(name) or keys.setdefault(name, column_key(name))
             if key not in columns:
-                if len(columns) * len(records) > len(text):
+                if len(columns) * len(records) > most_cells:
                     raise DataError(path, "the records do not share their keys, so they form no table", line)
                 columns[key] = [""] * len(records)
             if columns[key][row]:
@@ -157,4 +136,4 @@ def _json_cell(value: Any) -> str:
     if isinstance(value, str):
         return value.strip()
     is_missing = value is None or value != value  # pandas writes NaN
-    return "" if is_missing else json.dumps(value, ensure_ascii=False)
+    return "" if is_missing else json.dumps(value, ensure_ascii=False, default=str)

@@ -1,27 +1,43 @@
-"""Readers for plain text and for labelled text."""
+"""Readers for plain text, and for texts or pairs of texts that have a class or a number each."""
 
 import dataclasses
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ipujax.data.cells import column_key, is_number
-from ipujax.data.files import DataError, PathLike, read_text, split_files
-from ipujax.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES, Table, read_table, sorted_classes
+from ipujax.data import columns, conll, tagged
+from ipujax.data.cells import column_key, looks_numeric, to_number
+from ipujax.data.columns import Wanted
+from ipujax.data.files import (
+    JSON_SUFFIXES,
+    PLAIN_SUFFIXES,
+    RECORD_SUFFIXES,
+    TABLE_SUFFIXES,
+    list_files,
+    note,
+    split_files,
+    suffix_of,
+)
+from ipujax.data.label_files import label_files, labels_of, line_table
+from ipujax.data.labels import class_indices, is_missing, sorted_classes, withheld_marks
+from ipujax.data.tables import Table, read_table
+from ipujax.data.tokenizer import Text
+from ipujax.reading import DataError, PathLike, read_text
 
-_PLAIN_SUFFIXES = (".txt", ".text", ".md", ".rst")
-_SUFFIXES = (*_PLAIN_SUFFIXES, *TABLE_SUFFIXES)
-_TEXT_COLUMNS = ("text", "sentence", "utterance", "review", "content", "message", "query", "question", "body")
-_LABEL_COLUMNS = ("label", "labels", "category", "class", "intent", "target", "sentiment", "topic")
+_SUFFIXES = (*PLAIN_SUFFIXES, *TABLE_SUFFIXES)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Examples:
-    """Texts, with int32 `labels` that index `classes`, or None where the file has no labels."""
+    """Texts or pairs of texts, with int32 `labels` that index `classes`, or None where there are none.
 
-    texts: list[str]
+    For regression `labels` are float32 targets, and `classes` is the name of their column.
+    """
+
+    texts: list[Text]
     labels: np.ndarray | None
     classes: tuple[str, ...]
 
@@ -29,105 +45,211 @@ class Examples:
         return len(self.texts)
 
 
-def _table(file: Path, *chosen: str | None) -> Table:
-    return read_table(file, (*_TEXT_COLUMNS, *_LABEL_COLUMNS, *chosen))
+class _Labelled(NamedTuple):
+    table: Table
+    texts: list[Text]
+    label: str  #: the column
 
 
-def text_task(path: PathLike) -> Literal["mlm", "classification", "span"]:
-    """What a file or folder is for: plain text and one-column tables, wider tables, or SQuAD's JSON."""
-    file = split_files(path, _SUFFIXES)["train"][0]
-    if file.suffix.lower() not in TABLE_SUFFIXES:
-        read_text(file)  # So that a missing or binary file is reported as such.
-        return "mlm"
-    if file.suffix.lower() in JSON_SUFFIXES and re.search(r'"(paragraphs|answers)"\s*:', read_text(file)):
+def text_task(
+    path: PathLike,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    pair_column: str | None = None,
+) -> Literal["mlm", "classification", "regression", "tagging", "span"]:
+    """What a file or folder is for. Labels that are numbers with fractions mean regression."""
+    wanted = Wanted(text_column, label_column, pair_column)
+    sides = _label_files(path)
+    file = split_files(path, (*_SUFFIXES, *conll.COLUMN_SUFFIXES), lambda f: f not in sides)["train"][0]
+    if suffix_of(file) not in RECORD_SUFFIXES and conll.looks_like_columns(file):
+        return "tagging"
+    if suffix_of(file) in JSON_SUFFIXES and re.search(r'"(paragraphs|answers)"\s*:', read_text(file)):
         return "span"
-    return "classification" if len(_table(file).columns) > 1 else "mlm"
+    if labels_file := labels_of(file, sides):
+        table = line_table(file, labels_file)
+    elif suffix_of(file) in TABLE_SUFFIXES or label_column:
+        table = read_table(file, wanted.names)
+    else:
+        return "mlm"
+    if {"context", "question", "answers"} <= table.columns.keys() and suffix_of(file) in RECORD_SUFFIXES:
+        return "span"
+    if tagged.word_column(table, text_column):
+        return "tagging"
+    if len(table.columns) == 1:
+        return "mlm"
+    try:
+        label = columns.label_column(table, wanted, columns.text_columns(table, wanted))
+    except DataError:  # `read_examples` says why
+        return "classification"
+    cells = [cell for cell in table.columns.get(label or "", ()) if not is_missing(cell)]
+    # One word among the numbers must not turn measurements into thousands of classes.
+    is_numeric = sum(map(looks_numeric, cells)) >= 0.9 * len(cells)
+    return "regression" if is_numeric and any(to_number(cell) % 1 > 0 for cell in cells) else "classification"
+
+
+def _label_files(path: PathLike) -> list[Path]:
+    path = Path(path).expanduser()
+    return label_files(path) if path.is_dir() else []
+
+
+def _labels_beside(file: Path) -> Path | None:
+    """For a file that was named alone."""
+    named = list_files(file.parent, (file.suffix.lower(), ".label", ".labels")) if file.is_file() else []
+    return labels_of(file, [other for other in named if "label" in other.name.lower()])
 
 
 def read_documents(path: PathLike, text_column: str | None = None) -> dict[str, list[str]]:
     """The documents of each split: the paragraphs of plain text, or one column of a table."""
+    wanted = Wanted(text_column, pairs=False)
 
     def documents(file: Path) -> list[str]:
-        if text_column is not None or file.suffix.lower() in TABLE_SUFFIXES:
-            table = _table(file, text_column)
-            return table.filled(_text_column(table, text_column))
+        if text_column is not None or suffix_of(file) in TABLE_SUFFIXES:
+            table = read_table(file, wanted.names)
+            names = columns.text_columns(table, wanted)
+            columns.note_unused(table, names, texts_only=True)
+            return table.filled(names[0])
         if not (text := read_text(file).strip()):
             raise DataError(file, "has no text")
         return ["\n".join(map(str.strip, part.split("\n"))) for part in re.split(r"\n\s*\n", text)]
 
-    splits = split_files(path, _SUFFIXES)
+    sides = _label_files(path)
+    if unread := sides or list(filter(None, [_labels_beside(Path(path).expanduser())])):
+        note(path, f"masked LM does not read the labels in {', '.join(file.name for file in unread[:10])}")
+    splits = split_files(path, _SUFFIXES, lambda file: file not in sides)
     return {name: [text for file in files for text in documents(file)] for name, files in splits.items()}
 
 
 def read_examples(
-    path: PathLike, text_column: str | None = None, label_column: str | None = None, *, labelled: bool = True
+    path: PathLike,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    *,
+    labelled: bool = True,
+    pair_column: str | None = None,
+    pairs: bool | None = None,
+    regression: bool = False,
 ) -> dict[str, Examples]:
     """The labelled texts of each split, in file order. All splits share the classes of `"train"`.
 
-    Columns are found by their usual names unless they are given. With `labelled=False`, for prediction,
-    labels are not read, and a plain text file has one example on each line.
+    Args:
+        text_column, label_column, pair_column: columns are found by their usual names unless they are given.
+        labelled: False, for prediction, reads no labels, and takes each line of plain text as an example.
+        pairs: whether each text has a second half. By default the columns' names decide.
+        regression: read the labels as numbers.
     """
-    splits = split_files(path, TABLE_SUFFIXES if labelled else _SUFFIXES)
+    wanted = Wanted(text_column, label_column, pair_column, pairs)
     if not labelled:
-        columns = text_column, label_column
+        sides = _label_files(path)
+        splits = split_files(path, _SUFFIXES, lambda file: file not in sides)
         return {
-            name: Examples([text for file in files for text in _unlabelled(file, *columns)], None, ())
+            name: Examples([text for file in files for text in _unlabelled(file, wanted)], None, ())
             for name, files in splits.items()
         }
-    result: dict[str, Examples] = {}
-    classes: tuple[str, ...] = ()
-    for name, files in splits.items():
-        tables = [_table(file, text_column, label_column) for file in files]
-        parts = [(table, *_labelled(table, text_column, label_column)) for table in tables]
-        classes = classes or sorted_classes(label for _, _, labels in parts for label in labels)
-        if len(classes) < 2:
-            raise DataError(
-                files[0], f"every row has the label {parts[0][2][0]!r}; classification needs at least two"
-            )
-        indices = np.concatenate([table.class_indices(labels, classes) for table, _, labels in parts])
-        result[name] = Examples([text for _, texts, _ in parts for text in texts], indices, classes)
-    return result
+    parts: dict[str, list[_Labelled]] = {}
+    for split, table in _tables(path, wanted):
+        first = parts["train"][0] if split != "train" else None
+        if part := _labelled(table, wanted, first):
+            parts.setdefault(split, []).append(part)
+            wanted = wanted._replace(pairs=not isinstance(part.texts[0], str))
+    return _with_targets(parts) if regression else _with_classes(parts, is_chosen=label_column is not None)
 
 
-def _text_column(table: Table, chosen: str | None, label: str | None = None) -> str:
-    if name := table.find([name for name in _TEXT_COLUMNS if name != label], chosen):
-        return name
-    # Beside a known label column, the one column of words is the text. With no known name at all the file
-    # may have no header, and a guess would lose its first row.
-    label = label or table.find(_LABEL_COLUMNS)
-    worded = [
-        name for name, cells in table.columns.items() if name != label and not all(map(is_number, cells))
-    ]
-    if label and len(worded) == 1 and worded != ["id"]:
-        return worded[0]
-    raise table.header_error(
-        "cannot tell which column is the text: name it 'text' in a header, or set text_column"
-    )
+def _tables(path: PathLike, wanted: Wanted) -> Iterator[tuple[str, Table]]:
+    path = Path(path).expanduser()
+    sides = _label_files(path) or list(filter(None, [_labels_beside(path)]))
+    candidates = list_files(path, PLAIN_SUFFIXES) if path.is_dir() else [path]
+    by_line = any(labels_of(file, sides) for file in candidates if suffix_of(file) in PLAIN_SUFFIXES)
+    suffixes = PLAIN_SUFFIXES if by_line else TABLE_SUFFIXES
+    unread = set(sides)
+    for split, files in split_files(path, suffixes, lambda file: file not in sides).items():
+        for file in files:
+            labels_file = labels_of(file, sides) if by_line else None
+            unread -= {labels_file}
+            yield split, line_table(file, labels_file) if by_line else read_table(file, wanted.names)
+    if names := sorted(file.name for file in unread):
+        note(path, f"labels not read, since no plain text matches them: {', '.join(names[:10])}")
 
 
-def _labelled(table: Table, text_column: str | None, label_column: str | None) -> tuple[list[str], list[str]]:
-    label = table.find(_LABEL_COLUMNS, label_column)
-    text = _text_column(table, text_column, label)
-    if label is None and len(others := table.columns.keys() - {text, "id"}) == 1:
-        (label,) = others
-    if label is None or label == text:
-        raise table.header_error(
-            "cannot tell which column is the label: name it 'label', or set label_column"
-        )
-    labels = table.categories(label)
-    if label not in _LABEL_COLUMNS and label_column is None and len(set(labels)) > max(0.9 * len(labels), 20):
-        raise table.header_error(f"{label!r} hardly repeats a value, so it is no label; set label_column")
+def _texts(table: Table, names: tuple[str, ...]) -> list[Text]:
+    if len(names) == 1:
+        return list(table.filled(names[0]))
+    return list(zip(table.filled(names[0]), table.filled(names[1])))
+
+
+def _labelled(table: Table, wanted: Wanted, training: _Labelled | None) -> _Labelled | None:
+    """None for a file beside the `training` one that has no labels."""
+    names = columns.text_columns(table, wanted)
+    if training is None:
+        label = columns.label_column(table, wanted, names)
+        if label is None:
+            raise columns.no_label_error(table)
+    else:
+        usual = [] if wanted.label else filter(columns.is_usual_label, table.columns)
+        label = table.find([training.label, *usual])
+        if label is None or all(map(is_missing, table.columns[label])):
+            note(table.path, f"has no labels in a column {training.label!r}, so it is not scored")
+            return None
+    columns.note_unused(table, (*names, label))
+    return _Labelled(table, _texts(table, names), label)
+
+
+def _with_targets(parts: dict[str, list[_Labelled]]) -> dict[str, Examples]:
+    name = parts["train"][0].label
+    splits = {}
+    for split, members in parts.items():
+        targets = np.concatenate([part.table.numbers(part.label) for part in members])
+        if split != "train" and len(targets) > 1 and (targets == -1).all():
+            note(members[0].table.path, f"every {name!r} is -1, which means withheld, so it is not scored")
+        else:
+            splits[split] = Examples([text for part in members for text in part.texts], targets, (name,))
+    return splits
+
+
+def _with_classes(parts: dict[str, list[_Labelled]], is_chosen: bool) -> dict[str, Examples]:
+    cells = {split: [_class_cells(part, is_chosen) for part in members] for split, members in parts.items()}
+    training = [label for labels in cells["train"] for label in labels]
+    marks = withheld_marks(training)
+    classes = sorted_classes(label for label in training if label not in marks)
+    path = parts["train"][0].table.path
+    if len(classes) < 2:
+        label = next(iter(classes), training[0])
+        raise DataError(path, f"every row has the label {label!r}; classification needs at least two")
+    if classes == ("-1", "0", "1"):
+        note(path, "the label -1 is common, so it is read as a class; delete its rows if it means no label")
+
+    splits = {}
+    for split, members in parts.items():
+        texts, indices = [], []
+        for part, labels in zip(members, cells[split]):
+            found = class_indices(part.table, ["" if label in marks else label for label in labels], classes)
+            if withheld := int((found < 0).sum()):
+                mark = labels[int(found.argmin())]
+                rows = f"{withheld:,} of {len(labels):,} rows are left out"
+                note(part.table.path, f"{rows}: the label {mark} means that they have none")
+            texts += [text for text, index in zip(part.texts, found) if index >= 0]
+            indices.append(found[found >= 0])
+        if texts:
+            splits[split] = Examples(texts, np.concatenate(indices), classes)
+    return splits
+
+
+def _class_cells(part: _Labelled, is_chosen: bool) -> list[str]:
+    table, name = part.table, part.label
+    labels = table.categories(name)
+    if not (is_chosen or columns.is_usual_label(name)) and len(set(labels)) > max(0.9 * len(labels), 20):
+        raise table.header_error(f"{name!r} hardly repeats a value, so it is no label; set label_column")
     for row, cell in enumerate(labels):
         if cell.startswith(("[", "{")) and cell.endswith(("]", "}")) and "," in cell:
             raise table.error(row, f"the label {cell[:60]!r} is a list, and each text must have one class")
-    return table.filled(text), labels
+    return labels
 
 
-def _unlabelled(file: Path, text_column: str | None, label_column: str | None) -> list[str]:
-    if text_column is None and file.suffix.lower() not in TABLE_SUFFIXES:
+def _unlabelled(file: Path, wanted: Wanted) -> list[Text]:
+    if not (wanted.text or wanted.pair or wanted.pairs) and suffix_of(file) not in TABLE_SUFFIXES:
         if lines := [line.strip() for line in read_text(file).split("\n") if line.strip()]:
-            return lines
+            return list(lines)
         raise DataError(file, "has no text")
-    table = _table(file, text_column, label_column)
-    label = table.find([column_key(label_column)]) if label_column else None  # if present, it is not the text
-    return table.filled(_text_column(table, text_column, label))
+    table = read_table(file, wanted.names)
+    names = columns.text_columns(table, wanted)
+    columns.note_unused(table, (*names, wanted.label and column_key(wanted.label)), texts_only=True)
+    return _texts(table, names)

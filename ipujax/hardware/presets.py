@@ -5,22 +5,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ipujax.hardware.spec import COUNTS, RATES, System
+from ipujax.reading import read_yaml
 
 SystemLike = System | str | os.PathLike[str]
 FORMAT_VERSION = 1
 _IPUS_PER_HOST = 16  # a POD64 has up to four host servers (POD64 datasheet)
-_MAX_FILE_BYTES = 2**20
 
 
 def _load_presets() -> tuple[dict[str, System], dict[str, float]]:
     folder = Path(__file__).parent
-    fitted = yaml.safe_load((folder / "fitted.yaml").read_text("utf-8"))
+    fitted = read_yaml(folder / "fitted.yaml")
     fitted = {name: value for name, value in fitted.items() if name in RATES}
     presets: dict[str, System] = {}
-    for name, fields in yaml.safe_load((folder / "presets.yaml").read_text("utf-8")).items():
+    for name, fields in read_yaml(folder / "presets.yaml").items():
         base = fields.pop("base", None)
         presets[name] = (
             presets[base].replace(name=name, **fields) if base else System(name, **fields, **fitted)
@@ -60,42 +58,19 @@ def system(name_or_path: SystemLike = "bow", **fields: Any) -> System:
 
 
 def _read(path: Path) -> System:
+    fields = {"name": path.stem} | _parsed(read_yaml(path))
     try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise ValueError("a system file is at most 1 MiB")
-        text = _decoded(path.read_bytes())
-        fields = yaml.load(text, yaml.BaseLoader)  # all as text: YAML 1.1 would read 0100 as 64
-        if not isinstance(fields, Mapping):
-            raise ValueError("expected lines of `field: value`, such as `base: bow`")
-        seen = set()
-        for key, _ in yaml.compose(text, yaml.SafeLoader).value:  # loading keeps the last without a word
-            if key.value in seen:
-                raise ValueError(f"line {key.start_mark.line + 1}: {key.value!r} is given twice")
-            seen.add(key.value)
-        fields = {"name": path.stem} | _parsed(fields)
         if str(version := fields.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
             raise ValueError(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
         if (base := str(fields.pop("base", "bow")).lower()) not in PRESETS:
             raise ValueError(f"base {base!r} is not one of {', '.join(PRESETS)}")
         return PRESETS[base].replace(**fields)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(f"{path}: line {line}: not valid YAML: {error.problem}") from None
-    except (ValueError, yaml.YAMLError) as error:
+    except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _decoded(data: bytes) -> str:
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
-
-
 def _parsed(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Fields may be text: those of a file are, and YAML 1.1 reads `2e9` as text in a run's configuration."""
+    """A number may be in quotes, and a count may be written as `1e6`."""
     return {key: str(value) if key == "name" else _number(key, value) for key, value in fields.items()}
 
 

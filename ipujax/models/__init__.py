@@ -1,4 +1,4 @@
-"""Flax models: BERT, graph networks and ResNet-50. They are ordinary Linen modules with no IPU markers.
+"""Flax models: the BERT class, graph networks and ResNet-50. All are Linen modules with no IPU markers.
 
 Every model is called as `model.apply(variables, batch, train=False)`, with `rngs={"dropout": key}` when
 training. `batch` is what `ipujax.data` makes: a dict of arrays for BERT, a `GraphPack` for a graph network.
@@ -6,8 +6,9 @@ Repeated blocks are modules named `layer_0`, `layer_1`, ..., the names by which 
 `dtype` is the type of activations and `param_dtype` that of parameters; both may be float16.
 """
 
-from ipujax.models.bert import Bert, BertClassifier, BertConfig, BertMaskedLM, BertSpanPredictor
+from ipujax.models.bert import Bert, BertClassifier, BertConfig, BertMaskedLM, BertSpanPredictor, BertTagger
 from ipujax.models.gnn import GAT, GCN, GIN
+from ipujax.models.heads import Head, load_head
 from ipujax.models.huggingface import export_bert, load_bert_config, load_bert_params
 from ipujax.models.resnet import ResNet50
 from ipujax.models.schnet import SchNet
@@ -21,9 +22,12 @@ __all__ = [
     "BertConfig",
     "BertMaskedLM",
     "BertSpanPredictor",
+    "BertTagger",
+    "Head",
     "ResNet50",
     "SchNet",
     "export_bert",
     "load_bert_config",
     "load_bert_params",
+    "load_head",
 ]

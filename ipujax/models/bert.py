@@ -1,4 +1,7 @@
-"""BERT (Devlin et al., 2019), with heads for masked LM, classification and span prediction.
+"""The BERT class as one encoder, with heads for masked LM, classification, tagging and span prediction.
+
+Its families are BERT (Devlin et al., 2019), RoBERTa (Liu et al., 2019), XLM-RoBERTa (Conneau et al., 2020)
+and DistilBERT (Sanh et al., 2019). They have the same layers, and differ in embeddings and classifier.
 
 A batch is a dict of integer arrays `[rows, length]`. Only `tokens` is required.
 
@@ -13,19 +16,18 @@ Other keys are ignored, which lets labels travel in the same dict.
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from einops import rearrange
-from jax.typing import DTypeLike
+
+from ipujax.models.transformer import INIT, MASKED_LOGIT, Attention, Block, TransformerConfig
 
 Batch = Mapping[str, Any]
+FamilyName = Literal["bert", "roberta", "xlm-roberta", "distilbert"]
 
-# Its exponential is 0, yet float16 can still subtract a row's maximum from it without overflow.
-_MASKED_LOGIT = -1e4
-_INIT = nn.initializers.normal(0.02)
+_ROBERTAS = ("roberta", "xlm-roberta")
 # (layers, hidden) from Turc et al., 2019, and Devlin et al., 2019. A head is 64 wide in all of them.
 _PRESETS = {
     "tiny": (2, 128),
@@ -38,32 +40,17 @@ _PRESETS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BertConfig:
-    """Sizes and number types of a BERT. The defaults are BERT-Base; `remat` recomputes each layer."""
+class BertConfig(TransformerConfig):
+    """An encoder's family, sizes and number types. The defaults are BERT-Base."""
 
-    vocab_size: int = 30522
-    layers: int = 12
-    hidden: int = 768
-    heads: int = 12
-    intermediate: int = 3072
-    max_positions: int = 512
-    type_vocab_size: int = 2
-    hidden_dropout: float = 0.1
-    attention_dropout: float = 0.1
-    layer_norm_epsilon: float = 1e-12
-    remat: bool = False
-    dtype: DTypeLike = "float32"
-    param_dtype: DTypeLike = "float32"
+    family: FamilyName = "bert"
+    type_vocab_size: int = 2  #: DistilBERT has no types, and ignores this
+    pad_id: int = dataclasses.field(default=0, metadata={"least": 0})  #: RoBERTa's positions start after it
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.type is int and not (isinstance(value, int) and value > 0):
-                raise ValueError(f"{field.name} must be a positive integer, not {value!r}")
-            if field.type is float and not (isinstance(value, int | float) and 0 <= value < 1):
-                raise ValueError(f"{field.name} must be at least 0 and below 1, not {value!r}")
-        if self.hidden % self.heads:
-            raise ValueError(f"hidden ({self.hidden}) must be a multiple of heads ({self.heads})")
+        super().__post_init__()
+        if self.family not in get_args(FamilyName):
+            raise ValueError(f"family must be one of {', '.join(get_args(FamilyName))}, not {self.family!r}")
 
     @classmethod
     def preset(cls, size: str, **fields: Any) -> Self:
@@ -76,81 +63,48 @@ class BertConfig:
         )
         return cls(**sizes | fields)
 
-    def replace(self, **fields: Any) -> Self:
-        """A copy with some fields changed."""
-        return dataclasses.replace(self, **fields)
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a row. RoBERTa leaves the first rows of its table of positions unused."""
+        return self.max_positions - (self.pad_id + 1 if self.family in _ROBERTAS else 0)
 
 
-class _Block(nn.Module):
-    """What every part of BERT is built from."""
-
-    config: BertConfig
-
-    @nn.nowrap
-    def dense(self, features: int, name: str) -> nn.Dense:
-        c = self.config
-        return nn.Dense(features, kernel_init=_INIT, dtype=c.dtype, param_dtype=c.param_dtype, name=name)
-
-    @nn.nowrap
-    def norm(self, name: str) -> nn.LayerNorm:
-        # Flax takes the statistics in float32, where an epsilon of 1e-12 does not round to zero.
-        c = self.config
-        return nn.LayerNorm(c.layer_norm_epsilon, dtype=c.dtype, param_dtype=c.param_dtype, name=name)
-
-    @nn.nowrap
-    def dropout(self, x: jax.Array, train: bool) -> jax.Array:
-        return nn.Dropout(self.config.hidden_dropout, deterministic=not train)(x)
+class _Part(Block):
+    config: BertConfig  # pyright: ignore[reportIncompatibleVariableOverride]
 
 
-class _Embeddings(_Block):
+class _Embeddings(_Part):
     @nn.compact
     def __call__(self, batch: Batch, train: bool) -> jax.Array:
         c, tokens = self.config, batch["tokens"]
         length = tokens.shape[-1]
-        if length > c.max_positions:
-            raise ValueError(f"rows of {length} tokens are longer than max_positions ({c.max_positions})")
+        if length > c.max_length:
+            raise ValueError(f"rows of {length} tokens are longer than max_positions allows ({c.max_length})")
 
         def table(rows: int, name: str) -> jax.Array:
-            return self.param(name, _INIT, (rows, c.hidden), c.param_dtype)
+            return self.param(name, INIT, (rows, c.hidden), c.param_dtype)
 
-        word = table(c.vocab_size, "word")
-        position = table(c.max_positions, "position")
-        kind = table(c.type_vocab_size, "type")
-        x = word[tokens]
+        x = table(c.vocab_size, "word")[tokens]
+        position = table(c.max_positions, "position")[-c.max_length :]
         x += position[batch["positions"]] if "positions" in batch else position[None, :length]
-        x += kind[batch["types"]] if "types" in batch else kind[None, :1]
+        if c.family != "distilbert":
+            kind = table(c.type_vocab_size, "type")
+            has_types = "types" in batch and c.type_vocab_size > 1
+            x += kind[batch["types"]] if has_types else kind[None, :1]
         return self.dropout(self.norm("norm")(x), train)
 
 
-class _Attention(_Block):
+class _Layer(_Part):
     @nn.compact
     def __call__(self, x: jax.Array, segments: jax.Array | None, train: bool) -> jax.Array:
-        c = self.config
-        query, key, value = (
-            rearrange(self.dense(c.hidden, name)(x), "b s (h d) -> b s h d", h=c.heads)
-            for name in ("query", "key", "value")
-        )
-        # Scaled before the product, which could otherwise overflow float16.
-        logits = jnp.einsum("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key)
-        if segments is not None:
-            same_segment = segments[:, None, :, None] == segments[:, None, None, :]
-            logits = jnp.where(same_segment, logits, _MASKED_LOGIT)
-        weights = nn.Dropout(c.attention_dropout, deterministic=not train)(nn.softmax(logits))
-        context = jnp.einsum("bhqk,bkhd->bqhd", weights, value)
-        return self.dense(c.hidden, "output")(rearrange(context, "b s h d -> b s (h d)"))
-
-
-class _Layer(_Block):
-    @nn.compact
-    def __call__(self, x: jax.Array, segments: jax.Array | None, train: bool) -> jax.Array:
-        c = self.config
-        attended = _Attention(c, name="attention")(x, segments, train)
+        # Each layer makes its own mask, so that only the segments cross a pipeline's stages.
+        allowed = None if segments is None else segments[:, :, None] == segments[:, None, :]
+        attended = Attention(self.config, name="attention")(x, allowed, train)
         x = self.norm("attention_norm")(x + self.dropout(attended, train))
-        wide = nn.gelu(self.dense(c.intermediate, "expand")(x), approximate=False)
-        return self.norm("output_norm")(x + self.dropout(self.dense(c.hidden, "contract")(wide), train))
+        return self.norm("output_norm")(x + self.dropout(self.feed_forward(x), train))
 
 
-class Bert(_Block):
+class Bert(_Part):
     """The encoder: a batch to hidden states `[rows, length, hidden]`."""
 
     @nn.compact
@@ -169,7 +123,7 @@ def _select(x: jax.Array, places: jax.Array) -> jax.Array:
     return x.reshape(-1, hidden)[places + length * jnp.arange(rows)[:, None]]
 
 
-class BertMaskedLM(_Block):
+class BertMaskedLM(_Part):
     """Logits `[rows, n, vocab_size]` at `batch["masked_positions"]` `[rows, n]`, or at every position.
 
     The output projection is the word embedding, transposed.
@@ -181,14 +135,17 @@ class BertMaskedLM(_Block):
         x = bert(batch, train)
         if "masked_positions" in batch:
             x = _select(x, batch["masked_positions"])
-        x = self.norm("transform_norm")(nn.gelu(self.dense(c.hidden, "transform")(x), approximate=False))
+        x = self.dense(c.hidden, "transform")(x)
+        # RoBERTa's head has the exact GELU, whatever its layers have.
+        x = nn.gelu(x, approximate=False) if c.family in _ROBERTAS else self.activate(x)
+        x = self.norm("transform_norm")(x)
         words = bert.variables["params"]["embeddings"]["word"]
         bias = self.param("vocab_bias", nn.initializers.zeros, (c.vocab_size,), c.param_dtype)
         return jnp.einsum("bnh,vh->bnv", x, words.astype(c.dtype)) + bias.astype(c.dtype)[None, None]
 
 
-class BertClassifier(_Block):
-    """Logits `[rows, classes]` from each row's first token.
+class BertClassifier(_Part):
+    """Logits `[rows, classes]` from each row's first token. With one class, it is a score for regression.
 
     For packed rows, `batch["starts"]` `[rows, n]` says where sequences begin, and gives `[rows, n, classes]`.
     """
@@ -197,18 +154,33 @@ class BertClassifier(_Block):
 
     @nn.compact
     def __call__(self, batch: Batch, train: bool = False) -> jax.Array:
-        x = Bert(self.config, name="bert")(batch, train)
+        c = self.config
+        x = Bert(c, name="bert")(batch, train)
         x = _select(x, batch["starts"]) if "starts" in batch else x[:, 0]
-        pooled = jnp.tanh(self.dense(self.config.hidden, "pooler")(x))
+        if c.family in _ROBERTAS:
+            x = self.dropout(x, train)
+        x = self.dense(c.hidden, "pooler")(x)
+        pooled = nn.relu(x) if c.family == "distilbert" else jnp.tanh(x)
         return self.dense(self.classes, "classifier")(self.dropout(pooled, train))
 
 
-class BertSpanPredictor(_Block):
+class BertTagger(_Part):
+    """Logits `[rows, length, classes]`: a class for each token."""
+
+    classes: int
+
+    @nn.compact
+    def __call__(self, batch: Batch, train: bool = False) -> jax.Array:
+        x = Bert(self.config, name="bert")(batch, train)
+        return self.dense(self.classes, "tagger")(self.dropout(x, train))
+
+
+class BertSpanPredictor(_Part):
     """Logits `[rows, length]` for the start of an answer, and the same for its end. Padding is masked."""
 
     @nn.compact
     def __call__(self, batch: Batch, train: bool = False) -> tuple[jax.Array, jax.Array]:
         logits = self.dense(2, "span")(Bert(self.config, name="bert")(batch, train))
         if "segments" in batch:
-            logits = jnp.where(batch["segments"][..., None] > 0, logits, _MASKED_LOGIT)
+            logits = jnp.where(batch["segments"][..., None] > 0, logits, MASKED_LOGIT)
         return logits[..., 0], logits[..., 1]

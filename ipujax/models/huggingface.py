@@ -1,153 +1,168 @@
-"""BERT checkpoints in Hugging Face's layout: `config.json` and `model.safetensors`, in and out.
+"""Encoders in Hugging Face's layout, in and out: `config.json` and safetensors.
 
-One table maps each of our parameter paths to its PyTorch name, and serves both directions. Only safetensors
-are read: a `pytorch_model.bin` is a pickle, which can run code.
+One table for each family maps our parameter paths to PyTorch's names, and serves both directions.
 """
 
 import json
-import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
-from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ipujax.data.files import DataError, read_json_object
 from ipujax.data.hub import model_file
+from ipujax.data.records import read_json_object
 from ipujax.models.bert import BertConfig
+from ipujax.models.families import FAMILIES, TWINS, Family
+from ipujax.models.heads import ARCHITECTURES, load_head
+from ipujax.models.weights import WEIGHTS_FILE, Weights, torch_tensors
+from ipujax.reading import DataError, PathLike
 
-_CONFIG_KEYS = {
-    "vocab_size": "vocab_size",
-    "layers": "num_hidden_layers",
-    "hidden": "hidden_size",
-    "heads": "num_attention_heads",
-    "intermediate": "intermediate_size",
-    "max_positions": "max_position_embeddings",
-    "type_vocab_size": "type_vocab_size",
-    "hidden_dropout": "hidden_dropout_prob",
-    "attention_dropout": "attention_probs_dropout_prob",
-    "layer_norm_epsilon": "layer_norm_eps",
-}
 # What `Bert` computes. A checkpoint that asks for anything else would load and then give wrong outputs.
-_FIXED = {
-    "model_type": "bert",
-    "hidden_act": "gelu",
-    "position_embedding_type": "absolute",
-    "is_decoder": False,
-    "tie_word_embeddings": True,
+_FIXED = {"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True}
+# Their names and ours. An export uses the first of theirs.
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
 }
-# Applied in order to a path such as "bert/layer_0/expand/kernel".
-_RENAMES = [
-    (r"^(embeddings|layer_\d+)/", r"bert/\1/"),
-    (r"embeddings/(word|position)$", r"embeddings/\1_embeddings/weight"),
-    (r"embeddings/type$", "embeddings/token_type_embeddings/weight"),
-    (r"/norm/", "/LayerNorm/"),
-    (r"layer_(\d+)", r"encoder/layer/\1"),
-    (r"attention/(query|key|value)", r"attention/self/\1"),
-    (r"attention/output", "attention/output/dense"),
-    (r"attention_norm", "attention/output/LayerNorm"),
-    (r"expand", "intermediate/dense"),
-    (r"contract", "output/dense"),
-    (r"output_norm", "output/LayerNorm"),
-    (r"^pooler", "bert/pooler/dense"),
-    (r"^transform/", "cls/predictions/transform/dense/"),
-    (r"^transform_norm", "cls/predictions/transform/LayerNorm"),
-    (r"^vocab_bias", "cls/predictions/bias"),
-    (r"^span", "qa_outputs"),
-    (r"(kernel|scale)$", "weight"),
-    (r"/", "."),
-]
-_ARCHITECTURES = {
-    "vocab_bias": "BertForMaskedLM",
-    "classifier": "BertForSequenceClassification",
-    "span": "BertForQuestionAnswering",
-    "embeddings": "BertModel",
+# The parameter that tells each head from the others, and the tasks that it serves.
+_HEADS = {
+    "vocab_bias": ("mlm",),
+    "classifier": ("classification", "regression"),
+    "tagger": ("tagging",),
+    "span": ("span",),
 }
+_CLASS_HEADS = ("classifier", "tagger")
+_ENCODER_PATHS = ("bert/", "embeddings/", "layer_")
 
 
-def _torch_name(path: str) -> str:
-    for pattern, replacement in _RENAMES:
-        path = re.sub(pattern, replacement, path)
-    return path
+def _family_name(path: Path, stored: Mapping[str, Any]) -> str:
+    name = stored.get("model_type", "bert")  # the first BERTs give none
+    if not isinstance(name, str) or name not in FAMILIES:
+        supported = ", ".join(f"{family.title} ({key!r})" for key, family in FAMILIES.items())
+        raise DataError(path, f"model_type is {name!r}, and the models that work are {supported}")
+    return name
 
 
-def _current_name(stored: str) -> str:
-    """Old checkpoints say gamma and beta, and those of a bare encoder leave out "bert."."""
-    name = re.sub(r"^(embeddings|encoder|pooler)\.", r"bert.\1.", stored)
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-
-
-def load_bert_config(name_or_path: str | os.PathLike[str], **fields: Any) -> BertConfig:
+def load_bert_config(name_or_path: PathLike, **fields: Any) -> BertConfig:
     """The configuration of a Hugging Face model or folder, with any `fields` replaced. Fetches no weights."""
     path = model_file(name_or_path, "config.json")
     stored = read_json_object(path)
+    name = _family_name(path, stored)
+    family = FAMILIES[name]
     for key, supported in _FIXED.items():
         if stored.get(key, supported) != supported:
             raise DataError(path, f"{key} is {stored[key]!r}, and only {supported!r} is supported")
-    if "hidden_size" not in stored:
-        raise DataError(path, "has no hidden_size, so it is not the configuration of a BERT")
+    if (width_key := family.keys["hidden"]) not in stored:
+        raise DataError(path, f"has no {width_key}, so it is not the configuration of a {family.title}")
+    given = {ours: stored[key] for ours, key in family.keys.items() if stored.get(key) is not None}
+    if (activation := str(given.get("activation", "gelu"))) not in _ACTIVATIONS:
+        cause = f"{family.keys['activation']} is {activation!r}"
+        raise DataError(path, f"{cause}, and those that work are {', '.join(_ACTIVATIONS)}")
+    given |= {"family": name, "activation": _ACTIVATIONS[activation]}
     try:
-        config = BertConfig(**{ours: stored[key] for ours, key in _CONFIG_KEYS.items() if key in stored})
+        config = BertConfig(**{**family.defaults, **given})
     except ValueError as error:
         raise DataError(path, str(error)) from None
     return config.replace(**fields)
 
 
-def load_bert_params(name_or_path: str | os.PathLike[str], params: Mapping[str, Any]) -> dict[str, Any]:
-    """`params` (`model.init(...)["params"]`) with the values of a Hugging Face model or folder put in.
+def load_bert_params(
+    name_or_path: PathLike, params: Mapping[str, Any], classes: Sequence[str] = ()
+) -> dict[str, Any]:
+    """`params` with the values of a Hugging Face model or folder put in. Each leaf keeps its dtype.
 
-    Each leaf keeps its dtype. The checkpoint must hold the whole encoder; a head that it lacks, or has for
-    another number of classes, keeps the values given, ready for fine-tuning.
+    Args:
+        params: `model.init(...)["params"]`, or their shapes. The checkpoint must hold the whole encoder. A
+            head that it lacks keeps the values given, ready for fine-tuning; given only shapes, that is an
+            error.
+        classes: the names of a classifier's or a tagger's outputs. Each takes the checkpoint's output of
+            the same name, or keeps the values given. Without them, a head of the same size is taken whole.
     """
-    file = model_file(name_or_path, "model.safetensors")
+    config_path = model_file(name_or_path, "config.json")
+    family = FAMILIES[_family_name(config_path, read_json_object(config_path))]
+    weights, head = Weights(name_or_path, family.spellings), load_head(name_or_path)
     leaves: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
-    try:
-        with safe_open(file, framework="numpy") as tensors:
-            names = {_current_name(name): name for name in tensors.keys()}  # noqa: SIM118 (not a dict)
-            for path, leaf in leaves.items():
-                name = _torch_name(path)
-                value = tensors.get_tensor(names[name]) if name in names else None
-                if value is not None and path.endswith("kernel"):
-                    value = value.T
-                if value is not None and value.shape == leaf.shape:
-                    leaves[path] = jnp.asarray(value, leaf.dtype)
-                elif name.startswith(("bert.embeddings", "bert.encoder")):
-                    found = "is missing" if value is None else f"has shape {value.shape}"
-                    raise DataError(file, f"{name} {found}, and the model needs shape {leaf.shape}")
-    except SafetensorError as error:
-        raise DataError(file, f"is not a whole safetensors file ({error})") from None
+    for path, leaf in leaves.items():
+        part = path.partition("/")[0]
+        value = _stored_leaf(weights, family, path)
+        if value is not None and part in _CLASS_HEADS:
+            if head.classes and head.task not in _HEADS[part]:
+                value = None  # PyTorch calls both heads "classifier"
+            elif classes and value.shape[-1] != len(head.classes):
+                value = None  # nothing says what its outputs mean
+            elif classes:
+                value = _by_class(leaf, value, head.outputs_for(classes))
+        if value is not None and value.shape == leaf.shape:
+            leaves[path] = jnp.asarray(value, leaf.dtype)
+        elif path.startswith(_ENCODER_PATHS) or isinstance(leaf, jax.ShapeDtypeStruct):
+            found = "is missing" if value is None else f"has shape {value.shape}"
+            name = family.tensor_names(path)[0]
+            raise DataError(weights.path, f"{name} {found}, and the model needs shape {leaf.shape}")
     return traverse_util.unflatten_dict(leaves, sep="/")
 
 
-def export_bert(
-    folder: str | os.PathLike[str], config: BertConfig, params: Mapping[str, Any], classes: Sequence[str] = ()
-) -> None:
-    """Write a folder that `transformers` and `load_bert_params` read. `classes` names a classifier's outputs.
+def _stored_leaf(weights: Weights, family: Family, path: str) -> np.ndarray | None:
+    names = [name if name in weights else TWINS.get(name, name) for name in family.tensor_names(path)]
+    return weights.leaf(path, names) if all(name in weights for name in names) else None
 
-    `WordPiece.save(folder)` adds the tokenizer.
+
+def _by_class(fresh: Any, stored: np.ndarray, outputs: Sequence[int | None]) -> np.ndarray | None:
+    if len(outputs) != fresh.shape[-1]:
+        raise ValueError(f"classes has {len(outputs)} names, but the head has {fresh.shape[-1]} outputs")
+    chosen = stored[..., [output or 0 for output in outputs]]
+    if None not in outputs:
+        return chosen
+    if isinstance(fresh, jax.ShapeDtypeStruct):
+        return None
+    return np.where([output is None for output in outputs], fresh, chosen.astype(fresh.dtype))
+
+
+def export_bert(
+    folder: PathLike, config: BertConfig, params: Mapping[str, Any], classes: Sequence[str] = ()
+) -> None:
+    """Write a folder that `transformers` and `load_bert_params` read. `classes` names a head's outputs.
+
+    `Tokenizer.save(folder)` adds the tokenizer.
     """
-    architecture = next((name for key, name in _ARCHITECTURES.items() if key in params), None)
-    if architecture is None:
-        raise ValueError(f"params must be the 'params' of a BERT model, but its keys are {sorted(params)}")
-    stored = _FIXED | {key: getattr(config, ours) for ours, key in _CONFIG_KEYS.items()}
-    stored["architectures"] = [architecture]
-    if "classifier" in params:
-        (count,) = params["classifier"]["bias"].shape
-        names = list(classes) or [f"LABEL_{i}" for i in range(count)]
-        if len(names) != count:
-            raise ValueError(f"classes has {len(names)} names, but the classifier has {count} outputs")
-        stored |= {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
+    family = FAMILIES[config.family]
+    stored = {"model_type": config.family} | _FIXED
+    stored |= {key: getattr(config, ours) for ours, key in family.keys.items()}
+    their_activations = [theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation]
+    stored[family.keys["activation"]] = their_activations[0]
+    stored |= _head_settings(family, params, classes)
     leaves: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
-    tensors = {
-        _torch_name(path): np.ascontiguousarray(leaf.T if path.endswith("kernel") else leaf)
-        for path, leaf in leaves.items()
-    }
+    tensors = {}
+    for path, leaf in leaves.items():
+        tensors |= torch_tensors(path, leaf, family.tensor_names(path))
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
+
+
+def _head_settings(family: Family, params: Mapping[str, Any], classes: Sequence[str]) -> dict[str, Any]:
+    if "embeddings" in params:
+        return {"architectures": [f"{family.class_name}Model"]}
+    part = next((part for part in _HEADS if part in params), None)
+    if part is None:
+        raise ValueError(f"params must be the 'params' of a BERT model, but its keys are {sorted(params)}")
+    settings: dict[str, Any] = {"architectures": [family.class_name + ARCHITECTURES[_HEADS[part][0]]]}
+    if part in _CLASS_HEADS:
+        (count,) = params[part]["bias"].shape
+        names = list(classes) or [f"LABEL_{i}" for i in range(count)]
+        if len(names) != count:
+            raise ValueError(f"classes has {len(names)} names, but the {part} has {count} outputs")
+        settings["id2label"] = dict(enumerate(names))
+        settings["label2id"] = {name: i for i, name in enumerate(names)}
+    return settings

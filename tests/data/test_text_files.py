@@ -219,8 +219,8 @@ def test_squad_with_accents_split_after_the_characters_were_counted(tmp_path):
 
 
 def test_broken_squad(tmp_path):
-    path = write(tmp_path, "a.json", squad(start=18))
-    with pytest.raises(data.DataError, match=r"line 9: .*qas\[0\] \(id a\).* the context has ' 199'"):
+    path = write(tmp_path, "a.json", squad(start=17))
+    with pytest.raises(data.DataError, match=r"line 9: .*qas\[0\] \(id a\).* the context has 'n 19'"):
         data.read_questions(path)
     assert data.read_questions(path, labelled=False)["train"][0].answers == ()
     with pytest.raises(data.DataError, match=r"'context' in data\[0\]\.paragraphs\[0\] must be text"):

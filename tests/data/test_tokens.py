@@ -115,3 +115,9 @@ def test_scores_are_squads():
         [question] * 3 + [question._replace(answers=())], ["A fox!", "red hen", "", ""]
     )
     assert scores == pytest.approx({"exact_match": 2 / 4, "f1": (1 + 0.5 + 0 + 1) / 4})
+
+
+def test_an_answer_that_normalises_to_nothing_does_not_count():
+    question = data.Question("", "", "", ((0, "Paris"), (0, ".")))
+    assert data.answer_scores([question], [""]) == {"exact_match": 0, "f1": 0}
+    assert data.answer_scores([question._replace(answers=((0, "The"),))], [""]) == {"exact_match": 1, "f1": 1}

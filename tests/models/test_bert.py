@@ -203,8 +203,10 @@ def test_bad_checkpoints_are_refused(tmp_path):
     with pytest.raises(data.DataError, match="is a pickle"):
         models.load_bert_params(tmp_path, params)
     assert models.load_bert_config(tmp_path, remat=True) == CONFIG.replace(remat=True)
-    (tmp_path / "config.json").write_text('{"model_type": "roberta", "hidden_size": 768}')
-    with pytest.raises(data.DataError, match="model_type is 'roberta'"):
+    (tmp_path / "config.json").write_text('{"model_type": "deberta", "hidden_size": 768}')
+    with pytest.raises(
+        data.DataError, match=r"model_type is 'deberta'.*BERT.*RoBERTa.*XLM-RoBERTa.*DistilBERT"
+    ):
         models.load_bert_config(tmp_path)
     with pytest.raises(data.DataError, match="no such folder"):
         models.load_bert_config(str(tmp_path / "absent"))
@@ -215,5 +217,5 @@ def test_bad_sizes_are_refused():
         models.BertConfig.preset("huge")
     with pytest.raises(ValueError, match=r"hidden \(8\) must be a multiple of heads \(3\)"):
         CONFIG.replace(heads=3)
-    with pytest.raises(ValueError, match=r"17 tokens are longer than max_positions \(16\)"):
+    with pytest.raises(ValueError, match=r"17 tokens are longer than max_positions allows \(16\)"):
         shapes(models.Bert(CONFIG), {"tokens": np.zeros((1, 17), np.int32)})
