@@ -54,8 +54,10 @@ def looks_like_columns(file: Path) -> bool:
     words, *others = zip(*alike)
     for tags in others:
         in_scheme = list(filter(ENTITY_TAG.fullmatch, tags))
-        is_plain_table = len(blocks) == 1 and all(len(tag) == 1 for tag in in_scheme)  # of blood groups, say
-        if len(in_scheme) >= 0.8 * len(tags) and has_entities(in_scheme) and not is_plain_table:
+        # Bare letters could as well be grades, or words.
+        is_typed = any(len(tag) > 1 for tag in in_scheme)
+        is_bare = len(blocks) > 1 and {"B", "O"} <= {*in_scheme}
+        if len(in_scheme) >= 0.8 * len(tags) and (is_typed or is_bare):
             return True
     # Parts of speech are in capitals, and words mostly are not.
     return len(blocks) > 1 and _capitals_share(words) < 0.5 < _capitals_share(others[-1])
