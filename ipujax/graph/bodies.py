@@ -2,10 +2,12 @@
 
 import functools
 import math
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend import core
 
@@ -14,6 +16,7 @@ from ipujax.graph.ir import Builtin, Graph, Node, Value
 
 # Their jaxprs say how two scalars combine.
 _COMBINERS = ("reduce", "reduce_window", "scatter", "select_and_scatter")
+_TENSOR_TYPE = re.compile(r"tensor<((?:\d+x)+)[a-z<]+(1|8|16|32|64)(?!\d)")  # as in tensor<4x8xf32>
 
 
 def held_jaxprs(node: Node) -> list[compat.ClosedJaxpr]:
@@ -46,12 +49,28 @@ def _is_jaxs(primitive: core.Primitive) -> bool:
 
 
 def sealed(node: Node, bodies: Sequence[Graph]) -> Node:
-    """A node whose bodies cannot be opened, such as a Pallas kernel. It runs as it is, but is not free.
+    """A node whose bodies cannot be opened, such as a Pallas kernel. It runs as it is, but is not free."""
+    made = [value for body in bodies for inner in body.walk() for value in inner.outputs]
+    return _with_room(node, made, {"sealed": tuple(bodies), "runs": _runs(node.params)})
 
-    Its parameters say what runs inside it, and how often. One more result, which nothing reads, holds
-    room for the largest value that it makes.
-    """
-    made = (value for body in bodies for inner in body.walk() for value in inner.outputs)
+
+def sealed_export(node: Node) -> Node:
+    """Likewise a function from `jax.export`. Its body is StableHLO, whose FLOPs only XLA can count."""
+    exported = node.params["exported"]
+    made = []
+    for sizes, bits in dict.fromkeys(_TENSOR_TYPE.findall(exported.mlir_module())):
+        shape = tuple(map(int, sizes.split("x")[:-1]))
+        made.append(Value(shape, jnp.dtype(f"uint{max(int(bits), 8)}")))
+    flops = 0
+    if exported.nr_devices == 1 and jax.export.default_export_platform() in exported.platforms:
+        types = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in node.inputs)
+        costs = jax.jit(node.apply).lower(*types).cost_analysis() or {}
+        flops = max(int(costs.get("flops", 0)), 0)
+    return _with_room(node, made, {"flops": flops})
+
+
+def _with_room(node: Node, made: Sequence[Value], params: Mapping[str, Any]) -> Node:
+    """One more result, which nothing reads, holds room for the largest value that is made inside."""
     largest = max(made, key=lambda value: value.nbytes, default=None)
     room = []
     if largest is not None and largest.size:
@@ -60,11 +79,8 @@ def sealed(node: Node, bodies: Sequence[Graph]) -> Node:
     def run(*operands: Any, **_: Any) -> list[Any]:
         return [*node.apply(*operands), *(jnp.zeros(value.shape, value.dtype) for value in room)]
 
-    return node._replace(
-        primitive=Builtin(node.name, run, multiple_results=True),
-        outputs=(*node.outputs, *room),
-        params={"sealed": tuple(bodies), "runs": _runs(node.params)},
-    )
+    primitive = Builtin(node.name, run, multiple_results=True)
+    return node._replace(primitive=primitive, outputs=(*node.outputs, *room), params=params)
 
 
 def _runs(params: Mapping[str, Any]) -> int:

@@ -9,7 +9,7 @@ import jax
 from jax.extend import core
 
 from ipujax.graph import compat
-from ipujax.graph.bodies import called, held_jaxprs, sealed
+from ipujax.graph.bodies import called, held_jaxprs, sealed, sealed_export
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.mapped import Repeats, run_whole
 from ipujax.graph.markers import Scope
@@ -105,7 +105,7 @@ class _CallOpener(Builder):
             return operands
         if name in compat.CALLS and (callee := compat.callee(params)) is not None:
             return self.inline(callee, operands, nodes, node)
-        if name == "call_hi_primitive":
+        if name == "call_hi_primitive" or _maps_opaque_equations(node):
             return self.inline(compat.expanded(eqn), operands, nodes, node)
         if name == "custom_linear_solve":
             lengths = params["const_lengths"]
@@ -159,6 +159,9 @@ class Flattener(_CallOpener):
             return results
         if _is_mapped_loop(eqn):
             return self._inline_whole(_Retraceable().with_bodies(node), eqn, nodes)
+        if node.name == "call_exported":
+            nodes.append(sealed_export(node))
+            return node.outputs
         if not _own_bodies(node) and (jaxprs := held_jaxprs(node)):
             nodes.append(sealed(node, [_Retraceable().graph(jaxpr, caller=node) for jaxpr in jaxprs]))
             return node.outputs
@@ -175,6 +178,14 @@ def _own_bodies(node: Node) -> Sequence[compat.ClosedJaxpr]:
     if node.name == "shard_map":
         return [node.params["jaxpr"]]
     return [node.params[key] for key in BODIES.get(node.name, ())]
+
+
+def _maps_opaque_equations(node: Node) -> bool:
+    """Those may hold collectives, so they are expanded with the `shard_map` that binds their axes."""
+    if node.name != "shard_map":
+        return False
+    mesh = node.params["mesh"].abstract_mesh
+    return node.params["jaxpr"].is_high and not mesh.explicit_axes and not mesh.manual_axes
 
 
 def _is_mapped_loop(eqn: core.JaxprEqn) -> bool:

@@ -97,10 +97,10 @@ def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
 
 
 def expanded(eqn: core.JaxprEqn) -> ClosedJaxpr:
-    """A `call_hi_primitive` equation, which is opaque, as ordinary primitives."""
+    """A `call_hi_primitive` equation, which is opaque, or one that holds some, as ordinary primitives."""
 
     def call(*operands: Any) -> Any:
-        return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        return list(eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params)))
 
     return jax.jit(call, keep_unused=True).trace(*(abstract(var.aval) for var in eqn.invars)).lojax.jaxpr
 

@@ -4,11 +4,10 @@ Its body's nodes are evaluated again, for all devices at once. The trace of that
 keeps each node's scope and source line.
 """
 
-import collections
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +18,9 @@ from jax.interpreters import batching
 from ipujax.graph import collectives, devices
 from ipujax.graph.control import run_control
 from ipujax.graph.devices import Axes
-from ipujax.graph.ir import Graph, Node, Value, producers
+from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.markers import TRANSPOSED, Scope, tag
+from ipujax.graph.summed import product_of_all, summed_products
 
 # Under `vmap` these fail, or give what separate devices would not.
 _ONE_DEVICE_AT_A_TIME = frozenset({"ffi_call", "pure_callback", "ragged_dot_general", "rng_bit_generator"})
@@ -142,60 +142,25 @@ def _whole(x: Any, spec: Any, axes: Axes) -> Any:
 
 def _run_graph(graph: Graph, inputs: Sequence[Any], mesh: Axes) -> list[Any]:
     known = dict(zip(graph.inputs, inputs, strict=True))
-    summed_products = _summed_products(graph, mesh)
+    summed = summed_products(graph, mesh)
 
     def read(value: Value) -> Any:
         if value.data is None:
             return known[value]
-        is_number = isinstance(value.data, bool | int | float | complex)
-        return np.asarray(value.data, value.dtype) if is_number else value.data
+        # A literal's own type would bring the body's mesh with it.
+        return value.data if isinstance(value.data, jax.Array) else np.asarray(value.data, value.dtype)
 
     for node in graph.nodes:
+        operands = list(map(read, node.inputs))
         with _traced_as(node):
-            if axes := summed_products.products.get(node.outputs[0] if node.outputs else None):
-                results = [_product_of_all(node, axes, *map(read, node.inputs))]
-            elif node.outputs and node.outputs[0] in summed_products.sums:
-                results = list(map(read, node.inputs))
+            if node.name == "dot_general" and node.outputs[0] in summed.products:
+                results = [product_of_all(node, summed.products[node.outputs[0]], *operands)]
+            elif not summed.sums.isdisjoint(node.outputs):
+                results = operands
             else:
-                results = _run_node(node, list(map(read, node.inputs)), mesh)
+                results = _run_node(node, operands, mesh)
         known.update(zip(node.outputs, results, strict=True))
     return list(map(read, graph.outputs))
-
-
-class _SummedProducts(NamedTuple):
-    products: dict[Value | None, Axes]  # results of products that are only summed, and over which axes
-    sums: set[Value]  # results of those sums
-
-
-def _summed_products(graph: Graph, mesh: Axes) -> _SummedProducts:
-    """A product that is only summed over devices is one longer product, which needs no room for terms."""
-    uses = collections.Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
-    makers = producers(graph.nodes)
-    found = _SummedProducts(products={}, sums=set())
-    for node in graph.nodes:
-        if node.name not in collectives.SUMS or node.params.get("axis_index_groups"):
-            continue
-        names = collectives.axis_names(node)
-        if not all(name in mesh for name in names):
-            continue
-        axes = {name: mesh[name] for name in names}
-        term = node.inputs[0]
-        while uses[term] == 1 and term in makers and makers[term].name in ("reshape", "transpose"):
-            term = makers[term].inputs[0]
-        if uses[term] == 1 and term in makers and makers[term].name == "dot_general":
-            found.products[term] = axes
-            found.sums.add(node.outputs[0])
-    return found
-
-
-def _product_of_all(node: Node, axes: Axes, left: Any, right: Any) -> jax.Array:
-    if devices.count(axes) == 1:
-        return node.apply(left, right)[0]
-    inner, batch = node.params["dimension_numbers"]
-    inner = tuple((0, *(dim + 1 for dim in dims)) for dims in inner)
-    batch = tuple(tuple(dim + 1 for dim in dims) for dims in batch)
-    rows = devices.gathered(left, axes), devices.gathered(right, axes)
-    return node.apply(*rows, dimension_numbers=(inner, batch))[0]
 
 
 @contextlib.contextmanager

@@ -17,6 +17,8 @@ def operation_count(node: Node) -> int:
     """Over the whole batch. 0 if it is not known."""
     if "sealed" in node.params:
         return node.params["runs"] * sum(map(_in_graph, node.params["sealed"]))
+    if node.name == "call_exported":
+        return node.params.get("flops", 0)
     if not all(value.size for value in node.inputs):
         return 0
     if node.name == "fft":

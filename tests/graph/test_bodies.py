@@ -111,3 +111,12 @@ def test_another_librarys_primitive_is_not_taken_for_a_call():
     assert_close(step(normal(8, 4)), attend(attend(normal(8, 4))))
     report = step.report(typed(32768, 64))
     assert report.rough_ops == ("twice",) and not report.fits and report.flops > 4 * 32768**2 * 64
+
+
+def test_an_exported_function_is_charged_for_its_body():
+    def exported(*shape):
+        return ipujax.jit(jax.export.export(jax.jit(attend))(typed(*shape)).call)
+
+    assert_close(exported(8, 4)(normal(8, 4)), attend(normal(8, 4)))
+    report = exported(32768, 64).report(typed(32768, 64))
+    assert not report.fits and report.flops == pytest.approx(4 * 32768**2 * 64, rel=0.05)

@@ -231,3 +231,26 @@ def test_scopes_and_source_lines_are_kept():
     (sine,) = (node for node in build_graph(jax.make_jaxpr(fn)(typed(4, 2))).walk() if node.name == "sin")
     assert (sine.scope.path, sine.scope.ipu) == ("model/stack/layer", 1)
     assert sine.source == f"test_mapped.py:{inspect.getsourcelines(step)[1] + 2}"
+
+
+def test_a_training_step_on_explicit_axes():
+    mesh = jax.make_mesh((4,), ("a",), (AxisType.Explicit,))
+    params, x = {"up": normal(4, 8), "down": normal(8, 4)}, normal(16, 4)
+
+    def fn(params, x):
+        on_each = mapped(lambda params, x: lax.pmean(loss(params, x), "a"), (P(), P("a")), P(), mesh)
+        return on_each(params, jax.reshard(x, P("a")))
+
+    with jax.set_mesh(mesh):
+        step = ipujax.train_step(fn, optax.sgd(1.0), micro_batches=2)
+        got = step(params, step.init(params), x)[0]
+    assert_close(got, jax.tree.map(jnp.subtract, params, jax.grad(loss)(params, x)))
+
+
+def test_opaque_equations_may_hold_collectives():
+    before = jax.config.values["jax_remat3"]
+    jax.config.update("jax_remat3", True)
+    try:
+        assert_matches_jax(mapped(jax.checkpoint(LINEAR["psum"])), normal(8, 4))
+    finally:
+        jax.config.update("jax_remat3", before)
