@@ -1,75 +1,209 @@
-"""A plan's choices as settings of PopTorch, Graphcore's PyTorch front end (github.com/graphcore/poptorch).
+"""A tuned run as settings of PopTorch, Graphcore's PyTorch front end (github.com/graphcore/poptorch).
 
-The text follows PopTorch 3's interface. It has not been run, since that needs the Poplar SDK.
+Every setting is carried over, or named in a comment. The text follows PopTorch 3's interface. It has not been
+run, since that needs the Poplar SDK.
 """
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
 from ipujax.plan import Plan
-from ipujax.report.advice import notes
+from ipujax.train import RunConfig
+from ipujax.train.defaults import resolve
+from ipujax.train.optimizers import SGD_MOMENTUM
+
+_IPUS_PER_PROCESS = 64
+_OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "sgd": "SGD"}
+_CARRIED = frozenset({
+    "system", "replicas", "micro_batches", "stages", "schedule", "recompute", "memory_proportion", "offload",
+    "partials", "overflow", "loss_scale", "weight",
+})  # fmt: skip
+_NOT_ON_IPUS = frozenset({"execution", "mesh", "has_aux"})  # they say how the emulator is called
 
 
-def settings(plan: Plan) -> str:
+def settings(plan: Plan, options: Mapping[str, Any], run: RunConfig | None) -> str:
+    """`options` are those of `train_step`, and `run` is the run that they belong to, if any."""
     assert plan.pipeline is not None
-    batching, options, ipus = plan.pipeline.batching, plan.options, plan.memory.ipus
-    proportions = ", ".join(f'"IPU{ipu}": {share}' for ipu, share in enumerate(plan.proportions))
+    run = run and resolve(run)
     lines = [
+        f"# Tuned for the system {plan.system.name!r}.",
         "opts = poptorch.Options()",
-        f"opts.replicationFactor({batching.replicas})",
-        f"opts.Training.gradientAccumulation({batching.micro_batches})",
-        "opts.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)",
-        f"opts.setAvailableMemoryProportion({{{proportions}}})",
-        f"opts.Precision.setPartialsType(torch.{options.partials})",
-        f"location = poptorch.TensorLocationSettings().useOnChipStorage({options.offload is None})",
-        f"location.useReplicatedTensorSharding({batching.replicas > 1})",
-        "opts.TensorLocations.setOptimizerLocation(location)",
+        *_batch(plan, options),
+        *_memory(plan),
+        *_precision(plan, options, run),
+        *_pipeline(plan),
+        *_recomputation(plan),
+        *_reservation(plan),
+        *_optimizer(options, run),
+        *_left_over(options),
+        f"loader = poptorch.DataLoader(opts, dataset, batch_size={plan.pipeline.batching.rows})",
     ]
-    if options.offload == "auto":
-        lines += [
-            "# ipujax streams only the weights that do not fit. PopTorch needs phased execution for this.",
-            "opts.TensorLocations.setWeightLocation(location)",
-        ]
-    if len(plan.stage_ipus) > 1:
-        lines += _pipeline(plan)
-    lines += [f"# {note}" for note in notes(plan) if "would refuse" in note]
-    if ipus & (ipus - 1):
-        reserved = 1 << ipus.bit_length()
-        warning = f", which is more than {plan.system.name} has" * (
-            reserved * plan.replicas > plan.system.ipus
-        )
-        lines += [f"opts.autoRoundNumIPUs(True)  # reserves {reserved} IPUs for each replica{warning}"]
-    return "\n".join([*lines, f"loader = poptorch.DataLoader(opts, dataset, batch_size={batching.rows})"])
+    return "\n".join(lines)
 
 
-def _pipeline(plan: Plan) -> list[str]:
+def _batch(plan: Plan, options: Mapping[str, Any]) -> Iterator[str]:
     assert plan.pipeline is not None
-    batching, names = plan.pipeline.batching, plan.options.stages
-    strategy = "Sharded" if batching.schedule == "sequential" else "Pipelined"
-    lines = [f"opts.setExecutionStrategy(poptorch.{strategy}Execution(poptorch.AutoStage.AutoIncrement))"]
+    batching = plan.pipeline.batching
+    yield f"opts.replicationFactor({batching.replicas})"
+    yield f"opts.Training.gradientAccumulation({batching.micro_batches})"
+    yield "opts.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)"
+    if options.get("weight") and batching.micro_batches * batching.replicas > 1:
+        yield "# That mean counts micro-batches alike, whatever their weight. Scale each one's loss to match."
+
+
+def _memory(plan: Plan) -> Iterator[str]:
+    offload = plan.options.offload
+    proportions = ", ".join(f'"IPU{ipu}": {share}' for ipu, share in enumerate(plan.proportions))
+    yield f"opts.setAvailableMemoryProportion({{{proportions}}})"
+    yield f"location = poptorch.TensorLocationSettings().useOnChipStorage({offload is None})"
+    yield f"location.useReplicatedTensorSharding({plan.replicas > 1})"
+    yield "opts.TensorLocations.setOptimizerLocation(location)"
+    if offload == "auto":
+        yield "# ipujax streams only the weights that do not fit. PopTorch needs phased execution for this."
+        yield "opts.TensorLocations.setWeightLocation(location)"
+
+
+def _precision(plan: Plan, options: Mapping[str, Any], run: RunConfig | None) -> Iterator[str]:
+    assert plan.pipeline is not None
+    slots = plan.pipeline.slots
+    weights = {str(value.dtype) for slot in slots for value in _parameters(slot)}
+    weights = {dtype for dtype in weights if "float" in dtype}
+    computed = {str(value.dtype) for slot in slots for node in slot.graph.nodes for value in node.outputs}
+    yield f"opts.Precision.setPartialsType(torch.{plan.options.partials})"
+    if weights == {"float16"}:
+        yield "model = model.half()"
+    elif "float16" in weights:
+        yield "# Only some weights are float16: call .half() on those modules."
+    elif "float16" in computed:
+        yield "# The weights are not float16, but activations are: cast with .half() in the model's forward."
+    for dtype in sorted(weights | computed):
+        if dtype.startswith(("bfloat16", "float8")):
+            yield f"# PopTorch has no {dtype}; use float16."
+    if run and run.precision == "float16-sr":
+        yield "opts.Precision.enableStochasticRounding(True)"
+    elif not run and "float16" in weights | computed:
+        yield "# If you call the step with rounding_key: opts.Precision.enableStochasticRounding(True)"
+    if options.get("loss_scale") == "auto":
+        yield "opts.Training.setAutomaticLossScaling(True)"
+    if (overflow := options.get("overflow", "inf")) != "inf":
+        yield f"# overflow={overflow!r} is not carried over. Poplar's NaN-on-overflow mode decides it."
+
+
+def _is_pipelined(plan: Plan) -> bool:
+    assert plan.pipeline is not None
+    return len(plan.stage_ipus) > 1 and plan.pipeline.batching.schedule in ("grouped", "interleaved")
+
+
+def _pipeline(plan: Plan) -> Iterator[str]:
+    assert plan.pipeline is not None
+    batching = plan.pipeline.batching
+    stages = len(plan.stage_ipus)
+    if batching.schedule not in ("grouped", "interleaved", "sequential"):
+        yield f"# schedule={batching.schedule!r} is not carried over. See poptorch.SerialPhasedExecution."
+    if stages == 1:
+        return
+    strategy = "Pipelined" if _is_pipelined(plan) else "Sharded"
+    yield f"opts.setExecutionStrategy(poptorch.{strategy}Execution(poptorch.AutoStage.AutoIncrement))"
     if batching.schedule == "interleaved":
-        lines += ["# PopTorch has no interleaved schedule (TensorFlow has), and will stash twice as much."]
-    if strategy == "Pipelined":
-        mode = "Pipeline" if batching.recompute else "NoRecompute"
-        lines += [f'opts._Popart.set("autoRecomputation", int(popart.RecomputationType.{mode}))']
-    if any(node.scope.recomputed for slot in plan.pipeline.slots for node in slot.graph.nodes):
-        lines += [
-            "# For each jax.checkpoint: use RecomputationType.Pipeline, and pass the layer's output through",
-            "# poptorch.recomputationCheckpoint.",
-        ]
-    lines += ["# Modules have their JAX names here."] * bool(names and names != "auto")
-    for stage, ipu in enumerate(plan.stage_ipus):
-        if stage and names != "auto" and stage <= len(names):
+        yield "# PopTorch has no interleaved schedule (TensorFlow has), and will stash twice as much."
+    least = 2 * stages - 1  # its last forward stage is fused with its backward one
+    if _is_pipelined(plan) and batching.micro_batches < least:
+        yield (
+            f"# PopTorch needs at least {least} micro-batches for {stages} stages, "
+            f"and would refuse gradientAccumulation({batching.micro_batches})."
+        )
+    yield from _blocks(plan)
+
+
+def _blocks(plan: Plan) -> Iterator[str]:
+    names = () if plan.options.stages == "auto" else plan.options.stages
+    if names:
+        yield "# Modules have their JAX names here."
+    for stage, ipu in list(enumerate(plan.stage_ipus))[1:]:
+        if stage <= len(names):
             module = names[stage - 1].replace("/", ".")
-            lines += [f"poptorch.BeginBlock(model.get_submodule({module!r}), ipu_id={ipu})"]
-        elif stage:
+            yield f"poptorch.BeginBlock(model.get_submodule({module!r}), ipu_id={ipu})"
+        else:
             first = _first_parameter(plan, stage)
-            lines += [
-                f"# Begin a block with ipu_id={ipu} at stage {stage}{f', which uses {first}' * bool(first)}."
-            ]
-    return lines
+            uses = f", which uses {first}" if first else ""
+            yield f"# Begin a block with ipu_id={ipu} at stage {stage}{uses}."
+
+
+def _recomputation(plan: Plan) -> Iterator[str]:
+    assert plan.pipeline is not None
+    of_stages = plan.pipeline.batching.recompute and len(plan.stage_ipus) > 1
+    of_layers = any(node.scope.recomputed for slot in plan.pipeline.slots for node in slot.graph.nodes)
+    if of_stages or of_layers:
+        mode = "Pipeline" if _is_pipelined(plan) else "Standard"
+        yield f'opts._Popart.set("autoRecomputation", int(popart.RecomputationType.{mode}))'
+    elif _is_pipelined(plan):  # where PopTorch recomputes unless it is told not to
+        yield 'opts._Popart.set("autoRecomputation", int(popart.RecomputationType.NoRecompute))'
+    if of_layers:
+        yield "# Pass the output of each jax.checkpoint through poptorch.recomputationCheckpoint."
+    if plan.pipeline.batching.recompute and not of_stages:
+        yield "# recompute=True applies between stages, so with one stage it has no effect."
+
+
+def _reservation(plan: Plan) -> Iterator[str]:
+    """PopTorch takes the IPUs of all replicas together, and only a power of two of them."""
+    used = plan.memory.ipus * plan.replicas
+    reserved = 1 << (used - 1).bit_length()
+    if reserved > used:
+        excess = ", which is more than the system has" if reserved > plan.system.ipus else ""
+        yield f"opts.autoRoundNumIPUs(True)  # reserves {reserved} IPUs for the {used} in use{excess}"
+    if used <= _IPUS_PER_PROCESS:
+        return
+    yield f"# PopTorch takes at most {_IPUS_PER_PROCESS} IPUs in a process, and this uses {used}."
+    if replicas_each := _IPUS_PER_PROCESS // plan.memory.ipus:
+        instances = next(
+            n
+            for n in range(1, plan.replicas + 1)
+            if plan.replicas % n == 0 and plan.replicas <= n * replicas_each
+        )
+        yield f"# Launch it with poprun --num-instances {instances} --num-replicas {plan.replicas}, and use"
+        yield "# popdist.poptorch.Options in place of poptorch.Options and replicationFactor."
+
+
+def _optimizer(options: Mapping[str, Any], run: RunConfig | None) -> Iterator[str]:
+    scale = options.get("loss_scale")
+    scaling = [] if scale in (None, "auto") else [f"loss_scaling={float(scale)}"]
+    if run is None:
+        yield ", with ".join(["# Use the optimizer of poptorch.optim that matches yours", *scaling]) + "."
+        return
+    arguments = [f"lr={run.learning_rate}", f"weight_decay={run.weight_decay}", *scaling]
+    if run.clip_norm:
+        arguments.append(f"max_grad_norm={run.clip_norm}")
+    if run.optimizer == "sgd":
+        arguments += [
+            f"momentum={SGD_MOMENTUM}",
+            "use_combined_accum=False",
+            "velocity_accum_type=torch.float32",
+        ]
+    else:
+        arguments += [f"{order}_order_momentum_accum_type=torch.float32" for order in ("first", "second")]
+    yield f"opts.randomSeed({run.seed})"
+    yield f"optimizer = poptorch.optim.{_OPTIMIZERS[run.need('optimizer')]}("
+    yield from (f"    {argument}," for argument in ["model.parameters()", *arguments])
+    yield ")"
+    if run.weight_decay:
+        yield "# Biases and normalisation scales do not decay: give them a parameter group of their own."
+    if run.warmup or run.decay != "constant":
+        yield f"# That lr is the peak. Schedule it with warmup={run.warmup} and decay={run.decay!r}."
+
+
+def _left_over(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if value and name not in _CARRIED | _NOT_ON_IPUS:
+            yield f"# {name}={value!r} is not carried over."
+
+
+def _parameters(slot: Any) -> set[Any]:
+    return {value for value, port in zip(slot.graph.inputs, slot.reads) if port.kind == "parameter"}
 
 
 def _first_parameter(plan: Plan, stage: int) -> str:
     assert plan.pipeline is not None
     slot = plan.pipeline.slots[stage]
-    weights = {value for value, port in zip(slot.graph.inputs, slot.reads) if port.kind == "parameter"}
+    weights = _parameters(slot)
     used = (value.name for node in slot.graph.nodes for value in node.inputs if value in weights)
     return repr(next(used)) if weights else ""

@@ -55,7 +55,7 @@ class Configuration:
     @property
     def poptorch(self) -> str:
         """The nearest settings for real IPUs, as Python source."""
-        return poptorch.settings(self.report.plan)
+        return poptorch.settings(self.report.plan, self.options, self.run_config)
 
     @property
     def flags(self) -> str:
