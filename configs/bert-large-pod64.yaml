@@ -8,6 +8,9 @@ model: bert-large
 task: mlm
 vocab_size: 30400
 attention_dropout: 0.0
+activation: gelu_tanh # the form that PopLibs computes
+float32_norms: false
+fused_qkv: true # one product, as the timing model's calibration has it; the vendor's file sets split_qkv
 sequence_length: 128
 mask_rate: 0.15625 # 20 tokens a row
 packing: false

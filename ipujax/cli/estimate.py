@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target",
         metavar="TARGET",
-        help="a YAML configuration, a run's directory, a model such as bert-large, a Hugging Face BERT, "
+        help="a YAML configuration, a run's directory, a model such as bert-large, a Hugging Face encoder, "
         "or MODULE:FUNCTION",
     )
     parser.add_argument(

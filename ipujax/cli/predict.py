@@ -1,4 +1,4 @@
-"""Use a trained model on new input.
+"""Use a trained or published model on new input.
 
 It prints one line for each input. A masked LM fills in each [MASK], and a span model needs a --context.
 """
@@ -6,8 +6,8 @@ It prints one line for each input. A masked LM fills in each [MASK], and a span 
 import argparse
 import csv
 import io
+import itertools
 import re
-from pathlib import Path
 from typing import Any
 
 from ipujax.cli.common import Output, add_config_flags, config_changes
@@ -16,10 +16,13 @@ from ipujax.train.relevance import refuse_unused_flags
 EXAMPLE = """
 ipujax predict runs/intents --text "Where is my card?"
 ipujax predict runs/intents messages.csv --json labels.json
+ipujax predict dslim/bert-base-NER --text "Trains from Bristol to Oslo"
+ipujax predict cross-encoder/ms-marco-MiniLM-L6-v2 --text "Is tea hot?" --pair "Tea is served hot."
 ipujax predict runs/cora graph.npz
 """
 _KEYS = (
     "text_column",
+    "pair_column",
     "sequence_length",
     "batch_size",
     "micro_batches",
@@ -32,31 +35,55 @@ _FORMULA = re.compile(r"[=@]|[-+](?!\d*\.?\d+(e[-+]?\d+)?$)")  # to a spreadshee
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("directory", metavar="RUN", help="a run's directory, or its export folder")
+    parser.add_argument(
+        "directory",
+        metavar="RUN",
+        help="a run's directory, its export folder, or a Hugging Face name or folder",
+    )
     parser.add_argument(
         "file", metavar="INPUT", nargs="?", help="a file or folder in a format that training reads"
     )
     parser.add_argument(
         "--text", action="append", help="a text or question, in place of INPUT; may be repeated"
     )
+    parser.add_argument(
+        "--pair", action="append", help="a text's second half; one for each --text, or one of either for all"
+    )
     parser.add_argument("--context", help="the passage that answers the questions")
     add_config_flags(parser, _KEYS)
 
 
 def run(args: argparse.Namespace) -> Output:
-    if (args.file is None) == (args.text is None) or (args.file and args.context):
-        raise ValueError("give either an INPUT file, or --text with any --context")
-
-    from ipujax.train import predict
-    from ipujax.train.exports import read_export
-
+    if (args.file is None) == (args.text is None) or (args.file and (args.context or args.pair)):
+        raise ValueError("give either an INPUT file, or --text with any --pair or --context")
+    inputs = args.file or _texts(args)
     changes = config_changes(args)
-    refuse_unused_flags(read_export(Path(args.directory).expanduser()).config.replace(**changes), changes)
-    if args.text and changes.get("text_column"):
-        raise ValueError("--text-column applies to an INPUT file, not to --text")
-    inputs = args.file or ([(text, args.context) for text in args.text] if args.context else args.text)
-    answers = predict(args.directory, inputs, **changes)
+    for key in ("text_column", "pair_column"):
+        if args.text and changes.get(key):
+            raise ValueError(f"--{key.replace('_', '-')} applies to an INPUT file, not to --text")
+
+    from ipujax.train.inference import open_model
+
+    model = open_model(args.directory)
+    refuse_unused_flags(model.config.replace(**changes), changes)
+    if model.config.task == "tagging" and (args.context or args.pair):
+        raise ValueError("this model tags the words of one text, and takes no --pair or --context")
+    answers = model.predict(inputs, **changes)
     return Output(_as_table(answers), {"version": 1, "predictions": answers})
+
+
+def _texts(args: argparse.Namespace) -> list[Any]:
+    if args.context and args.pair:
+        raise ValueError("give --pair or --context, not both")
+    seconds = [args.context] if args.context else args.pair
+    if not seconds:
+        return args.text
+    if len(seconds) == len(args.text):
+        return list(zip(args.text, seconds))
+    if 1 not in (len(args.text), len(seconds)):
+        counts = f"{len(args.text)} --text and {len(seconds)} --pair"
+        raise ValueError(f"there are {counts}; give as many of each, or one of either")
+    return list(itertools.product(args.text, seconds))
 
 
 def _as_table(answers: list[dict[str, Any]]) -> str:

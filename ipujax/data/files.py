@@ -5,9 +5,7 @@ import warnings
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from ipujax.data.records import read_json_object as read_json_object
 from ipujax.reading import DataError, PathLike
-from ipujax.reading import read_text as read_text
 
 MAX_ARRAY_BYTES = 2**31
 

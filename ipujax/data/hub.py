@@ -12,6 +12,10 @@ class MissingFile(DataError):
     """The model may well exist, but this file of it is not to be had."""
 
 
+def is_hub_name(text: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text))
+
+
 def model_file(name_or_path: PathLike, filename: str) -> Path:
     """The local path of the file, downloaded and cached if the model is given by name."""
     folder = Path(name_or_path).expanduser()
@@ -23,7 +27,7 @@ def model_file(name_or_path: PathLike, filename: str) -> Path:
         raise MissingFile(folder, f"has no {filename}")
     if folder.exists():
         raise DataError(folder, "is a file; give the model's folder")
-    if not isinstance(name_or_path, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name_or_path):
+    if not isinstance(name_or_path, str) or not is_hub_name(name_or_path):
         raise DataError(name_or_path, "no such folder")
 
     # Slow to import, and most runs never need it.

@@ -75,7 +75,7 @@ def text_task(
         return "span"
     if tagged.word_column(table, text_column):
         return "tagging"
-    if len(table.columns) == 1:
+    if len(table.columns) == 1 and not (label_column or pair_column):
         return "mlm"
     try:
         label = columns.label_column(table, wanted, columns.text_columns(table, wanted))

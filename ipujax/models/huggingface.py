@@ -136,6 +136,7 @@ def export_bert(
     `Tokenizer.save(folder)` adds the tokenizer.
     """
     family = FAMILIES[config.family]
+    config = config.replace(layer_norm_epsilon=config.usable_epsilon)
     stored = {"model_type": config.family} | _FIXED
     stored |= {key: getattr(config, ours) for ours, key in family.keys.items()}
     their_activations = [theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation]

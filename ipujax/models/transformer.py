@@ -57,6 +57,12 @@ class TransformerConfig:
         if self.activation not in _ACTIVATIONS:
             raise ValueError(f"activation must be one of {', '.join(_ACTIVATIONS)}, not {self.activation!r}")
 
+    @property
+    def usable_epsilon(self) -> float:
+        """The norms' epsilon. One that rounded to zero would turn a constant row into NaN."""
+        least = 0.0 if self.float32_norms else float(jnp.finfo(self.dtype).smallest_normal)
+        return max(self.layer_norm_epsilon, least)
+
     def replace(self, **fields: Any) -> Self:
         """A copy with some fields changed."""
         return dataclasses.replace(self, **fields)
@@ -75,10 +81,8 @@ class Block(nn.Module):
     @nn.nowrap
     def norm(self, name: str) -> nn.LayerNorm:
         c = self.config
-        # An epsilon that rounded to zero would turn a constant row into NaN.
-        least_epsilon = 0.0 if c.float32_norms else float(jnp.finfo(c.dtype).smallest_normal)
         return nn.LayerNorm(
-            max(c.layer_norm_epsilon, least_epsilon),
+            c.usable_epsilon,
             dtype=c.dtype,
             param_dtype=c.param_dtype,
             force_float32_reductions=c.float32_norms,

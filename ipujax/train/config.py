@@ -21,7 +21,7 @@ UNFINISHED = "unfinished.yaml"  # in a run's directory, the configuration of a r
 
 Bert = Literal["bert", "bert-tiny", "bert-mini", "bert-small", "bert-medium", "bert-base", "bert-large"]
 Model = Literal[Bert, "gnn", "gcn", "gat", "gin", "schnet"]
-Task = Literal["mlm", "classification", "span", "node", "graph", "regression"]
+Task = Literal["mlm", "classification", "tagging", "span", "node", "graph", "regression"]
 Precision = Literal["float32", "float16", "float16-sr", "mixed"]
 
 # Each range is a test and its wording.
@@ -65,7 +65,7 @@ class RunConfig:
         "`bert` is BERT-Tiny or the pretrained model; `gnn` suits itself to the task", "bert"
     )
     task: Task | None = _model("by default it follows from the data")
-    pretrained: str | None = _model("a Hugging Face name or a folder, to start BERT from")
+    pretrained: str | None = _model("a Hugging Face name or folder: BERT, RoBERTa, XLM-RoBERTa or DistilBERT")
     layers: int | None = _model("number of layers")
     hidden: int | None = _model("width of a layer")
     heads: int | None = _model("attention heads of BERT or GAT")
@@ -73,9 +73,16 @@ class RunConfig:
     outputs: int | None = _model("classes or targets; from the data")
     dropout: float | None = _model("dropout rate", within=_SHARE)
     attention_dropout: float | None = _model("BERT's rate for attention weights", within=_SHARE)
+    activation: Literal["gelu", "gelu_tanh", "relu", "silu"] | None = _model(
+        "BERT's activation; by default gelu, or the pretrained model's"
+    )
+    fused_qkv: bool = _model("give BERT one matrix for queries, keys and values", False)
+    float32_norms: bool = _model("take the statistics of BERT's layer norms in float32", True)
 
     data: str | None = _data("a file or folder; by default a built-in data set")
     text_column: str | None = _data("the table column that holds the text")
+    pair_column: str | None = _data("the table column that holds the second text of a pair")
+    pairs: bool | None = _data("whether each text has a second half; from the data")
     label_column: str | None = _data("the table column that holds the label")
     sequence_length: int | None = _data("tokens in a row", within=(lambda x: x >= 8, "at least 8"))
     packing: bool = _data("put several sequences in a row for masked LM", True)
@@ -140,6 +147,8 @@ class RunConfig:
         for key, limit in _LIMITS.items():
             if (getattr(self, key) or 0) > limit:
                 raise ValueError(f"{key} must be at most {limit:,}, not {getattr(self, key):,}")
+        if self.pair_column is not None and self.pairs is False:
+            raise ValueError(f"pair_column is {self.pair_column!r}, but pairs is false")
         if self.epochs and self.steps:
             raise ValueError(f"give epochs ({self.epochs}) or steps ({self.steps}), not both")
 
@@ -162,13 +171,17 @@ class RunConfig:
 
     @classmethod
     def named(cls, target: str) -> Self:
-        """What a command's argument means: a model, a YAML file, a run directory, or a pretrained BERT."""
+        """What a command's argument means: a model, a YAML file, a run directory, or a pretrained model."""
         path, names = Path(target).expanduser(), get_args(Model)
         if target in names:
             return cls().replace(model=target)
         if path.is_file() or path.suffix in (".yaml", ".yml") or (path / "config.yaml").is_file():
             return cls.load(path)
-        if "/" in target or path.is_dir() or re.match(r"bert-(base|large)-\w", target):
+        if (
+            "/" in target
+            or path.is_dir()
+            or re.match(r"bert-(base|large)-\w|(distilbert|(xlm-|distil)?roberta)-(base|large)", target)
+        ):
             return cls(pretrained=target)
         raise ValueError(
             f"{target!r} is not a YAML file, a Hugging Face name such as google-bert/bert-base-uncased, "

@@ -38,6 +38,10 @@ class Dataset(abc.ABC):
     def export(self, folder: Path, module: Any, params: Any) -> None:
         """Write the model as safetensors."""
 
+    def with_pretrained(self, params: Any) -> Any:
+        """`params`, or their shapes, with the values of `config.pretrained` put in."""
+        raise NotImplementedError
+
     def metrics(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> dict[str, float]:
         labels, weights = labels_and_weights(rows)
         scores = {"loss": outputs["loss"]}

@@ -6,8 +6,13 @@ from typing import Any
 from ipujax.models import BertConfig, load_bert_config
 from ipujax.train.config import RunConfig
 
-TEXT_TASKS = ("mlm", "classification", "span")
+TEXT_TASKS = ("mlm", "classification", "regression", "tagging", "span")
 _BERT_SIZES = ("layers", "hidden", "heads", "vocab_size")
+_USUAL_OUTPUTS = {
+    "classification": 2,
+    "regression": 1,
+    "tagging": 9,
+}  # where there is no data; CoNLL-2003 has 9
 _GNN_FOR_TASK = {"node": "gcn", "graph": "gin", "regression": "schnet"}
 _GNN_SIZES: dict[str, dict[str, Any]] = {  # those of `ipujax.models`, which cites the papers
     "gcn": dict(layers=2, hidden=16, dropout=0.5),
@@ -20,17 +25,19 @@ _GNN_TRAINING: dict[str, dict[str, Any]] = {
     "graph": dict(optimizer="adamw", learning_rate=0.01, decay="linear", warmup=0.0, weight_decay=0.0),
     "regression": dict(optimizer="adamw", learning_rate=0.002, decay="cosine", warmup=0.05, weight_decay=0.0),
 }
-_EPOCHS = {"mlm": 5, "classification": 3, "span": 2, "node": 200, "graph": 100, "regression": 10}
-_BATCH_ROWS = {"mlm": 32, "classification": 32, "span": 16, "node": 1, "graph": 4, "regression": 4}
+# Epochs, and rows in a batch.
+_TEXT_LENGTHS = dict.fromkeys(TEXT_TASKS, (3, 32)) | {"mlm": (5, 32), "span": (2, 16)}
+_GRAPH_LENGTHS = {"node": (200, 1), "graph": (100, 4), "regression": (10, 4)}
 
 
 def resolve(config: RunConfig) -> RunConfig:
     """The configuration with its defaults. Resolving it again changes nothing."""
     config = config.with_defaults(task=default_task(config))
     config = _bert_defaults(config) if config.is_bert else _gnn_defaults(config)
+    epochs, batch_rows = (_TEXT_LENGTHS if config.is_bert else _GRAPH_LENGTHS)[config.need("task")]
     if config.steps is None:
-        config = config.with_defaults(epochs=_EPOCHS[config.need("task")])
-    return _batch_arithmetic(config)
+        config = config.with_defaults(epochs=epochs)
+    return _batch_arithmetic(config, batch_rows)
 
 
 def default_task(config: RunConfig) -> str:
@@ -51,25 +58,28 @@ def bert_config(config: RunConfig) -> BertConfig:
     """The architecture: the pretrained model's, or a preset with the configured sizes."""
     sizes = {key: value for key in _BERT_SIZES if (value := getattr(config, key)) is not None}
     preset = BertConfig.preset(config.model.partition("-")[2] or "tiny")
+    activation = {"activation": config.activation} if config.activation else {}
     if config.pretrained is None:
         hidden = sizes.get("hidden", preset.hidden)
-        sizes = {"heads": max(hidden // 64, 1), "intermediate": 4 * hidden} | sizes
+        sizes = {"heads": max(hidden // 64, 1), "intermediate": 4 * hidden} | sizes | activation
         return preset.replace(max_positions=max(preset.max_positions, config.sequence_length or 0), **sizes)
-    stored = load_bert_config(config.pretrained)
+    stored = load_bert_config(config.pretrained, **activation)
     named = {} if config.model == "bert" else {"layers": preset.layers, "hidden": preset.hidden}
     for key, value in (named | sizes).items():
         if getattr(stored, key) != value:
             raise ValueError(f"{key} is {value}, but the pretrained model has {getattr(stored, key)}")
-    if (config.sequence_length or 0) > stored.max_positions:
+    if (config.sequence_length or 0) > stored.max_length:
         raise ValueError(
             f"sequence_length is {config.sequence_length}, "
-            f"but the pretrained model has at most {stored.max_positions}"
+            f"but the pretrained model has at most {stored.max_length}"
         )
     return stored
 
 
 def _bert_defaults(config: RunConfig) -> RunConfig:
     bert = bert_config(config)
+    if config.task == "regression" and config.outputs not in (None, 1):
+        raise ValueError(f"outputs is {config.outputs}, but regression on text has one")
     # 1e-3 suits BERT-Tiny. Scaled so, fine-tuning BERT-Base gets 3e-5, within Devlin et al.'s range.
     scale = 128 / bert.hidden * (2 / bert.layers if config.pretrained else 1)
     # BERT-Tiny underfits, so dropout only slows it.
@@ -77,8 +87,8 @@ def _bert_defaults(config: RunConfig) -> RunConfig:
     return config.with_defaults(
         **{key: getattr(bert, key) for key in _BERT_SIZES},
         attention_dropout=config.dropout,
-        outputs=2 if config.task == "classification" else None,
-        sequence_length=min(128, bert.max_positions),
+        outputs=_USUAL_OUTPUTS.get(config.need("task")),
+        sequence_length=min(128, bert.max_length),
         optimizer="adamw",
         learning_rate=float(f"{1e-3 * min(scale, 1):.1g}"),
         decay="linear",
@@ -97,7 +107,7 @@ def _gnn_defaults(config: RunConfig) -> RunConfig:
     return config.with_defaults(**_GNN_SIZES[config.model], **_GNN_TRAINING[task])
 
 
-def _batch_arithmetic(config: RunConfig) -> RunConfig:
+def _batch_arithmetic(config: RunConfig, usual_rows: int) -> RunConfig:
     """Settles `batch_size` and `micro_batches`. The micro-batch size is left to follow from them, so that
     another replica count keeps the same update."""
     batch, size = config.batch_size, config.micro_batch_size
@@ -111,7 +121,7 @@ def _batch_arithmetic(config: RunConfig) -> RunConfig:
         batch = size * count * replicas
     factor, name = (size, "micro_batch_size") if size else (count or 1, "micro_batches")
     unit = factor * replicas
-    batch = batch or -(-_BATCH_ROWS[config.need("task")] // unit) * unit
+    batch = batch or -(-usual_rows // unit) * unit
     if batch % unit:
         near = " or ".join(str(n) for n in (batch // unit * unit, batch // unit * unit + unit) if n)
         raise ValueError(

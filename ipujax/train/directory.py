@@ -22,7 +22,7 @@ from pathlib import Path
 import filelock
 
 import ipujax
-from ipujax.data.files import read_json_object
+from ipujax.data.records import read_json_object
 from ipujax.train.config import UNFINISHED, RunConfig
 from ipujax.train.exports import CURRENT, RETIRED
 from ipujax.train.storage import remove, write_json, write_text

@@ -1,4 +1,4 @@
-"""A report from shapes alone, for a configuration, a Hugging Face BERT or a function of the user's."""
+"""A report from shapes alone, for a configuration, a Hugging Face encoder or a function of the user's."""
 
 import importlib
 import os
@@ -19,7 +19,7 @@ _JIT_KEYS = ("system", "execution", "stages", "memory_proportion", "offload", "p
 def estimate(target: RunConfig | str, **changes: Any) -> "ipujax.Report":
     """The report for `target`, with `changes` to its configuration.
 
-    A string is a YAML file, a run directory, a model such as `bert-large`, a Hugging Face BERT, or
+    A string is a YAML file, a run directory, a model such as `bert-large`, a Hugging Face encoder, or
     `module:function`. That function takes no arguments, and returns `(fn, args)` for one call of `fn`, or
     `(loss_fn, optimizer, params, batch)` for a training step, and then a key if the loss takes one.
     Arrays may be `jax.ShapeDtypeStruct`s.

@@ -11,7 +11,7 @@ import jax
 from safetensors import SafetensorError
 
 import ipujax
-from ipujax.data.files import read_json_object
+from ipujax.data.records import read_json_object
 from ipujax.train.checkpoints import Position
 from ipujax.train.config import RunConfig
 from ipujax.train.datasets import Dataset
@@ -22,7 +22,7 @@ from ipujax.train.workloads import placement_options
 FORMAT_VERSION = 1
 CURRENT = "export"
 RETIRED = "export.old"  # the one before, until its successor and the files that describe it are in place
-_MANIFEST = "ipujax.json"
+MANIFEST = "ipujax.json"
 _WEIGHTS = "model.safetensors"
 
 
@@ -57,7 +57,7 @@ def draft_export(run: Path, task: Task, dataset: Dataset, params: Any, position:
         }
         for file in draft.iterdir():
             sync(file)
-        write_text(draft / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
+        write_text(draft / MANIFEST, json.dumps(manifest, indent=2) + "\n")
     except (OSError, SafetensorError) as error:
         remove(draft)
         raise OSError(f"could not write {run / CURRENT}: {error}") from None
@@ -70,20 +70,20 @@ def export_folder(run: Path) -> Path | None:
 
 def read_export(run: Path) -> Export:
     """`run` is a run's directory, or the export itself."""
-    folder = run if (run / _MANIFEST).is_file() else export_folder(run)
-    if folder is None or not (folder / _MANIFEST).is_file():
+    folder = run if (run / MANIFEST).is_file() else export_folder(run)
+    if folder is None or not (folder / MANIFEST).is_file():
         if (run / "fold-0").is_dir():
             raise ValueError(f"{run} has a model for each fold; name one, such as {run / 'fold-0'}")
         if (run / "checkpoints").is_dir():
             raise ValueError(f"{run} has not finished. Resume it first: ipujax train {run} --resume")
         raise ValueError(f"{run} is not the directory of a training run")
-    manifest = read_json_object(folder / _MANIFEST)
+    manifest = read_json_object(folder / MANIFEST)
     if manifest.get("version") != FORMAT_VERSION:
         raise ValueError(
             f"{folder} has format {manifest.get('version')}, and this ipujax reads {FORMAT_VERSION}"
         )
     if not all(isinstance(manifest.get(key), dict) for key in ("config", "names")):
-        raise ValueError(f"{folder / _MANIFEST} is damaged: it must hold `config` and `names`")
+        raise ValueError(f"{folder / MANIFEST} is damaged: it must hold `config` and `names`")
     match manifest.get("position"):
         case {"step": int(step), "epoch": int(epoch), "batch": int(batch)}:
             position = Position(step, epoch, batch)

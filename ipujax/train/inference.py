@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,12 +13,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 import ipujax
-from ipujax.models import load_bert_params
-from ipujax.train import graph_data, text_data
+from ipujax.data.hub import is_hub_name
+from ipujax.train import graph_data, text_inputs
 from ipujax.train.config import RunConfig
 from ipujax.train.datasets import Batches, row_count
 from ipujax.train.defaults import resolve
-from ipujax.train.exports import read_export
+from ipujax.train.exports import MANIFEST, read_export
 from ipujax.train.tasks import Task
 from ipujax.train.workloads import placement_options
 
@@ -47,31 +47,67 @@ def predict(
     """What a trained model says of each input, in order.
 
     Args:
-        run: a run directory, or its `export` folder.
-        inputs: the path of a file or folder, a list of texts, or a list of (question, context) pairs.
+        run: a run directory, its `export` folder, or a Hugging Face name or folder that has a head.
+        inputs: the path of a file or folder; or a list of texts, of pairs of texts such as a question and
+            its context, or for tagging of lists of words.
         changes: to the run's configuration, such as `system` or `text_column`.
     """
+    return open_model(run).predict(inputs, **changes)
+
+
+class Model(NamedTuple):
+    """A trained model. The weights of an encoder are those of `config.pretrained`."""
+
+    config: RunConfig
+    names: dict[str, Any]
+    folder: Path | None = None  # of an export
+
+    def predict(self, inputs: str | os.PathLike[str] | Sequence[Any], **changes: Any) -> list[dict[str, Any]]:
+        config = self.config.replace(**changes)
+        source = Path(inputs) if isinstance(inputs, str | os.PathLike) else inputs
+        if not source:
+            return []
+        if config.is_bert:
+            dataset = text_inputs.read_new(config, self.names, source)
+        else:
+            dataset = graph_data.read_new(resolve(config), self.names, source)
+        for note in dataset.notes:
+            warnings.warn(note, stacklevel=3)
+        task, items = Task(dataset.config), dataset.splits["new"]
+        params = dataset.with_pretrained(task.param_shapes()) if config.is_bert else self._graph_params()
+        rows = dataset.fixed_rows(items)
+        outputs = over_rows(task.infer, dataset.config)(jax.device_put(params), rows)
+        return dataset.answers(items, rows, outputs)
+
+    def _graph_params(self) -> Any:
+        assert self.folder is not None
+        file = self.folder / "model.safetensors"
+        try:
+            return traverse_util.unflatten_dict(load_file(file), sep=".")
+        except SafetensorError as error:
+            raise ValueError(f"{file} is damaged: {error}") from None
+
+
+def open_model(run: str | os.PathLike[str]) -> Model:
+    """No weights are loaded yet."""
+    if _is_published(run):
+        return Model(*text_inputs.published(os.fspath(run)))
     export = read_export(Path(run).expanduser())
     if not export.is_whole:
         raise ValueError(
             f"{export.folder / 'model.safetensors'} is missing or damaged: it is not what was exported. "
             "Resuming its run with --resume writes it again."
         )
-    folder, config, names = export.folder, export.config, export.names
-    config = resolve(config.replace(pretrained=folder if config.is_bert else None, **changes))
-    source = Path(inputs) if isinstance(inputs, str | os.PathLike) else inputs
-    if not source:
-        return []
-    dataset = (text_data if config.is_bert else graph_data).read_new(config, names, source)
-    for note in dataset.notes:
-        warnings.warn(note, stacklevel=2)
-    task, items = Task(dataset.config), dataset.splits["new"]
-    if config.is_bert:
-        params = load_bert_params(folder, task.param_shapes())
-    else:
-        try:
-            params = traverse_util.unflatten_dict(load_file(folder / "model.safetensors"), sep=".")
-        except SafetensorError as error:
-            raise ValueError(f"{folder / 'model.safetensors'} is damaged: {error}") from None
-    rows = dataset.fixed_rows(items)
-    return dataset.answers(items, rows, over_rows(task.infer, config)(jax.device_put(params), rows))
+    config = export.config.replace(pretrained=export.folder if export.config.is_bert else None)
+    if config.task == "classification":
+        config = config.with_defaults(pairs=False)  # 0.1.0 knew no pairs
+    return Model(config, export.names, export.folder)
+
+
+def _is_published(run: str | os.PathLike[str]) -> bool:
+    path = Path(run).expanduser()
+    if path.exists():
+        return (path / "config.json").is_file() and not (path / MANIFEST).is_file()
+    # A slip in "runs/name" is not worth a question to the Hub, nor its puzzling answer.
+    is_in_a_folder = len(path.parts) > 1 and path.parent.is_dir()
+    return isinstance(run, str) and is_hub_name(run) and not is_in_a_folder

@@ -14,7 +14,6 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from ipujax.models import load_bert_params
 from ipujax.train.checkpoints import Checkpoints, Position
 from ipujax.train.datasets import Dataset, Splits
 from ipujax.train.devices import Devices
@@ -142,7 +141,7 @@ class Trainer:
     @functools.cached_property
     def initial_params(self) -> Any:
         params = self._init_params(jax.random.key(self.config.seed))
-        return params if self.config.pretrained is None else load_bert_params(self.config.pretrained, params)
+        return params if self.config.pretrained is None else self.dataset.with_pretrained(params)
 
     def _batches(self, items: np.ndarray, at: Position) -> Iterator[tuple[Position, Any]]:
         """This process's share of each remaining batch, with the position after it."""

@@ -6,7 +6,7 @@ from ipujax.train.config import RunConfig
 
 _BERT_ONLY = (
     "vocab_size", "attention_dropout", "text_column", "sequence_length", "packing", "mask_rate",
-    "recompute_layers",
+    "recompute_layers", "activation", "fused_qkv", "float32_norms", "pair_column", "pairs",
 )  # fmt: skip
 _GRAPHS_ONLY = (
     "directed", "pack_graphs", "pack_nodes", "pack_edges", "node_features", "edge_features", "positions",
@@ -19,8 +19,9 @@ _UNUSED_BY_GRAPH_MODEL = {
     "gnn": ("heads",),  # it never stands for GAT
 }
 _UNUSED_BY_TASK = {
-    "mlm": ("outputs", "label_column"),
-    "span": ("outputs", "label_column", "text_column"),
+    "mlm": ("outputs", "label_column", "pair_column", "pairs"),
+    "tagging": ("pair_column", "pairs"),
+    "span": ("outputs", "label_column", "text_column", "pair_column", "pairs"),
 }
 _MLM_ONLY = ("packing", "mask_rate")
 

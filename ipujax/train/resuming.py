@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ipujax.data.files import read_json_object
+from ipujax.data.records import read_json_object
 from ipujax.train.checkpoints import Checkpoints, Damaged, Position
 from ipujax.train.config import KEYS, UNFINISHED, RunConfig
 from ipujax.train.exports import CURRENT, export_folder, read_export
@@ -13,12 +13,13 @@ from ipujax.train.exports import CURRENT, export_folder, read_export
 _FIXED = (
     "model", "task", "layers", "hidden", "heads", "vocab_size", "outputs", "sequence_length", "packing",
     "mask_rate", "holdout", "folds", "pack_graphs", "pack_nodes", "pack_edges", "optimizer", "batch_size",
-    "seed", "precision",
+    "seed", "precision", "fused_qkv", "pairs",
 )  # fmt: skip
 # What it may change, though the model then owes something to both values.
 _LEARNING = (
     "pretrained", "learning_rate", "decay", "warmup", "weight_decay", "clip_norm", "dropout",
-    "attention_dropout", "epochs", "steps", "loss_scale", "partials", "overflow",
+    "attention_dropout", "epochs", "steps", "loss_scale", "partials", "overflow", "activation",
+    "float32_norms",
 )  # fmt: skip
 
 
@@ -36,6 +37,14 @@ class Start(NamedTuple):
             return list(self.history)
         settings = ", ".join(f"{key} {getattr(self.config, key)}" for key in changed)
         return [*self.history, f"Until step {self.position.step:,} the run had {settings}."]
+
+
+def with_stored_pairs(config: RunConfig, path: Path) -> RunConfig:
+    """A run of 0.1.0 read one column of a table of pairs, and must go on reading only that."""
+    if config.pairs is not None or config.pair_column or not (path / "config.yaml").is_file():
+        return config
+    stored = RunConfig.load(path)
+    return config.replace(pairs=bool(stored.pairs)) if stored.task == "classification" else config
 
 
 def is_finished(config: RunConfig, at: Position) -> bool:
@@ -151,6 +160,7 @@ def _require_same_model(path: Path, before: RunConfig, now: RunConfig) -> None:
 
 
 def _changed(before: RunConfig, now: RunConfig, keys: Sequence[str]) -> list[str]:
+    before, now = (config.with_defaults(pairs=False) for config in (before, now))  # 0.1.0 knew no pairs
     return [key for key in keys if getattr(before, key) != getattr(now, key)]
 
 

@@ -70,6 +70,8 @@ def train(
         )
     if out is not None:
         directory.check_directory(Path(out).expanduser(), resume=resume, overwrite=overwrite)
+        if resume:
+            config = resuming.with_stored_pairs(config, Path(out).expanduser())
     default_task(config)
     refuse_unused_flags(config, flags)
     dataset = (text_data if config.is_bert else graph_data).read(_with_absolute_paths(config))

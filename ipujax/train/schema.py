@@ -7,14 +7,15 @@ import math
 import os
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-import yaml
+import msgspec
 
-MAX_YAML_BYTES = 2**20
+from ipujax.reading import DataError, parse_yaml, read_text, read_yaml
 
 _WORDS = {
     bool: "true or false",
@@ -24,27 +25,7 @@ _WORDS = {
     dict: "a mapping",
     NoneType: "null",
 }
-
-
-class _Loader(yaml.SafeLoader):
-    """Safe YAML without its surprises: 0100 is 64 to it, 1:30 is 90, and of two equal keys the last wins."""
-
-    def plain_or_text(self, node: yaml.ScalarNode) -> int | float | str:
-        if re.fullmatch(r"-?(0|[1-9]\d*)", node.value):
-            return int(node.value)
-        return float(node.value) if re.fullmatch(r"-?\d*\.\d+([eE][-+]?\d+)?", node.value) else node.value
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if (name := str(key.value)) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{name!r} is given twice", problem_mark=key.start_mark)
-            seen.add(name)
-        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
-
-
-for _kind in "int", "float", "timestamp":
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.plain_or_text)
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}  # as YAML 1.1 had them
 
 
 def choices_of(kind: Any) -> tuple[Any, ...]:
@@ -61,40 +42,31 @@ def describe(kind: Any) -> str:
 
 
 def coerce(name: str, value: Any, kind: Any) -> Any:
-    """`value` as an instance of `kind`. Text is parsed: flags are text, and so is `1e-3` to YAML."""
+    """`value` as an instance of `kind`. Text, as from a flag, means what it would in a file."""
     if value is None and NoneType in choices_of(kind):
         return None
     for choice in choices_of(kind):
-        try:
-            return _convert(value, choice)
-        except (TypeError, ValueError, yaml.YAMLError):
-            continue
+        with suppress(TypeError, ValueError, msgspec.ValidationError):
+            if choice is not NoneType:
+                return _convert(value, choice)
     words = [word for k in choices_of(kind) if get_origin(k) is Literal for word in get_args(k)]
     raise ValueError(f"{name} must be {describe(kind)}, not {value!r}.{suggest(value, words)}")
 
 
 def _convert(value: Any, kind: Any) -> Any:
-    if get_origin(kind) is Literal and value in get_args(kind):
-        return value
+    if hasattr(value, "tolist"):  # a number or an array of NumPy's or JAX's
+        value = value.tolist()
     if get_origin(kind) is tuple:
-        items = (
-            [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
-        )
+        items = filter(None, map(str.strip, value.split(","))) if isinstance(value, str) else value
         return tuple(_convert(item, get_args(kind)[0]) for item in items)
-    if kind in (int, float) and not isinstance(value, bool) and math.isfinite(number := float(value)):
-        if kind is float:
-            return number
-        if number.is_integer():
-            return int(number)
-    if kind is dict and isinstance(value, str) and value.startswith("{"):
-        return _convert(yaml.load(value, _Loader), dict)
-    if kind is str and type(value) is int:  # a column named 2024
+    if kind is str and (isinstance(value, os.PathLike) or type(value) is int):  # or a column named 2024
         return str(value)
-    if kind is str and isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if kind in (bool, str, dict) and isinstance(value, kind):
-        return value
-    raise TypeError
+    if isinstance(value, str) and kind in (bool, int, float, dict):
+        value = _SWITCHES[value.lower()] if value.lower() in _SWITCHES else parse_yaml(value, "a flag")
+    result = msgspec.convert(value, kind, strict=False)
+    if kind is float and not math.isfinite(result):
+        raise ValueError
+    return result
 
 
 def suggest(word: Any, known: Iterable[str]) -> str:
@@ -110,24 +82,13 @@ def refuse_unknown(keys: Iterable[Any], known: Collection[str]) -> None:
 
 
 def read_mapping(path: Path, known: Collection[str]) -> dict[str, Any]:
-    """A YAML mapping whose keys are known and given once; errors carry the file and line."""
-    from ipujax.data.files import read_text  # not at the top, where it would slow --help
-
-    if path.stat().st_size > MAX_YAML_BYTES:
-        raise ValueError(f"{path}: a configuration is at most {MAX_YAML_BYTES:,} bytes")
-    text = read_text(path)
-    try:
-        root, values = yaml.compose(text, _Loader), yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(f"{path}:{line}: not valid YAML: {error.problem}") from None
-    except yaml.YAMLError:
-        raise ValueError(f"{path}: not valid YAML: it holds a control character") from None
-    if not isinstance(root, yaml.MappingNode):
-        raise ValueError(f"{path}: expected lines of `key: value`, such as `model: bert-tiny`")
-    for key, _ in root.value:
+    """A YAML mapping whose keys are known; errors carry the file and line."""
+    values = read_yaml(path)
+    for key in values:
         try:
-            refuse_unknown([key.value], known)
+            refuse_unknown([key], known)
         except ValueError as error:
-            raise ValueError(f"{path}:{key.start_mark.line + 1}: {error}") from None
+            lines = enumerate(read_text(path).split("\n"), 1)
+            line = next((n for n, text in lines if re.match(rf"""["']?{re.escape(key)}\W""", text)), None)
+            raise DataError(path, str(error), line) from None
     return values

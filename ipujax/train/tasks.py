@@ -42,10 +42,14 @@ class Task:
                 hidden_dropout=c.dropout,
                 attention_dropout=c.attention_dropout,
                 remat=c.recompute_layers,
+                fused_qkv=c.fused_qkv,
+                float32_norms=c.float32_norms,
                 dtype=dtype,
             )
-            if c.task == "classification":
+            if c.task in ("classification", "regression"):
                 return models.BertClassifier(bert, c.need("outputs"))
+            if c.task == "tagging":
+                return models.BertTagger(bert, c.need("outputs"))
             return models.BertMaskedLM(bert) if c.task == "mlm" else models.BertSpanPredictor(bert)
         sizes: dict[str, Any] = dict(outputs=c.need("outputs"), layers=c.layers, hidden=c.hidden, dtype=dtype)
         if c.model == "schnet":
@@ -64,8 +68,11 @@ class Task:
         if c.is_bert:
             length = c.need("sequence_length")
             batch = {"tokens": ints(length), "segments": ints(length)}
-            if c.task == "classification":
-                return batch | {"labels": ints(), "weights": floats()}
+            if c.task in ("classification", "regression"):
+                batch |= {"labels": ints() if c.task == "classification" else floats(1), "weights": floats()}
+                return batch | {"types": ints(length)} if c.pairs else batch
+            if c.task == "tagging":
+                return batch | {"labels": ints(length), "weights": floats(length)}
             if c.task == "span":
                 return batch | {"types": ints(length), "labels": ints(2), "weights": floats()}
             slots = max(round(c.mask_rate * length), 1)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from train.samples import SMALL, small_system
 
@@ -43,11 +44,11 @@ def test_yaml_as_windows_saves_it(tmp_path, encoding):
     [
         (
             "model: gcn\nlearning_rte: 1",
-            r"run.yaml:2: unknown key 'learning_rte'. Did you mean 'learning_rate'",
+            r"run.yaml, line 2: unknown key 'learning_rte'. Did you mean 'learning_rate'",
         ),
         ("micro-batches: 2", "Did you mean 'micro_batches'"),
-        ("seed: 1\nseed: 2", "run.yaml:2: .*'seed' is given twice"),
-        ("system:\n  ipus: 2\n  ipus: 4", "run.yaml:3: .*'ipus' is given twice"),
+        ("seed: 1\nseed: 2", 'run.yaml, line 2: .*duplicate key "seed"'),
+        ("system:\n  ipus: 2\n  ipus: 4", 'run.yaml, line 3: .*duplicate key "ipus"'),
         ("steps: 1:30", "steps must be a whole number"),
         ("schedule: groupd", "schedule must be grouped, interleaved, sequential.*Did you mean 'grouped'"),
         ("epochs: 1.5", "epochs must be a whole number"),
@@ -58,7 +59,7 @@ def test_yaml_as_windows_saves_it(tmp_path, encoding):
         ("epochs: 1\nsteps: 1", "not both"),
         ("train_step: {replicas: 2}", "load_options reads them"),
         ("version: 2", "version is 2"),
-        ("model: [gcn", "run.yaml:1: not valid YAML"),
+        ("model: [gcn", "run.yaml, line 1: not valid YAML"),
         ("model: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("", "expected lines of `key: value`"),
     ],
@@ -77,6 +78,18 @@ def test_values_mean_what_they_look_like(tmp_path):
     assert (config.steps, config.data, config.label_column) == (100, "2024-01-02", "2024")
     system = step_options(config)["system"]
     assert (system.clock_hz, system.tiles) == (2e9, 64)
+
+
+def test_values_as_people_and_programs_give_them(tmp_path):
+    (tmp_path / "run.yaml").write_text("packing: no\nrecompute: On\nlabel_column: no\nsteps: 1e3\nwarmup: .1")
+    expected = RunConfig(packing=False, recompute=True, label_column="no", steps=1000, warmup=0.1)
+    assert RunConfig.load(tmp_path / "run.yaml") == expected
+    assert expected.replace(steps=np.int64(1000), warmup=np.float64(0.1)) == expected
+    assert expected.replace(steps="1_000", warmup=".1") == expected
+    assert RunConfig(system="{base: bow, ipus: 2}").system == {"base": "bow", "ipus": 2}
+    for bad in ({"steps": "yes"}, {"learning_rate": "inf"}, {"steps": "null"}, {"data": 1.5}):
+        with pytest.raises(ValueError, match="must be"):
+            RunConfig(**bad)
 
 
 def test_a_misspelt_key_from_python_gets_a_suggestion():
