@@ -29,7 +29,7 @@ def withheld_marks(labels: Sequence[str]) -> set[str]:
     if others == {"0", "1"}:
         is_class = counts["-1"] > _MOST_UNLABELLED_SHARE * len(labels)
     else:
-        is_class = others in ({"1"}, {"+1"}, {"0"}, {"0", "+1"}) or any(to_number(x) < 0 for x in others)
+        is_class = len(others) == 1 or others == {"0", "+1"} or any(to_number(x) < 0 for x in others)
     return marks if is_class else marks | {"-1"}
 
 

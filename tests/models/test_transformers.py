@@ -10,9 +10,11 @@ import random
 import jax
 import numpy as np
 import pytest
+from train.samples import TINY_BERT
 
 from ipujax import data, models
 from ipujax.data import offsets
+from ipujax.train import RunConfig, predict, train
 
 pytestmark = pytest.mark.transformers
 
@@ -156,3 +158,16 @@ def test_logits_agree_both_ways(family, head, activation, transformers, torch, t
     assert not found["unexpected_keys"] and all("pooler" in key for key in found["missing_keys"])
     assert type(reloaded).__name__ == reloaded.config.architectures[0]
     np.testing.assert_allclose(ours[scored], their_outputs(torch, reloaded, batch)[scored], atol=1e-4)
+
+
+def test_a_runs_export_gives_the_runs_scores(transformers, tmp_path):
+    pairs = [("Red fox", "a dog"), ("Blue", "a cat, a fox")]
+    (tmp_path / "a.tsv").write_text(
+        "sentence1\tsentence2\tscore\nRed fox\ta dog\t10.5\nBlue\ta cat, a fox\t70\n"
+    )
+    config = RunConfig(data=tmp_path / "a.tsv", steps=20, batch_size=2, fused_qkv=True, **TINY_BERT)
+    train(config, tmp_path / "run", progress=False)
+    folder = tmp_path / "run/export"
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(pairs, padding=True, return_tensors="pt")
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder)(**inputs).logits
+    np.testing.assert_allclose([a["score"] for a in predict(folder, pairs)], theirs.detach()[:, 0], rtol=1e-5)
