@@ -49,9 +49,11 @@ def assert_close(got, want, tolerance=1e-4):
 
 
 def assert_matches_jax(fn, *args, tiles=7, tolerance=1e-4, **options):
-    """Also that no primitive fell back to the generic rule. Returns the report."""
-    step = ipujax.jit(fn, **{"system": chip(tiles, tile_bytes=2**23)} | options)
-    assert_close(step(*args), jax.jit(fn)(*args), tolerance)
+    """On mosaics and strictly, with no primitive left to the generic rule. Returns the report."""
+    wanted = jax.jit(fn)(*args)
+    for execution in ("tiles", "strict"):
+        step = ipujax.jit(fn, **{"system": chip(tiles, tile_bytes=2**23), "execution": execution} | options)
+        assert_close(step(*args), wanted, tolerance)
     report = step.report(*args)
     assert not report.rough_ops
     return report

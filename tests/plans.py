@@ -1,5 +1,7 @@
 """Small plans of every kind, from operations that each supported JAX traces alike."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -13,7 +15,7 @@ MOMENTUM = optax.sgd(0.1, 0.9)
 
 
 def layers(*widths):
-    return {f"l{i}": typed(*shape) for i, shape in enumerate(zip(widths, widths[1:]))}
+    return {f"l{i}": typed(*shape) for i, shape in enumerate(itertools.pairwise(widths))}
 
 
 def mlp(params, x):

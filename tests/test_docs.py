@@ -51,5 +51,5 @@ def test_only_unusual_primitives_of_jax_lack_a_rule():
         "cholesky eig eigh hessenberg householder_product lu qr schur svd triangular_solve tridiagonal"
     )
     never_planned = "custom_lin dce_sink get swap"
-    unusual = f"{factorisations} {never_planned} fft ragged_all_to_all tridiagonal_solve"
-    assert known.difference(*TABLE["FAMILIES"].values()) <= set(unusual.split())
+    unusual = f"{factorisations} {never_planned} fft ragged_all_to_all select_and_scatter tridiagonal_solve"
+    assert known.difference(*(names for *_, names in TABLE["FAMILIES"])) <= set(unusual.split())

@@ -30,7 +30,8 @@ RULES: dict[str, Callable[[Node, System, str], Rule]] = {
     **dict.fromkeys(indexing.SCATTERS, indexing.scatter),
     **dict.fromkeys(reductions.NAMES, reductions.reduction),
     **dict.fromkeys((*sequences.COMBINERS, *sequences.SORTS), sequences.along_axis),
-    **dict.fromkeys(windows.NAMES, windows.window),
+    **dict.fromkeys(windows.POOLS, windows.pool),
+    windows.GRADIENT: windows.pool_gradient,
     **dict.fromkeys(generic.SLOTS, generic.generic),
 }
 PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})

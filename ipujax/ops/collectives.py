@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ipujax.graph.ir import Node, total_bytes
+from ipujax.graph.ir import Node, Shape, total_bytes
 from ipujax.hardware import System
 from ipujax.ops.reductions import column_slots
-from ipujax.ops.rule import Group, Rule, Tensor
+from ipujax.ops.rule import Group, Rule, Traffic
+from ipujax.ops.tensor import Tensor
 from ipujax.timing import Count, Work, ceil_div
 
 AXIS = "tile"
@@ -34,18 +35,21 @@ class Collective(Rule):
     on_mosaics: ClassVar[bool] = False
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
-        if self.exchange is None:
+        if self.exchange is None or "reduce" not in self.exchange:
             return Work()
-        work = Work(exchange_bytes=self.received_bytes, exchanges=1)
-        if "reduce" in self.exchange:
-            itemsize = self.operands[0].itemsize
-            share = ceil_div(math.prod(self.operands[0].shape), self.tiles)
-            work = work.plus(Work(launches=1, reduce_slots=column_slots(share, self.tiles, itemsize, system)))
-        if self.exchange == "all_reduce":  # a reduce-scatter, then an all-gather
-            work = work.plus(
-                Work(exchange_bytes=self.partial_itemsize() * math.prod(self.results[0].shape), exchanges=1)
-            )
-        return work
+        share = ceil_div(math.prod(self.operands[0].shape), self.tiles)
+        itemsize = self.operands[0].itemsize
+        return Work(launches=1, reduce_slots=column_slots(share, self.tiles, itemsize, system))
+
+    def coupling_kind(self, counts: Shape) -> str | None:
+        return self.exchange
+
+    def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
+        if self.exchange != "all_reduce":
+            return Traffic(self.received_bytes, 1)
+        # A reduce-scatter, then an all-gather.
+        gathered_bytes = sum(math.prod(result.shape) * result.itemsize for result in self.results)
+        return Traffic(self.received_bytes + gathered_bytes, 2)
 
 
 def collective(node: Node, tiles: int) -> Collective:

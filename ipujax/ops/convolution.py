@@ -1,17 +1,18 @@
 """Convolutions: a matrix product whose rows are output positions, with halos between blocks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from ipujax.graph.ir import Node, Shape
+from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
 from ipujax.ops.matmul import PRODUCTS_PER_ROUNDING, Matmul, amp_groups, amp_mode
-from ipujax.ops.rule import Narrow, Rule, Tensor, accumulator_dtype, elements, sum_in_chain
+from ipujax.ops.rule import Rule, accumulator_dtype, sum_in_chain
+from ipujax.ops.tensor import Halo, Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
 _BATCH, _GROUPS, _INNER, _COLUMNS, _POSITIONS = range(5)  # factors; the window's follow the positions'
@@ -20,7 +21,6 @@ _BATCH, _GROUPS, _INNER, _COLUMNS, _POSITIONS = range(5)  # factors; the window'
 @dataclass(frozen=True)
 class Convolution(Matmul):
     useful_share: float = 1.0  # of the products; the rest would meet the zeros of a dilated input
-    window_side: float = 1.0
 
     kernel: ClassVar[str] = "convolution"
 
@@ -29,13 +29,24 @@ class Convolution(Matmul):
         inner = ceil_div(inner * self.useful_share, 1)
         return super().work((batch, inner, columns, rows), cuts, system)
 
-    def exchange_share(self, operand: int, block: Sequence[Count], cuts: Sequence[Count]) -> Count:
-        side = block[3] ** 0.5  # of a square block of positions
-        halo = (1 + (self.window_side - 1) / side) ** 2 if operand == 0 else 1
-        return halo * super().exchange_share(operand, block, cuts)
-
     def flops(self) -> int:
         return round(super().flops() * self.useful_share)
+
+    def on_tile(self, node: Node, blocks: Sequence[Any], tile: Tile) -> list[Any]:
+        """The image's block comes with its halo, padding and dilation, so the tile needs none of its own."""
+        image, kernel = (
+            _merged(tile.filled(block, tensor, self.reduced, 0), tensor)
+            for block, tensor in zip(blocks, self.operands)
+        )
+        rank = image.ndim - 2
+        params = {**node.params, "padding": ((0, 0),) * rank, "lhs_dilation": (1,) * rank}
+        for name in ("feature_group_count", "batch_group_count"):
+            params[name] = ceil_div(params[name], tile.counts[_GROUPS])
+        block = self.results[0].block_shape(tile.counts)
+        partial = Value(_merged_shape(block, self.results[0]), accumulator_dtype(node.outputs[0].dtype))
+        local = node._replace(params=params, outputs=(partial,))
+        (result,) = self.compute(local, (image, kernel), (1,) * len(self.sizes), tile.narrow)
+        return [result.reshape(block)]
 
     def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
         """Partial sums are computed apart for each block of input channels.
@@ -43,7 +54,8 @@ class Convolution(Matmul):
         Cutting positions only moves halos, which changes no sum, so those blocks run as one.
         """
         dtype, numbers = node.outputs[0].dtype, node.params["dimension_numbers"]
-        channels, rounds = self.sizes[_INNER], self.mode == "float16"
+        channels = operands[1].shape[numbers.rhs_spec[1]]
+        rounds = self.mode == "float16"
         if counts[_INNER] == 1 and not rounds:
             return node.apply(*operands, preferred_element_type=dtype)
         width = ceil_div(channels, counts[_INNER])
@@ -81,30 +93,74 @@ def conv_general_dilated(node: Node, system: System, partials: str) -> Rule:
         *(result.shape[axis] for axis in result_spec[2:]),
         *(kernel.shape[axis] for axis in kernel_spec[2:]),
     )
-    # An axis that holds groups and channels together is cut along whichever has more.
-    columns = _GROUPS if groups > sizes[_COLUMNS] else _COLUMNS
-    inner = _GROUPS if columns == _GROUPS and params["feature_group_count"] > 1 else _INNER
-    rows = _GROUPS if columns == _GROUPS and params["batch_group_count"] > 1 else _BATCH
-    # In a weight gradient the window is the large one, and the image is cut with it.
-    by_window = elements(sizes, window) > elements(sizes, positions)
-
-    def axes(spec: Sequence[int], *factors: int) -> list[int]:
-        return [factors[list(spec).index(axis)] for axis in range(len(spec))]
-
+    halos = {
+        axis: _halo(params, number, image.shape[axis], sizes[positions[number]], sizes[factor], factor)
+        for number, (axis, factor) in enumerate(zip(image_spec[2:], window))
+    }
+    # One of the image's first two axes holds the groups too.
+    grouped_by = _INNER if params["feature_group_count"] > 1 else _BATCH
     mode = amp_mode(image.dtype, result.dtype, partials)
     return Convolution(
-        sizes,
-        (
-            Tensor.of(image, axes(image_spec, rows, inner, *(window if by_window else positions))),
-            Tensor.of(kernel, axes(kernel_spec, columns, _INNER, *window)),
+        sizes=sizes,
+        operands=(
+            _tensor(image, image_spec, (_BATCH, _INNER, *positions), grouped_by, groups, halos),
+            _tensor(kernel, kernel_spec, (_COLUMNS, _INNER, *window), _COLUMNS, groups, {}),
         ),
-        (Tensor.of(result, axes(result_spec, _BATCH, columns, *positions)),),
-        amp_groups(mode, system, [_GROUPS], [_INNER, *window], [_COLUMNS], [_BATCH, *positions]),
+        results=(_tensor(result, result_spec, (_BATCH, _COLUMNS, *positions), _COLUMNS, groups, {}),),
+        groups=amp_groups(mode, system, [_GROUPS], [_INNER, *window], [_COLUMNS], [_BATCH, *positions]),
         reduced=(_INNER, *window),
         mode=mode,
         useful_share=1 / math.prod(params["lhs_dilation"]),
-        window_side=min(elements(sizes, window), elements(sizes, positions)) ** 0.5,
     )
+
+
+def _halo(
+    params: Mapping[str, Any], number: int, length: int, positions: int, window: int, window_factor: int
+) -> Halo | None:
+    """Of one spatial axis. None if each position reads just its own element."""
+    halo = Halo(
+        positions=positions,
+        stride=params["window_strides"][number],
+        window=window,
+        padding=params["padding"][number][0],
+        gap=params["rhs_dilation"][number],
+        dilation=params["lhs_dilation"][number],
+        window_factor=window_factor,
+    )
+    is_one_to_one = (halo.stride, window, halo.dilation, halo.padding, positions) == (1, 1, 1, 0, length)
+    return None if is_one_to_one else halo
+
+
+def _tensor(
+    value: Value,
+    spec: Sequence[int],
+    factors: Sequence[int],
+    grouped_by: int,
+    groups: int,
+    halos: Mapping[int, Halo | None],
+) -> Tensor:
+    """Axis `spec[i]` has `factors[i]`. The axis that also holds the groups is parted in two."""
+    axes = []
+    for axis, size in enumerate(value.shape):
+        factor = factors[list(spec).index(axis)]
+        if factor == grouped_by and groups > 1:
+            axes += [(groups, _GROUPS, None), (size // groups, factor, None)]
+        else:
+            axes.append((size, factor, halos.get(axis)))
+    shape, axis_factors, axis_halos = zip(*axes)
+    return Tensor(shape, value.itemsize, axis_factors, axis_halos if any(axis_halos) else (), groups > 1)
+
+
+def _merged_shape(block: Shape, tensor: Tensor) -> Shape:
+    """With the groups and their channels on one axis again."""
+    if not tensor.is_reshaped:
+        return block
+    axis = tensor.axes.index(_GROUPS)
+    return (*block[:axis], block[axis] * block[axis + 1], *block[axis + 2 :])
+
+
+def _merged(block: jax.Array, tensor: Tensor) -> jax.Array:
+    return block.reshape(_merged_shape(block.shape, tensor))
 
 
 def _channel_blocks(

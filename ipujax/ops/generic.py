@@ -8,7 +8,8 @@ from typing import ClassVar
 from ipujax.graph.ir import Node, Value
 from ipujax.hardware import System
 from ipujax.ops.operation_counts import operation_count
-from ipujax.ops.rule import Group, Rule, Tensor, worker_slots
+from ipujax.ops.rule import Group, Rule, Traffic, total_itemsize, worker_slots
+from ipujax.ops.tensor import Tensor
 from ipujax.timing import Count, Work
 
 # Slots for each element. Keys stand for seeds of the hardware generator, which cost next to nothing.
@@ -30,19 +31,22 @@ class Generic(Rule):
 
     slots_per_element: float = 0.0
     rough: bool = False
+    operations: int = 0  # if known: they take what they would at the float32 peak
 
     coupling: ClassVar[str] = "all_to_all"
     stays: ClassVar[bool] = False
     on_mosaics: ClassVar[bool] = False
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
+        slots = worker_slots(block[0], system) * self.slots_per_element
+        return Work(launches=1, vector_slots=slots, float32_macs=self.operations / 2 / cuts[0])
+
+    def flops(self) -> int:
+        return self.operations
+
+    def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
         shuffles = self.rough * (cuts[0] > 1)
-        return Work(
-            launches=1,
-            vector_slots=worker_slots(block[0], system) * self.slots_per_element,
-            exchange_bytes=shuffles * block[0] * self.partial_itemsize(),
-            exchanges=shuffles,
-        )
+        return Traffic(shuffles * block[0] * total_itemsize(self.results), shuffles)
 
 
 def generic(node: Node, system: System, partials: str) -> Rule:
@@ -59,10 +63,13 @@ def generic(node: Node, system: System, partials: str) -> Rule:
             [factor if factor in factors and size > 1 else None for factor, size in enumerate(value.shape)],
         )
 
-    operands, results = tuple(map(tensor, node.inputs)), tuple(map(tensor, node.outputs))
-    fields = shape, operands, results, (Group(factors),), (), factors * rough, slots, rough
-    if operations := operation_count(node):
-        from ipujax.ops.counted import Counted  # it builds on this module
-
-        return Counted(*fields, operations=operations)
-    return Generic(*fields)
+    return Generic(
+        sizes=shape,
+        operands=tuple(map(tensor, node.inputs)),
+        results=tuple(map(tensor, node.outputs)),
+        groups=(Group(factors),),
+        coupled=factors if rough else (),
+        slots_per_element=slots,
+        rough=rough,
+        operations=operation_count(node),
+    )

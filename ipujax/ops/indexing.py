@@ -11,10 +11,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
-from ipujax.ops.rule import Group, Narrow, Rule, Tensor, is_float, worker_slots
+from ipujax.ops.lookups import gather_on_tile, holds_numbers, joined_tables, scatter_on_tile
+from ipujax.ops.rule import Group, Rule, Traffic, is_float, worker_slots
+from ipujax.ops.tensor import Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
 SCATTERS = ("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul", "scatter-sub")
@@ -49,6 +52,12 @@ class Gather(Rule):
             vector_slots=split * tables * lookups * words / 2,  # zeroing what other tiles serve
         )
 
+    def runs_on_tiles(self, node: Node) -> bool:
+        return holds_numbers(node)
+
+    def on_tile(self, node: Node, blocks: Sequence[Any], tile: Tile) -> list[Any]:
+        return [gather_on_tile(self, node, blocks, tile)]
+
 
 @dataclass(frozen=True)
 class Scatter(Rule):
@@ -75,6 +84,19 @@ class Scatter(Rule):
     def flops(self) -> int:
         return math.prod(self.operands[2].shape) if self.adds else 0
 
+    def runs_on_tiles(self, node: Node) -> bool:
+        has_own_combiner = node.name == "scatter" and node.params["update_jaxpr"] is not None
+        return holds_numbers(node) and not has_own_combiner
+
+    def on_tile(self, node: Node, blocks: Sequence[Any], tile: Tile) -> list[Any]:
+        return [scatter_on_tile(self, node, blocks, tile)]
+
+    def join(self, node: Node, partials: Any) -> Any:
+        return joined_tables(node, partials)
+
+    def finish(self, node: Node, partial: Any) -> jax.Array:
+        return partial[0] if node.name == "scatter" else partial
+
     def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
         if operands[0].dtype == node.inputs[0].dtype:
             return node.apply(*operands)
@@ -92,10 +114,17 @@ class Slice(Scatter):
     coupling: ClassVar[str] = "all_to_all"
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
-        size_bytes, split = min(block[0], self.window_elements) * self.results[0].itemsize, cuts[0] > 1
-        return Work(
-            launches=1, vector_slots=size_bytes / 4, exchange_bytes=split * size_bytes, exchanges=1 * split
-        )
+        return Work(launches=1, vector_slots=self._window_bytes(block) / 4)
+
+    def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
+        is_cut = cuts[0] > 1
+        return Traffic(is_cut * self._window_bytes(block), 1 * is_cut)
+
+    def runs_on_tiles(self, node: Node) -> bool:
+        return False
+
+    def _window_bytes(self, block: Sequence[Count]) -> Count:
+        return np.minimum(block[0], self.window_elements) * self.results[0].itemsize
 
 
 def rounds(node: Node) -> bool:

@@ -14,13 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax.graph.ir import Node, Shape
+from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
 from ipujax.ops.rule import (
     Group,
-    Narrow,
     Rule,
-    Tensor,
     accumulator_dtype,
     block_at,
     elements,
@@ -30,6 +28,7 @@ from ipujax.ops.rule import (
     sum_in_chain,
     worker_slots,
 )
+from ipujax.ops.tensor import Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
 PRODUCTS_PER_ROUNDING = 16  # float16 partial sums are stored, and so rounded, once a block
@@ -104,12 +103,20 @@ class Matmul(Rule):
     def flops(self) -> int:
         return 0 if self.mode == "scalar" else 2 * math.prod(self.sizes)
 
-    def partial_itemsize(self) -> int:
+    def partial_itemsize(self, result: int = 0) -> int:
         return 2 if self.mode in ("float16", "float8") else max(4, self.results[0].itemsize)
 
-    def exchange_share(self, operand: int, block: Sequence[Count], cuts: Sequence[Count]) -> Count:
-        # Two neighbouring tiles share a bus, and get twice the rate when they want the same rows.
-        return 1 - (cuts[2] % 2 == 0) / 2 if operand == self.streamed else 1
+    def shares_bus(self, operand: int, cuts: Sequence[Count]) -> Count:
+        return cuts[2] % 2 == 0 if operand == self.streamed else False
+
+    def runs_on_tiles(self, node: Node) -> bool:
+        return True
+
+    def on_tile(self, node: Node, blocks: Sequence[Any], tile: Tile) -> list[Any]:
+        blocks = [tile.filled(block, tensor, self.reduced, 0) for block, tensor in zip(blocks, self.operands)]
+        partial = Value(self.results[0].block_shape(tile.counts), accumulator_dtype(node.outputs[0].dtype))
+        uncut = (1,) * len(self.sizes)
+        return self.compute(node._replace(outputs=(partial,)), blocks, uncut, tile.narrow)
 
     def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
         dtype = node.outputs[0].dtype

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 from ipujax.graph.ir import Builtin, Node, Shape, Value
 from ipujax.hardware import System
-from ipujax.ops.rule import Group, Rule, Tensor, accumulator_dtype, is_float, lanes
+from ipujax.ops.rule import Group, Rule, accumulator_dtype, is_float, lanes
+from ipujax.ops.tensor import Tensor
 from ipujax.timing import Count, Work, ceil_div
 
 # Slots for one element of (float32, float16, int32), loads and stores included, from PopLibs'
@@ -50,7 +51,7 @@ _SLOTS = {
 }
 SLOTS = {name: slots for names, slots in _SLOTS.items() for name in names.split()}
 
-# Made whole and then cut, since an element depends on its place in the whole tensor.
+# An element of these depends on its place in the whole tensor.
 SOURCES = frozenset({"iota", "random_bits"})
 # They give one of their operands, or its bits, and so never round.
 EXACT = frozenset(

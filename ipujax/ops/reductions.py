@@ -1,5 +1,6 @@
 """Reductions: each tile reduces its block, and an exchange joins the partial results."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,25 +10,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipujax.graph import compat
 from ipujax.graph.ir import Node, Shape
 from ipujax.hardware import System
 from ipujax.ops.rule import (
     Group,
-    Narrow,
     Rule,
-    Tensor,
     accumulator_dtype,
     is_float,
     lanes,
     stacked,
     worker_slots,
 )
+from ipujax.ops.tensor import Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
 NAMES = (
     "argmax", "argmin", "reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod",
     "reduce_sum", "reduce_xor",
 )  # fmt: skip
+_SEARCHES = "argmax", "argmin"
 _ROW_SLOTS = 12  # to start one contiguous row (PopLibs, popops/reduction/CycleEstimationFunctions.cpp)
 _SCALAR_SLOTS = 7  # for an element of integer work, or of a search for an index
 
@@ -75,8 +77,37 @@ class Reduction(Rule):
     def flops(self) -> int:
         return math.prod(self.sizes) * self.vectorised
 
-    def partial_itemsize(self) -> int:
-        return max(4, super().partial_itemsize())
+    def partial_itemsize(self, result: int = 0) -> int:
+        return max(4, super().partial_itemsize(result))
+
+    def runs_on_tiles(self, node: Node) -> bool:
+        return len(node.outputs) == 1
+
+    def on_tile(self, node: Node, blocks: Sequence[Any], tile: Tile) -> list[Any]:
+        tensor = self.operands[0]
+        if node.name == "reduce":
+            block, initial = blocks
+            return node.apply(tile.filled(block, tensor, self.reduced, initial), initial)
+        block = tile.filled(blocks[0], tensor, self.reduced, identity(node.name, blocks[0].dtype))
+        if node.name not in _SEARCHES:
+            return [_reduced(node, block.astype(accumulator_dtype(block.dtype)), self.reduced)]
+        (axis,) = self.reduced
+        extreme, index = _extreme(node, block, axis)
+        return [(extreme, index + tile.start(tensor, axis))]
+
+    def join(self, node: Node, partials: Any) -> Any:
+        if node.name == "reduce":
+            combine = jnp.vectorize(lambda *pair: compat.as_function(node.params["jaxpr"])(*pair)[0])
+            return functools.reduce(combine, partials)
+        if node.name not in _SEARCHES:
+            return _reduced(node, partials, (0,))
+        extremes, indices = partials
+        extreme, _ = _extreme(node, extremes, 0)
+        is_tied = (extremes == extreme) | (extremes != extremes)  # a NaN always wins
+        return extreme, jnp.where(is_tied, indices, jnp.iinfo(indices.dtype).max).min(0)
+
+    def finish(self, node: Node, partial: Any) -> jax.Array:
+        return super().finish(node, partial[1] if node.name in _SEARCHES else partial)
 
     def fill(self, node: Node, operand: int) -> Any:
         if node.name == "reduce":  # its own initial values pad it, in `compute`
@@ -98,15 +129,10 @@ class Reduction(Rule):
             partials = node.apply(*arrays, *initial, dimensions=within)
             return [x.reshape(shape) for x in node.apply(*partials, *initial, dimensions=across)]
         blocks = stacked(operands[0], cuts)
-        if node.name in ("argmax", "argmin"):
+        if node.name in _SEARCHES:
             return [_index_of_extreme(node, blocks, within[0]).reshape(shape)]
-        (partials,) = node.apply(blocks.astype(accumulator_dtype(blocks.dtype)), axes=within)
-        (result,) = node.apply(partials, axes=across)
-        if node.name in ("reduce_max", "reduce_min") and is_float(blocks.dtype):
-            # XLA's CPU kernels lose NaNs on some shapes, and the blocks' shape is not the user's.
-            spoiled = jnp.isnan(operands[0]).any(self.reduced)
-            result = jnp.where(spoiled, jnp.nan, result.reshape(shape))
-        return [result.reshape(shape).astype(blocks.dtype)]
+        partials = _reduced(node, blocks.astype(accumulator_dtype(blocks.dtype)), within)
+        return [_reduced(node, partials, across).reshape(shape).astype(blocks.dtype)]
 
 
 def reduction(node: Node, system: System, partials: str) -> Rule:
@@ -124,10 +150,23 @@ def reduction(node: Node, system: System, partials: str) -> Rule:
     )
 
 
+def _reduced(node: Node, array: jax.Array, axes: Shape) -> jax.Array:
+    (result,) = node.apply(array, axes=axes)
+    if node.name in ("reduce_max", "reduce_min") and is_float(array.dtype):
+        # XLA's CPU kernels lose NaNs on some shapes, and the blocks' shape is not the user's.
+        return jnp.where(jnp.isnan(array).any(axes), jnp.nan, result)
+    return result
+
+
+def _extreme(node: Node, array: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    """The element that a search finds along an axis, and its index."""
+    (index,) = node.apply(array, axes=(axis,))
+    return jnp.take_along_axis(array, jnp.expand_dims(index, axis), axis).squeeze(axis), index
+
+
 def _index_of_extreme(node: Node, blocks: jax.Array, within: int) -> jax.Array:
     """The best block wins, and the first among equals, so padding never does."""
-    (local,) = node.apply(blocks, axes=(within,))
-    extremes = jnp.take_along_axis(blocks, jnp.expand_dims(local, within), within).squeeze(within)
+    extremes, local = _extreme(node, blocks, within)
     (block,) = node.apply(extremes, axes=(within - 1,))
     block = jnp.expand_dims(block, within - 1)
     return block * blocks.shape[within] + jnp.take_along_axis(local, block, within - 1)

@@ -4,8 +4,10 @@ A matmul has factors m, k and n; its operands have axes (m, k) and (k, n), and i
 Cutting a factor cuts every axis that carries it, and each tile takes one block of each factor. The
 planner and the runtime are written once against that description.
 
-Kernels see *mosaics*: all of a tensor's equal, padded blocks laid side by side in one array. Along a
-factor that an operation treats independently, running it on the mosaic is running it on each block.
+A kernel has two forms. `on_tile` sees one tile's blocks, and is what strict execution runs. `compute`
+is its fast equivalent, and sees *mosaics*: all of a tensor's equal, padded blocks laid side by side in
+one array. Along a factor that an operation treats independently, running it on the mosaic is running
+it on each block.
 """
 
 import math
@@ -16,28 +18,10 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ipujax.graph.ir import Node, Shape, Value
+from ipujax.graph.ir import Node, Shape
 from ipujax.hardware import System
+from ipujax.ops.tensor import Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
-
-Axes = tuple[int | None, ...]  # the factor of each axis; None is never cut
-Narrow = Callable[[jax.Array, Any], jax.Array]  # rounds to float16, afresh for each second argument
-
-
-class Tensor(NamedTuple):
-    shape: Shape
-    itemsize: int
-    axes: Axes
-
-    @staticmethod
-    def of(value: Value, axes: Sequence[int | None] | None = None) -> "Tensor":
-        return Tensor(
-            value.shape, value.itemsize, (None,) * len(value.shape) if axes is None else tuple(axes)
-        )
-
-    def counts(self, factor_counts: Sequence[int]) -> Shape:
-        """Into how many blocks each axis is cut."""
-        return tuple(1 if factor is None else factor_counts[factor] for factor in self.axes)
 
 
 class Group(NamedTuple):
@@ -48,6 +32,13 @@ class Group(NamedTuple):
     serial: bool = False  # whether a tile may take several blocks in turn, to save memory
 
 
+class Traffic(NamedTuple):
+    """What coupled blocks send each other."""
+
+    tile_bytes: Count = 0  # that a tile receives in all
+    rounds: Count = 0
+
+
 @dataclass(frozen=True)
 class Rule:
     sizes: Shape
@@ -55,7 +46,7 @@ class Rule:
     results: tuple[Tensor, ...]
     groups: tuple[Group, ...]  # the last takes the tiles that the others leave
     reduced: tuple[int, ...] = ()  # cutting these leaves partial results, which a reduction joins
-    coupled: tuple[int, ...] = ()  # blocks along these need something of each other: a halo or a carry
+    coupled: tuple[int, ...] = ()  # blocks along these need something of each other: a carry or a swap
 
     kernel: ClassVar[str] = "generic"  # operations with one kernel share its code
     coupling: ClassVar[str] = "permute"  # the exchange that coupled blocks make
@@ -67,6 +58,13 @@ class Rule:
         """One tile's work on `block[g]` elements of each group, when the group is cut in `cuts[g]`."""
         raise NotImplementedError
 
+    def coupling_kind(self, counts: Shape) -> str | None:
+        """The exchange that blocks make among themselves under this cut, if any."""
+        return self.coupling if any(counts[factor] > 1 for factor in self.coupled) else None
+
+    def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
+        return Traffic()
+
     def variants(self) -> tuple["Rule", ...]:
         """Equivalent ways to run the operation."""
         return (self,)
@@ -74,12 +72,13 @@ class Rule:
     def flops(self) -> int:
         return 0
 
-    def partial_itemsize(self) -> int:
-        return sum(result.itemsize for result in self.results)
+    def partial_itemsize(self, result: int = 0) -> int:
+        """Of a result as a tile computes it, before it is joined or narrowed."""
+        return self.results[result].itemsize
 
-    def exchange_share(self, operand: int, block: Sequence[Count], cuts: Sequence[Count]) -> Count:
-        """The time to receive a block of an operand, as a multiple of the time for its bytes."""
-        return 1
+    def shares_bus(self, operand: int, cuts: Sequence[Count]) -> Count:
+        """Whether neighbouring tiles want the same block of an operand, and so receive at twice the rate."""
+        return False
 
     def fill(self, node: Node, operand: int) -> Any:
         """What the padding of an operand must hold so as not to reach a result. None for anything."""
@@ -88,6 +87,22 @@ class Rule:
     def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
         """The results, from the operands' mosaics. Coupled axes come, and go, without padding."""
         return node.apply(*operands)
+
+    def runs_on_tiles(self, node: Node) -> bool:
+        """Whether `on_tile` can run this node. If not, strict execution runs it whole."""
+        return False
+
+    def on_tile(self, node: Node, blocks: Sequence[Any], tile: Tile) -> list[Any]:
+        """One tile's block of each result. If a factor is reduced, that is a partial result: any pytree."""
+        raise NotImplementedError
+
+    def join(self, node: Node, partials: Any) -> Any:
+        """Partial results, stacked on a leading axis in any order, as one."""
+        return partials.sum(0, partials.dtype)
+
+    def finish(self, node: Node, partial: Any) -> jax.Array:
+        """The result that a partial result stands for, once all are joined."""
+        return partial.astype(node.outputs[0].dtype)
 
 
 def stacked(mosaic: jax.Array, counts: Shape) -> jax.Array:
@@ -148,3 +163,7 @@ def worker_slots(vectors: Count, system: System) -> Count:
 
 def elements(sizes: Shape, factors: Sequence[int]) -> int:
     return math.prod(sizes[factor] for factor in factors)
+
+
+def total_itemsize(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.itemsize for tensor in tensors)

@@ -12,7 +12,8 @@ import numpy as np
 from ipujax.graph.ir import Node, Shape
 from ipujax.hardware import System
 from ipujax.ops.reductions import identity
-from ipujax.ops.rule import Group, Narrow, Rule, Tensor, accumulator_dtype, worker_slots
+from ipujax.ops.rule import Group, Rule, Traffic, accumulator_dtype, total_itemsize, worker_slots
+from ipujax.ops.tensor import Narrow, Tensor
 from ipujax.timing import Count, Work, ceil_div
 
 COMBINERS = {
@@ -39,9 +40,11 @@ class Cumulative(Rule):
         return Work(
             launches=1 + split,
             vector_slots=worker_slots(rows, system) * _STEP_SLOTS * (length + split * (length + cuts[0])),
-            exchange_bytes=split * cuts[0] * rows * self.operands[0].itemsize,
-            exchanges=1 * split,
         )
+
+    def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
+        is_cut = cuts[0] > 1
+        return Traffic(is_cut * cuts[0] * block[1] * self.operands[0].itemsize, 1 * is_cut)
 
     def flops(self) -> int:
         return math.prod(self.sizes)
@@ -71,20 +74,25 @@ class Sort(Rule):
     coupling: ClassVar[str] = "all_to_all"
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
-        (length, rows), (axis,) = block, self.coupled
-        kept = self.results[0].shape[axis]
-        kept_levels, levels = (math.ceil(math.log2(n)) for n in (kept, self.sizes[axis]))
-        tile_levels = np.ceil(np.log2(cuts[0]))
+        length, rows = block
+        kept_levels, levels = self._levels()
         # Top-k sorts runs of k, then merges them in pairs, on half as many elements each time.
         steps = kept_levels * (kept_levels + 1) / 2 + (levels > kept_levels) * 2 * (kept_levels + 1)
-        far_steps = tile_levels * (tile_levels + 1) / 2 if levels == kept_levels else tile_levels
         swaps = worker_slots(ceil_div(length * rows, 2), system) * steps
-        return Work(
-            launches=1 + steps,
-            vector_slots=swaps * _SWAP_SLOTS[len(self.results) > 1],
-            exchange_bytes=far_steps * np.minimum(length, kept) * rows * self.partial_itemsize(),
-            exchanges=far_steps,
-        )
+        return Work(launches=1 + steps, vector_slots=swaps * _SWAP_SLOTS[len(self.results) > 1])
+
+    def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
+        length, rows = block
+        kept_levels, levels = self._levels()
+        tile_levels = np.ceil(np.log2(cuts[0]))
+        rounds = tile_levels * (tile_levels + 1) / 2 if levels == kept_levels else tile_levels
+        kept = np.minimum(length, self.results[0].shape[self.coupled[0]])
+        return Traffic(rounds * kept * rows * total_itemsize(self.results), rounds)
+
+    def _levels(self) -> tuple[int, int]:
+        """Of the networks for the elements that are kept, and for all of them."""
+        (axis,) = self.coupled
+        return math.ceil(math.log2(self.results[0].shape[axis])), math.ceil(math.log2(self.sizes[axis]))
 
 
 def along_axis(node: Node, system: System, partials: str) -> Rule:

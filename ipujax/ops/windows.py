@@ -1,70 +1,153 @@
-"""Pooling and its gradients. Blocks that a window spans swap halos."""
+"""Pooling and its derivatives. A tile's block comes with the halo that its windows reach into."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import jax
 
 from ipujax.graph.ir import Node, Value
 from ipujax.hardware import System
-from ipujax.ops.rule import Group, Rule, Tensor, lanes, worker_slots
+from ipujax.ops.reductions import identity
+from ipujax.ops.rule import Group, Rule, lanes, worker_slots
+from ipujax.ops.tensor import Halo, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
-NAMES = (
+POOLS = (
     "reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum", "select_and_gather_add",
-    "select_and_scatter", "select_and_scatter_add",
 )  # fmt: skip
+GRADIENT = "select_and_scatter_add"
+_COMBINE_SLOTS = 2  # load and combine
+_SELECT_SLOTS = 5  # compare and add too
 
 
 @dataclass(frozen=True)
 class Window(Rule):
+    """Groups: the axes that are pooled, and the others."""
+
     slots_per_vector: int = 0
-    overlap: float = 1.0  # windows that an element lies in
+    reads_per_position: int = 1
 
     kernel: ClassVar[str] = "pooling"
+    on_mosaics: ClassVar[bool] = False
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
-        (positions, channels), split = block, cuts[0] > 1
-        itemsize = self.operands[0].itemsize
-        vectors = worker_slots(positions * ceil_div(channels, lanes(itemsize)), system)
-        return Work(
-            launches=1,
-            vector_slots=vectors * self.overlap * self.slots_per_vector,
-            # The halo runs along the edge of a square block.
-            exchange_bytes=split * positions**0.5 * self.overlap * channels * itemsize,
-            exchanges=1 * split,
-        )
+        positions, channels = block
+        vectors = positions * ceil_div(channels, lanes(self.operands[0].itemsize))
+        reads = worker_slots(vectors, system) * self.reads_per_position
+        return Work(launches=1, vector_slots=reads * self.slots_per_vector)
 
     def flops(self) -> int:
-        return round(math.prod(self.sizes) * self.overlap)
+        return math.prod(self.sizes) * self.reads_per_position
+
+    def runs_on_tiles(self, node: Node) -> bool:
+        return True
+
+    def on_tile(self, node: Node, blocks: Sequence[Any], tile: Tile) -> list[Any]:
+        pooled = self.groups[0].factors
+        fills = _fills(node, blocks)
+        padded = [
+            tile.filled(x, tensor, pooled, fill) for x, tensor, fill in zip(blocks, self.operands, fills)
+        ]
+        params: dict[str, Any] = {"padding": ((0, 0),) * len(self.sizes)}
+        if node.name != GRADIENT:
+            return node.apply(*padded, *blocks[len(padded) :], base_dilation=(1,) * len(self.sizes), **params)
+        # The halo was only there for the windows that reach into this tile's cells.
+        (gradient,) = node.apply(*padded, **params)
+        starts = [_start_within(self.operands[1], self.results[0], axis) for axis in range(gradient.ndim)]
+        lengths = self.results[0].block_shape(tile.counts)
+        return [jax.lax.slice(gradient, starts, [start + length for start, length in zip(starts, lengths)])]
 
 
-def window(node: Node, system: System, partials: str) -> Rule:
+def _start_within(outer: Tensor, inner: Tensor, axis: int) -> int:
+    """Where a block of `inner` starts in the same tile's block of `outer`."""
+    outer_halo, inner_halo = outer.halo(axis), inner.halo(axis)
+    return outer_halo.padding - inner_halo.padding if outer_halo and inner_halo else 0
+
+
+def pool(node: Node, system: System, partials: str) -> Rule:
+    """The factors are the result's axes."""
     params = node.params
-    pooled = node.inputs[node.name == "select_and_scatter_add"]
-    windows = node.inputs[node.name == "select_and_scatter"] if "scatter" in node.name else node.outputs[0]
-    every = range(len(pooled.shape))
-
-    def is_pooled(axis: int) -> bool:
-        steps = (
-            params[key][axis]
-            for key in ("window_dimensions", "window_strides", "base_dilation")
-            if key in params
+    shape = node.outputs[0].shape
+    halos = [
+        Halo(
+            positions=shape[axis],
+            stride=params["window_strides"][axis],
+            window=params["window_dimensions"][axis],
+            padding=params["padding"][axis][0],
+            gap=params["window_dilation"][axis],
+            dilation=params["base_dilation"][axis],
         )
-        return any(step != 1 for step in steps) or any(params["padding"][axis])
-
-    def tensor(value: Value) -> Tensor:
-        return Tensor.of(value, [axis if size > 1 else None for axis, size in enumerate(value.shape)])
-
-    coupled = tuple(filter(is_pooled, every))
+        if _is_pooled(node, axis)
+        else None
+        for axis in range(len(shape))
+    ]
     return Window(
-        pooled.shape,
-        tuple(map(tensor, node.inputs)),
-        tuple(map(tensor, node.outputs)),
-        (Group(coupled), Group(tuple(axis for axis in every if axis not in coupled))),
-        coupled=coupled,
-        slots_per_vector=5
-        if node.name.startswith("select")
-        else 2,  # load and combine; or compare and add too
-        overlap=math.prod(params["window_dimensions"]) * windows.size / pooled.size,
+        sizes=shape,
+        operands=tuple(_tensor(value, halos if value.shape else ()) for value in node.inputs),
+        results=tuple(_tensor(value, ()) for value in node.outputs),
+        groups=_groups(halos),
+        slots_per_vector=_SELECT_SLOTS if node.name == "select_and_gather_add" else _COMBINE_SLOTS,
+        reads_per_position=math.prod(params["window_dimensions"]),
     )
+
+
+def pool_gradient(node: Node, system: System, partials: str) -> Rule:
+    """The factors count cells, each one stride of the padded image. A tile owns its cells' gradients.
+
+    So it needs the windows that start in them, and the earlier ones that reach into them.
+    """
+    cotangent, image = node.inputs
+    params = node.params
+    sizes = list(image.shape)
+    of_cotangent: list[Halo | None] = [None] * len(sizes)
+    of_image = list(of_cotangent)
+    of_result = list(of_cotangent)
+    for axis in (axis for axis in range(len(sizes)) if _is_pooled(node, axis)):
+        stride = params["window_strides"][axis]
+        window = params["window_dimensions"][axis]
+        padding = params["padding"][axis][0]
+        # With negative padding, the elements that no window reads come before the first cell.
+        skipped = ceil_div(max(-padding, 0), stride)
+        padding += skipped * stride
+        cells = sizes[axis] = ceil_div(padding + image.shape[axis], stride)
+        earlier = ceil_div(window, stride) - 1
+        of_cotangent[axis] = Halo(cells, 1, earlier + 1, earlier + skipped)
+        of_image[axis] = Halo(
+            cells, stride, earlier * stride + max(window, stride), padding + earlier * stride
+        )
+        of_result[axis] = Halo(cells, stride, stride, padding)
+    return Window(
+        sizes=tuple(sizes),
+        operands=(_tensor(cotangent, of_cotangent), _tensor(image, of_image)),
+        results=(_tensor(node.outputs[0], of_result),),
+        groups=_groups(of_result),
+        slots_per_vector=_SELECT_SLOTS,
+        reads_per_position=math.prod(params["window_dimensions"]),
+    )
+
+
+def _is_pooled(node: Node, axis: int) -> bool:
+    keys = "window_dimensions", "window_strides", "base_dilation"
+    steps = (node.params[key][axis] for key in keys if key in node.params)
+    return any(step != 1 for step in steps) or any(node.params["padding"][axis])
+
+
+def _tensor(value: Value, halos: Sequence[Halo | None]) -> Tensor:
+    return Tensor.of(value, range(len(value.shape)))._replace(halos=tuple(halos) if any(halos) else ())
+
+
+def _groups(halos: Sequence[Halo | None]) -> tuple[Group, Group]:
+    pooled = tuple(axis for axis, halo in enumerate(halos) if halo)
+    return Group(pooled), Group(tuple(axis for axis in range(len(halos)) if axis not in pooled))
+
+
+def _fills(node: Node, blocks: Sequence[Any]) -> Sequence[Any]:
+    """What lies outside each operand that has windows."""
+    if node.name == "reduce_window":
+        return blocks[len(node.outputs) :]
+    if "select_prim" not in node.params:
+        return [identity(node.name, blocks[0].dtype)]
+    name = "max" if node.params["select_prim"].name == "ge" else "min"
+    return 0, identity(name, blocks[1].dtype)

@@ -14,7 +14,8 @@ from ipujax.plan.plan import Plan, Section
 from ipujax.plan.residency.offload import offload
 from ipujax.plan.tiles.memory import Memory, code_buffers, tensor_buffers
 from ipujax.plan.tiles.program import Boundary
-from ipujax.plan.tiles.supersteps import Planner, Target
+from ipujax.plan.tiles.supersteps import Tiler
+from ipujax.plan.tiles.target import Target
 from ipujax.plan.verify import verify_plan
 from ipujax.timing import Work
 
@@ -38,7 +39,7 @@ def plan_call(graph: Graph, options: Options, donated: frozenset[Value], from_ho
         on_chip = {i: value for i, value in returns.items() if i not in outputs and value not in inputs}
 
         def attempt(proportions: tuple[float, ...]) -> Plan:
-            planner = Planner(Target(options.system, proportions, options.partials))
+            planner = Tiler(Target(options.system, proportions, options.partials))
             program = planner.program(moved, Boundary(returns=on_chip, donated=donated))
             buffers = tensor_buffers(program) + code_buffers([program], options.system.tiles)
             # Placement alone runs one IPU at a time, so each has a phase to itself.

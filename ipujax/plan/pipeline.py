@@ -13,11 +13,13 @@ from ipujax.plan.partition.slots import Pipeline, Port, Slot, cut_into_slots
 from ipujax.plan.partition.stages import Piece, Staging, by_cuts, by_markers, by_names, layer_by_layer
 from ipujax.plan.partition.update import Update, exchange_program, plan_update, transfers
 from ipujax.plan.plan import Plan, Section
+from ipujax.plan.residency.contention import waits
 from ipujax.plan.residency.offload import offload
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.memory import Buffer, Memory, code_buffers, resident, tensor_buffers
 from ipujax.plan.tiles.program import Boundary, Program
-from ipujax.plan.tiles.supersteps import Planner, Target
+from ipujax.plan.tiles.supersteps import Tiler
+from ipujax.plan.tiles.target import Target
 from ipujax.plan.verify import verify_plan
 
 _SPLIT_ATTEMPTS = 4
@@ -111,10 +113,8 @@ def _plan_staging(
     pipeline = cut_into_slots(staging, piece.states, batching)
 
     def attempt(proportions: tuple[float, ...]) -> Plan:
-        target = Target(
-            options.system, proportions, options.partials, replicas, concurrent_ipus=ipus * replicas
-        )
-        assembly = _Assembly(pipeline, Planner(target), streamed_leaves)
+        target = Target(options.system, proportions, options.partials, replicas)
+        assembly = _Assembly(pipeline, Tiler(target), streamed_leaves)
         if update:
             assembly.add_update(update, stream_state)
         return assembly.plan(options, staging.ipus)
@@ -125,7 +125,7 @@ def _plan_staging(
 class _Assembly:
     """Plans the slots in order, so that each finds its inputs where an earlier one left them."""
 
-    def __init__(self, pipeline: Pipeline, planner: Planner, streamed_leaves: frozenset[int]) -> None:
+    def __init__(self, pipeline: Pipeline, planner: Tiler, streamed_leaves: frozenset[int]) -> None:
         self.pipeline, self.planner, self.streamed_leaves = pipeline, planner, streamed_leaves
         self.ipus = len(planner.target.proportions)
         self.layouts: dict[tuple[Port, int], Layout] = {}
@@ -197,10 +197,7 @@ class _Assembly:
         program, state_sites = plan_update(update, sharded, *placing, stream_state, self.streamed_leaves)
         for value, site in state_sites.items():
             self._hold_state(value, site, program)
-        home, reduce, gather, share = (
-            exchange_program(moves, target.system, target.replicas, self.ipus)
-            for moves in transfers(pipeline)
-        )
+        home, reduce, gather, share = (exchange_program(moves, target) for moves in transfers(pipeline))
         named = {
             "sum of shared gradients": home,
             "reduction over replicas": reduce,
@@ -216,10 +213,12 @@ class _Assembly:
     def _hold_state(self, value: Value, site: Site, program: Program) -> None:
         if program.sites[value] != OFF_CHIP:
             self.buffers.append(
-                resident("optimizer state", value, site, program.layouts[value], 1, program.shards)
+                resident("optimizer state", value, site, program.layouts[value], 1, program.target.shards)
             )
         else:
-            self.streamed_bytes.update(dict.fromkeys(site, value.nbytes // program.shards // len(site)))
+            self.streamed_bytes.update(
+                dict.fromkeys(site, value.nbytes // program.target.shards // len(site))
+            )
 
     def _ring_buffers(self, starts: list[int]) -> list[Buffer]:
         """Rings are live until the update, unless only one piece is in flight and needs them for a while."""
@@ -239,18 +238,28 @@ class _Assembly:
             Section(_slot_name(pipeline, k), program, schedule.pieces)
             for k, program in enumerate(self.programs)
         ]
-        sections = (*slots, *self.after)
+        replicas = pipeline.batching.replicas
+        in_a_tick = sum(program.work_by_ipu(self.ipus) for program in self.programs)
+        shared = waits(in_a_tick, options.system, replicas, pipeline.batching.schedule != "sequential")
+        slots = [section._replace(waits=shared) for section in slots]
+        after = [
+            section._replace(
+                waits=waits(section.program.work_by_ipu(self.ipus), options.system, replicas, True)
+            )
+            for section in self.after
+        ]
+        sections = (*slots, *after)
         starts = list(itertools.accumulate((section.program.length for section in sections), initial=0))
         buffers = self.buffers + self._ring_buffers(starts)
         buffers += code_buffers((section.program for section in sections), tiles)
         for section, start in zip(sections, starts):
             buffers += tensor_buffers(section.program, start, "activations")
         # A slot's IPU also spends the time of the copies that it sends.
-        by_slot = np.array([program.work_by_ipu(self.ipus).sum(0) for program in self.programs])
+        by_slot = np.array([section.counts().sum(0) for section in slots])
         on_ipu = np.eye(self.ipus)[[slot.ipu for slot in pipeline.slots]]
         working, repeats = schedule.phases()
         counts = [*np.einsum("ps,si,sf->pif", working, on_ipu, by_slot, optimize=True)]
-        counts += [section.program.work_by_ipu(self.ipus) for section in self.after]
+        counts += [section.counts() for section in after]
         pieces = schedule.pieces * pipeline.batching.replicas
         flops = pieces * sum(p.flops() for p in self.programs) + sum(s.program.flops() for s in self.after)
         return Plan(

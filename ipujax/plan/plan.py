@@ -24,6 +24,17 @@ class Section(NamedTuple):
     name: str
     program: Program
     runs: int = 1  # in one call, on each replica
+    waits: np.ndarray | None = None  # [IPU, field of Work]: how sharing Streaming Memory multiplies counts
+
+    def counts(self) -> np.ndarray:
+        """`[IPU, field of Work]` for one run."""
+        counts = self.program.work_by_ipu(self.program.target.ipus)
+        return counts if self.waits is None else counts * self.waits
+
+    def work(self, step: Superstep) -> np.ndarray:
+        """The same for one of its supersteps."""
+        counts = np.array(step.work, float)
+        return counts if self.waits is None else counts * self.waits[list(step.site)].max(0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,7 +96,7 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [f"Plan for {self.system.name}. A layout such as 4x8@16 is 4 x 8 blocks, from tile 16."]
-        for name, program, runs in self.sections:
+        for name, program, runs, _ in self.sections:
             lines += [f"{name}{f', {runs} times' * (runs > 1)}:", *printing.lines(program, self.system)]
         return "\n".join(lines)
 

@@ -1,26 +1,24 @@
 """Plan hand-written tile code: one tile's program, with its collectives as exchanges."""
 
-import dataclasses
-
 import numpy as np
 
 from ipujax.graph.ir import Graph
 from ipujax.plan.options import Options, tightened
 from ipujax.plan.plan import Plan, Section
 from ipujax.plan.tiles.memory import Memory, code_buffers, tensor_buffers
-from ipujax.plan.tiles.supersteps import Planner, Target
-from ipujax.plan.verify import verify
+from ipujax.plan.tiles.supersteps import Tiler
+from ipujax.plan.tiles.target import Target
+from ipujax.plan.tiles.verify import verify_program
 
 
 def plan_tile_code(graph: Graph, options: Options, tiles: int) -> Plan:
     """`graph` is what each of the first `tiles` tiles runs."""
 
     def attempt(proportions: tuple[float, ...]) -> Plan:
-        one_tile = dataclasses.replace(options.system, tiles=1)
-        program = Planner(Target(one_tile, proportions, options.partials, collective_tiles=tiles)).program(
-            graph
-        )
-        verify(program)
+        program = Tiler(
+            Target(options.system, proportions, options.partials, collective_tiles=tiles)
+        ).program(graph)
+        verify_program(program)
         buffers = [b._replace(tiles=tiles) for b in tensor_buffers(program) + code_buffers([program], 1)]
         memory, counts = Memory(buffers, 1, options.system.tiles), program.work_by_ipu(1)[None]
         sections = (Section(f"each of {tiles} tiles", program),)

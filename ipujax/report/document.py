@@ -86,9 +86,9 @@ def _pipeline(plan: Plan) -> Pipeline | None:
 
 def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[Section]]:
     rows, sections, works = [], [], []
-    for name, program, runs in plan.sections:
+    for section in plan.sections:
         start = len(rows)
-        for step, trips in program.walk():
+        for step, trips in section.program.walk():
             node = step.nodes[-1] if step.nodes else None
             texts = (
                 step.name,
@@ -101,8 +101,8 @@ def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[Section]
             rows.append(
                 (*(strings[text] for text in texts), list(step.site), step.split.tiles, trips, nested, flops)
             )
-            works.append(step.work)
-        sections.append({"name": name, "runs": runs, "start": start, "stop": len(rows)})
+            works.append(section.work(step))
+        sections.append({"name": section.name, "runs": section.runs, "start": start, "stop": len(rows)})
     names = "name", "source", "scope", "results", "ipus", "tiles", "trips", "nested", "flops"
     seconds = seconds_by_kind(np.array(works, float).reshape(-1, len(Work._fields)), plan.system)
     columns = _columns(names, rows)

@@ -1,6 +1,5 @@
 """A tensor as its tiles hold it, and the exchange that cuts it another way."""
 
-import math
 from collections.abc import Container
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax.graph.ir import Shape
-from ipujax.ops.rule import stacked
 from ipujax.plan.tiles.layout import block_shape
 
 
@@ -27,7 +25,7 @@ class Blocks(NamedTuple):
     @staticmethod
     def cut(array: Any, shape: Shape, counts: Shape) -> "Blocks":
         """From an array that is padded, along each axis, either fully or not at all."""
-        return Blocks(_padded(array, mosaic_shape(shape, counts), 0), shape, counts)
+        return Blocks(padded(array, mosaic_shape(shape, counts), 0), shape, counts)
 
     def exchanged(self, counts: Shape, fill: Any = None, is_costly: bool = False) -> "Blocks":
         """The blocks of another layout. With a `fill`, that is what their padding holds.
@@ -38,9 +36,9 @@ class Blocks(NamedTuple):
         wanted = mosaic_shape(self.shape, counts)
         if wanted == self.shape:
             return Blocks(self.whole(), self.shape, counts)
-        padded = self.mosaic.shape
+        now = self.mosaic.shape
         array = self.unpadded(
-            [axis for axis, size in enumerate(padded) if size != wanted[axis] or fill is not None]
+            [axis for axis, size in enumerate(now) if size != wanted[axis] or fill is not None]
         )
         if is_costly and array.shape[-1] < wanted[-1] <= 2 * array.shape[-1]:
             array = jnp.concatenate([array, array[..., : wanted[-1] - array.shape[-1]]], -1)
@@ -48,28 +46,22 @@ class Blocks(NamedTuple):
                 array = jnp.where(
                     np.arange(wanted[-1]) < self.shape[-1], array, np.asarray(fill, array.dtype)
                 )
-        return Blocks(_padded(array, wanted, 0 if fill is None else fill), self.shape, counts)
+        return Blocks(padded(array, wanted, 0 if fill is None else fill), self.shape, counts)
 
     def unpadded(self, axes: Container[int]) -> Any:
-        padded = getattr(self.mosaic, "shape", self.shape)
-        limits = tuple(self.shape[axis] if axis in axes else size for axis, size in enumerate(padded))
-        return self.mosaic if limits == padded else jax.lax.slice(self.mosaic, (0,) * len(limits), limits)
+        now = getattr(self.mosaic, "shape", self.shape)
+        limits = tuple(self.shape[axis] if axis in axes else size for axis, size in enumerate(now))
+        return self.mosaic if limits == now else jax.lax.slice(self.mosaic, (0,) * len(limits), limits)
 
     def whole(self) -> Any:
         return self.unpadded(range(len(self.shape)))
-
-    def by_tile(self) -> jax.Array:
-        """`[tile, *block]`"""
-        rank = len(self.shape)
-        blocks = stacked(self.mosaic, self.counts).transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2))
-        return blocks.reshape(math.prod(self.counts), *blocks.shape[rank:])
 
 
 def mosaic_shape(shape: Shape, counts: Shape) -> Shape:
     return tuple(size * count for size, count in zip(block_shape(shape, counts), counts))
 
 
-def _padded(array: Any, shape: Shape, fill: Any) -> Any:
+def padded(array: Any, shape: Shape, fill: Any) -> Any:
     if getattr(array, "shape", shape) == shape:
         return array
     widths = [(0, size - now, 0) for size, now in zip(shape, array.shape)]

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from ipujax.ops.rule import accumulator_dtype
 from ipujax.plan.partition.slots import Pipeline, Port
-from ipujax.runtime.program import Mode, run_program
+from ipujax.runtime.mode import Mode
+from ipujax.runtime.program import run_program
 
 # No piece has these numbers, so their random bits are their own.
 GRADIENT_STREAM, UPDATE_STREAM = 2**31, 2**31 + 1

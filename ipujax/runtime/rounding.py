@@ -4,14 +4,18 @@ Random bits are a hash of the key, the operation, the enclosing trips and an ele
 whole tensor, so they never depend on a split. A hash costs about as much as the cast itself.
 """
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax.graph.ir import Shape
+from ipujax import ops
+from ipujax.graph.ir import Node, Shape, Value
+from ipujax.ops.tensor import Narrow
 
 _LARGEST = 65504.0
 _SMALLEST_NORMAL = np.float32(2.0**-14)
@@ -38,21 +42,56 @@ class Rounding(NamedTuple):
             return self._replace(seed=self.seed + _mix(np.array([number], np.uint32))[0])
         return self._replace(seed=_mix(_mix(self.seed) + number.astype(jnp.uint32)))
 
-    def narrow(self, x: jax.Array, shape: Shape, from_finite: Any = False) -> jax.Array:
-        """Round to float16. `x` is a tensor of this shape, or its mosaic.
+    def applies_to(self, node: Node) -> bool:
+        """Whether a node's result is float16 arithmetic, which the IPU rounds otherwise than JAX does."""
+        if self.is_jax or not node.outputs or node.outputs[0].dtype != jnp.float16:
+            return False
+        return ops.rounds(node) or ops.combines(node)
 
-        An infinite `x` has overflowed only where it came `from_finite` operands.
+    def apply(
+        self, node: Node, operands: list[Any], compute: Callable[[Node, Any], list[Any]], starts: Any = 0
+    ) -> list[Any]:
+        """`compute(node, operands)` as the IPU does it: float16 arithmetic in float32, narrowed once."""
+        if not self.applies_to(node):
+            return compute(node, operands)
+        finite = (jnp.isfinite(x) if ops.is_pointwise(node) else jnp.isfinite(x).all() for x in operands)
+        from_finite = self.overflow != "inf" and functools.reduce(jnp.logical_and, finite)
+        result, *others = compute(*widened(node, operands))
+        return [self.fold(node.uid).narrow(result, node.outputs[0].shape, from_finite, starts), *others]
+
+    def of_partial_sums(self, node: Node) -> Narrow:
+        return lambda x, number: self.fold(node.uid).fold(number).narrow(x, node.outputs[0].shape)
+
+    def narrow(self, x: jax.Array, shape: Shape, from_finite: Any = False, starts: Any = 0) -> jax.Array:
+        """Round to float16. `x` is a tensor of this shape, its mosaic, or `[tile, *block]`.
+
+        `starts` is then the flat index of each block's first element. An infinite `x` has overflowed only
+        where it came `from_finite` operands.
         """
         if self.seed is None:
             narrowed = x.astype(jnp.float16)
         else:
+            indices = _indices(x.shape[x.ndim - len(shape) :], shape) + starts
             narrowed = _stochastic(
-                x.astype(jnp.float32), jnp.broadcast_to(_mix(_indices(x.shape, shape) + self.seed), x.shape)
+                x.astype(jnp.float32), jnp.broadcast_to(_mix(indices + self.seed), x.shape)
             )
         if self.overflow == "inf":
             return narrowed
-        instead = jnp.copysign(_LARGEST, narrowed) if self.overflow == "saturate" else jnp.nan
-        return jnp.where(jnp.isinf(narrowed) & (jnp.isfinite(x) | from_finite), instead, narrowed)
+        return self.without_infinity(narrowed, jnp.isfinite(x) | from_finite)
+
+    def without_infinity(self, x: jax.Array, from_finite: Any) -> jax.Array:
+        instead = jnp.copysign(_LARGEST, x) if self.overflow == "saturate" else jnp.nan
+        return jnp.where(jnp.isinf(x) & from_finite, instead, x)
+
+
+def widened(node: Node, operands: Sequence[Any]) -> tuple[Node, Sequence[Any]]:
+    """A float16 node and its operands in float32. A combiner of the user's keeps its own types."""
+    if not ops.rounds(node):
+        return node, operands
+    wide = jnp.dtype(jnp.float32)
+    operands = [jnp.asarray(x, wide) if v.dtype == jnp.float16 else x for x, v in zip(operands, node.inputs)]
+    params = {key: wide if isinstance(given, np.dtype) else given for key, given in node.params.items()}
+    return node._replace(params=params, outputs=(Value(node.outputs[0].shape, wide),)), operands
 
 
 def _stochastic(x: jax.Array, bits: jax.Array) -> jax.Array:

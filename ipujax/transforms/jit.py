@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Unpack, overload
 
 import jax
+import jax.numpy as jnp
 
 from ipujax.graph import compat
+from ipujax.report import require_fit
+from ipujax.runtime.strict.emulation import State, emulate
 from ipujax.transforms import nnx
 from ipujax.transforms.function import CLOSED_OVER, IS_INSIDE_JIT, Function, leaf_names
 from ipujax.transforms.primitive import Call
@@ -32,9 +35,9 @@ class JitKeywords(Keywords, total=False):
 
 
 @overload
-def jit(fn: Callable[..., Any], /, **options: Unpack[JitKeywords]) -> Function: ...
+def jit(fn: Callable[..., Any], /, **options: Unpack[JitKeywords]) -> "Jitted": ...
 @overload
-def jit(**options: Unpack[JitKeywords]) -> Callable[[Callable[..., Any]], Function]: ...
+def jit(**options: Unpack[JitKeywords]) -> Callable[[Callable[..., Any]], "Jitted"]: ...
 def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """`jax.jit` on a virtual IPU: the same results, computed tile by tile, within each tile's memory.
 
@@ -62,18 +65,30 @@ def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         raise ValueError(
             "offload='optimizer' needs ipujax.train_step, which knows the optimizer; use offload='auto'"
         )
-    return _Jitted(fn, settings, for_jax, from_host)
+    return Jitted(fn, settings, for_jax, from_host)
 
 
-class _Jitted(Function):
+class Jitted(Function):
     def __init__(
         self, fn: Callable[..., Any], settings: Settings, for_jax: dict[str, Any], from_host: Numbers
     ) -> None:
-        self._compile = functools.partial(
-            _compile, like=fn, settings=settings, for_jax=for_jax, from_host=from_host
+        self._fn = fn
+        self._for_jax = for_jax
+        self._prepare = functools.partial(
+            _preparer, like=fn, settings=settings, for_jax=for_jax, from_host=from_host
         )
+        self._takes_objects = self._changes_states = False
         super().__init__(self._compile(fn), fn)
-        self._fn, self._takes_objects, self._changes_states = fn, False, False
+
+    def _compile(self, fn: Callable[..., Any]) -> Any:
+        prepare = self._prepare(fn)
+
+        @functools.wraps(self._fn, updated=())
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            call, operands, rounding_key, results = prepare(*args, **kwargs)
+            return results.unflatten(call.bind(operands, rounding_key))
+
+        return jax.jit(traced, **self._for_jax)
 
     @functools.cached_property
     def _stateful(self) -> Any:
@@ -90,6 +105,23 @@ class _Jitted(Function):
                     raise
         return nnx.on_state(self._stateful, args, kwargs, write_back=True)
 
+    def emulate(self, /, *args: Any, **kwargs: Any) -> Iterator[State]:
+        """Run a call strictly, and yield the state of the tiles after each superstep.
+
+        >>> for state in step.emulate(x, w):
+        ...     print(state.name, state.received_bytes.max(), state.blocks(0, 7)["w"].shape)
+        """
+        if nnx.holds_objects((args, kwargs)):
+            bound = nnx.on_state(self._prepare(nnx.purified(self._fn)), args, kwargs, write_back=False)
+        else:
+            bound = self._prepare(self._fn)(*args, **kwargs)
+        if any(isinstance(operand, jax.ShapeDtypeStruct) for operand in bound.operands):
+            raise TypeError("emulate runs the function, so it needs arrays; plan and report take shapes")
+        plan = bound.call.plan
+        require_fit(plan)
+        mode = bound.call.settings._replace(execution="strict").mode(bound.rounding_key)
+        return emulate(plan.sections[0].program, list(map(jnp.asarray, bound.operands)), mode)
+
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
         if not nnx.holds_objects((args, kwargs)):
             with contextlib.suppress(nnx.HasObjects):
@@ -97,13 +129,21 @@ class _Jitted(Function):
         return nnx.on_state(self._stateful.trace, args, kwargs, write_back=False)
 
 
-def _compile(
+class _Prepared(NamedTuple):
+    call: Call
+    operands: list[Any]
+    rounding_key: jax.Array | None
+    results: Any  # their tree
+
+
+def _preparer(
     fn: Callable[..., Any],
     like: Callable[..., Any],
     settings: Settings,
     for_jax: dict[str, Any],
     from_host: Numbers,
-) -> Any:
+) -> Callable[..., _Prepared]:
+    """A function that takes `fn`'s arguments, and traces it."""
     parameters = _Parameters.of(like)
     donates = parameters.chooser(for_jax.get("donate_argnums"), for_jax.get("donate_argnames"))
     streams = parameters.chooser(from_host, None)
@@ -113,8 +153,7 @@ def _compile(
     # An inner jit traces once for each signature, and names the user's arguments in JAX's errors.
     inner = jax.jit(fn, **{name: value for name, value in for_jax.items() if name.startswith("static")})
 
-    @functools.wraps(like, updated=())
-    def traced(*args: Any, rounding_key: jax.Array | None = None, **kwargs: Any) -> Any:
+    def prepare(*args: Any, rounding_key: jax.Array | None = None, **kwargs: Any) -> _Prepared:
         require_key("rounding_key", rounding_key)
         if max(_as_tuple(from_host), default=-1) >= len(args) + len(kwargs):
             raise ValueError(
@@ -147,9 +186,9 @@ def _compile(
         )
         names = [CLOSED_OVER] * len(closed_over) + [name for _, name in named]
         call = Call(settings, jaxpr, names, donated, streamed)
-        return results.unflatten(call.bind([*closed_over, *leaves], rounding_key))
+        return _Prepared(call, [*closed_over, *leaves], rounding_key, results)
 
-    return jax.jit(traced, **for_jax)
+    return prepare
 
 
 class _Parameters(NamedTuple):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from ipujax.hardware import SystemLike, system
 from ipujax.plan.options import Options
-from ipujax.runtime import Mode, Rounding
+from ipujax.runtime import EXECUTIONS, Mode, Rounding
 
 MOST_COUNT = 2**31 - 1  # of rows, pieces and the like: they are numbered in int32
 
@@ -33,7 +33,7 @@ class Settings(NamedTuple):
     overflow: str
 
     def mode(self, rounding_key: jax.Array | None) -> Mode:
-        return Mode(self.execution == "tiles", Rounding.of(rounding_key, self.overflow))
+        return Mode(self.execution, Rounding.of(rounding_key, self.overflow))
 
 
 def settings_from(given: Keywords) -> Settings:
@@ -48,7 +48,7 @@ def settings_from(given: Keywords) -> Settings:
         one_of("offload", given.get("offload"), (None, "optimizer", "auto")),
         one_of("partials", given.get("partials", "float32"), ("float32", "float16")),
     )
-    execution = one_of("execution", given.get("execution", "tiles"), ("tiles", "fused"))
+    execution = one_of("execution", given.get("execution", "tiles"), EXECUTIONS)
     return Settings(
         options, execution, one_of("overflow", given.get("overflow", "inf"), ("inf", "saturate", "nan"))
     )

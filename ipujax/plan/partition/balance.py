@@ -17,7 +17,8 @@ from ipujax.plan.options import Options
 from ipujax.plan.partition.schedule import Batching, Schedule
 from ipujax.plan.partition.stacks import between_layers, with_scans_cut
 from ipujax.plan.partition.stages import Flow, Staging, by_cuts
-from ipujax.plan.tiles.supersteps import Planner, Target
+from ipujax.plan.tiles.supersteps import Tiler
+from ipujax.plan.tiles.target import Target
 from ipujax.timing import Work, seconds_by_kind
 
 _LEAST_MARGIN = 0.1  # of a tile, for code and temporaries
@@ -168,7 +169,7 @@ def _seconds_by_origin(flat: Graph, origins: int, options: Options) -> np.ndarra
     """`[forward or backward, origin]`"""
     target = Target(options.system, options.proportions(1), options.partials)
     counts = np.zeros((2, origins, len(Work._fields)))
-    for step, runs in Planner(target).program(flat).walk():
+    for step, runs in Tiler(target).program(flat).walk():
         scope = step.nodes[-1].scope
         if scope.origin is not None:
             counts[scope.backward, scope.origin] += np.multiply(step.work, runs)

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ipujax.graph.ir import Graph, Site, Value, total_bytes
-from ipujax.hardware import System
-from ipujax.plan import routes
 from ipujax.plan.partition.place import place
 from ipujax.plan.partition.slots import Pipeline, Port
 from ipujax.plan.residency.offload import offload
+from ipujax.plan.tiles.exchanges import Exchange, Held, Kind, Level, Phase
 from ipujax.plan.tiles.fuse import Views
 from ipujax.plan.tiles.layout import Layout, Split
-from ipujax.plan.tiles.program import Boundary, Exchange, Program, Superstep
-from ipujax.plan.tiles.supersteps import Planner, Target
-from ipujax.timing import Work
+from ipujax.plan.tiles.pricing import priced
+from ipujax.plan.tiles.program import Boundary, Program, Superstep
+from ipujax.plan.tiles.supersteps import Tiler
+from ipujax.plan.tiles.target import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def plan_update(
     # A step that waits for a norm is as large as the weight, and so has no more room on the chip.
     spilled = {graph.inputs[leaf].shape for leaf in streamed_leaves if leaf < leaves}
     moved = offload(placed, dict.fromkeys(streamed, "streaming"), stored, spilled)
-    program = Planner(target).program(moved, boundary)
+    program = Tiler(target).program(moved, boundary)
     return program, {value: placed.site(value) for value in update.state}
 
 
@@ -118,20 +118,19 @@ def transfers(pipeline: Pipeline) -> tuple[list[Transfer], list[Transfer], list[
     )
 
 
-def exchange_program(moves: Iterable[Transfer], system: System, replicas: int, replica_ipus: int) -> Program:
-    """Like the vendor's software, merge the transfers of one kind on an IPU, so that they share latency."""
+def exchange_program(moves: Iterable[Transfer], target: Target) -> Program:
+    """One superstep for the transfers of one kind on an IPU."""
     merged: dict[tuple[str, int, int | None], list[Value]] = collections.defaultdict(list)
     for kind, ipu, value, other_ipu in moves:
         merged[kind, ipu, other_ipu].append(value)
-    program = Program(Graph((), (), ()), Views(()))
-    for (kind, ipu, other_ipu), values in merged.items():
-        work: Work = (
-            routes.ring_pass(system, replicas, replica_ipus, total_bytes(values)).times(
-                1 + (kind == "all_reduce")
-            )
-            if other_ipu is None
-            else routes.link_copy(system, ipu, other_ipu, total_bytes(values))
+    program = Program(Graph((), (), ()), Views(()), target)
+    for (name, ipu, other_ipu), values in merged.items():
+        kind, level = (Kind(name), Level.REPLICAS) if other_ipu is None else (Kind.COPY, Level.LINK)
+        ends = (ipu,), (ipu if other_ipu is None else other_ipu,)
+        exchanges = tuple(
+            Exchange(kind, level, Phase.BETWEEN, i, value, *(Held(site, (value,), (None,)) for site in ends))
+            for i, value in enumerate(values)
         )
-        exchanges = tuple(Exchange(kind, value, "between", i, 0) for i, value in enumerate(values))
-        program.supersteps.append(Superstep((), (ipu,), Split((), (), system.tiles), (), (), exchanges, work))
+        step = Superstep((), (ipu,), Split.everywhere(target.system.tiles), (), (), exchanges)
+        program.supersteps.append(priced(step, target))
     return program

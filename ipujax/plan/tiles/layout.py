@@ -2,12 +2,13 @@
 
 import functools
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
 
 from ipujax.graph.ir import Shape, Value
-from ipujax.ops.rule import Tensor
+from ipujax.ops.tensor import Tensor
 from ipujax.timing import ceil_div
 
 _LEAST_BLOCK_BYTES = 128  # PopLibs does not spread a tensor more thinly (poputil/TileMapping.cpp)
@@ -30,18 +31,40 @@ class Layout(NamedTuple):
 
 
 class Split(NamedTuple):
-    """How an operation's factors are cut. Each of `tiles` tiles takes `serial` blocks in turn."""
+    """How an operation's factors are cut: each over `parallel` tiles, which take `turns` blocks in turn.
 
-    counts: Shape
+    Along a factor, block `i` is the turn `i // parallel` of the tile `i % parallel`. The tiles are then
+    numbered as a layout's are.
+    """
+
+    parallel: Shape
+    turns: Shape
     strides: Shape
-    tiles: int
-    serial: int = 1
     first: int = 0
+
+    @staticmethod
+    def everywhere(tiles: int) -> "Split":
+        """For a superstep that all the tiles take part in, and that has no factors to cut."""
+        return Split((tiles,), (1,), row_major((tiles,)))
+
+    @property
+    def counts(self) -> Shape:
+        """The blocks along each factor."""
+        return tuple(map(operator.mul, self.parallel, self.turns))
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.parallel)
+
+    @property
+    def serial(self) -> int:
+        """The turns of each tile."""
+        return math.prod(self.turns)
 
     def layout(self, tensor: Tensor) -> Layout | None:
         """Where the tiles need a tensor to be. None if several need one block, or one needs several."""
-        counts = tensor.counts(self.counts)
-        if self.serial > 1 or math.prod(counts) != self.tiles:
+        counts = tensor.counts(self.parallel)
+        if not tensor.is_plain or self.serial > 1 or math.prod(counts) != self.tiles:
             return None
         return Layout(counts, tuple(0 if f is None else self.strides[f] for f in tensor.axes), self.first)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Node, Site, Value
+from ipujax.plan.tiles.exchanges import Phase
 from ipujax.plan.tiles.layout import Layout, block_bytes
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.timing import ceil_div
@@ -82,7 +83,7 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
     def held(category: str, value: Value, begin: int, node: Node | None = None) -> Iterator[Buffer]:
         if value in program.layouts and value not in program.external:
             buffer = resident(
-                category, value, program.sites[value], program.layouts[value], 1, program.shards
+                category, value, program.sites[value], program.layouts[value], 1, program.target.shards
             )
             yield buffer._replace(start=begin, stop=stops.get(value, begin + 1), node=node)
 
@@ -117,19 +118,23 @@ def _temporary_bytes(program: Program, step: Superstep, stops: Mapping[Value, in
     """In place, results overwrite exchange buffers and dying operands, and need only what those lack."""
     if not (step.rule and step.rule.in_place):
         return step.temporary_bytes
-    received = {exchange.place for exchange in step.exchanges if exchange.phase == "in"}
-    counts, own = step.split.counts, lambda value: value not in program.external
-    written = sum(block_bytes(v, t.counts(counts)) for v, t in zip(step.results, step.rule.results) if own(v))
+    received = {exchange.place for exchange in step.exchanges if exchange.phase is Phase.IN}
+    counts = step.split.counts
+    written = sum(
+        tensor.block_elements(counts) * tensor.itemsize
+        for value, tensor in zip(step.results, step.rule.results)
+        if value not in program.external
+    )
     reused = sum(
-        block_bytes(value, tensor.counts(counts))
+        tensor.block_elements(counts) * tensor.itemsize
         for index, (value, tensor) in enumerate(zip(step.operands, step.rule.operands))
-        if index not in received and stops.get(value) == end and own(value)
+        if index not in received and stops.get(value) == end and value not in program.external
     )
     return max(step.temporary_bytes, written - reused)
 
 
 def _on_busy_tiles(category: str, step: Superstep, program: Program, size: int) -> Buffer:
-    width, split = len(step.site) * program.shards, step.split
+    width, split = len(step.site) * program.target.shards, step.split
     node = step.nodes[-1] if category != "code" else None
     return Buffer(category, step.site, split.first // width, ceil_div(split.tiles, width), size, node=node)
 

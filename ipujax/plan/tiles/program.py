@@ -8,27 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax.graph.ir import OFF_CHIP, Graph, Node, Site, Value
+from ipujax.graph.ir import Graph, Node, Site, Value
 from ipujax.ops import Rule
 from ipujax.ops.views import source_axes
+from ipujax.plan.tiles.exchanges import Exchange, Held
 from ipujax.plan.tiles.fuse import Views
 from ipujax.plan.tiles.layout import Layout, Split
+from ipujax.plan.tiles.target import Target
 from ipujax.timing import Work
-
-
-class Exchange(NamedTuple):
-    """One movement of a value.
-
-    On a chip the kinds are `multicast`, `all_to_all`, `permute`, `reduce_scatter`, `all_reduce`, and
-    `local` where nothing leaves a tile. `link`, `host` and `streaming` cross the chip's edge, and
-    replicas use `reduce_scatter`, `all_gather` and `all_reduce`.
-    """
-
-    kind: str
-    value: Value
-    phase: str  # "in" before the kernel, "between" its blocks, or "out" after it
-    place: int  # among the operands or the results
-    tile_bytes: int  # of the block that a tile receives or sends
 
 
 class Superstep(NamedTuple):
@@ -40,7 +27,7 @@ class Superstep(NamedTuple):
     operands: tuple[Value, ...]
     results: tuple[Value, ...]
     exchanges: tuple[Exchange, ...]
-    work: Work
+    work: Work = Work()
     temporary_bytes: int = 0
     rule: Rule | None = None
     bodies: tuple["Program", ...] = ()
@@ -49,7 +36,7 @@ class Superstep(NamedTuple):
     @property
     def name(self) -> str:
         if not self.nodes:
-            return " ".join(dict.fromkeys(exchange.kind for exchange in self.exchanges))
+            return " ".join(dict.fromkeys(exchange.name for exchange in self.exchanges))
         if self.nodes[0].channel:
             return f"{self.nodes[0].channel} {self.nodes[0].name}"
         names = list(dict.fromkeys(node.name for node in self.nodes))
@@ -60,15 +47,18 @@ class Superstep(NamedTuple):
 class Program:
     graph: Graph
     views: Views
+    target: Target
     supersteps: list[Superstep] = field(default_factory=list)
     layouts: dict[Value, Layout] = field(default_factory=dict)  # a value without one must be exchanged
     sites: dict[Value, Site] = field(default_factory=dict)
     donated: frozenset[Value] = frozenset()  # inputs whose room is reused after their last reader
     external: frozenset[Value] = frozenset()  # inputs and outputs whose room someone else accounts for
-    shards: int = 1  # replicas over whose tiles each tensor is spread
 
-    def is_off_chip(self, value: Value) -> bool:
-        return any(self.sites[root] == OFF_CHIP for root in self.views.roots(value))
+    def held(self, value: Value, reader: Site) -> Held:
+        """Where a value is stored. A repeated literal is stored nowhere, and is made by its reader."""
+        roots = self.views.roots(value)
+        site = self.sites[roots[0]] if roots else reader
+        return Held(site, roots, tuple(map(self.layouts.get, roots)))
 
     def layout(self, value: Value) -> Layout | None:
         """Where a value lies. A view that keeps blocks intact lies where its operand does."""

@@ -1,0 +1,140 @@
+"""`Tensor`: how an operand or a result is cut when an operation's factors are. `Tile`: one block of each."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipujax.graph.ir import Shape, Value
+from ipujax.timing import Count, ceil_div
+
+Narrow = Callable[[jax.Array, Any], jax.Array]  # rounds to float16, afresh for each second argument
+
+
+class Halo(NamedTuple):
+    """An axis that a window slides along, so that the blocks of neighbouring tiles overlap.
+
+    Position `p` reads element `p * stride + w * gap - padding` for each `w` in the window. Elements are
+    counted after `dilation - 1` zeros have been put between them.
+    """
+
+    positions: int
+    stride: int
+    window: int
+    padding: int
+    gap: int = 1
+    dilation: int = 1
+    window_factor: int | None = None  # if the window is cut too
+
+    def window_cuts(self, counts: Sequence[Count]) -> Count:
+        return 1 if self.window_factor is None else counts[self.window_factor]
+
+    def reach(self, cuts: Count, window_cuts: Count) -> Count:
+        """The length that one block of positions reads through one block of the window."""
+        last_position = ceil_div(self.positions, cuts) - 1
+        last_in_window = ceil_div(self.window, window_cuts) - 1
+        return last_position * self.stride + last_in_window * self.gap + 1
+
+    def start(self, cuts: int, block: Any, window_cuts: int, window_block: Any) -> Any:
+        first_position = block * ceil_div(self.positions, cuts)
+        first_in_window = window_block * ceil_div(self.window, window_cuts)
+        return first_position * self.stride + first_in_window * self.gap - self.padding
+
+
+class Tensor(NamedTuple):
+    """The methods take `counts`, the number of blocks along each factor."""
+
+    shape: Shape
+    itemsize: int
+    axes: tuple[int | None, ...]  # the factor of each axis; None is never cut
+    halos: tuple[Halo | None, ...] = ()  # of each axis, if any has one
+    is_reshaped: bool = False  # whether an axis of the value was parted in two, to give each a factor
+
+    @staticmethod
+    def of(value: Value, axes: Sequence[int | None] | None = None) -> "Tensor":
+        factors = (None,) * len(value.shape) if axes is None else tuple(axes)
+        return Tensor(value.shape, value.itemsize, factors)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its blocks are those of some layout of the value."""
+        return not self.halos and not self.is_reshaped
+
+    @property
+    def factors(self) -> set[int]:
+        windows = (halo.window_factor for halo in self.halos if halo)
+        return {factor for factor in (*self.axes, *windows) if factor is not None}
+
+    def halo(self, axis: int) -> Halo | None:
+        return self.halos[axis] if self.halos else None
+
+    def counts(self, counts: Sequence[Count]) -> Shape:
+        """Into how many blocks each axis is cut."""
+        return tuple(1 if factor is None else counts[factor] for factor in self.axes)
+
+    def block_shape(self, counts: Sequence[Count]) -> Shape:
+        cuts = self.counts(counts)
+        if not self.halos:
+            return tuple(map(ceil_div, self.shape, cuts))
+        return tuple(
+            halo.reach(cut, halo.window_cuts(counts)) if halo else ceil_div(size, cut)
+            for size, cut, halo in zip(self.shape, cuts, self.halos)
+        )
+
+    def block_elements(self, counts: Sequence[Count]) -> Count:
+        """Those that take room. The zeros of a dilation, and padding beyond the whole axis, do not."""
+        block = self.block_shape(counts)
+        if not self.halos:
+            return math.prod(block)
+        return math.prod(
+            np.minimum(ceil_div(length, halo.dilation), size) if halo else length
+            for length, size, halo in zip(block, self.shape, self.halos)
+        )
+
+
+class Tile(NamedTuple):
+    """What a kernel knows of where its blocks lie."""
+
+    counts: Shape
+    position: Sequence[Any]  # which block it has along each factor
+    narrow: Narrow
+
+    def start(self, tensor: Tensor, axis: int) -> Any:
+        """The index, in the whole tensor, of the block's first element along an axis."""
+        factor = tensor.axes[axis]
+        cuts = tensor.counts(self.counts)[axis]
+        block = 0 if factor is None else self.position[factor]
+        if halo := tensor.halo(axis):
+            window_block = 0 if halo.window_factor is None else self.position[halo.window_factor]
+            return halo.start(cuts, block, halo.window_cuts(self.counts), window_block)
+        return block * ceil_div(tensor.shape[axis], cuts)
+
+    def indices(self, tensor: Tensor, axis: int) -> jax.Array:
+        """The same for each of its elements, in a shape that broadcasts to the block's."""
+        block = tensor.block_shape(self.counts)
+        shape = [length if other == axis else 1 for other, length in enumerate(block)]
+        return jax.lax.broadcasted_iota(jnp.int32, shape, axis) + self.start(tensor, axis)
+
+    def is_real(self, tensor: Tensor, axis: int) -> Any:
+        """False where the block is padded along an axis."""
+        size = tensor.shape[axis]
+        if halo := tensor.halo(axis):
+            index, between = jnp.divmod(self.indices(tensor, axis), halo.dilation)
+            return (index >= 0) & (index < size) & (between == 0)
+        if size % tensor.counts(self.counts)[axis] == 0:
+            return True
+        return self.indices(tensor, axis) < size
+
+    def filled(self, block: jax.Array, tensor: Tensor, factors: Sequence[int], fill: Any) -> jax.Array:
+        """A block with `fill` in its padding along these factors, which may otherwise hold anything."""
+        for axis, factor in enumerate(tensor.axes):
+            if factor in factors and (is_real := self.is_real(tensor, axis)) is not True:
+                block = jnp.where(is_real, block, jnp.asarray(fill, block.dtype))
+        return block
+
+    def is_first(self, factors: Sequence[int]) -> Any:
+        """Whether it has the first block along all these factors."""
+        return sum(self.position[factor] for factor in factors) == 0

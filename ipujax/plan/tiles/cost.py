@@ -1,0 +1,175 @@
+"""The work and the temporary bytes of a kernel with its exchanges on the chip.
+
+The search calls these formulas with an array for each count, one entry for each candidate. A plan calls
+them with the numbers in its exchanges.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ipujax.hardware import System
+from ipujax.ops import Rule
+from ipujax.ops.reductions import column_slots
+from ipujax.ops.rule import elements, lanes
+from ipujax.plan.tiles.layout import Split
+from ipujax.plan.tiles.target import Room
+from ipujax.timing import Count, Work, ceil_div
+
+_STAGE_DEPTHS = 16, 125  # a deeper reduction takes one more stage (PopLibs, poplin/ConvReducePlan.cpp)
+
+
+class Inflow(NamedTuple):
+    operand: int
+    stored_bytes: int  # that the tiles hold of it; 0 if it does not cross the fabric
+
+
+class Outflow(NamedTuple):
+    result: int
+    target_elements: int  # of a block where it will lie; 0 if it does not cross the fabric
+    happens: Count = True
+
+
+class Flows(NamedTuple):
+    """A kernel's exchanges, as far as they bear on its cost."""
+
+    inflows: tuple[Inflow, ...]
+    outflows: tuple[Outflow, ...]
+    is_coupled: bool
+
+
+class Cost(NamedTuple):
+    work: Work
+    temporary_bytes: Count
+
+
+class Stage(NamedTuple):
+    """The tiles with partial results of one block form groups, and each group joins its own."""
+
+    groups: Count
+    senders: Count  # in the largest group
+    holders: Count  # the tiles of each group that take a share of the elements
+
+
+def kernel_cost(rule: Rule, split: Split, flows: Flows, room: Room) -> Cost:
+    """One tile's, over all its turns: receive, compute, then join or store the results."""
+    counts, turns = split.counts, split.serial
+    sizes = tuple(map(ceil_div, rule.sizes, counts))
+    block = [elements(sizes, group.factors) for group in rule.groups]
+    cuts = [elements(split.parallel, group.factors) for group in rule.groups]
+    inbound = _inbound(rule, split, cuts, flows.inflows, room)
+    work = rule.work(block, cuts, room.system).plus(inbound.work)
+    if flows.is_coupled:
+        traffic = rule.coupling_traffic(block, cuts)
+        work = work.plus(Work(exchange_bytes=traffic.tile_bytes, exchanges=traffic.rounds))
+    outbound, landing_bytes = _outbound(rule, split, flows.outflows, room.system)
+    # A result may take the place of an operand's buffer, unless it has to wait for others.
+    overwrites = rule.in_place & (elements(counts, rule.reduced) == 1)
+    computing_bytes = np.where(
+        overwrites,
+        np.maximum(inbound.temporary_bytes, outbound.temporary_bytes),
+        inbound.temporary_bytes + outbound.temporary_bytes,
+    )
+    joining_bytes = outbound.temporary_bytes + landing_bytes
+    return Cost(work.times(turns).plus(outbound.work), np.maximum(computing_bytes, joining_bytes))
+
+
+def early_stages(depth: Count) -> list[Stage]:
+    """The stages of a reduction before the last, which ends on the tiles where the result will lie."""
+    left = 1 + (depth >= _STAGE_DEPTHS[0]) + (depth >= _STAGE_DEPTHS[1])
+    stages = []
+    for _ in range(int(np.max(left)) - 1):
+        fan_in = np.where(left > 1, np.ceil(depth ** (1 / np.maximum(left, 1)) - 1e-9), 1).astype(int)
+        groups = ceil_div(depth, fan_in)
+        stages.append(Stage(groups, ceil_div(depth, groups), depth // groups))
+        depth, left = groups, left - 1
+    return stages
+
+
+def _inbound(rule: Rule, split: Split, cuts: Sequence[Count], inflows: Sequence[Inflow], room: Room) -> Cost:
+    """For one turn. All the operands arrive after one sync."""
+    counts = split.counts
+    buffer_bytes = received_bytes = 0
+    for operand, stored_bytes in inflows:
+        tensor = rule.operands[operand]
+        block_bytes = tensor.block_elements(counts) * tensor.itemsize
+        buffer_bytes = buffer_bytes + block_bytes
+        bus_share = 1 - rule.shares_bus(operand, cuts) / 2
+        received_bytes = received_bytes + np.minimum(block_bytes, stored_bytes) * bus_share
+    stored_bytes = sum(inflow.stored_bytes for inflow in inflows)
+    work = Work(
+        exchange_bytes=received_bytes,
+        sent_bytes=stored_bytes / room.tiles / split.serial,
+        exchanges=int(stored_bytes > 0),
+    )
+    return Cost(work, buffer_bytes)
+
+
+def _outbound(rule: Rule, split: Split, outflows: Sequence[Outflow], system: System) -> tuple[Cost, Count]:
+    """For all turns. Also the bytes in which other tiles' partial results land."""
+    counts, turns = split.counts, split.serial
+    depth = elements(split.parallel, rule.reduced)
+    by_result = {outflow.result: outflow for outflow in outflows}
+    work = Work()
+    own_bytes = landing_bytes = copied_slots = syncs = 0
+    for result, tensor in enumerate(rule.results):
+        outflow = by_result.get(result)
+        itemsize = rule.partial_itemsize(result)
+        if outflow is None and itemsize <= tensor.itemsize:
+            continue
+        outputs = tensor.block_elements(counts)
+        leaves = outflow.happens if outflow else False
+        narrows = itemsize > tensor.itemsize
+        own_bytes = own_bytes + (leaves | narrows) * outputs * itemsize
+        copied_slots = copied_slots + (depth == 1) * (narrows | (turns > 1)) * outputs / lanes(itemsize)
+        if outflow and outflow.target_elements:
+            joined = _join(rule, split, outflow, system)
+            work = work.plus(joined.work.times(1 * leaves))
+            landing_bytes = landing_bytes + joined.temporary_bytes
+            syncs = syncs | leaves
+    copies = Work(
+        launches=turns * (copied_slots > 0), vector_slots=turns * copied_slots, exchanges=turns * syncs
+    )
+    return Cost(work.plus(copies), own_bytes), landing_bytes
+
+
+def _join(rule: Rule, split: Split, outflow: Outflow, system: System) -> Cost:
+    """Send a result to where it will lie, joining partial results in up to three stages."""
+    tensor, turns = rule.results[outflow.result], split.serial
+    depth = elements(split.parallel, rule.reduced)
+    depth_in_time = elements(split.turns, rule.reduced)
+    itemsize = np.where(depth * depth_in_time > 1, rule.partial_itemsize(outflow.result), tensor.itemsize)
+    partial_itemsize = rule.partial_itemsize(outflow.result)
+    share = tensor.block_elements(split.counts)
+    early_bytes = slots = stages = landing_bytes = 0
+    for stage in early_stages(depth):
+        happens = stage.senders > 1
+        share = ceil_div(share, stage.holders)
+        received_bytes = happens * share * stage.senders * itemsize
+        early_bytes = early_bytes + received_bytes
+        landing_bytes = np.maximum(landing_bytes, received_bytes)
+        slots = slots + happens * column_slots(share, stage.senders, partial_itemsize, system)
+        stages = stages + happens
+        depth = stage.groups
+    joins = depth > 1
+    # The last stage lasts as long as the busier of its senders and its receivers.
+    sent_bytes = turns * share * itemsize
+    received_bytes = depth * depth_in_time * outflow.target_elements * itemsize
+    owned = ceil_div(outflow.target_elements * depth_in_time, turns)
+    work = Work(
+        launches=turns * (stages + joins),
+        reduce_slots=turns * (slots + joins * column_slots(owned, depth, partial_itemsize, system)),
+        exchange_bytes=turns * early_bytes + np.maximum(sent_bytes, received_bytes),
+        sent_bytes=turns * early_bytes + sent_bytes,
+        exchanges=turns * stages,
+    )
+    return Cost(work, np.maximum(landing_bytes, joins * owned * depth * itemsize))
+
+
+def must_leave(rule: Rule, split: Split, result: int) -> Count:
+    """Whether a result cannot stay on the tiles that compute it."""
+    tensor = rule.results[result]
+    blocks = math.prod(tensor.counts(split.counts))
+    return (not tensor.is_plain) | (split.serial > 1) | (blocks != split.tiles)

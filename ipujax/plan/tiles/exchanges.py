@@ -1,0 +1,119 @@
+"""`Exchange`: one movement of a value. Its price, its buffers and its strict execution follow from it."""
+
+import enum
+from typing import NamedTuple
+
+from ipujax.graph.ir import OFF_CHIP, Site, Value, total_bytes
+from ipujax.ops.tensor import Tensor
+from ipujax.plan.tiles.layout import Layout, Split
+
+
+class Kind(enum.StrEnum):
+    LOCAL = "local"  # nothing leaves a tile: there is only one, or the value is a repeated literal
+    ALL_TO_ALL = "all_to_all"  # each block goes to one tile
+    MULTICAST = "multicast"  # a block goes to several
+    REDUCE_SCATTER = "reduce_scatter"  # partial results are joined on their way
+    ALL_GATHER = "all_gather"
+    ALL_REDUCE = "all_reduce"
+    PERMUTE = "permute"
+    COPY = "copy"  # across a chip's edge
+    REQUEST = "request"  # indices that tell a copy which rows to bring
+
+
+class Level(enum.StrEnum):
+    """What carries an exchange. A node's `channel` is one of these."""
+
+    TILES = "tiles"
+    LINK = "link"
+    REPLICAS = "replicas"
+    HOST = "host"
+    STREAMING = "streaming"
+
+
+class Phase(enum.StrEnum):
+    IN = "in"  # an operand, before the kernel
+    BETWEEN = "between"  # among the kernel's blocks; or all that a transfer does
+    OUT = "out"  # a result, after the kernel
+
+
+class Held(NamedTuple):
+    """An end of an exchange: the memory where a value lies, or the stored values behind a view.
+
+    A value has no layout off the chip, or if it is the row that a loop's trip takes from a stack.
+    """
+
+    site: Site
+    values: tuple[Value, ...]
+    layouts: tuple[Layout | None, ...]
+
+    @staticmethod
+    def off_chip(value: Value) -> "Held":
+        return Held(OFF_CHIP, (value,), (None,))
+
+
+class Footprint(NamedTuple):
+    """An end of an exchange: the blocks of a tensor that a kernel's tiles work on."""
+
+    split: Split
+    tensor: Tensor
+
+
+class Exchange(NamedTuple):
+    kind: Kind
+    level: Level
+    phase: Phase
+    place: int  # among the superstep's operands or results
+    value: Value
+    source: Held | Footprint
+    target: Held | Footprint
+
+    @property
+    def name(self) -> str:
+        return self.level if self.kind is Kind.COPY else self.kind
+
+    @property
+    def held(self) -> Held:
+        """The end in memory, of an exchange into or out of a kernel."""
+        end = self.source if self.phase is Phase.IN else self.target
+        assert isinstance(end, Held)
+        return end
+
+    @property
+    def footprint(self) -> Footprint:
+        """The other end."""
+        end = self.target if self.phase is Phase.IN else self.source
+        assert isinstance(end, Footprint)
+        return end
+
+    @property
+    def memories(self) -> tuple[Held, Held]:
+        """The source and the target, of an exchange that no kernel takes part in."""
+        assert isinstance(self.source, Held) and isinstance(self.target, Held)
+        return self.source, self.target
+
+
+def fetch(place: int, value: Value, source: Held, target: Footprint, tiles: int) -> Exchange:
+    """Bring an operand's blocks to a kernel that has so many tiles to choose from."""
+    if source.site == OFF_CHIP:
+        return Exchange(Kind.COPY, Level.STREAMING, Phase.IN, place, value, source, target)
+    factors = target.tensor.factors
+    is_shared = any(count > 1 and f not in factors for f, count in enumerate(target.split.parallel))
+    kind = Kind.MULTICAST if is_shared else Kind.ALL_TO_ALL
+    if tiles == 1 or not source.values:
+        kind = Kind.LOCAL
+    return Exchange(kind, Level.TILES, Phase.IN, place, value, source, target)
+
+
+def store(
+    place: int, value: Value, source: Footprint, target: Held, tiles: int, is_partial: bool
+) -> Exchange:
+    """Take a result's blocks from a kernel to where they will lie."""
+    if target.site == OFF_CHIP:
+        return Exchange(Kind.COPY, Level.STREAMING, Phase.OUT, place, value, source, target)
+    kind = Kind.REDUCE_SCATTER if is_partial else Kind.ALL_TO_ALL
+    return Exchange(kind if tiles > 1 else Kind.LOCAL, Level.TILES, Phase.OUT, place, value, source, target)
+
+
+def stored_bytes(value: Value, source: Held) -> int:
+    """The most that the tiles can send of a value: a broadcast has little behind it."""
+    return 0 if source.site == OFF_CHIP else min(value.nbytes, total_bytes(source.values))

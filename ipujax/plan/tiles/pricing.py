@@ -1,0 +1,114 @@
+"""A superstep's work and temporary bytes, counted from its rule and its exchanges and nothing else."""
+
+import collections
+import functools
+from collections.abc import Sequence
+
+from ipujax import ops
+from ipujax.graph.control import wiring
+from ipujax.graph.ir import Site
+from ipujax.plan import routes
+from ipujax.plan.tiles.cost import Cost, Flows, Inflow, Outflow, kernel_cost
+from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Level, Phase, stored_bytes
+from ipujax.plan.tiles.layout import Split, block_bytes, block_elements
+from ipujax.plan.tiles.program import Superstep
+from ipujax.plan.tiles.target import Room, Target
+from ipujax.timing import Work
+
+
+def priced(step: Superstep, target: Target) -> Superstep:
+    work, temporary_bytes = Work(), 0
+    if step.rule:
+        room = Room(target.system, target.tiles(step.site), 0)
+        split = Split(step.split.parallel, step.split.turns, ())  # where the tiles are costs nothing
+        work, temporary_bytes = _kernel_cost(step.rule, split, _flows(step.exchanges), room)
+        if target.pooled_ipus(step.site) > 1 and step.split.tiles > 1 and work.exchanges:
+            work = work.plus(_across_pool(step, target))
+    elif step.bodies:
+        work = _control_work(step)
+    elif step.nodes and step.nodes[0].name in ops.CALLBACKS:
+        work = Work(host_round_trips=1)
+    if far := [exchange for exchange in step.exchanges if exchange.level is not Level.TILES]:
+        work = work.plus(_far_work(far, step, target))
+    return step._replace(work=work, temporary_bytes=temporary_bytes)
+
+
+@functools.lru_cache(2**14)
+def _kernel_cost(rule: ops.Rule, split: Split, flows: Flows, room: Room) -> Cost:
+    work, temporary_bytes = kernel_cost(rule, split, flows, room)
+    return Cost(Work._make(map(float, work)), int(temporary_bytes))
+
+
+def _flows(exchanges: Sequence[Exchange]) -> Flows:
+    inflows, outflows = [], []
+    for exchange in exchanges:
+        crosses = exchange.level is Level.TILES and exchange.kind is not Kind.LOCAL
+        if exchange.phase is Phase.IN:
+            inflows.append(Inflow(exchange.place, crosses * stored_bytes(exchange.value, exchange.held)))
+        elif exchange.phase is Phase.OUT:
+            layout = exchange.held.layouts[0]
+            elements = block_elements(exchange.value.shape, layout.counts) if layout and crosses else 0
+            outflows.append(Outflow(exchange.place, elements))
+    is_coupled = any(exchange.phase is Phase.BETWEEN for exchange in exchanges)
+    return Flows(tuple(inflows), tuple(outflows), is_coupled)
+
+
+def _across_pool(step: Superstep, target: Target) -> Work:
+    """When several IPUs pool their tiles, what is laid out anew crosses the links too."""
+    ipus = target.pooled_ipus(step.site)
+    moved = (exchange.footprint for exchange in step.exchanges if _lays_out_anew(exchange))
+    tile_bytes = sum(tensor.block_elements(split.counts) * tensor.itemsize for split, tensor in moved)
+    return routes.across_shards(target.system, ipus, tile_bytes * step.split.tiles / ipus)
+
+
+def _lays_out_anew(exchange: Exchange) -> bool:
+    return exchange.kind is Kind.ALL_TO_ALL and exchange.phase is not Phase.BETWEEN
+
+
+def _control_work(step: Superstep) -> Work:
+    """Of a loop or a branch itself, without its bodies."""
+    trips = wiring(step.nodes[0]).trips
+    received_bytes = 0
+    syncs: dict[Phase, int] = {}
+    for exchange in step.exchanges:
+        if exchange.kind is Kind.LOCAL:
+            continue
+        syncs[exchange.phase] = 1 if exchange.phase is Phase.IN else trips
+        if isinstance(exchange.target, Footprint):  # every tile must learn the predicate
+            received_bytes += trips * exchange.value.nbytes
+        elif exchange.phase is Phase.IN:
+            received_bytes += _block_bytes(exchange.target)
+        else:  # each trip sends one row of a stack
+            received_bytes += max(trips * _block_bytes(exchange.memories[0]), _block_bytes(exchange.target))
+    return Work(launches=trips, exchange_bytes=received_bytes, exchanges=sum(syncs.values()))
+
+
+def _block_bytes(held: Held) -> int:
+    return sum(
+        block_bytes(value, layout.counts) for value, layout in zip(held.values, held.layouts) if layout
+    )
+
+
+def _far_work(exchanges: Sequence[Exchange], step: Superstep, target: Target) -> Work:
+    """Like the vendor's software, merge what takes the same route between IPUs, so that it shares latency."""
+    system = target.system
+    work = Work()
+    merged = collections.Counter[tuple[Kind, Site, Site]]()
+    for exchange in exchanges:
+        size_bytes = exchange.value.nbytes
+        if exchange.level is Level.HOST:
+            work = work.plus(Work(host_bytes=size_bytes, host_server_bytes=size_bytes * target.replicas))
+        elif exchange.level is Level.STREAMING:
+            copies = step.split.serial * (exchange.kind is Kind.COPY)
+            own_bytes = size_bytes / target.pooled_ipus(step.site)
+            work = work.plus(Work(streaming_bytes=own_bytes, streaming_copies=copies))
+        else:
+            source, destination = exchange.memories
+            merged[exchange.kind, source.site, destination.site] += size_bytes
+    for (kind, source_site, target_site), size_bytes in merged.items():
+        if kind is Kind.COPY:
+            work = work.plus(routes.link_copy(system, source_site[0], target_site[0], size_bytes))
+        else:
+            passes = 2 if kind is Kind.ALL_REDUCE else 1
+            work = work.plus(routes.ring_pass(system, target.replicas, target.ipus, size_bytes).times(passes))
+    return work

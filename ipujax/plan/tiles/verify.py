@@ -1,0 +1,306 @@
+"""Prove that a tile computes only on blocks that it holds, and pays for those that it is brought.
+
+The proof trusts the graph, the rules and the formulas of `pricing`. Where blocks lie, what has to move
+and how many bytes that is, it works out for itself: it shares no arithmetic with the planner.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+from ipujax import ops
+from ipujax.graph.control import gives_results, wiring
+from ipujax.graph.ir import OFF_CHIP, Shape, Site, Value
+from ipujax.ops.tensor import Tensor
+from ipujax.ops.views import source_axes
+from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Level, Phase
+from ipujax.plan.tiles.layout import Layout, Split
+from ipujax.plan.tiles.pricing import priced
+from ipujax.plan.tiles.program import Program, Superstep
+
+Placement = tuple[tuple[tuple[int, int], ...], int]  # each axis' count and stride, and the first tile
+
+
+class InvalidPlan(AssertionError):
+    """A fault of ipujax's own, never of the user's."""
+
+
+def verify_program(program: Program) -> None:
+    for value, layout in program.layouts.items():
+        tiles = _tiles(program, program.sites[value])
+        if len(layout.counts) != len(value.shape) or not _is_one_to_one(*layout, tiles):
+            raise InvalidPlan(f"{value} is not laid out one block to a tile of its IPU: {layout!r}")
+    ready = set(program.graph.inputs)
+    for step in program.supersteps:
+        for root in (root for value in step.operands for root in program.views.roots(value)):
+            _require(root in ready or root.data is not None, step, "runs before its operand exists", root)
+        ready.update(step.results)
+        verify_superstep(program, step)
+    for root in (root for value in program.graph.outputs for root in program.views.roots(value)):
+        if root not in ready and root.data is None:
+            raise InvalidPlan(f"no superstep makes the output {root}")
+
+
+def verify_superstep(program: Program, step: Superstep) -> None:
+    if step.rule:
+        _verify_kernel(program, step, step.rule)
+    elif step.bodies:
+        _verify_control(program, step)
+    else:
+        _verify_transfer(program, step)
+    due = priced(step, program.target)
+    _require(step.work == due.work, step, "is charged for other work than it does")
+    _require(step.temporary_bytes == due.temporary_bytes, step, "is given other room than it uses")
+
+
+def _require(condition: object, step: Superstep, fault: str, value: Value | None = None) -> None:
+    if not condition:
+        where = f" at {step.nodes[0].source}" if step.nodes else ""
+        what = "" if value is None else f": {value}"
+        raise InvalidPlan(f"{step.name}{where} {fault}{what}")
+
+
+def _require_exchanges(step: Superstep, needed: Sequence[Exchange]) -> None:
+    """The superstep has these and no others."""
+    if list(step.exchanges) == needed:
+        return
+    for exchange in needed:
+        _require(exchange in step.exchanges, step, f"lacks the right {exchange.name}", exchange.value)
+    _require(len(step.exchanges) == len(needed), step, "has an exchange that moves nothing it needs")
+
+
+def _tiles(program: Program, site: Site) -> int:
+    target = program.target
+    return 1 if target.collective_tiles else target.system.tiles * len(site) * target.shards
+
+
+@functools.lru_cache(2**14)
+def _is_one_to_one(counts: Shape, strides: Shape, first: int, tiles: int) -> bool:
+    """Whether the blocks fill a run of tiles, one on each: every stride must step over the lesser ones."""
+    if len(counts) != len(strides):
+        return False
+    run = 1
+    for stride, count in sorted(zip(strides, counts)):
+        if count < 1 or stride != (run if count > 1 else 0):
+            return False
+        run *= count
+    return run <= tiles and 0 <= first < tiles
+
+
+def _placement(layout: Layout | None) -> Placement | None:
+    return layout and (tuple(zip(layout.counts, layout.strides)), layout.first)
+
+
+def _where_it_lies(program: Program, value: Value) -> Placement | None:
+    """None if only an exchange can read the value."""
+    view = program.views.nodes.get(value)
+    if view is None:
+        return _placement(program.layouts.get(value))
+    axes = source_axes(view)
+    behind = None if axes is None else _where_it_lies(program, view.inputs[0])
+    if axes is None or behind is None:
+        return None
+    cuts, first = behind
+    if any(count > 1 and axis not in axes for axis, (count, _) in enumerate(cuts)):
+        return None
+    return tuple((1, 0) if axis is None else cuts[axis] for axis in axes), first
+
+
+def _where_it_is_used(split: Split, tensor: Tensor) -> Placement | None:
+    """None if no layout could serve: a tile wants several blocks, or a block is wanted by several tiles."""
+    if tensor.halos or tensor.is_reshaped or math.prod(split.turns) > 1 or _is_shared(split, tensor):
+        return None
+    return tuple(
+        (1, 0) if f is None else (split.parallel[f], split.strides[f]) for f in tensor.axes
+    ), split.first
+
+
+def _is_shared(split: Split, tensor: Tensor) -> bool:
+    return math.prod(split.parallel[factor] for factor in tensor.factors) < math.prod(split.parallel)
+
+
+def _memory_of(program: Program, step: Superstep, value: Value, site: Site | None = None) -> Held:
+    """Where a value is stored, which must be one place."""
+    roots = program.views.roots(value)
+    sites = {program.sites[root] for root in roots} or {site or step.site}
+    _require(len(sites) == 1, step, "reads a view of several IPUs' memory", value)
+    return Held(sites.pop(), roots, tuple(program.layouts.get(root) for root in roots))
+
+
+def _verify_kernel(program: Program, step: Superstep, rule: ops.Rule) -> None:
+    split, tiles = step.split, _tiles(program, step.site)
+    has_every_factor = len(split.parallel) == len(split.turns) == len(rule.sizes)
+    is_on_chip = has_every_factor and _is_one_to_one(split.parallel, split.strides, split.first, tiles)
+    _require(is_on_chip, step, f"is not split one block to a tile of its IPU: {split!r}")
+    serial = {factor for group in rule.groups if group.serial for factor in group.factors}
+    takes_fair_turns = all(turns == 1 or (turns > 1 and f in serial) for f, turns in enumerate(split.turns))
+    _require(takes_fair_turns, step, "takes turns that its kernel cannot")
+
+    counts = tuple(count * turns for count, turns in zip(split.parallel, split.turns))
+    needed = list(_crossings(program, step, Phase.IN, zip(step.operands, rule.operands, strict=True), False))
+    if kind := rule.coupling_kind(counts):
+        blocks = Footprint(split, rule.results[0])
+        needed.append(Exchange(Kind(kind), Level.TILES, Phase.BETWEEN, 0, step.results[0], blocks, blocks))
+    is_partial = any(counts[factor] > 1 for factor in rule.reduced)
+    needed += _crossings(program, step, Phase.OUT, zip(step.results, rule.results, strict=True), is_partial)
+    _require_exchanges(step, needed)
+    if needed:
+        _verify_cover(step, counts)
+
+
+def _crossings(
+    program: Program, step: Superstep, phase: Phase, tensors: Iterable[tuple[Value, Tensor]], is_partial: bool
+) -> Iterable[Exchange]:
+    """The exchanges that a kernel's operands need, or its results. The kind follows from the two ends."""
+    for place, (value, tensor) in enumerate(tensors):
+        if value.is_literal:
+            continue
+        held = _memory_of(program, step, value)
+        _require(held.site in (step.site, OFF_CHIP), step, "touches memory that is not its IPU's", value)
+        used = _where_it_is_used(step.split, tensor)
+        if used and used == _where_it_lies(program, value):
+            continue
+        if held.site == OFF_CHIP:
+            _require(not is_partial, step, "never joins its partial results", value)
+            kind = Kind.COPY
+        elif _tiles(program, step.site) == 1 or not held.values:
+            kind = Kind.LOCAL
+        elif phase is Phase.IN:
+            kind = Kind.MULTICAST if _is_shared(step.split, tensor) else Kind.ALL_TO_ALL
+        else:
+            kind = Kind.REDUCE_SCATTER if is_partial else Kind.ALL_TO_ALL
+        blocks = Footprint(step.split, tensor)
+        source, target = (held, blocks) if phase is Phase.IN else (blocks, held)
+        level = Level.STREAMING if kind is Kind.COPY else Level.TILES
+        yield Exchange(kind, level, phase, place, value, source, target)
+
+
+def _verify_cover(step: Superstep, counts: Shape) -> None:
+    """Whatever the formulas say, a tile needs room for its blocks, and time for their bytes."""
+    buffer_bytes = dict.fromkeys(Phase, 0)
+    moved_bytes = streamed_bytes = 0
+    for exchange in (exchange for exchange in step.exchanges if exchange.phase is not Phase.BETWEEN):
+        tensor = exchange.footprint.tensor
+        # Partial sums may be narrower than their result, but never narrower than float16.
+        itemsize = min(tensor.itemsize, 2) if exchange.phase is Phase.OUT else tensor.itemsize
+        block_bytes = _least_block_elements(tensor, counts) * itemsize
+        buffer_bytes[exchange.phase] += block_bytes
+        if exchange.kind is Kind.COPY:
+            streamed_bytes += exchange.value.nbytes
+        elif exchange.kind is not Kind.LOCAL:
+            behind_bytes = sum(value.nbytes for value in exchange.held.values)
+            sharing_a_bus = 2 if exchange.kind is Kind.MULTICAST else 1
+            moved_bytes += math.prod(step.split.turns) * min(block_bytes, behind_bytes) / sharing_a_bus
+    work = step.work
+    _require(step.temporary_bytes >= max(buffer_bytes.values()), step, "has no room for its exchanges")
+    _require(work.exchange_bytes >= moved_bytes, step, "is not charged for the bytes that it exchanges")
+    _require(work.exchanges >= (moved_bytes > 0), step, "exchanges without a sync")
+    _require((work.streaming_bytes > 0) == (streamed_bytes > 0), step, "streams for nothing")
+
+
+def _least_block_elements(tensor: Tensor, counts: Shape) -> int:
+    """Not counting halos."""
+    elements = 1
+    for axis, (size, factor) in enumerate(zip(tensor.shape, tensor.axes)):
+        cuts = 1 if factor is None else counts[factor]
+        halo = tensor.halos[axis] if tensor.halos else None
+        elements *= min(
+            size, math.ceil(halo.positions / cuts / halo.dilation) if halo else math.ceil(size / cuts)
+        )
+    return elements
+
+
+def _require_every_tile(program: Program, step: Superstep) -> None:
+    tiles = _tiles(program, step.site)
+    _require(step.split == Split((tiles,), (1,), (int(tiles > 1),), 0), step, "leaves tiles out")
+
+
+def _verify_transfer(program: Program, step: Superstep) -> None:
+    _require_every_tile(program, step)
+    if not step.nodes:  # it moves what other programs hold, and only a whole plan can tell what that needs
+        for exchange in step.exchanges:
+            is_between_ipus = (
+                exchange.level in (Level.LINK, Level.REPLICAS) and exchange.phase is Phase.BETWEEN
+            )
+            _require(is_between_ipus, step, "has no operands to exchange", exchange.value)
+        return
+    channel = step.nodes[0].channel
+    level = Level(channel or Level.HOST)
+    needed = []
+    for place, value in enumerate(step.operands):
+        if not value.is_literal and not (channel and place == 0):
+            ends = _memory_of(program, step, value), Held(OFF_CHIP, (value,), (None,))
+            needed.append(
+                Exchange(Kind.REQUEST if channel else Kind.COPY, level, Phase.IN, place, value, *ends)
+            )
+    for place, value in enumerate(step.results):
+        source = _memory_of(program, step, step.operands[0]) if channel else Held(OFF_CHIP, (value,), (None,))
+        target = _memory_of(program, step, value)
+        is_between_chips = OFF_CHIP not in (source.site, target.site)
+        _require(is_between_chips == (level is Level.LINK), step, f"cannot go by {level}", value)
+        phase = Phase.BETWEEN if channel else Phase.OUT
+        needed.append(Exchange(Kind.COPY, level, phase, place, value, source, target))
+    _require_exchanges(step, needed)
+
+
+def _verify_control(program: Program, step: Superstep) -> None:
+    _require_every_tile(program, step)
+    node, wires = step.nodes[0], wiring(step.nodes[0])
+    is_charged = sum(step.trips) == 1 if node.name == "cond" else set(step.trips) == {wires.trips}
+    _require(is_charged, step, "is charged for the wrong number of trips")
+    needed = []
+
+    def need(
+        kind: Kind, phase: Phase, place: int, value: Value, source: Held, target: Held | Footprint
+    ) -> None:
+        kind = kind if _tiles(program, step.site) > 1 else Kind.LOCAL
+        needed.append(Exchange(kind, Level.TILES, phase, place, value, source, target))
+
+    entering = {place: _where_it_lies(program, value) for place, value in enumerate(step.operands)}
+    for place, result in zip(wires.carried, step.results):
+        value, home = step.operands[place], _memory_of(program, step, result)
+        if entering[place] != _placement(home.layouts[0]):
+            source = _memory_of(program, step, value, home.site)
+            need(Kind.ALL_TO_ALL, Phase.IN, place, value, source, home._replace(values=(value,)))
+            entering[place] = _placement(home.layouts[0])
+    entering.update(dict.fromkeys(wires.sliced))
+    for number, (body, places) in enumerate(zip(step.bodies, wires.operands, strict=True)):
+        verify_program(body)
+        for inner, place in zip(body.graph.inputs, places, strict=True):
+            outer, site = step.operands[place], body.sites[inner]
+            _require(
+                _memory_of(program, step, outer, site).site == site, step, "reads another IPU's memory", outer
+            )
+            expected = _placement(body.layouts.get(inner))
+            _require(
+                expected in (None, entering[place]), step, "looks for an operand on the wrong tiles", outer
+            )
+        kept = len(wires.carried) if node.name == "scan" else len(step.results) * gives_results(node, number)
+        for inner, outer in zip(body.graph.outputs, step.results[:kept]):
+            is_in_place = body.layouts.get(inner) == program.layouts.get(outer)
+            _require(
+                is_in_place or outer.opaque or not outer.size,
+                step,
+                "leaves a result on the wrong tiles",
+                outer,
+            )
+
+    first_body = step.bodies[0]
+    if node.name != "scan":
+        owner, value = (
+            (program, node.inputs[0]) if node.name == "cond" else (first_body, first_body.graph.outputs[0])
+        )
+        every_tile = Footprint(step.split, Tensor.of(value))
+        need(Kind.MULTICAST, Phase.BETWEEN, 0, value, _memory_of(owner, step, value), every_tile)
+    for place in range(len(wires.carried), len(step.results) * (node.name == "scan")):
+        row, stack = first_body.graph.outputs[place], _memory_of(program, step, step.results[place])
+        if stack.site != OFF_CHIP:
+            need(
+                Kind.ALL_TO_ALL,
+                Phase.OUT,
+                place,
+                step.results[place],
+                _memory_of(first_body, step, row),
+                stack,
+            )
+    _require_exchanges(step, needed)

@@ -1,0 +1,24 @@
+"""How a plan is run."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ipujax.graph.ir import Value
+from ipujax.runtime.rounding import Rounding
+
+EXECUTIONS = "tiles", "fused", "strict"
+
+
+class Mode(NamedTuple):
+    execution: str = "tiles"
+    rounding: Rounding = Rounding()
+
+    def fold(self, number: Any) -> "Mode":
+        """With random bits of its own for a trip or a piece. None, as in a branch, changes nothing."""
+        return self if number is None else self._replace(rounding=self.rounding.fold(number))
+
+
+def constant(value: Value) -> Any:
+    is_scalar = isinstance(value.data, bool | int | float | complex)
+    return np.asarray(value.data, value.dtype) if is_scalar else value.data

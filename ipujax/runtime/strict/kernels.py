@@ -1,0 +1,167 @@
+"""What the tiles compute: a rule's `on_tile`, mapped over the tiles, on blocks that have been delivered."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipujax import ops
+from ipujax.graph.ir import Node, Shape, Value
+from ipujax.ops import pointwise
+from ipujax.ops.tensor import Tensor, Tile
+from ipujax.plan.tiles.exchanges import Footprint
+from ipujax.plan.tiles.layout import Layout, block_shape
+from ipujax.plan.tiles.program import Superstep
+from ipujax.runtime.mode import constant
+from ipujax.runtime.rounding import Rounding, widened
+from ipujax.runtime.strict.fabric import Inbox, gathered, scattered
+from ipujax.runtime.strict.stores import is_stored, positions, take
+
+_CACHE_BYTES = 2**22  # of operands: running so many tiles at once keeps their copies in the host's cache
+
+
+class Kernel:
+    """A superstep's. An operand is an `Inbox`, or what every tile knows, such as a literal."""
+
+    def __init__(self, step: Superstep, rule: ops.Rule, rounding: Rounding) -> None:
+        self.step = step
+        self.rule = rule
+        self.node = step.nodes[0]
+        self.rounding = rounding
+        self.is_on_tiles = rule.runs_on_tiles(self.node)
+
+    def run(self, operands: Sequence[Any]) -> list[Any]:
+        """Each result as `[block of the split, *its shape]`. It has still to be joined and finished."""
+        if isinstance(self.rule, pointwise.Pointwise):
+            return self._chain(operands)
+        return self._on_tiles(operands) if self.is_on_tiles else self._whole(operands)
+
+    def join(self, partials: Any, sharing: Shape) -> Any:
+        joined = self.rule.join(self._widened_node, partials)
+        if not self._guards_overflow:
+            return joined
+        return self.rounding.without_infinity(joined, jnp.isfinite(partials).all(0))
+
+    def finish(self, value: Value, partial: Any, layout: Layout) -> jax.Array:
+        """A result from its joined blocks, which lie in this layout."""
+        if not self.is_on_tiles:
+            return partial
+        if not self.rounding.applies_to(self.node) or value is not self.node.outputs[0]:
+            return self.rule.finish(self.node._replace(outputs=(value,)), partial)
+        wide = self.rule.finish(self._widened_node, partial)
+        starts = _first_indices(value.shape, layout.counts)
+        return self.rounding.fold(self.node.uid).narrow(wide, value.shape, starts=starts)
+
+    @functools.cached_property
+    def _widened_node(self) -> Node:
+        return widened(self.node, ())[0] if self.rounding.applies_to(self.node) else self.node
+
+    @property
+    def _guards_overflow(self) -> bool:
+        return self.rounding.overflow != "inf" and self.rounding.applies_to(self.node)
+
+    def _on_tiles(self, operands: Sequence[Any]) -> list[Any]:
+        counts = self.step.split.counts
+        inboxes = {place: inbox for place, inbox in enumerate(operands) if isinstance(inbox, Inbox)}
+
+        def on_tile(number: jax.Array, position: Sequence[jax.Array], delivered: dict[int, Any]) -> list[Any]:
+            def narrow(x: jax.Array, run: Any) -> jax.Array:
+                return self.rounding.fold(self.node.uid).fold(number).fold(run).narrow(x, x.shape)
+
+            tile = Tile(counts, position, narrow)
+            blocks = [delivered.get(place, operand) for place, operand in enumerate(operands)]
+            node, wide = (
+                widened(self.node, blocks) if self.rounding.applies_to(self.node) else (self.node, blocks)
+            )
+            first, *others = self.rule.on_tile(node, wide, tile)
+            if self._guards_overflow:
+                tensors = zip(blocks, self.rule.operands)
+                real = (tile.filled(block, tensor, range(len(counts)), 0) for block, tensor in tensors)
+                first = self.rounding.without_infinity(
+                    first, jnp.stack([jnp.isfinite(x).all() for x in real]).all()
+                )
+            return [first, *others]
+
+        def at_once(numbers: Any, places: Any, rows: dict[int, Any]) -> list[Any]:
+            delivered = {place: take(inboxes[place].blocks, rows[place]) for place in inboxes}
+            return jax.vmap(on_tile)(numbers, places, delivered)
+
+        blocks = math.prod(counts)
+        work = (
+            np.arange(blocks, dtype=np.int32),
+            list(positions(counts)),
+            {p: i.rows for p, i in inboxes.items()},
+        )
+        tile_bytes = sum(
+            inbox.blocks.size // len(inbox.blocks) * inbox.blocks.itemsize for inbox in inboxes.values()
+        )
+        wave = _largest_divisor(blocks, max(1, _CACHE_BYTES // max(tile_bytes, 1)))
+        if wave == blocks:
+            return at_once(*work)
+        waves = jax.tree.map(lambda x: x.reshape(-1, wave), work)
+        results = jax.lax.map(lambda some: at_once(*some), waves)
+        return jax.tree.map(lambda x: x.reshape(blocks, *x.shape[2:]), results)
+
+    def _whole(self, operands: Sequence[Any]) -> list[Any]:
+        """The blocks still arrive and leave by their exchanges, but what they send each other is not run."""
+        split, rule = self.step.split, self.rule
+        arrays = [
+            gathered(operand.delivered(), Footprint(split, tensor)) if isinstance(operand, Inbox) else operand
+            for operand, tensor in zip(operands, rule.operands)
+        ]
+        narrow = self.rounding.of_partial_sums(self.node)
+        compute = functools.partial(rule.compute, counts=(1,) * len(rule.sizes), narrow=narrow)
+        results = self.rounding.apply(self.node, arrays, compute)
+        return [
+            scattered(array, Footprint(split, tensor)) if is_stored(value) else array
+            for array, value, tensor in zip(results, self.step.results, rule.results)
+        ]
+
+    def _chain(self, operands: Sequence[Any]) -> list[Any]:
+        """Elementwise work treats the axis of tiles like any other, and needs no map."""
+        split, sizes = self.step.split, self.rule.sizes
+        shape = math.prod(split.counts), *block_shape(sizes, split.counts)
+        starts = _first_indices(sizes, split.counts)
+        tensors = dict(zip(self.step.operands, self.rule.operands))
+        every_axis = Tensor(sizes, 0, tuple(range(len(sizes))))
+        registers = {value: inbox.delivered() for value, inbox in zip(self.step.operands, operands)}
+
+        def read(value: Value) -> Any:
+            if value.is_literal:
+                return constant(value)
+            return jnp.expand_dims(registers[value], range(1 + len(value.shape), len(shape)))
+
+        for node in self.step.nodes:
+            if node.name == "iota":
+                results = [_iota(node, shape, split.counts)]
+            elif node.name == "random_bits":  # a generator knows only whole tensors
+                (key,) = node.inputs
+                keys = gathered(registers[key], Footprint(split, tensors.get(key, every_axis)))
+                results = [scattered(node.apply(keys)[0], Footprint(split, every_axis))]
+            else:
+                compute = functools.partial(pointwise.apply_to_mosaics, shape=shape)
+                results = self.rounding.apply(node, list(map(read, node.inputs)), compute, starts)
+            registers.update(zip(node.outputs, results))
+        return [registers[value] for value in self.step.results]
+
+
+def _iota(node: Node, shape: Shape, counts: Shape) -> jax.Array:
+    axis = node.params["dimension"]
+    starts = positions(counts)[axis].reshape(-1, *(1,) * len(counts)) * shape[1 + axis]
+    indices = jax.lax.broadcasted_iota(jnp.int32, shape, 1 + axis) + starts
+    return indices.astype(node.outputs[0].dtype)
+
+
+def _first_indices(shape: Shape, counts: Shape) -> np.ndarray:
+    """The flat index of each block's first element, with axes to broadcast over the block."""
+    steps = [size * math.prod(shape[axis + 1 :]) for axis, size in enumerate(block_shape(shape, counts))]
+    starts = (np.array(steps, np.int64) @ positions(counts)).astype(np.uint32)
+    return starts.reshape(-1, *(1,) * len(shape))
+
+
+def _largest_divisor(count: int, most: int) -> int:
+    return next(divisor for divisor in range(min(count, most), 0, -1) if count % divisor == 0)

@@ -1,0 +1,146 @@
+"""What the tiles hold. A block is found by the number of its tile, and in no other way."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ipujax.graph.ir import Shape, Site, Value
+from ipujax.ops.rule import stacked
+from ipujax.plan.tiles.layout import Layout, Split, block_shape
+from ipujax.plan.tiles.program import Program
+from ipujax.runtime.blocks import mosaic_shape, padded
+
+
+class Undelivered(RuntimeError):
+    """A tile lacks a block that it needs. That is a fault of the plan, never of the user's."""
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["blocks"], meta_fields=["shape", "site", "layout", "tiles"]
+)
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """A value on the chip. `blocks[i]` lies on the tile `addresses[i]`, and its padding may hold anything."""
+
+    blocks: Any  # [tile, *block]
+    shape: Shape
+    site: Site
+    layout: Layout
+    tiles: int  # of the site
+
+    def __post_init__(self) -> None:
+        if len(np.unique(self.addresses)) < len(self.addresses):
+            raise Undelivered(f"the layout {self.layout!r} puts several blocks on one tile")
+
+    @staticmethod
+    def of(array: Any, shape: Shape, site: Site, layout: Layout, tiles: int) -> "Store":
+        return Store(cut(array, shape, layout.counts), shape, site, layout, tiles)
+
+    @property
+    def addresses(self) -> np.ndarray:
+        return layout_addresses(self.layout, self.tiles)
+
+    def on(self, site: Site, addresses: np.ndarray, block: Shape) -> jax.Array:
+        """The block that each of these tiles holds."""
+        if site != self.site or self.blocks.shape[1:] != block:
+            raise Undelivered(f"IPU {site} holds no blocks of shape {block} of this value")
+        return take(self.blocks, rows_at(self.addresses, addresses))
+
+    def read(self, site: Site, layout: Layout | None) -> jax.Array:
+        """The value, for a reader who believes that it lies in this layout."""
+        if layout is None or len(layout.counts) != len(self.shape) or min(layout.counts, default=1) < 1:
+            raise Undelivered(f"a value in the layout {self.layout!r} is read as if in {layout!r}")
+        addresses = layout_addresses(layout, self.tiles)
+        return paste(
+            self.on(site, addresses, block_shape(self.shape, layout.counts)), self.shape, layout.counts
+        )
+
+
+def is_stored(value: Value) -> bool:
+    """Tokens and empty arrays have nothing to put on a tile."""
+    return value.size > 0 and not value.opaque
+
+
+def loaded(program: Program, value: Value, given: Any) -> Any:
+    """An array as the host would put it on the tiles. It stays whole if the plan gives it no layout."""
+    layout = program.layouts.get(value)
+    if layout is None or isinstance(given, Store) or not is_stored(value):
+        return given
+    site = program.sites[value]
+    return Store.of(given, value.shape, site, layout, program.target.tiles(site))
+
+
+def unloaded(held: Any) -> Any:
+    return held.read(held.site, held.layout) if isinstance(held, Store) else held
+
+
+def positions(counts: Shape) -> np.ndarray:
+    """`[axis, block]`: where each block of a grid lies, in row-major order."""
+    return np.indices(counts, np.int32).reshape(len(counts), math.prod(counts))
+
+
+@functools.lru_cache(2**12)
+def layout_addresses(layout: Layout, tiles: int) -> np.ndarray:
+    return _tile_numbers(positions(layout.counts), layout.strides, layout.first, tiles)
+
+
+@functools.lru_cache(2**12)
+def split_addresses(split: Split, tiles: int) -> np.ndarray:
+    """`turn * tiles + tile` for each of a kernel's blocks, in row-major order."""
+    turns, places = np.divmod(positions(split.counts), np.array(split.parallel, int)[:, None])
+    turn = np.ravel_multi_index(tuple(turns), split.turns) if split.turns else 0
+    addresses = turn * tiles + _tile_numbers(places, split.strides, split.first, tiles)
+    if len(np.unique(addresses)) < len(addresses):
+        raise Undelivered(f"the split {split!r} gives one tile several blocks at once")
+    return addresses
+
+
+def _tile_numbers(places: np.ndarray, strides: Sequence[int], first: int, tiles: int) -> np.ndarray:
+    if not 0 <= first < tiles:
+        raise Undelivered(f"there is no tile {first}")
+    return (first + np.array(strides, int) @ places) % tiles
+
+
+def rows_at(held: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Which of the `held` addresses each `wanted` one is. A block that nobody takes is a fault too."""
+    order = held.argsort()
+    rows = order[held.searchsorted(wanted, sorter=order).clip(max=len(held) - 1)]
+    if (missing := wanted[held[rows] != wanted]).size:
+        raise Undelivered(f"nothing was put at the address {missing[0]}")
+    if len(held) != len(wanted):
+        raise Undelivered(f"{len(held)} blocks were put where {len(wanted)} are taken")
+    return rows
+
+
+def take(blocks: Any, rows: Any) -> jax.Array:
+    """`blocks[rows]`, with no copy if the rows are known to be all of them in order."""
+    if isinstance(rows, np.ndarray) and np.array_equal(rows, np.arange(len(blocks))):
+        return blocks
+    if len(blocks) == 1:
+        return jax.numpy.broadcast_to(blocks, (len(rows), *blocks.shape[1:]))
+    return jax.numpy.asarray(blocks).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def cut(array: Any, shape: Shape, counts: Shape) -> jax.Array:
+    """`[block, *its shape]` in row-major order, padded with zeros."""
+    rank = len(shape)
+    grid = stacked(padded(jax.numpy.asarray(array), mosaic_shape(shape, counts), 0), counts)
+    blocks = grid.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2))
+    return blocks.reshape(math.prod(counts), *blocks.shape[rank:])
+
+
+def paste(blocks: jax.Array, shape: Shape, counts: Shape, starts: Shape | None = None) -> jax.Array:
+    """The inverse of `cut`. With `starts`, the array begins so far into the first block."""
+    rank = len(shape)
+    grid = blocks.reshape(*counts, *blocks.shape[1:])
+    mosaic = grid.transpose([axis + half for axis in range(rank) for half in (0, rank)])
+    mosaic = mosaic.reshape([count * size for count, size in zip(counts, blocks.shape[1:])])
+    starts = starts or (0,) * rank
+    if mosaic.shape == shape:
+        return mosaic
+    return jax.lax.slice(mosaic, starts, [start + size for start, size in zip(starts, shape)])

@@ -1,0 +1,247 @@
+"""Run a program's supersteps on the tiles' stores: exchange, compute, exchange."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from ipujax import ops
+from ipujax.graph.control import run_control, wiring
+from ipujax.graph.ir import OFF_CHIP, Shape, Site, Value
+from ipujax.ops.tensor import Tensor
+from ipujax.ops.views import source_axes
+from ipujax.plan.tiles.exchanges import Exchange, Footprint, Kind, Level, Phase
+from ipujax.plan.tiles.layout import Layout
+from ipujax.plan.tiles.program import Program, Superstep
+from ipujax.runtime.mode import Mode, constant
+from ipujax.runtime.strict.fabric import Fabric, Inbox, gathered, require_kind
+from ipujax.runtime.strict.kernels import Kernel
+from ipujax.runtime.strict.stores import Store, Undelivered, is_stored, loaded, rows_at, split_addresses
+
+
+def run(program: Program, inputs: Sequence[Any], mode: Mode) -> list[Any]:
+    chip = Chip(program, initial_stores(program, inputs), mode)
+    for step in program.supersteps:
+        chip.run(step)
+    return chip.outputs()
+
+
+def initial_stores(program: Program, inputs: Sequence[Any]) -> dict[Value, Any]:
+    constants = {value: constant(value) for value in program.sites if value.data is not None}
+    given = constants | dict(zip(program.graph.inputs, inputs, strict=True))
+    return {value: loaded(program, value, array) for value, array in given.items()}
+
+
+def exchange_at(step: Superstep, phase: Phase, place: int, value: Value) -> Exchange | None:
+    found = [exchange for exchange in step.exchanges if (exchange.phase, exchange.place) == (phase, place)]
+    if [exchange.value for exchange in found] not in ([], [value]):
+        raise Undelivered(f"{step.name} exchanges something else in place of {value}")
+    return found[0] if found else None
+
+
+class Chip:
+    """The stores of a running program. A value without a layout is a plain array, for exchanges to read."""
+
+    def __init__(self, program: Program, stores: dict[Value, Any], mode: Mode) -> None:
+        self.program = program
+        self.stores = stores
+        self.mode = mode
+        self.fabric = Fabric(program, stores)
+
+    def run(self, step: Superstep) -> None:
+        if step.rule:
+            results = self._kernel(step, step.rule)
+        elif step.bodies:
+            results = self._control(step)
+        else:
+            results = self._transfer(step)
+        self.stores.update(zip(step.results, results))
+
+    def outputs(self) -> list[Any]:
+        return [self._as_it_is(value) for value in self.program.graph.outputs]
+
+    def _as_it_is(self, value: Value) -> Any:
+        """Its store. Failing that its elements, which only a later exchange may put on a tile."""
+        if value in self.stores:
+            return self.stores[value]
+        if value.data is not None:
+            return constant(value)
+        return self.fabric.read(value, self.program.held(value, OFF_CHIP))
+
+    def _in_place(self, value: Value) -> Store:
+        """A value as the tiles can read it with no exchange: stored, or seen through a view of each block."""
+        view = self.program.views.nodes.get(value)
+        if view is None and isinstance(store := self.stores[value], Store):
+            return store
+        axes = view and source_axes(view)
+        if view is None or axes is None:
+            raise Undelivered(f"no exchange brings {value} to the tiles that read it")
+        store = self._in_place(view.inputs[0])
+        kept = [axis for axis in axes if axis is not None]
+        dropped = [axis for axis in range(len(store.shape)) if axis not in kept]
+        blocks = store.blocks.transpose(0, *(1 + axis for axis in (*kept, *dropped)))
+        block = (1 if axis is None else store.blocks.shape[1 + axis] for axis in axes)
+        counts = tuple(1 if axis is None else store.layout.counts[axis] for axis in axes)
+        strides = tuple(0 if axis is None else store.layout.strides[axis] for axis in axes)
+        seen = Store(None, value.shape, store.site, Layout(counts, strides, store.layout.first), store.tiles)
+        rows = rows_at(store.addresses, seen.addresses)
+        return dataclasses.replace(seen, blocks=Inbox(blocks.reshape(len(blocks), *block), rows).delivered())
+
+    def _kernel(self, step: Superstep, rule: ops.Rule) -> list[Any]:
+        operands = [self._operand(step, place, tensor) for place, tensor in enumerate(rule.operands)]
+        if kind := rule.coupling_kind(step.split.counts):
+            between = _required(step, Phase.BETWEEN, 0, step.results[0])
+            blocks = Footprint(step.split, rule.results[0])
+            if (between.kind, between.level, between.source, between.target) != (
+                kind,
+                Level.TILES,
+                blocks,
+                blocks,
+            ):
+                raise Undelivered(f"the blocks of {step.name} do not reach each other")
+        kernel = Kernel(step, rule, self.mode.rounding)
+        return [self._result(kernel, place, computed) for place, computed in enumerate(kernel.run(operands))]
+
+    def _operand(self, step: Superstep, place: int, tensor: Tensor) -> Any:
+        value, tiles = step.operands[place], self.program.target.tiles(step.site)
+        if value.is_literal or not is_stored(value):
+            return self._as_it_is(value)
+        block = tensor.block_shape(step.split.counts)
+        if exchange := exchange_at(step, Phase.IN, place, value):
+            _require_site(step, exchange.held.site)
+            inbox = self.fabric.fetch(exchange, step.split, tiles)
+        else:
+            store = self._in_place(value)
+            _require_site(step, store.site)
+            inbox = Inbox(store.blocks, rows_at(store.addresses, split_addresses(step.split, tiles)))
+        if inbox.blocks.shape[1:] != block:
+            raise Undelivered(f"{step.name} wants blocks of shape {block}, and has {inbox.blocks.shape[1:]}")
+        return inbox
+
+    def _result(self, kernel: Kernel, place: int, computed: Any) -> Any:
+        step, value = kernel.step, kernel.step.results[place]
+        tiles = self.program.target.tiles(step.site)
+        if not is_stored(value):
+            return computed
+        exchange = exchange_at(step, Phase.OUT, place, value)
+        if exchange is None:  # each block stays on the tile that computed it
+            layout = step.split.layout(kernel.rule.results[place])
+            if layout is None:
+                raise Undelivered(f"no exchange takes {value} from the tiles that compute it")
+            stays = Store(None, value.shape, step.site, layout, tiles)
+            rows = rows_at(split_addresses(step.split, tiles), stays.addresses)
+            own = jax.tree.map(lambda blocks: Inbox(blocks, rows).delivered(), computed)
+            return dataclasses.replace(stays, blocks=kernel.finish(value, own, layout))
+
+        _require_site(step, exchange.held.site)
+        join = kernel.join if kernel.is_on_tiles else _first
+        arrived = self.fabric.send(exchange, computed, step.split, tiles, join)
+        stores = jax.tree.leaves(arrived, is_leaf=lambda node: isinstance(node, Store))
+        if not isinstance(stores[0], Store):  # off the chip
+            return stores[0][0]
+        partials = jax.tree.structure(computed).unflatten(store.blocks for store in stores)
+        joined = (join if len(stores[0].blocks) > 1 else _first)(partials, ())
+        return dataclasses.replace(stores[0], blocks=kernel.finish(value, joined, stores[0].layout))
+
+    def _transfer(self, step: Superstep) -> list[Any]:
+        node = step.nodes[0]
+        level = node.channel or Level.HOST
+
+        def crossing(phase: Phase, place: int, value: Value, kind: Kind) -> Exchange:
+            exchange = _required(step, phase, place, value)
+            source, target = exchange.memories
+            is_outside = {Phase.IN: target.site, Phase.OUT: source.site}.get(phase, OFF_CHIP) == OFF_CHIP
+            if (exchange.kind, exchange.level) != (kind, level) or not is_outside:
+                raise Undelivered(f"a {exchange.kind} by {exchange.level} cannot deliver {value}")
+            return exchange
+
+        phase = Phase.BETWEEN if node.channel else Phase.OUT
+        copies = [crossing(phase, place, value, Kind.COPY) for place, value in enumerate(step.results)]
+        operands = []
+        for place, value in enumerate(step.operands):
+            if node.channel and place == 0:
+                operands.append(self.fabric.read(value, copies[0].memories[0]))
+            elif value.is_literal:
+                operands.append(constant(value))
+            else:
+                exchange = crossing(Phase.IN, place, value, Kind.REQUEST if node.channel else Kind.COPY)
+                operands.append(self.fabric.read(value, exchange.held))
+        results = zip(copies, node.apply(*operands))
+        return [self.fabric.write(copy.value, array, copy.memories[1]) for copy, array in results]
+
+    def _control(self, step: Superstep) -> list[Any]:
+        def run_body(number: int, trip: jax.Array | None, inputs: list[Any]) -> list[Any]:
+            body = step.bodies[number]
+            chip = Chip(body, initial_stores(body, inputs), self.mode.fold(trip))
+            for inner in body.supersteps:
+                chip.run(inner)
+            return chip.body_outputs(step, number)
+
+        return self.control_results(step, run_control(step.nodes[0], self.control_operands(step), run_body))
+
+    def control_operands(self, step: Superstep) -> list[Any]:
+        """What a loop or a branch hands to its bodies."""
+        wires = wiring(step.nodes[0])
+        inner = {
+            place: body.layouts.get(value)
+            for body, places in zip(step.bodies, wires.operands)
+            for value, place in zip(body.graph.inputs, places)
+        }
+        operands = []
+        for place, value in enumerate(step.operands):
+            if place not in inner and step.name == "cond":
+                operands.append(self._predicate(step, value))
+            elif exchange := exchange_at(step, Phase.IN, place, value):
+                source, target = exchange.memories
+                require_kind(exchange, Kind.ALL_TO_ALL, step.split.tiles > 1)
+                operands.append(self.fabric.write(value, self.fabric.read(value, source), target))
+            elif inner.get(place) and is_stored(value):
+                operands.append(self._in_place(value))
+            else:
+                operands.append(self.fabric.read(value, self.program.held(value, step.site)))
+        return operands
+
+    def body_outputs(self, step: Superstep, number: int) -> list[Any]:
+        """What this program, the body of a loop or a branch, hands back."""
+        values, outputs = self.program.graph.outputs, self.outputs()
+        if step.name == "while" and number == 0:
+            return [self._predicate(step, values[0])]
+        for place in range(len(wiring(step.nodes[0]).carried), len(values) * (step.name == "scan")):
+            if exchange := exchange_at(step, Phase.OUT, place, step.results[place]):
+                require_kind(exchange, Kind.ALL_TO_ALL, step.split.tiles > 1)
+                outputs[place] = self.fabric.read(values[place], exchange.memories[0])
+            elif isinstance(outputs[place], Store):
+                raise Undelivered(f"no exchange stacks the rows of {step.results[place]}")
+        return outputs
+
+    def control_results(self, step: Superstep, results: Sequence[Any]) -> list[Any]:
+        stored = []
+        for place, (value, result) in enumerate(zip(step.results, results)):
+            exchange = exchange_at(step, Phase.OUT, place, value)
+            stored.append(self.fabric.write(value, result, exchange.memories[1]) if exchange else result)
+        return stored
+
+    def _predicate(self, step: Superstep, value: Value) -> Any:
+        """Every tile must be told, since they all take the same way."""
+        exchange = _required(step, Phase.BETWEEN, 0, value)
+        told = exchange._replace(phase=Phase.IN)
+        if not told.held.values:
+            return self.fabric.read(value, told.held)
+        return gathered(self.fabric.fetch(told, step.split, step.split.tiles).delivered(), told.footprint)
+
+
+def _first(partials: Any, sharing: Shape) -> Any:
+    return jax.tree.map(lambda stacked: stacked[0], partials)
+
+
+def _required(step: Superstep, phase: Phase, place: int, value: Value) -> Exchange:
+    exchange = exchange_at(step, phase, place, value)
+    if exchange is None:
+        raise Undelivered(f"{step.name} has no exchange for {value}")
+    return exchange
+
+
+def _require_site(step: Superstep, site: Site) -> None:
+    if site not in (step.site, OFF_CHIP):
+        raise Undelivered(f"{step.name} on IPU {step.site} cannot reach the tiles of IPU {site}")
