@@ -1,6 +1,7 @@
 """Primitives that are better said with others, which have rules."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,12 @@ import numpy as np
 
 from ipujax.graph.ir import Node
 
+_POOLS = {
+    "reduce_window_max": jax.lax.reduce_max,
+    "reduce_window_min": jax.lax.reduce_min,
+    "reduce_window_sum": jax.lax.reduce_sum,
+}
+_LARGE_WINDOW = 256  # elements
 RAGGED = "masked_ragged_product"  # the scope of its parts
 
 
@@ -20,6 +27,8 @@ def rewrite(node: Node) -> Callable[..., Any] | None:
         return lambda x: jax.lax.broadcast_in_dim(
             x.transpose(np.argsort(axes)), params["shape"], sorted(axes)
         )
+    if node.name in _POOLS and _has_large_separate_windows(node):
+        return functools.partial(_pooled_by_reduction, node)
     if node.name == "ragged_dot_general" and len(node.inputs) == 3 and len(node.inputs[2].shape) == 1:
         return functools.partial(
             _masked_product, params["ragged_dot_dimension_numbers"], node.outputs[0].dtype
@@ -27,6 +36,22 @@ def rewrite(node: Node) -> Callable[..., Any] | None:
     if node.name == "run_state":  # its implementation turns the refs of its body into values
         return functools.partial(node.primitive.impl, **params)
     return None
+
+
+def _has_large_separate_windows(node: Node) -> bool:
+    params = node.params
+    windows = params["window_dimensions"]
+    is_plain = {*params["base_dilation"], *params["window_dilation"]} == {1} and not np.any(params["padding"])
+    steps = zip(node.outputs[0].shape, windows, params["window_strides"])
+    abut = all(positions == 1 or stride == window for positions, window, stride in steps)
+    return is_plain and abut and node.outputs[0].size > 0 and math.prod(windows) >= _LARGE_WINDOW
+
+
+def _pooled_by_reduction(node: Node, x: jax.Array) -> jax.Array:
+    """Pooling gives each window to one tile. A reduction can share a large one out."""
+    sides = list(zip(node.outputs[0].shape, node.params["window_dimensions"]))
+    covered = jax.lax.slice(x, (0,) * x.ndim, [positions * window for positions, window in sides])
+    return _POOLS[node.name](covered.reshape(sum(sides, ())), range(1, 2 * x.ndim, 2))
 
 
 @jax.named_scope(RAGGED)

@@ -1,10 +1,22 @@
-"""From a graph to a `Plan`.
+"""From a job to a `Plan`, for every transform.
 
-The passes, in order: `place` (IPUs and link copies), `offload`, `fuse` (tasks and their order),
-`search` (a split for each), `supersteps` (exchanges), `memory`, `verify`. `call` runs them for `jit`.
-`pipeline` first cuts the function with `stages`, `balance` and `slots`, then runs them for each slot.
+partition/   across IPUs: a job becomes sections with ports
+residency/   across memories: what is streamed, and its copies
+tiles/       on one IPU: a section becomes supersteps with exchanges
+assemble     the passes in order, then memory and time
+fit          the search for decisions under which the plan fits
+verify       the check of the plan that wins
 """
 
+from ipujax.plan.fit import fitted
+from ipujax.plan.partition.job import Job
 from ipujax.plan.plan import Plan
+from ipujax.plan.verify import verify_plan
 
-__all__ = ["Plan"]
+__all__ = ["Plan", "make_plan"]
+
+
+def make_plan(job: Job) -> Plan:
+    plan = fitted(job)
+    verify_plan(plan)
+    return plan

@@ -1,7 +1,7 @@
 """`Plan`: the one description of a call that is checked, timed and run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from ipujax.hardware import RATES, System
 from ipujax.plan import printing
 from ipujax.plan.options import Options
+from ipujax.plan.partition.blueprint import Blueprint, Role
 from ipujax.plan.partition.slots import Pipeline
 from ipujax.plan.tiles.memory import Memory
 from ipujax.plan.tiles.program import Program, Superstep
@@ -19,22 +20,21 @@ from ipujax.timing import timeline_seconds
 
 
 class Section(NamedTuple):
-    """A program of a plan: all of a `jit` call, or a pipeline's stage or update."""
+    """A program of a plan: all of a `jit` call, or a pipeline's slot, update or transfers."""
 
-    name: str
+    blueprint: Blueprint
     program: Program
-    runs: int = 1  # in one call, on each replica
-    waits: np.ndarray | None = None  # [IPU, field of Work]: how sharing Streaming Memory multiplies counts
+    runs: int  # in one call, on each replica
+    waits: np.ndarray  # [IPU, field of Work]: by what factor sharing Streaming Memory multiplies its work
+    counts: np.ndarray  # the same shape: the work of one run, with that waiting
 
-    def counts(self) -> np.ndarray:
-        """`[IPU, field of Work]` for one run."""
-        counts = self.program.work_by_ipu(self.program.target.ipus)
-        return counts if self.waits is None else counts * self.waits
+    @property
+    def name(self) -> str:
+        return self.blueprint.name
 
     def work(self, step: Superstep) -> np.ndarray:
-        """The same for one of its supersteps."""
-        counts = np.array(step.work, float)
-        return counts if self.waits is None else counts * self.waits[list(step.site)].max(0)
+        """Of one of its supersteps, with that waiting."""
+        return np.array(step.work, float) * self.waits[list(step.site)].max(0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,9 +48,8 @@ class Plan:
     repeats: np.ndarray  # of each phase
     proportions: tuple[float, ...]
     stage_ipus: tuple[int, ...]
-    flops: int
-    streamed_bytes: Mapping[int, int] = field(default_factory=dict)  # in Streaming Memory, by IPU
-    pipeline: Pipeline | None = None
+    streamed_bytes: Mapping[int, int]  # in Streaming Memory, by IPU
+    pipeline: Pipeline | None
 
     @property
     def system(self) -> System:
@@ -59,6 +58,24 @@ class Plan:
     @property
     def replicas(self) -> int:
         return self.pipeline.batching.replicas if self.pipeline else 1
+
+    @property
+    def slots(self) -> tuple[Section, ...]:
+        return tuple(section for section in self.sections if section.blueprint.role is Role.SLOT)
+
+    @property
+    def update(self) -> Section | None:
+        return next((section for section in self.sections if section.blueprint.role is Role.UPDATE), None)
+
+    @cached_property
+    def flops(self) -> int:
+        """In one call, on all IPUs together. Replicas share out the update, and repeat all else."""
+        total = 0
+        for section in self.sections:
+            target = section.program.target
+            copies = target.replicas // target.shards * (target.collective_tiles or 1)
+            total += copies * section.runs * section.program.flops()
+        return total
 
     @cached_property
     def supersteps(self) -> tuple[Superstep, ...]:
@@ -96,8 +113,9 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [f"Plan for {self.system.name}. A layout such as 4x8@16 is 4 x 8 blocks, from tile 16."]
-        for name, program, runs, _ in self.sections:
-            lines += [f"{name}{f', {runs} times' * (runs > 1)}:", *printing.lines(program, self.system)]
+        for section in self.sections:
+            times = f", {section.runs} times" if section.runs > 1 else ""
+            lines += [f"{section.name}{times}:", *printing.lines(section.program, self.system)]
         return "\n".join(lines)
 
     def __repr__(self) -> str:

@@ -1,20 +1,77 @@
-"""Check a plan before anything believes it."""
+"""Check a plan before anything believes it: each program, and then what passes between them."""
 
 import collections
+from collections.abc import Iterator
 
-from ipujax.plan.partition.update import exchange_program, transfers
+from ipujax.graph.ir import Site
+from ipujax.plan.partition.blueprint import Role
+from ipujax.plan.partition.ports import Gradient, Parameter, Port, State
+from ipujax.plan.partition.slots import Pipeline
 from ipujax.plan.plan import Plan
+from ipujax.plan.tiles.exchanges import Exchange, Held, Kind, Level, Phase
+from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.verify import InvalidPlan, verify_program
 
 
 def verify_plan(plan: Plan) -> None:
     for section in plan.sections:
         verify_program(section.program)
-    if plan.pipeline and plan.pipeline.update:
-        steps = (step for section in plan.sections for step in section.program.supersteps if not step.nodes)
-        made = collections.Counter(exchange for step in steps for exchange in step.exchanges)
-        target = plan.sections[0].program.target
-        programs = (exchange_program(phase, target) for phase in transfers(plan.pipeline))
-        needed = collections.Counter(e for p in programs for step in p.supersteps for e in step.exchanges)
-        for exchange in needed - made:
-            raise InvalidPlan(f"the update lacks the {exchange.name} of {exchange.value.name}")
+    _verify_ports(plan)
+    if plan.pipeline and plan.update:
+        _verify_transfers(plan, plan.pipeline)
+
+
+def _verify_ports(plan: Plan) -> None:
+    """Sections that share a port on an IPU must look for it on the same tiles."""
+    layouts: dict[tuple[Port, Site], Layout] = {}
+    for blueprint, program, *_ in plan.sections:
+        for value, port in (*blueprint.reads.items(), *zip(program.graph.outputs, blueprint.writes)):
+            owner = port if port.category else port.like
+            layout = program.layouts.get(value)
+            if owner and layout and layouts.setdefault((owner, program.sites[value]), layout) != layout:
+                raise InvalidPlan(f"{blueprint.name} has {value.name or value} on other tiles than its port")
+
+
+def _verify_transfers(plan: Plan, pipeline: Pipeline) -> None:
+    made = collections.Counter[tuple[bool, Exchange]]()
+    is_updated = False
+    for blueprint, program, *_ in plan.sections:
+        is_updated |= blueprint.role is Role.UPDATE
+        if blueprint.role is Role.TRANSFER:
+            made.update((is_updated, exchange) for step in program.supersteps for exchange in step.exchanges)
+    needed = collections.Counter(_needed_transfers(pipeline))
+    for _, exchange in needed - made:
+        raise InvalidPlan(f"the update lacks the {exchange.name} of {exchange.value.name}")
+    for _, exchange in made - needed:
+        raise InvalidPlan(f"the update has a needless {exchange.name} of {exchange.value.name}")
+
+
+def _needed_transfers(pipeline: Pipeline) -> Iterator[tuple[bool, Exchange]]:
+    """Each with whether it follows the update."""
+
+    def exchange(kind: Kind, port: Port, *ipus: int) -> Exchange:
+        value = pipeline.values[port]
+        source, target = (Held((ipu,), (value,), (None,)) for ipu in (ipus[0], ipus[-1]))
+        level = Level.LINK if kind is Kind.COPY else Level.REPLICAS
+        return Exchange(kind, level, Phase.BETWEEN, 0, value, source, target)
+
+    is_replicated = pipeline.batching.replicas > 1
+    users: dict[Port, set[int]] = collections.defaultdict(set)
+    for slot in pipeline.slots:
+        for port in (*slot.reads.values(), *slot.writes):
+            if isinstance(port, Parameter | Gradient):
+                users[port].add(slot.ipu)
+        if is_replicated:
+            written = (port for port in slot.writes if isinstance(port, State))
+            yield from ((False, exchange(Kind.ALL_REDUCE, port, slot.ipu)) for port in written)
+    homes = pipeline.homes()
+    for port in (port for port in users if isinstance(port, Gradient) and port.ipu != homes[port.parameter]):
+        yield False, exchange(Kind.COPY, port.parameter, port.ipu, homes[port.parameter])
+    for port, home in homes.items():
+        kind = pipeline.parts[port.part].kind
+        if is_replicated and kind == "trained":
+            yield False, exchange(Kind.REDUCE_SCATTER, port, home)
+        if is_replicated and kind != "constant":
+            yield True, exchange(Kind.ALL_GATHER, port, home)
+        if kind != "constant":
+            yield from ((True, exchange(Kind.COPY, port, home, ipu)) for ipu in users[port] - {home})

@@ -82,9 +82,7 @@ class Report:
         """One piece's time through an empty pipeline; under `jit`, the call's."""
         if self.plan.pipeline is None:
             return self.step_seconds
-        counts = [
-            program.work_by_ipu(self.plan.memory.ipus).sum(0) for program in self.plan.pipeline.programs
-        ]
+        counts = [slot.counts.sum(0) for slot in self.plan.slots]
         return float(seconds_by_kind(np.array(counts), self.plan.system).sum())
 
     @cached_property

@@ -9,9 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from ipujax.ops.rule import accumulator_dtype
-from ipujax.plan.partition.slots import Pipeline, Port
+from ipujax.plan import Plan
+from ipujax.plan.partition.ports import Batch, Gradient, Parameter, Port, Rate, Result, Scale, Stash, State
+from ipujax.plan.partition.slots import Pipeline
 from ipujax.runtime.mode import Mode
-from ipujax.runtime.program import run_program
+from ipujax.runtime.program import loaded, part_of, run_on_chip
+from ipujax.runtime.strict.stores import unloaded
+from ipujax.runtime.strict.transfers import require_transfers
 
 # No piece has these numbers, so their random bits are their own.
 GRADIENT_STREAM, UPDATE_STREAM = 2**31, 2**31 + 1
@@ -32,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 def run_pipeline(
-    pipeline: Pipeline,
+    plan: Plan,
     parameters: Sequence[jax.Array],
     state: Sequence[jax.Array],
     feed: Feed,
@@ -41,19 +45,21 @@ def run_pipeline(
     axis: str | None = None,
 ) -> Outcome:
     """The replicas of `feed` run in turn. With `axis`, further ones run on the devices of that mesh axis."""
-    parts = [
-        parameters[leaf][*[slice(None)] * along, rows.start : rows.stop] if rows else parameters[leaf]
-        for leaf, _, rows, along in pipeline.parts
-    ]
-    fixed = {Port("parameter", i): part for i, part in enumerate(parts)} | {Port("scale", None): scale}
+    pipeline = plan.pipeline
+    assert pipeline is not None
+    if mode.execution == "strict":
+        require_transfers(plan, pipeline)
+    fixed: dict[Port, Any] = {Scale(): scale}
+    for index, part in enumerate(pipeline.parts):
+        fixed[Parameter(index, part.leaf)] = part_of(parameters[part.leaf], part)
     total = feed.weights.sum() if axis is None else jax.lax.psum(feed.weights.sum(), axis)
 
     def replica(sums: dict[int, jax.Array] | None, feed: Feed) -> tuple[dict[int, jax.Array], Any]:
-        stores = _Replica(pipeline, fixed, feed, mode).run(state)
+        ports = _Replica(plan, pipeline, fixed, feed, mode).run(state)
         share = feed.weights.sum() / jnp.where(total > 0, total, 1)
-        gradients = _gradients(pipeline, parameters, stores, share)
-        results = [stores[port] for port in sorted(port for port in stores if port.kind == "result")]
-        new_state = [stores[Port("state", i)] for i in range(len(state))]
+        gradients = _gradients(pipeline, parameters, ports, share)
+        results = [ports[Result(leaf)] for leaf in range(sum(isinstance(port, Result) for port in ports))]
+        new_state = [ports[State(leaf)] for leaf in range(len(state))]
         return (jax.tree.map(jnp.add, sums, gradients) if sums else gradients), (results, new_state)
 
     if len(feed.weights) == 1:
@@ -64,12 +70,14 @@ def run_pipeline(
         zeros = jax.tree.map(lambda p: jnp.zeros(p.shape, accumulator_dtype(p.dtype)), trained)
         sums, stacked = jax.lax.scan(replica, zeros, feed)
     if axis is not None:  # the plan's collectives, for real
-        sums, stacked = jax.lax.psum(sums, axis), jax.lax.all_gather(stacked, axis, tiled=True)
+        sums = jax.lax.psum(sums, axis)
+        stacked = jax.lax.all_gather(stacked, axis, tiled=True)
     # One replica's only term is a float16 already.
     terms = collections.Counter(
-        pipeline.parts[p.key[0]].leaf for p, slots in pipeline.contributors.items() for _ in slots
+        port.parameter.leaf for port, slots in pipeline.contributors.items() for _ in slots
     )
-    rounding, gradients = mode.rounding.fold(GRADIENT_STREAM), {}
+    rounding = mode.rounding.fold(GRADIENT_STREAM)
+    gradients = {}
     for leaf, x in sums.items():
         dtype = parameters[leaf].dtype
         rounds = dtype == jnp.float16 and terms[leaf] * pipeline.batching.replicas > 1
@@ -78,13 +86,13 @@ def run_pipeline(
 
 
 def _gradients(
-    pipeline: Pipeline, parameters: Sequence[jax.Array], stores: dict[Port, jax.Array], share: jax.Array
+    pipeline: Pipeline, parameters: Sequence[jax.Array], ports: dict[Port, Any], share: jax.Array
 ) -> dict[int, jax.Array]:
     """A replica's share of each leaf's gradient, from the accumulators of its parts on every IPU."""
     sums: dict[int, jax.Array] = {}
     for port, slots in pipeline.contributors.items():
-        leaf, _, rows, along = pipeline.parts[port.key[0]]
-        mean = stores[port].astype(accumulator_dtype(stores[port].dtype))
+        leaf, _, rows, along = pipeline.parts[port.parameter.part]
+        mean = unloaded(ports[port]).astype(accumulator_dtype(pipeline.values[port].dtype))
         # Slots that share an accumulator leave the mean of their terms in it.
         term = jnp.where(share > 0, mean * (share * len(slots)), 0).astype(mean.dtype)
         if rows:
@@ -96,71 +104,97 @@ def _gradients(
 
 
 class _Replica:
-    def __init__(self, pipeline: Pipeline, fixed: dict[Port, Any], feed: Feed, mode: Mode) -> None:
-        self.pipeline, self.schedule = pipeline, pipeline.schedule
-        self.fixed, self.feed, self.mode = fixed, feed, mode
+    """In strict execution, rings and accumulators stay on their tiles from slot to slot."""
+
+    def __init__(
+        self, plan: Plan, pipeline: Pipeline, fixed: dict[Port, Any], feed: Feed, mode: Mode
+    ) -> None:
+        self.slots = plan.slots
+        self.pipeline = pipeline
+        self.schedule = pipeline.schedule
+        self.fixed = fixed
+        self.feed = feed
+        self.mode = mode
         self.weight_before = jnp.concatenate([jnp.zeros(1, feed.weights.dtype), feed.weights.cumsum()])
 
-    def run(self, state: Sequence[jax.Array]) -> dict[Port, jax.Array]:
-        pipeline, schedule = self.pipeline, self.schedule
-        stores = {Port("state", i): leaf for i, leaf in enumerate(state)}
-        for port, value in pipeline.values.items():
-            if port.kind in ("gradient", "result", "stash"):
-                rows = () if port.kind == "gradient" else (pipeline.depths.get(port, schedule.pieces),)
-                stores[port] = jnp.zeros((*rows, *value.shape), value.dtype)
-        if schedule.ticks == 1:
-            return self._tick(jnp.int32(0), stores)
-        ports = list(stores)  # as a list, since JAX would sort a dictionary's keys
+    def run(self, state: Sequence[jax.Array]) -> dict[Port, Any]:
+        ports = self._blank_ports() | {State(leaf): array for leaf, array in enumerate(state)}
+        if self.schedule.ticks == 1:
+            return self._tick(jnp.int32(0), ports)
 
-        def tick(number: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
-            return list(self._tick(number, dict(zip(ports, arrays))).values())
+        def tick(number: jax.Array, held: list[Any]) -> list[Any]:  # a list, since JAX would sort the keys
+            return list(self._tick(number, dict(zip(ports, held))).values())
 
-        return dict(zip(ports, jax.lax.fori_loop(0, jnp.int32(schedule.ticks), tick, list(stores.values()))))
+        return dict(
+            zip(ports, jax.lax.fori_loop(0, jnp.int32(self.schedule.ticks), tick, list(ports.values())))
+        )
 
-    def _tick(self, tick: jax.Array, stores: dict[Port, jax.Array]) -> dict[Port, jax.Array]:
+    def _blank_ports(self) -> dict[Port, Any]:
+        ports = {}
+        for slot in self.slots:
+            for port, value in zip(slot.blueprint.writes, slot.program.graph.outputs):
+                blank = jnp.zeros(value.shape, value.dtype)
+                if isinstance(port, Gradient):
+                    ports[port] = loaded(slot.program, value, blank, self.mode)
+                elif isinstance(port, Stash):
+                    ports[port] = _ring(
+                        loaded(slot.program, value, blank, self.mode), self.pipeline.depth(port)
+                    )
+                elif isinstance(port, Result):
+                    ports[port] = _ring(blank, self.schedule.pieces)
+        return ports
+
+    def _tick(self, tick: jax.Array, ports: dict[Port, Any]) -> dict[Port, Any]:
         schedule = self.schedule
         for number, slot in enumerate(self.pipeline.slots):
             piece, wait = jnp.divmod(tick - number, schedule.period)
-            work = functools.partial(self._work, number, tick, piece, stores)
-            written = [stores[port] for port in slot.writes]
+            work = functools.partial(self._work, number, tick, piece, ports)
+            written = [ports[port] for port in slot.writes]
             if schedule.slots == 1:
                 written = work(written)
             else:
                 is_busy = (wait == 0) & (piece >= 0) & (piece < schedule.pieces)
                 written = jax.lax.cond(is_busy, work, list, written)
-            stores = stores | dict(zip(slot.writes, written))
-        return stores
+            ports = ports | dict(zip(slot.writes, written))
+        return ports
 
     def _work(
-        self,
-        number: int,
-        tick: jax.Array,
-        piece: jax.Array,
-        stores: dict[Port, jax.Array],
-        written: list[jax.Array],
-    ) -> list[jax.Array]:
-        slot, depths, weight = self.pipeline.slots[number], self.pipeline.depths, self.feed.weights[piece]
-        stores = stores | dict(zip(slot.writes, written))
+        self, number: int, tick: jax.Array, piece: jax.Array, ports: dict[Port, Any], written: list[Any]
+    ) -> list[Any]:
+        slot, program, *_ = self.slots[number]
+        weight = self.feed.weights[piece]
+        ports = ports | dict(zip(slot.writes, written))
+
+        def row(ring: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_index_in_dim(ring, piece % len(ring), keepdims=False)
+
+        def with_row(ring: jax.Array, new: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_update_index_in_dim(ring, new, piece % len(ring), 0)
 
         def read(port: Port) -> Any:
-            if port.kind == "stash":
-                return jax.lax.dynamic_index_in_dim(stores[port], piece % depths[port], keepdims=False)
-            if port.kind == "piece":
-                return jax.lax.dynamic_index_in_dim(self.feed.pieces[port.key], piece, keepdims=False)
-            if port.kind == "rate":
-                return weight / jnp.where(weight > 0, self._weight_seen(port.key, number, tick), 1)
-            return stores[port] if port in stores else self.fixed[port]
+            if isinstance(port, Stash):
+                return jax.tree.map(row, ports[port])
+            if isinstance(port, Batch):
+                return row(self.feed.pieces[port.leaf])
+            if isinstance(port, Rate):
+                return weight / jnp.where(weight > 0, self._weight_seen(port.slots, number, tick), 1)
+            return ports[port] if port in ports else self.fixed[port]
 
-        def write(port: Port, array: jax.Array) -> jax.Array:
-            if port.kind in ("stash", "result"):
-                return jax.lax.dynamic_update_index_in_dim(stores[port], array, piece % len(stores[port]), 0)
-            return jax.lax.select(weight > 0, array, stores[port]) if port.kind == "state" else array
+        def write(port: Port, output: Any) -> Any:
+            if isinstance(port, Stash | Result):
+                return jax.tree.map(with_row, ports[port], output)
+            if isinstance(port, State):
+                return jax.lax.select(weight > 0, unloaded(output), ports[port])
+            return output
 
         mode = self.mode.fold(self.feed.numbers[piece])
-        outputs = run_program(self.pipeline.programs[number], list(map(read, slot.reads)), mode)
-        return list(map(write, slot.writes, outputs))
+        return list(map(write, slot.writes, run_on_chip(program, list(map(read, slot.reads.values())), mode)))
 
     def _weight_seen(self, slots: Sequence[int], current: int, tick: jax.Array) -> jax.Array:
         """The weight that an accumulator holds once this slot has added to it. A tick runs slots in order."""
         done = jnp.stack([(tick - slot - int(slot > current)) // self.schedule.period + 1 for slot in slots])
         return self.weight_before[done.clip(0, self.schedule.pieces)].sum()
+
+
+def _ring(blank: Any, depth: int) -> Any:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (depth, *x.shape)), blank)

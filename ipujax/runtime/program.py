@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from ipujax.graph.ir import Value
+from ipujax.graph.outline import Part
+from ipujax.plan.partition.ports import Argument, Returned
+from ipujax.plan.plan import Section
 from ipujax.plan.tiles.program import Program
 from ipujax.runtime import tiled
 from ipujax.runtime.mode import Mode
@@ -24,3 +30,31 @@ def run_on_chip(program: Program, inputs: Sequence[Any], mode: Mode) -> list[Any
 def loaded(program: Program, value: Value, array: Any, mode: Mode) -> Any:
     """An array in the form in which `run_on_chip` gives that value of a program."""
     return stores.loaded(program, value, array) if mode.execution == "strict" else array
+
+
+def run_call(section: Section, operands: Sequence[Any], mode: Mode) -> list[Any]:
+    """The results of `jit` or `tile_map`. The host joins those that the plan leaves in parts."""
+    parts: dict[int, list[Any]] = {}
+    axes = {}
+    for port, output in zip(
+        section.blueprint.writes, run_program(section.program, call_inputs(section, operands), mode)
+    ):
+        assert isinstance(port, Returned)
+        parts.setdefault(port.part.leaf, []).append(output)
+        axes[port.part.leaf] = port.part.axis
+    return [some[0] if len(some) == 1 else jnp.concatenate(some, axes[leaf]) for leaf, some in parts.items()]
+
+
+def call_inputs(section: Section, operands: Sequence[Any]) -> list[Any]:
+    inputs = []
+    for value in section.program.graph.inputs:
+        port = section.blueprint.reads[value]
+        assert isinstance(port, Argument)
+        inputs.append(
+            part_of(operands[port.part.leaf] if port.constant is None else port.constant.data, port.part)
+        )
+    return inputs
+
+
+def part_of(leaf: Any, part: Part) -> Any:
+    return jax.lax.slice_in_dim(leaf, part.rows.start, part.rows.stop, axis=part.axis) if part.rows else leaf

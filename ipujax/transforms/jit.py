@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from ipujax.graph import compat
 from ipujax.report import require_fit
+from ipujax.runtime.program import call_inputs
 from ipujax.runtime.strict.emulation import State, emulate
 from ipujax.transforms import nnx
 from ipujax.transforms.function import CLOSED_OVER, IS_INSIDE_JIT, Function, leaf_names
@@ -120,7 +121,8 @@ class Jitted(Function):
         plan = bound.call.plan
         require_fit(plan)
         mode = bound.call.settings._replace(execution="strict").mode(bound.rounding_key)
-        return emulate(plan.sections[0].program, list(map(jnp.asarray, bound.operands)), mode)
+        (section,) = plan.sections
+        return emulate(section.program, call_inputs(section, list(map(jnp.asarray, bound.operands))), mode)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
         if not nnx.holds_objects((args, kwargs)):

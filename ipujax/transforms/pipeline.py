@@ -8,10 +8,10 @@ import jax
 
 from ipujax.graph import compat
 from ipujax.graph.sharding import replicated
-from ipujax.plan import Plan
+from ipujax.plan.partition.job import Job
+from ipujax.plan.partition.pipeline import PipelineJob
 from ipujax.plan.partition.schedule import Batching
-from ipujax.plan.partition.stages import Piece
-from ipujax.plan.pipeline import plan_pipeline
+from ipujax.plan.partition.stages import PieceFunction
 from ipujax.runtime import Mode
 from ipujax.runtime.pipeline import run_pipeline
 from ipujax.transforms import nnx
@@ -62,7 +62,11 @@ def pipeline(
         # A transform from outside sees the plain loop, and so runs one IPU at a time.
         loop = jax.make_jaxpr(one_by_one)(weights, stacked)
         call = _PipelineCall(
-            settings, loop, names, piece=Piece(jaxpr, names, ("frozen",) * len(weights), 0), batching=batching
+            settings,
+            loop,
+            names,
+            piece=PieceFunction(jaxpr, names, ("frozen",) * len(weights), 0),
+            batching=batching,
         )
         outputs = call.bind([*weights, *stacked], rounding_key)
         return results.unflatten(
@@ -74,16 +78,17 @@ def pipeline(
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class _PipelineCall(Call):
-    piece: Piece
+    piece: PieceFunction
     batching: Batching
 
-    def make_plan(self) -> Plan:
-        return plan_pipeline(self.piece, None, self.settings.options, self.batching)
+    def job(self) -> Job:
+        return PipelineJob(self.piece, None, self.settings.options, self.batching)
+
+    @property
+    def keeps_stage_names(self) -> bool:
+        return False  # its modules are inside the loop over pieces
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
-        assert self.plan.pipeline is not None
         weights, stacked = operands[: self.piece.parameters], operands[self.piece.parameters :]
-        outcome = run_pipeline(
-            self.plan.pipeline, weights, (), feed_of(stacked, self.batching.replicas), None, mode
-        )
+        outcome = run_pipeline(self.plan, weights, (), feed_of(stacked, self.batching.replicas), None, mode)
         return [x.reshape(len(stacked[0]), *x.shape[2:]) for x in outcome.results]

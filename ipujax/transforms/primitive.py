@@ -19,10 +19,11 @@ from jax.interpreters import ad, batching, mlir
 from ipujax.graph import compat
 from ipujax.graph.build import build_graph
 from ipujax.graph.sharding import replicated, sharded_like
-from ipujax.plan import Plan
-from ipujax.plan.call import plan_call
+from ipujax.plan import Plan, make_plan
+from ipujax.plan.partition.call import CallJob
+from ipujax.plan.partition.job import Job
 from ipujax.report import require_fit
-from ipujax.runtime import Mode, run_program
+from ipujax.runtime import Mode, run_call
 from ipujax.transforms.settings import Settings
 
 
@@ -51,17 +52,20 @@ class Call:
     @functools.cached_property
     def plan(self) -> Plan:
         with collector_paused():
-            return self.make_plan()
+            return make_plan(self.job())
 
-    def make_plan(self) -> Plan:
-        graph = build_graph(self.jaxpr, self.names)
-        donated, from_host = (
-            frozenset(graph.inputs[i] for i in some) for some in (self.donated, self.from_host)
+    def job(self) -> Job:
+        return CallJob(
+            build_graph(self.jaxpr, self.names), self.settings.options, self.donated, self.from_host
         )
-        return plan_call(graph, self.settings.options, donated, from_host)
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
-        return run_program(self.plan.sections[0].program, operands, mode)
+        return run_call(self.plan.sections[0], operands, mode)
+
+    @property
+    def keeps_stage_names(self) -> bool:
+        """Whether `stages` means the same to a transform of this call's jaxpr."""
+        return True
 
     def bind(self, operands: Sequence[Any], rounding_key: jax.Array | None) -> list[Any]:
         keys = () if rounding_key is None else (rounding_key,)
@@ -81,8 +85,8 @@ class Call:
         donated, from_host = (
             frozenset(i + shift for i in some if names is None) for some in (self.donated, self.from_host)
         )
-        # The modules that `stages` names are not among other operands, and a subclass's are inside a loop.
-        if names is not None or type(self) is not Call:
+        # The modules that `stages` names are not among other operands.
+        if names is not None or not self.keeps_stage_names:
             settings = settings._replace(options=dataclasses.replace(settings.options, stages="auto"))
         call = Call(
             settings, jaxpr, [*[""] * shift, *(self.names if names is None else names)], donated, from_host

@@ -12,9 +12,9 @@ from jax.extend.core import JaxprEqn
 from ipujax.graph import compat
 from ipujax.graph.build import build_graph
 from ipujax.ops.collectives import AXIS
-from ipujax.plan import Plan
-from ipujax.plan.tile_code import plan_tile_code
-from ipujax.runtime import Mode, run_program
+from ipujax.plan.partition.call import TileJob
+from ipujax.plan.partition.job import Job
+from ipujax.runtime import Mode, run_call
 from ipujax.transforms.function import Function, leaf_names
 from ipujax.transforms.primitive import Call
 from ipujax.transforms.settings import Keywords, require_callable, require_key, settings_from
@@ -90,11 +90,11 @@ class _TileCall(Call):
     in_axes: tuple[int | None, ...]
     tiles: int
 
-    def make_plan(self) -> Plan:
-        return plan_tile_code(build_graph(self.per_tile, self.names), self.settings.options, self.tiles)
+    def job(self) -> Job:
+        return TileJob(build_graph(self.per_tile, self.names), self.settings.options, self.tiles)
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
         def on_tile(*rows: Any) -> list[Any]:
-            return run_program(self.plan.sections[0].program, rows, mode.fold(jax.lax.axis_index(AXIS)))
+            return run_call(self.plan.sections[0], rows, mode.fold(jax.lax.axis_index(AXIS)))
 
         return jax.vmap(on_tile, self.in_axes, axis_name=AXIS)(*operands)

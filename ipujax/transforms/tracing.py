@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ipujax.graph import compat
 from ipujax.graph.build import build_graph
 from ipujax.graph.outline import Kind
-from ipujax.plan.partition.stages import Piece
+from ipujax.plan.partition.stages import PieceFunction
 from ipujax.plan.partition.update import Update
 from ipujax.transforms import loss_scale, nnx
 from ipujax.transforms.function import CLOSED_OVER, leaf_names
@@ -47,7 +47,7 @@ class Loss(NamedTuple):
 
 
 class TracedLoss(NamedTuple):
-    piece: Piece
+    piece: PieceFunction
     loss: jax.ShapeDtypeStruct
     aux: Any  # the tree of the further results
     fn: Callable[..., Any]  # held so that its id stays its own
@@ -74,7 +74,7 @@ def trace_loss(loss: Loss, params: Any, state: Any, piece: Any, key: Any) -> Tra
         opened, constants = compat.with_constants_as_inputs(compat.without_refs(jaxpr), leaves)
         names[leaves:leaves] = [CLOSED_OVER] * len(constants)
         kinds: tuple[Kind, ...] = ("trained",) * leaves + ("constant",) * len(constants)
-        traced = Piece(opened, tuple(names), kinds, len(jax.tree.leaves(state)))
+        traced = PieceFunction(opened, tuple(names), kinds, len(jax.tree.leaves(state)))
         return TracedLoss(traced, types_of(value), jax.tree.structure(aux), loss.fn, jaxpr)
 
     identity = id(loss.fn), loss.has_aux, loss.has_state, signature(inputs)

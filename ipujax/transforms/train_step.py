@@ -13,9 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ipujax.graph import compat
 from ipujax.graph.sharding import replicated
 from ipujax.ops.rule import accumulator_dtype
-from ipujax.plan import Plan
+from ipujax.plan import Plan, make_plan
+from ipujax.plan.partition.pipeline import PipelineJob
 from ipujax.plan.partition.schedule import SCHEDULES, Batching
-from ipujax.plan.pipeline import plan_pipeline
 from ipujax.report import require_fit
 from ipujax.runtime import run_program
 from ipujax.runtime.pipeline import UPDATE_STREAM, Feed, run_pipeline
@@ -180,9 +180,8 @@ class TrainStep(Function):
                     f"loss_scale={self._loss_scale} overflows a {loss.dtype} loss; return float32"
                 )
             update = trace_update(self._optimizer, self._loss_scale, params, opt_state, loss)
-            plan = plan_pipeline(
-                piece.freezing(update.update.frozen_leaves), update.update, self._settings.options, batching
-            )
+            piece = piece.freezing(update.update.frozen_leaves)
+            plan = make_plan(PipelineJob(piece, update.update, self._settings.options, batching))
         return _Traced(plan, aux, update.state, (closed, update.jaxpr))
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
@@ -223,13 +222,17 @@ class TrainStep(Function):
         return jnp.maximum(weight, 0)
 
     def _run(self, traced: _Traced, given: _Arguments, feed: Feed, rounding_key: Any) -> Any:
-        pipeline, mode = traced.plan.pipeline, self._settings.mode(rounding_key)
-        assert pipeline is not None and pipeline.update is not None
+        assert traced.plan.update is not None
+        update = traced.plan.update.program
+        mode = self._settings.mode(rounding_key)
         (params, params_tree), (state, state_tree) = map(jax.tree.flatten, (given.params, given.state))
-        loss_dtype, axis = pipeline.update.graph.inputs[-1].dtype, None if self._mesh is None else "replica"
+        loss_dtype = update.graph.inputs[-1].dtype
+        axis = None if self._mesh is None else "replica"
         scale = given.opt_state.scale if self._loss_scale == "auto" else self._loss_scale or 1
         parameters = [*params, *map(jnp.asarray, compat.opened(traced.jaxprs[0])[1])]
-        outcome = run_pipeline(pipeline, parameters, state, feed, jnp.asarray(scale, loss_dtype), mode, axis)
+        outcome = run_pipeline(
+            traced.plan, parameters, state, feed, jnp.asarray(scale, loss_dtype), mode, axis
+        )
 
         losses, *aux = (x.reshape(math.prod(x.shape[:2]), *x.shape[2:]) for x in outcome.results)
         weights = (feed.weights if axis is None else jax.lax.all_gather(feed.weights, axis)).ravel()
@@ -237,7 +240,7 @@ class TrainStep(Function):
         loss = jnp.where(weights > 0, shares * losses, 0).sum().astype(loss_dtype)
         gradients = (outcome.gradients.get(leaf, jnp.zeros_like(x)) for leaf, x in enumerate(params))
         operands = [*params, *gradients, *jax.tree.leaves(given.opt_state), loss]
-        updated = run_program(pipeline.update, operands, mode.fold(UPDATE_STREAM))
+        updated = run_program(update, operands, mode.fold(UPDATE_STREAM))
         opt_state = traced.opt_state.unflatten(updated[len(params) :])
         new_state = map(_mean_over_replicas, outcome.state)
         if self._loss_scale == "auto":  # a step that overflowed leaves no trace in the state either

@@ -129,6 +129,14 @@ def test_pooling_and_its_gradients(size, window, stride, padding, tiles):
     assert_matches_jax(fn, normal(3, size, 5, 7), tiles=tiles)
 
 
+def test_pooling_over_large_windows():
+    def fn(x):
+        pools = [(-np.inf, lax.max), (np.inf, lax.min), (0.0, lax.add)]
+        return [lax.reduce_window(x, *pool, (1, 19, 17), (1, 19, 5), "VALID") for pool in pools]
+
+    assert_matches_jax(fn, normal(3, 41, 20), tiles=23)
+
+
 @given(SIZE, st.sampled_from([0, 1, 5, 301]), st.sampled_from(["clip", "fill", "drop"]), TILES)
 def test_gathers_and_scatters_with_indices_out_of_range(rows, lookups, mode, tiles):
     def fn(table, ids, updates):

@@ -99,7 +99,7 @@ def test_cuts_by_name_bring_a_tied_head_home():
 def test_parameters_are_never_stashed_and_rings_have_their_depth():
     step = ipujax.train_step(tied([0, 1, 2, 0]), OPTIMIZER, system=SYSTEM, micro_batches=20)
     pipeline = step.plan(TIED, step.init(TIED), typed(40, 3, dtype=jnp.int32)).pipeline
-    rings = {(port.key[0].shape, port.key[1]): depth for port, depth in pipeline.depths.items()}
+    rings = {(ring.value.shape, ring.ipu): pipeline.depth(ring) for ring in pipeline.spans}
     assert all(shape[:2] in ((2, 3), ()) for shape, _ in rings) and max(rings.values()) == 7
 
 
@@ -143,8 +143,12 @@ def test_each_ipu_holds_only_its_own_layers_however_they_reach_the_scan(way):
         lambda p, x: loss(p["layers"], x), {"layers": layers}, normal(4, 9), **options
     )
     pipeline = report.plan.pipeline
-    sizes = {port.key: value.size for port, value in pipeline.values.items() if port.kind == "parameter"}
-    assert np.bincount(pipeline.homes(), [sizes[part] for part in sorted(sizes)]).tolist() == [81, 162, 243]
+    homes = pipeline.homes()
+    assert np.bincount(list(homes.values()), [pipeline.values[port].size for port in homes]).tolist() == [
+        81,
+        162,
+        243,
+    ]
     assert not any("shared" in section.name for section in report.plan.sections)
 
 
@@ -446,7 +450,8 @@ def test_weights_stay_with_their_layers_whatever_else_reads_them(closed_over):
 
     report = assert_same_update(loss, [normal(9, 9, seed=i) for i in range(3)], normal(6, 9), micro_batches=3)
     pipeline = report.plan.pipeline
-    assert pipeline.homes()[:3] == [0, 1, 2] and all(port.key[0].shape != (9, 9) for port in pipeline.depths)
+    assert list(pipeline.homes().values())[:3] == [0, 1, 2]
+    assert all(ring.value.shape != (9, 9) for ring in pipeline.spans)
     assert not any("shared" in section.name for section in report.plan.sections)
 
 

@@ -1,9 +1,9 @@
 """The tuner: the fastest ways to train a model at a given batch size on a given system.
 
 problem    the model as shapes, and its real reports
-space      the layouts to choose from
-splitter   estimates and splits, in a millisecond; `names` lets `stages=` express them
-forecast   estimates for every layout, corrected by the plans made so far
+space      the recipes to choose from
+survey     the planner's splitter on one size of piece; `names` lets `stages=` express its cuts
+forecast   estimates for every recipe, corrected by the plans made so far
 trials     plans without the update, and how to tighten one that overflows
 search     best first, from estimates to drafts to reports, within a `budget`
     frugal     the last resort; `obstacles` says why even that failed

@@ -144,7 +144,7 @@ def _tune(
         if found or budget.ran_out:
             break
 
-    is_marked = any(splitter.is_marked for splitter in forecast.splitters.values())
+    is_marked = any(survey.is_marked for survey in forecast.surveys.values())
     why = None
     if not found and closest and not budget.ran_out:
         why = obstacle(closest, fixed, is_marked, smallest)

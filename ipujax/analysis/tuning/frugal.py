@@ -1,23 +1,23 @@
 """The last resort, when the search finds nothing.
 
 Estimates cannot prove that nothing fits, so the planner's own automatic split is asked for the most frugal
-layout. If that fits, perhaps only with streamed weights, a few more reports speed it up.
+recipe. If that fits, perhaps only with streamed weights, a few more reports speed it up.
 """
 
 from collections.abc import Callable, Sequence
 
 from ipujax.analysis.tuning.results import Configuration
-from ipujax.analysis.tuning.space import Layout
+from ipujax.analysis.tuning.space import Recipe
 from ipujax.analysis.tuning.trials import PROPORTIONS
 
-# From a layout and a memory proportion. None once the budget is spent.
-Attempt = Callable[[Layout, float | None], Configuration | None]
+# From a recipe and a memory proportion. None once the budget is spent.
+Attempt = Callable[[Recipe, float | None], Configuration | None]
 _GROWTH = 4  # of the rows. Streamed weights are read once for each piece, so larger pieces pay well
 
 
-def last_resort(layouts: Sequence[Layout], attempt: Attempt, stream_weights: bool) -> Configuration | None:
+def last_resort(recipes: Sequence[Recipe], attempt: Attempt, stream_weights: bool) -> Configuration | None:
     """If nothing fits, the attempt that came closest."""
-    frugal, failures = min(reversed(layouts), key=lambda layout: layout.family), []
+    frugal, failures = min(reversed(recipes), key=lambda recipe: recipe.family), []
     for offload in (frugal.offload, *["auto"] * stream_weights):
         # Left to itself the planner may give up before the tightest proportion.
         for proportion in (None, PROPORTIONS[-1]):
@@ -25,18 +25,18 @@ def last_resort(layouts: Sequence[Layout], attempt: Attempt, stream_weights: boo
             if found is None:
                 return None
             if found.report.fits:
-                return _speed_up(frugal._replace(offload=offload), layouts, attempt)
+                return _speed_up(frugal._replace(offload=offload), recipes, attempt)
             failures.append(found)
     return min(failures, key=lambda found: found.report.peak_bytes.max())
 
 
-def _speed_up(frugal: Layout, layouts: Sequence[Layout], attempt: Attempt) -> None:
+def _speed_up(frugal: Recipe, recipes: Sequence[Recipe], attempt: Attempt) -> None:
     """Grow the pieces under the fastest schedule. Once they overflow, go on under a more frugal one."""
-    manners: dict[object, dict[int, Layout]] = {}
-    for layout in layouts:
-        if layout.problem is frugal.problem and layout.batching.replicas == frugal.batching.replicas:
-            sizes = manners.setdefault((layout.batching.schedule, layout.batching.recompute), {})
-            sizes[layout.rows] = layout._replace(offload=frugal.offload)
+    manners: dict[object, dict[int, Recipe]] = {}
+    for recipe in recipes:
+        if recipe.problem is frugal.problem and recipe.batching.replicas == frugal.batching.replicas:
+            sizes = manners.setdefault((recipe.batching.schedule, recipe.batching.recompute), {})
+            sizes[recipe.rows] = recipe._replace(offload=frugal.offload)
     rows = frugal.rows
     for sizes in manners.values():
         while rows and (found := attempt(sizes[rows], None)) and found.report.fits:

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Iterator
 
 from ipujax.plan.partition.stacks import stacked_weights
-from ipujax.plan.partition.stages import Flow
+from ipujax.plan.partition.stages import Dataflow
 
 _FEW_MATRICES = 8  # with fewer, even a cut between a matrix and its bias is worth having
 
 
-def cut_names(flow: Flow) -> dict[int, str]:
+def cut_names(flow: Dataflow) -> dict[int, str]:
     """The briefest name of each position that has one: those before a parameter's first use."""
     first_uses: dict[str, int] = {}  # of each run of path components
     for weight, uses in flow.uses.items():

@@ -7,7 +7,10 @@ run, since that needs the Poplar SDK.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ipujax.graph.ir import Value
 from ipujax.plan import Plan
+from ipujax.plan.partition.blueprint import Blueprint
+from ipujax.plan.partition.ports import Parameter
 from ipujax.train import RunConfig
 from ipujax.train.defaults import resolve
 from ipujax.train.optimizers import SGD_MOMENTUM
@@ -197,8 +200,8 @@ def _left_over(options: Mapping[str, Any]) -> Iterator[str]:
             yield f"# {name}={value!r} is not carried over."
 
 
-def _parameters(slot: Any) -> set[Any]:
-    return {value for value, port in zip(slot.graph.inputs, slot.reads) if port.kind == "parameter"}
+def _parameters(slot: Blueprint) -> set[Value]:
+    return {value for value, port in slot.reads.items() if isinstance(port, Parameter)}
 
 
 def _first_parameter(plan: Plan, stage: int) -> str:

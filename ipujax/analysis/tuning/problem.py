@@ -9,7 +9,8 @@ from typing import Any
 import jax
 
 from ipujax.graph.ir import Value, total_bytes
-from ipujax.plan.partition.stages import Piece
+from ipujax.plan.partition.stages import PieceFunction
+from ipujax.plan.partition.update import Update
 from ipujax.report import Report
 from ipujax.train import RunConfig
 from ipujax.transforms import train_step
@@ -56,15 +57,11 @@ class Problem:
         return _bytes(self.opt_state) / max(1, _bytes(self.params))
 
     @functools.cached_property
-    def state_leaves(self) -> int:
-        return len(jax.tree.leaves(self.opt_state))
-
-    @functools.cached_property
     def parameter_bytes(self) -> int:
         return _bytes(self.params)
 
-    def piece(self, rows: int) -> Piece:
-        """The trace that `train_step` will find in its cache."""
+    def traced(self, rows: int) -> tuple[PieceFunction, Update]:
+        """The traces that `train_step` will find in its caches."""
         loss = Loss(self.loss_fn, bool(self.options.get("has_aux")), bool(self.options.get("has_state")))
         piece = piece_types(self.batch, self.batch_size // rows)
         try:
@@ -75,7 +72,7 @@ class Problem:
             raise
         params, opt_state = types_of((self.params, self.opt_state))
         update = trace_update(self.optimizer, self.options.get("loss_scale"), params, opt_state, traced.loss)
-        return traced.piece.freezing(update.update.frozen_leaves)
+        return traced.piece.freezing(update.update.frozen_leaves), update.update
 
     def report(self, options: Mapping[str, Any]) -> Report:
         step = train_step(self.loss_fn, self.optimizer, **{**self.options, **options})

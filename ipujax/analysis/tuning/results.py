@@ -11,7 +11,7 @@ import yaml
 
 from ipujax.analysis.tuning import files, poptorch
 from ipujax.analysis.tuning.problem import Problem
-from ipujax.analysis.tuning.space import Layout
+from ipujax.analysis.tuning.space import Recipe
 from ipujax.hardware import System
 from ipujax.report import Report
 from ipujax.train import RunConfig
@@ -148,13 +148,13 @@ class Tuning:
         return lines
 
 
-def describe(layout: Layout, ipus: int | None = None) -> str:
-    """A layout in a line of progress. Without `ipus`, only what a trace depends on."""
-    batching, config = layout.batching, layout.problem.config
-    words = [f"micro-batch {layout.rows}"] + ["recompute layers"] * bool(config and config.recompute_layers)
+def describe(recipe: Recipe, ipus: int | None = None) -> str:
+    """A recipe in a line of progress. Without `ipus`, only what a trace depends on."""
+    batching, config = recipe.batching, recipe.problem.config
+    words = [f"micro-batch {recipe.rows}"] + ["recompute layers"] * bool(config and config.recompute_layers)
     if ipus:
         words += [f"{batching.replicas} x {_count(ipus, 'IPU')}"] + [batching.schedule] * (ipus > 1)
-        words += ["recompute"] * batching.recompute + [f"offload {layout.offload}"] * bool(layout.offload)
+        words += ["recompute"] * batching.recompute + [f"offload {recipe.offload}"] * bool(recipe.offload)
     return ", ".join(words)
 
 

@@ -16,7 +16,7 @@ from ipujax.analysis.tuning.forecast import Forecast, Guess
 from ipujax.analysis.tuning.frugal import last_resort
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.results import Configuration, describe
-from ipujax.analysis.tuning.space import Layout
+from ipujax.analysis.tuning.space import Recipe
 from ipujax.analysis.tuning.trials import (
     Trial,
     code_bytes_per_parameter,
@@ -46,7 +46,7 @@ class Search:
     ) -> None:
         self.system, self.fixed, self.forecast, self.budget, self.keep = system, fixed, forecast, budget, keep
         self.options = dataclasses.replace(forecast.options, system=system)
-        self.layouts = space.layouts(problems, system, fixed)
+        self.recipes = space.recipes(problems, system, fixed)
         self.closest: Configuration | None = None  # the most frugal attempt, if even that did not fit
         self._found: dict[object, Configuration] = {}  # the best of each family
         self._confirmed: list[Trial] = []
@@ -56,43 +56,43 @@ class Search:
 
     def run(self, stream_weights: bool, is_largest: bool) -> list[Configuration]:
         """The fastest configurations that fit, fastest first."""
-        for problem in dict.fromkeys(layout.problem for layout in self.layouts):
+        for problem in dict.fromkeys(recipe.problem for recipe in self.recipes):
             self._start(problem)
         for hope in _HOPES:
             while self._step(hope):
                 pass
             self.forecast.relax()
         # If markers need more IPUs than the largest system has, the planner's refusal says so best.
-        if not self._found and self.layouts and (is_largest or self._has_enough_ipus()):
-            self.closest = last_resort(self.layouts, self._attempt, stream_weights)
+        if not self._found and self.recipes and (is_largest or self._has_enough_ipus()):
+            self.closest = last_resort(self.recipes, self._attempt, stream_weights)
         return sorted(self._found.values(), key=lambda found: found.report.step_seconds)[: self.keep]
 
     def _start(self, problem: Problem) -> None:
         """Draft at a middling size first. Until a plan has shown the margins, huge sizes look best."""
-        own = [layout for layout in self.layouts if layout.problem is problem]
-        first = min(own, key=lambda layout: abs(math.log(layout.rows / _FIRST_ROWS)))
+        own = [recipe for recipe in self.recipes if recipe.problem is problem]
+        first = min(own, key=lambda recipe: abs(math.log(recipe.rows / _FIRST_ROWS)))
         if not self.forecast.is_traced(first) and self._allows("trace", *["report"] * bool(self._waiting)):
             self._trace(first)
         if not self.forecast.is_traced(first):
-            self.layouts = [layout for layout in self.layouts if layout.problem is not problem]
+            self.recipes = [recipe for recipe in self.recipes if recipe.problem is not problem]
             return
-        self.budget.fit_to(len(self.forecast.splitters[problem, first.rows].outline.places))
-        if guess := self._best_guess([layout for layout in own if layout.rows == first.rows], 1):
+        self.budget.fit_to(self.forecast.surveys[problem, first.rows].nodes)
+        if guess := self._best_guess([recipe for recipe in own if recipe.rows == first.rows], 1):
             self._draft(guess)
 
     def _step(self, hope: float) -> bool:
         self._waiting = [
-            trial for trial in self._waiting if trial.seconds < self._bar(trial.guess.layout, self._confirmed)
+            trial for trial in self._waiting if trial.seconds < self._bar(trial.guess.recipe, self._confirmed)
         ]
         draft = min(self._waiting, key=lambda trial: trial.seconds, default=None)
         can_trace = self._can_explore("trace", "draft")
-        open_ = [layout for layout in self.layouts if can_trace or self.forecast.is_traced(layout)]
+        open_ = [recipe for recipe in self.recipes if can_trace or self.forecast.is_traced(recipe)]
         guess = self._best_guess(open_, hope) if can_trace or self._can_explore("draft") else None
         if guess and not (draft and draft.seconds <= guess.seconds * hope):
-            if self.forecast.is_traced(guess.layout):
+            if self.forecast.is_traced(guess.recipe):
                 self._draft(guess)
             elif self._can_explore("trace", "draft"):
-                self._trace(guess.layout)
+                self._trace(guess.recipe)
         elif draft and self.budget.allows("report", is_needed=len(self._found) < self.keep):
             self._waiting = [trial for trial in self._waiting if trial is not draft]
             self._confirm(draft)
@@ -101,8 +101,8 @@ class Search:
         return True
 
     def _has_enough_ipus(self) -> bool:
-        ipus = max(splitter.least_ipus for splitter in self.forecast.splitters.values())
-        return ipus * min(layout.batching.replicas for layout in self.layouts) <= self.system.ipus
+        ipus = max(survey.least_ipus for survey in self.forecast.surveys.values())
+        return ipus * min(recipe.batching.replicas for recipe in self.recipes) <= self.system.ipus
 
     def _allows(self, *steps: str) -> bool:
         return self.budget.allows(*steps, is_needed=not self._found)
@@ -111,27 +111,27 @@ class Search:
         """Leave enough for a report on the best draft."""
         return self.budget.allows(*steps, "report")
 
-    def _bar(self, layout: Layout, trials: Sequence[Trial]) -> float:
+    def _bar(self, recipe: Recipe, trials: Sequence[Trial]) -> float:
         """The time to beat: that of its own family, and of the last family that would be kept."""
         best: dict[object, float] = {}
         for trial in sorted(trials, key=lambda trial: -trial.seconds):
-            best[trial.guess.layout.family] = trial.seconds
-        return min([best.get(layout.family, math.inf), *sorted(best.values())[self.keep - 1 :]])
+            best[trial.guess.recipe.family] = trial.seconds
+        return min([best.get(recipe.family, math.inf), *sorted(best.values())[self.keep - 1 :]])
 
-    def _best_guess(self, layouts: Sequence[Layout], hope: float) -> Guess | None:
+    def _best_guess(self, recipes: Sequence[Recipe], hope: float) -> Guess | None:
         best, trials = None, self._confirmed + self._waiting
         # Beyond the first round's hope, only a new winner is worth the effort.
         best_seconds = min((t.seconds / hope for t in trials if hope < _HOPES[0]), default=math.inf)
-        bounds = self.forecast.least_seconds(layouts, self.system)
-        for layout in sorted(layouts, key=bounds.__getitem__):
-            if bounds[layout] >= best_seconds:
+        bounds = self.forecast.least_seconds(recipes, self.system)
+        for recipe in sorted(recipes, key=bounds.__getitem__):
+            if bounds[recipe] >= best_seconds:
                 break
-            if bounds[layout] >= (bar := min(self._bar(layout, trials) / hope, best_seconds)):
+            if bounds[recipe] >= (bar := min(self._bar(recipe, trials) / hope, best_seconds)):
                 continue
             if not self.budget.allows("report", is_needed=True):  # on a large Pod, even guesses take a while
                 return None
             guess = next(
-                (g for g in self.forecast.guesses(layout, self.system) if self._is_new(g, trials)), None
+                (g for g in self.forecast.guesses(recipe, self.system) if self._is_new(g, trials)), None
             )
             if guess and guess.seconds < bar:
                 best, best_seconds = guess, guess.seconds
@@ -142,16 +142,16 @@ class Search:
         return _identity(guess) not in self._tried and not any(
             trial.guess.seconds <= guess.seconds
             and min(trial.proportions) >= max(first_proportions(guess, self.options))
-            and trial.guess.layout.family == guess.layout.family
-            and trial.guess.layout.problem is guess.layout.problem
+            and trial.guess.recipe.family == guess.recipe.family
+            and trial.guess.recipe.problem is guess.recipe.problem
             and trial.guess.split.stages == guess.split.stages
             for trial in trials
         )
 
-    def _trace(self, layout: Layout) -> None:
-        self.budget.say(f"trace   {describe(layout)}")
+    def _trace(self, recipe: Recipe) -> None:
+        self.budget.say(f"trace   {describe(recipe)}")
         with self.budget.spending("trace"):
-            self.forecast.trace(layout.problem, layout.rows)
+            self.forecast.trace(recipe.problem, recipe.rows)
 
     def _draft(self, guess: Guess) -> None:
         def plan(proportions: tuple[float, ...]) -> Plan | None:
@@ -164,16 +164,19 @@ class Search:
             return self._drafts.get(key)
 
         self._tried.add(_identity(guess))
-        first, piece = first_proportions(guess, self.options), guess.layout.problem.piece(guess.layout.rows)
+        first, piece = (
+            first_proportions(guess, self.options),
+            guess.recipe.problem.traced(guess.recipe.rows)[0],
+        )
         opens_checkpoint = guess.split.stages != self.options.stages and bool(
             piece.outline(guess.split.stages, 1).checkpoints
         )
-        bar = self._bar(guess.layout, self._confirmed + self._waiting)
+        bar = self._bar(guess.recipe, self._confirmed + self._waiting)
         trial = self._tightened(guess, plan, first, bar, is_draft=True)
         if trial:
-            rate = f"about {guess.layout.problem.batch_size / trial.seconds:,.0f} samples/s"
+            rate = f"about {guess.recipe.problem.batch_size / trial.seconds:,.0f} samples/s"
             verdict = rate if trial.fits else "too slow" if trial.seconds >= bar else "does not fit"
-            self.budget.say(f"draft   {describe(guess.layout, len(trial.used))}: {verdict}")
+            self.budget.say(f"draft   {describe(guess.recipe, len(trial.used))}: {verdict}")
             self._waiting += [trial] * trial.fits
 
     def _confirm(self, draft: Trial) -> None:
@@ -183,9 +186,9 @@ class Search:
             if tried and not self.budget.allows("report", is_needed=not self._found):
                 return None
             proportion = proportions[0] if len(set(proportions)) == 1 else proportions
-            has_one_ipu = self.system.ipus // guess.layout.batching.replicas == 1
+            has_one_ipu = self.system.ipus // guess.recipe.batching.replicas == 1
             stages = self.options.stages if has_one_ipu else guess.split.stages
-            tried.append(self._report(guess.layout, "report", stages, proportion))
+            tried.append(self._report(guess.recipe, "report", stages, proportion))
             return tried[-1].report.plan
 
         self._tightened(guess, plan, draft.proportions, math.inf, is_draft=False)
@@ -195,7 +198,7 @@ class Search:
                 draft._replace(seconds=report.step_seconds, proportions=report.plan.proportions)
             )
         update_seconds = tried[0].report.step_seconds - self._draft_of(draft).step_seconds()
-        self.forecast.learn_update(guess, update_seconds, self.system)
+        self.forecast.learn_update(guess, update_seconds)
         self._waiting = [
             trial._replace(seconds=trial_of(self._draft_of(trial), trial.guess, self.forecast).seconds)
             for trial in self._waiting
@@ -222,23 +225,23 @@ class Search:
             self.forecast.learn(guess, needed_bytes, shared=is_draft)
         return trials[-1] if trials else None
 
-    def _report(self, layout: Layout, step: str, stages: Any, proportion: Any) -> Configuration:
+    def _report(self, recipe: Recipe, step: str, stages: Any, proportion: Any) -> Configuration:
         options = {
             "system": self.system,
-            **layout.options(),
+            **recipe.options(),
             "stages": stages,
             "memory_proportion": proportion,
         }
         with self.budget.spending(step):
-            found = Configuration.of(layout.problem, options)
-        report, best = found.report, self._found.get(layout.family)
+            found = Configuration.of(recipe.problem, options)
+        report, best = found.report, self._found.get(recipe.family)
         if report.fits and (best is None or report.step_seconds < best.report.step_seconds):
-            self._found[layout.family] = found
+            self._found[recipe.family] = found
         verdict = f"{found.samples_per_second:,.0f} samples/s" if report.fits else "does not fit"
-        self.budget.say(f"report  {describe(layout, report.plan.memory.ipus)}: {verdict}")
+        self.budget.say(f"report  {describe(recipe, report.plan.memory.ipus)}: {verdict}")
         return found
 
-    def _attempt(self, layout: Layout, proportion: float | None) -> Configuration | None:
+    def _attempt(self, recipe: Recipe, proportion: float | None) -> Configuration | None:
         """A report with the planner's own split."""
         if not self._allows("automatic split"):
             return None
@@ -246,16 +249,16 @@ class Search:
             self.budget.effort = 0.0
         given = self.options.memory_proportion
         return self._report(
-            layout, "automatic split", self.options.stages, proportion if given is None else given
+            recipe, "automatic split", self.options.stages, proportion if given is None else given
         )
 
 
 def _draft_key(guess: Guess, proportions: tuple[float, ...]) -> object:
     """Only the update knows about offloading."""
-    return guess.layout._replace(offload=None), guess.split.stages, proportions
+    return guess.recipe._replace(offload=None), guess.split.stages, proportions
 
 
 def _identity(guess: Guess) -> object:
     """Schedule and recomputation mean nothing to a single stage."""
-    layout, is_whole = guess.layout, guess.split.stages == ()
-    return (layout.problem, layout.family, layout.offload) if is_whole else (layout, guess.split.stages)
+    recipe, is_whole = guess.recipe, guess.split.stages == ()
+    return (recipe.problem, recipe.family, recipe.offload) if is_whole else (recipe, guess.split.stages)

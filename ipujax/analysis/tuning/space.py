@@ -1,4 +1,4 @@
-"""The layouts to choose from, less whatever the user holds fixed."""
+"""The recipes to choose from, less whatever the user holds fixed."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ SEARCHED = (
 )
 
 
-class Layout(NamedTuple):
+class Recipe(NamedTuple):
     """All of a configuration but its split and its memory proportions."""
 
     problem: Problem
@@ -47,7 +47,7 @@ class Layout(NamedTuple):
         return {name: getattr(self.batching, name) for name in names} | {"offload": self.offload}
 
 
-def layouts(problems: Sequence[Problem], system: System, fixed: Mapping[str, Any]) -> list[Layout]:
+def recipes(problems: Sequence[Problem], system: System, fixed: Mapping[str, Any]) -> list[Recipe]:
     """Plain choices come before those that only save memory, so that they win ties."""
     offloads = [None, "optimizer"] if system.streaming_bytes and problems[0].state_ratio else [None]
     offloads = offloads if fixed.get("offload", "auto") == "auto" else [fixed["offload"]]
@@ -55,7 +55,7 @@ def layouts(problems: Sequence[Problem], system: System, fixed: Mapping[str, Any
     recomputes = [bool(fixed["recompute"])] if "recompute" in fixed else [False, True]
     manners = list(itertools.product(schedules, recomputes))
     return [
-        Layout(problem, Batching(rows, count, replicas, True, *manner), offload)
+        Recipe(problem, Batching(rows, count, replicas, True, *manner), offload)
         for problem in problems
         for rows, count, replicas in batch_shapes(problem, system.ipus, fixed)
         for manner in (manners if system.ipus // replicas > 1 else manners[:1])  # which need a pipeline

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ipujax.analysis.tuning.forecast import Forecast, Guess
-from ipujax.plan import Plan
+from ipujax.plan import Plan, make_plan
 from ipujax.plan.options import Options
-from ipujax.plan.partition.slots import Port
-from ipujax.plan.pipeline import plan_pipeline
+from ipujax.plan.partition.pipeline import PipelineJob
 from ipujax.plan.tiles.memory import code_buffers
 
 # A short ladder, so that trials share their searches for each operation's split.
@@ -56,14 +55,15 @@ def needed(trials: Sequence[Trial], can_tighten: bool) -> np.ndarray:
 
 def first_proportions(guess: Guess, options: Options) -> tuple[float, ...]:
     if options.memory_proportion is not None:
-        return options.proportions(len(guess.room))
-    return tuple(min(p for p in PROPORTIONS if p >= min(room + _HOPED_ROOM, 1)) for room in guess.room)
+        return options.proportions(len(guess.split.room))
+    return tuple(min(p for p in PROPORTIONS if p >= min(room + _HOPED_ROOM, 1)) for room in guess.split.room)
 
 
 def draft_plan(guess: Guess, proportions: tuple[float, ...], options: Options) -> Plan:
-    layout = guess.layout
+    recipe = guess.recipe
     options = dataclasses.replace(options, stages=guess.split.stages, memory_proportion=proportions)
-    return plan_pipeline(layout.problem.piece(layout.rows), None, options, layout.batching)
+    function, _ = recipe.problem.traced(recipe.rows)
+    return make_plan(PipelineJob(function, None, options, recipe.batching))
 
 
 def code_bytes_per_parameter(plan: Plan) -> float:
@@ -76,7 +76,7 @@ def code_bytes_per_parameter(plan: Plan) -> float:
             for buffer in buffers
             if buffer.category == "code"
         )
-        for buffers in (plan.memory.buffers, code_buffers(plan.pipeline.programs, tiles))
+        for buffers in (plan.memory.buffers, code_buffers((slot.program for slot in plan.slots), tiles))
     )
     return (with_update - without) / tiles / max(1, len(plan.pipeline.parts))
 
@@ -86,11 +86,12 @@ def trial_of(plan: Plan, guess: Guess, forecast: Forecast) -> Trial:
     pipeline, memory, system = plan.pipeline, plan.memory, plan.system
     assert pipeline is not None
     seconds, used = float(plan.step_seconds()), memory.peak_bytes.max(1).astype(float)
-    if pipeline.update is None:
-        seconds += forecast.update_seconds(guess.layout, guess.split, system)
-        sizes = np.array([pipeline.values[Port("parameter", i)].nbytes for i in range(len(pipeline.parts))])
-        unseen = sizes * guess.layout.held_state_ratio / system.tiles + forecast.update_code_bytes
-        used += np.bincount(np.array(pipeline.homes(), int), unseen, memory.ipus)
+    if plan.update is None:
+        seconds += forecast.update_seconds(guess.recipe, guess.split)
+        homes = pipeline.homes()
+        sizes = np.array([pipeline.values[port].nbytes for port in homes])
+        unseen = sizes * guess.recipe.held_state_ratio / system.tiles + forecast.update_code_bytes
+        used += np.bincount(np.array(list(homes.values()), int), unseen, memory.ipus)
     temporaries = [
         sum(
             buffer.tile_bytes for buffer in memory.at_peak(ipu, int(tile)) if buffer.category == "temporaries"

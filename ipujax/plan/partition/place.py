@@ -66,7 +66,11 @@ def _assign(graph: Graph, homes: Mapping[Value, Site], default: Site) -> list[No
     known, homely, nodes = dict(homes), set(homes), list(graph.nodes)
 
     def settle(index: int, site: Site) -> None:
-        node = nodes[index] = _with_placed_bodies(nodes[index]._replace(site=site), known)
+        # A loop whose weights are all on one IPU runs there, and has its other operands brought once.
+        has_one_home = {known[value] for value in nodes[index].inputs if value in homely} == {site}
+        node = nodes[index] = _with_placed_bodies(
+            nodes[index]._replace(site=site), {} if has_one_home else known
+        )
         wanted, given = _ports(node)
         for value, where in zip(node.inputs, wanted):
             known.setdefault(value, where)

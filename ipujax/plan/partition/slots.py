@@ -5,7 +5,8 @@ the reader's IPU. Gradients go straight into accumulators, from whichever slot m
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -13,99 +14,85 @@ from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value, total_bytes
 from ipujax.graph.outline import Part
 from ipujax.ops import PRODUCTS, is_pointwise
 from ipujax.ops.pointwise import RUNNING_MEAN
+from ipujax.plan.partition.blueprint import Blueprint, Role
 from ipujax.plan.partition.place import is_cheap_view, on_site
+from ipujax.plan.partition.ports import Batch, Gradient, Parameter, Port, Rate, Result, Scale, Stash, State
 from ipujax.plan.partition.schedule import Batching, Schedule
-from ipujax.plan.partition.stages import Flow, Staging, summarises
-from ipujax.plan.tiles.program import Program
+from ipujax.plan.partition.stages import Dataflow, Staging, summarises
 
 _LINEAR = frozenset({"convert_element_type", "reshape", "transpose"})
-
-
-class Port(NamedTuple):
-    """Where a slot's input comes from, or its output goes.
-
-    | kind        | key                                                   |
-    | ----------- | ----------------------------------------------------- |
-    | `parameter` | index of a part                                       |
-    | `state`     | index of a leaf; `piece` and `result` likewise        |
-    | `stash`     | the value, and the IPU on which its ring lies         |
-    | `gradient`  | a part, and the IPU on which its accumulator lies     |
-    | `rate`      | the slots that share an accumulator                   |
-    | `scale`     | None: the cotangent of the loss                       |
-    """
-
-    kind: str
-    key: Any
-
-
-class Slot(NamedTuple):
-    ipu: int
-    graph: Graph
-    reads: tuple[Port, ...]
-    writes: tuple[Port, ...]
+_FIRST_MEAN_UID = 2**24  # above any node's, so that a running mean rounds by bits of its own
 
 
 class Pipeline(NamedTuple):
     batching: Batching
     schedule: Schedule
     parts: tuple[Part, ...]
-    slots: tuple[Slot, ...]
+    slots: tuple[Blueprint, ...]
     values: dict[Port, Value]  # the type of what each port holds
-    depths: dict[Port, int]  # of each ring
-    contributors: dict[Port, tuple[int, ...]]  # the slots that add to each accumulator
-    programs: tuple[Program, ...] = ()  # of the slots
-    update: Program | None = None
+    spans: dict[Stash, tuple[int, int]]  # the slot that writes each ring, and the last that reads it
+    contributors: dict[Gradient, tuple[int, ...]]  # the slots that add to each accumulator
 
-    def homes(self) -> list[int]:
+    def depth(self, ring: Stash) -> int:
+        return self.schedule.depth(*self.spans[ring])
+
+    def homes(self) -> dict[Parameter, int]:
         """The IPU of each part: where it is first used, or, if it never is, where its gradient is made."""
-        homes = {port.key[0]: port.key[1] for port in self.contributors}
+        homes = {Parameter(index, part.leaf): self.slots[0].ipu for index, part in enumerate(self.parts)}
+        homes.update((port.parameter, port.ipu) for port in self.contributors)
         for slot in reversed(self.slots):
-            homes.update((port.key, slot.ipu) for port in slot.reads if port.kind == "parameter")
-        return [homes.get(part, self.slots[0].ipu) for part in range(len(self.parts))]
+            homes.update((port, slot.ipu) for port in slot.reads.values() if isinstance(port, Parameter))
+        return homes
 
 
 def cut_into_slots(staging: Staging, states: int, batching: Batching) -> Pipeline:
-    return _Cutter(staging, states, batching).pipeline()
+    return _SlotCutter(staging, states, batching).pipeline()
 
 
-class _Cutter:
+class _SlotCutter:
     def __init__(self, staging: Staging, states: int, batching: Batching) -> None:
-        self.staging, self.batching = staging, batching
+        outline = staging.outline
+        self.staging = staging
+        self.batching = batching
         self.schedule = Schedule.of(batching, len(staging.ipus))
-        flat = staging.outline.flattened(staging.stages, batching.training)
-        parts, outputs = len(staging.outline.parts), len(staging.outline.graph.outputs)
-        self.parameters, self.gradients = flat.inputs[:parts], flat.outputs[outputs:]
-        self.results = flat.outputs[: outputs - states]
-        self.new_state = flat.outputs[outputs - states : outputs]
-        self.old_state = flat.inputs[parts : parts + states]
-        piece = flat.inputs[parts + states : len(flat.inputs) - batching.training]
+        flat = outline.flattened(staging.stages, batching.training)
+        inputs, outputs = iter(flat.inputs), iter(flat.outputs)
+        self.parameters = tuple(islice(inputs, len(outline.parts)))
+        self.old_state = tuple(islice(inputs, states))
+        piece = tuple(islice(inputs, len(outline.graph.inputs) - len(outline.parts) - states))
+        scales = tuple(inputs)
+        self.results = tuple(islice(outputs, len(outline.graph.outputs) - states))
+        self.new_state = tuple(islice(outputs, states))
+        self.gradients = tuple(outputs)
 
-        self.kinds = [part.kind for part in staging.outline.parts]
-        self.weights = {value for value, kind in zip(self.parameters, self.kinds) if kind != "constant"}
-        self.ports = {value: Port("parameter", i) for i, value in enumerate(self.parameters)}
-        self.ports |= {value: Port("scale", None) for value in flat.inputs[parts + states + len(piece) :]}
+        parts = dict(zip(self.parameters, outline.parts))
+        self.weights = {value for value, part in parts.items() if part.kind != "constant"}
+        self.ports: dict[Value, Port] = {
+            value: Parameter(i, parts[value].leaf) for i, value in enumerate(parts)
+        }
+        self.ports |= dict.fromkeys(scales, Scale())
         # Values that are the same for every piece, each with the parameter that it mostly comes from.
         self.invariant = {value: value for value in self.ports}
         self.invariant |= {old: old for old, new in zip(self.old_state, self.new_state) if old is new}
-        self.ports |= {value: Port("state", i) for i, value in enumerate(self.old_state)}
-        self.ports |= {value: Port("piece", i) for i, value in enumerate(piece)}
+        self.ports |= {value: State(i) for i, value in enumerate(self.old_state)}
+        self.ports |= {value: Batch(i) for i, value in enumerate(piece)}
 
         self.nodes: list[Node] = []
         self.node_slots: list[int | None] = []
         self.made_at: dict[Value, int] = {}
         self.first_read: dict[Value, int] = {}
-        uses = Flow(staging.outline, states).uses
+        uses = Dataflow(outline, states).uses
         self.home_stages = {
             parameter: staging.stages[uses[weight][0]] or 0
-            for parameter, weight in zip(self.parameters, staging.outline.graph.inputs)
+            for parameter, weight in zip(self.parameters, outline.graph.inputs)
             if weight in uses
         }
         for node in flat.nodes:
             self._assign(node)
-        primal = flat._replace(outputs=flat.outputs[:outputs]).pruned()
+        primal = flat._replace(outputs=(*self.results, *self.new_state)).pruned()
         self.primal = {value for node in primal.nodes for value in node.outputs}
         self.wanted: list[dict[Port, Value]] = [{} for _ in range(self.schedule.slots)]
-        self.depths: dict[Port, int] = {}
+        self.spans: dict[Stash, tuple[int, int]] = {}
 
     def _assign(self, node: Node) -> None:
         scope = node.scope
@@ -142,28 +129,41 @@ class _Cutter:
         last_stage = self.schedule.stages - 1
         for index, value in enumerate(self.results):
             slot = self._slot_of(value)
-            self.wanted[last_stage if slot is None else slot][Port("result", index)] = value
+            self.wanted[last_stage if slot is None else slot][Result(index)] = value
         for index, (old, new) in enumerate(zip(self.old_state, self.new_state)):
             if old is not new:
-                self.wanted[self._state_slot(old, new)][Port("state", index)] = new
+                self.wanted[self._state_slot(old, new)][State(index)] = new
         for slot, wanted in enumerate(self.wanted):
             for value in set(self.old_state).intersection(wanted.values()).difference(self.invariant):
                 _require_fresh(value, slot, self.first_read[value])
-        contributors: dict[Port, tuple[int, ...]] = {}
-        for part, (parameter, gradient) in enumerate(zip(self.parameters, self.gradients)):
-            if self.kinds[part] != "trained":
-                continue
-            at_home = self.schedule.backward_slot(self.home_stages.get(parameter, 0))
-            for slot, term in sorted(self._terms(gradient, at_home).items()):
-                port = Port("gradient", (part, self._ipu(slot)))
-                self.wanted[slot][port], contributors[port] = term, (*contributors.get(port, ()), slot)
-        values = {port: value for value, port in self.ports.items()}
-        values |= {port: self.parameters[port.key[0]] for port in contributors}
+        contributors = self._accumulators()
         # From the last slot back, so that each knows what the later ones want of it.
-        slots = [self._slot(number, contributors) for number in reversed(range(self.schedule.slots))][::-1]
-        values = {port: value for wanted in self.wanted for port, value in wanted.items()} | values
-        parts = self.staging.outline.parts
-        return Pipeline(self.batching, self.schedule, parts, tuple(slots), values, self.depths, contributors)
+        slots = [self._slot(number, contributors) for number in reversed(range(self.schedule.slots))]
+        values = {port: value for wanted in self.wanted for port, value in wanted.items()}
+        values |= {port: value for value, port in self.ports.items()}
+        values |= {port: values[port.parameter] for port in contributors}
+        return Pipeline(
+            batching=self.batching,
+            schedule=self.schedule,
+            parts=self.staging.outline.parts,
+            slots=tuple(reversed(slots)),
+            values=values,
+            spans=self.spans,
+            contributors=contributors,
+        )
+
+    def _accumulators(self) -> dict[Gradient, tuple[int, ...]]:
+        """Ask each slot for its terms of the gradients. Returns `Pipeline.contributors`."""
+        contributors: dict[Gradient, tuple[int, ...]] = {}
+        for index, (part, gradient) in enumerate(zip(self.staging.outline.parts, self.gradients)):
+            if part.kind != "trained":
+                continue
+            at_home = self.schedule.backward_slot(self.home_stages.get(self.parameters[index], 0))
+            for slot, term in sorted(self._terms(gradient, at_home).items()):
+                port = Gradient(Parameter(index, part.leaf), self._ipu(slot))
+                self.wanted[slot][port] = term
+                contributors[port] = *contributors.get(port, ()), slot
+        return contributors
 
     def _ipu(self, slot: int) -> int:
         return self.staging.ipus[self.schedule.stage(slot)]
@@ -217,8 +217,8 @@ class _Cutter:
             and 0 < varying <= node.outputs[0].nbytes
         )
 
-    def _slot(self, number: int, contributors: dict[Port, tuple[int, ...]]) -> Slot:
-        ipu, wanted = self._ipu(number), self.wanted[number]
+    def _slot(self, number: int, contributors: dict[Gradient, tuple[int, ...]]) -> Blueprint:
+        wanted = self.wanted[number]
         included = {
             i for i, slot in enumerate(self.node_slots) if slot == number and self.nodes[i].has_effects
         }
@@ -240,11 +240,20 @@ class _Cutter:
             else:
                 reads[value] = self._stash(value, owner, number)
         nodes = [self.nodes[index] for index in sorted(included)]
-        return _wired(ipu, nodes, reads, wanted, contributors, self.schedule.pieces)
+        return _wired(
+            self._name(number), self._ipu(number), nodes, reads, wanted, contributors, self.schedule.pieces
+        )
+
+    def _name(self, slot: int) -> str:
+        stage = self.schedule.stage(slot)
+        if not self.batching.training:
+            return f"stage {stage}"
+        passes = {"forward": stage, "backward": self.schedule.backward_slot(stage)}
+        return f"stage {stage} {' and '.join(name for name in passes if passes[name] == slot)}"
 
     def _stash(self, value: Value, owner: int, reader: int) -> Port:
-        port = Port("stash", (value, self._ipu(reader)))
-        self.depths[port] = max(self.depths.get(port, 0), self.schedule.depth(owner, reader))
+        port = Stash(value, self._ipu(reader))
+        self.spans.setdefault(port, (owner, reader))  # the last reader asks first
         self.wanted[owner][port] = value
         return port
 
@@ -258,34 +267,37 @@ def _require_fresh(state: Value, read: int, written: int) -> None:
 
 
 def _wired(
+    name: str,
     ipu: int,
     nodes: Sequence[Node],
     reads: dict[Value, Port],
     writes: dict[Port, Value],
-    contributors: dict[Port, tuple[int, ...]],
+    contributors: dict[Gradient, tuple[int, ...]],
     pieces: int,
-) -> Slot:
+) -> Blueprint:
     """A slot's graph, with its copies from the host, its accumulations and its copies over the links."""
-    hosted = {value: value.twin() for value, port in reads.items() if port.kind == "piece"}
+    hosted = {value: value.twin() for value, port in reads.items() if isinstance(port, Batch)}
     inputs = {hosted.get(value, value): port for value, port in reads.items()}
     made_by = {value: node for node in nodes for value in node.outputs}
     nodes = [*(Node(COPY, (source,), (value,), channel="host") for value, source in hosted.items()), *nodes]
     rates: dict[tuple[int, ...], Value] = {}
-    outputs, sent = [], []
+    outputs = []
+    sent = []
     for port, value in writes.items():
-        maker, output = made_by.get(value) or Node(COPY, (), ()), value.twin()
-        if port.kind == "gradient" and pieces * len(contributors[port]) > 1:
+        maker = made_by.get(value) or Node(COPY, (), ())
+        output = value.twin()
+        if isinstance(port, Gradient) and pieces * len(contributors[port]) > 1:
             mean = value.twin()
             rate = rates.setdefault(contributors[port], Value((), jnp.result_type(float), "rate"))
-            inputs |= {mean: port, rate: Port("rate", contributors[port])}
-            nodes.append(maker.beside(RUNNING_MEAN, (mean, value, rate), output, uid=2**24 + port.key[0]))
-        elif port.kind == "stash" and port.key[1] != ipu:
-            sent.append(maker.beside(COPY, (value,), output, channel="link", site=(port.key[1],)))
+            inputs |= {mean: port, rate: Rate(contributors[port])}
+            uid = _FIRST_MEAN_UID + port.parameter.part
+            nodes.append(maker.beside(RUNNING_MEAN, (mean, value, rate), output, uid=uid))
+        elif isinstance(port, Stash) and port.ipu != ipu:
+            sent.append(maker.beside(COPY, (value,), output, channel="link", site=(port.ipu,)))
         else:
             output = value
         outputs.append(output)
     graph = on_site(Graph(tuple(inputs), tuple(nodes), tuple(outputs)), (ipu,))
     sites = {**graph.sites, **dict.fromkeys(hosted.values(), OFF_CHIP)}
-    return Slot(
-        ipu, graph._replace(nodes=(*graph.nodes, *sent), sites=sites), tuple(inputs.values()), tuple(writes)
-    )
+    graph = graph._replace(nodes=(*graph.nodes, *sent), sites=sites)
+    return Blueprint(name, Role.SLOT, graph, inputs, tuple(writes), ipu)

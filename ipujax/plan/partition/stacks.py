@@ -12,13 +12,15 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from ipujax.graph import compat
 from ipujax.graph.build import IDENTITIES
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Builtin, Graph, Node, Value, producers
-from ipujax.graph.outline import Outline, Place
-from ipujax.ops import is_pointwise, pointwise
+from ipujax.graph.outline import Outline, Part, Place
+from ipujax.ops import PRODUCTS, is_pointwise, pointwise
 from ipujax.timing import ceil_div
 
+LAYER = "layer"  # the name of one trip of a scan, run as a call
 _MOST_CUTS = 48  # of one scan
 _ADD = Builtin("add", lambda *terms: functools.reduce(jnp.add, terms))
 _JOIN = Builtin("concatenate", lambda *arrays: jnp.concatenate(arrays))
@@ -56,8 +58,60 @@ def with_scans_cut(whole: Outline, cuts: Sequence[Place]) -> Outline:
         return whole
     known = _cut_outlines.setdefault(whole, {})
     if inside not in known:
-        known[inside] = _Cutter(whole, inside).outline()
+        known[inside] = _ScanCutter(whole, inside).outline(whole.graph.outputs)
     return known[inside]
+
+
+def with_scans_unrolled(whole: Outline) -> Outline:
+    """Each layer of a scan as a call of its own, so that no stack of rows or of their gradients exists."""
+    scans = [whole.graph.nodes[index] for index in stacked_weights(whole)]
+    cut = with_scans_cut(whole, [(scan.uid, trip) for scan in scans for trip in range(scan.params["length"])])
+    uids = {scan.uid for scan in scans if scan.params["length"]}
+    nodes = tuple(
+        _one_trip(node) if node.name == "scan" and node.uid in uids else node for node in cut.graph.nodes
+    )
+    return Outline(cut.graph._replace(nodes=nodes), cut.parts, cut.places, cut.checkpoints) if uids else whole
+
+
+def _one_trip(scan: Node) -> Node:
+    wires, body = wiring(scan), compat.as_function(scan.params["jaxpr"])
+
+    def layer(*operands: jax.Array) -> list[jax.Array]:
+        results = body(*(x.squeeze(0) if index in wires.sliced else x for index, x in enumerate(operands)))
+        return [x if index < len(wires.carried) else jnp.expand_dims(x, 0) for index, x in enumerate(results)]
+
+    return scan._replace(primitive=Builtin(LAYER, layer, multiple_results=True), params={})
+
+
+def with_stacks_cut(whole: Outline, cuts: Sequence[Place]) -> tuple[Outline, list[Part]]:
+    """The same for a whole call, which may hold a backward pass and an update too.
+
+    So every scan over a cut weight is cut at the same rows, and results that have those rows stay in parts.
+    Also returns the part of a result that each output is.
+    """
+    inside = _with_twins(whole, {cut for cut in cuts if cut[1]})
+    if not inside:
+        return whole, [Part(leaf, "frozen") for leaf in range(len(whole.graph.outputs))]
+    cutter = _ScanCutter(whole, sorted(inside))
+    outputs = [
+        found for leaf, value in enumerate(whole.graph.outputs) for found in cutter.in_parts(leaf, value)
+    ]
+    return cutter.outline([value for _, value in outputs]), [part for part, _ in outputs]
+
+
+def _with_twins(whole: Outline, cuts: set[Place]) -> set[Place]:
+    scans = [
+        (whole.graph.nodes[index], weights)
+        for index, weights in (stacked_weights(whole) if cuts else {}).items()
+    ]
+    twins = set(cuts)
+    for (scan, weights), (other, others) in itertools.permutations(scans, 2):
+        length = scan.params["length"]
+        if length == other.params["length"] and not weights.keys().isdisjoint(others):
+            is_opposed = scan.params["reverse"] != other.params["reverse"]
+            trips = (trip for uid, trip in cuts if uid == scan.uid)
+            twins.update((other.uid, length - trip if is_opposed else trip) for trip in trips)
+    return twins
 
 
 class _Stacks:
@@ -86,12 +140,19 @@ class _Stacks:
         node = self.made_by.get(value)
         return node if node and node.name == "stack" and node.params["axis"] == axis else None
 
+    def repeater(self, value: Value, axis: int) -> Node | None:
+        """The broadcast that gives a value equal rows, if one does."""
+        node = self.made_by.get(value)
+        is_broadcast = node and node.name == "broadcast_in_dim"
+        return node if node and is_broadcast and axis not in node.params["broadcast_dimensions"] else None
+
     def _sources(self, value: Value, axis: int | None) -> dict[tuple[Value, int | None], int]:
         """The parameters behind a value's rows: each with the axis of its own rows, or the row it fills."""
         if value in self.parts:
             return {(value, axis): 0}
         if axis is None:  # one whole row
-            operands = self.made_by[value].inputs if value in self.made_by else ()
+            maker = self.made_by.get(value)
+            operands = maker.inputs if maker and maker.name not in PRODUCTS and not maker.bodies else ()
             return {source: 0 for operand in operands for source in self.sources(operand, None)}
         if node := self.stacker(value, axis):
             return {source: row for row, x in enumerate(node.inputs) for source in self.sources(x, None)}
@@ -100,34 +161,32 @@ class _Stacks:
         return {source: row for sources in found for source, row in sources.items()}
 
 
-class _Cutter:
+class _ScanCutter:
     def __init__(self, whole: Outline, cuts: Sequence[Place]) -> None:
-        self.whole, self.stacks = whole, _Stacks(whole)
+        self.whole = whole
+        self.stacks = _Stacks(whole)
         self.parts = dict(self.stacks.parts)
         self.placed: list[tuple[Place, Node]] = []
         self._taken: dict[tuple[Value, int, range], Value] = {}
         self.spans: dict[int, dict[int, range]] = {}  # by a scan's uid: the rows of the part at each trip
-        self.weight_rows: dict[tuple[Value, int | None], tuple[range, ...]] = {}
+        # By a value and its axis: the runs of rows that it is cut in. Weights and the scans' results first.
+        self._cut_rows: dict[tuple[Value, int | None], tuple[range, ...]] = {}
         for node in whole.graph.nodes:
             if starts := [trip for uid, trip in cuts if uid == node.uid]:
-                trips, is_reversed = node.params["length"], node.params["reverse"]
-                spans = self.spans[node.uid] = {
-                    start: range(trips - stop, trips - start) if is_reversed else range(start, stop)
-                    for start, stop in itertools.pairwise([0, *starts, trips])
-                }
-                for value in node.inputs[wiring(node).sliced.start :]:
-                    self.weight_rows |= dict.fromkeys(self.stacks.sources(value, 0), tuple(spans.values()))
-
-    def outline(self) -> Outline:
-        graph = self.whole.graph
-        for node in graph.nodes:
+                self._plan_scan(node, starts)
+        for node in whole.graph.nodes:
             if node.uid in self.spans:
                 self._cut_scan(node)
             else:
                 self.placed.append(((node.uid, 0), self._summed_by_rows(node) or node))
-        kept = {id(node) for node in graph._replace(nodes=tuple(n for _, n in self.placed)).pruned().nodes}
+
+    def outline(self, outputs: Sequence[Value]) -> Outline:
+        graph = self.whole.graph._replace(
+            nodes=tuple(node for _, node in self.placed), outputs=tuple(outputs)
+        )
+        kept = {id(node) for node in graph.pruned().nodes}
         places, nodes = zip(*((place, node) for place, node in self.placed if id(node) in kept))
-        used = {value for node in nodes for value in node.inputs}.union(graph.outputs)
+        used = {value for node in nodes for value in node.inputs}.union(outputs)
         cut_leaves = {part.leaf for part in self.parts.values() if part.rows}
         parts = {
             value: part
@@ -139,31 +198,65 @@ class _Cutter:
             Graph(inputs, nodes, graph.outputs), tuple(parts.values()), places, self.whole.checkpoints
         )
 
+    def in_parts(self, leaf: int, value: Value) -> list[tuple[Part, Value]]:
+        """A result, by its rows if those come from different parts of a scan."""
+        for axis in range(len(value.shape)):
+            if runs := self._runs_of(value, axis):
+                place, reader = self.placed[-1]
+                return [
+                    (Part(leaf, "frozen", rows, axis), self._rows(value, axis, rows, reader, place))
+                    for rows in sorted(runs, key=lambda rows: rows.start)
+                ]
+        return [(Part(leaf, "frozen"), value)]
+
+    def _plan_scan(self, node: Node, starts: Sequence[int]) -> None:
+        trips, wires = node.params["length"], wiring(node)
+        spans = self.spans[node.uid] = {
+            start: range(trips - stop, trips - start) if node.params["reverse"] else range(start, stop)
+            for start, stop in itertools.pairwise([0, *starts, trips])
+        }
+        stacks = [source for index in wires.sliced for source in self.stacks.sources(node.inputs[index], 0)]
+        stacks += ((value, 0) for value in node.outputs[len(wires.carried) :])
+        self._cut_rows |= dict.fromkeys(stacks, tuple(spans.values()))
+
+    def _runs_of(self, value: Value, axis: int) -> tuple[range, ...]:
+        """Empty unless a value's rows along this axis come from those of something that is cut."""
+        if (value, axis) not in self._cut_rows:
+            axes = self.stacks.operand_axes(value, axis) or ()
+            operands = zip(self.stacks.made_by[value].inputs, axes) if axes else ()
+            found = (self._runs_of(operand, along) for operand, along in operands if along is not None)
+            self._cut_rows[value, axis] = next(filter(None, found), ())
+        return self._cut_rows[value, axis]
+
     def _cut_scan(self, node: Node) -> None:
         wires, spans = wiring(node), self.spans[node.uid]
-        fixed, carried = node.inputs[: wires.carried.start], len(wires.carried)
-        carry, stacked = node.inputs[wires.carried.start : wires.carried.stop], {}
+        fixed = node.inputs[: wires.carried.start]
+        carry = tuple(node.inputs[index] for index in wires.carried)
+        last_carry, stacks = node.outputs[: len(carry)], node.outputs[len(carry) :]
         for start, rows in spans.items():
-            place, is_last = (node.uid, start), start == max(spans)
-            sliced = [self._rows(value, 0, rows, node, place) for value in node.inputs[wires.sliced.start :]]
+            place = node.uid, start
+            sliced = [self._rows(node.inputs[index], 0, rows, node, place) for index in wires.sliced]
             inputs = *fixed, *carry, *sliced
-            carry = tuple(value if is_last else value.twin() for value in node.outputs[:carried])
-            stacked[rows.start] = [Value((len(rows), *v.shape[1:]), v.dtype) for v in node.outputs[carried:]]
-            outputs, params = (*carry, *stacked[rows.start]), {**node.params, "length": len(rows)}
-            self.placed.append((place, node._replace(inputs=inputs, outputs=outputs, params=params)))
-        for value, *pieces in zip(node.outputs[carried:], *(stacked[row] for row in sorted(stacked))):
-            self.placed.append(((node.uid, max(spans)), node.beside(_JOIN, tuple(pieces), value)))
+            carry = last_carry if start == max(spans) else tuple(value.twin() for value in last_carry)
+            made = [Value((len(rows), *stack.shape[1:]), stack.dtype) for stack in stacks]
+            self._taken.update(((stack, 0, rows), some) for stack, some in zip(stacks, made))
+            params = {**node.params, "length": len(rows)}
+            self.placed.append((place, node._replace(inputs=inputs, outputs=(*carry, *made), params=params)))
+        in_order = sorted(spans.values(), key=lambda rows: rows.start)
+        for stack in stacks:
+            pieces = tuple(self._taken[stack, 0, rows] for rows in in_order)
+            self.placed.append(((node.uid, max(spans)), node.beside(_JOIN, pieces, stack)))
 
     def _summed_by_rows(self, node: Node) -> Node | None:
+        place = node.uid, 0
         for axis in node.params["axes"] if node.name == "reduce_sum" else ():
-            for source in self.stacks.sources(node.inputs[0], axis):
-                if source[1] is not None and source in self.weight_rows:
-                    place, terms = (node.uid, 0), []
-                    for rows in self.weight_rows[source]:
-                        some = self._rows(node.inputs[0], axis, rows, node, place)
-                        terms.append(node.outputs[0].twin())
-                        self.placed.append((place, node._replace(inputs=(some,), outputs=(terms[-1],))))
-                    return node.beside(_ADD, tuple(terms), node.outputs[0])
+            terms = []
+            for rows in self._runs_of(node.inputs[0], axis):
+                some = self._rows(node.inputs[0], axis, rows, node, place)
+                terms.append(node.outputs[0].twin())
+                self.placed.append((place, node._replace(inputs=(some,), outputs=(terms[-1],))))
+            if terms:
+                return node.beside(_ADD, tuple(terms), node.outputs[0])
         return None
 
     def _rows(self, value: Value, axis: int, rows: range, reader: Node, place: Place) -> Value:
@@ -186,6 +279,8 @@ class _Cutter:
             node = node._replace(
                 inputs=tuple(x if a is None else self._rows(x, a, rows, reader, place) for x, a in operands)
             )
+        elif node := self.stacks.repeater(value, axis):
+            node = node._replace(params={**node.params, "shape": some.shape})
         else:
             take = functools.partial(
                 jax.lax.slice_in_dim, start_index=rows.start, limit_index=rows.stop, axis=axis

@@ -14,15 +14,15 @@ from ipujax.graph import compat
 from ipujax.graph.ir import Node, Value, total_bytes
 from ipujax.graph.outline import Kind, Outline, Place, outline
 from ipujax.ops import PRODUCTS
-from ipujax.plan.options import names_module, no_such_module
-from ipujax.plan.partition.stacks import between_layers, stacked_weights, with_scans_cut
+from ipujax.plan.partition.names import module_starts, names_module, require_order
+from ipujax.plan.partition.stacks import LAYER, between_layers, with_scans_cut, with_scans_unrolled
 
 _TINY_BYTES = 64
-_HEAVY = PRODUCTS | {"remat2", "scan", "while"}
+_HEAVY = PRODUCTS | {"remat2", "scan", "while", LAYER}
 
 
 @dataclass(eq=False)
-class Piece:
+class PieceFunction:
     """What is done to one piece of a batch: (parameters, state, piece) -> (*outputs, *new state)."""
 
     jaxpr: compat.ClosedJaxpr
@@ -35,7 +35,7 @@ class Piece:
     def parameters(self) -> int:
         return len(self.kinds)
 
-    def freezing(self, leaves: Container[int]) -> "Piece":
+    def freezing(self, leaves: Container[int]) -> "PieceFunction":
         kinds = tuple("frozen" if leaf in leaves else kind for leaf, kind in enumerate(self.kinds))
         return replace(self, kinds=kinds)
 
@@ -70,13 +70,16 @@ class Staging(NamedTuple):
     ipus: tuple[int, ...]  # of each stage
 
 
-class Flow:
+class Dataflow:
     """How parameters and values run through an outline. Position `p` lies just before node `p`."""
 
     def __init__(self, outline: Outline, states: int) -> None:
-        self.outline, graph, parts = outline, outline.graph, len(outline.parts)
-        self.floats: list[bool] = []  # whether a node depends on parameters alone
-        self.uses: dict[Value, list[int]] = {}  # of each parameter, by the nodes that do not float
+        self.outline = outline
+        self.states = states
+        graph = outline.graph
+        parts = len(outline.parts)
+        self.is_roaming: list[bool] = []  # a node of parameters alone runs wherever it is needed
+        self.uses: dict[Value, list[int]] = {}  # of each parameter, by the nodes that do not roam
         behind: dict[Value, tuple[Value, ...]] = {value: (value,) for value in graph.inputs[:parts]}
         constants = {value for value, part in zip(graph.inputs, outline.parts) if part.kind == "constant"}
         spans: dict[Value, list[int]] = {}
@@ -89,8 +92,8 @@ class Flow:
             is_layer = node.name in _HEAVY and any(
                 constants.issuperset(behind.get(v, ())) for v in node.inputs
             )
-            self.floats.append(fixed and not is_layer and not node.has_effects)
-            if self.floats[-1]:  # a penalty on the weights is no use of them
+            self.is_roaming.append(fixed and not is_layer and not node.has_effects)
+            if self.is_roaming[-1]:  # a penalty on the weights is no use of them
                 behind.update(dict.fromkeys(node.outputs, () if summarises(node) else weights))
                 continue
             for weight in weights:
@@ -118,7 +121,7 @@ class Flow:
         heavy = (
             index
             for index, node in enumerate(self.outline.graph.nodes)
-            if not self.floats[index] and node.name in _HEAVY
+            if not self.is_roaming[index] and node.name in _HEAVY
         )
         return sorted({*heavy, *itertools.chain(*self.uses.values())})
 
@@ -152,78 +155,67 @@ def summarises(node: Node) -> bool:
 
 def by_cuts(whole: Outline, states: int, cuts: Sequence[Place], ipus: Sequence[int]) -> Staging:
     cut = with_scans_cut(whole, cuts)
-    floats = Flow(cut, states).floats
-    stages = (None if floating else bisect.bisect(cuts, place) for place, floating in zip(cut.places, floats))
+    is_roaming = Dataflow(cut, states).is_roaming
+    stages = (None if roams else bisect.bisect(cuts, place) for place, roams in zip(cut.places, is_roaming))
     return Staging(whole, cut, tuple(stages), tuple(ipus))
 
 
 def layer_by_layer(staging: Staging, states: int) -> Staging:
     """The same stages, with each layer of a scan on its own, so that no gradient of a whole stack exists."""
-    cut = with_scans_cut(staging.whole, [*staging.outline.places, *between_layers(staging.whole)])
+    cut = with_scans_unrolled(staging.whole)
     staged = {
         place: stage for place, stage in zip(staging.outline.places, staging.stages) if stage is not None
     }
     places = list(staged)
     stages = (
-        None if floating else staged[places[max(bisect.bisect(places, place) - 1, 0)]]
-        for place, floating in zip(cut.places, Flow(cut, states).floats)
+        None if roams else staged[places[max(bisect.bisect(places, place) - 1, 0)]]
+        for place, roams in zip(cut.places, Dataflow(cut, states).is_roaming)
     )
     return staging._replace(outline=cut, stages=tuple(stages))
 
 
-def by_names(whole: Outline, states: int, names: Sequence[str]) -> Staging:
-    """A weight that ties the first stage to the last brings the last use back to IPU 0."""
-    flow, scans = Flow(whole, states), stacked_weights(whole)
-    cuts = [_start_of(name, flow, scans) for name in names]
-    if cuts != sorted(set(cuts)):
-        ordered = list(dict(sorted(zip(cuts, names))).values())
-        raise ValueError(f"stages={list(names)} are repeated or out of order; stages={ordered} would work")
+def cuts_by_names(
+    whole: Outline, states: int, names: Sequence[str]
+) -> tuple[tuple[Place, ...], tuple[int, ...]]:
+    """Places and IPUs. A weight that ties the first stage to the last brings its last use to IPU 0."""
+    flow = Dataflow(whole, states)
+    first_uses = {weight: whole.places[uses[0]] for weight, uses in flow.uses.items()}
+    cuts = [
+        _module_start(name, place, flow)
+        for name, place in zip(names, module_starts(names, whole, first_uses))
+    ]
+    require_order(names, cuts)
     ipus = list(range(len(cuts) + 1))
     layers = with_scans_cut(whole, between_layers(whole))
-    tail = (flow if layers is whole else Flow(layers, states)).tied_tail()
+    tail = (flow if layers is whole else Dataflow(layers, states)).tied_tail()
     if tail and cuts and layers.places[tail[0]] < cuts[0] and cuts[-1] < layers.places[tail[1]]:
-        cuts, ipus = [*cuts, layers.places[tail[1]]], [*ipus, 0]
-    return by_cuts(whole, states, cuts, ipus)
+        cuts.append(layers.places[tail[1]])
+        ipus.append(0)
+    return tuple(cuts), tuple(ipus)
 
 
-def _start_of(name: str, flow: Flow, scans: dict[int, dict[Value, int | None]]) -> Place:
-    nodes = flow.outline.graph.nodes
-    if named := {weight: uses[0] for weight, uses in flow.uses.items() if names_module(weight.name, name)}:
-        start = first = min(named.values())
-        if trip := min((trip or 0 for w, trip in scans.get(first, {}).items() if w in named), default=0):
-            return nodes[first].uid, trip
-        # Linen also names the equations of a module, and those may start before its first parameter.
-        while start and names_module(nodes[start - 1].scope.path, name):
-            start -= 1
-        return flow.outline.places[start if start < first else flow.cut_before(start)]
-    module, _, layer = name.rpartition("/")
-    for index, weights in scans.items() if layer.isdigit() else ():
-        if any(names_module(weight.name, module) for weight in weights):
-            if int(layer) >= (layers := nodes[index].params["length"]):
-                raise ValueError(
-                    f"stages: {name!r} is past the last of {layers} layers, {module}/{layers - 1}"
-                )
-            return nodes[index].uid, int(layer)
-    stacked = [weight.name for weight in flow.uses if weight.shape[2:] and names_module(weight.name, module)]
-    if layer.isdigit() and stacked and not any(f"/{module}/0/" in f"{path}/" for path in stacked):
-        raise ValueError(
-            f"stages: {name!r} would cut {stacked[0]}, which is possible only if it reaches a scan as it is, "
-            "or through transposes and arithmetic"
-        )
-    raise no_such_module(name, [weight.name for weight in flow.uses])
+def _module_start(name: str, first_use: Place, flow: Dataflow) -> Place:
+    """Linen also names the equations of a module, and those may start before its first parameter."""
+    outline = flow.outline
+    if first_use not in outline.places:  # a later trip of a scan
+        return first_use
+    start = first = outline.places.index(first_use)
+    while start and names_module(outline.graph.nodes[start - 1].scope.path, name):
+        start -= 1
+    return outline.places[start if start < first else flow.cut_before(start)]
 
 
 def by_markers(whole: Outline, states: int) -> Staging:
     """An unmarked equation stays in the stage before it, or follows a later operand."""
-    nodes, floats = whole.graph.nodes, Flow(whole, states).floats
-    fixed = [node for node, floating in zip(nodes, floats) if not floating]
+    nodes, is_roaming = whole.graph.nodes, Dataflow(whole, states).is_roaming
+    fixed = [node for node, roams in zip(nodes, is_roaming) if not roams]
     numbers = sorted({node.scope.stage for node in fixed if node.scope.stage is not None})
     ipus: list[int | None] = [None] * len(numbers)
     stages: list[int | None] = []
     current, made_in = 0, {}
-    for node, floating in zip(nodes, floats):
+    for node, roams in zip(nodes, is_roaming):
         stage, ipu = node.scope.stage, node.scope.ipu
-        if floating:
+        if roams:
             stages.append(None)
             continue
         latest = max((made_in.get(value, 0) for value in node.inputs), default=0)

@@ -73,25 +73,28 @@ class Program:
         strides = tuple(0 if axis is None else layout.strides[axis] for axis in axes)
         return Layout(counts, strides, layout.first) if math.prod(counts) == layout.tiles else None
 
-    def walk(self, runs: int = 1) -> Iterator[tuple[Superstep, int]]:
+    def walk(self) -> Iterator[tuple[Superstep, int]]:
         """Every superstep, those of loops and branches included, and how often it is charged."""
+        return ((step, runs) for _, step, runs in self.walk_with_owners())
+
+    def walk_with_owners(self, runs: int = 1) -> Iterator[tuple["Program", Superstep, int]]:
         for step in self.supersteps:
-            yield step, runs
+            yield self, step, runs
             for body, trips in zip(step.bodies, step.trips):
-                yield from body.walk(runs * trips)
+                yield from body.walk_with_owners(runs * trips)
 
     @cached_property
     def length(self) -> int:
         return sum(1 + sum(body.length for body in step.bodies) for step in self.supersteps)
 
-    def work_by_ipu(self, ipus: int) -> np.ndarray:
+    def work_by_ipu(self) -> np.ndarray:
         """`[ipu, field of Work]`"""
         by_site: dict[Site, tuple[list[Work], list[int]]] = {}
         for step, runs in self.walk():
             works, repeats = by_site.setdefault(step.site, ([], []))
             works.append(step.work)
             repeats.append(runs)
-        counts = np.zeros((ipus, len(Work._fields)))
+        counts = np.zeros((self.target.ipus, len(Work._fields)))
         for site, (works, repeats) in by_site.items():
             counts[list(site)] += np.array(repeats, float) @ np.array(works, float)
         return counts

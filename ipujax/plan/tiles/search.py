@@ -49,7 +49,6 @@ def choose(rule: Rule, held: tuple[Layout | None, ...], stored_bytes: tuple[int,
     return _best([*choices, search(rule, stored_bytes, room)], room)
 
 
-@functools.lru_cache(2**12)
 def search(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> Choice:
     """The best split if every operand has to be brought."""
     return _best([_best_split(variant, stored_bytes, room) for variant in rule.variants()], room)
@@ -76,6 +75,7 @@ def _around(rule: Rule, tensor: Tensor, layout: Layout) -> Split | None:
     return Split(tuple(parallel), (1,) * len(parallel), tuple(strides), layout.first)
 
 
+@functools.lru_cache(2**12)
 def _best_split(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> Choice:
     """Candidates are columns: `parallel[factor, candidate]`, and `turns` likewise."""
 

@@ -73,6 +73,20 @@ class Tiler:
         return program
 
 
+def transfer_program(exchanges: Sequence[Exchange], target: Target) -> Program:
+    """One superstep for the exchanges of one kind between two IPUs."""
+    by_route: dict[object, list[Exchange]] = collections.defaultdict(list)
+    for exchange in exchanges:
+        source, destination = exchange.memories
+        by_route[exchange.kind, source.site, destination.site].append(exchange)
+    program = Program(Graph((), (), ()), Views(()), target)
+    for merged in by_route.values():
+        site = merged[0].memories[0].site
+        step = Superstep((), site, Split.everywhere(target.system.tiles), (), (), tuple(merged))
+        program.supersteps.append(priced(step, target))
+    return program
+
+
 def _with_own_returns(graph: Graph, boundary: Boundary) -> Graph:
     """An output that must lie in a given layout needs a copy, if the value is also someone else's."""
     outputs = list(graph.outputs)

@@ -101,9 +101,11 @@ def split_addresses(split: Split, tiles: int) -> np.ndarray:
 
 
 def _tile_numbers(places: np.ndarray, strides: Sequence[int], first: int, tiles: int) -> np.ndarray:
-    if not 0 <= first < tiles:
-        raise Undelivered(f"there is no tile {first}")
-    return (first + np.array(strides, int) @ places) % tiles
+    """A run of tiles may wrap around the chip, but no more than once."""
+    offsets = np.array(strides, int) @ places
+    if not 0 <= first < tiles or offsets.max() >= tiles:
+        raise Undelivered(f"blocks from tile {first}, at strides of {strides}, run off a chip of {tiles}")
+    return (first + offsets) % tiles
 
 
 def rows_at(held: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -59,7 +59,12 @@ class Chip:
         self.stores.update(zip(step.results, results))
 
     def outputs(self) -> list[Any]:
-        return [self._as_it_is(value) for value in self.program.graph.outputs]
+        outputs = [self._as_it_is(value) for value in self.program.graph.outputs]
+        for value, held in zip(self.program.graph.outputs, outputs):
+            expected = self.program.sites.get(value), self.program.layouts.get(value)
+            if isinstance(held, Store) and (held.site, held.layout) != expected:
+                raise Undelivered(f"the output {value} is not on the tiles where it will be looked for")
+        return outputs
 
     def _as_it_is(self, value: Value) -> Any:
         """Its store. Failing that its elements, which only a later exchange may put on a tile."""

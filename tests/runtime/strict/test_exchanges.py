@@ -22,7 +22,9 @@ def sample(plan):
         for index, step in enumerate(program.supersteps):
             for field, exchange, wrong in with_wrong_exchanges(step):
                 key = field, exchange.name, exchange.phase, bool(step.bodies)
-                if key not in seen:
+                # A predicate reaches every tile, whichever is the first.
+                is_harmless = step.bodies and field == "target.split.first"
+                if key not in seen and not is_harmless:
                     seen.add(key)
                     yield key, replaced(program.supersteps, index, wrong)
 

@@ -1,0 +1,136 @@
+"""One look at a piece of one size, from which the planner's splitter estimates any recipe in milliseconds.
+
+The table is the planner's own, except that it may be cut only where `stages=` can say so.
+"""
+
+import bisect
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ipujax.analysis.tuning.names import cut_names
+from ipujax.analysis.tuning.problem import Problem
+from ipujax.analysis.tuning.space import Recipe
+from ipujax.graph.outline import Place
+from ipujax.hardware import System
+from ipujax.plan.options import Options
+from ipujax.plan.partition.costs import StageCosts
+from ipujax.plan.partition.pipeline import layered_flow, piece_costs
+from ipujax.plan.partition.splitter import Estimate, Setting, best_cuts, estimate, role_of
+from ipujax.plan.partition.stages import Staging, by_markers, cuts_by_names
+from ipujax.plan.partition.update import UpdateRates
+
+_MOST_BOUNDARIES = 96
+_MOST_PROPOSALS = 6
+_EVERY_CHECKPOINT = 2**20  # as if for so many IPUs, since a cut inside a layer evens out the stages
+
+
+class Proposal(NamedTuple):
+    stages: str | tuple[str, ...]
+    estimate: Estimate
+    room: tuple[float, ...]  # the share of a tile left for temporaries, on each IPU
+
+
+@dataclass(frozen=True)
+class Survey:
+    costs: StageCosts
+    rows: int
+    nodes: int  # of the outline: a measure of the effort that a plan takes
+    update: UpdateRates
+    is_marked: bool
+    stages: str | tuple[str, ...]  # as the user gave them
+    names: Mapping[Place, str]  # of the places that the tuner may cut at
+    given: tuple[Sequence[int], Sequence[int]] | None  # else the user's boundaries, and the stages' IPUs
+
+    @classmethod
+    def of(cls, problem: Problem, options: Options, rows: int) -> Self:
+        function, update = problem.traced(rows)
+        whole = function.outline(options.stages, 1)
+        is_marked = any(node.scope.is_marked for node in whole.graph.nodes)
+        if not is_marked:
+            whole = function.outline(options.stages, _EVERY_CHECKPOINT)
+        flow = layered_flow(whole, function.states)
+        costs = piece_costs(flow, options, is_training=True)
+        names, given = {}, None
+        if is_marked or options.stages != "auto":
+            if is_marked:
+                places, ipus = _starts(by_markers(whole, function.states))
+            else:
+                places, ipus = cuts_by_names(whole, function.states, options.stages)
+            costs = costs.with_boundaries(
+                [bisect.bisect_left(costs.places, place) for place in places], len(costs)
+            )
+            given = [bisect.bisect_left(costs.places, place) for place in places], ipus
+        else:
+            named = cut_names(flow)
+            names = {costs.places[boundary]: name for boundary, name in named.items()}
+            briefest_first = sorted(named, key=lambda boundary: named[boundary].count("/"))
+            costs = costs.with_boundaries(briefest_first, _MOST_BOUNDARIES)
+        return cls(
+            costs, rows, len(flow.outline.places), update.rates, is_marked, options.stages, names, given
+        )
+
+    @property
+    def least_ipus(self) -> int:
+        return max(self.given[1]) + 1 if self.given else 1
+
+    def scaled(self, rows: int, growth: float) -> Self:
+        """For pieces of another size, which take `growth` times as long."""
+        if rows == self.rows and growth == 1:
+            return self
+        return dataclasses.replace(self, costs=self.costs.scaled(rows / self.rows, growth), rows=rows)
+
+    def least_seconds(self, recipe: Recipe, system: System, margin_bytes: float, most_ipus: int) -> float:
+        """A bound on the time of any split, which is much quicker to find."""
+        costs = self.costs
+        ipus = min(most_ipus, self.least_ipus if self.given else len(costs))
+        state_bytes = costs.trained_bytes.sum() * (1 + recipe.held_state_ratio)
+        held_bytes = costs.weight_bytes.sum() + state_bytes + costs.stashed_bytes.sum()
+        if most_ipus < self.least_ipus or held_bytes > ipus * system.tiles * (
+            system.tile_bytes - margin_bytes
+        ):
+            return np.inf
+        busy = 1 if recipe.batching.schedule == "sequential" else ipus
+        # The first piece goes all the way through, and each later one waits for the slowest stage.
+        slowest = max(costs.piece_seconds / busy, costs.seconds[0].sum(0).max(initial=0))
+        return costs.piece_seconds + (recipe.batching.micro_batches - 1) * slowest
+
+    def proposals(
+        self, recipe: Recipe, system: System, margins: Mapping[str, float], most_ipus: int
+    ) -> list[Proposal]:
+        """For some numbers of IPUs, the fastest split that should fit."""
+        setting = Setting(
+            system, recipe.batching, margins, self.update._replace(is_streamed=bool(recipe.offload))
+        )
+        if self.given:
+            found = [estimate(self.costs, setting, *self.given)]
+        elif self.costs.tail:  # given names, the planner always brings a tied head back to IPU 0
+            found = best_cuts(self.costs, setting, 1) + best_cuts(
+                self.costs, setting, most_ipus, with_tail=True
+            )
+        else:
+            found = best_cuts(self.costs, setting, most_ipus)
+        found = [each for each in found if each.fits and each.ipus <= most_ipus]
+        if len(found) > _MOST_PROPOSALS:
+            picks = np.unique(np.geomspace(1, len(found), _MOST_PROPOSALS).round().astype(int))
+            found = [found[pick - 1] for pick in picks]
+        return [self._proposal(each, setting) for each in found]
+
+    def _proposal(self, found: Estimate, setting: Setting) -> Proposal:
+        places = (self.costs.places[cut] for cut in found.cuts[: found.ipus - 1])
+        stages = self.stages if self.given else tuple(self.names[place] for place in places)
+        margins = [setting.margin_bytes[role_of(ipu, found.ipus)] for ipu in range(found.ipus)]
+        return Proposal(
+            stages, found, tuple(1 - np.add(found.held_bytes, margins) / setting.system.tile_bytes)
+        )
+
+
+def _starts(staging: Staging) -> tuple[list[Place], tuple[int, ...]]:
+    """Roughly, if the stages' equations are interleaved."""
+    places = staging.outline.places
+    staged = [(stage, place) for stage, place in zip(staging.stages, places) if stage is not None]
+    later = range(1, len(staging.ipus))
+    return [next((place for s, place in staged if s >= stage), places[-1]) for stage in later], staging.ipus

@@ -1,0 +1,207 @@
+"""From a partition to a plan: the passes that every section takes, and then memory and time."""
+
+import functools
+import itertools
+from collections.abc import Collection, Hashable, Sequence
+
+import numpy as np
+
+from ipujax.graph.ir import Site, Value
+from ipujax.plan.partition.blueprint import Blueprint, Holding, Role
+from ipujax.plan.partition.job import Job, Partition
+from ipujax.plan.partition.ports import Argument, Port, Shard, Stash
+from ipujax.plan.partition.slots import Pipeline
+from ipujax.plan.plan import Plan, Section
+from ipujax.plan.residency.contention import waits
+from ipujax.plan.residency.offload import offload
+from ipujax.plan.residency.tenants import streamed_bytes
+from ipujax.plan.tiles.exchanges import Level
+from ipujax.plan.tiles.layout import Layout
+from ipujax.plan.tiles.memory import Buffer, Memory, code_buffers, resident, tensor_buffers
+from ipujax.plan.tiles.program import Boundary, Program
+from ipujax.plan.tiles.supersteps import Tiler, transfer_program
+from ipujax.plan.tiles.target import Target
+from ipujax.timing import Work
+
+_UPDATE_PROPORTION = 0.15  # an update has no matmuls that would gain from more
+
+
+def assemble(
+    job: Job, partition: Partition, streamed: frozenset[Hashable], proportions: tuple[float, ...]
+) -> Plan:
+    """The one list of passes. `streamed` are the tenants of Streaming Memory."""
+    options, replicas = job.options, job.batching.replicas
+    target = Target(
+        options.system, proportions, options.partials, replicas, collective_tiles=job.collective_tiles
+    )
+    ports = _Ports(Tiler(target), streamed, partition)
+    programs = [ports.tile(blueprint) for blueprint in partition.blueprints]  # offload, fuse, split, exchange
+    sections = _sections(partition, programs, target)
+    counts, repeats = _timeline(sections, partition.pipeline)
+    return Plan(
+        options=options,
+        sections=sections,
+        memory=_memory(sections, ports, partition.pipeline, target),
+        counts=counts,
+        repeats=repeats,
+        proportions=proportions,
+        stage_ipus=partition.stage_ipus,
+        streamed_bytes=streamed_bytes(partition, streamed, replicas),
+        pipeline=partition.pipeline,
+    )
+
+
+def _tile(
+    blueprint: Blueprint, tiler: Tiler, streamed: Collection[Hashable], known: dict[Port, Layout]
+) -> Program:
+    """A section's passes. `known` are the layouts that its ports have already been given."""
+    if blueprint.role is Role.TRANSFER:
+        return transfer_program(blueprint.transfers, tiler.target)
+
+    def channel(port: Port) -> Level | None:
+        return Level.HOST if port.is_at_host else Level.STREAMING if port.tenant in streamed else None
+
+    loaded = {value: level for value, port in blueprint.reads.items() if (level := channel(port))}
+    stored = {index: level for index, port in enumerate(blueprint.writes) if (level := channel(port))}
+    # A step that waits for a norm is as large as the weight, and so has no more room on the chip.
+    spilled = {value.shape for value in loaded if isinstance(blueprint.reads[value], Shard)}
+    graph = offload(blueprint.graph, loaded, stored, spilled)
+
+    on_chip = {port: value for value, port in blueprint.reads.items() if value not in loaded}
+    returns: dict[int, Value | Layout] = {}
+    for index, port in enumerate(blueprint.writes):
+        like = on_chip.get(port) or known.get(port) or on_chip.get(port.like or port)
+        if like and index not in stored:
+            returns[index] = like
+    is_call = blueprint.role is Role.CALL
+    boundary = Boundary(
+        layouts={
+            value: known.get(port) for port, value in on_chip.items() if port in known or not port.has_layout
+        },
+        returns=returns,
+        donated=frozenset(
+            v for v, port in blueprint.reads.items() if isinstance(port, Argument) and port.is_donated
+        ),
+        external_inputs=frozenset(() if is_call else graph.inputs),
+        external_outputs=frozenset(() if is_call else range(len(graph.outputs))),
+    )
+    return tiler.program(graph, boundary)
+
+
+@functools.lru_cache(4)  # tightening the slots' memory proportions does not change it
+def _tile_update(
+    blueprint: Blueprint,
+    target: Target,
+    streamed: frozenset[Hashable],
+    known: tuple[tuple[Port, Layout], ...],
+) -> Program:
+    return _tile(blueprint, Tiler(target), streamed, dict(known))
+
+
+class _Ports:
+    """Tiles the sections in order, so that each finds its inputs where an earlier one left them."""
+
+    def __init__(self, tiler: Tiler, streamed: frozenset[Hashable], partition: Partition) -> None:
+        self.tiler = tiler
+        self.streamed = streamed
+        self.pipeline = partition.pipeline
+        self.layouts: dict[tuple[Port, Site], Layout] = {}
+        self.buffers: dict[tuple[Port, Site], Buffer] = {}
+        for holding in partition.parameters:
+            if holding.port.tenant not in streamed:
+                self._settle(holding, tiler.home(holding.value, holding.site), tiler.target)
+
+    def tile(self, blueprint: Blueprint) -> Program:
+        inputs, outputs = list(blueprint.inputs()), list(blueprint.outputs())
+        known = {
+            port: layout
+            for port, _, site in (*inputs, *outputs)
+            if (layout := self.layouts.get((port, site)) or self.layouts.get((port.like or port, site)))
+        }
+        if blueprint.role is Role.UPDATE:
+            target = self.tiler.target
+            target = target._replace(shards=target.replicas, proportions=(_UPDATE_PROPORTION,) * target.ipus)
+            program = _tile_update(blueprint, target, self.streamed, tuple(known.items()))
+        else:
+            program = _tile(blueprint, self.tiler, self.streamed, known)
+
+        makers = {value: step.nodes[-1] for step in program.supersteps for value in step.results}
+        values = *blueprint.reads, *program.graph.outputs
+        for holding, value in zip((*inputs, *outputs), values):
+            port, _, site = holding
+            if port.category and (port, site) not in self.layouts and port.tenant not in self.streamed:
+                layout = program.layouts.get(value) or self.tiler.home(value, site)
+                self._settle(holding, layout, program.target)
+                if isinstance(port, Stash):
+                    self.buffers[port, site] = self.buffers[port, site]._replace(node=makers.get(value))
+        return program
+
+    def _settle(self, holding: Holding, layout: Layout, target: Target) -> None:
+        """From now on a port has this layout, and room for it."""
+        port, value, site = holding
+        copies = self.pipeline.depth(port) if self.pipeline and isinstance(port, Stash) else 1
+        self.layouts[port, site] = layout
+        self.buffers[port, site] = resident(port.category or "", value, site, layout, copies, target.shards)
+
+
+def _sections(partition: Partition, programs: Sequence[Program], target: Target) -> tuple[Section, ...]:
+    pipeline = partition.pipeline
+    counts = [program.work_by_ipu() for program in programs]
+    in_a_tick = sum(own for own, each in zip(counts, partition.blueprints) if each.role is Role.SLOT)
+    sections = []
+    for blueprint, program, own in zip(partition.blueprints, programs, counts):
+        runs, at_once, are_concurrent = 1, own, blueprint.role is not Role.CALL
+        if pipeline and blueprint.role is Role.SLOT:
+            runs = pipeline.schedule.pieces
+            at_once = in_a_tick
+            are_concurrent = pipeline.batching.schedule != "sequential"
+        factors = waits(np.asarray(at_once), target.system, target.replicas, are_concurrent)
+        sections.append(Section(blueprint, program, runs, factors, own * factors))
+    return tuple(sections)
+
+
+def _timeline(sections: Sequence[Section], pipeline: Pipeline | None) -> tuple[np.ndarray, np.ndarray]:
+    """`Plan.counts` and `Plan.repeats`."""
+    ipus = len(sections[0].counts)
+    phases: list[np.ndarray] = []
+    repeats: list[float] = []
+    if pipeline:
+        slots = sections[: len(pipeline.slots)]
+        by_slot = np.array([section.counts.sum(0) for section in slots])  # with the copies that it sends
+        on_ipu = np.eye(ipus)[[section.blueprint.ipu for section in slots]]
+        is_working, ticks = pipeline.schedule.phases()
+        phases += list(np.einsum("ps,si,sf->pif", is_working, on_ipu, by_slot, optimize=True))
+        repeats += ticks.tolist()
+    for section in sections:
+        if section.blueprint.role is Role.CALL:  # one IPU at a time, so each has a phase to itself
+            in_turn = np.eye(ipus)[:, :, None] * section.counts
+            waits_for_host = any(port.is_at_host for port in section.blueprint.reads.values())
+            in_turn[0, 0] += Work(host_round_trips=waits_for_host)  # nothing prefetches
+            phases += list(in_turn)
+        elif section.blueprint.role is not Role.SLOT:
+            phases.append(section.counts)
+    return np.array(phases), np.array(repeats + [1.0] * (len(phases) - len(repeats)))
+
+
+def _memory(sections: Sequence[Section], ports: _Ports, pipeline: Pipeline | None, target: Target) -> Memory:
+    starts = list(itertools.accumulate((section.program.length for section in sections), initial=0))
+    buffers = [
+        _while_in_use(buffer, port, pipeline, starts) if pipeline and isinstance(port, Stash) else buffer
+        for (port, _), buffer in ports.buffers.items()
+    ]
+    buffers += code_buffers((section.program for section in sections), target.tiles((0,)))
+    for section, start in zip(sections, starts):
+        inputs = "arguments" if section.blueprint.role is Role.CALL else "activations"
+        buffers += tensor_buffers(section.program, start, inputs)
+    if target.collective_tiles:
+        buffers = [buffer._replace(tiles=target.collective_tiles) for buffer in buffers]
+    return Memory(buffers, target.ipus, target.system.tiles)
+
+
+def _while_in_use(ring: Buffer, port: Stash, pipeline: Pipeline, starts: Sequence[int]) -> Buffer:
+    """A ring is live until the update, unless only one piece is in flight and needs it for a while."""
+    schedule = pipeline.schedule
+    writer, last_reader = (
+        pipeline.spans[port] if schedule.period == schedule.slots else (0, schedule.slots - 1)
+    )
+    return ring._replace(start=starts[writer], stop=starts[last_reader + 1])

@@ -1,0 +1,151 @@
+"""`StageCosts`: a function as a row of stretches, each with what it would add to a stage.
+
+The function is planned once, as if memory were unbounded. A stage is then a run of stretches, and its
+time and bytes are sums over them. Boundary `b` lies before stretch `b`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ipujax.graph.ir import total_bytes
+from ipujax.graph.outline import Place
+from ipujax.plan.options import PROPORTIONS, Options
+from ipujax.plan.tiles.exchanges import Level, stored_bytes
+from ipujax.plan.tiles.program import Program, Superstep
+from ipujax.plan.tiles.search import search
+from ipujax.timing import Work, on_chip_cycles, seconds_by_kind
+
+
+class Tail(NamedTuple):
+    """A large weight that both ends use. If the last stage returns to IPU 0, it needs no copy."""
+
+    first_stop: int  # the least boundary at which the first stage has it
+    start: int  # the boundary before its last use
+    copy_bytes: float  # with its gradient
+
+
+@dataclass(frozen=True, eq=False)
+class StageCosts:
+    """The last axis of each array is the stretches. Bytes are for a whole IPU."""
+
+    places: tuple[Place, ...]  # where each stretch starts
+    # [memory proportion from the loosest, forward or backward, stretch]
+    seconds: np.ndarray
+    working_bytes: np.ndarray  # [memory proportion, stretch]: the most that one of its supersteps adds
+    weight_bytes: np.ndarray
+    trained_bytes: np.ndarray  # those of the weights that have gradients
+    trained_leaves: np.ndarray
+    stashed_bytes: np.ndarray  # for one piece, until the backward pass
+    crossing_bytes: np.ndarray  # [boundary]
+    tail: Tail | None = None
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    @property
+    def piece_seconds(self) -> float:
+        return float(self.seconds[0].sum())
+
+    @functools.cached_property
+    def most_working_bytes(self) -> np.ndarray:
+        """`[memory proportion, start, stop]`, over the stretches between two boundaries."""
+        start, stretch = np.ogrid[: len(self) + 1, : len(self)]
+        running = np.maximum.accumulate(np.where(stretch >= start, self.working_bytes[:, None], 0), -1)
+        return np.pad(running, ((0, 0), (0, 0), (1, 0)))
+
+    def scaled(self, size: float, time: float) -> Self:
+        """Roughly, for a piece of `size` times the rows that takes `time` times as long."""
+        return dataclasses.replace(
+            self,
+            seconds=time * self.seconds,
+            working_bytes=min(size, 1) * self.working_bytes,  # a search keeps larger ones within the bound
+            stashed_bytes=size * self.stashed_bytes,
+            crossing_bytes=size * self.crossing_bytes,
+        )
+
+    def with_boundaries(self, allowed: Collection[int], most: int) -> Self:
+        """Merge the stretches between the boundaries that may be cut.
+
+        If those are too many, keep the narrowest in each equal share of the time and the weights. Among
+        equals the first in `allowed` wins.
+        """
+        allowed = [boundary for boundary in allowed if np.isfinite(self.crossing_bytes[boundary])]
+        if len(allowed) > most:
+            totals = running_total(self.seconds[0].sum(0)), running_total(self.weight_bytes)
+            share = (sum(total / (total[-1] or 1) for total in totals) * most / 2).astype(int)  # pyright: ignore
+            widest_first = sorted(reversed(allowed), key=lambda boundary: -self.crossing_bytes[boundary])
+            allowed = list({share[boundary]: boundary for boundary in widest_first}.values())
+        kept = np.unique([0, len(self), *([self.tail.start] if self.tail else []), *allowed])
+        starts = kept[:-1]
+        tail = self.tail and self.tail._replace(
+            first_stop=int(kept.searchsorted(self.tail.first_stop)),
+            start=int(kept.searchsorted(self.tail.start)),
+        )
+        summed = "seconds", "weight_bytes", "trained_bytes", "trained_leaves", "stashed_bytes"
+        return dataclasses.replace(
+            self,
+            places=tuple(self.places[start] for start in starts),
+            working_bytes=np.maximum.reduceat(self.working_bytes, starts, -1),
+            crossing_bytes=self.crossing_bytes[kept],
+            tail=tail,
+            **{name: np.add.reduceat(getattr(self, name), starts, -1) for name in summed},
+        )
+
+
+def running_total(amounts: np.ndarray) -> np.ndarray:
+    """At each boundary, along the last axis."""
+    return np.concatenate([np.zeros((*amounts.shape[:-1], 1)), amounts.cumsum(-1)], -1)
+
+
+def ladder(options: Options) -> tuple[float, ...]:
+    """The memory proportions that a stage may get, from the loosest."""
+    given = options.memory_proportion
+    return PROPORTIONS if given is None else (float(np.mean(given)),)
+
+
+def tally(
+    program: Program,
+    proportions: tuple[float, ...],
+    stretches: int,
+    stretch_of: Callable[[Superstep], int | None],
+    counts_results: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`StageCosts.seconds` and `working_bytes`, from a program planned for the first proportion.
+
+    Unless `counts_results`, the room of a superstep's results is counted among the stashes.
+    """
+    system = program.target.system
+    seconds = np.zeros((len(proportions), 2, stretches))
+    working_bytes = np.zeros((len(proportions), stretches))
+    steps = [
+        (owner, step, runs, stretch)
+        for owner, step, runs in program.walk_with_owners()
+        if (stretch := stretch_of(step)) is not None and not _is_link_copy(step)
+    ]
+    counts = np.array([step.work for _, step, _, _ in steps], float).reshape(-1, len(Work._fields))
+    for (owner, step, runs, stretch), loosest in zip(steps, seconds_by_kind(counts, system).sum(-1)):
+        result_bytes = counts_results * total_bytes(step.results) * (step.rule is not None)
+        step_seconds, temporary_bytes = loosest, step.temporary_bytes
+        for rung, proportion in enumerate(proportions):
+            bound = int(proportion * system.tile_bytes)
+            if rung and step.rule and temporary_bytes > bound:
+                stored = tuple(stored_bytes(value, owner.held(value, step.site)) for value in step.operands)
+                choice = search(
+                    step.rule, stored, program.target.room(step.site)._replace(temporary_bytes=bound)
+                )
+                if choice.temporary_bytes < temporary_bytes:
+                    step_seconds = loosest * max(1, choice.cycles / on_chip_cycles(step.work, system))
+                    temporary_bytes = choice.temporary_bytes
+            seconds[rung, step.nodes[-1].scope.backward, stretch] += runs * step_seconds
+            held_bytes = result_bytes + temporary_bytes * system.tiles
+            working_bytes[rung, stretch] = max(working_bytes[rung, stretch], held_bytes)
+    return seconds, working_bytes
+
+
+def _is_link_copy(step: Superstep) -> bool:
+    return step.nodes[0].channel == Level.LINK

@@ -1,0 +1,60 @@
+"""`Job`: what a transform wants planned. It knows how its function is cut over IPUs, and nothing more."""
+
+import abc
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ipujax.graph.outline import Place
+from ipujax.plan.options import Options
+from ipujax.plan.partition.blueprint import Blueprint, Holding
+from ipujax.plan.partition.costs import StageCosts
+from ipujax.plan.partition.schedule import Batching
+from ipujax.plan.partition.slots import Pipeline
+from ipujax.plan.partition.update import Update
+
+
+class Cuts(NamedTuple):
+    places: tuple[Place, ...] = ()  # where each stage after the first starts
+    ipus: tuple[int, ...] = (0,)  # of each stage
+
+
+class Partition(NamedTuple):
+    blueprints: tuple[Blueprint, ...]
+    ipus: int  # of a replica
+    stage_ipus: tuple[int, ...]
+    parameters: tuple[Holding, ...] = ()  # at their homes, whether or not a section reads them there
+    pipeline: Pipeline | None = None
+
+
+class Job(abc.ABC):
+    update: Update | None = None
+    prefers_one_ipu = False  # whether more IPUs are used only if one is not enough
+    collective_tiles = 0  # see `Target`
+
+    def __init__(self, options: Options, batching: Batching) -> None:
+        self.options = options
+        self.batching = batching
+
+    @property
+    def most_ipus(self) -> int:
+        """For one replica."""
+        most = self.options.system.ipus // self.batching.replicas
+        given = self.options.memory_proportion
+        return min(most, len(given)) if isinstance(given, tuple) else most
+
+    @property
+    @abc.abstractmethod
+    def is_marked(self) -> bool:
+        """Whether the function places its own operations."""
+
+    @abc.abstractmethod
+    def cuts_at(self, names: Sequence[str]) -> Cuts:
+        """A stage starts at each of these modules."""
+
+    @abc.abstractmethod
+    def costs(self) -> StageCosts:
+        """What each stretch of the function would add to a stage."""
+
+    @abc.abstractmethod
+    def partition(self, cuts: Cuts | None, streams_layers: bool = False) -> Partition:
+        """None follows the markers. `streams_layers` prepares a scan's layers to be streamed one by one."""

@@ -1,0 +1,158 @@
+"""The job of `pipeline` and `train_step`: a section for each slot, and then those of the update."""
+
+import collections
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ipujax.graph.ir import Graph, Value
+from ipujax.graph.outline import Outline
+from ipujax.plan.options import Options
+from ipujax.plan.partition import stages, transfers
+from ipujax.plan.partition.blueprint import Blueprint, Holding
+from ipujax.plan.partition.costs import StageCosts, Tail, ladder, tally
+from ipujax.plan.partition.job import Cuts, Job, Partition
+from ipujax.plan.partition.schedule import Batching
+from ipujax.plan.partition.slots import Pipeline, cut_into_slots
+from ipujax.plan.partition.stacks import between_layers, with_scans_cut
+from ipujax.plan.partition.stages import Dataflow, PieceFunction
+from ipujax.plan.partition.update import Update, update_blueprint
+from ipujax.plan.tiles.supersteps import Tiler
+from ipujax.plan.tiles.target import Target
+from ipujax.timing import Work, seconds_by_kind
+
+_MOST_BOUNDARIES = 192
+
+
+class PipelineJob(Job):
+    def __init__(
+        self, function: PieceFunction, update: Update | None, options: Options, batching: Batching
+    ) -> None:
+        super().__init__(options, batching)
+        self.function = function
+        self.update = update
+
+    @functools.cached_property
+    def _whole(self) -> Outline:
+        return self.function.outline(self.options.stages, self.most_ipus)
+
+    @property
+    def is_marked(self) -> bool:
+        return any(node.scope.is_marked for node in self._whole.graph.nodes)
+
+    def cuts_at(self, names: Sequence[str]) -> Cuts:
+        return Cuts(*stages.cuts_by_names(self._whole, self.function.states, names))
+
+    def costs(self) -> StageCosts:
+        flow = layered_flow(self._whole, self.function.states)
+        costs = piece_costs(flow, self.options, self.batching.training)
+        return costs.with_boundaries([flow.cut_before(anchor) for anchor in flow.anchors], _MOST_BOUNDARIES)
+
+    def partition(self, cuts: Cuts | None, streams_layers: bool = False) -> Partition:
+        states = self.function.states
+        staging = (
+            stages.by_markers(self._whole, states)
+            if cuts is None
+            else stages.by_cuts(self._whole, states, *cuts)
+        )
+        if streams_layers and self.update:
+            staging = stages.layer_by_layer(staging, states)
+        pipeline = cut_into_slots(staging, states, self.batching)
+        blueprints = list(pipeline.slots)
+        if self.update:
+            blueprints += transfers.before_update(pipeline)
+            blueprints.append(_update_blueprint(self.update, pipeline))
+            blueprints += transfers.after_update(pipeline)
+        return Partition(
+            blueprints=tuple(blueprints),
+            ipus=max(staging.ipus) + 1,
+            stage_ipus=staging.ipus,
+            parameters=tuple(
+                Holding(port, pipeline.values[port], (ipu,)) for port, ipu in pipeline.homes().items()
+            ),
+            pipeline=pipeline,
+        )
+
+
+def _update_blueprint(update: Update, pipeline: Pipeline) -> Blueprint:
+    """A leaf whose rows lie on several IPUs is updated over all their tiles."""
+    ipus: dict[int, set[int]] = collections.defaultdict(set)
+    wholes = {}
+    for port, home in pipeline.homes().items():
+        ipus[port.leaf].add(home)
+        if pipeline.batching.replicas == 1 and not pipeline.parts[port.part].rows:
+            wholes[port.leaf] = port
+    sites = {leaf: tuple(sorted(homes)) for leaf, homes in ipus.items()}
+    return update_blueprint(
+        update, sites, {leaf: port for leaf, port in wholes.items() if len(sites[leaf]) == 1}
+    )
+
+
+def layered_flow(whole: Outline, states: int) -> Dataflow:
+    """With each scan over layers cut wherever it may be."""
+    return Dataflow(with_scans_cut(whole, between_layers(whole)), states)
+
+
+def piece_costs(flow: Dataflow, options: Options, is_training: bool) -> StageCosts:
+    """With a stretch for each node of the outline."""
+    outline = flow.outline
+    length = len(outline.places)
+    flat = outline.flattened([None] * length, is_training)
+    proportions = ladder(options)
+    program = Tiler(Target(options.system, proportions[:1], options.partials)).program(flat)
+    seconds, working_bytes = tally(
+        program, proportions, length, lambda s: s.nodes[-1].scope.origin, not is_training
+    )
+    seconds[:, 0] += _host_seconds(flow, options)
+
+    weight_bytes, trained_bytes, trained_leaves = np.zeros((3, length))
+    for weight, part in zip(outline.graph.inputs, outline.parts):
+        for first_use in flow.uses.get(weight, ())[:1]:
+            weight_bytes[first_use] += weight.nbytes
+            if is_training and part.kind == "trained":
+                trained_bytes[first_use] += weight.nbytes
+                trained_leaves[first_use] += 1
+    tail = None
+    if tied := flow.tied_tail():
+        first_use, start = tied
+        tail = Tail(first_use + 1, start, weight_bytes[first_use] + trained_bytes[first_use])
+    return StageCosts(
+        places=outline.places,
+        seconds=seconds,
+        working_bytes=working_bytes,
+        weight_bytes=weight_bytes,
+        trained_bytes=trained_bytes,
+        trained_leaves=trained_leaves,
+        stashed_bytes=_stashed_bytes(flat, len(outline.parts), length),
+        crossing_bytes=flow.crossing_bytes[: length + 1],
+        tail=tail,
+    )
+
+
+def _host_seconds(flow: Dataflow, options: Options) -> np.ndarray:
+    """Each leaf of the piece arrives where it is first read, and each result leaves where it is made."""
+    graph = flow.outline.graph
+    waiting = set(graph.inputs[len(flow.outline.parts) + flow.states :])
+    results = set(graph.outputs[: len(graph.outputs) - flow.states])
+    counts = np.zeros((len(graph.nodes), len(Work._fields)))
+    for index, node in enumerate(graph.nodes):
+        moved = waiting.intersection(node.inputs) | results.intersection(node.outputs)
+        counts[index] = Work(host_bytes=sum(value.nbytes for value in moved))
+        waiting -= moved
+    return seconds_by_kind(counts, options.system).sum(-1)
+
+
+def _stashed_bytes(flat: Graph, parts: int, origins: int) -> np.ndarray:
+    """What each equation's backward pass needs of the forward pass."""
+    stashed = np.zeros(origins)
+    varying = set(flat.inputs[parts:])
+    forward: set[Value] = set(varying)
+    for node in flat.nodes:
+        if not node.scope.backward and not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+            forward.update(node.outputs if node.name != "broadcast_in_dim" else ())
+        elif node.scope.backward and node.scope.origin is not None:
+            stashed[node.scope.origin] += sum(value.nbytes for value in forward.intersection(node.inputs))
+            forward.difference_update(node.inputs)
+    return stashed

@@ -1,0 +1,182 @@
+"""Ports: where a section's input comes from, or its output goes. Sections that name one port share it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ipujax.graph.ir import Value
+from ipujax.graph.outline import Part
+
+OPTIMIZER_STATE = "optimizer state"
+
+
+@dataclass(frozen=True)
+class Port:
+    category: ClassVar[str | None] = None  # of its buffer, if it has room of its own between sections
+    has_layout: ClassVar[bool] = True  # if not, each reader must have it brought
+
+    @property
+    def tenant(self) -> Hashable | None:
+        """The ports with one tenant move to Streaming Memory together. None stays on the chip."""
+        return None
+
+    @property
+    def is_at_host(self) -> bool:
+        return False
+
+    @property
+    def like(self) -> "Port | None":
+        """A port whose layout this one takes, so that the two line up."""
+        return None
+
+
+@dataclass(frozen=True)
+class Argument(Port):
+    """Of `jit`. The call itself accounts for its room."""
+
+    part: Part
+    is_donated: bool = False
+    is_from_host: bool = False
+    constant: Value | None = None  # if the function closes over it
+
+    @property
+    def tenant(self) -> Hashable | None:
+        return None if self.is_from_host else self
+
+    @property
+    def is_at_host(self) -> bool:
+        return self.is_from_host
+
+
+@dataclass(frozen=True)
+class Returned(Port):
+    """A result of `jit`, which may take the place of a donated argument."""
+
+    part: Part
+    replaces: Argument | None = None
+    is_an_argument: bool = False
+
+    @property
+    def tenant(self) -> Hashable | None:
+        if self.is_an_argument:
+            return None
+        return self if self.replaces is None else self.replaces.tenant
+
+    @property
+    def like(self) -> Port | None:
+        return self.replaces
+
+
+@dataclass(frozen=True)
+class Parameter(Port):
+    part: int
+    leaf: int
+
+    category: ClassVar[str] = "parameters"
+
+    @property
+    def tenant(self) -> Hashable:
+        return self.leaf
+
+
+@dataclass(frozen=True)
+class Gradient(Port):
+    """A running mean over pieces, on one of the IPUs that use the parameter."""
+
+    parameter: Parameter
+    ipu: int
+
+    category: ClassVar[str] = "gradients"
+
+    @property
+    def tenant(self) -> Hashable:
+        return self.parameter.leaf
+
+    @property
+    def like(self) -> Port:
+        return self.parameter
+
+
+@dataclass(frozen=True)
+class State(Port):
+    leaf: int
+
+    category: ClassVar[str] = "state"
+
+
+@dataclass(frozen=True)
+class Stash(Port):
+    """A ring on the reader's IPU, in which each piece's value waits for a later slot."""
+
+    value: Value
+    ipu: int
+
+    category: ClassVar[str] = "stashes"
+
+
+@dataclass(frozen=True)
+class Batch(Port):
+    """A leaf of the piece. It comes from the host, by a copy in the slot's own graph."""
+
+    leaf: int
+
+
+@dataclass(frozen=True)
+class Result(Port):
+    leaf: int
+
+    @property
+    def is_at_host(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Rate(Port):
+    """The weight of a piece in the running mean that these slots share."""
+
+    slots: tuple[int, ...]
+
+    has_layout: ClassVar[bool] = False
+
+
+@dataclass(frozen=True)
+class Scale(Port):
+    """The cotangent of the loss."""
+
+    has_layout: ClassVar[bool] = False
+
+
+@dataclass(frozen=True)
+class Shard(Port):
+    """A replica's share of a leaf, or of its gradient, in the update. The slots' ports have its room."""
+
+    leaf: int
+    is_gradient: bool
+    whole: Parameter | None  # if the share is all of one parameter
+
+    @property
+    def tenant(self) -> Hashable:
+        return self.leaf
+
+    @property
+    def like(self) -> Port | None:
+        return self.whole
+
+
+@dataclass(frozen=True)
+class Moment(Port):
+    """A leaf of the optimizer's state."""
+
+    leaf: int
+    is_scalar: bool
+
+    category: ClassVar[str] = OPTIMIZER_STATE
+
+    @property
+    def tenant(self) -> Hashable | None:
+        return None if self.is_scalar else OPTIMIZER_STATE
+
+
+@dataclass(frozen=True)
+class MeanLoss(Port):
+    pass

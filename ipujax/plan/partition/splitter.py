@@ -1,0 +1,263 @@
+"""The splitter: the best cuts for each number of IPUs, by dynamic programming over a `StageCosts`.
+
+A stage with little room for temporaries is slower, so cuts and memory proportions are weighed together.
+Memory is only estimated. What the table misses, such as code, is a margin, which callers learn from
+real plans.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ipujax.hardware import System
+from ipujax.plan import routes
+from ipujax.plan.partition.costs import StageCosts, running_total
+from ipujax.plan.partition.schedule import Batching, Schedule
+from ipujax.plan.partition.update import UpdateRates
+from ipujax.plan.residency.contention import waits
+from ipujax.timing import Work, seconds_by_kind
+
+ROLES = "only", "first", "middle", "last"  # of an IPU: those with one role tend to need one margin
+PRICE_OF_AN_IPU = 1.005  # as a factor of the time: another must earn its place
+_ACCUMULATION_SLOTS_PER_BYTE = 0.5
+_BALANCE = 1e-3  # the weight of the slowest stage where only the sum matters, to break ties
+
+
+class Setting(NamedTuple):
+    system: System
+    batching: Batching
+    margin_bytes: Mapping[str, float]  # on a tile, by role
+    update: UpdateRates | None = None
+
+
+class Estimate(NamedTuple):
+    cuts: tuple[int, ...]  # boundaries
+    stage_ipus: tuple[int, ...]
+    pieces_seconds: float
+    update_seconds: float
+    tightening_seconds: float  # the part of the pieces' that is due to lack of room
+    held_bytes: tuple[float, ...]  # on a tile of each IPU, without temporaries and margin
+    excess_bytes: tuple[float, ...]  # with both, at the tightest proportion; negative if there is room
+
+    @property
+    def seconds(self) -> float:
+        return self.pieces_seconds + self.update_seconds
+
+    @property
+    def ipus(self) -> int:
+        return len(self.held_bytes)
+
+    @property
+    def fits(self) -> bool:
+        return max(self.excess_bytes) <= 0
+
+
+def role_of(ipu: int, ipus: int) -> str:
+    if ipus == 1:
+        return "only"
+    return {0: "first", ipus - 1: "last"}.get(ipu, "middle")
+
+
+def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bool = False) -> list[Estimate]:
+    """For each number of IPUs, the fastest cuts that should fit, or else those that overflow least.
+
+    `with_tail` adds a last stage, on IPU 0, from the table's tail.
+    """
+    stages = _Stages(costs, setting)
+    tail = costs.tail if with_tail else None
+    end = tail.start if tail else len(costs)
+    start, stop = np.ogrid[: end + 1, : end + 1]
+    is_last_boundary = np.arange(end + 1) == end
+    # The best way on from each boundary, with the stages that have been added so far.
+    rest = _Score(np.where(is_last_boundary, 0, np.inf), *np.zeros((3, end + 1)))
+    later_stops: list[np.ndarray] = []
+    estimates = []
+    for ipus in range(1, min(most_ipus, max(end, 1)) + 1):
+        later = ipus - 1 + bool(tail)
+        if not (tail and ipus == 1):
+            first = stages.score(start[:1], stop, later, role_of(0, ipus), with_tail).then(rest)
+            least_stop = min(tail.first_stop if tail else 1, end)
+            ranks = np.where(stop >= least_stop, first.rank(setting.batching), np.inf)[0]
+            if np.isfinite(ranks.min()):
+                stops = [int(ranks.argmin())]
+                for choice in reversed(later_stops):
+                    stops.append(int(choice[stops[-1]]))
+                stage_ipus = (*range(ipus), 0) if tail else tuple(range(ipus))
+                estimates.append(stages.estimate(stops if tail else stops[:-1], stage_ipus))
+        if ipus < most_ipus:
+            role = "last" if ipus == 1 else "middle"
+            scores = stages.score(start, stop, later, role, with_tail).then(rest)
+            choice = np.where(start < stop, scores.rank(setting.batching), np.inf).argmin(1)
+            rest = _Score._make(
+                np.where(is_last_boundary, np.inf, each[start[:, 0], choice]) for each in scores
+            )
+            rest = rest._replace(excess_bytes=np.where(start[:, 0] < choice, rest.excess_bytes, np.inf))
+            later_stops.append(choice)
+    return estimates
+
+
+def estimate(costs: StageCosts, setting: Setting, cuts: Sequence[int], stage_ipus: Sequence[int]) -> Estimate:
+    """Of any cuts."""
+    return _Stages(costs, setting).estimate(cuts, stage_ipus)
+
+
+class _Score(NamedTuple):
+    """Of a run of stages. Each field has an entry for each way to choose the first."""
+
+    excess_bytes: np.ndarray  # the most, or 0
+    total_seconds: np.ndarray  # of one piece
+    slowest_seconds: np.ndarray
+    update_seconds: np.ndarray  # the most
+
+    def then(self, rest: "_Score") -> "_Score":
+        return _Score(
+            np.maximum(self.excess_bytes, rest.excess_bytes),
+            self.total_seconds + rest.total_seconds,
+            np.maximum(self.slowest_seconds, rest.slowest_seconds),
+            np.maximum(self.update_seconds, rest.update_seconds),
+        )
+
+    def rank(self, batching: Batching) -> np.ndarray:
+        """The first piece goes all the way through, and each later one waits for the slowest stage.
+
+        A byte too many counts for more than any time.
+        """
+        through = batching.micro_batches if batching.schedule == "sequential" else 1
+        waiting = batching.micro_batches - through + _BALANCE
+        seconds = through * self.total_seconds + waiting * self.slowest_seconds + self.update_seconds
+        return np.where(self.excess_bytes > 0, 1e9 * (1 + self.excess_bytes), seconds)
+
+
+class _Stages:
+    """Costs of the stages from `start` to `stop`, which are boundaries or arrays of them."""
+
+    def __init__(self, costs: StageCosts, setting: Setting) -> None:
+        system, batching, _, update = setting
+        self.costs = costs
+        self.setting = setting
+        self.tiles = system.tiles
+        state_ratio = update.held_ratio / batching.replicas if update else 0
+        self.resident = running_total(costs.weight_bytes + costs.trained_bytes * (1 + state_ratio))
+        self.stashed = running_total(costs.stashed_bytes)
+        self.trained = running_total(costs.trained_bytes)
+        self.leaves = running_total(costs.trained_leaves)
+        self.seconds = running_total(costs.seconds)
+        if batching.micro_batches > 1:
+            slots = self.trained / self.tiles * _ACCUMULATION_SLOTS_PER_BYTE
+            self.seconds[:, 1] += slots / system.clock_hz
+        self.sending = self._link_seconds(costs.crossing_bytes)
+        self.updating = self._seconds(self._update_counts(self.trained, self.leaves, with_streaming=False))
+
+    def score(self, start: np.ndarray, stop: np.ndarray, later: int, role: str, with_tail: bool) -> _Score:
+        held = self._held(start, stop, later, with_tail)
+        working = self.costs.most_working_bytes[:, start, stop]
+        tail = self.costs.tail if with_tail and role == "first" else None
+        if tail:
+            held = held + self._held(tail.start, len(self.costs), 0, True)
+            working = np.maximum(working, self.costs.most_working_bytes[:, tail.start, -1, None, None])
+        rung, excess = self._rung(held, working, self.setting.margin_bytes[role])
+        seconds = sum(self._passes(start, stop, later, rung))
+        if tail:
+            seconds = seconds + sum(self._passes(tail.start, len(self.costs), 0, rung))
+        return _Score(np.maximum(excess, 0), seconds, seconds, self.updating[stop] - self.updating[start])
+
+    def estimate(self, cuts: Sequence[int], stage_ipus: Sequence[int]) -> Estimate:
+        system, batching, margin_bytes, _ = self.setting
+        ipus = max(stage_ipus) + 1
+        bounds = np.array([0, *cuts, len(self.costs)])
+        stages = [(bounds[s], bounds[s + 1], len(stage_ipus) - 1 - s) for s in range(len(stage_ipus))]
+        has_copy = stage_ipus[-1] != stage_ipus[0]
+        held = np.bincount(stage_ipus, [self._held(*stage, not has_copy) for stage in stages], ipus)
+        working = np.zeros((len(self.seconds), ipus))
+        np.maximum.at(
+            working.T, list(stage_ipus), self.costs.most_working_bytes[:, bounds[:-1], bounds[1:]].T
+        )
+        margins = np.array([margin_bytes[role_of(ipu, ipus)] for ipu in range(ipus)])
+        rungs, excess = self._rung(held, working, margins)
+
+        schedule = Schedule.of(batching, len(stage_ipus))
+        is_working, repeats = schedule.phases()
+
+        def pieces_seconds(rungs: np.ndarray) -> float:
+            by_slot = np.zeros((schedule.slots, ipus))
+            for number, (stage, ipu) in enumerate(zip(stages, stage_ipus)):
+                forward, backward = self._passes(*stage, rungs[ipu])
+                by_slot[number, ipu] += forward
+                by_slot[schedule.backward_slot(number), ipu] += backward
+            return float((is_working @ by_slot).max(1) @ repeats)
+
+        seconds = pieces_seconds(rungs)
+        trained, leaves = (
+            np.bincount(stage_ipus, np.diff(x[bounds]), ipus) for x in (self.trained, self.leaves)
+        )
+        return Estimate(
+            cuts=tuple(cuts),
+            stage_ipus=tuple(stage_ipus),
+            pieces_seconds=seconds,
+            tightening_seconds=seconds - pieces_seconds(0 * rungs) if rungs.any() else 0.0,
+            update_seconds=self._update_seconds(trained, leaves, has_copy),
+            held_bytes=tuple(held / system.tiles),
+            excess_bytes=tuple(excess),
+        )
+
+    def _held(
+        self, start: np.ndarray | int, stop: np.ndarray | int, later: int, with_tail: bool
+    ) -> np.ndarray:
+        batching, crossing = self.setting.batching, self.costs.crossing_bytes
+        schedule = Schedule.of(batching, later + 1)
+        depth = schedule.depth(0, schedule.backward_slot(0)) if batching.training else 1
+        stashed = self.stashed[stop] - self.stashed[start]
+        stashed = stashed + crossing[start] * depth if batching.recompute and later else stashed * depth
+        rings = 2 * (crossing[start] + crossing[stop]) if batching.micro_batches > 1 else crossing[start]
+        held = self.resident[stop] - self.resident[start] + stashed + rings
+        if self.costs.tail and not with_tail and not later:
+            held = held + self.costs.tail.copy_bytes * (np.asarray(start) > 0)
+        return held
+
+    def _rung(
+        self, held: np.ndarray, working: np.ndarray, margin_bytes: np.ndarray | float
+    ) -> tuple[np.ndarray, ...]:
+        """The loosest memory proportion that fits, and the excess on a tile at the tightest."""
+        room = (self.setting.system.tile_bytes - margin_bytes) * self.tiles - held
+        return (working[:-1] > room).sum(0), (working[-1] - room) / self.tiles
+
+    def _passes(
+        self, start: np.ndarray | int, stop: np.ndarray | int, later: int, rung: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The seconds of the forward and of the backward slot, each with what it sends."""
+        batching = self.setting.batching
+        forward = self.seconds[rung, 0, stop] - self.seconds[rung, 0, start]
+        backward = self.seconds[rung, 1, stop] - self.seconds[rung, 1, start]
+        if batching.recompute and later:
+            backward = backward + forward
+        return forward + self.sending[stop], backward + self.sending[start] * batching.training
+
+    def _update_counts(self, trained: np.ndarray, leaves: np.ndarray, with_streaming: bool) -> np.ndarray:
+        update = self.setting.update
+        if update is None:
+            return np.zeros((len(trained), len(Work._fields)))
+        work = update.work(trained / self.setting.batching.replicas, leaves, self.tiles)
+        if not with_streaming:  # a machine's IPUs wait for the sum, however it is shared out
+            work = work._replace(streaming_bytes=0, streaming_copies=0)
+        return np.stack(np.broadcast_arrays(*work), -1).astype(float)
+
+    def _update_seconds(self, trained: np.ndarray, leaves: np.ndarray, has_copy: bool) -> float:
+        system, batching, _, update = self.setting
+        if update is None:
+            return 0.0
+        counts = self._update_counts(trained, leaves, with_streaming=True)
+        seconds = self._seconds(counts * waits(counts, system, batching.replicas, True)).max()
+        if batching.replicas > 1:
+            ring = routes.ring_pass(system, batching.replicas, len(trained), trained.max())
+            seconds += 2 * self._seconds(np.array(ring, float))
+        if self.costs.tail and has_copy:  # its gradient goes home, and the new weight comes back
+            seconds += self._link_seconds(np.array([self.costs.tail.copy_bytes]))[0]
+        return float(seconds)
+
+    def _link_seconds(self, size_bytes: np.ndarray) -> np.ndarray:
+        work = routes.link_copy(self.setting.system, 0, 1, size_bytes)  # pyright: ignore[reportArgumentType]
+        return self._seconds(np.stack(np.broadcast_arrays(*work), -1).astype(float)) * (size_bytes > 0)
+
+    def _seconds(self, counts: np.ndarray) -> np.ndarray:
+        return seconds_by_kind(counts, self.setting.system).sum(-1)

@@ -1,0 +1,74 @@
+"""What moves around the update: gradients meet, and new weights go back out."""
+
+from ipujax.graph.ir import Graph, Value
+from ipujax.plan.partition.blueprint import Blueprint, Role
+from ipujax.plan.partition.ports import Parameter, State
+from ipujax.plan.partition.slots import Pipeline
+from ipujax.plan.tiles.exchanges import Exchange, Held, Kind, Level, Phase
+
+
+def before_update(pipeline: Pipeline) -> list[Blueprint]:
+    """Gradients of shared weights go home. Then replicas reduce-scatter them, and average their state."""
+    homes = pipeline.homes()
+    going_home = [
+        over_link(pipeline.values[port.parameter], port.ipu, homes[port.parameter])
+        for port in pipeline.contributors
+        if port.ipu != homes[port.parameter]
+    ]
+    trained = (port for port in homes if pipeline.parts[port.part].kind == "trained")
+    reduced = [among_replicas(Kind.REDUCE_SCATTER, pipeline.values[port], homes[port]) for port in trained]
+    reduced += (
+        among_replicas(Kind.ALL_REDUCE, pipeline.values[port], slot.ipu)
+        for slot in pipeline.slots
+        for port in slot.writes
+        if isinstance(port, State)
+    )
+    if pipeline.batching.replicas == 1:
+        reduced = []
+    return _sections({"sum of shared gradients": going_home, "reduction over replicas": reduced})
+
+
+def after_update(pipeline: Pipeline) -> list[Blueprint]:
+    """Replicas all-gather the new weights. Then shared ones are copied to their other users."""
+    homes = {
+        port: home for port, home in pipeline.homes().items() if pipeline.parts[port.part].kind != "constant"
+    }
+    gathered = [among_replicas(Kind.ALL_GATHER, pipeline.values[port], home) for port, home in homes.items()]
+    if pipeline.batching.replicas == 1:
+        gathered = []
+    users = dict.fromkeys(
+        (port, slot.ipu)
+        for slot in pipeline.slots
+        for port in slot.reads.values()
+        if isinstance(port, Parameter)
+    )
+    copied = [
+        over_link(pipeline.values[port], homes[port], ipu)
+        for port, ipu in users
+        if homes.get(port, ipu) != ipu
+    ]
+    return _sections({"gather from replicas": gathered, "copy of shared weights": copied})
+
+
+def over_link(value: Value, source_ipu: int, target_ipu: int) -> Exchange:
+    return Exchange(
+        Kind.COPY, Level.LINK, Phase.BETWEEN, 0, value, _on(source_ipu, value), _on(target_ipu, value)
+    )
+
+
+def among_replicas(kind: Kind, value: Value, ipu: int) -> Exchange:
+    return Exchange(kind, Level.REPLICAS, Phase.BETWEEN, 0, value, _on(ipu, value), _on(ipu, value))
+
+
+def _on(ipu: int, value: Value) -> Held:
+    """The layouts are those of the ports, which no program of this section holds."""
+    return Held((ipu,), (value,), (None,))
+
+
+def _sections(exchanges: dict[str, list[Exchange]]) -> list[Blueprint]:
+    nothing = Graph((), (), ())
+    return [
+        Blueprint(name, Role.TRANSFER, nothing, {}, (), transfers=tuple(some))
+        for name, some in exchanges.items()
+        if some
+    ]

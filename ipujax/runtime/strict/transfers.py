@@ -1,0 +1,21 @@
+"""What passes between IPUs and replicas around an update.
+
+The emulator keeps one copy of each weight for all of them, so these moves are sums and slices of whole
+arrays. Strict execution makes one only if the plan has its exchange.
+"""
+
+from ipujax.plan import Plan
+from ipujax.plan.partition.blueprint import Role
+from ipujax.plan.partition.slots import Pipeline
+from ipujax.plan.partition.transfers import after_update, before_update
+from ipujax.runtime.strict.stores import Undelivered
+
+
+def require_transfers(plan: Plan, pipeline: Pipeline) -> None:
+    sections = (section for section in plan.sections if section.blueprint.role is Role.TRANSFER)
+    planned = {
+        exchange for section in sections for step in section.program.supersteps for exchange in step.exchanges
+    }
+    for blueprint in (*before_update(pipeline), *after_update(pipeline)) if plan.update else ():
+        for exchange in (exchange for exchange in blueprint.transfers if exchange not in planned):
+            raise Undelivered(f"the {blueprint.name} has no {exchange.name} for {exchange.value.name}")
