@@ -24,9 +24,10 @@ def test_examples_run_and_hold(page):
     exec(compile(code, f"{page}.md", "exec"), {"__name__": __name__})
 
 
-def test_the_architecture_page_prints_what_it_shows(capsys):
-    exec(compile(blocks("docs/architecture.md", "python")[0], "example.py", "exec"), {})
-    assert capsys.readouterr().out == blocks("docs/architecture.md", "text")[0]
+@pytest.mark.parametrize("page", ["architecture", "strict"])
+def test_a_page_prints_what_it_shows(page, capsys):
+    exec(compile(blocks(f"docs/{page}.md", "python")[0], "example.py", "exec"), {})
+    assert capsys.readouterr().out == blocks(f"docs/{page}.md", "text")[0]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

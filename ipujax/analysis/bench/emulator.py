@@ -49,7 +49,7 @@ def _arrays(config: RunConfig) -> tuple[Workload, tuple[Any, ...]]:
 
 
 def _updates(config: RunConfig) -> dict[str, Callable[..., Any]]:
-    """One training step as a user would write it, under `jax.jit` and in both modes of `ipujax.jit`."""
+    """One training step as a user would write it, under `jax.jit` and in each mode of `ipujax.jit`."""
     work, args = _arrays(config)
 
     def update(params: Any, opt_state: Any, batch: Any, key: jax.Array) -> Any:
@@ -57,7 +57,7 @@ def _updates(config: RunConfig) -> dict[str, Callable[..., Any]]:
         changes, opt_state = work.optimizer.update(gradients, opt_state, params)
         return optax.apply_updates(params, changes), opt_state, loss
 
-    steps = {mode: ipujax.jit(update, execution=mode) for mode in ("tiles", "fused")}
+    steps = {mode: ipujax.jit(update, execution=mode) for mode in ("tiles", "fused", "strict")}
     return {mode: functools.partial(step, *args) for mode, step in (steps | {"jax": jax.jit(update)}).items()}
 
 
@@ -151,7 +151,7 @@ _with = functools.partial
 FIGURES = {
     **{
         f"{model}-{mode}": _Figure(f"step, {mode}, over jax.jit", "s", [_with(_step, model, mode)])
-        for mode in ("tiles", "fused")
+        for mode in ("tiles", "fused", "strict")
         for model in ("bert", "gcn")
     },
     "bert-compile": _Figure(

@@ -1,10 +1,10 @@
 """Give every node and value an IPU, and copy over the links what is needed elsewhere."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ipujax.graph.control import gives_results, wiring
 from ipujax.graph.ir import COPY, FIRST_IPU, Graph, Node, Site, Value, producers, total_bytes
-from ipujax.ops import is_view
+from ipujax.ops import PRODUCTS, is_view
 
 
 def place(
@@ -18,8 +18,10 @@ def place(
     Other inputs live where they are first used. `returns` are outputs that must end up on a site,
     or beside an input.
     """
-    nodes = _assign(graph, homes, default)
-    sites, made_by, placed = dict(homes), producers(nodes), []
+    nodes = _Assignment(graph, homes, default).nodes
+    sites = dict(homes)
+    made_by = producers(nodes)
+    placed = []
     copies: dict[tuple[Value, Site], Value] = {}
 
     def bring(value: Value, site: Site, reader: Node) -> Value:
@@ -36,7 +38,7 @@ def place(
         return copies[value, site]
 
     for node in nodes:
-        wanted, given = _ports(node)
+        wanted, given = _sites_around(node)
         inputs = tuple(bring(value, site, node) for value, site in zip(node.inputs, wanted))
         placed.append(node._replace(inputs=inputs))
         sites.update(zip(node.outputs, given))
@@ -62,45 +64,69 @@ def on_site(graph: Graph, site: Site) -> Graph:
     return graph._replace(nodes=tuple(nodes), sites=dict.fromkeys(graph.inputs, site))
 
 
-def _assign(graph: Graph, homes: Mapping[Value, Site], default: Site) -> list[Node]:
-    known, homely, nodes = dict(homes), set(homes), list(graph.nodes)
+class _Assignment:
+    """Decides each node's site, in the order of the graph."""
 
-    def settle(index: int, site: Site) -> None:
-        # A loop whose weights are all on one IPU runs there, and has its other operands brought once.
-        has_one_home = {known[value] for value in nodes[index].inputs if value in homely} == {site}
-        node = nodes[index] = _with_placed_bodies(
-            nodes[index]._replace(site=site), {} if has_one_home else known
-        )
-        wanted, given = _ports(node)
-        for value, where in zip(node.inputs, wanted):
-            known.setdefault(value, where)
-        known.update(zip(node.outputs, given))
+    def __init__(self, graph: Graph, homes: Mapping[Value, Site], default: Site) -> None:
+        self.nodes = list(graph.nodes)
+        self._known = dict(homes)
+        self._weights = set(homes)  # with their views and casts
+        # Where a value was multiplied with a weight of some size. That weight's gradient belongs there.
+        self._met: dict[tuple[Value, int], Site] = {}
+        undecided = [index for index in range(len(self.nodes)) if not self._follow_operands(index)]
+        # The rest join their first reader, or failing that any operand.
+        orphans = [index for index in reversed(undecided) if not self._follow_readers(index)]
+        for index in reversed(orphans):
+            self._settle(index, self._site_of_largest(self.nodes[index].inputs) or default)
 
-    undecided = []
-    for index, node in enumerate(nodes):
+    def _follow_operands(self, index: int) -> bool:
+        node = self.nodes[index]
+        weights = [value for value in node.inputs if value in self._weights]
         largest = max((value.size for value in node.inputs), default=0)
-        leaders = [v for v in node.inputs if v in homely] or [v for v in node.inputs if v.size == largest]
-        leaders = sorted((v for v in leaders if v in known and not v.is_literal), key=lambda v: -v.size)
-        marks = [inner.scope.ipu for inner in (node, *(n for body in node.bodies for n in body.walk()))]
-        if (ipu := next((mark for mark in marks if mark is not None), None)) is not None:
-            settle(index, (ipu,))
-        elif leaders:
-            settle(index, known[leaders[0]])
-        else:
-            undecided.append(index)
-        if leaders and leaders[0] in homely and (is_view(node) or node.name == "convert_element_type"):
-            homely.update(node.outputs)
-    # The rest join their first reader, or failing that any operand.
-    orphans = []
-    for index in reversed(undecided):
-        if site := next((known[value] for value in nodes[index].outputs if value in known), None):
-            settle(index, site)
-        else:
-            orphans.append(index)
-    for index in reversed(orphans):
-        operands = (value for value in nodes[index].inputs if value in known and not value.is_literal)
-        settle(index, known.get(max(operands, key=lambda value: value.size, default=None), default))  # pyright: ignore
-    return nodes
+        leaders = weights or [value for value in node.inputs if value.size == largest]
+        site = _marked_site(node) or (None if weights else self._site_of_gradient(node))
+        site = site or self._site_of_largest(leaders)
+        if site:
+            self._settle(index, site)
+        if weights and (is_view(node) or node.name == "convert_element_type"):
+            self._weights.update(node.outputs)
+        if site and node.name in PRODUCTS:
+            self._met.update(((value, weight.size), site) for weight in weights for value in node.inputs)
+        return bool(site)
+
+    def _follow_readers(self, index: int) -> bool:
+        site = next((self._known[value] for value in self.nodes[index].outputs if value in self._known), None)
+        if site:
+            self._settle(index, site)
+        return bool(site)
+
+    def _site_of_gradient(self, node: Node) -> Site | None:
+        if node.name not in PRODUCTS or not node.scope.transposed:
+            return None
+        return next(
+            filter(None, (self._met.get((value, node.outputs[0].size)) for value in node.inputs)), None
+        )
+
+    def _site_of_largest(self, values: Sequence[Value]) -> Site | None:
+        placed = [value for value in values if value in self._known and not value.is_literal]
+        return self._known[max(placed, key=lambda value: value.size)] if placed else None
+
+    def _settle(self, index: int, site: Site) -> None:
+        node = self.nodes[index]._replace(site=site)
+        if node.bodies:
+            # A loop whose weights are all on one IPU runs there, and has its other operands brought once.
+            has_one_home = {self._known[value] for value in node.inputs if value in self._weights} == {site}
+            node = _with_placed_bodies(node, {} if has_one_home else self._known)
+        self.nodes[index] = node
+        wanted, given = _sites_around(node)
+        for value, where in zip(node.inputs, wanted):
+            self._known.setdefault(value, where)
+        self._known.update(zip(node.outputs, given))
+
+
+def _marked_site(node: Node) -> Site | None:
+    inside = (inner for body in node.bodies for inner in body.walk())
+    return next(((each.scope.ipu,) for each in (node, *inside) if each.scope.ipu is not None), None)
 
 
 def _with_placed_bodies(node: Node, known: Mapping[Value, Site]) -> Node:
@@ -128,7 +154,7 @@ def _with_placed_bodies(node: Node, known: Mapping[Value, Site]) -> Node:
     return node._replace(bodies=tuple(bodies))
 
 
-def _ports(node: Node) -> tuple[list[Site], list[Site]]:
+def _sites_around(node: Node) -> tuple[list[Site], list[Site]]:
     """Where a node wants its operands, and where it leaves its results."""
     wanted, given = [node.site] * len(node.inputs), [node.site] * len(node.outputs)
     if node.bodies:

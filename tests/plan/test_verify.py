@@ -1,0 +1,56 @@
+"""What passes between the sections of a plan."""
+
+import dataclasses
+
+import pytest
+from corruptions import calls, replaced
+
+from ipujax.plan.partition.blueprint import Role
+from ipujax.plan.partition.ports import Gradient, Parameter, Stash
+from ipujax.plan.tiles.verify import InvalidPlan
+from ipujax.plan.verify import verify_plan
+from ipujax.runtime.strict.stores import Undelivered
+from ipujax.runtime.strict.transfers import require_transfers
+
+
+@pytest.fixture(scope="module")
+def plan():
+    step, args = calls()["train_step"]
+    return step.plan(*args)
+
+
+@pytest.mark.parametrize("kind", [Parameter, Stash, Gradient])
+def test_sections_that_disagree_about_a_ports_tiles(plan, kind):
+    """Each program is still right by itself, since it never hears of the other ports."""
+    sections = list(plan.sections)
+    index, value, port = next(
+        (index, value, port)
+        for index, section in reversed(list(enumerate(plan.slots)))
+        for value, port in section.blueprint.reads.items()
+        if isinstance(port, kind)
+    )
+    blueprint, layouts = sections[index].blueprint, sections[index].program.layouts
+    other = next(p for v, p in blueprint.reads.items() if p.category and layouts[v] != layouts[value])
+    swapped = {other: port, port: other}
+    reads = {each: swapped.get(its, its) for each, its in blueprint.reads.items()}
+    sections[index] = sections[index]._replace(blueprint=dataclasses.replace(blueprint, reads=reads))
+    with pytest.raises(InvalidPlan, match="other tiles than its port"):
+        verify_plan(dataclasses.replace(plan, sections=tuple(sections)))
+
+
+def test_a_transfer_on_the_wrong_side_of_the_update(plan):
+    sections = (*plan.slots, *reversed(plan.sections[len(plan.slots) :]))
+    with pytest.raises(InvalidPlan, match="the update lacks"):
+        verify_plan(dataclasses.replace(plan, sections=sections))
+
+
+def test_strict_execution_stops_without_a_transfer(plan):
+    require_transfers(plan, plan.pipeline)
+    programs = [section.program for section in plan.sections if section.blueprint.role is Role.TRANSFER]
+    assert len(programs) == 4
+    for steps in (program.supersteps for program in programs):
+        with (
+            replaced(steps, 0, steps[0]._replace(exchanges=steps[0].exchanges[1:])),
+            pytest.raises(Undelivered),
+        ):
+            require_transfers(plan, plan.pipeline)
