@@ -1,5 +1,6 @@
 """Make a plan fit: first by the cuts, then by tighter memory proportions, and last by Streaming Memory."""
 
+import collections
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -7,7 +8,6 @@ import numpy as np
 
 from ipujax.plan.assemble import assemble
 from ipujax.plan.options import PROPORTIONS, require_ipus
-from ipujax.plan.partition.costs import StageCosts
 from ipujax.plan.partition.job import Cuts, Job, Partition
 from ipujax.plan.partition.ports import OPTIMIZER_STATE
 from ipujax.plan.partition.splitter import PRICE_OF_AN_IPU, ROLES, Estimate, Setting, best_cuts, role_of
@@ -16,10 +16,14 @@ from ipujax.plan.residency.tenants import more_to_stream
 
 _FIRST_MARGIN = 0.03  # of a tile
 _ATTEMPTS = 4  # for each number of IPUs while plans are cheap, and in all after that
-_CHEAP_SUPERSTEPS = 4000  # planned in all
+# Effort is counted in planned supersteps.
+_CHEAP_EFFORT = 5000
+_EFFORT_OF_AN_ATTEMPT = 150  # for its traces and searches
 _DOUBT = (
-    0.15  # while plans are cheap, an estimate may be this much too slow, or this share of a tile too full
+    0.15  # while plans are cheap: how much too slow, or by what share of a tile too full, an estimate may be
 )
+
+StageIpus = tuple[int, ...]
 
 
 class Decisions(NamedTuple):
@@ -27,7 +31,7 @@ class Decisions(NamedTuple):
 
     cuts: Cuts | None  # None follows the function's markers
     streamed: frozenset[Hashable] = frozenset()
-    streams_layers: bool = False
+    unrolls_scans: bool = False
 
 
 class Attempt(NamedTuple):
@@ -49,33 +53,39 @@ def fitted(job: Job) -> Plan:
     """A plan that fits, or else the nearest. Optimizer state leaves the chip before any weight does."""
     options = job.options
     require_ipus(job.batching.replicas, options.system, f"replicas={job.batching.replicas}")
-    search = _CutSearch(job)
     state = frozenset({OPTIMIZER_STATE})
-    best = search.best(state if options.offload == "optimizer" else frozenset())
-    if options.offload != "auto" or best.plan.fits:
+    best = _with_best_cuts(job, state if options.offload == "optimizer" else frozenset())
+    if options.offload != "auto":
         return best.plan
-    if job.update and (best := search.best(state)).plan.fits:
-        return best.plan
-    while more := more_to_stream(
-        best.partition, best.decisions.streamed, best.plan.excess_bytes, options.system.tiles
-    ):
-        best = tightened(
-            job, Decisions(best.decisions.cuts, best.decisions.streamed | more, streams_layers=True)
-        )
+    if job.update and not best.plan.fits:
+        best = _with_best_cuts(job, state)
+    if job.stacks_gradients and not best.plan.fits:
+        best = _tightened(job, best.decisions._replace(unrolls_scans=True))
+    tiles = options.system.tiles
+    while more := more_to_stream(best.partition, best.decisions.streamed, best.plan.excess_bytes, tiles):
+        best = _tightened(job, best.decisions._replace(streamed=best.decisions.streamed | more))
     return best.plan
 
 
-def tightened(job: Job, decisions: Decisions) -> Attempt:
+def _with_best_cuts(job: Job, streamed: frozenset[Hashable]) -> Attempt:
+    stages = job.options.stages
+    if job.is_marked and stages != "auto":
+        raise ValueError("stages: the function has markers of its own; remove them, or use stages='auto'")
+    if job.is_marked:
+        return _tightened(job, Decisions(None, streamed))
+    if stages != "auto":
+        return _tightened(job, Decisions(job.cuts_at(stages), streamed))
+    return _CutSearch(job, streamed).best()
+
+
+def _tightened(job: Job, decisions: Decisions) -> Attempt:
     """Lower the memory proportion of each IPU that overflows. If nothing fits, give the first plan."""
-    options, replicas = job.options, job.batching.replicas
-    partition = job.partition(decisions.cuts, decisions.streams_layers)
+    options = job.options
+    partition = job.partition(decisions.cuts, decisions.unrolls_scans)
     ipus = partition.ipus
-    why = (
-        f"{replicas} replicas of {ipus} IPUs"
-        if replicas > 1
-        else f"the function is placed on IPUs 0 to {ipus - 1}"
-    )
-    require_ipus(ipus * replicas, options.system, why)
+    if (replicas := job.batching.replicas) > 1:
+        require_ipus(ipus * replicas, options.system, f"{replicas} replicas of {ipus} IPUs")
+    require_ipus(ipus, options.system, f"the function is placed on IPUs 0 to {ipus - 1}")
     proportions = np.array(options.proportions(ipus))
     first = latest = assemble(job, partition, decisions.streamed, tuple(proportions.tolist()))
     for proportion in PROPORTIONS[1:] if options.memory_proportion is None else ():
@@ -100,88 +110,80 @@ class _CutSearch:
     a system finds, a larger one then finds too. After that all learn together, and the first fit wins.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, streamed: frozenset[Hashable]) -> None:
         self.job = job
-        self._costs: StageCosts | None = None
-        self._supersteps = 0
+        self.streamed = streamed
+        self.tried: dict[Cuts, Attempt] = {}
+        self.effort = 0
+        self.costly_attempts = 0
+        self.least_error = 1.0  # true over estimated time
 
-    def best(self, streamed: frozenset[Hashable]) -> Attempt:
-        job, stages = self.job, self.job.options.stages
-        if job.is_marked:
-            if stages != "auto":
-                raise ValueError(
-                    "stages: the function has markers of its own; remove them, or use stages='auto'"
-                )
-            return tightened(job, Decisions(None, streamed))
-        if stages != "auto":
-            return tightened(job, Decisions(job.cuts_at(stages), streamed))
-        tried: dict[Cuts, Attempt] = {}
+    def best(self) -> Attempt:
+        job = self.job
         if job.most_ipus == 1 or job.prefers_one_ipu:
-            whole = tried[Cuts()] = tightened(job, Decisions(Cuts(), streamed))
+            whole = self._attempt(Cuts())
             if job.most_ipus == 1 or whole.excess_bytes <= 0:
                 return whole
-        self._costs = self._costs or job.costs()
-        if len(self._costs) > 1:
-            self._search(self._costs, streamed, tried)
-        return (
-            min(tried.values(), key=lambda each: each.rank)
-            if tried
-            else tightened(job, Decisions(Cuts(), streamed))
-        )
+        if len(job.costs) > 1:
+            self._try_proposals()
+        return min(self.tried.values() or [self._attempt(Cuts())], key=lambda attempt: attempt.rank)
 
-    def _search(self, costs: StageCosts, streamed: frozenset[Hashable], tried: dict[Cuts, Attempt]) -> None:
-        job, tile_bytes = self.job, self.job.options.system.tile_bytes
-        rates = job.update and job.update.rates._replace(is_streamed=OPTIMIZER_STATE in streamed)
-        shared = Setting(
-            job.options.system, job.batching, dict.fromkeys(ROLES, _FIRST_MARGIN * tile_bytes), rates
-        )
-        proposals = _proposals(costs, shared, job.most_ipus)
-        settings = dict.fromkeys(proposals, shared)
-        failures = dict.fromkeys(proposals, 0)
-        costly_attempts = 0
-        least_error = 1.0  # true over estimated time
-        while proposals and costly_attempts < _ATTEMPTS:
-            is_cheap = self._supersteps < _CHEAP_SUPERSTEPS
-            kind = min(proposals, key=lambda kind: _rank(proposals[kind]))
-            proposal = proposals.pop(kind)
-            fitting = [each.plan.step_seconds() for each in tried.values() if each.excess_bytes <= 0]
-            if fitting and not is_cheap:
-                return
-            hoped_seconds = (proposal.seconds - proposal.tightening_seconds) * least_error * (1 - _DOUBT)
-            could_win = hoped_seconds < min(fitting, default=np.inf)
-            could_fit = max(proposal.excess_bytes) <= _DOUBT * tile_bytes * is_cheap
-            is_first_split = not tried.keys() - {Cuts()} and not fitting  # to say how far it is from fitting
-            if not (could_win and could_fit) and not is_first_split:
-                continue
+    @property
+    def _is_cheap(self) -> bool:
+        return self.effort < _CHEAP_EFFORT
 
-            cuts = Cuts(tuple(costs.places[cut] for cut in proposal.cuts), proposal.stage_ipus)
-            if cuts not in tried:
-                tried[cuts] = tightened(job, Decisions(cuts, streamed))
-                self._supersteps += sum(section.program.length for section in tried[cuts].plan.sections)
-                costly_attempts += self._supersteps >= _CHEAP_SUPERSTEPS
-            elif failures[kind]:  # it has nothing new to propose
+    def _attempt(self, cuts: Cuts) -> Attempt:
+        if cuts not in self.tried:
+            attempt = self.tried[cuts] = _tightened(self.job, Decisions(cuts, self.streamed))
+            self.effort += _EFFORT_OF_AN_ATTEMPT + sum(each.program.length for each in attempt.plan.sections)
+            self.costly_attempts += not self._is_cheap
+        return self.tried[cuts]
+
+    def _try_proposals(self) -> None:
+        job = self.job
+        rates = job.update and job.update.rates._replace(is_streamed=OPTIMIZER_STATE in self.streamed)
+        margins = dict.fromkeys(ROLES, _FIRST_MARGIN * job.options.system.tile_bytes)
+        first = Setting(job.options.system, job.batching, margins, rates)
+        proposals = self._proposals(first, job.most_ipus)
+        settings = dict.fromkeys(proposals, first)
+        failures = collections.Counter[StageIpus]()
+        while proposals and self.costly_attempts < _ATTEMPTS:
+            ipus = min(proposals, key=lambda ipus: _rank(proposals[ipus]))
+            proposal = proposals.pop(ipus)
+            cuts = Cuts(tuple(job.costs.places[cut] for cut in proposal.cuts), ipus)
+            is_repeated = failures[ipus] and cuts in self.tried
+            if is_repeated or not self._is_worth_planning(proposal):
                 continue
-            plan = tried[cuts].plan
+            plan = self._attempt(cuts).plan
             if plan.excess_bytes.max() <= 0:
-                least_error = min(least_error, plan.step_seconds() / (proposal.seconds or 1))
+                self.least_error = min(self.least_error, plan.step_seconds() / (proposal.seconds or 1))
                 continue
-            failures[kind] += 1
-            settings[kind] = _after_overflow(settings[kind], proposal, plan)
-            if self._supersteps >= _CHEAP_SUPERSTEPS:
-                settings = dict.fromkeys(settings, settings[kind])
-                proposals = _proposals(costs, settings[kind], job.most_ipus)
-            elif failures[kind] < _ATTEMPTS:
-                proposals[kind] = _proposals(costs, settings[kind], proposal.ipus)[kind]
+            failures[ipus] += 1
+            settings[ipus] = _after_overflow(settings[ipus], proposal, plan)
+            if not self._is_cheap:
+                settings = dict.fromkeys(settings, settings[ipus])
+                proposals = self._proposals(settings[ipus], job.most_ipus)
+            elif failures[ipus] < _ATTEMPTS:
+                proposals[ipus] = self._proposals(settings[ipus], proposal.ipus)[ipus]
 
+    def _proposals(self, setting: Setting, most_ipus: int) -> dict[StageIpus, Estimate]:
+        costs = self.job.costs
+        estimates = best_cuts(costs, setting, most_ipus)
+        if costs.tail:
+            estimates += best_cuts(costs, setting, most_ipus, with_tail=True)
+        return {estimate.stage_ipus: estimate for estimate in estimates}
 
-def _proposals(costs: StageCosts, setting: Setting, most_ipus: int) -> dict[tuple[int, ...], Estimate]:
-    """By the IPUs of their stages."""
-    tails = (False, True) if costs.tail else (False,)
-    return {
-        each.stage_ipus: each
-        for with_tail in tails
-        for each in best_cuts(costs, setting, most_ipus, with_tail)
-    }
+    def _is_worth_planning(self, proposal: Estimate) -> bool:
+        fitting = [
+            attempt.plan.step_seconds() for attempt in self.tried.values() if attempt.excess_bytes <= 0
+        ]
+        if not fitting and self.tried.keys() <= {Cuts()}:  # if only to say how far it is from fitting
+            return True
+        if not self._is_cheap:
+            return proposal.fits and not fitting
+        hoped_seconds = (proposal.seconds - proposal.tightening_seconds) * self.least_error * (1 - _DOUBT)
+        could_fit = max(proposal.excess_bytes) <= _DOUBT * self.job.options.system.tile_bytes
+        return could_fit and hoped_seconds < min(fitting, default=np.inf)
 
 
 def _rank(proposal: Estimate) -> tuple[float, float]:

@@ -14,7 +14,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from ipujax.graph.control import wiring
-from ipujax.graph.ir import Graph, Value
+from ipujax.graph.ir import Graph, Site, Value
 from ipujax.graph.outline import Outline, Part, Place
 from ipujax.ops import PRODUCTS, is_view
 from ipujax.plan.options import Options
@@ -52,7 +52,7 @@ class CallJob(Job):
         places = tuple((node.uid, 0) for node in graph.nodes)
         self._whole = Outline(graph._replace(inputs=tuple(self._given)), parts, places, {})
 
-    @functools.cached_property
+    @property
     def is_marked(self) -> bool:
         return any(node.scope.ipu is not None for node in self.graph.walk())
 
@@ -60,7 +60,7 @@ class CallJob(Job):
         starts = module_starts(names, self._whole, self._first_uses(self._whole))
         return Cuts(tuple(starts), tuple(range(len(starts) + 1)))
 
-    def partition(self, cuts: Cuts | None, streams_layers: bool = False) -> Partition:
+    def partition(self, cuts: Cuts | None, unrolls_scans: bool = False) -> Partition:
         blueprint = self._blueprint(cuts)
         sites = {*blueprint.graph.sites.values(), *(node.site for node in blueprint.graph.walk())}
         ipus = 1 + max((ipu for site in sites for ipu in site), default=0)
@@ -70,7 +70,7 @@ class CallJob(Job):
         stage_ipus = (ipu for ipu, _ in itertools.groupby(mark for mark in marks if mark is not None))
         return Partition((blueprint,), ipus, tuple(stage_ipus))
 
-    def costs(self) -> StageCosts:
+    def survey(self) -> StageCosts:
         """From a plan with an IPU for each stretch."""
         layered, _ = with_stacks_cut(self._whole, between_layers(self._whole))
         starts = _stretch_starts(self._first_uses(layered)) or [(0, 0)]
@@ -107,16 +107,15 @@ class CallJob(Job):
             writes.append(Returned(part, donor, value in arguments))
         graph = graph._replace(inputs=tuple(value for value in graph.inputs if value.data is None))
         if cuts is None or cuts.places:
-            uses = self._first_uses(outline) if cuts else {}
-            homes = (
-                {w: (cuts.ipus[bisect.bisect(cuts.places, use)],) for w, use in uses.items()} if cuts else {}
-            )
             values = {port: value for value, port in arguments.items()}
-            graph = place(
-                graph, homes, {i: values[port.replaces] for i, port in enumerate(writes) if port.replaces}
-            )
+            returns = {index: values[port.replaces] for index, port in enumerate(writes) if port.replaces}
+            graph = place(graph, self._homes(outline, cuts) if cuts else {}, returns)
         reads: dict[Value, Port] = dict(arguments)
         return Blueprint("call", Role.CALL, graph, reads, tuple(writes))
+
+    def _homes(self, outline: Outline, cuts: Cuts) -> dict[Value, Site]:
+        uses = self._first_uses(outline)
+        return {weight: (cuts.ipus[bisect.bisect(cuts.places, use)],) for weight, use in uses.items()}
 
     def _argument(self, part: Part) -> Argument:
         value = self._given[part.leaf]
@@ -168,11 +167,13 @@ class CallJob(Job):
 class TileJob(CallJob):
     """Hand-written tile code: `graph` is what each of the first `tiles` tiles runs."""
 
-    is_marked = False  # pyright: ignore[reportAssignmentType]
-
     def __init__(self, graph: Graph, options: Options, tiles: int) -> None:
         super().__init__(graph, options)
         self.collective_tiles = tiles
+
+    @property
+    def is_marked(self) -> bool:
+        return False
 
     @property
     def most_ipus(self) -> int:

@@ -1,6 +1,7 @@
 """`Job`: what a transform wants planned. It knows how its function is cut over IPUs, and nothing more."""
 
 import abc
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,14 +48,24 @@ class Job(abc.ABC):
     def is_marked(self) -> bool:
         """Whether the function places its own operations."""
 
+    @property
+    def stacks_gradients(self) -> bool:
+        """Whether a scan over layers collects their gradients, which unrolling it would avoid."""
+        return False
+
     @abc.abstractmethod
     def cuts_at(self, names: Sequence[str]) -> Cuts:
         """A stage starts at each of these modules."""
 
-    @abc.abstractmethod
+    @functools.cached_property
     def costs(self) -> StageCosts:
         """What each stretch of the function would add to a stage."""
+        return self.survey()
 
     @abc.abstractmethod
-    def partition(self, cuts: Cuts | None, streams_layers: bool = False) -> Partition:
-        """None follows the markers. `streams_layers` prepares a scan's layers to be streamed one by one."""
+    def survey(self) -> StageCosts:
+        """Plan the function once, to find `costs`."""
+
+    @abc.abstractmethod
+    def partition(self, cuts: Cuts | None, unrolls_scans: bool = False) -> Partition:
+        """None follows the markers."""

@@ -41,22 +41,26 @@ class PipelineJob(Job):
     def is_marked(self) -> bool:
         return any(node.scope.is_marked for node in self._whole.graph.nodes)
 
+    @property
+    def stacks_gradients(self) -> bool:
+        return self.update is not None and bool(between_layers(self._whole))
+
     def cuts_at(self, names: Sequence[str]) -> Cuts:
         return Cuts(*stages.cuts_by_names(self._whole, self.function.states, names))
 
-    def costs(self) -> StageCosts:
+    def survey(self) -> StageCosts:
         flow = layered_flow(self._whole, self.function.states)
         costs = piece_costs(flow, self.options, self.batching.training)
         return costs.with_boundaries([flow.cut_before(anchor) for anchor in flow.anchors], _MOST_BOUNDARIES)
 
-    def partition(self, cuts: Cuts | None, streams_layers: bool = False) -> Partition:
+    def partition(self, cuts: Cuts | None, unrolls_scans: bool = False) -> Partition:
         states = self.function.states
         staging = (
             stages.by_markers(self._whole, states)
             if cuts is None
             else stages.by_cuts(self._whole, states, *cuts)
         )
-        if streams_layers and self.update:
+        if unrolls_scans:
             staging = stages.layer_by_layer(staging, states)
         pipeline = cut_into_slots(staging, states, self.batching)
         blueprints = list(pipeline.slots)

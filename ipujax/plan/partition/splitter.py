@@ -157,9 +157,9 @@ class _Stages:
             held = held + self._held(tail.start, len(self.costs), 0, True)
             working = np.maximum(working, self.costs.most_working_bytes[:, tail.start, -1, None, None])
         rung, excess = self._rung(held, working, self.setting.margin_bytes[role])
-        seconds = sum(self._passes(start, stop, later, rung))
+        seconds = np.add(*self._passes(start, stop, later, rung))
         if tail:
-            seconds = seconds + sum(self._passes(tail.start, len(self.costs), 0, rung))
+            seconds = seconds + np.add(*self._passes(tail.start, len(self.costs), 0, rung))
         return _Score(np.maximum(excess, 0), seconds, seconds, self.updating[stop] - self.updating[start])
 
     def estimate(self, cuts: Sequence[int], stage_ipus: Sequence[int]) -> Estimate:

@@ -229,7 +229,7 @@ class _Numbered(Fabric):
             return node.apply(*operands)
         # Their elements change width, so one number stands for all the parts of an element.
         shape = node.outputs[0].shape
-        numbers = operands[0] if operands else np.int32(0)
+        numbers = jnp.asarray(operands[0] if operands else 0)
         if jnp.ndim(numbers) > len(shape):
             return [numbers[..., 0]]
         return [jnp.broadcast_to(jnp.expand_dims(numbers, range(jnp.ndim(numbers), len(shape))), shape)]
