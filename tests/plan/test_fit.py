@@ -49,7 +49,7 @@ class Case:
         return step.report(self.params, jax.eval_shape(ADAM.init, self.params), self.batch)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(8), 45])
 def test_the_automatic_split_is_within_a_tenth_of_the_best(seed):
     case = Case(seed)
     layers = sorted(case.params)[1:]

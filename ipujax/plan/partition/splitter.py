@@ -23,6 +23,8 @@ PRICE_OF_AN_IPU = 1.005  # as a factor of the time: another must earn its place
 _ACCUMULATION_SLOTS_PER_BYTE = 0.5
 _BALANCE = 1e-3  # the weight of the slowest stage where only the sum matters, to break ties
 
+Boundaries = np.ndarray | int
+
 
 class Setting(NamedTuple):
     system: System
@@ -70,7 +72,7 @@ def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bo
     start, stop = np.ogrid[: end + 1, : end + 1]
     is_last_boundary = np.arange(end + 1) == end
     # The best way on from each boundary, with the stages that have been added so far.
-    rest = _Score(np.where(is_last_boundary, 0, np.inf), *np.zeros((3, end + 1)))
+    rest = _Score(np.where(is_last_boundary, 0, np.inf), *np.zeros((4, end + 1)))
     later_stops: list[np.ndarray] = []
     estimates = []
     for ipus in range(1, min(most_ipus, max(end, 1)) + 1):
@@ -107,14 +109,17 @@ class _Score(NamedTuple):
 
     excess_bytes: np.ndarray  # the most, or 0
     total_seconds: np.ndarray  # of one piece
-    slowest_seconds: np.ndarray
+    # The slowest stage's in even and in odd ticks. Unless neighbours alternate, half of it in each.
+    even_seconds: np.ndarray
+    odd_seconds: np.ndarray
     update_seconds: np.ndarray  # the most
 
     def then(self, rest: "_Score") -> "_Score":
         return _Score(
             np.maximum(self.excess_bytes, rest.excess_bytes),
             self.total_seconds + rest.total_seconds,
-            np.maximum(self.slowest_seconds, rest.slowest_seconds),
+            np.maximum(self.even_seconds, rest.even_seconds),
+            np.maximum(self.odd_seconds, rest.odd_seconds),
             np.maximum(self.update_seconds, rest.update_seconds),
         )
 
@@ -125,12 +130,13 @@ class _Score(NamedTuple):
         """
         through = batching.micro_batches if batching.schedule == "sequential" else 1
         waiting = batching.micro_batches - through + _BALANCE
-        seconds = through * self.total_seconds + waiting * self.slowest_seconds + self.update_seconds
+        slowest_seconds = self.even_seconds + self.odd_seconds
+        seconds = through * self.total_seconds + waiting * slowest_seconds + self.update_seconds
         return np.where(self.excess_bytes > 0, 1e9 * (1 + self.excess_bytes), seconds)
 
 
 class _Stages:
-    """Costs of the stages from `start` to `stop`, which are boundaries or arrays of them."""
+    """Costs of the stages from `start` to `stop`, each with `later` stages after it."""
 
     def __init__(self, costs: StageCosts, setting: Setting) -> None:
         system, batching, _, update = setting
@@ -157,10 +163,22 @@ class _Stages:
             held = held + self._held(tail.start, len(self.costs), 0, True)
             working = np.maximum(working, self.costs.most_working_bytes[:, tail.start, -1, None, None])
         rung, excess = self._rung(held, working, self.setting.margin_bytes[role])
-        seconds = np.add(*self._passes(start, stop, later, rung))
+        even, odd = self._by_tick(start, stop, later, rung)
         if tail:
-            seconds = seconds + np.add(*self._passes(tail.start, len(self.costs), 0, rung))
-        return _Score(np.maximum(excess, 0), seconds, seconds, self.updating[stop] - self.updating[start])
+            tail_even, tail_odd = self._by_tick(tail.start, len(self.costs), 0, rung)
+            even = even + tail_even
+            odd = odd + tail_odd
+        return _Score(
+            np.maximum(excess, 0), even + odd, even, odd, self.updating[stop] - self.updating[start]
+        )
+
+    def _by_tick(
+        self, start: Boundaries, stop: Boundaries, later: int, rung: np.ndarray
+    ) -> Sequence[np.ndarray]:
+        forward, backward = self._passes(start, stop, later, rung)
+        if self.setting.batching.schedule != "interleaved":
+            return [(forward + backward) / 2] * 2
+        return (backward, forward) if later % 2 else (forward, backward)
 
     def estimate(self, cuts: Sequence[int], stage_ipus: Sequence[int]) -> Estimate:
         system, batching, margin_bytes, _ = self.setting
@@ -201,9 +219,7 @@ class _Stages:
             excess_bytes=tuple(excess),
         )
 
-    def _held(
-        self, start: np.ndarray | int, stop: np.ndarray | int, later: int, with_tail: bool
-    ) -> np.ndarray:
+    def _held(self, start: Boundaries, stop: Boundaries, later: int, with_tail: bool) -> np.ndarray:
         batching, crossing = self.setting.batching, self.costs.crossing_bytes
         schedule = Schedule.of(batching, later + 1)
         depth = schedule.depth(0, schedule.backward_slot(0)) if batching.training else 1
@@ -223,7 +239,7 @@ class _Stages:
         return (working[:-1] > room).sum(0), (working[-1] - room) / self.tiles
 
     def _passes(
-        self, start: np.ndarray | int, stop: np.ndarray | int, later: int, rung: np.ndarray
+        self, start: Boundaries, stop: Boundaries, later: int, rung: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The seconds of the forward and of the backward slot, each with what it sends."""
         batching = self.setting.batching
