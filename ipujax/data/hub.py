@@ -1,5 +1,6 @@
 """Finding one file of a pretrained model, in a folder or on the Hugging Face Hub."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,6 @@ from ipujax.reading import DataError, PathLike
 
 class MissingFile(DataError):
     """The model may well exist, but this file of it is not to be had."""
-
-
-def is_hub_name(text: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text))
 
 
 def model_file(name_or_path: PathLike, filename: str) -> Path:
@@ -27,20 +24,24 @@ def model_file(name_or_path: PathLike, filename: str) -> Path:
         raise MissingFile(folder, f"has no {filename}")
     if folder.exists():
         raise DataError(folder, "is a file; give the model's folder")
-    if not isinstance(name_or_path, str) or not is_hub_name(name_or_path):
+    if not isinstance(name_or_path, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name_or_path):
         raise DataError(name_or_path, "no such folder")
+    return _download(name_or_path, filename)
 
+
+@functools.cache  # A run asks for its configuration many times, and each would be a request.
+def _download(name: str, filename: str) -> Path:
     # Slow to import, and most runs never need it.
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        return Path(hf_hub_download(name_or_path, filename))
+        return Path(hf_hub_download(name, filename))
     except Exception as error:  # The client raises its own, its HTTP library's and the system's errors.
         reason = str(error).strip().partition("\n")[0]
         cause = f"is no folder, and its {filename} could not be fetched from Hugging Face ({reason})"
         kind = MissingFile if isinstance(error, EntryNotFoundError) else DataError
-        raise kind(name_or_path, cause) from None
+        raise kind(name, cause) from None
 
 
 def optional_file(name_or_path: PathLike, filename: str) -> Path | None:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from ipujax.data.conll import looks_like_columns
 from ipujax.data.files import PLAIN_SUFFIXES, list_files, name_words
 from ipujax.data.tables import Table
 from ipujax.reading import DataError, read_text
@@ -15,7 +16,7 @@ _MOST_MEAN_CHARS = 40  # a file about record labels has longer lines
 
 def label_files(folder: Path) -> list[Path]:
     named = [file for file in list_files(folder, _SUFFIXES) if _LABEL_WORDS & {*name_words(file)}]
-    return [file for file in named if _has_short_lines(read_text(file))]
+    return [file for file in named if _has_short_lines(read_text(file)) and not looks_like_columns(file)]
 
 
 def _has_short_lines(text: str) -> bool:

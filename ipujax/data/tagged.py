@@ -1,6 +1,7 @@
 """The reader for sentences whose words have a tag each: CoNLL-style columns, or a table of lists."""
 
 import collections
+import itertools
 import json
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ from ipujax.data.tables import Table, read_table
 from ipujax.data.words import split_words
 from ipujax.reading import DataError, PathLike, read_text
 
+_SENTENCE_NUMBERS = ("sentence_id", "sent_id", "sentence_idx", "sentence_number", "sentence")
 _WITHHELD = ("-1", "_", "-")
 
 
@@ -56,7 +58,7 @@ def _read(file: Path, text: str | None, label: str | None, labelled: bool) -> li
             lines = enumerate(map(split_words, content.split("\n")), 1)
             return [([line] * len(words), Sentence(tuple(words))) for line, words in lines if words]
     table = read_table(file, (*WORD_COLUMNS, *TAG_COLUMNS, *columns.USUAL_NAMES, text, label))
-    return _read_lists(table, text, label, labelled)
+    return _read_lists(_by_sentence(table), text, label, labelled)
 
 
 def _check_tags(file: Path, found: list[Located]) -> None:
@@ -72,7 +74,33 @@ def _check_tags(file: Path, found: list[Located]) -> None:
                 raise DataError(file, f"the tag {tag[:60]!r} {causes[tag]}", line)
 
 
-def word_column(table: Table, chosen: str | None) -> str | None:
+def holds_sentences(table: Table, text_column: str | None) -> bool:
+    """Whether a table has lists of words, or a row for each word."""
+    return _word_column(_by_sentence(table), text_column) is not None
+
+
+def _by_sentence(table: Table) -> Table:
+    """A table that has a row for each word, and numbers its sentences, as one of lists. Others stay."""
+    number, word = table.find(_SENTENCE_NUMBERS), table.find(("word", "words", "token", "tokens"))
+    if not (number and word) or _word_column(table, word):
+        return table
+    numbers = table.columns[number]
+    if not all(re.fullmatch(r"(\w+: ?)?\S*\d|", cell) for cell in numbers):
+        return table
+    # Some give the number only at a sentence's first word.
+    numbers = list(itertools.accumulate(numbers, lambda before, cell: cell or before))
+    starts = [row for row, cell in enumerate(numbers) if row == 0 or cell != numbers[row - 1]]
+    parts = [slice(*ends) for ends in itertools.pairwise([*starts, None])]
+    table.filled(word)
+    lists = {
+        name: [json.dumps(cells[part]) for part in parts]
+        for name, cells in table.columns.items()
+        if name != number
+    }
+    return Table(table.path, lists, [table.lines[row] for row in starts], table.header_line)
+
+
+def _word_column(table: Table, chosen: str | None) -> str | None:
     """The column whose cells are lists of words, if there is one."""
     names = [column_key(chosen)] if chosen else WORD_COLUMNS
     first_cells = {name: table.columns[name][0] for name in names if name in table.columns}
@@ -82,7 +110,7 @@ def word_column(table: Table, chosen: str | None) -> str | None:
 def _read_lists(
     table: Table, text_column: str | None, label_column: str | None, labelled: bool
 ) -> list[Located]:
-    listed = word_column(table, text_column)
+    listed = _word_column(table, text_column)
     words_name = listed or table.find(WORD_COLUMNS, text_column)
     if words_name is None:
         words_name = columns.text_columns(table, columns.Wanted(pairs=False))[0]

@@ -37,8 +37,8 @@ def tag_features(
         labels = [index[tag] for tag in sentence.tags] or [0] * len(words)
         windows += [(number, words[part], labels[part]) for part in _parts(list(map(len, words)), room)]
 
-    batch = {name: np.zeros((len(windows), length), np.int32) for name in ("tokens", "segments", "labels")}
-    batch["weights"] = np.zeros((len(windows), length), np.float32)
+    dtypes = {"tokens": np.int32, "segments": np.int32, "labels": np.int32, "weights": np.float32}
+    batch = {name: np.zeros((len(windows), length), dtype) for name, dtype in dtypes.items()}
     for row, (_, words, labels) in enumerate(windows):
         tokens, _ = frame.around(np.concatenate(words))
         firsts = list(itertools.accumulate(map(len, words[:-1]), initial=len(frame.specials[0])))

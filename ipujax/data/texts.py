@@ -73,7 +73,7 @@ def text_task(
         return "mlm"
     if {"context", "question", "answers"} <= table.columns.keys() and suffix_of(file) in RECORD_SUFFIXES:
         return "span"
-    if tagged.word_column(table, text_column):
+    if tagged.holds_sentences(table, text_column):
         return "tagging"
     if len(table.columns) == 1 and not (label_column or pair_column):
         return "mlm"

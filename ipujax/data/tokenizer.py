@@ -115,14 +115,15 @@ class Tokenizer:
             max_length: the most tokens that the model takes, at which `transformers` will cut texts.
             for_words: have it put a space before the first word too, as `encode_words` does.
         """
-        settings = dict(self._settings)
+        # Older versions of `transformers` noted where their files lay.
+        settings = {key: x for key, x in self._settings.items() if not key.endswith(("_path", "_file"))}
         if max_length is not None:
             settings["model_max_length"] = max_length
         if for_words and self._is_byte_level:
             settings["add_prefix_space"] = True
         files = {"tokenizer.json": self._json, "tokenizer_config.json": json.dumps(settings, indent=2)}
         if self.is_wordpiece:
-            files["vocab.txt"] = "\n".join(self.vocab[: self._library.get_vocab_size(False)])
+            files["vocab.txt"] = "\n".join(self.vocab[: max(self._library.get_vocab(False).values()) + 1])
         Path(folder).mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             Path(folder, name).write_text(text + "\n", encoding="utf-8", newline="\n")

@@ -19,6 +19,11 @@ from ipujax.train.schema import coerce, read_mapping, refuse_unknown, suggest
 FORMAT_VERSION = 1
 UNFINISHED = "unfinished.yaml"  # in a run's directory, the configuration of a resume that has not ended
 
+# Hugging Face's OWNER/MODEL, or one of the old names that have no owner.
+HUB_NAME = re.compile(
+    r"(\w[\w.-]*/\w|bert-(base|large)-\w|(distilbert|(xlm-|distil)?roberta)-(base|large))[\w.-]*"
+)
+
 Bert = Literal["bert", "bert-tiny", "bert-mini", "bert-small", "bert-medium", "bert-base", "bert-large"]
 Model = Literal[Bert, "gnn", "gcn", "gat", "gin", "schnet"]
 Task = Literal["mlm", "classification", "tagging", "span", "node", "graph", "regression"]
@@ -177,11 +182,7 @@ class RunConfig:
             return cls().replace(model=target)
         if path.is_file() or path.suffix in (".yaml", ".yml") or (path / "config.yaml").is_file():
             return cls.load(path)
-        if (
-            "/" in target
-            or path.is_dir()
-            or re.match(r"bert-(base|large)-\w|(distilbert|(xlm-|distil)?roberta)-(base|large)", target)
-        ):
+        if "/" in target or path.is_dir() or HUB_NAME.fullmatch(target):
             return cls(pretrained=target)
         raise ValueError(
             f"{target!r} is not a YAML file, a Hugging Face name such as google-bert/bert-base-uncased, "

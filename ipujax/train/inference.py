@@ -13,9 +13,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 import ipujax
-from ipujax.data.hub import is_hub_name
 from ipujax.train import graph_data, text_inputs
-from ipujax.train.config import RunConfig
+from ipujax.train.config import HUB_NAME, RunConfig
 from ipujax.train.datasets import Batches, row_count
 from ipujax.train.defaults import resolve
 from ipujax.train.exports import MANIFEST, read_export
@@ -110,4 +109,4 @@ def _is_published(run: str | os.PathLike[str]) -> bool:
         return (path / "config.json").is_file() and not (path / MANIFEST).is_file()
     # A slip in "runs/name" is not worth a question to the Hub, nor its puzzling answer.
     is_in_a_folder = len(path.parts) > 1 and path.parent.is_dir()
-    return isinstance(run, str) and is_hub_name(run) and not is_in_a_folder
+    return isinstance(run, str) and bool(HUB_NAME.fullmatch(run)) and not is_in_a_folder

@@ -64,7 +64,7 @@ def _convert(value: Any, kind: Any) -> Any:
     if isinstance(value, str) and kind in (bool, int, float, dict):
         value = _SWITCHES[value.lower()] if value.lower() in _SWITCHES else parse_yaml(value, "a flag")
     result = msgspec.convert(value, kind, strict=False)
-    if kind is float and not math.isfinite(result):
+    if isinstance(result, float) and not math.isfinite(result):
         raise ValueError
     return result
 

@@ -40,6 +40,13 @@ SAVED = {
     "comments.conll": columns(before="# sent_id = 7\n"),
     "numbered.iob2": columns("{n}\t{word}\t{tag}\t-\t-", before="# text = so\n"),
     "ud.conllu": columns("{n}\t{word}\t_\t{tag}" + "\t_" * 6, before="# a = b\n1-2\tx" + "\t_" * 8 + "\n"),
+    "word-rows.csv": "Sentence #,Word,Tag\nSentence: 1,#,O\n,New,B-LOC\n,York,I-LOC\n,calls,O\n"
+    'Sentence: 2,"""",O\n,Zoë,B-PER\n,",",O\n',
+    "word-rows.jsonl": "\n".join(
+        json.dumps({"sentence_id": number, "words": word, "labels": tag})
+        for number, sentence in enumerate(SENTENCES)
+        for word, tag in zip(*sentence)
+    ),
     "lists.jsonl": records(),
     "other-names.json": records("words", "labels"),
 }
@@ -108,7 +115,8 @@ def test_broken_files_name_the_place_and_cause(name, content, line, cause, tmp_p
 
 @pytest.mark.parametrize("untagged", [columns("{word}"), columns("{word} _")])
 def test_a_test_file_without_tags_is_named_and_left_out(untagged, tmp_path):
-    write(tmp_path, "train.txt", columns())
+    write(tmp_path, "train_with_labels.txt", columns())
+    assert data.text_task(tmp_path) == "tagging"
     write(tmp_path, "test.txt", untagged)
     with pytest.warns(UserWarning, match=r"test\.txt: has no tags"):
         assert data.read_sentences(tmp_path) == {"train": SENTENCES}

@@ -37,6 +37,12 @@ def test_settings_are_honoured_and_saved(settings, text, expected, tmp_path):
     assert pieces(data.WordPiece.load(tmp_path / "again"), text) == expected
 
 
+def test_a_repeated_token_keeps_the_later_ones_in_their_places(tmp_path):
+    data.WordPiece(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "a", "b"]).save(tmp_path)
+    (tmp_path / "tokenizer.json").unlink()
+    assert data.Tokenizer.load(tmp_path).encode(["a b"])[0].tolist() == [6, 7]
+
+
 def test_added_tokens_in_their_older_file(tmp_path):
     (write_wordpiece(tmp_path) / "added_tokens.json").write_text(json.dumps({"covid19": len(WORDS) + 5}))
     tokenizer = data.Tokenizer.load(tmp_path)

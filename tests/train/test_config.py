@@ -1,5 +1,6 @@
 """One configuration from YAML, flags and Python, and what it turns into from shapes alone."""
 
+import importlib
 from pathlib import Path
 
 import jax
@@ -149,3 +150,13 @@ def test_the_vendors_layouts_fit(name, ipus):
     assert report.fits and tuple(report.stage_ipus) == (0, 1, 2, 3, 0)
     assert (report.peak_bytes.max(1) > 0).sum() == ipus
     assert report.samples_per_second * report.step_seconds == pytest.approx(65536)
+
+
+@pytest.mark.shared
+def test_the_flax_bert_costs_what_the_calibrated_transformer_does(monkeypatch):
+    monkeypatch.syspath_prepend(CONFIGS.parents[1] / "shared" / "acceptance")
+    accuracy = importlib.import_module("accuracy")
+    [row] = (row for row in accuracy.read("transformers") if row["id"] == "e0037")
+    calibrated, _ = accuracy.transformers(row)
+    report = estimate(str(CONFIGS / "bert-base-pod16.yaml"))
+    assert report.step_seconds == pytest.approx(calibrated.step_seconds, rel=0.04)
