@@ -8,5 +8,6 @@ a plan that is wrong gives a wrong result here, or stops with `Undelivered`.
     kernels     what a tile computes
     supersteps  a program, under `jax.jit`
     transfers   between IPUs, around an update
-    emulation   a program, one superstep at a time, with the bytes that move
+    emulation   a program, one superstep at a time
+    receipts    the bytes that each tile receives meanwhile
 """

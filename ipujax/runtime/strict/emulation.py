@@ -1,8 +1,4 @@
-"""Run a program strictly, one superstep at a time, and show the tiles after each.
-
-To count what a tile receives, every element is given a number, and the numbers take the same
-exchanges as the data. Where one arrives, it tells which tile it came from.
-"""
+"""Run a program strictly, one superstep at a time, and show the tiles after each."""
 
 import dataclasses
 import itertools
@@ -15,15 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax.graph.control import wiring
-from ipujax.graph.ir import OFF_CHIP, Node, Shape, Site, Value
-from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Phase
+from ipujax.graph.ir import Value
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.mode import Mode
-from ipujax.runtime.strict.fabric import Fabric, scattered
-from ipujax.runtime.strict.stores import Store, is_stored, positions, split_addresses
+from ipujax.runtime.strict.receipts import received_bytes
+from ipujax.runtime.strict.stores import Store, positions
 from ipujax.runtime.strict.supersteps import Chip, initial_stores
-
-_NOWHERE = -1  # in place of a tile: off the chip, or in a stack that a loop takes rows of
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -90,7 +83,7 @@ class _Emulator:
 
         for number, step in enumerate(program.supersteps):
             if id(step) not in self._received:
-                self._received[id(step)] = _received_bytes(program, step, chip.stores)
+                self._received[id(step)] = received_bytes(program, step, chip.stores)
             if step.bodies:
                 operands = chip.control_operands(step)
                 carried = [step.operands[place] for place in wiring(step.nodes[0]).carried]
@@ -166,9 +159,8 @@ def _held_bytes(program: Program, stores: Mapping[str, Store]) -> np.ndarray:
     system = program.target.system
     held = np.zeros((system.ipus, system.tiles), np.int64)
     for store in stores.values():
-        held[store.site[0], store.addresses] += (
-            math.prod(store.blocks.shape[1:]) * store.blocks.dtype.itemsize
-        )
+        block_bytes = math.prod(store.blocks.shape[1:]) * store.blocks.dtype.itemsize
+        held[store.site[0], store.addresses] += block_bytes
     return held
 
 
@@ -181,114 +173,3 @@ def _block(store: Store, row: int) -> Any:
     for axis, (start, size) in enumerate(zip(starts, store.shape)):
         block[(slice(None),) * axis + (slice(max(size - start, 0), None),)] = 0
     return block
-
-
-def _received_bytes(program: Program, step: Superstep, stores: Mapping[Value, Any]) -> np.ndarray:
-    system = program.target.system
-    received = np.zeros((system.ipus, system.tiles), np.int64)
-    for exchange in step.exchanges:
-        if not is_stored(exchange.value) or exchange.kind is Kind.LOCAL:
-            continue
-        if isinstance(exchange.target, Held) and exchange.target.site == OFF_CHIP:
-            continue
-        site = exchange.target.site if isinstance(exchange.target, Held) else step.site
-        if step.rule and exchange.phase is Phase.OUT:
-            received[site[0]] += _sent_from_kernel(program, step, exchange)
-        elif isinstance(exchange.source, Held):
-            received[site[0]] += _sent_from_memory(program, step, exchange, exchange.source, site, stores)
-    return received
-
-
-class _Numbered(Fabric):
-    """A fabric whose elements are their own numbers. 0 is padding, or a literal that every tile has."""
-
-    def __init__(self, program: Program, source: Held, site: Site, stores: Mapping[Value, Any]) -> None:
-        numbered: dict[Value, Any] = {}
-        owners, itemsizes = [np.full(1, _NOWHERE)], [np.zeros(1, int)]
-        for value in source.values:
-            store = stores[value]
-            shape = store.blocks.shape if isinstance(store, Store) else value.shape
-            numbers = sum(map(len, owners)) + jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
-            numbered[value] = (
-                dataclasses.replace(store, blocks=numbers) if isinstance(store, Store) else numbers
-            )
-            is_here = isinstance(store, Store) and store.site == site
-            owners.append(
-                np.repeat(store.addresses, numbers[0].size) if is_here else np.full(numbers.size, _NOWHERE)
-            )
-            itemsizes.append(np.full(numbers.size, value.itemsize))
-        super().__init__(program, numbered)
-        self.owners = np.concatenate(owners)
-        self.itemsizes = np.concatenate(itemsizes)
-
-    def literal(self, value: Value) -> Any:
-        return np.int32(0)
-
-    def view(self, node: Node, operands: list[Any]) -> list[Any]:
-        if node.name not in ("bitcast_convert_type", "empty", "empty2", "random_unwrap", "random_wrap"):
-            return node.apply(*operands)
-        # Their elements change width, so one number stands for all the parts of an element.
-        shape = node.outputs[0].shape
-        numbers = jnp.asarray(operands[0] if operands else 0)
-        if jnp.ndim(numbers) > len(shape):
-            return [numbers[..., 0]]
-        return [jnp.broadcast_to(jnp.expand_dims(numbers, range(jnp.ndim(numbers), len(shape))), shape)]
-
-
-def _sent_from_memory(
-    program: Program,
-    step: Superstep,
-    exchange: Exchange,
-    source: Held,
-    site: Site,
-    stores: Mapping[Value, Any],
-) -> np.ndarray:
-    """The bytes that each tile receives. An element that a broadcast repeats in a block arrives once."""
-    tiles = program.target.tiles(site)
-    value = exchange.value if exchange.phase is not Phase.BETWEEN or step.bodies else step.operands[0]
-    is_selected = step.nodes[0].channel and len(step.operands) > 1
-    is_made_here = is_selected or exchange.phase is Phase.OUT or not stores.keys() >= set(source.values)
-    if is_made_here:  # rows that a copy selects, or that a body makes: all of them come from elsewhere
-        value, source = exchange.value, Held.off_chip(exchange.value)
-        stores = {value: None}
-    fabric = _Numbered(program, source, site, stores)
-    numbers = fabric.stores[value] if is_made_here else fabric.read(value, source)
-    if isinstance(exchange.target, Footprint):
-        blocks = scattered(numbers, exchange.target)
-        receivers = split_addresses(exchange.target.split, tiles) % tiles
-    else:
-        store = fabric.write(exchange.value, numbers, exchange.target)
-        blocks, receivers = store.blocks, store.addresses
-    arrived = np.sort(np.asarray(blocks).reshape(len(receivers), -1))
-    is_new = np.diff(arrived, prepend=0) > 0
-    is_foreign = fabric.owners[arrived] != receivers[:, None]
-    sizes = np.where(fabric.itemsizes[arrived] > 0, np.maximum(fabric.itemsizes[arrived], value.itemsize), 0)
-    return np.bincount(receivers, (sizes * (is_new & is_foreign)).sum(1), tiles).astype(np.int64)
-
-
-def _sent_from_kernel(program: Program, step: Superstep, exchange: Exchange) -> np.ndarray:
-    """The same for a result. Each partial result carries the number of the tile that has it, from 1 up."""
-    assert step.rule is not None
-    tiles, (split, tensor) = program.target.tiles(step.site), exchange.footprint
-    block = tensor.block_shape(split.counts)
-    senders = 1 + split_addresses(step.split, tiles) % tiles
-    computed = jnp.broadcast_to(
-        senders.astype(np.int32).reshape(-1, *(1,) * len(block)), (len(senders), *block)
-    )
-    received = np.zeros(tiles + 1, np.int64)
-
-    def count(sent: Any, receivers: Any) -> None:
-        sent, receivers = np.broadcast_arrays(sent, receivers)
-        received[:] += np.bincount(receivers[(sent != receivers) & (sent > 0)], minlength=tiles + 1)
-
-    def join(partials: jax.Array, sharing: Shape) -> jax.Array:
-        """Each element goes to one of its group's tiles, which have been dealt the elements in turn."""
-        element = np.arange(math.prod(block)).reshape(block) // math.prod(sharing[:-1]) % sharing[-1]
-        holder = np.take_along_axis(np.asarray(partials), np.broadcast_to(element, partials.shape)[:1], 0)
-        count(partials, holder)
-        return jnp.asarray(holder[0])
-
-    arrived = Fabric(program, {}).send(exchange, computed, step.split, tiles, join)
-    count(arrived.blocks, 1 + arrived.addresses.reshape(-1, *(1,) * len(arrived.shape)))
-    is_partial = exchange.kind is Kind.REDUCE_SCATTER
-    return received[1:] * (step.rule.partial_itemsize(exchange.place) if is_partial else tensor.itemsize)

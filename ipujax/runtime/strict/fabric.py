@@ -1,7 +1,7 @@
 """Exchanges, built from their records alone.
 
 Each reads the tiles that its source names and writes those that its target names. It only moves
-elements, so `emulation` can send addresses through the same functions, and see who sent what.
+elements, so `receipts` can send numbers through the same functions, and see who sent what.
 """
 
 import math
@@ -96,13 +96,12 @@ class Fabric:
         """Bring an operand to the tiles that the exchange names. The kernel has `split`, and looks there."""
         source, target = exchange.held, exchange.footprint
         addresses = split_addresses(target.split, tiles)
-        numbers = _block_numbers(target)
-        in_one_turn = numbers[addresses < tiles]
+        blocks, rows = distributed(self.read(exchange.value, source), target)
+        in_one_turn = rows[addresses < tiles]
         is_shared = len(np.unique(in_one_turn)) < len(in_one_turn)
         crosses = tiles > 1 and bool(source.values)
         require_kind(exchange, Kind.MULTICAST if is_shared else Kind.ALL_TO_ALL, crosses)
-        blocks = _blocks(self.read(exchange.value, source), target)
-        return Inbox(blocks, numbers[rows_at(addresses, split_addresses(split, tiles))])
+        return Inbox(blocks, rows[rows_at(addresses, split_addresses(split, tiles))])
 
     def send(self, exchange: Exchange, computed: Any, split: Split, tiles: int, join: Join) -> Any:
         """Take a result from the tiles that the exchange names. The kernel has `split`, and left it there.
@@ -138,15 +137,15 @@ def require_kind(exchange: Exchange, kind: Kind, crosses: bool = True) -> None:
         raise Undelivered(f"a {exchange.kind} by {exchange.level} cannot deliver {exchange.value}")
 
 
-def gathered(blocks: jax.Array, footprint: Footprint) -> jax.Array:
-    """A tensor from the blocks of all a kernel's tiles, for an operation that runs whole."""
-    _, rows = np.unique(_block_numbers(footprint), return_index=True)
-    return _whole(take(blocks, rows), footprint)
+def distributed(array: Any, footprint: Footprint) -> Inbox:
+    """A tensor as the blocks that a kernel's tiles work on."""
+    return Inbox(_blocks(array, footprint), _block_numbers(footprint))
 
 
-def scattered(array: Any, footprint: Footprint) -> jax.Array:
-    """The inverse of `gathered`."""
-    return take(_blocks(array, footprint), _block_numbers(footprint))
+def gathered(inbox: Inbox, footprint: Footprint) -> jax.Array:
+    """The inverse, for an operation that runs whole."""
+    _, firsts = np.unique(_block_numbers(footprint), return_index=True)
+    return _whole(take(inbox.blocks, inbox.rows[firsts]), footprint)
 
 
 def _block_numbers(footprint: Footprint) -> np.ndarray:

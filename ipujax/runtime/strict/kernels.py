@@ -18,7 +18,7 @@ from ipujax.plan.tiles.layout import Layout, block_shape
 from ipujax.plan.tiles.program import Superstep
 from ipujax.runtime.mode import constant
 from ipujax.runtime.rounding import Rounding, widened
-from ipujax.runtime.strict.fabric import Inbox, gathered, scattered
+from ipujax.runtime.strict.fabric import Inbox, distributed, gathered
 from ipujax.runtime.strict.stores import is_stored, positions, take
 
 _CACHE_BYTES = 2**22  # of operands: running so many tiles at once keeps their copies in the host's cache
@@ -65,59 +65,59 @@ class Kernel:
         return self.rounding.overflow != "inf" and self.rounding.applies_to(self.node)
 
     def _on_tiles(self, operands: Sequence[Any]) -> list[Any]:
+        """The tiles run in waves. A tile's turns do not depend on each other, so they may share one."""
         counts = self.step.split.counts
         inboxes = {place: inbox for place, inbox in enumerate(operands) if isinstance(inbox, Inbox)}
 
         def on_tile(number: jax.Array, position: Sequence[jax.Array], delivered: dict[int, Any]) -> list[Any]:
-            def narrow(x: jax.Array, run: Any) -> jax.Array:
-                return self.rounding.fold(self.node.uid).fold(number).fold(run).narrow(x, x.shape)
-
-            tile = Tile(counts, position, narrow)
             blocks = [delivered.get(place, operand) for place, operand in enumerate(operands)]
-            node, wide = (
-                widened(self.node, blocks) if self.rounding.applies_to(self.node) else (self.node, blocks)
-            )
-            first, *others = self.rule.on_tile(node, wide, tile)
-            if self._guards_overflow:
-                tensors = zip(blocks, self.rule.operands)
-                real = (tile.filled(block, tensor, range(len(counts)), 0) for block, tensor in tensors)
-                first = self.rounding.without_infinity(
-                    first, jnp.stack([jnp.isfinite(x).all() for x in real]).all()
-                )
-            return [first, *others]
+            return self._on_tile(number, position, blocks)
 
-        def at_once(numbers: Any, places: Any, rows: dict[int, Any]) -> list[Any]:
+        def wave(numbers: Any, places: Any, rows: dict[int, Any]) -> list[Any]:
             delivered = {place: take(inboxes[place].blocks, rows[place]) for place in inboxes}
             return jax.vmap(on_tile)(numbers, places, delivered)
 
-        blocks = math.prod(counts)
-        work = (
-            np.arange(blocks, dtype=np.int32),
-            list(positions(counts)),
-            {p: i.rows for p, i in inboxes.items()},
-        )
+        total = math.prod(counts)
+        rows = {place: inbox.rows for place, inbox in inboxes.items()}
+        work = np.arange(total, dtype=np.int32), list(positions(counts)), rows
         tile_bytes = sum(
-            inbox.blocks.size // len(inbox.blocks) * inbox.blocks.itemsize for inbox in inboxes.values()
+            math.prod(blocks.shape[1:]) * blocks.dtype.itemsize for blocks, _ in inboxes.values()
         )
-        wave = _largest_divisor(blocks, max(1, _CACHE_BYTES // max(tile_bytes, 1)))
-        if wave == blocks:
-            return at_once(*work)
-        waves = jax.tree.map(lambda x: x.reshape(-1, wave), work)
-        results = jax.lax.map(lambda some: at_once(*some), waves)
-        return jax.tree.map(lambda x: x.reshape(blocks, *x.shape[2:]), results)
+        width = _largest_divisor(total, max(1, _CACHE_BYTES // max(tile_bytes, 1)))
+        if width == total:
+            return wave(*work)
+        results = jax.lax.map(lambda some: wave(*some), jax.tree.map(lambda x: x.reshape(-1, width), work))
+        return jax.tree.map(lambda x: x.reshape(total, *x.shape[2:]), results)
+
+    def _on_tile(self, number: jax.Array, position: Sequence[jax.Array], blocks: Sequence[Any]) -> list[Any]:
+        def narrow(x: jax.Array, run: Any) -> jax.Array:
+            return self.rounding.fold(self.node.uid).fold(number).fold(run).narrow(x, x.shape)
+
+        tile = Tile(self.step.split.counts, position, narrow)
+        if not self.rounding.applies_to(self.node):
+            return self.rule.on_tile(self.node, blocks, tile)
+        first, *others = self.rule.on_tile(*widened(self.node, blocks), tile)
+        if self._guards_overflow:
+            factors = range(len(tile.counts))
+            real = (
+                tile.filled(block, tensor, factors, 0) for block, tensor in zip(blocks, self.rule.operands)
+            )
+            from_finite = jnp.stack([jnp.isfinite(block).all() for block in real]).all()
+            first = self.rounding.without_infinity(first, from_finite)
+        return [first, *others]
 
     def _whole(self, operands: Sequence[Any]) -> list[Any]:
         """The blocks still arrive and leave by their exchanges, but what they send each other is not run."""
         split, rule = self.step.split, self.rule
         arrays = [
-            gathered(operand.delivered(), Footprint(split, tensor)) if isinstance(operand, Inbox) else operand
+            gathered(operand, Footprint(split, tensor)) if isinstance(operand, Inbox) else operand
             for operand, tensor in zip(operands, rule.operands)
         ]
         narrow = self.rounding.of_partial_sums(self.node)
         compute = functools.partial(rule.compute, counts=(1,) * len(rule.sizes), narrow=narrow)
         results = self.rounding.apply(self.node, arrays, compute)
         return [
-            scattered(array, Footprint(split, tensor)) if is_stored(value) else array
+            distributed(array, Footprint(split, tensor)).delivered() if is_stored(value) else array
             for array, value, tensor in zip(results, self.step.results, rule.results)
         ]
 
@@ -140,8 +140,9 @@ class Kernel:
                 results = [_iota(node, shape, split.counts)]
             elif node.name == "random_bits":  # a generator knows only whole tensors
                 (key,) = node.inputs
-                keys = gathered(registers[key], Footprint(split, tensors.get(key, every_axis)))
-                results = [scattered(node.apply(keys)[0], Footprint(split, every_axis))]
+                own_keys = Inbox(registers[key], np.arange(shape[0]))
+                keys = gathered(own_keys, Footprint(split, tensors.get(key, every_axis)))
+                results = [distributed(node.apply(keys)[0], Footprint(split, every_axis)).delivered()]
             else:
                 compute = functools.partial(pointwise.apply_to_mosaics, shape=shape)
                 results = self.rounding.apply(node, list(map(read, node.inputs)), compute, starts)

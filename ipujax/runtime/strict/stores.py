@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ipujax.graph.ir import Shape, Site, Value
@@ -50,6 +51,18 @@ class Store:
         if site != self.site or self.blocks.shape[1:] != block:
             raise Undelivered(f"IPU {site} holds no blocks of shape {block} of this value")
         return take(self.blocks, rows_at(self.addresses, addresses))
+
+    def viewed(self, shape: Shape, axes: Sequence[int | None]) -> "Store":
+        """With the axes of each block in this order, and a new one of length one for each None."""
+        kept = [axis for axis in axes if axis is not None]
+        dropped = [axis for axis in range(len(self.shape)) if axis not in kept]
+        block = [1 if axis is None else self.blocks.shape[1 + axis] for axis in axes]
+        blocks = self.blocks.transpose(0, *(1 + axis for axis in (*kept, *dropped))).reshape(-1, *block)
+        counts = tuple(1 if axis is None else self.layout.counts[axis] for axis in axes)
+        strides = tuple(0 if axis is None else self.layout.strides[axis] for axis in axes)
+        layout = Layout(counts, strides, self.layout.first)
+        rows = rows_at(self.addresses, layout_addresses(layout, self.tiles))
+        return Store(take(blocks, rows), shape, self.site, layout, self.tiles)
 
     def read(self, site: Site, layout: Layout | None) -> jax.Array:
         """The value, for a reader who believes that it lies in this layout."""
@@ -124,14 +137,14 @@ def take(blocks: Any, rows: Any) -> jax.Array:
     if isinstance(rows, np.ndarray) and np.array_equal(rows, np.arange(len(blocks))):
         return blocks
     if len(blocks) == 1:
-        return jax.numpy.broadcast_to(blocks, (len(rows), *blocks.shape[1:]))
-    return jax.numpy.asarray(blocks).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return jnp.broadcast_to(blocks, (len(rows), *blocks.shape[1:]))
+    return jnp.asarray(blocks).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def cut(array: Any, shape: Shape, counts: Shape) -> jax.Array:
     """`[block, *its shape]` in row-major order, padded with zeros."""
     rank = len(shape)
-    grid = stacked(padded(jax.numpy.asarray(array), mosaic_shape(shape, counts), 0), counts)
+    grid = stacked(padded(jnp.asarray(array), mosaic_shape(shape, counts), 0), counts)
     blocks = grid.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2))
     return blocks.reshape(math.prod(counts), *blocks.shape[rank:])
 
@@ -139,7 +152,7 @@ def cut(array: Any, shape: Shape, counts: Shape) -> jax.Array:
 def paste(blocks: jax.Array, shape: Shape, counts: Shape, starts: Shape | None = None) -> jax.Array:
     """The inverse of `cut`. With `starts`, the array begins so far into the first block."""
     rank = len(shape)
-    grid = blocks.reshape(*counts, *blocks.shape[1:])
+    grid = blocks.reshape((*counts, *blocks.shape[1:]))
     mosaic = grid.transpose([axis + half for axis in range(rank) for half in (0, rank)])
     mosaic = mosaic.reshape([count * size for count, size in zip(counts, blocks.shape[1:])])
     starts = starts or (0,) * rank

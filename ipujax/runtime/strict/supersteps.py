@@ -12,12 +12,11 @@ from ipujax.graph.ir import OFF_CHIP, Shape, Site, Value
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import source_axes
 from ipujax.plan.tiles.exchanges import Exchange, Footprint, Kind, Level, Phase
-from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.mode import Mode, constant
 from ipujax.runtime.strict.fabric import Fabric, Inbox, gathered, require_kind
 from ipujax.runtime.strict.kernels import Kernel
-from ipujax.runtime.strict.stores import Store, Undelivered, is_stored, loaded, rows_at, split_addresses
+from ipujax.runtime.strict.stores import Store, Undelivered, is_stored, loaded, rows_at, split_addresses, take
 
 
 def run(program: Program, inputs: Sequence[Any], mode: Mode) -> list[Any]:
@@ -82,28 +81,14 @@ class Chip:
         axes = view and source_axes(view)
         if view is None or axes is None:
             raise Undelivered(f"no exchange brings {value} to the tiles that read it")
-        store = self._in_place(view.inputs[0])
-        kept = [axis for axis in axes if axis is not None]
-        dropped = [axis for axis in range(len(store.shape)) if axis not in kept]
-        blocks = store.blocks.transpose(0, *(1 + axis for axis in (*kept, *dropped)))
-        block = (1 if axis is None else store.blocks.shape[1 + axis] for axis in axes)
-        counts = tuple(1 if axis is None else store.layout.counts[axis] for axis in axes)
-        strides = tuple(0 if axis is None else store.layout.strides[axis] for axis in axes)
-        seen = Store(None, value.shape, store.site, Layout(counts, strides, store.layout.first), store.tiles)
-        rows = rows_at(store.addresses, seen.addresses)
-        return dataclasses.replace(seen, blocks=Inbox(blocks.reshape(len(blocks), *block), rows).delivered())
+        return self._in_place(view.inputs[0]).viewed(value.shape, axes)
 
     def _kernel(self, step: Superstep, rule: ops.Rule) -> list[Any]:
         operands = [self._operand(step, place, tensor) for place, tensor in enumerate(rule.operands)]
         if kind := rule.coupling_kind(step.split.counts):
             between = _required(step, Phase.BETWEEN, 0, step.results[0])
-            blocks = Footprint(step.split, rule.results[0])
-            if (between.kind, between.level, between.source, between.target) != (
-                kind,
-                Level.TILES,
-                blocks,
-                blocks,
-            ):
+            require_kind(between, Kind(kind))
+            if {between.source, between.target} != {Footprint(step.split, rule.results[0])}:
                 raise Undelivered(f"the blocks of {step.name} do not reach each other")
         kernel = Kernel(step, rule, self.mode.rounding)
         return [self._result(kernel, place, computed) for place, computed in enumerate(kernel.run(operands))]
@@ -136,7 +121,7 @@ class Chip:
                 raise Undelivered(f"no exchange takes {value} from the tiles that compute it")
             stays = Store(None, value.shape, step.site, layout, tiles)
             rows = rows_at(split_addresses(step.split, tiles), stays.addresses)
-            own = jax.tree.map(lambda blocks: Inbox(blocks, rows).delivered(), computed)
+            own = jax.tree.map(lambda blocks: take(blocks, rows), computed)
             return dataclasses.replace(stays, blocks=kernel.finish(value, own, layout))
 
         _require_site(step, exchange.held.site)
@@ -156,8 +141,9 @@ class Chip:
         def crossing(phase: Phase, place: int, value: Value, kind: Kind) -> Exchange:
             exchange = _required(step, phase, place, value)
             source, target = exchange.memories
-            is_outside = {Phase.IN: target.site, Phase.OUT: source.site}.get(phase, OFF_CHIP) == OFF_CHIP
-            if (exchange.kind, exchange.level) != (kind, level) or not is_outside:
+            far_end = target if phase is Phase.IN else source
+            reaches_outside = phase is Phase.BETWEEN or far_end.site == OFF_CHIP
+            if (exchange.kind, exchange.level) != (kind, level) or not reaches_outside:
                 raise Undelivered(f"a {exchange.kind} by {exchange.level} cannot deliver {value}")
             return exchange
 
@@ -212,7 +198,9 @@ class Chip:
         values, outputs = self.program.graph.outputs, self.outputs()
         if step.name == "while" and number == 0:
             return [self._predicate(step, values[0])]
-        for place in range(len(wiring(step.nodes[0]).carried), len(values) * (step.name == "scan")):
+        if step.name != "scan":
+            return outputs
+        for place in range(len(wiring(step.nodes[0]).carried), len(values)):
             if exchange := exchange_at(step, Phase.OUT, place, step.results[place]):
                 require_kind(exchange, Kind.ALL_TO_ALL, step.split.tiles > 1)
                 outputs[place] = self.fabric.read(values[place], exchange.memories[0])
@@ -233,7 +221,7 @@ class Chip:
         told = exchange._replace(phase=Phase.IN)
         if not told.held.values:
             return self.fabric.read(value, told.held)
-        return gathered(self.fabric.fetch(told, step.split, step.split.tiles).delivered(), told.footprint)
+        return gathered(self.fabric.fetch(told, step.split, step.split.tiles), told.footprint)
 
 
 def _first(partials: Any, sharing: Shape) -> Any:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_close, chip, integers, normal, typed
 
@@ -43,7 +43,8 @@ def pooling(m, k, n):
 
 
 @pytest.mark.parametrize("case", [product, attention, messages, pooling])
-@given(SIZE, SIZE, SIZE, st.sampled_from([5, 23, 160]), st.sampled_from([None, 0.001]))
+@settings(max_examples=1 + settings().max_examples // 4)  # each superstep is compiled on its own
+@given(SIZE, SIZE, SIZE, st.sampled_from([23, 160, 5]), st.sampled_from([None, 0.001]))
 def test_the_bytes_that_move_are_the_bytes_that_are_priced(case, m, k, n, tiles, proportion):
     """The price is for the busiest tile, which may happen to hold some of what it needs already."""
     fn, *args = case(m, k, n)
