@@ -141,7 +141,9 @@ def test_refs_and_iterative_solvers():
         lax.fori_loop(0, 3, lambda i, _: total.__setitem__(i, total[i + 1] * 2), None)
         return jax.scipy.sparse.linalg.cg(a @ a.T + 99 * jnp.eye(37), total[...])[0]
 
-    assert_close(on_chip(fn)(normal(37, 37), normal(37)), jax.jit(fn)(normal(37, 37), normal(37)))
+    args = normal(37, 37), normal(37)
+    for execution in ("tiles", "strict"):
+        assert_close(on_chip(fn, execution=execution)(*args), jax.jit(fn)(*args))
 
 
 @jax.custom_vjp
@@ -183,6 +185,13 @@ OUTSIDE = {
 def test_transforms_from_outside(name):
     args = normal(70, 9), normal(2, 70)
     assert_close(jax.jit(OUTSIDE[name](on_chip))(*args), jax.jit(OUTSIDE[name](jax.jit))(*args))
+
+
+@pytest.mark.parametrize("name", ["vmap of grad", "named axis", "shard_map"])
+def test_transforms_from_outside_of_strict_execution(name):
+    args = normal(70, 9), normal(2, 70)
+    strictly = OUTSIDE[name](lambda fn: on_chip(fn, execution="strict"))
+    assert_close(jax.jit(strictly)(*args), jax.jit(OUTSIDE[name](jax.jit))(*args))
 
 
 def test_it_works_with_jit_disabled():

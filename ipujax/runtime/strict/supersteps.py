@@ -81,7 +81,10 @@ class Chip:
         axes = view and source_axes(view)
         if view is None or axes is None:
             raise Undelivered(f"no exchange brings {value} to the tiles that read it")
-        return self._in_place(view.inputs[0]).viewed(value.shape, axes)
+        store = self._in_place(view.inputs[0]).viewed(value.shape, axes)
+        if view.name == "pvary":  # it changes only the type, for a `shard_map` around the call
+            return dataclasses.replace(store, blocks=view.apply(store.blocks)[0])
+        return store
 
     def _kernel(self, step: Superstep, rule: ops.Rule) -> list[Any]:
         operands = [self._operand(step, place, tensor) for place, tensor in enumerate(rule.operands)]
