@@ -235,6 +235,14 @@ def test_functions_that_jax_traces_as_one_opaque_equation(fn):
     assert_matches_jax(fn, normal(23))
 
 
+def test_the_bits_of_a_broadcast():
+    def fn(x, row):
+        bits = lax.bitcast_convert_type(jnp.broadcast_to(row, x.shape), jnp.int32)
+        return x.T @ (bits >> 24).astype(x.dtype)
+
+    assert_matches_jax(fn, normal(5, 37), normal(37))
+
+
 def test_a_broadcast_may_transpose():
     assert_matches_jax(
         lambda x, y: lax.broadcast_in_dim(x, (3, 2, 4), (2, 0)) + y, normal(4, 3), normal(3, 2, 4)

@@ -65,7 +65,8 @@ def expose_broadcasts(graph: Graph) -> Graph:
         return thin[value]
 
     for node in graph.nodes:
-        if is_pointwise(node) and node.name != "random_bits":
+        # These two mean something else when their operand has another shape than their result.
+        if is_pointwise(node) and node.name not in ("bitcast_convert_type", "random_bits"):
             inputs = tuple(map(unrepeated, node.inputs))
             node = node if inputs == node.inputs else node._replace(inputs=inputs)
         nodes.append(node)
