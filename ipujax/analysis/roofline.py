@@ -21,6 +21,7 @@ from ipujax.hardware import system
 from ipujax.hardware.devices import A100, DEVICES, Device
 from ipujax.ops import indexing, pointwise
 from ipujax.plan.tiles.fuse import Task, Views, expose_broadcasts, fuse
+from ipujax.plan.tiles.simplify import simplified
 
 _LOAD_BYTES = 16  # the widest load, which needs rows of a multiple of this
 _LEAST_OCCUPANCY = 0.5  # below it, libraries turn to smaller blocks
@@ -115,7 +116,7 @@ def _as_pipeline(graph: Graph, kernels: list[Kernel]) -> Kernel:
 
 
 def _kernels(graph: Graph, device: Device, fused: bool) -> Iterator[Kernel]:
-    graph = expose_broadcasts(graph).pruned()
+    graph = expose_broadcasts(simplified(graph)).pruned()
     views = Views(graph.nodes)
     alone = (Task((node,), node.inputs, node.outputs) for node in graph.nodes if not ops.is_view(node))
     for task in fuse(graph, views, set(graph.inputs)) if fused else alone:

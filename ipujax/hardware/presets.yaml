@@ -22,6 +22,11 @@ gc200:
   exchange_bytes_per_cycle: 4             # [spec] PopLibs, popnn/Net.hpp (2016)
   exchange_cycles: 100                    # [spec] PopLibs, popnn/CTCLossPlan.cpp
   sync_cycles: 90                         # [spec] the same
+  launch_cycles: 170                      # [spec] PopLibs, popops/popopsCycleEstimators.cpp: 120 to 235
+  amp_block_cycles: 145                   # [spec] PopLibs, poplin/PerformanceEstimation.hpp: 139 to 153
+  vector_slot_cycles: 1                   # [spec] a tile issues one instruction a cycle
+  reduce_slot_cycles: 1                   # [spec] the same
+  rearrange_cycles: 587                   # [spec] PopLibs' regression for rearranging an operand
   rearrange_element_cycles: 1.25          # [spec] PopLibs, poplin/ConvModel.cpp
   link_bytes_per_second: 26.5e+9          # [measured] gc-iputraffictest manual: 423 Gbit/s, both ways
   link_hop_seconds: 0.6e-6                # [measured] Citadel, on GC2; not published for this chip
@@ -29,10 +34,9 @@ gc200:
   gateway_hop_seconds: 5.0e-6             # [assumed] typical of switched Ethernet
   ipu_sync_seconds: 30.0e-9               # [spec] PopLibs, poplibs_test/Util.cpp
   collective_efficiency: 0.85             # [assumed] the link efficiency in that file
-  host_bytes_per_second: 7.06e+9          # [measured] gc-hosttraffictest manual: 56.5 Gbit/s
+  host_bytes_per_second: 3.3e+9           # [measured] gc-hosttraffictest manual: 26.4 Gbit/s into the tiles
   host_server_bytes_per_second: 12.5e+9   # [assumed] one 100 Gbit/s Ethernet port
   host_round_trip_seconds: 17.6e-6        # [measured] Citadel, on GC2: 8.8 us each way
-  streaming_bytes_per_second: 38.4e+9     # [derived] two DDR4-2400 channels; the real rate is unpublished
 
 bow:
   base: gc200

@@ -57,8 +57,12 @@ class System:
 
     launch_cycles: float  # starting a kernel's workers
     amp_block_cycles: float  # one block of weights, beyond loading it
+    float32_block_cycles: float  # further, if they are float32
     vector_slot_cycles: float
     reduce_slot_cycles: float
+    product_cycles: float  # fixed cost of a product, beyond launching its kernel
+    convolution_cycles: float  # further, if it is a convolution
+    rearrange_cycles: float  # to group an operand that another kernel made, as a product reads it
     rearrange_element_cycles: float
     index_scan_cycles: float  # each slot of looking at an index
     index_word_cycles: float  # each slot of copying or adding the row that an index selects
@@ -73,9 +77,11 @@ class System:
     gateway_hop_seconds: float
     ipu_sync_seconds: float  # for each machine that a sync spans
     collective_efficiency: float  # share of a link's rate that a ring collective reaches
+    update_byte_seconds: float  # the framework's, for a byte that waits its turn in a pipeline's update
     host_bytes_per_second: float  # per IPU
     host_server_bytes_per_second: float  # per host, shared by the IPUs it feeds
     host_round_trip_seconds: float
+    host_call_seconds: float  # the framework's, for each call of a pipeline or training step
     streaming_bytes_per_second: float  # per machine
     streaming_copy_seconds: float  # to start one copy; a machine serves its IPUs' copies in turn
 
@@ -92,6 +98,11 @@ class System:
             raise ValueError(f"ipus x tiles must be at most {_MOST_TILES:,}, not {self.ipus * self.tiles:,}")
         for name in RATES:
             _check_rate(name, getattr(self, name))
+
+    @property
+    def has_float8(self) -> bool:
+        """Whether the matrix unit takes float8. If not, operands are widened to float16."""
+        return self.float8_macs_per_cycle > self.float16_macs_per_cycle
 
     def replace(self, **fields: Any) -> "System":
         """A copy with some fields changed."""

@@ -1,7 +1,7 @@
 """Convolutions: a matrix product whose rows are output positions, with halos between blocks."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
 from ipujax.ops.matmul import PRODUCTS_PER_ROUNDING, Matmul, amp_groups, amp_mode
-from ipujax.ops.rule import Rule, accumulator_dtype, sum_in_chain
+from ipujax.ops.rule import Group, Rule, accumulator_dtype, sum_in_chain
 from ipujax.ops.tensor import Halo, Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
@@ -28,6 +28,13 @@ class Convolution(Matmul):
         batch, inner, columns, rows = block
         inner = ceil_div(inner * self.useful_share, 1)
         return super().work((batch, inner, columns, rows), cuts, system)
+
+    def preparation(self, moving: Collection[int], tiles: int) -> Work:
+        return super().preparation(moving, tiles).plus(Work(convolutions=1))
+
+    def _channels(self, group: Group) -> int:
+        """A window's positions do not make up for missing channels."""
+        return super()._channels(group._replace(factors=(_INNER,)) if _INNER in group.factors else group)
 
     def flops(self) -> int:
         return round(super().flops() * self.useful_share)
@@ -99,7 +106,7 @@ def conv_general_dilated(node: Node, system: System, partials: str) -> Rule:
     }
     # One of the image's first two axes holds the groups too.
     grouped_by = _INNER if params["feature_group_count"] > 1 else _BATCH
-    mode = amp_mode(image.dtype, result.dtype, partials)
+    mode = amp_mode(image.dtype, result.dtype, partials, system)
     return Convolution(
         sizes=sizes,
         operands=(

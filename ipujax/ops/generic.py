@@ -34,8 +34,10 @@ class Generic(Rule):
     operations: int = 0  # if known: they take what they would at the float32 peak
 
     coupling: ClassVar[str] = "all_to_all"
-    stays: ClassVar[bool] = False
     on_mosaics: ClassVar[bool] = False
+
+    def may_stay(self, operand: int) -> bool:
+        return False
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         slots = worker_slots(block[0], system) * self.slots_per_element

@@ -16,7 +16,7 @@ import numpy as np
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
 from ipujax.ops.lookups import gather_on_tile, holds_numbers, joined_tables, scatter_on_tile
-from ipujax.ops.rule import Group, Rule, Traffic, is_float, worker_slots
+from ipujax.ops.rule import Group, Rule, Traffic, elements, is_float, worker_slots
 from ipujax.ops.tensor import Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
@@ -107,24 +107,36 @@ class Scatter(Rule):
 
 @dataclass(frozen=True)
 class Slice(Scatter):
-    """One window at one start. Nothing is scanned: the table stays put, and the window is exchanged."""
+    """One window at one start. Nothing is scanned: the table stays put, and the window is exchanged.
 
-    window_elements: int = 0
+    Groups: the axes that the window moves along, and those that it covers.
+    """
+
+    window_elements: int = 0  # along the first
 
     coupling: ClassVar[str] = "all_to_all"
+    must_stay: ClassVar[bool] = True
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         return Work(launches=1, vector_slots=self._window_bytes(block) / 4)
 
+    def coupling_kind(self, counts: Shape) -> str | None:
+        return None if self._writes_one_row else super().coupling_kind(counts)
+
     def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
-        is_cut = cuts[0] > 1
+        is_cut = (cuts[0] * cuts[1] > 1) & (not self._writes_one_row)
         return Traffic(is_cut * self._window_bytes(block), 1 * is_cut)
 
     def runs_on_tiles(self, node: Node) -> bool:
         return False
 
+    @property
+    def _writes_one_row(self) -> bool:
+        """Then every tile that might take the row is brought it as an operand."""
+        return self.window_elements == 1 and self.results[0] == self.operands[0]
+
     def _window_bytes(self, block: Sequence[Count]) -> Count:
-        return np.minimum(block[0], self.window_elements) * self.results[0].itemsize
+        return np.minimum(block[0], self.window_elements) * block[1] * self.results[0].itemsize
 
 
 def rounds(node: Node) -> bool:
@@ -211,5 +223,16 @@ class _Factors:
         return Scatter(self.sizes, (self.table, *others), (self.table,), self.groups, self.lookups, adds=adds)
 
     def _slice(self, others: Sequence[Tensor], result: Tensor, adds: bool) -> Rule:
-        every, elements = tuple(range(len(self.sizes))), math.prod(self.rows.shape)
-        return Slice(self.sizes, (self.table, *others), (result,), (Group(every),), (), every, adds, elements)
+        every = tuple(range(len(self.sizes)))
+        covered = tuple(
+            f for f, size in zip(self.rows.axes, self.rows.shape) if f is not None and size == self.sizes[f]
+        )
+        return Slice(
+            sizes=self.sizes,
+            operands=(self.table, *others),
+            results=(result,),
+            groups=(Group(tuple(f for f in every if f not in covered)), Group(covered)),
+            coupled=every,
+            adds=adds,
+            window_elements=math.prod(self.rows.shape) // elements(self.sizes, covered),
+        )

@@ -6,7 +6,7 @@ block of weights, then the workers stream rows through it.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,6 +16,8 @@ import numpy as np
 
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
+from ipujax.ops import rearranging
+from ipujax.ops.rearranging import Origin, Storage
 from ipujax.ops.rule import (
     Group,
     Rule,
@@ -35,15 +37,17 @@ PRODUCTS_PER_ROUNDING = 16  # float16 partial sums are stored, and so rounded, o
 _DEPTH = {"float32": 8, "mixed": 16, "float16": 16, "float8": 32, "scalar": 1}  # inputs of a block
 _DOT_PRODUCT_SLOTS = 9  # to start one dot product outside the matrix unit
 _SCALAR_MAC_SLOTS = 7
+_FLOAT8_BLOCK_SLOTS = 161  # more than the float16 kernel takes over a block
+_WIDENING_SLOTS = 0.5  # [assumed] for a float8 element, on a chip without the unit
 
 
-def amp_mode(dtype: Any, result_dtype: Any, partials: str) -> str:
+def amp_mode(dtype: Any, result_dtype: Any, partials: str, system: System) -> str:
     """Which of the chip's matmul rates applies."""
     if not jnp.issubdtype(dtype, jnp.inexact):
         return "scalar"
     if not is_float(dtype) or dtype.itemsize >= 4:
         return "float32"
-    if dtype.itemsize == 1:
+    if dtype.itemsize == 1 and system.has_float8:
         return "float8"
     return "float16" if partials == "float16" and result_dtype == jnp.float16 else "mixed"
 
@@ -61,10 +65,9 @@ def amp_groups(mode: str, system: System, *factors: Sequence[int]) -> tuple[Grou
 class Matmul(Rule):
     mode: str = "float32"
     streamed: int = 0  # the operand whose rows stream past the other
-    transposed_elements: int = 0  # of operands that are not contracted along their natural axis
+    storages: tuple[Storage, ...] = ()
 
     kernel: ClassVar[str] = "matmul"
-    stays: ClassVar[bool] = False
     on_mosaics: ClassVar[bool] = False
 
     def variants(self) -> tuple[Rule, ...]:
@@ -72,31 +75,100 @@ class Matmul(Rule):
         swapped = batch, inner, columns._replace(factors=rows.factors), rows._replace(factors=columns.factors)
         return self, dataclasses.replace(self, groups=swapped, streamed=1 - self.streamed)
 
+    def reading(self, storages: Sequence[Storage]) -> Rule:
+        return dataclasses.replace(self, storages=tuple(storages))
+
+    def may_stay(self, operand: int) -> bool:
+        """Weights and caches can, as the operand that the matrix unit holds."""
+        return operand != self.streamed and self._storages[operand].origin is not Origin.COMPUTED
+
+    def preparation(self, moving: Collection[int], tiles: int) -> Work:
+        batch = elements(self.sizes, self.groups[0].factors)
+        passes = self._transposing_passes()
+        for place in self.padded_tensors():
+            passes[place] += place in moving or place == len(self.operands)  # one that stays lies padded
+        work = Work(products=int(not self._has_vector))
+        for place, (tensor, storage) in enumerate(zip((*self.operands, *self.results), self._storages)):
+            is_regrouped = storage.origin is not Origin.ARGUMENT and not self._has_vector
+            passes[place] += is_regrouped and batch > 1
+            work = work.plus(rearranging.copies(tensor, storage, passes[place], tiles))
+            work = work.plus(Work(rearrangements=int(is_regrouped and place < len(self.operands))))
+        return work
+
+    def padded_tensors(self) -> list[int]:
+        """Those whose channels do not fill the kernel's grain, counting the result after the operands."""
+        if self._has_vector:
+            return []
+        _, inner, columns, _ = self.groups
+        pads_inner, pads_columns = (self._channels(group) % group.grain > 0 for group in (inner, columns))
+        pads = {self.streamed: pads_inner, 1 - self.streamed: pads_inner or pads_columns, 2: pads_columns}
+        return [place for place, is_padded in pads.items() if is_padded]
+
+    def _channels(self, group: Group) -> int:
+        return elements(self.sizes, group.factors)
+
+    @property
+    def _has_vector(self) -> bool:
+        """A vector has only one order, and meets the other operand's rows where they lie."""
+        return any(elements(self.sizes, group.factors) == 1 for group in self.groups[2:])
+
+    @property
+    def _storages(self) -> tuple[Storage, ...]:
+        """Of the operands, then of the result."""
+        operands = self.storages or (Storage.plain(tensor.shape) for tensor in self.operands)
+        return *operands, Storage.plain(self.results[0].shape)
+
+    def _transposing_passes(self) -> list[float]:
+        """For each tensor. If both operands run along the contraction, or neither does, the smaller turns.
+
+        Against a vector, a matrix must run along it, unless it is an argument and so may lie either way.
+        """
+        _, inner, columns, rows = self.groups
+        sides = [elements(self.sizes, group.factors) for group in (rows, columns)]
+        smaller = self.streamed if sides[0] <= sides[1] else 1 - self.streamed
+        runs_along = [
+            storage.minor_axis is not None and tensor.axes[storage.minor_axis] in inner.factors
+            for tensor, storage in zip(self.operands, self._storages)
+        ]
+        if min(sides) > 1:
+            place, side, turns = smaller, min(sides), runs_along[0] == runs_along[1]
+        else:
+            place, side = 1 - smaller, max(sides)
+            turns = side > 1 and not runs_along[place] and self._storages[place].origin is not Origin.ARGUMENT
+        passes = [0.0] * 3
+        if turns:
+            depth = elements(self.sizes, inner.factors)
+            passes[place] = rearranging.transposing_passes(self.operands[place], depth, side)
+        return passes
+
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         batch, inner, columns, rows = block
         itemsize = max(operand.itemsize for operand in self.operands)
         mac_slots = _SCALAR_MAC_SLOTS if self.mode == "scalar" else 1 / lanes(itemsize)
         plain_slots = worker_slots(batch * columns * rows, system) * (inner * mac_slots + _DOT_PRODUCT_SLOTS)
-        rearranged = self.transposed_elements / math.prod(cuts)
         if self.mode == "scalar":
-            return Work(launches=1, vector_slots=plain_slots, rearranged_elements=rearranged)
+            return Work(launches=1, vector_slots=plain_slots)
 
         depth, units = _DEPTH[self.mode], _units(self.mode, system)
         passes = batch * ceil_div(columns, units)
         blocks = passes * ceil_div(inner, depth) * max(1, itemsize // 4) ** 2
+        is_widened = itemsize == 1 and self.mode != "float8"
+        widening_slots = batch * inner * (columns + rows) * _WIDENING_SLOTS if is_widened else 0
         rows = worker_slots(rows, system)
         macs = blocks * rows * depth * units
+        load_slots = 4 * units + (_FLOAT8_BLOCK_SLOTS if self.mode == "float8" else 0)
+        is_float32 = self.mode == "float32"
+        block_cycles = system.amp_block_cycles + load_slots + is_float32 * system.float32_block_cycles
         # Thin products, such as a batch of dot products, do better without the matrix unit.
         rate = getattr(system, f"{self.mode}_macs_per_cycle")
-        on_amp = macs / rate + blocks * (system.amp_block_cycles + 4 * units) < plain_slots
-        # The float32 kernel zeroes its partial sums, and takes longer over each block.
-        extra_slots = passes * rows * units / 2 + blocks * 18 if self.mode == "float32" else 0
+        on_amp = macs / rate + blocks * block_cycles < plain_slots
+        zeroing_slots = passes * rows * units / 2 if is_float32 else 0
         return Work(
             launches=1,
             amp_blocks=on_amp * blocks,
-            load_slots=on_amp * (blocks * 4 * units + extra_slots),
-            vector_slots=np.logical_not(on_amp) * plain_slots,
-            rearranged_elements=rearranged,
+            float32_blocks=on_amp * blocks if is_float32 else 0,
+            load_slots=on_amp * (blocks * load_slots + zeroing_slots),
+            vector_slots=np.logical_not(on_amp) * plain_slots + widening_slots,
             **{f"{self.mode}_macs": on_amp * macs},
         )
 
@@ -150,18 +222,19 @@ def dot_general(node: Node, system: System, partials: str) -> Rule:
     right_axes = [(shared | dict(zip(free, columns)))[axis] for axis in range(len(right.shape))]
     rows = [axis for axis in range(rank) if axis not in (*left_inner, *left_batch)]
     sizes = (*left.shape, *(right.shape[axis] for axis in free))
-    mode = amp_mode(max(left, right, key=lambda value: value.itemsize).dtype, node.outputs[0].dtype, partials)
-    # The natural layouts are [rows, inner] and [inner, columns].
-    transposed = left.size * (rank - 1 in rows and elements(sizes, rows) > 1)
-    transposed += right.size * (len(right.shape) - 1 in right_inner and elements(sizes, columns) > 1)
+    mode = amp_mode(
+        max(left, right, key=lambda value: value.itemsize).dtype, node.outputs[0].dtype, partials, system
+    )
+    groups = amp_groups(mode, system, left_batch, left_inner, columns, rows)
+    if min(elements(sizes, rows), elements(sizes, columns)) == 1:  # each worker takes whole dot products
+        groups = *groups[:2], groups[2]._replace(grain=system.workers), groups[3]
     return Matmul(
         sizes,
         (Tensor.of(left, range(rank)), Tensor.of(right, right_axes)),
         (Tensor.of(node.outputs[0], (*left_batch, *rows, *columns)),),
-        amp_groups(mode, system, left_batch, left_inner, columns, rows),
+        groups,
         reduced=tuple(map(int, left_inner)),
         mode=mode,
-        transposed_elements=transposed,
     )
 
 

@@ -1,8 +1,13 @@
-"""Elementwise operations. A chain of them runs as one kernel, with its intermediates in registers."""
+"""Elementwise operations. A chain of them is one superstep, and needs no room for its intermediates.
+
+It is priced as the kernels that PopLibs would run. That fuses neighbouring operations, but not one that reads
+a broadcast other than a scalar (`analyseExpr` in popops/ExpressionGenerator.cpp), nor a cast of float8. It
+also has kernels of its own: softmax multiplies by a reciprocal, and dropout masks and scales in a cheap pass.
+"""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -84,13 +89,16 @@ def is_pointwise(node: Node) -> bool:
 class Pointwise(Rule):
     slots_per_element: float = 0.0
     flops_per_element: int = 0
+    kernels: int = 1
 
     kernel: ClassVar[str] = "pointwise"
     in_place: ClassVar[bool] = True
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         grain = system.workers * lanes(self.results[0].itemsize) if self.results else 1
-        return Work(launches=1, vector_slots=ceil_div(block[0], grain) * grain * self.slots_per_element)
+        return Work(
+            launches=self.kernels, vector_slots=ceil_div(block[0], grain) * grain * self.slots_per_element
+        )
 
     def flops(self) -> int:
         return self.flops_per_element * math.prod(self.sizes)
@@ -101,19 +109,7 @@ def fused(
 ) -> Pointwise:
     """The rule of a chain of elementwise nodes of one shape. `in_turns` lets a tile take several blocks."""
     shape = nodes[0].outputs[0].shape
-    random: set[Value] = set()
-    slots, flops = 0.0, 0
-    for node in nodes:
-        full = [value for value in node.inputs if value.shape == shape]
-        if node.name == "random_bits" or (node.name in _SHAPING and full and random.issuperset(full)):
-            random.update(node.outputs)
-            slots += SLOTS["random_bits"][0] * (node.name in ("random_bits", "erf_inv"))
-        else:
-            dtype = (
-                node.inputs[-1 if node.name == "select_n" else 0].dtype if node.inputs else jnp.dtype("int32")
-            )
-            slots += _arithmetic_slots(node.name, dtype, node.outputs[0].dtype, len(node.inputs))
-            flops += node.name not in EXACT and node.name != "convert_element_type" and _kind(dtype) < 2
+    slots, flops, kernels = _chain_counts(nodes, shape)
     # One store shares its slot with a load.
     streams = [value for value in (*operands, *results[1:]) if value.shape == shape]
     slots += sum(value.itemsize for value in streams) / 8
@@ -126,8 +122,55 @@ def fused(
 
     group = Group(tuple(range(len(shape))), serial=in_turns)
     return Pointwise(
-        shape, tuple(map(tensor, operands)), tuple(map(tensor, results)), (group,), (), (), slots, flops
+        sizes=shape,
+        operands=tuple(map(tensor, operands)),
+        results=tuple(map(tensor, results)),
+        groups=(group,),
+        slots_per_element=slots,
+        flops_per_element=flops,
+        kernels=kernels,
     )
+
+
+def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]:
+    """Slots and floating-point operations for an element, and kernels. The chain's own loads are left out."""
+    random: set[Value] = set()
+    masked = {value for node in nodes if _is_masking(node) for value in (*node.inputs[1:], *node.outputs)}
+    slots, flops, kernels = 0.0, 0, 0
+    can_join = False
+    for node in nodes:
+        result = node.outputs[0]
+        full = [value for value in node.inputs if value.shape == shape]
+        if node.name == "random_bits" or (node.name in _SHAPING and full and random.issuperset(full)):
+            random.update(node.outputs)
+            slots += SLOTS["random_bits"][0] * (node.name in ("random_bits", "erf_inv"))
+            continue
+        dtype = node.inputs[-1 if node.name == "select_n" else 0].dtype if node.inputs else jnp.dtype("int32")
+        flops += node.name not in EXACT and node.name != "convert_element_type" and _kind(dtype) < 2
+        slots += _arithmetic_slots(_priced_as(node, masked), dtype, result.dtype, len(node.inputs))
+        reads_broadcast = any(1 < value.size < result.size for value in node.inputs)
+        is_alone = reads_broadcast or any(is_float(t) and t.itemsize == 1 for t in (dtype, result.dtype))
+        if is_alone or not can_join:
+            slots += result.itemsize / 8 * (kernels > 0)  # it loads what the last kernel stored
+            kernels += 1
+        can_join = not is_alone
+    return slots, flops, max(kernels, 1)
+
+
+def _is_masking(node: Node) -> bool:
+    """Whether a node chooses between a float and zero."""
+    choices = node.inputs[1:] if node.name == "select_n" and is_float(node.outputs[0].dtype) else ()
+    return len(choices) == 2 and any(value.is_literal and value.data == 0 for value in choices)
+
+
+def _priced_as(node: Node, masked: Container[Value]) -> str:
+    """Masking is a product with the mask, and so is a division whose reciprocal serves many elements."""
+    if node.name == "div" and is_float(node.outputs[0].dtype):
+        dividend, divisor = node.inputs
+        is_dropout = dividend in masked or node.outputs[0] in masked
+        is_shared = divisor.size < node.outputs[0].size
+        return "mul" if is_shared and (is_dropout or not divisor.is_literal) else "div"
+    return "mul" if _is_masking(node) else node.name
 
 
 def apply_to_mosaics(node: Node, operands: Sequence[Any], shape: Shape) -> list[Any]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax.graph import compat
-from ipujax.graph.ir import Node, Shape
+from ipujax.graph.ir import Builtin, Node, Shape
 from ipujax.hardware import System
 from ipujax.ops.rule import (
     Group,
@@ -31,7 +31,11 @@ NAMES = (
 )  # fmt: skip
 _SEARCHES = "argmax", "argmin"
 _ROW_SLOTS = 12  # to start one contiguous row (PopLibs, popops/reduction/CycleEstimationFunctions.cpp)
-_SCALAR_SLOTS = 7  # for an element of integer work, or of a search for an index
+_SCALAR_SLOTS = 7  # for an element of integer work
+_SEARCH_SLOTS = 3  # for an element of a search for an index (PopLibs, popnn/popnnCycleEstimators.cpp)
+
+# The tile's instructions add float16 in float32, so such a sum needs no wide copy of its operand.
+WIDE_SUM = Builtin("reduce_sum", lambda x, axes, **_: jax.lax.reduce_sum(x.astype(jnp.float32), axes))
 
 
 def identity(name: str, dtype: Any) -> Any:
@@ -60,6 +64,7 @@ def column_slots(outputs: Count, depth: Count, itemsize: int, system: System) ->
 @dataclass(frozen=True)
 class Reduction(Rule):
     vectorised: bool = True
+    scalar_slots: int = _SCALAR_SLOTS
 
     kernel: ClassVar[str] = "reduction"
 
@@ -67,7 +72,7 @@ class Reduction(Rule):
         length, outputs = block
         itemsize = self.operands[0].itemsize
         if not self.vectorised:
-            slots = worker_slots(length * outputs, system) * _SCALAR_SLOTS
+            slots = worker_slots(length * outputs, system) * self.scalar_slots
         elif len(self.sizes) - 1 in self.reduced:
             slots = worker_slots(outputs, system) * _ROW_SLOTS + outputs * ceil_div(length, lanes(itemsize))
         else:
@@ -132,7 +137,8 @@ class Reduction(Rule):
         if node.name in _SEARCHES:
             return [_index_of_extreme(node, blocks, within[0]).reshape(shape)]
         partials = _reduced(node, blocks.astype(accumulator_dtype(blocks.dtype)), within)
-        return [_reduced(node, partials, across).reshape(shape).astype(blocks.dtype)]
+        dtype = partials.dtype if node.primitive is WIDE_SUM else blocks.dtype
+        return [_reduced(node, partials, across).reshape(shape).astype(dtype)]
 
 
 def reduction(node: Node, system: System, partials: str) -> Rule:
@@ -147,6 +153,7 @@ def reduction(node: Node, system: System, partials: str) -> Rule:
         (Group(reduced), Group(kept)),
         reduced,
         vectorised=is_float(first.dtype) and node.name.startswith("reduce_"),
+        scalar_slots=_SEARCH_SLOTS if node.name in _SEARCHES else _SCALAR_SLOTS,
     )
 
 

@@ -11,7 +11,7 @@ it on each block.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,6 +20,7 @@ import jax.numpy as jnp
 
 from ipujax.graph.ir import Node, Shape
 from ipujax.hardware import System
+from ipujax.ops.rearranging import Storage
 from ipujax.ops.tensor import Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
@@ -50,13 +51,25 @@ class Rule:
 
     kernel: ClassVar[str] = "generic"  # operations with one kernel share its code
     coupling: ClassVar[str] = "permute"  # the exchange that coupled blocks make
-    stays: ClassVar[bool] = True  # whether it may run where an operand already lies
+    must_stay: ClassVar[bool] = False  # whether it runs where an operand lies whenever it can
     in_place: ClassVar[bool] = False  # whether a result may overwrite an operand that is not needed again
     on_mosaics: ClassVar[bool] = True  # if not, the kernel gets its operands without their padding
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         """One tile's work on `block[g]` elements of each group, when the group is cut in `cuts[g]`."""
         raise NotImplementedError
+
+    def preparation(self, moving: Collection[int], tiles: int) -> Work:
+        """One tile's work before its first turn and after its last, if these operands have to be brought."""
+        return Work()
+
+    def reading(self, storages: Sequence[Storage]) -> "Rule":
+        """The rule for operands that lie like this."""
+        return self
+
+    def may_stay(self, operand: int) -> bool:
+        """Whether it may run where this operand already lies."""
+        return True
 
     def coupling_kind(self, counts: Shape) -> str | None:
         """The exchange that blocks make among themselves under this cut, if any."""

@@ -12,9 +12,10 @@ from ipujax.timing import KINDS, Work, seconds_by_kind
 # over the plan's time. [fitted] by `ipujax calibrate`, to the cross-validated errors.
 SPREADS = {"products": 0.12, "other kernels": 0.25, "exchange": 0.2, "off chip": 0.35}
 _ROUGH_SPREAD = 1.1  # [assumed] a factor of three, for work that was never compared with hardware
-_PRODUCT_WORK = np.array([name.endswith(("_macs", "amp_blocks", "load_slots")) for name in Work._fields])
-# [assumed] from the published runs that failed: what gaps between banks and uneven layouts can add to a tile.
-_UNSEEN_SHARE = 0.15
+_PRODUCT_WORK = np.array([name.endswith(("_macs", "_blocks", "load_slots")) for name in Work._fields])
+# [assumed] What a real tile may hold beyond the estimate: a share of its size, for gaps between banks, uneven
+# layouts and more code; and a share of the temporaries, since PopLibs may split an operation differently.
+_UNSEEN_SHARE, _UNSEEN_TEMPORARIES = 0.1, 0.25
 
 
 def time_shares(plan: Plan) -> dict[str, float]:
@@ -42,7 +43,13 @@ def seconds_range(plan: Plan) -> tuple[float, float]:
 def verdict(plan: Plan) -> str:
     if not plan.fits:
         return "does not fit"
-    return "doubtful" if plan.excess_bytes.max() > -_UNSEEN_SHARE * plan.system.tile_bytes else "fits"
+    for ipu, peaks in enumerate(plan.memory.peak_bytes):
+        held = plan.memory.at_peak(ipu, int(peaks.argmax()))
+        temporary_bytes = sum(buffer.tile_bytes for buffer in held if buffer.category == "temporaries")
+        unseen_bytes = _UNSEEN_SHARE * plan.system.tile_bytes + _UNSEEN_TEMPORARIES * temporary_bytes
+        if peaks.max() + unseen_bytes > plan.system.tile_bytes:
+            return "doubtful"
+    return "fits"
 
 
 def _rough_share(plan: Plan) -> float:

@@ -21,11 +21,16 @@ def compute_cycles(work: Work, system: System) -> Count:
         + work.float16_macs / system.float16_macs_per_cycle
         + work.float8_macs / system.float8_macs_per_cycle
         + work.amp_blocks * system.amp_block_cycles
+        + work.float32_blocks * system.float32_block_cycles
         + work.load_slots
+        + work.products * system.product_cycles
+        + work.convolutions * system.convolution_cycles
         + work.launches * system.launch_cycles
         + work.vector_slots * system.vector_slot_cycles
         + work.reduce_slots * system.reduce_slot_cycles
         + work.rearranged_elements * system.rearrange_element_cycles
+        + work.rearrangements * system.rearrange_cycles
+        + work.rearranged_bytes / system.exchange_bytes_per_cycle  # a copy's own traffic is part of it
         + work.scan_slots * system.index_scan_cycles
         + work.indexed_slots * system.index_word_cycles
         + work.gathers * system.gather_cycles
@@ -59,8 +64,9 @@ def seconds_by_kind(counts: np.ndarray, system: System, xp: ModuleType = np) -> 
         + work.link_hops * system.link_hop_seconds
         + work.gateway_bytes / system.gateway_bytes_per_second
         + work.gateway_hops * system.gateway_hop_seconds
+        + work.update_bytes * system.update_byte_seconds
     )
-    host = work.host_round_trips * system.host_round_trip_seconds
+    host = work.host_round_trips * system.host_round_trip_seconds + work.host_calls * system.host_call_seconds
     host = host + work.host_bytes / system.host_bytes_per_second
     streaming = work.streaming_bytes / system.streaming_bytes_per_second
     sync = work.exchanges * system.sync_cycles / system.clock_hz

@@ -14,11 +14,16 @@ class Work(NamedTuple):
     float16_macs: Count = 0
     float8_macs: Count = 0
     amp_blocks: Count = 0
+    float32_blocks: Count = 0  # those of them
     load_slots: Count = 0  # of the matrix unit's weights
+    products: Count = 0
+    convolutions: Count = 0
     launches: Count = 0
     vector_slots: Count = 0
     reduce_slots: Count = 0
+    rearrangements: Count = 0
     rearranged_elements: Count = 0
+    rearranged_bytes: Count = 0
     scan_slots: Count = 0
     indexed_slots: Count = 0
     gathers: Count = 0
@@ -37,6 +42,8 @@ class Work(NamedTuple):
     gateway_bytes: Count = 0
     gateway_hops: Count = 0
     synced_machines: Count = 0
+    update_bytes: Count = 0
+    host_calls: Count = 0
     host_bytes: Count = 0
     host_server_bytes: Count = 0  # of all replicas together
     host_round_trips: Count = 0

@@ -24,18 +24,15 @@ from ipujax.timing import timeline_seconds
 
 
 class Constant(NamedTuple):
-    start: float  # PopLibs' own estimate, where it has one
+    start: float  # from PopLibs where it has an estimate, and otherwise a round guess
     trust: float  # how strongly the fit is drawn back to it
     meaning: str
 
 
 CONSTANTS = {
-    "launch_cycles": Constant(170, 1, "cycles to start a kernel's workers"),
-    "amp_block_cycles": Constant(
-        145, 1, "cycles for each block of weights in the matrix unit, beyond loading it"
-    ),
-    "vector_slot_cycles": Constant(1, 3, "cycles for each slot counted in an elementwise kernel"),
-    "reduce_slot_cycles": Constant(1, 1, "cycles for each slot counted in a reduction"),
+    "product_cycles": Constant(340, 1, "fixed cycles of a product, beyond launching its kernel"),
+    "convolution_cycles": Constant(600, 1, "further cycles of a convolution"),
+    "float32_block_cycles": Constant(18, 0.3, "further cycles for each block of float32 weights"),
     "send_byte_cycles": Constant(0.1, 0.1, "cycles that an exchange lasts longer for each byte a tile sends"),
     "index_scan_cycles": Constant(1, 0.1, "cycles for each slot counted in looking at an index"),
     "index_word_cycles": Constant(1, 0.1, "cycles for each slot counted in serving an index"),
@@ -43,10 +40,15 @@ CONSTANTS = {
     "split_gather_cycles": Constant(2000, 0.1, "further cycles of a gather whose rows lie on several tiles"),
     "scatter_cycles": Constant(2000, 0.1, "fixed cycles of a scatter"),
     "scatter_word_cycles": Constant(3, 0.1, "cycles to prepare and store each 4 bytes of a scatter's result"),
-    "streaming_copy_seconds": Constant(2e-5, 0.1, "seconds to start a copy to or from Streaming Memory"),
+    "streaming_bytes_per_second": Constant(19.2e9, 1, "the rate of a machine's Streaming Memory"),
+    "host_call_seconds": Constant(6e-4, 30, "seconds for each call of a pipeline or training step"),
+    "update_byte_seconds": Constant(1e-11, 1, "seconds for each byte that waits its turn in an update"),
+    "streaming_copy_seconds": Constant(1e-5, 1, "seconds to start a copy to or from Streaming Memory"),
 }
 _MOST_ROUNDS, _STEPS = 4, 300
 _SETTLED = 0.02  # if new constants move the rows' times by less, on average, the plans are kept
+# Tables count equally, but for the one that shows the kernels alone, with known layouts and mature software.
+_TABLE_WEIGHTS = {"matmul": 4}
 _PULL = 0.003  # of the start, against a mean absolute error in log time
 
 
@@ -105,12 +107,13 @@ class Batch:
         self.cases, self.plans = cases, plans
         self.tables = np.array([case.table for case in cases])
         self.families = np.array([case.family for case in cases])
-        # Each table counts equally, and each family within it, however many rows they have.
+        # Within a table each family counts equally, however many rows it has.
         groups = collections.Counter((case.table, case.family) for case in cases)
         families = collections.Counter(table for table, _ in groups)
         self.weights = np.array(
             [1 / groups[case.table, case.family] / families[case.table] for case in cases]
         )
+        self.weights *= [_TABLE_WEIGHTS.get(case.table, 1) for case in cases]
         is_small = np.array([plan.counts.shape[:2] == (1, 1) for plan in plans])
         rows = [rows for rows in (np.flatnonzero(is_small), np.flatnonzero(~is_small)) if len(rows)]
         self._stacks = [_stacked([plans[row] for row in own]) for own in rows]

@@ -73,7 +73,9 @@ def kernel_cost(rule: Rule, split: Split, flows: Flows, room: Room) -> Cost:
         inbound.temporary_bytes + outbound.temporary_bytes,
     )
     joining_bytes = outbound.temporary_bytes + landing_bytes
-    return Cost(work.times(turns).plus(outbound.work), np.maximum(computing_bytes, joining_bytes))
+    preparation = rule.preparation([inflow.operand for inflow in flows.inflows], room.tiles)
+    work = work.times(turns).plus(outbound.work).plus(preparation)
+    return Cost(work, np.maximum(computing_bytes, joining_bytes))
 
 
 def early_stages(depth: Count) -> list[Stage]:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Sequence
 
 from ipujax import ops
@@ -111,4 +112,14 @@ def _far_work(exchanges: Sequence[Exchange], step: Superstep, target: Target) ->
         else:
             passes = 2 if kind is Kind.ALL_REDUCE else 1
             work = work.plus(routes.ring_pass(system, target.replicas, target.ipus, size_bytes).times(passes))
+            work = work.plus(_update_overhead(passes * size_bytes, target))
     return work
+
+
+def _update_overhead(size_bytes: int, target: Target) -> Work:
+    """Published runs of replicated pipelines take longer over an update than their rings explain.
+
+    The vendor's frameworks serve a replica's IPUs one after another, so the bytes that wait for their turn
+    are charged, once for each doubling beyond two replicas. That form is empirical.
+    """
+    return Work(update_bytes=size_bytes * (target.ipus - 1) * max(math.log2(target.replicas / 2), 0))

@@ -10,6 +10,7 @@ import numpy as np
 
 from ipujax.graph.ir import Graph, Node, Site, Value
 from ipujax.ops import Rule
+from ipujax.ops.rearranging import Origin
 from ipujax.ops.views import source_axes
 from ipujax.plan.tiles.exchanges import Exchange, Held
 from ipujax.plan.tiles.fuse import Views
@@ -111,3 +112,4 @@ class Boundary(NamedTuple):
     donated: frozenset[Value] = frozenset()
     external_inputs: frozenset[Value] = frozenset()
     external_outputs: frozenset[int] = frozenset()
+    origins: Mapping[Value, Origin] = {}  # of a body's inputs

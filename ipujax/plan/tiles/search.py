@@ -20,6 +20,7 @@ from ipujax.plan.tiles.layout import Cuttings, Layout, Split, block_elements, cu
 from ipujax.plan.tiles.target import Room
 from ipujax.timing import Count, ceil_div, on_chip_cycles
 
+_MOST_UNEVEN = 1.12  # of the room on a tile that an evenly spread weight would take
 _TURNS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
 
@@ -39,14 +40,41 @@ def choose(rule: Rule, held: tuple[Layout | None, ...], stored_bytes: tuple[int,
     """
     choices = []
     tried = set()
-    for anchor, (tensor, layout) in enumerate(zip(rule.operands, held) if rule.stays else ()):
-        if layout is None or layout in tried or not (split := _around(rule, tensor, layout)):
+    for variant, (anchor, layout) in itertools.product(rule.variants(), enumerate(held)):
+        if layout is None or (variant, layout) in tried or not variant.may_stay(anchor):
             continue
-        tried.add(layout)
-        moving = [i for i, at in enumerate(held) if at is None or at != split.layout(rule.operands[i])]
-        cycles, temporary_bytes = _estimate(rule, split, moving, stored_bytes, room)
-        choices.append(Choice(rule, split, anchor, float(cycles), int(temporary_bytes)))
-    return _best([*choices, search(rule, stored_bytes, room)], room)
+        if split := _around(variant, variant.operands[anchor], layout):
+            tried.add((variant, layout))
+            moving = [i for i, at in enumerate(held) if at is None or at != split.layout(variant.operands[i])]
+            cycles, temporary_bytes = _estimate(variant, split, moving, stored_bytes, room)
+            choices.append(Choice(variant, split, anchor, float(cycles), int(temporary_bytes)))
+    if not (choices and rule.must_stay):
+        choices.append(search(rule, stored_bytes, room))
+    return _best(choices, room)
+
+
+@functools.lru_cache(2**12)
+def resting_layout(rule: Rule, operand: int, room: Room) -> Layout | None:
+    """The layout in which an operand should lie for the operation to run there, if that beats bringing it."""
+    tensor = rule.operands[operand]
+    variant = next((variant for variant in rule.variants() if variant.may_stay(operand)), None)
+    if variant is None or not _can_anchor(rule, tensor):
+        return None
+    parallel = _parallel_candidates(variant, room.tiles)
+    even_elements = block_elements(tensor.shape, spread(tensor.shape, tensor.itemsize, room.tiles).counts)
+    is_unshared = parallel[list(tensor.factors)].prod(0) == parallel.prod(0)
+    parallel = parallel[:, is_unshared & (tensor.block_elements(parallel) <= _MOST_UNEVEN * even_elements)]
+    if not parallel.size:
+        return None
+    stored_bytes = tuple(math.prod(other.shape) * other.itemsize for other in rule.operands)
+    candidates = Split(tuple(parallel), tuple(np.ones_like(parallel)), ())
+    moving = [other for other in range(len(rule.operands)) if other != operand]
+    cycles, temporary_bytes = _estimate(variant, candidates, moving, stored_bytes, room)
+    cycles = np.where(temporary_bytes <= room.temporary_bytes, cycles, np.inf)
+    if cycles.min() >= search(rule, stored_bytes, room).cycles:
+        return None
+    counts = tensor.counts(parallel[:, cycles.argmin()].tolist())
+    return Layout(counts, row_major(counts))
 
 
 def search(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> Choice:
@@ -59,10 +87,14 @@ def _best(choices: Sequence[Choice], room: Room) -> Choice:
     return min(choices, key=lambda choice: (max(choice.temporary_bytes, room.temporary_bytes), choice.cycles))
 
 
+def _can_anchor(rule: Rule, tensor: Tensor) -> bool:
+    largest = max(math.prod(other.shape) for other in (*rule.operands, *rule.results))
+    return math.prod(tensor.shape) == largest and tensor.is_plain
+
+
 def _around(rule: Rule, tensor: Tensor, layout: Layout) -> Split | None:
     """The split that reads an operand where it lies, if it is one of the operation's largest."""
-    largest = max(math.prod(other.shape) for other in (*rule.operands, *rule.results))
-    if math.prod(tensor.shape) < largest or not tensor.is_plain:
+    if not _can_anchor(rule, tensor):
         return None
     parallel = [1] * len(rule.sizes)
     strides = [0] * len(rule.sizes)

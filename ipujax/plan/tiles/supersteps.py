@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Site, Value
-from ipujax.ops import collectives, pointwise
+from ipujax.ops import collectives, indexing, pointwise
+from ipujax.ops.rearranging import Origin, Storage
 from ipujax.ops.tensor import Tensor
+from ipujax.ops.views import source_axes
 from ipujax.plan.tiles.exchanges import (
     Exchange,
     Footprint,
@@ -24,11 +26,14 @@ from ipujax.plan.tiles.fuse import Task, Views, expose_broadcasts, fuse
 from ipujax.plan.tiles.layout import Layout, Split, spread
 from ipujax.plan.tiles.pricing import priced
 from ipujax.plan.tiles.program import Boundary, Program, Superstep
+from ipujax.plan.tiles.resting import resting_layouts
 from ipujax.plan.tiles.search import choose
+from ipujax.plan.tiles.simplify import simplified
 from ipujax.plan.tiles.target import Target
 from ipujax.timing import on_chip_cycles
 
 _NEARLY_ALL = 0.9  # of the tiles: such layouts all start at tile 0, so that they line up
+_UPDATES = frozenset({"dynamic_update_slice", *indexing.SCATTERS})
 
 
 class Tiler:
@@ -46,27 +51,29 @@ class Tiler:
         self._next_tile[site] = (first + used) % tiles
         return first
 
-    def home(self, value: Value, site: Site) -> Layout:
-        """A fresh layout that spreads a value as thinly as is worthwhile."""
-        layout = spread(value.shape, 0 if value.opaque else value.itemsize, self.target.tiles(site))
+    def home(self, value: Value, site: Site, layout: Layout | None = None) -> Layout:
+        """A fresh place for a layout: by default one that spreads the value as thinly as is worthwhile."""
+        layout = layout or spread(value.shape, 0 if value.opaque else value.itemsize, self.target.tiles(site))
         return layout._replace(first=self.first_tile(site, layout.tiles))
 
     def program(self, graph: Graph, boundary: Boundary = Boundary()) -> Program:  # noqa: B008
-        graph = expose_broadcasts(_with_own_returns(graph, boundary))
+        graph = expose_broadcasts(simplified(_with_own_returns(graph, boundary)))
         external = boundary.external_inputs | {graph.outputs[index] for index in boundary.external_outputs}
         program = Program(graph, Views(graph.nodes), self.target, donated=boundary.donated, external=external)
+        resting = resting_layouts(graph, [v for v in graph.inputs if v not in boundary.layouts], self.target)
         for value in graph.inputs:
             site = program.sites[value] = graph.site(value)
             if site == OFF_CHIP:
                 continue
-            if layout := boundary.layouts[value] if value in boundary.layouts else self.home(value, site):
+            is_given = value in boundary.layouts
+            if layout := boundary.layouts[value] if is_given else self.home(value, site, resting.get(value)):
                 program.layouts[value] = layout
         pins = {
             graph.outputs[index]: layout
             for index, like in boundary.returns.items()
             if (layout := program.layouts.get(like) if isinstance(like, Value) else like)
         }
-        builder = _Builder(self, program, pins)
+        builder = _Builder(self, program, pins, boundary.origins)
         lasting = {value for value in graph.inputs if value not in boundary.donated or not graph.site(value)}
         for task in fuse(graph, program.views, lasting):
             builder.add(task)
@@ -107,11 +114,14 @@ def _with_own_returns(graph: Graph, boundary: Boundary) -> Graph:
 class _Builder:
     """Appends a superstep for each task. `pins` are results that must lie in a given layout."""
 
-    def __init__(self, tiler: Tiler, program: Program, pins: Mapping[Value, Layout]) -> None:
+    def __init__(
+        self, tiler: Tiler, program: Program, pins: Mapping[Value, Layout], origins: Mapping[Value, Origin]
+    ) -> None:
         self.tiler = tiler
         self.target = tiler.target
         self.program = program
         self.pins = pins
+        self.origins = dict(origins)
 
     def add(self, task: Task) -> None:
         node = task.nodes[0]
@@ -122,6 +132,8 @@ class _Builder:
                 self._lay_out(root)
         for value in task.results:
             program.sites[value] = program.graph.sites.get(value, node.site)
+        if node.name in _UPDATES and self._storage(node.inputs[0]).origin is not Origin.COMPUTED:
+            self.origins[node.outputs[0]] = Origin.KEPT
         if node.bodies:
             step = self._control(node)
         elif node.channel or node.name in ops.CALLBACKS:
@@ -189,11 +201,28 @@ class _Builder:
         if self.target.collective_tiles and node.name in collectives.EXCHANGES:
             return collectives.collective(node, self.target.collective_tiles)
         rule = ops.describe(node, self.target.system, self.target.partials)
+        if node.name in ops.PRODUCTS:
+            rule = rule.reading([self._storage(value) for value in node.inputs])
         if is_streamed:
             return dataclasses.replace(
                 rule, groups=tuple(group._replace(serial=True) for group in rule.groups)
             )
         return rule
+
+    def _storage(self, value: Value) -> Storage:
+        """Only a view that keeps blocks intact can show another axis than its last to be the minor one."""
+        view = self.program.views.nodes.get(value)
+        if view is None:
+            is_argument = bool(value.name) or value.data is not None
+            origin = self.origins.get(value, Origin.ARGUMENT if is_argument else Origin.COMPUTED)
+            return Storage.plain(value.shape, origin)
+        if len(view.inputs) != 1:
+            return Storage.plain(value.shape)
+        behind = self._storage(view.inputs[0])
+        axes = source_axes(view)
+        if axes is None or behind.minor_axis is None:
+            return Storage.plain(value.shape, behind.origin)
+        return behind._replace(minor_axis=axes.index(behind.minor_axis))
 
     def _transfer(self, node: Node) -> Superstep:
         """A copy across the chip's edge, which may select rows; or a round trip to the host."""
@@ -236,6 +265,8 @@ class _Builder:
             None if i in wires.sliced else self.program.layout(value) for i, value in enumerate(node.inputs)
         ]
         wanted[wires.carried.start : wires.carried.stop] = homes[: len(wires.carried)]
+        origins = [self._storage(value).origin for value in node.inputs]
+        origins[wires.carried.start : wires.carried.stop] = [Origin.KEPT] * len(wires.carried)
         bodies = []
         for number, (body, operands) in enumerate(zip(node.bodies, wires.operands)):
             carried = [value for value, i in zip(body.inputs, operands) if i in wires.carried]
@@ -245,6 +276,7 @@ class _Builder:
                 layouts={value: wanted[i] for value, i in zip(body.inputs, operands)},
                 returns=pinned if node.name == "cond" else dict(enumerate(replaced)),
                 donated=frozenset(replaced),
+                origins={value: origins[i] for value, i in zip(body.inputs, operands)},
                 external_inputs=frozenset(body.inputs).difference(carried),
             )
             bodies.append(self.tiler.program(body, boundary))

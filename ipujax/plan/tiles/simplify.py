@@ -1,0 +1,71 @@
+"""Drop work that JAX traces but that no compiler would run."""
+
+from collections.abc import Hashable
+
+from ipujax.graph.ir import Graph, Node, Value
+from ipujax.ops import is_pointwise, is_view
+from ipujax.ops.reductions import WIDE_SUM
+
+_MOST_SHARED_BYTES = 4096  # anything larger is better made again than kept
+
+
+def simplified(graph: Graph) -> Graph:
+    return _with_wide_sums(_with_shared_indices(graph))
+
+
+def _with_shared_indices(graph: Graph) -> Graph:
+    """Work out equal indices and small masks once, and not again in every layer."""
+    firsts: dict[Hashable, Value] = {}
+    replaced: dict[Value, Value] = {}
+    outputs = set(graph.outputs)
+    nodes = []
+    for node in graph.nodes:
+        if not replaced.keys().isdisjoint(node.inputs):
+            node = node._replace(inputs=tuple(replaced.get(value, value) for value in node.inputs))
+        if _is_index_work(node) and (result := node.outputs[0]) not in outputs:
+            operands = tuple((v.dtype, int(v.data)) if v.is_literal else v for v in node.inputs)
+            key = (
+                node.primitive,
+                operands,
+                repr(node.params),
+                repr(result),
+                node.site,
+                graph.sites.get(result),
+            )
+            if (first := firsts.setdefault(key, result)) is not result:
+                replaced[result] = first
+                continue
+        nodes.append(node)
+    return graph._replace(nodes=tuple(nodes))
+
+
+def _is_index_work(node: Node) -> bool:
+    if (
+        any(
+            value.opaque or getattr(value.dtype, "kind", "key") not in ("b", "i", "u")
+            for value in node.inputs
+        )
+        or node.channel
+    ):
+        return False
+    is_small = len(node.outputs) == 1 and node.outputs[0].nbytes <= _MOST_SHARED_BYTES
+    return is_small and (is_pointwise(node) or is_view(node))
+
+
+def _with_wide_sums(graph: Graph) -> Graph:
+    """Let a float32 sum read narrow floats itself, where JAX first makes a wide copy of them."""
+    casts = {
+        node.outputs[0]: node
+        for node in graph.nodes
+        if node.name == "convert_element_type"
+        and node.inputs[0].dtype.name in ("float16", "bfloat16")
+        and node.outputs[0].dtype.name == "float32"
+    }
+
+    def folded(node: Node) -> Node:
+        cast = casts.get(node.inputs[0]) if node.name == "reduce_sum" else None
+        if cast is None or cast.site != node.site or graph.sites.get(cast.inputs[0], node.site) != node.site:
+            return node
+        return node._replace(primitive=WIDE_SUM, inputs=cast.inputs)
+
+    return graph._replace(nodes=tuple(map(folded, graph.nodes))).pruned() if casts else graph
