@@ -7,6 +7,7 @@ gc200:
   topology: ladder                        # [spec] IPU-M2000 and POD16 datasheets
   ipus: 1
   tiles: 1472                             # [spec] IPU Programmer's Guide
+  io_tiles: 0
   tile_bytes: 638976                      # [spec] the same
   workers: 6                              # [spec] the same
   amp_units: 16                           # [spec] PopLibs, poplin/PerformanceEstimation.hpp

@@ -36,7 +36,8 @@ class System:
     topology: str  # "ladder" or "line"
 
     ipus: int
-    tiles: int  # per IPU
+    tiles: int  # per IPU, that compute
+    io_tiles: int  # further ones, set aside to overlap a pipeline's copies to and from the host
     tile_bytes: int
     workers: int  # per tile, beside the supervisor that launches them
     amp_units: int  # output channels of one pass through the matrix unit
@@ -89,7 +90,7 @@ class System:
         if self.topology not in ("ladder", "line"):
             raise ValueError(f"topology must be 'ladder' or 'line', not {self.topology!r}")
         for name in COUNTS:
-            value, least = getattr(self, name), int(name != "streaming_bytes")
+            value, least = getattr(self, name), int(name not in ("streaming_bytes", "io_tiles"))
             if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
                 raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
             if int(value) > _LIMITS[name]:
@@ -105,13 +106,19 @@ class System:
         return self.float8_macs_per_cycle > self.float16_macs_per_cycle
 
     def replace(self, **fields: Any) -> "System":
-        """A copy with some fields changed."""
+        """A copy with some fields changed. `io_tiles` are taken from `tiles`, unless both are given."""
         known = [field.name for field in dataclasses.fields(self)]
         for name in fields.keys() - known:
             close = difflib.get_close_matches(str(name), known, 1)
             hint = f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(known)}"
             raise ValueError(f"a system has no field {name!r}; {hint}")
-        return dataclasses.replace(self, **fields)
+        changed = dataclasses.replace(self, **fields)
+        if changed.io_tiles == self.io_tiles or "tiles" in fields:
+            return changed
+        all_tiles = self.tiles + self.io_tiles
+        if changed.io_tiles >= all_tiles:
+            raise ValueError(f"io_tiles={changed.io_tiles} leaves none of the {all_tiles} tiles to compute")
+        return dataclasses.replace(changed, tiles=all_tiles - changed.io_tiles)
 
     def __repr__(self) -> str:
         return f"System({self.name!r}, ipus={self.ipus}, tiles={self.tiles}, tile_bytes={self.tile_bytes})"

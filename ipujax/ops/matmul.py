@@ -85,7 +85,7 @@ class Matmul(Rule):
     def preparation(self, moving: Collection[int], tiles: int) -> Work:
         batch = elements(self.sizes, self.groups[0].factors)
         passes = self._transposing_passes()
-        for place in self.padded_tensors():
+        for place in self._padded_tensors():
             passes[place] += place in moving or place == len(self.operands)  # one that stays lies padded
         work = Work(products=int(not self._has_vector))
         for place, (tensor, storage) in enumerate(zip((*self.operands, *self.results), self._storages)):
@@ -95,14 +95,18 @@ class Matmul(Rule):
             work = work.plus(Work(rearrangements=int(is_regrouped and place < len(self.operands))))
         return work
 
-    def padded_tensors(self) -> list[int]:
-        """Those whose channels do not fill the kernel's grain, counting the result after the operands."""
-        if self._has_vector:
-            return []
-        _, inner, columns, _ = self.groups
-        pads_inner, pads_columns = (self._channels(group) % group.grain > 0 for group in (inner, columns))
+    def ragged_sizes(self) -> list[int]:
+        """The counts of channels that must be padded."""
+        return [self._channels(group) for group in self.groups[1:3] if self._is_ragged(group)]
+
+    def _padded_tensors(self) -> list[int]:
+        """Counting the result after the operands."""
+        pads_inner, pads_columns = map(self._is_ragged, self.groups[1:3])
         pads = {self.streamed: pads_inner, 1 - self.streamed: pads_inner or pads_columns, 2: pads_columns}
         return [place for place, is_padded in pads.items() if is_padded]
+
+    def _is_ragged(self, group: Group) -> bool:
+        return not self._has_vector and self._channels(group) % group.grain > 0
 
     def _channels(self, group: Group) -> int:
         return elements(self.sizes, group.factors)

@@ -9,7 +9,8 @@ import numpy as np
 from ipujax.graph.ir import Site, Value
 from ipujax.plan.partition.blueprint import Blueprint, Holding, Role
 from ipujax.plan.partition.job import Job, Partition
-from ipujax.plan.partition.ports import Argument, Port, Shard, Stash
+from ipujax.plan.partition.overlap import overlaps
+from ipujax.plan.partition.ports import Argument, Parameter, Port, Shard, Stash
 from ipujax.plan.partition.slots import Pipeline
 from ipujax.plan.plan import Plan, Section
 from ipujax.plan.residency.contention import waits
@@ -19,6 +20,7 @@ from ipujax.plan.tiles.exchanges import Level
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.memory import Buffer, Memory, code_buffers, resident, tensor_buffers
 from ipujax.plan.tiles.program import Boundary, Program
+from ipujax.plan.tiles.resting import resting_layouts
 from ipujax.plan.tiles.supersteps import Tiler, transfer_program
 from ipujax.plan.tiles.target import Target
 from ipujax.timing import Work
@@ -46,7 +48,7 @@ def assemble(
         repeats=repeats,
         proportions=proportions,
         stage_ipus=partition.stage_ipus,
-        streamed_bytes=streamed_bytes(partition, streamed, replicas),
+        streamed_bytes=streamed_bytes(partition, streamed, job.batching.update_shards),
         pipeline=partition.pipeline,
     )
 
@@ -107,9 +109,15 @@ class _Ports:
         self.pipeline = partition.pipeline
         self.layouts: dict[tuple[Port, Site], Layout] = {}
         self.buffers: dict[tuple[Port, Site], Buffer] = {}
+        resting: dict[tuple[Port, Site], Layout] = {}
+        for slot in reversed(self.pipeline.slots) if self.pipeline else ():  # the first to read one decides
+            parameters = [value for value, port in slot.reads.items() if isinstance(port, Parameter)]
+            found = resting_layouts(slot.graph, parameters, tiler.target)
+            resting.update(((slot.reads[value], (slot.ipu,)), layout) for value, layout in found.items())
         for holding in partition.parameters:
-            if holding.port.tenant not in streamed:
-                self._settle(holding, tiler.home(holding.value, holding.site), tiler.target)
+            port, value, site = holding
+            if port.tenant not in streamed:
+                self._settle(holding, tiler.home(value, site, resting.get((port, site))), tiler.target)
 
     def tile(self, blueprint: Blueprint) -> Program:
         inputs, outputs = list(blueprint.inputs()), list(blueprint.outputs())
@@ -120,7 +128,8 @@ class _Ports:
         }
         if blueprint.role is Role.UPDATE:
             target = self.tiler.target
-            target = target._replace(shards=target.replicas, proportions=(_UPDATE_PROPORTION,) * target.ipus)
+            shards = self.pipeline.batching.update_shards if self.pipeline else 1
+            target = target._replace(shards=shards, proportions=(_UPDATE_PROPORTION,) * target.ipus)
             program = _tile_update(blueprint, target, self.streamed, tuple(known.items()))
         else:
             program = _tile(blueprint, self.tiler, self.streamed, known)
@@ -148,6 +157,7 @@ def _sections(partition: Partition, programs: Sequence[Program], target: Target)
     pipeline = partition.pipeline
     counts = [program.work_by_ipu() for program in programs]
     in_a_tick = sum(own for own, each in zip(counts, partition.blueprints) if each.role is Role.SLOT)
+    overlapping = overlaps(pipeline, programs[: len(pipeline.slots)], target.system) if pipeline else 1
     sections = []
     for blueprint, program, own in zip(partition.blueprints, programs, counts):
         runs, at_once, are_concurrent = 1, own, blueprint.role is not Role.CALL
@@ -156,6 +166,8 @@ def _sections(partition: Partition, programs: Sequence[Program], target: Target)
             at_once = in_a_tick
             are_concurrent = pipeline.batching.schedule != "sequential"
         factors = waits(np.asarray(at_once), target.system, target.replicas, are_concurrent)
+        if blueprint.role is Role.SLOT:
+            factors = factors * overlapping
         sections.append(Section(blueprint, program, runs, factors, own * factors))
     return tuple(sections)
 

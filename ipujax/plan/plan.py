@@ -25,15 +25,15 @@ class Section(NamedTuple):
     blueprint: Blueprint
     program: Program
     runs: int  # in one call, on each replica
-    waits: np.ndarray  # [IPU, field of Work]: by what factor sharing Streaming Memory multiplies its work
-    counts: np.ndarray  # the same shape: the work of one run, with that waiting
+    waits: np.ndarray  # [IPU, field of Work]: by what factor waiting and overlap multiply its work
+    counts: np.ndarray  # the same shape: the work of one run, with those factors
 
     @property
     def name(self) -> str:
         return self.blueprint.name
 
     def work(self, step: Superstep) -> np.ndarray:
-        """Of one of its supersteps, with that waiting."""
+        """Of one of its supersteps, with those factors."""
         return np.array(step.work, float) * self.waits[list(step.site)].max(0)
 
 
@@ -104,7 +104,7 @@ class Plan:
         system = self.system if system is None else system
         if not isinstance(system, System):
             raise TypeError(f"system must be a System, such as ipujax.system('bow'), not {system!r}")
-        for name in ("ipus", "tiles", "tile_bytes", "workers", "amp_units"):
+        for name in ("ipus", "tiles", "tile_bytes", "workers", "amp_units", "io_tiles"):
             if (given := getattr(system, name)) != (planned := getattr(self.system, name)):
                 raise ValueError(f"this plan is for {name}={planned}; {name}={given} needs a new plan")
         if any(isinstance(getattr(system, name), jax.Array) for name in RATES):

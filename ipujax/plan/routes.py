@@ -1,5 +1,7 @@
 """The work of moving bytes between IPUs, and on and off them."""
 
+import math
+
 from ipujax.hardware import System, topology
 from ipujax.timing import Work, ceil_div
 
@@ -21,6 +23,10 @@ def ring_pass(system: System, replicas: int, replica_ipus: int, size_bytes: floa
     """A reduce-scatter or an all-gather: a ring inside each rack, then rings of its shards across racks.
 
     Each IPU of a replica runs its own ring at the same time, and they share the links.
+
+    Published runs of replicated pipelines take longer over an update than these rings explain. The vendor's
+    frameworks serve a replica's IPUs one after another, so the bytes that wait for their turn are charged,
+    once for each doubling beyond two replicas. That form is empirical.
     """
     in_rack = min(replicas, max(1, system.ipus_per_rack // replica_ipus))
     racks = ceil_div(replicas, in_rack)
@@ -30,6 +36,7 @@ def ring_pass(system: System, replicas: int, replica_ipus: int, size_bytes: floa
         link_hops=(in_rack - 1) * stride,
         gateway_bytes=size_bytes / in_rack * (racks - 1) / racks * system.ipus_per_machine,
         gateway_hops=racks - 1,
+        update_bytes=size_bytes * (replica_ipus - 1) * max(math.log2(replicas / 2), 0),
         synced_machines=ceil_div(replicas * replica_ipus, system.ipus_per_machine),
     )
 

@@ -7,6 +7,7 @@ from ipujax.graph.ir import Site
 from ipujax.plan.partition.blueprint import Role
 from ipujax.plan.partition.ports import Gradient, Parameter, Port, State
 from ipujax.plan.partition.slots import Pipeline
+from ipujax.plan.partition.transfers import CALL
 from ipujax.plan.plan import Plan
 from ipujax.plan.tiles.exchanges import Exchange, Held, Kind, Level, Phase
 from ipujax.plan.tiles.layout import Layout
@@ -17,7 +18,7 @@ def verify_plan(plan: Plan) -> None:
     for section in plan.sections:
         verify_program(section.program)
     _verify_ports(plan)
-    if plan.pipeline and plan.update:
+    if plan.pipeline:
         _verify_transfers(plan, plan.pipeline)
 
 
@@ -39,7 +40,10 @@ def _verify_transfers(plan: Plan, pipeline: Pipeline) -> None:
         is_updated |= blueprint.role is Role.UPDATE
         if blueprint.role is Role.TRANSFER:
             made.update((is_updated, exchange) for step in program.supersteps for exchange in step.exchanges)
-    needed = collections.Counter(_needed_transfers(pipeline))
+    needed = collections.Counter(_needed_transfers(pipeline) if is_updated else ())
+    for ipu in set(plan.stage_ipus):
+        held = Held((ipu,), (CALL,), (None,))
+        needed[is_updated, Exchange(Kind.CALL, Level.HOST, Phase.BETWEEN, 0, CALL, held, held)] += 1
     for _, exchange in needed - made:
         raise InvalidPlan(f"the update lacks the {exchange.name} of {exchange.value.name}")
     for _, exchange in made - needed:
@@ -56,6 +60,7 @@ def _needed_transfers(pipeline: Pipeline) -> Iterator[tuple[bool, Exchange]]:
         return Exchange(kind, level, Phase.BETWEEN, 0, value, source, target)
 
     is_replicated = pipeline.batching.replicas > 1
+    is_sharded = is_replicated and pipeline.batching.shard_optimizer
     users: dict[Port, set[int]] = collections.defaultdict(set)
     for slot in pipeline.slots:
         for port in (*slot.reads.values(), *slot.writes):
@@ -70,8 +75,8 @@ def _needed_transfers(pipeline: Pipeline) -> Iterator[tuple[bool, Exchange]]:
     for port, home in homes.items():
         kind = pipeline.parts[port.part].kind
         if is_replicated and kind == "trained":
-            yield False, exchange(Kind.REDUCE_SCATTER, port, home)
-        if is_replicated and kind != "constant":
+            yield False, exchange(Kind.REDUCE_SCATTER if is_sharded else Kind.ALL_REDUCE, port, home)
+        if is_sharded and kind != "constant":
             yield True, exchange(Kind.ALL_GATHER, port, home)
         if kind != "constant":
             yield from ((True, exchange(Kind.COPY, port, home, ipu)) for ipu in users[port] - {home})

@@ -2,17 +2,21 @@
 
 import collections
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import jax.numpy as jnp
+import numpy as np
 
 from ipujax.graph.ir import Value
 from ipujax.graph.rewrites import RAGGED
 from ipujax.ops.matmul import Matmul
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS, larger
+from ipujax.plan.partition.overlap import io_tile_bytes
+from ipujax.timing import Work, on_chip_cycles
 
 _WORTH_NAMING = 0.15  # of the fullest tile, or of the step's time
+_WORTH_PADDING = 0.03  # of the step's time
 
 
 def room_advice(plan: Plan) -> list[str]:
@@ -69,12 +73,13 @@ def speed_advice(plan: Plan, seconds: Mapping[str, float]) -> list[str]:
     larger = "use a larger batch in each piece" if pipeline else "use a larger batch"
     remedies = {
         "compute": ["float16 matmuls run twice as fast as float32"] * ("float32" in dtypes)
-        + ["partials='float16' doubles the rate of float16 matmuls"] * ("mixed" in dtypes),
+        + ["partials='float16' doubles the rate of float16 matmuls"] * ("mixed" in dtypes)
+        + _padding_advice(plan, total),
         "exchange": [f"{larger}: large operations exchange less for their work"]
         + ["raise memory_proportion, if there is room"] * (min(plan.proportions) < PROPORTIONS[0]),
         "sync": [f"{larger}: the operations are too small to hide their syncs"],
         "links": ["raise micro_batches for each update, or cut where less crosses the links"],
-        "host": ["send less: narrower types, or on a Pod more hosts"],
+        "host": _host_advice(plan, seconds["host"]),
         "streaming": ["use more IPUs, so that less is offloaded, or do more work for each copy"],
         "idle": ["raise micro_batches to shrink the bubble, and balance the stages"]
         if pipeline
@@ -84,6 +89,33 @@ def speed_advice(plan: Plan, seconds: Mapping[str, float]) -> list[str]:
         (kind for kind in seconds if seconds[kind] > _WORTH_NAMING * total), key=lambda kind: -seconds[kind]
     )
     return [remedy for kind in kinds for remedy in remedies[kind]]
+
+
+def _host_advice(plan: Plan, host_seconds: float) -> list[str]:
+    if plan.pipeline and plan.system.host_call_seconds > host_seconds / 2:
+        return ["do more in each call: raise micro_batches, or on real IPUs the device iterations"]
+    hiding = ["ipujax.system(..., io_tiles=32) overlaps the host's copies with compute"]
+    can_hide = plan.pipeline and not plan.system.io_tiles
+    return ["send less: narrower types, or on a Pod more hosts", *(hiding if can_hide else [])]
+
+
+def _padding_advice(plan: Plan, total_seconds: float) -> list[str]:
+    """Name the size whose padding costs most, if padding costs much."""
+    seconds = collections.Counter[int]()
+    for section in plan.sections:
+        for step, trips in section.program.walk():
+            if isinstance(step.rule, Matmul) and (sizes := step.rule.ragged_sizes()):
+                copies = Work(
+                    rearranged_elements=step.work.rearranged_elements,
+                    rearranged_bytes=step.work.rearranged_bytes,
+                )
+                seconds[max(sizes)] += (
+                    section.runs * trips * on_chip_cycles(copies, plan.system) / plan.system.clock_hz
+                )
+    if sum(seconds.values()) <= _WORTH_PADDING * total_seconds * len(set(plan.stage_ipus)):
+        return []
+    ((size, _),) = seconds.most_common(1)
+    return [f"pad sizes such as {size} to a multiple of 16: products must first copy operands that are not"]
 
 
 def notes(plan: Plan) -> list[str]:
@@ -111,7 +143,9 @@ def notes(plan: Plan) -> list[str]:
     if any(dtype.startswith("complex") for dtype in dtypes):
         found.append("IPUs have no complex types. They are priced as pairs of floats.")
     if any(dtype.startswith("float8") for dtype in dtypes):
-        found.append("Only the C600 has float8, as float8_e4m3fnuz and float8_e5m2fnuz.")
+        widening = "" if plan.system.has_float8 else " Here its products are priced as float16, after a cast."
+        found.append(f"Only the C600 has float8, as float8_e4m3fnuz and float8_e5m2fnuz.{widening}")
+    found += _io_tile_notes(plan)
     if plan.pipeline and plan.pipeline.batching.schedule != "sequential":
         batching, stages = plan.pipeline.batching, plan.pipeline.schedule.stages
         least = 2 * stages - 1 if batching.training and batching.schedule == "grouped" else stages
@@ -121,6 +155,20 @@ def notes(plan: Plan) -> list[str]:
                 f"and would refuse micro_batches={batching.micro_batches}."
             )
     return list(dict.fromkeys(found))
+
+
+def _io_tile_notes(plan: Plan) -> Iterator[str]:
+    io_tiles = plan.system.io_tiles
+    if not io_tiles:
+        return
+    if io_tiles % 2 or not 32 <= io_tiles <= 192:
+        yield f"Graphcore's software takes an even number of I/O tiles from 32 to 192, not {io_tiles}."
+    if not plan.pipeline:
+        yield "I/O tiles hide nothing in a single call. They overlap the pieces of a pipeline or train_step."
+        return
+    piece = Work._make(np.sum([slot.counts for slot in plan.slots], 0).T)
+    if piece.io_tile_bytes.max() > io_tile_bytes(plan.system):
+        yield f"A piece does not fit on {io_tiles} I/O tiles, so its copies are not overlapped."
 
 
 def _values(plan: Plan) -> list[Value]:

@@ -90,7 +90,8 @@ def lock_step_seconds(counts: np.ndarray, repeats: np.ndarray, system: System, x
 
 
 def timeline_seconds(counts: np.ndarray, repeats: np.ndarray, system: System, xp: ModuleType = np) -> Count:
-    """A whole call. The hosts prefetch while the IPUs work, so they matter only if they are the slower."""
-    served_bytes = (counts[..., Work._fields.index("host_server_bytes")].sum(-1) * repeats).sum(-1)
-    serving = served_bytes / system.hosts / system.host_server_bytes_per_second
-    return xp.maximum(lock_step_seconds(counts, repeats, system, xp), serving)
+    """A whole call. Hosts prefetch and I/O tiles copy while the IPUs work, so they matter only if slower."""
+    totals = Work._make(np.moveaxis((counts * repeats[..., None, None]).sum(-3), -1, 0))
+    serving = totals.host_server_bytes.sum(-1) / system.hosts / system.host_server_bytes_per_second
+    copying = totals.io_tile_bytes.max(-1) / system.host_bytes_per_second
+    return xp.maximum(lock_step_seconds(counts, repeats, system, xp), xp.maximum(serving, copying))

@@ -45,6 +45,7 @@ class Work(NamedTuple):
     update_bytes: Count = 0
     host_calls: Count = 0
     host_bytes: Count = 0
+    io_tile_bytes: Count = 0  # that I/O tiles move to or from the host, while the others compute
     host_server_bytes: Count = 0  # of all replicas together
     host_round_trips: Count = 0
     streaming_bytes: Count = 0  # of all the IPUs that use one machine's memory at the same time

@@ -43,6 +43,7 @@ def train_step(
     replicas: int = 1,
     schedule: str = "grouped",
     recompute: bool = False,
+    shard_optimizer: bool = True,
     weight: Callable[[Any], Any] | None = None,
     has_aux: bool = False,
     has_state: bool = False,
@@ -70,7 +71,14 @@ def train_step(
     if not (loss_scale is None or loss_scale == "auto" or is_number):
         raise ValueError(f"loss_scale must be None, a positive number or 'auto', not {loss_scale!r}")
     counts = positive_count("micro_batches", micro_batches), positive_count("replicas", replicas)
-    batching = Batching(0, *counts, True, one_of("schedule", schedule, SCHEDULES), bool(recompute))
+    batching = Batching(
+        0,
+        *counts,
+        training=True,
+        schedule=one_of("schedule", schedule, SCHEDULES),
+        recompute=bool(recompute),
+        shard_optimizer=bool(shard_optimizer),
+    )
     loss = Loss(loss_fn, bool(has_aux), bool(has_state))
     return TrainStep(
         loss, optimizer, settings_from(options), batching, weight, loss_scale, _flat_mesh(mesh, replicas)

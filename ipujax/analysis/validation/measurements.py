@@ -153,7 +153,7 @@ def inference_run(row: Row) -> tuple[str, Run]:
         memory_proportion=row.proportions("memory_proportion") if row.has("memory_proportion") else None,
     )
     io_tiles = row.count("io_tiles", 0) if row.has("io_tiles") else 0
-    return label, Run(row.system(tiles=row.system().tiles - io_tiles), transform, args)
+    return label, Run(row.system(io_tiles=io_tiles), transform, args)
 
 
 def _inference(row: Row) -> Timed:
@@ -178,7 +178,9 @@ def _mlp_offload(row: Row) -> Timed | None:
         return None
     counts = {name: row.count(name) for name in ("micro_batches", "replicas")}
     samples = row.count("micro_batch") * counts["micro_batches"] * counts["replicas"]
-    run = rebuilt.mlp(row.counts("widths"), samples, offload=_offload(row), **counts)
+    run = rebuilt.mlp(
+        row.counts("widths"), samples, offload=_offload(row), shard_optimizer=sharded != "none", **counts
+    )
     label = f"MLP, state in {row.text('optimizer_state')}, sharded: {sharded}"
     return label, "MLP", samples / row.positive("value"), run
 

@@ -4,9 +4,11 @@ What a row leaves open is assumed here, once and for every row, and listed in do
 """
 
 import bisect
+import dataclasses
 import functools
 import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +23,7 @@ from ipujax.analysis.validation.cells import Row
 from ipujax.analysis.validation.published import Encoder, Training, halves_of
 from ipujax.models import ResNet50
 from ipujax.plan import Plan
+from ipujax.timing import Work
 
 T = TypeVar("T")
 Cells = Mapping[str, str]
@@ -39,9 +42,13 @@ class Run(NamedTuple):
     system: ipujax.System
     transform: Callable[..., Any]
     args: tuple[Any, ...]
+    updates_per_call: float = 1  # the run's device iterations, which share the cost of a call
 
     def plan(self, **fields: float) -> Plan:
-        return self.transform(system=self.system.replace(**fields)).plan(*self.args)
+        plan = self.transform(system=self.system.replace(**fields)).plan(*self.args)
+        counts = plan.counts.copy()
+        counts[..., Work._fields.index("host_calls")] /= self.updates_per_call
+        return dataclasses.replace(plan, counts=counts)
 
 
 def from_cells(row: Row, rebuild: Callable[[Cells], T]) -> T:
@@ -123,13 +130,15 @@ def resnet(cells: Cells) -> tuple[Run, int]:
         replicas=replicas,
         schedule="sequential",
         recompute=True,
+        shard_optimizer=False,
         memory_proportion=json.loads(cells["amp"]),
         partials="float16",
     )
     images, params = rows * micro_batches * replicas, variables["params"]
     batch = _shape((images, 224, 224, 3), jnp.uint8), _shape((images,), jnp.int32)
     args = params, variables["batch_stats"], jax.eval_shape(optimizer.init, params), batch
-    return Run(_system(cells), transform, args), images
+    is_looped = cells.get("framework", "").startswith("TF")  # TensorFlow stays on the IPUs for many updates
+    return Run(_system(cells), transform, args, math.inf if is_looped else 1), images
 
 
 def _stage_ends(splits: str | None) -> tuple[int, ...]:
@@ -202,11 +211,16 @@ def schnet(cells: Cells) -> tuple[Run, int]:
         return optax.squared_error(jnp.asarray(model.apply(params, *batch[0])), batch[1]).mean()
 
     transform = functools.partial(
-        ipujax.train_step, loss, optimizer, micro_batches=micro_batches, replicas=replicas
+        ipujax.train_step,
+        loss,
+        optimizer,
+        micro_batches=micro_batches,
+        replicas=replicas,
+        shard_optimizer=False,
     )
     system = _system(cells).replace(host_bytes_per_second=1e30, host_server_bytes_per_second=1e30)
     args = params, jax.eval_shape(optimizer.init, params), (inputs, _shape((graphs,), jnp.float32))
-    return Run(system, transform, args), graphs
+    return Run(system, transform, args, int(cells.get("device_iterations") or 1)), graphs
 
 
 def mlp(widths: Sequence[int], samples: int, **options: Any) -> Run:
@@ -252,7 +266,7 @@ class _NanoGPT(nn.Module):
 
 
 def nanogpt(cells: Cells) -> Run:
-    """One float32 AdamW update, without accumulation or recomputation."""
+    """One float32 AdamW update, without accumulation, recomputation or sharding."""
     model = _NanoGPT(*(int(cells[name]) for name in ("layers", "hidden", "heads", "vocab")))
     replicas, optimizer = int(cells["replicas"]), optax.adamw(1e-3)
     tokens = _shape((int(cells["micro_batch"]) * replicas, int(cells["seq_len"])), jnp.int32)
@@ -261,6 +275,7 @@ def nanogpt(cells: Cells) -> Run:
         lambda params, batch: _xent(jnp.asarray(model.apply(params, batch[0])), batch[1]).mean(),
         optimizer,
         replicas=replicas,
+        shard_optimizer=False,
         memory_proportion=float(cells["amp"]),
     )
     params = jax.eval_shape(model.init, jax.random.key(0), tokens)

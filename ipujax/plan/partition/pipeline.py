@@ -68,6 +68,7 @@ class PipelineJob(Job):
             blueprints += transfers.before_update(pipeline)
             blueprints.append(_update_blueprint(self.update, pipeline))
             blueprints += transfers.after_update(pipeline)
+        blueprints += transfers.host_call(pipeline)
         return Partition(
             blueprints=tuple(blueprints),
             ipus=max(staging.ipus) + 1,
@@ -85,7 +86,7 @@ def _update_blueprint(update: Update, pipeline: Pipeline) -> Blueprint:
     wholes = {}
     for port, home in pipeline.homes().items():
         ipus[port.leaf].add(home)
-        if pipeline.batching.replicas == 1 and not pipeline.parts[port.part].rows:
+        if pipeline.batching.update_shards == 1 and not pipeline.parts[port.part].rows:
             wholes[port.leaf] = port
     sites = {leaf: tuple(sorted(homes)) for leaf, homes in ipus.items()}
     return update_blueprint(

@@ -18,6 +18,12 @@ class Batching(NamedTuple):
     training: bool
     schedule: str = "grouped"
     recompute: bool = False
+    shard_optimizer: bool = True
+
+    @property
+    def update_shards(self) -> int:
+        """Among how many replicas the update, and the optimizer's state, are shared out."""
+        return self.replicas if self.shard_optimizer else 1
 
 
 class Schedule(NamedTuple):

@@ -143,7 +143,7 @@ class _Stages:
         self.costs = costs
         self.setting = setting
         self.tiles = system.tiles
-        state_ratio = update.held_ratio / batching.replicas if update else 0
+        state_ratio = update.held_ratio / batching.update_shards if update else 0
         self.resident = running_total(costs.weight_bytes + costs.trained_bytes * (1 + state_ratio))
         self.stashed = running_total(costs.stashed_bytes)
         self.trained = running_total(costs.trained_bytes)
@@ -247,13 +247,16 @@ class _Stages:
         backward = self.seconds[rung, 1, stop] - self.seconds[rung, 1, start]
         if batching.recompute and later:
             backward = backward + forward
-        return forward + self.sending[stop], backward + self.sending[start] * batching.training
+        returning = self.sending[start] * batching.training
+        if batching.schedule == "grouped":  # both copies are made together
+            returning = np.maximum(returning - self.sending[stop], 0)
+        return forward + self.sending[stop], backward + returning
 
     def _update_counts(self, trained: np.ndarray, leaves: np.ndarray, with_streaming: bool) -> np.ndarray:
         update = self.setting.update
         if update is None:
             return np.zeros((len(trained), len(Work._fields)))
-        work = update.work(trained / self.setting.batching.replicas, leaves, self.tiles)
+        work = update.work(trained / self.setting.batching.update_shards, leaves, self.tiles)
         if not with_streaming:  # a machine's IPUs wait for the sum, however it is shared out
             work = work._replace(streaming_bytes=0, streaming_copies=0)
         return np.stack(np.broadcast_arrays(*work), -1).astype(float)
@@ -269,7 +272,7 @@ class _Stages:
             seconds += 2 * self._seconds(np.array(ring, float))
         if self.costs.tail and has_copy:  # its gradient goes home, and the new weight comes back
             seconds += self._link_seconds(np.array([self.costs.tail.copy_bytes]))[0]
-        return float(seconds)
+        return float(seconds) + system.host_call_seconds
 
     def _link_seconds(self, size_bytes: np.ndarray) -> np.ndarray:
         work = routes.link_copy(self.setting.system, 0, 1, size_bytes)  # pyright: ignore[reportArgumentType]

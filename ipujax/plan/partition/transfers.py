@@ -1,14 +1,25 @@
 """What moves around the update: gradients meet, and new weights go back out."""
 
+import numpy as np
+
 from ipujax.graph.ir import Graph, Value
 from ipujax.plan.partition.blueprint import Blueprint, Role
 from ipujax.plan.partition.ports import Parameter, State
 from ipujax.plan.partition.slots import Pipeline
 from ipujax.plan.tiles.exchanges import Exchange, Held, Kind, Level, Phase
 
+CALL = Value((), np.dtype(bool), "call")
+
+
+def host_call(pipeline: Pipeline) -> list[Blueprint]:
+    """What the framework spends on starting the IPUs and on hearing that they have finished."""
+    held = (_on(ipu, CALL) for ipu in sorted({slot.ipu for slot in pipeline.slots}))
+    calls = [Exchange(Kind.CALL, Level.HOST, Phase.BETWEEN, 0, CALL, each, each) for each in held]
+    return _sections({"host's call": calls})
+
 
 def before_update(pipeline: Pipeline) -> list[Blueprint]:
-    """Gradients of shared weights go home. Then replicas reduce-scatter them, and average their state."""
+    """Gradients of shared weights go home. Then replicas sum them, and average their state."""
     homes = pipeline.homes()
     going_home = [
         over_link(pipeline.values[port.parameter], port.ipu, homes[port.parameter])
@@ -16,7 +27,8 @@ def before_update(pipeline: Pipeline) -> list[Blueprint]:
         if port.ipu != homes[port.parameter]
     ]
     trained = (port for port in homes if pipeline.parts[port.part].kind == "trained")
-    reduced = [among_replicas(Kind.REDUCE_SCATTER, pipeline.values[port], homes[port]) for port in trained]
+    kind = Kind.REDUCE_SCATTER if pipeline.batching.shard_optimizer else Kind.ALL_REDUCE
+    reduced = [among_replicas(kind, pipeline.values[port], homes[port]) for port in trained]
     reduced += (
         among_replicas(Kind.ALL_REDUCE, pipeline.values[port], slot.ipu)
         for slot in pipeline.slots
@@ -29,12 +41,12 @@ def before_update(pipeline: Pipeline) -> list[Blueprint]:
 
 
 def after_update(pipeline: Pipeline) -> list[Blueprint]:
-    """Replicas all-gather the new weights. Then shared ones are copied to their other users."""
+    """Replicas all-gather their shards of the weights. Then shared ones are copied to their other users."""
     homes = {
         port: home for port, home in pipeline.homes().items() if pipeline.parts[port.part].kind != "constant"
     }
     gathered = [among_replicas(Kind.ALL_GATHER, pipeline.values[port], home) for port, home in homes.items()]
-    if pipeline.batching.replicas == 1:
+    if pipeline.batching.update_shards == 1:
         gathered = []
     users = dict.fromkeys(
         (port, slot.ipu)

@@ -14,12 +14,14 @@ _LEAST_SHARE = 1 / 64  # of the largest tensor: smaller ones wait for a later ro
 _LEAST_PROGRESS = 0.1  # of what is left, in a later round, so that few rounds suffice
 
 
-def streamed_bytes(partition: Partition, streamed: Collection[Hashable], replicas: int) -> dict[int, int]:
+def streamed_bytes(
+    partition: Partition, streamed: Collection[Hashable], update_shards: int
+) -> dict[int, int]:
     """By IPU."""
     by_ipu = collections.Counter[int]()
     for port, value, site in _holdings(partition) if streamed else ():
         if port.tenant in streamed:
-            shards = len(site) * (replicas if isinstance(port, Moment) else 1)
+            shards = len(site) * (update_shards if isinstance(port, Moment) else 1)
             by_ipu.update(dict.fromkeys(site, value.nbytes // shards))
     return dict(by_ipu)
 

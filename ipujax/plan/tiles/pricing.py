@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import math
 from collections.abc import Sequence
 
 from ipujax import ops
@@ -97,8 +96,10 @@ def _far_work(exchanges: Sequence[Exchange], step: Superstep, target: Target) ->
     merged = collections.Counter[tuple[Kind, Site, Site]]()
     for exchange in exchanges:
         size_bytes = exchange.value.nbytes
-        if exchange.level is Level.HOST:
-            work = work.plus(Work(host_bytes=size_bytes, host_server_bytes=size_bytes * target.replicas))
+        if exchange.kind is Kind.CALL:
+            work = work.plus(Work(host_calls=1))
+        elif exchange.level is Level.HOST:
+            work = work.plus(_host_copy(size_bytes, target))
         elif exchange.level is Level.STREAMING:
             copies = step.split.serial * (exchange.kind is Kind.COPY)
             own_bytes = size_bytes / target.pooled_ipus(step.site)
@@ -112,14 +113,12 @@ def _far_work(exchanges: Sequence[Exchange], step: Superstep, target: Target) ->
         else:
             passes = 2 if kind is Kind.ALL_REDUCE else 1
             work = work.plus(routes.ring_pass(system, target.replicas, target.ipus, size_bytes).times(passes))
-            work = work.plus(_update_overhead(passes * size_bytes, target))
     return work
 
 
-def _update_overhead(size_bytes: int, target: Target) -> Work:
-    """Published runs of replicated pipelines take longer over an update than their rings explain.
-
-    The vendor's frameworks serve a replica's IPUs one after another, so the bytes that wait for their turn
-    are charged, once for each doubling beyond two replicas. That form is empirical.
-    """
-    return Work(update_bytes=size_bytes * (target.ipus - 1) * max(math.log2(target.replicas / 2), 0))
+def _host_copy(size_bytes: int, target: Target) -> Work:
+    """I/O tiles take the bytes from the host, and the others fetch them from there."""
+    work = Work(host_bytes=size_bytes, host_server_bytes=size_bytes * target.replicas)
+    if io_tiles := target.system.io_tiles:
+        work = work.plus(Work(io_tile_bytes=size_bytes, exchange_bytes=size_bytes / io_tiles, exchanges=1))
+    return work

@@ -219,10 +219,13 @@ def _verify_transfer(program: Program, step: Superstep) -> None:
     _require_every_tile(program, step)
     if not step.nodes:  # it moves what other programs hold, and only a whole plan can tell what that needs
         for exchange in step.exchanges:
-            is_between_ipus = (
-                exchange.level in (Level.LINK, Level.REPLICAS) and exchange.phase is Phase.BETWEEN
+            levels = (Level.HOST,) if exchange.kind is Kind.CALL else (Level.LINK, Level.REPLICAS)
+            _require(
+                exchange.level in levels and exchange.phase is Phase.BETWEEN,
+                step,
+                "has no operands to exchange",
+                exchange.value,
             )
-            _require(is_between_ipus, step, "has no operands to exchange", exchange.value)
         return
     channel = step.nodes[0].channel
     level = Level(channel or Level.HOST)
