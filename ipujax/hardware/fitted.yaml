@@ -4,6 +4,7 @@ base: bow
 product_cycles: 300
 convolution_cycles: 1000
 float32_block_cycles: 90
+rearrange_element_cycles: 2
 send_byte_cycles: 0.1
 index_scan_cycles: 0.934
 index_word_cycles: 1.29

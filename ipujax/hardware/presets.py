@@ -16,7 +16,7 @@ _IPUS_PER_HOST = 16  # a POD64 has up to four host servers (POD64 datasheet)
 def _load_presets() -> tuple[dict[str, System], dict[str, float]]:
     folder = Path(__file__).parent
     fitted = read_yaml(folder / "fitted.yaml")
-    fitted = {name: value for name, value in fitted.items() if name in RATES}
+    fitted = {name: float(value) for name, value in fitted.items() if name in RATES}
     presets: dict[str, System] = {}
     for name, fields in read_yaml(folder / "presets.yaml").items():
         base = fields.pop("base", None)

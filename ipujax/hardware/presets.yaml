@@ -28,7 +28,6 @@ gc200:
   vector_slot_cycles: 1                   # [spec] a tile issues one instruction a cycle
   reduce_slot_cycles: 1                   # [spec] the same
   rearrange_cycles: 587                   # [spec] PopLibs' regression for rearranging an operand
-  rearrange_element_cycles: 1.25          # [spec] PopLibs, poplin/ConvModel.cpp
   link_bytes_per_second: 26.5e+9          # [measured] gc-iputraffictest manual: 423 Gbit/s, both ways
   link_hop_seconds: 0.6e-6                # [measured] Citadel, on GC2; not published for this chip
   gateway_bytes_per_second: 25.0e+9       # [spec] Bow-2000 datasheet: 2 x 100 Gbit/s

@@ -12,6 +12,7 @@ from typing import Any
 _LIMITS = {
     "ipus": 2**14,
     "tiles": 2**16,
+    "io_tiles": 2**16,
     "tile_bytes": 2**44,
     "workers": 2**10,
     "amp_units": 2**10,

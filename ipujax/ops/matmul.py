@@ -123,26 +123,29 @@ class Matmul(Rule):
         return *operands, Storage.plain(self.results[0].shape)
 
     def _transposing_passes(self) -> list[float]:
-        """For each tensor. If both operands run along the contraction, or neither does, the smaller turns.
+        """For each tensor. If both operands run along the contraction, the smaller turns. If neither does,
+        as in a weight's gradient, PopLibs rearranges both.
 
         Against a vector, a matrix must run along it, unless it is an argument and so may lie either way.
         """
         _, inner, columns, rows = self.groups
-        sides = [elements(self.sizes, group.factors) for group in (rows, columns)]
-        smaller = self.streamed if sides[0] <= sides[1] else 1 - self.streamed
-        runs_along = [
-            storage.minor_axis is not None and tensor.axes[storage.minor_axis] in inner.factors
-            for tensor, storage in zip(self.operands, self._storages)
+        sides = {
+            self.streamed: elements(self.sizes, rows.factors),
+            1 - self.streamed: elements(self.sizes, columns.factors),
+        }
+        across = [
+            place
+            for place, (tensor, storage) in enumerate(zip(self.operands, self._storages))
+            if storage.minor_axis is None or tensor.axes[storage.minor_axis] not in inner.factors
         ]
-        if min(sides) > 1:
-            place, side, turns = smaller, min(sides), runs_along[0] == runs_along[1]
+        if self._has_vector:
+            turning = [p for p in across if sides[p] > 1 and self._storages[p].origin is not Origin.ARGUMENT]
         else:
-            place, side = 1 - smaller, max(sides)
-            turns = side > 1 and not runs_along[place] and self._storages[place].origin is not Origin.ARGUMENT
+            turning = {0: [min(sides, key=sides.__getitem__)], 1: [], 2: across}[len(across)]
         passes = [0.0] * 3
-        if turns:
+        for place in turning:
             depth = elements(self.sizes, inner.factors)
-            passes[place] = rearranging.transposing_passes(self.operands[place], depth, side)
+            passes[place] = rearranging.transposing_passes(self.operands[place], depth, sides[place])
         return passes
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:

@@ -157,7 +157,7 @@ def _sections(partition: Partition, programs: Sequence[Program], target: Target)
     pipeline = partition.pipeline
     counts = [program.work_by_ipu() for program in programs]
     in_a_tick = sum(own for own, each in zip(counts, partition.blueprints) if each.role is Role.SLOT)
-    overlapping = overlaps(pipeline, programs[: len(pipeline.slots)], target.system) if pipeline else 1
+    overlapping = overlaps(pipeline, programs[: len(pipeline.slots)], target.system) if pipeline else ()
     sections = []
     for blueprint, program, own in zip(partition.blueprints, programs, counts):
         runs, at_once, are_concurrent = 1, own, blueprint.role is not Role.CALL
@@ -167,7 +167,7 @@ def _sections(partition: Partition, programs: Sequence[Program], target: Target)
             are_concurrent = pipeline.batching.schedule != "sequential"
         factors = waits(np.asarray(at_once), target.system, target.replicas, are_concurrent)
         if blueprint.role is Role.SLOT:
-            factors = factors * overlapping
+            factors = factors * overlapping[blueprint.ipu]
         sections.append(Section(blueprint, program, runs, factors, own * factors))
     return tuple(sections)
 

@@ -33,6 +33,7 @@ CONSTANTS = {
     "product_cycles": Constant(340, 1, "fixed cycles of a product, beyond launching its kernel"),
     "convolution_cycles": Constant(600, 1, "further cycles of a convolution"),
     "float32_block_cycles": Constant(18, 0.3, "further cycles for each block of float32 weights"),
+    "rearrange_element_cycles": Constant(1.25, 1, "cycles to copy an element into another order"),
     "send_byte_cycles": Constant(0.1, 0.1, "cycles that an exchange lasts longer for each byte a tile sends"),
     "index_scan_cycles": Constant(1, 0.1, "cycles for each slot counted in looking at an index"),
     "index_word_cycles": Constant(1, 0.1, "cycles for each slot counted in serving an index"),

@@ -15,11 +15,11 @@ _IO_TILE_SHARE = 0.9  # of an I/O tile that data may fill (graphcore/tensorflow,
 
 
 def overlaps(pipeline: Pipeline, slots: Sequence[Program], system: System) -> np.ndarray:
-    """By what factor overlap multiplies the slots' `counts[IPU of a replica, field of Work]`."""
+    """By what factor overlap multiplies the work of each IPU's slots: `[IPU, field of Work]`."""
     counts = np.sum([program.work_by_ipu() for program in slots], 0)
     factors = np.ones_like(counts)
     if pipeline.schedule.period == 1:
-        for ipu, by_target in _sent_bytes(slots).items():
+        for ipu, by_target in _sent_bytes(pipeline, slots).items():
             # A tick's copies are made together, so only those to one IPU wait for each other.
             factors[ipu, Work._fields.index("link_bytes")] = max(by_target.values()) / by_target.total()
     host = Work._fields.index("host_bytes")
@@ -33,13 +33,12 @@ def io_tile_bytes(system: System) -> float:
     return _IO_TILE_SHARE * system.io_tiles * system.tile_bytes
 
 
-def _sent_bytes(slots: Sequence[Program]) -> dict[int, collections.Counter[object]]:
-    """For each IPU that pays for link copies, their bytes by route."""
+def _sent_bytes(pipeline: Pipeline, slots: Sequence[Program]) -> dict[int, collections.Counter[object]]:
+    """The bytes that each IPU's slots send over the links, by where they go."""
     sent: dict[int, collections.Counter[object]] = collections.defaultdict(collections.Counter)
-    for program in slots:
+    for slot, program in zip(pipeline.slots, slots):
         for step, runs in program.walk():
             for exchange in step.exchanges:
                 if exchange.level is Level.LINK and exchange.value.nbytes and runs:
-                    source, target = exchange.memories
-                    sent[step.site[0]][source.site, target.site] += runs * exchange.value.nbytes
+                    sent[slot.ipu][exchange.memories[1].site] += runs * exchange.value.nbytes
     return sent

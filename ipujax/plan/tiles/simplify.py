@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+import numpy as np
+
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.ops import is_pointwise, is_view
 from ipujax.ops.reductions import WIDE_SUM
@@ -14,7 +16,7 @@ def simplified(graph: Graph) -> Graph:
 
 
 def _with_shared_indices(graph: Graph) -> Graph:
-    """Work out equal indices and small masks once, and not again in every layer."""
+    """Work out equal indices and small masks once, and not again in every layer. Zero needs no cast."""
     firsts: dict[Hashable, Value] = {}
     replaced: dict[Value, Value] = {}
     outputs = set(graph.outputs)
@@ -22,6 +24,9 @@ def _with_shared_indices(graph: Graph) -> Graph:
     for node in graph.nodes:
         if not replaced.keys().isdisjoint(node.inputs):
             node = node._replace(inputs=tuple(replaced.get(value, value) for value in node.inputs))
+        if _casts_zero(node) and (result := node.outputs[0]) not in outputs:
+            replaced[result] = Value((), result.dtype, data=np.zeros((), result.dtype))
+            continue
         if _is_index_work(node) and (result := node.outputs[0]) not in outputs:
             operands = tuple((v.dtype, int(v.data)) if v.is_literal else v for v in node.inputs)
             key = (
@@ -37,6 +42,13 @@ def _with_shared_indices(graph: Graph) -> Graph:
                 continue
         nodes.append(node)
     return graph._replace(nodes=tuple(nodes))
+
+
+def _casts_zero(node: Node) -> bool:
+    """Of an integer, as in `jnp.where(keep, x, 0)`; or of a float, unless it has a sign to keep."""
+    if node.name != "convert_element_type" or node.channel or not node.inputs[0].is_literal:
+        return False
+    return not any(np.asarray(node.inputs[0].data).tobytes())
 
 
 def _is_index_work(node: Node) -> bool:
