@@ -37,6 +37,7 @@ gc200:
   host_bytes_per_second: 3.3e+9           # [measured] gc-hosttraffictest manual: 26.4 Gbit/s into the tiles
   host_server_bytes_per_second: 12.5e+9   # [assumed] one 100 Gbit/s Ethernet port
   host_round_trip_seconds: 17.6e-6        # [measured] Citadel, on GC2: 8.8 us each way
+  streaming_bytes_per_second: 38.4e+9     # [derived] two DDR4-2400 channels
 
 bow:
   base: gc200

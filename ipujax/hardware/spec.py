@@ -84,7 +84,8 @@ class System:
     host_server_bytes_per_second: float  # per host, shared by the IPUs it feeds
     host_round_trip_seconds: float
     host_call_seconds: float  # the framework's, for each call of a pipeline or training step
-    streaming_bytes_per_second: float  # per machine
+    streaming_bytes_per_second: float  # of the memory itself, per machine
+    ipu_streaming_bytes_per_second: float  # between that memory and one IPU's tiles
     streaming_copy_seconds: float  # to start one copy; a machine serves its IPUs' copies in turn
 
     def __post_init__(self) -> None:

@@ -68,7 +68,10 @@ def seconds_by_kind(counts: np.ndarray, system: System, xp: ModuleType = np) -> 
     )
     host = work.host_round_trips * system.host_round_trip_seconds + work.host_calls * system.host_call_seconds
     host = host + work.host_bytes / system.host_bytes_per_second
-    streaming = work.streaming_bytes / system.streaming_bytes_per_second
+    streaming = (  # nothing prefetches, so the two legs add up
+        work.streaming_bytes / system.streaming_bytes_per_second
+        + work.own_streaming_bytes / system.ipu_streaming_bytes_per_second
+    )
     sync = work.exchanges * system.sync_cycles / system.clock_hz
     seconds = (
         compute_cycles(work, system) / system.clock_hz,

@@ -48,6 +48,7 @@ class Work(NamedTuple):
     io_tile_bytes: Count = 0  # that I/O tiles move to or from the host, while the others compute
     host_server_bytes: Count = 0  # of all replicas together
     host_round_trips: Count = 0
+    own_streaming_bytes: Count = 0
     streaming_bytes: Count = 0  # of all the IPUs that use one machine's memory at the same time
     streaming_copies: Count = 0  # likewise
 

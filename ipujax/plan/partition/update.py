@@ -30,10 +30,12 @@ class UpdateRates(NamedTuple):
 
     def work(self, trained_bytes: Count, leaves: Count, tiles: int) -> Work:
         """Of an IPU."""
+        streamed_bytes = 2 * trained_bytes * self.state_ratio * self.is_streamed
         return Work(
             launches=leaves * self.supersteps_per_leaf,
             vector_slots=trained_bytes / tiles * self.slots_per_byte,
-            streaming_bytes=2 * trained_bytes * self.state_ratio * self.is_streamed,
+            own_streaming_bytes=streamed_bytes,
+            streaming_bytes=streamed_bytes,
             streaming_copies=2 * leaves * self.moments_per_leaf * self.is_streamed,
         )
 
