@@ -25,8 +25,8 @@ FOREVER = 2**62
 _RESERVED_BYTES = 2048  # stacks and the runtime: the dense layer's total, less its listed parts
 _KERNEL_BYTES = 1600  # vertex code of one family, shared by all its uses: one matmul
 _MULTICAST_BYTES = 420  # exchange code and vertex state of a distinct operation that multicasts: one matmul
-_OPERATION_BYTES = 40  # the same for any other: one add
-_CALL_BYTES = 24  # control code of each kernel that is launched: one add
+_OPERATION_BYTES = 40  # the same for any other, and for each further kernel that it launches: one add
+_CALL_BYTES = 24  # control code of each use: one add
 
 
 class Buffer(NamedTuple):
@@ -140,13 +140,13 @@ def _on_busy_tiles(category: str, step: Superstep, program: Program, size: int) 
 
 
 def code_buffers(programs: Iterable[Program], tiles: int) -> list[Buffer]:
-    """Equal operations on an IPU share their code, and each use adds its launches."""
+    """Equal operations on an IPU share their code, and each use adds a call."""
     totals: dict[tuple[Site, int, int], int] = collections.defaultdict(int)
     seen: set[object] = set()
     for program in programs:
         for step, _ in program.walk():
             kernel = step.rule.kernel if step.rule else "control"
-            size = _CALL_BYTES * max(1, round(step.work.launches / step.split.serial) if step.rule else 1)
+            size = _CALL_BYTES
             for ipu in step.site:
                 for key, shared in ((ipu, _RESERVED_BYTES), ((ipu, kernel), _KERNEL_BYTES)):
                     totals[(ipu,), 0, tiles] += shared * (key not in seen)
@@ -154,6 +154,8 @@ def code_buffers(programs: Iterable[Program], tiles: int) -> list[Buffer]:
             if (key := (step.site, step.rule, step.split.counts)) not in seen:
                 seen.add(key)
                 size += _MULTICAST_BYTES if step.rule and len(step.rule.groups) > 2 else _OPERATION_BYTES
+                if step.rule:
+                    size += _OPERATION_BYTES * max(0, round(step.work.launches / step.split.serial) - 1)
             totals[_on_busy_tiles("code", step, program, 0)[1:4]] += size
     return [Buffer("code", *where, size) for where, size in totals.items()]
 
