@@ -47,8 +47,8 @@ def test_a_transfer_on_the_wrong_side_of_the_update(plan):
 def test_strict_execution_stops_without_a_transfer(plan):
     require_transfers(plan, plan.pipeline)
     programs = [section.program for section in plan.sections if section.blueprint.role is Role.TRANSFER]
-    assert len(programs) == 4
-    for steps in (program.supersteps for program in programs):
+    assert len(programs) == 5  # the last is the host's call, which moves no data
+    for steps in (program.supersteps for program in programs[:-1]):
         with (
             replaced(steps, 0, steps[0]._replace(exchanges=steps[0].exchanges[1:])),
             pytest.raises(Undelivered),
