@@ -1,13 +1,17 @@
 """`read_graphs`: picks the reader for a path, then does what is the same for every format."""
 
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from ipujax.data.files import TABLE_SUFFIXES, check_array, list_files, suffix_of
+from ipujax.data.files import TABLE_SUFFIXES, check_array, list_files, note, suffix_of
 from ipujax.data.graph_npz import read_npz
+from ipujax.data.graph_ogb import is_ogb, read_ogb
+from ipujax.data.graph_request import Request, listed
 from ipujax.data.graph_tables import read_tables, table_role
 from ipujax.data.graph_tu import read_tu
 from ipujax.data.graphs import Graphs, Task
@@ -24,8 +28,11 @@ def read_graphs(
     labelled: bool = True,
     directed: bool = False,
     cutoff: float = 6.0,
+    split: int | str | None = None,
+    sparse: bool = False,
+    features: Collection[str] = (),
 ) -> Graphs:
-    """Graphs from an `.npz` file, a folder of TU text files, or a folder of edge and node tables.
+    """Graphs from an `.npz` file, or a folder of OGB's files, TU text files, or node and edge tables.
 
     Args:
         label_column: the column of the node or graph table that holds the labels.
@@ -33,33 +40,62 @@ def read_graphs(
         labelled: False, for prediction, accepts files without labels; give the model's `task` with it.
         directed: keep edges as listed. Otherwise an edge that lacks its reverse is given one.
         cutoff: if the files have positions and no edges, atoms closer than this are joined.
+        split: which of several splits to use: the number of a mask, from 0, or the name of OGB's folder. By
+            default the first.
+        sparse: where the files hold sparse node features, give them as a `scipy.sparse.csr_array`.
+        features: for prediction, the columns of the node table that the model was trained on. They stay
+            features even if they look like masks or names.
     """
     if task not in (None, *get_args(Task)):
         raise ValueError(f"task must be one of {', '.join(get_args(Task))}, not {task!r}")
     path = Path(path).expanduser()
-    source = _locate(path)
-    if suffix_of(source) in TABLE_SUFFIXES:
-        graphs = read_tables(source.parent, label_column, task)
-    elif label_column is not None:
-        raise DataError(source, f"has no columns, so label_column={label_column!r} cannot apply")
-    else:
-        graphs = read_npz(source, task) if source.suffix.lower() == ".npz" else read_tu(source, task)
+    request = Request(label_column=label_column, task=task, labelled=labelled, split=split, features=features)
+    try:
+        graphs = _read(_locate(path), request)
+        if labelled:
+            _check_labels(path, graphs)
+    except DataError as error:
+        if not request.unread or error.line is not None:
+            raise
+        raise DataError(error.path, f"{error.cause}; not understood: {listed(request.unread)}") from None
+    if request.unread:
+        note(path, f"not read: {listed(request.unread)}")
 
-    if labelled and not graphs.labelled.any():
-        raise DataError(path, f"has no labels for the {graphs.task} task")
-    if labelled and graphs.splits and "train" not in graphs.splits:
-        raise DataError(path, f"has a {next(iter(graphs.splits))} split but no train split")
-    if labelled and graphs.splits and not graphs.labelled[graphs.splits["train"]].any():
-        raise DataError(path, "has no label in its train split")
+    if isinstance(graphs.nodes, csr_array) and not sparse:
+        size_bytes = 4 * len(graphs.node_graph) * len(graphs.node_features)
+        check_array(path, "without sparse=True, the features", size_bytes)
+        graphs = dataclasses.replace(graphs, nodes=graphs.nodes.toarray())
     if not len(graphs.senders) and graphs.positions is not None:
         return _join_neighbours(path, graphs, graphs.positions, cutoff)
     return graphs if directed else _both_ways(graphs)
 
 
+def _read(source: Path, request: Request) -> Graphs:
+    if not source.is_dir() and suffix_of(source) in TABLE_SUFFIXES:
+        return read_tables(source.parent, request)
+    if request.label_column is not None and request.labelled:
+        raise DataError(source, f"has no columns, so label_column={request.label_column!r} cannot apply")
+    if source.is_dir():
+        return read_ogb(source, request)
+    return read_npz(source, request) if source.suffix.lower() == ".npz" else read_tu(source, request)
+
+
+def _check_labels(path: Path, graphs: Graphs) -> None:
+    if not graphs.partly_labelled.any():
+        raise DataError(path, f"has no labels for the {graphs.task} task")
+    if graphs.splits and "train" not in graphs.splits:
+        raise DataError(path, f"has a {next(iter(graphs.splits))} split but no train split")
+    if graphs.splits and not graphs.partly_labelled[graphs.splits["train"]].any():
+        raise DataError(path, "has no label in its train split")
+
+
 def _locate(path: Path) -> Path:
-    """The file that decides the format."""
+    """The file that decides the format, or the folder of OGB's files."""
     if not path.exists():
         raise DataError(path, "no such file or folder")
+    folder = path if path.is_dir() else path.parent
+    if (path.is_dir() or suffix_of(path) == ".csv") and is_ogb(folder):
+        return folder
     files = list_files(path, (".npz", ".txt", *TABLE_SUFFIXES)) if path.is_dir() else [path]
     found = [
         file
@@ -68,20 +104,31 @@ def _locate(path: Path) -> Path:
         or file.name.lower().endswith("_a.txt")
         or (suffix_of(file) in TABLE_SUFFIXES and table_role(file) == "nodes")
     ]
+    found = [file for file in found if not (file.suffix == ".gz" and file.with_suffix("") in found)]
     if len(found) > 1:
         raise DataError(
             path, f"holds several data sets ({', '.join(file.name for file in found[:5])}); name one"
         )
     found = found or [file for file in files if suffix_of(file) in TABLE_SUFFIXES and table_role(file)]
-    if not found:
-        forms = "an .npz file, a folder with NAME_A.txt (TU format), or a folder with nodes.csv and edges.csv"
-        raise DataError(path, f"holds no graphs; give {forms}")
-    return found[0]
+    if found:
+        return found[0]
+    if (path / "raw").is_dir():  # where OGB and PyTorch Geometric keep what they downloaded
+        return _locate(path / "raw")
+    forms = (
+        "an .npz file, or a folder with raw/edge.csv.gz (OGB), NAME_A.txt (TU), or nodes.csv and edges.csv"
+    )
+    others = f"; not understood: {listed([file.name for file in files])}" if files else ""
+    raise DataError(path, f"holds no graphs; give {forms}{others}")
 
 
 def _both_ways(graphs: Graphs) -> Graphs:
-    senders, receivers, count = graphs.senders, graphs.receivers, np.int64(len(graphs.nodes))
-    lone = ~np.isin(receivers * count + senders, senders * count + receivers)
+    senders, receivers = graphs.senders, graphs.receivers
+    if not len(senders):
+        return graphs
+    count = len(graphs.node_graph)
+    adjacency = csr_array((np.ones(len(senders), bool), (senders, receivers)), shape=(count, count))
+    lone = ~np.asarray(adjacency[receivers, senders]).ravel()
+    del adjacency
     return dataclasses.replace(
         graphs,
         senders=np.concatenate([senders, receivers[lone]]),

@@ -1,34 +1,44 @@
-"""What the three graph readers share: features, labels and checks, from arrays to the fields of `Graphs`."""
+"""What the graph readers share: features, labels and checks, from arrays to the fields of `Graphs`."""
 
-from collections.abc import Callable, Sequence
+import collections
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from ipujax.data.files import check_array
 from ipujax.data.graphs import Task
 from ipujax.reading import DataError
 
-Features = tuple[np.ndarray, list[str]]  # float32 [rows, columns], and the name of each column
+Features = tuple[Any, list[str]]  # float32 [rows, columns], dense or CSR, and the name of each column
 
 MAX_CATEGORIES = 4096
+_LEAST_NAMES = 10  # fewer rows may all be of different classes
 
 
-def one_hot(path: Path, name: str, values: np.ndarray) -> Features:
+def sparse_one_hot(path: Path, name: str, values: np.ndarray) -> Features:
     """A column for each category, named `name=category`."""
     categories, index = np.unique(values, return_inverse=True)
     if len(categories) > MAX_CATEGORIES:
         raise DataError(
             path, f"{name!r} has {len(categories):,} categories, and the limit is {MAX_CATEGORIES:,}"
         )
-    check_array(path, f"{name!r} as one-hot features", 4 * len(values) * len(categories))
-    columns = np.zeros((len(values), len(categories)), np.float32)
-    columns[np.arange(len(values)), index] = 1
+    starts = np.arange(len(values) + 1, dtype=np.int32)
+    arrays = np.ones(len(values), np.float32), index.astype(np.int32), starts
+    columns = sparse.csr_array(arrays, shape=(len(values), len(categories)))
     return columns, [f"{name}={category}" for category in categories]
 
 
-def numbered(values: np.ndarray) -> Features:
+def one_hot(path: Path, name: str, values: np.ndarray) -> Features:
+    """The columns of `sparse_one_hot`, dense."""
+    columns, names = sparse_one_hot(path, name, values)
+    check_array(path, f"{name!r} as one-hot features", 4 * len(values) * len(names))
+    return columns.toarray(), names
+
+
+def numbered(values: Any) -> Features:
     """Numeric columns that have no names of their own."""
     values = (values[:, None] if values.ndim == 1 else values).astype(np.float32, copy=False)
     return values, [str(i) for i in range(values.shape[1])]
@@ -38,11 +48,19 @@ def feature_fields(count: int, nodes: Sequence[Features], edges: Sequence[Featur
     """Features side by side. `count` nodes without any get a constant, and are told apart by structure."""
     nodes = nodes or [(np.ones((count, 1), np.float32), ["constant"])]
     return {
-        "nodes": np.hstack([values for values, _ in nodes]) if len(nodes) > 1 else nodes[0][0],
+        "nodes": _side_by_side([values for values, _ in nodes]),
         "node_features": tuple(name for _, names in nodes for name in names),
-        "edges": np.hstack([values for values, _ in edges]) if edges else None,
+        "edges": _side_by_side([values for values, _ in edges]) if edges else None,
         "edge_features": tuple(name for _, names in edges for name in names),
     }
+
+
+def _side_by_side(blocks: list[Any]) -> Any:
+    if len(blocks) == 1:
+        return blocks[0]
+    if any(map(sparse.issparse, blocks)):
+        return sparse.hstack([sparse.csr_array(block) for block in blocks], format="csr")
+    return np.hstack(blocks)
 
 
 def label_fields(task: Task, values: np.ndarray | None, node_graph: np.ndarray) -> dict[str, Any]:
@@ -65,6 +83,36 @@ def is_fractional(values: np.ndarray) -> bool:
     return values.dtype.kind == "f" and bool((abs(values - np.round(values)) > 0).any())
 
 
+def without_withheld(classes: np.ndarray) -> np.ndarray:
+    """With NaN for -1, the usual mark for "no label", except in the two classes -1 and 1."""
+    if classes.dtype.kind in "if" and (classes == 0).any():
+        return np.where(classes == -1, np.nan, classes)
+    return classes
+
+
+def are_names(labels: Iterable[str]) -> bool:
+    """Whether labels name their rows, as Gephi's do, since most are shared with no other row."""
+    counts = collections.Counter(filter(None, labels))
+    lone = sum(count == 1 for count in counts.values())
+    return counts.total() >= _LEAST_NAMES and 2 * lone > counts.total()
+
+
+def checked_splits(path: Path, members: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
+    """The splits that are not empty, in their usual order. They index `count` labels, and share none."""
+    splits: dict[str, np.ndarray] = {}
+    for name in ("train", "val", "test"):
+        if (indices := members.get(name)) is None or not len(indices):
+            continue
+        for value in indices[(indices < 0) | (indices >= count)][:1]:
+            raise DataError(path, f"{name!r} holds {value}, but the {count:,} labels are numbered from 0")
+        indices = indices.astype(np.int32)
+        for other, earlier in splits.items():
+            for value in indices[np.isin(indices, earlier)][:1]:
+                raise DataError(path, f"{value} is in both {other!r} and {name!r}")
+        splits[name] = indices
+    return splits
+
+
 def check_edges(
     senders: np.ndarray,
     receivers: np.ndarray,
@@ -78,5 +126,7 @@ def check_edges(
         for row in np.flatnonzero((ends < 0) | (ends >= count))[:1]:
             known = f"the {count:,} nodes are numbered from {first_id}"
             raise error(row, f"the edge names node {int(ends[row]) + first_id}, but {known}")
+    if not node_graph.any():
+        return
     for row in np.flatnonzero(node_graph[senders] != node_graph[receivers])[:1]:
         raise error(row, "the edge joins nodes of two different graphs")

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from ipujax.data import graph_parts as parts
-from ipujax.data.cells import looks_numeric
-from ipujax.data.files import SPLIT_NAMES, TABLE_SUFFIXES, list_files
+from ipujax.data.cells import category, column_key, looks_numeric
+from ipujax.data.files import TABLE_SUFFIXES, list_files, name_words, note
+from ipujax.data.graph_masks import split_columns, table_splits
+from ipujax.data.graph_request import Request, listed
 from ipujax.data.graphs import Graphs, Task
 from ipujax.data.labels import class_indices, sorted_classes
 from ipujax.data.tables import Table, read_table
@@ -46,16 +48,19 @@ _NUMBERED_CATEGORIES = ("atomic_number", "type", "z")
 
 def table_role(file: Path) -> str | None:
     """Whether a file is the table of "nodes", "edges" or "graphs", by the last such word in its name."""
-    words = re.findall("[a-z]+", file.stem.lower())
-    return next((_ROLES[word] for word in reversed(words) if word in _ROLES), None)
+    return next((_ROLES[word] for word in reversed(name_words(file)) if word in _ROLES), None)
 
 
-def _find_tables(folder: Path, label_column: str | None) -> dict[str, Table]:
+def _find_tables(folder: Path, request: Request) -> dict[str, Table]:
     files: dict[str, Path] = {}
     for file in list_files(folder, TABLE_SUFFIXES):
-        if (role := table_role(file)) and files.setdefault(role, file) != file:
+        if file.suffix == ".gz" and file.with_suffix("").is_file():  # `gunzip -k` leaves both copies
+            continue
+        if (role := table_role(file)) is None:
+            request.unread.append(file.name)
+        elif files.setdefault(role, file) != file:
             raise DataError(folder, f"both {files[role].name} and {file.name} look like its {role}; keep one")
-    expected = (*_NODE_ID, *_GRAPH_ID, *_SENDER, *_RECEIVER, *_LABEL, label_column)
+    expected = (*_NODE_ID, *_GRAPH_ID, *_SENDER, *_RECEIVER, *_LABEL, request.label_column)
     return {role: read_table(file, expected) for role, file in files.items()}
 
 
@@ -75,12 +80,17 @@ def _look_up(table: Table, keys: list[Any], index: dict[Any, int], what: str, ho
     return np.array([index[key] for key in keys], np.int32)
 
 
-def _features(table: Table, reserved: Collection[str | None]) -> list[parts.Features]:
+def _features(
+    table: Table, reserved: Collection[str | None], names: Collection[str] = ()
+) -> list[parts.Features]:
     found = []
+    described = []
     for name, cells in sorted(table.columns.items()):
-        if name in reserved or name in _DESCRIPTIONS or not any(cells):
+        if name in reserved or not any(cells):
             continue
-        if name not in _NUMBERED_CATEGORIES and _is_numeric(cells):
+        if name in (*_DESCRIPTIONS, *names):
+            described.append(name)
+        elif name not in _NUMBERED_CATEGORIES and _is_numeric(cells):
             found.append((table.numbers(name)[:, None], [name]))
         elif max(map(len, cells)) > 100 or cells[0].startswith(("[", "{")):
             raise table.header_error(
@@ -88,6 +98,8 @@ def _features(table: Table, reserved: Collection[str | None]) -> list[parts.Feat
             )
         else:
             found.append(parts.one_hot(table.path, name, np.array(table.categories(name))))
+    if described:
+        note(table.path, f"not read, since they are names or descriptions: {listed(described)}")
     return found
 
 
@@ -96,9 +108,9 @@ def _is_numeric(cells: list[str]) -> bool:
     return 2 * sum(map(looks_numeric, cells)) >= sum(map(bool, cells))
 
 
-def read_tables(folder: Path, label_column: str | None, task: Task | None) -> Graphs:
+def read_tables(folder: Path, request: Request) -> Graphs:
     """The graphs of one folder. `docs/files.md` lists the columns."""
-    tables = _find_tables(folder, label_column)
+    tables = _find_tables(folder, request)
     if (nodes := tables.get("nodes")) is None:
         raise DataError(folder, "has no table of nodes, such as nodes.csv with columns id and label")
     edges, graphs, count = tables.get("edges"), tables.get("graphs"), len(nodes.lines)
@@ -125,21 +137,28 @@ def read_tables(folder: Path, label_column: str | None, task: Task | None) -> Gr
         senders, receivers, edge_features = _edges(edges, nodes, node_ids, owners)
         parts.check_edges(senders, receivers, node_graph, edges.error)
 
-    task = task or (None if graphs else "node")
+    task = request.task or (None if graphs else "node")
     owner = nodes if task == "node" else graphs
-    labels = _labels(owner, label_column, task) if owner else None
-    labels = labels or parts.label_fields(task or "graph", None, node_graph)
-    node_label = nodes.find(_LABEL, label_column) if task == "node" else None
+    if owner is None:
+        request.choose_split(folder, [])
+    label_columns = _label_columns(owner, request, task) if owner else []
+    if owner and label_columns:
+        labels = _labels(owner, label_columns, task)
+    else:
+        labels = parts.label_fields(task or "graph", None, node_graph)
+    reserved = {id_column, graph_column, *axes, *(label_columns if task == "node" else ())}
+    reserved |= _split_columns(nodes) - {*request.features}
+    # A few new nodes cannot show which column holds names. What the model was trained on does.
+    names = _LABEL if request.features else _display_names(nodes, numbers_too=True)
+    names = [name for name in names if name not in request.features]
     return Graphs(
         senders=senders,
         receivers=receivers,
         node_graph=node_graph,
         positions=np.stack([nodes.numbers(axis) for axis in axes], axis=1) if axes else None,
-        splits=_splits(owner) if owner else {},
+        splits=table_splits(owner, request) if owner else {},
         ids=tuple(node_ids if task == "node" else graph_ids),
-        **parts.feature_fields(
-            count, _features(nodes, (id_column, graph_column, node_label, *axes)), edge_features
-        ),
+        **parts.feature_fields(count, _features(nodes, reserved, names), edge_features),
         **labels,
     )
 
@@ -158,22 +177,53 @@ def _edges(
     return senders, receivers, _features(edges, (*ends, *_GRAPH_ID, "id"))
 
 
-def _labels(table: Table, chosen: str | None, task: Task | None) -> dict[str, Any] | None:
-    """Without a label column, a graph table's other columns serve. Several, or fractions, are targets."""
-    others = [name for name in table.columns if name not in (*_GRAPH_ID, "id", *_DESCRIPTIONS)]
-    if column := table.find(_LABEL, chosen):
-        columns = [column]
-    elif task == "node" or not others:
-        return None
-    else:
-        columns = [
-            name for name in others if any(table.columns[name]) and _is_numeric(table.columns[name])
-        ] or others
+def _split_columns(table: Table) -> set[str]:
+    return {name for names in split_columns(table).values() for name in names}
+
+
+def _display_names(table: Table, numbers_too: bool) -> list[str]:
+    """Gephi's `Label` is the text shown on a node: its name, or its id again."""
+    cells = table.columns.get("label", [])
+    is_named = parts.are_names(cells) and not _fractions(cells)
+    return ["label"] if is_named and (numbers_too or not _is_numeric(cells)) else []
+
+
+def _label_columns(table: Table, request: Request, task: Task | None) -> list[str]:
+    """Without a label column, a graph table's other columns serve."""
+    chosen = request.label_column
+    if chosen is not None and (request.labelled or column_key(chosen) in table.columns):
+        return [table.find((), chosen) or chosen]
+    if chosen is not None:
+        return []
+    names = _display_names(table, numbers_too=task == "node")
+    trained = request.features if task == "node" else ()
+    if column := table.find([name for name in _LABEL if name not in (*names, *trained)]):
+        return [column]
+    taken = {*_GRAPH_ID, "id", *_DESCRIPTIONS, *names, *_split_columns(table)}
+    others = [] if task == "node" else [name for name in table.columns if name not in taken]
+    if not others and request.labelled:
+        cause = "has no labels: name their column 'label', or set label_column"
+        if names:
+            cause = "'label' holds names and not classes, since most appear only once; set label_column"
+        raise table.header_error(cause)
+    numeric = [name for name in others if any(table.columns[name]) and _is_numeric(table.columns[name])]
+    if numeric:
+        request.unread.extend(name for name in others if name not in numeric)
+    return numeric or others
+
+
+def _fractions(cells: list[str]) -> list[int]:
+    """The rows of a numeric column that hold no whole number."""
+    if not _is_numeric(cells):
+        return []
+    return [row for row, cell in enumerate(cells) if re.search(r"\d[.,]\d|^-?\.\d|\de-", category(cell))]
+
+
+def _labels(table: Table, columns: list[str], task: Task | None) -> dict[str, Any]:
+    """Several columns, or fractions, are targets."""
     cells = table.categories(columns[0], allow_empty=True)
     is_numeric = _is_numeric(cells)
-    fractions = [
-        row for row, cell in enumerate(cells) if is_numeric and re.search(r"\d[.,]\d|^-?\.\d|\de-", cell)
-    ]
+    fractions = _fractions(cells)
     if task == "regression" or (task is None and is_numeric and (fractions or len(columns) > 1)):
         targets = np.stack([table.numbers(name, allow_empty=True) for name in columns], axis=1)
         return {"task": "regression", "labels": targets, "classes": tuple(columns)}
@@ -185,13 +235,3 @@ def _labels(table: Table, chosen: str | None, task: Task | None) -> dict[str, An
         raise table.error(fractions[0], f"the label {cells[fractions[0]]!r} is a measurement, not a class")
     classes = sorted_classes(cells)
     return {"task": task or "graph", "labels": class_indices(table, cells, classes), "classes": classes}
-
-
-def _splits(table: Table) -> dict[str, np.ndarray]:
-    cells = [cell.lower() for cell in table.columns.get("split", ())]
-    for row, cell in enumerate(cells):
-        if cell and cell not in SPLIT_NAMES:
-            raise table.error(row, f"the split is {cell[:40]!r}, and must be train, val, test or empty")
-    named = np.array([SPLIT_NAMES.get(cell, "") for cell in cells], str)
-    members = {name: np.flatnonzero(named == name).astype(np.int32) for name in ("train", "val", "test")}
-    return {name: rows for name, rows in members.items() if len(rows)}

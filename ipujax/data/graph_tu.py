@@ -1,107 +1,78 @@
 """Graphs in the text format of TUDataset (Morris et al., 2020): one file for each array, ids from 1."""
 
-import array
-import re
+import functools
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ipujax.data import graph_parts as parts
 from ipujax.data.files import list_files
-from ipujax.data.graphs import Graphs, Task
-from ipujax.reading import DataError, read_text
+from ipujax.data.graph_numbers import read_numbers, row_error
+from ipujax.data.graph_request import Request
+from ipujax.data.graphs import Graphs
+from ipujax.reading import DataError
 
 
-class _Numbers(NamedTuple):
-    path: Path
-    values: np.ndarray  # [rows, columns]
-    lines: array.array
-
-    def error(self, row: int, cause: str) -> DataError:
-        return DataError(self.path, cause, self.lines[row])
-
-    def whole(self, columns: int) -> np.ndarray:
-        if self.values.shape[1] != columns:
-            raise self.error(0, f"has {self.values.shape[1]} numbers on a line, and must have {columns}")
-        for row, column in np.argwhere((self.values != np.round(self.values)) | (abs(self.values) >= 2**31))[
-            :1
-        ]:
-            raise self.error(row, f"{self.values[row, column]:g} is not a whole number below 2,147,483,648")
-        return self.values.astype(np.int32)
-
-
-def _read(path: Path, rows: int | None, of: str) -> _Numbers:
-    values, lines, width = array.array("d"), array.array("q"), 0
-    for line, match in enumerate(re.finditer(r"(.*)\n?", read_text(path)), 1):
-        if not (text := match[1].replace('"', "").strip(" \t,;")):
-            continue
-        if re.search(r"\d *[;\t]", text):  # Beside these separators, a comma is a decimal comma.
-            text = text.replace(",", ".")
-        cells = re.split(r"\s*[,;]\s*|\s+", text)
-        if len(cells) != (width := width or len(cells)):
-            raise DataError(path, f"line {lines[0]} has {width} numbers, and this one has {len(cells)}", line)
-        try:
-            values.extend(map(float, cells))
-        except ValueError:
-            raise DataError(path, f"{text[:40]!r} is not numbers separated by commas", line) from None
-        lines.append(line)
-    if not lines:
-        raise DataError(path, "has no numbers")
-    if rows not in (None, len(lines)):
-        raise DataError(path, f"has {len(lines):,} lines of numbers, but there are {rows:,} {of}")
-    numbers = _Numbers(path, np.array(values).reshape(len(lines), width), lines)
-    for row, column in np.argwhere(~(abs(numbers.values) <= np.finfo(np.float32).max))[:1]:
-        raise numbers.error(row, f"{numbers.values[row, column]} is not a finite number")
-    return numbers
-
-
-def read_tu(adjacency: Path, task: Task | None) -> Graphs:
+def read_tu(adjacency: Path, request: Request) -> Graphs:
     """The data set whose `NAME_A.txt` is `adjacency`."""
     prefix = adjacency.name[: -len("A.txt")]
-    files = {file.name.lower(): file for file in list_files(adjacency.parent, (".txt",))}
+    files = {
+        file.name[len(prefix) : -len(".txt")].lower(): file
+        for file in list_files(adjacency.parent, (".txt",))
+        if file.name.lower().startswith(prefix.lower()) and file != adjacency
+    }
 
-    def read(name: str, rows: int | None = None, of: str = "") -> _Numbers | None:
-        path = files.get(f"{prefix}{name}.txt".lower())
-        return _read(path, rows, of) if path else None
+    def read(name: str, dtype: Any, rows: int, columns: int | None = None) -> np.ndarray | None:
+        if (path := files.pop(name, None)) is None:
+            return None
+        return read_numbers(path, dtype, rows=rows, of=f"{name.split('_')[0]}s", columns=columns)
 
-    def features(kind: str, rows: int, labels_too: bool = True) -> list[parts.Features]:
+    def features(kind: str, rows: int) -> list[parts.Features]:
         found = []
-        if labels_too and (labels := read(f"{kind}_labels", rows, f"{kind}s")):
-            columns = labels.whole(labels.values.shape[1]).T
-            found += [parts.one_hot(labels.path, f"label_{i}", column) for i, column in enumerate(columns)]
-        if attributes := read(f"{kind}_attributes", rows, f"{kind}s"):
-            found.append(parts.numbered(attributes.values))
+        path = files.get(f"{kind}_labels", adjacency)
+        if (labels := read(f"{kind}_labels", np.int32, rows)) is not None:
+            found += [parts.one_hot(path, f"label_{i}", column) for i, column in enumerate(labels.T)]
+        if (attributes := read(f"{kind}_attributes", np.float32, rows)) is not None:
+            found.append(parts.numbered(attributes))
         return found
 
-    if not (indicator := read("graph_indicator")):
+    if "graph_indicator" not in files:
         raise DataError(adjacency.parent, f"has no {prefix}graph_indicator.txt")
-    node_graph = indicator.whole(1)[:, 0] - 1
-    present = np.unique(node_graph)
-    for row in np.flatnonzero((node_graph < 0) | (node_graph >= len(present)))[:1]:
-        raise indicator.error(
-            row, f"names graph {node_graph[row] + 1}, but ids must run from 1 without a gap"
-        )
-    pairs = _read(adjacency, None, "")
-    senders, receivers = pairs.whole(2).T - 1
-    parts.check_edges(senders, receivers, node_graph, pairs.error, first_id=1)
+    node_graph = _node_graph(files.pop("graph_indicator"))
+    graph_count = int(node_graph.max()) + 1
+    senders, receivers = read_numbers(adjacency, np.int32, columns=2).T - 1
+    parts.check_edges(senders, receivers, node_graph, functools.partial(row_error, adjacency), first_id=1)
+    request.choose_split(adjacency.parent, [])
 
-    classes, targets = (read(f"graph_{name}", len(present), "graphs") for name in ("labels", "attributes"))
-    task = task or (
-        "graph" if classes else "regression" if targets else "node" if len(present) == 1 else "graph"
-    )
+    task = request.task
+    if task is None and "graph_labels" not in files:
+        task = "regression" if "graph_attributes" in files else "node" if graph_count == 1 else None
+    task = task or "graph"
+    rows = len(node_graph) if task == "node" else graph_count
     if task == "regression":
-        source = targets or classes
-        values = source.values if source else None
+        values = read("graph_attributes" if "graph_attributes" in files else "graph_labels", np.float32, rows)
     else:
-        source = classes if task == "graph" else read("node_labels", len(node_graph), "nodes")
-        values = source.whole(1)[:, 0] if source else None
-    nodes = features("node", len(node_graph), labels_too=task != "node")
+        classes = read(f"{task}_labels", np.int32, rows, columns=1)
+        values = None if classes is None else classes[:, 0]
+    nodes = features("node", len(node_graph))
+    edges = features("edge", len(senders))
+    request.unread.extend(file.name for name, file in files.items() if name != "readme")
     return Graphs(
         senders=senders,
         receivers=receivers,
         node_graph=node_graph,
-        ids=tuple(str(i + 1) for i in range(len(node_graph) if task == "node" else len(present))),
-        **parts.feature_fields(len(node_graph), nodes, features("edge", len(senders))),
+        ids=tuple(str(i + 1) for i in range(rows)),
+        **parts.feature_fields(len(node_graph), nodes, edges),
         **parts.label_fields(task, values, node_graph),
     )
+
+
+def _node_graph(path: Path) -> np.ndarray:
+    node_graph = read_numbers(path, np.int32, columns=1)[:, 0] - 1
+    count = len(np.unique(node_graph))
+    for row in np.flatnonzero((node_graph < 0) | (node_graph >= count))[:1]:
+        raise row_error(
+            path, row, f"names graph {node_graph[row] + 1}, but ids must run from 1 without a gap"
+        )
+    return node_graph

@@ -12,6 +12,9 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
+
+from ipujax.data.files import MAX_ARRAY_BYTES
 
 Task = Literal["node", "graph", "regression"]
 
@@ -22,7 +25,8 @@ class Graphs:
 
     Attributes:
         task: `"node"` or `"graph"` classification, or `"regression"` of numbers for each graph.
-        nodes: float32 features `[nodes, features]`; categories are one-hot.
+        nodes: float32 features `[nodes, features]`; categories are one-hot. With `sparse=True`,
+            `read_graphs` may give a `scipy.sparse.csr_array`.
         senders, receivers: int32 `[edges]`.
         node_graph: int32 `[nodes]`, the graph of each node, from 0.
         labels: int32 indices into `classes` for each node or graph, -1 where there is none; or float32
@@ -36,7 +40,7 @@ class Graphs:
     """
 
     task: Task
-    nodes: np.ndarray
+    nodes: Any
     senders: np.ndarray
     receivers: np.ndarray
     node_graph: np.ndarray
@@ -64,8 +68,13 @@ class Graphs:
 
     @functools.cached_property
     def labelled(self) -> np.ndarray:
-        """Whether each node (for the node task) or graph has a label."""
+        """Whether each node (for the node task) or graph has a label, or all its targets."""
         return np.isnan(self.labels).sum(-1) == 0 if self.task == "regression" else self.labels >= 0
+
+    @functools.cached_property
+    def partly_labelled(self) -> np.ndarray:
+        """As `labelled`, but one of a graph's targets is enough."""
+        return ~np.isnan(self.labels).all(-1) if self.task == "regression" else self.labelled
 
     @functools.cached_property
     def members(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -80,12 +89,12 @@ class Graphs:
 
     def normalized(self) -> Self:
         """With each node's features scaled to sum to 1 if they are sparse counts, as of words."""
-        totals = self.nodes.sum(-1, keepdims=True)
-        is_counts = (self.nodes >= 0).all() and (self.nodes == np.round(self.nodes)).all()
+        values = self.nodes.data if sparse.issparse(self.nodes) else self.nodes
         # Scaling a few dense columns, such as an age and a degree, would erase what they say.
-        if not is_counts or np.count_nonzero(self.nodes) > self.nodes.size / 4:
+        if np.count_nonzero(values) > self.nodes.shape[0] * self.nodes.shape[1] / 4:
             return self
-        return dataclasses.replace(self, nodes=self.nodes / np.maximum(totals, 1))
+        is_counts = (values >= 0).all() and (values == np.round(values)).all()
+        return dataclasses.replace(self, nodes=shares(self.nodes)) if is_counts else self
 
     def with_features(self, node_features: Sequence[str], edge_features: Sequence[str] = ()) -> Self:
         """With the columns that a model was trained on: new files need not show every category again."""
@@ -98,7 +107,16 @@ class Graphs:
         )
 
 
-def _align(values: np.ndarray | None, have: Sequence[str], want: Sequence[str], what: str) -> Any:
+def shares(counts: Any) -> Any:
+    """Each row over its sum, or over 1 if that is more. A sparse array stays sparse."""
+    totals = np.maximum(counts.sum(1), 1)
+    if not sparse.issparse(counts):
+        return counts / totals[:, None]
+    values = counts.data / np.repeat(totals, np.diff(counts.indptr))
+    return sparse.csr_array((values, counts.indices, counts.indptr), shape=counts.shape)
+
+
+def _align(values: Any, have: Sequence[str], want: Sequence[str], what: str) -> Any:
     if list(have) == list(want):
         return values
     # A one-hot column is named "column=category". Absent categories are zeros; absent columns are an error.
@@ -108,8 +126,12 @@ def _align(values: np.ndarray | None, have: Sequence[str], want: Sequence[str], 
     if unknown or missing or values is None:
         problem = f"was not trained on {unknown[:5]}" if unknown else f"also needs {missing[:5]}"
         raise ValueError(f"these graphs have {len(have)} {what} features, but the model {problem}")
+    places = np.array([place[name] for name in have])
+    if sparse.issparse(values):
+        arrays = values.data, places[values.indices], values.indptr
+        return sparse.csr_array(arrays, shape=(values.shape[0], len(want)))
     aligned = np.zeros((len(values), len(want)), np.float32)
-    aligned[:, [place[name] for name in have]] = values
+    aligned[:, places] = values
     return aligned
 
 
@@ -136,6 +158,11 @@ class GraphPack(NamedTuple):
     edges: Any = None  #: float32 `[edges, features]`, or None
     positions: Any = None  #: float32 `[nodes, 3]`, or None
 
+    @property
+    def target_mask(self) -> Any:
+        """For regression: bool `[graphs, targets]`, true for the targets to score."""
+        return self.label_mask[..., None] & (self.labels == self.labels)
+
 
 def pack_size(graphs: Graphs, graphs_per_pack: int = 1) -> PackSize:
     """Room for `graphs_per_pack` graphs of the data set, in nearly any draw, and for its largest graph."""
@@ -151,7 +178,12 @@ def pack_size(graphs: Graphs, graphs_per_pack: int = 1) -> PackSize:
 
 
 def pack_graphs(
-    graphs: Graphs, size: PackSize | None = None, indices: ArrayLike | None = None, *, multiple: int = 1
+    graphs: Graphs,
+    size: PackSize | None = None,
+    indices: ArrayLike | None = None,
+    *,
+    multiple: int = 1,
+    partly_labelled: bool = False,
 ) -> GraphPack:
     """Packs stacked on a leading axis, as many as are needed, with the graphs in order.
 
@@ -160,16 +192,21 @@ def pack_graphs(
         indices: a split, or any part or shuffle of one; by default everything. These are the graphs to pack
             or, for the node task, the nodes to score, whose graphs are packed whole.
         multiple: empty packs are added until their number is a multiple of this, such as the replicas.
+        partly_labelled: also score graphs that lack some of their targets. Those stay NaN in `labels`, and
+            are false in `target_mask`.
     """
     size = pack_size(graphs, len(graphs)) if size is None else PackSize(*size)
     if min(*size, multiple) < 1:
         raise ValueError(f"size and multiple must be positive, not {size} and {multiple}")
+    if sparse.issparse(graphs.nodes) and 4 * size.nodes * graphs.nodes.shape[1] > MAX_ARRAY_BYTES:
+        held = f"{size.nodes:,} nodes of {graphs.nodes.shape[1]:,} features"
+        raise ValueError(f"a pack is dense, and one of {held} is over the limit of {MAX_ARRAY_BYTES:,} bytes")
     count = len(graphs.labels)
     chosen = np.arange(count) if indices is None else np.asarray(indices)
     if chosen.ndim != 1 or chosen.dtype.kind not in "iu" or ((chosen < 0) | (chosen >= count)).any():
         raise ValueError(f"indices must be a list of integers from 0 to {count - 1}")
     scored = np.zeros(count, bool)
-    scored[chosen] = graphs.labelled[chosen]
+    scored[chosen] = (graphs.partly_labelled if partly_labelled else graphs.labelled)[chosen]
     order = (
         list(dict.fromkeys(graphs.node_graph[chosen].tolist())) if graphs.task == "node" else chosen.tolist()
     )
@@ -216,8 +253,9 @@ def _fill(graphs: Graphs, group: list[int], size: PackSize, scored: np.ndarray) 
     owners, room = (nodes, size.nodes) if graphs.task == "node" else (members, size.graphs)
     labels = graphs.labels[owners]
     labels[~scored[owners]] = 0
+    features = graphs.nodes[nodes]
     return GraphPack(
-        nodes=padded(graphs.nodes[nodes], size.nodes),
+        nodes=padded(features.toarray() if sparse.issparse(features) else features, size.nodes),
         senders=local(graphs.senders),
         receivers=local(graphs.receivers),
         node_graph=padded(np.repeat(np.arange(len(group), dtype=np.int32), counts), size.nodes),

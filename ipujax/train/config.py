@@ -93,6 +93,7 @@ class RunConfig:
     packing: bool = _data("put several sequences in a row for masked LM", True)
     mask_rate: float = _data("share of tokens hidden for masked LM", 0.15, _PROPORTION)
     directed: bool = _data("keep edges as listed, without adding their reverses", False)
+    split: str | None = _data("which of a graph file's splits to use: a number from 0, or OGB's name")
     holdout: float = _data("share kept for testing, if the data has no val or test split", 0.1, _SHARE)
     folds: int | None = _data("cross-validate over this many folds", within=(lambda x: x >= 2, "at least 2"))
 

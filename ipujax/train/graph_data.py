@@ -11,6 +11,8 @@ from safetensors.numpy import save_file
 
 from ipujax import data
 from ipujax.data import Graphs, PackSize
+from ipujax.data.graph_request import listed
+from ipujax.data.graphs import shares
 from ipujax.train.config import RunConfig
 from ipujax.train.datasets import Answerable, Dataset, with_facts
 from ipujax.train.defaults import default_task, resolve
@@ -25,13 +27,13 @@ class _Graphs(Answerable):
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
         c = self.config
         size = PackSize(c.need("pack_nodes"), c.need("pack_edges"), c.need("pack_graphs"))
-        return data.pack_graphs(self.graphs, size, items)
+        return data.pack_graphs(self.graphs, size, items, partly_labelled=True)
 
     def metrics(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> dict[str, float]:
         metrics = super().metrics(items, rows, outputs)
         if self.config.task == "regression":
-            errors = abs(outputs["values"] - rows.labels)[rows.label_mask] * self.names["scale"]
-            metrics["mae"] = float(errors.mean())
+            errors = abs(outputs["values"] - rows.labels) * self.names["scale"]
+            metrics["mae"] = float(errors[rows.target_mask].mean())
         return metrics
 
     def answers(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> list[dict[str, Any]]:
@@ -61,7 +63,16 @@ def read(config: RunConfig) -> Dataset:
         default_task(config)
     if config.data is not None:
         task: Any = config.task
-        graphs = data.read_graphs(config.data, config.label_column, task=task, directed=config.directed)
+        graphs = data.read_graphs(
+            config.data,
+            config.label_column,
+            task=task,
+            directed=config.directed,
+            split=config.split,
+            sparse=True,
+        )
+    elif config.split is not None:
+        raise ValueError("split chooses among the splits of a file, so it needs data")
     elif default_task(config) == "graph":
         raise ValueError("task graph needs data: the built-in graphs are for the node and regression tasks")
     else:
@@ -70,15 +81,16 @@ def read(config: RunConfig) -> Dataset:
     graphs, notes = _usable_by(model, graphs)
 
     splits = graphs.splits or {"train": np.arange(len(graphs.labels))}
-    splits = {name: items[graphs.labelled[items]] for name, items in splits.items()}
-    if unlabelled := int((~graphs.labelled).sum()):
+    splits = {name: items[graphs.partly_labelled[items]] for name, items in splits.items()}
+    if unlabelled := int((~graphs.partly_labelled).sum()):
         notes.append(f"{unlabelled:,} of {len(graphs.labels):,} items have no label, and are not scored.")
     names: dict[str, Any] = {
         key: getattr(graphs, key) for key in ("classes", "node_features", "edge_features")
     }
     if graphs.task == "regression":
-        targets = graphs.labels[splits["train"]].astype(np.float64)
-        mean, scale = targets.mean(0), np.where(targets.std(0) > 0, targets.std(0), 1)
+        mean, scale = _spread(graphs, splits["train"])
+        if partial := int((graphs.partly_labelled & ~graphs.labelled).sum()):
+            notes.append(f"{partial:,} graphs lack some of their targets, and are scored on the others.")
         graphs = dataclasses.replace(graphs, labels=((graphs.labels - mean) / scale).astype(np.float32))
         names |= {"mean": mean.tolist(), "scale": scale.tolist()}
     elif graphs.task == "node":
@@ -99,11 +111,28 @@ def read(config: RunConfig) -> Dataset:
     )
 
 
+def _spread(graphs: Graphs, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the scale of each target, over the items that have it."""
+    targets = graphs.labels[items].astype(np.float64)
+    if absent := [name for name, gaps in zip(graphs.classes, np.isnan(targets).T) if gaps.all()]:
+        raise ValueError(f"no training graph has a value for the target {listed(absent)}; remove it")
+    deviation = np.nanstd(targets, 0)
+    return np.nanmean(targets, 0), np.where(deviation > 0, deviation, 1)
+
+
 def read_new(config: RunConfig, names: dict[str, Any], source: Path | Sequence[Any]) -> Answerable:
     """Unlabelled graphs for a trained model, in packs sized for them."""
     if not isinstance(source, Path):
         raise ValueError(f"a {config.model} model takes a file or folder of graphs, not text")
-    graphs = data.read_graphs(source, task=config.need("task"), labelled=False, directed=config.directed)
+    graphs = data.read_graphs(
+        source,
+        config.label_column,
+        task=config.need("task"),
+        labelled=False,
+        directed=config.directed,
+        sparse=True,
+        features={name.split("=")[0] for name in names["node_features"]},
+    )
     graphs, notes = _usable_by(config.model, graphs)
     if bool(config.positions) != (graphs.positions is not None):
         raise ValueError(
@@ -111,8 +140,7 @@ def read_new(config: RunConfig, names: dict[str, Any], source: Path | Sequence[A
         )
     graphs = graphs.with_features(names["node_features"], names["edge_features"])
     if names.get("normalized"):  # as in training, whatever these features look like
-        totals = np.maximum(graphs.nodes.sum(-1, keepdims=True), 1)
-        graphs = dataclasses.replace(graphs, nodes=graphs.nodes / totals)
+        graphs = dataclasses.replace(graphs, nodes=shares(graphs.nodes))
     count = len(graphs.labels)
     blank = (
         np.zeros((count, config.need("outputs")), np.float32)

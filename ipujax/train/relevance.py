@@ -10,6 +10,7 @@ _BERT_ONLY = (
 )  # fmt: skip
 _GRAPHS_ONLY = (
     "directed", "pack_graphs", "pack_nodes", "pack_edges", "node_features", "edge_features", "positions",
+    "split",
 )  # fmt: skip
 _UNUSED_BY_GRAPH_MODEL = {
     "gcn": ("heads", "edge_features", "positions"),

@@ -22,11 +22,12 @@ _xent = optax.softmax_cross_entropy_with_integer_labels
 
 
 def labels_and_weights(batch: Any) -> tuple[Any, Any]:
-    return (
-        (batch.labels, batch.label_mask)
-        if isinstance(batch, GraphPack)
-        else (batch["labels"], batch["weights"])
-    )
+    if not isinstance(batch, GraphPack):
+        return batch["labels"], batch["weights"]
+    if batch.labels.dtype.kind != "f":
+        return batch.labels, batch.label_mask
+    # Each target of a graph is a label. A missing one is NaN, which spoils a gradient even at weight 0.
+    return jnp.where(batch.target_mask, batch.labels, 0), batch.target_mask
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -128,5 +129,6 @@ class Task:
 
     def _losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         if self.config.task == "regression":
-            return jnp.square(logits - labels).mean(-1)
+            squares = jnp.square(logits - labels)
+            return squares.mean(-1) if self.config.is_bert else squares
         return _xent(logits, labels).mean(-1) if self.config.task == "span" else _xent(logits, labels)
