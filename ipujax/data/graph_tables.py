@@ -4,6 +4,7 @@ A few column names have a meaning: ids, the ends of an edge, labels, splits and 
 of the node and edge tables is a feature, numeric if its cells are numbers and one-hot if they are not.
 """
 
+import collections
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from ipujax.data import graph_parts as parts
 from ipujax.data.cells import category, column_key, looks_numeric
 from ipujax.data.files import TABLE_SUFFIXES, list_files, name_words, note
+from ipujax.data.graph_edge_lists import RECEIVER, SENDER, plain_edges
 from ipujax.data.graph_masks import split_columns, table_splits
 from ipujax.data.graph_request import Request, listed
 from ipujax.data.graphs import Graphs, Task
@@ -28,8 +30,6 @@ _ROLES = {
 }
 _NODE_ID = ("id", "node", "node_id", "atom", "atom_id", "atom_index")
 _GRAPH_ID = ("graph", "graph_id", "molecule", "molecule_id")
-_SENDER = ("source", "src", "from", "sender", "source_id")
-_RECEIVER = ("target", "dst", "to", "receiver", "target_id", "destination")
 _LABEL = ("label", "class", "category", "target")
 _DESCRIPTIONS = (
     "split",
@@ -51,7 +51,7 @@ def table_role(file: Path) -> str | None:
     return next((_ROLES[word] for word in reversed(name_words(file)) if word in _ROLES), None)
 
 
-def _find_tables(folder: Path, request: Request) -> dict[str, Table]:
+def _find_tables(folder: Path, request: Request) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for file in list_files(folder, TABLE_SUFFIXES):
         if file.suffix == ".gz" and file.with_suffix("").is_file():  # `gunzip -k` leaves both copies
@@ -60,8 +60,7 @@ def _find_tables(folder: Path, request: Request) -> dict[str, Table]:
             request.unread.append(file.name)
         elif files.setdefault(role, file) != file:
             raise DataError(folder, f"both {files[role].name} and {file.name} look like its {role}; keep one")
-    expected = (*_NODE_ID, *_GRAPH_ID, *_SENDER, *_RECEIVER, *_LABEL, request.label_column)
-    return {role: read_table(file, expected) for role, file in files.items()}
+    return files
 
 
 def _index(table: Table, keys: list[Any], what: str) -> dict[Any, int]:
@@ -105,15 +104,20 @@ def _features(
 
 def _is_numeric(cells: list[str]) -> bool:
     """By majority, so that one mistyped number is an error and does not turn its column into categories."""
-    return 2 * sum(map(looks_numeric, cells)) >= sum(map(bool, cells))
+    counts = collections.Counter(filter(None, cells))
+    return 2 * sum(count for cell, count in counts.items() if looks_numeric(cell)) >= counts.total()
 
 
 def read_tables(folder: Path, request: Request) -> Graphs:
     """The graphs of one folder. `docs/files.md` lists the columns."""
-    tables = _find_tables(folder, request)
-    if (nodes := tables.get("nodes")) is None:
+    files = _find_tables(folder, request)
+    if "nodes" not in files:
         raise DataError(folder, "has no table of nodes, such as nodes.csv with columns id and label")
-    edges, graphs, count = tables.get("edges"), tables.get("graphs"), len(nodes.lines)
+    expected = (*_NODE_ID, *_GRAPH_ID, *SENDER, *RECEIVER, *_LABEL, request.label_column)
+    nodes = read_table(files["nodes"], expected)
+    graphs = read_table(files["graphs"], expected) if "graphs" in files else None
+    edges = files.get("edges")
+    count = len(nodes.lines)
     axes = ("x", "y", "z") if nodes.columns.keys() >= {"x", "y", "z"} else ()
     if edges is None and not axes:
         raise DataError(folder, "has no table of edges, such as edges.csv with columns source and target")
@@ -133,9 +137,12 @@ def read_tables(folder: Path, request: Request) -> Graphs:
     node_ids = nodes.categories(id_column) if id_column else [str(i) for i in range(count)]
     senders = receivers = np.zeros(0, np.int32)
     edge_features = []
-    if edges:
-        senders, receivers, edge_features = _edges(edges, nodes, node_ids, owners)
-        parts.check_edges(senders, receivers, node_graph, edges.error)
+    if edges and not graph_column and (plain := plain_edges(edges, node_ids)):
+        senders, receivers, edge_features = plain
+    elif edges:
+        table = read_table(edges, expected)
+        senders, receivers, edge_features = _edges(table, nodes, node_ids, owners)
+        parts.check_edges(senders, receivers, node_graph, table.error)
 
     task = request.task or (None if graphs else "node")
     owner = nodes if task == "node" else graphs
@@ -166,7 +173,7 @@ def read_tables(folder: Path, request: Request) -> Graphs:
 def _edges(
     edges: Table, nodes: Table, node_ids: list[str], owners: list[str]
 ) -> tuple[np.ndarray, np.ndarray, list[parts.Features]]:
-    ends = edges.require(_SENDER), edges.require(_RECEIVER)
+    ends = edges.require(SENDER), edges.require(RECEIVER)
     # Where edges name their graph, each graph may number its nodes afresh.
     graph_column = edges.find(_GRAPH_ID) if owners[0] else None
     index = _index(nodes, list(zip(owners, node_ids)) if graph_column else node_ids, "node id")
@@ -216,7 +223,8 @@ def _fractions(cells: list[str]) -> list[int]:
     """The rows of a numeric column that hold no whole number."""
     if not _is_numeric(cells):
         return []
-    return [row for row, cell in enumerate(cells) if re.search(r"\d[.,]\d|^-?\.\d|\de-", category(cell))]
+    fractions = {cell for cell in set(cells) if re.search(r"\d[.,]\d|^-?\.\d|\de-", category(cell))}
+    return [row for row, cell in enumerate(cells) if cell in fractions]
 
 
 def _labels(table: Table, columns: list[str], task: Task | None) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Measured peak memory and time of reading a generated graph, with ten edges and 64 features for each node.
 
+As tables it has one feature, since a table of 64 would pass the limit on a file's size.
+
 Usage: python tests/data/measure_graphs.py npz|csr|ogb|tables NODES
 """
 
@@ -50,7 +52,7 @@ def write(folder, form, count):
         for name, table in files.items():
             write_csv(folder / f"{name}.csv.gz", table)
     else:
-        write_csv(folder / "nodes.csv", {"id": np.arange(count), "label": labels} | columns)
+        write_csv(folder / "nodes.csv", {"id": np.arange(count), "label": labels, "f0": columns["f0"]})
         write_csv(folder / "edges.csv", ends)
 
 

@@ -8,6 +8,7 @@ import pytest
 from scipy import sparse
 
 from ipujax import data
+from ipujax.data.graph_edge_lists import plain_edges
 
 RNG = np.random.default_rng(0)
 WORDS = RNG.poisson(0.15, (12, 30)).astype(np.float32)
@@ -387,6 +388,28 @@ BROKEN_TABLES = [
 def test_broken_tables_name_the_place_and_cause(columns, message, tmp_path):
     with pytest.raises(data.DataError, match=message):
         data.read_graphs(tables(tmp_path, **columns))
+
+
+@pytest.mark.parametrize("separator", [",", "\t", ";"])
+def test_a_plain_edge_list_gives_what_any_table_gives(separator, tmp_path):
+    ids = ["7", "007", "NA", "a b", "é"]
+    (tmp_path / "nodes.csv").write_text("id,label\n" + "".join(f"{name},1\n" for name in ids), "utf-8")
+    rows = [("Weight", "To", "From"), (0.1, "007", "7"), (-2e3, "NA", "é"), (3, "a b", "007")]
+    text = "".join(separator.join(map(str, row)) + "\n" for row in rows)
+    for title in ("", "Exported\n\n"):
+        (tmp_path / "edges.csv").write_text(title + text, "utf-8")
+        assert (plain_edges(tmp_path / "edges.csv", ids) is None) == bool(title)
+        graphs = data.read_graphs(tmp_path, directed=True)
+        assert (graphs.senders.tolist(), graphs.receivers.tolist()) == ([0, 4, 1], [1, 2, 3])
+        np.testing.assert_array_equal(graphs.edges, np.float32([[0.1], [-2e3], [3]]), strict=True)
+        assert graphs.edge_features == ("weight",)
+    for old, new, message in (
+        ("é", "e", "line 3: node 'e' is not in"),
+        ("0.1", "inf", "line 2: 'weight' is"),
+    ):
+        (tmp_path / "edges.csv").write_text(text.replace(old, new), "utf-8")
+        with pytest.raises(data.DataError, match=message):
+            data.read_graphs(tmp_path)
 
 
 def test_tables_may_be_gzipped_with_or_without_their_plain_copies(tmp_path):
