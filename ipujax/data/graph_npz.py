@@ -97,7 +97,7 @@ def _label_fields(file: Arrays, request: Request, node_graph: np.ndarray) -> dic
         file.arrays["labels"] = _marked_classes(file.path, matrix)
     task, values = _labels(file, request.task, len(node_graph), node_graph.max() + 1)
     is_text = values is not None and values.dtype.kind == "U"
-    if is_text and request.labelled and parts.are_names(values):
+    if values is not None and is_text and request.labelled and parts.are_names(values):
         raise DataError(file.path, "'labels' holds names and not classes: most of them appear only once")
     fields = parts.label_fields(task, values, node_graph)
     if task != "regression" and not is_text and (names := file.names("class_names")):

@@ -74,7 +74,7 @@ class Graphs:
     @functools.cached_property
     def partly_labelled(self) -> np.ndarray:
         """As `labelled`, but one of a graph's targets is enough."""
-        return ~np.isnan(self.labels).all(-1) if self.task == "regression" else self.labelled
+        return (~np.isnan(self.labels)).sum(-1) > 0 if self.task == "regression" else self.labelled
 
     @functools.cached_property
     def members(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
