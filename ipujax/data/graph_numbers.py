@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ipujax.data.files import MAX_ARRAY_BYTES, check_array
-from ipujax.reading import MAX_FILE_BYTES, DataError, check_file, read_text
+from ipujax.reading import DataError, check_file, read_text
 
 
 def read_numbers(
@@ -31,14 +31,15 @@ def read_numbers(
 
     check_file(path, MAX_ARRAY_BYTES)
     try:
-        values = _gather(path, _streamed(path), np.dtype(dtype), gaps)
+        values = _gather(path, _streamed(path, gaps), np.dtype(dtype), gaps)
     except (pyarrow.ArrowException, OSError) as error:
         try:
             values = _gather(path, _line_by_line(path, gaps), np.dtype(dtype), gaps)
         except DataError as refusal:
-            if f"{MAX_FILE_BYTES:,}" not in refusal.cause:
+            if refusal.line is not None:
                 raise
-            raise DataError(path, f"is not numbers separated by commas ({str(error)[:200]!r})") from None
+            # It may only be too large to read as text, and then Arrow knows the cause.
+            raise DataError(path, f"{refusal.cause}; read as a stream: {str(error)[:200]!r}") from None
     if not len(values) and rows != 0:
         raise DataError(path, "has no numbers")
     if rows not in (None, len(values)):
@@ -78,13 +79,14 @@ def _gather(path: Path, blocks: Iterable[np.ndarray], dtype: np.dtype, gaps: boo
     return np.frombuffer(gathered, dtype).reshape(rows, width)
 
 
-def _streamed(path: Path) -> Iterator[np.ndarray]:
+def _streamed(path: Path, gaps: bool) -> Iterator[np.ndarray]:
     from pyarrow import csv
 
     options = csv.ReadOptions(autogenerate_column_names=True, use_threads=False)
     with csv.open_csv(path, options) as reader:
         types = dict.fromkeys(reader.schema.names, "float64")
-    with csv.open_csv(path, options, convert_options=csv.ConvertOptions(column_types=types)) as reader:
+    numbers = csv.ConvertOptions(column_types=types, null_values=None if gaps else [])
+    with csv.open_csv(path, options, convert_options=numbers) as reader:
         for batch in reader:
             yield np.stack([column.to_numpy(zero_copy_only=False) for column in batch.columns], axis=1)
 

@@ -115,6 +115,9 @@ def _labels(
     values = read_numbers(
         path, np.float64, rows=nodes if task == "node" else graphs, of=f"{kind}s", gaps=True
     )
+    while values.shape[1] > 1 and np.isnan(values[:, -1]).all():
+        note(path, f"column {values.shape[1]} is empty, and is not read")
+        values = values[:, :-1]
     is_measured = parts.is_fractional(values)
     if task == "regression" or (task is None and (is_measured or values.shape[1] > 1)):
         if task is None and not is_measured:

@@ -149,6 +149,8 @@ def read_tables(folder: Path, request: Request) -> Graphs:
     if owner is None:
         request.choose_split(folder, [])
     label_columns = _label_columns(owner, request, task) if owner else []
+    if owner and request.labelled and not any(any(owner.columns[name]) for name in label_columns):
+        raise owner.header_error(f"has no labels, since {listed(label_columns)} is empty")
     if owner and label_columns:
         labels = _labels(owner, label_columns, task)
     else:

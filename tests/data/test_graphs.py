@@ -56,6 +56,7 @@ def save(folder, files):
             for name, text in TU.items()
         },
         TU | {"T_A.txt": '"1";"2"\n"2";"3"\n"4";"5"'},
+        TU | {name: text.replace("\n", ",\n") + ",\n" for name, text in TU.items()},
         TABLES,
         {
             name: "Export\n\n" + text.upper().replace(",", ";").replace(".", ",")

@@ -264,6 +264,12 @@ def test_ogb_labels_may_be_measured_or_missing(tmp_path):
     assert (graphs.classes, graphs.labels.tolist()) == (("0", "1"), [1, -1, 0])
 
 
+def test_a_separator_after_each_label_makes_no_second_target(tmp_path):
+    with pytest.warns(UserWarning, match="column 2 is empty"):
+        graphs = data.read_graphs(ogb(tmp_path, MOLECULES | {"graph-label": "1,\n0,\n1,\n"}))
+    assert (graphs.task, graphs.labels.tolist()) == ("graph", [1, 0, 1])
+
+
 BROKEN_FOLDERS = [
     (MOLECULES | {"edge": "0,1\n\n3,4\n"}, "edge.csv.gz, line 3: the edge names node 3, but the 2 nodes of"),
     (MOLECULES | {"edge": "0,1\n1,0.5\n"}, "line 2: 0.5 is not a whole number"),
@@ -272,7 +278,10 @@ BROKEN_FOLDERS = [
     (MOLECULES | {"edge": None, "bonds": [(0, 1)]}, "has no edge.csv.gz; not understood: 'bonds.csv.gz'"),
     (MOLECULES | {"num-node-list": [2, 0, 3]}, "line 2: the count is 0"),
     (MOLECULES | {"num-node-list": [2, 2 * 10**9, 3]}, "and the limit is"),
-    (MOLECULES | {"node-feat": "1,2\n3,\n" * 2 + "1,2\n"}, "line 2: nan is not a finite number"),
+    (
+        MOLECULES | {"node-feat": "1,2\n3,\n" * 2 + "1,2\n"},
+        "line 2: line 1 has 2 numbers, and this one has 1",
+    ),
     (MOLECULES | {"graph-label": "get name\nset\nrun\n"}, "line 1: 'get name' is not numbers"),
     (ARXIV | {"node-label": np.eye(12)}, "12 labels on a line, and the node task needs one class"),
     (ARXIV | {"split/time/test": [12]}, "time: 'test' holds 12"),
@@ -375,6 +384,7 @@ def test_display_names_are_neither_classes_nor_features(tmp_path):
 BROKEN_TABLES = [
     (dict(Label=PEOPLE, club=CLASSES), "names and not classes.* set label_column; the header has .*'club'"),
     (dict(Label=range(12)), "names and not classes"),
+    (dict(label=[""] * 12, topic=CLASSES), "'label' is empty; the header has .*'topic'"),
     (dict(topic=CLASSES), "has no labels.* the header has 'id', 'topic'"),
     (dict(label=CLASSES, train_mask=CLASSES), "line 4: 'train_mask' is '2', and must be true or false"),
     (
