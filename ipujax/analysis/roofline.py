@@ -20,7 +20,7 @@ from ipujax.graph.ir import Graph, Node, Value, total_bytes
 from ipujax.hardware import system
 from ipujax.hardware.devices import A100, DEVICES, Device
 from ipujax.ops import indexing, pointwise
-from ipujax.plan.tiles.fuse import Task, Views, expose_broadcasts, fuse
+from ipujax.plan.tiles.fuse import Fusion, Views, expose_broadcasts, fuse
 from ipujax.plan.tiles.simplify import simplified
 
 _LOAD_BYTES = 16  # the widest load, which needs rows of a multiple of this
@@ -118,11 +118,11 @@ def _as_pipeline(graph: Graph, kernels: list[Kernel]) -> Kernel:
 def _kernels(graph: Graph, device: Device, fused: bool) -> Iterator[Kernel]:
     graph = expose_broadcasts(simplified(graph)).pruned()
     views = Views(graph.nodes)
-    alone = (Task((node,), node.inputs, node.outputs) for node in graph.nodes if not ops.is_view(node))
-    for task in fuse(graph, views, set(graph.inputs)) if fused else alone:
-        node = task.nodes[0]
+    alone = (Fusion((node,), node.inputs, node.outputs) for node in graph.nodes if not ops.is_view(node))
+    for fusion in fuse(graph, views, set(graph.inputs)) if fused else alone:
+        node = fusion.nodes[0]
         if not node.bodies:
-            yield _kernel(task, views, device)
+            yield _kernel(fusion, views, device)
             continue
         bodies = [list(_kernels(body, device, fused)) for body in node.bodies]
         if node.name == "cond":
@@ -131,14 +131,14 @@ def _kernels(graph: Graph, device: Device, fused: bool) -> Iterator[Kernel]:
         yield from (kernel._replace(runs=kernel.runs * trips) for body in bodies for kernel in body)
 
 
-def _kernel(task: Task, views: Views, device: Device) -> Kernel:
-    node = task.nodes[0]
+def _kernel(fusion: Fusion, views: Views, device: Device) -> Kernel:
+    node = fusion.nodes[0]
     if ops.is_pointwise(node):
-        flops = pointwise.fused(task.nodes, task.operands, task.results, in_turns=False).flops()
+        flops = pointwise.fused(fusion.nodes, fusion.operands, fusion.results, in_turns=False).flops()
     else:
         flops = ops.describe(node, system(), "float32").flops()  # the count depends on neither
-    limits: dict[Value, int | None] = dict.fromkeys(task.operands)
-    kernel = Kernel({}, total_bytes(task.results), vector_seconds=flops / device.vector_flops_per_second)
+    limits: dict[Value, int | None] = dict.fromkeys(fusion.operands)
+    kernel = Kernel({}, total_bytes(fusion.results), vector_seconds=flops / device.vector_flops_per_second)
     if node.name in ops.PRODUCTS:
         kernel = _as_product(kernel, node, flops, device)
     elif node.name == "dynamic_slice":

@@ -18,7 +18,8 @@ from ipujax.runtime.strict.stores import unloaded
 from ipujax.runtime.strict.transfers import require_transfers
 
 # No piece has these numbers, so their random bits are their own.
-GRADIENT_STREAM, UPDATE_STREAM = 2**31, 2**31 + 1
+GRADIENT_STREAM = 2**31
+UPDATE_STREAM = 2**31 + 1
 
 
 class Feed(NamedTuple):

@@ -96,7 +96,8 @@ class _Mosaics:
         return operands
 
     def _compute(self, step: Superstep, rule: ops.Rule, arrays: list[Any], counts: Shape) -> list[Any]:
-        node, rounding = step.nodes[0], self.mode.rounding
+        node = step.nodes[0]
+        rounding = self.mode.rounding
         compute = functools.partial(rule.compute, counts=counts, narrow=rounding.of_partial_sums(node))
         return rounding.apply(node, arrays, compute)
 

@@ -11,8 +11,10 @@ from ipujax.transforms import moments
 
 # PopART's rule (popx/op/lossscaleupdatex.cpp): halve if more than this share of the gradients lies
 # in the top seven eighths of float16's range, and otherwise double.
-_HIGH, _HIGH_SHARE = 65504 / 8, 1e-7
-_FIRST_SCALE, _LEAST_SCALE = 2.0**10, 2.0**-14
+_HIGH = 65504 / 8
+_HIGH_SHARE = 1e-7
+_FIRST_SCALE = 2.0**10
+_LEAST_SCALE = 2.0**-14
 _PATIENCE_STEPS = 200  # an overflow may lie in activations, which the rule cannot see: wait before doubling
 
 

@@ -50,7 +50,8 @@ def pipeline(
             jaxpr, closed_over, results = compat.closure_converted(
                 nnx.unchanging(fn, "Call model.eval() first"), types_of(params), piece_types(batch, pieces)
             )
-        weights, stacked = [*closed_over, *jax.tree.leaves(params)], jax.tree.leaves(cut(batch, pieces))
+        weights = [*closed_over, *jax.tree.leaves(params)]
+        stacked = jax.tree.leaves(cut(batch, pieces))
         names = (CLOSED_OVER,) * len(closed_over) + (
             *leaf_names(params, "params"),
             *leaf_names(batch, "batch"),
@@ -89,6 +90,7 @@ class _PipelineCall(Call):
         return False  # its modules are inside the loop over pieces
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
-        weights, stacked = operands[: self.piece.parameters], operands[self.piece.parameters :]
+        weights = operands[: self.piece.parameters]
+        stacked = operands[self.piece.parameters :]
         outcome = run_pipeline(self.plan, weights, (), feed_of(stacked, self.batching.replicas), None, mode)
         return [x.reshape(len(stacked[0]), *x.shape[2:]) for x in outcome.results]

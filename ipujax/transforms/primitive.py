@@ -81,7 +81,8 @@ class Call:
     ) -> Any:
         """Call a transform of this function. Unless they have other `names`, its operands are this call's."""
         jaxpr, closed_over, tree = compat.closure_converted(fn, *operands)
-        settings, shift = self.settings, len(closed_over)
+        settings = self.settings
+        shift = len(closed_over)
         donated, from_host = (
             frozenset(i + shift for i in some if names is None) for some in (self.donated, self.from_host)
         )
@@ -179,7 +180,8 @@ def _batch(
         getattr(e, "name", None) == axis.name for e in jaxpr.effects
     ):
         return call_p.bind(*operands, jaxpr=jaxpr, call=call), [None] * len(jaxpr.out_avals)
-    (arguments, key), (argument_dims, key_dim) = call.split(operands), call.split(dims)
+    (arguments, key) = call.split(operands)
+    (argument_dims, key_dim) = call.split(dims)
     if key_dim is not None:  # each element rounds by its own key, so they run one after another
         moved = [batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(operands, dims)]
         return jax.lax.map(lambda xs: call_p.bind(*xs, jaxpr=jaxpr, call=call), moved), [0] * len(

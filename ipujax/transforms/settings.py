@@ -77,7 +77,8 @@ def require_callable(name: str, value: Any) -> None:
 
 def require_key(name: str, key: Any) -> None:
     """A typed key or a raw one. None passes."""
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    dtype = getattr(key, "dtype", None)
+    shape = getattr(key, "shape", None)
     is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
     if key is not None and not (shape == () if is_typed else dtype == "uint32" and len(shape or ()) == 1):
         raise TypeError(f"{name} must be one key, such as jax.random.key(0), not {key!r}")

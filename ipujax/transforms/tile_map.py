@@ -34,9 +34,11 @@ def tile_map(fn: Callable[..., Any], **options: Unpack[Keywords]) -> Function:
 
     def traced(*args: Any, rounding_key: jax.Array | None = None) -> Any:
         require_key("rounding_key", rounding_key)
-        (leaves, tree), names = jax.tree.flatten(args), leaf_names(args, "args")
+        (leaves, tree) = jax.tree.flatten(args)
+        names = leaf_names(args, "args")
         rows = {name: leaf.shape[0] if leaf.shape else None for name, leaf in zip(names, leaves)}
-        tiles, most = next(iter(rows.values()), None), settings.options.system.tiles
+        tiles = next(iter(rows.values()), None)
+        most = settings.options.system.tiles
         if not tiles or tiles > most or len(set(rows.values())) > 1:
             raise ValueError(
                 f"tile_map's arguments need one row for each of 1 to {most} tiles, but have {rows}"

@@ -16,7 +16,8 @@ from ipujax.transforms import loss_scale, nnx
 from ipujax.transforms.function import CLOSED_OVER, leaf_names
 from ipujax.transforms.pieces import Memo, signature, types_of
 
-_losses, _updates = Memo(16), Memo(4)
+_losses = Memo(16)
+_updates = Memo(4)
 
 
 class Loss(NamedTuple):

@@ -115,8 +115,14 @@ class TrainStep(Function):
     ) -> None:
         super().__init__(jax.jit(self._step), loss.fn)
         del self.__wrapped__  # pyright: ignore[reportAttributeAccessIssue]
-        self._loss, self._optimizer, self._settings, self._batching = loss, optimizer, settings, batching
-        self._weight, self._loss_scale, self._mesh, self._plans = weight, loss_scale, mesh, Memo(8)
+        self._loss = loss
+        self._optimizer = optimizer
+        self._settings = settings
+        self._batching = batching
+        self._weight = weight
+        self._loss_scale = loss_scale
+        self._mesh = mesh
+        self._plans = Memo(8)
 
     def init(self, params: Any) -> Any:
         """The optimizer's first state, with float32 moments for float16 weights, and any automatic scale."""
@@ -174,7 +180,8 @@ class TrainStep(Function):
                 )
         if self._loss_scale == "auto" and not isinstance(opt_state, loss_scale.ScaledState):
             raise TypeError("with loss_scale='auto', opt_state must come from step.init(params)")
-        replicas, micro_batches = self._batching.replicas, self._batching.micro_batches
+        replicas = self._batching.replicas
+        micro_batches = self._batching.micro_batches
         batching = self._batching._replace(rows=rows_per_piece(batch, replicas, micro_batches))
         with jax.disable_jit(False), collector_paused():
             piece, loss, aux, _, closed = trace_loss(

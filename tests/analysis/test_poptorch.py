@@ -110,3 +110,11 @@ def test_an_option_without_a_counterpart_is_named():
     one = jnp.ones(())
     best = ipujax.tune(loss, optax.sgd(0.1), one, jnp.ones(1), state=one, keep=1, progress=False).best
     assert "# has_state=True is not carried over." in best.poptorch
+
+
+@pytest.mark.parametrize("is_sharded", [True, False])
+def test_optimizer_sharding_and_io_tiles_are_carried_over(is_sharded):
+    system = ipujax.system("bow", ipus=2, io_tiles=32)
+    text = text_of(system=system, replicas=2, shard_optimizer=is_sharded)
+    assert f"useReplicatedTensorSharding({is_sharded})" in text and "carried" not in text
+    executed(text)[1].TensorLocations.numIOTiles.assert_called_once_with(32)

@@ -21,15 +21,18 @@ _EFFORTS = {
     "report": 0.7,
     "automatic split": 3.0,
 }
-_USUAL_EFFORT, _MOST_EFFORT = 14.0, 40.0
+_USUAL_EFFORT = 14.0
+_MOST_EFFORT = 40.0
 _SMALL_EQUATIONS = 400  # a model with fewer is so quick to plan that it gets more than the usual effort
 _CAUTION = 1.25
 
 
 class Budget:
     def __init__(self, seconds: float | None, progress: bool) -> None:
-        self.seconds, self.progress = seconds, progress
-        self.effort, self.ran_out = 0.0, False
+        self.seconds = seconds
+        self.progress = progress
+        self.effort = 0.0
+        self.ran_out = False
         self._effort_limit = _USUAL_EFFORT
         self._start = monotonic()
         self._longest: dict[str, float] = {}

@@ -116,7 +116,8 @@ def _run_problems(config: RunConfig, changes: Mapping[str, Any]) -> list[Problem
 def _tune(
     problems: Sequence[Problem], fixed: dict[str, Any], smallest: bool, keep: int, budget: Budget
 ) -> Tuning:
-    first, keep = problems[0], positive_count("keep", keep)
+    first = problems[0]
+    keep = positive_count("keep", keep)
     # Where None or "auto" leaves the choice to the planner, it leaves it to the tuner.
     fixed = {name: value for name, value in fixed.items() if value is not None or name == "offload"}
     fixed |= {name: positive_count(name, fixed[name]) for name in _COUNTS if name in fixed}
@@ -132,7 +133,9 @@ def _tune(
     forecast = Forecast(dataclasses.replace(options, offload=None))
     may_stream = fixed.get("offload") == "auto" or not (smallest or "offload" in fixed)
     may_stream &= options.system.streaming_bytes > 0
-    found, closest, system = [], None, systems[0]
+    found = []
+    closest = None
+    system = systems[0]
     for system in systems:
         if system is not systems[-1] and _is_too_small(first, system, fixed, may_stream):
             continue
@@ -140,7 +143,8 @@ def _tune(
         if smallest:
             budget.say(f"trying {system.name}")
         search = Search(problems, system, fixed, forecast, budget, keep)
-        found, closest = search.run(may_stream, system is systems[-1]), search.closest
+        found = search.run(may_stream, system is systems[-1])
+        closest = search.closest
         if found or budget.ran_out:
             break
 

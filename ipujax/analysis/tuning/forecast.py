@@ -23,7 +23,8 @@ _LEAST_MARGIN = 0.02  # of a tile
 _RELAXATION = 0.7
 # What is known at one size is scaled to others as a power of the rows. The powers are on the hopeful side,
 # since hope leads to a trace, which then tells the truth.
-_POWER_UP, _POWER_DOWN = 0.75, 0.85
+_POWER_UP = 0.75
+_POWER_DOWN = 0.85
 
 
 class Guess(NamedTuple):
@@ -93,7 +94,8 @@ class Forecast:
 
     def learn(self, guess: Guess, needed_bytes: Iterable[float], shared: bool = True) -> None:
         """Each IPU needed so much. Unless `shared`, that says nothing about other recipes of this size."""
-        recipe, held = guess.recipe, guess.split.estimate.held_bytes
+        recipe = guess.recipe
+        held = guess.split.estimate.held_bytes
         if shared:
             margins = self._margins.setdefault((recipe.problem, recipe.rows), {})
         else:
@@ -103,7 +105,8 @@ class Forecast:
             margins[role] = max(margins.get(role, 0), needed - counted)
 
     def _most_ipus(self, recipe: Recipe, system: System) -> int:
-        given, most = self.options.memory_proportion, system.ipus // recipe.batching.replicas
+        given = self.options.memory_proportion
+        most = system.ipus // recipe.batching.replicas
         return min(most, len(given)) if isinstance(given, tuple) else most
 
     def _survey(self, recipe: Recipe) -> Survey:
@@ -126,9 +129,12 @@ class Forecast:
 
     def _margins_of(self, recipe: Recipe) -> dict[str, float]:
         """A role that no plan has shown yet gets the least of those seen."""
-        least, rows = _LEAST_MARGIN * self.options.system.tile_bytes, [*_nearest(recipe, self._margins), 1][0]
-        seen, own = self._margins.get((recipe.problem, rows), {}), self._own_margins.get(recipe, {})
-        growth, unseen = _hoped_growth(recipe.rows / rows), min(seen.values(), default=0)
+        least = _LEAST_MARGIN * self.options.system.tile_bytes
+        rows = [*_nearest(recipe, self._margins), 1][0]
+        seen = self._margins.get((recipe.problem, rows), {})
+        own = self._own_margins.get(recipe, {})
+        growth = _hoped_growth(recipe.rows / rows)
+        unseen = min(seen.values(), default=0)
         return {role: max(least, seen.get(role, unseen) * growth, own.get(role, 0)) for role in ROLES}
 
 

@@ -17,7 +17,8 @@ _GROWTH = 4  # of the rows. Streamed weights are read once for each piece, so la
 
 def last_resort(recipes: Sequence[Recipe], attempt: Attempt, stream_weights: bool) -> Configuration | None:
     """If nothing fits, the attempt that came closest."""
-    frugal, failures = min(reversed(recipes), key=lambda recipe: recipe.family), []
+    frugal = min(reversed(recipes), key=lambda recipe: recipe.family)
+    failures = []
     for offload in (frugal.offload, *["auto"] * stream_weights):
         # Left to itself the planner may give up before the tightest proportion.
         for proportion in (None, PROPORTIONS[-1]):

@@ -19,7 +19,7 @@ _IPUS_PER_PROCESS = 64
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "sgd": "SGD"}
 _CARRIED = frozenset({
     "system", "replicas", "micro_batches", "stages", "schedule", "recompute", "memory_proportion", "offload",
-    "partials", "overflow", "loss_scale", "weight",
+    "partials", "overflow", "loss_scale", "weight", "shard_optimizer",
 })  # fmt: skip
 _NOT_ON_IPUS = frozenset({"execution", "mesh", "has_aux"})  # they say how the emulator is called
 
@@ -55,12 +55,16 @@ def _batch(plan: Plan, options: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _memory(plan: Plan) -> Iterator[str]:
+    assert plan.pipeline is not None
     offload = plan.options.offload
     proportions = ", ".join(f'"IPU{ipu}": {share}' for ipu, share in enumerate(plan.proportions))
     yield f"opts.setAvailableMemoryProportion({{{proportions}}})"
     yield f"location = poptorch.TensorLocationSettings().useOnChipStorage({offload is None})"
-    yield f"location.useReplicatedTensorSharding({plan.replicas > 1})"
+    yield f"location.useReplicatedTensorSharding({plan.pipeline.batching.update_shards > 1})"
     yield "opts.TensorLocations.setOptimizerLocation(location)"
+    if plan.system.io_tiles:
+        yield f"opts.TensorLocations.numIOTiles({plan.system.io_tiles})"
+        yield "# Copies overlap compute only for inputs that the model passes to poptorch.set_overlap_for_input."
     if offload == "auto":
         yield "# ipujax streams only the weights that do not fit. PopTorch needs phased execution for this."
         yield "opts.TensorLocations.setWeightLocation(location)"

@@ -30,6 +30,10 @@ class Problem:
     config: RunConfig | None = None  # that all this was made from
     given_opt_state: Any = None
 
+    @property
+    def shards_optimizer(self) -> bool:
+        return bool(self.options.get("shard_optimizer", True))
+
     @functools.cached_property
     def batch_size(self) -> int:
         return rows_per_piece(self.batch, 1, 1)

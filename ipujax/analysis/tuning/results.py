@@ -16,7 +16,8 @@ from ipujax.hardware import System
 from ipujax.report import Report
 from ipujax.train import RunConfig
 
-FORMAT, VERSION = "ipujax-tuning", 1
+FORMAT = "ipujax-tuning"
+VERSION = 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -131,7 +132,8 @@ class Tuning:
     def _ranking(self) -> list[str]:
         lines = [f"Fastest on {self.system.name} for a batch of {self.batch_size:,} (modeled):"]
         for rank, found in enumerate(self.configurations, 1):
-            options, full = found.options, found.report.peak_bytes.max() / self.system.tile_bytes
+            options = found.options
+            full = found.report.peak_bytes.max() / self.system.tile_bytes
             slowest, fastest = (
                 self.batch_size / seconds for seconds in found.report.step_seconds_range[::-1]
             )
@@ -150,7 +152,8 @@ class Tuning:
 
 def describe(recipe: Recipe, ipus: int | None = None) -> str:
     """A recipe in a line of progress. Without `ipus`, only what a trace depends on."""
-    batching, config = recipe.batching, recipe.problem.config
+    batching = recipe.batching
+    config = recipe.problem.config
     words = [f"micro-batch {recipe.rows}"] + ["recompute layers"] * bool(config and config.recompute_layers)
     if ipus:
         words += [f"{batching.replicas} x {_count(ipus, 'IPU')}"] + [batching.schedule] * (ipus > 1)

@@ -44,7 +44,11 @@ class Search:
         budget: Budget,
         keep: int,
     ) -> None:
-        self.system, self.fixed, self.forecast, self.budget, self.keep = system, fixed, forecast, budget, keep
+        self.system = system
+        self.fixed = fixed
+        self.forecast = forecast
+        self.budget = budget
+        self.keep = keep
         self.options = dataclasses.replace(forecast.options, system=system)
         self.recipes = space.recipes(problems, system, fixed)
         self.closest: Configuration | None = None  # the most frugal attempt, if even that did not fit
@@ -119,7 +123,8 @@ class Search:
         return min([best.get(recipe.family, math.inf), *sorted(best.values())[self.keep - 1 :]])
 
     def _best_guess(self, recipes: Sequence[Recipe], hope: float) -> Guess | None:
-        best, trials = None, self._confirmed + self._waiting
+        best = None
+        trials = self._confirmed + self._waiting
         # Beyond the first round's hope, only a new winner is worth the effort.
         best_seconds = min((t.seconds / hope for t in trials if hope < _HOPES[0]), default=math.inf)
         bounds = self.forecast.least_seconds(recipes, self.system)
@@ -134,7 +139,8 @@ class Search:
                 (g for g in self.forecast.guesses(recipe, self.system) if self._is_new(g, trials)), None
             )
             if guess and guess.seconds < bar:
-                best, best_seconds = guess, guess.seconds
+                best = guess
+                best_seconds = guess.seconds
         return best
 
     def _is_new(self, guess: Guess, trials: Sequence[Trial]) -> bool:
@@ -164,10 +170,8 @@ class Search:
             return self._drafts.get(key)
 
         self._tried.add(_identity(guess))
-        first, piece = (
-            first_proportions(guess, self.options),
-            guess.recipe.problem.traced(guess.recipe.rows)[0],
-        )
+        first = first_proportions(guess, self.options)
+        piece = guess.recipe.problem.traced(guess.recipe.rows)[0]
         opens_checkpoint = guess.split.stages != self.options.stages and bool(
             piece.outline(guess.split.stages, 1).checkpoints
         )
@@ -180,7 +184,8 @@ class Search:
             self._waiting += [trial] * trial.fits
 
     def _confirm(self, draft: Trial) -> None:
-        guess, tried = draft.guess, []
+        guess = draft.guess
+        tried = []
 
         def plan(proportions: tuple[float, ...]) -> Plan | None:
             if tried and not self.budget.allows("report", is_needed=not self._found):
@@ -216,7 +221,9 @@ class Search:
         is_draft: bool,
     ) -> Trial | None:
         """Tighten until the plan fits, cannot fit, or is slower than `bar`."""
-        trials, proportions, can_tighten = [], first, self.options.memory_proportion is None
+        trials = []
+        proportions = first
+        can_tighten = self.options.memory_proportion is None
         while proportions and (planned := plan(proportions)):
             trials.append(trial := trial_of(planned, guess, self.forecast))
             proportions = trial.tighter() if can_tighten and not trial.fits and trial.seconds < bar else None
@@ -234,7 +241,8 @@ class Search:
         }
         with self.budget.spending(step):
             found = Configuration.of(recipe.problem, options)
-        report, best = found.report, self._found.get(recipe.family)
+        report = found.report
+        best = self._found.get(recipe.family)
         if report.fits and (best is None or report.step_seconds < best.report.step_seconds):
             self._found[recipe.family] = found
         verdict = f"{found.samples_per_second:,.0f} samples/s" if report.fits else "does not fit"
@@ -260,5 +268,6 @@ def _draft_key(guess: Guess, proportions: tuple[float, ...]) -> object:
 
 def _identity(guess: Guess) -> object:
     """Schedule and recomputation mean nothing to a single stage."""
-    recipe, is_whole = guess.recipe, guess.split.stages == ()
+    recipe = guess.recipe
+    is_whole = guess.split.stages == ()
     return (recipe.problem, recipe.family, recipe.offload) if is_whole else (recipe, guess.split.stages)

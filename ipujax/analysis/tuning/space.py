@@ -40,7 +40,7 @@ class Recipe(NamedTuple):
     @property
     def held_state_ratio(self) -> float:
         """Bytes of optimizer state on an IPU for each byte of its parameters."""
-        return 0.0 if self.offload else self.problem.state_ratio / self.batching.replicas
+        return 0.0 if self.offload else self.problem.state_ratio / self.batching.update_shards
 
     def options(self) -> dict[str, Any]:
         names = "micro_batches", "replicas", "schedule", "recompute"
@@ -55,7 +55,7 @@ def recipes(problems: Sequence[Problem], system: System, fixed: Mapping[str, Any
     recomputes = [bool(fixed["recompute"])] if "recompute" in fixed else [False, True]
     manners = list(itertools.product(schedules, recomputes))
     return [
-        Recipe(problem, Batching(rows, count, replicas, True, *manner), offload)
+        Recipe(problem, Batching(rows, count, replicas, True, *manner, problem.shards_optimizer), offload)
         for problem in problems
         for rows, count, replicas in batch_shapes(problem, system.ipus, fixed)
         for manner in (manners if system.ipus // replicas > 1 else manners[:1])  # which need a pipeline

@@ -54,7 +54,8 @@ class Survey:
             whole = function.outline(options.stages, _EVERY_CHECKPOINT)
         flow = layered_flow(whole, function.states)
         costs = piece_costs(flow, options, is_training=True)
-        names, given = {}, None
+        names = {}
+        given = None
         if is_marked or options.stages != "auto":
             if is_marked:
                 places, ipus = _starts(by_markers(whole, function.states))

@@ -83,9 +83,12 @@ def code_bytes_per_parameter(plan: Plan) -> float:
 
 def trial_of(plan: Plan, guess: Guess, forecast: Forecast) -> Trial:
     """What a plan shows. A draft is given estimates of the update's time and memory."""
-    pipeline, memory, system = plan.pipeline, plan.memory, plan.system
+    pipeline = plan.pipeline
+    memory = plan.memory
+    system = plan.system
     assert pipeline is not None
-    seconds, used = float(plan.step_seconds()), memory.peak_bytes.max(1).astype(float)
+    seconds = float(plan.step_seconds())
+    used = memory.peak_bytes.max(1).astype(float)
     if plan.update is None:
         seconds += forecast.update_seconds(guess.recipe, guess.split)
         homes = pipeline.homes()

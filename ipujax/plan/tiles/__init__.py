@@ -1,1 +1,1 @@
-"""On one IPU: tasks, their splits over the tiles, their exchanges and their memory."""
+"""On one IPU: fusions, their splits over the tiles, their exchanges and their memory."""

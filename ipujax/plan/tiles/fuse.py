@@ -1,4 +1,4 @@
-"""Group nodes into tasks, one for each superstep, in an order that keeps little alive.
+"""Group nodes into fusions, one for each superstep, in an order that keeps little alive.
 
 Matmuls and their like keep the order of the program. Light work (elementwise chains, scalars, loads)
 moves around them:
@@ -24,7 +24,7 @@ _TINY_BYTES = 256
 Position = tuple[float, ...]
 
 
-class Task(NamedTuple):
+class Fusion(NamedTuple):
     nodes: tuple[Node, ...]
     operands: tuple[Value, ...]
     results: tuple[Value, ...]
@@ -106,7 +106,7 @@ class _Group:
         return dict(reversed(kept.items()))
 
 
-def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Task]:
+def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Fusion]:
     """`lasting` values keep their room to the end, so reading them later costs nothing."""
     made_in: dict[Value, _Group] = {}
     groups = _start_early(graph, views, made_in)
@@ -117,15 +117,15 @@ def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Task]:
     lasting = lasting | set(graph.outputs)
     groups = _sink(groups, made_in, readers, lasting, set(graph.outputs))
     _repeat_in_readers(groups, readers, lasting)
-    tasks = []
+    fusions = []
     for group in _free_early(groups, made_in, readers, lasting, graph):
         if group.kind is None:
             ((_, node),) = group.members
-            tasks.append(Task((node,), node.inputs, node.outputs))
+            fusions.append(Fusion((node,), node.inputs, node.outputs))
         elif results := tuple(value for value in group.writes if value in readers or value in lasting):
             chain = tuple(group.chain(results).values())
-            tasks.append(Task(chain, _operands(chain), results))
-    return tasks
+            fusions.append(Fusion(chain, _operands(chain), results))
+    return fusions
 
 
 def _operands(chain: Collection[Node]) -> tuple[Value, ...]:

@@ -1,4 +1,4 @@
-"""Turn a placed graph into supersteps: fuse, split each task, and add the exchanges it needs."""
+"""Turn a placed graph into supersteps: fuse, split each fusion, and add the exchanges it needs."""
 
 import collections
 import dataclasses
@@ -22,7 +22,7 @@ from ipujax.plan.tiles.exchanges import (
     store,
     stored_bytes,
 )
-from ipujax.plan.tiles.fuse import Task, Views, expose_broadcasts, fuse
+from ipujax.plan.tiles.fuse import Fusion, Views, expose_broadcasts, fuse
 from ipujax.plan.tiles.layout import Layout, Split, spread
 from ipujax.plan.tiles.pricing import priced
 from ipujax.plan.tiles.program import Boundary, Program, Superstep
@@ -75,8 +75,8 @@ class Tiler:
         }
         builder = _Builder(self, program, pins, boundary.origins)
         lasting = {value for value in graph.inputs if value not in boundary.donated or not graph.site(value)}
-        for task in fuse(graph, program.views, lasting):
-            builder.add(task)
+        for fusion in fuse(graph, program.views, lasting):
+            builder.add(fusion)
         return program
 
 
@@ -112,7 +112,7 @@ def _with_own_returns(graph: Graph, boundary: Boundary) -> Graph:
 
 
 class _Builder:
-    """Appends a superstep for each task. `pins` are results that must lie in a given layout."""
+    """Appends a superstep for each fusion. `pins` are results that must lie in a given layout."""
 
     def __init__(
         self, tiler: Tiler, program: Program, pins: Mapping[Value, Layout], origins: Mapping[Value, Origin]
@@ -123,14 +123,14 @@ class _Builder:
         self.pins = pins
         self.origins = dict(origins)
 
-    def add(self, task: Task) -> None:
-        node = task.nodes[0]
+    def add(self, fusion: Fusion) -> None:
+        node = fusion.nodes[0]
         program = self.program
-        for root in (root for value in task.operands for root in program.views.roots(value)):
+        for root in (root for value in fusion.operands for root in program.views.roots(value)):
             if root not in program.sites:  # a constant, which lives where it is first used
                 program.sites[root] = program.graph.sites.get(root, node.site)
                 self._lay_out(root)
-        for value in task.results:
+        for value in fusion.results:
             program.sites[value] = program.graph.sites.get(value, node.site)
         if node.name in _UPDATES and self._storage(node.inputs[0]).origin is not Origin.COMPUTED:
             self.origins[node.outputs[0]] = Origin.KEPT
@@ -139,7 +139,7 @@ class _Builder:
         elif node.channel or node.name in ops.CALLBACKS:
             step = self._transfer(node)
         else:
-            step = self._kernel(task)
+            step = self._kernel(fusion)
         program.supersteps.append(priced(step, self.target))
 
     def _lay_out(self, value: Value, computed: Layout | None = None) -> Held:
@@ -151,42 +151,47 @@ class _Builder:
         self.program.layouts[value] = layout
         return Held(site, (value,), (layout,))
 
-    def _kernel(self, task: Task) -> Superstep:
-        site = task.nodes[0].site
+    def _kernel(self, fusion: Fusion) -> Superstep:
+        site = fusion.nodes[0].site
         tiles = self.target.tiles(site)
-        sources = [self.program.held(value, site) for value in task.operands]
-        layouts = [self.program.layout(value) for value in task.operands]
-        rule, split = self._split(task, sources, layouts)
+        sources = [self.program.held(value, site) for value in fusion.operands]
+        layouts = [self.program.layout(value) for value in fusion.operands]
+        rule, split = self._split(fusion, sources, layouts)
 
         exchanges = []
-        for place, (value, tensor) in enumerate(zip(task.operands, rule.operands)):
+        for place, (value, tensor) in enumerate(zip(fusion.operands, rule.operands)):
             is_in_place = layouts[place] is not None and layouts[place] == split.layout(tensor)
             if not is_in_place and not value.is_literal:
                 exchanges.append(fetch(place, value, sources[place], Footprint(split, tensor), tiles))
         if kind := rule.coupling_kind(split.counts):
             blocks = Footprint(split, rule.results[0])
             exchanges.append(
-                Exchange(Kind(kind), Level.TILES, Phase.BETWEEN, 0, task.results[0], blocks, blocks)
+                Exchange(Kind(kind), Level.TILES, Phase.BETWEEN, 0, fusion.results[0], blocks, blocks)
             )
         is_partial = any(split.counts[factor] > 1 for factor in rule.reduced)
-        for place, (value, tensor) in enumerate(zip(task.results, rule.results)):
+        for place, (value, tensor) in enumerate(zip(fusion.results, rule.results)):
             computed = split.layout(tensor)
             target = self._lay_out(value, computed)
             if computed is None or target.layouts != (computed,):
                 exchanges.append(store(place, value, Footprint(split, tensor), target, tiles, is_partial))
-        return Superstep(task.nodes, site, split, task.operands, task.results, tuple(exchanges), rule=rule)
+        return Superstep(
+            fusion.nodes, site, split, fusion.operands, fusion.results, tuple(exchanges), rule=rule
+        )
 
     def _split(
-        self, task: Task, sources: Sequence[Held], layouts: Sequence[Layout | None]
+        self, fusion: Fusion, sources: Sequence[Held], layouts: Sequence[Layout | None]
     ) -> tuple[ops.Rule, Split]:
-        site = task.nodes[0].site
-        sites = [*(source.site for source in sources), *(self.program.sites[value] for value in task.results)]
-        rule = self._rule(task, is_streamed=OFF_CHIP in sites)
+        site = fusion.nodes[0].site
+        sites = [
+            *(source.site for source in sources),
+            *(self.program.sites[value] for value in fusion.results),
+        ]
+        rule = self._rule(fusion, is_streamed=OFF_CHIP in sites)
         # Only whether first tiles agree matters, and leaving them out lets equal operations share a search.
         firsts = list(dict.fromkeys(layout.first for layout in layouts if layout))
         relative = tuple(layout and layout._replace(first=firsts.index(layout.first)) for layout in layouts)
         choice = choose(
-            rule, relative, tuple(map(stored_bytes, task.operands, sources)), self.target.room(site)
+            rule, relative, tuple(map(stored_bytes, fusion.operands, sources)), self.target.room(site)
         )
         if choice.anchor is None:
             first = self.tiler.first_tile(site, choice.split.tiles)
@@ -194,10 +199,10 @@ class _Builder:
             first = firsts[choice.split.first]
         return choice.rule, choice.split._replace(first=first)
 
-    def _rule(self, task: Task, is_streamed: bool) -> ops.Rule:
-        node = task.nodes[0]
+    def _rule(self, fusion: Fusion, is_streamed: bool) -> ops.Rule:
+        node = fusion.nodes[0]
         if ops.is_pointwise(node):
-            return pointwise.fused(task.nodes, task.operands, task.results, is_streamed)
+            return pointwise.fused(fusion.nodes, fusion.operands, fusion.results, is_streamed)
         if self.target.collective_tiles and node.name in collectives.EXCHANGES:
             return collectives.collective(node, self.target.collective_tiles)
         rule = ops.describe(node, self.target.system, self.target.partials)

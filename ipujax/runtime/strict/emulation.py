@@ -113,7 +113,8 @@ class _Emulator:
     def _control(
         self, step: Superstep, operands: list[Any], mode: Mode, outer: Mapping[str, Store], path: str
     ) -> Generator[State, None, list[Any]]:
-        node, wires = step.nodes[0], wiring(step.nodes[0])
+        node = step.nodes[0]
+        wires = wiring(step.nodes[0])
 
         def run_body(number: int, trip: int | None, changing: list[Any]) -> Generator[State, None, list[Any]]:
             fixed = [operands[place] for place in wires.operands[number] if place < wires.carried.start]

@@ -94,7 +94,8 @@ class Fabric:
 
     def fetch(self, exchange: Exchange, split: Split, tiles: int) -> Inbox:
         """Bring an operand to the tiles that the exchange names. The kernel has `split`, and looks there."""
-        source, target = exchange.held, exchange.footprint
+        source = exchange.held
+        target = exchange.footprint
         addresses = split_addresses(target.split, tiles)
         blocks, rows = distributed(self.read(exchange.value, source), target)
         in_one_turn = rows[addresses < tiles]
@@ -108,7 +109,8 @@ class Fabric:
 
         What arrives has a leading axis of partial results, which each tile has still to join.
         """
-        source, target = exchange.footprint, exchange.held
+        source = exchange.footprint
+        target = exchange.held
         rows = rows_at(split_addresses(split, tiles), split_addresses(source.split, tiles))
         partials = jax.tree.map(lambda x: _by_block(take(x, rows), source), computed)
         depth, depth_in_time = jax.tree.leaves(partials)[0].shape[:2]
@@ -150,7 +152,8 @@ def gathered(inbox: Inbox, footprint: Footprint) -> jax.Array:
 
 def _block_numbers(footprint: Footprint) -> np.ndarray:
     """Which of `_blocks` each of a kernel's blocks works on."""
-    counts, tensor = footprint.split.counts, footprint.tensor
+    counts = footprint.split.counts
+    tensor = footprint.tensor
     places = positions(counts)
     numbers = np.zeros(places.shape[1], int)
     for axis, factor in enumerate(tensor.axes):
@@ -163,7 +166,8 @@ def _block_numbers(footprint: Footprint) -> np.ndarray:
 
 def _blocks(array: Any, footprint: Footprint) -> jax.Array:
     """`[block, *its shape]`: each different block that some tile wants, with its halos."""
-    counts, tensor = footprint.split.counts, footprint.tensor
+    counts = footprint.split.counts
+    tensor = footprint.tensor
     array = jnp.reshape(array, tensor.shape)
     cuts = list(tensor.counts(counts))
     for axis, halo in enumerate(tensor.halos):
@@ -186,7 +190,8 @@ def _with_halos(array: jax.Array, axis: int, halo: Halo, cuts: int, window_cuts:
 
 def _whole(blocks: jax.Array, footprint: Footprint) -> jax.Array:
     """The inverse of `_blocks`, if they do not overlap."""
-    counts, tensor = footprint.split.counts, footprint.tensor
+    counts = footprint.split.counts
+    tensor = footprint.tensor
     if blocks.shape[1:] != tensor.block_shape(counts):
         raise Undelivered(f"blocks of shape {blocks.shape[1:]} are sent as if {tensor.block_shape(counts)}")
     starts = tuple(halo.padding if halo else 0 for halo in tensor.halos)

@@ -108,7 +108,8 @@ class Kernel:
 
     def _whole(self, operands: Sequence[Any]) -> list[Any]:
         """The blocks still arrive and leave by their exchanges, but what they send each other is not run."""
-        split, rule = self.step.split, self.rule
+        split = self.step.split
+        rule = self.rule
         arrays = [
             gathered(operand, Footprint(split, tensor)) if isinstance(operand, Inbox) else operand
             for operand, tensor in zip(operands, rule.operands)
@@ -123,7 +124,8 @@ class Kernel:
 
     def _chain(self, operands: Sequence[Any]) -> list[Any]:
         """Elementwise work treats the axis of tiles like any other, and needs no map."""
-        split, sizes = self.step.split, self.rule.sizes
+        split = self.step.split
+        sizes = self.rule.sizes
         shape = math.prod(split.counts), *block_shape(sizes, split.counts)
         starts = _first_indices(sizes, split.counts)
         tensors = dict(zip(self.step.operands, self.rule.operands))

@@ -97,7 +97,8 @@ class Chip:
         return [self._result(kernel, place, computed) for place, computed in enumerate(kernel.run(operands))]
 
     def _operand(self, step: Superstep, place: int, tensor: Tensor) -> Any:
-        value, tiles = step.operands[place], self.program.target.tiles(step.site)
+        value = step.operands[place]
+        tiles = self.program.target.tiles(step.site)
         if value.is_literal or not is_stored(value):
             return self._as_it_is(value)
         block = tensor.block_shape(step.split.counts)
@@ -113,7 +114,8 @@ class Chip:
         return inbox
 
     def _result(self, kernel: Kernel, place: int, computed: Any) -> Any:
-        step, value = kernel.step, kernel.step.results[place]
+        step = kernel.step
+        value = kernel.step.results[place]
         tiles = self.program.target.tiles(step.site)
         if not is_stored(value):
             return computed
@@ -198,7 +200,8 @@ class Chip:
 
     def body_outputs(self, step: Superstep, number: int) -> list[Any]:
         """What this program, the body of a loop or a branch, hands back."""
-        values, outputs = self.program.graph.outputs, self.outputs()
+        values = self.program.graph.outputs
+        outputs = self.outputs()
         if step.name == "while" and number == 0:
             return [self._predicate(step, values[0])]
         if step.name != "scan":
