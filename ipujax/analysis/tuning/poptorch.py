@@ -64,7 +64,7 @@ def _memory(plan: Plan) -> Iterator[str]:
     yield "opts.TensorLocations.setOptimizerLocation(location)"
     if plan.system.io_tiles:
         yield f"opts.TensorLocations.numIOTiles({plan.system.io_tiles})"
-        yield "# Copies overlap compute only for inputs that the model passes to poptorch.set_overlap_for_input."
+        yield "# Copies overlap compute only for inputs that go through poptorch.set_overlap_for_input."
     if offload == "auto":
         yield "# ipujax streams only the weights that do not fit. PopTorch needs phased execution for this."
         yield "opts.TensorLocations.setWeightLocation(location)"
