@@ -36,7 +36,7 @@ class Setting(NamedTuple):
 class Estimate(NamedTuple):
     cuts: tuple[int, ...]  # boundaries
     stage_ipus: tuple[int, ...]
-    pieces_seconds: float
+    pieces_seconds: float  # with a training step's call from the host
     update_seconds: float
     tightening_seconds: float  # the part of the pieces' that is due to lack of room
     held_bytes: tuple[float, ...]  # on a tile of each IPU, without temporaries and margin
@@ -212,7 +212,7 @@ class _Stages:
         return Estimate(
             cuts=tuple(cuts),
             stage_ipus=tuple(stage_ipus),
-            pieces_seconds=seconds,
+            pieces_seconds=seconds + (system.host_call_seconds if self.setting.update else 0),
             tightening_seconds=seconds - pieces_seconds(0 * rungs) if rungs.any() else 0.0,
             update_seconds=self._update_seconds(trained, leaves, has_copy),
             held_bytes=tuple(held / system.tiles),
@@ -272,7 +272,7 @@ class _Stages:
             seconds += 2 * self._seconds(np.array(ring, float))
         if self.costs.tail and has_copy:  # its gradient goes home, and the new weight comes back
             seconds += self._link_seconds(np.array([self.costs.tail.copy_bytes]))[0]
-        return float(seconds) + system.host_call_seconds
+        return float(seconds)
 
     def _link_seconds(self, size_bytes: np.ndarray) -> np.ndarray:
         work = routes.link_copy(self.setting.system, 0, 1, size_bytes)  # pyright: ignore[reportArgumentType]

@@ -24,7 +24,7 @@ def test_it_recovers_the_constants_of_a_known_machine(tmp_path):
 
     found = calibrate(tmp_path)
     assert found.constants["scatter_word_cycles"] == pytest.approx(12, rel=0.05)
-    assert found.constants["amp_block_cycles"] == truth["amp_block_cycles"]  # no row bears on it
+    assert found.constants["product_cycles"] == truth["product_cycles"]  # no row bears on it
     assert found.errors["gather_scatter"].cross_validated < 0.03
     (tmp_path / "mine.yaml").write_text(found.to_yaml())
     assert ipujax.system(tmp_path / "mine.yaml") == ipujax.system("bow", name="mine", **found.constants)
