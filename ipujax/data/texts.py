@@ -245,7 +245,11 @@ def _class_cells(part: _Labelled, is_chosen: bool) -> list[str]:
 
 
 def _unlabelled(file: Path, wanted: Wanted) -> list[Text]:
-    if not (wanted.text or wanted.pair or wanted.pairs) and suffix_of(file) not in TABLE_SUFFIXES:
+    if not (wanted.text or wanted.pair) and suffix_of(file) not in TABLE_SUFFIXES:
+        if wanted.pairs:
+            raise DataError(
+                file, "plain text has one text on each line, and pairs need a table of two columns"
+            )
         if lines := [line.strip() for line in read_text(file).split("\n") if line.strip()]:
             return list(lines)
         raise DataError(file, "has no text")

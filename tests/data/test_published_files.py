@@ -71,6 +71,12 @@ def test_pairs_can_be_declined_and_every_split_must_have_them(tmp_path):
         data.read_examples(tmp_path)
 
 
+def test_plain_text_holds_no_pairs(tmp_path):
+    (tmp_path / "a.txt").write_text("one\ntwo\n")
+    with pytest.raises(data.DataError, match="pairs need a table"):
+        data.read_examples(tmp_path / "a.txt", labelled=False, pairs=True)
+
+
 def test_fractions_mean_regression(tmp_path):
     rows = [(f"a {i}", f"b {i}", i / 4) for i in range(20)]
     path = table(tmp_path / "a.csv", ("sentence1", "sentence2", "score"), rows)
