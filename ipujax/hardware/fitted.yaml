@@ -1,17 +1,18 @@
+# Written by `ipujax calibrate`.
 version: 1
 base: bow
-product_cycles: 311
-convolution_cycles: 900
-float32_block_cycles: 75
-rearrange_element_cycles: 1.9
-send_byte_cycles: 0.105
-index_scan_cycles: 0.918
-index_word_cycles: 1.25
-gather_cycles: 746
-split_gather_cycles: 3810
-scatter_cycles: 2000
-scatter_word_cycles: 6.69
-ipu_streaming_bytes_per_second: 5300000000
-host_call_seconds: 0.00108
-update_byte_seconds: 0.0000000000251
-streaming_copy_seconds: 0.000007
+product_cycles: 328  # [fitted] fixed cycles of a product, beyond launching its kernel
+convolution_cycles: 859  # [fitted] further cycles of a convolution
+float32_block_cycles: 64.4  # [fitted] further cycles for each block of float32 weights
+rearrange_element_cycles: 2.05  # [fitted] cycles to copy an element into another order
+send_byte_cycles: 0.111  # [fitted] cycles that an exchange lasts longer for each byte a tile sends
+index_scan_cycles: 0.914  # [fitted] cycles for each slot counted in looking at an index
+index_word_cycles: 1.25  # [fitted] cycles for each slot counted in serving an index
+gather_cycles: 746  # [fitted] fixed cycles of a gather
+split_gather_cycles: 3810  # [fitted] further cycles of a gather whose rows lie on several tiles
+scatter_cycles: 2000  # [fitted] fixed cycles of a scatter
+scatter_word_cycles: 6.7  # [fitted] cycles to prepare and store each 4 bytes of a scatter's result
+ipu_streaming_bytes_per_second: 5150000000  # [fitted] the rate between Streaming Memory and an IPU's tiles
+host_call_seconds: 0.00108  # [fitted] seconds for each call of a pipeline or training step
+update_byte_seconds: 0.0000000000277  # [fitted] seconds for each byte that waits its turn in an update
+streaming_copy_seconds: 0.0000077  # [fitted] seconds to start a copy to or from Streaming Memory

@@ -10,7 +10,7 @@ from ipujax.timing import KINDS, Work, seconds_by_kind
 
 # A range runs from `seconds / exp(spread)` to `seconds * exp(spread)`, where the spread is the mean of these
 # over the plan's time. [fitted] by `ipujax calibrate`, to the cross-validated errors.
-SPREADS = {"products": 0.12, "other kernels": 0.25, "exchange": 0.2, "off chip": 0.35}
+SPREADS = {"products": 0.15, "other kernels": 0.24, "exchange": 0.16, "off chip": 0.3}
 _ROUGH_SPREAD = 1.1  # [assumed] a factor of three, for work that was never compared with hardware
 _PRODUCT_WORK = np.array([name.endswith(("_macs", "_blocks", "load_slots")) for name in Work._fields])
 # [assumed] What a real tile may hold beyond the estimate: a share of its size, for gaps between banks, uneven

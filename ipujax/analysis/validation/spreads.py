@@ -7,10 +7,11 @@ from scipy.optimize import minimize
 
 from ipujax.report import trust
 
-# A range claims four cases of five. It is made to hold more of these rows, because the model's structure was
-# chosen with them in view, so that even their cross-validated errors flatter it.
-COVERAGE = 0.95
-_PULL = 0.002  # of the spreads towards each other, since few rows tell them apart
+COVERAGE = 0.8
+# Added to each spread. The model's structure was chosen with these rows in view, so even their
+# cross-validated errors flatter it.
+MARGIN = 0.03
+_PULL = 0.01  # of the spreads towards each other, since few families tell them apart
 
 
 def fit_spreads(
@@ -28,4 +29,4 @@ def fit_spreads(
         return np.average(pinball, weights=weights) + _PULL * logs.var()
 
     logs = minimize(loss, np.full(table.shape[1], np.log(errors.max() + 0.01))).x
-    return {name: float(f"{spread:.2g}") for name, spread in zip(trust.SPREADS, np.exp(logs))}
+    return {name: float(f"{spread + MARGIN:.2f}") for name, spread in zip(trust.SPREADS, np.exp(logs))}
