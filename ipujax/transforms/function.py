@@ -56,7 +56,7 @@ class _Method(functools.partial[Any]):
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.func, name)
-        takes_arguments = name in ("eval_shape", "lower", "plan", "report", "trace")
+        takes_arguments = name in ("emulate", "eval_shape", "lower", "plan", "report", "trace")
         return types.MethodType(found, self.args[0]) if takes_arguments else found
 
 

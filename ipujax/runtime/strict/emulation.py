@@ -59,7 +59,7 @@ class _Emulator:
         self, program: Program, inputs: Sequence[Any], mode: Mode, outer: Mapping[str, Store], path: str
     ) -> Generator[State, None, Chip]:
         chip = Chip(program, initial_stores(program, inputs), mode)
-        names = {value: value.name or f"input {path}{i}" for i, value in enumerate(chip.stores)}
+        names = {value: value.name or f"given {path}{i}" for i, value in enumerate(chip.stores)}
         last_reads = {root: i for i, step in enumerate(program.supersteps) for root in _roots(program, step)}
         lasting = {root for value in program.graph.outputs for root in program.views.roots(value)}
         lasting |= chip.stores.keys() - program.donated
