@@ -6,7 +6,7 @@ docs/accuracy.md lists the tables that the folder may hold, and their columns.
 import argparse
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ipujax.cli.common import Output, table
 
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> Output:
         _constants("constant of the A100", found.a100_constants, A100._asdict()),
         _errors("operation on the A100", found.a100_errors),
     )
-    data = {"version": 1} | found._asdict()
+    data: dict[str, Any] = {"version": 1, **found._asdict()}
     for key in "errors", "family_errors", "a100_errors":
         data[key] = {name: errors._asdict() for name, errors in data[key].items()}
     return Output("\n\n".join(filter(None, blocks)), data)

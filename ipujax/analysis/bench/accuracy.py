@@ -150,4 +150,4 @@ def _plot(figure: Any, rows: list[Row]) -> None:
     ratios.axhline(0, color="black", linewidth=0.6)
     times.set(xlabel="measured (ms)", ylabel="modeled (ms)")
     ratios.set(xlabel="measured (ms)", ylabel="error of modeled time (%)")
-    times.legend()
+    times.legend(fontsize="small", loc="upper left")

@@ -116,6 +116,7 @@ def _plot(figure: Any, rows: list[Row]) -> None:
             measured = [row["a100_measured_us"] for row in own]
             axes.loglog(sizes, measured, "ko", fillstyle="none", label="A100, measured kernel by kernel")
         axes.set(title=name, xlabel="arguments (MiB)", ylabel="µs")
+        axes.tick_params(which="minor", labelbottom=False, labelleft=False)
     legend = figure.axes[0].get_legend_handles_labels()
     figure.legend(
         *legend, loc="outside lower center", ncols=2, title="solid: fused; dashed: kernel by kernel"
