@@ -15,8 +15,8 @@ _IPUS_PER_HOST = 16  # a POD64 has up to four host servers (POD64 datasheet)
 
 def _load_presets() -> tuple[dict[str, System], dict[str, float]]:
     folder = Path(__file__).parent
-    fitted = read_yaml(folder / "fitted.yaml")
-    fitted = {name: float(value) for name, value in fitted.items() if name in RATES}
+    written = read_yaml(folder / "fitted.yaml")
+    fitted: dict[str, Any] = {name: float(value) for name, value in written.items() if name in RATES}
     presets: dict[str, System] = {}
     for name, fields in read_yaml(folder / "presets.yaml").items():
         base = fields.pop("base", None)

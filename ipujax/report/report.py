@@ -10,6 +10,7 @@ from ipujax.hardware import RATES
 from ipujax.ops.generic import Generic
 from ipujax.plan import Plan
 from ipujax.report import advice, document, files, page, text, trust
+from ipujax.report.schema import Verdict
 from ipujax.timing import KINDS, lock_step_seconds, seconds_by_kind
 
 _NUDGE = 1e-4
@@ -27,7 +28,7 @@ class Report:
         return self.plan.fits
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> Verdict:
         """`"fits"`, `"does not fit"`, or `"doubtful"` if it fits by less than the estimate may be off."""
         return trust.verdict(self.plan)
 

@@ -12,6 +12,7 @@ FORMAT, VERSION = "ipujax-report", 1
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e100)]  # the bounds keep out NaN and infinity
+Verdict = Literal["fits", "doubtful", "does not fit"]
 Text = Count  # an index into `strings`
 
 
@@ -85,7 +86,7 @@ class Document(TypedDict):
     options: dict[str, Any]
     memory_proportions: list[Amount]
     fits: bool
-    verdict: NotRequired[Literal["fits", "doubtful", "does not fit"]]  # older reports lack it, and the range
+    verdict: NotRequired[Verdict]  # older reports lack it, and the range
     step_seconds: Amount
     step_seconds_range: NotRequired[Annotated[list[Amount], Meta(min_length=2, max_length=2)]]
     seconds: Annotated[dict[str, Amount], Meta(min_length=1)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from ipujax.ops.generic import Generic
 from ipujax.plan import Plan
+from ipujax.report.schema import Verdict
 from ipujax.timing import KINDS, Work, seconds_by_kind
 
 # A range runs from `seconds / exp(spread)` to `seconds * exp(spread)`, where the spread is the mean of these
@@ -40,7 +41,7 @@ def seconds_range(plan: Plan) -> tuple[float, float]:
     return plan.step_seconds() / factor, plan.step_seconds() * factor
 
 
-def verdict(plan: Plan) -> str:
+def verdict(plan: Plan) -> Verdict:
     if not plan.fits:
         return "does not fit"
     for ipu, peaks in enumerate(plan.memory.peak_bytes):

@@ -18,7 +18,9 @@ def resting_layouts(graph: Graph, arguments: Sequence[Value], target: Target) ->
     """Of those arguments that gain by it, from tile 0."""
     layouts = {}
     unread = {value for value in arguments if len(value.shape) > 1}
-    shown = {value: (value, tuple(range(len(value.shape)))) for value in unread}
+    shown: dict[Value, tuple[Value, Axes]] = {
+        value: (value, tuple(range(len(value.shape)))) for value in unread
+    }
     for node, place, argument, axes in _products(graph, shown):
         if argument not in unread or node.site != graph.site(argument):
             continue

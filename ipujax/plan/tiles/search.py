@@ -63,7 +63,9 @@ def resting_layout(rule: Rule, operand: int, room: Room) -> Layout | None:
     parallel = _parallel_candidates(variant, room.tiles)
     even_elements = block_elements(tensor.shape, spread(tensor.shape, tensor.itemsize, room.tiles).counts)
     is_unshared = parallel[list(tensor.factors)].prod(0) == parallel.prod(0)
-    parallel = parallel[:, is_unshared & (tensor.block_elements(parallel) <= _MOST_UNEVEN * even_elements)]
+    parallel = parallel[
+        :, is_unshared & (tensor.block_elements(tuple(parallel)) <= _MOST_UNEVEN * even_elements)
+    ]
     if not parallel.size:
         return None
     stored_bytes = tuple(math.prod(other.shape) * other.itemsize for other in rule.operands)
