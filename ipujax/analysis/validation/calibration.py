@@ -119,7 +119,7 @@ class Batch:
         self.weights *= [_TABLE_WEIGHTS.get(case.table, 1) for case in cases]
         is_small = np.array([plan.counts.shape[:2] == (1, 1) for plan in plans])
         rows = [rows for rows in (np.flatnonzero(is_small), np.flatnonzero(~is_small)) if len(rows)]
-        self._stacks = [_stacked([plans[row] for row in own]) for own in rows]
+        self._stacks = [_stacked([plans[row] for row in own.tolist()]) for own in rows]
         self._order = np.argsort(np.concatenate(rows))
         self._descend, self._compiled_ratios = jax.jit(self._descent), jax.jit(self._ratios)
 
@@ -160,8 +160,8 @@ class Batch:
         return by(self.tables, np.ones_like(is_model)), by(self.families, is_model), spreads
 
     def _ratios(self, constants: Mapping[str, Any]) -> jax.Array:
-        def seconds(counts: jax.Array, repeats: jax.Array, rates: dict[str, jax.Array]) -> jax.Array:
-            return timeline_seconds(counts, repeats, PRESETS["bow"].replace(**{**rates, **constants}), jnp)  # pyright: ignore
+        def seconds(counts: Any, repeats: Any, rates: dict[str, Any]) -> jax.Array:
+            return timeline_seconds(counts, repeats, PRESETS["bow"].replace(**{**rates, **constants}), jnp)
 
         modeled = jnp.concatenate([jax.vmap(seconds)(*stack) for stack in self._stacks])
         return modeled[self._order] / np.array([case.seconds for case in self.cases])

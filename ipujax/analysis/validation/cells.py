@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -31,6 +32,13 @@ class Row(NamedTuple):
     def text(self, column: str) -> str:
         return self.table.columns[self.table.require([column])][self.row].strip()
 
+    def name(self, column: str) -> str:
+        """Text that will be printed, on one line."""
+        name = " ".join(self.text(column).split())
+        if not name or any(unicodedata.category(letter) == "Cc" for letter in name):
+            raise self.error(column, "a name without control characters")
+        return name
+
     def choice(self, column: str, allowed: Collection[str]) -> str:
         if (cell := self.text(column).lower()) not in allowed:
             raise self.error(column, f"one of {', '.join(allowed)}")
@@ -46,10 +54,10 @@ class Row(NamedTuple):
 
     def proportions(self, column: str) -> float | tuple[float, ...]:
         """One share of a tile, or one for each IPU."""
-        shares = tuple(map(to_number, self.text(column).split()))
+        shares = list(map(to_number, self.text(column).split()))
         if not shares or not all(0 < share <= 1 for share in shares):
             raise self.error(column, "a share like 0.25, or one for each IPU with spaces between")
-        return shares if len(shares) > 1 else shares[0]
+        return tuple(shares) if len(shares) > 1 else shares[0]
 
     def counts(self, column: str, least: int = 1) -> tuple[int, ...]:
         words = self.text(column).split()  # 2.000 may be two thousand

@@ -50,7 +50,7 @@ def read_cases(folder: str | os.PathLike[str], tables: Collection[str] = ()) -> 
 
 def _family(row: Row) -> str:
     """BERT-Base and BERT-Large are one family, and so are GPT-2 small and GPT-2 XL."""
-    return re.split(r"[- /]", row.text("model"))[0].upper()
+    return re.split(r"[- /]", row.name("model"))[0].upper()
 
 
 def _matmul(row: Row) -> Timed:
@@ -122,7 +122,7 @@ def _transformer(row: Row) -> Timed:
     )
     sequences = rows * micro_batches * replicas
     run = Run(row.system(), transform, model.arguments(optimizer, sequences))
-    label = f"{row.text('model')}, length {model.seq_len}, {rows} x {micro_batches} x {replicas}"
+    label = f"{row.name('model')}, length {model.seq_len}, {rows} x {micro_batches} x {replicas}"
     return label, _family(row), sequences / row.positive("value"), run
 
 
@@ -140,8 +140,8 @@ def _served(row: Row) -> served.Transformer:
 def inference_run(row: Row) -> tuple[str, Run]:
     """A label and a call on one IPU. Its I/O tiles compute nothing, and the host's copies are left out."""
     precision, rows = row.choice("dtype", _DTYPES), row.count("batch")
-    label = f"{row.text('model')}, {precision}, batch {rows}"
-    if row.text("model").lower().startswith("resnet-50"):
+    label = f"{row.name('model')}, {precision}, batch {rows}"
+    if row.name("model").lower().startswith("resnet-50"):
         fn, args = served.resnet50(_DTYPES[precision], rows)
     else:
         fn, args = _served(row).encoder(row.count("layers"), rows, row.count("seq_len"))
@@ -167,13 +167,13 @@ def _decoding(row: Row) -> Timed:
     layers, rows, length = row.counts("layers_per_ipu", 0), row.count("batch"), row.count("cache_len")
     fn, args = _served(row).decoder(layers, rows, length)
     run = Run(row.system(ipus=len(layers)), functools.partial(ipujax.jit, fn), args)
-    label = f"{row.text('model')}, batch {rows}, on {run.system.name}"
+    label = f"{row.name('model')}, batch {rows}, on {run.system.name}"
     return label, _family(row), length * row.positive("value") / 1e3, run
 
 
 def _mlp_offload(row: Row) -> Timed | None:
     """`value` is in samples a second. Rows that shard only some of the large tensors are left out."""
-    sharded = row.text("sharded").lower()
+    sharded = row.name("sharded").lower()
     if sharded != "none" and not sharded.startswith("all"):
         return None
     counts = {name: row.count(name) for name in ("micro_batches", "replicas")}
@@ -188,12 +188,12 @@ def _mlp_offload(row: Row) -> Timed | None:
 def _end_to_end(row: Row) -> Timed | None:
     """`value` is in samples a second. Rows of other models than these are left out."""
     rebuilders = {"BERT-Large": rebuilt.packed_bert, "ResNet-50": rebuilt.resnet, "SchNet": rebuilt.schnet}
-    rebuild = next((rebuilders[name] for name in rebuilders if row.text("model").startswith(name)), None)
+    rebuild = next((rebuilders[name] for name in rebuilders if row.name("model").startswith(name)), None)
     if rebuild is None or not (found := rebuilt.from_cells(row, rebuild)):
         return None
     run, samples = found
     batch = " x ".join(map(row.text, ("micro_batch", "grad_accum", "replicas")))
-    label = f"{row.text('id')} {row.text('model')} on {row.text('chip')}, {batch}"
+    label = f"{row.name('id')} {row.name('model')} on {row.name('chip')}, {batch}"
     return label, _family(row), samples / row.positive("value"), run
 
 

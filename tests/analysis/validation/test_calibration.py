@@ -76,6 +76,13 @@ def test_a_family_is_predicted_by_a_fit_that_saw_none_of_its_rows(tmp_path):
     assert errors["BEE"].cross_validated == pytest.approx(0.2, abs=0.02)
 
 
+@pytest.mark.parametrize("model", ["", "\x1b[32mBee"])
+def test_a_model_needs_a_name_that_can_be_printed(tmp_path, model):
+    (tmp_path / "inference.csv").write_text(f"{INFERENCE}{model},bow,fp16,1,1,32,2,64,50,16,,9")
+    with pytest.raises(ValueError, match=r"line 2.*'model'.*not a name"):
+        read_cases(tmp_path)
+
+
 def test_a_misspelt_setting_is_named(tmp_path):
     (tmp_path / "inference.csv").write_text(
         INFERENCE + 'A,bow,fp16,1,1,32,2,64,50,16,"{""wide_norm"": true}",9'
