@@ -18,7 +18,8 @@ from ipujax.plan.partition.update import UpdateRates
 from ipujax.plan.residency.contention import waits
 from ipujax.timing import Work, seconds_by_kind
 
-ROLES = "only", "first", "middle", "last"  # of an IPU: those with one role tend to need one margin
+# Of an IPU: those with one role tend to need one margin.
+ROLES: tuple[str, ...] = "only", "first", "middle", "last"
 PRICE_OF_AN_IPU = 1.005  # as a factor of the time: another must earn its place
 _ACCUMULATION_SLOTS_PER_BYTE = 0.5
 _BALANCE = 1e-3  # the weight of the slowest stage where only the sum matters, to break ties
