@@ -37,7 +37,7 @@ def training(micro_batches=6, schedule="grouped", replicas=1):
     step = ipujax.train_step(
         lambda params, x: layers(params, x).mean(),
         optimizer,
-        system=chips(2 * replicas),
+        system=chips(2 * replicas, host_call_seconds=1e-6),  # or the call would dwarf so small a schedule
         micro_batches=micro_batches,
         schedule=schedule,
         replicas=replicas,

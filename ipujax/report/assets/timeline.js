@@ -44,7 +44,7 @@ function scheduleSpans({ timeline, sections, pipeline: { slots, training } }) {
       start,
       stop,
       piece,
-      kind: folded ? "more of the same" : (kinds[section] ?? "update"),
+      kind: folded ? "more of the same" : (kinds[section] ?? (sections[section].name === "host's call" ? "host" : "update")),
       label: folded ? `${whole(folded)} more pieces` : String(piece ?? sections[section].name),
     }));
 }
