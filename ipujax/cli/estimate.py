@@ -34,9 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Output:
     require_destination("--save", args.save)
-    from ipujax.train import estimate
+    from ipujax.train import RunConfig, estimate
+    from ipujax.train.estimates import names_function
+    from ipujax.train.fanouts import fanout_advice
 
-    report = estimate(args.target, **changes_for_target(args))
+    changes = changes_for_target(args)
+    report = estimate(args.target, **changes)
     if args.save:
         report.save(args.save)
-    return Output(str(report), report.to_dict(), 0 if report.fits else 1)
+    advice = None
+    if not report.fits and not names_function(args.target):
+        advice = fanout_advice(RunConfig.named(args.target).replace(**changes))
+    text = f"{report}\nOr {advice}." if advice else str(report)
+    return Output(text, report.to_dict(), 0 if report.fits else 1)

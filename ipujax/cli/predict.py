@@ -19,11 +19,14 @@ ipujax predict runs/intents messages.csv --json labels.json
 ipujax predict dslim/bert-base-NER --text "Trains from Bristol to Oslo"
 ipujax predict cross-encoder/ms-marco-MiniLM-L6-v2 --text "Is tea hot?" --pair "Tea is served hot."
 ipujax predict runs/cora graph.npz
+ipujax predict runs/friends friendships.csv --links candidates.csv
 """
 _KEYS = (
     "text_column",
     "pair_column",
+    "time_column",
     "sequence_length",
+    "fanout",
     "batch_size",
     "micro_batches",
     "replicas",
@@ -50,6 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--pair", action="append", help="a text's second half; one for each --text, or one of either for all"
     )
     parser.add_argument("--context", help="the passage that answers the questions")
+    parser.add_argument(
+        "--links", metavar="FILE", help="a table of the pairs of nodes to score (default: the graph's edges)"
+    )
     add_config_flags(parser, _KEYS)
 
 
@@ -68,7 +74,7 @@ def run(args: argparse.Namespace) -> Output:
     refuse_unused_flags(model.config.replace(**changes), changes)
     if model.config.task == "tagging" and (args.context or args.pair):
         raise ValueError("this model tags the words of one text, and takes no --pair or --context")
-    answers = model.predict(inputs, **changes)
+    answers = model.predict(inputs, links=args.links, **changes)
     return Output(_as_table(answers), {"version": 1, "predictions": answers})
 
 

@@ -15,6 +15,8 @@ from ipujax.train import RunConfig
 EXAMPLE = """
 ipujax train bert
 ipujax train gnn --model gat --data cora.npz --out runs/cora
+ipujax train gnn --model sage --data ogbn_arxiv --fanout 15,10
+ipujax train gnn --task link --data friendships.csv --out runs/friends
 ipujax train bert --pretrained google/bert_uncased_L-2_H-128_A-2 --data reviews.csv --epochs 2
 ipujax train run.yaml --system bow-pod4 --micro-batches 8
 ipujax train runs/cora --resume

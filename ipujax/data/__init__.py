@@ -5,6 +5,7 @@
     tagging          read_sentences → Tokenizer → tag_features, and back by entity_scores
     spans            read_questions → Tokenizer → span_features, and back by best_answers, answer_scores
     graphs           read_graphs    → pack_size → pack_graphs
+    large graphs     read_graphs    → Adjacency.of → Adjacency.sample
 
 `text_task` says which of the first four a path holds. Text readers take a file or a folder and return a dict
 of splits: `"train"`, and `"val"` and `"test"` where a folder has them. A file that cannot be read raises
@@ -15,6 +16,7 @@ from ipujax.data.builtin import community_graph, python_documents, toy_molecules
 from ipujax.data.entities import Sentence, entity_scores
 from ipujax.data.graph_files import read_graphs
 from ipujax.data.graphs import GraphPack, Graphs, PackSize, pack_graphs, pack_size
+from ipujax.data.neighbourhoods import Adjacency, Neighbourhoods
 from ipujax.data.sequences import encode_texts, mask_tokens, pack_sequences, split_documents
 from ipujax.data.spans import SpanFeatures, answer_scores, best_answers, span_features
 from ipujax.data.squad import Question, read_questions
@@ -26,10 +28,12 @@ from ipujax.data.wordpiece import WordPiece
 from ipujax.reading import DataError
 
 __all__ = [
+    "Adjacency",
     "DataError",
     "Examples",
     "GraphPack",
     "Graphs",
+    "Neighbourhoods",
     "PackSize",
     "Question",
     "Sentence",

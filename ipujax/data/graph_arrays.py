@@ -57,6 +57,8 @@ _WEAKER_NAMES = {
     },
     **{name: name for name in ("node_names", "class_names")},
 }
+_TIMES = ("times", "time", "timestamps", "timestamp", "edge_time", "edge_times", "t", "ts", "edge_year")
+_NOT_FOR_LINKS = ("labels", "targets", "train", "val", "test", "class_names")
 _RIVALS = {
     "edges": ("senders", "edge_index"),
     "labels": ("targets",),
@@ -81,6 +83,15 @@ def _recognise(path: Path, files: list[str]) -> dict[str, str]:
     return {name: m for name, m in members.items() if "adj_indptr" in members or not name.endswith("_names")}
 
 
+def _for_links(path: Path, members: dict[str, str], files: list[str]) -> dict[str, str]:
+    """With the edges' times, and without labels and splits."""
+    times = [member for member in files if member.removesuffix(".npy").lower() in _TIMES]
+    if len(times) > 1:
+        raise DataError(path, f"both {times[0]} and {times[1]} would be 'times'; keep one")
+    kept = {name: member for name, member in members.items() if not name.startswith(_NOT_FOR_LINKS)}
+    return kept | dict(zip(["times"], times))
+
+
 def _header(archive: zipfile.ZipFile, member: str) -> tuple[tuple[int, ...], np.dtype]:
     with archive.open(member) as file:
         is_old = npy.read_magic(file) == (1, 0)
@@ -88,8 +99,10 @@ def _header(archive: zipfile.ZipFile, member: str) -> tuple[tuple[int, ...], np.
     return shape, dtype
 
 
-def _load(path: Path, archive: zipfile.ZipFile, unread: list[str]) -> dict[str, np.ndarray]:
+def _load(path: Path, archive: zipfile.ZipFile, unread: list[str], links: bool) -> dict[str, np.ndarray]:
     members = _recognise(path, archive.namelist())
+    if links:
+        members = _for_links(path, members, archive.namelist())
     total_bytes = 0
     for name, member in list(members.items()):
         shape, dtype = _header(archive, member)
@@ -110,12 +123,12 @@ def _load(path: Path, archive: zipfile.ZipFile, unread: list[str]) -> dict[str, 
 class Arrays:
     """The file at `path`. The names of arrays that mean nothing to us are added to `unread`."""
 
-    def __init__(self, path: Path, unread: list[str]) -> None:
+    def __init__(self, path: Path, unread: list[str], *, links: bool) -> None:
         self.path = path
         check_file(path, MAX_ARRAY_BYTES)
         try:
             with zipfile.ZipFile(path) as archive:
-                self.arrays = _load(path, archive, unread)
+                self.arrays = _load(path, archive, unread, links)
         except DataError:
             raise
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:

@@ -11,8 +11,9 @@ from scipy.sparse import csr_array
 from ipujax.data.files import TABLE_SUFFIXES, check_array, list_files, note, suffix_of
 from ipujax.data.graph_npz import read_npz
 from ipujax.data.graph_ogb import is_ogb, read_ogb
+from ipujax.data.graph_pairs import read_lone_edges
 from ipujax.data.graph_request import Request, listed
-from ipujax.data.graph_tables import read_tables, table_role
+from ipujax.data.graph_tables import find_tables, read_tables, table_role
 from ipujax.data.graph_tu import read_tu
 from ipujax.data.graphs import Graphs, Task
 from ipujax.reading import DataError, PathLike
@@ -31,12 +32,14 @@ def read_graphs(
     split: int | str | None = None,
     sparse: bool = False,
     features: Collection[str] = (),
+    time_column: str | None = None,
 ) -> Graphs:
     """Graphs from an `.npz` file, or a folder of OGB's files, TU text files, or node and edge tables.
 
     Args:
         label_column: the column of the node or graph table that holds the labels.
         task: by default it follows from the labels: of nodes, of graphs, or fractional numbers for graphs.
+            `"link"` reads no labels, keeps the edges as listed, and also takes a table of edges alone.
         labelled: False, for prediction, accepts files without labels; give the model's `task` with it.
         directed: keep edges as listed. Otherwise an edge that lacks its reverse is given one.
         cutoff: if the files have positions and no edges, atoms closer than this are joined.
@@ -45,14 +48,25 @@ def read_graphs(
         sparse: where the files hold sparse node features, give them as a `scipy.sparse.csr_array`.
         features: for prediction, the columns of the node table that the model was trained on. They stay
             features even if they look like masks or names.
+        time_column: for links, the column of the edge table that holds the time, if its name is unusual.
     """
     if task not in (None, *get_args(Task)):
         raise ValueError(f"task must be one of {', '.join(get_args(Task))}, not {task!r}")
+    if time_column is not None and task != "link":
+        raise ValueError("time_column applies only to task link")
     path = Path(path).expanduser()
-    request = Request(label_column=label_column, task=task, labelled=labelled, split=split, features=features)
+    request = Request(
+        label_column=label_column,
+        task=task,
+        labelled=labelled,
+        split=split,
+        features=features,
+        time_column=time_column,
+    )
     try:
-        graphs = _read(_locate(path), request)
-        if labelled:
+        lone = _lone_edges(path, request) if task == "link" else None
+        graphs = read_lone_edges(lone, request) if lone else _read(_locate(path), request)
+        if labelled and task != "link":
             _check_labels(path, graphs)
     except DataError as error:
         if not request.unread or error.line is not None:
@@ -67,7 +81,7 @@ def read_graphs(
         graphs = dataclasses.replace(graphs, nodes=graphs.nodes.toarray())
     if not len(graphs.senders) and graphs.positions is not None:
         return _join_neighbours(path, graphs, graphs.positions, cutoff)
-    return graphs if directed else _both_ways(graphs)
+    return graphs if directed or task == "link" else _both_ways(graphs)
 
 
 def _read(source: Path, request: Request) -> Graphs:
@@ -75,6 +89,8 @@ def _read(source: Path, request: Request) -> Graphs:
         return read_tables(source.parent, request)
     if request.label_column is not None and request.labelled:
         raise DataError(source, f"has no columns, so label_column={request.label_column!r} cannot apply")
+    if request.time_column is not None and request.labelled:
+        raise DataError(source, f"has no columns, so time_column={request.time_column!r} cannot apply")
     if source.is_dir():
         return read_ogb(source, request)
     return read_npz(source, request) if source.suffix.lower() == ".npz" else read_tu(source, request)
@@ -87,6 +103,19 @@ def _check_labels(path: Path, graphs: Graphs) -> None:
         raise DataError(path, f"has a {next(iter(graphs.splits))} split but no train split")
     if graphs.splits and not graphs.partly_labelled[graphs.splits["train"]].any():
         raise DataError(path, "has no label in its train split")
+
+
+def _lone_edges(path: Path, request: Request) -> Path | None:
+    """The table of edges that `path` is or holds, if no table of nodes goes with it."""
+    if not path.exists() or is_ogb(folder := path if path.is_dir() else path.parent):
+        return None
+    tables = list_files(folder, TABLE_SUFFIXES)
+    has_nodes = any(table_role(file) == "nodes" for file in tables)
+    if path.is_dir():
+        has_edges = any(table_role(file) == "edges" for file in tables)
+        return find_tables(path, request)["edges"] if has_edges and not has_nodes else None
+    is_alone = table_role(path) is None or (table_role(path) == "edges" and not has_nodes)
+    return path if path in tables and is_alone else None
 
 
 def _locate(path: Path) -> Path:

@@ -7,18 +7,21 @@ import numpy as np
 from scipy import sparse
 
 from ipujax.data import graph_parts as parts
+from ipujax.data.files import check_array
 from ipujax.data.graph_arrays import Arrays
 from ipujax.data.graph_request import Request
 from ipujax.data.graphs import Graphs, Task
 from ipujax.reading import DataError
 
+_NODE_BYTES = 32  # of the arrays that even a node without features has
+
 
 def read_npz(path: Path, request: Request) -> Graphs:
     """The graphs of one file. `docs/files.md` lists its arrays."""
-    file = Arrays(path, request.unread)
+    file = Arrays(path, request.unread, links=request.task == "link")
     adjacency = file.matrix("adj")
     attributes = file.matrix("attr")
-    count = _node_count(file, adjacency, attributes)
+    count = _node_count(file, adjacency, attributes, request.task)
     graph_of = file.take("node_graph", count, index=True)
     node_graph = np.zeros(count, np.int32)
     if graph_of is not None:
@@ -49,19 +52,24 @@ def read_npz(path: Path, request: Request) -> Graphs:
     return Graphs(
         senders=senders.astype(np.int32),
         receivers=receivers.astype(np.int32),
+        times=_times(file, len(senders), adjacency),
         node_graph=node_graph,
         positions=None if positions is None else positions.astype(np.float32),
         splits=_splits(file, request, len(labels["labels"])),
-        ids=file.names("node_names", count) if labels["task"] == "node" else (),
+        ids=file.names("node_names", count) if labels["task"] in ("node", "link") else (),
         **parts.feature_fields(count, nodes, edges),
         **labels,
     )
 
 
-def _node_count(file: Arrays, adjacency: Any, attributes: Any) -> int:
+def _node_count(file: Arrays, adjacency: Any, attributes: Any, task: Task | None) -> int:
     per_node = (file.take(name) for name in ("features", "atomic_numbers", "positions", "node_graph"))
     first = next((array for array in (attributes, adjacency, *per_node) if array is not None), None)
     first = file.take("labels") if first is None else first
+    if first is None and task == "link":
+        count = 1 + max(int(ends.max(initial=0)) for ends in _listed_edges(file, optional=False))
+        check_array(file.path, f"the nodes up to number {count - 1:,}", _NODE_BYTES * count)
+        return count
     if first is None or not (count := first.shape[0]):
         raise DataError(file.path, "has no nodes: it needs an array 'features' of shape [nodes, columns]")
     if adjacency is not None and adjacency.shape != (count, count):
@@ -86,6 +94,19 @@ def _listed_edges(file: Arrays, optional: bool) -> tuple[np.ndarray, np.ndarray]
         forms = "'senders' and 'receivers', 'edge_index', 'edges', or the CSR arrays 'adj_data' and so on"
         raise DataError(file.path, f"has no edges: it needs {forms}")
     return _as_integers(senders), _as_integers(receivers)
+
+
+def _times(file: Arrays, edges: int, adjacency: Any) -> np.ndarray | None:
+    if (times := file.arrays.get("times")) is None:
+        return None
+    if adjacency is not None:
+        raise DataError(file.path, "has 'times', which need a list of edges and not the matrix 'adj'")
+    if times.dtype.kind == "M":
+        file.arrays["times"] = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    times = file.take("times", edges)
+    if times is None or times.size != edges:
+        raise file.shape_error("times", f"[{edges}]")
+    return times.astype(np.float64).ravel()
 
 
 def _as_integers(ends: np.ndarray) -> np.ndarray:

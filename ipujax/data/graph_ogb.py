@@ -16,7 +16,8 @@ from ipujax.reading import DataError
 
 _SIGNS = ("num-node-list", "num-node-dict", "triplet-type-list")
 _PER_NODE = ("node-feat", "node-label")
-_KNOWN = ("edge", "edge-feat", "graph-label", "num-node-list", "num-edge-list", *_PER_NODE)
+_GRAPH = ("edge", "edge-feat", "node-feat", "num-node-list", "num-edge-list")
+_TIMES = ("edge_time", "edge_year")
 # What the whole numbers of a molecule stand for, by `ogb.utils.features`. Each is the index of a category.
 _ATOM = ("element", "chirality", "degree", "charge", "hydrogens", "radicals", "hybrid", "aromatic", "ring")
 _BOND = ("bond", "stereo", "conjugated")
@@ -37,7 +38,9 @@ def is_ogb(raw: Path) -> bool:
 def read_ogb(raw: Path, request: Request) -> Graphs:
     """The data set whose `edge.csv.gz` is in the folder `raw`."""
     files = _files(raw)
-    request.unread.extend(sorted(file.name for name, file in files.items() if name not in _KNOWN))
+    time = next((name for name in _TIMES if name in files), None) if request.task == "link" else None
+    known = (*_GRAPH, time) if request.task == "link" else (*_GRAPH, "node-label", "graph-label")
+    request.unread.extend(sorted(file.name for name, file in files.items() if name not in known))
     if "num-node-dict" in files or "triplet-type-list" in files:
         raise DataError(raw, "holds a graph with several types of node or edge, and only one type is read")
     for name in ("edge", "num-node-list", "num-edge-list"):
@@ -50,9 +53,11 @@ def read_ogb(raw: Path, request: Request) -> Graphs:
     senders, receivers = _edges(files["edge"], node_counts, edge_counts)
     nodes, edges = _features(files, len(node_graph), len(senders))
     labels = parts.label_fields(*_labels(files, request, len(node_graph), len(node_counts)), node_graph)
+    times = read_numbers(files[time], np.float64, rows=len(senders), of="edges", columns=1) if time else None
     return Graphs(
         senders=senders,
         receivers=receivers,
+        times=None if times is None else times[:, 0],
         node_graph=node_graph,
         splits=_splits(raw, request, len(labels["labels"])),
         **parts.feature_fields(len(node_graph), nodes, edges),
@@ -105,6 +110,8 @@ def _labels(
     files: dict[str, Path], request: Request, nodes: int, graphs: int
 ) -> tuple[Task, np.ndarray | None]:
     task = request.task
+    if task == "link":
+        return task, None
     if task is None and "graph-label" not in files and ("node-label" in files or graphs == 1):
         task = "node"
     kind, other = ("node", "graph") if task == "node" else ("graph", "node")
@@ -131,6 +138,10 @@ def _labels(
 
 def _splits(raw: Path, request: Request, count: int) -> dict[str, np.ndarray]:
     root = raw.resolve().parent if raw.resolve().name == "raw" else raw
+    if request.task == "link":
+        request.unread.extend(folder.name for folder in root.glob("split"))
+        request.choose_split(root, [])
+        return {}
     folders = sorted(path for path in root.glob("split/[!.]*") if path.is_dir())
     if not folders and (root / "split").is_dir():
         folders = [root / "split"]

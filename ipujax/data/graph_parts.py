@@ -15,6 +15,7 @@ from ipujax.reading import DataError
 Features = tuple[Any, list[str]]  # float32 [rows, columns], dense or CSR, and the name of each column
 
 MAX_CATEGORIES = 4096
+NO_FEATURES = ("constant",)  # the `node_features` of nodes that have none
 _LEAST_NAMES = 10  # fewer rows may all be of different classes
 
 
@@ -46,7 +47,7 @@ def numbered(values: Any) -> Features:
 
 def feature_fields(count: int, nodes: Sequence[Features], edges: Sequence[Features]) -> dict[str, Any]:
     """Features side by side. `count` nodes without any get a constant, and are told apart by structure."""
-    nodes = nodes or [(np.ones((count, 1), np.float32), ["constant"])]
+    nodes = nodes or [(np.ones((count, 1), np.float32), list(NO_FEATURES))]
     return {
         "nodes": _side_by_side([values for values, _ in nodes]),
         "node_features": tuple(name for _, names in nodes for name in names),
@@ -66,7 +67,7 @@ def _side_by_side(blocks: list[Any]) -> Any:
 def label_fields(task: Task, values: np.ndarray | None, node_graph: np.ndarray) -> dict[str, Any]:
     """Labels from an array of classes or targets, or none at all. NaN marks a missing one."""
     if values is None:
-        values = np.full(len(node_graph) if task == "node" else node_graph.max() + 1, np.nan)
+        values = np.full(len(node_graph) if task in ("node", "link") else node_graph.max() + 1, np.nan)
     if task == "regression":
         targets, names = numbered(values)
         return {"task": task, "labels": targets, "classes": tuple(names)}

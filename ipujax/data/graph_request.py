@@ -20,6 +20,7 @@ class Request:
     labelled: bool
     split: int | str | None
     features: Collection[str]
+    time_column: str | None
     #: Readers add the arrays and files that they do not understand. A note or a refusal then lists them.
     unread: list[str] = dataclasses.field(default_factory=list)
 

@@ -5,6 +5,7 @@ of the node and edge tables is a feature, numeric if its cells are numbers and o
 """
 
 import collections
+import dataclasses
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -18,6 +19,7 @@ from ipujax.data.files import TABLE_SUFFIXES, list_files, name_words, note
 from ipujax.data.graph_edge_lists import RECEIVER, SENDER, plain_edges
 from ipujax.data.graph_masks import split_columns, table_splits
 from ipujax.data.graph_request import Request, listed
+from ipujax.data.graph_times import read_times, time_column
 from ipujax.data.graphs import Graphs, Task
 from ipujax.data.labels import class_indices, sorted_classes
 from ipujax.data.tables import Table, read_table
@@ -51,7 +53,7 @@ def table_role(file: Path) -> str | None:
     return next((_ROLES[word] for word in reversed(name_words(file)) if word in _ROLES), None)
 
 
-def _find_tables(folder: Path, request: Request) -> dict[str, Path]:
+def find_tables(folder: Path, request: Request) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for file in list_files(folder, TABLE_SUFFIXES):
         if file.suffix == ".gz" and file.with_suffix("").is_file():  # `gunzip -k` leaves both copies
@@ -110,9 +112,12 @@ def _is_numeric(cells: list[str]) -> bool:
 
 def read_tables(folder: Path, request: Request) -> Graphs:
     """The graphs of one folder. `docs/files.md` lists the columns."""
-    files = _find_tables(folder, request)
+    files = find_tables(folder, request)
     if "nodes" not in files:
-        raise DataError(folder, "has no table of nodes, such as nodes.csv with columns id and label")
+        raise DataError(
+            folder,
+            "has no table of nodes, such as nodes.csv with columns id and label. Edges alone suit task link",
+        )
     expected = (*_NODE_ID, *_GRAPH_ID, *SENDER, *RECEIVER, *_LABEL, request.label_column)
     nodes = read_table(files["nodes"], expected)
     graphs = read_table(files["graphs"], expected) if "graphs" in files else None
@@ -137,15 +142,18 @@ def read_tables(folder: Path, request: Request) -> Graphs:
     node_ids = nodes.categories(id_column) if id_column else [str(i) for i in range(count)]
     senders = receivers = np.zeros(0, np.int32)
     edge_features = []
-    if edges and not graph_column and (plain := plain_edges(edges, node_ids)):
+    times = None
+    if edges and not graph_column and not request.time_column and (plain := plain_edges(edges, node_ids)):
         senders, receivers, edge_features = plain
     elif edges:
         table = read_table(edges, expected)
-        senders, receivers, edge_features = _edges(table, nodes, node_ids, owners)
+        time = time_column(table, request.time_column) if request.task == "link" else None
+        times = read_times(table, time) if time else None
+        senders, receivers, edge_features = _edges(table, nodes, node_ids, owners, time)
         parts.check_edges(senders, receivers, node_graph, table.error)
 
     task = request.task or (None if graphs else "node")
-    owner = nodes if task == "node" else graphs
+    owner = nodes if task == "node" else None if task == "link" else graphs
     if owner is None:
         request.choose_split(folder, [])
     label_columns = _label_columns(owner, request, task) if owner else []
@@ -157,23 +165,26 @@ def read_tables(folder: Path, request: Request) -> Graphs:
         labels = parts.label_fields(task or "graph", None, node_graph)
     reserved = {id_column, graph_column, *axes, *(label_columns if task == "node" else ())}
     reserved |= _split_columns(nodes) - {*request.features}
+    if task == "link":
+        reserved |= _unused_by_links(nodes, request)
     # A few new nodes cannot show which column holds names. What the model was trained on does.
     names = _LABEL if request.features else _display_names(nodes, numbers_too=True)
     names = [name for name in names if name not in request.features]
     return Graphs(
         senders=senders,
         receivers=receivers,
+        times=times,
         node_graph=node_graph,
         positions=np.stack([nodes.numbers(axis) for axis in axes], axis=1) if axes else None,
         splits=table_splits(owner, request) if owner else {},
-        ids=tuple(node_ids if task == "node" else graph_ids),
+        ids=tuple(node_ids if task in ("node", "link") else graph_ids),
         **parts.feature_fields(count, _features(nodes, reserved, names), edge_features),
         **labels,
     )
 
 
 def _edges(
-    edges: Table, nodes: Table, node_ids: list[str], owners: list[str]
+    edges: Table, nodes: Table, node_ids: list[str], owners: list[str], time: str | None
 ) -> tuple[np.ndarray, np.ndarray, list[parts.Features]]:
     ends = edges.require(SENDER), edges.require(RECEIVER)
     # Where edges name their graph, each graph may number its nodes afresh.
@@ -183,7 +194,17 @@ def _edges(
     if graph_column:
         keys = (list(zip(edges.categories(graph_column), ids)) for ids in keys)
     senders, receivers = (_look_up(edges, ids, index, "node", nodes) for ids in keys)
-    return senders, receivers, _features(edges, (*ends, *_GRAPH_ID, "id"))
+    return senders, receivers, _features(edges, (*ends, *_GRAPH_ID, "id", time))
+
+
+def _unused_by_links(nodes: Table, request: Request) -> set[str]:
+    """The nodes' labels and splits, which are no features either."""
+    if request.labelled:
+        nodes.find((), request.label_column)  # refuses a misspelt one
+    labels = _label_columns(nodes, dataclasses.replace(request, labelled=False), "node")
+    unused = {*labels, *_split_columns(nodes)} - {*request.features}
+    request.unread.extend(sorted(unused))
+    return unused
 
 
 def _split_columns(table: Table) -> set[str]:

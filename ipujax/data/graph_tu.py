@@ -49,7 +49,7 @@ def read_tu(adjacency: Path, request: Request) -> Graphs:
     if task is None and "graph_labels" not in files:
         task = "regression" if "graph_attributes" in files else "node" if graph_count == 1 else None
     task = task or "graph"
-    rows = len(node_graph) if task == "node" else graph_count
+    rows = len(node_graph) if task in ("node", "link") else graph_count
     if task == "regression":
         values = read("graph_attributes" if "graph_attributes" in files else "graph_labels", np.float32, rows)
     else:

@@ -16,7 +16,7 @@ from scipy import sparse
 
 from ipujax.data.files import MAX_ARRAY_BYTES
 
-Task = Literal["node", "graph", "regression"]
+Task = Literal["node", "link", "graph", "regression"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -24,7 +24,8 @@ class Graphs:
     """One or more graphs, with nodes numbered across them all.
 
     Attributes:
-        task: `"node"` or `"graph"` classification, or `"regression"` of numbers for each graph.
+        task: `"node"` or `"graph"` classification, `"regression"` of numbers for each graph, or `"link"`
+            prediction, in which no node has a label.
         nodes: float32 features `[nodes, features]`; categories are one-hot. With `sparse=True`,
             `read_graphs` may give a `scipy.sparse.csr_array`.
         senders, receivers: int32 `[edges]`.
@@ -35,6 +36,7 @@ class Graphs:
         splits: indices of nodes (for the node task) or graphs under `"train"`, `"val"` and `"test"`; empty
             if the files give none.
         edges, positions: float32 `[edges, features]` and `[nodes, 3]`, or None.
+        times: for links, float64 `[edges]` if the files say when each edge was made, or None.
         node_features, edge_features: the name of each column of `nodes` and of `edges`.
         ids: the files' own id of each node or graph that `labels` has a row for; empty if they have none.
     """
@@ -52,6 +54,7 @@ class Graphs:
     node_features: tuple[str, ...] = ()
     edge_features: tuple[str, ...] = ()
     ids: tuple[str, ...] = ()
+    times: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.node_counts)
@@ -135,6 +138,10 @@ def _align(values: Any, have: Sequence[str], want: Sequence[str], what: str) -> 
     return aligned
 
 
+class PackTooLarge(ValueError):
+    """Sparse features would not fit the host as a dense pack."""
+
+
 class PackSize(NamedTuple):
     """The room in one pack."""
 
@@ -195,12 +202,16 @@ def pack_graphs(
         partly_labelled: also score graphs that lack some of their targets. Those stay NaN in `labels`, and
             are false in `target_mask`.
     """
+    if graphs.task == "link":
+        raise ValueError("links are sampled, not packed: see Adjacency.sample")
     size = pack_size(graphs, len(graphs)) if size is None else PackSize(*size)
     if min(*size, multiple) < 1:
         raise ValueError(f"size and multiple must be positive, not {size} and {multiple}")
     if sparse.issparse(graphs.nodes) and 4 * size.nodes * graphs.nodes.shape[1] > MAX_ARRAY_BYTES:
         held = f"{size.nodes:,} nodes of {graphs.nodes.shape[1]:,} features"
-        raise ValueError(f"a pack is dense, and one of {held} is over the limit of {MAX_ARRAY_BYTES:,} bytes")
+        raise PackTooLarge(
+            f"a pack is dense, and one of {held} is over the limit of {MAX_ARRAY_BYTES:,} bytes"
+        )
     count = len(graphs.labels)
     chosen = np.arange(count) if indices is None else np.asarray(indices)
     if chosen.ndim != 1 or chosen.dtype.kind not in "iu" or ((chosen < 0) | (chosen >= count)).any():

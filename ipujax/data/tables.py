@@ -64,8 +64,8 @@ class Table:
         forms = {cell: category(cell) for cell in set(cells)}
         return [forms[cell] for cell in cells]
 
-    def numbers(self, name: str, *, allow_empty: bool = False) -> np.ndarray:
-        """A column as float32, with NaN for an empty cell if that is allowed."""
+    def numbers(self, name: str, *, allow_empty: bool = False, dtype: Any = np.float32) -> np.ndarray:
+        """A column of numbers, with NaN for an empty cell if that is allowed."""
         cells = self.columns[name] if allow_empty else self.filled(name)
         commas = [row for row, cell in enumerate(cells) if "," in cell and is_number(cell)]
         could_be_thousands = all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cells[row]) for row in commas)
@@ -77,7 +77,7 @@ class Table:
             if cells[row]:
                 cause = f"{name!r} is {cells[row][:40]!r}, which is not a finite number written like 1234.5"
                 raise self.error(row, cause)
-        return values.astype(np.float32)
+        return values.astype(dtype)
 
 
 def read_table(path: Path, expected: Iterable[str | None] = ()) -> Table:

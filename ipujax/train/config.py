@@ -7,8 +7,11 @@ choices made. This module imports no JAX.
 # ruff: noqa: RUF009 (the calls in the defaults are `dataclasses.field`)
 
 import dataclasses
+import itertools
+import operator
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -25,8 +28,8 @@ HUB_NAME = re.compile(
 )
 
 Bert = Literal["bert", "bert-tiny", "bert-mini", "bert-small", "bert-medium", "bert-base", "bert-large"]
-Model = Literal[Bert, "gnn", "gcn", "gat", "gin", "schnet"]
-Task = Literal["mlm", "classification", "tagging", "span", "node", "graph", "regression"]
+Model = Literal[Bert, "gnn", "gcn", "gat", "gin", "sage", "schnet"]
+Task = Literal["mlm", "classification", "tagging", "span", "node", "link", "graph", "regression"]
 Precision = Literal["float32", "float16", "float16-sr", "mixed"]
 
 # Each range is a test and its wording.
@@ -45,7 +48,16 @@ _LIMITS = {
     "pack_graphs": 2**20,
     "pack_nodes": 2**24,
     "pack_edges": 2**27,
+    "negatives": 2**12,
+    "table_nodes": 2**30,
+    "table_width": 2**17,
 }
+_MOST_TREE_NODES = 2**20
+
+
+def hop_slots(fanout: Sequence[int], roots: int = 1) -> list[int]:
+    """The nodes at each hop of a row's sampled trees, from the roots outwards."""
+    return list(itertools.accumulate(fanout, operator.mul, initial=roots))
 
 
 def _in(group: str) -> Any:
@@ -89,6 +101,7 @@ class RunConfig:
     pair_column: str | None = _data("the table column that holds the second text of a pair")
     pairs: bool | None = _data("whether each text has a second half; from the data")
     label_column: str | None = _data("the table column that holds the label")
+    time_column: str | None = _data("the column of the edge table that holds the time, for links")
     sequence_length: int | None = _data("tokens in a row", within=(lambda x: x >= 8, "at least 8"))
     packing: bool = _data("put several sequences in a row for masked LM", True)
     mask_rate: float = _data("share of tokens hidden for masked LM", 0.15, _PROPORTION)
@@ -97,6 +110,12 @@ class RunConfig:
     holdout: float = _data("share kept for testing, if the data has no val or test split", 0.1, _SHARE)
     folds: int | None = _data("cross-validate over this many folds", within=(lambda x: x >= 2, "at least 2"))
 
+    fanout: tuple[int, ...] | None = _shape(
+        "sample so many neighbours at each hop, one for each layer: 15,10"
+    )
+    negatives: int | None = _shape("pairs that are no edge, drawn for each link")
+    table_nodes: int | None = _shape("rows of the table that nodes without features learn; from the data")
+    table_width: int | None = _shape("learned features of each such node")
     pack_graphs: int | None = _shape("room for graphs in a pack, which is one row of a batch")
     pack_nodes: int | None = _shape("room for nodes in a pack; from the data")
     pack_edges: int | None = _shape("room for edges in a pack; from the data")
@@ -153,6 +172,10 @@ class RunConfig:
         for key, limit in _LIMITS.items():
             if (getattr(self, key) or 0) > limit:
                 raise ValueError(f"{key} must be at most {limit:,}, not {getattr(self, key):,}")
+        if self.fanout is not None and not 0 < len(self.fanout) <= _LIMITS["layers"]:
+            raise ValueError(f"fanout must have from 1 to {_LIMITS['layers']:,} numbers, as in 15,10")
+        if self.fanout and sum(hop_slots(self.fanout)) > _MOST_TREE_NODES:
+            raise ValueError(f"fanout must reach at most {_MOST_TREE_NODES:,} nodes over all its hops")
         if self.pair_column is not None and self.pairs is False:
             raise ValueError(f"pair_column is {self.pair_column!r}, but pairs is false")
         if self.epochs and self.steps:
@@ -235,6 +258,21 @@ class RunConfig:
     @property
     def is_bert(self) -> bool:
         return self.model.startswith("bert")
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether a row is sampled neighbourhoods, and not a pack of whole graphs."""
+        return self.task == "link" or (self.task == "node" and self.fanout is not None)
+
+    @property
+    def has_table(self) -> bool:
+        """Whether the nodes' features are learned."""
+        return self.is_sampled and self.table_nodes is not None and self.node_features is None
+
+    @property
+    def row_slots(self) -> list[int]:
+        """The nodes at each hop of a sampled row. A link's has both its ends and its negatives."""
+        return hop_slots(self.need("fanout"), 2 + self.need("negatives") if self.task == "link" else 1)
 
 
 KEYS = tuple(field.name for field in dataclasses.fields(RunConfig))

@@ -1,14 +1,15 @@
 """What the loop needs from any data: items in splits, rows made from items, and batches of one shape.
 
-An item is a text, a question, a node or a graph; a row is what the model sees, and may hold several items
-or part of one. Every shuffle and mask comes from the seed and the epoch, so a position in the run is all
-the random state there is.
+An item is a text, a question, a node, a link or a graph; a row is what the model sees, and may hold several
+items or part of one. Every shuffle, mask and sample comes from the seed and the epoch, so a position in the
+run is all the random state there is.
 """
 
 import abc
 import dataclasses
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class Dataset(abc.ABC):
 
     @abc.abstractmethod
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
-        """The rows that hold these items: a pytree of arrays with one leading axis."""
+        """The rows that hold these items: a pytree of arrays with one leading axis, or `LazyRows`."""
 
     @abc.abstractmethod
     def export(self, folder: Path, module: Any, params: Any) -> None:
@@ -51,7 +52,10 @@ class Dataset(abc.ABC):
 
     def fixed_rows(self, items: np.ndarray) -> Any:
         """The same rows at every evaluation."""
-        return self.rows(items, np.random.default_rng([self.config.seed, _EVALUATION]))
+        return self.evaluation_rows(items, np.random.default_rng([self.config.seed, _EVALUATION]))
+
+    def evaluation_rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
+        return self.rows(items, rng)
 
     def epoch(self, items: np.ndarray, index: int) -> "Batches":
         rng = np.random.default_rng([self.config.seed, _TRAINING, index])
@@ -61,7 +65,7 @@ class Dataset(abc.ABC):
     def partitions(self) -> list[Splits]:
         """The splits of each training run: one, or one for each fold."""
         config, pool = self.config, self.splits["train"]
-        order = np.random.default_rng([config.seed, _SPLITTING]).permutation(pool)
+        order = splitting_rng(config).permutation(pool)
         if self.strata is not None:
             order = order[np.argsort(self.strata[order], kind="stable")]
         if config.folds:
@@ -87,6 +91,21 @@ class Answerable(Dataset):
 
 
 @dataclasses.dataclass(frozen=True)
+class LazyRows:
+    """A row for each item. They are too many to hold, so each batch is made when it is wanted."""
+
+    items: np.ndarray
+    make: Callable[[np.ndarray], Any]  #: new arrays, with the rows of these items
+    sources: tuple[np.ndarray, ...]  #: all else that the rows depend on
+
+    def padded(self, chosen: np.ndarray, size: int) -> Any:
+        batch = self.make(self.items[np.pad(chosen, (0, size - len(chosen)))])
+        for leaf in jax.tree.leaves(batch):
+            leaf[len(chosen) :] = 0
+        return batch
+
+
+@dataclasses.dataclass(frozen=True)
 class Batches:
     """Rows in `order`, in batches of `size`. The last is filled with rows of zeros, which weigh nothing."""
 
@@ -101,6 +120,8 @@ class Batches:
         """One process's rows of a batch."""
         size = self.size // processes
         chosen = self.order[index * self.size + process * size :][:size]
+        if isinstance(self.rows, LazyRows):
+            return self.rows.padded(chosen, size)
 
         def take(leaf: np.ndarray) -> np.ndarray:
             batch = np.zeros((size, *leaf.shape[1:]), leaf.dtype)
@@ -115,13 +136,27 @@ class Batches:
     def digest(self) -> str:
         """Changes if the data does."""
         digest = hashlib.sha256()
-        for leaf in jax.tree.leaves(self.rows):
+        is_lazy = isinstance(self.rows, LazyRows)
+        for leaf in jax.tree.leaves((self.rows.items, self.rows.sources) if is_lazy else self.rows):
             digest.update(np.ascontiguousarray(leaf).data)
         return digest.hexdigest()
 
 
+def splitting_rng(config: RunConfig) -> np.random.Generator:
+    return np.random.default_rng([config.seed, _SPLITTING])
+
+
 def row_count(rows: Any) -> int:
-    return len(jax.tree.leaves(rows)[0])
+    return len(rows.items if isinstance(rows, LazyRows) else jax.tree.leaves(rows)[0])
+
+
+def one_ahead(batches: Iterator[Any]) -> Generator[Any, None, None]:
+    """The same batches. Each is made on another thread while the one before is in use."""
+    with ThreadPoolExecutor(1, "ipujax-batches") as pool:
+        coming = pool.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = pool.submit(next, batches, None)
+            yield batch
 
 
 def number_splits(sizes: dict[str, int]) -> Splits:

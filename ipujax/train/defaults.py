@@ -1,6 +1,7 @@
 """Makes every choice that a configuration leaves open and that needs no data, and refuses contradictions."""
 
 import dataclasses
+import math
 from typing import Any
 
 from ipujax.models import BertConfig, load_bert_config
@@ -13,31 +14,60 @@ _USUAL_OUTPUTS = {
     "regression": 1,
     "tagging": 9,
 }  # where there is no data; CoNLL-2003 has 9
-_GNN_FOR_TASK = {"node": "gcn", "graph": "gin", "regression": "schnet"}
+_GNN_FOR_TASK = {"node": "gcn", "link": "gcn", "graph": "gin", "regression": "schnet"}
 _GNN_SIZES: dict[str, dict[str, Any]] = {  # those of `ipujax.models`, which cites the papers
     "gcn": dict(layers=2, hidden=16, dropout=0.5),
     "gat": dict(layers=2, hidden=8, heads=8, dropout=0.6),
     "gin": dict(layers=4, hidden=32, dropout=0.0),
+    "sage": dict(layers=2, hidden=64, dropout=0.5),
     "schnet": dict(layers=4, hidden=100, edge_features=0, positions=True),
 }
 _GNN_TRAINING: dict[str, dict[str, Any]] = {
     "node": dict(optimizer="adam", learning_rate=0.01, decay="constant", warmup=0.0, weight_decay=5e-4),
+    "link": dict(optimizer="adamw", learning_rate=0.01, decay="linear", warmup=0.0, weight_decay=0.0),
     "graph": dict(optimizer="adamw", learning_rate=0.01, decay="linear", warmup=0.0, weight_decay=0.0),
     "regression": dict(optimizer="adamw", learning_rate=0.002, decay="cosine", warmup=0.05, weight_decay=0.0),
 }
 # Epochs, and rows in a batch.
 _TEXT_LENGTHS = dict.fromkeys(TEXT_TASKS, (3, 32)) | {"mlm": (5, 32), "span": (2, 16)}
 _GRAPH_LENGTHS = {"node": (200, 1), "graph": (100, 4), "regression": (10, 4)}
+_SAMPLED_EPOCHS = 3
+_SAMPLED_STEPS = 300  # the least, so that a few labels get more epochs
+_SAMPLED_ROWS = 512  # the most: a batch halves until its features take no more than the next
+_SAMPLED_BATCH_BYTES = 2**26
 
 
 def resolve(config: RunConfig) -> RunConfig:
     """The configuration with its defaults. Resolving it again changes nothing."""
     config = config.with_defaults(task=default_task(config))
     config = _bert_defaults(config) if config.is_bert else _gnn_defaults(config)
-    epochs, batch_rows = (_TEXT_LENGTHS if config.is_bert else _GRAPH_LENGTHS)[config.need("task")]
+    if config.is_sampled:
+        epochs, batch_rows = _SAMPLED_EPOCHS, _sampled_rows(config)
+    else:
+        epochs, batch_rows = (_TEXT_LENGTHS if config.is_bert else _GRAPH_LENGTHS)[config.need("task")]
     if config.steps is None:
         config = config.with_defaults(epochs=epochs)
     return _batch_arithmetic(config, batch_rows)
+
+
+def resolve_sampled(config: RunConfig, items: int) -> RunConfig:
+    """`resolve`, with enough epochs for so many training items."""
+    resolved = resolve(config)
+    if config.epochs or config.steps:
+        return resolved
+    batches = math.ceil(items / resolved.need("batch_size"))
+    return resolved.replace(epochs=max(math.ceil(_SAMPLED_STEPS / batches), _SAMPLED_EPOCHS))
+
+
+def row_bytes(config: RunConfig) -> int:
+    """Of the features in a sampled row."""
+    width = config.table_width if config.has_table else config.node_features
+    return 4 * sum(config.row_slots) * (width or 1)
+
+
+def _sampled_rows(config: RunConfig) -> int:
+    rows = max(_SAMPLED_BATCH_BYTES // row_bytes(config), 1)
+    return min(2 ** (rows.bit_length() - 1), _SAMPLED_ROWS)
 
 
 def default_task(config: RunConfig) -> str:
@@ -102,9 +132,30 @@ def _gnn_defaults(config: RunConfig) -> RunConfig:
         raise ValueError(f"pretrained applies to BERT, not to model {config.model}")
     task = config.need("task")
     config = config.replace(model=_GNN_FOR_TASK[task]) if config.model == "gnn" else config
-    if (config.model, task) == ("gat", "node"):  # Veličković et al.'s rate, which needs longer
+    if config.is_sampled:
+        config = _sampling_defaults(config)
+    elif (config.model, task) == ("gat", "node"):  # Veličković et al.'s rate, which needs longer
         config = config.with_defaults(learning_rate=0.005, epochs=None if config.steps else 300)
     return config.with_defaults(**_GNN_SIZES[config.model], **_GNN_TRAINING[task])
+
+
+def _sampling_defaults(config: RunConfig) -> RunConfig:
+    if config.task == "link":
+        if config.folds:
+            raise ValueError("folds does not apply to task link: holdout sets the share of edges to test on")
+        fanout = (10, *[5] * ((config.layers or 2) - 1))
+        hidden = None if config.model == "gat" else 64
+        config = config.with_defaults(fanout=fanout, negatives=1, hidden=hidden, dropout=0.0)
+    hops = len(config.need("fanout"))
+    if config.layers not in (None, hops):
+        raise ValueError(f"layers is {config.layers}, so fanout needs as many numbers, and it has {hops}")
+    if config.has_table:  # L2 would wipe out the rows that a batch leaves alone
+        config = config.with_defaults(table_width=32, optimizer="adamw")
+    elif config.data is None:  # an estimate from the fan-out alone
+        config = config.with_defaults(node_features=64)
+    if config.data is None and config.task == "node":
+        config = config.with_defaults(outputs=_USUAL_OUTPUTS["classification"])
+    return config.with_defaults(layers=hops, decay="linear")
 
 
 def _batch_arithmetic(config: RunConfig, usual_rows: int) -> RunConfig:

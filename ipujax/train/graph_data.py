@@ -1,4 +1,4 @@
-"""The data of the three graph tasks. A row is a pack of graphs, and each epoch packs afresh."""
+"""From a configuration to the data set of a graph task, for training or for prediction."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,55 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flax import traverse_util
-from safetensors.numpy import save_file
 
 from ipujax import data
-from ipujax.data import Graphs, PackSize
+from ipujax.data import Graphs
+from ipujax.data.files import MAX_ARRAY_BYTES
+from ipujax.data.graph_pairs import read_links
 from ipujax.data.graph_request import listed
 from ipujax.data.graphs import shares
+from ipujax.train import link_data, node_tables
 from ipujax.train.config import RunConfig
 from ipujax.train.datasets import Answerable, Dataset, with_facts
-from ipujax.train.defaults import default_task, resolve
+from ipujax.train.defaults import default_task, resolve, resolve_sampled, row_bytes
+from ipujax.train.graph_sets import PackedGraphs
+from ipujax.train.sampled_data import sampled_nodes
 
 _GRAPHS_PER_PACK = 8
-
-
-@dataclasses.dataclass(kw_only=True, eq=False)
-class _Graphs(Answerable):
-    graphs: Graphs  #: with regression targets standardised by `names["mean"]` and `names["scale"]`
-
-    def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
-        c = self.config
-        size = PackSize(c.need("pack_nodes"), c.need("pack_edges"), c.need("pack_graphs"))
-        return data.pack_graphs(self.graphs, size, items, partly_labelled=True)
-
-    def metrics(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> dict[str, float]:
-        metrics = super().metrics(items, rows, outputs)
-        if self.config.task == "regression":
-            errors = abs(outputs["values"] - rows.labels) * self.names["scale"]
-            metrics["mae"] = float(errors[rows.target_mask].mean())
-        return metrics
-
-    def answers(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-        classes, ids = self.names["classes"], self.graphs.ids
-        packed = rows.graph_ids[rows.graph_ids >= 0]
-        if self.config.task == "node":
-            real, owners = rows.node_mask, np.concatenate([self.graphs.members[0][graph] for graph in packed])
-        else:
-            real, owners = rows.graph_ids >= 0, packed
-        if self.config.task == "regression":
-            values = outputs["values"][real] * self.names["scale"] + self.names["mean"]
-            found = [{"values": dict(zip(classes, row))} for row in values.tolist()]
-        else:
-            best = zip(outputs["label"][real], outputs["probability"][real].tolist())
-            found = [{"label": classes[label], "probability": probability} for label, probability in best]
-        by_item = dict(zip(owners.tolist(), found))
-        return [{"id": ids[item] if ids else item} | by_item[item] for item in items.tolist()]
-
-    def export(self, folder: Path, module: Any, params: Any) -> None:
-        leaves: dict[Any, Any] = traverse_util.flatten_dict(params, sep=".")
-        save_file(leaves, folder / "model.safetensors")
 
 
 def read(config: RunConfig) -> Dataset:
@@ -68,17 +34,20 @@ def read(config: RunConfig) -> Dataset:
             config.label_column,
             task=task,
             directed=config.directed,
-            split=config.split,
+            split=None if task == "link" else config.split,
             sparse=True,
+            time_column=config.time_column if task == "link" else None,
         )
     elif config.split is not None:
         raise ValueError("split chooses among the splits of a file, so it needs data")
     elif default_task(config) == "graph":
-        raise ValueError("task graph needs data: the built-in graphs are for the node and regression tasks")
+        raise ValueError("task graph needs data: the built-in graphs are for the other tasks")
     else:
-        graphs = data.community_graph() if default_task(config) == "node" else data.toy_molecules()
+        graphs = data.community_graph() if default_task(config) != "regression" else data.toy_molecules()
     model = resolve(config.with_defaults(task=graphs.task)).model
     graphs, notes = _usable_by(model, graphs)
+    if config.task == "link":
+        return _read_links(config, graphs, notes)
 
     splits = graphs.splits or {"train": np.arange(len(graphs.labels))}
     splits = {name: items[graphs.partly_labelled[items]] for name, items in splits.items()}
@@ -97,18 +66,50 @@ def read(config: RunConfig) -> Dataset:
         plain, graphs = graphs, graphs.normalized()
         names["normalized"] = graphs is not plain
 
-    facts = {"task": graphs.task, "outputs": len(graphs.classes), "node_features": graphs.nodes.shape[1]}
+    splits = {name: items for name, items in splits.items() if len(items)}
+    strata = None if graphs.task == "regression" else graphs.labels
+    config = with_facts(config, task=graphs.task, outputs=len(graphs.classes))
+    if config.is_sampled:
+        config, graphs = _for_sampling(config, graphs, names, len(splits["train"]))
+        return sampled_nodes(graphs, config=config, splits=splits, names=names, notes=notes, strata=strata)
+    config = with_facts(config, node_features=graphs.nodes.shape[1])
     if model == "schnet":
         edge_features = 0 if graphs.edges is None else graphs.edges.shape[1]
-        facts |= {"edge_features": edge_features, "positions": graphs.positions is not None}
-    return _Graphs(
-        config=resolve(_with_room(with_facts(config, **facts), graphs)),
-        splits={name: items for name, items in splits.items() if len(items)},
-        names=names,
-        notes=notes,
-        strata=None if graphs.task == "regression" else graphs.labels,
-        graphs=graphs,
-    )
+        config = with_facts(config, edge_features=edge_features, positions=graphs.positions is not None)
+    config = resolve(_with_room(config, graphs))
+    return PackedGraphs(config=config, splits=splits, names=names, notes=notes, strata=strata, graphs=graphs)
+
+
+def _read_links(config: RunConfig, plain: Graphs, notes: list[str]) -> Dataset:
+    links, splits = link_data.split_links(config, plain, notes)
+    graphs = plain.normalized()
+    names = {"node_features": graphs.node_features, "edge_features": (), "normalized": graphs is not plain}
+    config, graphs = _for_sampling(config, graphs, names, len(splits["train"]))
+    return link_data.training_links(graphs, links, config=config, splits=splits, names=names, notes=notes)
+
+
+def _for_sampling(
+    config: RunConfig, graphs: Graphs, names: dict[str, Any], items: int
+) -> tuple[RunConfig, Graphs]:
+    """The resolved configuration for so many training items, and the graphs with what a sample holds."""
+    if not node_tables.needs_table(graphs):
+        config = with_facts(config, node_features=graphs.nodes.shape[1])
+    elif config.node_features not in (None, 1):
+        raise ValueError(f"node_features is {config.node_features}, but the data has none; set table_width")
+    else:
+        config = with_facts(config.replace(node_features=None), table_nodes=len(graphs.node_graph))
+        graphs = node_tables.with_own_rows(graphs)
+        names["node_ids"] = graphs.ids
+    return _within_host(resolve_sampled(config, items)), graphs
+
+
+def _within_host(config: RunConfig) -> RunConfig:
+    if (batch_bytes := config.need("batch_size") * row_bytes(config)) > MAX_ARRAY_BYTES:
+        raise ValueError(
+            f"the features of a sampled batch would take {batch_bytes:,} bytes, and the limit is "
+            f"{MAX_ARRAY_BYTES:,}. Lower batch_size or fanout"
+        )
+    return config
 
 
 def _spread(graphs: Graphs, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -120,8 +121,13 @@ def _spread(graphs: Graphs, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.nanmean(targets, 0), np.where(deviation > 0, deviation, 1)
 
 
-def read_new(config: RunConfig, names: dict[str, Any], source: Path | Sequence[Any]) -> Answerable:
-    """Unlabelled graphs for a trained model, in packs sized for them."""
+def read_new(
+    config: RunConfig, names: dict[str, Any], source: Path | Sequence[Any], links: Path | None = None
+) -> Answerable:
+    """Unlabelled graphs for a trained model, sampled or in packs sized for them.
+
+    `links` is a table of the pairs to score, in place of the graph's own edges.
+    """
     if not isinstance(source, Path):
         raise ValueError(f"a {config.model} model takes a file or folder of graphs, not text")
     graphs = data.read_graphs(
@@ -132,6 +138,7 @@ def read_new(config: RunConfig, names: dict[str, Any], source: Path | Sequence[A
         directed=config.directed,
         sparse=True,
         features={name.split("=")[0] for name in names["node_features"]},
+        time_column=config.time_column if config.task == "link" else None,
     )
     graphs, notes = _usable_by(config.model, graphs)
     if bool(config.positions) != (graphs.positions is not None):
@@ -141,6 +148,11 @@ def read_new(config: RunConfig, names: dict[str, Any], source: Path | Sequence[A
     graphs = graphs.with_features(names["node_features"], names["edge_features"])
     if names.get("normalized"):  # as in training, whatever these features look like
         graphs = dataclasses.replace(graphs, nodes=shares(graphs.nodes))
+    if config.has_table:
+        graphs = node_tables.with_trained_rows(graphs, config, names)
+    if config.task == "link":
+        asked = read_links(links, graphs, config.time_column) if links else None
+        return link_data.new_links(graphs, asked, config=_within_host(config), names=names, notes=notes)
     count = len(graphs.labels)
     blank = (
         np.zeros((count, config.need("outputs")), np.float32)
@@ -148,8 +160,11 @@ def read_new(config: RunConfig, names: dict[str, Any], source: Path | Sequence[A
         else np.zeros(count, np.int32)
     )
     graphs = dataclasses.replace(graphs, labels=blank)
+    splits = {"new": np.arange(count)}
+    if config.is_sampled:
+        return sampled_nodes(graphs, config=_within_host(config), splits=splits, names=names, notes=notes)
     config = _with_room(config.replace(pack_nodes=None, pack_edges=None), graphs)
-    return _Graphs(config=config, splits={"new": np.arange(count)}, names=names, notes=notes, graphs=graphs)
+    return PackedGraphs(config=config, splits=splits, names=names, notes=notes, graphs=graphs)
 
 
 def _usable_by(model: str, graphs: Graphs) -> tuple[Graphs, list[str]]:

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 import ipujax
 from ipujax.train import graph_data, text_inputs
 from ipujax.train.config import HUB_NAME, RunConfig
-from ipujax.train.datasets import Batches, row_count
+from ipujax.train.datasets import Batches, one_ahead, row_count
 from ipujax.train.defaults import resolve
 from ipujax.train.exports import MANIFEST, read_export
 from ipujax.train.tasks import Task
@@ -34,14 +34,19 @@ def over_rows(fn: Callable[[Any, Any], Any], config: RunConfig) -> Callable[[Any
 
     def run(params: Any, rows: Any) -> Any:
         count = row_count(rows)
-        outputs = [jax.device_get(forward(params, batch)) for batch in Batches(rows, size, np.arange(count))]
+        batches = one_ahead(iter(Batches(rows, size, np.arange(count))))
+        outputs = [jax.device_get(forward(params, batch)) for batch in batches]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *outputs)
 
     return run
 
 
 def predict(
-    run: str | os.PathLike[str], inputs: str | os.PathLike[str] | Sequence[Any], **changes: Any
+    run: str | os.PathLike[str],
+    inputs: str | os.PathLike[str] | Sequence[Any],
+    *,
+    links: str | os.PathLike[str] | None = None,
+    **changes: Any,
 ) -> list[dict[str, Any]]:
     """What a trained model says of each input, in order.
 
@@ -49,9 +54,10 @@ def predict(
         run: a run directory, its `export` folder, or a Hugging Face name or folder that has a head.
         inputs: the path of a file or folder; or a list of texts, of pairs of texts such as a question and
             its context, or for tagging of lists of words.
+        links: for a link model, a table of the pairs of nodes to score; by default the graph's own edges.
         changes: to the run's configuration, such as `system` or `text_column`.
     """
-    return open_model(run).predict(inputs, **changes)
+    return open_model(run).predict(inputs, links=links, **changes)
 
 
 class Model(NamedTuple):
@@ -61,15 +67,25 @@ class Model(NamedTuple):
     names: dict[str, Any]
     folder: Path | None = None  # of an export
 
-    def predict(self, inputs: str | os.PathLike[str] | Sequence[Any], **changes: Any) -> list[dict[str, Any]]:
+    def predict(
+        self,
+        inputs: str | os.PathLike[str] | Sequence[Any],
+        *,
+        links: str | os.PathLike[str] | None = None,
+        **changes: Any,
+    ) -> list[dict[str, Any]]:
         config = self.config.replace(**changes)
+        if links is not None and config.task != "link":
+            raise ValueError(f"links does not apply to task {config.task}")
         source = Path(inputs) if isinstance(inputs, str | os.PathLike) else inputs
         if not source:
             return []
         if config.is_bert:
             dataset = text_inputs.read_new(config, self.names, source)
         else:
-            dataset = graph_data.read_new(resolve(config), self.names, source)
+            dataset = graph_data.read_new(
+                resolve(config), self.names, source, Path(links).expanduser() if links else None
+            )
         for note in dataset.notes:
             warnings.warn(note, stacklevel=3)
         task, items = Task(dataset.config), dataset.splits["new"]

@@ -15,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ipujax.train.checkpoints import Checkpoints, Position
-from ipujax.train.datasets import Dataset, Splits
+from ipujax.train.datasets import Dataset, Splits, one_ahead
 from ipujax.train.devices import Devices
 from ipujax.train.directory import RunFiles
 from ipujax.train.exports import draft_export
@@ -78,8 +78,11 @@ class Trainer:
         seconds: list[float] = []
         if files:
             checkpoints.set_aside_after(at.step)
-        with self._logging(path, at.step) if files else _no_log() as log:
-            for at, batch in self._batches(splits["train"], at):  # noqa: B020 (it advances)
+        with (
+            self._logging(path, at.step) if files else _no_log() as log,
+            contextlib.closing(one_ahead(self._batches(splits["train"], at))) as batches,
+        ):
+            for at, batch in batches:
                 began = time.perf_counter()
                 params, opt_state, loss = self._update(params, opt_state, batch, at.step)
                 seconds.append(time.perf_counter() - began)

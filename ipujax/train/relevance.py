@@ -10,19 +10,26 @@ _BERT_ONLY = (
 )  # fmt: skip
 _GRAPHS_ONLY = (
     "directed", "pack_graphs", "pack_nodes", "pack_edges", "node_features", "edge_features", "positions",
-    "split",
+    "split", "fanout", "negatives", "time_column", "table_nodes", "table_width",
 )  # fmt: skip
+_LINKS_ONLY = ("negatives", "time_column")
+_TABLE = ("table_nodes", "table_width")
+_PACKS = ("pack_graphs", "pack_nodes", "pack_edges")
 _UNUSED_BY_GRAPH_MODEL = {
     "gcn": ("heads", "edge_features", "positions"),
     "gat": ("edge_features", "positions"),
     "gin": ("heads", "edge_features", "positions"),
-    "schnet": ("heads", "dropout"),
+    "sage": ("heads", "edge_features", "positions"),
+    "schnet": ("heads", "dropout", "fanout", *_LINKS_ONLY, *_TABLE),
     "gnn": ("heads",),  # it never stands for GAT
 }
 _UNUSED_BY_TASK = {
     "mlm": ("outputs", "label_column", "pair_column", "pairs"),
     "tagging": ("pair_column", "pairs"),
     "span": ("outputs", "label_column", "text_column", "pair_column", "pairs"),
+    "node": _LINKS_ONLY,
+    "link": ("outputs", "split"),
+    **dict.fromkeys(("graph", "regression"), ("fanout", *_LINKS_ONLY, *_TABLE)),
 }
 _MLM_ONLY = ("packing", "mask_rate")
 
@@ -30,6 +37,11 @@ _MLM_ONLY = ("packing", "mask_rate")
 def unused_keys(config: RunConfig) -> dict[str, str]:
     """Each key that has no effect, and what it does not apply to. An open task rules nothing out."""
     unused = {"holdout": "cross-validation"} if config.folds else {}
+    if config.is_sampled:
+        unused |= dict.fromkeys(_PACKS, "sampled neighbourhoods")
+        unused |= dict.fromkeys(_TABLE if config.node_features else (), "nodes that have features")
+    elif config.task == "node":
+        unused |= dict.fromkeys(_TABLE, "a graph without fanout")
     if config.task not in (None, "mlm"):
         unused |= dict.fromkeys(_MLM_ONLY, f"task {config.task}")
     unused |= dict.fromkeys(_UNUSED_BY_TASK.get(config.task or "", ()), f"task {config.task}")

@@ -17,6 +17,7 @@ from ipujax.train.config import RunConfig
 from ipujax.train.datasets import Dataset, Splits
 from ipujax.train.defaults import default_task
 from ipujax.train.devices import Devices
+from ipujax.train.fanouts import suggesting_fanout
 from ipujax.train.logs import finite
 from ipujax.train.loop import Trainer
 from ipujax.train.relevance import refuse_unused_flags, unused_notes
@@ -78,7 +79,8 @@ def train(
     refuse_unused_flags(dataset.config, flags)  # the data may have decided the task
     dataset.notes.extend(unused_notes(dataset.config))
     partitions = dataset.partitions()
-    trainer = _trainer(dataset, partitions[0], devices, progress and devices.is_first)
+    with suggesting_fanout(dataset):
+        trainer = _trainer(dataset, partitions[0], devices, progress and devices.is_first)
     if not resume:
         trainer.initial_params  # noqa: B018 (a bad pretrained file must not cost an earlier run)
 

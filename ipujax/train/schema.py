@@ -57,6 +57,7 @@ def _convert(value: Any, kind: Any) -> Any:
     if hasattr(value, "tolist"):  # a number or an array of NumPy's or JAX's
         value = value.tolist()
     if get_origin(kind) is tuple:
+        value = [value] if type(value) is get_args(kind)[0] is int else value
         items = filter(None, map(str.strip, value.split(","))) if isinstance(value, str) else value
         return tuple(_convert(item, get_args(kind)[0]) for item in items)
     if kind is str and (isinstance(value, os.PathLike) or type(value) is int):  # or a column named 2024

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from ipujax import models
-from ipujax.data import GraphPack
+from ipujax.data import GraphPack, Neighbourhoods
 from ipujax.train.config import RunConfig
 from ipujax.train.defaults import bert_config
 
@@ -22,9 +22,9 @@ _xent = optax.softmax_cross_entropy_with_integer_labels
 
 
 def labels_and_weights(batch: Any) -> tuple[Any, Any]:
-    if not isinstance(batch, GraphPack):
+    if not isinstance(batch, GraphPack | Neighbourhoods):
         return batch["labels"], batch["weights"]
-    if batch.labels.dtype.kind != "f":
+    if isinstance(batch, Neighbourhoods) or batch.labels.dtype.kind != "f":
         return batch.labels, batch.label_mask
     # Each target of a graph is a label. A missing one is NaN, which spoils a gradient even at weight 0.
     return jnp.where(batch.target_mask, batch.labels, 0), batch.target_mask
@@ -52,13 +52,16 @@ class Task:
             if c.task == "tagging":
                 return models.BertTagger(bert, c.need("outputs"))
             return models.BertMaskedLM(bert) if c.task == "mlm" else models.BertSpanPredictor(bert)
-        sizes: dict[str, Any] = dict(outputs=c.need("outputs"), layers=c.layers, hidden=c.hidden, dtype=dtype)
+        width = c.need("hidden") * (c.need("heads") if c.model == "gat" else 1)
+        outputs = width if c.task == "link" else c.need("outputs")
+        sizes: dict[str, Any] = dict(outputs=outputs, layers=c.layers, hidden=c.hidden, dtype=dtype)
         if c.model == "schnet":
             return models.SchNet(**sizes)
-        sizes |= dict(level="node" if c.task == "node" else "graph", dropout=c.dropout)
+        sizes |= dict(level=c.task if c.task in ("node", "link") else "graph", dropout=c.dropout)
+        sizes |= dict(table=(c.table_nodes, c.table_width) if c.has_table else None, directed=c.directed)
         if c.model == "gat":
             return models.GAT(heads=c.need("heads"), **sizes)
-        return models.GCN(**sizes) if c.model == "gcn" else models.GIN(**sizes)
+        return {"gcn": models.GCN, "gin": models.GIN, "sage": models.GraphSAGE}[c.model](**sizes)
 
     def batch_shapes(self, rows: int) -> Any:
         def array(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
@@ -79,6 +82,16 @@ class Task:
             slots = max(round(c.mask_rate * length), 1)
             batch |= {"masked_positions": ints(slots), "labels": ints(slots), "weights": floats(slots)}
             return batch | {"positions": ints(length)} if c.packing else batch
+        if c.is_sampled:
+            pairs = [c.row_slots[0] - 1] if c.task == "link" else []
+            return Neighbourhoods(
+                nodes=tuple(
+                    ints(n) if c.has_table else floats(n, c.need("node_features")) for n in c.row_slots
+                ),
+                degrees=tuple(map(ints, c.row_slots)),
+                labels=ints(*pairs),
+                label_mask=flags(*pairs),
+            )
         nodes, edges, graphs = (c.need(f"pack_{name}") for name in ("nodes", "edges", "graphs"))
         scored = nodes if c.task == "node" else graphs
         return GraphPack(
@@ -117,6 +130,8 @@ class Task:
         """Each label's `loss` and what was predicted for it. A vocabulary of logits stays on the IPU."""
         logits = self._forward(params, piece, None)
         loss = self._losses(logits, labels_and_weights(piece)[0])
+        if self.config.task == "link":
+            return {"loss": loss, "values": logits, "is_scored": piece.label_mask}
         if self.config.task in ("span", "regression"):
             return {"loss": loss, "values": logits}
         best = jnp.exp(logits.max(-1) - nn.logsumexp(logits, -1))
@@ -128,6 +143,8 @@ class Task:
         return (jnp.stack(outputs, 1) if self.config.task == "span" else outputs).astype(jnp.float32)
 
     def _losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        if self.config.task == "link":
+            return optax.sigmoid_binary_cross_entropy(logits, labels)
         if self.config.task == "regression":
             squares = jnp.square(logits - labels)
             return squares.mean(-1) if self.config.is_bert else squares

@@ -1,0 +1,151 @@
+"""Sampled neighbourhoods in fixed shapes, for graphs that are too large to hold whole.
+
+A neighbourhood is a tree: each node of one hop has `fanout` slots in the next. A node that is reached twice
+is there twice, so the shapes follow from the fan-out alone and a layer needs no gather. Each row's random
+bits come from its own key, so a row is the same in any batch, on any process and after any resume.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+
+
+class Neighbourhoods(NamedTuple):
+    """A batch of trees: a pytree of arrays with a leading axis of rows. Hop 0 holds a row's roots."""
+
+    nodes: tuple[Any, ...]  #: for each hop, float32 `[rows, slots, features]`, or int32 rows of a table
+    degrees: tuple[Any, ...]  #: for each hop, int32 `[rows, slots]`; so many of a node's slots are filled
+    labels: Any = None  #: int32 `[rows]` for nodes, and `[rows, roots - 1]` of 1 and 0 for links
+    label_mask: Any = None  #: bool, true for the labels to score
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Adjacency:
+    """The edges that end at each node, as CSR arrays: by time if they have one, and otherwise by sender."""
+
+    starts: np.ndarray
+    senders: np.ndarray
+    times: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, senders: np.ndarray, receivers: np.ndarray, nodes: int, times: Any = None) -> Self:
+        """From lists of edges between so many `nodes`."""
+        if times is not None:
+            order = np.lexsort((senders, times, receivers))
+            return cls(np.searchsorted(receivers[order], np.arange(nodes + 1)), senders[order], times[order])
+        pairs = receivers.astype(np.int64)
+        pairs *= nodes
+        pairs += senders
+        pairs.sort()
+        starts = np.searchsorted(pairs, nodes * np.arange(nodes + 1))
+        pairs %= nodes
+        return cls(starts, pairs.astype(np.int32))
+
+    def find(self, senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
+        """The place of each edge among those of its receiver, or -1. The edges must have no times."""
+        first = self.starts[receivers]
+        stop = self.starts[receivers + 1]
+        place = _bisect(self.senders, first, stop, senders)
+        return np.where((place < stop) & (_take(self.senders, place) == senders), place - first, -1)
+
+    def sample(
+        self,
+        features: Any,
+        roots: np.ndarray,
+        fanout: Sequence[int],
+        keys: np.ndarray,
+        *,
+        before: np.ndarray | None = None,
+        without: np.ndarray | None = None,
+    ) -> Neighbourhoods:
+        """Trees without labels. No edge is drawn twice for one slot's node, and each is as likely as any.
+
+        Args:
+            features: a row for each node, dense or CSR.
+            roots: nodes `[rows, roots]`.
+            fanout: the most neighbours of a node at each hop, from the roots outwards.
+            keys: a whole number for each row, which decides its draws.
+            before: for edges with times, a time for each row. Its trees have only earlier edges.
+            without: for edges without times, two nodes for each row. Its trees have no edge between them.
+        """
+        nodes = roots
+        is_real = np.ones(roots.shape, bool)
+        hops = []
+        for hop, slots in enumerate((*fanout, 0)):
+            degrees, gaps = self._visible(nodes, before, without)
+            degrees *= is_real
+            hops.append((_rows_of(features, nodes), degrees.astype(np.int32)))
+            if slots:
+                places = _draw(degrees, slots, mixed(keys, hop))
+                places += places >= gaps[..., None]
+                drawn = _take(self.senders, self.starts[nodes][..., None] + places)
+                is_real = (np.arange(slots) < degrees[..., None]).reshape(len(roots), -1)
+                nodes = drawn.reshape(is_real.shape) * is_real
+        return Neighbourhoods(*zip(*hops))
+
+    def _visible(self, nodes: np.ndarray, before: Any, without: Any) -> tuple[np.ndarray, np.ndarray]:
+        """How many edges each node has for its row, and the place of the one to step over."""
+        first = self.starts[nodes]
+        stop = self.starts[nodes + 1]
+        if before is not None:
+            stop = _bisect(self.times, first, stop, before[:, None])
+        degrees = gaps = stop - first
+        for sender, receiver in () if without is None else (without.T, without.T[::-1]):
+            place = self.find(sender, receiver)[:, None]
+            has_gap = (nodes == receiver[:, None]) & (place >= 0)
+            gaps = np.where(has_gap, place, gaps)
+            degrees = degrees - has_gap
+        return degrees, gaps
+
+
+def mixed(keys: Any, counters: Any) -> np.ndarray:
+    """64 random bits for each key and counter, by SplitMix64 (Steele, Lea and Flood, 2014)."""
+    steps = np.atleast_1d(counters).astype(np.uint64) + 1
+    bits = np.asarray(keys).astype(np.uint64) + steps * 0x9E3779B97F4A7C15
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    return bits ^ (bits >> 31)
+
+
+def below(bits: np.ndarray, bounds: Any) -> np.ndarray:
+    """Whole numbers from 0 to below `bounds`, which are under 2³¹."""
+    return ((bits >> 32).astype(np.int64) * bounds) >> 32
+
+
+def _draw(degrees: np.ndarray, slots: int, keys: np.ndarray) -> np.ndarray:
+    """Distinct places in each node's edges: the first `slots`, if it has no more than that.
+
+    The edges are cut into equal runs, and one is drawn from each, which costs the same for any degree. The
+    runs start at a random edge, so that rounding their lengths favours none.
+    """
+    rows, nodes = degrees.shape
+    bits = mixed(keys[:, None], np.arange(nodes * (slots + 1))).reshape(rows, nodes, slots + 1)
+    lengths = np.maximum(degrees, slots)[..., None]
+    bounds = np.arange(slots + 1) * lengths // slots
+    places = bounds[..., :-1] + below(bits[..., 1:], np.diff(bounds))
+    places += below(bits[..., :1], lengths) * (lengths > slots)
+    return places - lengths * (places >= lengths)
+
+
+def _bisect(values: Any, first: np.ndarray, stop: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """In each sorted run `values[first:stop]`, the first place that holds `wanted` or more."""
+    for _ in range(int((stop - first).max(initial=0)).bit_length()):
+        middle = (first + stop) >> 1
+        is_low = (middle < stop) & (_take(values, middle) < wanted)
+        first = np.where(is_low, middle + 1, first)
+        stop = np.where(is_low, stop, middle)
+    return first
+
+
+def _take(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Places past the end give any value."""
+    return values.take(places, mode="clip") if len(values) else np.zeros(places.shape, values.dtype)
+
+
+def _rows_of(features: Any, nodes: np.ndarray) -> np.ndarray:
+    if sparse.issparse(features):
+        return features[nodes.ravel()].toarray().reshape(*nodes.shape, -1)
+    return features.take(nodes, axis=0)
