@@ -6,7 +6,7 @@ lists each edge both ways. The layers add a node's own features themselves; grap
 
 The same parameters map `Neighbourhoods`, with a hop for each layer, to `[rows, outputs]` for their roots.
 With `level="link"` each root gets `outputs` features, and the logits `[rows, roots - 1]` are the products of
-a row's first root with each of the others.
+a row's first root with each of the others, plus a learned offset.
 """
 
 import dataclasses
@@ -159,7 +159,9 @@ class _Network(nn.Module):
             first = nn.Dense(self.outputs, dtype=self.dtype, param_dtype=self.param_dtype, name="source")(
                 first
             )
-        return (first.astype(jnp.float32) * x[:, 1:]).sum(-1)
+        # Unrelated nodes have a product near 0, and their odds of a link are below even.
+        offset = self.param("offset", nn.initializers.constant(-1), (1,), self.param_dtype)
+        return (first.astype(jnp.float32) * x[:, 1:]).sum(-1) + offset[None]
 
     @nn.nowrap
     def logits(self, x: jax.Array, graph: Graph, train: bool) -> jax.Array:

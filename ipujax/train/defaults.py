@@ -24,7 +24,7 @@ _GNN_SIZES: dict[str, dict[str, Any]] = {  # those of `ipujax.models`, which cit
 }
 _GNN_TRAINING: dict[str, dict[str, Any]] = {
     "node": dict(optimizer="adam", learning_rate=0.01, decay="constant", warmup=0.0, weight_decay=5e-4),
-    "link": dict(optimizer="adamw", learning_rate=0.01, decay="linear", warmup=0.0, weight_decay=0.0),
+    "link": dict(optimizer="adamw", learning_rate=0.003, decay="linear", warmup=0.0, weight_decay=0.0),
     "graph": dict(optimizer="adamw", learning_rate=0.01, decay="linear", warmup=0.0, weight_decay=0.0),
     "regression": dict(optimizer="adamw", learning_rate=0.002, decay="cosine", warmup=0.05, weight_decay=0.0),
 }
@@ -150,7 +150,7 @@ def _sampling_defaults(config: RunConfig) -> RunConfig:
     if config.layers not in (None, hops):
         raise ValueError(f"layers is {config.layers}, so fanout needs as many numbers, and it has {hops}")
     if config.has_table:  # L2 would wipe out the rows that a batch leaves alone
-        config = config.with_defaults(table_width=32, optimizer="adamw")
+        config = config.with_defaults(table_width=32, optimizer="adamw", learning_rate=0.01)
     elif config.data is None:  # an estimate from the fan-out alone
         config = config.with_defaults(node_features=64)
     if config.data is None and config.task == "node":

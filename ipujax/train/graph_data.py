@@ -80,10 +80,9 @@ def read(config: RunConfig) -> Dataset:
     return PackedGraphs(config=config, splits=splits, names=names, notes=notes, strata=strata, graphs=graphs)
 
 
-def _read_links(config: RunConfig, plain: Graphs, notes: list[str]) -> Dataset:
-    links, splits = link_data.split_links(config, plain, notes)
-    graphs = plain.normalized()
-    names = {"node_features": graphs.node_features, "edge_features": (), "normalized": graphs is not plain}
+def _read_links(config: RunConfig, graphs: Graphs, notes: list[str]) -> Dataset:
+    links, splits = link_data.split_links(config, graphs, notes)
+    names = {"node_features": graphs.node_features, "edge_features": ()}
     config, graphs = _for_sampling(config, graphs, names, len(splits["train"]))
     return link_data.training_links(graphs, links, config=config, splits=splits, names=names, notes=notes)
 

@@ -1,0 +1,210 @@
+"""Training on sampled neighbourhoods: nodes, links, and the advice to use them."""
+
+import re
+import threading
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from train.samples import SMALL, assert_same_run, small_system
+
+import ipujax
+from ipujax import data
+from ipujax.analysis.tuning import tune_config
+from ipujax.train import RunConfig, estimate, graph_data, predict, train
+from ipujax.train.datasets import one_ahead
+from ipujax.train.relevance import refuse_unused_flags
+from ipujax.train.tasks import Task
+
+
+def communities(folder, nodes=100):
+    graph = data.community_graph(nodes, classes=2, features=4)
+    features = graph.nodes + graph.labels[:, None] - 0.5
+    arrays = dict(x=features, y=graph.labels, senders=graph.senders, receivers=graph.receivers)
+    np.savez(folder / "graph.npz", **arrays, **graph.splits)
+    return folder / "graph.npz"
+
+
+def clubs(folder, timed=False):
+    """A table of edges alone: most pairs within each of eight clubs of six."""
+    rng = np.random.default_rng(0)
+    pairs = [(a, b) for a in range(48) for b in range(a) if a // 6 == b // 6 and rng.random() < 0.9]
+    rows = [f"n{a},n{b}" + f",{rng.integers(30)}" * timed for a, b in pairs]
+    (folder / "friends.csv").write_text("\n".join(["source,target" + ",time" * timed, *rows]))
+    return RunConfig(model="gcn", task="link", data=folder / "friends.csv", holdout=0.2, **SMALL)
+
+
+def test_a_sampled_run_resumes_bit_for_bit_and_predicts_every_node(tmp_path, monkeypatch):
+    traced = []
+    loss = Task.loss
+    monkeypatch.setattr(Task, "loss", lambda *args: traced.append(1) or loss(*args))
+    sizes = dict(fanout=(3, 2), hidden=8, batch_size=8, micro_batches=2, replicas=2, decay="constant")
+    config = RunConfig(
+        model="sage", data=communities(tmp_path), steps=40, system=small_system(2), execution="fused", **sizes
+    )
+    result = train(config, tmp_path / "whole", progress=False)
+    assert len(traced) == 1
+    train(config.replace(steps=6), tmp_path / "parts", progress=False)  # within the second epoch
+    train(config, tmp_path / "parts", resume=True, progress=False)
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+    with pytest.raises(ValueError, match=r"fanout was \(3, 2\) and is now \(4, 2\)"):
+        train(config.replace(fanout="4,2"), tmp_path / "parts", resume=True, progress=False)
+
+    file = np.load(config.data)
+    is_right = [int(x["label"]) for x in predict(tmp_path / "whole", config.data)] == file["y"]
+    assert result.metrics["test_accuracy"] == is_right[file["test"]].mean() > 0.8
+
+
+def test_an_epoch_has_each_node_once_and_samples_afresh(tmp_path):
+    dataset = graph_data.read(RunConfig(model="gcn", data=communities(tmp_path), fanout=(2,), batch_size=8))
+    items = dataset.splits["train"]
+
+    def trees(epoch):
+        batch = jax.tree.map(lambda *parts: np.concatenate(parts), *dataset.epoch(items, epoch))
+        assert not any(leaf[30:].any() for leaf in jax.tree.leaves(batch))
+        order = np.argsort(batch.nodes[0][:30, 0, 0])
+        return [hop[order] for hop in batch.nodes]
+
+    np.testing.assert_array_equal(trees(0)[0][:, 0, 0], np.sort(dataset.graphs.nodes[items, 0]))
+    assert (trees(0)[1] != trees(1)[1]).any()
+    epoch = dataset.epoch(items, 0)
+    for index in (0, 3):  # in the last, one process has only padding
+        shares = jax.tree.map(
+            lambda *parts: np.concatenate(parts), *(epoch.share(index, p, 4) for p in range(4))
+        )
+        jax.tree.map(np.testing.assert_array_equal, shares, epoch.share(index))
+
+
+def test_other_edges_are_other_data(tmp_path):
+    config = RunConfig(model="gcn", data=communities(tmp_path), fanout=(2,))
+
+    def digest():
+        return graph_data.read(config).epoch(np.arange(30), 0).digest()
+
+    before = digest()
+    arrays = dict(np.load(config.data))
+    np.savez(
+        config.data, **arrays | {"senders": arrays["senders"][::-1], "receivers": arrays["receivers"][::-1]}
+    )
+    assert digest() == before
+    np.savez(config.data, **arrays | {"senders": np.roll(arrays["senders"], 1)})
+    assert digest() != before
+
+
+def test_the_next_batch_is_made_while_this_one_is_in_use():
+    made = threading.Event()
+
+    def batches():
+        yield 1
+        made.set()
+        raise OSError("no second")
+
+    ahead = one_ahead(batches())
+    assert next(ahead) == 1
+    assert made.wait(30)
+    with pytest.raises(OSError, match="no second"):
+        next(ahead)
+
+
+def test_a_graph_that_does_not_fit_gets_a_fanout_that_does(tmp_path):
+    tiny = {"base": "bow", "tiles": 4, "tile_bytes": 100_000}
+    config = RunConfig(model="gcn", data=communities(tmp_path, 3000), system=tiny, steps=1)
+    with pytest.raises(ipujax.OutOfTileMemory, match="Out of memory on IPU 0") as error:
+        train(config, tmp_path / "run", progress=False)
+    [(fanout, rows)] = re.findall(r"help:\n  - .* --fanout (\S+) --batch-size (\d+) fits$", str(error.value))
+    assert estimate(graph_data.read(config.replace(fanout=fanout, batch_size=rows)).config).fits
+
+
+def test_an_estimate_needs_only_the_fanout_and_counts_the_host():
+    report = estimate("sage", fanout="15,10", system={"base": "bow", "host_call_seconds": 0})
+    sent_bytes = 512 * (1 + 15 + 150) * (64 + 1) * 4
+    assert report.seconds["host"] == pytest.approx(
+        sent_bytes / ipujax.system().host_bytes_per_second, rel=0.02
+    )
+
+
+@pytest.mark.slow
+def test_the_tuner_needs_only_the_fanout():
+    best = tune_config(
+        "sage", fanout="5,3", batch_size=64, system=small_system(2), keep=1, progress=False
+    ).best
+    assert (best.run_config.fanout, best.run_config.batch_size) == ((5, 3), 64)
+    assert estimate(best.run_config).fits
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (dict(fanout="15,0"), "fanout must be above 0"),
+        (dict(fanout=""), "fanout must have from 1"),
+        (dict(fanout="2000,2000"), "at most 1,048,576 nodes"),
+        (dict(fanout=10, layers=2), "layers is 2, so fanout needs as many numbers, and it has 1"),
+        (dict(fanout="1000,100", batch_size=4096), "Lower batch_size or fanout"),
+        (dict(task="link", folds=3), "folds does not apply to task link"),
+        (dict(task="link", holdout=1e-5), "too few"),
+    ],
+)
+def test_what_cannot_be_sampled_is_refused(keys, message):
+    with pytest.raises(ValueError, match=message):
+        graph_data.read(RunConfig(model="gcn", **keys))
+
+
+def test_flags_of_other_tasks_are_refused():
+    for task, key in (("graph", "fanout"), ("node", "negatives"), ("link", "pack_nodes")):
+        with pytest.raises(ValueError, match="does not apply"):
+            refuse_unused_flags(RunConfig(model="gcn", task=task).replace(**{key: 3}), [key])
+
+
+@pytest.mark.parametrize(("timed", "directed"), [(False, False), (False, True), (True, False)])
+def test_no_message_crosses_a_held_out_link_a_later_one_or_the_row_s_own(timed, directed, tmp_path):
+    dataset = graph_data.read(clubs(tmp_path, timed).replace(fanout=(6,), negatives=2, directed=directed))
+    links = dataset.links
+
+    def edges(items):
+        pairs = set(zip(links.sources[items].tolist(), links.targets[items].tolist()))
+        return pairs if directed else pairs | {pair[::-1] for pair in pairs}
+
+    train_items = dataset.splits["train"]
+    for split, items in dataset.splits.items():
+        rows = (
+            dataset.rows(items, np.random.default_rng(0)) if split == "train" else dataset.fixed_rows(items)
+        )
+        batch = rows.make(items)
+        taken = edges(train_items if split == "train" else slice(None))
+        for item, roots, seen, degrees in zip(items, *batch.nodes, batch.degrees[0]):
+            allowed = edges(
+                train_items[links.times[train_items] < links.times[item] if timed else train_items != item]
+            )
+            for root, senders, degree in zip(roots, seen.reshape(4, 6), degrees):
+                assert sorted(senders[:degree]) == sorted(s for s, r in allowed if r == root)
+            assert tuple(roots[:2]) in edges([item])
+            assert not {(roots[0], other) for other in roots[2:]} & taken
+
+
+def test_nodes_without_features_learn_their_links(tmp_path):
+    config = clubs(tmp_path).replace(fanout=(4,), hidden=8, table_width=8, batch_size=32, steps=60)
+    result = train(config.replace(learning_rate=0.05), tmp_path / "run", progress=False)
+    assert result.config.table_nodes == 48
+    assert result.metrics["test_auc"] > 0.9
+
+    (tmp_path / "asked.csv").write_text("source,target\nn7,n8\nn7,n40\n")
+    near, far = predict(tmp_path / "run", config.data, links=tmp_path / "asked.csv")
+    assert (far["source"], far["target"]) == ("n7", "n40")
+    assert near["probability"] > 0.5 > far["probability"]
+    # Nodes keep their rows in a file that has only some of them.
+    header, *rows = Path(config.data).read_text().split("\n")
+    (tmp_path / "club.csv").write_text(
+        "\n".join([header, *(row for row in rows if re.match("n([6-9]|1[01]),", row))])
+    )
+    own = predict(tmp_path / "run", tmp_path / "club.csv")
+    whole = predict(tmp_path / "run", config.data)
+    assert len(whole) == len(rows)
+    wanted = [x["probability"] for x in whole if 6 <= int(x["source"][1:]) < 12]
+    assert [x["probability"] for x in own] == pytest.approx(wanted, abs=0.05)
+
+    (tmp_path / "asked.csv").write_text("source,target\nn7,zed\n")
+    with pytest.raises(data.DataError, match="line 2: node 'zed' is not in the graph"):
+        predict(tmp_path / "run", config.data, links=tmp_path / "asked.csv")
+    with pytest.raises(ValueError, match="has none for 'zed'"):
+        predict(tmp_path / "run", tmp_path / "asked.csv")
