@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from ipujax import ops
-from ipujax.graph import build, compat
+from ipujax.graph import build, compat, sparse_formats
 from ipujax.ops import collectives, generic, indexing, pointwise, reductions, sequences, views, windows
 
 INTERNAL = {"ipujax_call", "running_mean", "with_unit_axes"}
+SPARSE = {"sampled_matmul", "sparse_matmul"}
+RAGGED = {"ragged_dot_general"}
 ON_TILES = "tile by tile"
 BY_EXCHANGE = "by an exchange"
 # How each family is planned, how strict execution runs it, and its primitives.
@@ -14,8 +16,19 @@ FAMILIES = [
     ("Elementwise, fused into chains", ON_TILES, pointwise.SLOTS.keys() - {"copy", "random_bits"}),
     ("The hardware generator's bits, fused likewise", "**whole**, then cut", {"random_bits"}),
     ("Views, paid for by the exchange that reads them", BY_EXCHANGE, views.NAMES),
-    ("Searched splits on the matrix unit; a convolution's blocks have halos", ON_TILES, ops.PRODUCTS),
-    ("A masked product of every row with every group", ON_TILES, {"ragged_dot_general"}),
+    (
+        "Searched splits on the matrix unit; a convolution's blocks have halos",
+        ON_TILES,
+        ops.PRODUCTS - SPARSE - RAGGED,
+    ),
+    (
+        "The same, with a tile's part of every group sent to it",
+        f"{ON_TILES}, but **whole** and roughly priced with a batch of group sizes",
+        RAGGED,
+    ),
+    ("[Blocks in a fixed pattern](sparse.md), dealt out to tiles", ON_TILES, SPARSE),
+    ("Gathers, products and scatters, in runs of entries", "as those", sparse_formats.PRODUCTS),
+    ("Opened into JAX's own implementations", "as those", sparse_formats.IMPLEMENTED),
     (
         "Reduced on each tile, then across tiles",
         f"{ON_TILES}, but a `reduce` of several arrays **whole**",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ipujax.analysis.roofline import seconds_on as seconds_on
     from ipujax.analysis.tuning import tune as tune
+    from ipujax.graph.block_sparse import sparse_matmul as sparse_matmul
     from ipujax.graph.markers import pipeline_stage as pipeline_stage
     from ipujax.graph.markers import virtual_graph as virtual_graph
     from ipujax.hardware import System as System
@@ -32,6 +33,7 @@ _HOMES = {
     "pipeline": "transforms",
     "pipeline_stage": "graph.markers",
     "seconds_on": "analysis.roofline",
+    "sparse_matmul": "graph.block_sparse",
     "system": "hardware",
     "tile_map": "transforms",
     "train_step": "transforms",

@@ -162,11 +162,12 @@ def _kernel(fusion: Fusion, views: Views, device: Device) -> Kernel:
 
 def _as_product(kernel: Kernel, node: Node, flops: int, device: Device) -> Kernel:
     """The last wave of blocks leaves the chip partly idle, and rows of odd lengths need narrow loads."""
-    itemsize = max(value.itemsize for value in node.inputs)
+    factors = node.inputs[:2]
+    itemsize = max(value.itemsize for value in factors)
     rate = device.half_flops_per_second if itemsize <= 2 else device.single_flops_per_second
     waves = max(node.outputs[0].size, 1) / device.wave_elements
     seconds = flops / rate / max(waves / math.ceil(waves), _LEAST_OCCUPANCY)
-    row_bytes = (value.shape[-1] * value.itemsize for value in node.inputs if value.shape)
+    row_bytes = (value.shape[-1] * value.itemsize for value in factors if value.shape)
     load_bytes = math.gcd(_LOAD_BYTES, *row_bytes)
     if load_bytes == _LOAD_BYTES // 2:  # the measurements show no kernel for this width
         load_bytes //= 2

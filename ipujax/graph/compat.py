@@ -114,6 +114,16 @@ def abstract(aval: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=getattr(aval, "weak_type", False))
 
 
+def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
+    """Inside a `shard_map`, each cast to vary along every axis that any does."""
+    own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    every = frozenset().union(*own)
+    return [
+        jax.lax.pcast(x, tuple(every - axes), to="varying") if every - axes else x
+        for x, axes in zip(arrays, own)
+    ]
+
+
 def scope_names(name_stack: Any) -> tuple[str, ...]:
     """The scopes of a name stack. Of the transforms that wrap them, only transposition is kept."""
     names = (entry.name + "()" * (type(entry).__name__ == "Transform") for entry in name_stack.stack)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from ipujax.graph import sparse_formats
 from ipujax.graph.ir import Node
 
 _POOLS = {
@@ -17,7 +17,6 @@ _POOLS = {
     "reduce_window_sum": jax.lax.reduce_sum,
 }
 _LARGE_WINDOW = 256  # elements
-RAGGED = "masked_ragged_product"  # the scope of its parts
 
 
 def rewrite(node: Node) -> Callable[..., Any] | None:
@@ -29,13 +28,13 @@ def rewrite(node: Node) -> Callable[..., Any] | None:
         )
     if node.name in _POOLS and _has_large_separate_windows(node):
         return functools.partial(_pooled_by_reduction, node)
-    if node.name == "ragged_dot_general" and len(node.inputs) == 3 and len(node.inputs[2].shape) == 1:
-        return functools.partial(
-            _masked_product, params["ragged_dot_dimension_numbers"], node.outputs[0].dtype
-        )
+    if node.name == "ragged_dot_general" and _has_ragged_batch(node):
+        numbers = params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+        dtype = node.outputs[0].dtype
+        return lambda left, right, _: jax.lax.dot_general(left, right, numbers, preferred_element_type=dtype)
     if node.name == "run_state":  # its implementation turns the refs of its body into values
         return functools.partial(node.primitive.impl, **params)
-    return None
+    return sparse_formats.opened(node)
 
 
 def _has_large_separate_windows(node: Node) -> bool:
@@ -54,21 +53,8 @@ def _pooled_by_reduction(node: Node, x: jax.Array) -> jax.Array:
     return _POOLS[node.name](covered.reshape(sum(sides, ())), range(1, 2 * x.ndim, 2))
 
 
-@jax.named_scope(RAGGED)
-def _masked_product(
-    numbers: Any, dtype: Any, left: jax.Array, right: jax.Array, sizes: jax.Array
-) -> jax.Array:
-    """A ragged product. An IPU's exchanges are fixed in advance, so every group meets every row."""
-    (left_inner, right_inner), (left_batch, right_batch) = numbers.dot_dimension_numbers
-    (ragged,) = numbers.lhs_ragged_dimensions
-    product = functools.partial(jax.lax.dot_general, preferred_element_type=dtype)
-    if ragged in left_batch:
-        return product(left, right, numbers.dot_dimension_numbers)
-    rows = jax.lax.broadcasted_iota(sizes.dtype, (*left.shape, 1), ragged)
-    stops = sizes.cumsum()
-    by_group = jnp.where((stops - sizes <= rows) & (rows < stops), left[..., None], jnp.zeros((), left.dtype))
-    if ragged in left_inner:
-        result = product(by_group, right, numbers.dot_dimension_numbers)
-        return jnp.moveaxis(result, left.ndim - len(left_inner), 0)
-    inner = (*left_inner, left.ndim), (*right_inner, *numbers.rhs_group_dimensions)
-    return product(by_group, right, (inner, (left_batch, right_batch)))
+def _has_ragged_batch(node: Node) -> bool:
+    """Then the groups make no difference."""
+    numbers = node.params["ragged_dot_dimension_numbers"]
+    _, (batch, _) = numbers.dot_dimension_numbers
+    return len(node.inputs) == 3 and numbers.lhs_ragged_dimensions[0] in batch

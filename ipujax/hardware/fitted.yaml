@@ -4,6 +4,8 @@ base: bow
 product_cycles: 328  # [fitted] fixed cycles of a product, beyond launching its kernel
 convolution_cycles: 859  # [fitted] further cycles of a convolution
 float32_block_cycles: 64.4  # [fitted] further cycles for each block of float32 weights
+sparse_block_cycles: 80.6  # [fitted] cycles to start the matrix unit on a block of a sparse product
+sparse_slot_cycles: 1.68  # [fitted] cycles to multiply a vector by an element of a sparse product
 rearrange_element_cycles: 2.05  # [fitted] cycles to copy an element into another order
 send_byte_cycles: 0.111  # [fitted] cycles that an exchange lasts longer for each byte a tile sends
 index_scan_cycles: 0.914  # [fitted] cycles for each slot counted in looking at an index

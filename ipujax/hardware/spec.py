@@ -64,6 +64,8 @@ class System:
     reduce_slot_cycles: float
     product_cycles: float  # fixed cost of a product, beyond launching its kernel
     convolution_cycles: float  # further, if it is a convolution
+    sparse_block_cycles: float  # a block of a sparse product on the matrix unit, beyond loading it
+    sparse_slot_cycles: float  # one of its elements times one vector, outside the matrix unit
     rearrange_cycles: float  # to group an operand that another kernel made, as a product reads it
     rearrange_element_cycles: float
     index_scan_cycles: float  # each slot of looking at an index

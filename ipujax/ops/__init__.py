@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ipujax.graph.ir import Node
 from ipujax.hardware import System
-from ipujax.ops import convolution, generic, indexing, matmul, reductions, sequences, windows
+from ipujax.ops import convolution, generic, indexing, matmul, ragged, reductions, sequences, sparse, windows
 from ipujax.ops.pointwise import EXACT, is_pointwise
 from ipujax.ops.rule import Rule
 from ipujax.ops.views import is_view
@@ -27,6 +27,9 @@ RULES: dict[str, Callable[[Node, System, str], Rule]] = {
     "dynamic_slice": indexing.dynamic_slice,
     "dynamic_update_slice": indexing.dynamic_update_slice,
     "gather": indexing.gather,
+    "ragged_dot_general": ragged.ragged_dot_general,
+    "sampled_matmul": sparse.sampled_matmul,
+    "sparse_matmul": sparse.sparse_matmul,
     **dict.fromkeys(indexing.SCATTERS, indexing.scatter),
     **dict.fromkeys(reductions.NAMES, reductions.reduction),
     **dict.fromkeys((*sequences.COMBINERS, *sequences.SORTS), sequences.along_axis),
@@ -34,10 +37,12 @@ RULES: dict[str, Callable[[Node, System, str], Rule]] = {
     windows.GRADIENT: windows.pool_gradient,
     **dict.fromkeys(generic.SLOTS, generic.generic),
 }
-PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
+PRODUCTS = frozenset(
+    {"conv_general_dilated", "dot_general", "ragged_dot_general", "sampled_matmul", "sparse_matmul"}
+)
 CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
 _SUMS = PRODUCTS | {
-    "cumlogsumexp", "cumprod", "cumsum", "ragged_dot_general", "reduce_prod", "reduce_sum",
+    "cumlogsumexp", "cumprod", "cumsum", "reduce_prod", "reduce_sum",
     "reduce_window_sum", "select_and_scatter_add",
 }  # fmt: skip
 

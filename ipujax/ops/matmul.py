@@ -34,9 +34,9 @@ from ipujax.ops.tensor import Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
 PRODUCTS_PER_ROUNDING = 16  # float16 partial sums are stored, and so rounded, once a block
-_DEPTH = {"float32": 8, "mixed": 16, "float16": 16, "float8": 32, "scalar": 1}  # inputs of a block
+DEPTH = {"float32": 8, "mixed": 16, "float16": 16, "float8": 32, "scalar": 1}  # inputs of a block
 _DOT_PRODUCT_SLOTS = 9  # to start one dot product outside the matrix unit
-_SCALAR_MAC_SLOTS = 7
+SCALAR_MAC_SLOTS = 7
 _FLOAT8_BLOCK_SLOTS = 161  # more than the float16 kernel takes over a block
 _WIDENING_SLOTS = 0.5  # [assumed] for a float8 element, on a chip without the unit
 
@@ -55,7 +55,7 @@ def amp_mode(dtype: Any, result_dtype: Any, partials: str, system: System) -> st
 def amp_groups(mode: str, system: System, *factors: Sequence[int]) -> tuple[Group, ...]:
     """The groups of a product, from its batch, contracted, column and row factors."""
     batch, inner, columns, rows = map(tuple, factors)
-    grains = _DEPTH[mode], _units(mode, system), system.workers
+    grains = DEPTH[mode], amp_units(mode, system), system.workers
     return Group(batch, serial=True), *(
         Group(f, grain, True) for f, grain in zip((inner, columns, rows), grains)
     )
@@ -151,12 +151,12 @@ class Matmul(Rule):
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         batch, inner, columns, rows = block
         itemsize = max(operand.itemsize for operand in self.operands)
-        mac_slots = _SCALAR_MAC_SLOTS if self.mode == "scalar" else 1 / lanes(itemsize)
+        mac_slots = SCALAR_MAC_SLOTS if self.mode == "scalar" else 1 / lanes(itemsize)
         plain_slots = worker_slots(batch * columns * rows, system) * (inner * mac_slots + _DOT_PRODUCT_SLOTS)
         if self.mode == "scalar":
             return Work(launches=1, vector_slots=plain_slots)
 
-        depth, units = _DEPTH[self.mode], _units(self.mode, system)
+        depth, units = DEPTH[self.mode], amp_units(self.mode, system)
         passes = batch * ceil_div(columns, units)
         blocks = passes * ceil_div(inner, depth) * max(1, itemsize // 4) ** 2
         is_widened = itemsize == 1 and self.mode != "float8"
@@ -245,7 +245,7 @@ def dot_general(node: Node, system: System, partials: str) -> Rule:
     )
 
 
-def _units(mode: str, system: System) -> int:
+def amp_units(mode: str, system: System) -> int:
     return {"mixed": min(8, system.amp_units), "scalar": 1}.get(mode, system.amp_units)
 
 

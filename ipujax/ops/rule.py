@@ -85,6 +85,10 @@ class Rule:
     def flops(self) -> int:
         return 0
 
+    def table_bytes(self, counts: Shape, turns: Shape) -> int:
+        """Of tables that are compiled into a tile's code."""
+        return 0
+
     def partial_itemsize(self, result: int = 0) -> int:
         """Of a result as a tile computes it, before it is joined or narrowed."""
         return self.results[result].itemsize

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,23 @@ class Halo(NamedTuple):
         return first_position * self.stride + first_in_window * self.gap - self.padding
 
 
+class Picks(Protocol):
+    """A first axis of which each block has its own choice of elements, fixed when planning."""
+
+    @property
+    def factors(self) -> tuple[int, ...]:
+        """There is a choice for each block of these."""
+        ...
+
+    def length(self, counts: Sequence[Count]) -> Count:
+        """Of the longest choice."""
+        ...
+
+    def indices(self, counts: Shape) -> np.ndarray:
+        """The choices end to end, each padded with indices past the end of the axis."""
+        ...
+
+
 class Tensor(NamedTuple):
     """The methods take `counts`, the number of blocks along each factor."""
 
@@ -52,6 +69,7 @@ class Tensor(NamedTuple):
     axes: tuple[int | None, ...]  # the factor of each axis; None is never cut
     halos: tuple[Halo | None, ...] = ()  # of each axis, if any has one
     is_reshaped: bool = False  # whether an axis of the value was parted in two, to give each a factor
+    picks: Picks | None = None
 
     @staticmethod
     def of(value: Value, axes: Sequence[int | None] | None = None) -> "Tensor":
@@ -61,22 +79,29 @@ class Tensor(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether its blocks are those of some layout of the value."""
-        return not self.halos and not self.is_reshaped
+        return not self.halos and not self.is_reshaped and not self.picks
+
+    @property
+    def picking_factors(self) -> tuple[int, ...]:
+        return self.picks.factors if self.picks else ()
 
     @property
     def factors(self) -> set[int]:
         windows = (halo.window_factor for halo in self.halos if halo)
-        return {factor for factor in (*self.axes, *windows) if factor is not None}
+        return {factor for factor in (*self.picking_factors, *self.axes, *windows) if factor is not None}
 
     def halo(self, axis: int) -> Halo | None:
         return self.halos[axis] if self.halos else None
 
     def counts(self, counts: Sequence[Count]) -> Shape:
         """Into how many blocks each axis is cut."""
-        return tuple(1 if factor is None else counts[factor] for factor in self.axes)
+        cuts = tuple(1 if factor is None else counts[factor] for factor in self.axes)
+        return (math.prod(counts[factor] for factor in self.picks.factors), *cuts[1:]) if self.picks else cuts
 
     def block_shape(self, counts: Sequence[Count]) -> Shape:
         cuts = self.counts(counts)
+        if self.picks:
+            return self.picks.length(counts), *map(ceil_div, self.shape[1:], cuts[1:])
         if not self.halos:
             return tuple(map(ceil_div, self.shape, cuts))
         return tuple(

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax.graph.ir import Value
-from ipujax.graph.rewrites import RAGGED
 from ipujax.ops.matmul import Matmul
+from ipujax.ops.ragged import Ragged
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS, larger
 from ipujax.plan.partition.overlap import io_tile_bytes
@@ -130,10 +130,10 @@ def notes(plan: Plan) -> list[str]:
                     f"The cond at {step.nodes[0].source} is priced for its slowest branch, "
                     f"{step.trips.index(1)}."
                 )
-            elif step.nodes and step.nodes[0].name == "dot_general" and RAGGED in step.nodes[0].scope.path:
+            elif isinstance(step.rule, Ragged):
                 found.append(
-                    f"The ragged product at {step.nodes[0].source} multiplies every row by every group, "
-                    "since an IPU's exchanges are fixed in advance."
+                    f"The ragged product at {step.nodes[0].source} is priced for groups of equal size. Tiles "
+                    "are sent their part of every group, since an IPU's exchanges are fixed in advance."
                 )
     dtypes = {str(dtype) for dtype in {value.dtype for value in _values(plan)}}
     if "bfloat16" in dtypes:

@@ -1,10 +1,12 @@
 """How far a plan's answers can be trusted: a range for its time, and a verdict on its fit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from ipujax.ops import Rule
 from ipujax.ops.generic import Generic
+from ipujax.ops.sparse import SparseMatmul
 from ipujax.plan import Plan
 from ipujax.report.schema import Verdict
 from ipujax.timing import KINDS, Work, seconds_by_kind
@@ -13,6 +15,7 @@ from ipujax.timing import KINDS, Work, seconds_by_kind
 # over the plan's time. [fitted] by `ipujax calibrate`, to the cross-validated errors.
 SPREADS = {"products": 0.15, "other kernels": 0.24, "exchange": 0.16, "off chip": 0.3}
 _ROUGH_SPREAD = 1.1  # [assumed] a factor of three, for work that was never compared with hardware
+_SPARSE_SPREAD = 0.29  # [fitted] the 80% quantile of the cross-validated errors of sparse products
 _PRODUCT_WORK = np.array([name.endswith(("_macs", "_blocks", "load_slots")) for name in Work._fields])
 # [assumed] What a real tile may hold beyond the estimate: a share of its size, for gaps between banks, uneven
 # layouts and more code; and a share of the temporaries, since PopLibs may split an operation differently.
@@ -36,8 +39,10 @@ def spread(shares: Mapping[str, float], spreads: Mapping[str, float] = SPREADS) 
 
 
 def seconds_range(plan: Plan) -> tuple[float, float]:
-    rough = _rough_share(plan)
-    factor = float(np.exp((1 - rough) * spread(time_shares(plan)) + rough * _ROUGH_SPREAD))
+    rough = _busy_share(plan, lambda rule: isinstance(rule, Generic) and rule.rough)
+    sparse = _busy_share(plan, lambda rule: isinstance(rule, SparseMatmul))
+    usual = (1 - rough - sparse) * spread(time_shares(plan))
+    factor = float(np.exp(usual + rough * _ROUGH_SPREAD + sparse * _SPARSE_SPREAD))
     return plan.step_seconds() / factor, plan.step_seconds() * factor
 
 
@@ -53,13 +58,13 @@ def verdict(plan: Plan) -> Verdict:
     return "fits"
 
 
-def _rough_share(plan: Plan) -> float:
-    """Of the IPUs' busy time, in operations that have no rule of their own."""
+def _busy_share(plan: Plan, is_counted: Callable[[Rule | None], bool]) -> float:
+    """Of the IPUs' busy time, in operations with such rules."""
     works = [
         step.work.times(section.runs * trips)
         for section in plan.sections
         for step, trips in section.program.walk()
-        if isinstance(step.rule, Generic) and step.rule.rough
+        if is_counted(step.rule)
     ]
     if not works:
         return 0.0

@@ -25,6 +25,8 @@ def compute_cycles(work: Work, system: System) -> Count:
         + work.load_slots
         + work.products * system.product_cycles
         + work.convolutions * system.convolution_cycles
+        + work.sparse_blocks * system.sparse_block_cycles
+        + work.sparse_slots * system.sparse_slot_cycles
         + work.launches * system.launch_cycles
         + work.vector_slots * system.vector_slot_cycles
         + work.reduce_slots * system.reduce_slot_cycles

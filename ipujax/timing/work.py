@@ -18,6 +18,8 @@ class Work(NamedTuple):
     load_slots: Count = 0  # of the matrix unit's weights
     products: Count = 0
     convolutions: Count = 0
+    sparse_blocks: Count = 0
+    sparse_slots: Count = 0
     launches: Count = 0
     vector_slots: Count = 0
     reduce_slots: Count = 0

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ipujax
-from ipujax.analysis.bench import gnn_ops, models, networks, residency, table, workloads
+from ipujax.analysis.bench import gnn_ops, models, networks, residency, sparse, table, workloads
 from ipujax.cli import main
 from ipujax.hardware.devices import A100
 from ipujax.models import BertConfig
@@ -39,6 +39,25 @@ def test_residency_leads_in_sram_and_falls_when_weights_stream(tmp_path, capsys)
     assert streamed["fits"] == "True" and int(streamed["streamed_mib"]) > 2048 - 897
     assert float(streamed["ipu_us"]) > 1e6 * (2048 - 897) * MIB / 38.4e9
     assert float(streamed["a100_roofline_us"]) == pytest.approx(32 * 2.26 + 2048 * MIB / 1555e3, rel=0.01)
+
+
+@pytest.mark.slow
+def test_sparse_finds_where_blocks_begin_to_win(tmp_path, capsys):
+    assert main(["bench", "sparse", "4", "--out", str(tmp_path), "--json"]) == 0
+    tables = json.loads(capsys.readouterr().out)["tables"]
+    assert (tmp_path / "sparse.png").read_bytes().startswith(b"\x89PNG")
+    measured = [row for row in tables["sparse"]["rows"] if row["measured_speedup"]]
+    assert len(measured) == 8 and all(
+        0.6 < row["speedup"] / row["measured_speedup"] < 1.6 for row in measured
+    )
+    for row in tables["sparse-break-even"]["rows"]:
+        assert row["modeled_density"] == pytest.approx(row["measured_density"], rel=0.3)
+
+
+def test_the_break_even_density_is_interpolated_and_never_extrapolated():
+    rows = [{"density": density, "speedup": 0.1 / density} for density in (1, 1 / 4, 1 / 16, 1 / 64)]
+    assert sparse.break_even(rows, "speedup") == pytest.approx(0.1)
+    assert sparse.break_even(rows[:2], "speedup") is sparse.break_even(rows[2:], "speedup") is None
 
 
 def test_the_indexed_operations_compute_what_they_are_named_for():

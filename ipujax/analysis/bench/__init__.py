@@ -9,5 +9,6 @@ BENCHMARKS = {
     "workloads": "where the IPU wins and loses against an A100",
     "gnn-ops": "matmul, addmm and indexed reductions on an IPU, an A100 and an RDU",
     "residency": "IPU against A100 as weights outgrow SRAM",
+    "sparse": "where a block-sparse product beats a dense one, with measured points",
     "emulator": "this emulator's own speed and memory, measured on this machine",
 }

@@ -33,6 +33,10 @@ CONSTANTS = {
     "product_cycles": Constant(340, 1, "fixed cycles of a product, beyond launching its kernel"),
     "convolution_cycles": Constant(600, 1, "further cycles of a convolution"),
     "float32_block_cycles": Constant(18, 0.3, "further cycles for each block of float32 weights"),
+    "sparse_block_cycles": Constant(
+        60, 0.1, "cycles to start the matrix unit on a block of a sparse product"
+    ),
+    "sparse_slot_cycles": Constant(1, 0.1, "cycles to multiply a vector by an element of a sparse product"),
     "rearrange_element_cycles": Constant(1.25, 10, "cycles to copy an element into another order"),
     "send_byte_cycles": Constant(0.1, 0.1, "cycles that an exchange lasts longer for each byte a tile sends"),
     "index_scan_cycles": Constant(1, 0.1, "cycles for each slot counted in looking at an index"),
@@ -52,6 +56,9 @@ _MOST_ROUNDS, _STEPS = 4, 300
 _SETTLED = 0.02  # if new constants move the rows' times by less, on average, the plans are kept
 # Tables count equally, but for the one that shows the kernels alone, with known layouts and mature software.
 _TABLE_WEIGHTS = {"matmul": 4}
+# Sparse rows are mostly ratios to a modeled dense time, so they bear on no constant that dense products have.
+_SPARSE_TABLE = "sparse_matmul"
+_SPARSE_CONSTANTS = "sparse_block_cycles", "sparse_slot_cycles"
 _PULL = 0.003  # of the start, against a mean absolute error in log time
 
 
@@ -119,7 +126,8 @@ class Batch:
         self.weights *= [_TABLE_WEIGHTS.get(case.table, 1) for case in cases]
         is_small = np.array([plan.counts.shape[:2] == (1, 1) for plan in plans])
         rows = [rows for rows in (np.flatnonzero(is_small), np.flatnonzero(~is_small)) if len(rows)]
-        self._stacks = [_stacked([plans[row] for row in own.tolist()]) for own in rows]
+        is_sparse = self.tables == _SPARSE_TABLE
+        self._stacks = [(*_stacked([plans[row] for row in own.tolist()]), is_sparse[own]) for own in rows]
         self._order = np.argsort(np.concatenate(rows))
         self._descend, self._compiled_ratios = jax.jit(self._descent), jax.jit(self._ratios)
 
@@ -160,8 +168,12 @@ class Batch:
         return by(self.tables, np.ones_like(is_model)), by(self.families, is_model), spreads
 
     def _ratios(self, constants: Mapping[str, Any]) -> jax.Array:
-        def seconds(counts: Any, repeats: Any, rates: dict[str, Any]) -> jax.Array:
-            return timeline_seconds(counts, repeats, PRESETS["bow"].replace(**{**rates, **constants}), jnp)
+        def seconds(counts: Any, repeats: Any, rates: dict[str, Any], is_sparse: Any) -> jax.Array:
+            own = {
+                name: jnp.where(is_sparse & (name not in _SPARSE_CONSTANTS), jax.lax.stop_gradient(x), x)
+                for name, x in constants.items()
+            }
+            return timeline_seconds(counts, repeats, PRESETS["bow"].replace(**{**rates, **own}), jnp)
 
         modeled = jnp.concatenate([jax.vmap(seconds)(*stack) for stack in self._stacks])
         return modeled[self._order] / np.array([case.seconds for case in self.cases])

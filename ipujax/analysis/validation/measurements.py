@@ -13,6 +13,7 @@ import optax
 import ipujax
 from ipujax.analysis.validation import rebuilt, served
 from ipujax.analysis.validation.cells import Row, read_rows
+from ipujax.analysis.validation.products import MOST_CELLS, Product
 from ipujax.analysis.validation.published import HEADS, Encoder, Training, halves_of
 from ipujax.analysis.validation.rebuilt import Run
 from ipujax.plan import Plan
@@ -32,7 +33,7 @@ class Case(NamedTuple):
     @property
     def is_model(self) -> bool:
         """Whether it is a whole model, as opposed to one operation."""
-        return TABLES[self.table] not in (_matmul, _gather_scatter)
+        return TABLES[self.table] not in (_matmul, _sparse_matmul, _gather_scatter)
 
     def plan(self, **fields: float) -> Plan:
         """With some fields of its system changed."""
@@ -53,15 +54,39 @@ def _family(row: Row) -> str:
     return re.split(r"[- /]", row.name("model"))[0].upper()
 
 
-def _matmul(row: Row) -> Timed:
-    """`value` is in TFLOP/s."""
+def _product(row: Row) -> Product:
     dtype = _DTYPES[row.choice("dtype", ("fp16", "fp32"))]
     partials = _DTYPES[row.choice("partials", ("fp16", "fp32"))] if row.has("partials") else dtype
-    m, k, n = map(row.count, "mkn")
-    transform = functools.partial(ipujax.jit, jnp.matmul, partials=partials)
-    run = Run(row.system(), transform, (_shape((m, k), dtype), _shape((k, n), dtype)))
-    family = f"{dtype} products on {run.system.name}"
-    return f"{dtype} {m}x{k}x{n} on {run.system.name}", family, 2e-12 * m * k * n / row.positive("value"), run
+    return Product(row.system(), dtype, partials, *map(row.count, "mkn"))
+
+
+def _matmul(row: Row) -> Timed:
+    """`value` is in TFLOP/s."""
+    product = _product(row)
+    seconds = 2e-12 * product.m * product.k * product.n / row.positive("value")
+    return str(product), f"{product.dtype} products on {product.system.name}", seconds, product.dense()
+
+
+def _sparse_matmul(row: Row) -> Timed:
+    """`value` is in TFLOP/s of non-zero work, or is a speed-up over the modeled dense product."""
+    product = _product(row)
+    side = row.count("block")
+    if product.m % side or product.k % side:
+        raise row.error("block", "a divisor of m and k")
+    if product.m * product.k > MOST_CELLS * side**2:
+        raise row.error("block", f"large enough to leave at most {MOST_CELLS:,} blocks in the matrix")
+    density = row.positive("density")
+    if density > 1:
+        raise row.error("density", "a share like 0.125")
+    run = product.sparse(side, density)
+    if not run.args[0].size:
+        raise row.error("density", "enough to leave at least one block")
+    if row.choice("unit", ("speed-up", "tflop/s")) == "speed-up":
+        seconds = product.dense().plan().step_seconds() / row.positive("value")
+    else:
+        seconds = 2e-12 * run.args[0].size * product.n / row.positive("value")
+    label = f"{product}, {density:g} of blocks of {side}"
+    return label, f"sparse products of {product.m} rows", seconds, run
 
 
 def _take(table: jax.Array, indices: jax.Array) -> jax.Array:
@@ -200,6 +225,7 @@ def _end_to_end(row: Row) -> Timed | None:
 TABLES: dict[str, Callable[[Row], Any]] = {
     "matmul": _matmul,
     "matmul_chips": _matmul,
+    "sparse_matmul": _sparse_matmul,
     "gather_scatter": _gather_scatter,
     "transformers": _transformer,
     "transformers_other": _transformer,

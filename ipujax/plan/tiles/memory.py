@@ -156,6 +156,7 @@ def code_buffers(programs: Iterable[Program], tiles: int) -> list[Buffer]:
                 size += _MULTICAST_BYTES if step.rule and len(step.rule.groups) > 2 else _OPERATION_BYTES
                 if step.rule:
                     size += _OPERATION_BYTES * max(0, round(step.work.launches / step.split.serial) - 1)
+                    size += step.rule.table_bytes(step.split.counts, step.split.turns)
             totals[_on_busy_tiles("code", step, program, 0)[1:4]] += size
     return [Buffer("code", *where, size) for where, size in totals.items()]
 

@@ -108,7 +108,7 @@ def _where_it_lies(program: Program, value: Value) -> Placement | None:
 
 def _where_it_is_used(split: Split, tensor: Tensor) -> Placement | None:
     """None if no layout could serve: a tile wants several blocks, or a block is wanted by several tiles."""
-    if tensor.halos or tensor.is_reshaped or math.prod(split.turns) > 1 or _is_shared(split, tensor):
+    if not tensor.is_plain or math.prod(split.turns) > 1 or _is_shared(split, tensor):
         return None
     return tuple(
         (1, 0) if f is None else (split.parallel[f], split.strides[f]) for f in tensor.axes
@@ -203,6 +203,7 @@ def _least_block_elements(tensor: Tensor, counts: Shape) -> int:
     elements = 1
     for axis, (size, factor) in enumerate(zip(tensor.shape, tensor.axes)):
         cuts = 1 if factor is None else counts[factor]
+        size = tensor.picks.length(counts) if tensor.picks and axis == 0 else size
         halo = tensor.halos[axis] if tensor.halos else None
         elements *= min(
             size, math.ceil(halo.positions / cuts / halo.dilation) if halo else math.ceil(size / cuts)

@@ -156,6 +156,8 @@ def _block_numbers(footprint: Footprint) -> np.ndarray:
     tensor = footprint.tensor
     places = positions(counts)
     numbers = np.zeros(places.shape[1], int)
+    for factor in tensor.picking_factors:
+        numbers = numbers * counts[factor] + places[factor]
     for axis, factor in enumerate(tensor.axes):
         halo = tensor.halo(axis)
         for each in (factor, halo.window_factor if halo else None):
@@ -169,6 +171,8 @@ def _blocks(array: Any, footprint: Footprint) -> jax.Array:
     counts = footprint.split.counts
     tensor = footprint.tensor
     array = jnp.reshape(array, tensor.shape)
+    if tensor.picks:
+        array = jnp.take(array, tensor.picks.indices(counts), 0, mode="fill", fill_value=0)
     cuts = list(tensor.counts(counts))
     for axis, halo in enumerate(tensor.halos):
         if halo:
@@ -194,6 +198,10 @@ def _whole(blocks: jax.Array, footprint: Footprint) -> jax.Array:
     tensor = footprint.tensor
     if blocks.shape[1:] != tensor.block_shape(counts):
         raise Undelivered(f"blocks of shape {blocks.shape[1:]} are sent as if {tensor.block_shape(counts)}")
+    if tensor.picks:
+        indices = tensor.picks.indices(counts)
+        picked = paste(blocks, (len(indices), *tensor.shape[1:]), tensor.counts(counts))
+        return take(picked, indices.argsort()[: tensor.shape[0]])
     starts = tuple(halo.padding if halo else 0 for halo in tensor.halos)
     return paste(blocks, tensor.shape, tensor.counts(counts), starts)
 
@@ -202,7 +210,7 @@ def _by_block(computed: jax.Array, footprint: Footprint) -> jax.Array:
     """`[tile that has a part, turn that adds to it, block of the result, *its shape]`"""
     split, tensor = footprint
     grid: Shape = tuple(count for pair in zip(split.turns, split.parallel) for count in pair)
-    own = [factor for factor in tensor.axes if factor is not None]
+    own = [factor for factor in (*tensor.picking_factors, *tensor.axes) if factor is not None]
     others = [factor for factor in range(len(split.turns)) if factor not in own]
     order = [2 * f + 1 for f in others] + [2 * f for f in others] + [2 * f + i for f in own for i in (0, 1)]
     block = computed.shape[1:]

@@ -46,6 +46,45 @@ def test_a_bad_row_is_named(tmp_path, row, message):
         read_cases(tmp_path)
 
 
+SPARSE = "dtype,block,density,m,k,n,value,unit\n"
+
+
+@pytest.mark.slow
+def test_sparse_rows_move_the_sparse_constants_and_no_others(tmp_path):
+    rows = [f"fp16,{side},0.25,2048,2048,16," for side in (1, 4)]
+    (table := tmp_path / "sparse_matmul.csv").write_text(
+        SPARSE + "".join(f"{row}1,speed-up\n" for row in rows)
+    )
+    starts = {name: constant.start for name, constant in CONSTANTS.items()}
+    truth = starts | {"sparse_block_cycles": 150, "sparse_slot_cycles": 4}
+    elements, blocks = read_cases(tmp_path)
+    speedup = elements.seconds / elements.plan(**truth).step_seconds()
+    tflops = blocks.plan().flops / blocks.plan(**truth).step_seconds() / 1e12
+    table.write_text(f"{SPARSE}{rows[0]}{speedup},speed-up\n{rows[1]}{tflops},TFLOP/s\n")
+    found = calibrate(tmp_path).constants
+    assert found == pytest.approx(truth, rel=0.05)
+    assert {name for name in found if found[name] != starts[name]} == {
+        "sparse_block_cycles",
+        "sparse_slot_cycles",
+    }
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("fp16,3,0.25,64,64,4,1,speed-up", "divisor"),
+        ("fp16,4,25,64,64,4,1,speed-up", "a share like"),
+        ("fp16,4,1e-9,64,64,4,1,TFLOP/s", "at least one block"),
+        ("fp16,1,0.25,1000000,1000000,4,1,speed-up", "at most"),
+        ("fp16,4,0.25,64,64,4,1,ms", "not one of"),
+    ],
+)
+def test_a_bad_sparse_row_is_named(tmp_path, row, message):
+    (tmp_path / "sparse_matmul.csv").write_text(SPARSE + row)
+    with pytest.raises(ValueError, match=f"line 2.*{message}"):
+        read_cases(tmp_path)
+
+
 def test_a_table_as_a_german_spreadsheet_saves_it(tmp_path):
     (tmp_path / "MatMul.CSV").write_text("dtype;m;k;n;value\nfp16;1000;1000;1000;2,5\n")
     assert [case.seconds for case in read_cases(tmp_path)] == [pytest.approx(2e9 / 2.5e12)]
