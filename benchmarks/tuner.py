@@ -1,12 +1,13 @@
-"""The tuner against Graphcore's published layout of BERT-Large: `python benchmarks/tuner.py [MODEL ...]`.
+"""The tuner against Graphcore's published layouts: `python benchmarks/tuner.py [MODEL ...]`.
 
-Sequence length 128, a Bow Pod16 and a batch of 65,536. The tuner is not told the published layout.
+BERT-Large has sequence length 128, a Bow Pod16 and a batch of 65,536. The tuner is not told the layout.
 Throughputs are modeled. Times are measured, each in a fresh process, so that nothing is cached. The exit
 code is 1 unless the tuner's best is at least as fast as that layout, in at most 20 times a report's CPU time.
 
     bert        ipujax's own BERT, as in configs/bert-large-pod16.yaml
     marked      the transformer of ../shared/acceptance, whose markers fix the split
     unmarked    the same without its markers
+    gpt-j       GPT-J on a Pod16 with 128 sequences of 1,024 tokens, against 16 shards in phases
 """
 
 import contextlib
@@ -22,15 +23,19 @@ import optax
 
 import ipujax
 from ipujax.analysis.tuning import tune_config
+from ipujax.analysis.validation import served
 from ipujax.train import estimate
 
 ROOT = Path(__file__).resolve().parents[1]
 CONFIG = str(ROOT / "configs" / "bert-large-pod16.yaml")
-MODELS = "bert", "marked", "unmarked"
+MODELS = "bert", "marked", "unmarked", "gpt-j"
 BATCH_SIZE, MOST_REPORTS = 65536, 20
 MACHINE: dict[str, Any] = dict(system="bow-pod16", partials="float16")
 # From the source that CONFIG cites.
 PUBLISHED: dict[str, Any] = dict(replicas=4, micro_batches=2048, offload="optimizer", memory_proportion=0.25)
+# From graphcore/examples, nlp/gpt_j/popxl.
+GPT_J_MACHINE: dict[str, Any] = dict(system="pod16", partials="float16")
+GPT_J_PUBLISHED: dict[str, Any] = dict(shards=16, micro_batches=128, schedule="phased")
 
 
 def transformer(marked: bool) -> tuple[Any, ...]:
@@ -46,18 +51,34 @@ def transformer(marked: bool) -> tuple[Any, ...]:
     return model.loss, lamb, model.params(), model.batch(BATCH_SIZE), jax.random.key(0)
 
 
+def gpt_j() -> tuple[Any, ...]:
+    """`(loss_fn, optimizer, params, batch, key)`"""
+    model = served.Transformer(4096, 16, 16384, 50400, "float16", served.Serving(parallel=True))
+    logits, params = model.uncached_decoder(28)
+
+    def loss(params: Any, tokens: jax.Array) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(logits(params, tokens), tokens).mean()
+
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5))
+    return loss, optimizer, params, jax.ShapeDtypeStruct((128, 1024), "int32"), None
+
+
 def published(model: str) -> tuple[ipujax.Report, str]:
     if model == "bert":
         return estimate(CONFIG), ""
-    loss_fn, optimizer, params, batch, key = transformer(marked=True)
-    step = ipujax.train_step(loss_fn, optimizer, **MACHINE, **PUBLISHED)
+    loss_fn, optimizer, params, batch, key = gpt_j() if model == "gpt-j" else transformer(marked=True)
+    options = GPT_J_MACHINE | GPT_J_PUBLISHED if model == "gpt-j" else MACHINE | PUBLISHED
+    step = ipujax.train_step(loss_fn, optimizer, **options)
     return step.report(params, jax.eval_shape(step.init, params), batch, key), ""
 
 
 def tuned(model: str) -> tuple[ipujax.Report, str]:
-    tuning = (
-        tune_config(CONFIG) if model == "bert" else ipujax.tune(*transformer(model == "marked"), **MACHINE)
-    )
+    if model == "bert":
+        tuning = tune_config(CONFIG)
+    elif model == "gpt-j":
+        tuning = ipujax.tune(*gpt_j(), **GPT_J_MACHINE)
+    else:
+        tuning = ipujax.tune(*transformer(model == "marked"), **MACHINE)
     return tuning.best.report, tuning.best.flags
 
 
@@ -80,7 +101,7 @@ def main(models: list[str]) -> int:
         passed &= ours["fits"] and speed >= 1 and cpu <= MOST_REPORTS
         print(
             f"{model}\n"
-            f"  modeled samples/s  tuned {ours['rate']:,.0f}, published layout {vendor['rate']:,.0f}"
+            f"  modeled samples/s  tuned {ours['rate']:,.1f}, published layout {vendor['rate']:,.1f}"
             f"{'' if vendor['fits'] else ' (does not fit)'}: {speed:.3f} x\n"
             f"  measured CPU s     tuner {ours['cpu']:.1f}, one report {vendor['cpu']:.1f}: {cpu:.1f} x\n"
             f"  measured wall s    tuner {ours['wall']:.1f}, one report {vendor['wall']:.1f}: {wall:.1f} x\n"

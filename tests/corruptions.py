@@ -8,6 +8,7 @@ import optax
 from oracle import chip, integers, normal
 
 import ipujax
+from ipujax.graph.mesh import Axis
 from ipujax.plan.tiles.exchanges import Footprint, Kind, Level, Phase
 
 
@@ -35,7 +36,12 @@ def calls(**options):
     collectives = ipujax.tile_map(
         lambda x: jax.lax.psum(x, "tile") + jax.lax.all_gather(x, "tile"), **options
     )
+    phased = ipujax.train_step(
+        lambda w, x: (jnp.tanh(x @ w[0]) @ w[1]).sum(), optax.sgd(0.1), shards=2, schedule="phased", **options
+    )
+    weights = [normal(9, 40), normal(40, 9)]
     return {
+        "shards": (phased, (weights, phased.init(weights), normal(6, 9))),
         "jit": (ipujax.jit(jax.grad(network), host_argnums=1, **options), (params, ids)),
         "turns": (
             ipujax.jit(jnp.matmul, memory_proportion=0.002, **options),
@@ -108,6 +114,7 @@ def wrong_exchanges(exchange):
     for name, kinds in (("kind", Kind), ("level", Level), ("phase", Phase)):
         yield from ((name, exchange._replace(**{name: k})) for k in kinds if k != getattr(exchange, name))
     yield "place", exchange._replace(place=exchange.place + 1)
+    yield "axes", exchange._replace(axes=() if exchange.axes else (Axis("other", 2),))
     yield "value", exchange._replace(value=exchange.value.twin())
     for name in ("source", "target"):
         for field, end in wrong_ends(getattr(exchange, name)):

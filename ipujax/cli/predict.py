@@ -30,6 +30,7 @@ _KEYS = (
     "batch_size",
     "micro_batches",
     "replicas",
+    "shards",
     "system",
     "execution",
     "stages",

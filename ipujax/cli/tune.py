@@ -1,8 +1,8 @@
 """Find the fastest configurations that fit, from shapes alone.
 
-The search chooses the micro-batch size, micro-batches, replicas, stages, schedule, recomputation, memory
-proportion and offload, and keeps the batch size. It replaces what a YAML file says about them, and holds
-fixed any that you give as a flag. The exit code is 1 if nothing fits.
+The search chooses the micro-batch size, micro-batches, replicas, stages, shards, schedule, recomputation,
+memory proportion and offload, and keeps the batch size. It replaces what a YAML file says about them, and
+holds fixed any that you give as a flag. The exit code is 1 if nothing fits.
 
 In MODULE:FUNCTION, the function takes no arguments and returns (loss_fn, optimizer, params, batch),
 and then a key if the loss takes one.

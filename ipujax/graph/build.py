@@ -8,26 +8,30 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from ipujax.graph import compat
+from ipujax.graph import compat, constraints
 from ipujax.graph.bodies import called, held_jaxprs, sealed, sealed_export
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.mapped import Repeats, run_whole
 from ipujax.graph.markers import Scope
+from ipujax.graph.mesh import Axes
 from ipujax.graph.rewrites import rewrite
 from ipujax.graph.sharding import unsharded_type, without_shardings
 from ipujax.graph.source import is_users
 
 # They return their operands, and say something only to JAX's transforms or to XLA.
 IDENTITIES = frozenset({
-    "copy", "device_put", "layout_constraint", "mesh_cast", "name", "optimization_barrier",
+    "constraint", "copy", "device_put", "layout_constraint", "mesh_cast", "name", "optimization_barrier",
     "random_clone", "reshard", "sharding_constraint", "stage", "stop_gradient",
 })  # fmt: skip
 BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
 
 
-def build_graph(jaxpr: compat.ClosedJaxpr, names: Sequence[str] = ()) -> Graph:
-    """The graph of a jaxpr whose inputs have these names. Equal equations are never merged."""
-    return Flattener().graph(jaxpr, names)
+def build_graph(jaxpr: compat.ClosedJaxpr, names: Sequence[str] = (), mesh: Axes = ()) -> Graph:
+    """The graph of a jaxpr whose inputs have these names. Equal equations are never merged.
+
+    What the function says of its shardings over `mesh` stays, as `constraint` nodes.
+    """
+    return Flattener(mesh).graph(jaxpr, names)
 
 
 class Builder:
@@ -142,18 +146,49 @@ class _Retraceable(_CallOpener):
 class Flattener(_CallOpener):
     """Leaves only what a plan can hold: operations, loops, branches and sealed kernels."""
 
-    def __init__(self) -> None:
+    def __init__(self, mesh: Axes = ()) -> None:
         super().__init__()
+        self._mesh = mesh
         self._repeats = Repeats()
 
+    def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
+        if not self._mesh:
+            return super().emit(node, eqn, nodes)
+        operands = self._constrained(node.inputs, constraints.of_operands(eqn), node, nodes)
+        results = super().emit(node._replace(inputs=operands), eqn, nodes)
+        return self._constrained(results, constraints.of_results(eqn), node, nodes)
+
+    def _constrained(
+        self,
+        values: Sequence[Value],
+        given: Sequence[constraints.Constraint | None],
+        node: Node,
+        nodes: list[Node],
+    ) -> tuple[Value, ...]:
+        results = list(values)
+        for place, constraint in enumerate(given):
+            if constraint and values[place].size > 1:
+                results[place] = values[place].twin()
+                params = {"constraint": constraint.within(self._mesh)}
+                nodes.append(
+                    node.beside(constraints.constraint_p, (values[place],), results[place], params=params)
+                )
+        return tuple(results)
+
     def emit_operation(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
-        if fn := rewrite(node):
+        fn = rewrite(node)
+        if node.primitive is constraints.permute_p and node.params["constraint"].closed[0] not in self._mesh:
+            fn = functools.partial(constraints.taken_rows, **node.params)
+        if fn:
             instead: list[Node] = []
             results = self.inline(_traced(fn, eqn), node.inputs, instead, node)
             nodes += (inner._replace(traceback=node.traceback) for inner in instead)
             return results
         if node.name == "shard_map":
-            node = self._repeats.marked(_Retraceable().with_bodies(node))
+            node = _Retraceable().with_bodies(node)
+            if self._mesh:  # each IPU keeps its own copy of what is repeated
+                return self._inline_whole(node, eqn, nodes)
+            node = self._repeats.marked(node)
             results = self._inline_whole(node, eqn, nodes)
             self._repeats.remember(node, results)
             return results

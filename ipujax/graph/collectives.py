@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax.graph import devices
+from ipujax.graph.constraints import permuted
 from ipujax.graph.devices import Axes
 from ipujax.graph.ir import Node
 
@@ -107,6 +108,7 @@ def _axis_index(node: Node, axes: Axes) -> jax.Array:
 
 def _all_gather(node: Node, axes: Axes, x: Any) -> jax.Array:
     def combine(rows: jax.Array) -> jax.Array:
+        rows = devices.on_all(rows, axes)
         return jnp.moveaxis(rows, 0, node.params["all_gather_dimension"]).reshape(node.outputs[0].shape)
 
     return _within_groups(node, x, axes, combine)
@@ -128,6 +130,9 @@ def _all_to_all(node: Node, axes: Axes, x: Any) -> jax.Array:
 
 def _ppermute(node: Node, axes: Axes, x: Any) -> jax.Array:
     rows = devices.gathered(x, axes)
+    if len(along := devices.long_axes(axes)) == 1:
+        senders = {destination: source for source, destination in node.params["perm"]}
+        return devices.own_row(permuted(rows, along[0], list(map(senders.get, range(len(rows))))), axes)
     sources = np.full(len(rows), len(rows))
     for source, destination in node.params["perm"]:
         sources[destination] = source

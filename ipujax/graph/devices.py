@@ -2,6 +2,7 @@
 
 A value that is the same all along an axis is not mapped over it, so it is computed and stored once.
 JAX's own collectives would not do: under `vmap` they know neither groups nor partial permutations.
+Constraints mark the dimension that holds the devices, so that a plan can give each its own IPU again.
 """
 
 import functools
@@ -14,13 +15,16 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
+from ipujax.graph.constraints import Constraint, constrained
+from ipujax.graph.mesh import Axis
+
 Axes = Mapping[Hashable, int]  # sizes by name, with the major axis first
 
 
 def on_each(axes: Axes, fn: Callable[[], list[Any]]) -> list[Any]:
     """Run `fn` on every device. They must all return the same."""
-    for name, size in reversed(_long(axes)):
-        fn = jax.vmap(fn, axis_name=name, axis_size=size, out_axes=None)
+    for axis in reversed(long_axes(axes)):
+        fn = jax.vmap(fn, axis_name=_vmap_name(axis), axis_size=axis.size, out_axes=None)
     return fn()
 
 
@@ -31,24 +35,29 @@ def count(axes: Axes) -> int:
 def gathered(x: Any, axes: Axes) -> jax.Array:
     """Every device's `x`, one a row."""
     shape = jnp.shape(x)
-    for name, size in reversed(_long(axes)):
-        x = _gather_p.bind(x, name=name, size=size)
+    for axis in reversed(long_axes(axes)):
+        x = _gather_p.bind(x, axis=axis)
     return jax.lax.reshape(x, (count(axes), *shape))
 
 
 def own_row(rows: Any, axes: Axes) -> jax.Array:
     """Undoes `gathered`. The rows must be the same on every device."""
-    rows = jax.lax.reshape(rows, (*(size for _, size in _long(axes)), *rows.shape[1:]))
-    for name, size in _long(axes):
-        rows = _own_row_p.bind(rows, name=name, size=size)
+    rows = jax.lax.reshape(rows, (*(axis.size for axis in long_axes(axes)), *rows.shape[1:]))
+    for axis in long_axes(axes):
+        rows = _own_row_p.bind(rows, axis=axis)
     return rows
 
 
 def of_first(x: Any, axes: Axes) -> jax.Array:
     """The first device's `x`."""
-    for name, size in _long(axes):
-        x = _of_first_p.bind(x, name=name, size=size)
+    for axis in long_axes(axes):
+        x = _of_first_p.bind(x, axis=axis)
     return x
+
+
+def on_all(x: Any, axes: Axes) -> jax.Array:
+    """Says that every device has the whole of `x`."""
+    return constrained(x, Constraint(((),) * jnp.ndim(x), long_axes(axes)))
 
 
 def joined(x: Any, dim: int, axes: Axes) -> jax.Array:
@@ -70,24 +79,28 @@ def blocks_as_rows(x: Any, dim: int, blocks: int) -> jax.Array:
     return jnp.moveaxis(jax.lax.reshape(x, shape), dim, 0)
 
 
-def _long(axes: Axes) -> list[tuple[Hashable, int]]:
-    """The `vmap`s of these axes. Their names differ from the mesh's, which a map outside may have bound."""
-    return [(f"ipujax_{name!r}", size) for name, size in axes.items() if size > 1]
+def long_axes(axes: Axes) -> tuple[Axis, ...]:
+    return tuple(Axis(str(name), size) for name, size in axes.items() if size > 1)
+
+
+def _vmap_name(axis: Axis) -> str:
+    """It differs from the mesh's, which a map outside may have bound."""
+    return f"ipujax_devices_{axis.name}"
 
 
 def _primitive(name: str, added_dims: int, across: Callable[..., tuple[Any, int | None]]) -> Primitive:
-    """One that adds or drops a leading dimension. `across(x, dim, size)` is its rule for its own `vmap`."""
+    """One that adds or drops a leading dimension. `across(x, dim, axis)` is its rule for its own `vmap`."""
     primitive = Primitive(name)
 
-    def result_type(aval: Any, *, name: Hashable, size: int) -> Any:
-        shape = (size, *aval.shape) if added_dims > 0 else aval.shape[-added_dims:]
+    def result_type(aval: Any, *, axis: Axis) -> Any:
+        shape = (axis.size, *aval.shape) if added_dims > 0 else aval.shape[-added_dims:]
         return aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P()))
 
-    def batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, name: Hashable, size: int) -> Any:
+    def batch(mapped: Any, operands: Sequence[Any], dims: Sequence[Any], *, axis: Axis) -> Any:
         (x,), (dim,) = operands, dims
-        if axis.name == name:
-            return across(x, dim, size)
-        bind = functools.partial(primitive.bind, name=name, size=size)
+        if mapped.name == _vmap_name(axis):
+            return across(x, dim, axis)
+        bind = functools.partial(primitive.bind, axis=axis)
         if dim is None:
             return bind(x), None
         if dim == 0 and added_dims < 0:
@@ -99,18 +112,23 @@ def _primitive(name: str, added_dims: int, across: Callable[..., tuple[Any, int 
     return primitive
 
 
-def _gather(x: Any, dim: int | None, size: int) -> tuple[Any, None]:
-    return (jax.lax.broadcast(x, (size,)) if dim is None else jnp.moveaxis(x, dim, 0)), None
+def _by_device(rows: Any, axis: Axis) -> jax.Array:
+    return constrained(rows, Constraint.on_rows(axis, rows.ndim))
 
 
-def _own_row(rows: Any, dim: int | None, size: int) -> tuple[Any, int]:
+def _gather(x: Any, dim: int | None, axis: Axis) -> tuple[Any, None]:
     if dim is None:
-        return rows, 0
-    # A branch that devices take differently maps all its operands, even those that they share.
-    return jax.lax.index_in_dim(rows, 0, dim, keepdims=False), 0
+        return jax.lax.broadcast(x, (axis.size,)), None
+    return _by_device(jnp.moveaxis(x, dim, 0), axis), None
 
 
-def _of_first(x: Any, dim: int | None, size: int) -> tuple[Any, None]:
+def _own_row(rows: Any, dim: int | None, axis: Axis) -> tuple[Any, int]:
+    if dim is not None:  # a branch that devices take differently maps all its operands, even shared ones
+        rows = jax.lax.index_in_dim(rows, 0, dim, keepdims=False)
+    return _by_device(rows, axis), 0
+
+
+def _of_first(x: Any, dim: int | None, axis: Axis) -> tuple[Any, None]:
     return (x if dim is None else jax.lax.index_in_dim(x, 0, dim, keepdims=False)), None
 
 

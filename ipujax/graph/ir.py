@@ -14,24 +14,34 @@ import jax.core
 import numpy as np
 
 from ipujax.graph.markers import Scope
+from ipujax.graph.mesh import Shape, Sharding
 from ipujax.graph.printing import graph_text
 from ipujax.graph.source import source_line
 
-Shape = tuple[int, ...]
 Site = tuple[int, ...]  # the IPUs of a replica that hold something: one, except for stacked layers
 FIRST_IPU: Site = (0,)
 OFF_CHIP: Site = ()
 
 
 class Value:
-    """A tensor. Constants have `data`; arguments have a `name`. Tokens and refs are `opaque`."""
+    """A tensor. Constants have `data`; arguments have a `name`. Tokens and refs are `opaque`.
 
-    __slots__ = ("data", "dtype", "itemsize", "name", "nbytes", "opaque", "shape", "size")
+    One with a `sharding` is a shard: what each IPU of a mesh has of a larger tensor.
+    """
+
+    __slots__ = ("data", "dtype", "itemsize", "name", "nbytes", "opaque", "shape", "sharding", "size")
 
     def __init__(
-        self, shape: Shape, dtype: Any, name: str = "", data: Any = None, opaque: bool = False
+        self,
+        shape: Shape,
+        dtype: Any,
+        name: str = "",
+        data: Any = None,
+        opaque: bool = False,
+        sharding: Sharding | None = None,
     ) -> None:
         self.shape, self.dtype, self.name, self.data, self.opaque = shape, dtype, name, data, opaque
+        self.sharding = sharding
         self.size = math.prod(shape)
         self.itemsize: int = dtype.itemsize
         self.nbytes = self.size * self.itemsize
@@ -46,7 +56,7 @@ class Value:
 
     def twin(self) -> "Value":
         """Another value of the same type and name."""
-        return Value(self.shape, self.dtype, self.name, opaque=self.opaque)
+        return Value(self.shape, self.dtype, self.name, opaque=self.opaque, sharding=self.sharding)
 
     @property
     def is_literal(self) -> bool:
@@ -80,7 +90,7 @@ class Node(NamedTuple):
     traceback: Any = None
     uid: int = 0  # the same under every split, so that stochastic rounding is too
     site: Site = FIRST_IPU
-    channel: str | None = None  # "link", "host" or "streaming", if the node moves data on or off the chip
+    channel: str | None = None  # the `Level` that carries its data, if that goes on or off the chip
     bodies: tuple["Graph", ...] = ()
     has_effects: bool = False
     context: Any = None  # JAX's settings when it was traced

@@ -20,6 +20,7 @@ from ipujax.graph.build import Builder, build_graph
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.markers import Scope, tag
+from ipujax.graph.mesh import Axes
 from ipujax.graph.source import is_users
 
 Place = tuple[int, int]  # an equation's uid, and an iteration if it is a scan over layers
@@ -45,7 +46,7 @@ class Outline:
     checkpoints: Mapping[int, Node]  # by uid: the opened checkpoint that a node came from
     _flat: dict[object, Graph] = field(default_factory=dict)
 
-    def flattened(self, stages: Sequence[int | None], differentiate: bool) -> Graph:
+    def flattened(self, stages: Sequence[int | None], differentiate: bool, mesh: Axes = ()) -> Graph:
         """The flat graph, with an opened checkpoint wrapped again around its nodes of each stage.
 
         With `differentiate`, the first output is a loss. Its cotangent is one more input, and the
@@ -57,14 +58,14 @@ class Outline:
             for node, stage in zip(self.graph.nodes, filled)
         ]
         runs = tuple(len(list(run)) for _, run in itertools.groupby(keys))
-        if (runs, differentiate) not in self._flat:
+        if (runs, differentiate, mesh) not in self._flat:
             fn, inputs = functools.partial(self._evaluate, runs), list(self.graph.inputs)
             if differentiate:
                 fn = functools.partial(_with_gradients, fn, self.parts)
                 inputs.append(Value((), self.graph.outputs[0].dtype, "loss scale"))
             jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs))
-            self._flat[runs, differentiate] = build_graph(jaxpr, [value.name for value in inputs])
-        return self._flat[runs, differentiate]
+            self._flat[runs, differentiate, mesh] = build_graph(jaxpr, [value.name for value in inputs], mesh)
+        return self._flat[runs, differentiate, mesh]
 
     def _evaluate(self, runs: Sequence[int], *arrays: Any) -> list[Any]:
         known, nodes = dict(zip(self.graph.inputs, arrays)), enumerate(self.graph.nodes)
@@ -127,7 +128,7 @@ class _Outliner(Builder):
 
     def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
         marks = [mark for jaxpr in core.jaxprs_in_params(eqn.params) for mark in self.marks(jaxpr)]
-        if node.name == "convert_element_type":
+        if node.name in ("constraint", "convert_element_type", "sharding_constraint"):
             node.outputs[0].name = node.inputs[0].name
         if node.name in ("jit", "ipujax_call") and (marks or is_users(compat.opened(eqn.params["jaxpr"])[0])):
             return self.inline(eqn.params["jaxpr"], node.inputs, nodes, node)

@@ -68,6 +68,8 @@ class _Printer:
         for value in values:
             self._numbers[value] = next(self._next_number)
             text = f"%{self._numbers[value]}: {value!r}"
+            if value.sharding:
+                text += f" of {value.sharding}"
             if value.name:
                 text += f" {value.name!r}"
             if (site := graph.sites.get(value, usual_site)) != usual_site:

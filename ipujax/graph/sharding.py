@@ -1,12 +1,13 @@
 """Run on arrays whose types say how they are sharded over real devices."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from ipujax.graph import compat
+from ipujax.graph.mesh import Sharding
 
 
 @contextlib.contextmanager
@@ -32,6 +33,26 @@ def replicated(tree: Any) -> Iterator[Any]:
 def sharded_like(x: Any, aval: Any) -> Any:
     sharding = getattr(aval, "sharding", None)
     return jax.sharding.reshard(x, sharding) if sharding and any(sharding.spec) else x
+
+
+def placed_as_planned(arrays: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[Any]:
+    """Results on real devices stay cut as on the virtual IPUs, so that the next call finds them so."""
+
+    def placed(x: Any, sharding: Sharding | None) -> Any:
+        mesh = jax.typeof(x).sharding.mesh if isinstance(x, jax.Array) else None
+        if mesh is None or not mesh.auto_axes or mesh.manual_axes or mesh.explicit_axes:
+            return x
+        real = {(name, mesh.shape[name]) for name in mesh.auto_axes}
+        cuts = sharding.cuts if sharding else ()
+        spec = [
+            tuple(axis.name for axis in cut.axes)
+            if cut and not cut.is_padded and real.issuperset(cut.axes)
+            else None
+            for cut in cuts
+        ]
+        return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P(*spec)))
+
+    return list(map(placed, arrays, shardings) if shardings else arrays)
 
 
 def without_shardings(params: Mapping[str, Any]) -> Mapping[str, Any]:

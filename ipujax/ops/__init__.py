@@ -42,7 +42,7 @@ PRODUCTS = frozenset(
 )
 CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
 _SUMS = PRODUCTS | {
-    "cumlogsumexp", "cumprod", "cumsum", "reduce_prod", "reduce_sum",
+    "all_reduce", "cumlogsumexp", "cumprod", "cumsum", "psum", "reduce_prod", "reduce_scatter", "reduce_sum",
     "reduce_window_sum", "select_and_scatter_add",
 }  # fmt: skip
 

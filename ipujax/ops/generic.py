@@ -14,6 +14,7 @@ from ipujax.timing import Count, Work
 
 # Slots for each element. Keys stand for seeds of the hardware generator, which cost next to nothing.
 SLOTS = {
+    "axis_index": 1,
     "random_fold_in": 1,
     "random_gamma": 100,
     "random_poisson": 100,

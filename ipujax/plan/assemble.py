@@ -10,7 +10,7 @@ from ipujax.graph.ir import Site, Value
 from ipujax.plan.partition.blueprint import Blueprint, Holding, Role
 from ipujax.plan.partition.job import Job, Partition
 from ipujax.plan.partition.overlap import overlaps
-from ipujax.plan.partition.ports import Argument, Parameter, Port, Shard, Stash
+from ipujax.plan.partition.ports import Argument, Gradient, Parameter, Port, Share, Stash
 from ipujax.plan.partition.slots import Pipeline
 from ipujax.plan.plan import Plan, Section
 from ipujax.plan.residency.contention import waits
@@ -32,9 +32,15 @@ def assemble(
     job: Job, partition: Partition, streamed: frozenset[Hashable], proportions: tuple[float, ...]
 ) -> Plan:
     """The one list of passes. `streamed` are the tenants of Streaming Memory."""
-    options, replicas = job.options, job.batching.replicas
+    options = job.options
+    streamed |= partition.streamed
     target = Target(
-        options.system, proportions, options.partials, replicas, collective_tiles=job.collective_tiles
+        system=options.system,
+        proportions=proportions,
+        partials=options.partials,
+        replicas=job.batching.replicas,
+        collective_tiles=job.collective_tiles,
+        mesh=job.meshing.mesh,
     )
     ports = _Ports(Tiler(target), streamed, partition)
     programs = [ports.tile(blueprint) for blueprint in partition.blueprints]  # offload, fuse, split, exchange
@@ -50,6 +56,7 @@ def assemble(
         stage_ipus=partition.stage_ipus,
         streamed_bytes=streamed_bytes(partition, streamed, job.batching.update_shards),
         pipeline=partition.pipeline,
+        meshing=job.meshing,
     )
 
 
@@ -66,7 +73,7 @@ def _tile(
     loaded = {value: level for value, port in blueprint.reads.items() if (level := channel(port))}
     stored = {index: level for index, port in enumerate(blueprint.writes) if (level := channel(port))}
     # A step that waits for a norm is as large as the weight, and so has no more room on the chip.
-    spilled = {value.shape for value in loaded if isinstance(blueprint.reads[value], Shard)}
+    spilled = {value.shape for value in loaded if isinstance(blueprint.reads[value], Share)}
     graph = offload(blueprint.graph, loaded, stored, spilled)
 
     on_chip = {port: value for value, port in blueprint.reads.items() if value not in loaded}
@@ -107,6 +114,7 @@ class _Ports:
         self.tiler = tiler
         self.streamed = streamed
         self.pipeline = partition.pipeline
+        self.is_phased = bool(self.pipeline and self.pipeline.schedule.is_phased)
         self.layouts: dict[tuple[Port, Site], Layout] = {}
         self.buffers: dict[tuple[Port, Site], Buffer] = {}
         resting: dict[tuple[Port, Site], Layout] = {}
@@ -118,6 +126,8 @@ class _Ports:
             port, value, site = holding
             if port.tenant not in streamed:
                 self._settle(holding, tiler.home(value, site, resting.get((port, site))), tiler.target)
+            elif self.is_phased:
+                self.layouts[port, site] = tiler.home(value, site, resting.get((port, site)))
 
     def tile(self, blueprint: Blueprint) -> Program:
         inputs, outputs = list(blueprint.inputs()), list(blueprint.outputs())
@@ -128,11 +138,13 @@ class _Ports:
         }
         if blueprint.role is Role.UPDATE:
             target = self.tiler.target
-            shards = self.pipeline.batching.update_shards if self.pipeline else 1
-            target = target._replace(shards=shards, proportions=(_UPDATE_PROPORTION,) * target.ipus)
+            replicas = self.pipeline.batching.update_shards if self.pipeline else 1
+            target = target._replace(
+                pooled_replicas=replicas, proportions=(_UPDATE_PROPORTION,) * target.ipus
+            )
             program = _tile_update(blueprint, target, self.streamed, tuple(known.items()))
-        else:
-            program = _tile(blueprint, self.tiler, self.streamed, known)
+        else:  # a phase finds its weights on the chip, and makes its own copies of activations
+            program = _tile(blueprint, self.tiler, () if self.is_phased else self.streamed, known)
 
         makers = {value: step.nodes[-1] for step in program.supersteps for value in step.results}
         values = *blueprint.reads, *program.graph.outputs
@@ -150,7 +162,9 @@ class _Ports:
         port, value, site = holding
         copies = self.pipeline.depth(port) if self.pipeline and isinstance(port, Stash) else 1
         self.layouts[port, site] = layout
-        self.buffers[port, site] = resident(port.category or "", value, site, layout, copies, target.shards)
+        self.buffers[port, site] = resident(
+            port.category or "", value, site, layout, copies, target.pooled_replicas
+        )
 
 
 def _sections(partition: Partition, programs: Sequence[Program], target: Target) -> tuple[Section, ...]:
@@ -164,8 +178,8 @@ def _sections(partition: Partition, programs: Sequence[Program], target: Target)
         if pipeline and blueprint.role is Role.SLOT:
             runs = pipeline.schedule.pieces
             at_once = in_a_tick
-            are_concurrent = pipeline.batching.schedule != "sequential"
-        factors = waits(np.asarray(at_once), target.system, target.replicas, are_concurrent)
+            are_concurrent = pipeline.batching.overlaps_stages
+        factors = waits(np.asarray(at_once), target.system, target.replicas, are_concurrent, target.mesh_ipus)
         if blueprint.role is Role.SLOT:
             factors = factors * overlapping[blueprint.ipu]
         sections.append(Section(blueprint, program, runs, factors, own * factors))
@@ -205,9 +219,23 @@ def _memory(sections: Sequence[Section], ports: _Ports, pipeline: Pipeline | Non
     for section, start in zip(sections, starts):
         inputs = "arguments" if section.blueprint.role is Role.CALL else "activations"
         buffers += tensor_buffers(section.program, start, inputs)
+        if ports.is_phased and section.blueprint.role is Role.SLOT:
+            buffers += _visitors(section, start)
     if target.collective_tiles:
         buffers = [buffer._replace(tiles=target.collective_tiles) for buffer in buffers]
     return Memory(buffers, target.ipus, target.system.tiles)
+
+
+def _visitors(phase: Section, start: int) -> list[Buffer]:
+    """The weights and gradients that are on the chip for the length of a phase."""
+    blueprint, program, *_ = phase
+    values = dict(zip(blueprint.writes, program.graph.outputs)) | {p: v for v, p in blueprint.reads.items()}
+    buffers = (
+        resident(port.category, value, (blueprint.ipu,), program.layouts[value])
+        for port, value in values.items()
+        if isinstance(port, Parameter | Gradient) and value in program.layouts
+    )
+    return [buffer._replace(start=start, stop=start + program.length) for buffer in buffers]
 
 
 def _while_in_use(ring: Buffer, port: Stash, pipeline: Pipeline, starts: Sequence[int]) -> Buffer:

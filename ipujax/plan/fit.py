@@ -52,10 +52,10 @@ class Attempt(NamedTuple):
 def fitted(job: Job) -> Plan:
     """A plan that fits, or else the nearest. Optimizer state leaves the chip before any weight does."""
     options = job.options
-    require_ipus(job.batching.replicas, options.system, f"replicas={job.batching.replicas}")
+    _require_ipus(job, 1)
     state = frozenset({OPTIMIZER_STATE})
     best = _with_best_cuts(job, state if options.offload == "optimizer" else frozenset())
-    if options.offload != "auto":
+    if options.offload != "auto" or job.batching.schedule == "phased":
         return best.plan
     if job.update and not best.plan.fits:
         best = _with_best_cuts(job, state)
@@ -67,6 +67,19 @@ def fitted(job: Job) -> Plan:
     return best.plan
 
 
+def _require_ipus(job: Job, meshes: int) -> None:
+    replicas = job.batching.replicas
+    mesh_ipus = job.meshing.ipus
+    if mesh_ipus > 1:
+        counts = {"replicas": replicas, "stages": meshes, "shards": mesh_ipus}
+        why = " x ".join(f"{count} {name}" for name, count in counts.items() if count > 1)
+    elif replicas > 1:
+        why = f"{replicas} replicas of {meshes} IPUs" if meshes > 1 else f"replicas={replicas}"
+    else:
+        why = f"the function is placed on IPUs 0 to {meshes - 1}"
+    require_ipus(replicas * meshes * mesh_ipus, job.options.system, why)
+
+
 def _with_best_cuts(job: Job, streamed: frozenset[Hashable]) -> Attempt:
     stages = job.options.stages
     if job.is_marked and stages != "auto":
@@ -75,6 +88,8 @@ def _with_best_cuts(job: Job, streamed: frozenset[Hashable]) -> Attempt:
         return _tightened(job, Decisions(None, streamed))
     if stages != "auto":
         return _tightened(job, Decisions(job.cuts_at(stages), streamed))
+    if cuts := job.fixed_cuts:
+        return _tightened(job, Decisions(cuts, streamed))
     return _CutSearch(job, streamed).best()
 
 
@@ -83,9 +98,7 @@ def _tightened(job: Job, decisions: Decisions) -> Attempt:
     options = job.options
     partition = job.partition(decisions.cuts, decisions.unrolls_scans)
     ipus = partition.ipus
-    if (replicas := job.batching.replicas) > 1:
-        require_ipus(ipus * replicas, options.system, f"{replicas} replicas of {ipus} IPUs")
-    require_ipus(ipus, options.system, f"the function is placed on IPUs 0 to {ipus - 1}")
+    _require_ipus(job, ipus)
     proportions = np.array(options.proportions(ipus))
     first = latest = assemble(job, partition, decisions.streamed, tuple(proportions.tolist()))
     for proportion in PROPORTIONS[1:] if options.memory_proportion is None else ():
@@ -143,7 +156,7 @@ class _CutSearch:
         job = self.job
         rates = job.update and job.update.rates._replace(is_streamed=OPTIMIZER_STATE in self.streamed)
         margins = dict.fromkeys(ROLES, _FIRST_MARGIN * job.options.system.tile_bytes)
-        first = Setting(job.options.system, job.batching, margins, rates)
+        first = Setting(job.options.system, job.batching, margins, rates, job.meshing.ipus)
         proposals = self._proposals(first, job.most_ipus)
         settings = dict.fromkeys(proposals, first)
         failures = collections.Counter[StageIpus]()

@@ -15,6 +15,7 @@ class Options:
     memory_proportion: float | tuple[float, ...] | None = None
     offload: str | None = None
     partials: str = "float32"
+    shards: int = 1
 
     def proportions(self, ipus: int) -> tuple[float, ...]:
         given = PROPORTIONS[0] if self.memory_proportion is None else self.memory_proportion
@@ -25,9 +26,13 @@ class Options:
         return given[:ipus]
 
 
+class TooFewIpus(ValueError):
+    pass
+
+
 def require_ipus(needed: int, system: System, why: str) -> None:
     if needed > system.ipus:
-        raise ValueError(
+        raise TooFewIpus(
             f"{why}: that takes {needed} IPUs, but {system.name} has {system.ipus}. "
             f"Use {larger(system, needed)}"
         )

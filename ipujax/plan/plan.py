@@ -14,6 +14,7 @@ from ipujax.plan import printing
 from ipujax.plan.options import Options
 from ipujax.plan.partition.blueprint import Blueprint, Role
 from ipujax.plan.partition.slots import Pipeline
+from ipujax.plan.shards.meshing import Meshing, described
 from ipujax.plan.tiles.memory import Memory
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.timing import timeline_seconds
@@ -50,6 +51,8 @@ class Plan:
     stage_ipus: tuple[int, ...]
     streamed_bytes: Mapping[int, int]  # in Streaming Memory, by IPU
     pipeline: Pipeline | None
+    meshing: Meshing  # each IPU above stands for all those of its mesh
+    notes: tuple[str, ...] = ()  # on annotations that were not followed
 
     @property
     def system(self) -> System:
@@ -58,6 +61,10 @@ class Plan:
     @property
     def replicas(self) -> int:
         return self.pipeline.batching.replicas if self.pipeline else 1
+
+    def on_every_ipu(self, rows: np.ndarray) -> np.ndarray:
+        """From a row for each IPU of the plan to one for each IPU in use: a mesh has consecutive numbers."""
+        return np.concatenate([np.repeat(rows, self.meshing.ipus, 0)] * self.replicas)
 
     @property
     def slots(self) -> tuple[Section, ...]:
@@ -73,7 +80,9 @@ class Plan:
         total = 0
         for section in self.sections:
             target = section.program.target
-            copies = target.replicas // target.shards * (target.collective_tiles or 1)
+            copies = (
+                target.replicas // target.pooled_replicas * target.mesh_ipus * (target.collective_tiles or 1)
+            )
             total += copies * section.runs * section.program.flops()
         return total
 
@@ -90,7 +99,9 @@ class Plan:
     @property
     def machine_streaming_bytes(self) -> int:
         """What the fullest machine keeps in its Streaming Memory."""
-        by_ipu = np.tile([self.streamed_bytes.get(ipu, 0) for ipu in range(self.memory.ipus)], self.replicas)
+        by_ipu = self.on_every_ipu(
+            np.array([self.streamed_bytes.get(ipu, 0) for ipu in range(self.memory.ipus)])
+        )
         return int(np.add.reduceat(by_ipu, np.arange(0, len(by_ipu), self.system.ipus_per_machine)).max())
 
     @property
@@ -113,6 +124,10 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [f"Plan for {self.system.name}. A layout such as 4x8@16 is 4 x 8 blocks, from tile 16."]
+        if self.meshing.mesh:
+            lines.append(
+                f"Each IPU stands for a mesh of {described(self.meshing.mesh)}. Shapes are those of shards."
+            )
         for section in self.sections:
             times = f", {section.runs} times" if section.runs > 1 else ""
             lines += [f"{section.name}{times}:", *printing.lines(section.program, self.system)]

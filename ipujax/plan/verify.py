@@ -3,12 +3,13 @@
 import collections
 from collections.abc import Iterator
 
-from ipujax.graph.ir import Site
+from ipujax.graph.ir import OFF_CHIP, Site
 from ipujax.plan.partition.blueprint import Role
-from ipujax.plan.partition.ports import Gradient, Parameter, Port, State
+from ipujax.plan.partition.ports import Gradient, Parameter, Port, Result, Returned, State
 from ipujax.plan.partition.slots import Pipeline
 from ipujax.plan.partition.transfers import CALL
 from ipujax.plan.plan import Plan
+from ipujax.plan.shards.verify import verify_shards, verify_whole
 from ipujax.plan.tiles.exchanges import Exchange, Held, Kind, Level, Phase
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.verify import InvalidPlan, verify_program
@@ -17,6 +18,11 @@ from ipujax.plan.tiles.verify import InvalidPlan, verify_program
 def verify_plan(plan: Plan) -> None:
     for section in plan.sections:
         verify_program(section.program)
+    for blueprint in (section.blueprint for section in plan.sections) if plan.meshing.mesh else ():
+        verify_shards(blueprint.graph)
+        verify_whole(
+            value for port, value, _ in blueprint.outputs() if isinstance(port, Result | Returned | State)
+        )
     _verify_ports(plan)
     if plan.pipeline:
         _verify_transfers(plan, plan.pipeline)
@@ -41,13 +47,30 @@ def _verify_transfers(plan: Plan, pipeline: Pipeline) -> None:
         if blueprint.role is Role.TRANSFER:
             made.update((is_updated, exchange) for step in program.supersteps for exchange in step.exchanges)
     needed = collections.Counter(_needed_transfers(pipeline) if is_updated else ())
+    needed.update((False, exchange) for exchange in _needed_for_phases(pipeline))
     for ipu in set(plan.stage_ipus):
         held = Held((ipu,), (CALL,), (None,))
         needed[is_updated, Exchange(Kind.CALL, Level.HOST, Phase.BETWEEN, 0, CALL, held, held)] += 1
     for _, exchange in needed - made:
-        raise InvalidPlan(f"the update lacks the {exchange.name} of {exchange.value.name}")
+        raise InvalidPlan(f"the plan lacks the {exchange.name} of {exchange.value.name}")
     for _, exchange in made - needed:
-        raise InvalidPlan(f"the update has a needless {exchange.name} of {exchange.value.name}")
+        raise InvalidPlan(f"the plan has a needless {exchange.name} of {exchange.value.name}")
+
+
+def _needed_for_phases(pipeline: Pipeline) -> Iterator[Exchange]:
+    """Nothing stays on the chip from one phase to the next."""
+    begun: set[Port] = set()
+    for slot in pipeline.slots if pipeline.schedule.is_phased else ():
+        for port in {*slot.reads.values(), *slot.writes}:
+            if not isinstance(port, Parameter | Gradient):
+                continue
+            value = pipeline.values[port]
+            chip, memory = (Held(site, (value,), (None,)) for site in ((slot.ipu,), OFF_CHIP))
+            if isinstance(port, Parameter) or port in begun:
+                yield Exchange(Kind.COPY, Level.STREAMING, Phase.BETWEEN, 0, value, memory, chip)
+            if isinstance(port, Gradient):
+                begun.add(port)
+                yield Exchange(Kind.COPY, Level.STREAMING, Phase.BETWEEN, 0, value, chip, memory)
 
 
 def _needed_transfers(pipeline: Pipeline) -> Iterator[tuple[bool, Exchange]]:

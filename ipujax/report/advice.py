@@ -13,6 +13,7 @@ from ipujax.ops.ragged import Ragged
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS, larger
 from ipujax.plan.partition.overlap import io_tile_bytes
+from ipujax.report import oversized
 from ipujax.timing import Work, on_chip_cycles
 
 _WORTH_NAMING = 0.15  # of the fullest tile, or of the step's time
@@ -29,7 +30,8 @@ def room_advice(plan: Plan) -> list[str]:
     for buffer in plan.memory.at_peak(ipu, int(plan.memory.peak_bytes[ipu].argmax())):
         shares[buffer.category] += buffer.tile_bytes
     training = pipeline is not None and pipeline.batching.training
-    streams = system.streaming_bytes > 0
+    is_phased = pipeline is not None and pipeline.schedule.is_phased
+    streams = system.streaming_bytes > 0 and not is_phased  # phases stream all that they can already
     weights = ["keep weights in float16"] * any(v.dtype == jnp.float32 for v in _values(plan) if v.name)
     weights += ["offload='auto' keeps what does not fit in Streaming Memory"] * (
         streams and options.offload != "auto"
@@ -60,8 +62,12 @@ def room_advice(plan: Plan) -> list[str]:
         )
     large = (category for category, held in shares.most_common() if held > _WORTH_NAMING * shares.total())
     advice = list(dict.fromkeys(remedy for category in large for remedy in remedies.get(category, ())))
+    if cutting := oversized.advice(plan, ipu):
+        return [cutting, *advice]
+    if is_phased:
+        return [*advice, oversized.more_shards(plan, 2, 1)]
     held_bytes = plan.memory.without("temporaries").peak_bytes.mean(1).sum()
-    ipus = max(plan.memory.ipus + 1, math.ceil(1.2 * held_bytes / system.tile_bytes))
+    ipus = plan.meshing.ipus * max(plan.memory.ipus + 1, math.ceil(1.2 * held_bytes / system.tile_bytes))
     where = f", as on {larger(system, ipus * plan.replicas)}" * (system.ipus < ipus * plan.replicas)
     return [*advice, f"split the model over about {ipus} IPUs{where}"]
 
@@ -78,9 +84,11 @@ def speed_advice(plan: Plan, seconds: Mapping[str, float]) -> list[str]:
         "exchange": [f"{larger}: large operations exchange less for their work"]
         + ["raise memory_proportion, if there is room"] * (min(plan.proportions) < PROPORTIONS[0]),
         "sync": [f"{larger}: the operations are too small to hide their syncs"],
-        "links": ["raise micro_batches for each update, or cut where less crosses the links"],
+        "links": ["use fewer shards, and more replicas or stages: shards meet in every layer"]
+        if plan.meshing.shards > 1
+        else ["raise micro_batches for each update, or cut where less crosses the links"],
         "host": _host_advice(plan, seconds["host"]),
-        "streaming": ["use more IPUs, so that less is offloaded, or do more work for each copy"],
+        "streaming": _streaming_advice(plan),
         "idle": ["raise micro_batches to shrink the bubble, and balance the stages"]
         if pipeline
         else ["ipujax.pipeline or ipujax.train_step keeps all the IPUs busy"],
@@ -89,6 +97,25 @@ def speed_advice(plan: Plan, seconds: Mapping[str, float]) -> list[str]:
         (kind for kind in seconds if seconds[kind] > _WORTH_NAMING * total), key=lambda kind: -seconds[kind]
     )
     return [remedy for kind in kinds for remedy in remedies[kind]]
+
+
+def _streaming_advice(plan: Plan) -> list[str]:
+    advice = ["use more IPUs, so that less is offloaded, or do more work for each copy"]
+    if plan.pipeline is None:
+        return advice
+    batching = plan.pipeline.batching
+    if batching.schedule == "phased":
+        parks_residuals = batching.training and not batching.recompute and not _is_checkpointed(plan)
+        return [
+            "recompute=True keeps only each layer's inputs in Streaming Memory"
+        ] * parks_residuals + advice
+    piece = Work._make(np.sum([slot.counts.sum(0) for slot in plan.slots], 0))
+    reloads = piece.streaming_bytes > 0 and batching.micro_batches > 1
+    return ["schedule='phased' loads each weight once for all micro-batches"] * bool(reloads) + advice
+
+
+def _is_checkpointed(plan: Plan) -> bool:
+    return any(node.scope.recomputed for slot in plan.slots for node in slot.blueprint.graph.nodes)
 
 
 def _host_advice(plan: Plan, host_seconds: float) -> list[str]:
@@ -120,7 +147,7 @@ def _padding_advice(plan: Plan, total_seconds: float) -> list[str]:
 
 def notes(plan: Plan) -> list[str]:
     """Assumptions made, and what real IPUs would refuse."""
-    found = []
+    found = list(plan.notes)
     for section in plan.sections:
         for step, _ in section.program.walk():
             if step.bodies and step.name == "while":
@@ -146,7 +173,7 @@ def notes(plan: Plan) -> list[str]:
         widening = "" if plan.system.has_float8 else " Here its products are priced as float16, after a cast."
         found.append(f"Only the C600 has float8, as float8_e4m3fnuz and float8_e5m2fnuz.{widening}")
     found += _io_tile_notes(plan)
-    if plan.pipeline and plan.pipeline.batching.schedule != "sequential":
+    if plan.pipeline and plan.pipeline.batching.overlaps_stages:
         batching, stages = plan.pipeline.batching, plan.pipeline.schedule.stages
         least = 2 * stages - 1 if batching.training and batching.schedule == "grouped" else stages
         if batching.micro_batches < least:

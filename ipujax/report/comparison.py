@@ -74,6 +74,7 @@ def _settings(data: Document) -> dict[str, Any]:
         **{key: pipeline.get(key) for key in ("micro_batches", "schedule", "recompute")},
         **{key: data[key] for key in ("replicas", "stage_ipus")},
         **data["options"],
+        "shards": findings.mesh_ipus(data),
         **{f"system.{key}": value for key, value in data["system"].items()},
     }
 

@@ -38,8 +38,12 @@ def describe(report: "Report") -> Document:
         "samples_per_second": report.samples_per_second,
         "latency_seconds": report.latency_seconds,
         "flops": int(report.flops),
-        "stage_ipus": list(report.stage_ipus),
+        "stage_ipus": list(plan.stage_ipus),
         "replicas": plan.replicas,
+        "mesh": [
+            {"name": axis.name, "size": axis.size, "cuts_only_the_batch": axis in plan.meshing.data_axes}
+            for axis in plan.meshing.mesh
+        ],
         "pipeline": _pipeline(plan),
         "sensitivity": report.sensitivity,
         "rough_ops": list(report.rough_ops),
@@ -103,6 +107,8 @@ def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[Section]
             )
             works.append(section.work(step))
         sections.append({"name": section.name, "runs": section.runs, "start": start, "stop": len(rows)})
+        if section.blueprint.before_slot is not None:
+            sections[-1]["before_slot"] = section.blueprint.before_slot
     names = "name", "source", "scope", "results", "ipus", "tiles", "trips", "nested", "flops"
     seconds = seconds_by_kind(np.array(works, float).reshape(-1, len(Work._fields)), plan.system)
     columns = _columns(names, rows)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ipujax.plan import Plan
 from ipujax.report.advice import room_advice
-from ipujax.report.units import size
+from ipujax.report.units import ipu_name, size
 
 _LISTED = 6
 
@@ -35,11 +35,13 @@ def shortfall(plan: Plan) -> str:
             f"machine, {system.streaming_bytes:,} available."
         )
     ipu, tile = fullest_tile(plan)
+    mesh_ipus = plan.meshing.ipus
     held = plan.memory.at_peak(ipu, tile)
     tensors = [buffer for buffer in held if buffer.category != "code"]
     lines = [
-        f"Out of memory on IPU {ipu}, tile {tile} of {system.name}: {peaks[ipu, tile]:,} bytes needed, "
-        f"{system.tile_bytes:,} available. {(peaks > system.tile_bytes).sum():,} tiles overflow.",
+        f"Out of memory on {ipu_name(ipu, mesh_ipus)}, tile {tile} of {system.name}: "
+        f"{peaks[ipu, tile]:,} bytes needed, {system.tile_bytes:,} available. "
+        f"{mesh_ipus * (peaks > system.tile_bytes).sum():,} tiles overflow.",
         "The largest that it holds then:",
     ]
     for buffer in tensors[:_LISTED]:

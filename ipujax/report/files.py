@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import uuid
 from collections.abc import Iterator
@@ -125,6 +126,10 @@ def _faults(data: Document) -> Iterator[str]:
     slots = data["pipeline"]["slots"] if data["pipeline"] else []
     if len(slots) > len(sections) or (data["pipeline"] and data["pipeline"]["period"] > len(slots)):
         yield "`pipeline` must have no more slots than there are sections, and a period within its slots"
+    if any(section.get("before_slot", 0) > len(slots) for section in sections):
+        yield "a section's `before_slot` is beyond the slots of `pipeline`"
+    if math.prod(axis["size"] for axis in data.get("mesh", ())) > data["system"]["ipus"]:
+        yield "`mesh` has more IPUs than the system"
     if any(ipu >= ipus for ipu in (*data["stage_ipus"], *(slot["ipu"] for slot in slots))):
         yield f"a stage is on an IPU beyond the {ipus} of a replica"
 

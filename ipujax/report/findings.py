@@ -1,12 +1,14 @@
 """What a report's data says, worked out once for the text, the page and comparisons."""
 
 import collections
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from ipujax.report import units
 from ipujax.report.schema import Document
-from ipujax.report.units import duration, size
+from ipujax.report.units import duration, ipu_name, size
 
 
 class Operation(NamedTuple):
@@ -24,19 +26,19 @@ class Operation(NamedTuple):
 def operations(data: Document) -> list[Operation]:
     steps, strings = data["supersteps"], data["strings"]
     slots = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
+    alike = mesh_ipus(data)
     totals: dict[tuple[str, str, str], list[float]] = collections.defaultdict(lambda: [0, 0.0, 0.0, 0.0])
     for number, section in enumerate(data["sections"]):
         sharers = 1 if number < slots else data["replicas"]  # replicas divide the update among them
         for step in range(section["start"], section["stop"]):
             if calls := steps["trips"][step] * section["runs"]:
-                spent = {
-                    kind: s[step] * calls * len(steps["ipus"][step]) for kind, s in steps["seconds"].items()
-                }
+                ipus = len(steps["ipus"][step]) * alike
+                spent = {kind: s[step] * calls * ipus for kind, s in steps["seconds"].items()}
                 added = (
                     calls,
                     sum(spent.values()),
                     spent.get("compute", 0.0),
-                    steps["flops"][step] * calls / sharers,
+                    steps["flops"][step] * calls * alike / sharers,
                 )
                 key = (
                     strings[steps["name"][step]],
@@ -62,8 +64,20 @@ def fullest_tile(data: Document) -> tuple[int, int, int]:
     return int(ipu), int(tile), int(peaks.max())
 
 
+def mesh_ipus(data: Document) -> int:
+    return math.prod(axis["size"] for axis in data.get("mesh", ()))
+
+
 def ipus_used(data: Document) -> int:
-    return len(data["replica_peak_bytes"]) * data["replicas"]
+    return len(data["replica_peak_bytes"]) * mesh_ipus(data) * data["replicas"]
+
+
+def ipu_names(data: Document) -> list[str]:
+    return [ipu_name(ipu, mesh_ipus(data)) for ipu in range(len(data["replica_peak_bytes"]))]
+
+
+def is_phased(data: Document) -> bool:
+    return data["pipeline"] is not None and data["pipeline"]["schedule"] == "phased"
 
 
 def share(part: float, whole: float) -> float:
@@ -78,12 +92,12 @@ def phases(data: Document) -> list[tuple[str, float]]:
 
 def rate(data: Document) -> str:
     teraflops = share(data["flops"], data["step_seconds"]) / 1e12
-    return f"{teraflops:{',.0f' if teraflops >= 100 else '.3g'}} TFLOP/s"
+    return f"{units.per_second(teraflops)} TFLOP/s"
 
 
 def throughput(data: Document) -> str:
     samples = data["samples_per_second"]
-    return "" if samples is None else f"{samples:{',.0f' if samples >= 100 else '.3g'}} samples/s"
+    return "" if samples is None else units.throughput(samples)
 
 
 def verdict(data: Document) -> str:
@@ -109,13 +123,22 @@ def details(data: Document) -> dict[str, str]:
     found = {}
     if streamed := data["streaming_bytes"]:
         found["Streaming Memory"] = f"{size(streamed)} of {size(data['system']['streaming_bytes'])} a machine"
+    if mesh := data.get("mesh"):
+        axes = (f"{a['name']}={a['size']}{' (the batch)' * a['cuts_only_the_batch']}" for a in mesh)
+        found["Shards"] = f"{' x '.join(axes)}; a stage's {mesh_ipus(data)} IPUs all run one program"
     if pipeline := data["pipeline"]:
         rows, pieces, replicas = pipeline["rows"], pipeline["micro_batches"], data["replicas"]
         found["Batch"] = (
             f"micro-batch {rows} x {_counted(pieces, 'micro-batch', 'es')} x {_counted(replicas, 'replica')} "
             f"= {rows * pieces * replicas:,}"
         )
-        if (stages := len(data["stage_ipus"])) > 1:
+        stages = len(data["stage_ipus"])
+        if is_phased(data):
+            found["Phases"] = (
+                f"{_counted(stages, 'layer')} in {_counted(len(pipeline['slots']), 'phase')}"
+                f"{', recomputing' * pipeline['recompute']}; weights load once a phase"
+            )
+        elif stages > 1:
             found["Pipeline"] = (
                 f"{stages} stages, {pipeline['schedule']}{', recomputing' * pipeline['recompute']}; "
                 f"bubble {share(pipeline['bubble_seconds'], data['step_seconds']):.1%}; "

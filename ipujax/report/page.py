@@ -55,6 +55,7 @@ def _view(data: Document) -> dict[str, Any]:
         "rate": findings.rate(data),
         "phases": findings.phases(data),
         "details": findings.details(data),
+        "ipu_names": findings.ipu_names(data),
         "fullest": findings.fullest_tile(data),
         "operations": findings.operations(data),
         "timeline": {"runs": timeline.runs, "spans": timeline.spans, "phases": timeline.phases_ps},

@@ -35,7 +35,7 @@ class Report:
     @cached_property
     def peak_bytes(self) -> np.ndarray:
         """`[system.ipus, tiles]`, code and temporaries included."""
-        used = np.tile(self.plan.memory.peak_bytes, (self.plan.replicas, 1))
+        used = self.plan.on_every_ipu(self.plan.memory.peak_bytes)
         return np.pad(used, ((0, self.plan.system.ipus - len(used)), (0, 0)))
 
     @cached_property
@@ -68,7 +68,13 @@ class Report:
 
     @property
     def stage_ipus(self) -> tuple[int, ...]:
-        return self.plan.stage_ipus
+        """The first IPU of each stage."""
+        return tuple(ipu * self.plan.meshing.ipus for ipu in self.plan.stage_ipus)
+
+    @property
+    def shards(self) -> int:
+        """The IPUs over which each stage's tensors are cut."""
+        return self.plan.meshing.shards
 
     @property
     def samples_per_second(self) -> float | None:

@@ -47,6 +47,13 @@ class Section(TypedDict):
     runs: Positive
     start: Count
     stop: Count
+    before_slot: NotRequired[Count]  # of the copies between phases
+
+
+class Axis(TypedDict):
+    name: str
+    size: Positive
+    cuts_only_the_batch: bool
 
 
 class Supersteps(TypedDict):
@@ -95,6 +102,7 @@ class Document(TypedDict):
     flops: Count
     stage_ipus: list[Count]
     replicas: Positive
+    mesh: NotRequired[list[Axis]]  # each IPU that the report numbers stands for a whole mesh
     pipeline: Pipeline | None
     sensitivity: dict[str, float]
     rough_ops: list[str]

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator
 
 from ipujax.report import findings
-from ipujax.report.schema import Document, Pipeline
+from ipujax.report.schema import Document, Pipeline, Section
 from ipujax.report.units import duration, size
 
 _LISTED_STAGES, _LISTED_OPERATIONS, _BAR_WIDTH = 8, 3, 16
@@ -13,17 +13,19 @@ _LISTED_STAGES, _LISTED_OPERATIONS, _BAR_WIDTH = 8, 3, 16
 def summary(data: Document) -> str:
     ipu, tile, peak = findings.fullest_tile(data)
     room, speeds = data["system"]["tile_bytes"], (findings.throughput(data), findings.rate(data))
+    where = f"{findings.ipu_names(data)[ipu]} tile {tile}"
     rows = {
-        "Fullest tile": f"{size(peak)} of {size(room)} ({peak / room:.0%}), IPU {ipu} tile {tile}",
+        "Fullest tile": f"{size(peak)} of {size(room)} ({peak / room:.0%}), {where}",
         "Modeled step": ", ".join(filter(None, (duration(data["step_seconds"]), *speeds)))
         + ", if it had room" * (not data["fits"]),
         "On real IPUs": findings.likely_step(data),
         "Time by phase": ", ".join(f"{kind} {s:.0%}" for kind, s in findings.phases(data) if s > 0.005),
         **findings.details(data),
     }
+    parts = _phases if findings.is_phased(data) else _stages
     blocks = (
         [findings.headline(data), *(f"  {label:<18} {value}" for label, value in rows.items() if value)],
-        _stages(data, data["pipeline"]) if data["pipeline"] and len(data["stage_ipus"]) > 1 else (),
+        parts(data, data["pipeline"]) if data["pipeline"] and len(data["stage_ipus"]) > 1 else (),
         _operations(data),
         [f"Note: {note}" for note in data["notes"]] + [f"Try: {advice}" for advice in data["advice"]],
     )
@@ -37,11 +39,9 @@ def printable(lines: Iterable[str]) -> str:
 
 def _stages(data: Document, pipeline: Pipeline) -> Iterator[str]:
     """Of many stages, the slowest and the fullest: those are the ones to change."""
-    steps, seconds = data["supersteps"], collections.defaultdict[int, float](float)
+    seconds = collections.defaultdict[int, float](float)
     for slot, section in zip(pipeline["slots"], data["sections"]):
-        span = slice(section["start"], section["stop"])
-        for column in steps["seconds"].values():
-            seconds[slot["stage"]] += sum(s * trips for s, trips in zip(column[span], steps["trips"][span]))
+        seconds[slot["stage"]] += _run_seconds(data, section)
     ipus = data["stage_ipus"]
     peaks = [max(data["replica_peak_bytes"][ipu]) for ipu in ipus]
     slowest, fullest = (sorted(range(len(ipus)), key=lambda stage: -by[stage]) for by in (seconds, peaks))
@@ -49,10 +49,33 @@ def _stages(data: Document, pipeline: Pipeline) -> Iterator[str]:
     yield f"  {'Stage':>5} {'IPU':>4} {'Fullest tile':>13} {'A piece':>9}"
     for stage in sorted(listed):
         bar = "#" * round(_BAR_WIDTH * findings.share(seconds[stage], seconds[slowest[0]]))
-        row = f"  {stage:>5} {ipus[stage]:>4} {size(peaks[stage]):>13} {duration(seconds[stage]):>9}  {bar}"
+        first_ipu = ipus[stage] * findings.mesh_ipus(data)
+        row = f"  {stage:>5} {first_ipu:>4} {size(peaks[stage]):>13} {duration(seconds[stage]):>9}  {bar}"
         yield row.rstrip()
     if rest := len(ipus) - len(listed):
         yield f"  and {rest} more, neither the slowest nor the fullest"
+
+
+def _phases(data: Document, pipeline: Pipeline) -> Iterator[str]:
+    slots = len(pipeline["slots"])
+    seconds = collections.defaultdict[str, float](float)
+    for number, section in enumerate(data["sections"]):
+        if number < slots:
+            part = "micro-batches, with their copies of activations"
+        elif "before_slot" in section:
+            part = "loading weights" + " and storing gradients" * pipeline["training"]
+        else:
+            part = "the update" if pipeline["training"] else "the host's call"
+        seconds[part] += section["runs"] * _run_seconds(data, section)
+    yield "  The step, over all phases"
+    yield from (f"  {duration(spent):>9}  {part}" for part, spent in seconds.items())
+
+
+def _run_seconds(data: Document, section: Section) -> float:
+    steps = data["supersteps"]
+    span = slice(section["start"], section["stop"])
+    trips = steps["trips"][span]
+    return sum(s * count for column in steps["seconds"].values() for s, count in zip(column[span], trips))
 
 
 def _operations(data: Document) -> Iterator[str]:

@@ -5,9 +5,11 @@ the program's text: a loop's body is laid out once, each superstep as long as al
 of a long pipeline is folded into one run.
 """
 
-from collections.abc import Iterator
+import collections
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ipujax.report.findings import is_phased
 from ipujax.report.schema import Document, Pipeline
 
 PICOSECONDS = 10**12
@@ -48,12 +50,37 @@ class Timeline:
         }
         self.spans = [list(self._spans(section)) for section in range(len(data["sections"]))]
         self.lengths_ps = [max((span.stop_ps for span in spans), default=0) for spans in self.spans]
-        self.runs = list(self._pipeline_runs(data["pipeline"])) if data["pipeline"] else []
-        now = max((run.stop_ps for run in self.runs), default=0)
-        for section in range(len(self._slots), len(self.spans)):
+        self.runs: list[Run] = []
+        self._now_ps = 0
+        before_slot = collections.defaultdict[int | None, list[int]](list)
+        for number, section in list(enumerate(data["sections"]))[len(self._slots) :]:
+            before_slot[section.get("before_slot")].append(number)
+        if (pipeline := data["pipeline"]) and is_phased(data):
+            for slot in range(len(self._slots)):
+                self._add_once(before_slot[slot])
+                self._add_phase(slot, pipeline["micro_batches"])
+            self._add_once(before_slot[len(self._slots)])
+        elif pipeline:
+            self.runs += self._pipeline_runs(pipeline)
+            self._now_ps = max(run.stop_ps for run in self.runs)
+        self._add_once(before_slot[None])
+
+    def _add_once(self, sections: Iterable[int]) -> None:
+        for section in sections:
+            now = self._now_ps
             stops = {span.ipu: span.stop_ps for span in self.spans[section]}
             self.runs += (Run(section, ipu, now, now + stops[ipu]) for ipu in sorted(stops))
-            now += self.lengths_ps[section]
+            self._now_ps += self.lengths_ps[section]
+
+    def _add_phase(self, slot: int, pieces: int) -> None:
+        ipu = self._slots[slot]["ipu"]
+        length_ps = self.lengths_ps[slot]
+        drawn = min(pieces, max(1, _MOST_RUNS // len(self._slots)))
+        starts = [self._now_ps + piece * length_ps for piece in range(drawn)]
+        self.runs += (Run(slot, ipu, start, start + length_ps, piece) for piece, start in enumerate(starts))
+        self._now_ps += pieces * length_ps
+        if pieces > drawn:
+            self.runs.append(Run(None, ipu, starts[-1] + length_ps, self._now_ps, folded=pieces - drawn))
 
     def _spans(self, section: int) -> Iterator[Span]:
         """A slot's IPU pays for all its supersteps. Then IPUs work at once; under `jit`, in turn."""

@@ -8,6 +8,7 @@ import bisect
 from collections.abc import Iterator
 from typing import Any
 
+from ipujax.report.findings import ipu_names
 from ipujax.report.schema import Document
 from ipujax.report.timeline import Run, Timeline
 
@@ -21,7 +22,7 @@ def events(data: Document) -> dict[str, Any]:
     slots = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
     detailed = max(1, _MOST_SUPERSTEPS // max(1, sum(map(len, timeline.spans[:slots]))))
     found = [_name("process_name", 0, f"{data['system']['name']}, one replica (modeled)")]
-    found += (_name("thread_name", ipu, f"IPU {ipu}") for ipu in range(len(data["replica_peak_bytes"])))
+    found += (_name("thread_name", ipu, name) for ipu, name in enumerate(ipu_names(data)))
     for run in timeline.runs:
         if run.section is None:
             name, args = f"{run.folded:,} more pieces", {}

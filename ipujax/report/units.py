@@ -12,3 +12,18 @@ def size(count: float) -> str:
 def duration(seconds: float) -> str:
     unit, scale = next((pair for pair in (("s", 1), ("ms", 1e3)) if seconds * pair[1] >= 1), ("us", 1e6))
     return f"{seconds * scale:,.0f} {unit}" if seconds * scale >= 999.5 else f"{seconds * scale:.3g} {unit}"
+
+
+def ipu_name(ipu: int, mesh_ipus: int) -> str:
+    """An IPU of a plan stands for all those of its mesh."""
+    first = ipu * mesh_ipus
+    return f"IPU {first}" if mesh_ipus == 1 else f"IPUs {first}-{first + mesh_ipus - 1}"
+
+
+def per_second(count: float) -> str:
+    """Small rates keep their digits."""
+    return f"{count:{',.0f' if count >= 100 else '.3g'}}"
+
+
+def throughput(samples_per_second: float) -> str:
+    return f"{per_second(samples_per_second)} samples/s"

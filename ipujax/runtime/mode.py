@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ipujax.graph.ir import Value
+from ipujax.graph.ir import Node, Value
 from ipujax.runtime.rounding import Rounding
 
 EXECUTIONS = "tiles", "fused", "strict"
@@ -17,6 +17,11 @@ class Mode(NamedTuple):
     def fold(self, number: Any) -> "Mode":
         """With random bits of its own for a trip or a piece. None, as in a branch, changes nothing."""
         return self if number is None else self._replace(rounding=self.rounding.fold(number))
+
+
+def transfer(node: Node, operands: list[Any], mode: Mode) -> list[Any]:
+    """What a node gives that crosses the chip's edge. A collective's sum is rounded like any other."""
+    return mode.rounding.apply(node, operands, lambda wide, arrays: wide.apply(*arrays))
 
 
 def constant(value: Value) -> Any:

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,9 @@ from ipujax.ops.rule import accumulator_dtype
 from ipujax.plan import Plan
 from ipujax.plan.partition.ports import Batch, Gradient, Parameter, Port, Rate, Result, Scale, Stash, State
 from ipujax.plan.partition.slots import Pipeline
+from ipujax.runtime import shards
 from ipujax.runtime.mode import Mode
-from ipujax.runtime.program import loaded, part_of, run_on_chip
+from ipujax.runtime.program import loaded, part_of, run_on_chip, run_program
 from ipujax.runtime.strict.stores import unloaded
 from ipujax.runtime.strict.transfers import require_transfers
 
@@ -43,27 +44,44 @@ def run_pipeline(
     feed: Feed,
     scale: Any,
     mode: Mode,
-    axis: str | None = None,
+    axis: Hashable | None = None,
 ) -> Outcome:
-    """The replicas of `feed` run in turn. With `axis`, further ones run on the devices of that mesh axis."""
+    """On one IPU of a mesh, which has its shards of the `parameters`, and gets its shards of the gradients.
+
+    The replicas of `feed` run in turn, unless they meet in the loss. With `axis`, further ones run on the
+    devices of that mesh axis.
+    """
     pipeline = plan.pipeline
     assert pipeline is not None
     if mode.execution == "strict":
         require_transfers(plan, pipeline)
+    given = plan.meshing.inputs[len(parameters) :]
+    state = shards.shards(state, given)
+    feed = feed._replace(pieces=shards.shards(feed.pieces, given[len(state) :]))
     fixed: dict[Port, Any] = {Scale(): scale}
     for index, part in enumerate(pipeline.parts):
         fixed[Parameter(index, part.leaf)] = part_of(parameters[part.leaf], part)
     total = feed.weights.sum() if axis is None else jax.lax.psum(feed.weights.sum(), axis)
 
     def replica(sums: dict[int, jax.Array] | None, feed: Feed) -> tuple[dict[int, jax.Array], Any]:
-        ports = _Replica(plan, pipeline, fixed, feed, mode).run(state)
-        share = feed.weights.sum() / jnp.where(total > 0, total, 1)
+        replica = _Replica(plan, pipeline, fixed, feed, mode)
+        ports = replica.run(state)
+        share = replica.weights.sum() / jnp.where(total > 0, total, 1)
         gradients = _gradients(pipeline, parameters, ports, share)
-        results = [ports[Result(leaf)] for leaf in range(sum(isinstance(port, Result) for port in ports))]
-        new_state = [ports[State(leaf)] for leaf in range(len(state))]
+        results, new_state = (
+            [shards.joined(ports[kind(leaf)], pipeline.values[kind(leaf)].sharding) for leaf in range(count)]
+            for kind, count in (
+                (Result, sum(isinstance(port, Result) for port in ports)),
+                (State, len(state)),
+            )
+        )
         return (jax.tree.map(jnp.add, sums, gradients) if sums else gradients), (results, new_state)
 
-    if len(feed.weights) == 1:
+    if pipeline.batching.axis_name is not None and axis is None:
+        together = jax.vmap(functools.partial(replica, None), axis_name=pipeline.batching.axis_name)
+        terms, stacked = together(feed)
+        sums = {leaf: x.sum(0) for leaf, x in terms.items()}
+    elif len(feed.weights) == 1:
         sums, stacked = replica(None, jax.tree.map(lambda x: x[0], feed))
         stacked = jax.tree.map(lambda x: x[None], stacked)
     else:
@@ -84,6 +102,15 @@ def run_pipeline(
         rounds = dtype == jnp.float16 and terms[leaf] * pipeline.batching.replicas > 1
         gradients[leaf] = rounding.fold(leaf).narrow(x, x.shape) if rounds else x.astype(dtype)
     return Outcome(gradients, *stacked)
+
+
+def run_update(plan: Plan, operands: Sequence[Any], sharded: int, mode: Mode) -> list[Any]:
+    """On one IPU of a mesh, which already has its shards of so many operands. The results are joined."""
+    assert plan.update is not None
+    graph = plan.update.blueprint.graph
+    others = shards.shards(operands[sharded:], [value.sharding for value in graph.inputs[sharded:]])
+    results = run_program(plan.update.program, [*operands[:sharded], *others], mode.fold(UPDATE_STREAM))
+    return [shards.joined(x, value.sharding) for x, value in zip(results, graph.outputs)]
 
 
 def _gradients(
@@ -116,12 +143,17 @@ class _Replica:
         self.fixed = fixed
         self.feed = feed
         self.mode = mode
-        self.weight_before = jnp.concatenate([jnp.zeros(1, feed.weights.dtype), feed.weights.cumsum()])
+        # Replicas that meet in the loss pass cotangents to each other, so those must carry the weights.
+        name = pipeline.batching.axis_name
+        self.weights = feed.weights if name is None else jax.lax.pmean(feed.weights, name)
+        self.weight_before = jnp.concatenate([jnp.zeros(1, self.weights.dtype), self.weights.cumsum()])
 
     def run(self, state: Sequence[jax.Array]) -> dict[Port, Any]:
         ports = self._blank_ports() | {State(leaf): array for leaf, array in enumerate(state)}
         if self.schedule.ticks == 1:
             return self._tick(jnp.int32(0), ports)
+        if self.schedule.is_phased:
+            return functools.reduce(self._phase, range(self.schedule.slots), ports)
 
         def tick(number: jax.Array, held: list[Any]) -> list[Any]:  # a list, since JAX would sort the keys
             return list(self._tick(number, dict(zip(ports, held))).values())
@@ -145,6 +177,15 @@ class _Replica:
                     ports[port] = _ring(blank, self.schedule.pieces)
         return ports
 
+    def _phase(self, ports: dict[Port, Any], number: int) -> dict[Port, Any]:
+        writes = self.pipeline.slots[number].writes
+
+        def work(piece: jax.Array, written: list[Any]) -> list[Any]:
+            return self._work(number, number * self.schedule.pieces + piece, piece, ports, written)
+
+        before = [ports[port] for port in writes]
+        return ports | dict(zip(writes, jax.lax.fori_loop(0, jnp.int32(self.schedule.pieces), work, before)))
+
     def _tick(self, tick: jax.Array, ports: dict[Port, Any]) -> dict[Port, Any]:
         schedule = self.schedule
         for number, slot in enumerate(self.pipeline.slots):
@@ -163,7 +204,8 @@ class _Replica:
         self, number: int, tick: jax.Array, piece: jax.Array, ports: dict[Port, Any], written: list[Any]
     ) -> list[Any]:
         slot, program, *_ = self.slots[number]
-        weight = self.feed.weights[piece]
+        weight = self.weights[piece]
+        own_weight = self.feed.weights[piece]
         ports = ports | dict(zip(slot.writes, written))
 
         def row(ring: jax.Array) -> jax.Array:
@@ -179,13 +221,17 @@ class _Replica:
                 return row(self.feed.pieces[port.leaf])
             if isinstance(port, Rate):
                 return weight / jnp.where(weight > 0, self._weight_seen(port.slots, number, tick), 1)
+            if isinstance(port, Scale) and self.weights is not self.feed.weights:
+                return self.fixed[port] * (own_weight / jnp.where(weight > 0, weight, 1)).astype(
+                    self.fixed[port].dtype
+                )
             return ports[port] if port in ports else self.fixed[port]
 
         def write(port: Port, output: Any) -> Any:
             if isinstance(port, Stash | Result):
                 return jax.tree.map(with_row, ports[port], output)
             if isinstance(port, State):
-                return jax.lax.select(weight > 0, unloaded(output), ports[port])
+                return jax.lax.select(own_weight > 0, unloaded(output), ports[port])
             return output
 
         mode = self.mode.fold(self.feed.numbers[piece])
@@ -193,8 +239,12 @@ class _Replica:
 
     def _weight_seen(self, slots: Sequence[int], current: int, tick: jax.Array) -> jax.Array:
         """The weight that an accumulator holds once this slot has added to it. A tick runs slots in order."""
-        done = jnp.stack([(tick - slot - int(slot > current)) // self.schedule.period + 1 for slot in slots])
-        return self.weight_before[done.clip(0, self.schedule.pieces)].sum()
+        schedule = self.schedule
+        if schedule.is_phased:
+            done = jnp.stack([tick - slot * schedule.pieces + 1 for slot in slots])
+        else:
+            done = jnp.stack([(tick - slot - int(slot > current)) // schedule.period + 1 for slot in slots])
+        return self.weight_before[done.clip(0, schedule.pieces)].sum()
 
 
 def _ring(blank: Any, depth: int) -> Any:

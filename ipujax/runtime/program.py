@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from ipujax.graph.ir import Value
 from ipujax.graph.outline import Part
 from ipujax.plan.partition.ports import Argument, Returned
-from ipujax.plan.plan import Section
+from ipujax.plan.plan import Plan, Section
 from ipujax.plan.tiles.program import Program
-from ipujax.runtime import tiled
+from ipujax.runtime import shards, tiled
 from ipujax.runtime.mode import Mode
 from ipujax.runtime.strict import stores, supersteps
 
@@ -32,8 +32,19 @@ def loaded(program: Program, value: Value, array: Any, mode: Mode) -> Any:
     return stores.loaded(program, value, array) if mode.execution == "strict" else array
 
 
-def run_call(section: Section, operands: Sequence[Any], mode: Mode) -> list[Any]:
-    """The results of `jit` or `tile_map`. The host joins those that the plan leaves in parts."""
+def run_call(plan: Plan, operands: Sequence[Any], mode: Mode) -> list[Any]:
+    """The results of `jit` or `tile_map`. The host joins those that the plan leaves in parts or in shards."""
+    (section,) = plan.sections
+    meshing = plan.meshing
+
+    def on_one_ipu() -> list[Any]:
+        results = _joined_parts(section, shards.shards(operands, meshing.inputs), mode)
+        return list(map(shards.joined, results, meshing.outputs or [None] * len(results)))
+
+    return shards.apart(meshing.mesh, on_one_ipu)
+
+
+def _joined_parts(section: Section, operands: Sequence[Any], mode: Mode) -> list[Any]:
     parts: dict[int, list[Any]] = {}
     axes = {}
     for port, output in zip(

@@ -15,6 +15,7 @@ import numpy as np
 
 from ipujax import ops
 from ipujax.graph.ir import Node, Shape, Value
+from ipujax.ops.across import shard_index
 from ipujax.ops.tensor import Narrow
 
 _LARGEST = 65504.0
@@ -57,7 +58,17 @@ class Rounding(NamedTuple):
         finite = (jnp.isfinite(x) if ops.is_pointwise(node) else jnp.isfinite(x).all() for x in operands)
         from_finite = self.overflow != "inf" and functools.reduce(jnp.logical_and, finite)
         result, *others = compute(*widened(node, operands))
-        return [self.fold(node.uid).narrow(result, node.outputs[0].shape, from_finite, starts), *others]
+        return [self.narrow_result(node, result, from_finite, starts), *others]
+
+    def narrow_result(self, node: Node, x: jax.Array, from_finite: Any = False, starts: Any = 0) -> jax.Array:
+        """A shard's elements are counted as in the whole tensor."""
+        value = node.outputs[0]
+        shape = whole_shape(value)
+        for dim, cut in enumerate(value.sharding.cuts if value.sharding and self.seed is not None else ()):
+            if cut:
+                step = np.uint32(value.shape[dim] * math.prod(shape[dim + 1 :]) % 2**32)
+                starts = starts + shard_index(cut.axes).astype(jnp.uint32) * step
+        return self.fold(node.uid).narrow(x, shape, from_finite, starts)
 
     def of_partial_sums(self, node: Node) -> Narrow:
         return lambda x, number: self.fold(node.uid).fold(number).narrow(x, node.outputs[0].shape)
@@ -82,6 +93,10 @@ class Rounding(NamedTuple):
     def without_infinity(self, x: jax.Array, from_finite: Any) -> jax.Array:
         instead = jnp.copysign(_LARGEST, x) if self.overflow == "saturate" else jnp.nan
         return jnp.where(jnp.isinf(x) & from_finite, instead, x)
+
+
+def whole_shape(value: Value) -> Shape:
+    return value.sharding.shape if value.sharding else value.shape
 
 
 def widened(node: Node, operands: Sequence[Any]) -> tuple[Node, Sequence[Any]]:

@@ -13,7 +13,7 @@ from ipujax.ops import pointwise
 from ipujax.plan.tiles.exchanges import Phase
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.blocks import Blocks, mosaic_shape
-from ipujax.runtime.mode import Mode, constant
+from ipujax.runtime.mode import Mode, constant, transfer
 
 _LARGE = 4096  # elements: below this, how XLA pads a value does not matter
 
@@ -57,7 +57,9 @@ class _Mosaics:
 
         node = step.nodes[0]
         operands = [self.held(value).whole() for value in step.operands]
-        results = run_control(node, operands, run_body) if step.bodies else node.apply(*operands)
+        results = (
+            run_control(node, operands, run_body) if step.bodies else transfer(node, operands, self.mode)
+        )
         for value, array in zip(step.results, results):
             self._held[value] = Blocks.cut(array, value.shape, self._counts(value))
 

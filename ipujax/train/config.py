@@ -146,7 +146,10 @@ class RunConfig:
     execution: Literal["tiles", "fused", "strict"] = _ipu(
         "compute tile by tile, each operation whole, or with every tile's data apart", "tiles"
     )
-    schedule: Literal["grouped", "interleaved", "sequential"] = _ipu("the pipeline's schedule", "grouped")
+    shards: int = _ipu("IPUs over which each stage's tensors are cut", 1)
+    schedule: Literal["grouped", "interleaved", "sequential", "phased"] = _ipu(
+        "the pipeline's schedule; phased streams one layer at a time", "grouped"
+    )
     stages: Literal["auto"] | tuple[str, ...] = _ipu(
         "modules that begin each next IPU: layer_3,layer_10", "auto"
     )

@@ -13,7 +13,16 @@ import ipujax
 from ipujax.train.config import RunConfig
 from ipujax.train.workloads import STEP_KEYS, step_options, workload
 
-_JIT_KEYS = ("system", "execution", "stages", "memory_proportion", "offload", "partials", "overflow")
+_JIT_KEYS = (
+    "system",
+    "shards",
+    "execution",
+    "stages",
+    "memory_proportion",
+    "offload",
+    "partials",
+    "overflow",
+)
 
 
 def estimate(target: RunConfig | str, **changes: Any) -> "ipujax.Report":

@@ -29,7 +29,11 @@ def over_rows(fn: Callable[[Any, Any], Any], config: RunConfig) -> Callable[[Any
     trained = config.need("micro_batches")
     micro_batches = min(trained, _MOST_MICRO_BATCHES)
     size = config.need("batch_size") // trained * micro_batches
-    options = {"micro_batches": micro_batches, "offload": "auto" if config.offload == "auto" else None}
+    options = {
+        "micro_batches": micro_batches,
+        "offload": "auto" if config.offload == "auto" else None,
+        "schedule": "phased" if config.schedule == "phased" else "grouped",
+    }
     forward = ipujax.pipeline(fn, **placement_options(config) | options)
 
     def run(params: Any, rows: Any) -> Any:

@@ -12,7 +12,9 @@ from ipujax.train.defaults import resolve
 from ipujax.train.optimizers import optimizer
 from ipujax.train.tasks import Task
 
-_PLACEMENT = ("replicas", "micro_batches", "execution", "stages", "memory_proportion", "partials", "overflow")
+_PLACEMENT = (
+    "replicas", "micro_batches", "shards", "execution", "stages", "memory_proportion", "partials", "overflow",
+)  # fmt: skip
 _TRAINING = ("schedule", "recompute", "offload", "loss_scale")
 STEP_KEYS = ("system", *_PLACEMENT, *_TRAINING)
 

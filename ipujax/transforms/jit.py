@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from ipujax.graph import compat
+from ipujax.graph.constraints import constrained
 from ipujax.report import require_fit
-from ipujax.runtime.program import call_inputs
 from ipujax.runtime.strict.emulation import State, emulate
-from ipujax.transforms import nnx
+from ipujax.transforms import annotations, nnx
 from ipujax.transforms.function import CLOSED_OVER, IS_INSIDE_JIT, Function, leaf_names
 from ipujax.transforms.primitive import Call
 from ipujax.transforms.settings import Keywords, Settings, require_callable, require_key, settings_from
@@ -28,9 +28,9 @@ class JitKeywords(Keywords, total=False):
     donate_argnums: Numbers
     donate_argnames: Names
     host_argnums: Numbers
-    in_shardings: Any  # these five go to `jax.jit` as they are, and do not change the plan
+    in_shardings: Any
     out_shardings: Any
-    keep_unused: bool
+    keep_unused: bool  # these three go to `jax.jit` as they are, and do not change the plan
     inline: bool
     compiler_options: dict[str, Any]
 
@@ -89,7 +89,7 @@ class Jitted(Function):
             call, operands, rounding_key, results = prepare(*args, **kwargs)
             return results.unflatten(call.bind(operands, rounding_key))
 
-        return jax.jit(traced, **self._for_jax)
+        return annotations.ShardingJit(traced, **self._for_jax)
 
     @functools.cached_property
     def _stateful(self) -> Any:
@@ -121,8 +121,7 @@ class Jitted(Function):
         plan = bound.call.plan
         require_fit(plan)
         mode = bound.call.settings._replace(execution="strict").mode(bound.rounding_key)
-        (section,) = plan.sections
-        return emulate(section.program, call_inputs(section, list(map(jnp.asarray, bound.operands))), mode)
+        return emulate(plan, list(map(jnp.asarray, bound.operands)), mode)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
         if not nnx.holds_objects((args, kwargs)):
@@ -167,14 +166,15 @@ def _preparer(
         if not is_pure and nnx.holds_objects(list(given.values())):
             raise nnx.HasObjects
         leaves, tree = jax.tree.flatten(list(given.values()))
+        constraints = annotations.of_arguments(list(given.values()), for_jax.get("in_shardings"))
 
         def flat(*leaves: Any) -> Any:
-            now = dict(zip(given, tree.unflatten(leaves)))
+            now = dict(zip(given, tree.unflatten(map(constrained, leaves, constraints))))
             positional = (now.get(index, value) for index, value in enumerate(args))
             results = inner(*positional, **{key: now.get(key, value) for key, value in kwargs.items()})
             if not is_pure and nnx.holds_objects(results):
                 raise nnx.HasObjects
-            return results
+            return annotations.constrained_results(results, for_jax.get("out_shardings"))
 
         with jax.disable_jit(False), contextlib.ExitStack() as stack:
             stack.callback(IS_INSIDE_JIT.reset, IS_INSIDE_JIT.set(True))

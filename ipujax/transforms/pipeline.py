@@ -7,22 +7,35 @@ from typing import Any, Unpack
 import jax
 
 from ipujax.graph import compat
+from ipujax.graph.mesh import Axes
 from ipujax.graph.sharding import replicated
 from ipujax.plan.partition.job import Job
 from ipujax.plan.partition.pipeline import PipelineJob
 from ipujax.plan.partition.schedule import Batching
 from ipujax.plan.partition.stages import PieceFunction
-from ipujax.runtime import Mode
+from ipujax.runtime import Mode, shards
 from ipujax.runtime.pipeline import run_pipeline
-from ipujax.transforms import nnx
+from ipujax.transforms import annotations, nnx
 from ipujax.transforms.function import CLOSED_OVER, Function, leaf_names
 from ipujax.transforms.pieces import cut, feed_of, piece_types, rows_per_piece, types_of
 from ipujax.transforms.primitive import Call
-from ipujax.transforms.settings import Keywords, positive_count, require_callable, require_key, settings_from
+from ipujax.transforms.settings import (
+    Keywords,
+    one_of,
+    positive_count,
+    require_callable,
+    require_key,
+    settings_from,
+)
 
 
 def pipeline(
-    fn: Callable[[Any, Any], Any], *, micro_batches: int, replicas: int = 1, **options: Unpack[Keywords]
+    fn: Callable[[Any, Any], Any],
+    *,
+    micro_batches: int,
+    replicas: int = 1,
+    schedule: str = "grouped",
+    **options: Unpack[Keywords],
 ) -> Function:
     """Run `fn(params, piece)` on the pieces of a batch, pipelined over IPUs, and join the outputs.
 
@@ -35,16 +48,18 @@ def pipeline(
     require_callable("fn", fn)
     settings = settings_from(options)
     counts = positive_count("replicas", replicas), positive_count("micro_batches", micro_batches)
+    one_of("schedule", schedule, ("grouped", "phased"))
     if settings.options.offload == "optimizer":
         raise ValueError("offload='optimizer' needs ipujax.train_step; a pipeline takes offload='auto'")
 
     def traced(params: Any, batch: Any, *, rounding_key: jax.Array | None = None) -> Any:
         require_key("rounding_key", rounding_key)
+        annotated = annotations.annotated(fn, annotations.of_piece(params, None, batch, replicas))
         with replicated((params, batch)) as (params, batch):
-            return piped(params, batch, rounding_key)
+            return piped(annotated, params, batch, rounding_key)
 
-    def piped(params: Any, batch: Any, rounding_key: jax.Array | None) -> Any:
-        batching = Batching(rows_per_piece(batch, *counts), micro_batches, replicas, False)
+    def piped(fn: Callable[[Any, Any], Any], params: Any, batch: Any, rounding_key: jax.Array | None) -> Any:
+        batching = Batching(rows_per_piece(batch, *counts), micro_batches, replicas, False, schedule)
         pieces = replicas * micro_batches
         with jax.disable_jit(False):
             jaxpr, closed_over, results = compat.closure_converted(
@@ -74,7 +89,7 @@ def pipeline(
             x.reshape(pieces * x.shape[1], *x.shape[2:]) if x.ndim > 1 else x for x in outputs
         )
 
-    return Function(jax.jit(traced), fn)
+    return Function(annotations.ShardingJit(traced), fn)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -82,8 +97,8 @@ class _PipelineCall(Call):
     piece: PieceFunction
     batching: Batching
 
-    def job(self) -> Job:
-        return PipelineJob(self.piece, None, self.settings.options, self.batching)
+    def job(self, mesh: Axes) -> Job:
+        return PipelineJob(self.piece, None, self.settings.options, self.batching, mesh)
 
     @property
     def keeps_stage_names(self) -> bool:
@@ -92,5 +107,12 @@ class _PipelineCall(Call):
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
         weights = operands[: self.piece.parameters]
         stacked = operands[self.piece.parameters :]
-        outcome = run_pipeline(self.plan, weights, (), feed_of(stacked, self.batching.replicas), None, mode)
-        return [x.reshape(len(stacked[0]), *x.shape[2:]) for x in outcome.results]
+        feed = feed_of(stacked, self.batching.replicas)
+        meshing = self.plan.meshing
+
+        def on_one_ipu() -> list[Any]:
+            return run_pipeline(
+                self.plan, shards.shards(weights, meshing.inputs), (), feed, None, mode
+            ).results
+
+        return [x.reshape(len(stacked[0]), *x.shape[2:]) for x in shards.apart(meshing.mesh, on_one_ipu)]

@@ -18,8 +18,10 @@ from jax.interpreters import ad, batching, mlir
 
 from ipujax.graph import compat
 from ipujax.graph.build import build_graph
-from ipujax.graph.sharding import replicated, sharded_like
-from ipujax.plan import Plan, make_plan
+from ipujax.graph.constraints import named_meshes
+from ipujax.graph.mesh import Axes
+from ipujax.graph.sharding import placed_as_planned, replicated, sharded_like
+from ipujax.plan import Plan, make_annotated_plan
 from ipujax.plan.partition.call import CallJob
 from ipujax.plan.partition.job import Job
 from ipujax.report import require_fit
@@ -52,15 +54,15 @@ class Call:
     @functools.cached_property
     def plan(self) -> Plan:
         with collector_paused():
-            return make_plan(self.job())
+            return make_annotated_plan(named_meshes(self.jaxpr), self.job)
 
-    def job(self) -> Job:
-        return CallJob(
-            build_graph(self.jaxpr, self.names), self.settings.options, self.donated, self.from_host
-        )
+    def job(self, mesh: Axes) -> Job:
+        """`mesh` is the one that the function's annotations name, if they are to be followed."""
+        graph = build_graph(self.jaxpr, self.names, mesh)
+        return CallJob(graph, self.settings.options, self.donated, self.from_host, mesh)
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
-        return run_call(self.plan.sections[0], operands, mode)
+        return run_call(self.plan, operands, mode)
 
     @property
     def keeps_stage_names(self) -> bool:
@@ -117,7 +119,8 @@ def _plan_check_and_run(*operands: Any, jaxpr: compat.ClosedJaxpr, call: Call) -
     require_fit(call.plan)
     operands, key = call.split(operands)  # pyright: ignore[reportAssignmentType]
     with replicated(operands) as whole:
-        return list(map(sharded_like, call.run(whole, call.settings.mode(key)), jaxpr.out_avals))
+        results = placed_as_planned(call.run(whole, call.settings.mode(key)), call.plan.meshing.outputs)
+        return list(map(sharded_like, results, jaxpr.out_avals))
 
 
 def _eagerly(*operands: Any, **params: Any) -> list[Any]:

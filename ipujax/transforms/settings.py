@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ipujax.hardware import SystemLike, system
-from ipujax.plan.options import Options
+from ipujax.plan.options import Options, require_ipus
 from ipujax.runtime import EXECUTIONS, Mode, Rounding
 
 MOST_COUNT = 2**31 - 1  # of rows, pieces and the like: they are numbered in int32
@@ -24,6 +24,7 @@ class Keywords(TypedDict, total=False):
     memory_proportion: float | Sequence[float] | None
     offload: str | None
     partials: str
+    shards: int
     overflow: str
 
 
@@ -47,7 +48,9 @@ def settings_from(given: Keywords) -> Settings:
         _proportions(given.get("memory_proportion")),
         one_of("offload", given.get("offload"), (None, "optimizer", "auto")),
         one_of("partials", given.get("partials", "float32"), ("float32", "float16")),
+        positive_count("shards", given.get("shards", 1)),
     )
+    require_ipus(options.shards, options.system, f"shards={options.shards}")
     execution = one_of("execution", given.get("execution", "tiles"), EXECUTIONS)
     return Settings(
         options, execution, one_of("overflow", given.get("overflow", "inf"), ("inf", "saturate", "nan"))

@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from ipujax.graph import compat
 from ipujax.graph.build import build_graph
+from ipujax.graph.mesh import Axes
 from ipujax.ops.collectives import AXIS
 from ipujax.plan.partition.call import TileJob
 from ipujax.plan.partition.job import Job
@@ -29,8 +30,8 @@ def tile_map(fn: Callable[..., Any], **options: Unpack[Keywords]) -> Function:
     """
     require_callable("fn", fn)
     settings = settings_from(options)
-    if settings.options.offload or settings.options.stages != "auto":
-        raise ValueError("tile_map runs on one IPU's tiles, and takes neither offload nor stages")
+    if settings.options.offload or settings.options.stages != "auto" or settings.options.shards > 1:
+        raise ValueError("tile_map runs on one IPU's tiles, and takes neither offload nor stages nor shards")
 
     def traced(*args: Any, rounding_key: jax.Array | None = None) -> Any:
         require_key("rounding_key", rounding_key)
@@ -92,11 +93,11 @@ class _TileCall(Call):
     in_axes: tuple[int | None, ...]
     tiles: int
 
-    def job(self) -> Job:
+    def job(self, mesh: Axes) -> Job:
         return TileJob(build_graph(self.per_tile, self.names), self.settings.options, self.tiles)
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
         def on_tile(*rows: Any) -> list[Any]:
-            return run_call(self.plan.sections[0], rows, mode.fold(jax.lax.axis_index(AXIS)))
+            return run_call(self.plan, rows, mode.fold(jax.lax.axis_index(AXIS)))
 
         return jax.vmap(on_tile, self.in_axes, axis_name=AXIS)(*operands)

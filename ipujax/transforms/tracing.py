@@ -1,7 +1,7 @@
 """Trace the two halves of a training step. Trying other splits and schedules traces nothing again."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from ipujax.graph.build import build_graph
 from ipujax.graph.outline import Kind
 from ipujax.plan.partition.stages import PieceFunction
 from ipujax.plan.partition.update import Update
-from ipujax.transforms import loss_scale, nnx
+from ipujax.transforms import annotations, loss_scale, nnx
 from ipujax.transforms.function import CLOSED_OVER, leaf_names
 from ipujax.transforms.pieces import Memo, signature, types_of
 
@@ -26,6 +26,7 @@ class Loss(NamedTuple):
     fn: Callable[..., Any]
     has_aux: bool
     has_state: bool
+    axes: tuple[tuple[Hashable, int], ...] = ()  # that name the replicas, with their sizes
 
     def __call__(self, params: Any, state: Any, piece: Any, key: Any) -> tuple[Any, Any, Any]:
         result = self.fn(params, *[state] * self.has_state, piece, *[key] * (key is not None))
@@ -62,13 +63,15 @@ class TracedUpdate(NamedTuple):
     optimizer: Any
 
 
-def trace_loss(loss: Loss, params: Any, state: Any, piece: Any, key: Any) -> TracedLoss:
-    """The arguments are trees of `jax.ShapeDtypeStruct`s."""
+def trace_loss(
+    loss: Loss, params: Any, state: Any, piece: Any, key: Any, constraints: annotations.Constraints = ()
+) -> TracedLoss:
+    """The arguments are trees of `jax.ShapeDtypeStruct`s. The `constraints` are for their first leaves."""
     inputs = {"params": params, "state": state, "batch": piece, "key": key}
 
     def trace() -> TracedLoss:
         advice = "Use nnx.split(model, nnx.Param, ...), and pass the rest with has_state=True"
-        fn = nnx.unchanging(lambda *xs: loss(*xs), advice)
+        fn = annotations.annotated(nnx.unchanging(lambda *xs: loss(*xs), advice), constraints)
         jaxpr, (value, aux, _) = jax.make_jaxpr(fn, return_shape=True)(*inputs.values())
         names = [name for root, tree in inputs.items() for name in leaf_names(tree, root)]
         leaves = len(jax.tree.leaves(params))
@@ -78,7 +81,7 @@ def trace_loss(loss: Loss, params: Any, state: Any, piece: Any, key: Any) -> Tra
         traced = PieceFunction(opened, tuple(names), kinds, len(jax.tree.leaves(state)))
         return TracedLoss(traced, types_of(value), jax.tree.structure(aux), loss.fn, jaxpr)
 
-    identity = id(loss.fn), loss.has_aux, loss.has_state, signature(inputs)
+    identity = id(loss.fn), loss.has_aux, loss.has_state, loss.axes, signature(inputs), constraints
     return _losses.get(identity, trace, lambda traced: [traced.jaxpr])
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Unpack
 
 import jax
@@ -11,15 +11,17 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ipujax.graph import compat
-from ipujax.graph.sharding import replicated
+from ipujax.graph.constraints import named_meshes
+from ipujax.graph.sharding import placed_as_planned, replicated
 from ipujax.ops.rule import accumulator_dtype
-from ipujax.plan import Plan, make_plan
+from ipujax.plan import Plan, make_annotated_plan
 from ipujax.plan.partition.pipeline import PipelineJob
 from ipujax.plan.partition.schedule import SCHEDULES, Batching
 from ipujax.report import require_fit
-from ipujax.runtime import run_program
-from ipujax.runtime.pipeline import UPDATE_STREAM, Feed, run_pipeline
-from ipujax.transforms import loss_scale, moments
+from ipujax.runtime import shards
+from ipujax.runtime.pipeline import Feed, run_pipeline, run_update
+from ipujax.transforms import annotations, loss_scale, moments
+from ipujax.transforms.devices import Devices
 from ipujax.transforms.function import IS_INSIDE_JIT, Function, leaf_names
 from ipujax.transforms.pieces import Memo, cut, feed_of, piece_types, rows_per_piece, signature, types_of
 from ipujax.transforms.primitive import collector_paused
@@ -48,6 +50,7 @@ def train_step(
     has_aux: bool = False,
     has_state: bool = False,
     loss_scale: float | str | None = None,
+    axis_name: Hashable | None = None,
     mesh: Mesh | None = None,
     **options: Unpack[Keywords],
 ) -> "TrainStep":
@@ -78,11 +81,16 @@ def train_step(
         schedule=one_of("schedule", schedule, SCHEDULES),
         recompute=bool(recompute),
         shard_optimizer=bool(shard_optimizer),
+        axis_name=axis_name,
     )
-    loss = Loss(loss_fn, bool(has_aux), bool(has_state))
-    return TrainStep(
-        loss, optimizer, settings_from(options), batching, weight, loss_scale, _flat_mesh(mesh, replicas)
+    if not isinstance(axis_name, Hashable) or isinstance(axis_name, tuple | int):
+        raise TypeError(f"axis_name must be one name, such as 'batch', not {axis_name!r}")
+    loss = Loss(
+        loss_fn, bool(has_aux), bool(has_state), () if axis_name is None else ((axis_name, replicas),)
     )
+    settings = settings_from(options)
+    devices = None if mesh is None else Devices.of(mesh, batching, settings.options.shards)
+    return TrainStep(loss, optimizer, settings, batching, weight, loss_scale, devices)
 
 
 class _Arguments(NamedTuple):
@@ -111,9 +119,9 @@ class TrainStep(Function):
         batching: Batching,
         weight: Callable[[Any], Any] | None,
         loss_scale: float | str | None,
-        mesh: Mesh | None,
+        devices: Devices | None,
     ) -> None:
-        super().__init__(jax.jit(self._step), loss.fn)
+        super().__init__(jax.jit(self._step) if devices else annotations.ShardingJit(self._step), loss.fn)
         del self.__wrapped__  # pyright: ignore[reportAttributeAccessIssue]
         self._loss = loss
         self._optimizer = optimizer
@@ -121,7 +129,7 @@ class TrainStep(Function):
         self._batching = batching
         self._weight = weight
         self._loss_scale = loss_scale
-        self._mesh = mesh
+        self._devices = devices
         self._plans = Memo(8)
 
     def init(self, params: Any) -> Any:
@@ -132,25 +140,27 @@ class TrainStep(Function):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if IS_INSIDE_JIT.get():
             raise TypeError("a train_step has a plan of its own; put jax.jit around it, not ipujax.jit")
-        if self._mesh is None:
+        if self._devices is None:
             return self._compiled(*args, **kwargs)
         if jax.sharding.get_abstract_mesh().empty:
-            return self._on_mesh(self._mesh, *args, **kwargs)
+            return self._on_devices(self._devices, *args, **kwargs)
         users = NamedSharding(jax.sharding.get_mesh(), PartitionSpec())
-        with jax.set_mesh(self._mesh):
-            return jax.device_put(self._on_mesh(self._mesh, *args, **kwargs), users)
+        with jax.set_mesh(self._devices.mesh):
+            return jax.device_put(self._on_devices(self._devices, *args, **kwargs), users)
 
-    def _on_mesh(self, mesh: Mesh, /, *args: Any, **kwargs: Any) -> Any:
+    def _on_devices(self, devices: Devices, /, *args: Any, **kwargs: Any) -> Any:
         given = self._arguments(*args, **kwargs)
         rows_per_piece(types_of(given.batch), self._batching.replicas, self._batching.micro_batches)
-        everywhere, by_rows = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), ("replica",)))
+        everywhere = NamedSharding(devices.mesh, PartitionSpec())
+        by_rows = NamedSharding(devices.mesh, PartitionSpec(devices.replica_axis))
         shardings = everywhere, everywhere, everywhere, by_rows  # jit copies the keys itself
         given = _Arguments._make((*jax.device_put(tuple(given[:4]), shardings), given.key))
         args = given[:1] + given[2 - self._loss.has_state :]
         return self._compiled(*args, rounding_key=kwargs.get("rounding_key"))
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
-        return self._traced(types_of(self._arguments(*args, **kwargs))).plan
+        given = self._arguments(*args, **kwargs)
+        return self._traced(types_of(given), self._constraints(given)).plan
 
     def clear_cache(self) -> None:
         super().clear_cache()
@@ -168,10 +178,18 @@ class TrainStep(Function):
         require_key("rounding_key", rounding_key)
         return _Arguments(**{"state": None} | given)
 
-    def _traced(self, types: _Arguments) -> _Traced:
-        return self._plans.get(signature(types), lambda: self._trace(types), lambda traced: traced.jaxprs)
+    def _constraints(self, given: _Arguments) -> annotations.Constraints:
+        if self._devices:  # the arguments lie as the emulator wants them, which says nothing of the model
+            return ()
+        return annotations.of_piece(given.params, given.state, given.batch, self._batching.replicas)
 
-    def _trace(self, types: _Arguments) -> _Traced:
+    def _traced(self, types: _Arguments, constraints: annotations.Constraints) -> _Traced:
+        trace = functools.partial(
+            _with_axes, self._loss.axes, functools.partial(self._trace, types, constraints)
+        )
+        return self._plans.get((signature(types), constraints), trace, lambda traced: traced.jaxprs)
+
+    def _trace(self, types: _Arguments, constraints: annotations.Constraints) -> _Traced:
         params, state, opt_state, batch, key = types
         for name, leaf in zip(leaf_names(params, "params"), jax.tree.leaves(params)):
             if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -185,7 +203,7 @@ class TrainStep(Function):
         batching = self._batching._replace(rows=rows_per_piece(batch, replicas, micro_batches))
         with jax.disable_jit(False), collector_paused():
             piece, loss, aux, _, closed = trace_loss(
-                self._loss, params, state, piece_types(batch, replicas * micro_batches), key
+                self._loss, params, state, piece_types(batch, replicas * micro_batches), key, constraints
             )
             if (
                 isinstance(self._loss_scale, numbers.Real)
@@ -196,15 +214,21 @@ class TrainStep(Function):
                 )
             update = trace_update(self._optimizer, self._loss_scale, params, opt_state, loss)
             piece = piece.freezing(update.update.frozen_leaves)
-            plan = make_plan(PipelineJob(piece, update.update, self._settings.options, batching))
+            job = functools.partial(PipelineJob, piece, update.update, self._settings.options, batching)
+            plan = make_annotated_plan(named_meshes(piece.jaxpr), job)
         return _Traced(plan, aux, update.state, (closed, update.jaxpr))
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
-        with replicated(self._arguments(*args, **kwargs)) as given:
-            return self._update(given, kwargs.get("rounding_key"))
+        given = self._arguments(*args, **kwargs)
+        constraints = self._constraints(given)
+        with replicated(given) as whole:
+            results = self._update(
+                self._traced(types_of(whole), constraints), whole, kwargs.get("rounding_key")
+            )
+            kept = given.params, *[given.state] * self._loss.has_state, given.opt_state
+            return *map(annotations.typed_like, results, kept), results[-1]
 
-    def _update(self, given: _Arguments, rounding_key: Any) -> Any:
-        traced = self._traced(types_of(given))
+    def _update(self, traced: _Traced, given: _Arguments, rounding_key: Any) -> Any:
         names = leaf_names(given.opt_state, "opt_state")
         moments.require_wide_squares(traced.jaxprs[1], len(jax.tree.leaves(given.params)), names)
         require_fit(traced.plan)
@@ -218,11 +242,10 @@ class TrainStep(Function):
         )
         feed = feed_of(jax.tree.leaves((pieces, keys)), self._batching.replicas, weights)
         run = functools.partial(self._run, traced)
-        if self._mesh is not None:
-            specs = PartitionSpec(), PartitionSpec("replica"), PartitionSpec()
-            run = jax.shard_map(
-                run, mesh=self._mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
-            )
+        if self._devices:
+            specs = PartitionSpec(), PartitionSpec(self._devices.replica_axis), PartitionSpec()
+            mesh = self._devices.for_plan(traced.plan.meshing)
+            run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
         run = jax.custom_jvp(run)
         run.defjvp(_refuse_derivative)
         return run(given._replace(batch=None), feed, rounding_key)
@@ -237,27 +260,36 @@ class TrainStep(Function):
         return jnp.maximum(weight, 0)
 
     def _run(self, traced: _Traced, given: _Arguments, feed: Feed, rounding_key: Any) -> Any:
-        assert traced.plan.update is not None
-        update = traced.plan.update.program
+        plan = traced.plan
+        assert plan.update is not None
         mode = self._settings.mode(rounding_key)
-        (params, params_tree), (state, state_tree) = map(jax.tree.flatten, (given.params, given.state))
-        loss_dtype = update.graph.inputs[-1].dtype
-        axis = None if self._mesh is None else "replica"
+        params, params_tree = jax.tree.flatten(given.params)
+        state, state_tree = jax.tree.flatten(given.state)
+        loss_dtype = plan.update.program.graph.inputs[-1].dtype
+        axis = self._devices.replica_axis if self._devices else None
         scale = given.opt_state.scale if self._loss_scale == "auto" else self._loss_scale or 1
-        parameters = [*params, *map(jnp.asarray, compat.opened(traced.jaxprs[0])[1])]
-        outcome = run_pipeline(
-            traced.plan, parameters, state, feed, jnp.asarray(scale, loss_dtype), mode, axis
-        )
+        constants = map(jnp.asarray, compat.opened(traced.jaxprs[0])[1])
 
-        losses, *aux = (x.reshape(math.prod(x.shape[:2]), *x.shape[2:]) for x in outcome.results)
-        weights = (feed.weights if axis is None else jax.lax.all_gather(feed.weights, axis)).ravel()
-        shares = weights / jnp.where(weights.sum() > 0, weights.sum(), 1)
-        loss = jnp.where(weights > 0, shares * losses, 0).sum().astype(loss_dtype)
-        gradients = (outcome.gradients.get(leaf, jnp.zeros_like(x)) for leaf, x in enumerate(params))
-        operands = [*params, *gradients, *jax.tree.leaves(given.opt_state), loss]
-        updated = run_program(update, operands, mode.fold(UPDATE_STREAM))
+        def on_one_ipu() -> Any:
+            own = shards.shards([*params, *constants], plan.meshing.inputs)
+            outcome = run_pipeline(plan, own, state, feed, jnp.asarray(scale, loss_dtype), mode, axis)
+            losses, *aux = (x.reshape(math.prod(x.shape[:2]), *x.shape[2:]) for x in outcome.results)
+            weights = (feed.weights if axis is None else jax.lax.all_gather(feed.weights, axis)).ravel()
+            shares = weights / jnp.where(weights.sum() > 0, weights.sum(), 1)
+            loss = jnp.where(weights > 0, shares * losses, 0).sum().astype(loss_dtype)
+            own = own[: len(params)]
+            gradients = (outcome.gradients.get(leaf, jnp.zeros_like(x)) for leaf, x in enumerate(own))
+            operands = [*own, *gradients, *jax.tree.leaves(given.opt_state), loss]
+            return run_update(plan, operands, 2 * len(own), mode), outcome.state, loss, aux
+
+        virtual = self._devices.virtual_axes(plan.meshing) if self._devices else plan.meshing.mesh
+        updated, replicas_state, loss, aux = shards.apart(virtual, on_one_ipu)
+        if plan.meshing.mesh:
+            updated = placed_as_planned(
+                updated, [value.sharding for value in plan.update.blueprint.graph.outputs]
+            )
         opt_state = traced.opt_state.unflatten(updated[len(params) :])
-        new_state = map(_mean_over_replicas, outcome.state)
+        new_state = map(_mean_over_replicas, replicas_state)
         if self._loss_scale == "auto":  # a step that overflowed leaves no trace in the state either
             new_state = (jnp.where(opt_state.skipped, old, new) for old, new in zip(state, new_state))
         return (
@@ -281,14 +313,10 @@ def _refuse_derivative(*_: Any) -> Any:
     )
 
 
-def _flat_mesh(mesh: Mesh | None, replicas: int) -> Mesh | None:
-    """All of a mesh's devices along one axis."""
-    if mesh is None:
-        return None
-    if not isinstance(mesh, Mesh):
-        raise TypeError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}")
-    if replicas % mesh.size:
-        raise ValueError(
-            f"replicas={replicas} do not divide among {mesh.size} devices; use replicas={mesh.size}"
-        )
-    return Mesh(mesh.devices.ravel(), ("replica",))
+def _with_axes(axes: tuple[tuple[Hashable, int], ...], make: Callable[[], _Traced]) -> _Traced:
+    """Whatever `make` traces may use these named axes."""
+    if not axes:
+        return make()
+    made = []
+    jax.make_jaxpr(lambda: made.append(make()), axis_env=axes)()
+    return made[0]

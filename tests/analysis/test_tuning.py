@@ -240,7 +240,38 @@ def test_when_nothing_fits_it_says_what_is_in_the_way():
 
 def test_more_ipus_are_not_advised_for_one_huge_tensor():
     tuning = tune(lambda w, x: (x @ w).mean(), shape(WIDTH, 4096), shape(1, WIDTH))
-    assert "divide the largest tensor" in tuning.obstacle and "split the model" not in tuning.obstacle
+    assert "use shards=8" in tuning.obstacle and "split the model" not in tuning.obstacle
+
+
+def test_a_table_larger_than_an_ipu_gets_shards():
+    def lookup(params, ids):
+        return jnp.tanh(params["table"][ids] @ params["w"]).mean()
+
+    args = lookup, {"table": shape(2304, 32), "w": shape(32, 32)}, shape(ROWS, dtype=jnp.int32)
+    best = tune(*args, keep=1).best
+    assert best.options["shards"] == best.report.shards == best.ipus == 4
+    assert best.options["schedule"] != "phased"
+    assert_same(best.report, report(*args, **best.options))
+
+
+def test_streamed_weights_get_the_best_phased_layout():
+    def deep(weights, x):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights)[0].mean()
+
+    args = deep, shape(32, WIDTH, WIDTH), shape(16, WIDTH)
+    best = tune(*args).best
+    phased = {"system": SMALL, "schedule": "phased", "recompute": True}
+    layouts = ({"shards": 4 // r, "replicas": r, "micro_batches": n} for r in (1, 2, 4) for n in (1, 4))
+    times = [each.step_seconds for layout in layouts if (each := report(*args, **phased, **layout)).fits]
+    assert best.report.step_seconds <= 1.02 * min(times)
+    assert_same(best.report, report(*args, **best.options))
+
+
+def test_a_functions_own_mesh_is_kept():
+    mesh = jax.sharding.AbstractMesh((2,), ("model",), (jax.sharding.AxisType.Auto,))
+    by_columns = jax.NamedSharding(mesh, jax.P(None, "model"))
+    best = tune(lambda p, x: loss_fn(jax.lax.with_sharding_constraint(p, by_columns), x), keep=1).best
+    assert (best.report.shards, best.options["shards"]) == (2, 1)
 
 
 @pytest.mark.parametrize("seconds", [1, 25, 45])

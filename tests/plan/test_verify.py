@@ -40,7 +40,7 @@ def test_sections_that_disagree_about_a_ports_tiles(plan, kind):
 
 def test_a_transfer_on_the_wrong_side_of_the_update(plan):
     sections = (*plan.slots, *reversed(plan.sections[len(plan.slots) :]))
-    with pytest.raises(InvalidPlan, match="the update lacks"):
+    with pytest.raises(InvalidPlan, match="the plan lacks"):
         verify_plan(dataclasses.replace(plan, sections=sections))
 
 

@@ -52,6 +52,17 @@ def inference():
 
 
 @functools.cache
+def sharded():
+    def loss(params, x):
+        return functools.reduce(lambda x, name: jnp.tanh(x @ params[name]), sorted(params), x).mean()
+
+    optimizer, params = optax.sgd(0.1, 0.9), weights()
+    options = {"shards": 2, "micro_batches": 3, "schedule": "phased"}
+    step = ipujax.train_step(loss, optimizer, system=chips(2, host_call_seconds=1e-6), **options)
+    return step.report(params, jax.eval_shape(optimizer.init, params), shape(48, 64))
+
+
+@functools.cache
 def placed():
     return ipujax.jit(layers, system=chips(2)).report(weights(), shape(16, 64))
 
@@ -95,6 +106,7 @@ EVERY_KIND = {
     "one piece": lambda: training(1),
     "replicas": lambda: training(replicas=2),
     "inference": inference,
+    "phased over shards": sharded,
     "placed": placed,
     "looped": looped,
     "too large": too_large,

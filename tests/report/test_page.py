@@ -56,7 +56,7 @@ def test_a_notebook_gets_the_page_in_a_sandbox():
 @pytest.mark.parametrize("kind", [kind for kind in samples.EVERY_KIND if kind != "empty"])
 def test_operations_account_for_all_busy_time_and_flops(kind):
     report = samples.EVERY_KIND[kind]()
-    operations, ipus = findings.operations(report.to_dict()), len(set(report.stage_ipus))
+    operations, ipus = findings.operations(report.to_dict()), len(set(report.stage_ipus)) * report.shards
     busy = (report.step_seconds - report.seconds["idle"]) * ipus
     assert sum(operation.seconds for operation in operations) == pytest.approx(busy, rel=1e-5)
     assert sum(operation.flops for operation in operations) * report.plan.replicas == pytest.approx(

@@ -135,6 +135,12 @@ def _pipelined(sizes: Sizes) -> list[float]:
     return host.warm_seconds(*(functools.partial(step, *args) for step in steps), rounds=sizes.rounds)
 
 
+def _sharded(sizes: Sizes) -> list[float]:
+    work, args = _arrays(sizes.bert)
+    steps = work.step(system="bow-pod4", shards=4), work.step()
+    return host.warm_seconds(*(functools.partial(step, *args) for step in steps), rounds=sizes.rounds)
+
+
 def _stochastic(sizes: Sizes) -> list[float]:
     nearest = _updates(sizes.bert.replace(precision="float16", optimizer="sgd"))["tiles"]
     stochastic = functools.partial(nearest, rounding_key=jax.random.key(1))
@@ -182,6 +188,7 @@ FIGURES = {
         for count, many, few in (("micro_batches", 1024, 8), ("replicas", 16, 2))
     },
     "pipeline": _Figure("step on four IPUs over one", "s", [_pipelined]),
+    "shards": _Figure("step over four shards over one IPU", "s", [_sharded]),
     "stochastic-rounding": _Figure("float16 step, stochastic over nearest", "s", [_stochastic]),
 }
 

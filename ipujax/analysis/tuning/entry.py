@@ -1,6 +1,5 @@
 """`tune` and `tune_config`: check the arguments, search one system or a series of them, and sum up."""
 
-import dataclasses
 import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,11 +8,10 @@ from typing import Any
 import jax
 
 from ipujax.analysis.tuning.budget import Budget
-from ipujax.analysis.tuning.forecast import Forecast
+from ipujax.analysis.tuning.layouts import Layouts
 from ipujax.analysis.tuning.obstacles import obstacle
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.results import Configuration, Tuning
-from ipujax.analysis.tuning.search import Search
 from ipujax.analysis.tuning.space import SEARCHED, batch_shapes
 from ipujax.hardware import PRESETS, System
 from ipujax.train import RunConfig, workload
@@ -100,7 +98,13 @@ def _function_problem(target: str, given: RunConfig, changes: Mapping[str, Any])
 def _run_problems(config: RunConfig, changes: Mapping[str, Any]) -> list[Problem]:
     """One for each way to write the model: a BERT's layers may be recomputed or not."""
     batch_size = changes.get("batch_size") or config.batch_size or resolve(config).batch_size
-    whole = {"batch_size": batch_size, "micro_batch_size": None, "micro_batches": 1, "replicas": 1}
+    whole = {
+        "batch_size": batch_size,
+        "micro_batch_size": None,
+        "micro_batches": 1,
+        "replicas": 1,
+        "shards": 1,
+    }
     config = config.replace(**{**changes, **whole})
     is_open = config.is_bert and "recompute_layers" not in changes
     problems = []
@@ -127,31 +131,30 @@ def _tune(
     options = settings_from({k: v for k, v in given.items() if k in Keywords.__annotations__}).options  # pyright: ignore[reportArgumentType]
     if options.stages == "auto":
         fixed.pop("stages", None)
-    systems = list(_sizes_of(options.system)) if smallest else [options.system]
+    sizes = _sizes_of(options.system) if smallest else [options.system]
+    systems = [system for system in sizes if system.ipus >= options.shards]
     _require_a_shape(first, systems[-1], fixed)
 
-    forecast = Forecast(dataclasses.replace(options, offload=None))
+    layouts = Layouts(problems, options, fixed, budget, keep)
     may_stream = fixed.get("offload") == "auto" or not (smallest or "offload" in fixed)
-    may_stream &= options.system.streaming_bytes > 0
+    may_stream = (may_stream or fixed.get("schedule") == "phased") and options.system.streaming_bytes > 0
+    tried = []
     found = []
-    closest = None
     system = systems[0]
     for system in systems:
-        if system is not systems[-1] and _is_too_small(first, system, fixed, may_stream):
+        if system is not systems[-1] and not may_stream and layouts.overflow(system) > 1:
             continue
-        budget.effort = 0.0
         if smallest:
             budget.say(f"trying {system.name}")
-        search = Search(problems, system, fixed, forecast, budget, keep)
-        found = search.run(may_stream, system is systems[-1])
-        closest = search.closest
+        tried = layouts.on(system, may_stream, system is systems[-1])
+        found = [each for each in tried if each.report.fits]
         if found or budget.ran_out:
             break
 
-    is_marked = any(survey.is_marked for survey in forecast.surveys.values())
+    is_marked = layouts.is_marked
     why = None
-    if not found and closest and not budget.ran_out:
-        why = obstacle(closest, fixed, is_marked, smallest)
+    if not found and tried and not budget.ran_out:
+        why = obstacle(tried[0], fixed, is_marked, smallest)
     elif not found:
         why = f"The budget of {budget.seconds:g} s was too short to find a configuration that fits."
     notes = tuple(_notes(found[0], first, fixed, budget, is_marked, smallest)) if found else ()
@@ -207,8 +210,8 @@ def _resized(batch: Any, batch_size: int | None) -> Any:
 
 
 def _require_a_shape(problem: Problem, system: System, fixed: Mapping[str, Any]) -> None:
-    if not batch_shapes(problem, system.ipus, fixed):
-        given = ", ".join(f"{name}={fixed[name]}" for name in _COUNTS if name in fixed)
+    if not batch_shapes(problem, system.ipus // fixed.get("shards", 1), fixed):
+        given = ", ".join(f"{name}={fixed[name]}" for name in (*_COUNTS, "shards") if name in fixed)
         raise ValueError(
             f"with {given}, no micro_batch_size x micro_batches x replicas makes a batch of "
             f"{problem.batch_size:,} on the {system.ipus} IPU{'s' * (system.ipus > 1)} of {system.name}. "
@@ -225,9 +228,3 @@ def _sizes_of(system: System) -> Iterator[System]:
         one = system.replace(ipus=1, hosts=1)
         kind = next((name for name, chip in PRESETS.items() if chip == one.replace(name=name)), system.name)
         yield presets[-1] if presets else sized.replace(name=f"{kind}-x{ipus}")
-
-
-def _is_too_small(problem: Problem, system: System, fixed: Mapping[str, Any], may_stream: bool) -> bool:
-    """Certainly: weights and their gradients alone would overflow."""
-    ipus = system.ipus // fixed.get("replicas", 1)
-    return not may_stream and 2 * problem.parameter_bytes > ipus * system.tiles * system.tile_bytes

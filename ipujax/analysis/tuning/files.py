@@ -21,6 +21,7 @@ CHOSEN = (
     "recompute",
     "memory_proportion",
     "offload",
+    "shards",
 )
 _CODE = "weight", "mesh"  # options that only Python can give
 

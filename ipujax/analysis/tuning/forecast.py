@@ -47,6 +47,10 @@ class Forecast:
     def trace(self, problem: Problem, rows: int) -> None:
         self.surveys[problem, rows] = Survey.of(problem, self.options, rows)
 
+    @property
+    def mesh_ipus(self) -> int:
+        return max((survey.mesh_ipus for survey in self.surveys.values()), default=self.options.shards)
+
     def is_traced(self, recipe: Recipe) -> bool:
         return (recipe.problem, recipe.rows) in self.surveys
 
@@ -106,7 +110,7 @@ class Forecast:
 
     def _most_ipus(self, recipe: Recipe, system: System) -> int:
         given = self.options.memory_proportion
-        most = system.ipus // recipe.batching.replicas
+        most = system.ipus // recipe.batching.replicas // self.mesh_ipus
         return min(most, len(given)) if isinstance(given, tuple) else most
 
     def _survey(self, recipe: Recipe) -> Survey:

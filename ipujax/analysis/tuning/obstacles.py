@@ -26,10 +26,6 @@ def obstacle(closest: Configuration, fixed: Mapping[str, Any], is_marked: bool, 
     has_spare_ipus = closest.ipus <= plan.system.ipus // 2 and not is_marked and "stages" not in fixed
     useless = _TRIED + ("split the model",) * has_spare_ipus
     remedies += [advice for advice in room_advice(plan) if not any(word in advice for word in useless)]
-    if has_spare_ipus:
-        remedies += [
-            "divide the largest tensor in your code: IPUs are spare, but one tensor stays on one IPU"
-        ]
-    elif not smallest:
+    if not has_spare_ipus and not smallest:
         remedies += ["smallest=True, or --smallest, looks for the smallest system that fits"]
     return "\n".join([*lines, "What would help:", *(f"  - {remedy}" for remedy in remedies)])

@@ -19,7 +19,7 @@ _IPUS_PER_PROCESS = 64
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "sgd": "SGD"}
 _CARRIED = frozenset({
     "system", "replicas", "micro_batches", "stages", "schedule", "recompute", "memory_proportion", "offload",
-    "partials", "overflow", "loss_scale", "weight", "shard_optimizer",
+    "partials", "overflow", "loss_scale", "weight", "shard_optimizer", "shards",
 })  # fmt: skip
 _NOT_ON_IPUS = frozenset({"execution", "mesh", "has_aux"})  # they say how the emulator is called
 
@@ -105,8 +105,11 @@ def _pipeline(plan: Plan) -> Iterator[str]:
     assert plan.pipeline is not None
     batching = plan.pipeline.batching
     stages = len(plan.stage_ipus)
-    if batching.schedule not in ("grouped", "interleaved", "sequential"):
-        yield f"# schedule={batching.schedule!r} is not carried over. See poptorch.SerialPhasedExecution."
+    if plan.meshing.ipus > 1:
+        yield f"# shards={plan.meshing.ipus} is not carried over. The vendor cuts tensors over IPUs in PopXL."
+    if batching.schedule == "phased":
+        yield "# schedule='phased' is not carried over. See poptorch.SerialPhasedExecution."
+        return
     if stages == 1:
         return
     strategy = "Pipelined" if _is_pipelined(plan) else "Sharded"

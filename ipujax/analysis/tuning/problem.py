@@ -8,7 +8,10 @@ from typing import Any
 
 import jax
 
+from ipujax.graph.constraints import named_meshes
 from ipujax.graph.ir import Value, total_bytes
+from ipujax.graph.mesh import Axes, ipus_along
+from ipujax.hardware import System
 from ipujax.plan.partition.stages import PieceFunction
 from ipujax.plan.partition.update import Update
 from ipujax.report import Report
@@ -77,6 +80,11 @@ class Problem:
         params, opt_state = types_of((self.params, self.opt_state))
         update = trace_update(self.optimizer, self.options.get("loss_scale"), params, opt_state, traced.loss)
         return traced.piece.freezing(update.update.frozen_leaves), update.update
+
+    def mesh(self, rows: int, system: System) -> Axes:
+        """The one that the loss is annotated for, if the system has room for it."""
+        meshes = named_meshes(self.traced(rows)[0].jaxpr)
+        return meshes[0] if meshes and ipus_along(meshes[0]) <= system.ipus else ()
 
     def report(self, options: Mapping[str, Any]) -> Report:
         step = train_step(self.loss_fn, self.optimizer, **{**self.options, **options})

@@ -10,10 +10,13 @@ from typing import Any, Self
 import yaml
 
 from ipujax.analysis.tuning import files, poptorch
+from ipujax.analysis.tuning.budget import Budget
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.space import Recipe
 from ipujax.hardware import System
+from ipujax.plan.options import Options
 from ipujax.report import Report
+from ipujax.report.units import per_second, throughput
 from ipujax.train import RunConfig
 
 FORMAT = "ipujax-tuning"
@@ -41,7 +44,13 @@ class Configuration:
     @property
     def ipus(self) -> int:
         """In use, over all replicas."""
-        return self.report.plan.memory.ipus * self.report.plan.replicas
+        plan = self.report.plan
+        return plan.memory.ipus * plan.meshing.ipus * plan.replicas
+
+    @property
+    def family(self) -> tuple[int, int, int]:
+        """Only the best of a family is kept, so that the runners-up differ in something that matters."""
+        return self.micro_batch_size, self.report.plan.replicas, self.report.shards
 
     @property
     def samples_per_second(self) -> float:
@@ -89,7 +98,7 @@ class Configuration:
         }
 
     def __repr__(self) -> str:
-        return f"<Configuration of {self.samples_per_second:,.0f} modeled samples/s: {self.flags}>"
+        return f"<Configuration of {per_second(self.samples_per_second)} modeled samples/s: {self.flags}>"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -133,30 +142,43 @@ class Tuning:
         lines = [f"Fastest on {self.system.name} for a batch of {self.batch_size:,} (modeled):"]
         for rank, found in enumerate(self.configurations, 1):
             options = found.options
+            replicas = options["replicas"]
             full = found.report.peak_bytes.max() / self.system.tile_bytes
             slowest, fastest = (
                 self.batch_size / seconds for seconds in found.report.step_seconds_range[::-1]
             )
             lines += [
-                f"{rank:>2}. {found.samples_per_second:,.0f} samples/s on {_count(found.ipus, 'IPU')}, "
+                f"{rank:>2}. {throughput(found.samples_per_second)} on {_count(found.ipus, 'IPU')}, "
                 f"{found.ipu_seconds_per_sample:.3g} IPU-seconds a sample, fullest tile {full:.0%}",
-                f"    on real IPUs likely {slowest:,.0f} to {fastest:,.0f} samples/s; "
+                f"    on real IPUs likely {per_second(slowest)} to {throughput(fastest)}; "
                 + ("fits" if found.report.verdict == "fits" else "DOUBTFUL: it may not fit"),
                 f"    micro-batch {found.micro_batch_size} x {options['micro_batches']} "
                 f"micro-batch{'es' * (options['micro_batches'] > 1)} x "
-                f"{_count(options['replicas'], 'replica')} of {_count(found.report.plan.memory.ipus, 'IPU')}",
+                f"{_count(replicas, 'replica')} of {_count(found.ipus // replicas, 'IPU')}",
                 f"    {found.flags}",
             ]
         return lines
 
 
-def describe(recipe: Recipe, ipus: int | None = None) -> str:
+def reported(recipe: Recipe, options: Options, budget: Budget, step: str) -> Configuration:
+    """Make a real report, as this `step` of a search."""
+    chosen = {name: getattr(options, name) for name in ("stages", "memory_proportion", "shards")}
+    with budget.spending(step):
+        found = Configuration.of(recipe.problem, {"system": options.system, **recipe.options(), **chosen})
+    verdict = throughput(found.samples_per_second) if found.report.fits else "does not fit"
+    budget.say(f"report  {describe(recipe, options.shards, found.report.plan.memory.ipus)}: {verdict}")
+    return found
+
+
+def describe(recipe: Recipe, shards: int, ipus: int | None = None) -> str:
     """A recipe in a line of progress. Without `ipus`, only what a trace depends on."""
     batching = recipe.batching
     config = recipe.problem.config
     words = [f"micro-batch {recipe.rows}"] + ["recompute layers"] * bool(config and config.recompute_layers)
+    words += [f"{shards} shards"] * (shards > 1)
     if ipus:
-        words += [f"{batching.replicas} x {_count(ipus, 'IPU')}"] + [batching.schedule] * (ipus > 1)
+        words += [f"{batching.replicas} x {_count(ipus * shards, 'IPU')}"]
+        words += [batching.schedule] * (ipus > 1 or batching.schedule == "phased")
         words += ["recompute"] * batching.recompute + [f"offload {recipe.offload}"] * bool(recipe.offload)
     return ", ".join(words)
 

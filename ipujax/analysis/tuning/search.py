@@ -15,7 +15,7 @@ from ipujax.analysis.tuning.budget import Budget
 from ipujax.analysis.tuning.forecast import Forecast, Guess
 from ipujax.analysis.tuning.frugal import last_resort
 from ipujax.analysis.tuning.problem import Problem
-from ipujax.analysis.tuning.results import Configuration, describe
+from ipujax.analysis.tuning.results import Configuration, describe, reported
 from ipujax.analysis.tuning.space import Recipe
 from ipujax.analysis.tuning.trials import (
     Trial,
@@ -27,6 +27,7 @@ from ipujax.analysis.tuning.trials import (
 )
 from ipujax.hardware import System
 from ipujax.plan import Plan
+from ipujax.report.units import throughput
 
 _FIRST_ROWS = 8
 _HOPES = 0.97, 0.9, 0.8  # in each round, a guess is tried if it would win in this share of its time
@@ -50,26 +51,30 @@ class Search:
         self.budget = budget
         self.keep = keep
         self.options = dataclasses.replace(forecast.options, system=system)
-        self.recipes = space.recipes(problems, system, fixed)
-        self.closest: Configuration | None = None  # the most frugal attempt, if even that did not fit
+        self.recipes = space.recipes(problems, system, fixed, self.options.shards)
         self._found: dict[object, Configuration] = {}  # the best of each family
         self._confirmed: list[Trial] = []
         self._waiting: list[Trial] = []  # drafts that fit
         self._tried: set[object] = set()
         self._drafts: dict[object, Plan] = {}
 
-    def run(self, stream_weights: bool, is_largest: bool) -> list[Configuration]:
-        """The fastest configurations that fit, fastest first."""
+    def run(self) -> list[Configuration]:
+        """Configurations that fit, with their weights on the chip."""
         for problem in dict.fromkeys(recipe.problem for recipe in self.recipes):
             self._start(problem)
         for hope in _HOPES:
             while self._step(hope):
                 pass
             self.forecast.relax()
+        return list(self._found.values())
+
+    def run_frugally(self, stream_weights: bool, is_largest: bool) -> list[Configuration]:
+        """Configurations that fit, or else the one that came closest."""
         # If markers need more IPUs than the largest system has, the planner's refusal says so best.
-        if not self._found and self.recipes and (is_largest or self._has_enough_ipus()):
-            self.closest = last_resort(self.recipes, self._attempt, stream_weights)
-        return sorted(self._found.values(), key=lambda found: found.report.step_seconds)[: self.keep]
+        if not self.recipes or not (is_largest or self._has_enough_ipus()):
+            return []
+        closest = last_resort(self.recipes, self._attempt, stream_weights)
+        return [closest] if closest else list(self._found.values())
 
     def _start(self, problem: Problem) -> None:
         """Draft at a middling size first. Until a plan has shown the margins, huge sizes look best."""
@@ -106,6 +111,7 @@ class Search:
 
     def _has_enough_ipus(self) -> bool:
         ipus = max(survey.least_ipus for survey in self.forecast.surveys.values())
+        ipus *= self.forecast.mesh_ipus
         return ipus * min(recipe.batching.replicas for recipe in self.recipes) <= self.system.ipus
 
     def _allows(self, *steps: str) -> bool:
@@ -155,7 +161,7 @@ class Search:
         )
 
     def _trace(self, recipe: Recipe) -> None:
-        self.budget.say(f"trace   {describe(recipe)}")
+        self.budget.say(f"trace   {describe(recipe, self.options.shards)}")
         with self.budget.spending("trace"):
             self.forecast.trace(recipe.problem, recipe.rows)
 
@@ -178,9 +184,10 @@ class Search:
         bar = self._bar(guess.recipe, self._confirmed + self._waiting)
         trial = self._tightened(guess, plan, first, bar, is_draft=True)
         if trial:
-            rate = f"about {guess.recipe.problem.batch_size / trial.seconds:,.0f} samples/s"
+            rate = f"about {throughput(guess.recipe.problem.batch_size / trial.seconds)}"
             verdict = rate if trial.fits else "too slow" if trial.seconds >= bar else "does not fit"
-            self.budget.say(f"draft   {describe(guess.recipe, len(trial.used))}: {verdict}")
+            layout = describe(guess.recipe, self.options.shards, len(trial.used))
+            self.budget.say(f"draft   {layout}: {verdict}")
             self._waiting += [trial] * trial.fits
 
     def _confirm(self, draft: Trial) -> None:
@@ -191,7 +198,7 @@ class Search:
             if tried and not self.budget.allows("report", is_needed=not self._found):
                 return None
             proportion = proportions[0] if len(set(proportions)) == 1 else proportions
-            has_one_ipu = self.system.ipus // guess.recipe.batching.replicas == 1
+            has_one_ipu = self.system.ipus // guess.recipe.batching.replicas // self.forecast.mesh_ipus == 1
             stages = self.options.stages if has_one_ipu else guess.split.stages
             tried.append(self._report(guess.recipe, "report", stages, proportion))
             return tried[-1].report.plan
@@ -233,20 +240,12 @@ class Search:
         return trials[-1] if trials else None
 
     def _report(self, recipe: Recipe, step: str, stages: Any, proportion: Any) -> Configuration:
-        options = {
-            "system": self.system,
-            **recipe.options(),
-            "stages": stages,
-            "memory_proportion": proportion,
-        }
-        with self.budget.spending(step):
-            found = Configuration.of(recipe.problem, options)
+        options = dataclasses.replace(self.options, stages=stages, memory_proportion=proportion)
+        found = reported(recipe, options, self.budget, step)
         report = found.report
         best = self._found.get(recipe.family)
         if report.fits and (best is None or report.step_seconds < best.report.step_seconds):
             self._found[recipe.family] = found
-        verdict = f"{found.samples_per_second:,.0f} samples/s" if report.fits else "does not fit"
-        self.budget.say(f"report  {describe(recipe, report.plan.memory.ipus)}: {verdict}")
         return found
 
     def _attempt(self, recipe: Recipe, proportion: float | None) -> Configuration | None:

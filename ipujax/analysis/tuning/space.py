@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.hardware import System
-from ipujax.plan.partition.schedule import SCHEDULES, Batching
+from ipujax.plan.partition.schedule import Batching
 from ipujax.transforms.pieces import divisors
 
 SEARCHED = (
@@ -18,7 +18,9 @@ SEARCHED = (
     "recompute",
     "memory_proportion",
     "offload",
+    "shards",
 )
+_PIPELINED = "grouped", "interleaved", "sequential"
 
 
 class Recipe(NamedTuple):
@@ -34,7 +36,7 @@ class Recipe(NamedTuple):
 
     @property
     def family(self) -> tuple[int, int]:
-        """Only the best of a family is returned, so that the runners-up differ in something that matters."""
+        """See `Configuration.family`."""
         return self.batching.rows, self.batching.replicas
 
     @property
@@ -47,18 +49,21 @@ class Recipe(NamedTuple):
         return {name: getattr(self.batching, name) for name in names} | {"offload": self.offload}
 
 
-def recipes(problems: Sequence[Problem], system: System, fixed: Mapping[str, Any]) -> list[Recipe]:
+def recipes(
+    problems: Sequence[Problem], system: System, fixed: Mapping[str, Any], shards: int
+) -> list[Recipe]:
     """Plain choices come before those that only save memory, so that they win ties."""
     offloads = [None, "optimizer"] if system.streaming_bytes and problems[0].state_ratio else [None]
     offloads = offloads if fixed.get("offload", "auto") == "auto" else [fixed["offload"]]
-    schedules = [fixed["schedule"]] if "schedule" in fixed else SCHEDULES
+    schedules = [fixed["schedule"]] if "schedule" in fixed else _PIPELINED
     recomputes = [bool(fixed["recompute"])] if "recompute" in fixed else [False, True]
+    meshes = system.ipus // shards
     manners = list(itertools.product(schedules, recomputes))
     return [
         Recipe(problem, Batching(rows, count, replicas, True, *manner, problem.shards_optimizer), offload)
         for problem in problems
-        for rows, count, replicas in batch_shapes(problem, system.ipus, fixed)
-        for manner in (manners if system.ipus // replicas > 1 else manners[:1])  # which need a pipeline
+        for rows, count, replicas in batch_shapes(problem, meshes, fixed)
+        for manner in (manners if meshes // replicas > 1 else manners[:1])  # which need a pipeline
         for offload in offloads
     ]
 

@@ -18,7 +18,9 @@ from ipujax.graph.outline import Place
 from ipujax.hardware import System
 from ipujax.plan.options import Options
 from ipujax.plan.partition.costs import StageCosts
+from ipujax.plan.partition.piece import LocalPiece
 from ipujax.plan.partition.pipeline import layered_flow, piece_costs
+from ipujax.plan.partition.schedule import Batching
 from ipujax.plan.partition.splitter import Estimate, Setting, best_cuts, estimate, role_of
 from ipujax.plan.partition.stages import Staging, by_markers, cuts_by_names
 from ipujax.plan.partition.update import UpdateRates
@@ -44,6 +46,7 @@ class Survey:
     stages: str | tuple[str, ...]  # as the user gave them
     names: Mapping[Place, str]  # of the places that the tuner may cut at
     given: tuple[Sequence[int], Sequence[int]] | None  # else the user's boundaries, and the stages' IPUs
+    mesh_ipus: int  # that each IPU of a split stands for
 
     @classmethod
     def of(cls, problem: Problem, options: Options, rows: int) -> Self:
@@ -53,7 +56,9 @@ class Survey:
         if not is_marked:
             whole = function.outline(options.stages, _EVERY_CHECKPOINT)
         flow = layered_flow(whole, function.states)
-        costs = piece_costs(flow, options, is_training=True)
+        mesh = problem.mesh(rows, options.system)
+        local = LocalPiece(whole, function.states, mesh, options, Batching(rows, 1, 1, True))
+        costs = piece_costs(flow, options, local)
         names = {}
         given = None
         if is_marked or options.stages != "auto":
@@ -71,7 +76,15 @@ class Survey:
             briefest_first = sorted(named, key=lambda boundary: named[boundary].count("/"))
             costs = costs.with_boundaries(briefest_first, _MOST_BOUNDARIES)
         return cls(
-            costs, rows, len(flow.outline.places), update.rates, is_marked, options.stages, names, given
+            costs=costs,
+            rows=rows,
+            nodes=len(flow.outline.places),
+            update=update.rates,
+            is_marked=is_marked,
+            stages=options.stages,
+            names=names,
+            given=given,
+            mesh_ipus=local.meshing.ipus,
         )
 
     @property
@@ -103,9 +116,8 @@ class Survey:
         self, recipe: Recipe, system: System, margins: Mapping[str, float], most_ipus: int
     ) -> list[Proposal]:
         """For some numbers of IPUs, the fastest split that should fit."""
-        setting = Setting(
-            system, recipe.batching, margins, self.update._replace(is_streamed=bool(recipe.offload))
-        )
+        update = self.update._replace(is_streamed=bool(recipe.offload))
+        setting = Setting(system, recipe.batching, margins, update, self.mesh_ipus)
         if self.given:
             found = [estimate(self.costs, setting, *self.given)]
         elif self.costs.tail:  # given names, the planner always brings a tied head back to IPU 0

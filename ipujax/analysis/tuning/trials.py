@@ -63,7 +63,8 @@ def draft_plan(guess: Guess, proportions: tuple[float, ...], options: Options) -
     recipe = guess.recipe
     options = dataclasses.replace(options, stages=guess.split.stages, memory_proportion=proportions)
     function, _ = recipe.problem.traced(recipe.rows)
-    return make_plan(PipelineJob(function, None, options, recipe.batching))
+    mesh = recipe.problem.mesh(recipe.rows, options.system)
+    return make_plan(PipelineJob(function, None, options, recipe.batching, mesh))
 
 
 def code_bytes_per_parameter(plan: Plan) -> float:

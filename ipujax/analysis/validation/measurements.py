@@ -196,6 +196,33 @@ def _decoding(row: Row) -> Timed:
     return label, _family(row), length * row.positive("value") / 1e3, run
 
 
+def _large_model(row: Row) -> Timed:
+    """`value` is in seconds for an update or a token. Weights are streamed a layer at a time, in phases."""
+    if row.has("encoder_layers") and row.count("encoder_layers", 0):
+        raise ValueError(f"{row.name('model')} has an encoder, and only decoders can be rebuilt")
+    logits, params = _served(row).uncached_decoder(row.count("layers"))
+    shards, micro_batches = row.count("shards"), row.count("micro_batches")
+    tokens = _shape((micro_batches * row.count("micro_batch"), row.count("seq_len")), jnp.int32)
+    options = {"micro_batches": micro_batches, "shards": shards, "schedule": "phased", "partials": "float16"}
+
+    def last_logits(params: Any, tokens: jax.Array) -> jax.Array:
+        return logits(params, tokens)[:, -1]
+
+    def loss(params: Any, tokens: jax.Array) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(logits(params, tokens), tokens).mean()
+
+    if (task := row.choice("task", ("finetune", "generate"))) == "generate":
+        transform = functools.partial(ipujax.pipeline, last_logits, **options)
+        arguments = params, tokens
+    else:
+        optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5))
+        transform = functools.partial(ipujax.train_step, loss, optimizer, **options)
+        wide = jax.tree.map(lambda weight: _shape(weight.shape, jnp.float32), params)
+        arguments = params, jax.eval_shape(optimizer.init, wide), tokens
+    run = Run(row.system(ipus=shards), transform, arguments)
+    return f"{row.name('model')}, {task}, {shards} shards", "streamed decoders", row.positive("value"), run
+
+
 def _mlp_offload(row: Row) -> Timed | None:
     """`value` is in samples a second. Rows that shard only some of the large tensors are left out."""
     sharded = row.name("sharded").lower()
@@ -231,6 +258,7 @@ TABLES: dict[str, Callable[[Row], Any]] = {
     "transformers_other": _transformer,
     "inference": _inference,
     "decoding": _decoding,
+    "large_models": _large_model,
     "mlp_offload": _mlp_offload,
     "end_to_end": _end_to_end,
 }

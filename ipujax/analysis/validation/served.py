@@ -98,6 +98,29 @@ class Transformer(NamedTuple):
         params = {"tokens": tokens, "blocks": [self._block_shapes()] * len(ipus)}
         return generate, (params, _shape((rows, 1), "int32"))
 
+    def uncached_decoder(self, layers: int) -> tuple[Callable[..., jax.Array], dict[str, Any]]:
+        """The logits of every position from tokens, with each layer recomputed; and the weights' shapes."""
+
+        @jax.checkpoint
+        def layer(block: dict[str, Any], x: jax.Array) -> jax.Array:
+            places = jnp.arange(x.shape[1])
+            penalty = MASKED * (places > places[:, None]).astype(x.dtype)
+            return self._block(block, x, penalty, lambda *projected: projected)
+
+        def logits(params: dict[str, Any], tokens: jax.Array) -> jax.Array:
+            x = params["tokens"][tokens]
+            for block in params["blocks"]:
+                x = layer(block, x)
+            return normalised(x, params["norm"]) @ params["head"]
+
+        dtype = _activation_dtype(self.dtype)
+        return logits, {
+            "tokens": _shape((self.vocab, self.hidden), dtype),
+            "blocks": [self._block_shapes()] * layers,
+            "norm": _affine_shapes(dtype, self.hidden),
+            "head": _shape((self.hidden, self.vocab), dtype),
+        }
+
     @property
     def _head_dim(self) -> int:
         return self.settings.head_dim or self.hidden // self.heads

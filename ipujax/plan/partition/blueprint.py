@@ -31,6 +31,7 @@ class Blueprint:
     reads: Mapping[Value, Port]  # each input, then any constant that may be streamed
     writes: tuple[Port, ...]
     ipu: int = 0  # of a slot
+    before_slot: int | None = None  # of a transfer between phases
     transfers: tuple[Exchange, ...] = ()
 
     def inputs(self) -> Iterator[Holding]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Graph, Site, Value
+from ipujax.graph.mesh import Axes
 from ipujax.graph.outline import Outline, Part, Place
 from ipujax.ops import PRODUCTS, is_view
 from ipujax.plan.options import Options
@@ -26,6 +27,7 @@ from ipujax.plan.partition.place import place
 from ipujax.plan.partition.ports import Argument, Port, Returned
 from ipujax.plan.partition.schedule import Batching
 from ipujax.plan.partition.stacks import between_layers, with_stacks_cut
+from ipujax.plan.shards.meshing import Meshing, sharded_call
 from ipujax.plan.tiles.exchanges import Level
 from ipujax.plan.tiles.memory import tensor_buffers
 from ipujax.plan.tiles.program import Boundary, Program
@@ -40,10 +42,16 @@ class CallJob(Job):
     prefers_one_ipu = True
 
     def __init__(
-        self, graph: Graph, options: Options, donated: Collection[int] = (), from_host: Collection[int] = ()
+        self,
+        graph: Graph,
+        options: Options,
+        donated: Collection[int] = (),
+        from_host: Collection[int] = (),
+        annotated: Axes = (),
     ) -> None:
         """`donated` and `from_host` number the graph's inputs."""
-        super().__init__(options, _ONCE)
+        super().__init__(options, _ONCE, annotated)
+        self._meshing, graph = sharded_call(graph, annotated, options)
         self.graph = graph
         self.donated = donated
         self.from_host = from_host
@@ -51,6 +59,10 @@ class CallJob(Job):
         parts = tuple(Part(leaf, "frozen") for leaf in range(len(self._given)))
         places = tuple((node.uid, 0) for node in graph.nodes)
         self._whole = Outline(graph._replace(inputs=tuple(self._given)), parts, places, {})
+
+    @property
+    def meshing(self) -> Meshing:
+        return self._meshing
 
     @property
     def is_marked(self) -> bool:
@@ -81,7 +93,9 @@ class CallJob(Job):
             value for port, value in inputs.items() if isinstance(port, Argument) and port.is_donated
         )
         proportions = ladder(self.options)
-        target = Target(self.options.system, proportions[:1] * len(starts), self.options.partials)
+        target = Target(
+            self.options.system, proportions[:1] * len(starts), self.options.partials, mesh=self.meshing.mesh
+        )
         program = Tiler(target).program(blueprint.graph, Boundary(returns=returns, donated=donated))
         seconds, working_bytes = tally(program, proportions, len(starts), lambda step: step.site[0], True)
         nothing = np.zeros(len(starts))

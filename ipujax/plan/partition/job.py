@@ -2,9 +2,10 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from ipujax.graph.mesh import Axes
 from ipujax.graph.outline import Place
 from ipujax.plan.options import Options
 from ipujax.plan.partition.blueprint import Blueprint, Holding
@@ -12,6 +13,7 @@ from ipujax.plan.partition.costs import StageCosts
 from ipujax.plan.partition.schedule import Batching
 from ipujax.plan.partition.slots import Pipeline
 from ipujax.plan.partition.update import Update
+from ipujax.plan.shards.meshing import Meshing
 
 
 class Cuts(NamedTuple):
@@ -25,21 +27,40 @@ class Partition(NamedTuple):
     stage_ipus: tuple[int, ...]
     parameters: tuple[Holding, ...] = ()  # at their homes, whether or not a section reads them there
     pipeline: Pipeline | None = None
+    streamed: frozenset[Hashable] = frozenset()  # the tenants that its schedule keeps off the chip
 
 
 class Job(abc.ABC):
-    update: Update | None = None
     prefers_one_ipu = False  # whether more IPUs are used only if one is not enough
     collective_tiles = 0  # see `Target`
 
-    def __init__(self, options: Options, batching: Batching) -> None:
+    def __init__(self, options: Options, batching: Batching, annotated: Axes = ()) -> None:
+        """The function's own shardings are followed over the mesh that it is `annotated` for."""
         self.options = options
         self.batching = batching
+        self.annotated = annotated
+
+    @property
+    def update(self) -> Update | None:
+        return None
+
+    @property
+    @abc.abstractmethod
+    def meshing(self) -> Meshing:
+        """How each stage's tensors are cut over IPUs."""
+
+    @property
+    def fixed_cuts(self) -> Cuts | None:
+        """The automatic cuts, if they need no search."""
+        return None
 
     @property
     def most_ipus(self) -> int:
-        """For one replica."""
-        most = self.options.system.ipus // self.batching.replicas
+        """For one replica, counting a mesh as one."""
+        return self.most_meshes(self.meshing.ipus)
+
+    def most_meshes(self, mesh_ipus: int) -> int:
+        most = self.options.system.ipus // self.batching.replicas // mesh_ipus
         given = self.options.memory_proportion
         return min(most, len(given)) if isinstance(given, tuple) else most
 

@@ -7,17 +7,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from ipujax.graph.ir import Graph, Value
+from ipujax.graph.mesh import Axes, ipus_along
 from ipujax.graph.outline import Outline
 from ipujax.plan.options import Options
-from ipujax.plan.partition import stages, transfers
+from ipujax.plan.partition import phases, stages, transfers
 from ipujax.plan.partition.blueprint import Blueprint, Holding
 from ipujax.plan.partition.costs import StageCosts, Tail, ladder, tally
 from ipujax.plan.partition.job import Cuts, Job, Partition
+from ipujax.plan.partition.piece import LocalPiece
 from ipujax.plan.partition.schedule import Batching
 from ipujax.plan.partition.slots import Pipeline, cut_into_slots
 from ipujax.plan.partition.stacks import between_layers, with_scans_cut
 from ipujax.plan.partition.stages import Dataflow, PieceFunction
 from ipujax.plan.partition.update import Update, update_blueprint
+from ipujax.plan.shards.meshing import Meshing
 from ipujax.plan.tiles.supersteps import Tiler
 from ipujax.plan.tiles.target import Target
 from ipujax.timing import Work, seconds_by_kind
@@ -27,15 +30,42 @@ _MOST_BOUNDARIES = 192
 
 class PipelineJob(Job):
     def __init__(
-        self, function: PieceFunction, update: Update | None, options: Options, batching: Batching
+        self,
+        function: PieceFunction,
+        update: Update | None,
+        options: Options,
+        batching: Batching,
+        annotated: Axes = (),
     ) -> None:
-        super().__init__(options, batching)
+        super().__init__(options, batching, annotated)
         self.function = function
-        self.update = update
+        self._whole_update = update
 
     @functools.cached_property
     def _whole(self) -> Outline:
-        return self.function.outline(self.options.stages, self.most_ipus)
+        most = self.most_meshes(max(ipus_along(self.annotated), self.options.shards))
+        is_phased = self.batching.schedule == "phased"
+        return self.function.outline(self.options.stages, phases.FEWEST if is_phased else max(most, 1))
+
+    @functools.cached_property
+    def _local(self) -> LocalPiece:
+        return LocalPiece(self._whole, self.function.states, self.annotated, self.options, self.batching)
+
+    @property
+    def meshing(self) -> Meshing:
+        return self._local.meshing
+
+    @functools.cached_property
+    def update(self) -> Update | None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return self._whole_update and self._local.update(self._whole_update)
+
+    @property
+    def fixed_cuts(self) -> Cuts | None:
+        if self.batching.schedule != "phased":
+            return None
+        flow = layered_flow(self._whole, self.function.states)
+        places = phases.starts(flow, self._local.weight_bytes(flow.outline), self.options.system)
+        return Cuts(places, (0,) * (len(places) + 1))
 
     @property
     def is_marked(self) -> bool:
@@ -50,7 +80,7 @@ class PipelineJob(Job):
 
     def survey(self) -> StageCosts:
         flow = layered_flow(self._whole, self.function.states)
-        costs = piece_costs(flow, self.options, self.batching.training)
+        costs = piece_costs(flow, self.options, self._local)
         return costs.with_boundaries([flow.cut_before(anchor) for anchor in flow.anchors], _MOST_BOUNDARIES)
 
     def partition(self, cuts: Cuts | None, unrolls_scans: bool = False) -> Partition:
@@ -60,10 +90,16 @@ class PipelineJob(Job):
             if cuts is None
             else stages.by_cuts(self._whole, states, *cuts)
         )
-        if unrolls_scans:
+        is_phased = self.batching.schedule == "phased"
+        if is_phased and all(node.scope.ipu is None for node in self._whole.graph.nodes):
+            staging = staging._replace(ipus=(0,) * len(staging.ipus))
+        if unrolls_scans or is_phased:
             staging = stages.layer_by_layer(staging, states)
-        pipeline = cut_into_slots(staging, states, self.batching)
-        blueprints = list(pipeline.slots)
+        flat = self._local.flattened(staging.outline, staging.stages)
+        pipeline = cut_into_slots(staging, flat, states, self.batching)
+        if is_phased:
+            pipeline = phases.with_parking(pipeline, self.meshing.mesh)
+        blueprints = [*pipeline.slots, *transfers.around_phases(pipeline)]
         if self.update:
             blueprints += transfers.before_update(pipeline)
             blueprints.append(_update_blueprint(self.update, pipeline))
@@ -77,6 +113,7 @@ class PipelineJob(Job):
                 Holding(port, pipeline.values[port], (ipu,)) for port, ipu in pipeline.homes().items()
             ),
             pipeline=pipeline,
+            streamed=phases.tenants(pipeline),
         )
 
 
@@ -99,24 +136,26 @@ def layered_flow(whole: Outline, states: int) -> Dataflow:
     return Dataflow(with_scans_cut(whole, between_layers(whole)), states)
 
 
-def piece_costs(flow: Dataflow, options: Options, is_training: bool) -> StageCosts:
+def piece_costs(flow: Dataflow, options: Options, local: LocalPiece) -> StageCosts:
     """With a stretch for each node of the outline."""
     outline = flow.outline
     length = len(outline.places)
-    flat = outline.flattened([None] * length, is_training)
+    is_training = local.batching.training
+    flat = local.flattened(outline, [None] * length)
     proportions = ladder(options)
-    program = Tiler(Target(options.system, proportions[:1], options.partials)).program(flat)
+    target = Target(options.system, proportions[:1], options.partials, mesh=local.meshing.mesh)
+    program = Tiler(target).program(flat)
     seconds, working_bytes = tally(
         program, proportions, length, lambda s: s.nodes[-1].scope.origin, not is_training
     )
     seconds[:, 0] += _host_seconds(flow, options)
 
     weight_bytes, trained_bytes, trained_leaves = np.zeros((3, length))
-    for weight, part in zip(outline.graph.inputs, outline.parts):
+    for weight, shard, part in zip(outline.graph.inputs, flat.inputs, outline.parts):
         for first_use in flow.uses.get(weight, ())[:1]:
-            weight_bytes[first_use] += weight.nbytes
+            weight_bytes[first_use] += shard.nbytes
             if is_training and part.kind == "trained":
-                trained_bytes[first_use] += weight.nbytes
+                trained_bytes[first_use] += shard.nbytes
                 trained_leaves[first_use] += 1
     tail = None
     if tied := flow.tied_tail():

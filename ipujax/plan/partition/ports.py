@@ -8,6 +8,7 @@ from ipujax.graph.ir import Value
 from ipujax.graph.outline import Part
 
 OPTIMIZER_STATE = "optimizer state"
+ACTIVATIONS = "activations"
 
 
 @dataclass(frozen=True)
@@ -110,8 +111,13 @@ class Stash(Port):
 
     value: Value
     ipu: int
+    is_parked: bool = False  # whether the ring is in Streaming Memory instead
 
     category: ClassVar[str] = "stashes"
+
+    @property
+    def tenant(self) -> Hashable | None:
+        return ACTIVATIONS if self.is_parked else None
 
 
 @dataclass(frozen=True)
@@ -147,7 +153,7 @@ class Scale(Port):
 
 
 @dataclass(frozen=True)
-class Shard(Port):
+class Share(Port):
     """A replica's share of a leaf, or of its gradient, in the update. The slots' ports have its room."""
 
     leaf: int

@@ -2,13 +2,15 @@
 
 Training has a slot for each stage's forward pass, then one for each backward pass in reverse. Slot `k`
 takes piece `i` at tick `k + i * period`, and stash depths and total time follow from that alone.
+Phases swap the loops: slot `k` takes piece `i` at tick `k * pieces + i`, which takes as long as in sequence.
 """
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
-SCHEDULES = "grouped", "interleaved", "sequential"
+SCHEDULES = "grouped", "interleaved", "sequential", "phased"
 
 
 class Batching(NamedTuple):
@@ -19,6 +21,11 @@ class Batching(NamedTuple):
     schedule: str = "grouped"
     recompute: bool = False
     shard_optimizer: bool = True
+    axis_name: Hashable | None = None  # of the replicas, in the loss
+
+    @property
+    def overlaps_stages(self) -> bool:
+        return self.schedule not in ("sequential", "phased")
 
     @property
     def update_shards(self) -> int:
@@ -31,14 +38,15 @@ class Schedule(NamedTuple):
     slots: int
     period: int
     pieces: int
+    is_phased: bool = False
 
     @staticmethod
     def of(batching: Batching, stages: int) -> "Schedule":
         # The last stage runs forward and backward in one slot, unless neighbours must alternate.
         alternates = batching.schedule == "interleaved" and stages > 1
         slots = 2 * stages - (not alternates) if batching.training else stages
-        period = slots if batching.schedule == "sequential" else 1 + alternates
-        return Schedule(stages, slots, period, batching.micro_batches)
+        period = 1 + alternates if batching.overlaps_stages else slots
+        return Schedule(stages, slots, period, batching.micro_batches, batching.schedule == "phased")
 
     @property
     def ticks(self) -> int:
@@ -52,6 +60,8 @@ class Schedule(NamedTuple):
 
     def depth(self, writer: int, reader: int) -> int:
         """How many pieces' copies of a value are alive between two slots."""
+        if self.is_phased:
+            return self.pieces
         return min((reader - writer) // self.period + 1, self.pieces)
 
     def phases(self) -> tuple[np.ndarray, np.ndarray]:

@@ -45,17 +45,17 @@ class Pipeline(NamedTuple):
         return homes
 
 
-def cut_into_slots(staging: Staging, states: int, batching: Batching) -> Pipeline:
-    return _SlotCutter(staging, states, batching).pipeline()
+def cut_into_slots(staging: Staging, flat: Graph, states: int, batching: Batching) -> Pipeline:
+    """`flat` is the staging's outline, flattened."""
+    return _SlotCutter(staging, flat, states, batching).pipeline()
 
 
 class _SlotCutter:
-    def __init__(self, staging: Staging, states: int, batching: Batching) -> None:
+    def __init__(self, staging: Staging, flat: Graph, states: int, batching: Batching) -> None:
         outline = staging.outline
         self.staging = staging
         self.batching = batching
         self.schedule = Schedule.of(batching, len(staging.ipus))
-        flat = outline.flattened(staging.stages, batching.training)
         inputs, outputs = iter(flat.inputs), iter(flat.outputs)
         self.parameters = tuple(islice(inputs, len(outline.parts)))
         self.old_state = tuple(islice(inputs, states))
@@ -96,7 +96,8 @@ class _SlotCutter:
 
     def _assign(self, node: Node) -> None:
         scope = node.scope
-        stage = None if scope.origin is None or node.name == "add_any" else self.staging.stages[scope.origin]
+        follows_operands = node.name == "add_any" or node.channel
+        stage = None if scope.origin is None or follows_operands else self.staging.stages[scope.origin]
         leaders = [self.invariant.get(value) for value in node.inputs if value.data is None]
         is_layer = node.name in PRODUCTS and stage is not None and not scope.backward
         is_layer = is_layer and sum(leader in self.weights for leader in leaders) < 2
@@ -246,13 +247,14 @@ class _SlotCutter:
 
     def _name(self, slot: int) -> str:
         stage = self.schedule.stage(slot)
+        name = f"{'layer' if self.schedule.is_phased else 'stage'} {stage}"
         if not self.batching.training:
-            return f"stage {stage}"
+            return name
         passes = {"forward": stage, "backward": self.schedule.backward_slot(stage)}
-        return f"stage {stage} {' and '.join(name for name in passes if passes[name] == slot)}"
+        return f"{name} {' and '.join(which for which in passes if passes[which] == slot)}"
 
     def _stash(self, value: Value, owner: int, reader: int) -> Port:
-        port = Stash(value, self._ipu(reader))
+        port = Stash(value, self._ipu(reader), self.schedule.is_phased and value.size > 1)
         self.spans.setdefault(port, (owner, reader))  # the last reader asks first
         self.wanted[owner][port] = value
         return port
@@ -292,7 +294,7 @@ def _wired(
             inputs |= {mean: port, rate: Rate(contributors[port])}
             uid = _FIRST_MEAN_UID + port.parameter.part
             nodes.append(maker.beside(RUNNING_MEAN, (mean, value, rate), output, uid=uid))
-        elif isinstance(port, Stash) and port.ipu != ipu:
+        elif isinstance(port, Stash) and port.ipu != ipu and not port.is_parked:
             sent.append(maker.beside(COPY, (value,), output, channel="link", site=(port.ipu,)))
         else:
             output = value

@@ -32,6 +32,7 @@ class Setting(NamedTuple):
     batching: Batching
     margin_bytes: Mapping[str, float]  # on a tile, by role
     update: UpdateRates | None = None
+    mesh_ipus: int = 1  # that each IPU of a split stands for
 
 
 class Estimate(NamedTuple):
@@ -140,7 +141,7 @@ class _Stages:
     """Costs of the stages from `start` to `stop`, each with `later` stages after it."""
 
     def __init__(self, costs: StageCosts, setting: Setting) -> None:
-        system, batching, _, update = setting
+        system, batching, _, update, _ = setting
         self.costs = costs
         self.setting = setting
         self.tiles = system.tiles
@@ -182,7 +183,7 @@ class _Stages:
         return (backward, forward) if later % 2 else (forward, backward)
 
     def estimate(self, cuts: Sequence[int], stage_ipus: Sequence[int]) -> Estimate:
-        system, batching, margin_bytes, _ = self.setting
+        system, batching, margin_bytes, *_ = self.setting
         ipus = max(stage_ipus) + 1
         bounds = np.array([0, *cuts, len(self.costs)])
         stages = [(bounds[s], bounds[s + 1], len(stage_ipus) - 1 - s) for s in range(len(stage_ipus))]
@@ -263,20 +264,20 @@ class _Stages:
         return np.stack(np.broadcast_arrays(*work), -1).astype(float)
 
     def _update_seconds(self, trained: np.ndarray, leaves: np.ndarray, has_copy: bool) -> float:
-        system, batching, _, update = self.setting
+        system, batching, _, update, mesh_ipus = self.setting
         if update is None:
             return 0.0
         counts = self._update_counts(trained, leaves, with_streaming=True)
-        seconds = self._seconds(counts * waits(counts, system, batching.replicas, True)).max()
+        seconds = self._seconds(counts * waits(counts, system, batching.replicas, True, mesh_ipus)).max()
         if batching.replicas > 1:
-            ring = routes.ring_pass(system, batching.replicas, len(trained), trained.max())
+            ring = routes.ring_pass(system, batching.replicas, len(trained), trained.max(), mesh_ipus)
             seconds += 2 * self._seconds(np.array(ring, float))
         if self.costs.tail and has_copy:  # its gradient goes home, and the new weight comes back
             seconds += self._link_seconds(np.array([self.costs.tail.copy_bytes]))[0]
         return float(seconds)
 
     def _link_seconds(self, size_bytes: np.ndarray) -> np.ndarray:
-        work = routes.link_copy(self.setting.system, 0, 1, size_bytes)  # pyright: ignore[reportArgumentType]
+        work = routes.link_copy(self.setting.system, 0, 1, size_bytes, self.setting.mesh_ipus)  # pyright: ignore[reportArgumentType]
         return self._seconds(np.stack(np.broadcast_arrays(*work), -1).astype(float)) * (size_bytes > 0)
 
     def _seconds(self, counts: np.ndarray) -> np.ndarray:

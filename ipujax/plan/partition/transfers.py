@@ -1,10 +1,12 @@
 """What moves around the update: gradients meet, and new weights go back out."""
 
+import dataclasses
+
 import numpy as np
 
 from ipujax.graph.ir import Graph, Value
 from ipujax.plan.partition.blueprint import Blueprint, Role
-from ipujax.plan.partition.ports import Parameter, State
+from ipujax.plan.partition.ports import Gradient, Parameter, Port, State
 from ipujax.plan.partition.slots import Pipeline
 from ipujax.plan.tiles.exchanges import Exchange, Held, Kind, Level, Phase
 
@@ -16,6 +18,20 @@ def host_call(pipeline: Pipeline) -> list[Blueprint]:
     held = (_on(ipu, CALL) for ipu in sorted({slot.ipu for slot in pipeline.slots}))
     calls = [Exchange(Kind.CALL, Level.HOST, Phase.BETWEEN, 0, CALL, each, each) for each in held]
     return _sections({"host's call": calls})
+
+
+def around_phases(pipeline: Pipeline) -> list[Blueprint]:
+    """A phase loads its weights, and any gradients that an earlier one began. It stores its gradients."""
+    blueprints = []
+    for number, slot in enumerate(pipeline.slots if pipeline.schedule.is_phased else ()):
+        stored = [port for port in slot.writes if isinstance(port, Gradient)]
+        loaded: list[Port] = [port for port in slot.reads.values() if isinstance(port, Parameter)]
+        loaded += (port for port in stored if pipeline.contributors[port][0] < number)
+        for name, ports, next_slot in (("loads", loaded, number), ("stores", stored, number + 1)):
+            copies = [streamed(pipeline.values[port], slot.ipu, ports is loaded) for port in ports]
+            sections = _sections({f"{name} for {slot.name}": copies})
+            blueprints += (dataclasses.replace(section, before_slot=next_slot) for section in sections)
+    return blueprints
 
 
 def before_update(pipeline: Pipeline) -> list[Blueprint]:
@@ -66,6 +82,12 @@ def over_link(value: Value, source_ipu: int, target_ipu: int) -> Exchange:
     return Exchange(
         Kind.COPY, Level.LINK, Phase.BETWEEN, 0, value, _on(source_ipu, value), _on(target_ipu, value)
     )
+
+
+def streamed(value: Value, ipu: int, is_load: bool) -> Exchange:
+    ends = [_on(ipu, value), Held.off_chip(value)]
+    source, target = reversed(ends) if is_load else ends
+    return Exchange(Kind.COPY, Level.STREAMING, Phase.BETWEEN, 0, value, source, target)
 
 
 def among_replicas(kind: Kind, value: Value, ipu: int) -> Exchange:

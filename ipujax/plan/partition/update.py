@@ -9,7 +9,7 @@ from ipujax.graph.ir import Graph, Site, Value, total_bytes
 from ipujax.ops import is_pointwise, is_view, pointwise
 from ipujax.plan.partition.blueprint import Blueprint, Role
 from ipujax.plan.partition.place import place
-from ipujax.plan.partition.ports import MeanLoss, Moment, Parameter, Port, Shard
+from ipujax.plan.partition.ports import MeanLoss, Moment, Parameter, Port, Share
 from ipujax.timing import Count, Work
 
 _BYTES_PER_LOAD = 8
@@ -90,14 +90,14 @@ def _blueprint(
 ) -> Blueprint:
     graph, whole_of, site_of = update.graph, dict(wholes), dict(sites)
     weights, gradients = (
-        [Shard(leaf, is_gradient, whole_of.get(leaf)) for leaf in range(update.leaves)]
+        [Share(leaf, is_gradient, whole_of.get(leaf)) for leaf in range(update.leaves)]
         for is_gradient in (False, True)
     )
     moments = [Moment(leaf, value.size <= 1) for leaf, value in enumerate(update.state)]
     reads: dict[Value, Port] = dict(
         zip(graph.inputs, [*weights, *gradients, *moments, MeanLoss()], strict=True)
     )
-    homes = {value: site_of[port.leaf] for value, port in reads.items() if isinstance(port, Shard)}
+    homes = {value: site_of[port.leaf] for value, port in reads.items() if isinstance(port, Share)}
     before = *graph.inputs[: update.leaves], *update.state
     returns = {i: old for i, (old, new) in enumerate(zip(before, graph.outputs)) if old.shape == new.shape}
     # State that the optimizer adds, or gives another shape, has no place to return to.

@@ -12,10 +12,12 @@ from ipujax.timing import Work
 _SHARED = [Work._fields.index(name) for name in ("streaming_bytes", "streaming_copies")]
 
 
-def waits(counts: np.ndarray, system: System, replicas: int, are_concurrent: bool) -> np.ndarray:
+def waits(
+    counts: np.ndarray, system: System, replicas: int, are_concurrent: bool, mesh_ipus: int = 1
+) -> np.ndarray:
     """By what factor waiting multiplies `counts[IPU of a replica, field of Work]`.
 
-    Replicas always work at the same time. The IPUs of one replica may take turns.
+    Replicas always work at the same time, and so does a mesh. The other IPUs of one replica may take turns.
     """
     factors = np.ones_like(counts)
     own = counts[:, _SHARED]
@@ -25,10 +27,10 @@ def waits(counts: np.ndarray, system: System, replicas: int, are_concurrent: boo
     shared = np.minimum(own[:, None], own[None])  # [IPU, the other IPU, field]
     if not are_concurrent:
         shared *= np.eye(ipus)[:, :, None]
-    every_ipu = np.arange(ipus * replicas)
+    every_ipu = np.arange(ipus * mesh_ipus * replicas)
     machines = every_ipu // system.ipus_per_machine
     members = np.zeros((machines[-1] + 1, ipus))  # how often each IPU of a replica is in each machine
-    np.add.at(members, (machines, every_ipu % ipus), 1)
+    np.add.at(members, (machines, every_ipu // mesh_ipus % ipus), 1)
     waited = np.einsum("mo,iof->mif", members, shared) * (members > 0)[:, :, None]
     factors[:, _SHARED] = waited.max(0) / np.where(own > 0, own, 1)
     return factors

@@ -7,7 +7,7 @@ import numpy as np
 
 from ipujax.plan.partition.blueprint import Holding, Role
 from ipujax.plan.partition.job import Partition
-from ipujax.plan.partition.ports import Moment, Shard
+from ipujax.plan.partition.ports import Moment, Share, Stash
 
 _LEAST_TILE_BYTES = 16  # a smaller tensor frees too little to be worth a copy
 _LEAST_SHARE = 1 / 64  # of the largest tensor: smaller ones wait for a later round
@@ -20,7 +20,9 @@ def streamed_bytes(
     """By IPU."""
     by_ipu = collections.Counter[int]()
     for port, value, site in _holdings(partition) if streamed else ():
-        if port.tenant in streamed:
+        if port.tenant in streamed and isinstance(port, Stash) and partition.pipeline:
+            by_ipu[port.ipu] += value.nbytes * partition.pipeline.depth(port)
+        elif port.tenant in streamed:
             shards = len(site) * (update_shards if isinstance(port, Moment) else 1)
             by_ipu.update(dict.fromkeys(site, value.nbytes // shards))
     return dict(by_ipu)
@@ -67,7 +69,7 @@ def _holdings(partition: Partition) -> Iterator[Holding]:
     every = (holding for blueprint in sections for holding in (*blueprint.inputs(), *blueprint.outputs()))
     for holding in (*partition.parameters, *every):
         port = holding.port
-        shares_room = isinstance(port, Shard) or (port.like and not port.category)
+        shares_room = isinstance(port, Share) or (port.like and not port.category)
         if (port, holding.site) not in seen and not shares_room:
             seen.add((port, holding.site))
             yield holding

@@ -4,6 +4,7 @@ import enum
 from typing import NamedTuple
 
 from ipujax.graph.ir import OFF_CHIP, Site, Value, total_bytes
+from ipujax.graph.mesh import Axes
 from ipujax.ops.tensor import Tensor
 from ipujax.plan.tiles.layout import Layout, Split
 
@@ -26,6 +27,7 @@ class Level(enum.StrEnum):
 
     TILES = "tiles"
     LINK = "link"
+    SHARDS = "shards"
     REPLICAS = "replicas"
     HOST = "host"
     STREAMING = "streaming"
@@ -67,6 +69,7 @@ class Exchange(NamedTuple):
     value: Value
     source: Held | Footprint
     target: Held | Footprint
+    axes: Axes = ()  # of the mesh, that an exchange among shards goes along
 
     @property
     def name(self) -> str:

@@ -56,10 +56,11 @@ class Buffer(NamedTuple):
 
 
 def resident(
-    category: str, value: Value, site: Site, layout: Layout, copies: int = 1, shards: int = 1
+    category: str, value: Value, site: Site, layout: Layout, copies: int = 1, replicas: int = 1
 ) -> Buffer:
     """A value's buffer. The tiles of a layout that spans several IPUs are dealt out among them."""
-    width, size = len(site) * shards, block_bytes(value, layout.counts) * copies
+    width = len(site) * replicas
+    size = block_bytes(value, layout.counts) * copies
     return Buffer(category, site, layout.first // width, ceil_div(layout.tiles, width), size, value=value)
 
 
@@ -83,7 +84,12 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
     def held(category: str, value: Value, begin: int, node: Node | None = None) -> Iterator[Buffer]:
         if value in program.layouts and value not in program.external:
             buffer = resident(
-                category, value, program.sites[value], program.layouts[value], 1, program.target.shards
+                category,
+                value,
+                program.sites[value],
+                program.layouts[value],
+                1,
+                program.target.pooled_replicas,
             )
             yield buffer._replace(start=begin, stop=stops.get(value, begin + 1), node=node)
 
@@ -134,7 +140,8 @@ def _temporary_bytes(program: Program, step: Superstep, stops: Mapping[Value, in
 
 
 def _on_busy_tiles(category: str, step: Superstep, program: Program, size: int) -> Buffer:
-    width, split = len(step.site) * program.target.shards, step.split
+    width = program.target.pooled_ipus(step.site)
+    split = step.split
     node = step.nodes[-1] if category != "code" else None
     return Buffer(category, step.site, split.first // width, ceil_div(split.tiles, width), size, node=node)
 

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from ipujax import ops
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Site
+from ipujax.graph.mesh import ipus_along
 from ipujax.plan import routes
 from ipujax.plan.tiles.cost import Cost, Flows, Inflow, Outflow, kernel_cost
 from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Level, Phase, stored_bytes
 from ipujax.plan.tiles.layout import Split, block_bytes, block_elements
 from ipujax.plan.tiles.program import Superstep
 from ipujax.plan.tiles.target import Room, Target
-from ipujax.timing import Work
+from ipujax.timing import Work, ceil_div
+
+_SLOTS_TO_ADD_A_BYTE = 3 / 8  # two loads and a store for 64 bits
 
 
 def priced(step: Superstep, target: Target) -> Superstep:
@@ -26,6 +29,10 @@ def priced(step: Superstep, target: Target) -> Superstep:
             work = work.plus(_across_pool(step, target))
     elif step.bodies:
         work = _control_work(step)
+    elif step.nodes and step.nodes[0].channel in (Level.SHARDS, Level.REPLICAS):
+        for exchange in step.exchanges:
+            work, temporary_bytes = _collective_cost(exchange, step, target)
+        return step._replace(work=work, temporary_bytes=temporary_bytes)
     elif step.nodes and step.nodes[0].name in ops.CALLBACKS:
         work = Work(host_round_trips=1)
     if far := [exchange for exchange in step.exchanges if exchange.level is not Level.TILES]:
@@ -58,11 +65,39 @@ def _across_pool(step: Superstep, target: Target) -> Work:
     ipus = target.pooled_ipus(step.site)
     moved = (exchange.footprint for exchange in step.exchanges if _lays_out_anew(exchange))
     tile_bytes = sum(tensor.block_elements(split.counts) * tensor.itemsize for split, tensor in moved)
-    return routes.across_shards(target.system, ipus, tile_bytes * step.split.tiles / ipus)
+    return routes.across_pool(target.system, ipus, tile_bytes * step.split.tiles / ipus)
 
 
 def _lays_out_anew(exchange: Exchange) -> bool:
     return exchange.kind is Kind.ALL_TO_ALL and exchange.phase is not Phase.BETWEEN
+
+
+def _collective_cost(exchange: Exchange, step: Superstep, target: Target) -> Cost:
+    """A ring moves one fragment a round. Tiles keep two: one that arrives, and one that is being added."""
+    if exchange.level is Level.SHARDS:
+        members = ipus_along(exchange.axes)
+        last = max((place for place, axis in enumerate(target.mesh) if axis in exchange.axes), default=0)
+        apart_ipus = ipus_along(target.mesh[last + 1 :])
+    else:
+        members = target.replicas
+        apart_ipus = target.ipus * target.mesh_ipus
+    kind = exchange.kind
+    whole_bytes = exchange.value.nbytes * (members if kind is Kind.REDUCE_SCATTER else 1)
+    whole_bytes /= target.pooled_ipus(step.site)
+    rounds = {Kind.ALL_REDUCE: 2 * (members - 1), Kind.PERMUTE: 1}.get(kind, members - 1)
+    fragment_bytes = whole_bytes if kind is Kind.PERMUTE else whole_bytes / members
+    tile_bytes = ceil_div(fragment_bytes, target.system.tiles)
+    added_bytes = (members - 1) * tile_bytes * (kind in (Kind.ALL_REDUCE, Kind.REDUCE_SCATTER))
+    on_chip = Work(
+        launches=1,
+        vector_slots=added_bytes * _SLOTS_TO_ADD_A_BYTE,
+        exchange_bytes=rounds * tile_bytes,
+        exchanges=rounds,
+    )
+    # Round a ring both ways, a fragment for any one member goes a quarter of the way on average.
+    legs = rounds * max(1, members / 4) if kind is Kind.ALL_TO_ALL else rounds
+    links = routes.ring_rounds(target.system, members, apart_ipus, rounds, legs * fragment_bytes)
+    return Cost(on_chip.plus(links), int(2 * tile_bytes))
 
 
 def _control_work(step: Superstep) -> Work:
@@ -111,16 +146,19 @@ def _far_work(exchanges: Sequence[Exchange], step: Superstep, target: Target) ->
             merged[exchange.kind, source.site, destination.site] += size_bytes
     for (kind, source_site, target_site), size_bytes in merged.items():
         if kind is Kind.COPY:
-            work = work.plus(routes.link_copy(system, source_site[0], target_site[0], size_bytes))
+            work = work.plus(
+                routes.link_copy(system, source_site[0], target_site[0], size_bytes, target.mesh_ipus)
+            )
         else:
             passes = 2 if kind is Kind.ALL_REDUCE else 1
-            work = work.plus(routes.ring_pass(system, target.replicas, target.ipus, size_bytes).times(passes))
+            ring = routes.ring_pass(system, target.replicas, target.ipus, size_bytes, target.mesh_ipus)
+            work = work.plus(ring.times(passes))
     return work
 
 
 def _host_copy(size_bytes: int, target: Target) -> Work:
     """I/O tiles take the bytes from the host, and the others fetch them from there."""
-    work = Work(host_bytes=size_bytes, host_server_bytes=size_bytes * target.replicas)
+    work = Work(host_bytes=size_bytes, host_server_bytes=size_bytes * target.replicas * target.mesh_ipus)
     if io_tiles := target.system.io_tiles:
         work = work.plus(Work(io_tile_bytes=size_bytes, exchange_bytes=size_bytes / io_tiles, exchanges=1))
     return work

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Site, Value
-from ipujax.ops import collectives, indexing, pointwise
+from ipujax.ops import across, collectives, indexing, pointwise
 from ipujax.ops.rearranging import Origin, Storage
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import source_axes
@@ -88,7 +88,8 @@ def transfer_program(exchanges: Sequence[Exchange], target: Target) -> Program:
         by_route[exchange.kind, source.site, destination.site].append(exchange)
     program = Program(Graph((), (), ()), Views(()), target)
     for merged in by_route.values():
-        site = merged[0].memories[0].site
+        source, destination = merged[0].memories
+        site = source.site or destination.site
         step = Superstep((), site, Split.everywhere(target.system.tiles), (), (), tuple(merged))
         program.supersteps.append(priced(step, target))
     return program
@@ -136,6 +137,8 @@ class _Builder:
             self.origins[node.outputs[0]] = Origin.KEPT
         if node.bodies:
             step = self._control(node)
+        elif node.channel in (Level.SHARDS, Level.REPLICAS):
+            step = self._collective(node)
         elif node.channel or node.name in ops.CALLBACKS:
             step = self._transfer(node)
         else:
@@ -244,6 +247,25 @@ class _Builder:
             exchanges.append(Exchange(Kind.COPY, level, phase, place, value, source, self._lay_out(value)))
         split = Split.everywhere(self.target.tiles(node.site))
         return Superstep((node,), node.site, split, node.inputs, node.outputs, tuple(exchanges))
+
+    def _collective(self, node: Node) -> Superstep:
+        """A result of the operand's shape lies where that does, so that what follows needs no exchange."""
+        (operand,), (result,) = node.inputs, node.outputs
+        level = Level(node.channel)
+        exchange = Exchange(
+            kind=Kind(across.KINDS[node.name]),
+            level=level,
+            phase=Phase.BETWEEN,
+            place=0,
+            value=result,
+            source=self.program.held(operand, node.site),
+            target=self._lay_out(
+                result, self.program.layout(operand) if operand.shape == result.shape else None
+            ),
+            axes=node.params["axes"] if level is Level.SHARDS else (),
+        )
+        split = Split.everywhere(self.target.tiles(node.site))
+        return Superstep((node,), node.site, split, node.inputs, node.outputs, (exchange,))
 
     def _control(self, node: Node) -> Superstep:
         """Bodies are planned once. What is carried returns to one layout, and so do a branch's results."""

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ipujax.graph.ir import Site
+from ipujax.graph.mesh import Axes, ipus_along
 from ipujax.hardware import System
 
 
@@ -19,17 +20,22 @@ class Target(NamedTuple):
     proportions: tuple[float, ...]  # of a tile, for one operation's temporaries, on each IPU of a replica
     partials: str = "float32"
     replicas: int = 1
-    shards: int = 1  # replicas that share out each tensor
+    pooled_replicas: int = 1  # that put their tiles together, as for an update
     collective_tiles: int = 0  # for hand-written tile code: how many tiles run what is planned for one
+    mesh: Axes = ()  # each IPU of the program stands for these, which run it on their own shards
 
     @property
     def ipus(self) -> int:
-        """Of one replica."""
+        """Of one replica, counting a mesh as one."""
         return len(self.proportions)
+
+    @property
+    def mesh_ipus(self) -> int:
+        return ipus_along(self.mesh)
 
     def pooled_ipus(self, site: Site) -> int:
         """How many IPUs put their tiles together for what runs on a site."""
-        return len(site) * self.shards
+        return len(site) * self.pooled_replicas
 
     def tiles(self, site: Site) -> int:
         return 1 if self.collective_tiles else self.system.tiles * self.pooled_ipus(site)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
 from ipujax.graph.ir import OFF_CHIP, Shape, Site, Value
+from ipujax.ops import across
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import source_axes
 from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Level, Phase
@@ -71,7 +72,7 @@ def _require_exchanges(step: Superstep, needed: Sequence[Exchange]) -> None:
 
 def _tiles(program: Program, site: Site) -> int:
     target = program.target
-    return 1 if target.collective_tiles else target.system.tiles * len(site) * target.shards
+    return 1 if target.collective_tiles else target.system.tiles * len(site) * target.pooled_replicas
 
 
 @functools.lru_cache(2**14)
@@ -220,7 +221,11 @@ def _verify_transfer(program: Program, step: Superstep) -> None:
     _require_every_tile(program, step)
     if not step.nodes:  # it moves what other programs hold, and only a whole plan can tell what that needs
         for exchange in step.exchanges:
-            levels = (Level.HOST,) if exchange.kind is Kind.CALL else (Level.LINK, Level.REPLICAS)
+            levels = (Level.LINK, Level.REPLICAS)
+            if exchange.kind is Kind.CALL:
+                levels = (Level.HOST,)
+            elif OFF_CHIP in (memory.site for memory in exchange.memories):
+                levels = (Level.STREAMING,)
             _require(
                 exchange.level in levels and exchange.phase is Phase.BETWEEN,
                 step,
@@ -230,6 +235,9 @@ def _verify_transfer(program: Program, step: Superstep) -> None:
         return
     channel = step.nodes[0].channel
     level = Level(channel or Level.HOST)
+    if level in (Level.SHARDS, Level.REPLICAS):
+        _verify_collective(program, step, level)
+        return
     needed = []
     for place, value in enumerate(step.operands):
         if not value.is_literal and not (channel and place == 0):
@@ -245,6 +253,22 @@ def _verify_transfer(program: Program, step: Superstep) -> None:
         phase = Phase.BETWEEN if channel else Phase.OUT
         needed.append(Exchange(Kind.COPY, level, phase, place, value, source, target))
     _require_exchanges(step, needed)
+
+
+def _verify_collective(program: Program, step: Superstep, level: Level) -> None:
+    (node,), (operand,), (result,) = step.nodes, step.operands, step.results
+    ends = _memory_of(program, step, operand), _memory_of(program, step, result)
+    _require({end.site for end in ends} == {step.site}, step, "touches memory that is not its IPU's", result)
+    axes = node.params["axes"] if level is Level.SHARDS else ()
+    _require(set(axes) <= set(program.target.mesh), step, "goes along an axis that the mesh lacks", result)
+    _require_exchanges(
+        step, [Exchange(Kind(across.KINDS[node.name]), level, Phase.BETWEEN, 0, result, *ends, axes)]
+    )
+    if axes and result.nbytes:
+        _require(
+            step.work.collective_bytes + step.work.link_bytes > 0, step, "uses the links for nothing", result
+        )
+        _require(step.temporary_bytes > 0, step, "has no room for what it receives", result)
 
 
 def _verify_control(program: Program, step: Superstep) -> None:

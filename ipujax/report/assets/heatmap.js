@@ -23,7 +23,7 @@ async function plotTiles(chart, report, reports) {
     row.forEach((bytes, tile) => {
       const [x, y] = place(ipu, tile);
       z[y][x] = bytes / room;
-      owners[y][x] = [ipu, tile, size(bytes)];
+      owners[y][x] = [ipu, tile, size(bytes), report.ipu_names[ipu]];
     }),
   );
   // One scale for every report on the page, over the range in use: blue up to the capacity, red beyond.
@@ -68,7 +68,7 @@ async function plotTiles(chart, report, reports) {
         xgap: cellGap,
         ygap: cellGap,
         hovertemplate:
-          "<b>IPU %{customdata[0]}, tile %{customdata[1]}</b><br>%{customdata[2]}, %{z:.1%} full<extra></extra>",
+          "<b>%{customdata[3]}, tile %{customdata[1]}</b><br>%{customdata[2]}, %{z:.1%} full<extra></extra>",
         colorbar: {
           thickness: 10,
           outlinewidth: 0,
@@ -94,7 +94,7 @@ async function plotTiles(chart, report, reports) {
           xanchor: "left",
           yanchor: "bottom",
           showarrow: false,
-          text: `<b>IPU ${ipu}</b>  ${percent(most / room)}`,
+          text: `<b>${report.ipu_names[ipu]}</b>  ${percent(most / room)}`,
           font: { color: theme(most > room ? "bad" : "ink") },
         };
       }),

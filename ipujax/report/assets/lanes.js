@@ -27,8 +27,8 @@ function groupsInView(spans, from, to, least) {
 
 /** A zoomable chart with a lane for each IPU. Spans have an `ipu`, a `kind`, a `label`, and times in picoseconds. */
 class Lanes {
-  constructor(chart, describe, onClick) {
-    Object.assign(this, { chart, describe, onClick, legend: el("div") });
+  constructor(chart, names, describe, onClick) {
+    Object.assign(this, { chart, names, describe, onClick, legend: el("div") });
   }
 
   async load(spans, { view, bands = [] } = {}) {
@@ -156,7 +156,7 @@ class Lanes {
         range: [0.5 - Math.max(1, this.lanes.length), bands.length ? 0.5 + 16 / lanePixels : 0.5],
         showgrid: false,
         tickvals: this.lanes.map((_, lane) => -lane),
-        ticktext: this.lanes.map(([ipu]) => `IPU ${ipu} `),
+        ticktext: this.lanes.map(([ipu]) => `${this.names[ipu]} `),
       },
       shapes: [
         ...this.lanes.map((_, lane) => ({

@@ -119,6 +119,7 @@ async function showMemory(parent, report, reports) {
     supersteps,
     sections,
     replicas,
+    ipu_names: ipuNames,
     replica_peak_bytes: peaks,
     replica_peak_steps: peakSteps,
   } = report;
@@ -130,7 +131,7 @@ async function showMemory(parent, report, reports) {
   const [tilesHead, liveHead] = [el("div"), el("div")];
   const ipuInput = el(
     "select",
-    peaks.map((_, ipu) => option(`IPU ${ipu}`, ipu)),
+    ipuNames.map((name, ipu) => option(name, ipu)),
   );
   const tileInput = Object.assign(el("input"), { type: "number", min: 0, max: buffers.tiles - 1 });
   ipuInput.ariaLabel = "IPU";
@@ -168,12 +169,12 @@ async function showMemory(parent, report, reports) {
     const when = step === peakSteps[ipu][tile] ? "at its peak" : `at superstep ${whole(step)}`;
     const total = sum(rows.map((row) => row.bytes));
     held.replaceChildren(
-      head(`IPU ${ipu}, tile ${tile} holds ${whole(total)} bytes ${when}`, describeStep(step).join(", ")),
+      head(`${ipuNames[ipu]}, tile ${tile} holds ${whole(total)} bytes ${when}`, describeStep(step).join(", ")),
       heldTable(rows),
     );
     const [byTile, series] = [buffers.atPeaks(ipu), buffers.overSteps(ipu, tile)];
     const key = (stack) => legend(stack.map(([category]) => category));
-    tilesHead.replaceChildren(head(`IPU ${ipu}, by tile`, "each tile at its own peak"), key(byTile));
+    tilesHead.replaceChildren(head(`${ipuNames[ipu]}, by tile`, "each tile at its own peak"), key(byTile));
     liveHead.replaceChildren(
       head(`Tile ${tile}, over the supersteps`, "Click to list a superstep's tensors; drag to zoom."),
       key(series),

@@ -28,6 +28,10 @@ function describeSuperstep({ supersteps, strings }, { step, kind, start, stop })
   );
 }
 
+function kindOfTransfer(section) {
+  return "before_slot" in section ? "streaming" : section.name === "host's call" ? "host" : "update";
+}
+
 function scheduleSpans({ timeline, sections, pipeline: { slots, training } }) {
   const kinds = slots.map(({ stage }, slot) => {
     const [first, last] = [
@@ -44,7 +48,7 @@ function scheduleSpans({ timeline, sections, pipeline: { slots, training } }) {
       start,
       stop,
       piece,
-      kind: folded ? "more of the same" : (kinds[section] ?? (sections[section].name === "host's call" ? "host" : "update")),
+      kind: folded ? "more of the same" : (kinds[section] ?? kindOfTransfer(sections[section])),
       label: folded ? `${whole(folded)} more pieces` : String(piece ?? sections[section].name),
     }));
 }
@@ -58,7 +62,7 @@ async function showSchedule(chart, controls, report, onSection) {
       piece !== null && `piece ${whole(piece)}`,
       duration((stop - start) * PICOSECOND),
     );
-  const lanes = new Lanes(chart, describe, ({ section }) => section !== null && onSection(section));
+  const lanes = new Lanes(chart, report.ipu_names, describe, ({ section }) => section !== null && onSection(section));
   const inSlots = spans.filter(({ piece }) => piece !== null);
   const filled = inSlots.find(({ section }) => section === pipeline.slots.length - 1)?.start ?? 0;
   const draining = inSlots.findLast(({ section }) => section === 0)?.stop ?? 0;
@@ -72,7 +76,10 @@ async function showSchedule(chart, controls, report, onSection) {
       : [["bubble: too few pieces to fill the pipeline", 0, drained]];
   // A long step opens on its first pieces, where the shape of the schedule shows.
   const shown = Math.max(4, Math.ceil((2.5 * pipeline.slots.length) / pipeline.period));
-  const opening = pipeline.micro_batches > 2 * shown && inSlots.find(({ piece }) => piece === shown)?.start;
+  const opening =
+    pipeline.schedule === "phased"
+      ? inSlots.find(({ section }) => section === 4)?.start
+      : pipeline.micro_batches > 2 * shown && inSlots.find(({ piece }) => piece === shown)?.start;
   if (opening) {
     controls.append(
       button("Start", () => lanes.show(0, opening)),
@@ -89,7 +96,7 @@ async function showSchedule(chart, controls, report, onSection) {
 async function showTimeline(parent, report) {
   const { pipeline, sections, timeline } = report;
   const [schedule, chart, controls] = [el("div.schedule"), el("div.supersteps"), el("div.controls")];
-  const lanes = new Lanes(chart, (span) => describeSuperstep(report, span));
+  const lanes = new Lanes(chart, report.ipu_names, (span) => describeSuperstep(report, span));
   const lengths = timeline.spans.map((spans) => Math.max(0, largest(spans.map((span) => span[3]))));
   const picker = el(
     "select",
@@ -102,10 +109,11 @@ async function showTimeline(parent, report) {
     onchange: () => choose(Number(picker.value)),
   });
   if (pipeline) {
+    const title = pipeline.schedule === "phased" ? "Phases" : "Pipeline";
     parent.append(
       el(
         "div.card",
-        head("Pipeline", "Numbers are pieces; gaps are idle. Click a bar to see its supersteps.", controls),
+        head(title, "Numbers are pieces; gaps are idle. Click a bar to see its supersteps.", controls),
         schedule,
       ),
     );

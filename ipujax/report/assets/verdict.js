@@ -33,7 +33,7 @@ async function showVerdict(parent, report) {
       stat(
         "Fullest tile",
         `${percent(peak / room)} full`,
-        `${size(peak)} of ${size(room)}, IPU ${ipu} tile ${tile}`,
+        `${size(peak)} of ${size(room)}, ${report.ipu_names[ipu]} tile ${tile}`,
         peak > room,
       ),
       stat(`Throughput${proviso}`, report.throughput || report.rate, report.throughput && report.rate),

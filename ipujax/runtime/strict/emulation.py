@@ -1,9 +1,12 @@
-"""Run a program strictly, one superstep at a time, and show the tiles after each."""
+"""Run a program strictly, one superstep at a time, and show the tiles after each.
+
+Every array here has a leading dimension for each axis of the mesh, if there is one.
+"""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +15,12 @@ import numpy as np
 
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Value
+from ipujax.graph.mesh import Axes
+from ipujax.plan import Plan
 from ipujax.plan.tiles.program import Program, Superstep
+from ipujax.runtime import shards
 from ipujax.runtime.mode import Mode
+from ipujax.runtime.program import call_inputs
 from ipujax.runtime.strict.receipts import received_bytes
 from ipujax.runtime.strict.stores import Store, positions
 from ipujax.runtime.strict.supersteps import Chip, initial_stores
@@ -27,16 +34,19 @@ class State:
     received_bytes: np.ndarray  # [ipus, tiles], from other tiles or from off the chip, in this superstep
     held_bytes: np.ndarray  # [ipus, tiles], in the blocks that each tile now holds
     _stores: Mapping[str, Store]
+    _mesh: Axes
 
     def blocks(self, ipu: int, tile: int) -> dict[str, Any]:
         """The block of each tensor that a tile holds, by name. Padding reads as zero."""
         if not (0 <= ipu < len(self.held_bytes) and 0 <= tile < self.held_bytes.shape[1]):
             ipus, tiles = self.held_bytes.shape
             raise IndexError(f"there is no tile {tile} on IPU {ipu}: the system has {ipus} x {tiles} tiles")
+        sizes = [axis.size for axis in self._mesh]
+        stage_ipu, *place = np.unravel_index(ipu, (len(self.held_bytes), *sizes))
         return {
-            name: _block(store, int(row))
+            name: _block(_of_ipu(store, place), int(row))
             for name, store in self._stores.items()
-            if store.site == (ipu,)
+            if store.site == (stage_ipu,)
             for row in np.flatnonzero(store.addresses == tile)
         }
 
@@ -44,13 +54,19 @@ class State:
         return f"<State after {self.name}: a tile received up to {self.received_bytes.max():,} bytes>"
 
 
-def emulate(program: Program, inputs: Sequence[Any], mode: Mode) -> Iterator[State]:
+def emulate(plan: Plan, operands: Sequence[Any], mode: Mode) -> Iterator[State]:
     """The supersteps of a loop's body come once for each trip, and then the loop's own."""
-    yield from _Emulator().program(program, inputs, mode, {}, "")
+    (section,) = plan.sections
+    meshing = plan.meshing
+    inputs = shards.on_each(
+        meshing.mesh, lambda: call_inputs(section, shards.shards(operands, meshing.inputs))
+    )()
+    yield from _Emulator(meshing.mesh).program(section.program, inputs, mode, {}, "")
 
 
 class _Emulator:
-    def __init__(self) -> None:
+    def __init__(self, mesh: Axes) -> None:
+        self._mesh = mesh
         # By the id of a superstep, which is the same on each trip of a loop.
         self._compiled: dict[int, Any] = {}
         self._received: dict[int, np.ndarray] = {}
@@ -58,7 +74,7 @@ class _Emulator:
     def program(
         self, program: Program, inputs: Sequence[Any], mode: Mode, outer: Mapping[str, Store], path: str
     ) -> Generator[State, None, Chip]:
-        chip = Chip(program, initial_stores(program, inputs), mode)
+        chip = Chip(program, self._initial_stores(program, inputs), mode)
         names = {value: value.name or f"given {path}{i}" for i, value in enumerate(chip.stores)}
         last_reads = {root: i for i, step in enumerate(program.supersteps) for root in _roots(program, step)}
         lasting = {root for value in program.graph.outputs for root in program.views.roots(value)}
@@ -83,20 +99,48 @@ class _Emulator:
 
         for number, step in enumerate(program.supersteps):
             if id(step) not in self._received:
-                self._received[id(step)] = received_bytes(program, step, chip.stores)
+                stores = {value: self._first(chip.stores[value]) for value in _roots(program, step)}
+                self._received[id(step)] = self._on_every_ipu(received_bytes(program, step, stores))
             if step.bodies:
-                operands = chip.control_operands(step)
+                operands = self._on_each(chip, Chip.control_operands, step)
                 carried = [step.operands[place] for place in wiring(step.nodes[0]).carried]
                 forget([value for value in carried if step.operands.count(value) == 1], number)
                 results = yield from self._control(step, operands, mode, visible(), f"{path}{number}.")
-                chip.stores.update(zip(step.results, chip.control_results(step, results)))
+                stored = self._on_each(chip, Chip.control_results, step, results)
+                chip.stores.update(zip(step.results, stored))
             else:
                 chip.stores.update(zip(step.results, self._run(program, step, chip.stores, mode)))
             names.update((value, f"{step.name} {path}{number}") for value in step.results)
             forget(list(chip.stores), number)
             stores = visible()
-            yield State(step.name, self._received[id(step)], _held_bytes(program, stores), stores)
+            held_bytes = self._on_every_ipu(_held_bytes(program, stores, len(self._mesh)))
+            yield State(step.name, self._received[id(step)], held_bytes, stores, self._mesh)
         return chip
+
+    def _initial_stores(self, program: Program, inputs: Sequence[Any]) -> dict[Value, Any]:
+        values: list[Value] = []
+
+        def load(arrays: Sequence[Any]) -> list[Any]:
+            stores = initial_stores(program, arrays)
+            values.extend(stores)
+            return list(stores.values())
+
+        loaded = shards.on_each(self._mesh, load)(list(inputs))
+        return dict(zip(values, loaded))
+
+    def _on_each(self, chip: Chip, method: Callable[..., Any], step: Superstep, *arrays: Any) -> Any:
+        """A chip's method, on each IPU of the mesh."""
+
+        def call(stores: list[Any], *own: Any) -> Any:
+            return method(Chip(chip.program, dict(zip(chip.stores, stores)), chip.mode), step, *own)
+
+        return shards.on_each(self._mesh, call)(list(chip.stores.values()), *arrays)
+
+    def _first(self, held: Any) -> Any:
+        return _of_ipu(held, [0] * len(self._mesh))
+
+    def _on_every_ipu(self, rows: np.ndarray) -> np.ndarray:
+        return rows[np.arange(len(rows)) // math.prod(axis.size for axis in self._mesh)]
 
     def _run(self, program: Program, step: Superstep, stores: Mapping[Value, Any], mode: Mode) -> list[Any]:
         roots = _roots(program, step)
@@ -107,7 +151,10 @@ class _Emulator:
             chip.run(step)
             return [chip.stores[value] for value in step.results]
 
-        compiled = self._compiled.setdefault(id(step), jax.jit(run))
+        def run_apart(operands: list[Any], seed: jax.Array | None) -> list[Any]:
+            return shards.on_each(self._mesh, lambda own: run(own, seed))(operands)
+
+        compiled = self._compiled.setdefault(id(step), jax.jit(run_apart))
         return compiled([stores[root] for root in roots], mode.rounding.seed)
 
     def _control(
@@ -120,31 +167,41 @@ class _Emulator:
             fixed = [operands[place] for place in wires.operands[number] if place < wires.carried.start]
             body_mode = mode.fold(None if trip is None else jnp.uint32(trip))
             chip = yield from self.program(step.bodies[number], [*fixed, *changing], body_mode, outer, path)
-            return chip.body_outputs(step, number)
+            return self._on_each(chip, lambda own, _: own.body_outputs(step, number), step)
 
         if node.name == "cond":
             return (
-                yield from run_body(int(np.clip(operands[0], 0, len(step.bodies) - 1)), None, operands[1:])
+                yield from run_body(
+                    int(np.clip(self._first(operands[0]), 0, len(step.bodies) - 1)), None, operands[1:]
+                )
             )
         carry = [operands[place] for place in wires.carried]
         if node.name == "while":
             for trip in itertools.count():
                 (is_going,) = yield from run_body(0, trip, carry)
-                if not is_going:
+                if not self._first(is_going):
                     break
                 carry = yield from run_body(1, trip, carry)
             return carry
         rows = {}
+        sizes = [axis.size for axis in self._mesh]
+        every_ipu = (slice(None),) * len(sizes)
         for trip, row in enumerate(range(wires.trips)[:: -1 if node.params["reverse"] else 1]):
             results = yield from run_body(
-                0, trip, [*carry, *(operands[place][row] for place in wires.sliced)]
+                0, trip, [*carry, *(operands[place][*every_ipu, row] for place in wires.sliced)]
             )
             carry, rows[row] = results[: len(carry)], results[len(carry) :]
         stacks = [
-            jnp.stack([rows[row][i] for row in sorted(rows)]) if rows else jnp.zeros(value.shape, value.dtype)
+            jnp.stack([rows[row][i] for row in sorted(rows)], len(sizes))
+            if rows
+            else jnp.zeros((*sizes, *value.shape), value.dtype)
             for i, value in enumerate(step.results[len(carry) :])
         ]
         return [*carry, *stacks]
+
+
+def _of_ipu(held: Any, place: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda x: x[tuple(place)], held) if place else held
 
 
 def _roots(program: Program, step: Superstep) -> list[Value]:
@@ -156,11 +213,11 @@ def _unused(name: str, taken: Mapping[str, Any]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def _held_bytes(program: Program, stores: Mapping[str, Store]) -> np.ndarray:
+def _held_bytes(program: Program, stores: Mapping[str, Store], mesh_rank: int) -> np.ndarray:
     system = program.target.system
     held = np.zeros((system.ipus, system.tiles), np.int64)
     for store in stores.values():
-        block_bytes = math.prod(store.blocks.shape[1:]) * store.blocks.dtype.itemsize
+        block_bytes = math.prod(store.blocks.shape[mesh_rank + 1 :]) * store.blocks.dtype.itemsize
         held[store.site[0], store.addresses] += block_bytes
     return held
 

@@ -17,7 +17,7 @@ from ipujax.plan.tiles.exchanges import Footprint
 from ipujax.plan.tiles.layout import Layout, block_shape
 from ipujax.plan.tiles.program import Superstep
 from ipujax.runtime.mode import constant
-from ipujax.runtime.rounding import Rounding, widened
+from ipujax.runtime.rounding import Rounding, whole_shape, widened
 from ipujax.runtime.strict.fabric import Inbox, distributed, gathered
 from ipujax.runtime.strict.stores import is_stored, positions, take
 
@@ -53,8 +53,7 @@ class Kernel:
         if not self.rounding.applies_to(self.node) or value is not self.node.outputs[0]:
             return self.rule.finish(self.node._replace(outputs=(value,)), partial)
         wide = self.rule.finish(self._widened_node, partial)
-        starts = _first_indices(value.shape, layout.counts)
-        return self.rounding.fold(self.node.uid).narrow(wide, value.shape, starts=starts)
+        return self.rounding.narrow_result(self.node, wide, starts=_first_indices(value, layout.counts))
 
     @functools.cached_property
     def _widened_node(self) -> Node:
@@ -127,7 +126,6 @@ class Kernel:
         split = self.step.split
         sizes = self.rule.sizes
         shape = math.prod(split.counts), *block_shape(sizes, split.counts)
-        starts = _first_indices(sizes, split.counts)
         tensors = dict(zip(self.step.operands, self.rule.operands))
         every_axis = Tensor(sizes, 0, tuple(range(len(sizes))))
         registers = {value: inbox.delivered() for value, inbox in zip(self.step.operands, operands)}
@@ -147,6 +145,7 @@ class Kernel:
                 results = [distributed(node.apply(keys)[0], Footprint(split, every_axis)).delivered()]
             else:
                 compute = functools.partial(pointwise.apply_to_mosaics, shape=shape)
+                starts = 0 if self.rounding.seed is None else _first_indices(node.outputs[0], split.counts)
                 results = self.rounding.apply(node, list(map(read, node.inputs)), compute, starts)
             registers.update(zip(node.outputs, results))
         return [registers[value] for value in self.step.results]
@@ -159,9 +158,11 @@ def _iota(node: Node, shape: Shape, counts: Shape) -> jax.Array:
     return indices.astype(node.outputs[0].dtype)
 
 
-def _first_indices(shape: Shape, counts: Shape) -> np.ndarray:
+def _first_indices(value: Value, counts: Shape) -> np.ndarray:
     """The flat index of each block's first element, with axes to broadcast over the block."""
-    steps = [size * math.prod(shape[axis + 1 :]) for axis, size in enumerate(block_shape(shape, counts))]
+    shape = whole_shape(value)
+    block = block_shape(value.shape, counts)
+    steps = [size * math.prod(shape[axis + 1 :]) for axis, size in enumerate(block)]
     starts = (np.array(steps, np.int64) @ positions(counts)).astype(np.uint32)
     return starts.reshape(-1, *(1,) * len(shape))
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax.graph.ir import OFF_CHIP, Node, Shape, Site, Value
-from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Phase
+from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Level, Phase
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.strict.fabric import Fabric, Inbox, distributed
 from ipujax.runtime.strict.stores import Store, is_stored, split_addresses
@@ -48,7 +48,9 @@ class _Origin(NamedTuple):
 
 def _origin(step: Superstep, exchange: Exchange, source: Held, stores: Mapping[Value, Any]) -> _Origin:
     value = exchange.value
-    if step.nodes[0].channel and len(step.operands) == 1:  # a copy is named for what it makes
+    if (
+        step.nodes[0].channel not in (None, Level.SHARDS) and len(step.operands) == 1
+    ):  # a copy is named for what it makes
         return _Origin(step.operands[0], source, stores)
     if exchange.phase is Phase.IN or (step.name == "cond" and exchange.phase is Phase.BETWEEN):
         return _Origin(value, source, stores)

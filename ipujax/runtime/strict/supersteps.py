@@ -9,11 +9,12 @@ import jax
 from ipujax import ops
 from ipujax.graph.control import run_control, wiring
 from ipujax.graph.ir import OFF_CHIP, Shape, Site, Value
+from ipujax.ops import across
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import source_axes
 from ipujax.plan.tiles.exchanges import Exchange, Footprint, Kind, Level, Phase
 from ipujax.plan.tiles.program import Program, Superstep
-from ipujax.runtime.mode import Mode, constant
+from ipujax.runtime.mode import Mode, constant, transfer
 from ipujax.runtime.strict.fabric import Fabric, Inbox, gathered, require_kind
 from ipujax.runtime.strict.kernels import Kernel
 from ipujax.runtime.strict.stores import Store, Undelivered, is_stored, loaded, rows_at, split_addresses, take
@@ -153,7 +154,8 @@ class Chip:
             return exchange
 
         phase = Phase.BETWEEN if node.channel else Phase.OUT
-        copies = [crossing(phase, place, value, Kind.COPY) for place, value in enumerate(step.results)]
+        kind = Kind(across.KINDS[node.name]) if level in (Level.SHARDS, Level.REPLICAS) else Kind.COPY
+        copies = [crossing(phase, place, value, kind) for place, value in enumerate(step.results)]
         operands = []
         for place, value in enumerate(step.operands):
             if node.channel and place == 0:
@@ -163,7 +165,9 @@ class Chip:
             else:
                 exchange = crossing(Phase.IN, place, value, Kind.REQUEST if node.channel else Kind.COPY)
                 operands.append(self.fabric.read(value, exchange.held))
-        results = zip(copies, node.apply(*operands))
+        if level is Level.SHARDS:  # it goes where its record says
+            node = node._replace(params={**node.params, "axes": copies[0].axes})
+        results = zip(copies, transfer(node, operands, self.mode))
         return [self.fabric.write(copy.value, array, copy.memories[1]) for copy, array in results]
 
     def _control(self, step: Superstep) -> list[Any]:

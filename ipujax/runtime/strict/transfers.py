@@ -1,4 +1,4 @@
-"""What passes between IPUs and replicas around an update.
+"""What passes between IPUs and replicas around an update, and to and from Streaming Memory around a phase.
 
 The emulator keeps one copy of each weight for all of them, so these moves are sums and slices of whole
 arrays. Strict execution makes one only if the plan has its exchange.
@@ -7,7 +7,7 @@ arrays. Strict execution makes one only if the plan has its exchange.
 from ipujax.plan import Plan
 from ipujax.plan.partition.blueprint import Role
 from ipujax.plan.partition.slots import Pipeline
-from ipujax.plan.partition.transfers import after_update, before_update
+from ipujax.plan.partition.transfers import after_update, around_phases, before_update
 from ipujax.runtime.strict.stores import Undelivered
 
 
@@ -16,6 +16,7 @@ def require_transfers(plan: Plan, pipeline: Pipeline) -> None:
     planned = {
         exchange for section in sections for step in section.program.supersteps for exchange in step.exchanges
     }
-    for blueprint in (*before_update(pipeline), *after_update(pipeline)) if plan.update else ():
+    around_update = (*before_update(pipeline), *after_update(pipeline)) if plan.update else ()
+    for blueprint in (*around_phases(pipeline), *around_update):
         for exchange in (exchange for exchange in blueprint.transfers if exchange not in planned):
             raise Undelivered(f"the {blueprint.name} has no {exchange.name} for {exchange.value.name}")

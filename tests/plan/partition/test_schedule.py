@@ -13,11 +13,12 @@ def test_closed_forms_agree_with_walking_through_the_ticks(name, stages, pieces)
     ticks = collections.defaultdict(set)
     for slot in range(schedule.slots):
         for piece in range(pieces):
-            ticks[slot + piece * schedule.period].add(slot)
+            tick = slot * pieces + piece if name == "phased" else slot + piece * schedule.period
+            ticks[tick].add(slot)
     phases = {frozenset(row.nonzero()[0]): n for row, n in zip(*schedule.phases())}
     assert phases == collections.Counter(map(frozenset, ticks.values())) and len(ticks) == schedule.ticks
 
-    for stage in range(stages):
+    for stage in range(stages - (name == "phased")):  # the last phase runs both ways, and parks nothing
         alive = most = 0
         for tick in sorted(ticks):
             alive += stage in ticks[tick]

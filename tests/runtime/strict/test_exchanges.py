@@ -23,7 +23,8 @@ def sample(plan):
             for field, exchange, wrong in with_wrong_exchanges(step):
                 key = field, exchange.name, exchange.phase, bool(step.bodies)
                 # A predicate reaches every tile, whichever is the first.
-                is_harmless = step.bodies and field == "target.split.first"
+                is_harmless = bool(step.bodies) and field == "target.split.first"
+                is_harmless |= field == "axes"  # only a collective of shards has any
                 if key not in seen and not is_harmless:
                     seen.add(key)
                     yield key, replaced(program.supersteps, index, wrong)

@@ -1,0 +1,111 @@
+"""Which searches to run on a system: pipelines first, then over shards, then with streamed weights."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ipujax.analysis.tuning.budget import Budget
+from ipujax.analysis.tuning.forecast import Forecast
+from ipujax.analysis.tuning.phased import PhasedSearch
+from ipujax.analysis.tuning.problem import Problem
+from ipujax.analysis.tuning.results import Configuration
+from ipujax.analysis.tuning.search import Search
+from ipujax.graph.mesh import ipus_along
+from ipujax.hardware import System
+from ipujax.plan.options import Options
+
+# Shards meet in every layer. They are tried if no pipeline fits, or if a large model leaves IPUs idle.
+_BUSY_SHARE = 1 / 2
+_LARGE_SHARE = 1 / 4  # of an IPU
+
+
+class Layouts:
+    """What it learns on one system serves on the next."""
+
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        options: Options,
+        fixed: Mapping[str, Any],
+        budget: Budget,
+        keep: int,
+    ) -> None:
+        self.problems = problems
+        self.options = dataclasses.replace(options, offload=None)
+        self.fixed = fixed
+        self.budget = budget
+        self.keep = keep
+        self._forecasts: dict[int, Forecast] = {}
+
+    @property
+    def is_marked(self) -> bool:
+        return any(s.is_marked for forecast in self._forecasts.values() for s in forecast.surveys.values())
+
+    def on(self, system: System, may_stream: bool, is_largest: bool) -> list[Configuration]:
+        """The fastest that fit, fastest first; or else the one that came closest."""
+        if self.fixed.get("schedule") == "phased":
+            return self._ranked(self._phased(system))
+        plain = self._search(system, self.options.shards)
+        found = plain.run()
+        overflow = self.overflow(system)
+        for shards in self._shard_counts(system)[1:] if overflow <= 1 else ():
+            before = self._ranked(found)[:1]
+            if before and not self._is_wasteful(before[0]):
+                break
+            found += self._search(system, shards).run()
+            if before and self._ranked(found)[0] is before[0]:
+                break
+        if found:
+            return self._ranked(found)
+        if may_stream and "schedule" not in self.fixed:
+            found = [each for each in self._phased(system) if each.report.fits]
+        if not found or overflow < 2:  # streaming only what overflows may be faster than phases
+            found += plain.run_frugally(may_stream, is_largest)
+        return self._ranked(found)
+
+    def overflow(self, system: System) -> float:
+        """How many times weights and their gradients alone fill a replica's IPUs."""
+        ipus = max(1, system.ipus // self.fixed.get("replicas", 1))
+        return 2 * self.problems[0].parameter_bytes / (ipus * system.tiles * system.tile_bytes)
+
+    def _search(self, system: System, shards: int) -> Search:
+        self.budget.effort = 0.0
+        options = dataclasses.replace(self.options, shards=shards)
+        forecast = self._forecasts.setdefault(shards, Forecast(options))
+        return Search(self.problems, system, self.fixed, forecast, self.budget, self.keep)
+
+    def _phased(self, system: System) -> list[Configuration]:
+        self.budget.effort = 0.0
+        options = dataclasses.replace(self.options, system=system)
+        search = PhasedSearch(
+            self.problems[0], options, self.fixed, self.budget, self._annotated_ipus(system)
+        )
+        return search.run(self._shard_counts(system))
+
+    def _annotated_ipus(self, system: System) -> int:
+        problem = self.problems[0]
+        traced = (s.rows for f in self._forecasts.values() for (p, _), s in f.surveys.items() if p is problem)
+        rows = next(traced, self.fixed.get("micro_batch_size", problem.batch_size // problem.most_pieces))
+        return ipus_along(problem.mesh(rows, system))
+
+    def _shard_counts(self, system: System) -> list[int]:
+        """A mesh stays inside a rack, since it would crawl through the gateways."""
+        if "shards" in self.fixed or self.budget.ran_out or self._annotated_ipus(system) > 1:
+            return [self.options.shards]
+        most = min(system.ipus // self.fixed.get("replicas", 1), system.ipus_per_rack)
+        return [2**doublings for doublings in range(most.bit_length())]
+
+    def _is_wasteful(self, best: Configuration) -> bool:
+        report = best.report
+        system = report.plan.system
+        busy_ipus = best.ipus * (1 - report.seconds["idle"] / report.step_seconds)
+        is_large = self.problems[0].parameter_bytes > _LARGE_SHARE * system.tiles * system.tile_bytes
+        return is_large and busy_ipus <= _BUSY_SHARE * system.ipus
+
+    def _ranked(self, tried: Iterable[Configuration]) -> list[Configuration]:
+        in_order = sorted(tried, key=lambda each: each.report.step_seconds)
+        best: dict[object, Configuration] = {}
+        for found in (found for found in in_order if found.report.fits):
+            best.setdefault(found.family, found)
+        closest = sorted(in_order, key=lambda each: each.report.peak_bytes.max())[:1]
+        return list(best.values())[: self.keep] or closest

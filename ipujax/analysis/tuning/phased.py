@@ -1,0 +1,90 @@
+"""Phased layouts, for weights that must be streamed: how many shards and replicas, and how large a piece.
+
+Fewer shards meet less, and leave IPUs for more replicas. But each must then load more weights, and have room
+for them. Time has one minimum along that trade, so a few real reports walk down to it.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ipujax.analysis.tuning.budget import Budget
+from ipujax.analysis.tuning.problem import Problem
+from ipujax.analysis.tuning.results import Configuration, reported
+from ipujax.analysis.tuning.space import Recipe, batch_shapes
+from ipujax.plan.options import Options
+from ipujax.plan.partition.schedule import Batching
+
+_FIRST_SHARDS = 16  # the vendor's choice for its decoders
+_WORTH_GROWING = 0.99  # of the time: pieces stop growing once that gains less
+
+
+class PhasedSearch:
+    def __init__(
+        self, problem: Problem, options: Options, fixed: Mapping[str, Any], budget: Budget, mesh_ipus: int
+    ) -> None:
+        """`mesh_ipus` are those of the function's own annotations."""
+        self.problem = problem
+        self.options = options
+        self.fixed = fixed
+        self.budget = budget
+        self.mesh_ipus = mesh_ipus
+        self.tried: list[Configuration] = []
+
+    def run(self, shard_counts: Sequence[int]) -> list[Configuration]:
+        """Every attempt, whether or not it fits."""
+        counts = [shards for shards in shard_counts if self._recipes(shards)]
+        if not counts:
+            return []
+        first = max(counts, key=lambda shards: (shards <= _FIRST_SHARDS, -abs(shards - _FIRST_SHARDS)))
+        best = self._best_with(first, 1)
+        fewer = [shards for shards in reversed(counts) if shards < first]
+        if best is None or self._walk(fewer, best) is best:
+            self._walk([shards for shards in counts if shards > first], best)
+        return self.tried
+
+    def _walk(self, counts: Sequence[int], best: Configuration | None) -> Configuration | None:
+        """Once something fits, go on for as long as each count is faster than the one before."""
+        for shards in counts:
+            found = self._best_with(shards, best.micro_batch_size if best else 1)
+            if best and not (found and found.report.step_seconds < best.report.step_seconds):
+                break
+            best = found
+        return best
+
+    def _best_with(self, shards: int, first_rows: int) -> Configuration | None:
+        """Pieces shrink from about `first_rows` until they fit, or else grow for as long as that pays."""
+        recipes = self._recipes(shards)
+        smaller = [recipe for recipe in recipes if recipe.rows <= first_rows] or recipes[:1]
+        best = self._fitting(smaller[-1], shards)
+        if best is None:
+            return next(filter(None, (self._fitting(each, shards) for each in reversed(smaller[:-1]))), None)
+        for recipe in recipes[len(smaller) :]:
+            found = self._fitting(recipe, shards)
+            if found is None or found.report.step_seconds >= best.report.step_seconds:
+                break
+            gains_little = found.report.step_seconds > _WORTH_GROWING * best.report.step_seconds
+            best = found
+            if gains_little:
+                break
+        return best
+
+    def _fitting(self, recipe: Recipe, shards: int) -> Configuration | None:
+        if not self.budget.allows("report", is_needed=not any(each.report.fits for each in self.tried)):
+            return None
+        found = reported(recipe, dataclasses.replace(self.options, shards=shards), self.budget, "report")
+        self.tried.append(found)
+        return found if found.report.fits else None
+
+    def _recipes(self, shards: int) -> list[Recipe]:
+        """With as many replicas as there is room for, the smallest pieces first."""
+        meshes = self.options.system.ipus // max(shards, self.mesh_ipus)
+        shapes = batch_shapes(self.problem, meshes, self.fixed)
+        most = max((replicas for *_, replicas in shapes), default=0)
+        # Parking every residual costs far more than making it again.
+        manner = "phased", bool(self.fixed.get("recompute", True)), self.problem.shards_optimizer
+        return [
+            Recipe(self.problem, Batching(rows, count, replicas, True, *manner), "auto")
+            for rows, count, replicas in sorted(shapes)
+            if replicas == most
+        ]

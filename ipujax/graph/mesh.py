@@ -1,0 +1,80 @@
+"""How a tensor is cut over a mesh of IPUs. Each IPU's part of it is a shard."""
+
+import math
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+
+class Axis(NamedTuple):
+    """Of a mesh."""
+
+    name: str
+    size: int
+
+    @property
+    def bound_name(self) -> str:
+        """What the emulator calls it. A map outside may have bound the user's own name."""
+        return f"ipujax_{self.name}"
+
+
+Axes = tuple[Axis, ...]  # the major one first
+
+
+def ipus_along(axes: Axes) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+class Cut(NamedTuple):
+    """A dimension is so many `units`, such as heads, which are dealt out in runs of equal length.
+
+    If they do not divide, the last shards end in padding, which may hold anything.
+    """
+
+    axes: Axes
+    units: int
+
+    @staticmethod
+    def of(axes: Axes, units: int) -> "Cut":
+        """Equal for all counts of units that divide."""
+        return Cut(axes, units if units % ipus_along(axes) else ipus_along(axes))
+
+    @property
+    def is_padded(self) -> bool:
+        return self.units != ipus_along(self.axes)
+
+    def length(self, size: int) -> int:
+        """Of one shard of a dimension."""
+        return size // self.units * -(-self.units // ipus_along(self.axes))
+
+
+Cuts = tuple[Cut | None, ...]  # of each dimension
+
+
+class Sharding(NamedTuple):
+    shape: Shape  # of the whole tensor
+    cuts: Cuts
+    partial: Axes = ()  # along these, IPUs hold terms whose sum is the tensor
+
+    @staticmethod
+    def whole(shape: Shape) -> "Sharding":
+        return Sharding(shape, (None,) * len(shape))
+
+    @property
+    def local_shape(self) -> Shape:
+        return tuple(cut.length(size) if cut else size for size, cut in zip(self.shape, self.cuts))
+
+    @property
+    def axes(self) -> Axes:
+        """Those that cut it."""
+        return tuple(axis for cut in self.cuts if cut for axis in cut.axes)
+
+    def with_cut(self, dim: int, cut: Cut | None) -> "Sharding":
+        return self._replace(cuts=(*self.cuts[:dim], cut, *self.cuts[dim + 1 :]))
+
+    def __str__(self) -> str:
+        def named(axes: Axes) -> str:
+            return "+".join(axis.name for axis in axes)
+
+        dims = (f"{size}/{named(cut.axes)}" if cut else str(size) for size, cut in zip(self.shape, self.cuts))
+        return f"[{','.join(dims)}]" + f" summed over {named(self.partial)}" * bool(self.partial)

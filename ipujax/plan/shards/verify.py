@@ -1,0 +1,84 @@
+"""Check that no collective is missing from the graph that each IPU runs, and that none is wrong."""
+
+from collections.abc import Iterable
+
+from ipujax.graph.ir import Graph, Node, Value
+from ipujax.graph.mesh import Axis, ipus_along
+from ipujax.ops import is_pointwise
+from ipujax.plan.tiles.exchanges import Level
+from ipujax.plan.tiles.verify import InvalidPlan
+
+_KEEPS_SUMS = frozenset({
+    "add", "add_any", "convert_element_type", "copy", "pad", "reshape", "running_mean", "scatter-add",
+    "select_n", "slice", "squeeze", "transpose",
+})  # fmt: skip
+
+
+def verify_shards(graph: Graph) -> None:
+    for node in graph.walk():
+        if node.channel == Level.SHARDS:
+            _verify_collective(node)
+            continue
+        terms = _partial(node.inputs)
+        if terms and node.name not in _KEEPS_SUMS:
+            raise _fault(node, "reads a sum that its IPUs have not yet added up")
+        if not (terms | _summed_axes(node)) <= _partial(node.outputs):
+            raise _fault(node, "takes a partial sum for the whole")
+        if is_pointwise(node):
+            cuts = {v.sharding.cuts for v in node.inputs if v.sharding and v.shape == node.outputs[0].shape}
+            if (
+                len({tuple(zip(each, node.outputs[0].shape)) for each in cuts}) > 1
+                and 1 not in node.outputs[0].shape
+            ):
+                raise _fault(node, "combines shards that are cut differently")
+        for body in node.bodies:
+            verify_whole(body.outputs)
+
+
+def verify_whole(results: Iterable[Value]) -> None:
+    for value in results:
+        if _partial([value]):
+            raise InvalidPlan(f"the result {value} is a sum that its IPUs have not added up")
+
+
+def _fault(node: Node, fault: str) -> InvalidPlan:
+    return InvalidPlan(f"{node.name} at {node.source} {fault}")
+
+
+def _partial(values: Iterable[Value]) -> set[Axis]:
+    return {axis for value in values if value.sharding for axis in value.sharding.partial}
+
+
+def _cutting(value: Value, dims: Iterable[int]) -> set[Axis]:
+    cuts = (value.sharding.cuts[dim] for dim in dims) if value.sharding else ()
+    return {axis for cut in cuts if cut for axis in cut.axes}
+
+
+def _summed_axes(node: Node) -> set[Axis]:
+    if node.name == "dot_general":
+        inner, _ = node.params["dimension_numbers"]
+        left, right = map(_cutting, node.inputs, inner)
+        if left != right:
+            raise _fault(node, "multiplies shards that are cut differently")
+        return left
+    return (
+        _cutting(node.inputs[0], node.params["axes"])
+        if node.name.startswith("reduce_") and "axes" in node.params
+        else set()
+    )
+
+
+def _verify_collective(node: Node) -> None:
+    (operand,), (result,) = node.inputs, node.outputs
+    axes = set(node.params["axes"])
+    ipus = ipus_along(node.params["axes"])
+    is_sum = node.name in ("all_reduce", "reduce_scatter")
+    if is_sum and not axes <= _partial([operand]):
+        raise _fault(node, "adds up what is no partial sum")
+    if _partial([result]) != _partial([operand]) - axes:
+        raise _fault(node, "goes along the wrong axes")
+    if node.name == "all_gather" and _cutting(operand, [node.params["dim"]]) != axes:
+        raise _fault(node, "gathers a dimension that these axes do not cut")
+    grown, shrunk = (ipus if node.name == name else 1 for name in ("all_gather", "reduce_scatter"))
+    if result.size * shrunk != operand.size * grown:
+        raise _fault(node, "gives a result of the wrong size")

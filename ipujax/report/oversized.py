@@ -1,0 +1,56 @@
+"""A tensor that no split into stages can make room for, and how many shards would."""
+
+import math
+
+from ipujax.plan import Plan
+from ipujax.plan.options import larger
+from ipujax.plan.tiles.memory import Buffer
+from ipujax.report.units import size
+
+_USABLE_SHARE = 0.7  # of an IPU: the rest is for code, temporaries and what is not cut
+_TRAINED = "parameters", "gradients", "optimizer state"
+
+
+def advice(plan: Plan, ipu: int) -> str | None:
+    """None unless one tensor fills this IPU, with any gradient and optimizer state beside it."""
+    system = plan.system
+    usable_bytes = _USABLE_SHARE * system.tiles * system.tile_bytes
+    held = plan.memory.at_peak(ipu, int(plan.memory.peak_bytes[ipu].argmax()))
+    tensors = [buffer for buffer in held if buffer.value is not None and len(buffer.site) == 1]
+    largest = max(tensors, key=lambda b: (_needed_bytes(plan, b), b.category == "parameters"), default=None)
+    if largest is None or largest.value is None or _needed_bytes(plan, largest) <= usable_bytes:
+        return None
+    ipu_bytes = system.tiles * plan.memory.without("temporaries").peak_bytes.mean(1)
+    factor = _doublings(max(ipu_bytes[ipu], _needed_bytes(plan, largest)) / usable_bytes)
+    meshes = plan.memory.ipus
+    if factor * meshes * plan.meshing.ipus * plan.replicas > system.ipus and plan.options.stages == "auto":
+        factor = max(factor, _doublings(ipu_bytes.sum() / usable_bytes))
+        meshes = 1
+    on_each = " on each IPU" * (largest.value.sharding is not None)
+    return (
+        f"{largest.name} takes {size(largest.value.nbytes)}{on_each}, which leaves too little room there: "
+        f"{more_shards(plan, factor, meshes)}"
+    )
+
+
+def more_shards(plan: Plan, factor: int, meshes: int) -> str:
+    """For a replica of so many `meshes`."""
+    shards = factor * plan.meshing.shards
+    ipus = factor * plan.meshing.ipus * meshes * plan.replicas
+    is_annotated = plan.meshing.shards > plan.options.shards
+    how = f"make the mesh {factor} times as large" if is_annotated else f"use shards={shards}"
+    return how + f", on {larger(plan.system, ipus)}" * (ipus > plan.system.ipus)
+
+
+def _needed_bytes(plan: Plan, buffer: Buffer) -> float:
+    assert buffer.value is not None
+    if plan.update is None or buffer.category not in _TRAINED:
+        return buffer.value.nbytes
+    beside = (b for b in plan.memory.buffers if b.category in _TRAINED and b.site == buffer.site and b.value)
+    kinds = {b.category for b in beside if b.value and b.value.shape == buffer.value.shape}
+    # One more for a gradient while it is being made, and a second moment, as for Adam.
+    return buffer.value.nbytes * (len(kinds) + 1 + ("optimizer state" in kinds))
+
+
+def _doublings(ratio: float) -> int:
+    return 2 ** max(1, math.ceil(math.log2(ratio)))
