@@ -8,12 +8,14 @@ may be jax.ShapeDtypeStruct.
 """
 
 import argparse
+from typing import Any
 
 from ipujax.cli.common import Output, add_config_flags, changes_for_target, require_destination
 
 EXAMPLE = """
 ipujax estimate configs/bert-large-pod16.yaml
 ipujax estimate google-bert/bert-base-uncased --system bow-pod4 --micro-batches 16 --precision float16
+ipujax estimate sage --fanout 15,10 --node-features 128
 ipujax estimate my_model:build --system gc200 --save report.html
 """
 
@@ -34,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Output:
     require_destination("--save", args.save)
+    from ipujax.report.text import summary
     from ipujax.train import RunConfig, estimate
     from ipujax.train.estimates import names_function
     from ipujax.train.fanouts import fanout_advice
@@ -42,8 +45,8 @@ def run(args: argparse.Namespace) -> Output:
     report = estimate(args.target, **changes)
     if args.save:
         report.save(args.save)
-    advice = None
+    data: Any = report.to_dict()
     if not report.fits and not names_function(args.target):
         advice = fanout_advice(RunConfig.named(args.target).replace(**changes))
-    text = f"{report}\nOr {advice}." if advice else str(report)
-    return Output(text, report.to_dict(), 0 if report.fits else 1)
+        data["advice"] = [advice] if advice else data["advice"]
+    return Output(summary(data), data, 0 if report.fits else 1)

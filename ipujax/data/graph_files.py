@@ -147,7 +147,8 @@ def _locate(path: Path) -> Path:
         "an .npz file, or a folder with raw/edge.csv.gz (OGB), NAME_A.txt (TU), or nodes.csv and edges.csv"
     )
     others = f"; not understood: {listed([file.name for file in files])}" if files else ""
-    raise DataError(path, f"holds no graphs; give {forms}{others}")
+    hint = ". A table of edges alone suits task link" if suffix_of(path) in TABLE_SUFFIXES else ""
+    raise DataError(path, f"holds no graphs; give {forms}{others}{hint}")
 
 
 def _both_ways(graphs: Graphs) -> Graphs:

@@ -18,6 +18,7 @@ from ipujax.train.config import HUB_NAME, RunConfig
 from ipujax.train.datasets import Batches, one_ahead, row_count
 from ipujax.train.defaults import resolve
 from ipujax.train.exports import MANIFEST, read_export
+from ipujax.train.fanouts import suggesting_fanout
 from ipujax.train.tasks import Task
 from ipujax.train.workloads import placement_options
 
@@ -79,6 +80,8 @@ class Model(NamedTuple):
         **changes: Any,
     ) -> list[dict[str, Any]]:
         config = self.config.replace(**changes)
+        if config.is_sampled and not self.config.is_sampled:  # its batch counted packs, and now counts nodes
+            config = config.replace(batch_size=changes.get("batch_size"))
         if links is not None and config.task != "link":
             raise ValueError(f"links does not apply to task {config.task}")
         source = Path(inputs) if isinstance(inputs, str | os.PathLike) else inputs
@@ -94,8 +97,9 @@ class Model(NamedTuple):
             warnings.warn(note, stacklevel=3)
         task, items = Task(dataset.config), dataset.splits["new"]
         params = dataset.with_pretrained(task.param_shapes()) if config.is_bert else self._graph_params()
-        rows = dataset.fixed_rows(items)
-        outputs = over_rows(task.infer, dataset.config)(jax.device_put(params), rows)
+        with suggesting_fanout(dataset, is_trained=True):
+            rows = dataset.fixed_rows(items)
+            outputs = over_rows(task.infer, dataset.config)(jax.device_put(params), rows)
         return dataset.answers(items, rows, outputs)
 
     def _graph_params(self) -> Any:

@@ -40,7 +40,7 @@ class SampledLinks(Sampled):
         return [self.splits]
 
     def _rows(self, items: np.ndarray, rng: np.random.Generator, known: Adjacency | None) -> LazyRows:
-        sources = self.links.sources, self.links.targets, self.links.times
+        sources = self.links.sources, self.links.targets, self.links.times, self.messages.starts
         return self.lazy_rows(items, rng, functools.partial(self._sample, known), *sources)
 
     def _sample(self, known: Adjacency | None, seed: int, items: np.ndarray) -> Neighbourhoods:

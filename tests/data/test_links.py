@@ -125,6 +125,12 @@ def test_doubtful_edges_are_refused(text, message, tmp_path):
         read_graphs(tmp_path, task="link")
 
 
+def test_edges_alone_point_to_the_link_task(tmp_path):
+    (tmp_path / "friends.csv").write_text("source,target\na,b\n")
+    with pytest.raises(DataError, match="suits task link"):
+        read_graphs(tmp_path / "friends.csv")
+
+
 def test_labels_and_splits_are_no_features_of_links(tmp_path):
     (tmp_path / "nodes.csv").write_text("id,label,split,age\na,x,train,1\nb,y,test,2\n")
     (tmp_path / "edges.csv").write_text("source,target\na,b\n")

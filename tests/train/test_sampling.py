@@ -7,15 +7,19 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from train.samples import SMALL, assert_same_run, small_system
 
 import ipujax
 from ipujax import data
 from ipujax.analysis.tuning import tune_config
+from ipujax.cli import main
 from ipujax.train import RunConfig, estimate, graph_data, predict, train
 from ipujax.train.datasets import one_ahead
 from ipujax.train.relevance import refuse_unused_flags
 from ipujax.train.tasks import Task
+
+TINY = {"base": "bow", "tiles": 4, "tile_bytes": 100_000}
 
 
 def communities(folder, nodes=100):
@@ -92,6 +96,13 @@ def test_other_edges_are_other_data(tmp_path):
     assert digest() != before
 
 
+def test_directed_links_are_other_data(tmp_path):
+    (tmp_path / "edges.csv").write_text("source,target\na,b\nb,c\n")
+    config = RunConfig(model="gcn", task="link", data=tmp_path, holdout=0)
+    both_ways, one_way = (graph_data.read(config.replace(directed=x)) for x in (False, True))
+    assert both_ways.epoch(np.arange(2), 0).digest() != one_way.epoch(np.arange(2), 0).digest()
+
+
 def test_the_next_batch_is_made_while_this_one_is_in_use():
     made = threading.Event()
 
@@ -107,13 +118,41 @@ def test_the_next_batch_is_made_while_this_one_is_in_use():
         next(ahead)
 
 
-def test_a_graph_that_does_not_fit_gets_a_fanout_that_does(tmp_path):
-    tiny = {"base": "bow", "tiles": 4, "tile_bytes": 100_000}
-    config = RunConfig(model="gcn", data=communities(tmp_path, 3000), system=tiny, steps=1)
+def suggested(message):
+    [(fanout, rows)] = re.findall(
+        r"(?:help:\n  -|\n\nTry:) .* --fanout (\S+) --batch-size (\d+) fits$", message
+    )
+    return dict(fanout=fanout, batch_size=rows)
+
+
+def test_a_graph_that_does_not_fit_gets_a_fanout_that_does(tmp_path, capsys):
+    config = RunConfig(model="gcn", data=communities(tmp_path, 3000), system=TINY, steps=1)
     with pytest.raises(ipujax.OutOfTileMemory, match="Out of memory on IPU 0") as error:
         train(config, tmp_path / "run", progress=False)
-    [(fanout, rows)] = re.findall(r"help:\n  - .* --fanout (\S+) --batch-size (\d+) fits$", str(error.value))
-    assert estimate(graph_data.read(config.replace(fanout=fanout, batch_size=rows)).config).fits
+    keys = suggested(str(error.value))
+    assert estimate(graph_data.read(config.replace(**keys)).config).fits
+
+    graph_data.read(config).config.save(tmp_path / "whole.yaml")
+    assert main(["estimate", str(tmp_path / "whole.yaml")]) == 1
+    assert suggested(capsys.readouterr().out) == keys
+    assert suggested(tune_config(tmp_path / "whole.yaml", progress=False).obstacle) == keys
+
+
+@pytest.mark.slow
+def test_a_model_of_a_whole_graph_predicts_a_larger_one_by_sampling(tmp_path, monkeypatch):
+    config = RunConfig(model="gcn", data=communities(tmp_path), system=TINY, steps=30, execution="fused")
+    train(config, tmp_path / "run", progress=False)
+    large = communities(tmp_path, 20_000)
+    with pytest.raises(ipujax.OutOfTileMemory) as error:
+        predict(tmp_path / "run", large)
+    answers = predict(tmp_path / "run", large, **suggested(str(error.value)))
+    assert np.mean([int(x["label"]) for x in answers] == np.load(large)["y"]) > 0.9
+
+    sizes = []
+    infer = Task.infer
+    monkeypatch.setattr(Task, "infer", lambda *args: sizes.append(len(args[2].labels)) or infer(*args))
+    predict(tmp_path / "run", large, fanout="2,2")
+    assert sizes == [512]
 
 
 def test_an_estimate_needs_only_the_fanout_and_counts_the_host():
@@ -126,10 +165,8 @@ def test_an_estimate_needs_only_the_fanout_and_counts_the_host():
 
 @pytest.mark.slow
 def test_the_tuner_needs_only_the_fanout():
-    best = tune_config(
-        "sage", fanout="5,3", batch_size=64, system=small_system(2), keep=1, progress=False
-    ).best
-    assert (best.run_config.fanout, best.run_config.batch_size) == ((5, 3), 64)
+    best = tune_config("gnn", fanout="5,3", system=small_system(2), keep=1, progress=False).best
+    assert (best.run_config.fanout, best.run_config.batch_size) == ((5, 3), 512)
     assert estimate(best.run_config).fits
 
 
@@ -208,3 +245,29 @@ def test_nodes_without_features_learn_their_links(tmp_path):
         predict(tmp_path / "run", config.data, links=tmp_path / "asked.csv")
     with pytest.raises(ValueError, match="has none for 'zed'"):
         predict(tmp_path / "run", tmp_path / "asked.csv")
+
+
+def test_shards_cut_a_table_that_overflows_one_ipu():
+    config = RunConfig(model="gcn", task="link", table_nodes=2_000_000, system="bow-pod8")
+    whole, cut = (estimate(config, shards=shards) for shards in (1, 8))
+    assert (whole.verdict, cut.verdict) == ("does not fit", "fits")
+    assert ["float32[2000000,32]" in str(report.plan) for report in (whole, cut)] == [True, False]
+
+
+@pytest.mark.slow
+def test_a_table_in_shards_is_suggested_and_learns_the_same(tmp_path):
+    nodes = 9001  # which no count of shards divides
+    ring = np.arange(nodes)
+    np.savez(tmp_path / "ring.npz", senders=ring, receivers=np.roll(ring, 1), y=ring % 2, train=ring[::9])
+    config = RunConfig(model="sage", data=tmp_path / "ring.npz", hidden=64, steps=4, decay="constant")
+    config = config.replace(system={"base": "bow", "ipus": 4, "tiles": 4, "tile_bytes": 600_000})
+    with pytest.raises(ipujax.OutOfTileMemory, match="--shards 4 fits"):
+        train(config, tmp_path / "none", progress=False)
+
+    config = config.replace(fanout=(2,), batch_size=128)
+    cut = train(config.replace(shards=4, execution="strict"), tmp_path / "cut", progress=False)
+    whole = train(config.replace(**SMALL | {"system": "bow"}), tmp_path / "whole", progress=False)
+    tables = [load_file(run.directory / "export/model.safetensors")["table"] for run in (cut, whole)]
+    np.testing.assert_allclose(*tables, atol=1e-4)
+    answers = [[x["probability"] for x in predict(run.directory, config.data)] for run in (cut, whole)]
+    np.testing.assert_allclose(*answers, atol=1e-4)

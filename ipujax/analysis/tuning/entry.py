@@ -1,5 +1,6 @@
 """`tune` and `tune_config`: check the arguments, search one system or a series of them, and sum up."""
 
+import dataclasses
 import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from ipujax.hardware import PRESETS, System
 from ipujax.train import RunConfig, workload
 from ipujax.train.defaults import resolve
 from ipujax.train.estimates import call_function, names_function
+from ipujax.train.fanouts import fanout_advice, with_only_remedy
 from ipujax.train.workloads import STEP_KEYS, step_options
 from ipujax.transforms import train_step
 from ipujax.transforms.pieces import rows_per_piece, types_of
@@ -77,10 +79,12 @@ def tune_config(
     others = {name: value for name, value in changes.items() if name not in fixed}
     name = "" if isinstance(target, RunConfig) else os.fspath(target)
     if names_function(name):
-        problems = [_function_problem(name, given, others)]
-    else:
-        problems = _run_problems(target if isinstance(target, RunConfig) else RunConfig.named(name), others)
-    return _tune(problems, fixed, smallest, keep, budget)
+        return _tune([_function_problem(name, given, others)], fixed, smallest, keep, budget)
+    config = target if isinstance(target, RunConfig) else RunConfig.named(name)
+    tuning = _tune(_run_problems(config, others), fixed, smallest, keep, budget)
+    if tuning.obstacle and (advice := fanout_advice(_in_one_piece(config, others))):
+        return dataclasses.replace(tuning, obstacle=with_only_remedy(tuning.obstacle, advice))
+    return tuning
 
 
 def _function_problem(target: str, given: RunConfig, changes: Mapping[str, Any]) -> Problem:
@@ -95,17 +99,16 @@ def _function_problem(target: str, given: RunConfig, changes: Mapping[str, Any])
     raise ValueError(f"to be tuned, {target} must return (loss_fn, optimizer, params, batch[, key])")
 
 
+def _in_one_piece(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
+    """With the batch that `estimate` would give it. The usual one depends on the task and the fan-out."""
+    config = config.replace(**changes)
+    batch_size = config.batch_size or resolve(config).batch_size
+    return config.replace(batch_size=batch_size, micro_batch_size=None, micro_batches=1, replicas=1, shards=1)
+
+
 def _run_problems(config: RunConfig, changes: Mapping[str, Any]) -> list[Problem]:
     """One for each way to write the model: a BERT's layers may be recomputed or not."""
-    batch_size = changes.get("batch_size") or config.batch_size or resolve(config).batch_size
-    whole = {
-        "batch_size": batch_size,
-        "micro_batch_size": None,
-        "micro_batches": 1,
-        "replicas": 1,
-        "shards": 1,
-    }
-    config = config.replace(**{**changes, **whole})
+    config = _in_one_piece(config, changes)
     is_open = config.is_bert and "recompute_layers" not in changes
     problems = []
     for recompute_layers in (False, True) if is_open else (config.recompute_layers,):
