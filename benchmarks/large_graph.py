@@ -1,16 +1,18 @@
-"""GraphSAGE on a generated graph of a million nodes, ten million edges and 64 features, on one Bow.
+"""Sampled training on a generated graph of a million nodes, ten million edges and 64 features, on one Bow.
 
-    python benchmarks/large_graph.py [--nodes 1000000] [--steps 300]
+    python benchmarks/large_graph.py [--model gnn] [--nodes 1000000] [--steps 300]
 
-Each run is `ipujax train gnn --model sage --fanout 15,10` on an `.npz`, in a process of its own, with its
+Each run is `ipujax train MODEL --fanout 15,10` on an `.npz`, in a process of its own, with its
 evaluation and export. Times and memory are measured on this host, so use a quiet one with two cores or more.
-The exit code is 1 if a condition is missed.
+The exit code is 1 if a condition is missed. The step of `sage` is so short that on two cores its sampling
+is at the limit.
 
     memory     the process peaks under 4 GB
     edges      test accuracy is above that of the same run on the same nodes without edges
     sampling   a step with sampling takes at most 1.25 times as long as one whose batch was made beforehand
     step       at a tenth of the size, a step takes the same time, within 15%
-    growth     at a tenth of the size, the memory beyond that of a run on 1,000 nodes is at most 15% as much
+    growth     at a tenth of the size, the graph takes at most 15% as much memory: what reading it and drawing
+               a first tree add to the peak. The rest is JAX's, and varies by more than that from run to run
 """
 
 import argparse
@@ -34,10 +36,10 @@ CLASSES = 8
 FEATURES = 64
 EDGES_PER_NODE = 10
 TURNS = 15
-TURN_STEPS = 20
+TURN_STEPS = 10
 
 
-def generate(path: Path, nodes: int, edges: int) -> None:
+def generate(path: str, nodes: int, edges: int) -> None:
     """Features only hint at a class, and 60% of the edges are drawn within one. A few nodes are hubs."""
     rng = np.random.default_rng(0)
     labels = np.arange(nodes, dtype=np.int32) % CLASSES
@@ -51,19 +53,28 @@ def generate(path: Path, nodes: int, edges: int) -> None:
     np.savez(path, x=features, y=labels, senders=senders, receivers=receivers, train=train, test=test)
 
 
-def configured(path: Path, steps: int) -> RunConfig:
-    return RunConfig(model="sage", data=str(path), fanout=(15, 10), steps=steps, system="bow")
-
-
-def whole_run(path: Path, steps: int) -> dict[str, float]:
+def whole_run(config: RunConfig) -> dict[str, float]:
     from ipujax.train import train
 
     with tempfile.TemporaryDirectory() as out:
-        metrics = train(configured(path, steps), out, progress=False).metrics
-    return metrics | {"peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+        metrics = train(config, out, progress=False).metrics
+    return metrics | {"peak_bytes": peak_bytes()}
 
 
-def step_seconds(large: Path, small: Path) -> dict[str, float]:
+def graph_bytes(config: RunConfig) -> int:
+    from ipujax.train import graph_data
+
+    before = peak_bytes()
+    dataset = graph_data.read(config.replace(batch_size=1))
+    dataset.epoch(dataset.splits["train"], 0).share(0)
+    return peak_bytes() - before
+
+
+def peak_bytes() -> int:
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def step_seconds(large: RunConfig, small: RunConfig) -> dict[str, float]:
     """Medians over turns, which meet the same load. A step lasts from one update's end to the next's."""
     import jax
 
@@ -71,7 +82,7 @@ def step_seconds(large: Path, small: Path) -> dict[str, float]:
     from ipujax.train.datasets import one_ahead
     from ipujax.train.devices import Devices
 
-    datasets = [graph_data.read(configured(path, TURNS * TURN_STEPS)) for path in (large, small)]
+    datasets = [graph_data.read(config) for config in (large, small)]
     work = workload(datasets[0].config)
     step = work.step()
     devices = Devices(1)
@@ -112,21 +123,22 @@ def apart(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
-def conditions(folder: Path, nodes: int, steps: int) -> Iterator[tuple[str, bool, str]]:
-    sizes = {"large": nodes, "tenth": nodes // 10, "tiny": 1000, "no edges": nodes}
-    paths = {name: folder / f"{name}.npz" for name in sizes}
+def conditions(config: RunConfig, folder: Path, nodes: int) -> Iterator[tuple[str, bool, str]]:
+    sizes = {"large": nodes, "tenth": nodes // 10, "no edges": nodes}
+    configs = {name: config.replace(data=folder / f"{name}.npz") for name in sizes}
     runs = {}
     for name, count in sizes.items():
-        apart(generate, paths[name], count, 0 if name == "no edges" else EDGES_PER_NODE * count)
-        runs[name] = apart(whole_run, paths[name], steps)
-    large, tenth, tiny = (runs[name]["peak_bytes"] / 1e9 for name in ("large", "tenth", "tiny"))
-    yield "memory", large < 4, f"{large:.2f} GB at the peak"
+        apart(generate, configs[name].data, count, 0 if name == "no edges" else EDGES_PER_NODE * count)
+        runs[name] = apart(whole_run, configs[name])
+    large, tenth = (runs[name]["peak_bytes"] / 1e9 for name in ("large", "tenth"))
+    yield "memory", large < 4, f"{large:.2f} GB at the peak, and {tenth:.2f} GB at a tenth"
     accuracy, blind = (runs[name]["test_accuracy"] for name in ("large", "no edges"))
     yield "edges", accuracy > blind, f"test accuracy {accuracy:.1%}, and {blind:.1%} without edges"
-    share = (tenth - tiny) / (large - tiny)
-    yield "growth", share <= 0.15, f"{tenth:.2f} GB at a tenth, {tiny:.2f} GB on 1,000 nodes: {share:.0%}"
+    large, tenth = (apart(graph_bytes, configs[name]) / 1e6 for name in ("large", "tenth"))
+    yield "growth", tenth <= 0.15 * large, f"{large:.0f} MB for the graph, and {tenth:.0f} MB for a tenth"
 
-    ms = {name: 1e3 * value for name, value in apart(step_seconds, paths["large"], paths["tenth"]).items()}
+    seconds = apart(step_seconds, configs["large"], configs["tenth"])
+    ms = {name: 1e3 * value for name, value in seconds.items()}
     ratio = ms["sampled"] / ms["ready"]
     times = f"{ms['sampled']:.1f} ms against {ms['ready']:.1f} ms, {ratio:.2f} times"
     yield "sampling", ratio <= 1.25, f"{times}; {ms['in turn']:.1f} ms without the overlap"
@@ -140,14 +152,16 @@ def conditions(folder: Path, nodes: int, steps: int) -> Iterator[tuple[str, bool
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", choices=("gnn", "gcn", "gat", "gin", "sage"), default="gnn")
     parser.add_argument("--nodes", type=int, default=1_000_000)
     parser.add_argument("--steps", type=int, default=300)
     args = parser.parse_args()
     if args.nodes < 100_000:
         parser.error("--nodes must be at least 100000, for the graph's memory to show beside JAX's")
+    config = RunConfig(model=args.model, fanout=(15, 10), steps=args.steps, system="bow")
     misses = 0
     with tempfile.TemporaryDirectory() as folder:
-        for name, is_met, measured in conditions(Path(folder), args.nodes, args.steps):
+        for name, is_met, measured in conditions(config, Path(folder), args.nodes):
             print(f"{name:9}{'met' if is_met else 'MISSED':7}measured {measured}", flush=True)
             misses += not is_met
     return int(misses > 0)

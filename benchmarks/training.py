@@ -28,6 +28,8 @@ RUNS: dict[str, dict[str, Any]] = {
     "banking77-pod4": _BANKING | dict(system="bow-pod4", micro_batches=8),
     "cora-gcn": dict(data="cora", model="gcn"),
     "cora-gat": dict(data="cora", model="gat"),
+    "cora-sampled": dict(data="cora", model="gcn", fanout=(10, 10)),
+    "cora-links": dict(data="cora", model="gcn", task="link"),
     "mutag-gin": dict(data="mutag", model="gin", folds=10),
     "shakespeare": dict(data="tinyshakespeare", epochs=10),
 }
@@ -58,6 +60,8 @@ def describe(result: Result) -> str:
     if result.config.task == "mlm":
         unigram, no_context = baselines(result)
         return f"test loss {metrics['test_loss']:.2f}, unigram {unigram:.2f}, no context {no_context:.2f}"
+    if result.config.task == "link":
+        return f"test AUC {metrics['test_auc']:.3f}"
     spread = f" ± {metrics['test_accuracy_std']:.1%}" if result.config.folds else ""
     return f"test accuracy {metrics['test_accuracy']:.1%}{spread}"
 

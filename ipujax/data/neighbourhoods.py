@@ -6,6 +6,7 @@ bits come from its own key, so a row is the same in any batch, on any process an
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -80,19 +81,25 @@ class Adjacency:
             hops.append((_rows_of(features, nodes), degrees.astype(np.int32)))
             if slots:
                 places = _draw(degrees, slots, mixed(keys, hop))
-                places += places >= gaps[..., None]
-                drawn = _take(self.senders, self.starts[nodes][..., None] + places)
+                if without is not None:
+                    places += places >= gaps[..., None]
+                drawn = _take(self.senders, self.starts.take(nodes)[..., None] + places)
                 is_real = (np.arange(slots) < degrees[..., None]).reshape(len(roots), -1)
                 nodes = drawn.reshape(is_real.shape) * is_real
         return Neighbourhoods(*zip(*hops))
 
+    @functools.cached_property
+    def _degrees(self) -> np.ndarray:
+        """Most of a sample's time is cache misses. This has half as many as two look-ups in `starts`."""
+        return np.diff(self.starts).astype(np.int32)
+
     def _visible(self, nodes: np.ndarray, before: Any, without: Any) -> tuple[np.ndarray, np.ndarray]:
         """How many edges each node has for its row, and the place of the one to step over."""
-        first = self.starts[nodes]
-        stop = self.starts[nodes + 1]
+        degrees = self._degrees.take(nodes)
         if before is not None:
-            stop = _bisect(self.times, first, stop, before[:, None])
-        degrees = gaps = stop - first
+            first = self.starts.take(nodes)
+            degrees = _bisect(self.times, first, first + degrees, before[:, None]) - first
+        gaps = degrees
         for sender, receiver in () if without is None else (without.T, without.T[::-1]):
             place = self.find(sender, receiver)[:, None]
             has_gap = (nodes == receiver[:, None]) & (place >= 0)
@@ -105,14 +112,17 @@ def mixed(keys: Any, counters: Any) -> np.ndarray:
     """64 random bits for each key and counter, by SplitMix64 (Steele, Lea and Flood, 2014)."""
     steps = np.atleast_1d(counters).astype(np.uint64) + 1
     bits = np.asarray(keys).astype(np.uint64) + steps * 0x9E3779B97F4A7C15
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    return bits ^ (bits >> 31)
+    bits ^= bits >> 30
+    bits *= 0xBF58476D1CE4E5B9
+    bits ^= bits >> 27
+    bits *= 0x94D049BB133111EB
+    bits ^= bits >> 31
+    return bits
 
 
 def below(bits: np.ndarray, bounds: Any) -> np.ndarray:
     """Whole numbers from 0 to below `bounds`, which are under 2³¹."""
-    return ((bits >> 32).astype(np.int64) * bounds) >> 32
+    return ((bits >> 32).view(np.int64) * bounds) >> 32
 
 
 def _draw(degrees: np.ndarray, slots: int, keys: np.ndarray) -> np.ndarray:
@@ -121,13 +131,16 @@ def _draw(degrees: np.ndarray, slots: int, keys: np.ndarray) -> np.ndarray:
     The edges are cut into equal runs, and one is drawn from each, which costs the same for any degree. The
     runs start at a random edge, so that rounding their lengths favours none.
     """
-    rows, nodes = degrees.shape
-    bits = mixed(keys[:, None], np.arange(nodes * (slots + 1))).reshape(rows, nodes, slots + 1)
-    lengths = np.maximum(degrees, slots)[..., None]
-    bounds = np.arange(slots + 1) * lengths // slots
-    places = bounds[..., :-1] + below(bits[..., 1:], np.diff(bounds))
-    places += below(bits[..., :1], lengths) * (lengths > slots)
-    return places - lengths * (places >= lengths)
+    # Slots are the first axis here, since NumPy is slow along a short last one.
+    runs = np.arange(slots + 1)[:, None, None]
+    bits = mixed(keys, np.arange(degrees.shape[1])[:, None] * (slots + 1) + runs)
+    lengths = np.maximum(degrees.T, slots, dtype=np.int64, order="C")
+    bounds = runs * lengths // slots
+    places = below(bits[1:], np.diff(bounds, axis=0))
+    places += bounds[:-1]
+    places += below(bits[0], lengths) * (lengths > slots)
+    places -= lengths * (places >= lengths)
+    return np.ascontiguousarray(places.T)
 
 
 def _bisect(values: Any, first: np.ndarray, stop: np.ndarray, wanted: np.ndarray) -> np.ndarray:
