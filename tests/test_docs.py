@@ -17,7 +17,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["porting", "pipelines", "sharding", "tile-code", "numerics", "sparse"])
+@pytest.mark.parametrize(
+    "page", ["porting", "pipelines", "sharding", "tile-code", "numerics", "sparse", "sampling"]
+)
 def test_examples_run_and_hold(page):
     code = "".join(blocks(f"docs/{page}.md", "python"))
     assert "assert " in code
