@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ipujax.analysis.roofline import seconds_on as seconds_on
     from ipujax.analysis.tuning import tune as tune
     from ipujax.graph.block_sparse import sparse_matmul as sparse_matmul
+    from ipujax.graph.markers import expected_trips as expected_trips
     from ipujax.graph.markers import pipeline_stage as pipeline_stage
     from ipujax.graph.markers import virtual_graph as virtual_graph
     from ipujax.hardware import System as System
@@ -29,6 +30,7 @@ _HOMES = {
     "Plan": "plan",
     "Report": "report",
     "System": "hardware",
+    "expected_trips": "graph.markers",
     "jit": "transforms",
     "pipeline": "transforms",
     "pipeline_stage": "graph.markers",

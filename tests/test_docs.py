@@ -18,7 +18,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["porting", "pipelines", "sharding", "tile-code", "numerics", "sparse", "sampling"]
+    "page", ["porting", "pipelines", "serving", "sharding", "tile-code", "numerics", "sparse", "sampling"]
 )
 def test_examples_run_and_hold(page):
     code = "".join(blocks(f"docs/{page}.md", "python"))

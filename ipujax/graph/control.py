@@ -19,7 +19,7 @@ class Wiring(NamedTuple):
     operands: tuple[tuple[int, ...], ...]  # for each body, the operand behind each of its inputs
     carried: range  # operands that the first results replace after each trip
     sliced: range  # operands that a trip takes one row of
-    trips: int  # as priced: a `while` loop's are not known
+    trips: int  # as priced: a `while` loop's are only expected
 
 
 def wiring(node: Node) -> Wiring:
@@ -31,7 +31,8 @@ def wiring(node: Node) -> Wiring:
     if node.name == "while":
         first = node.params["cond_nconsts"]
         carried = range(first + node.params["body_nconsts"], count)
-        return Wiring(((*range(first), *carried), tuple(range(first, count))), carried, range(0), 1)
+        trips = 1 if node.scope.trips is None else node.scope.trips
+        return Wiring(((*range(first), *carried), tuple(range(first, count))), carried, range(0), trips)
     return Wiring((tuple(range(1, count)),) * len(node.bodies), range(0), range(0), 1)
 
 

@@ -176,7 +176,7 @@ def _scope_names(scope: Scope) -> Iterator[str]:
     """Undoes `Scope.enter`."""
     if scope.path:
         yield scope.path
-    for field in ("ipu", "stage", "origin"):
+    for field in ("ipu", "stage", "origin", "trips"):
         if (number := getattr(scope, field)) is not None:
             yield tag(field, number)
     if scope.backward:

@@ -1,4 +1,4 @@
-"""Markers that say where and when operations run.
+"""Markers that say where, when and how often operations run.
 
 They are name scopes, so they do nothing in plain JAX and survive `grad` and `checkpoint`.
 """
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 TRANSPOSED = "transpose()"
-_TAG = re.compile(r"ipujax_(ipu|stage|origin|backward)_(\d+)")
+_TAG = re.compile(r"ipujax_(ipu|stage|origin|backward|trips)_(\d+)")
 
 
 def virtual_graph(ipu: int) -> AbstractContextManager[Any]:
@@ -22,6 +22,11 @@ def virtual_graph(ipu: int) -> AbstractContextManager[Any]:
 def pipeline_stage(stage: int) -> AbstractContextManager[Any]:
     """Give the operations inside the `with` block this time slot of a pipeline."""
     return jax.named_scope(tag("stage", _index("pipeline_stage", stage)))
+
+
+def expected_trips(trips: int) -> AbstractContextManager[Any]:
+    """Price the `while` loops inside the `with` block for so many trips. They still run their real ones."""
+    return jax.named_scope(tag("trips", _index("expected_trips", trips)))
 
 
 def tag(field: str, number: int) -> str:
@@ -39,6 +44,7 @@ class Scope(NamedTuple):
     backward: int = 0  # 1 in the backward pass of a pipelined function
     transposed: bool = False  # in any backward pass
     recomputed: bool = False
+    trips: int | None = None  # that a `while` loop is expected to make
 
     def enter(self, names: tuple[str, ...]) -> "Scope":
         """The scope of an equation nested in this one. The innermost marker wins."""

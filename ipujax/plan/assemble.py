@@ -49,7 +49,7 @@ def assemble(
     return Plan(
         options=options,
         sections=sections,
-        memory=_memory(sections, ports, partition.pipeline, target),
+        memory=_memory(sections, ports, partition, target),
         counts=counts,
         repeats=repeats,
         proportions=proportions,
@@ -57,6 +57,8 @@ def assemble(
         streamed_bytes=streamed_bytes(partition, streamed, job.batching.update_shards),
         pipeline=partition.pipeline,
         meshing=job.meshing,
+        port_layouts=ports.layouts,
+        streamed=streamed,
     )
 
 
@@ -122,7 +124,10 @@ class _Ports:
             parameters = [value for value, port in slot.reads.items() if isinstance(port, Parameter)]
             found = resting_layouts(slot.graph, parameters, tiler.target)
             resting.update(((slot.reads[value], (slot.ipu,)), layout) for value, layout in found.items())
-        for holding in partition.parameters:
+        values = self.pipeline.values if self.pipeline else {}
+        for (port, site), layout in partition.layouts.items():
+            self._settle(Holding(port, values[port], site), layout, tiler.target)
+        for holding in (each for each in partition.parameters if (each.port, each.site) not in self.layouts):
             port, value, site = holding
             if port.tenant not in streamed:
                 self._settle(holding, tiler.home(value, site, resting.get((port, site))), tiler.target)
@@ -160,7 +165,7 @@ class _Ports:
     def _settle(self, holding: Holding, layout: Layout, target: Target) -> None:
         """From now on a port has this layout, and room for it."""
         port, value, site = holding
-        copies = self.pipeline.depth(port) if self.pipeline and isinstance(port, Stash) else 1
+        copies = self.pipeline.depth(port) if self.pipeline else 1
         self.layouts[port, site] = layout
         self.buffers[port, site] = resident(
             port.category or "", value, site, layout, copies, target.pooled_replicas
@@ -209,13 +214,15 @@ def _timeline(sections: Sequence[Section], pipeline: Pipeline | None) -> tuple[n
     return np.array(phases), np.array(repeats + [1.0] * (len(phases) - len(repeats)))
 
 
-def _memory(sections: Sequence[Section], ports: _Ports, pipeline: Pipeline | None, target: Target) -> Memory:
+def _memory(sections: Sequence[Section], ports: _Ports, partition: Partition, target: Target) -> Memory:
+    pipeline = partition.pipeline
     starts = list(itertools.accumulate((section.program.length for section in sections), initial=0))
     buffers = [
         _while_in_use(buffer, port, pipeline, starts) if pipeline and isinstance(port, Stash) else buffer
         for (port, _), buffer in ports.buffers.items()
     ]
-    buffers += code_buffers((section.program for section in sections), target.tiles((0,)))
+    programs = *(section.program for section in sections), *partition.other_code
+    buffers += code_buffers(programs, target.tiles((0,)))
     for section, start in zip(sections, starts):
         inputs = "arguments" if section.blueprint.role is Role.CALL else "activations"
         buffers += tensor_buffers(section.program, start, inputs)

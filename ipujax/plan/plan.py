@@ -1,6 +1,6 @@
 """`Plan`: the one description of a call that is checked, timed and run."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,12 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipujax.graph.ir import Site
 from ipujax.hardware import RATES, System
 from ipujax.plan import printing
 from ipujax.plan.options import Options
 from ipujax.plan.partition.blueprint import Blueprint, Role
+from ipujax.plan.partition.ports import Port
 from ipujax.plan.partition.slots import Pipeline
 from ipujax.plan.shards.meshing import Meshing, described
+from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.memory import Memory
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.timing import timeline_seconds
@@ -52,6 +55,8 @@ class Plan:
     streamed_bytes: Mapping[int, int]  # in Streaming Memory, by IPU
     pipeline: Pipeline | None
     meshing: Meshing  # each IPU above stands for all those of its mesh
+    port_layouts: Mapping[tuple[Port, Site], Layout]
+    streamed: frozenset[Hashable]  # the tenants of Streaming Memory
     notes: tuple[str, ...] = ()  # on annotations that were not followed
 
     @property

@@ -44,6 +44,7 @@ def room_advice(plan: Plan) -> list[str]:
     remedies = {
         "activations": [smaller, "wrap layers in jax.checkpoint, so that a gradient recomputes them"],
         "stashes": [smaller],
+        "state": ["use a smaller batch, or a shorter cache: every row keeps its state"] * (not training),
         "results": ["donate_argnums lets results reuse the room of arguments", "return less"],
         "optimizer state": ["offload='optimizer' keeps its state in Streaming Memory"] * streams,
         "temporaries": [f"lower memory_proportion from {plan.proportions[ipu]}, or leave it None"]
@@ -151,7 +152,11 @@ def notes(plan: Plan) -> list[str]:
     for section in plan.sections:
         for step, _ in section.program.walk():
             if step.bodies and step.name == "while":
-                found.append(f"The while loop at {step.nodes[0].source} is priced for {step.trips[0]} trip.")
+                expected = step.nodes[0].scope.trips
+                trips = (
+                    "1 trip; ipujax.expected_trips says more" if expected is None else f"{expected:,} trips"
+                )
+                found.append(f"The while loop at {step.nodes[0].source} is priced for {trips}.")
             elif step.bodies and step.name == "cond":
                 found.append(
                     f"The cond at {step.nodes[0].source} is priced for its slowest branch, "

@@ -29,6 +29,7 @@ class Feed(NamedTuple):
     pieces: Sequence[jax.Array]
     weights: jax.Array
     numbers: jax.Array  # of the pieces in the whole batch
+    state: Sequence[jax.Array] = ()  # in inference, where each piece has its own
 
 
 class Outcome(NamedTuple):
@@ -56,8 +57,11 @@ def run_pipeline(
     if mode.execution == "strict":
         require_transfers(plan, pipeline)
     given = plan.meshing.inputs[len(parameters) :]
+    states = len(state or feed.state)
     state = shards.shards(state, given)
-    feed = feed._replace(pieces=shards.shards(feed.pieces, given[len(state) :]))
+    feed = feed._replace(
+        pieces=shards.shards(feed.pieces, given[states:]), state=shards.shards(feed.state, given)
+    )
     fixed: dict[Port, Any] = {Scale(): scale}
     for index, part in enumerate(pipeline.parts):
         fixed[Parameter(index, part.leaf)] = part_of(parameters[part.leaf], part)
@@ -65,14 +69,14 @@ def run_pipeline(
 
     def replica(sums: dict[int, jax.Array] | None, feed: Feed) -> tuple[dict[int, jax.Array], Any]:
         replica = _Replica(plan, pipeline, fixed, feed, mode)
-        ports = replica.run(state)
+        ports = replica.run(state or feed.state)
         share = replica.weights.sum() / jnp.where(total > 0, total, 1)
         gradients = _gradients(pipeline, parameters, ports, share)
         results, new_state = (
             [shards.joined(ports[kind(leaf)], pipeline.values[kind(leaf)].sharding) for leaf in range(count)]
             for kind, count in (
                 (Result, sum(isinstance(port, Result) for port in ports)),
-                (State, len(state)),
+                (State, states),
             )
         )
         return (jax.tree.map(jnp.add, sums, gradients) if sums else gradients), (results, new_state)
@@ -204,6 +208,7 @@ class _Replica:
         self, number: int, tick: jax.Array, piece: jax.Array, ports: dict[Port, Any], written: list[Any]
     ) -> list[Any]:
         slot, program, *_ = self.slots[number]
+        is_training = self.pipeline.batching.training
         weight = self.weights[piece]
         own_weight = self.feed.weights[piece]
         ports = ports | dict(zip(slot.writes, written))
@@ -215,7 +220,7 @@ class _Replica:
             return jax.lax.dynamic_update_index_in_dim(ring, new, piece % len(ring), 0)
 
         def read(port: Port) -> Any:
-            if isinstance(port, Stash):
+            if isinstance(port, Stash) or (isinstance(port, State) and not is_training):
                 return jax.tree.map(row, ports[port])
             if isinstance(port, Batch):
                 return row(self.feed.pieces[port.leaf])
@@ -230,6 +235,8 @@ class _Replica:
         def write(port: Port, output: Any) -> Any:
             if isinstance(port, Stash | Result):
                 return jax.tree.map(with_row, ports[port], output)
+            if isinstance(port, State) and not is_training:
+                return with_row(ports[port], unloaded(output))
             if isinstance(port, State):
                 return jax.lax.select(own_weight > 0, unloaded(output), ports[port])
             return output

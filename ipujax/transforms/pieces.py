@@ -63,10 +63,12 @@ def cut(batch: Any, pieces: int) -> Any:
     return jax.tree.map(lambda x, one: x.reshape(pieces, *one.shape), batch, piece_types(batch, pieces))
 
 
-def feed_of(pieces: Sequence[jax.Array], replicas: int, weights: jax.Array | None = None) -> Feed:
+def feed_of(
+    pieces: Sequence[jax.Array], replicas: int, weights: jax.Array | None = None, state: Sequence[Any] = ()
+) -> Feed:
     count = len(pieces[0])
     weights = jnp.ones(count, float) if weights is None else weights
-    feed = Feed(list(pieces), weights, jnp.arange(count, dtype=jnp.int32))
+    feed = Feed(list(pieces), weights, jnp.arange(count, dtype=jnp.int32), list(state))
     return jax.tree.map(lambda x: x.reshape(replicas, count // replicas, *x.shape[1:]), feed)
 
 

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import jax
 
 from ipujax.graph import compat
 from ipujax.graph.mesh import Axes
 from ipujax.graph.sharding import replicated
+from ipujax.plan import Plan
+from ipujax.plan.options import Options
 from ipujax.plan.partition.job import Job
 from ipujax.plan.partition.pipeline import PipelineJob
+from ipujax.plan.partition.precedent import Precedent
 from ipujax.plan.partition.schedule import Batching
 from ipujax.plan.partition.stages import PieceFunction
 from ipujax.runtime import Mode, shards
@@ -30,11 +33,13 @@ from ipujax.transforms.settings import (
 
 
 def pipeline(
-    fn: Callable[[Any, Any], Any],
+    fn: Callable[..., Any],
     *,
     micro_batches: int,
     replicas: int = 1,
     schedule: str = "grouped",
+    has_state: bool = False,
+    like: Plan | None = None,
     **options: Unpack[Keywords],
 ) -> Function:
     """Run `fn(params, piece)` on the pieces of a batch, pipelined over IPUs, and join the outputs.
@@ -44,61 +49,130 @@ def pipeline(
 
     The leading axis of every leaf of the batch is cut into `replicas * micro_batches` pieces. Outputs
     are joined along their leading axis; scalars are stacked.
+
+    With `has_state`, `fn(params, state, piece)` returns `(outputs, state)`, and so does the pipeline. State
+    is cut as the batch is, and stays on the IPU that uses it. `like` is the plan of another pipeline, whose
+    weights and state this one uses where they lie. See docs/serving.md.
     """
     require_callable("fn", fn)
     settings = settings_from(options)
-    counts = positive_count("replicas", replicas), positive_count("micro_batches", micro_batches)
-    one_of("schedule", schedule, ("grouped", "phased"))
+    positive_count("replicas", replicas)
+    positive_count("micro_batches", micro_batches)
+    batching = Batching(
+        0, micro_batches, replicas, False, one_of("schedule", schedule, ("grouped", "phased"))
+    )
     if settings.options.offload == "optimizer":
         raise ValueError("offload='optimizer' needs ipujax.train_step; a pipeline takes offload='auto'")
+    precedent = None if like is None else _precedent(like, settings.options, batching)
+    stateful = fn if has_state else without_state(fn)
 
-    def traced(params: Any, batch: Any, *, rounding_key: jax.Array | None = None) -> Any:
+    def with_state(params: Any, state: Any, batch: Any, *, rounding_key: jax.Array | None = None) -> Any:
         require_key("rounding_key", rounding_key)
-        annotated = annotations.annotated(fn, annotations.of_piece(params, None, batch, replicas))
-        with replicated((params, batch)) as (params, batch):
-            return piped(annotated, params, batch, rounding_key)
-
-    def piped(fn: Callable[[Any, Any], Any], params: Any, batch: Any, rounding_key: jax.Array | None) -> Any:
-        batching = Batching(rows_per_piece(batch, *counts), micro_batches, replicas, False, schedule)
-        pieces = replicas * micro_batches
-        with jax.disable_jit(False):
-            jaxpr, closed_over, results = compat.closure_converted(
-                nnx.unchanging(fn, "Call model.eval() first"), types_of(params), piece_types(batch, pieces)
-            )
-        weights = [*closed_over, *jax.tree.leaves(params)]
-        stacked = jax.tree.leaves(cut(batch, pieces))
-        names = (CLOSED_OVER,) * len(closed_over) + (
-            *leaf_names(params, "params"),
-            *leaf_names(batch, "batch"),
+        annotated = annotations.annotated(
+            stateful, annotations.of_piece(params, None, (state, batch), replicas)
         )
+        with replicated((params, state, batch)) as (params, state, batch):
+            return piped(annotated, params, state, batch, rounding_key)
+
+    def stateless(params: Any, batch: Any, *, rounding_key: jax.Array | None = None) -> Any:
+        return with_state(params, None, batch, rounding_key=rounding_key)[0]
+
+    def piped(fn: Callable[..., Any], params: Any, state: Any, batch: Any, key: jax.Array | None) -> Any:
+        rows = rows_per_piece(batch, replicas, micro_batches)
+        pieces = replicas * micro_batches
+        piece, closed_over, results = trace_piece(fn, params, state, batch, pieces)
+        weights = [*closed_over, *jax.tree.leaves(params)]
+        stacked = jax.tree.leaves(cut((state, batch), pieces))
 
         def one_by_one(weights: list[Any], stacked: list[Any]) -> list[Any]:
-            return jax.lax.map(lambda piece: compat.as_function(jaxpr)(*weights, *piece), stacked)
+            return jax.lax.map(lambda own: compat.as_function(piece.jaxpr)(*weights, *own), stacked)
 
         # A transform from outside sees the plain loop, and so runs one IPU at a time.
         loop = jax.make_jaxpr(one_by_one)(weights, stacked)
         call = _PipelineCall(
             settings,
             loop,
-            names,
-            piece=PieceFunction(jaxpr, names, ("frozen",) * len(weights), 0),
-            batching=batching,
+            piece.names,
+            piece=piece,
+            batching=batching._replace(rows=rows),
+            precedent=precedent,
         )
-        outputs = call.bind([*weights, *stacked], rounding_key)
+        outputs = call.bind([*weights, *stacked], key)
         return results.unflatten(
             x.reshape(pieces * x.shape[1], *x.shape[2:]) if x.ndim > 1 else x for x in outputs
         )
 
-    return Function(annotations.ShardingJit(traced), fn)
+    return Function(annotations.ShardingJit(with_state if has_state else stateless), fn)
+
+
+def without_state(fn: Callable[[Any, Any], Any]) -> Callable[[Any, None, Any], Any]:
+    return lambda params, _, piece: (fn(params, piece), None)
+
+
+class TracedPiece(NamedTuple):
+    function: PieceFunction
+    closed_over: list[Any]
+    results: Any  # the tree of `(outputs, state)`
+
+
+def trace_piece(fn: Callable[..., Any], params: Any, state: Any, batch: Any, pieces: int) -> TracedPiece:
+    """Of `fn(params, state, piece)`, for one of so many pieces."""
+    rows = rows_per_piece(batch, 1, 1)
+    for name, leaf in zip(leaf_names(state, "state"), jax.tree.leaves(state)):
+        if leaf.shape[:1] != (rows,):
+            raise ValueError(f"{name} has shape {leaf.shape}, but state needs a row for each of {rows} rows")
+    old = piece_types(state, pieces)
+
+    def checked(params: Any, state: Any, piece: Any) -> Any:
+        results = fn(params, state, piece)
+        if not (isinstance(results, tuple | list) and len(results) == 2):
+            raise TypeError("with has_state, fn must return (outputs, state)")
+        new = types_of(results[1], keep_weak=False)
+        if jax.tree.structure(new) != jax.tree.structure(old):
+            trees = f"{jax.tree.structure(new)}, but was given {jax.tree.structure(old)}"
+            raise TypeError(f"fn returns the state as {trees}")
+        for name, before, after in zip(leaf_names(old, "state"), jax.tree.leaves(old), jax.tree.leaves(new)):
+            if (before.shape, before.dtype) != (after.shape, after.dtype):
+                raise TypeError(f"fn turns {name} from {before} into {after}; state must keep its type")
+        return tuple(results)
+
+    with jax.disable_jit(False):
+        unchanging = nnx.unchanging(checked, "Call model.eval() first")
+        jaxpr, closed_over, results = compat.closure_converted(
+            unchanging, types_of(params), old, piece_types(batch, pieces)
+        )
+    weights = (CLOSED_OVER,) * len(closed_over) + tuple(leaf_names(params, "params"))
+    states = leaf_names(state, "state")
+    names = *weights, *states, *leaf_names(batch, "batch")
+    return TracedPiece(
+        PieceFunction(jaxpr, names, ("frozen",) * len(weights), len(states)), closed_over, results
+    )
+
+
+def _precedent(plan: Plan, options: Options, batching: Batching) -> Precedent:
+    if not isinstance(plan, Plan) or plan.pipeline is None or plan.update is not None:
+        raise TypeError("like must be the plan of a pipeline, as from ipujax.pipeline(...).plan(...)")
+    pairs = {
+        **{name: (plan.options, options) for name in ("system", "shards", "stages")},
+        **{name: (plan.pipeline.batching, batching) for name in ("micro_batches", "replicas", "schedule")},
+    }
+    for name, pair in pairs.items():
+        theirs, own = (getattr(each, name) for each in pair)
+        if theirs != own:
+            shown = theirs.name if name == "system" else theirs
+            raise ValueError(f"like is a plan with {name}={shown!r}; give this pipeline the same")
+    programs = [section.program for section in plan.sections]
+    return Precedent(plan.pipeline, plan.meshing, plan.port_layouts, plan.streamed, programs)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class _PipelineCall(Call):
     piece: PieceFunction
     batching: Batching
+    precedent: Precedent | None
 
     def job(self, mesh: Axes) -> Job:
-        return PipelineJob(self.piece, None, self.settings.options, self.batching, mesh)
+        return PipelineJob(self.piece, None, self.settings.options, self.batching, mesh, self.precedent)
 
     @property
     def keeps_stage_names(self) -> bool:
@@ -107,12 +181,12 @@ class _PipelineCall(Call):
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
         weights = operands[: self.piece.parameters]
         stacked = operands[self.piece.parameters :]
-        feed = feed_of(stacked, self.batching.replicas)
+        states = self.piece.states
+        feed = feed_of(stacked[states:], self.batching.replicas, state=stacked[:states])
         meshing = self.plan.meshing
 
         def on_one_ipu() -> list[Any]:
-            return run_pipeline(
-                self.plan, shards.shards(weights, meshing.inputs), (), feed, None, mode
-            ).results
+            outcome = run_pipeline(self.plan, shards.shards(weights, meshing.inputs), (), feed, None, mode)
+            return [*outcome.results, *outcome.state]
 
         return [x.reshape(len(stacked[0]), *x.shape[2:]) for x in shards.apart(meshing.mesh, on_one_ipu)]

@@ -43,6 +43,7 @@ class StageCosts:
     stashed_bytes: np.ndarray  # for one piece, until the backward pass
     crossing_bytes: np.ndarray  # [boundary]
     tail: Tail | None = None
+    state_bytes: np.ndarray | float = 0  # that every piece keeps from call to call
 
     def __len__(self) -> int:
         return len(self.places)
@@ -65,6 +66,7 @@ class StageCosts:
             seconds=time * self.seconds,
             working_bytes=min(size, 1) * self.working_bytes,  # a search keeps larger ones within the bound
             stashed_bytes=size * self.stashed_bytes,
+            state_bytes=size * self.state_bytes,
             crossing_bytes=size * self.crossing_bytes,
         )
 
@@ -93,6 +95,7 @@ class StageCosts:
             working_bytes=np.maximum.reduceat(self.working_bytes, starts, -1),
             crossing_bytes=self.crossing_bytes[kept],
             tail=tail,
+            state_bytes=np.add.reduceat(np.broadcast_to(self.state_bytes, len(self)), starts),
             **{name: np.add.reduceat(getattr(self, name), starts, -1) for name in summed},
         )
 

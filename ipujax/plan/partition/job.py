@@ -2,18 +2,22 @@
 
 import abc
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from ipujax.graph.ir import Site
 from ipujax.graph.mesh import Axes
 from ipujax.graph.outline import Place
 from ipujax.plan.options import Options
 from ipujax.plan.partition.blueprint import Blueprint, Holding
 from ipujax.plan.partition.costs import StageCosts
+from ipujax.plan.partition.ports import Port
 from ipujax.plan.partition.schedule import Batching
 from ipujax.plan.partition.slots import Pipeline
 from ipujax.plan.partition.update import Update
 from ipujax.plan.shards.meshing import Meshing
+from ipujax.plan.tiles.layout import Layout
+from ipujax.plan.tiles.program import Program
 
 
 class Cuts(NamedTuple):
@@ -27,7 +31,9 @@ class Partition(NamedTuple):
     stage_ipus: tuple[int, ...]
     parameters: tuple[Holding, ...] = ()  # at their homes, whether or not a section reads them there
     pipeline: Pipeline | None = None
-    streamed: frozenset[Hashable] = frozenset()  # the tenants that its schedule keeps off the chip
+    streamed: frozenset[Hashable] = frozenset()  # the tenants that must be off the chip
+    layouts: Mapping[tuple[Port, Site], Layout] = {}  # of the ports that another plan has laid out
+    other_code: Sequence[Program] = ()  # that plan's
 
 
 class Job(abc.ABC):

@@ -12,6 +12,7 @@ from ipujax.hardware import System
 from ipujax.ops import across
 from ipujax.ops.rule import is_float
 from ipujax.plan.options import Options
+from ipujax.plan.partition.precedent import Precedent
 from ipujax.plan.partition.schedule import Batching
 from ipujax.plan.partition.stacks import between_layers, with_scans_cut
 from ipujax.plan.partition.update import Update
@@ -26,7 +27,13 @@ class LocalPiece:
     """The cuts of the inputs are decided once, on the `whole` outline, so that every split agrees on them."""
 
     def __init__(
-        self, whole: Outline, states: int, annotated: Axes, options: Options, batching: Batching
+        self,
+        whole: Outline,
+        states: int,
+        annotated: Axes,
+        options: Options,
+        batching: Batching,
+        precedent: Precedent | None = None,
     ) -> None:
         self._whole = whole
         self._states = states
@@ -35,7 +42,7 @@ class LocalPiece:
         self.batching = batching
         self._graphs: dict[int, Graph] = {}  # by the id of a flat graph, which its outline keeps alive
         self._first: tuple[Graph, Propagation] | None = None
-        self.meshing = self._decided(options) if annotated or options.shards > 1 else Meshing()
+        self.meshing = self._decided(options, precedent) if annotated or options.shards > 1 else Meshing()
 
     def flattened(self, outline: Outline, stages: Sequence[int | None]) -> Graph:
         """See `Outline.flattened`."""
@@ -63,11 +70,15 @@ class LocalPiece:
         gradients = tuple(map(self._of_gradient, update.graph.inputs, weights))
         return _sharded_update(update, weights, gradients, self._system)
 
-    def _decided(self, options: Options) -> Meshing:
+    def _decided(self, options: Options, precedent: Precedent | None) -> Meshing:
         whole = self._whole
         flat = whole.flattened([None] * len(whole.places), self.batching.training, self._annotated)
         weights = flat.inputs[: len(whole.parts)]
-        meshing, cuts = decided(self._network(whole, flat), self._annotated, options, weights)
+        network = self._network(whole, flat)
+        if precedent and precedent.meshing.mesh:
+            meshing, cuts = precedent.followed(network)
+        else:
+            meshing, cuts = decided(network, self._annotated, options, weights)
         inputs = list(meshing.inputs)
         for part in with_scans_cut(whole, between_layers(whole)).parts:
             if part.rows:  # stages take rows of it

@@ -15,6 +15,7 @@ from ipujax.plan.partition.blueprint import Blueprint, Holding
 from ipujax.plan.partition.costs import StageCosts, Tail, ladder, tally
 from ipujax.plan.partition.job import Cuts, Job, Partition
 from ipujax.plan.partition.piece import LocalPiece
+from ipujax.plan.partition.precedent import Precedent
 from ipujax.plan.partition.schedule import Batching
 from ipujax.plan.partition.slots import Pipeline, cut_into_slots
 from ipujax.plan.partition.stacks import between_layers, with_scans_cut
@@ -36,10 +37,12 @@ class PipelineJob(Job):
         options: Options,
         batching: Batching,
         annotated: Axes = (),
+        precedent: Precedent | None = None,
     ) -> None:
         super().__init__(options, batching, annotated)
         self.function = function
         self._whole_update = update
+        self._precedent = precedent
 
     @functools.cached_property
     def _whole(self) -> Outline:
@@ -49,7 +52,8 @@ class PipelineJob(Job):
 
     @functools.cached_property
     def _local(self) -> LocalPiece:
-        return LocalPiece(self._whole, self.function.states, self.annotated, self.options, self.batching)
+        states = self.function.states
+        return LocalPiece(self._whole, states, self.annotated, self.options, self.batching, self._precedent)
 
     @property
     def meshing(self) -> Meshing:
@@ -61,9 +65,12 @@ class PipelineJob(Job):
 
     @property
     def fixed_cuts(self) -> Cuts | None:
-        if self.batching.schedule != "phased":
+        if self.batching.schedule != "phased" and self._precedent is None:
             return None
         flow = layered_flow(self._whole, self.function.states)
+        if self._precedent:
+            places = tuple(flow.outline.places[start] for start in self._precedent.stage_starts(flow))
+            return Cuts(places, tuple(slot.ipu for slot in self._precedent.pipeline.slots))
         places = phases.starts(flow, self._local.weight_bytes(flow.outline), self.options.system)
         return Cuts(places, (0,) * (len(places) + 1))
 
@@ -105,6 +112,7 @@ class PipelineJob(Job):
             blueprints.append(_update_blueprint(self.update, pipeline))
             blueprints += transfers.after_update(pipeline)
         blueprints += transfers.host_call(pipeline)
+        layouts, streamed = self._precedent.ports_in(pipeline) if self._precedent else ({}, frozenset())
         return Partition(
             blueprints=tuple(blueprints),
             ipus=max(staging.ipus) + 1,
@@ -113,7 +121,9 @@ class PipelineJob(Job):
                 Holding(port, pipeline.values[port], (ipu,)) for port, ipu in pipeline.homes().items()
             ),
             pipeline=pipeline,
-            streamed=phases.tenants(pipeline),
+            streamed=streamed | phases.tenants(pipeline),
+            layouts=layouts,
+            other_code=self._precedent.programs if self._precedent else (),
         )
 
 
@@ -157,6 +167,10 @@ def piece_costs(flow: Dataflow, options: Options, local: LocalPiece) -> StageCos
             if is_training and part.kind == "trained":
                 trained_bytes[first_use] += shard.nbytes
                 trained_leaves[first_use] += 1
+    state_bytes = np.zeros(length)
+    for state, shard in zip(outline.graph.inputs, flat.inputs):
+        if state in flow.state_reads and not is_training:
+            state_bytes[flow.state_reads[state]] += shard.nbytes
     tail = None
     if tied := flow.tied_tail():
         first_use, start = tied
@@ -171,6 +185,7 @@ def piece_costs(flow: Dataflow, options: Options, local: LocalPiece) -> StageCos
         stashed_bytes=_stashed_bytes(flat, len(outline.parts), length),
         crossing_bytes=flow.crossing_bytes[: length + 1],
         tail=tail,
+        state_bytes=state_bytes,
     )
 
 

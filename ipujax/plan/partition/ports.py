@@ -100,6 +100,8 @@ class Gradient(Port):
 
 @dataclass(frozen=True)
 class State(Port):
+    """In training it passes from piece to piece. In inference each piece has its own, in a ring."""
+
     leaf: int
 
     category: ClassVar[str] = "state"

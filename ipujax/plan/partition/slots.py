@@ -33,8 +33,11 @@ class Pipeline(NamedTuple):
     spans: dict[Stash, tuple[int, int]]  # the slot that writes each ring, and the last that reads it
     contributors: dict[Gradient, tuple[int, ...]]  # the slots that add to each accumulator
 
-    def depth(self, ring: Stash) -> int:
-        return self.schedule.depth(*self.spans[ring])
+    def depth(self, port: Port) -> int:
+        """How many pieces' values a port holds at once."""
+        if isinstance(port, Stash):
+            return self.schedule.depth(*self.spans[port])
+        return self.schedule.pieces if isinstance(port, State) and not self.batching.training else 1
 
     def homes(self) -> dict[Parameter, int]:
         """The IPU of each part: where it is first used, or, if it never is, where its gradient is made."""

@@ -146,7 +146,8 @@ class _Stages:
         self.setting = setting
         self.tiles = system.tiles
         state_ratio = update.held_ratio / batching.update_shards if update else 0
-        self.resident = running_total(costs.weight_bytes + costs.trained_bytes * (1 + state_ratio))
+        weight_bytes = costs.weight_bytes + costs.trained_bytes * (1 + state_ratio)
+        self.resident = running_total(weight_bytes + costs.state_bytes * batching.micro_batches)
         self.stashed = running_total(costs.stashed_bytes)
         self.trained = running_total(costs.trained_bytes)
         self.leaves = running_total(costs.trained_leaves)

@@ -83,7 +83,11 @@ class Dataflow:
         behind: dict[Value, tuple[Value, ...]] = {value: (value,) for value in graph.inputs[:parts]}
         constants = {value for value, part in zip(graph.inputs, outline.parts) if part.kind == "constant"}
         spans: dict[Value, list[int]] = {}
+        old_state = dict.fromkeys(graph.inputs[parts : parts + states])
+        self.state_reads: dict[Value, int] = {}  # the first of each leaf
         for index, node in enumerate(graph.nodes):
+            for value in filter(old_state.__contains__, node.inputs):
+                self.state_reads.setdefault(value, index)
             weights = tuple(
                 dict.fromkeys(weight for value in node.inputs for weight in behind.get(value, ()))
             )
@@ -108,12 +112,9 @@ class Dataflow:
             steps[last_read + 1] -= value.nbytes
         self.crossing_bytes = steps.cumsum()
         # A leaf of state is read and written in one stage.
-        for old, new in zip(
-            graph.inputs[parts : parts + states], graph.outputs[len(graph.outputs) - states :]
-        ):
-            read = next((index for index, node in enumerate(graph.nodes) if old in node.inputs), None)
-            if read is not None and new in spans:
-                self.crossing_bytes[read + 1 : spans[new][0] + 1] = np.inf
+        for old, new in zip(old_state, graph.outputs[len(graph.outputs) - states :]):
+            if old in self.state_reads and new in spans:
+                self.crossing_bytes[self.state_reads[old] + 1 : spans[new][0] + 1] = np.inf
 
     @functools.cached_property
     def anchors(self) -> list[int]:
