@@ -79,11 +79,12 @@ def config_changes(args: argparse.Namespace) -> dict[str, Any]:
 
 def changes_for_target(args: argparse.Namespace) -> dict[str, Any]:
     """`config_changes`, refusing those that mean nothing for the model that `args.target` names."""
+    from ipujax.train.defaults import with_family
     from ipujax.train.estimates import names_function
 
     changes = config_changes(args)
     if not names_function(args.target):
-        refuse_unused_flags(RunConfig.named(args.target).replace(**changes), changes)
+        refuse_unused_flags(with_family(RunConfig.named(args.target).replace(**changes)), changes)
     return changes
 
 

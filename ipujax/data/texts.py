@@ -114,7 +114,10 @@ def read_documents(path: PathLike, text_column: str | None = None) -> dict[str, 
 
     sides = _label_files(path)
     if unread := sides or list(filter(None, [_labels_beside(Path(path).expanduser())])):
-        note(path, f"masked LM does not read the labels in {', '.join(file.name for file in unread[:10])}")
+        note(
+            path,
+            f"a language model does not read the labels in {', '.join(file.name for file in unread[:10])}",
+        )
     splits = split_files(path, _SUFFIXES, lambda file: file not in sides)
     return {name: [text for file in files for text in documents(file)] for name, files in splits.items()}
 

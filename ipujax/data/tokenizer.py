@@ -167,6 +167,13 @@ class Tokenizer:
         """Ids back to text."""
         return self._library.decode(list(map(int, ids)), skip_special_tokens=False)
 
+    @functools.cached_property
+    def opening(self) -> list[int]:
+        """The special tokens that begin a text, such as Llama's `<s>`."""
+        [bare] = self.encode(["a"])
+        [framed] = self._library.encode_batch(["a"])
+        return list(itertools.takewhile(lambda token: token not in bare, framed.ids)) if len(bare) else []
+
     def frame(self, texts: int = 1) -> Frame:
         """The special tokens around one text or a pair, found by encoding a token that is in no frame."""
         if texts not in self._frames:

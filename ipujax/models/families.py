@@ -1,19 +1,15 @@
 """How Hugging Face spells each family of encoder: the keys of `config.json`, and the names of the tensors."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
+from ipujax.models.settings import Spelling
 from ipujax.models.weights import Renames, renamed
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Family:
-    title: str  #: as people write it
+class Family(Spelling):
     class_name: str  #: begins the names of its classes in `transformers`
     prefix: str  #: begins the names of the encoder's tensors
-    keys: Mapping[str, str]  #: our fields, and their keys in `config.json`
-    defaults: Mapping[str, Any]  #: our fields, where `transformers` assumes other values than BERT's
     renames: Renames  #: from a path such as "layer_0/expand/kernel"
 
     def tensor_names(self, path: str) -> list[str]:
@@ -54,6 +50,7 @@ TWINS = {
     "distilbert.embeddings.word_embeddings.weight": "vocab_projector.weight",
 }
 
+_FIXED = {"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True}
 _BERT_LAYER = [
     (r"layer_(\d+)", r"encoder/layer/\1"),
     (r"attention/(query|key|value)", r"attention/self/\1"),
@@ -82,6 +79,7 @@ _BERT = Family(
         "pad_id": "pad_token_id",
     },
     defaults={},
+    fixed=_FIXED,
     renames=[
         *_BERT_LAYER,
         (r"^pooler", "bert/pooler/dense"),
@@ -96,6 +94,7 @@ _ROBERTA = Family(
     prefix="roberta",
     keys=_BERT.keys,
     defaults={"vocab_size": 50265, "pad_id": 1},
+    fixed=_FIXED,
     renames=[
         *_BERT_LAYER,
         (r"^classifier", "classifier/out_proj"),
@@ -122,6 +121,7 @@ _DISTILBERT = Family(
         "pad_id": "pad_token_id",
     },
     defaults={"layers": 6},
+    fixed=_FIXED,
     renames=[
         (r"layer_(\d+)", r"transformer/layer/\1"),
         (r"attention/(q|k|v)\w+", r"attention/\1_lin"),

@@ -3,38 +3,23 @@
 One table for each family maps our parameter paths to PyTorch's names, and serves both directions.
 """
 
-import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
-from safetensors.numpy import save_file
 
 from ipujax.data.hub import model_file
 from ipujax.data.records import read_json_object
 from ipujax.models.bert import BertConfig
 from ipujax.models.families import FAMILIES, TWINS, Family
 from ipujax.models.heads import ARCHITECTURES, load_head
-from ipujax.models.weights import WEIGHTS_FILE, Weights, torch_tensors
+from ipujax.models.settings import family_name, read_fields, write_checkpoint, written_fields
+from ipujax.models.weights import Weights, torch_tensors
 from ipujax.reading import DataError, PathLike
 
-# What `Bert` computes. A checkpoint that asks for anything else would load and then give wrong outputs.
-_FIXED = {"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True}
-# Their names and ours. An export uses the first of theirs.
-_ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_python": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
-}
 # The parameter that tells each head from the others, and the tasks that it serves.
 _HEADS = {
     "vocab_bias": ("mlm",),
@@ -46,32 +31,15 @@ _CLASS_HEADS = ("classifier", "tagger")
 _ENCODER_PATHS = ("bert/", "embeddings/", "layer_")
 
 
-def _family_name(path: Path, stored: Mapping[str, Any]) -> str:
-    name = stored.get("model_type", "bert")  # the first BERTs give none
-    if not isinstance(name, str) or name not in FAMILIES:
-        supported = ", ".join(f"{family.title} ({key!r})" for key, family in FAMILIES.items())
-        raise DataError(path, f"model_type is {name!r}, and the models that work are {supported}")
-    return name
-
-
 def load_bert_config(name_or_path: PathLike, **fields: Any) -> BertConfig:
     """The configuration of a Hugging Face model or folder, with any `fields` replaced. Fetches no weights."""
     path = model_file(name_or_path, "config.json")
     stored = read_json_object(path)
-    name = _family_name(path, stored)
-    family = FAMILIES[name]
-    for key, supported in _FIXED.items():
-        if stored.get(key, supported) != supported:
-            raise DataError(path, f"{key} is {stored[key]!r}, and only {supported!r} is supported")
-    if (width_key := family.keys["hidden"]) not in stored:
-        raise DataError(path, f"has no {width_key}, so it is not the configuration of a {family.title}")
-    given = {ours: stored[key] for ours, key in family.keys.items() if stored.get(key) is not None}
-    if (activation := str(given.get("activation", "gelu"))) not in _ACTIVATIONS:
-        cause = f"{family.keys['activation']} is {activation!r}"
-        raise DataError(path, f"{cause}, and those that work are {', '.join(_ACTIVATIONS)}")
-    given |= {"family": name, "activation": _ACTIVATIONS[activation]}
+    name = family_name(path, stored, FAMILIES)
+    given = read_fields(path, stored, FAMILIES[name])
+    given["family"] = name
     try:
-        config = BertConfig(**{**family.defaults, **given})
+        config = BertConfig(**given)
     except ValueError as error:
         raise DataError(path, str(error)) from None
     return config.replace(**fields)
@@ -90,7 +58,7 @@ def load_bert_params(
             the same name, or keeps the values given. Without them, a head of the same size is taken whole.
     """
     config_path = model_file(name_or_path, "config.json")
-    family = FAMILIES[_family_name(config_path, read_json_object(config_path))]
+    family = FAMILIES[family_name(config_path, read_json_object(config_path), FAMILIES)]
     weights, head = Weights(name_or_path, family.spellings), load_head(name_or_path)
     leaves: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
     for path, leaf in leaves.items():
@@ -136,20 +104,13 @@ def export_bert(
     `Tokenizer.save(folder)` adds the tokenizer.
     """
     family = FAMILIES[config.family]
-    config = config.replace(layer_norm_epsilon=config.usable_epsilon)
-    stored = {"model_type": config.family} | _FIXED
-    stored |= {key: getattr(config, ours) for ours, key in family.keys.items()}
-    their_activations = [theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation]
-    stored[family.keys["activation"]] = their_activations[0]
+    stored = {"model_type": config.family} | written_fields(config, family)
     stored |= _head_settings(family, params, classes)
     leaves: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
     tensors = {}
     for path, leaf in leaves.items():
         tensors |= torch_tensors(path, leaf, family.tensor_names(path))
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
+    write_checkpoint(folder, stored, tensors)
 
 
 def _head_settings(family: Family, params: Mapping[str, Any], classes: Sequence[str]) -> dict[str, Any]:

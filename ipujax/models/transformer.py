@@ -74,9 +74,9 @@ class Block(nn.Module):
     config: TransformerConfig
 
     @nn.nowrap
-    def dense(self, features: int, name: str) -> nn.Dense:
+    def dense(self, features: int, name: str, *, bias: bool = True) -> nn.Dense:
         c = self.config
-        return nn.Dense(features, kernel_init=INIT, dtype=c.dtype, param_dtype=c.param_dtype, name=name)
+        return nn.Dense(features, bias, kernel_init=INIT, dtype=c.dtype, param_dtype=c.param_dtype, name=name)
 
     @nn.nowrap
     def norm(self, name: str) -> nn.LayerNorm:
@@ -93,6 +93,10 @@ class Block(nn.Module):
     @nn.nowrap
     def dropout(self, x: jax.Array, train: bool) -> jax.Array:
         return nn.Dropout(self.config.hidden_dropout, deterministic=not train)(x)
+
+    @nn.nowrap
+    def attention_weights(self, logits: jax.Array, train: bool) -> jax.Array:
+        return nn.Dropout(self.config.attention_dropout, deterministic=not train)(nn.softmax(logits))
 
     @nn.nowrap
     def activate(self, x: jax.Array) -> jax.Array:
@@ -118,8 +122,7 @@ class Attention(Block):
         logits = jnp.einsum("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key)
         if allowed is not None:
             logits = jnp.where(allowed[:, None], logits, MASKED_LOGIT)
-        weights = nn.Dropout(c.attention_dropout, deterministic=not train)(nn.softmax(logits))
-        context = jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+        context = jnp.einsum("bhqk,bkhd->bqhd", self.attention_weights(logits, train), value)
         return self.dense(c.hidden, "output")(rearrange(context, "b s h d -> b s (h d)"))
 
     @nn.nowrap

@@ -12,14 +12,27 @@ from typing import TYPE_CHECKING, Any
 from ipujax.train.config import RunConfig
 
 if TYPE_CHECKING:
+    from ipujax.train.decoders import Decoding, decoding
     from ipujax.train.devices import join_processes
     from ipujax.train.estimates import estimate
     from ipujax.train.inference import predict
     from ipujax.train.runs import Result, train
     from ipujax.train.workloads import Workload, workload
 
-__all__ = ["Result", "RunConfig", "Workload", "estimate", "join_processes", "predict", "train", "workload"]
+__all__ = [
+    "Decoding",
+    "Result",
+    "RunConfig",
+    "Workload",
+    "decoding",
+    "estimate",
+    "join_processes",
+    "predict",
+    "train",
+    "workload",
+]
 _HOMES = {
+    "decoders": ("Decoding", "decoding"),
     "devices": ("join_processes",),
     "estimates": ("estimate",),
     "inference": ("predict",),

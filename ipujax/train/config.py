@@ -28,8 +28,12 @@ HUB_NAME = re.compile(
 )
 
 Bert = Literal["bert", "bert-tiny", "bert-mini", "bert-small", "bert-medium", "bert-base", "bert-large"]
-Model = Literal[Bert, "gnn", "gcn", "gat", "gin", "sage", "schnet"]
-Task = Literal["mlm", "classification", "tagging", "span", "node", "link", "graph", "regression"]
+Decoder = Literal[
+    "decoder", "gpt2-tiny", "gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "gptj-6b", "llama-7b",
+    "llama-13b", "llama-70b", "qwen2-7b",
+]  # fmt: skip
+Model = Literal[Bert, Decoder, "gnn", "gcn", "gat", "gin", "sage", "schnet"]
+Task = Literal["mlm", "clm", "classification", "tagging", "span", "node", "link", "graph", "regression"]
 Precision = Literal["float32", "float16", "float16-sr", "mixed"]
 
 # Each range is a test and its wording.
@@ -45,6 +49,7 @@ _LIMITS = {
     "vocab_size": 2**24,
     "outputs": 2**24,
     "sequence_length": 2**17,
+    "cache_length": 2**20,
     "pack_graphs": 2**20,
     "pack_nodes": 2**24,
     "pack_edges": 2**27,
@@ -79,22 +84,25 @@ class RunConfig:
     """Everything that decides a run. `ipujax train --help` explains each field."""
 
     model: Model = _model(
-        "`bert` is BERT-Tiny or the pretrained model; `gnn` suits itself to the task", "bert"
+        "`bert` and `decoder` are tiny, or the pretrained model; `gnn` suits itself to the task", "bert"
     )
     task: Task | None = _model("by default it follows from the data")
-    pretrained: str | None = _model("a Hugging Face name or folder: BERT, RoBERTa, XLM-RoBERTa or DistilBERT")
+    pretrained: str | None = _model(
+        "a Hugging Face name or folder: BERT, RoBERTa, XLM-RoBERTa, DistilBERT, GPT-2, GPT-J, Llama or Qwen2"
+    )
     layers: int | None = _model("number of layers")
     hidden: int | None = _model("width of a layer")
-    heads: int | None = _model("attention heads of BERT or GAT")
-    vocab_size: int | None = _model("tokens in BERT's vocabulary")
+    heads: int | None = _model("attention heads of a transformer or GAT")
+    vocab_size: int | None = _model("tokens in the vocabulary")
     outputs: int | None = _model("classes or targets; from the data")
     dropout: float | None = _model("dropout rate", within=_SHARE)
-    attention_dropout: float | None = _model("BERT's rate for attention weights", within=_SHARE)
+    attention_dropout: float | None = _model("a transformer's rate for attention weights", within=_SHARE)
     activation: Literal["gelu", "gelu_tanh", "relu", "silu"] | None = _model(
-        "BERT's activation; by default gelu, or the pretrained model's"
+        "a transformer's activation; by default its family's, or the pretrained model's"
     )
     fused_qkv: bool = _model("give BERT one matrix for queries, keys and values", False)
-    float32_norms: bool = _model("take the statistics of BERT's layer norms in float32", True)
+    float32_norms: bool = _model("take the statistics of a transformer's norms in float32", True)
+    cache_length: int | None = _model("tokens of each sequence that a decoder's cache holds as it generates")
 
     data: str | None = _data("a file or folder; by default a built-in data set")
     text_column: str | None = _data("the table column that holds the text")
@@ -103,7 +111,7 @@ class RunConfig:
     label_column: str | None = _data("the table column that holds the label")
     time_column: str | None = _data("the column of the edge table that holds the time, for links")
     sequence_length: int | None = _data("tokens in a row", within=(lambda x: x >= 8, "at least 8"))
-    packing: bool = _data("put several sequences in a row for masked LM", True)
+    packing: bool = _data("put several sequences in a row for a language model", True)
     mask_rate: float = _data("share of tokens hidden for masked LM", 0.15, _PROPORTION)
     directed: bool = _data("keep edges as listed, without adding their reverses", False)
     split: str | None = _data("which of a graph file's splits to use: a number from 0, or OGB's name")
@@ -154,7 +162,7 @@ class RunConfig:
         "modules that begin each next IPU: layer_3,layer_10", "auto"
     )
     recompute: bool = _ipu("stash only each stage's inputs", False)
-    recompute_layers: bool = _ipu("recompute each BERT layer on its own in the backward pass", False)
+    recompute_layers: bool = _ipu("recompute each transformer layer on its own in the backward pass", False)
     memory_proportion: float | tuple[float, ...] | None = _ipu(
         "share of a tile for an operation's temporaries, or one for each IPU", within=_PROPORTION
     )
@@ -261,6 +269,15 @@ class RunConfig:
     @property
     def is_bert(self) -> bool:
         return self.model.startswith("bert")
+
+    @property
+    def is_decoder(self) -> bool:
+        """For a pretrained model, this is known after `defaults.with_family`."""
+        return self.model in get_args(Decoder)
+
+    @property
+    def is_text(self) -> bool:
+        return self.is_bert or self.is_decoder
 
     @property
     def is_sampled(self) -> bool:

@@ -4,11 +4,12 @@ import dataclasses
 import math
 from typing import Any
 
-from ipujax.models import BertConfig, load_bert_config
+from ipujax.models import BertConfig, DecoderConfig, load_bert_config, load_decoder_config
+from ipujax.models.decoder_files import is_decoder
 from ipujax.train.config import RunConfig
 
 TEXT_TASKS = ("mlm", "classification", "regression", "tagging", "span")
-_BERT_SIZES = ("layers", "hidden", "heads", "vocab_size")
+_TEXT_SIZES = ("layers", "hidden", "heads", "vocab_size")
 _USUAL_OUTPUTS = {
     "classification": 2,
     "regression": 1,
@@ -29,7 +30,7 @@ _GNN_TRAINING: dict[str, dict[str, Any]] = {
     "regression": dict(optimizer="adamw", learning_rate=0.002, decay="cosine", warmup=0.05, weight_decay=0.0),
 }
 # Epochs, and rows in a batch.
-_TEXT_LENGTHS = dict.fromkeys(TEXT_TASKS, (3, 32)) | {"mlm": (5, 32), "span": (2, 16)}
+_TEXT_LENGTHS = dict.fromkeys(TEXT_TASKS, (3, 32)) | {"mlm": (5, 32), "span": (2, 16), "clm": (3, 8)}
 _GRAPH_LENGTHS = {"node": (200, 1), "graph": (100, 4), "regression": (10, 4)}
 _SAMPLED_EPOCHS = 3
 _SAMPLED_STEPS = 300  # the least, so that a few labels get more epochs
@@ -39,15 +40,23 @@ _SAMPLED_BATCH_BYTES = 2**26
 
 def resolve(config: RunConfig) -> RunConfig:
     """The configuration with its defaults. Resolving it again changes nothing."""
+    config = with_family(config)
     config = config.with_defaults(task=default_task(config))
-    config = _bert_defaults(config) if config.is_bert else _gnn_defaults(config)
+    config = _text_defaults(config) if config.is_text else _gnn_defaults(config)
     if config.is_sampled:
         epochs, batch_rows = _SAMPLED_EPOCHS, _sampled_rows(config)
     else:
-        epochs, batch_rows = (_TEXT_LENGTHS if config.is_bert else _GRAPH_LENGTHS)[config.need("task")]
+        epochs, batch_rows = (_TEXT_LENGTHS if config.is_text else _GRAPH_LENGTHS)[config.need("task")]
     if config.steps is None:
         config = config.with_defaults(epochs=epochs)
     return _batch_arithmetic(config, batch_rows)
+
+
+def with_family(config: RunConfig) -> RunConfig:
+    """With `decoder` for its model, if it left the model to a pretrained one that is a decoder."""
+    if config.model == "bert" and config.pretrained is not None and is_decoder(config.pretrained):
+        return config.replace(model="decoder")
+    return config
 
 
 def resolve_sampled(config: RunConfig, items: int) -> RunConfig:
@@ -74,6 +83,8 @@ def default_task(config: RunConfig) -> str:
     """The task, where there is no data to tell it. One that the model cannot do is refused."""
     if config.is_bert:
         usual, able = "mlm", TEXT_TASKS
+    elif config.is_decoder:
+        usual, able = "clm", ("clm",)
     elif config.model == "schnet":
         usual, able = "regression", ("graph", "regression")
     else:
@@ -84,17 +95,25 @@ def default_task(config: RunConfig) -> str:
     return task
 
 
-def bert_config(config: RunConfig) -> BertConfig:
+def text_config(config: RunConfig) -> BertConfig | DecoderConfig:
     """The architecture: the pretrained model's, or a preset with the configured sizes."""
-    sizes = {key: value for key in _BERT_SIZES if (value := getattr(config, key)) is not None}
-    preset = BertConfig.preset(config.model.partition("-")[2] or "tiny")
+    sizes = {key: value for key in _TEXT_SIZES if (value := getattr(config, key)) is not None}
+    if config.is_bert:
+        preset = BertConfig.preset(config.model.partition("-")[2] or "tiny")
+    else:
+        preset = DecoderConfig.preset("gpt2-tiny" if config.model == "decoder" else config.model)
     activation = {"activation": config.activation} if config.activation else {}
     if config.pretrained is None:
         hidden = sizes.get("hidden", preset.hidden)
-        sizes = {"heads": max(hidden // 64, 1), "intermediate": 4 * hidden} | sizes | activation
-        return preset.replace(max_positions=max(preset.max_positions, config.sequence_length or 0), **sizes)
-    stored = load_bert_config(config.pretrained, **activation)
-    named = {} if config.model == "bert" else {"layers": preset.layers, "hidden": preset.hidden}
+        scaled = {
+            "heads": max(hidden * preset.heads // preset.hidden, 1),
+            "intermediate": hidden * preset.intermediate // preset.hidden,
+        }
+        positions = max(preset.max_positions, config.sequence_length or 0)
+        return preset.replace(max_positions=positions, **scaled | sizes | activation)
+    stored = (load_bert_config if config.is_bert else load_decoder_config)(config.pretrained, **activation)
+    is_named = config.model not in ("bert", "decoder")
+    named = {"layers": preset.layers, "hidden": preset.hidden} if is_named else {}
     for key, value in (named | sizes).items():
         if getattr(stored, key) != value:
             raise ValueError(f"{key} is {value}, but the pretrained model has {getattr(stored, key)}")
@@ -106,19 +125,19 @@ def bert_config(config: RunConfig) -> BertConfig:
     return stored
 
 
-def _bert_defaults(config: RunConfig) -> RunConfig:
-    bert = bert_config(config)
+def _text_defaults(config: RunConfig) -> RunConfig:
+    model = text_config(config)
     if config.task == "regression" and config.outputs not in (None, 1):
         raise ValueError(f"outputs is {config.outputs}, but regression on text has one")
     # 1e-3 suits BERT-Tiny. Scaled so, fine-tuning BERT-Base gets 3e-5, within Devlin et al.'s range.
-    scale = 128 / bert.hidden * (2 / bert.layers if config.pretrained else 1)
+    scale = 128 / model.hidden * (2 / model.layers if config.pretrained else 1)
     # BERT-Tiny underfits, so dropout only slows it.
-    config = config.with_defaults(dropout=bert.hidden_dropout if bert.hidden > 128 else 0.0)
+    config = config.with_defaults(dropout=model.hidden_dropout if model.hidden > 128 else 0.0)
     return config.with_defaults(
-        **{key: getattr(bert, key) for key in _BERT_SIZES},
+        **{key: getattr(model, key) for key in _TEXT_SIZES},
         attention_dropout=config.dropout,
         outputs=_USUAL_OUTPUTS.get(config.need("task")),
-        sequence_length=min(128, bert.max_length),
+        sequence_length=min(128, model.max_length),
         optimizer="adamw",
         learning_rate=float(f"{1e-3 * min(scale, 1):.1g}"),
         decay="linear",
@@ -129,7 +148,7 @@ def _bert_defaults(config: RunConfig) -> RunConfig:
 
 def _gnn_defaults(config: RunConfig) -> RunConfig:
     if config.pretrained is not None:
-        raise ValueError(f"pretrained applies to BERT, not to model {config.model}")
+        raise ValueError(f"pretrained applies to BERT and decoders, not to model {config.model}")
     task = config.need("task")
     config = config.replace(model=_GNN_FOR_TASK[task]) if config.model == "gnn" else config
     if config.is_sampled:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 import ipujax
+from ipujax.models.decoder_files import is_decoder
 from ipujax.train import graph_data, text_inputs
 from ipujax.train.config import HUB_NAME, RunConfig
 from ipujax.train.datasets import Batches, one_ahead, row_count
@@ -114,8 +115,12 @@ class Model(NamedTuple):
 def open_model(run: str | os.PathLike[str]) -> Model:
     """No weights are loaded yet."""
     if _is_published(run):
+        if is_decoder(run):
+            raise ValueError(f"{run} is a decoder; use `ipujax generate`")
         return Model(*text_inputs.published(os.fspath(run)))
     export = read_export(Path(run).expanduser())
+    if export.config.is_decoder:
+        raise ValueError(f"{run} is a decoder; use `ipujax generate`")
     if not export.is_whole:
         raise ValueError(
             f"{export.folder / 'model.safetensors'} is missing or damaged: it is not what was exported. "

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from ipujax.train.config import RunConfig
 
-_BERT_ONLY = (
+_TEXT_ONLY = (
     "vocab_size", "attention_dropout", "text_column", "sequence_length", "packing", "mask_rate",
     "recompute_layers", "activation", "fused_qkv", "float32_norms", "pair_column", "pairs",
+    "cache_length",
 )  # fmt: skip
 _GRAPHS_ONLY = (
     "directed", "pack_graphs", "pack_nodes", "pack_edges", "node_features", "edge_features", "positions",
@@ -31,7 +32,7 @@ _UNUSED_BY_TASK = {
     "link": ("outputs", "split"),
     **dict.fromkeys(("graph", "regression"), ("fanout", *_LINKS_ONLY, *_TABLE)),
 }
-_MLM_ONLY = ("packing", "mask_rate")
+_UNUSED_BY_DECODERS = ("fused_qkv", "mask_rate", *_UNUSED_BY_TASK["mlm"])
 
 
 def unused_keys(config: RunConfig) -> dict[str, str]:
@@ -43,9 +44,14 @@ def unused_keys(config: RunConfig) -> dict[str, str]:
     elif config.task == "node":
         unused |= dict.fromkeys(_TABLE, "a graph without fanout")
     if config.task not in (None, "mlm"):
-        unused |= dict.fromkeys(_MLM_ONLY, f"task {config.task}")
+        unused["mask_rate"] = f"task {config.task}"
+    if config.task not in (None, "mlm", "clm"):
+        unused["packing"] = f"task {config.task}"
     unused |= dict.fromkeys(_UNUSED_BY_TASK.get(config.task or "", ()), f"task {config.task}")
-    by_model = _GRAPHS_ONLY if config.is_bert else _BERT_ONLY + _UNUSED_BY_GRAPH_MODEL.get(config.model, ())
+    if config.is_text:
+        by_model = _GRAPHS_ONLY + (_UNUSED_BY_DECODERS if config.is_decoder else ("cache_length",))
+    else:
+        by_model = _TEXT_ONLY + _UNUSED_BY_GRAPH_MODEL.get(config.model, ())
     return unused | dict.fromkeys(by_model, f"model {config.model}")
 
 

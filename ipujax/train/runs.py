@@ -15,7 +15,7 @@ import ipujax
 from ipujax.train import directory, graph_data, resuming, text_data
 from ipujax.train.config import RunConfig
 from ipujax.train.datasets import Dataset, Splits
-from ipujax.train.defaults import default_task
+from ipujax.train.defaults import default_task, with_family
 from ipujax.train.devices import Devices
 from ipujax.train.fanouts import suggesting_fanout
 from ipujax.train.logs import finite
@@ -73,9 +73,10 @@ def train(
         directory.check_directory(Path(out).expanduser(), resume=resume, overwrite=overwrite)
         if resume:
             config = resuming.with_stored_pairs(config, Path(out).expanduser())
+    config = with_family(config)
     default_task(config)
     refuse_unused_flags(config, flags)
-    dataset = (text_data if config.is_bert else graph_data).read(_with_absolute_paths(config))
+    dataset = (text_data if config.is_text else graph_data).read(_with_absolute_paths(config))
     refuse_unused_flags(dataset.config, flags)  # the data may have decided the task
     dataset.notes.extend(unused_notes(dataset.config))
     partitions = dataset.partitions()

@@ -16,7 +16,7 @@ import optax
 from ipujax import models
 from ipujax.data import GraphPack, Neighbourhoods
 from ipujax.train.config import RunConfig
-from ipujax.train.defaults import bert_config
+from ipujax.train.defaults import text_config
 
 _xent = optax.softmax_cross_entropy_with_integer_labels
 
@@ -38,20 +38,22 @@ class Task:
     def module(self) -> nn.Module:
         c = self.config
         dtype = "float32" if c.precision == "float32" else "float16"
-        if c.is_bert:
-            bert = bert_config(c).replace(
+        if c.is_text:
+            model = text_config(c).replace(
                 hidden_dropout=c.dropout,
                 attention_dropout=c.attention_dropout,
                 remat=c.recompute_layers,
-                fused_qkv=c.fused_qkv,
+                fused_qkv=c.fused_qkv and c.is_bert,
                 float32_norms=c.float32_norms,
                 dtype=dtype,
             )
+            if isinstance(model, models.DecoderConfig):
+                return models.Decoder(model)
             if c.task in ("classification", "regression"):
-                return models.BertClassifier(bert, c.need("outputs"))
+                return models.BertClassifier(model, c.need("outputs"))
             if c.task == "tagging":
-                return models.BertTagger(bert, c.need("outputs"))
-            return models.BertMaskedLM(bert) if c.task == "mlm" else models.BertSpanPredictor(bert)
+                return models.BertTagger(model, c.need("outputs"))
+            return models.BertMaskedLM(model) if c.task == "mlm" else models.BertSpanPredictor(model)
         width = c.need("hidden") * (c.need("heads") if c.model == "gat" else 1)
         outputs = width if c.task == "link" else c.need("outputs")
         sizes: dict[str, Any] = dict(outputs=outputs, layers=c.layers, hidden=c.hidden, dtype=dtype)
@@ -69,6 +71,11 @@ class Task:
 
         ints, floats, flags = (functools.partial(array, dtype) for dtype in (jnp.int32, jnp.float32, bool))
         c = self.config
+        if c.is_decoder:
+            length = c.need("sequence_length")
+            return {name: ints(length) for name in ("tokens", "positions", "labels")} | {
+                "weights": floats(length)
+            }
         if c.is_bert:
             length = c.need("sequence_length")
             batch = {"tokens": ints(length), "segments": ints(length)}

@@ -1,4 +1,4 @@
-"""From a configuration's files to the data that an encoder is trained on."""
+"""From a configuration's files to the data that an encoder or a decoder is trained on."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,10 +10,11 @@ from ipujax.data.entities import has_entities
 from ipujax.data.labels import sorted_classes
 from ipujax.data.tokenizer import Text
 from ipujax.models import load_head
+from ipujax.models.decoder_files import load_end_ids
 from ipujax.train import text_sets
 from ipujax.train.config import RunConfig
 from ipujax.train.datasets import Dataset, with_facts
-from ipujax.train.defaults import bert_config, resolve
+from ipujax.train.defaults import resolve, text_config
 
 _BUILT_VOCAB_SIZE = 4096
 _MLM_LENGTH = 64
@@ -25,7 +26,9 @@ _LISTED_CLASSES = 6
 
 def read(config: RunConfig) -> Dataset:
     """The configured data, or the Python language reference."""
-    bert_config(config)  # a model that cannot be used is refused before any data is read
+    text_config(config)  # a model that cannot be used is refused before any data is read
+    if config.is_decoder:
+        return _passages(config)
     if config.data is None and config.task not in (None, "mlm"):
         raise ValueError(f"task {config.task} needs data: the built-in text has no labels")
     if config.task is None:
@@ -48,13 +51,43 @@ def _tokenizer(config: RunConfig, texts: Iterable[Text]) -> tuple[RunConfig, Tok
     )
 
 
-def _documents(config: RunConfig) -> Dataset:
+def _unlabelled(config: RunConfig) -> dict[str, list[str]]:
     if config.data is None:
-        splits = {"train": data.python_documents()}
-    else:
-        splits = data.read_documents(config.data, config.text_column)
+        return {"train": data.python_documents()}
+    return data.read_documents(config.data, config.text_column)
+
+
+def _passages(config: RunConfig) -> Dataset:
+    """Each document begins as a prompt does, and ends with the token at which generation stops."""
+    splits = _unlabelled(config)
     config, tokenizer = _tokenizer(config, splits["train"])
-    config = resolve(config.with_defaults(sequence_length=min(_MLM_LENGTH, bert_config(config).max_length)))
+    config = resolve(config)
+    end_ids = load_end_ids(config.pretrained) if config.pretrained else (tokenizer.sep_id,)
+    ending = [token for token in end_ids if 0 <= token < config.need("vocab_size")][:1]
+    length = config.need("sequence_length")
+    passages = {}
+    for name, texts in splits.items():
+        documents = (
+            np.array([*tokenizer.opening, *ids, *ending], np.int32) for ids in tokenizer.encode(texts)
+        )
+        passages[name] = [
+            ids[at : at + length + 1] for ids in documents for at in range(0, len(ids) - 1, length)
+        ]
+        if not passages[name]:
+            raise ValueError(f"{config.data}: the {name} text has no token that follows another")
+    return text_sets.Passages(
+        config=config,
+        splits=text_sets.numbered(passages),
+        tokenizer=tokenizer,
+        passages=text_sets.joined(passages),
+        end_ids=end_ids,
+    )
+
+
+def _documents(config: RunConfig) -> Dataset:
+    splits = _unlabelled(config)
+    config, tokenizer = _tokenizer(config, splits["train"])
+    config = resolve(config.with_defaults(sequence_length=min(_MLM_LENGTH, text_config(config).max_length)))
     length = config.need("sequence_length")
     sequences = {name: data.split_documents(tokenizer, texts, length) for name, texts in splits.items()}
     for name, part in sequences.items():

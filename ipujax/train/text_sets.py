@@ -13,10 +13,10 @@ from ipujax import data
 from ipujax.data import Question, Sentence, SpanFeatures, TagFeatures, Tokenizer
 from ipujax.data.entities import has_entities
 from ipujax.data.tokenizer import Text, halves
-from ipujax.models import export_bert, load_bert_params
+from ipujax.models import export_bert, export_decoder, load_bert_params, load_decoder_params
 from ipujax.train.config import RunConfig
 from ipujax.train.datasets import Answerable, Dataset, number_splits
-from ipujax.train.defaults import bert_config
+from ipujax.train.defaults import text_config
 
 Outputs = dict[str, np.ndarray]
 
@@ -46,6 +46,35 @@ class Documents(_Text):
         if not c.packing:
             del rows["positions"]
         return data.mask_tokens(rows, self.tokenizer, rng, c.mask_rate)
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Passages(_Text):
+    """Causal LM. A passage has one token more than it takes in a row, since the last is only a label."""
+
+    passages: list[np.ndarray]
+    end_ids: tuple[int, ...]
+
+    def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
+        def packed(part: slice) -> dict[str, np.ndarray]:
+            parts = [self.passages[item][part] for item in items]
+            return data.pack_sequences(parts, c.need("sequence_length"), None if c.packing else 1)
+
+        c = self.config
+        rows = packed(slice(-1))
+        weights = (rows.pop("segments") > 0).astype(np.float32)
+        return rows | {"labels": packed(slice(1, None))["tokens"], "weights": weights}
+
+    def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
+        metrics = super().metrics(items, rows, outputs)
+        return metrics | {"perplexity": float(np.exp(metrics["loss"]))}
+
+    def with_pretrained(self, params: Any) -> Any:
+        return load_decoder_params(self.config.need("pretrained"), params)
+
+    def export(self, folder: Path, module: Any, params: Any) -> None:
+        export_decoder(folder, module.config.replace(end_ids=self.end_ids), params)
+        self.tokenizer.save(folder, module.config.max_length)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -187,7 +216,7 @@ def numbered(splits: dict[str, list[Any]]) -> dict[str, np.ndarray]:
 
 
 def pretrained_tokenizer(config: RunConfig) -> Tokenizer:
-    vocab_size = bert_config(config).vocab_size
+    vocab_size = text_config(config).vocab_size
     tokenizer = Tokenizer.load(config.need("pretrained"))
     if len(tokenizer) > vocab_size:
         cause = f"its tokenizer has {len(tokenizer):,} tokens, but its model has room for {vocab_size:,}"
@@ -208,7 +237,7 @@ def sentence_sizes(tokenizer: Tokenizer, sentences: Sequence[Sentence]) -> list[
 
 def with_length(config: RunConfig, tokens: float) -> RunConfig:
     """With rows that are just long enough, or the longest that the model takes."""
-    return config.replace(sequence_length=min(8 * np.ceil(tokens / 8), bert_config(config).max_length))
+    return config.replace(sequence_length=min(8 * np.ceil(tokens / 8), text_config(config).max_length))
 
 
 def texts(

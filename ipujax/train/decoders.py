@@ -1,0 +1,49 @@
+"""From a configuration to a decoder's step for `ipujax.pipeline`, as shapes. No weights are read."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ipujax.models import Decoder
+from ipujax.train.config import RunConfig
+from ipujax.train.defaults import resolve
+from ipujax.train.tasks import Task
+
+_USUAL_CACHE_LENGTH = 256
+
+
+class Decoding(NamedTuple):
+    """`ipujax.pipeline(fn, has_state=True)` and the shapes that it is called on."""
+
+    module: Decoder
+    params: Any
+    cache_length: int
+
+    @property
+    def fn(self) -> Callable[[Any, Any, Any], Any]:
+        """`(params, state, piece)` to the next token's logits `[rows, vocab_size]`, and the new state."""
+        return lambda params, state, piece: self.module.apply({"params": params}, piece, cache=state)
+
+    def state(self, rows: int) -> Any:
+        """The cache of so many sequences."""
+        return self.module.config.cache_shapes(rows, self.cache_length)
+
+    def batch(self, rows: int, tokens: int = 1) -> Any:
+        """One token of each sequence, or several of its prompt."""
+        each = jax.ShapeDtypeStruct((rows, tokens), jnp.int32)
+        return {"tokens": each, "positions": each, "slot": jax.ShapeDtypeStruct((rows,), jnp.int32)}
+
+
+def decoding(config: RunConfig) -> Decoding:
+    """How `config`'s model would generate, with a cache of `config.cache_length` tokens."""
+    config = resolve(config)
+    task = Task(config)
+    if not isinstance(task.module, Decoder):
+        raise ValueError(f"only a decoder generates text, and {config.pretrained or config.model} is none")
+    most = task.module.config.max_length
+    length = config.cache_length or min(_USUAL_CACHE_LENGTH, most)
+    if length > most:
+        raise ValueError(f"cache_length is {length:,}, but the model has at most {most:,} positions")
+    return Decoding(task.module, task.param_shapes(), length)
