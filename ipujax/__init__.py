@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ipujax.analysis.roofline import seconds_on as seconds_on
     from ipujax.analysis.tuning import tune as tune
+    from ipujax.analysis.tuning import tune_inference as tune_inference
     from ipujax.graph.block_sparse import sparse_matmul as sparse_matmul
     from ipujax.graph.markers import expected_trips as expected_trips
     from ipujax.graph.markers import pipeline_stage as pipeline_stage
@@ -40,6 +41,7 @@ _HOMES = {
     "tile_map": "transforms",
     "train_step": "transforms",
     "tune": "analysis.tuning",
+    "tune_inference": "analysis.tuning",
     "virtual_graph": "graph.markers",
 }
 __all__ = sorted(_HOMES)  # pyright: ignore[reportUnsupportedDunderAll]

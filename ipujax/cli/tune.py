@@ -6,6 +6,9 @@ holds fixed any that you give as a flag. The exit code is 1 if nothing fits.
 
 In MODULE:FUNCTION, the function takes no arguments and returns (loss_fn, optimizer, params, batch),
 and then a key if the loss takes one.
+
+With --inference it searches the batch too, for a goal within a limit on latency. A decoder's call is one
+token for every sequence. A function then returns (fn, (params, batch)) or (fn, (params, state, batch)).
 """
 
 import argparse
@@ -16,24 +19,65 @@ EXAMPLE = """
 ipujax tune bert-large --system bow-pod16 --batch-size 65536 --precision float16 --save tuned.yaml
 ipujax tune configs/bert-base-pod16.yaml --micro-batch-size 16 --budget-seconds 60 --poptorch
 ipujax tune my_model:build --smallest
+ipujax tune bert-base --inference --system bow-pod4 --latency-seconds 0.005 --plot latency.html
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "ipujax tune TARGET [options]"
     add = parser.add_argument
-    add("target", metavar="TARGET", help="whatever `ipujax estimate` takes, if it trains")
+    add("target", metavar="TARGET", help="whatever `ipujax estimate` takes")
     add("--save", metavar="FILE", help="save the fastest configuration as YAML")
     add("--smallest", action="store_true", help="find the fewest IPUs of the system's kind that fit")
     add("--keep", type=int, default=3, metavar="N", help="configurations to show (default: 3)")
     add("--budget-seconds", type=float, metavar="X", help="search for at most this long")
     add("--poptorch", action="store_true", help="also show the fastest one's settings for real IPUs")
     add("--quiet", action="store_true", help="show no progress")
+    add = parser.add_argument_group("inference").add_argument
+    add("--inference", action="store_true", help="tune for serving, and not for training")
+    add(
+        "--goal",
+        choices=("throughput", "latency", "ipus"),
+        help="most samples/s (default), or least of these",
+    )
+    add("--latency-seconds", type=float, metavar="X", help="the longest that a call may take")
+    add("--plot", metavar="FILE", help="save latency against throughput as an .html page")
     add_config_flags(parser)
 
 
 def run(args: argparse.Namespace) -> Output:
     require_destination("--save", args.save)
+    require_destination("--plot", args.plot)
+    for name in ("smallest", "poptorch") if args.inference else ("goal", "latency_seconds", "plot"):
+        if getattr(args, name) not in (None, False):
+            needs = "does not go with" if args.inference else "needs"
+            raise ValueError(f"--{name.replace('_', '-')} {needs} --inference")
+    return _for_inference(args) if args.inference else _for_training(args)
+
+
+def _for_inference(args: argparse.Namespace) -> Output:
+    from ipujax.analysis.tuning import tune_inference_config
+    from ipujax.analysis.tuning.serving.results import require_page
+
+    if args.plot:
+        require_page(args.plot)
+    tuning = tune_inference_config(
+        args.target,
+        goal=args.goal or "throughput",
+        latency_seconds=args.latency_seconds,
+        keep=args.keep,
+        budget_seconds=args.budget_seconds,
+        progress=not args.quiet,
+        **changes_for_target(args),
+    )
+    if args.plot:
+        tuning.plot(args.plot)
+    if tuning.configurations and args.save:
+        tuning.best.save(args.save)
+    return Output(str(tuning), tuning.to_dict(), 0 if tuning.configurations else 1)
+
+
+def _for_training(args: argparse.Namespace) -> Output:
     from ipujax.analysis.tuning import tune_config
 
     tuning = tune_config(

@@ -67,6 +67,11 @@ class Plan:
     def replicas(self) -> int:
         return self.pipeline.batching.replicas if self.pipeline else 1
 
+    @property
+    def ipus(self) -> int:
+        """In use, over all replicas."""
+        return self.memory.ipus * self.meshing.ipus * self.replicas
+
     def on_every_ipu(self, rows: np.ndarray) -> np.ndarray:
         """From a row for each IPU of the plan to one for each IPU in use: a mesh has consecutive numbers."""
         return np.concatenate([np.repeat(rows, self.meshing.ipus, 0)] * self.replicas)

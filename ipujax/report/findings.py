@@ -8,7 +8,7 @@ import numpy as np
 
 from ipujax.report import units
 from ipujax.report.schema import Document
-from ipujax.report.units import duration, ipu_name, size
+from ipujax.report.units import counted, duration, ipu_name, size
 
 
 class Operation(NamedTuple):
@@ -107,7 +107,7 @@ def verdict(data: Document) -> str:
 def headline(data: Document) -> str:
     system = data["system"]
     fit = {"fits": "Fits", "doubtful": "DOUBTFUL: may not fit", "does not fit": "DOES NOT FIT"}[verdict(data)]
-    return f"{fit} on {system['name']}, using {ipus_used(data)} of {_counted(system['ipus'], 'IPU')}"
+    return f"{fit} on {system['name']}, using {ipus_used(data)} of {counted(system['ipus'], 'IPU')}"
 
 
 def likely_step(data: Document) -> str:
@@ -129,13 +129,13 @@ def details(data: Document) -> dict[str, str]:
     if pipeline := data["pipeline"]:
         rows, pieces, replicas = pipeline["rows"], pipeline["micro_batches"], data["replicas"]
         found["Batch"] = (
-            f"micro-batch {rows} x {_counted(pieces, 'micro-batch', 'es')} x {_counted(replicas, 'replica')} "
+            f"micro-batch {rows} x {counted(pieces, 'micro-batch', 'es')} x {counted(replicas, 'replica')} "
             f"= {rows * pieces * replicas:,}"
         )
         stages = len(data["stage_ipus"])
         if is_phased(data):
             found["Phases"] = (
-                f"{_counted(stages, 'layer')} in {_counted(len(pipeline['slots']), 'phase')}"
+                f"{counted(stages, 'layer')} in {counted(len(pipeline['slots']), 'phase')}"
                 f"{', recomputing' * pipeline['recompute']}; weights load once a phase"
             )
         elif stages > 1:
@@ -148,7 +148,3 @@ def details(data: Document) -> dict[str, str]:
     found["Most sensitive to"] = ", ".join(f"{name} ({slope:+.2f})" for name, slope in slopes[:3])
     found["Priced roughly"] = ", ".join(data["rough_ops"])
     return {label: value for label, value in found.items() if value}
-
-
-def _counted(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count:,} {noun}{ending * (count != 1)}"

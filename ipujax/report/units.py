@@ -27,3 +27,7 @@ def per_second(count: float) -> str:
 
 def throughput(samples_per_second: float) -> str:
     return f"{per_second(samples_per_second)} samples/s"
+
+
+def counted(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count:,} {noun}{ending * (count != 1)}"

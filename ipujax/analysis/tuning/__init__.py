@@ -10,10 +10,20 @@ frugal     the last resort; `obstacles` says why even that failed
 phased     shards, replicas and pieces for weights that must be streamed
 layouts    which of those searches to run, for which numbers of shards
 results    what comes back; `poptorch` and `files` translate it
+serving/   the same for inference, where latency counts too
 """
 
 from ipujax.analysis.tuning.entry import tune, tune_config
 from ipujax.analysis.tuning.files import load_options
 from ipujax.analysis.tuning.results import Configuration, Tuning
+from ipujax.analysis.tuning.serving.entry import tune_inference, tune_inference_config
 
-__all__ = ["Configuration", "Tuning", "load_options", "tune", "tune_config"]
+__all__ = [
+    "Configuration",
+    "Tuning",
+    "load_options",
+    "tune",
+    "tune_config",
+    "tune_inference",
+    "tune_inference_config",
+]

@@ -6,6 +6,7 @@ machine. With one, it starts no step that the steps so far suggest would end too
 
 import contextlib
 import math
+import numbers
 import sys
 from collections.abc import Iterator
 from time import monotonic
@@ -27,8 +28,16 @@ _SMALL_EQUATIONS = 400  # a model with fewer is so quick to plan that it gets mo
 _CAUTION = 1.25
 
 
+def require_seconds(name: str, seconds: float | None) -> None:
+    if seconds is not None and (isinstance(seconds, bool) or not isinstance(seconds, numbers.Real)):
+        raise TypeError(f"{name} must be a number or None, not {seconds!r}")
+    if seconds is not None and not seconds > 0:
+        raise ValueError(f"{name} must be above 0, not {seconds}")
+
+
 class Budget:
     def __init__(self, seconds: float | None, progress: bool) -> None:
+        require_seconds("budget_seconds", seconds)
         self.seconds = seconds
         self.progress = progress
         self.effort = 0.0

@@ -1,17 +1,14 @@
 """`tune` and `tune_config`: check the arguments, search one system or a series of them, and sum up."""
 
 import dataclasses
-import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
-
 from ipujax.analysis.tuning.budget import Budget
 from ipujax.analysis.tuning.layouts import Layouts
 from ipujax.analysis.tuning.obstacles import obstacle
-from ipujax.analysis.tuning.problem import Problem
+from ipujax.analysis.tuning.problem import Problem, resized
 from ipujax.analysis.tuning.results import Configuration, Tuning
 from ipujax.analysis.tuning.space import SEARCHED, batch_shapes
 from ipujax.hardware import PRESETS, System
@@ -21,7 +18,7 @@ from ipujax.train.estimates import call_function, names_function
 from ipujax.train.fanouts import fanout_advice, with_only_remedy
 from ipujax.train.workloads import STEP_KEYS, step_options
 from ipujax.transforms import train_step
-from ipujax.transforms.pieces import rows_per_piece, types_of
+from ipujax.transforms.pieces import types_of
 from ipujax.transforms.settings import Keywords, positive_count, require_key, settings_from
 
 _MOST_IPUS = 256  # of the largest Pod
@@ -58,9 +55,9 @@ def tune(
         raise ValueError("state is given, but has_state is False")
     fixed = {name: options.pop(name) for name in SEARCHED if name in options}
     params, state, opt_state, batch, key = types_of((params, state, opt_state, batch, key))
-    batch = _resized(batch, batch_size)
+    batch = resized(batch, batch_size)
     problem = Problem(loss_fn, optimizer, params, state, batch, key, options, given_opt_state=opt_state)
-    return _tune([problem], fixed, smallest, keep, Budget(_checked(budget_seconds), progress))
+    return _tune([problem], fixed, smallest, keep, Budget(budget_seconds, progress))
 
 
 def tune_config(
@@ -73,7 +70,7 @@ def tune_config(
     **changes: Any,
 ) -> Tuning:
     """`tune` for whatever `ipujax estimate` takes. `changes` are held fixed, and a file's keys are not."""
-    budget = Budget(_checked(budget_seconds), progress)
+    budget = Budget(budget_seconds, progress)
     given = RunConfig().replace(**changes)  # parses the values, which may be text
     fixed = {name: getattr(given, name) for name in SEARCHED if name in changes}
     others = {name: value for name, value in changes.items() if name not in fixed}
@@ -94,7 +91,7 @@ def _function_problem(target: str, given: RunConfig, changes: Mapping[str, Any])
         case (loss_fn, optimizer, params, batch, *more) if callable(loss_fn) and len(more) < 2:
             require_key("key", key := more[0] if more else None)
             options = {name: value for name, value in step_options(given).items() if name in changes}
-            batch = _resized(types_of(batch), given.batch_size)
+            batch = resized(types_of(batch), given.batch_size)
             return Problem(loss_fn, optimizer, types_of(params), None, batch, types_of(key), options)
     raise ValueError(f"to be tuned, {target} must return (loss_fn, optimizer, params, batch[, key])")
 
@@ -188,28 +185,6 @@ def _notes(
     if budget.ran_out:
         yield f"The budget of {budget.seconds:g} s ended the search, so a faster configuration may exist."
     yield from best.report.notes
-
-
-def _checked(seconds: float | None) -> float | None:
-    if seconds is not None and (isinstance(seconds, bool) or not isinstance(seconds, numbers.Real)):
-        raise TypeError(f"budget_seconds must be a number or None, not {seconds!r}")
-    if seconds is not None and not seconds > 0:
-        raise ValueError(f"budget_seconds must be above 0, not {seconds}")
-    return seconds
-
-
-def _resized(batch: Any, batch_size: int | None) -> Any:
-    """A batch of `batch_size` rows. A leaf that has several entries for each row keeps that ratio."""
-    if (rows := rows_per_piece(batch, 1, 1)) == 0:
-        raise ValueError("batch has a leaf with no rows")
-    if batch_size is None or (batch_size := positive_count("batch_size", batch_size)) == rows:
-        return batch
-    if not all(leaf.shape and leaf.shape[0] % rows == 0 for leaf in jax.tree.leaves(batch)):
-        raise ValueError(f"batch_size cannot resize a batch whose leaves do not all have {rows} rows")
-    return jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct((leaf.shape[0] // rows * batch_size, *leaf.shape[1:]), leaf.dtype),
-        batch,
-    )
 
 
 def _require_a_shape(problem: Problem, system: System, fixed: Mapping[str, Any]) -> None:

@@ -61,16 +61,19 @@ def flag(name: str, value: Any) -> list[str]:
     return [f"--{name}", text]
 
 
-def options_yaml(options: Mapping[str, Any]) -> str:
-    values = {"version": VERSION, "train_step": plain(options)}
-    header = "# Options of ipujax.train_step. ipujax.analysis.tuning.load_options reads them.\n"
+def options_yaml(options: Mapping[str, Any], transform: str = "train_step") -> str:
+    values = {"version": VERSION, transform: plain(options)}
+    header = f"# Options of ipujax.{transform}. ipujax.analysis.tuning.load_options reads them.\n"
     return header + yaml.safe_dump(values, sort_keys=False, default_flow_style=False)
 
 
 def load_options(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The options of `train_step` that `Configuration.save` wrote for a function of your own."""
-    values = read_mapping(Path(path), ["version", "train_step"])
-    if values.get("version") != VERSION or not isinstance(options := values.get("train_step"), dict):
+    """The options of `train_step`, or of `pipeline`, that the tuner saved for a function of your own."""
+    values = read_mapping(Path(path), ["version", "train_step", "pipeline"])
+    if "train_step" in values and "pipeline" in values:
+        raise ValueError(f"{path} has options under both `train_step:` and `pipeline:`; keep one")
+    options = values.get("train_step", values.get("pipeline"))
+    if values.get("version") != VERSION or not isinstance(options, dict):
         raise ValueError(f"{path}: expected `version: {VERSION}`, and the options under `train_step:`")
     if isinstance(fields := options.get("system"), dict):
         options["system"] = system(fields.pop("base", "bow"), **fields)

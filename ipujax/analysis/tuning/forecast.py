@@ -45,7 +45,7 @@ class Forecast:
         self._proposals: dict[object, list[Proposal]] = {}
 
     def trace(self, problem: Problem, rows: int) -> None:
-        self.surveys[problem, rows] = Survey.of(problem, self.options, rows)
+        self.surveys[problem, rows] = Survey.of(*problem.traced(rows), self.options, rows)
 
     @property
     def mesh_ipus(self) -> int:

@@ -10,6 +10,7 @@ from ipujax.analysis.tuning.phased import PhasedSearch
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.results import Configuration
 from ipujax.analysis.tuning.search import Search
+from ipujax.analysis.tuning.survey import followed_mesh
 from ipujax.graph.mesh import ipus_along
 from ipujax.hardware import System
 from ipujax.plan.options import Options
@@ -86,7 +87,7 @@ class Layouts:
         problem = self.problems[0]
         traced = (s.rows for f in self._forecasts.values() for (p, _), s in f.surveys.items() if p is problem)
         rows = next(traced, self.fixed.get("micro_batch_size", problem.batch_size // problem.most_pieces))
-        return ipus_along(problem.mesh(rows, system))
+        return ipus_along(followed_mesh(problem.traced(rows)[0], system))
 
     def _shard_counts(self, system: System) -> list[int]:
         """A mesh stays inside a rack, since it would crawl through the gateways."""

@@ -8,16 +8,14 @@ from typing import Any
 
 import jax
 
-from ipujax.graph.constraints import named_meshes
 from ipujax.graph.ir import Value, total_bytes
-from ipujax.graph.mesh import Axes, ipus_along
-from ipujax.hardware import System
 from ipujax.plan.partition.stages import PieceFunction
 from ipujax.plan.partition.update import Update
 from ipujax.report import Report
 from ipujax.train import RunConfig
 from ipujax.transforms import train_step
 from ipujax.transforms.pieces import piece_types, rows_per_piece, types_of
+from ipujax.transforms.settings import positive_count
 from ipujax.transforms.tracing import Loss, trace_loss, trace_update
 
 
@@ -81,15 +79,24 @@ class Problem:
         update = trace_update(self.optimizer, self.options.get("loss_scale"), params, opt_state, traced.loss)
         return traced.piece.freezing(update.update.frozen_leaves), update.update
 
-    def mesh(self, rows: int, system: System) -> Axes:
-        """The one that the loss is annotated for, if the system has room for it."""
-        meshes = named_meshes(self.traced(rows)[0].jaxpr)
-        return meshes[0] if meshes and ipus_along(meshes[0]) <= system.ipus else ()
-
     def report(self, options: Mapping[str, Any]) -> Report:
         step = train_step(self.loss_fn, self.optimizer, **{**self.options, **options})
         state = [self.state] * bool(self.options.get("has_state"))
         return step.report(self.params, *state, self.opt_state, self.batch, self.key)
+
+
+def resized(batch: Any, batch_size: int | None) -> Any:
+    """A batch of `batch_size` rows. A leaf that has several entries for each row keeps that ratio."""
+    if (rows := rows_per_piece(batch, 1, 1)) == 0:
+        raise ValueError("batch has a leaf with no rows")
+    if batch_size is None or (batch_size := positive_count("batch_size", batch_size)) == rows:
+        return batch
+    if not all(leaf.shape and leaf.shape[0] % rows == 0 for leaf in jax.tree.leaves(batch)):
+        raise ValueError(f"batch_size cannot resize a batch whose leaves do not all have {rows} rows")
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct((leaf.shape[0] // rows * batch_size, *leaf.shape[1:]), leaf.dtype),
+        batch,
+    )
 
 
 def _bytes(tree: Any) -> int:

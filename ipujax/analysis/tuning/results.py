@@ -16,7 +16,7 @@ from ipujax.analysis.tuning.space import Recipe
 from ipujax.hardware import System
 from ipujax.plan.options import Options
 from ipujax.report import Report
-from ipujax.report.units import per_second, throughput
+from ipujax.report.units import counted, per_second, throughput
 from ipujax.train import RunConfig
 
 FORMAT = "ipujax-tuning"
@@ -44,8 +44,7 @@ class Configuration:
     @property
     def ipus(self) -> int:
         """In use, over all replicas."""
-        plan = self.report.plan
-        return plan.memory.ipus * plan.meshing.ipus * plan.replicas
+        return self.report.plan.ipus
 
     @property
     def family(self) -> tuple[int, int, int]:
@@ -148,13 +147,13 @@ class Tuning:
                 self.batch_size / seconds for seconds in found.report.step_seconds_range[::-1]
             )
             lines += [
-                f"{rank:>2}. {throughput(found.samples_per_second)} on {_count(found.ipus, 'IPU')}, "
+                f"{rank:>2}. {throughput(found.samples_per_second)} on {counted(found.ipus, 'IPU')}, "
                 f"{found.ipu_seconds_per_sample:.3g} IPU-seconds a sample, fullest tile {full:.0%}",
                 f"    on real IPUs likely {per_second(slowest)} to {throughput(fastest)}; "
                 + ("fits" if found.report.verdict == "fits" else "DOUBTFUL: it may not fit"),
                 f"    micro-batch {found.micro_batch_size} x {options['micro_batches']} "
                 f"micro-batch{'es' * (options['micro_batches'] > 1)} x "
-                f"{_count(replicas, 'replica')} of {_count(found.ipus // replicas, 'IPU')}",
+                f"{counted(replicas, 'replica')} of {counted(found.ipus // replicas, 'IPU')}",
                 f"    {found.flags}",
             ]
         return lines
@@ -177,11 +176,7 @@ def describe(recipe: Recipe, shards: int, ipus: int | None = None) -> str:
     words = [f"micro-batch {recipe.rows}"] + ["recompute layers"] * bool(config and config.recompute_layers)
     words += [f"{shards} shards"] * (shards > 1)
     if ipus:
-        words += [f"{batching.replicas} x {_count(ipus * shards, 'IPU')}"]
+        words += [f"{batching.replicas} x {counted(ipus * shards, 'IPU')}"]
         words += [batching.schedule] * (ipus > 1 or batching.schedule == "phased")
         words += ["recompute"] * batching.recompute + [f"offload {recipe.offload}"] * bool(recipe.offload)
     return ", ".join(words)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

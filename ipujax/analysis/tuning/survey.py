@@ -12,8 +12,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ipujax.analysis.tuning.names import cut_names
-from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.space import Recipe
+from ipujax.graph.constraints import named_meshes
+from ipujax.graph.mesh import Axes, ipus_along
 from ipujax.graph.outline import Place
 from ipujax.hardware import System
 from ipujax.plan.options import Options
@@ -22,8 +23,8 @@ from ipujax.plan.partition.piece import LocalPiece
 from ipujax.plan.partition.pipeline import layered_flow, piece_costs
 from ipujax.plan.partition.schedule import Batching
 from ipujax.plan.partition.splitter import Estimate, Setting, best_cuts, estimate, role_of
-from ipujax.plan.partition.stages import Staging, by_markers, cuts_by_names
-from ipujax.plan.partition.update import UpdateRates
+from ipujax.plan.partition.stages import PieceFunction, Staging, by_markers, cuts_by_names
+from ipujax.plan.partition.update import Update, UpdateRates
 
 _MOST_BOUNDARIES = 96
 _MOST_PROPOSALS = 6
@@ -41,7 +42,7 @@ class Survey:
     costs: StageCosts
     rows: int
     nodes: int  # of the outline: a measure of the effort that a plan takes
-    update: UpdateRates
+    update: UpdateRates | None  # None in inference
     is_marked: bool
     stages: str | tuple[str, ...]  # as the user gave them
     names: Mapping[Place, str]  # of the places that the tuner may cut at
@@ -49,15 +50,14 @@ class Survey:
     mesh_ipus: int  # that each IPU of a split stands for
 
     @classmethod
-    def of(cls, problem: Problem, options: Options, rows: int) -> Self:
-        function, update = problem.traced(rows)
+    def of(cls, function: PieceFunction, update: Update | None, options: Options, rows: int) -> Self:
         whole = function.outline(options.stages, 1)
         is_marked = any(node.scope.is_marked for node in whole.graph.nodes)
         if not is_marked:
             whole = function.outline(options.stages, _EVERY_CHECKPOINT)
         flow = layered_flow(whole, function.states)
-        mesh = problem.mesh(rows, options.system)
-        local = LocalPiece(whole, function.states, mesh, options, Batching(rows, 1, 1, True))
+        mesh = followed_mesh(function, options.system)
+        local = LocalPiece(whole, function.states, mesh, options, Batching(rows, 1, 1, update is not None))
         costs = piece_costs(flow, options, local)
         names = {}
         given = None
@@ -79,7 +79,7 @@ class Survey:
             costs=costs,
             rows=rows,
             nodes=len(flow.outline.places),
-            update=update.rates,
+            update=update and update.rates,
             is_marked=is_marked,
             stages=options.stages,
             names=names,
@@ -116,8 +116,15 @@ class Survey:
         self, recipe: Recipe, system: System, margins: Mapping[str, float], most_ipus: int
     ) -> list[Proposal]:
         """For some numbers of IPUs, the fastest split that should fit."""
-        update = self.update._replace(is_streamed=bool(recipe.offload))
-        setting = Setting(system, recipe.batching, margins, update, self.mesh_ipus)
+        update = self.update and self.update._replace(is_streamed=bool(recipe.offload))
+        found = self.splits(Setting(system, recipe.batching, margins, update, self.mesh_ipus), most_ipus)
+        if len(found) > _MOST_PROPOSALS:
+            picks = np.unique(np.geomspace(1, len(found), _MOST_PROPOSALS).round().astype(int))
+            found = [found[pick - 1] for pick in picks]
+        return found
+
+    def splits(self, setting: Setting, most_ipus: int) -> list[Proposal]:
+        """Likewise, for every number."""
         if self.given:
             found = [estimate(self.costs, setting, *self.given)]
         elif self.costs.tail:  # given names, the planner always brings a tied head back to IPU 0
@@ -126,11 +133,7 @@ class Survey:
             )
         else:
             found = best_cuts(self.costs, setting, most_ipus)
-        found = [each for each in found if each.fits and each.ipus <= most_ipus]
-        if len(found) > _MOST_PROPOSALS:
-            picks = np.unique(np.geomspace(1, len(found), _MOST_PROPOSALS).round().astype(int))
-            found = [found[pick - 1] for pick in picks]
-        return [self._proposal(each, setting) for each in found]
+        return [self._proposal(each, setting) for each in found if each.fits and each.ipus <= most_ipus]
 
     def _proposal(self, found: Estimate, setting: Setting) -> Proposal:
         places = (self.costs.places[cut] for cut in found.cuts[: found.ipus - 1])
@@ -139,6 +142,12 @@ class Survey:
         return Proposal(
             stages, found, tuple(1 - np.add(found.held_bytes, margins) / setting.system.tile_bytes)
         )
+
+
+def followed_mesh(function: PieceFunction, system: System) -> Axes:
+    """The one that a function is annotated for, if the system has room for it."""
+    meshes = named_meshes(function.jaxpr)
+    return meshes[0] if meshes and ipus_along(meshes[0]) <= system.ipus else ()
 
 
 def _starts(staging: Staging) -> tuple[list[Place], tuple[int, ...]]:

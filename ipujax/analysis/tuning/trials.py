@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ipujax.analysis.tuning.forecast import Forecast, Guess
+from ipujax.analysis.tuning.survey import followed_mesh
 from ipujax.plan import Plan, make_plan
 from ipujax.plan.options import Options
 from ipujax.plan.partition.pipeline import PipelineJob
@@ -63,7 +64,7 @@ def draft_plan(guess: Guess, proportions: tuple[float, ...], options: Options) -
     recipe = guess.recipe
     options = dataclasses.replace(options, stages=guess.split.stages, memory_proportion=proportions)
     function, _ = recipe.problem.traced(recipe.rows)
-    mesh = recipe.problem.mesh(recipe.rows, options.system)
+    mesh = followed_mesh(function, options.system)
     return make_plan(PipelineJob(function, None, options, recipe.batching, mesh))
 
 
