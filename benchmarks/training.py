@@ -18,13 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax import data
-from ipujax.train import Result, RunConfig, train, workload
+from ipujax.train import Result, RunConfig, predict, train, workload
 
 _BANKING = dict(data="banking77", pretrained="google/bert_uncased_L-2_H-128_A-2", epochs=2)
 RUNS: dict[str, dict[str, Any]] = {
     "banking77": _BANKING,
     "banking77-float16": _BANKING | dict(precision="float16"),
     "banking77-float16-sr": _BANKING | dict(precision="float16-sr"),
+    "banking77-float8": _BANKING,  # trained alike, then tested in float8 too
     "banking77-pod4": _BANKING | dict(system="bow-pod4", micro_batches=8),
     "cora-gcn": dict(data="cora", model="gcn"),
     "cora-gat": dict(data="cora", model="gat"),
@@ -66,13 +67,21 @@ def describe(result: Result) -> str:
     return f"test accuracy {metrics['test_accuracy']:.1%}{spread}"
 
 
+def in_float8(result: Result) -> str:
+    test = data.read_examples(result.config.need("data"))["test"]
+    answers = predict(result.directory, test.texts, precision="float8", system="c600")
+    labels = np.array(test.classes)[test.labels]
+    return f"in float8 {np.mean(labels == [answer['label'] for answer in answers]):.1%}; "
+
+
 def run(name: str, folder: Path) -> str:
     config = RunConfig(**RUNS[name] | {"data": folder / RUNS[name]["data"]})
     with tempfile.TemporaryDirectory() as out:
         began = time.perf_counter()
         result = train(config, out, progress=False)
+        narrow = in_float8(result) if name.endswith("float8") else ""
         return (
-            f"{describe(result)}; stages on IPUs {tuple(result.report.stage_ipus)}, modeled "
+            f"{describe(result)}; {narrow}stages on IPUs {tuple(result.report.stage_ipus)}, modeled "
             f"{result.report.samples_per_second:,.0f} samples/s; measured {time.perf_counter() - began:.0f} s"
         )
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ipujax.transforms import pipeline as pipeline
     from ipujax.transforms import tile_map as tile_map
     from ipujax.transforms import train_step as train_step
+    from ipujax.transforms.float8 import quantize as quantize
 
 __version__ = "0.1.0"
 
@@ -35,6 +36,7 @@ _HOMES = {
     "jit": "transforms",
     "pipeline": "transforms",
     "pipeline_stage": "graph.markers",
+    "quantize": "transforms.float8",
     "seconds_on": "analysis.roofline",
     "sparse_matmul": "graph.block_sparse",
     "system": "hardware",

@@ -8,14 +8,17 @@ import csv
 import io
 import itertools
 import re
+import sys
 from typing import Any
 
-from ipujax.cli.common import Output, add_config_flags, config_changes
+from ipujax.cli import float8
+from ipujax.cli.common import Output, add_config_flags, config_changes, printable
 from ipujax.train.relevance import refuse_unused_flags
 
 EXAMPLE = """
 ipujax predict runs/intents --text "Where is my card?"
 ipujax predict runs/intents messages.csv --json labels.json
+ipujax predict runs/intents messages.csv --precision float8 --system c600
 ipujax predict dslim/bert-base-NER --text "Trains from Bristol to Oslo"
 ipujax predict cross-encoder/ms-marco-MiniLM-L6-v2 --text "Is tea hot?" --pair "Tea is served hot."
 ipujax predict runs/cora graph.npz
@@ -57,6 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--links", metavar="FILE", help="a table of the pairs of nodes to score (default: the graph's edges)"
     )
+    parser.add_argument(
+        "--precision",
+        choices=("float32", "float16", "float8"),
+        default=argparse.SUPPRESS,
+        help="by default the model's own; float8 also shows its modeled gain and how the answers changed",
+    )
     add_config_flags(parser, _KEYS)
 
 
@@ -65,6 +74,9 @@ def run(args: argparse.Namespace) -> Output:
         raise ValueError("give either an INPUT file, or --text with any --pair or --context")
     inputs = args.file or _texts(args)
     changes = config_changes(args)
+    is_float8 = changes.get("precision") == "float8"
+    if is_float8:
+        del changes["precision"]
     for key in ("text_column", "pair_column"):
         if args.text and changes.get(key):
             raise ValueError(f"--{key.replace('_', '-')} applies to an INPUT file, not to --text")
@@ -75,8 +87,15 @@ def run(args: argparse.Namespace) -> Output:
     refuse_unused_flags(model.config.replace(**changes), changes)
     if model.config.task == "tagging" and (args.context or args.pair):
         raise ValueError("this model tags the words of one text, and takes no --pair or --context")
-    answers = model.predict(inputs, links=args.links, **changes)
-    return Output(_as_table(answers), {"version": 1, "predictions": answers})
+    request = model.read(inputs, links=args.links, **changes)
+    if not (request and is_float8):
+        answers = request.answers() if request else []
+        return Output(_as_table(answers), {"version": 1, "predictions": answers})
+    answers, comparison = request.compared_in_float8()
+    print(printable(float8.as_text(comparison)), file=sys.stderr)
+    return Output(
+        _as_table(answers), {"version": 1, "predictions": answers, "float8": float8.as_json(comparison)}
+    )
 
 
 def _texts(args: argparse.Namespace) -> list[Any]:

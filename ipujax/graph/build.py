@@ -15,6 +15,7 @@ from ipujax.graph.mapped import Repeats, run_whole
 from ipujax.graph.markers import Scope
 from ipujax.graph.mesh import Axes
 from ipujax.graph.rewrites import rewrite
+from ipujax.graph.scaled import as_plain
 from ipujax.graph.sharding import unsharded_type, without_shardings
 from ipujax.graph.source import is_users
 
@@ -200,7 +201,7 @@ class Flattener(_CallOpener):
         if not _own_bodies(node) and (jaxprs := held_jaxprs(node)):
             nodes.append(sealed(node, [_Retraceable().graph(jaxpr, caller=node) for jaxpr in jaxprs]))
             return node.outputs
-        return super().emit_operation(node, eqn, nodes)
+        return super().emit_operation(as_plain(node), eqn, nodes)
 
     def _inline_whole(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> list[Value]:
         return self.inline(_traced(functools.partial(run_whole, node), eqn), node.inputs, nodes, node)

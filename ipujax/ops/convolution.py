@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
-from ipujax.ops.matmul import PRODUCTS_PER_ROUNDING, Matmul, amp_groups, amp_mode
+from ipujax.ops.matmul import Matmul, amp_groups, amp_mode, products_per_rounding
 from ipujax.ops.rule import Group, Rule, accumulator_dtype, sum_in_chain
 from ipujax.ops.tensor import Halo, Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
@@ -62,12 +62,12 @@ class Convolution(Matmul):
         """
         dtype, numbers = node.outputs[0].dtype, node.params["dimension_numbers"]
         channels = operands[1].shape[numbers.rhs_spec[1]]
-        rounds = self.mode == "float16"
+        rounds = self.products_per_rounding > 0
         if counts[_INNER] == 1 and not rounds:
             return node.apply(*operands, preferred_element_type=dtype)
         width = ceil_div(channels, counts[_INNER])
-        runs = ceil_div(width, PRODUCTS_PER_ROUNDING) if rounds else 1
-        cut = counts[_INNER], width, runs, min(width, PRODUCTS_PER_ROUNDING) if rounds else width
+        runs = ceil_div(width, self.products_per_rounding) if rounds else 1
+        cut = counts[_INNER], width, runs, min(width, self.products_per_rounding) if rounds else width
         groups = node.params["feature_group_count"]
         image = _channel_blocks(operands[0], numbers.lhs_spec[1], groups, *cut)
         kernel = _channel_blocks(operands[1], numbers.rhs_spec[1], 1, *cut)
@@ -117,6 +117,7 @@ def conv_general_dilated(node: Node, system: System, partials: str) -> Rule:
         groups=amp_groups(mode, system, [_GROUPS], [_INNER, *window], [_COLUMNS], [_BATCH, *positions]),
         reduced=(_INNER, *window),
         mode=mode,
+        products_per_rounding=products_per_rounding(mode, result.dtype, partials),
         useful_share=1 / math.prod(params["lhs_dilation"]),
     )
 

@@ -19,6 +19,7 @@ from ipujax.hardware import System
 from ipujax.ops import rearranging
 from ipujax.ops.rearranging import Origin, Storage
 from ipujax.ops.rule import (
+    NARROW,
     Group,
     Rule,
     accumulator_dtype,
@@ -33,7 +34,6 @@ from ipujax.ops.rule import (
 from ipujax.ops.tensor import Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
-PRODUCTS_PER_ROUNDING = 16  # float16 partial sums are stored, and so rounded, once a block
 DEPTH = {"float32": 8, "mixed": 16, "float16": 16, "float8": 32, "scalar": 1}  # inputs of a block
 _DOT_PRODUCT_SLOTS = 9  # to start one dot product outside the matrix unit
 SCALAR_MAC_SLOTS = 7
@@ -49,7 +49,18 @@ def amp_mode(dtype: Any, result_dtype: Any, partials: str, system: System) -> st
         return "float32"
     if dtype.itemsize == 1 and system.has_float8:
         return "float8"
-    return "float16" if partials == "float16" and result_dtype == jnp.float16 else "mixed"
+    return "float16" if has_float16_partials(result_dtype, partials) else "mixed"
+
+
+def has_float16_partials(result_dtype: Any, partials: str) -> bool:
+    return partials == "float16" and result_dtype in NARROW
+
+
+def products_per_rounding(mode: str, result_dtype: Any, partials: str) -> int:
+    """Float16 partial sums are stored, and so rounded, once a block. 0 if they are kept in float32."""
+    return (
+        DEPTH[mode] if mode in ("float16", "float8") and has_float16_partials(result_dtype, partials) else 0
+    )
 
 
 def amp_groups(mode: str, system: System, *factors: Sequence[int]) -> tuple[Group, ...]:
@@ -64,6 +75,7 @@ def amp_groups(mode: str, system: System, *factors: Sequence[int]) -> tuple[Grou
 @dataclass(frozen=True)
 class Matmul(Rule):
     mode: str = "float32"
+    products_per_rounding: int = 0
     streamed: int = 0  # the operand whose rows stream past the other
     storages: tuple[Storage, ...] = ()
 
@@ -200,8 +212,8 @@ class Matmul(Rule):
     def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
         dtype = node.outputs[0].dtype
         depths = tuple(counts[factor] for factor in self.reduced)
-        if self.mode == "float16":
-            return [_with_float16_partials(node, operands, depths, narrow).astype(dtype)]
+        if length := self.products_per_rounding:
+            return [_with_float16_partials(node, operands, depths, length, narrow).astype(dtype)]
         if math.prod(depths) == 1:
             return node.apply(*operands, preferred_element_type=dtype)
 
@@ -242,6 +254,7 @@ def dot_general(node: Node, system: System, partials: str) -> Rule:
         groups,
         reduced=tuple(map(int, left_inner)),
         mode=mode,
+        products_per_rounding=products_per_rounding(mode, node.outputs[0].dtype, partials),
     )
 
 
@@ -249,8 +262,10 @@ def amp_units(mode: str, system: System) -> int:
     return {"mixed": min(8, system.amp_units), "scalar": 1}.get(mode, system.amp_units)
 
 
-def _with_float16_partials(node: Node, operands: Sequence[Any], depths: Shape, narrow: Narrow) -> jax.Array:
-    """Each tile rounds its running sum every 16 products; the tiles' sums are then added in float32."""
+def _with_float16_partials(
+    node: Node, operands: Sequence[Any], depths: Shape, length: int, narrow: Narrow
+) -> jax.Array:
+    """Each tile rounds its running sum every `length` products; the tiles' sums are then added in float32."""
     inner_axes, batch_axes = node.params["dimension_numbers"]
 
     def in_runs(x: jax.Array, inner: Sequence[int], batch: Sequence[int]) -> jax.Array:
@@ -262,15 +277,21 @@ def _with_float16_partials(node: Node, operands: Sequence[Any], depths: Shape, n
         x = stacked(x.reshape(*x.shape[:rank], -1), (*depths, 1))
         x = x.transpose(*range(0, 2 * rank + 1, 2), *range(1, 2 * rank + 2, 2))
         x = x.reshape(math.prod(depths), -1, math.prod(rest))
-        x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % PRODUCTS_PER_ROUNDING), (0, 0)))
-        return x.reshape(len(x), -1, PRODUCTS_PER_ROUNDING, *rest)
+        x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % length), (0, 0)))
+        return x.reshape(len(x), -1, length, *rest)
 
     left, right = map(in_runs, operands, inner_axes, batch_axes)
     tiles, runs = left.shape[:2]
     batch = tuple(range(1, 1 + len(batch_axes[0])))
 
     def products(tile: Any, run: Any) -> jax.Array:
-        return jax.lax.dot_general(left[tile, run], right[tile, run], (((0,), (0,)), (batch, batch)))
+        return node.apply(
+            left[tile, run],
+            right[tile, run],
+            dimension_numbers=(((0,), (0,)), (batch, batch)),
+            precision=None,
+            preferred_element_type=left.dtype,
+        )[0]
 
     def on_tile(tile: Any) -> jax.Array:
         def add_run(run: Any, total: jax.Array) -> jax.Array:

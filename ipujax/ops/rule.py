@@ -24,6 +24,9 @@ from ipujax.ops.rearranging import Storage
 from ipujax.ops.tensor import Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
+# The types that an IPU rounds to in its own way.
+NARROW = frozenset(map(jnp.dtype, (jnp.float16, jnp.float8_e4m3fnuz, jnp.float8_e5m2fnuz)))
+
 
 class Group(NamedTuple):
     """Factors that cost alike, so that a search need only choose how many elements a tile takes."""

@@ -17,7 +17,7 @@ from ipujax.graph.ir import Node, Shape, Value
 from ipujax.graph.pattern import Pattern
 from ipujax.hardware import System
 from ipujax.ops import dealing, rearranging
-from ipujax.ops.matmul import DEPTH, PRODUCTS_PER_ROUNDING, SCALAR_MAC_SLOTS, amp_mode, amp_units
+from ipujax.ops.matmul import DEPTH, SCALAR_MAC_SLOTS, amp_mode, amp_units, has_float16_partials
 from ipujax.ops.rearranging import Storage
 from ipujax.ops.rule import Group, Rule, lanes, sum_in_chain, worker_slots
 from ipujax.ops.tensor import Narrow, Tensor, Tile
@@ -26,6 +26,7 @@ from ipujax.timing import Count, Work, ceil_div, on_chip_cycles
 _ROWS, _SHARES, _WIDTH = range(3)
 _OFFSET_BYTES = 2  # PopSparse keeps a 16-bit offset for each entry, and a count for each row
 _VECTOR_BYTES = 8
+_PRODUCTS_PER_ROUNDING = DEPTH["float16"]
 _LEAST_UNITS = 4  # of the matrix unit's, that a pass uses
 
 
@@ -157,7 +158,7 @@ class SparseMatmul(Rule):
     ) -> jax.Array:
         """A row's running sum is rounded every 16 products, or after each block if that has more."""
         rows, columns, ranks = places
-        run_entries = max(1, PRODUCTS_PER_ROUNDING // self.side)
+        run_entries = max(1, _PRODUCTS_PER_ROUNDING // self.side)
         runs = int(dealing.deal(self.pattern, *_cut(self.pattern, counts)).ranks.max()) // run_entries + 1
         sums = multiplied(blocks, x, rows * runs + ranks // run_entries, columns, height * runs)
         sums = sums.reshape(height, runs, *sums.shape[1:])
@@ -201,9 +202,9 @@ def _own(pattern: Pattern, tile: Tile, name: str) -> jax.Array:
 
 
 def _rounded_samples(dense: Sequence[Any], places: Sequence[Any], narrow: Narrow) -> jax.Array:
-    runs = ceil_div(dense[0].shape[2], PRODUCTS_PER_ROUNDING)
-    padded = (jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % PRODUCTS_PER_ROUNDING))) for x in dense)
-    y, x = (x.reshape(*x.shape[:2], runs, PRODUCTS_PER_ROUNDING) for x in padded)
+    runs = ceil_div(dense[0].shape[2], _PRODUCTS_PER_ROUNDING)
+    padded = (jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % _PRODUCTS_PER_ROUNDING))) for x in dense)
+    y, x = (x.reshape(*x.shape[:2], runs, _PRODUCTS_PER_ROUNDING) for x in padded)
     return _running_sum(lambda run: sampled(y[:, :, run], x[:, :, run], *places), runs, narrow)
 
 
@@ -241,6 +242,8 @@ def _fields(node: Node, system: System, partials: str) -> dict[str, Any]:
     x = node.inputs[1]
     _, side, width = x.shape
     mode = amp_mode(x.dtype, x.dtype, partials, system)
+    if mode == "float8":  # PopSparse has no kernel for it
+        mode = "float16" if has_float16_partials(x.dtype, partials) else "mixed"
     return {
         "sizes": (*node.params["pattern"].shape, width),
         "groups": (
@@ -250,5 +253,5 @@ def _fields(node: Node, system: System, partials: str) -> dict[str, Any]:
         ),
         "pattern": node.params["pattern"],
         "side": side,
-        "mode": "mixed" if mode == "float8" else mode,  # PopSparse has no kernel for it
+        "mode": mode,
     }

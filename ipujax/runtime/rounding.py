@@ -1,4 +1,4 @@
-"""The IPU's float16: stochastic rounding, and overflow without infinity.
+"""The IPU's float16 and float8: stochastic rounding, and overflow without infinity.
 
 Random bits are a hash of the key, the operation, the enclosing trips and an element's index in its
 whole tensor, so they never depend on a split. A hash costs about as much as the cast itself.
@@ -16,11 +16,10 @@ import numpy as np
 from ipujax import ops
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.ops.across import shard_index
+from ipujax.ops.rule import NARROW
 from ipujax.ops.tensor import Narrow
 
-_LARGEST = 65504.0
-_SMALLEST_NORMAL = np.float32(2.0**-14)
-_DROPPED_BITS = 13  # of a float32's mantissa
+_LARGEST_FLOAT16 = 65504.0
 
 
 class Rounding(NamedTuple):
@@ -44,15 +43,16 @@ class Rounding(NamedTuple):
         return self._replace(seed=_mix(_mix(self.seed) + number.astype(jnp.uint32)))
 
     def applies_to(self, node: Node) -> bool:
-        """Whether a node's result is float16 arithmetic, which the IPU rounds otherwise than JAX does."""
-        if self.is_jax or not node.outputs or node.outputs[0].dtype != jnp.float16:
+        """Whether a node's result is narrow arithmetic, which the IPU rounds otherwise than JAX does."""
+        if self.is_jax or not node.outputs or node.outputs[0].dtype not in NARROW:
             return False
-        return ops.rounds(node) or ops.combines(node)
+        # A combiner's overflow in float8 is a NaN like any other.
+        return ops.rounds(node) or (ops.combines(node) and node.outputs[0].dtype == jnp.float16)
 
     def apply(
         self, node: Node, operands: list[Any], compute: Callable[[Node, Any], list[Any]], starts: Any = 0
     ) -> list[Any]:
-        """`compute(node, operands)` as the IPU does it: float16 arithmetic in float32, narrowed once."""
+        """`compute(node, operands)` as the IPU does it: in float32, narrowed once."""
         if not self.applies_to(node):
             return compute(node, operands)
         finite = (jnp.isfinite(x) if ops.is_pointwise(node) else jnp.isfinite(x).all() for x in operands)
@@ -68,30 +68,36 @@ class Rounding(NamedTuple):
             if cut:
                 step = np.uint32(value.shape[dim] * math.prod(shape[dim + 1 :]) % 2**32)
                 starts = starts + shard_index(cut.axes).astype(jnp.uint32) * step
-        return self.fold(node.uid).narrow(x, shape, from_finite, starts)
+        return self.fold(node.uid).narrow(x, shape, from_finite, starts, value.dtype)
 
     def of_partial_sums(self, node: Node) -> Narrow:
         return lambda x, number: self.fold(node.uid).fold(number).narrow(x, node.outputs[0].shape)
 
-    def narrow(self, x: jax.Array, shape: Shape, from_finite: Any = False, starts: Any = 0) -> jax.Array:
-        """Round to float16. `x` is a tensor of this shape, its mosaic, or `[tile, *block]`.
+    def narrow(
+        self, x: jax.Array, shape: Shape, from_finite: Any = False, starts: Any = 0, dtype: Any = jnp.float16
+    ) -> jax.Array:
+        """Round to a narrow type. `x` is a tensor of this shape, its mosaic, or `[tile, *block]`.
 
         `starts` is then the flat index of each block's first element. An infinite `x` has overflowed only
-        where it came `from_finite` operands.
+        where it came `from_finite` operands. Float8 has no infinity, so there any is an overflow.
         """
+        is_float8 = dtype != jnp.float16
+        if is_float8 and self.overflow == "saturate":
+            largest = float(jnp.finfo(dtype).max)
+            x = jnp.clip(x, -largest, largest)
         if self.seed is None:
-            narrowed = x.astype(jnp.float16)
+            narrowed = x.astype(dtype)
         else:
             indices = _indices(x.shape[x.ndim - len(shape) :], shape) + starts
             narrowed = _stochastic(
-                x.astype(jnp.float32), jnp.broadcast_to(_mix(indices + self.seed), x.shape)
+                x.astype(jnp.float32), jnp.broadcast_to(_mix(indices + self.seed), x.shape), dtype
             )
-        if self.overflow == "inf":
+        if self.overflow == "inf" or is_float8:
             return narrowed
         return self.without_infinity(narrowed, jnp.isfinite(x) | from_finite)
 
     def without_infinity(self, x: jax.Array, from_finite: Any) -> jax.Array:
-        instead = jnp.copysign(_LARGEST, x) if self.overflow == "saturate" else jnp.nan
+        instead = jnp.copysign(_LARGEST_FLOAT16, x) if self.overflow == "saturate" else jnp.nan
         return jnp.where(jnp.isinf(x) & from_finite, instead, x)
 
 
@@ -100,25 +106,27 @@ def whole_shape(value: Value) -> Shape:
 
 
 def widened(node: Node, operands: Sequence[Any]) -> tuple[Node, Sequence[Any]]:
-    """A float16 node and its operands in float32. A combiner of the user's keeps its own types."""
+    """A narrow node and its operands in float32. A combiner of the user's keeps its own types."""
     if not ops.rounds(node):
         return node, operands
     wide = jnp.dtype(jnp.float32)
-    operands = [jnp.asarray(x, wide) if v.dtype == jnp.float16 else x for x, v in zip(operands, node.inputs)]
+    operands = [jnp.asarray(x, wide) if v.dtype in NARROW else x for x, v in zip(operands, node.inputs)]
     params = {key: wide if isinstance(given, np.dtype) else given for key, given in node.params.items()}
     return node._replace(params=params, outputs=(Value(node.outputs[0].shape, wide),)), operands
 
 
-def _stochastic(x: jax.Array, bits: jax.Array) -> jax.Array:
+def _stochastic(x: jax.Array, bits: jax.Array, dtype: Any) -> jax.Array:
     """Add random bits below the last place, and truncate.
 
     Subnormals are first lifted to the lowest normal numbers, which have the same spacing.
     """
+    smallest_normal = np.float32(jnp.finfo(dtype).smallest_normal)
+    dropped_bits = jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant
     magnitude = jax.lax.abs(x)
-    lift = jnp.where(magnitude < _SMALLEST_NORMAL, _SMALLEST_NORMAL, np.float32(0))
-    raw = jax.lax.bitcast_convert_type(magnitude + lift, jnp.uint32) + (bits >> (32 - _DROPPED_BITS))
-    rounded = jax.lax.bitcast_convert_type(raw & np.uint32(2**32 - 2**_DROPPED_BITS), jnp.float32) - lift
-    return jnp.where(magnitude > 0, jnp.where(x < 0, -rounded, rounded), x).astype(jnp.float16)
+    lift = jnp.where(magnitude < smallest_normal, smallest_normal, np.float32(0))
+    raw = jax.lax.bitcast_convert_type(magnitude + lift, jnp.uint32) + (bits >> (32 - dropped_bits))
+    rounded = jax.lax.bitcast_convert_type(raw & np.uint32(2**32 - 2**dropped_bits), jnp.float32) - lift
+    return jnp.where(magnitude > 0, jnp.where(x < 0, -rounded, rounded), x).astype(dtype)
 
 
 def _indices(padded: Shape, shape: Shape) -> Any:

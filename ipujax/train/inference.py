@@ -1,59 +1,37 @@
-"""Running a model forward over any number of rows: evaluation, and `predict`."""
+"""`predict`: from a trained or published model and new input to answers."""
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from flax import traverse_util
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-import ipujax
 from ipujax.models.decoder_files import is_decoder
 from ipujax.train import graph_data, text_inputs
 from ipujax.train.config import HUB_NAME, RunConfig
-from ipujax.train.datasets import Batches, one_ahead, row_count
+from ipujax.train.datasets import Answerable
 from ipujax.train.defaults import resolve
 from ipujax.train.exports import MANIFEST, read_export
 from ipujax.train.fanouts import suggesting_fanout
+from ipujax.train.float8 import Answers, Change, Comparison, Float8Model
+from ipujax.train.forward import Forward, call_rows, in_batches, over_rows
 from ipujax.train.tasks import Task
-from ipujax.train.workloads import placement_options
 
-_MOST_MICRO_BATCHES = 8  # thousands, as training may have, would be nearly all padding
-
-
-def over_rows(fn: Callable[[Any, Any], Any], config: RunConfig) -> Callable[[Any, Any], Any]:
-    """`fn(params, piece)` on the configured IPUs, for any number of rows and with one compilation."""
-    trained = config.need("micro_batches")
-    micro_batches = min(trained, _MOST_MICRO_BATCHES)
-    size = config.need("batch_size") // trained * micro_batches
-    options = {
-        "micro_batches": micro_batches,
-        "offload": "auto" if config.offload == "auto" else None,
-        "schedule": "phased" if config.schedule == "phased" else "grouped",
-    }
-    forward = ipujax.pipeline(fn, **placement_options(config) | options)
-
-    def run(params: Any, rows: Any) -> Any:
-        count = row_count(rows)
-        batches = one_ahead(iter(Batches(rows, size, np.arange(count))))
-        outputs = [jax.device_get(forward(params, batch)) for batch in batches]
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *outputs)
-
-    return run
+Inputs = str | os.PathLike[str] | Sequence[Any]
 
 
 def predict(
     run: str | os.PathLike[str],
-    inputs: str | os.PathLike[str] | Sequence[Any],
+    inputs: Inputs,
     *,
     links: str | os.PathLike[str] | None = None,
     **changes: Any,
-) -> list[dict[str, Any]]:
+) -> Answers:
     """What a trained model says of each input, in order.
 
     Args:
@@ -61,9 +39,41 @@ def predict(
         inputs: the path of a file or folder; or a list of texts, of pairs of texts such as a question and
             its context, or for tagging of lists of words.
         links: for a link model, a table of the pairs of nodes to score; by default the graph's own edges.
-        changes: to the run's configuration, such as `system` or `text_column`.
+        changes: to the run's configuration, such as `system` or `text_column`. Here `precision` may
+            also be `"float8"`.
     """
     return open_model(run).predict(inputs, links=links, **changes)
+
+
+class Request(NamedTuple):
+    """New input, and the weights that will answer it."""
+
+    dataset: Answerable
+    params: Any
+    rows: Any
+
+    def answers(self) -> Answers:
+        config = self.dataset.config
+        return self._from(over_rows(Task(config).infer, config), self.params)
+
+    def float8_model(self) -> Float8Model:
+        return Float8Model(self.dataset.config, self.params, self.rows)
+
+    def float8_answers(self, model: Float8Model) -> Answers:
+        return self._from(in_batches(model.step, call_rows(model.config)), model.quantized.params)
+
+    def compared_in_float8(self) -> tuple[Answers, Comparison]:
+        """The model's own answers come from plain JAX, since its wider weights may not fit the IPUs."""
+        config = self.dataset.config
+        model = self.float8_model()
+        answers = self.float8_answers(model)
+        own = self._from(in_batches(jax.jit(Task(config).infer), call_rows(config)), self.params)
+        return answers, model.compared(config.precision, Change.between(own, answers, config))
+
+    def _from(self, forward: Forward, params: Any) -> Answers:
+        with suggesting_fanout(self.dataset, is_trained=True):
+            outputs = forward(params, self.rows)
+        return self.dataset.answers(self.dataset.splits["new"], self.rows, outputs)
 
 
 class Model(NamedTuple):
@@ -75,11 +85,23 @@ class Model(NamedTuple):
 
     def predict(
         self,
-        inputs: str | os.PathLike[str] | Sequence[Any],
+        inputs: Inputs,
         *,
         links: str | os.PathLike[str] | None = None,
         **changes: Any,
-    ) -> list[dict[str, Any]]:
+    ) -> Answers:
+        is_float8 = changes.get("precision") == "float8"
+        if is_float8:
+            del changes["precision"]
+        request = self.read(inputs, links=links, **changes)
+        if request is None:
+            return []
+        return request.float8_answers(request.float8_model()) if is_float8 else request.answers()
+
+    def read(
+        self, inputs: Inputs, *, links: str | os.PathLike[str] | None = None, **changes: Any
+    ) -> Request | None:
+        """None if there are no inputs."""
         config = self.config.replace(**changes)
         if config.is_sampled and not self.config.is_sampled:  # its batch counted packs, and now counts nodes
             config = config.replace(batch_size=changes.get("batch_size"))
@@ -87,7 +109,7 @@ class Model(NamedTuple):
             raise ValueError(f"links does not apply to task {config.task}")
         source = Path(inputs) if isinstance(inputs, str | os.PathLike) else inputs
         if not source:
-            return []
+            return None
         if config.is_bert:
             dataset = text_inputs.read_new(config, self.names, source)
         else:
@@ -95,13 +117,12 @@ class Model(NamedTuple):
                 resolve(config), self.names, source, Path(links).expanduser() if links else None
             )
         for note in dataset.notes:
-            warnings.warn(note, stacklevel=3)
-        task, items = Task(dataset.config), dataset.splits["new"]
+            warnings.warn(note, stacklevel=4)
+        task = Task(dataset.config)
         params = dataset.with_pretrained(task.param_shapes()) if config.is_bert else self._graph_params()
         with suggesting_fanout(dataset, is_trained=True):
-            rows = dataset.fixed_rows(items)
-            outputs = over_rows(task.infer, dataset.config)(jax.device_put(params), rows)
-        return dataset.answers(items, rows, outputs)
+            rows = dataset.fixed_rows(dataset.splits["new"])
+        return Request(dataset, jax.device_put(params), rows)
 
     def _graph_params(self) -> Any:
         assert self.folder is not None

@@ -19,7 +19,7 @@ from ipujax.train.datasets import Dataset, Splits, one_ahead
 from ipujax.train.devices import Devices
 from ipujax.train.directory import RunFiles
 from ipujax.train.exports import draft_export
-from ipujax.train.inference import over_rows
+from ipujax.train.forward import over_rows
 from ipujax.train.logs import MetricsLog
 from ipujax.train.optimizers import learning_rate
 from ipujax.train.resuming import Start, exported_position, is_finished

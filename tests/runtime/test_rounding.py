@@ -117,3 +117,56 @@ def test_a_pipeline_rounds_alike_under_every_schedule():
         return np.stack(step(params, step.init(params), x, rounding_key=KEY)[0])
 
     np.testing.assert_array_equal(update(), update(schedule="interleaved", recompute=True))
+
+
+FLOAT8S = [jnp.float8_e4m3fnuz, jnp.float8_e5m2fnuz]
+
+
+@pytest.mark.parametrize("execution", ["tiles", "fused", "strict"])
+@pytest.mark.parametrize("dtype", FLOAT8S)
+def test_float8_rounds_to_a_neighbour_keeps_the_mean_and_saturates(dtype, execution):
+    every = np.sort(np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32))[:-1]  # without the NaN
+    between = 0.7 * every[:-1] + 0.3 * every[1:]
+    beyond = np.float32([-np.inf, -1e9, 1.01 * every[-1], np.inf, np.nan])
+    step = ipujax.jit(
+        lambda *xs: [x.astype(dtype) for x in xs], system=chip(23), overflow="saturate", execution=execution
+    )
+    given = np.tile(between, (4000, 1)), np.tile(every, (9, 1)), beyond
+    got, exact, saturated = (np.float32(x) for x in step(*given, rounding_key=KEY))
+    assert ((got == every[:-1]) | (got == every[1:])).all() and (exact == every).all()
+    np.testing.assert_allclose((got == every[1:]).mean(0), 0.3, atol=0.035)
+    np.testing.assert_array_equal(saturated, np.clip(beyond, every[0], every[-1]))
+
+
+@pytest.mark.parametrize("execution", ["tiles", "fused", "strict"])
+@pytest.mark.parametrize(("overflow", "want"), [("saturate", 240), ("nan", np.nan)])
+def test_float8_arithmetic_overflows_as_the_hardware_does(overflow, want, execution):
+    def fn(x):
+        return (
+            jax.lax.reduce_sum(x, (0,)),
+            x[:, 0] @ x,
+            jax.ops.segment_sum(x, jnp.zeros(len(x), int), 1)[0],
+            jax.lax.cumsum(x)[-1],
+            x[0] * x[1],
+        )
+
+    step = ipujax.jit(fn, system=chip(7), overflow=overflow, execution=execution)
+    np.testing.assert_array_equal(np.float32(step(jnp.full((30, 5), 16, FLOAT8S[0]))), np.full((5, 5), want))
+
+
+@pytest.mark.parametrize("execution", ["tiles", "fused", "strict"])
+def test_float8_partials_round_every_32_products_on_a_c600(execution):
+    a, b = integers(0, 16, 3, 400), integers(0, 16, 400, 4)
+    want = np.zeros((3, 4), HALF)
+    for k in range(0, 400, 32):
+        want = (want + (a[:, k : k + 32] @ b[k : k + 32]).astype(float)).astype(HALF)
+
+    def fn(a, b):
+        a, b = a.astype(FLOAT8S[0]), b.astype(FLOAT8S[0])
+        convolved = jax.lax.conv(a[..., None], b.T[..., None], (1,), "VALID", preferred_element_type=HALF)
+        return jnp.matmul(a, b, preferred_element_type=HALF), convolved[..., 0]
+
+    options = {"system": ipujax.system("c600", tiles=1), "execution": execution}
+    np.testing.assert_array_equal(ipujax.jit(fn, partials="float16", **options)(a, b), [want, want])
+    np.testing.assert_array_equal(ipujax.jit(fn, **options)(a, b), [(a @ b).astype(HALF)] * 2)
+    assert (want != (a @ b).astype(HALF)).any()

@@ -14,7 +14,7 @@ import ipujax
 from ipujax import data, models
 from ipujax.train import RunConfig, graph_data, predict, train, workload
 from ipujax.train.defaults import resolve
-from ipujax.train.inference import over_rows
+from ipujax.train.forward import over_rows
 
 COLOURS, ANIMALS = ["red", "green", "blue"], ["cat", "dog", "fox"]
 

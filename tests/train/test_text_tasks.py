@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from data.tokenizer_samples import write_byte_level, write_unigram, write_wordpiece
 from safetensors.numpy import load_file
-from scipy import stats
+from scipy import special, stats
 from train.samples import SMALL, TINY_BERT
 
 from ipujax import data, models
 from ipujax.cli import main
 from ipujax.train import RunConfig, estimate, predict, text_data, train
+from ipujax.train.float8 import Change
 
 TOKENIZERS = {
     "bert": write_wordpiece,
@@ -29,10 +30,10 @@ def table(path, header, rows):
     return path
 
 
-def publish(folder, build, classes=(), family="bert"):
+def publish(folder, build, classes=(), family="bert", hidden=8):
     """A random model as someone else's folder, and a function that runs it in plain JAX."""
     tokenizer = data.Tokenizer.load(TOKENIZERS[family](folder))
-    sizes = dict(layers=1, hidden=8, heads=1, intermediate=8, max_positions=34)
+    sizes = dict(layers=1, hidden=hidden, heads=1, intermediate=8, max_positions=34)
     model = build(
         models.BertConfig(family=family, vocab_size=len(tokenizer), pad_id=tokenizer.pad_id, **sizes)
     )
@@ -211,3 +212,32 @@ def test_a_run_that_read_one_half_of_its_pairs_resumes_so(tmp_path):
         stored.replace(pairs=None).save(tmp_path / "run/config.yaml")  # as 0.1.0 wrote it
         result = train(config.replace(steps=2), tmp_path / "run", resume=True, progress=False)
     assert result.metrics["measured_steps"] == 1 and not result.config.pairs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("classes", [["a", "b", "c"], []])
+def test_float8_says_what_it_gains_and_what_it_changes(classes, tmp_path, capsys):
+    run = publish(tmp_path, classifier(len(classes) or 1), classes, hidden=32)
+    texts = ["the kettle", "is hot", "hot hot kettle"]
+    system = "{base: c600, tiles: 8}"
+    flags = ["--system", system, "--precision", "float8", *(f"--text={text}" for text in texts)]
+    assert main(["predict", str(tmp_path), *flags, "--json"]) == 0
+    out, err = capsys.readouterr()
+    answers, found = (json.loads(out)[key] for key in ("predictions", "float8"))
+    assert "Modeled on c600" in err and ("Answers that differ" in err) == bool(classes)
+    assert "bert/layer_0/expand/kernel" in found["scales"] and "bert/embeddings/word" not in found["scales"]
+    assert found["modeled"]["float8"]["weight_bytes"] < found["modeled"]["float16"]["weight_bytes"]
+    logits = np.asarray(run(texts))
+    own = special.softmax(logits, 1).max(1) if classes else logits[:, 0]
+    change = abs(own - np.array([answer["probability" if classes else "score"] for answer in answers])).mean()
+    assert 0 < change < 0.1 * abs(own).mean() and found["mean_change"] == pytest.approx(change, rel=0.02)
+    if classes:
+        changed = sum(answer["label"] != classes[best] for answer, best in zip(answers, logits.argmax(1)))
+        assert found["changed_answers"] == changed
+        assert predict(tmp_path, texts, precision="float8", system=system) == answers
+
+
+def test_changed_answers_are_counted_apart_from_their_numbers():
+    before = [{"tokens": ["a", "b"], "probabilities": [0.5, 0.5]}] * 2
+    after = [before[0] | {"probabilities": [0.5, 0.75]}, before[0] | {"tokens": ["c", "d"]}]
+    assert Change.between(before, after, RunConfig(task="mlm")) == (2, 1, 0.0625)

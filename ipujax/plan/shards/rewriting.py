@@ -177,4 +177,6 @@ class _Rewriter:
 
 
 def _stays_float(node: Node) -> bool:
-    return is_float(node.inputs[0].dtype) and is_float(node.outputs[0].dtype)
+    """Float8 is too coarse for partial sums."""
+    result = node.outputs[0]
+    return is_float(node.inputs[0].dtype) and is_float(result.dtype) and result.itemsize > 1

@@ -1,0 +1,77 @@
+"""Casts and products with a power-of-two scale, which a C600 applies within the operation itself.
+
+A plan sees each as the plain operation, so a scale costs nothing, and partial sums are rounded after it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from ipujax.graph.ir import Builtin, Node
+
+
+def scaled_cast(x: Any, dtype: Any, log2_scale: int) -> jax.Array:
+    """`x * 2**log2_scale` in this type. It saturates."""
+    largest = float(jnp.finfo(dtype).max)
+    return _cast_p.bind(x, new_dtype=jnp.dtype(dtype), log2_scale=log2_scale, largest=largest)
+
+
+def scaled_product(product: Primitive, operands: Sequence[Any], log2_scale: int, **params: Any) -> jax.Array:
+    """A matmul or convolution with these parameters, times `2**log2_scale`, in float16."""
+    params |= {"precision": None, "preferred_element_type": jnp.dtype(jnp.float16)}
+    return _product_p.bind(*operands, product=product, log2_scale=log2_scale, **params)
+
+
+def as_plain(node: Node) -> Node:
+    """One of these under the name of the operation that it scales. Any other node is left alone."""
+    if node.primitive is _cast_p:
+        return node._replace(primitive=Builtin("convert_element_type", _cast))
+    if node.primitive is _product_p:
+        return node._replace(primitive=Builtin(node.params["product"].name, _product))
+    return node
+
+
+def _cast(x: Any, *, new_dtype: Any, log2_scale: int, largest: float) -> jax.Array:
+    return jnp.clip(jnp.asarray(x, jnp.float32) * 2.0**log2_scale, -largest, largest).astype(new_dtype)
+
+
+def _product(
+    left: Any, right: Any, *, product: Primitive, log2_scale: int, preferred_element_type: Any, **params: Any
+) -> jax.Array:
+    wide = jnp.dtype(jnp.float32)
+    sums = product.bind(
+        jnp.asarray(left, wide), jnp.asarray(right, wide), preferred_element_type=wide, **params
+    )
+    return (sums * 2.0**log2_scale).astype(preferred_element_type)
+
+
+def _primitive(name: str, run: Callable[..., jax.Array]) -> Primitive:
+    """JAX's transforms see through it, to the operations that it stands for."""
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+        return jax.jvp(functools.partial(run, **params), primals, tuple(map(ad.instantiate_zeros, tangents)))
+
+    def batch(_: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            return primitive.bind(*operands, **params), None
+        return jax.vmap(functools.partial(run, **params), tuple(dims))(*operands), 0
+
+    primitive = Primitive(name)
+    primitive.def_impl(run)
+    mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=False))
+    ad.primitive_jvps[primitive] = jvp
+    batching.fancy_primitive_batchers[primitive] = batch
+    return primitive
+
+
+_cast_p = _primitive("scaled_cast", _cast)
+_cast_p.def_abstract_eval(lambda x, *, new_dtype, **_: x.update(dtype=new_dtype, weak_type=False))
+_product_p = _primitive("scaled_product", _product)
+_product_p.def_effectful_abstract_eval(
+    lambda *types, product, log2_scale, **params: product.abstract_eval(*types, **params)
+)

@@ -1,0 +1,195 @@
+"""`ipujax.quantize`: a function and its weights, with float8 products as a C600 has them.
+
+A tensor is stored as `x / 2**scale`, with one scale for the whole of it. A product of two such tensors gives
+float16. Scales are kept by weight, so they serve any function that uses those weights, at any shape.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+from ipujax.graph import compat
+from ipujax.graph.scaled import scaled_cast, scaled_product
+from ipujax.graph.weight_uses import Follower, Weight, apply
+from ipujax.transforms.settings import require_callable
+
+_FLOAT8 = jnp.float8_e4m3fnuz  # for weights and inputs alike, as in the vendor's PopRT examples
+_LEAST_SCALE, _MOST_SCALE = -32, 31  # six bits (Poplar's QuarterFloat.hpp)
+_HEADROOM = 4  # for inputs beyond the sample's
+_FEW_CHANNELS = 16  # one pass of the float16 unit takes so many, so float8 cannot gain
+
+
+class Scales(NamedTuple):
+    """The exponents of two."""
+
+    weight: int
+    input: int  #: of whatever is multiplied by the weight
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """What `quantize` gives."""
+
+    params: Any  #: like the given ones, with the converted weights in float8
+    scales: Mapping[str, Scales]  #: of each converted weight, by its path, such as `layer_0/expand/kernel`
+    _dtypes: Mapping[str, Any]  # that those weights had
+
+    def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn(params, ...)`, which was written for the original weights, as a function of these `params`."""
+        require_callable("fn", fn)
+
+        @functools.wraps(fn)
+        def in_float8(params: Any, *args: Any, **kwargs: Any) -> Any:
+            leaves = _by_path(params)
+            for path in self.scales:
+                if getattr(leaves.get(path), "dtype", None) != _FLOAT8:
+                    raise TypeError(f"params has no float8 weight {path}; pass the params that quantize gave")
+            types = {
+                path: jax.typeof(leaves[path]).update(dtype=dtype) for path, dtype in self._dtypes.items()
+            }
+            return _Converter(self.scales).call(
+                lambda weights: fn(_replaced(params, weights), *args, **kwargs), types, leaves
+            )
+
+        return in_float8
+
+
+def quantize(fn: Callable[..., Any], params: Any, *sample: Any, keep: Collection[str] = ()) -> Quantized:
+    """Put into float8 each weight that `fn(params, *sample)` uses only in matmuls and convolutions.
+
+    >>> small = ipujax.quantize(model.apply, params, batch)
+    >>> logits = ipujax.jit(small.wrap(model.apply), system="c600", partials="float16")(small.params, batch)
+
+    Args:
+        sample: typical arguments, with real values. `fn` runs once on them, in plain JAX, and the largest
+            input of each product decides its scale.
+        keep: a weight stays as it is if its path holds one of these, such as `"classifier"`.
+    """
+    require_callable("fn", fn)
+    if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in jax.tree.leaves((params, sample))):
+        raise TypeError("quantize takes its scales from real values: not from shapes, and not inside a jit")
+    weights = _candidates(params, [keep] if isinstance(keep, str) else keep)
+    survey = _Survey()
+
+    def run(weights: dict[str, Any]) -> Any:
+        types = {path: jax.typeof(x) for path, x in weights.items()}
+        return survey.call(lambda own: fn(_replaced(params, own), *sample), types, weights)
+
+    # As constants, the sample's arrays would be worked on by the compiler, which is very slow.
+    jaxpr, closed_over, _ = compat.closure_converted(run, weights)
+    jax.block_until_ready(jax.jit(compat.as_function(jaxpr))(*closed_over, *jax.tree.leaves(weights)))
+    jax.effects_barrier()
+    chosen = {path: x for path, x in weights.items() if path in survey.peaks and path not in survey.unsuited}
+    if not chosen:
+        raise ValueError(
+            "no weight can be float8: none is used only in matmuls or convolutions over more than "
+            f"{_FEW_CHANNELS} channels"
+        )
+    scales = {
+        path: Scales(
+            weight=_scale(float(abs(np.asarray(x, np.float32)).max()), f"the weight {path}"),
+            input=_scale(
+                _HEADROOM * float(np.max(survey.peaks[path])), f"on this sample, the input of {path}"
+            ),
+        )
+        for path, x in chosen.items()
+    }
+    narrowed = {path: scaled_cast(x, _FLOAT8, -scales[path].weight) for path, x in chosen.items()}
+    return Quantized(_replaced(params, narrowed), scales, {path: x.dtype for path, x in chosen.items()})
+
+
+def _candidates(params: Any, keep: Collection[str]) -> dict[str, Any]:
+    leaves = _by_path(params)
+    for word in keep:
+        if not any(word in path for path in leaves):
+            raise ValueError(
+                f"keep has {word!r}, but no weight's path does. One is {next(iter(leaves), '')!r}"
+            )
+    return {
+        path: x
+        for path, x in leaves.items()
+        if isinstance(x, jax.Array | np.ndarray) and x.ndim > 1 and x.size and x.itemsize > 1
+        if jnp.issubdtype(x.dtype, jnp.floating) and not any(word in path for word in keep)
+    }
+
+
+def _scale(peak: float, what: str) -> int:
+    """The least at which `peak` is within range."""
+    if not math.isfinite(peak):
+        raise ValueError(f"{what} is not finite, so it has no float8 scale")
+    wanted = math.ceil(math.log2(peak / float(jnp.finfo(_FLOAT8).max))) if peak else 0
+    return min(max(wanted, _LEAST_SCALE), _MOST_SCALE)
+
+
+def _path(keys: Any) -> str:
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
+def _by_path(params: Any) -> dict[str, Any]:
+    leaves = {}
+    for keys, leaf in jax.tree.leaves_with_path(params):
+        if (path := _path(keys)) in leaves:
+            raise ValueError(f"two leaves of params have the path {path}")
+        leaves[path] = leaf
+    return leaves
+
+
+def _replaced(params: Any, leaves: Mapping[str, Any]) -> Any:
+    return jax.tree.map_with_path(lambda keys, leaf: leaves.get(_path(keys), leaf), params)
+
+
+class _Survey(Follower):
+    """Runs the function as it is, and notes how each weight is used."""
+
+    def __init__(self) -> None:
+        self.peaks: dict[str, list[float]] = {}  # of its inputs; a branch that never ran gives none
+        self.unsuited: set[str] = set()
+
+    def product(self, eqn: Any, operands: list[Any], place: int, memo: dict[Any, Any]) -> Any:
+        weight, x = operands[place], operands[1 - place]
+        if _channels(eqn) <= _FEW_CHANNELS or not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
+            self.unsuited.add(weight.name)
+        else:
+            peak = jnp.abs(jnp.asarray(x, jnp.float32)).max(initial=0)
+            jax.debug.callback(functools.partial(self._note, weight.name), peak)
+        array = jnp.asarray(weight.array, eqn.invars[place].aval.dtype)
+        return apply(eqn, [x, array] if place else [array, x])[0]
+
+    def plain(self, weight: Weight, dtype: Any) -> Any:
+        self.unsuited.add(weight.name)
+        return jnp.asarray(weight.array, dtype)
+
+    def _note(self, name: str, peak: Any) -> None:
+        self.peaks.setdefault(name, []).append(float(peak))
+
+
+def _channels(eqn: Any) -> int:
+    """That a product sums over."""
+    shape, numbers = eqn.invars[1].aval.shape, eqn.params["dimension_numbers"]
+    axes = numbers[0][1] if eqn.primitive.name == "dot_general" else numbers.rhs_spec[1:2]
+    return math.prod(shape[axis] for axis in axes)
+
+
+class _Converter(Follower):
+    def __init__(self, scales: Mapping[str, Scales]) -> None:
+        self.scales = scales
+
+    def product(self, eqn: Any, operands: list[Any], place: int, memo: dict[Any, Any]) -> Any:
+        weight, x = operands[place], operands[1 - place]
+        scales = self.scales[weight.name]
+        key = id(x), scales.input
+        if key not in memo:  # products of one input, such as queries, keys and values, share its cast
+            memo[key] = scaled_cast(x, _FLOAT8, -scales.input)
+        pair = [memo[key], weight.array] if place else [weight.array, memo[key]]
+        result = scaled_product(eqn.primitive, pair, scales.weight + scales.input, **eqn.params)
+        return result.astype(eqn.outvars[0].aval.dtype)
+
+    def plain(self, weight: Weight, dtype: Any) -> Any:
+        return (weight.array.astype(jnp.float32) * 2.0 ** self.scales[weight.name].weight).astype(dtype)
