@@ -104,7 +104,7 @@ def _transpose(node: Node) -> Dimensions:
 
 def _reshape(node: Node) -> Dimensions | None:
     """Dimensions share a factor if as many elements lie before them, as `heads * width` and `heads` do."""
-    if node.params.get("dimensions") is not None:
+    if node.name == "reshape" and node.params.get("dimensions") is not None:  # it transposes too
         return None
 
     def starts(shape: Shape) -> list[int | None]:

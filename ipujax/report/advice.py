@@ -181,6 +181,8 @@ def notes(plan: Plan) -> list[str]:
     if plan.pipeline and plan.pipeline.batching.overlaps_stages:
         batching, stages = plan.pipeline.batching, plan.pipeline.schedule.stages
         least = 2 * stages - 1 if batching.training and batching.schedule == "grouped" else stages
+        if batching.schedule == "continuous":
+            found.append("The time is that of one among many calls, between which the pipeline never drains.")
         if batching.micro_batches < least:
             found.append(
                 f"Graphcore's software needs at least {least} micro-batches for {stages} stages, "

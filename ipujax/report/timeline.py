@@ -60,6 +60,8 @@ class Timeline:
                 self._add_once(before_slot[slot])
                 self._add_phase(slot, pipeline["micro_batches"])
             self._add_once(before_slot[len(self._slots)])
+        elif pipeline and pipeline["schedule"] == "continuous":
+            self._add_round(pipeline["micro_batches"])
         elif pipeline:
             self.runs += self._pipeline_runs(pipeline)
             self._now_ps = max(run.stop_ps for run in self.runs)
@@ -81,6 +83,24 @@ class Timeline:
         self._now_ps += pieces * length_ps
         if pieces > drawn:
             self.runs.append(Run(None, ipu, starts[-1] + length_ps, self._now_ps, folded=pieces - drawn))
+
+    def _add_round(self, pieces: int) -> None:
+        """Later slots begin with pieces of the call before."""
+        slots = len(self._slots)
+        ticks = max(pieces, slots + 1)
+        drawn = min(ticks, max(slots + 1, _MOST_RUNS // slots))
+        for tick in range(drawn):
+            clocks = collections.defaultdict[int, int](lambda: self._now_ps)
+            for slot in (slot for slot in range(slots) if (tick - slot) % ticks < pieces):
+                ipu = self._slots[slot]["ipu"]
+                start = clocks[ipu]
+                clocks[ipu] += self.lengths_ps[slot]
+                self.runs.append(Run(slot, ipu, start, clocks[ipu], (tick - slot) % ticks))
+            self._now_ps = max(clocks.values(), default=self._now_ps)
+        if ticks > drawn:  # the pipeline is full, so all ticks are equal
+            start, self._now_ps = self._now_ps, self._now_ps // drawn * ticks
+            ipus = sorted({slot["ipu"] for slot in self._slots})
+            self.runs += (Run(None, ipu, start, self._now_ps, folded=ticks - drawn) for ipu in ipus)
 
     def _spans(self, section: int) -> Iterator[Span]:
         """A slot's IPU pays for all its supersteps. Then IPUs work at once; under `jit`, in turn."""

@@ -155,8 +155,9 @@ class RunConfig:
         "compute tile by tile, each operation whole, or with every tile's data apart", "tiles"
     )
     shards: int = _ipu("IPUs over which each stage's tensors are cut", 1)
-    schedule: Literal["grouped", "interleaved", "sequential", "phased"] = _ipu(
-        "the pipeline's schedule; phased streams one layer at a time", "grouped"
+    schedule: Literal["grouped", "interleaved", "sequential", "phased", "continuous"] = _ipu(
+        "the pipeline's schedule; phased streams one layer at a time, and continuous is for decoding",
+        "grouped",
     )
     stages: Literal["auto"] | tuple[str, ...] = _ipu(
         "modules that begin each next IPU: layer_3,layer_10", "auto"

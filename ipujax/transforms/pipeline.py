@@ -31,6 +31,8 @@ from ipujax.transforms.settings import (
     settings_from,
 )
 
+_SCHEDULES = "grouped", "continuous", "phased"
+
 
 def pipeline(
     fn: Callable[..., Any],
@@ -58,9 +60,7 @@ def pipeline(
     settings = settings_from(options)
     positive_count("replicas", replicas)
     positive_count("micro_batches", micro_batches)
-    batching = Batching(
-        0, micro_batches, replicas, False, one_of("schedule", schedule, ("grouped", "phased"))
-    )
+    batching = Batching(0, micro_batches, replicas, False, one_of("schedule", schedule, _SCHEDULES))
     if settings.options.offload == "optimizer":
         raise ValueError("offload='optimizer' needs ipujax.train_step; a pipeline takes offload='auto'")
     precedent = None if like is None else _precedent(like, settings.options, batching)
@@ -154,13 +154,15 @@ def _precedent(plan: Plan, options: Options, batching: Batching) -> Precedent:
         raise TypeError("like must be the plan of a pipeline, as from ipujax.pipeline(...).plan(...)")
     pairs = {
         **{name: (plan.options, options) for name in ("system", "shards", "stages")},
-        **{name: (plan.pipeline.batching, batching) for name in ("micro_batches", "replicas", "schedule")},
+        **{name: (plan.pipeline.batching, batching) for name in ("micro_batches", "replicas")},
     }
     for name, pair in pairs.items():
         theirs, own = (getattr(each, name) for each in pair)
         if theirs != own:
             shown = theirs.name if name == "system" else theirs
             raise ValueError(f"like is a plan with {name}={shown!r}; give this pipeline the same")
+    if plan.pipeline.schedule.is_phased != (batching.schedule == "phased"):
+        raise ValueError("like: either both pipelines have schedule='phased', or neither")
     programs = [section.program for section in plan.sections]
     return Precedent(plan.pipeline, plan.meshing, plan.port_layouts, plan.streamed, programs)
 

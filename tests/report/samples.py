@@ -47,8 +47,9 @@ def training(micro_batches=6, schedule="grouped", replicas=1):
 
 
 @functools.cache
-def inference():
-    return ipujax.pipeline(layers, system=chips(2), micro_batches=4).report(weights(), shape(32, 64))
+def inference(micro_batches=4, schedule="grouped"):
+    predict = ipujax.pipeline(layers, system=chips(2), micro_batches=micro_batches, schedule=schedule)
+    return predict.report(weights(), shape(8 * micro_batches, 64))
 
 
 @functools.cache
@@ -106,6 +107,8 @@ EVERY_KIND = {
     "one piece": lambda: training(1),
     "replicas": lambda: training(replicas=2),
     "inference": inference,
+    "continuous": lambda: inference(5, "continuous"),
+    "continuous with gaps": lambda: inference(2, "continuous"),
     "phased over shards": sharded,
     "placed": placed,
     "looped": looped,

@@ -111,6 +111,15 @@ def test_the_automatic_split_makes_room_for_every_rows_cache_and_copies_none():
     assert "every row keeps its state" in str(large(1, rows=1024))
 
 
+def test_a_continuous_call_takes_what_each_further_call_adds_to_one_long_pipeline():
+    def seconds(calls, schedule):
+        options = {"stages": ["layers/2", "layers/4"], "memory_proportion": 0.6, "schedule": schedule}
+        report = large(1, 16 * calls, 16, micro_batches=8 * calls, **options)
+        return report.step_seconds - report.plan.system.host_call_seconds
+
+    assert seconds(1, "continuous") == pytest.approx(seconds(2, "grouped") - seconds(1, "grouped"))
+
+
 def test_wrong_state_and_a_wrong_precedent_are_refused():
     def run(fn, state, **options):
         ipujax.pipeline(fn, micro_batches=2, has_state=True, **options).plan(typed(3), state, typed(4, 3))

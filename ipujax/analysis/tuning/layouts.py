@@ -18,6 +18,7 @@ from ipujax.plan.options import Options
 # Shards meet in every layer. They are tried if no pipeline fits, or if a large model leaves IPUs idle.
 _BUSY_SHARE = 1 / 2
 _LARGE_SHARE = 1 / 4  # of an IPU
+_NEARLY_FITS = 1.1
 
 
 class Layouts:
@@ -60,7 +61,7 @@ class Layouts:
             return self._ranked(found)
         if may_stream and "schedule" not in self.fixed:
             found = [each for each in self._phased(system) if each.report.fits]
-        if not found or overflow < 2:  # streaming only what overflows may be faster than phases
+        if not found or overflow < _NEARLY_FITS:  # streaming only what overflows may be faster than phases
             found += plain.run_frugally(may_stream, is_largest)
         return self._ranked(found)
 

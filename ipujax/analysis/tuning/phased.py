@@ -16,7 +16,7 @@ from ipujax.plan.options import Options
 from ipujax.plan.partition.schedule import Batching
 
 _FIRST_SHARDS = 16  # the vendor's choice for its decoders
-_WORTH_GROWING = 0.99  # of the time: pieces stop growing once that gains less
+_WORTH_GROWING = 0.97  # of the time: pieces stop growing once that gains less
 
 
 class PhasedSearch:

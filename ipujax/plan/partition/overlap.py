@@ -19,9 +19,11 @@ def overlaps(pipeline: Pipeline, slots: Sequence[Program], system: System) -> np
     counts = np.sum([program.work_by_ipu() for program in slots], 0)
     factors = np.ones_like(counts)
     if pipeline.schedule.period == 1:
-        for ipu, by_target in _sent_bytes(pipeline, slots).items():
+        for (ipu, field), by_target in _sent(pipeline, slots).items():
             # A tick's copies are made together, so only those to one IPU wait for each other.
-            factors[ipu, Work._fields.index("link_bytes")] = max(by_target.values()) / by_target.total()
+            column = Work._fields.index(field)
+            hidden = by_target.total() - max(by_target.values())
+            factors[ipu, column] = 1 - hidden / (counts[ipu, column] or 1)
     host = Work._fields.index("host_bytes")
     # The first piece must still arrive, and the last must leave.
     factors[counts[:, host] <= io_tile_bytes(system), host] = 1 / pipeline.schedule.pieces
@@ -33,12 +35,13 @@ def io_tile_bytes(system: System) -> float:
     return _IO_TILE_SHARE * system.io_tiles * system.tile_bytes
 
 
-def _sent_bytes(pipeline: Pipeline, slots: Sequence[Program]) -> dict[int, collections.Counter[object]]:
-    """The bytes that each IPU's slots send over the links, by where they go."""
-    sent: dict[int, collections.Counter[object]] = collections.defaultdict(collections.Counter)
+def _sent(pipeline: Pipeline, slots: Sequence[Program]) -> dict[tuple[int, str], collections.Counter[object]]:
+    """The bytes and the hops of what each IPU's slots send over the links, by where it goes."""
+    sent: dict[tuple[int, str], collections.Counter[object]] = collections.defaultdict(collections.Counter)
     for slot, program in zip(pipeline.slots, slots):
         for step, runs in program.walk():
-            for exchange in step.exchanges:
-                if exchange.level is Level.LINK and exchange.value.nbytes and runs:
-                    sent[slot.ipu][exchange.memories[1].site] += runs * exchange.value.nbytes
+            if step.nodes and step.nodes[0].channel == Level.LINK and step.work.link_bytes and runs:
+                target = step.exchanges[0].memories[1].site
+                sent[slot.ipu, "link_bytes"][target] += runs * step.work.link_bytes
+                sent[slot.ipu, "link_hops"][target] += runs * step.work.link_hops
     return sent

@@ -3,6 +3,7 @@
 Training has a slot for each stage's forward pass, then one for each backward pass in reverse. Slot `k`
 takes piece `i` at tick `k + i * period`, and stash depths and total time follow from that alone.
 Phases swap the loops: slot `k` takes piece `i` at tick `k * pieces + i`, which takes as long as in sequence.
+A continuous pipeline never drains: a piece starts its next call a tick after it has left this one.
 """
 
 from collections.abc import Hashable
@@ -39,6 +40,7 @@ class Schedule(NamedTuple):
     period: int
     pieces: int
     is_phased: bool = False
+    is_continuous: bool = False
 
     @staticmethod
     def of(batching: Batching, stages: int) -> "Schedule":
@@ -46,7 +48,14 @@ class Schedule(NamedTuple):
         alternates = batching.schedule == "interleaved" and stages > 1
         slots = 2 * stages - (not alternates) if batching.training else stages
         period = 1 + alternates if batching.overlaps_stages else slots
-        return Schedule(stages, slots, period, batching.micro_batches, batching.schedule == "phased")
+        return Schedule(
+            stages=stages,
+            slots=slots,
+            period=period,
+            pieces=batching.micro_batches,
+            is_phased=batching.schedule == "phased",
+            is_continuous=batching.schedule == "continuous",
+        )
 
     @property
     def ticks(self) -> int:
@@ -66,6 +75,11 @@ class Schedule(NamedTuple):
 
     def phases(self) -> tuple[np.ndarray, np.ndarray]:
         """Which slots work in each kind of tick, `[phase, slot]`, and how many ticks are of that kind."""
+        if self.is_continuous and self.pieces > self.slots:
+            return np.ones((1, self.slots), bool), np.array([float(self.pieces)])
+        if self.is_continuous:
+            piece = (np.arange(self.slots + 1)[:, None] - np.arange(self.slots)) % (self.slots + 1)
+            return piece < self.pieces, np.ones(self.slots + 1)
         few = self._replace(pieces=min(self.pieces, self.slots // self.period + 3))
         piece, wait = np.divmod(np.arange(few.ticks)[:, None] - np.arange(self.slots), self.period)
         repeats = np.ones(few.ticks)

@@ -251,7 +251,7 @@ class _Stages:
         if batching.recompute and later:
             backward = backward + forward
         returning = self.sending[start] * batching.training
-        if batching.schedule == "grouped":  # both copies are made together
+        if batching.schedule in ("grouped", "continuous"):  # both copies are made together
             returning = np.maximum(returning - self.sending[stop], 0)
         return forward + self.sending[stop], backward + returning
 

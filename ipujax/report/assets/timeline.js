@@ -89,7 +89,7 @@ async function showSchedule(chart, controls, report, onSection) {
   controls.append(...lanes.controls());
   await lanes.load(spans, {
     view: opening ? [0, opening] : undefined,
-    bands: pipeline.period < pipeline.slots.length ? bubble : [],
+    bands: pipeline.period < pipeline.slots.length && pipeline.schedule !== "continuous" ? bubble : [],
   });
 }
 

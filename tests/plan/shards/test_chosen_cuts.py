@@ -15,7 +15,7 @@ import ipujax.plan
 from ipujax.ops import across
 from ipujax.plan.shards.resharding import Resharder, shard_of
 from ipujax.plan.tiles.verify import InvalidPlan
-from ipujax.train import RunConfig, workload
+from ipujax.train import RunConfig, decoding, workload
 
 SYSTEM = chip(5, ipus=8, tile_bytes=2**23)
 SGD = optax.sgd(0.5)
@@ -42,6 +42,14 @@ def test_a_transformer_layer_needs_two_all_reduces_each_way():
         ("shards all_reduce", False): 2,
         ("shards all_reduce", True): 2,
     }
+
+
+@pytest.mark.parametrize("model", ["llama-7b", "gptj-6b"])
+def test_rotary_positions_and_a_cache_keep_their_heads_cut(model):
+    step = decoding(RunConfig(model=model, layers=1, precision="float16"))
+    decode = ipujax.pipeline(step.fn, system="bow-pod4", shards=4, micro_batches=1, has_state=True)
+    steps = decode.plan(step.params, step.state(2), step.batch(2)).slots[0].program.walk()
+    assert {step.name for step, _ in steps if step.name.startswith("shards")} == {"shards all_reduce"}
 
 
 def test_logits_over_a_cut_vocabulary_are_never_gathered():

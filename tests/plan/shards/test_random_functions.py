@@ -40,6 +40,7 @@ STEPS = {
     "norm": lambda x, w: (x - x.mean(1, keepdims=True)) * lax.rsqrt(x.var(1, keepdims=True) + 1),
     "softmax": lambda x, w: jax.nn.log_softmax(x, 0),
     "heads": heads,
+    "halves": lambda x, w: jnp.subtract(*jnp.stack([x, x * x])[:, None].squeeze(1)),
     "reshape": lambda x, w: x.reshape(x.shape[::-1]),
     "lookup": lambda x, w: x[indices(x, 6)],
     "lookup outside": lambda x, w: x.at[indices(x, 7, 2)].get(mode="fill", fill_value=1),

@@ -14,7 +14,7 @@ from ipujax.analysis.tuning.serving.service import GOALS, Goal, Service
 from ipujax.report.advice import room_advice
 from ipujax.report.errors import shortfall
 from ipujax.report.units import duration
-from ipujax.train import RunConfig
+from ipujax.train import RunConfig, decoding
 from ipujax.train.defaults import resolve
 from ipujax.train.estimates import call_function, names_function
 from ipujax.train.tasks import Task
@@ -23,7 +23,7 @@ from ipujax.transforms.pieces import types_of
 from ipujax.transforms.settings import Keywords, one_of, positive_count, require_callable, settings_from
 
 _COUNTS = "batch_size", "micro_batch_size", "micro_batches", "replicas", "shards"
-_SEARCHED = *_COUNTS, "stages", "memory_proportion", "offload"
+_SEARCHED = *_COUNTS, "stages", "schedule", "memory_proportion", "offload"
 
 
 def tune_inference(
@@ -107,7 +107,10 @@ def _function_service(target: str, options: dict[str, Any]) -> Service:
 
 def _config_service(config: RunConfig, options: dict[str, Any]) -> Service:
     options = _unsearched(placement_options(config)) | options
-    task = Task(resolve(config))
+    if (resolved := resolve(config)).is_decoder:
+        step = decoding(config)
+        return Service(step.fn, step.params, step.state, step.batch, options, config)
+    task = Task(resolved)
     return Service(task.infer, task.param_shapes(), None, task.batch_shapes, options, config)
 
 
@@ -120,7 +123,9 @@ def _tune(service: Service, fixed: dict[str, Any], goal: Goal, keep: int, budget
     fixed = {name: positive_count(name, value) for name, value in fixed.items() if value is not None}
     if goal.name != "throughput" and "batch_size" not in fixed:  # the least batch is the quickest
         fixed["batch_size"] = math.prod(fixed.get(name, 1) for name in _COUNTS[1:4])
-    options = settings_from(Keywords(**service.options, shards=fixed.get("shards", 1))).options
+    one_of("schedule", service.schedule, ("grouped", "continuous"))  # phases have no stages to search
+    keywords = {name: value for name, value in service.options.items() if name != "schedule"}
+    options = settings_from(Keywords(**keywords, shards=fixed.get("shards", 1))).options
     system = options.system
     search = Search(service, options, fixed, goal, budget)
     if not search.sizes() or fixed.get("replicas", 1) * options.shards > system.ipus:

@@ -16,7 +16,7 @@ from ipujax.train import RunConfig
 
 FORMAT = "ipujax-inference-tuning"
 VERSION = 1
-_CHOSEN = "system", "replicas", "micro_batches", "shards", "stages", "offload"
+_CHOSEN = "system", "replicas", "micro_batches", "shards", "stages", "schedule", "offload"
 _HEADINGS = {"throughput": "Most throughput", "latency": "Least latency", "ipus": "Fewest IPUs"}
 
 

@@ -21,11 +21,11 @@ from ipujax.plan.partition.stages import PieceFunction
 from ipujax.report.units import duration, throughput
 from ipujax.transforms.pieces import divisors
 
-_MARGIN = 0.14  # of a tile, for code and for what makes a verdict doubtful
+_MARGIN = 0.17  # of a tile, for code and for what makes a verdict doubtful
 _MOST_ROWS = 2**14  # of a piece
 _MOST_MICRO_BATCHES = 2**10
 _MOST_REPORTS = 8
-_FINER = 0.625, 0.75, 0.875, 1.25, 1.5, 1.75  # of the best count of micro-batches, which is a power of two
+_BISECTIONS = 3
 
 
 class Layout(NamedTuple):
@@ -108,15 +108,11 @@ class Search:
             best = found
 
     def _refine(self, best: Layout) -> None:
-        """The climb skipped every other size, and doubled the micro-batches."""
+        """The climb skipped every other size."""
         sizes = self.sizes()
         place = sizes.index(best.rows)
         for rows in (*sizes[:place][-1:], *sizes[place + 1 :][:1]):
             self._estimate(best.shards, rows)
-        if self.fixed.keys().isdisjoint(("batch_size", "micro_batches")):
-            best = min(self.guesses, key=lambda guess: self.goal.rank(guess.point)).layout
-            for count in {round(factor * best.micro_batches) for factor in _FINER} - {0, best.micro_batches}:
-                self.guesses += self._splits(best.shards, best.rows, count, self.fixed.get("replicas"))
 
     def _function(self, rows: int) -> PieceFunction:
         if rows not in self._functions:
@@ -135,13 +131,24 @@ class Search:
             for count, replicas in self._counts(rows, survey.mesh_ipus):
                 more = self._splits(shards, rows, count, replicas)
                 found += more
-                is_stuck = (
-                    self._best(found) not in more
-                    or min(guess.point.latency_seconds for guess in more) > self.goal.most_seconds
-                )
-                if is_stuck and "batch_size" not in self.fixed:
+                if "batch_size" not in self.fixed and not self._are_in_time(more):
+                    found += self._between(shards, rows, count // 2, count)
                     break
         self.guesses += found
+        return found
+
+    def _are_in_time(self, guesses: Iterable[Guess]) -> bool:
+        return any(guess.point.latency_seconds <= self.goal.most_seconds for guess in guesses)
+
+    def _between(self, shards: int, rows: int, enough: int, too_many: int) -> list[Guess]:
+        """Close in on the most micro-batches for which there is room and time."""
+        found = []
+        for _ in range(0 if "micro_batches" in self.fixed else _BISECTIONS):
+            if (count := (enough + too_many) // 2) == enough:
+                break
+            more = self._splits(shards, rows, count, self.fixed.get("replicas"))
+            found += more
+            enough, too_many = (count, too_many) if self._are_in_time(more) else (enough, count)
         return found
 
     def _splits(self, shards: int, rows: int, micro_batches: int, replicas: int | None) -> list[Guess]:
@@ -149,7 +156,8 @@ class Search:
         system = self.options.system
         meshes = system.ipus // survey.mesh_ipus
         margins = dict.fromkeys(ROLES, _MARGIN * system.tile_bytes)
-        setting = Setting(system, Batching(rows, micro_batches, 1, False), margins, None, survey.mesh_ipus)
+        batching = Batching(rows, micro_batches, 1, False, self.service.schedule)
+        setting = Setting(system, batching, margins, None, survey.mesh_ipus)
         guesses = []
         for stages, estimate, _ in survey.splits(setting, meshes // (replicas or 1)):
             copies = replicas or meshes // estimate.ipus

@@ -58,8 +58,14 @@ class Service:
         fn = self.fn if self.state else without_state(self.fn)
         return trace_piece(fn, self.params, self.state and self.state(rows), self.batch(rows), 1).function
 
+    @property
+    def schedule(self) -> str:
+        """Calls that pass state on follow each other, and need not wait for the pipeline to drain."""
+        return self.options.get("schedule", "continuous" if self.state else "grouped")
+
     def pipeline_options(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self.options, **chosen} | ({"has_state": True} if self.state else {})
+        options = {**self.options, **chosen, "schedule": self.schedule}
+        return options | ({"has_state": True} if self.state else {})
 
     def report(self, options: Mapping[str, Any], batch_size: int) -> Report:
         state = [self.state(batch_size)] if self.state else []
