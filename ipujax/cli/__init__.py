@@ -2,7 +2,7 @@
 
 A command is a module with a docstring (its first line is the summary), an `EXAMPLE`, `add_arguments(parser)`
 and `run(args)`, which returns an `Output`. It imports JAX only inside `run`, so that help is instant.
-`--json`, errors and exit codes are handled here, once.
+`--json`, errors and exit codes are handled here, once. Text that cannot wait goes to `args.stream`.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from ipujax.cli.common import Output, Parser, printable, require_destination
 COMMANDS = [
     "train",
     "predict",
+    "generate",
     "estimate",
     "tune",
     "compare",
@@ -40,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot encode most scripts
         sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
+    args.stream = None if args.json == "-" else sys.stdout  # for a result that comes in parts
     _use_compilation_cache()
     try:
         if args.json not in (None, "-"):

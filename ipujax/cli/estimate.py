@@ -1,6 +1,7 @@
 """Report fit, memory and modeled time from shapes alone.
 
 No data or weights are read, and nothing is compiled. The exit code is 1 if the model does not fit.
+The step is one of training, or with --cache-length one token of a decoder's generation.
 
 In MODULE:FUNCTION, the function takes no arguments and returns (fn, args) for one call of fn, or
 (loss_fn, optimizer, params, batch) for a training step, and then a key if the loss takes one. Arrays
@@ -16,6 +17,7 @@ EXAMPLE = """
 ipujax estimate configs/bert-large-pod16.yaml
 ipujax estimate google-bert/bert-base-uncased --system bow-pod4 --micro-batches 16 --precision float16
 ipujax estimate sage --fanout 15,10 --node-features 128
+ipujax estimate llama-7b --cache-length 256 --system bow-pod64 --precision float16
 ipujax estimate my_model:build --system gc200 --save report.html
 """
 
@@ -25,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target",
         metavar="TARGET",
-        help="a YAML configuration, a run's directory, a model such as bert-large, a Hugging Face encoder, "
+        help="a YAML configuration, a run's directory, a model such as bert-large, a Hugging Face model, "
         "or MODULE:FUNCTION",
     )
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""Train BERT or a graph network on virtual IPUs.
+"""Train BERT, a decoder or a graph network on virtual IPUs.
 
 Every key of a YAML configuration is also a flag, and flags win. With no --data, a built-in data set is used.
 Ctrl-C saves a checkpoint.
@@ -18,6 +18,7 @@ ipujax train gnn --model gat --data cora.npz --out runs/cora
 ipujax train gnn --model sage --data ogbn_arxiv --fanout 15,10
 ipujax train gnn --task link --data friendships.csv --out runs/friends
 ipujax train bert --pretrained google/bert_uncased_L-2_H-128_A-2 --data reviews.csv --epochs 2
+ipujax train distilbert/distilgpt2 --data letters.txt --system bow-pod4 --micro-batches 8 --out runs/letters
 ipujax train run.yaml --system bow-pod4 --micro-batches 8
 ipujax train runs/cora --resume
 """
@@ -26,7 +27,7 @@ ipujax train runs/cora --resume
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "ipujax train TARGET [options]"
     parser.add_argument(
-        "target", metavar="TARGET", help="bert, gnn, a YAML configuration, or a run's directory"
+        "target", metavar="TARGET", help="bert, decoder, gnn, a YAML configuration, or a run's directory"
     )
     parser.add_argument("--out", metavar="DIR", help="the run's directory (default: a new one in runs/)")
     parser.add_argument("--resume", action="store_true", help="go on from the last sound checkpoint")

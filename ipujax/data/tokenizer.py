@@ -98,7 +98,8 @@ class Tokenizer:
         by_id = {token_id: token for token, token_id in ids.items()}
         self.vocab = tuple(by_id.get(i, f"[unused id {i}]") for i in range(max(by_id) + 1))
         self._added = {token["content"] for token in description["added_tokens"]}
-        self._role_ids = {role: ids[settings[role]] for role in ROLES if str(settings.get(role)) in ids}
+        named = {role: token for role in ROLES if isinstance(token := settings.get(role), str)}
+        self._role_ids = {role: ids[token] for role, token in named.items() if token in ids}
         others = [ids[token["content"]] for token in description["added_tokens"] if token.get("special")]
         self.special_ids = tuple(dict.fromkeys([*self._role_ids.values(), *others]))
         self.is_wordpiece = is_wordpiece(description)

@@ -149,8 +149,10 @@ def _name_special_tokens(description: Json, settings: Json) -> dict[str, int]:
     vocab = description["model"]["vocab"]
     known = vocab if isinstance(vocab, dict) else {token: i for i, (token, _) in enumerate(vocab)}
     known = known | {token["content"]: token["id"] for token in description["added_tokens"]}
+    # A decoder has no mask, and its vocabulary may hold "<s>" as ordinary text.
+    has_mask = "<mask>" in known or settings.get("mask_token")
     ids = {}
-    for role, *usual in zip(ROLES, BERT_SPECIAL, _ROBERTA_SPECIAL):
+    for role, *usual in zip(ROLES, BERT_SPECIAL, _ROBERTA_SPECIAL if has_mask else BERT_SPECIAL):
         token = settings.get(role) or next((name for name in usual if name in known), "")
         if isinstance(token, str):
             token = {"content": token, "lstrip": token == "<mask>"}  # RoBERTa's stands for a word's space too

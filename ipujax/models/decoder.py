@@ -4,7 +4,7 @@ They are GPT-2 (Radford et al., 2019), GPT-J (Wang and Komatsuzaki, 2021), Llama
 Qwen2 (Yang et al., 2024). A batch is a dict of integer arrays, of which only `tokens` is always required.
 
     tokens      `[rows, length]`: vocabulary ids
-    positions   `[rows, length]`: a token's place in its own sequence. Default: 0, 1, 2, ...
+    positions   `[rows, length]`: a token's place in its own sequence, from 0. Default: 0, 1, 2, ...
     slot        `[rows]`, with a cache: where in it the first of these tokens goes. All rows have the same
 
 A token at position p attends to itself and the p tokens before it. So packed sequences do not see each other,
@@ -180,14 +180,15 @@ class _Attention(_Part):
             for name, heads in (("query", c.heads), ("key", c.groups), ("value", c.groups))
         )
         if c.family != "gpt2":
-            query, key = self.rotated([query, key], positions)
+            slots = x.shape[1] if cache is None else cache["keys"].shape[2]
+            query, key = self.rotated([query, key], positions, slots)
         seen = {"keys": key.swapaxes(1, 2), "values": value.swapaxes(1, 2)}
         if cache is not None:
             seen = cache = {
                 name: jax.lax.dynamic_update_slice_in_dim(cache[name], new, slot, 2)
                 for name, new in seen.items()
             }
-        # Each layer makes its own mask and angles, so that only the positions cross a pipeline's stages.
+        # Each layer makes its own mask and rotations, so that only the positions cross a pipeline's stages.
         behind = slot + jnp.arange(x.shape[1])[None, :, None] - jnp.arange(seen["keys"].shape[2])[None, None]
         allowed = (behind >= 0) & (behind <= positions[:, :, None])
         # Scaled before the product, which could otherwise overflow float16.
@@ -200,13 +201,14 @@ class _Attention(_Part):
         return self.dense(c.hidden, "output", bias=c.family == "gpt2")(joined), cache
 
     @nn.nowrap
-    def rotated(self, parts: list[jax.Array], positions: jax.Array) -> list[jax.Array]:
+    def rotated(self, parts: list[jax.Array], positions: jax.Array, slots: int) -> list[jax.Array]:
         """Each is `[rows, length, heads, width]`. GPT-J pairs neighbours, and Llama the two halves."""
         c = self.config
-        rates = _radians_per_position(c).astype(np.float32)
-        angles = positions[:, :, None, None].astype(jnp.float32) * rates[None, None, None]
-        cos, sin = jnp.cos(angles).astype(c.dtype), jnp.sin(angles).astype(c.dtype)
-        width = 2 * len(rates)
+        # A table, since an IPU computes a sine very slowly.
+        angles = np.arange(slots)[:, None] * _radians_per_position(c)
+        table = jnp.asarray(np.stack([np.cos(angles), np.sin(angles)], 1), c.dtype)
+        cos, sin = rearrange(table[positions], "b s two f -> two b s 1 f")
+        width = 2 * angles.shape[1]
         pairs = "(f two)" if c.family == "gptj" else "(two f)"
 
         def rotate(x: jax.Array) -> jax.Array:

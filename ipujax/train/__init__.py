@@ -15,17 +15,20 @@ if TYPE_CHECKING:
     from ipujax.train.decoders import Decoding, decoding
     from ipujax.train.devices import join_processes
     from ipujax.train.estimates import estimate
+    from ipujax.train.generation import Generation, generate
     from ipujax.train.inference import predict
     from ipujax.train.runs import Result, train
     from ipujax.train.workloads import Workload, workload
 
 __all__ = [
     "Decoding",
+    "Generation",
     "Result",
     "RunConfig",
     "Workload",
     "decoding",
     "estimate",
+    "generate",
     "join_processes",
     "predict",
     "train",
@@ -35,6 +38,7 @@ _HOMES = {
     "decoders": ("Decoding", "decoding"),
     "devices": ("join_processes",),
     "estimates": ("estimate",),
+    "generation": ("Generation", "generate"),
     "inference": ("predict",),
     "runs": ("Result", "train"),
     "workloads": ("Workload", "workload"),

@@ -1,4 +1,4 @@
-"""A report from shapes alone, for a configuration, a Hugging Face encoder or a function of the user's."""
+"""A report from shapes alone, for a configuration, a Hugging Face model or a function of the user's."""
 
 import importlib
 import os
@@ -11,6 +11,8 @@ import jax
 
 import ipujax
 from ipujax.train.config import RunConfig
+from ipujax.train.decoders import decoding
+from ipujax.train.defaults import with_family
 from ipujax.train.workloads import STEP_KEYS, step_options, workload
 
 _JIT_KEYS = (
@@ -28,13 +30,17 @@ _JIT_KEYS = (
 def estimate(target: RunConfig | str, **changes: Any) -> "ipujax.Report":
     """The report for `target`, with `changes` to its configuration.
 
-    A string is a YAML file, a run directory, a model such as `bert-large`, a Hugging Face encoder, or
+    A string is a YAML file, a run directory, a model such as `bert-large`, a Hugging Face model, or
     `module:function`. That function takes no arguments, and returns `(fn, args)` for one call of `fn`, or
     `(loss_fn, optimizer, params, batch)` for a training step, and then a key if the loss takes one.
     Arrays may be `jax.ShapeDtypeStruct`s.
+
+    A decoder with a `cache_length` is estimated as it generates one token, and without as it trains.
     """
     if isinstance(target, RunConfig):
-        return workload(target.replace(**changes)).report()
+        config = target.replace(**changes)
+        is_generating = config.cache_length and with_family(config).is_decoder
+        return (decoding(config) if is_generating else workload(config)).report()
     if names_function(target):
         return _estimate_function(target, changes)
     return estimate(RunConfig.named(target), **changes)

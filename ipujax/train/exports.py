@@ -93,6 +93,17 @@ def read_export(run: Path) -> Export:
     return Export(folder, config, manifest["names"], position, manifest.get("weights_digest"))
 
 
+def whole_export(run: Path) -> Export:
+    """The same, for use: its weights are checked."""
+    export = read_export(run)
+    if not export.is_whole:
+        raise ValueError(
+            f"{export.folder / _WEIGHTS} is missing or damaged: it is not what was exported. "
+            "Resuming its run with --resume writes it again."
+        )
+    return export
+
+
 def _digest(file: Path) -> str:
     with file.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()

@@ -16,7 +16,7 @@ from ipujax.train import graph_data, text_inputs
 from ipujax.train.config import HUB_NAME, RunConfig
 from ipujax.train.datasets import Answerable
 from ipujax.train.defaults import resolve
-from ipujax.train.exports import MANIFEST, read_export
+from ipujax.train.exports import MANIFEST, whole_export
 from ipujax.train.fanouts import suggesting_fanout
 from ipujax.train.float8 import Answers, Change, Comparison, Float8Model
 from ipujax.train.forward import Forward, call_rows, in_batches, over_rows
@@ -139,14 +139,9 @@ def open_model(run: str | os.PathLike[str]) -> Model:
         if is_decoder(run):
             raise ValueError(f"{run} is a decoder; use `ipujax generate`")
         return Model(*text_inputs.published(os.fspath(run)))
-    export = read_export(Path(run).expanduser())
+    export = whole_export(Path(run).expanduser())
     if export.config.is_decoder:
         raise ValueError(f"{run} is a decoder; use `ipujax generate`")
-    if not export.is_whole:
-        raise ValueError(
-            f"{export.folder / 'model.safetensors'} is missing or damaged: it is not what was exported. "
-            "Resuming its run with --resume writes it again."
-        )
     config = export.config.replace(pretrained=export.folder if export.config.is_bert else None)
     if config.task == "classification":
         config = config.with_defaults(pairs=False)  # 0.1.0 knew no pairs

@@ -75,6 +75,8 @@ def train(
             config = resuming.with_stored_pairs(config, Path(out).expanduser())
     config = with_family(config)
     default_task(config)
+    if config.cache_length and "cache_length" in flags:
+        raise ValueError("--cache-length does not apply to training, whose rows have --sequence-length")
     refuse_unused_flags(config, flags)
     dataset = (text_data if config.is_text else graph_data).read(_with_absolute_paths(config))
     refuse_unused_flags(dataset.config, flags)  # the data may have decided the task

@@ -15,7 +15,7 @@ import optax
 import ipujax
 from ipujax.analysis.bench import host
 from ipujax.analysis.bench.table import Table, chosen, progress
-from ipujax.train import RunConfig, Workload, workload
+from ipujax.train import RunConfig, Workload, decoding, workload
 
 
 class Sizes(NamedTuple):
@@ -34,6 +34,7 @@ class Sizes(NamedTuple):
         system="bow-pod16", stages=("layer_3", "layer_10", "layer_17"), offload="optimizer",
         micro_batch_size=8, micro_batches=512, replicas=4,
     )  # fmt: skip
+    decoder: RunConfig = RunConfig(model="gpt2", cache_length=256)
     layers: int = 24  # against ten times as many
     rounds: int = 9
 
@@ -147,6 +148,16 @@ def _stochastic(sizes: Sizes) -> list[float]:
     return host.warm_seconds(stochastic, nearest, rounds=sizes.rounds)
 
 
+def _token(sizes: Sizes) -> list[float]:
+    """One call of the step that `generate` repeats, in the middle of its cache."""
+    work = decoding(sizes.decoder)
+    params, state, batch = host.random_arrays(work.arguments(), tokens=work.module.config.vocab_size)
+    batch |= {name: batch[name] + work.cache_length // 2 for name in ("positions", "slot")}
+    steps = ipujax.pipeline(work.fn, has_state=True, **work.options), jax.jit(work.fn)
+    calls = (functools.partial(step, params, state, batch) for step in steps)
+    return [1e3 * time for time in host.warm_seconds(*calls, rounds=3 * sizes.rounds)]
+
+
 class _Figure(NamedTuple):
     what: str
     unit: str
@@ -189,6 +200,7 @@ FIGURES = {
     },
     "pipeline": _Figure("step on four IPUs over one", "s", [_pipelined]),
     "shards": _Figure("step over four shards over one IPU", "s", [_sharded]),
+    "generate": _Figure("a token of GPT-2, tiles, over jax.jit", "ms", [_token]),
     "stochastic-rounding": _Figure("float16 step, stochastic over nearest", "s", [_stochastic]),
 }
 
