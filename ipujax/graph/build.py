@@ -70,6 +70,7 @@ class Builder:
             return Value.of(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
 
         outer = caller.scope if caller else Scope()
+        in_checkpoint = caller is not None and caller.name == "remat2"
         borrowed = caller.traceback if caller and not is_users(jaxpr) else None
         for eqn in jaxpr.eqns:
             node = Node(
@@ -77,7 +78,7 @@ class Builder:
                 tuple(map(read, eqn.invars)),
                 tuple(Value.of(var.aval) for var in eqn.outvars),
                 eqn.params,
-                self.scope(outer, eqn.source_info.name_stack),
+                self.scope(outer, compat.name_stack(eqn, in_checkpoint)),
                 borrowed or eqn.source_info.traceback,
                 next(self._uids),
                 has_effects=not all(map(_is_axis_use, eqn.effects)),

@@ -124,6 +124,16 @@ def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
     ]
 
 
+def name_stack(eqn: core.JaxprEqn, in_checkpoint: bool) -> Any:
+    """An equation's own. JAX gives the backward pass of an outermost checkpoint its scopes twice over."""
+    names = eqn.source_info.name_stack
+    if eqn.primitive.name == "remat2" and eqn.params["differentiated"] and not in_checkpoint:
+        for length in range(len(names.stack) // 2, 0, -1):
+            if names.stack[-length:] == names.stack[-2 * length : -length]:
+                return names[:-length]
+    return names
+
+
 def scope_names(name_stack: Any) -> tuple[str, ...]:
     """The scopes of a name stack. Of the transforms that wrap them, only transposition is kept."""
     names = (entry.name + "()" * (type(entry).__name__ == "Transform") for entry in name_stack.stack)
