@@ -16,14 +16,17 @@ _IO_TILE_SHARE = 0.9  # of an I/O tile that data may fill (graphcore/tensorflow,
 
 def overlaps(pipeline: Pipeline, slots: Sequence[Program], system: System) -> np.ndarray:
     """By what factor overlap multiplies the work of each IPU's slots: `[IPU, field of Work]`."""
-    counts = np.sum([program.work_by_ipu() for program in slots], 0)
+    works = np.array([program.work_by_ipu() for program in slots])
+    counts = works.sum(0)
+    of_slots = np.zeros_like(counts)  # a copy is sited where it arrives, but the slot that sends it pays
+    np.add.at(of_slots, [slot.ipu for slot in pipeline.slots], works.sum(1))
     factors = np.ones_like(counts)
     if pipeline.schedule.period == 1:
         for (ipu, field), by_target in _sent(pipeline, slots).items():
             # A tick's copies are made together, so only those to one IPU wait for each other.
             column = Work._fields.index(field)
             hidden = by_target.total() - max(by_target.values())
-            factors[ipu, column] = 1 - hidden / (counts[ipu, column] or 1)
+            factors[ipu, column] = 1 - hidden / (of_slots[ipu, column] or 1)
     host = Work._fields.index("host_bytes")
     # The first piece must still arrive, and the last must leave.
     factors[counts[:, host] <= io_tile_bytes(system), host] = 1 / pipeline.schedule.pieces
