@@ -32,4 +32,6 @@ def run(args: argparse.Namespace) -> Output:
     for heading, body in comparison.tables(compared).items():
         rows += [("",) * 4, (heading, *(("",) * 3 if rows else ("A", "B", "change")))]
         rows += ([text.printable([cell]) for cell in (f"  {label}", *cells)] for label, *cells in body)
-    return Output(f"{text.printable([f'A: {args.a}', f'B: {args.b}'])}\n{table(rows, '<>>>')}", compared)
+    notes = (f"Note: {note}" for note in compared["notes"])
+    opening = text.printable([f"A: {args.a}", f"B: {args.b}", comparison.headline(compared), *notes])
+    return Output(f"{opening}\n{table(rows, '<>>>')}", compared)

@@ -5,12 +5,13 @@ from typing import Any
 
 from ipujax.report import findings
 from ipujax.report.schema import Document
-from ipujax.report.units import duration, size
+from ipujax.report.units import duration, per_second, size
 
 Row = tuple[str, str, str, str]  # a label, A, B, and the change
 
 _LISTED_OPERATIONS = 5
 _NONE = "-"
+_SAME = 5e-4  # a smaller change is shown as none
 _ANSWERS = {"fits": "yes", "doubtful": "doubtful", "does not fit": "NO"}
 
 
@@ -18,19 +19,46 @@ def compare(a: Document, b: Document) -> dict[str, Any]:
     """Versioned data in which every value is a pair, with None where a report has no such thing."""
     lines = _pairs(findings.seconds_by_line(a), findings.seconds_by_line(b))
     changes = {key: abs((after or 0) - (before or 0)) for key, (before, after) in lines.items()}
+    totals = _pairs(_totals(a), _totals(b))
+    unknown = [side for side, data in zip("AB", (a, b)) if not data.get("config")]
+    notes = [
+        f"{side} holds no run configuration, so its optimizer and the like are unknown" for side in unknown
+    ]
+    settings = _pairs(*(_settings(data, with_config=not unknown) for data in (a, b)))
     return {
         "format": "ipujax-comparison",
         "version": 1,
         "times": a["times"],
-        "totals": _pairs(_totals(a), _totals(b)),
+        "faster": _faster(totals),
+        "totals": totals,
         "seconds": _pairs(a["seconds"], b["seconds"]),
-        "settings": {k: pair for k, pair in _pairs(_settings(a), _settings(b)).items() if pair[0] != pair[1]},
+        "settings": {k: pair for k, pair in settings.items() if pair[0] != pair[1]},
+        "notes": notes if len(unknown) == 1 else [],
         "operations": [
             {"name": name, "source": source, "seconds": lines[name, source]}
             for name, source in sorted(lines, key=lambda key: -changes[key])
             if changes[name, source] > 1e-9 * max(a["step_seconds"], b["step_seconds"])
         ],
     }
+
+
+def headline(comparison: dict[str, Any]) -> str:
+    """Which is faster, by how much, and whether it can run."""
+    totals, faster = comparison["totals"], comparison["faster"]
+    measure, costs = _costs(totals)
+    if faster is None:
+        found = f"A and B are equally fast, by {measure}"
+    else:
+        found = f"{faster} is faster, by {measure}"
+        if min(costs):
+            factor = max(costs) / min(costs)
+            found += f": {factor:,.{3 if factor < 1.01 else 2}f} times as fast"
+    troubles = [
+        f"{side} {'may not fit' if verdict == 'doubtful' else verdict}"
+        for side, verdict in zip("AB", totals["verdict"])
+        if verdict != "fits"
+    ]
+    return "; ".join([found, *troubles])
 
 
 def tables(comparison: dict[str, Any]) -> dict[str, list[Row]]:
@@ -51,6 +79,18 @@ def tables(comparison: dict[str, Any]) -> dict[str, list[Row]]:
     return {heading: rows for heading, rows in found.items() if rows}
 
 
+def _costs(totals: dict[str, list[Any]]) -> tuple[str, list[float]]:
+    """What speed is judged by, and the seconds of each. Steps may differ in their batch."""
+    if all(rates := totals["samples_per_second"]):
+        return "samples/s", [1 / rate for rate in rates]
+    return "the time of a step", totals["step_seconds"]
+
+
+def _faster(totals: dict[str, list[Any]]) -> str | None:
+    _, (a, b) = _costs(totals)
+    return None if abs(a - b) <= _SAME * min(a, b) else "A" if a < b else "B"
+
+
 def _pairs(a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, list[Any]]:
     return {key: [a.get(key), b.get(key)] for key in a | b}
 
@@ -63,13 +103,16 @@ def _totals(data: Document) -> dict[str, Any]:
         "step_seconds": data["step_seconds"],
         "samples_per_second": data["samples_per_second"],
         "fullest_tile_bytes": findings.fullest_tile(data)[2],
+        "overflowing_tiles": findings.overflowing_tiles(data),
         "streaming_bytes": data["streaming_bytes"],
+        "streaming_excess_bytes": findings.streaming_excess_bytes(data),
     }
 
 
-def _settings(data: Document) -> dict[str, Any]:
+def _settings(data: Document, with_config: bool) -> dict[str, Any]:
     pipeline = dict(data["pipeline"] or {})
     return {
+        **(data.get("config", {}) if with_config else {"float_types": _float_types(data)}),
         "micro_batch": pipeline.get("rows"),
         **{key: pipeline.get(key) for key in ("micro_batches", "schedule", "recompute")},
         **{key: data[key] for key in ("replicas", "stage_ipus")},
@@ -79,14 +122,22 @@ def _settings(data: Document) -> dict[str, Any]:
     }
 
 
+def _float_types(data: Document) -> list[str]:
+    """What the tensors tell of precision, for a function of the user's."""
+    types = {data["strings"][index].partition("[")[0] for index in data["buffers"]["type"]}
+    return sorted(name for name in types if "float" in name)
+
+
 def _total_rows(totals: dict[str, list[Any]]) -> Iterator[Row]:
     before, after = (_ANSWERS[verdict] for verdict in totals["verdict"])
     yield "fits", before, after, ""
     for key, label, show in (
-        ("samples_per_second", "samples/s", lambda count: f"{count:,.{0 if count >= 100 else 2}f}"),
+        ("samples_per_second", "samples/s", per_second),
         ("step_seconds", "step", duration),
         ("fullest_tile_bytes", "fullest tile", size),
+        ("overflowing_tiles", "tiles over capacity", "{:,}".format),
         ("streaming_bytes", "Streaming Memory", size),
+        ("streaming_excess_bytes", "of that, too much", size),
         ("ipus", "IPUs in use", str),
     ):
         if any(totals[key]):
@@ -96,7 +147,7 @@ def _total_rows(totals: dict[str, list[Any]]) -> Iterator[Row]:
 def _row(label: str, pair: list[Any], show: Callable[[Any], str]) -> Row:
     before, after = pair
     ratio = after / before if before and after is not None else 1
-    change = "" if abs(ratio - 1) < 5e-4 else f"x{ratio:,.1f}" if ratio >= 2 else f"{ratio - 1:+.1%}"
+    change = "" if abs(ratio - 1) < _SAME else f"x{ratio:,.1f}" if ratio >= 2 else f"{ratio - 1:+.1%}"
     return label, _NONE if before is None else show(before), _NONE if after is None else show(after), change
 
 
@@ -104,4 +155,4 @@ def _setting(value: Any) -> str:
     if isinstance(value, list):
         words = [str(item) for item in value]
         return " ".join(words if len(words) <= 8 else [*words[:3], "...", words[-1], f"({len(words)})"])
-    return _NONE if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+    return _NONE if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)

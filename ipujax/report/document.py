@@ -29,6 +29,7 @@ def describe(report: "Report") -> Document:
         "times": "modeled",
         "system": {name: np.asarray(value).item() for name, value in system.items()},
         "options": {name: list(v) if isinstance(v, tuple) else v for name, v in options.items()},
+        "config": dict(report.config or {}),
         "memory_proportions": list(plan.proportions),
         "fits": report.fits,
         "verdict": report.verdict,

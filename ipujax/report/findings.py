@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ipujax.report import units
-from ipujax.report.schema import Document
+from ipujax.report.schema import Document, Section
+from ipujax.report.timeline import PICOSECONDS, Timeline
 from ipujax.report.units import counted, duration, ipu_name, size
 
 
 class Operation(NamedTuple):
-    """The supersteps of one name, module and line, over one step and all the IPUs of one replica."""
+    """The supersteps of one name, module, line and stage, over one step and all the IPUs of one replica."""
 
     name: str
     scope: str
@@ -21,15 +22,25 @@ class Operation(NamedTuple):
     seconds: float
     compute_seconds: float
     flops: float
+    stage: str
+
+
+class Stage(NamedTuple):
+    number: int
+    ipu: int
+    peak_bytes: int  # of its IPU's fullest tile
+    seconds: float  # for one piece, forward and backward
 
 
 def operations(data: Document) -> list[Operation]:
     steps, strings = data["supersteps"], data["strings"]
     slots = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
     alike = mesh_ipus(data)
-    totals: dict[tuple[str, str, str], list[float]] = collections.defaultdict(lambda: [0, 0.0, 0.0, 0.0])
+    totals: dict[tuple[str, ...], list[float]] = collections.defaultdict(lambda: [0, 0.0, 0.0, 0.0])
     for number, section in enumerate(data["sections"]):
         sharers = 1 if number < slots else data["replicas"]  # replicas divide the update among them
+        is_apart = 0 < slots <= number
+        unnamed = f"({'copies between phases' if 'before_slot' in section else section['name']})"
         for step in range(section["start"], section["stop"]):
             if calls := steps["trips"][step] * section["runs"]:
                 ipus = len(steps["ipus"][step]) * alike
@@ -42,11 +53,60 @@ def operations(data: Document) -> list[Operation]:
                 )
                 key = (
                     strings[steps["name"][step]],
-                    strings[steps["scope"][step]],
+                    strings[steps["scope"][step]] or (unnamed if is_apart else "(no module)"),
                     strings[steps["source"][step]],
+                    _stage_name(data, number, steps["ipus"][step]),
                 )
                 totals[key] = [total + more for total, more in zip(totals[key], added)]
-    return [Operation(*key, int(calls), *sums) for key, (calls, *sums) in totals.items()]
+    return [
+        Operation(name, scope, source, int(calls), seconds, compute_seconds, flops, stage)
+        for (name, scope, source, stage), (calls, seconds, compute_seconds, flops) in totals.items()
+    ]
+
+
+def _part(data: Document) -> str:
+    return "layer" if is_phased(data) else "stage"
+
+
+def _stage_name(data: Document, section: int, ipus: list[int]) -> str:
+    """Under `jit`, a report knows only where a superstep runs."""
+    if data["pipeline"] is None:
+        return ipu_name(ipus[0], mesh_ipus(data)) if len(ipus) == 1 else "several IPUs"
+    slots = data["pipeline"]["slots"]
+    return f"{_part(data)} {slots[section]['stage']}" if section < len(slots) else "the rest of the step"
+
+
+def run_seconds(data: Document, section: Section) -> float:
+    steps = data["supersteps"]
+    span = slice(section["start"], section["stop"])
+    trips = steps["trips"][span]
+    return sum(s * count for column in steps["seconds"].values() for s, count in zip(column[span], trips))
+
+
+def stages(data: Document) -> list[Stage]:
+    """Of a pipeline; none under `jit`."""
+    if data["pipeline"] is None:
+        return []
+    seconds = collections.defaultdict[int, float](float)
+    for slot, section in zip(data["pipeline"]["slots"], data["sections"]):
+        seconds[slot["stage"]] += run_seconds(data, section)
+    return [
+        Stage(number, ipu, max(data["replica_peak_bytes"][ipu]), seconds[number])
+        for number, ipu in enumerate(data["stage_ipus"])
+    ]
+
+
+def _slowest_stage(data: Document) -> str:
+    every, names = stages(data), ipu_names(data)
+    slowest = max(every, key=lambda stage: stage.seconds)
+    by_ipu = collections.defaultdict[int, float](float)
+    for stage in every:
+        by_ipu[stage.ipu] += stage.seconds
+    found = f"{_part(data)} {slowest.number} on {names[slowest.ipu]}, {duration(slowest.seconds)} a piece"
+    busiest = max(by_ipu, key=by_ipu.__getitem__)
+    if by_ipu[busiest] > by_ipu[slowest.ipu]:
+        return f"{found}; but the stages of {names[busiest]} take {duration(by_ipu[busiest])} together"
+    return f"{found}; the mean is {duration(sum(by_ipu.values()) / len(every))}"
 
 
 def seconds_by_line(data: Document) -> dict[tuple[str, str], float]:
@@ -62,6 +122,25 @@ def fullest_tile(data: Document) -> tuple[int, int, int]:
     peaks = np.array(data["replica_peak_bytes"])
     ipu, tile = np.unravel_index(peaks.argmax(), peaks.shape)
     return int(ipu), int(tile), int(peaks.max())
+
+
+def overflowing_tiles(data: Document) -> int:
+    """In one replica."""
+    return int((np.array(data["replica_peak_bytes"]) > data["system"]["tile_bytes"]).sum()) * mesh_ipus(data)
+
+
+def streaming_excess_bytes(data: Document) -> int:
+    return max(0, data["streaming_bytes"] - data["system"]["streaming_bytes"])
+
+
+def _overflow(data: Document) -> str:
+    excess = np.maximum(np.array(data["replica_peak_bytes"]) - data["system"]["tile_bytes"], 0)
+    alike = mesh_ipus(data)
+    return (
+        f"{overflowing_tiles(data):,} of {counted(excess.size * alike, 'tile')}"
+        f"{' in each replica' * (data['replicas'] > 1)}, by up to {size(excess.max())} a tile "
+        f"and {size(excess.sum() * alike)} in all"
+    )
 
 
 def mesh_ipus(data: Document) -> int:
@@ -107,7 +186,8 @@ def verdict(data: Document) -> str:
 def headline(data: Document) -> str:
     system = data["system"]
     fit = {"fits": "Fits", "doubtful": "DOUBTFUL: may not fit", "does not fit": "DOES NOT FIT"}[verdict(data)]
-    return f"{fit} on {system['name']}, using {ipus_used(data)} of {counted(system['ipus'], 'IPU')}"
+    cause = ": Streaming Memory overflows" * (streaming_excess_bytes(data) > 0)
+    return f"{fit} on {system['name']}, using {ipus_used(data)} of {counted(system['ipus'], 'IPU')}{cause}"
 
 
 def likely_step(data: Document) -> str:
@@ -121,8 +201,15 @@ def likely_step(data: Document) -> str:
 def details(data: Document) -> dict[str, str]:
     """Labelled facts that apply only to some reports."""
     found = {}
+    if overflowing_tiles(data):
+        found["Over capacity"] = _overflow(data)
     if streamed := data["streaming_bytes"]:
         found["Streaming Memory"] = f"{size(streamed)} of {size(data['system']['streaming_bytes'])} a machine"
+    if excess := streaming_excess_bytes(data):
+        found["Streaming Memory"] += f", {size(excess)} too much"
+    if (timeline := Timeline(data)).host_wait_ps:
+        working, waiting = (duration(ps / PICOSECONDS) for ps in (timeline.working_ps, timeline.host_wait_ps))
+        found["Host"] = f"the IPUs work for {working}, and wait {waiting} for it"
     if mesh := data.get("mesh"):
         axes = (f"{a['name']}={a['size']}{' (the batch)' * a['cuts_only_the_batch']}" for a in mesh)
         found["Shards"] = f"{' x '.join(axes)}; a stage's {mesh_ipus(data)} IPUs all run one program"
@@ -132,18 +219,21 @@ def details(data: Document) -> dict[str, str]:
             f"micro-batch {rows} x {counted(pieces, 'micro-batch', 'es')} x {counted(replicas, 'replica')} "
             f"= {rows * pieces * replicas:,}"
         )
-        stages = len(data["stage_ipus"])
+        count = len(data["stage_ipus"])
         if is_phased(data):
             found["Phases"] = (
-                f"{counted(stages, 'layer')} in {counted(len(pipeline['slots']), 'phase')}"
+                f"{counted(count, 'layer')} in {counted(len(pipeline['slots']), 'phase')}"
                 f"{', recomputing' * pipeline['recompute']}; weights load once a phase"
             )
-        elif stages > 1:
+        elif count > 1:
+            bubble = share(pipeline["bubble_seconds"], data["step_seconds"])
             found["Pipeline"] = (
-                f"{stages} stages, {pipeline['schedule']}{', recomputing' * pipeline['recompute']}; "
-                f"bubble {share(pipeline['bubble_seconds'], data['step_seconds']):.1%}; "
+                f"{count} stages, {pipeline['schedule']}{', recomputing' * pipeline['recompute']}; "
+                f"bubble {'under 0.1%' if 1e-12 < bubble < 0.001 else format(bubble, '.1%')}; "
                 f"a piece takes {duration(data['latency_seconds'])}"
             )
+        if count > 1:
+            found[f"Slowest {_part(data)}"] = _slowest_stage(data)
     slopes = sorted(data["sensitivity"].items(), key=lambda item: -abs(item[1]))
     found["Most sensitive to"] = ", ".join(f"{name} ({slope:+.2f})" for name, slope in slopes[:3])
     found["Priced roughly"] = ", ".join(data["rough_ops"])

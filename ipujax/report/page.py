@@ -18,14 +18,31 @@ from ipujax.report import comparison, findings
 from ipujax.report.schema import Document
 from ipujax.report.timeline import Timeline
 
-_SCRIPTS = "common", "verdict", "buffers", "heatmap", "memory", "lanes", "timeline", "operations", "main"
+_SCRIPTS = (
+    "common",
+    "verdict",
+    "buffers",
+    "heatmap",
+    "memory",
+    "lanes",
+    "timeline",
+    "modules",
+    "operations",
+    "main",
+)
 
 
 def render(reports: Sequence[Document], names: Sequence[str] = ()) -> str:
+    compared = comparison.compare(*reports) if len(reports) == 2 else None
     content = {
         "reports": [_view(data) for data in reports],
         "names": list(names),
-        "comparison": comparison.tables(comparison.compare(*reports)) if len(reports) == 2 else None,
+        "comparison": compared
+        and {
+            "headline": comparison.headline(compared),
+            "notes": compared["notes"],
+            "tables": comparison.tables(compared),
+        },
     }
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
@@ -58,7 +75,13 @@ def _view(data: Document) -> dict[str, Any]:
         "ipu_names": findings.ipu_names(data),
         "fullest": findings.fullest_tile(data),
         "operations": findings.operations(data),
-        "timeline": {"runs": timeline.runs, "spans": timeline.spans, "phases": timeline.phases_ps},
+        "timeline": {
+            "runs": timeline.runs,
+            "spans": timeline.spans,
+            "phases": timeline.phases_ps,
+            "working": timeline.working_ps,
+            "host_wait": timeline.host_wait_ps,
+        },
     }
 
 

@@ -1,6 +1,7 @@
 """`Report`: a plan's answers to "does it fit?" and "how fast is it?"."""
 
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +20,9 @@ _NUDGE = 1e-4
 class Report:
     """Fit, memory on each tile, and modeled time. No time here is measured."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, config: Mapping[str, Any] | None = None) -> None:
         self.plan = plan
+        self.config = config  #: the settings of the run that it is for, which a comparison lists
 
     @property
     def fits(self) -> bool:

@@ -91,6 +91,7 @@ class Document(TypedDict):
     times: str
     system: dict[str, Any]
     options: dict[str, Any]
+    config: NotRequired[dict[str, Any]]  # empty, unless the report was made from a run configuration
     memory_proportions: list[Amount]
     fits: bool
     verdict: NotRequired[Verdict]  # older reports lack it, and the range

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator
 
 from ipujax.report import findings
-from ipujax.report.schema import Document, Pipeline, Section
+from ipujax.report.schema import Document, Pipeline
 from ipujax.report.units import duration, size
 
 _LISTED_STAGES, _LISTED_OPERATIONS, _BAR_WIDTH = 8, 3, 16
@@ -22,10 +22,11 @@ def summary(data: Document) -> str:
         "Time by phase": ", ".join(f"{kind} {s:.0%}" for kind, s in findings.phases(data) if s > 0.005),
         **findings.details(data),
     }
-    parts = _phases if findings.is_phased(data) else _stages
+    pipeline = data["pipeline"]
+    parts = _phases(data, pipeline) if pipeline and findings.is_phased(data) else _stages(data)
     blocks = (
         [findings.headline(data), *(f"  {label:<18} {value}" for label, value in rows.items() if value)],
-        parts(data, data["pipeline"]) if data["pipeline"] and len(data["stage_ipus"]) > 1 else (),
+        parts if pipeline and len(data["stage_ipus"]) > 1 else (),
         _operations(data),
         [f"Note: {note}" for note in data["notes"]] + [f"Try: {advice}" for advice in data["advice"]],
     )
@@ -37,13 +38,9 @@ def printable(lines: Iterable[str]) -> str:
     return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
 
 
-def _stages(data: Document, pipeline: Pipeline) -> Iterator[str]:
+def _stages(data: Document) -> Iterator[str]:
     """Of many stages, the slowest and the fullest: those are the ones to change."""
-    seconds = collections.defaultdict[int, float](float)
-    for slot, section in zip(pipeline["slots"], data["sections"]):
-        seconds[slot["stage"]] += _run_seconds(data, section)
-    ipus = data["stage_ipus"]
-    peaks = [max(data["replica_peak_bytes"][ipu]) for ipu in ipus]
+    _, ipus, peaks, seconds = zip(*findings.stages(data))
     slowest, fullest = (sorted(range(len(ipus)), key=lambda stage: -by[stage]) for by in (seconds, peaks))
     listed = list(dict.fromkeys(stage for pair in zip(slowest, fullest) for stage in pair))[:_LISTED_STAGES]
     yield f"  {'Stage':>5} {'IPU':>4} {'Fullest tile':>13} {'A piece':>9}"
@@ -66,16 +63,9 @@ def _phases(data: Document, pipeline: Pipeline) -> Iterator[str]:
             part = "loading weights" + " and storing gradients" * pipeline["training"]
         else:
             part = "the update" if pipeline["training"] else "the host's call"
-        seconds[part] += section["runs"] * _run_seconds(data, section)
+        seconds[part] += section["runs"] * findings.run_seconds(data, section)
     yield "  The step, over all phases"
     yield from (f"  {duration(spent):>9}  {part}" for part, spent in seconds.items())
-
-
-def _run_seconds(data: Document, section: Section) -> float:
-    steps = data["supersteps"]
-    span = slice(section["start"], section["stop"])
-    trips = steps["trips"][span]
-    return sum(s * count for column in steps["seconds"].values() for s, count in zip(column[span], trips))
 
 
 def _operations(data: Document) -> Iterator[str]:

@@ -9,12 +9,12 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ipujax.report.findings import is_phased
 from ipujax.report.schema import Document, Pipeline
 
 PICOSECONDS = 10**12
 _PHASE_ORDER = "sync", "exchange", "compute"  # of a superstep; transfers come after these
 _MOST_RUNS = 20_000
+_ROUNDING = 1e-4  # of a step: its supersteps are stored to six digits
 
 
 class Span(NamedTuple):
@@ -55,7 +55,7 @@ class Timeline:
         before_slot = collections.defaultdict[int | None, list[int]](list)
         for number, section in list(enumerate(data["sections"]))[len(self._slots) :]:
             before_slot[section.get("before_slot")].append(number)
-        if (pipeline := data["pipeline"]) and is_phased(data):
+        if (pipeline := data["pipeline"]) and pipeline["schedule"] == "phased":
             for slot in range(len(self._slots)):
                 self._add_once(before_slot[slot])
                 self._add_phase(slot, pipeline["micro_batches"])
@@ -66,6 +66,11 @@ class Timeline:
             self.runs += self._pipeline_runs(pipeline)
             self._now_ps = max(run.stop_ps for run in self.runs)
         self._add_once(before_slot[None])
+        self.working_ps = self._now_ps
+        # No superstep holds the wait for hosts that cannot keep up, nor the round trip of a `jit` call.
+        wait_seconds = data["step_seconds"] - self._now_ps / PICOSECONDS
+        is_waiting = wait_seconds > _ROUNDING * data["step_seconds"]
+        self.host_wait_ps = round(wait_seconds * PICOSECONDS) if is_waiting else 0
 
     def _add_once(self, sections: Iterable[int]) -> None:
         for section in sections:

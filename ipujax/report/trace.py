@@ -32,6 +32,9 @@ def events(data: Document) -> dict[str, Any]:
         found.append(_slice(name, "section", run.ipu, run.start_ps, run.stop_ps, args))
         if run.section is not None and (run.piece or 0) < detailed:
             found += _supersteps(data, timeline, run.section, run)
+    start_ps, stop_ps = timeline.working_ps, timeline.working_ps + timeline.host_wait_ps
+    for ipu in sorted({run.ipu for run in timeline.runs}):
+        found.append(_slice("waiting for the host", "section", ipu, start_ps, stop_ps, {}))
     return {
         "traceEvents": [event for event in found if event.get("dur") != 0],
         "displayTimeUnit": "ns",

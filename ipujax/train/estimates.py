@@ -12,8 +12,8 @@ import jax
 import ipujax
 from ipujax.train.config import RunConfig
 from ipujax.train.decoders import decoding
-from ipujax.train.defaults import with_family
-from ipujax.train.workloads import STEP_KEYS, step_options, workload
+from ipujax.train.defaults import resolve, with_family
+from ipujax.train.workloads import STEP_KEYS, step_options, with_config, workload
 
 _JIT_KEYS = (
     "system",
@@ -40,7 +40,8 @@ def estimate(target: RunConfig | str, **changes: Any) -> "ipujax.Report":
     if isinstance(target, RunConfig):
         config = target.replace(**changes)
         is_generating = config.cache_length and with_family(config).is_decoder
-        return (decoding(config) if is_generating else workload(config)).report()
+        work = decoding(config) if is_generating else workload(config)
+        return with_config(work.report(), resolve(config.with_defaults(batch_size=work.batch_size)))
     if names_function(target):
         return _estimate_function(target, changes)
     return estimate(RunConfig.named(target), **changes)

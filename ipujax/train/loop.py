@@ -24,7 +24,7 @@ from ipujax.train.logs import MetricsLog
 from ipujax.train.optimizers import learning_rate
 from ipujax.train.resuming import Start, exported_position, is_finished
 from ipujax.train.tasks import Task
-from ipujax.train.workloads import workload
+from ipujax.train.workloads import with_config, workload
 
 
 class _Log(NamedTuple):
@@ -46,7 +46,7 @@ class Trainer:
         work = workload(self.config, self.steps)
         self.step = work.step(mesh=self.devices.mesh)
         self._shapes = work.arguments(self.step)
-        self.report = self.step.report(*self._shapes)
+        self.report = with_config(self.step.report(*self._shapes), self.config)
         if not self.report.fits:
             self.step.eval_shape(*self._shapes)  # raises OutOfTileMemory, before any weight is allocated
         self._infer = over_rows(self.task.infer, self.config)

@@ -1,6 +1,7 @@
 """From a configuration to the arguments of `ipujax.train_step`, as shapes. No data is read or allocated."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -55,6 +56,17 @@ def workload(config: RunConfig, steps: int | None = None) -> Workload:
         options=step_options(config) | {"weight": task.weight},
         batch_size=config.need("batch_size"),
     )
+
+
+def with_config(report: "ipujax.Report", config: RunConfig) -> "ipujax.Report":
+    """The report with the run's settings, but for those that it has anyway. Reports name no directories."""
+    known = ("version", "system", "micro_batch_size")
+    values = {key: value for key, value in config.to_dict().items() if key not in known}
+    if config.data:
+        values["data"] = Path(config.data).name
+    if config.pretrained and Path(config.pretrained).expanduser().exists():
+        values["pretrained"] = Path(config.pretrained).name
+    return ipujax.Report(report.plan, values)
 
 
 def placement_options(config: RunConfig) -> dict[str, Any]:

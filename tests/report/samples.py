@@ -86,6 +86,43 @@ def too_large():
 
 
 @functools.cache
+def host_bound(is_pipelined=True):
+    system = chips(2, host_server_bytes_per_second=1e6)
+    if is_pipelined:
+        return ipujax.pipeline(layers, system=system, micro_batches=4).report(weights(), shape(32, 64))
+    return ipujax.jit(layers, system=system, host_argnums=1).report(weights(), shape(32, 64))
+
+
+@functools.cache
+def streamed_too_much():
+    optimizer, params = optax.adam(0.1), weights()
+    options = {"system": chips(2, streaming_bytes=2**16), "offload": "optimizer"}
+    step = ipujax.train_step(lambda params, x: layers(params, x).mean(), optimizer, **options)
+    return step.report(params, jax.eval_shape(step.init, params), shape(16, 64))
+
+
+@functools.cache
+def recomputed():
+    """Three like layers, each recomputed. The last two share a stage."""
+
+    def layer(w, x):
+        for name in "attention", "mlp":
+            with jax.named_scope(name):
+                x = jnp.tanh(x @ w[name])
+        return x
+
+    def loss(params, x):
+        for i, w in enumerate(params):
+            with ipujax.virtual_graph(min(i, 1)), jax.named_scope("model"), jax.named_scope(f"layer_{i}"):
+                x = jax.checkpoint(layer)(w, x)
+        return x.mean()
+
+    optimizer, params = optax.sgd(0.1), [{"attention": shape(64, 256), "mlp": shape(256, 64)}] * 3
+    step = ipujax.train_step(loss, optimizer, system=chips(2, host_call_seconds=1e-6), micro_batches=4)
+    return step.report(params, jax.eval_shape(step.init, params), shape(64, 64))
+
+
+@functools.cache
 def empty():
     return ipujax.jit(lambda: None, system=chips()).report()
 

@@ -1,15 +1,21 @@
 """The page in Chromium, driven by mouse and keyboard. Any request or console error fails a test."""
 
+import collections
 import contextlib
 import re
+import shlex
 import shutil
 import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 from report import samples
 
+from ipujax.cli import main
 from ipujax.report import files, page
-from ipujax.report.units import size
+from ipujax.report.units import duration, size
+from ipujax.timing import seconds_by_kind
 
 pytestmark = pytest.mark.browser
 
@@ -20,6 +26,21 @@ POINT = """(chart, [x, y]) => {
     const along = ([from, to], value) => (value - from) / (to - from);
     return [box.left + box.width * along(chart.layout.xaxis.range, x),
             box.bottom - box.height * along(chart.layout.yaxis.range, y)];
+}"""
+
+# The numbers whose digits are on more than one line.
+BROKEN_NUMBERS = r"""() => {
+    const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+    const broken = [];
+    while (texts.nextNode()) {
+        for (const match of texts.currentNode.data.matchAll(/\d[\d,.]*\d/g)) {
+            const range = new Range();
+            range.setStart(texts.currentNode, match.index);
+            range.setEnd(texts.currentNode, match.index + match[0].length);
+            if (new Set([...range.getClientRects()].map(box => box.top)).size > 1) broken.push(match[0]);
+        }
+    }
+    return broken;
 }"""
 
 
@@ -66,6 +87,12 @@ def tab(visit):
         yield tab
 
 
+@pytest.fixture(scope="module")
+def layered(visit):
+    with visit(page.render([samples.recomputed().to_dict()])) as tab:
+        yield tab
+
+
 def expect(locator):
     from playwright.sync_api import expect
 
@@ -98,8 +125,44 @@ def bar(tab, chart, kind):
 
 
 def column(tab, title):
-    titles = tab.locator("#operations th").all_text_contents()
-    return tab.locator(f"#operations td:nth-child({titles.index(title) + 1})").all_text_contents()
+    titles = tab.locator(".listing th").all_text_contents()
+    return tab.locator(f".listing td:nth-child({titles.index(title) + 1})").all_text_contents()
+
+
+def drawn_seconds(tab, chart, kind):
+    """The total length of the bars of a kind, in the busiest lane."""
+    trace = read(tab, chart, f"chart.data.find(trace => trace.name == '{kind}')")
+    lanes = collections.defaultdict(float)
+    for width, base, height in zip(trace["width"], trace["base"], trace["y"]):
+        lanes[round(base + height / 2)] += width * height / 0.84
+    return max(lanes.values()) * unit_seconds(tab, chart)
+
+
+def unit_seconds(tab, chart):
+    return {" s": 1, " ms": 1e-3, " µs": 1e-6}[read(tab, chart, "chart.layout.xaxis.ticksuffix")]
+
+
+def detail(tab, label, report):
+    """A line of the verdict, which the printed summary must have too."""
+    value = tab.locator(f"dt:text-is('{label}') + dd").inner_text()
+    assert f"{label:<18} {value}\n" in str(report)
+    return value
+
+
+def busy_share(report, is_counted):
+    """From the plan, and not from the report's tables."""
+    spent = {True: 0.0, False: 0.0}
+    for section in report.plan.sections:
+        for step, trips in section.program.walk():
+            seconds = seconds_by_kind(np.array(section.work(step), float), report.plan.system).sum()
+            path = step.nodes[-1].scope.path if step.nodes else ""
+            spent[is_counted(section.name, path)] += seconds * trips * section.runs * len(step.site)
+    return f"{spent[True] / sum(spent.values()):.1%}"
+
+
+def tree(tab):
+    rows = (row.split("\t") for row in tab.locator(".modules tbody tr").all_inner_texts())
+    return {row[0].strip(): row[-1].strip() for row in rows}
 
 
 def test_the_verdict_comes_first(tab):
@@ -146,10 +209,8 @@ def test_a_tile_and_a_superstep_can_be_chosen_in_other_ways(tab):
 
 
 def test_the_schedule_shows_the_bubble_and_opens_a_section(tab):
-    assert read(tab, ".schedule", "chart.layout.annotations.map(a => a.text)") == [
-        "bubble: filling",
-        "bubble: draining",
-    ]
+    bubble_seconds = samples.training().to_dict()["pipeline"]["bubble_seconds"]
+    assert drawn_seconds(tab, ".schedule", "bubble") == pytest.approx(bubble_seconds, rel=1e-3)
     assert read(tab, ".schedule", "chart.layout.xaxis.range[1]") == pytest.approx(
         samples.training().step_seconds * 1e6, rel=1e-4
     )
@@ -187,13 +248,144 @@ def test_the_table_sorts_searches_and_groups(tab):
     tab.get_by_role("button", name="Calls").click()
     assert list(map(int, column(tab, "Calls"))) == sorted(calls)
     tab.get_by_label("Search").fill("DOT_gen samples.py")
-    tab.get_by_role("button", name="Module").click()
+    tab.locator(".listing").get_by_role("button", name="Module").click()
     assert column(tab, "Module") == ["layer_0", "layer_1", "layer_2"]
     assert column(tab, "Calls") == ["12", "18", "18"]  # the input needs no gradient
     tab.get_by_label("Grouping").select_option("By operation")
     assert (column(tab, "Operation"), column(tab, "Calls")) == (["dot_general"], ["48"])
     tab.get_by_label("Search").fill("(.*")
     expect(tab.locator(".count")).to_have_text("No operation matches.")
+
+
+def test_a_search_and_a_stage_have_their_share(layered):
+    report, count = samples.recomputed(), layered.locator(".count")
+    layered.get_by_label("Search").fill("attention")
+    expect(count).to_contain_text(f" {busy_share(report, lambda _, path: 'attention' in path)} of the busy")
+    layered.get_by_label("Stage").select_option("stage 0")
+    share = busy_share(report, lambda name, path: name.startswith("stage 0") and "attention" in path)
+    expect(count).to_contain_text(f" {share} of the busy")
+    assert set(column(layered, "Module")) == {"model/layer_0/attention"} and tree(layered)["model"] == share
+    layered.get_by_label("Search").fill("")
+    layered.get_by_label("Stage").select_option("All stages")
+    expect(count).to_contain_text(" 100.0% of the busy")
+
+
+def test_the_tree_merges_layers_and_sums_their_parts(layered):
+    report, shares = samples.recomputed(), tree(layered)
+    for label, word in ("model", "model"), ("layer_* × 3", "layer_"), ("attention", "attention"):
+        assert shares[label] == busy_share(report, lambda _, path, word=word: word in path)
+    assert shares["(update)"] == busy_share(report, lambda name, _: name == "update")
+    layered.get_by_role("button", name="layer_*").press("Enter")
+    assert "attention" not in tree(layered)
+    layered.keyboard.press("Enter")
+    assert tree(layered) == shares
+    layered.get_by_label("Merge").uncheck()
+    assert tree(layered)["layer_1"] == busy_share(report, lambda _, path: "layer_1" in path)
+    layered.get_by_label("Merge").check()
+
+
+def test_every_module_has_a_name_and_has_it_once(layered):
+    layered.get_by_label("Grouping").select_option("By module")
+    names = column(layered, "Module")
+    assert "model/layer_2/mlp" in names and all(name and name.count("model") <= 1 for name in names)
+
+
+def test_the_slowest_stage_is_named(layered):
+    report = samples.recomputed()
+    seconds = seconds_by_kind(report.plan.slots[1].counts, report.plan.system).sum()
+    said = detail(layered, "Slowest stage", report)
+    assert said.startswith(f"stage 1 on IPU 1, {duration(seconds)} a piece")
+
+
+def test_supersteps_are_reached_by_keyboard(layered):
+    layered.locator(".schedule").focus()
+    for key in "ArrowRight", "ArrowDown", "End", "Enter", "Tab":
+        layered.keyboard.press(key)
+    assert layered.evaluate("document.activeElement.ariaLabel") == "Section"
+    while layered.evaluate("document.activeElement.tagName") in ("SELECT", "BUTTON"):
+        layered.keyboard.press("Tab")
+    chosen = layered.locator(".schedule + .chosen").inner_text()
+    section = samples.recomputed().to_dict()["sections"][int(layered.get_by_label("Section").input_value())]
+    assert chosen.startswith(f"IPU 1 · {section['name']} · ")
+    layered.get_by_label("Section").select_option(index=0)
+    status, reached = layered.locator(".supersteps + .chosen"), []
+    for key in "Home", "ArrowRight", "PageDown", "PageDown", "End":
+        layered.keyboard.press(key)
+        reached.append(int(re.search(r"superstep (\d+)", status.inner_text())[1]))
+    last = samples.recomputed().plan.sections[0].program.length - 1
+    assert reached == sorted(reached) and reached[0] < reached[-2] < reached[-1] == last
+    layered.get_by_role("spinbutton", name="superstep").fill("1")
+    layered.keyboard.press("Enter")
+    expect(layered.locator(".held h3")).to_contain_text("at superstep 1")
+
+
+def test_labels_follow_a_switch_to_dark_mode_and_back(layered):
+    label, axis = (
+        layered.locator(".heat .annotation-text").first,
+        layered.locator(".schedule .ytick text").first,
+    )
+    for scheme in "dark", "light":
+        before = layered.evaluate("getComputedStyle(document.body).color")
+        layered.emulate_media(color_scheme=scheme)
+        ink, soft = layered.evaluate(
+            "['body', '.hint'].map(s => getComputedStyle(document.querySelector(s)).color)"
+        )
+        assert ink != before
+        expect(label).to_have_css("fill", ink)
+        expect(axis).to_have_css("fill", soft)
+
+
+@pytest.mark.parametrize(("is_pipelined", "chart"), [(True, ".schedule"), (False, ".supersteps")])
+def test_the_timeline_of_a_host_bound_step_is_as_long_as_the_verdict_says(visit, is_pipelined, chart):
+    report = samples.host_bound(is_pipelined)
+    with visit(page.render([report.to_dict()])) as tab:
+        end = read(tab, chart, "chart.layout.xaxis.range[1]") * unit_seconds(tab, chart)
+        assert end == pytest.approx(report.step_seconds, rel=1e-4)
+        waiting = drawn_seconds(tab, chart, "waiting for the host")
+        assert waiting > end / 2 and f"wait {duration(waiting)}" in detail(tab, "Host", report)
+
+
+def test_one_piece_is_shaded_only_as_far_as_it_has_a_bubble(visit):
+    report = samples.training(1)
+    with visit(page.render([report.to_dict()])) as tab:
+        share = drawn_seconds(tab, ".schedule", "bubble") / report.step_seconds
+        assert f"bubble {share:.1%};" in detail(tab, "Pipeline", report)
+    assert "bubble under 0.1%;" in str(samples.training(10**6))
+
+
+def test_an_overflow_says_what_overflows_and_by_how_much(visit):
+    tiles, streamed = samples.too_large(), samples.streamed_too_much()
+    with visit(page.render([tiles.to_dict(), streamed.to_dict()], ["a.json", "b.json"])) as tab:
+        excess = tiles.peak_bytes - tiles.plan.system.tile_bytes
+        said = detail(tab, "Over capacity", tiles)
+        assert said.startswith(f"{(excess > 0).sum()} of 48 tiles, by up to {size(excess.max())} a tile")
+        a, b = tab.locator(".figures").all_inner_texts()
+        too_much = f"{size(streamed.plan.machine_streaming_bytes - 2**16)} too much"
+        assert f"{size(excess.max())} too much" in a and too_much in b and "% full" not in a + b
+        assert detail(tab, "Streaming Memory", streamed).endswith(too_much)
+        expect(tab.locator("h1").last).to_contain_text("Streaming Memory overflows")
+
+
+def test_a_comparison_gives_the_faster_one_scale_and_the_settings_even_on_a_phone(visit, tmp_path, capsys):
+    a, b, both = (str(tmp_path / name) for name in ("a.json", "b.json", "both.html"))
+    small = "estimate bert --layers 1 --batch-size 8 --micro-batches 2"
+    main([*shlex.split(f"{small} --precision float32 --optimizer adamw --sequence-length 128"), "--save", a])
+    main([*shlex.split(f"{small} --precision float16 --optimizer sgd --sequence-length 32"), "--save", b])
+    assert main(["compare", a, b, "--save", both]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    factor = files.read(b)["samples_per_second"] / files.read(a)["samples_per_second"]
+    with visit(Path(both).read_text("utf-8"), viewport={"width": 390, "height": 800}) as tab:
+        shown = " ".join(tab.locator("#comparison").inner_text().split())
+        faster = f"B is faster, by samples/s: {factor:.2f} times as fast"
+        for said in faster, "precision float32 float16", "optimizer adamw sgd", "sequence_length 128 32":
+            assert said in shown and said in printed
+        tab.get_by_label("Zoom in").last.click()
+        axes = {".phases": "x", ".tiles": "y", ".live": "y", ".schedule": "x", ".supersteps": "x"}
+        for chart, axis in axes.items():
+            left, right = tab.locator(chart).evaluate_all(f"cs => cs.map(c => c.layout.{axis}axis.range)")
+            assert left == right, chart
+        assert tab.evaluate(BROKEN_NUMBERS) == []
+        assert tab.evaluate("document.documentElement.scrollWidth") == 390
 
 
 def test_hostile_names_stay_text(visit):

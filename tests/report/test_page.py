@@ -5,10 +5,13 @@ import gzip
 import json
 from html.parser import HTMLParser
 
+import jax
+import jax.numpy as jnp
 import pytest
 from plotly.offline import get_plotlyjs
 from report import samples
 
+import ipujax
 from ipujax.report import findings, page, text
 
 
@@ -91,6 +94,31 @@ def test_of_many_stages_the_summary_keeps_the_slowest_and_the_fullest(monkeypatc
     lines = str(report).splitlines()
     (row,) = (line for line in lines if line.endswith("#"))
     assert row.split()[:2] == ["1", "1"] and "and 2 more" in lines[lines.index(row) + 1]
+
+
+@pytest.mark.parametrize("wrapping", ["plain", "nested", "scanned"])
+def test_recomputation_does_not_double_a_path(wrapping):
+    layer = jax.checkpoint(jax.named_scope("inner")(lambda w, x: jnp.tanh(jnp.tanh(x @ w) @ w)))
+    block = jax.named_scope("twice")(jax.named_scope("twice")(layer))  # the user's own repeat stays
+
+    def scanned(w, x):
+        return jax.lax.scan(lambda x, _: (block(w, x), None), x, length=2)[0]
+
+    model = {"plain": block, "nested": jax.checkpoint(lambda w, x: block(w, x)), "scanned": scanned}[wrapping]
+    gradient = jax.grad(jax.named_scope("model")(lambda w, x: model(w, x).sum()))
+    report = ipujax.jit(gradient, system=samples.chips()).report(samples.shape(8, 8), samples.shape(4, 8))
+    products = (o for o in findings.operations(report.to_dict()) if "dot_general" in o.name)
+    assert {operation.scope for operation in products} == {"model/twice/twice/inner"}
+
+
+def test_the_summary_names_an_ipu_whose_stages_together_are_the_slowest():
+    data = samples.inference().to_dict()
+    seconds = data["supersteps"]["seconds"]
+    for column in seconds.values():
+        column[:] = [0.0] * len(column)
+    for section, spent in zip(data["sections"], (2e-3, 3e-3, 2e-3)):
+        seconds["compute"][section["start"]] = spent
+    assert "stage 1 on IPU 1, 3 ms a piece; but the stages of IPU 0 take 4 ms together" in text.summary(data)
 
 
 def test_names_cannot_act_on_a_terminal():

@@ -11,8 +11,11 @@ import numpy as np
 import pytest
 from report import samples
 
+import ipujax
 from ipujax.cli import compare, main
-from ipujax.report import files, schema
+from ipujax.report import comparison, files, schema
+from ipujax.train import RunConfig
+from ipujax.train.workloads import with_config
 
 
 @pytest.fixture
@@ -27,6 +30,21 @@ def test_json_reads_back_unchanged(kind, tmp_path):
     report.save(str(tmp_path / "RUN.JSON"))
     assert files.read(tmp_path / "RUN.JSON") == report.to_dict()
     assert os.listdir(tmp_path) == ["RUN.JSON"]
+
+
+def test_a_stage_that_sends_to_many_ipus_has_no_negative_time(tmp_path):
+    def wide(_, x):
+        with ipujax.virtual_graph(0):
+            copies = [x * ipu for ipu in (2, 3, 4)]
+        total = 0
+        for ipu, copy in enumerate(copies, 1):
+            with ipujax.virtual_graph(ipu):
+                total += copy.sum(1)
+        return total
+
+    report = ipujax.pipeline(wide, system=samples.chips(4), micro_batches=8).report({}, samples.shape(64, 64))
+    report.save(tmp_path / "a.json")
+    assert min(files.read(tmp_path / "a.json")["supersteps"]["seconds"]["links"]) >= 0
 
 
 def test_saved_buffers_give_each_tile_of_a_replica_its_peak():
@@ -158,6 +176,38 @@ def test_compare_shows_what_changed(saved, capsys):
     assert compared["settings"] == {"schedule": ["grouped", "sequential"]}
     assert compared["totals"]["step_seconds"] == [a.step_seconds, b.step_seconds]
     assert both.read_text("utf-8").startswith("<!doctype html>")
+
+
+def test_compare_judges_by_samples_where_both_have_them():
+    few, many = samples.training(1).to_dict(), samples.training().to_dict()
+    assert few["step_seconds"] < many["step_seconds"]
+    assert [comparison.compare(*pair)["faster"] for pair in ((few, many), (many, few), (few, few))] == [
+        "B",
+        "A",
+        None,
+    ]
+    said = comparison.headline(comparison.compare(samples.too_large().to_dict(), few))
+    assert said.startswith("B is faster, by the time of a step: ") and said.endswith("; A does not fit")
+
+
+def test_compare_says_when_only_one_report_has_its_configuration():
+    old = samples.training().to_dict()
+    compared = comparison.compare(old, old | {"config": {"optimizer": "sgd"}})
+    assert not compared["settings"] and compared["notes"][0].startswith("A holds no run configuration")
+
+
+def test_compare_tells_the_precision_of_a_function_from_its_tensors():
+    negate = ipujax.jit(lambda x: -x, system=samples.chips())
+    a, b = (negate.report(np.ones(8, dtype)).to_dict() for dtype in ("float32", "float16"))
+    assert comparison.compare(a, b)["settings"]["float_types"] == [["float32"], ["float16"]]
+
+
+def test_a_reports_configuration_names_no_directory(tmp_path):
+    config = RunConfig(
+        data=str(tmp_path / "texts.csv"), pretrained=str(tmp_path), system=str(tmp_path / "s.yaml")
+    )
+    held = with_config(samples.empty(), config).to_dict()["config"]
+    assert held["data"] == "texts.csv" and "/" not in json.dumps(held)
 
 
 def test_compare_ranks_operations_by_their_change(saved, capsys):

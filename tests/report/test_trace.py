@@ -29,6 +29,13 @@ def test_the_trace_is_as_long_as_the_step(kind):
     assert last_end_seconds(slices(report)) == pytest.approx(report.step_seconds, rel=2e-5, abs=1e-9)
 
 
+@pytest.mark.parametrize("is_pipelined", [True, False])
+def test_the_trace_includes_the_wait_for_a_slow_host(is_pipelined):
+    report = samples.host_bound(is_pipelined)
+    assert slices(report)[-1]["name"] == "waiting for the host"
+    assert last_end_seconds(slices(report)) == pytest.approx(report.step_seconds, rel=2e-5)
+
+
 @pytest.mark.parametrize("kind", [kind for kind in samples.EVERY_KIND if kind != "empty"])
 def test_phases_add_up_to_the_reports(kind):
     report = samples.EVERY_KIND[kind]()

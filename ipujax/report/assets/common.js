@@ -9,6 +9,8 @@ const COLORS = new Map(
     host: "#8f6bd8",
     streaming: "#7fae3f",
     idle: "#aab2c2",
+    bubble: "#d5303e",
+    "waiting for the host": "#7d6aa8",
     forward: "#3b6fe0",
     "forward and backward": "#8f6bd8",
     backward: "#1fa89a",
@@ -44,6 +46,9 @@ const button = (label, onclick) => Object.assign(el("button", label), { onclick 
 const option = (label, value) => Object.assign(el("option", label), { value });
 const head = (title, hint, ...controls) =>
   el("div.head", el("h3", title), el("p.hint", hint), controls.length > 0 && el("div.controls", controls));
+
+/** A name that may wrap only between its parts, so never inside a number. */
+const wrappable = (name) => name.split(/(?<=[/+])/).flatMap((part) => [part, el("wbr")]);
 
 const swatch = (kind) => Object.assign(el("span.swatch"), { style: `background: ${color(kind)}` });
 const legend = (kinds, label = String) =>
@@ -85,6 +90,16 @@ function duration(seconds) {
   const [unit, scale] = timeUnit(seconds);
   return `${figure(seconds / scale)} ${unit}`;
 }
+
+// Charts hold their colours as values, so they are given the new ones when the reader's scheme changes.
+const palette = () => ["card", "ink", "soft", "line", "lane", "bad"].map(theme);
+let drawnPalette = palette();
+matchMedia("(prefers-color-scheme: dark)").onchange = () => {
+  const [before, after] = [drawnPalette, (drawnPalette = palette())];
+  const recolor = (key, value) => (key.endsWith("color") && after[before.indexOf(value)]) || value;
+  for (const chart of document.querySelectorAll(".js-plotly-plot"))
+    Plotly.react(chart, ...JSON.parse(JSON.stringify([chart.data, chart.layout], recolor)));
+};
 
 /** Draws or redraws a chart. */
 function plot(chart, traces, { xaxis, yaxis, ...layout }) {

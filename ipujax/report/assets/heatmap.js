@@ -4,7 +4,8 @@
 async function plotTiles(chart, report, reports) {
   const peaks = report.replica_peak_bytes;
   const { tiles, tile_bytes: room } = report.system;
-  const across = Math.min(peaks.length, (peaks.length > 8 ? 8 : 4) / reports.length);
+  const labelled = Math.max(1, Math.floor(((chart.clientWidth || 1000) - 80) / 110)); // blocks with room for a label
+  const across = Math.min(peaks.length, labelled, (peaks.length > 8 ? 8 : 4) / reports.length);
   const ideal = Math.min(tiles, Math.sqrt(tiles * Math.max(1.44, 5.75 / across / reports.length)));
   const width =
     range(tiles + 1).find((n) => tiles % n === 0 && n > 0.9 * ideal && n < 1.2 * ideal) ?? Math.ceil(ideal);

@@ -25,30 +25,104 @@ function groupsInView(spans, from, to, least) {
   return groups;
 }
 
-/** A zoomable chart with a lane for each IPU. Spans have an `ipu`, a `kind`, a `label`, and times in picoseconds. */
+function roundStep(least) {
+  const power = 10 ** Math.floor(Math.log10(least));
+  return power * [1, 2, 5, 10].find((step) => step * power >= least);
+}
+
+const KEYS_HINT = "Arrow keys move from bar to bar; Home, End, Page Up and Page Down jump.";
+
+/**
+ * A zoomable chart with a lane for each IPU. Spans have an `ipu`, a `kind`, a `label`, and times in picoseconds.
+ * `describe` gives a span's lines of text. Charts of one class, as in a comparison, show one range of time.
+ */
 class Lanes {
+  static loaded = new Set();
+
   constructor(chart, names, describe, onClick) {
-    Object.assign(this, { chart, names, describe, onClick, legend: el("div") });
+    const status = Object.assign(el("p.hint.chosen"), { role: "status" });
+    Object.assign(this, { chart, names, describe, onClick, status, legend: el("div") });
+    Object.assign(chart, {
+      tabIndex: 0,
+      role: "application",
+      onkeydown: (event) => this.press(event),
+      onfocus: () => (status.textContent ||= KEYS_HINT),
+    });
   }
 
-  async load(spans, { view, bands = [] } = {}) {
+  get peers() {
+    return [...Lanes.loaded].filter(({ chart }) => chart.classList[0] === this.chart.classList[0]);
+  }
+
+  get end() {
+    return largest(this.peers.map((peer) => peer.length));
+  }
+
+  /** Shows the spans up to `opening`, or all of them. */
+  async load(spans, opening) {
     const lanes = new Map();
     for (const span of spans) (lanes.get(span.ipu) ?? lanes.set(span.ipu, []).get(span.ipu)).push(span);
     this.lanes = [...lanes].sort(([a], [b]) => a - b);
     this.kinds = [...new Set(spans.map((span) => span.kind))].sort(byColor);
-    this.end = Math.max(1, largest(spans.map((span) => span.stop)));
-    this.bands = bands;
+    this.length = Math.max(1, largest(spans.map((span) => span.stop)));
+    this.opening = opening || this.length;
+    this.cursor = undefined;
+    this.status.textContent = "";
     this.legend.replaceChildren(legend(this.kinds));
     this.chart.before(this.legend);
-    await this.show(...(view ?? []));
-    if (this.listening) return;
-    this.listening = true;
+    this.chart.after(this.status);
+    const isListening = Lanes.loaded.has(this);
+    Lanes.loaded.add(this);
+    await this.show(0, largest(this.peers.map((peer) => peer.opening)));
+    if (isListening) return;
     this.chart.on("plotly_relayout", (change) => {
       if (change["xaxis.autorange"]) this.show();
       else if ("xaxis.range[0]" in change)
         this.show(...this.chart.layout.xaxis.range.map((x) => x * this.unit));
     });
     this.chart.on("plotly_click", ({ points: [{ customdata }] }) => this.onClick?.(this.drawn[customdata]));
+  }
+
+  press(event) {
+    if (!this.lanes.length || event.altKey || event.ctrlKey || event.metaKey) return;
+    const indexAt = (lane, time) => {
+      const spans = this.lanes[lane][1];
+      return Math.max(
+        0,
+        spans.findLastIndex((span) => span.start <= time),
+      );
+    };
+    const { lane, index } = this.cursor ?? { lane: 0, index: indexAt(0, this.from) };
+    const spans = this.lanes[lane][1];
+    const along = (count) => [lane, Math.min(spans.length - 1, Math.max(0, index + count))];
+    const across = (other) => (this.lanes[other] ? [other, indexAt(other, spans[index].start)] : along(0));
+    const [one, leap] = [this.cursor ? 1 : 0, Math.ceil(spans.length / 20)];
+    const place = {
+      ArrowLeft: along(-one),
+      ArrowRight: along(one),
+      ArrowUp: across(lane - one),
+      ArrowDown: across(lane + one),
+      PageUp: along(-leap),
+      PageDown: along(leap),
+      Home: along(-Infinity),
+      End: along(Infinity),
+      Enter: along(0),
+    }[event.key];
+    if (!place) return;
+    event.preventDefault();
+    this.choose(...place);
+    if (event.key === "Enter") this.onClick?.(spans[index]);
+  }
+
+  /** Outlines a span, says what it is, and brings it into view. */
+  choose(lane, index) {
+    const span = this.lanes[lane][1][index];
+    this.cursor = { lane, index, span };
+    this.status.textContent = [this.names[span.ipu], ...this.describe(span)].filter(Boolean).join(" · ");
+    const width = this.to - this.from;
+    const isInView = span.stop > this.from && span.start < this.to;
+    const from = isInView ? this.from : Math.max(0, Math.min(this.end - width, span.start - width / 2));
+    return this.show(from, from + width);
   }
 
   /** Zooms by a factor about the middle, then moves by a share of the view. */
@@ -74,6 +148,10 @@ class Lanes {
   }
 
   show(from = 0, to = this.end) {
+    return Promise.all(this.peers.map((peer) => peer.draw(from, to)));
+  }
+
+  draw(from, to) {
     const [suffix, scale] = timeUnit(to * PICOSECOND);
     const unit = scale / PICOSECOND;
     Object.assign(this, { from, to, unit, drawn: [] });
@@ -111,7 +189,7 @@ class Lanes {
           .filter((kind) => group.kinds.has(kind))
           .map((kind) => [kind, group.kinds.get(kind) / (group.stop - group.start)]);
         const hovertext = alone
-          ? this.describe(group.first)
+          ? tooltip(...this.describe(group.first))
           : tooltip(
               `${whole(group.count)} spans; zoom in to part them`,
               ...shares.map(([kind, share]) => `${kind} ${percent(share)}`),
@@ -136,10 +214,14 @@ class Lanes {
         this.drawn.push(group.first);
       }
     });
-    const band = { type: "rect", layer: "below", line: { width: 0 } };
-    const bands = this.bands
-      .filter(([, start, stop]) => start < to && stop > from)
-      .map(([text, start, stop]) => [text, Math.max(from, start) / unit, Math.min(to, stop) / unit]);
+    const outline = ({ lane, span }) => ({
+      type: "rect",
+      x0: span.start / unit,
+      x1: span.stop / unit,
+      y0: -lane - 0.46,
+      y1: -lane + 0.46,
+      line: { color: theme("ink"), width: 2 },
+    });
     return plot(this.chart, [...traces.values()], {
       height: 40 + lanePixels * this.lanes.length,
       barmode: "overlay",
@@ -147,20 +229,23 @@ class Lanes {
       margin: { l: 56, r: 14, t: 4, b: 26 },
       xaxis: {
         range: [from / unit, to / unit],
+        dtick: roundStep((60 * pixel) / unit), // or a lone bar would have a lone tick
         ticksuffix: ` ${suffix}`,
         showgrid: false,
         ticks: "outside",
         tickcolor: theme("line"),
       },
       yaxis: {
-        range: [0.5 - Math.max(1, this.lanes.length), bands.length ? 0.5 + 16 / lanePixels : 0.5],
+        range: [0.5 - Math.max(1, this.lanes.length), 0.5],
         showgrid: false,
         tickvals: this.lanes.map((_, lane) => -lane),
         ticktext: this.lanes.map(([ipu]) => `${this.names[ipu]} `),
       },
       shapes: [
         ...this.lanes.map((_, lane) => ({
-          ...band,
+          type: "rect",
+          layer: "below",
+          line: { width: 0 },
           xref: "paper",
           x0: 0,
           x1: 1,
@@ -168,28 +253,8 @@ class Lanes {
           y1: -lane + 0.42,
           fillcolor: theme("lane"),
         })),
-        ...bands.map(([, x0, x1]) => ({
-          ...band,
-          yref: "paper",
-          y0: 0,
-          y1: 1,
-          x0,
-          x1,
-          fillcolor: theme("bad"),
-          opacity: 0.1,
-        })),
+        ...(this.cursor ? [outline(this.cursor)] : []),
       ],
-      annotations: bands
-        .filter(([text, x0, x1]) => (x1 - x0) * unit > 6 * text.length * pixel)
-        .map(([text, x0, x1]) => ({
-          text,
-          x: (x0 + x1) / 2,
-          yref: "paper",
-          y: 1,
-          yanchor: "top",
-          showarrow: false,
-          font: { color: theme("bad"), size: 11 },
-        })),
     });
   }
 }

@@ -4,10 +4,10 @@ const KIB = 1024;
 const LISTED_BUFFERS = 200;
 
 /** Stacked bytes against the capacity line, with the chosen tile or superstep marked. */
-function plotStack(chart, series, xs, { room, marked, title, describe, revision }) {
+function plotStack(chart, series, xs, { room, scale, marked, title, describe, revision }) {
   const totals = xs.map((x) => sum(series.map(([, bytes]) => bytes[x])));
-  const most = Math.max(1, largest(totals));
-  const top = 1.12 * (most > room / 4 ? Math.max(most, room) : most); // a small model would be a flat line
+  const [most, roomiest] = scale ?? [Math.max(1, largest(totals)), room];
+  const top = 1.12 * (most > roomiest / 4 ? Math.max(most, roomiest) : most); // a small model would be a flat line
   const traces = series.map(([category, bytes]) => ({
     name: plain(category),
     x: xs,
@@ -97,7 +97,7 @@ function heldTable(rows) {
             el(
               "tr",
               el("td.number", size(bytes)),
-              el("td", name),
+              el("td", wrappable(name)),
               el("td.whole", type && count > 1 ? `${count} × ${type}` : type),
               el("td.whole", swatch(category), category),
             ),
@@ -125,6 +125,10 @@ async function showMemory(parent, report, reports) {
   } = report;
   const buffers = new Buffers(report);
   const room = report.system.tile_bytes;
+  const scale =
+    reports.length > 1
+      ? [largest([1, ...reports.map((r) => r.fullest[2])]), largest(reports.map((r) => r.system.tile_bytes))]
+      : undefined;
   const [heat, tiles, live, held] = ["div.heat", "div.tiles", "div.live", "div.card.held"].map((name) =>
     el(name),
   );
@@ -134,6 +138,7 @@ async function showMemory(parent, report, reports) {
     ipuNames.map((name, ipu) => option(name, ipu)),
   );
   const tileInput = Object.assign(el("input"), { type: "number", min: 0, max: buffers.tiles - 1 });
+  const stepInput = Object.assign(el("input"), { type: "number", min: 0, max: buffers.steps });
   ipuInput.ariaLabel = "IPU";
   const fullest = () => choose(report.fullest[0], report.fullest[1]);
   parent.append(
@@ -144,6 +149,7 @@ async function showMemory(parent, report, reports) {
         `Click a tile to see what it holds.${replicas > 1 ? ` All ${replicas} replicas are alike.` : ""}`,
         ipuInput,
         el("label", "tile ", tileInput),
+        el("label", "superstep ", stepInput),
         button("Fullest", fullest),
       ),
       heat,
@@ -165,11 +171,15 @@ async function showMemory(parent, report, reports) {
   let chosen;
   async function choose(ipu, tile, step = peakSteps[ipu][tile]) {
     chosen = [ipuInput.value, tileInput.value] = [ipu, tile];
+    stepInput.value = step;
     const rows = buffers.held(ipu, tile, step);
     const when = step === peakSteps[ipu][tile] ? "at its peak" : `at superstep ${whole(step)}`;
     const total = sum(rows.map((row) => row.bytes));
     held.replaceChildren(
-      head(`${ipuNames[ipu]}, tile ${tile} holds ${whole(total)} bytes ${when}`, describeStep(step).join(", ")),
+      head(
+        `${ipuNames[ipu]}, tile ${tile} holds ${whole(total)} bytes ${when}`,
+        describeStep(step).join(", "),
+      ),
       heldTable(rows),
     );
     const [byTile, series] = [buffers.atPeaks(ipu), buffers.overSteps(ipu, tile)];
@@ -186,6 +196,7 @@ async function showMemory(parent, report, reports) {
       mark(ipu, tile),
       plotStack(tiles, byTile, range(buffers.tiles), {
         room,
+        scale,
         marked: tile,
         title: "tile",
         describe: (x) => [`Tile ${x}`],
@@ -193,6 +204,7 @@ async function showMemory(parent, report, reports) {
       }),
       plotStack(live, series, changes, {
         room,
+        scale,
         marked: step,
         title: "superstep, in program order",
         describe: describeStep,
@@ -212,6 +224,7 @@ async function showMemory(parent, report, reports) {
     const ipu = Number(ipuInput.value);
     choose(ipu, peaks[ipu].indexOf(largest(peaks[ipu])));
   };
-  tileInput.onchange = () =>
-    choose(chosen[0], Math.min(buffers.tiles - 1, Math.max(0, Math.round(tileInput.value))));
+  const within = ({ value, max }) => Math.min(max, Math.max(0, Math.round(value)));
+  tileInput.onchange = () => choose(chosen[0], within(tileInput));
+  stepInput.onchange = () => choose(...chosen, within(stepInput));
 }

@@ -9,22 +9,25 @@ const GROUPINGS = [
   ["By operation", ["name"]],
 ];
 
-/** Rows of the operations that match every word, with totals for each report. */
-function operationRows(reports, keys, words) {
+const noTotals = (sides) => range(sides).map(() => ({ calls: 0, seconds: 0, compute: 0, flops: 0 }));
+
+function addTotals(totals, more) {
+  more.forEach((added, side) => {
+    for (const key in added) totals[side][key] += added[key];
+  });
+}
+
+/** Rows of the operations that match every word, in one stage or in all, with totals for each report. */
+function operationRows(reports, keys, words, onlyStage) {
   const rows = new Map();
   reports.forEach((report, side) => {
-    for (const [name, scope, source, calls, seconds, compute, flops] of report.operations) {
+    for (const [name, scope, source, calls, seconds, compute, flops, stage] of report.operations) {
       const texts = { name, scope, source };
       const searched = `${name} ${scope} ${source}`.toLowerCase();
-      if (!words.every((word) => searched.includes(word))) continue;
+      if ((onlyStage && stage !== onlyStage) || !words.every((word) => searched.includes(word))) continue;
       const id = JSON.stringify(keys.map((key) => texts[key]));
-      if (!rows.has(id))
-        rows.set(id, {
-          ...texts,
-          totals: reports.map(() => ({ calls: 0, seconds: 0, compute: 0, flops: 0 })),
-        });
-      for (const [key, value] of Object.entries({ calls, seconds, compute, flops }))
-        rows.get(id).totals[side][key] += value;
+      if (!rows.has(id)) rows.set(id, { ...texts, totals: noTotals(reports.length) });
+      addTotals([rows.get(id).totals[side]], [{ calls, seconds, compute, flops }]);
     }
   });
   return [...rows.values()];
@@ -70,13 +73,13 @@ function numberColumns(reports, busy) {
 }
 
 function showOperations(parent, reports) {
-  const busy = sum(reports[0].operations.map((operation) => operation[4]));
-  const numbers = numberColumns(reports, busy);
+  const busy = reports.map((report) => sum(report.operations.map((operation) => operation[4])));
+  const numbers = numberColumns(reports, busy[0]);
   const texts = Object.entries(TEXT_COLUMNS).map(([key, title]) => ({
     key,
     title,
     value: (row) => row[key],
-    show: String,
+    show: wrappable,
   }));
   const search = Object.assign(el("input"), {
     type: "search",
@@ -90,9 +93,21 @@ function showOperations(parent, reports) {
     ),
     { ariaLabel: "Grouping" },
   );
-  const [table, count] = [el("table"), el("p.hint.count")];
+  const [table, count] = [el("table"), Object.assign(el("p.count"), { role: "status" })];
   const more = button("Show more", () => draw(shown * 4));
   const collator = new Intl.Collator("en", { numeric: true }); // layer_2 comes before layer_10
+  const stages = new Set(reports.flatMap((report) => report.operations.map((operation) => operation[7])));
+  const stage = Object.assign(
+    el(
+      "select",
+      option("All stages", ""),
+      [...stages].sort(collator.compare).map((name) => option(name, name)),
+    ),
+    { ariaLabel: "Stage", hidden: stages.size < 2 },
+  );
+  const matching = (keys) =>
+    operationRows(reports, keys, search.value.toLowerCase().split(/\s+/), stage.value);
+  const listed = el("p.hint");
   let [order, descending, shown] = [numbers.find((column) => column.sorts), true, PAGE_ROWS];
 
   function heading(column) {
@@ -114,7 +129,7 @@ function showOperations(parent, reports) {
     const keys = GROUPINGS[grouping.value][1];
     const columns = [...texts.filter(({ key }) => keys.includes(key)), ...numbers];
     if (!columns.includes(order)) [order, descending] = [numbers.find((column) => column.sorts), true];
-    const rows = operationRows(reports, keys, search.value.toLowerCase().split(/\s+/));
+    const rows = matching(keys);
     const compare = order.isNumber ? (a, b) => a - b : collator.compare;
     rows.sort((a, b) => (descending ? -1 : 1) * compare(order.value(a), order.value(b)));
     table.replaceChildren(
@@ -129,21 +144,42 @@ function showOperations(parent, reports) {
         ),
       ),
     );
-    const totals = reports.map((_, side) => duration(sum(rows.map((row) => row.totals[side].seconds))));
-    count.textContent = rows.length
-      ? `${whole(Math.min(shown, rows.length))} of ${whole(rows.length)} rows, which take ${totals.join(" and ")} in all`
-      : "No operation matches.";
+    listed.textContent = `${whole(Math.min(shown, rows.length))} of ${whole(rows.length)} rows`;
     more.hidden = rows.length <= shown;
   }
 
-  search.oninput = grouping.onchange = () => draw(PAGE_ROWS);
-  parent.append(
+  function filter() {
+    const rows = matching(["scope"]);
+    const shares = reports.map((_, side) => {
+      const seconds = sum(rows.map((row) => row.totals[side].seconds));
+      const owner = reports.length > 1 ? ` in ${"AB"[side]}` : "";
+      return `${duration(seconds)}${owner}, ${percent(seconds / busy[side], 1)} of the busy time`;
+    });
+    count.textContent = rows.length ? `These operations take ${shares.join("; ")}.` : "No operation matches.";
+    drawModules(rows);
+    draw(PAGE_ROWS);
+  }
+
+  search.oninput = stage.onchange = filter;
+  grouping.onchange = () => draw(PAGE_ROWS);
+  const cards = el(
+    "div.stack",
     el(
       "div.card",
-      head("Busy time", "in one step, summed over the IPUs of one replica", search, grouping),
-      el("div.scroll", table),
-      el("div.head.more", more, count),
+      head("Busy time", "in one step, summed over the IPUs of one replica", search, stage),
+      count,
     ),
   );
-  draw(PAGE_ROWS);
+  const times = numbers.slice(numbers.findIndex((column) => column.sorts));
+  const drawModules = showModules(cards, reports.length, times);
+  cards.append(
+    el(
+      "div.card.listing",
+      head("By operation", "Click a heading to sort.", grouping),
+      el("div.scroll", table),
+      el("div.head.more", more, listed),
+    ),
+  );
+  parent.append(cards);
+  filter();
 }

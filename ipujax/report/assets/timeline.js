@@ -15,17 +15,33 @@ function superstepSpans({ timeline, supersteps, strings }, section) {
   );
 }
 
+/** The time that no superstep holds, drawn at the end on each IPU that works. */
+function hostWaits({ timeline: { runs, working, host_wait: wait } }) {
+  const kind = "waiting for the host";
+  const ipus = wait ? new Set(runs.map(([, ipu]) => ipu)) : [];
+  return [...ipus].map((ipu) => ({
+    ipu,
+    kind,
+    label: kind,
+    start: working,
+    stop: working + wait,
+    section: null,
+    piece: null,
+  }));
+}
+
 function describeSuperstep({ supersteps, strings }, { step, kind, start, stop }) {
+  if (step === undefined) return [kind, duration((stop - start) * PICOSECOND)];
   const text = (key) => strings[supersteps[key][step]];
   const trips = supersteps.trips[step];
-  return tooltip(
+  return [
     text("name"),
     `${kind} ${duration((stop - start) * PICOSECOND)}${trips > 1 ? ` over ${whole(trips)} trips` : ""}`,
     text("scope"),
     text("source"),
     text("results"),
     `superstep ${whole(step)}, on ${whole(supersteps.tiles[step])} tiles`,
-  );
+  ];
 }
 
 function kindOfTransfer(section) {
@@ -53,27 +69,46 @@ function scheduleSpans({ timeline, sections, pipeline: { slots, training } }) {
     }));
 }
 
+/** The waits of the busiest IPU until the last piece is through: what the verdict counts as the bubble. */
+function bubbleSpans({ pipeline, timeline }, spans) {
+  const work = new Map();
+  pipeline.slots.forEach(({ ipu }, slot) =>
+    work.set(ipu, (work.get(ipu) ?? 0) + (timeline.spans[slot].at(-1)?.[3] ?? 0)),
+  );
+  const [[ipu]] = [...work].sort(([, a], [, b]) => b - a);
+  const pieces = spans.filter(({ section, piece }) => piece !== null || section === null);
+  const busy = pieces.filter((span) => span.ipu === ipu);
+  const starts = [...busy.map(({ start }) => start), largest(pieces.map(({ stop }) => stop))];
+  return starts
+    .map((stop, i) => ({
+      ipu,
+      kind: "bubble",
+      label: "bubble",
+      start: busy[i - 1]?.stop ?? 0,
+      stop,
+      section: null,
+      piece: null,
+    }))
+    .filter(({ start, stop }) => stop > start);
+}
+
 async function showSchedule(chart, controls, report, onSection) {
-  const { pipeline, sections } = report;
+  const { pipeline, sections, timeline } = report;
   const spans = scheduleSpans(report);
-  const describe = ({ section, piece, label, start, stop }) =>
-    tooltip(
-      sections[section]?.name ?? label,
-      piece !== null && `piece ${whole(piece)}`,
-      duration((stop - start) * PICOSECOND),
-    );
-  const lanes = new Lanes(chart, report.ipu_names, describe, ({ section }) => section !== null && onSection(section));
+  const describe = ({ section, piece, label, start, stop }) => [
+    sections[section]?.name ?? label,
+    piece !== null && `piece ${whole(piece)}`,
+    duration((stop - start) * PICOSECOND),
+  ];
+  const lanes = new Lanes(
+    chart,
+    report.ipu_names,
+    describe,
+    ({ section }) => section !== null && onSection(section),
+  );
   const inSlots = spans.filter(({ piece }) => piece !== null);
-  const filled = inSlots.find(({ section }) => section === pipeline.slots.length - 1)?.start ?? 0;
-  const draining = inSlots.findLast(({ section }) => section === 0)?.stop ?? 0;
   const drained = largest(inSlots.map(({ stop }) => stop));
-  const bubble =
-    filled <= draining
-      ? [
-          ["bubble: filling", 0, filled],
-          ["bubble: draining", draining, drained],
-        ]
-      : [["bubble: too few pieces to fill the pipeline", 0, drained]];
+  const bubble = pipeline.schedule === "phased" ? [] : bubbleSpans(report, spans);
   // A long step opens on its first pieces, where the shape of the schedule shows.
   const shown = Math.max(4, Math.ceil((2.5 * pipeline.slots.length) / pipeline.period));
   const opening =
@@ -87,10 +122,8 @@ async function showSchedule(chart, controls, report, onSection) {
     );
   }
   controls.append(...lanes.controls());
-  await lanes.load(spans, {
-    view: opening ? [0, opening] : undefined,
-    bands: pipeline.period < pipeline.slots.length && pipeline.schedule !== "continuous" ? bubble : [],
-  });
+  const all = [...spans, ...bubble, ...hostWaits(report)].sort((a, b) => a.start - b.start);
+  await lanes.load(all, timeline.host_wait ? undefined : opening);
 }
 
 async function showTimeline(parent, report) {
@@ -102,7 +135,10 @@ async function showTimeline(parent, report) {
     "select",
     sections.map(({ name }, i) => option(`${name}, ${duration(lengths[i] * PICOSECOND)}`, i)),
   );
-  const choose = (section) => lanes.load(superstepSpans(report, (picker.value = section)));
+  const waits = pipeline ? [] : hostWaits(report); // without a schedule, this chart is the whole step
+  const choose = (section) => lanes.load([...superstepSpans(report, (picker.value = section)), ...waits]);
+  schedule.ariaLabel = "Schedule";
+  chart.ariaLabel = "Supersteps";
   Object.assign(picker, {
     ariaLabel: "Section",
     hidden: sections.length < 2,
@@ -113,7 +149,11 @@ async function showTimeline(parent, report) {
     parent.append(
       el(
         "div.card",
-        head(title, "Numbers are pieces; gaps are idle. Click a bar to see its supersteps.", controls),
+        head(
+          title,
+          "Numbers are pieces; gaps are idle. Click a bar, or press Enter on it, to see its supersteps.",
+          controls,
+        ),
         schedule,
       ),
     );
@@ -122,7 +162,12 @@ async function showTimeline(parent, report) {
   parent.append(
     el(
       "div.card",
-      head("Supersteps", "Drag to zoom; double-click to see all.", picker, ...lanes.controls()),
+      head(
+        "Supersteps",
+        "Drag to zoom; double-click to see all. Arrow keys step through them.",
+        picker,
+        ...lanes.controls(),
+      ),
       chart,
     ),
   );

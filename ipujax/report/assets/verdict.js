@@ -12,7 +12,7 @@ const MEANINGS = new Map(
   }),
 );
 
-async function showVerdict(parent, report) {
+async function showVerdict(parent, report, reports) {
   const [ipu, tile, peak] = report.fullest;
   const room = report.system.tile_bytes;
   const [bound, boundShare] = report.phases[0];
@@ -25,14 +25,27 @@ async function showVerdict(parent, report) {
     );
   const shares = new Map(report.phases);
   const chart = el("div.phases");
+  const [streamed, streamingRoom] = [report.streaming_bytes, report.system.streaming_bytes];
+  const longest = largest(reports.map((other) => other.step_seconds));
   const proviso = report.fits ? "" : ", if it had room";
   parent.append(
     el(report.verdict === "fits" ? "h1" : report.fits ? "h1.doubtful" : "h1.bad", report.headline),
     el(
       "div.figures",
+      streamed > streamingRoom &&
+        stat(
+          "Streaming Memory",
+          `${size(streamed - streamingRoom)} too much`,
+          `${size(streamed)} of ${size(streamingRoom)} a machine`,
+          true,
+        ),
       stat(
-        "Fullest tile",
-        `${percent(peak / room)} full`,
+        report.fits || peak > room ? "Fullest tile" : "Tiles have room",
+        peak > room
+          ? `${size(peak - room)} too much`
+          : report.fits
+            ? `${percent(peak / room)} full`
+            : `${size(room - peak)} spare`,
         `${size(peak)} of ${size(room)}, ${report.ipu_names[ipu]} tile ${tile}`,
         peak > room,
       ),
@@ -48,7 +61,10 @@ async function showVerdict(parent, report) {
       "div.halves",
       el(
         "div.card",
-        head("Where the time goes", "mean over the IPUs in use"),
+        head(
+          "Where the time goes",
+          `mean over the IPUs in use${reports.length > 1 ? "; A and B on one scale" : ""}`,
+        ),
         chart,
         legend(
           [...shares.keys()].filter((kind) => shares.get(kind) > 0.005),
@@ -74,7 +90,7 @@ async function showVerdict(parent, report) {
     .map(([kind, share]) => ({
       type: "bar",
       orientation: "h",
-      x: [share],
+      x: [report.seconds[kind]],
       y: [0],
       marker: { color: color(kind) },
       hoverinfo: "text",
@@ -86,12 +102,12 @@ async function showVerdict(parent, report) {
     bargap: 0,
     hovermode: "closest",
     margin: { l: 0, r: 0, t: 0, b: 4 },
-    xaxis: { visible: false, range: [0, 1], fixedrange: true },
+    xaxis: { visible: false, range: [0, longest || 1], fixedrange: true },
     yaxis: { visible: false },
   });
 }
 
-function showComparison(parent, tables, names) {
+function showComparison(parent, { headline, notes, tables }, names) {
   const cells = (tag, [label, ...values]) =>
     el(
       "tr",
@@ -99,6 +115,8 @@ function showComparison(parent, tables, names) {
       values.map((value) => el(`${tag}.number`, value)),
     );
   parent.append(
+    el("p.faster", headline),
+    ...notes.map((note) => el("p.hint", `${note}.`)),
     el("p.owner", `A: ${names[0]}`, el("br"), `B: ${names[1]}`),
     el(
       "div.halves.always",
