@@ -7,6 +7,7 @@ and `run(args)`, which returns an `Output`. It imports JAX only inside `run`, so
 
 import argparse
 import contextlib
+import contextvars
 import io
 import json
 import os
@@ -18,6 +19,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ipujax import __version__
+from ipujax.audience import AUDIENCE, Audience
 from ipujax.cli.common import Output, Parser, printable, require_destination
 
 COMMANDS = [
@@ -49,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # What a user's own code prints must not mix with the result.
         with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
             warnings.showwarning = lambda message, *_: print(printable(f"note: {message}"), file=sys.stderr)
-            output: Output = args.run(args)
+            output: Output = contextvars.copy_context().run(_run, args)
         _show(output, args.json)
         return output.status
     except KeyboardInterrupt as interrupt:
@@ -63,6 +65,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if getattr(args, "coordinator", None):
             os._exit(1)  # JAX's exit handler would wait for the other processes
         return 1
+
+
+def _run(args: argparse.Namespace) -> Output:
+    AUDIENCE.set(Audience(frozenset({*getattr(args, "config_keys", ()), *vars(args)}), writes_code=False))
+    return args.run(args)
 
 
 def build_parser() -> argparse.ArgumentParser:

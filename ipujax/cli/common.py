@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
+from ipujax.audience import AUDIENCE, rule_out
 from ipujax.train.config import KEYS, RunConfig
-from ipujax.train.relevance import refuse_unused_flags
+from ipujax.train.relevance import refuse_unused_flags, unused_keys
 from ipujax.train.schema import choices_of, suggest
 
 # Control characters but for tabs and line ends, and those that reverse the text around them.
@@ -52,6 +53,7 @@ class Parser(argparse.ArgumentParser):
 
 def add_config_flags(parser: argparse.ArgumentParser, keys: Collection[str] = KEYS) -> None:
     """Values stay text here: `RunConfig` parses and checks them as it does those of YAML."""
+    parser.set_defaults(config_keys=tuple(keys))
     groups: dict[str, Any] = {}
     for field in dataclasses.fields(RunConfig):
         if field.name not in keys:
@@ -81,10 +83,16 @@ def changes_for_target(args: argparse.Namespace) -> dict[str, Any]:
     """`config_changes`, refusing those that mean nothing for the model that `args.target` names."""
     from ipujax.train.defaults import with_family
     from ipujax.train.estimates import names_function
+    from ipujax.train.workloads import STEP_KEYS
 
     changes = config_changes(args)
-    if not names_function(args.target):
-        refuse_unused_flags(with_family(RunConfig.named(args.target).replace(**changes)), changes)
+    if names_function(args.target):
+        AUDIENCE.set(AUDIENCE.get()._replace(writes_code=True))
+        rule_out(set(KEYS).difference(STEP_KEYS))
+    else:
+        config = with_family(RunConfig.named(args.target).replace(**changes))
+        refuse_unused_flags(config, changes)
+        rule_out(unused_keys(config))
     return changes
 
 

@@ -33,18 +33,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--save", metavar="FILE", help="also save the report, as .html, .json or .trace.json (for Perfetto)"
     )
+    parser.add_argument("--options", metavar="FILE", help="what `ipujax tune MODULE:FUNCTION --save` wrote")
     add_config_flags(parser)
 
 
 def run(args: argparse.Namespace) -> Output:
     require_destination("--save", args.save)
+    from ipujax.analysis.tuning import load_options
     from ipujax.report.text import summary
     from ipujax.train import RunConfig, estimate
     from ipujax.train.estimates import names_function
     from ipujax.train.fanouts import fanout_advice
 
     changes = changes_for_target(args)
-    report = estimate(args.target, **changes)
+    report = estimate(args.target, options=args.options and load_options(args.options), **changes)
     if args.save:
         report.save(args.save)
     data: Any = report.to_dict()

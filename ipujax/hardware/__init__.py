@@ -1,6 +1,6 @@
 """What the machines are: `System`, its presets, and the routes between IPUs. Imports no JAX."""
 
-from ipujax.hardware.presets import FITTED, PRESETS, SystemLike, system
+from ipujax.hardware.presets import FITTED, PRESETS, SystemLike, system, with_more_ipus
 from ipujax.hardware.spec import RATES, System
 
-__all__ = ["FITTED", "PRESETS", "RATES", "System", "SystemLike", "system"]
+__all__ = ["FITTED", "PRESETS", "RATES", "System", "SystemLike", "system", "with_more_ipus"]

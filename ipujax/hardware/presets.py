@@ -82,3 +82,12 @@ def _number(key: str, value: Any) -> Any:
     except ValueError:
         return value
     return int(number) if key in COUNTS and number.is_integer() else number
+
+
+def with_more_ipus(given: System, ipus: int) -> System:
+    """The next Pod of the same chips, or else just so many of them."""
+    pod = max(4, 1 << (ipus - 1).bit_length())
+    for preset in (PRESETS.get(f"{prefix}pod{pod}") for prefix in ("", "bow-")):
+        if preset and given.replace(name=preset.name, ipus=pod, hosts=preset.hosts) == preset:
+            return preset
+    return given.replace(ipus=ipus)

@@ -1,9 +1,8 @@
 """The options that decide a plan."""
 
-import re
 from dataclasses import dataclass
 
-from ipujax.hardware import System
+from ipujax.hardware import System, with_more_ipus
 
 PROPORTIONS = 0.6, 0.3, 0.15, 0.07, 0.03  # the first is PopLibs' default
 
@@ -34,13 +33,14 @@ def require_ipus(needed: int, system: System, why: str) -> None:
     if needed > system.ipus:
         raise TooFewIpus(
             f"{why}: that takes {needed} IPUs, but {system.name} has {system.ipus}. "
-            f"Use {larger(system, needed)}"
+            f"Use {_larger(system, needed)}"
         )
 
 
-def larger(system: System, ipus: int) -> str:
-    """How to ask for at least so many IPUs of the same kind."""
-    pod = max(4, 1 << (ipus - 1).bit_length())
-    if pod <= 256 and re.fullmatch(r"bow(-2000|-pod\d+)?|gc200|m2000|pod\d+", system.name):
-        return f'system="{"bow-" * system.name.startswith("bow")}pod{pod}"'
-    return f"a system of such chips with ipus={ipus}"
+def _larger(system: System, ipus: int) -> str:
+    larger = with_more_ipus(system, ipus)
+    return (
+        f'system="{larger.name}"'
+        if larger.name != system.name
+        else f"a system of such chips with ipus={ipus}"
+    )

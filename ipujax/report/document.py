@@ -61,11 +61,11 @@ def describe(report: "Report") -> Document:
 
 
 def _advice(report: "Report") -> list[str]:
-    for_room = advice.room_advice(report.plan) if report.verdict != "fits" else []
+    for_room = advice.worded(advice.room_remedies(report.plan)) if report.verdict != "fits" else []
     if not report.fits:
         return for_room
     for_margin = [f"for more margin, {remedy}" for remedy in for_room[:1]]
-    return for_margin + advice.speed_advice(report.plan, report.seconds)
+    return for_margin + advice.worded(report.remedies)
 
 
 def _pipeline(plan: Plan) -> Pipeline | None:

@@ -1,11 +1,12 @@
 """The error for a plan that does not fit."""
 
 import collections
+from collections.abc import Sequence
 
 import numpy as np
 
 from ipujax.plan import Plan
-from ipujax.report.advice import room_advice
+from ipujax.report.advice import room_remedies, worded
 from ipujax.report.units import ipu_name, size
 
 _LISTED = 6
@@ -17,9 +18,11 @@ class OutOfTileMemory(MemoryError):
 
 def require_fit(plan: Plan) -> None:
     if not plan.fits:
-        raise OutOfTileMemory(
-            shortfall(plan) + "".join(["\nWhat would help:", *(f"\n  - {a}" for a in room_advice(plan))])
-        )
+        raise OutOfTileMemory(shortfall(plan) + what_would_help(worded(room_remedies(plan))))
+
+
+def what_would_help(advice: Sequence[str]) -> str:
+    return "".join(["\nWhat would help:", *(f"\n  - {line}" for line in advice)]) if advice else ""
 
 
 def fullest_tile(plan: Plan) -> tuple[int, int]:

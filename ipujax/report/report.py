@@ -10,7 +10,7 @@ import numpy as np
 from ipujax.hardware import RATES
 from ipujax.ops.generic import Generic
 from ipujax.plan import Plan
-from ipujax.report import advice, document, files, page, text, trust
+from ipujax.report import advice, document, files, notes, page, text, trust
 from ipujax.report.schema import Verdict
 from ipujax.timing import KINDS, lock_step_seconds, seconds_by_kind
 
@@ -118,7 +118,14 @@ class Report:
     @cached_property
     def notes(self) -> tuple[str, ...]:
         """Assumptions made, and what real IPUs would refuse."""
-        return tuple(advice.notes(self.plan))
+        return tuple(notes.notes(self.plan))
+
+    @cached_property
+    def remedies(self) -> tuple[advice.Remedy, ...]:
+        """What would make it fit, or else make it faster. Each has a `reason`, and `options` or `code`."""
+        if not self.fits:
+            return tuple(advice.room_remedies(self.plan))
+        return tuple(advice.speed_remedies(self.plan, self.seconds))
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, as versioned JSON data."""

@@ -4,6 +4,7 @@ import importlib
 import os
 import runpy
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,27 +28,33 @@ _JIT_KEYS = (
 )
 
 
-def estimate(target: RunConfig | str, **changes: Any) -> "ipujax.Report":
+def estimate(
+    target: RunConfig | str, *, options: Mapping[str, Any] | None = None, **changes: Any
+) -> "ipujax.Report":
     """The report for `target`, with `changes` to its configuration.
 
     A string is a YAML file, a run directory, a model such as `bert-large`, a Hugging Face model, or
     `module:function`. That function takes no arguments, and returns `(fn, args)` for one call of `fn`, or
     `(loss_fn, optimizer, params, batch)` for a training step, and then a key if the loss takes one.
-    Arrays may be `jax.ShapeDtypeStruct`s.
+    Arrays may be `jax.ShapeDtypeStruct`s. `options` are those that the tuner saved for such a function.
 
     A decoder with a `cache_length` is estimated as it generates one token, and without as it trains.
     """
+    if options is not None and not (isinstance(target, str) and names_function(target)):
+        raise ValueError(
+            "saved options go with MODULE:FUNCTION; for a configuration, estimate the saved file"
+        )
     if isinstance(target, RunConfig):
         config = target.replace(**changes)
         is_generating = config.cache_length and with_family(config).is_decoder
         work = decoding(config) if is_generating else workload(config)
         return with_config(work.report(), resolve(config.with_defaults(batch_size=work.batch_size)))
     if names_function(target):
-        return _estimate_function(target, changes)
+        return _estimate_function(target, options or {}, changes)
     return estimate(RunConfig.named(target), **changes)
 
 
-def _estimate_function(target: str, changes: dict[str, Any]) -> "ipujax.Report":
+def _estimate_function(target: str, saved: Mapping[str, Any], changes: dict[str, Any]) -> "ipujax.Report":
     options = step_options(RunConfig().replace(**changes).with_defaults(micro_batches=1))
 
     def only(keys: tuple[str, ...]) -> dict[str, Any]:
@@ -55,12 +62,15 @@ def _estimate_function(target: str, changes: dict[str, Any]) -> "ipujax.Report":
             raise ValueError(
                 f"{', '.join(unused)} cannot apply to what {target} returns; set it in that code"
             )
-        return {key: options[key] for key in keys}
+        return {key: options[key] for key in keys} | {k: v for k, v in saved.items() if k not in changes}
 
     match call_function(target):
         case (fn, (*args,)) if callable(getattr(fn, "report", None)):
-            only(())
+            if only(()):
+                raise ValueError(f"{target} returns a transformed function, which has its own options")
             return fn.report(*args)
+        case (fn, (*args,)) if callable(fn) and saved:
+            return ipujax.pipeline(fn, **only((*_JIT_KEYS, "micro_batches", "replicas"))).report(*args)
         case (fn, (*args,)) if callable(fn):
             return ipujax.jit(fn, **only(_JIT_KEYS)).report(*args)
         case (loss_fn, optimizer, params, batch, *key) if callable(loss_fn) and len(key) < 2:

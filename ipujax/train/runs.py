@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import ipujax
+from ipujax.audience import rule_out
 from ipujax.train import directory, graph_data, resuming, text_data
 from ipujax.train.config import RunConfig
 from ipujax.train.datasets import Dataset, Splits
@@ -20,7 +21,7 @@ from ipujax.train.devices import Devices
 from ipujax.train.fanouts import suggesting_fanout
 from ipujax.train.logs import finite
 from ipujax.train.loop import Trainer
-from ipujax.train.relevance import refuse_unused_flags, unused_notes
+from ipujax.train.relevance import refuse_unused_flags, unused_keys, unused_notes
 from ipujax.train.signals import deferring_signals
 from ipujax.train.storage import write_json
 
@@ -80,6 +81,7 @@ def train(
     refuse_unused_flags(config, flags)
     dataset = (text_data if config.is_text else graph_data).read(_with_absolute_paths(config))
     refuse_unused_flags(dataset.config, flags)  # the data may have decided the task
+    rule_out(unused_keys(dataset.config))
     dataset.notes.extend(unused_notes(dataset.config))
     partitions = dataset.partitions()
     with suggesting_fanout(dataset):

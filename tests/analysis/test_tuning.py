@@ -233,14 +233,14 @@ def test_when_nothing_fits_it_says_what_is_in_the_way():
         "let the tuner choose offload",
     ):
         assert words in str(tuning)
-    assert "raise micro_batches" not in str(tuning)
+    assert "smaller pieces" not in str(tuning)
     with pytest.raises(ValueError, match="Nothing fits"):
         _ = tuning.best
 
 
 def test_more_ipus_are_not_advised_for_one_huge_tensor():
     tuning = tune(lambda w, x: (x @ w).mean(), shape(WIDTH, 4096), shape(1, WIDTH))
-    assert "use shards=8" in tuning.obstacle and "split the model" not in tuning.obstacle
+    assert "shards=8" in tuning.obstacle and "a split over" not in tuning.obstacle
 
 
 def test_a_table_larger_than_an_ipu_gets_shards():

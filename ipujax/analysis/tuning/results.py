@@ -15,7 +15,7 @@ from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.space import Recipe
 from ipujax.hardware import System
 from ipujax.plan.options import Options
-from ipujax.report import Report
+from ipujax.report import Report, settings
 from ipujax.report.units import counted, per_second, throughput
 from ipujax.train import RunConfig
 
@@ -33,7 +33,7 @@ class Configuration:
 
     @classmethod
     def of(cls, problem: Problem, options: Mapping[str, Any]) -> Self:
-        config = problem.config and problem.config.replace(**files.plain(options))
+        config = problem.config and problem.config.replace(**settings.plain(options))
         return cls({**problem.options, **options}, problem.report(options), config)
 
     @property
@@ -72,7 +72,7 @@ class Configuration:
         values = {key: self.options[key] for key in files.CHOSEN}
         if self.run_config and self.run_config.is_bert:
             values["recompute_layers"] = self.run_config.recompute_layers
-        return shlex.join(word for item in files.plain(values).items() for word in files.flag(*item))
+        return shlex.join(settings.flags(values))
 
     def to_yaml(self) -> str:
         return self.run_config.to_yaml() if self.run_config else files.options_yaml(self.options)
@@ -83,7 +83,7 @@ class Configuration:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "options": files.plain(self.options),
+            "options": settings.plain(self.options),
             "run_config": self.run_config and yaml.safe_load(self.run_config.to_yaml()),
             "micro_batch_size": self.micro_batch_size,
             "ipus": self.ipus,
@@ -123,7 +123,7 @@ class Tuning:
             "format": FORMAT,
             "version": VERSION,
             "times": "modeled",
-            "system": files.plain_system(self.system),
+            "system": settings.plain_system(self.system),
             "batch_size": self.batch_size,
             "configurations": [found.to_dict() for found in self.configurations],
             "obstacle": self.obstacle,

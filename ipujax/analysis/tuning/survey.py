@@ -115,9 +115,13 @@ class Survey:
     def proposals(
         self, recipe: Recipe, system: System, margins: Mapping[str, float], most_ipus: int
     ) -> list[Proposal]:
-        """For some numbers of IPUs, the fastest split that should fit."""
+        """For some numbers of IPUs, the fastest split that should fit, and that real IPUs would accept."""
         update = self.update and self.update._replace(is_streamed=bool(recipe.offload))
         found = self.splits(Setting(system, recipe.batching, margins, update, self.mesh_ipus), most_ipus)
+        least = recipe.batching.least_micro_batches
+        found = [
+            each for each in found if recipe.batching.micro_batches >= least(len(each.estimate.stage_ipus))
+        ]
         if len(found) > _MOST_PROPOSALS:
             picks = np.unique(np.geomspace(1, len(found), _MOST_PROPOSALS).round().astype(int))
             found = [found[pick - 1] for pick in picks]

@@ -28,6 +28,12 @@ class Batching(NamedTuple):
     def overlaps_stages(self) -> bool:
         return self.schedule not in ("sequential", "phased")
 
+    def least_micro_batches(self, stages: int) -> int:
+        """That Graphcore's software takes for a pipeline."""
+        if not self.overlaps_stages:
+            return 1
+        return 2 * stages - 1 if self.training and self.schedule == "grouped" else stages
+
     @property
     def update_shards(self) -> int:
         """Among how many replicas the update, and the optimizer's state, are shared out."""

@@ -1,7 +1,6 @@
 """What `shards=n` chooses, what it composes with, and that its shards really run apart."""
 
 import collections
-import re
 
 import jax
 import jax.numpy as jnp
@@ -156,7 +155,6 @@ def product(**options):
 @pytest.mark.parametrize(("report_of", "name"), [(lookup_step, "params/table"), (product, "w")])
 @pytest.mark.parametrize("given", [{"system": "bow"}, {"system": "bow-pod16", "shards": 2}], ids=str)
 def test_the_advice_names_a_tensor_that_is_too_large_and_shards_that_work(report_of, name, given):
-    advice = report_of(**given).to_dict()["advice"][0]
-    assert advice.startswith(f"{name} takes ")
-    shards, system = re.search(r'use shards=(\d+)(?:, on system="(.*)")?$', advice).groups()
-    assert report_of(shards=int(shards), system=system or given["system"]).fits
+    remedy = report_of(**given).remedies[0]
+    assert remedy.reason.startswith(f"{name} takes ")
+    assert report_of(**given | remedy.options).fits

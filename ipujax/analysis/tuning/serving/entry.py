@@ -11,8 +11,8 @@ from ipujax.analysis.tuning.problem import resized
 from ipujax.analysis.tuning.serving.results import Deployment, InferenceTuning, frontier_of
 from ipujax.analysis.tuning.serving.search import Search
 from ipujax.analysis.tuning.serving.service import GOALS, Goal, Service
-from ipujax.report.advice import room_advice
-from ipujax.report.errors import shortfall
+from ipujax.report.advice import room_remedies, worded
+from ipujax.report.errors import shortfall, what_would_help
 from ipujax.report.units import duration
 from ipujax.train import RunConfig, decoding
 from ipujax.train.defaults import resolve
@@ -155,6 +155,5 @@ def _obstacle(tried: Sequence[Deployment], goal: Goal) -> str:
         )
     closest = min(tried, key=lambda each: each.report.peak_bytes.max())
     plan = closest.report.plan
-    remedies = (f"  - {remedy}" for remedy in room_advice(plan))
-    lines = f"Nothing fits on {plan.system.name}, not even {closest.layout}.", shortfall(plan)
-    return "\n".join([*lines, "What would help:", *remedies])
+    advice = what_would_help(worded(room_remedies(plan)))
+    return f"Nothing fits on {plan.system.name}, not even {closest.layout}.\n{shortfall(plan)}{advice}"

@@ -10,7 +10,7 @@ from typing import Any
 from ipujax.analysis.tuning import files
 from ipujax.analysis.tuning.serving.service import Goal, Point
 from ipujax.hardware import System
-from ipujax.report import Report
+from ipujax.report import Report, settings
 from ipujax.report.units import counted, duration, throughput
 from ipujax.train import RunConfig
 
@@ -64,7 +64,7 @@ class Deployment:
     @property
     def flags(self) -> str:
         """The choices as flags of `ipujax predict` and `ipujax generate`."""
-        return shlex.join(word for item in self._choices().items() for word in files.flag(*item))
+        return shlex.join(settings.flags(self._choices()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write YAML: the whole configuration if one was tuned, or else the options for `load_options`."""
@@ -75,14 +75,14 @@ class Deployment:
     def to_dict(self) -> dict[str, Any]:
         names = "batch_size", "ipus", "latency_seconds", "samples_per_second", "idle_share", "flags"
         values = {name: getattr(self, name) for name in names}
-        return {"options": files.plain(self.options), **values, "verdict": self.report.verdict}
+        return {"options": settings.plain(self.options), **values, "verdict": self.report.verdict}
 
     def __repr__(self) -> str:
         return f"<Deployment with a modeled latency of {duration(self.latency_seconds)}: {self.layout}>"
 
     def _choices(self) -> dict[str, Any]:
         chosen = {name: self.options[name] for name in _CHOSEN if name in self.options}
-        return {"batch_size": self.batch_size, **files.plain(chosen)}
+        return {"batch_size": self.batch_size, **settings.plain(chosen)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -133,7 +133,7 @@ class InferenceTuning:
             "format": FORMAT,
             "version": VERSION,
             "times": "modeled",
-            "system": files.plain_system(self.system),
+            "system": settings.plain_system(self.system),
             "goal": self.goal.name,
             "latency_limit_seconds": self.goal.most_seconds if self._has_limit else None,
             "configurations": [found.to_dict() for found in self.configurations],

@@ -2,16 +2,17 @@
 
 import math
 
+from ipujax.hardware import with_more_ipus
 from ipujax.plan import Plan
-from ipujax.plan.options import larger
 from ipujax.plan.tiles.memory import Buffer
+from ipujax.report.advice.remedy import Remedy
 from ipujax.report.units import size
 
 _USABLE_SHARE = 0.7  # of an IPU: the rest is for code, temporaries and what is not cut
 _TRAINED = "parameters", "gradients", "optimizer state"
 
 
-def advice(plan: Plan, ipu: int) -> str | None:
+def remedy(plan: Plan, ipu: int) -> Remedy | None:
     """None unless one tensor fills this IPU, with any gradient and optimizer state beside it."""
     system = plan.system
     usable_bytes = _USABLE_SHARE * system.tiles * system.tile_bytes
@@ -27,19 +28,18 @@ def advice(plan: Plan, ipu: int) -> str | None:
         factor = max(factor, _doublings(ipu_bytes.sum() / usable_bytes))
         meshes = 1
     on_each = " on each IPU" * (largest.value.sharding is not None)
-    return (
-        f"{largest.name} takes {size(largest.value.nbytes)}{on_each}, which leaves too little room there: "
-        f"{more_shards(plan, factor, meshes)}"
-    )
+    reason = f"{largest.name} takes {size(largest.value.nbytes)}{on_each}, and must be cut over more IPUs"
+    return more_shards(plan, factor, meshes, reason)
 
 
-def more_shards(plan: Plan, factor: int, meshes: int) -> str:
+def more_shards(plan: Plan, factor: int, meshes: int, reason: str) -> Remedy:
     """For a replica of so many `meshes`."""
-    shards = factor * plan.meshing.shards
-    ipus = factor * plan.meshing.ipus * meshes * plan.replicas
-    is_annotated = plan.meshing.shards > plan.options.shards
-    how = f"make the mesh {factor} times as large" if is_annotated else f"use shards={shards}"
-    return how + f", on {larger(plan.system, ipus)}" * (ipus > plan.system.ipus)
+    if plan.meshing.shards > plan.options.shards:
+        return Remedy(reason, code=f"make the function's mesh {factor} times as large")
+    options: dict[str, object] = {"shards": factor * plan.meshing.shards}
+    if (ipus := factor * plan.meshing.ipus * meshes * plan.replicas) > plan.system.ipus:
+        options["system"] = with_more_ipus(plan.system, ipus)
+    return Remedy(reason, options)
 
 
 def _needed_bytes(plan: Plan, buffer: Buffer) -> float:

@@ -1,0 +1,156 @@
+"""Remedies for a plan that overflows, ranked by the bytes that each should free on the fullest tile."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import jax.numpy as jnp
+
+from ipujax.hardware import with_more_ipus
+from ipujax.plan import Plan
+from ipujax.plan.options import PROPORTIONS
+from ipujax.plan.tiles.memory import Buffer
+from ipujax.report.advice import oversized
+from ipujax.report.advice.remedy import Remedy
+
+_WORTH_NAMING = 0.05  # of what the fullest tile holds
+_WEIGHTS = "arguments", "parameters", "gradients"
+_HEADROOM = 1.2
+
+Offers = Iterator[tuple[float, Remedy]]  # each with the bytes that it frees
+
+
+def room_remedies(plan: Plan) -> list[Remedy]:
+    """Those that only change options come first, and more hardware last."""
+    if plan.excess_bytes.max() <= 0 and not plan.fits:
+        return [Remedy("use a system with Streaming Memory, or more machines of it, such as a larger Pod")]
+    tile = _FullestTile(plan)
+    offers = [*_streaming(tile), *_smaller_pieces(tile), *_stashing(tile), *_rewriting(tile)]
+    worthwhile = (offer for offer in offers if offer[0] > _WORTH_NAMING * tile.total_bytes)
+    remedies = [remedy for _, remedy in sorted(worthwhile, key=lambda o: (not o[1].options, -o[0]))]
+    if cutting := oversized.remedy(plan, tile.ipu):
+        return [cutting, *remedies]
+    return [*remedies, *_more_ipus(tile)]
+
+
+class _FullestTile:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.ipu = int(plan.excess_bytes.argmax())
+        self.buffers = plan.memory.at_peak(self.ipu, int(plan.memory.peak_bytes[self.ipu].argmax()))
+        self.total_bytes = sum(buffer.tile_bytes for buffer in self.buffers)
+        self.nodes = [node for section in plan.sections for node in section.blueprint.graph.walk()]
+        weights = (b.value for b in plan.memory.buffers if b.category == "parameters" and b.value)
+        self._weight_shapes = {tuple(sorted(weight.shape)) for weight in weights}
+
+    def bytes_of(self, *categories: str, where: Callable[[Buffer], object] = bool) -> int:
+        return sum(b.tile_bytes for b in self.buffers if b.category in categories and where(b))
+
+    @property
+    def row_bytes(self) -> int:
+        """What grows with the rows. An activation with the shape of a weight is its gradient, or its copy."""
+
+        def is_no_weight(buffer: Buffer) -> bool:
+            return buffer.value is None or tuple(sorted(buffer.value.shape)) not in self._weight_shapes
+
+        return self.bytes_of("activations", "stashes", where=is_no_weight)
+
+
+def _streaming(tile: _FullestTile) -> Offers:
+    plan = tile.plan
+    if not plan.system.streaming_bytes or plan.options.offload == "auto" or _is_phased(plan):
+        return
+    state_bytes = tile.bytes_of("optimizer state")
+    weight_bytes = tile.bytes_of(*_WEIGHTS, "results")
+    is_enough = state_bytes >= plan.excess_bytes[tile.ipu]
+    if plan.options.offload is None:
+        reason = "keeps the optimizer's state in Streaming Memory"
+        yield state_bytes + is_enough * weight_bytes, Remedy(reason, {"offload": "optimizer"})
+    if weight_bytes > _WORTH_NAMING * tile.total_bytes:
+        reason = "keeps what does not fit in Streaming Memory, and is slow"
+        yield state_bytes + weight_bytes / 2, Remedy(reason, {"offload": "auto"})
+
+
+def _smaller_pieces(tile: _FullestTile) -> Offers:
+    plan = tile.plan
+    if plan.pipeline is None:
+        accumulating = ", or accumulate with ipujax.train_step" * _is_differentiated(tile)
+        yield (
+            tile.row_bytes / 2,
+            Remedy("activations grow with it", code=f"use a smaller batch{accumulating}"),
+        )
+        return
+    batching = plan.pipeline.batching
+    if not batching.training:
+        reason = "use a smaller batch, or a shorter cache: every row keeps its state"
+        yield tile.bytes_of("state") / 2, Remedy(reason)
+    if batching.rows == 1:
+        yield (
+            tile.row_bytes / 2,
+            Remedy("make each row smaller, as with shorter sequences: a piece has only one"),
+        )
+        return
+    wanted = _HEADROOM * tile.row_bytes / max(1, tile.row_bytes - plan.excess_bytes[tile.ipu])
+    least = min(max(2, math.ceil(wanted)), batching.rows)
+    factor = next((n for n in range(least, 2 * least) if batching.rows % n == 0), batching.rows)
+    options = {"micro_batches": factor * batching.micro_batches}
+    run = options | {"micro_batch_size": batching.rows // factor}
+    yield tile.row_bytes * (1 - 1 / factor), Remedy("smaller pieces of the same batch", options, run=run)
+
+
+def _stashing(tile: _FullestTile) -> Offers:
+    plan = tile.plan
+    if plan.options.memory_proportion is not None and plan.proportions[tile.ipu] > PROPORTIONS[-1]:
+        reason = "lets the planner shrink temporaries until the plan fits"
+        yield tile.bytes_of("temporaries") / 2, Remedy(reason, {"memory_proportion": None})
+    if plan.pipeline is None or not plan.pipeline.batching.training:
+        return
+    batching = plan.pipeline.batching
+    stashed_bytes = tile.bytes_of("stashes")
+    if batching.overlaps_stages and batching.micro_batches > 2 and not batching.recompute:
+        yield stashed_bytes / 2, Remedy("stashes only each stage's inputs", {"recompute": True})
+    if batching.schedule == "grouped" and batching.micro_batches > plan.pipeline.schedule.stages:
+        yield stashed_bytes / 3, Remedy("stashes about half as much", {"schedule": "interleaved"})
+
+
+def _rewriting(tile: _FullestTile) -> Offers:
+    wide_bytes = tile.bytes_of(*_WEIGHTS, where=lambda b: b.value and b.value.dtype == jnp.float32)
+    yield wide_bytes / 2, Remedy("halves the weights", code="use float16", run={"precision": "float16"})
+    if _is_differentiated(tile) and not any(node.scope.recomputed for node in tile.nodes):
+        reason = "the gradient then recomputes each layer's activations"
+        run = {"recompute_layers": True}
+        yield tile.row_bytes / 2, Remedy(reason, code="wrap layers in jax.checkpoint", run=run)
+    kept = {repr(b.value) for b in tile.buffers if b.category == "arguments"}
+    replaced_bytes = tile.bytes_of("results", where=lambda b: repr(b.value) in kept)
+    yield replaced_bytes, Remedy("results then reuse the room of arguments", code="give donate_argnums")
+    if not any(node.name == "scan" for node in tile.nodes) and tile.bytes_of("code") > tile.total_bytes / 6:
+        yield (
+            tile.bytes_of("code") / 2,
+            Remedy("they then share their code", code="scan over repeated layers"),
+        )
+
+
+def _more_ipus(tile: _FullestTile) -> list[Remedy]:
+    plan = tile.plan
+    system = plan.system
+    if _is_phased(plan):
+        return [oversized.more_shards(plan, 2, 1, "cuts each layer over more IPUs")]
+    held_bytes = plan.memory.without("temporaries").peak_bytes.mean(1).sum()
+    meshes = max(plan.memory.ipus + 1, math.ceil(_HEADROOM * held_bytes / system.tile_bytes))
+    ipus = meshes * plan.meshing.ipus * plan.replicas
+    reason = f"a split over about {meshes * plan.meshing.ipus} IPUs has more room"
+    if any(node.scope.is_marked for node in tile.nodes):
+        return [Remedy(reason, code="mark more IPUs, or leave the split to the planner")]
+    options: dict[str, object] = {} if plan.options.stages == "auto" else {"stages": "auto"}
+    if isinstance(plan.options.memory_proportion, tuple):
+        options["memory_proportion"] = None
+    if ipus > system.ipus:
+        options["system"] = with_more_ipus(system, ipus)
+    return [Remedy(reason, options)] if options else []  # the planner had the IPUs, and no use for them
+
+
+def _is_phased(plan: Plan) -> bool:
+    return plan.pipeline is not None and plan.pipeline.schedule.is_phased
+
+
+def _is_differentiated(tile: _FullestTile) -> bool:
+    return any(node.scope.transposed for node in tile.nodes)

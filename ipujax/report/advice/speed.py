@@ -1,0 +1,138 @@
+"""Remedies for a plan that fits, for the phases that take most of its time."""
+
+import collections
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from ipujax.ops.matmul import Matmul
+from ipujax.plan import Plan
+from ipujax.plan.options import PROPORTIONS
+from ipujax.report.advice.remedy import Remedy
+from ipujax.timing import Work, on_chip_cycles
+
+_WORTH_NAMING = 0.15  # of the step's time
+_WORTH_PADDING = 0.03
+_IO_TILES = 32  # the fewest that Graphcore's software takes
+
+
+def speed_remedies(plan: Plan, seconds: Mapping[str, float]) -> list[Remedy]:
+    large = (kind for kind in seconds if seconds[kind] > _WORTH_NAMING * sum(seconds.values()))
+    return [
+        remedy for kind in sorted(large, key=lambda kind: -seconds[kind]) for remedy in _BY_PHASE[kind](plan)
+    ]
+
+
+def _compute(plan: Plan) -> Iterator[Remedy]:
+    rules = (step.rule for section in plan.sections for step, _ in section.program.walk())
+    modes = {rule.mode for rule in rules if isinstance(rule, Matmul)}
+    if "float32" in modes:
+        yield Remedy("its products are twice as fast", code="use float16", run={"precision": "float16"})
+    if "mixed" in modes and plan.options.partials != "float16":
+        yield Remedy("doubles the rate of float16 products", {"partials": "float16"})
+    if size := _costly_padding(plan):
+        yield Remedy(f"pad sizes such as {size} to a multiple of 16: products must first copy what is not")
+
+
+def _costly_padding(plan: Plan) -> int | None:
+    """The size whose padding costs most, if padding costs much."""
+    seconds = collections.Counter[int]()
+    for section in plan.sections:
+        for step, trips in section.program.walk():
+            if isinstance(step.rule, Matmul) and (sizes := step.rule.ragged_sizes()):
+                work = step.work
+                copies = Work(
+                    rearranged_elements=work.rearranged_elements, rearranged_bytes=work.rearranged_bytes
+                )
+                cycles = section.runs * trips * on_chip_cycles(copies, plan.system)
+                seconds[max(sizes)] += cycles / plan.system.clock_hz
+    is_costly = seconds.total() > _WORTH_PADDING * plan.step_seconds() * len(set(plan.stage_ipus))
+    return seconds.most_common(1)[0][0] if is_costly else None
+
+
+def _larger_pieces(plan: Plan) -> Iterator[Remedy]:
+    """Only while that should fit, and would not empty a pipeline."""
+    reason = "large operations exchange and sync less for their work"
+    if plan.memory.peak_bytes.max() > plan.system.tile_bytes / 2:
+        return
+    batching = plan.pipeline.batching if plan.pipeline else None
+    if (
+        batching
+        and batching.micro_batches % 2 == 0
+        and batching.micro_batches >= 8 * (len(plan.stage_ipus) - 1)
+    ):
+        options = {"micro_batches": batching.micro_batches // 2}
+        yield Remedy(reason, options, run=options | {"micro_batch_size": 2 * batching.rows})
+    else:
+        yield Remedy(f"use a larger batch: {reason}")
+
+
+def _exchange(plan: Plan) -> Iterator[Remedy]:
+    yield from _larger_pieces(plan)
+    if plan.options.memory_proportion is not None and min(plan.proportions) < PROPORTIONS[0]:
+        yield Remedy("lets temporaries take the room that there is", {"memory_proportion": None})
+
+
+def _links(plan: Plan) -> Iterator[Remedy]:
+    if plan.meshing.shards > 1:
+        yield Remedy("use fewer shards, if the model fits: they meet in every layer")
+    elif plan.replicas > 1 and plan.update:
+        yield Remedy("use a larger batch: replicas meet once for each update")
+    else:
+        yield Remedy("cut the stages where less crosses the links")
+
+
+def _host(plan: Plan) -> Iterator[Remedy]:
+    system = plan.system
+    sent_bytes = Work._make(np.einsum("p,pif->fi", plan.repeats, plan.counts)).host_bytes.max()
+    if plan.pipeline and system.host_call_seconds > sent_bytes / system.host_bytes_per_second:
+        yield Remedy("use a larger batch, or on real IPUs more device iterations: each call has a fixed cost")
+        return
+    yield Remedy("send less to and from the host: narrower types, or on a Pod more hosts")
+    if (
+        plan.pipeline
+        and plan.pipeline.schedule.pieces > 1
+        and not system.io_tiles
+        and system.tiles > 8 * _IO_TILES
+    ):
+        yield Remedy(
+            "overlaps the host's copies with compute", {"system": system.replace(io_tiles=_IO_TILES)}
+        )
+
+
+def _streaming(plan: Plan) -> Iterator[Remedy]:
+    batching = plan.pipeline.batching if plan.pipeline else None
+    if batching and batching.schedule == "phased":
+        is_checkpointed = any(node.scope.recomputed for s in plan.slots for node in s.blueprint.graph.nodes)
+        if batching.training and not batching.recompute and not is_checkpointed:
+            yield Remedy("keeps only each layer's inputs in Streaming Memory", {"recompute": True})
+    elif batching and batching.micro_batches > 1:
+        piece = Work._make(np.sum([slot.counts.sum(0) for slot in plan.slots], 0))
+        if piece.streaming_bytes:
+            options = {"schedule": "phased"} | ({"recompute": True} if batching.training else {})
+            yield Remedy("loads each weight once for all micro-batches", options)
+    yield Remedy("use more IPUs, so that less is streamed, or a larger batch for each copy")
+
+
+def _idle(plan: Plan) -> Iterator[Remedy]:
+    if plan.pipeline is None:
+        yield Remedy("they keep all the IPUs busy", code="use ipujax.pipeline or ipujax.train_step")
+        return
+    batching = plan.pipeline.batching
+    if batching.schedule == "sequential":
+        yield Remedy("runs the stages at the same time, if their stashes fit", {"schedule": "grouped"})
+    elif batching.micro_batches < 4 * plan.pipeline.schedule.slots:
+        yield Remedy("use a larger batch, in more micro-batches: the pipeline is seldom full")
+    elif plan.options.stages != "auto":
+        yield Remedy("balances the stages", {"stages": "auto"})
+
+
+_BY_PHASE: dict[str, Callable[[Plan], Iterator[Remedy]]] = {
+    "compute": _compute,
+    "exchange": _exchange,
+    "sync": _larger_pieces,
+    "links": _links,
+    "host": _host,
+    "streaming": _streaming,
+    "idle": _idle,
+}

@@ -1,0 +1,81 @@
+"""What a report's reader should know: assumptions made, and what real IPUs would refuse."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ipujax.graph.ir import Value
+from ipujax.ops.matmul import Matmul
+from ipujax.ops.ragged import Ragged
+from ipujax.plan import Plan
+from ipujax.plan.partition.overlap import io_tile_bytes
+from ipujax.timing import Work
+
+
+def notes(plan: Plan) -> list[str]:
+    found = list(plan.notes)
+    for section in plan.sections:
+        for step, _ in section.program.walk():
+            if step.bodies and step.name == "while":
+                expected = step.nodes[0].scope.trips
+                trips = (
+                    "1 trip; ipujax.expected_trips says more" if expected is None else f"{expected:,} trips"
+                )
+                found.append(f"The while loop at {step.nodes[0].source} is priced for {trips}.")
+            elif step.bodies and step.name == "cond":
+                found.append(
+                    f"The cond at {step.nodes[0].source} is priced for its slowest branch, "
+                    f"{step.trips.index(1)}."
+                )
+            elif isinstance(step.rule, Matmul) and step.rule.mode == "scalar":
+                found.append(
+                    f"The {step.nodes[0].inputs[0].dtype} product at {step.nodes[0].source} misses the "
+                    "matrix unit, which takes only floats, and is many times slower for it."
+                )
+            elif isinstance(step.rule, Ragged):
+                found.append(
+                    f"The ragged product at {step.nodes[0].source} is priced for groups of equal size. Tiles "
+                    "are sent their part of every group, since an IPU's exchanges are fixed in advance."
+                )
+    dtypes = {str(dtype) for dtype in {value.dtype for value in _values(plan)}}
+    if "bfloat16" in dtypes:
+        found.append("IPUs have no bfloat16. It is priced as float16.")
+    if wide := sorted(dtypes & {"float64", "int64", "uint64"}):
+        found.append(f"An IPU would narrow {', '.join(wide)} to 32 bits. They are computed and priced in 64.")
+    if any(dtype.startswith("complex") for dtype in dtypes):
+        found.append("IPUs have no complex types. They are priced as pairs of floats.")
+    if any(dtype.startswith("float8") for dtype in dtypes):
+        widening = "" if plan.system.has_float8 else " Here its products are priced as float16, after a cast."
+        found.append(f"Only the C600 has float8, as float8_e4m3fnuz and float8_e5m2fnuz.{widening}")
+    found += _io_tile_notes(plan)
+    if plan.pipeline and plan.pipeline.batching.overlaps_stages:
+        batching, stages = plan.pipeline.batching, plan.pipeline.schedule.stages
+        least = batching.least_micro_batches(stages)
+        if batching.schedule == "continuous":
+            found.append("The time is that of one among many calls, between which the pipeline never drains.")
+        if batching.micro_batches < least:
+            found.append(
+                f"Graphcore's software needs at least {least} micro-batches for {stages} stages, "
+                f"and would refuse micro_batches={batching.micro_batches}."
+            )
+    return list(dict.fromkeys(found))
+
+
+def _io_tile_notes(plan: Plan) -> Iterator[str]:
+    io_tiles = plan.system.io_tiles
+    if not io_tiles:
+        return
+    if io_tiles % 2 or not 32 <= io_tiles <= 192:
+        yield f"Graphcore's software takes an even number of I/O tiles from 32 to 192, not {io_tiles}."
+    if not plan.pipeline:
+        yield "I/O tiles hide nothing in a single call. They overlap the pieces of a pipeline or train_step."
+        return
+    piece = Work._make(np.sum([slot.counts for slot in plan.slots], 0).T)
+    if piece.io_tile_bytes.max() > io_tile_bytes(plan.system):
+        yield f"A piece does not fit on {io_tiles} I/O tiles, so its copies are not overlapped."
+
+
+def _values(plan: Plan) -> list[Value]:
+    steps = (step for section in plan.sections for step, _ in section.program.walk())
+    made = [value for step in steps for node in step.nodes for value in node.outputs]
+    return made + [value for section in plan.sections for value in section.program.graph.inputs]

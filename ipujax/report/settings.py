@@ -1,0 +1,50 @@
+"""Options as plain data: for YAML, JSON and the command line."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from ipujax.hardware import PRESETS, System
+
+_CODE = "weight", "mesh", "like"  # options that only Python can give
+
+
+def plain(options: Mapping[str, Any]) -> dict[str, Any]:
+    def value(given: Any) -> Any:
+        if isinstance(given, System):
+            return plain_system(given)
+        return list(given) if type(given) is tuple else given
+
+    return {name: value(given) for name, given in options.items() if name not in _CODE}
+
+
+def plain_system(given: System) -> str | dict[str, Any]:
+    """A preset's name, or the chip that differs least from it with the fields that differ."""
+    if PRESETS.get(given.name) == given:
+        return given.name
+    fields = dataclasses.asdict(given)
+    changes = (
+        {"base": name} | {key: value for key, value in fields.items() if getattr(chip, key) != value}
+        for name, chip in PRESETS.items()
+        if chip.ipus == 1
+    )
+    return min(changes, key=len)
+
+
+def flags(options: Mapping[str, Any]) -> list[str]:
+    return [word for name, value in plain(options).items() for word in _flag(name, value)]
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return [f"--{'no-' * (not value)}{name}"]
+    if isinstance(value, dict):
+        return [
+            f"--{name}",
+            yaml.safe_dump(value, default_flow_style=True, sort_keys=False, width=2**16).strip(),
+        ]
+    text = ",".join(map(str, value)) if isinstance(value, list) else "null" if value is None else str(value)
+    return [f"--{name}", text]

@@ -1,0 +1,115 @@
+"""Advice can be followed, does what it says, and is worded for whoever asks."""
+
+import json
+import re
+import shlex
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from oracle import typed
+
+import ipujax
+from ipujax.cli import main
+
+ADAM = optax.adam(1e-3)
+
+
+def loss(weights, x):
+    for w in weights:
+        x = jnp.tanh(x @ w)
+    return x.mean()
+
+
+def report_of(kind, weights, batch, **options):
+    if kind == "train_step":
+        step = ipujax.train_step(loss, ADAM, **options)
+        return step.report(weights, jax.eval_shape(step.init, weights), batch)
+    if kind == "pipeline":
+        return ipujax.pipeline(loss, **options).report(weights, batch)
+    return ipujax.jit(jax.grad(loss) if kind == "gradient" else loss, **options).report(weights, batch)
+
+
+@st.composite
+def overflowing(draw):
+    kind = draw(st.sampled_from(["train_step", "train_step", "pipeline", "gradient", "call"]))
+    width = draw(st.sampled_from([64, 128, 256, 512]))
+    weights = [typed(width, width)] * draw(st.integers(1, 6))
+    batch = typed(draw(st.sampled_from([4, 24, 64])), draw(st.sampled_from([1, 16, 128])), width)
+    options = {
+        "system": ipujax.system("bow", tiles=8, tile_bytes=96 * 1024, ipus=draw(st.sampled_from([1, 2, 4]))),
+        "offload": draw(st.sampled_from([None, None, "auto"])),
+        "memory_proportion": draw(st.sampled_from([None, None, 0.9])),
+    }
+    if kind in ("train_step", "pipeline"):
+        options["micro_batches"] = draw(st.sampled_from([1, 2, 4]))
+    report = report_of(kind, weights, batch, **options)
+    assume(not report.fits)
+    return (kind, weights, batch), options, report
+
+
+def followed(remedy, kind, weights, batch, options):
+    if remedy.options:
+        return report_of(kind, weights, batch, **options | remedy.options)
+    if remedy.code == "use float16":
+        weights, batch = jax.tree.map(lambda x: typed(*x.shape, dtype=jnp.float16), (weights, batch))
+        return report_of(kind, weights, batch, **options)
+    assume(remedy.code.startswith("use a smaller batch") or "each row smaller" in remedy.reason)
+    rows, length, width = batch.shape
+    smaller = typed(rows // 2, length, width) if remedy.code else typed(rows, length // 2, width)
+    return report_of(kind, weights, smaller, **options)
+
+
+@settings(max_examples=max(25, settings().max_examples))
+@given(overflowing())
+def test_the_first_remedy_shrinks_the_overflow(case):
+    problem, options, before = case
+    after = followed(before.remedies[0], *problem, options)
+    assert after.peak_bytes.max() < before.peak_bytes.max(), before.remedies[0]
+
+
+def test_no_remedy_asks_for_what_the_plan_has_or_cannot_take():
+    half = typed(2048, 2048, dtype=jnp.float16)
+    inference = report_of("call", [half] * 2, typed(200_000, 2048, dtype=jnp.float16), system="bow-pod16")
+    one_row = report_of("train_step", [typed(512, 512)] * 8, typed(1, 100_000, 512))
+    assert not inference.fits
+    assert not re.search("checkpoint|float16|a split over|accumulate", str(inference.to_dict()["advice"]))
+    assert not any("micro_batches" in remedy.options for remedy in one_row.remedies)
+
+
+def test_python_gets_arguments_that_run():
+    args = "train_step", [typed(4096, 4096)] * 8, typed(8, 4096)
+    for line in report_of(*args).to_dict()["advice"]:
+        if "=" in line:
+            options = eval(f"dict({line.rpartition(': ')[0]})", {"ipujax": ipujax})
+            assert report_of(*args, **options).peak_bytes.max() < report_of(*args).peak_bytes.max()
+    assert "offload='auto': " in str(report_of(*args))
+
+
+@pytest.mark.parametrize("target", ["bert-mini --batch-size 512", "bert-mini --layers 2 --hidden 2048"])
+def test_a_command_gets_flags_that_run_and_no_advice_on_code(target, capsys):
+    def estimate(flags):
+        main(shlex.split(f"estimate {target} {flags} --json"))
+        data = json.loads(capsys.readouterr().out)
+        return max(map(max, data["replica_peak_bytes"])), data["advice"]
+
+    before, advice = estimate("")
+    assert all(line.startswith("--") for line in advice)
+    assert estimate(advice[0].rpartition(": ")[0])[0] < before
+
+
+def test_estimate_takes_the_options_that_the_tuner_saved(tmp_path, capsys):
+    (tmp_path / "own.py").write_text(
+        "import jax, optax\n"
+        "def build():\n"
+        "    x = jax.ShapeDtypeStruct((64, 64), 'float32')\n"
+        "    return lambda w, x: (x @ w).mean(), optax.sgd(0.1), x, x\n"
+    )
+    target = f"{tmp_path}/own.py:build"
+    main(shlex.split(f"tune {target} --system bow-pod4 --replicas 2 --quiet --save {tmp_path}/o.yaml --json"))
+    tuned = json.loads(capsys.readouterr().out)["configurations"][0]
+    main(shlex.split(f"estimate {target} --options {tmp_path}/o.yaml --json"))
+    assert json.loads(capsys.readouterr().out)["step_seconds"] == tuned["step_seconds"]
