@@ -87,7 +87,8 @@ def _number(key: str, value: Any) -> Any:
 def with_more_ipus(given: System, ipus: int) -> System:
     """The next Pod of the same chips, or else just so many of them."""
     pod = max(4, 1 << (ipus - 1).bit_length())
+    chip = given.replace(name="chip", ipus=1, hosts=1)
     for preset in (PRESETS.get(f"{prefix}pod{pod}") for prefix in ("", "bow-")):
-        if preset and given.replace(name=preset.name, ipus=pod, hosts=preset.hosts) == preset:
+        if preset and preset.replace(name="chip", ipus=1, hosts=1) == chip:
             return preset
-    return given.replace(ipus=ipus)
+    return given.replace(ipus=min(ipus, given.most_ipus))

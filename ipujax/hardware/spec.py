@@ -109,6 +109,11 @@ class System:
         """Whether the matrix unit takes float8. If not, operands are widened to float16."""
         return self.float8_macs_per_cycle > self.float16_macs_per_cycle
 
+    @property
+    def most_ipus(self) -> int:
+        """That a system of such chips may have."""
+        return min(_LIMITS["ipus"], _MOST_TILES // self.tiles)
+
     def replace(self, **fields: Any) -> "System":
         """A copy with some fields changed. `io_tiles` are taken from `tiles`, unless both are given."""
         known = [field.name for field in dataclasses.fields(self)]

@@ -47,7 +47,7 @@ def overflowing(draw):
     if kind in ("train_step", "pipeline"):
         options["micro_batches"] = draw(st.sampled_from([1, 2, 4]))
     report = report_of(kind, weights, batch, **options)
-    assume(not report.fits)
+    assume(not report.fits and report.remedies)
     return (kind, weights, batch), options, report
 
 

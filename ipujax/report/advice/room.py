@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import jax.numpy as jnp
 
 from ipujax.hardware import with_more_ipus
+from ipujax.ops import PRODUCTS
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS
 from ipujax.plan.tiles.memory import Buffer
@@ -15,6 +16,7 @@ from ipujax.report.advice.remedy import Remedy
 _WORTH_NAMING = 0.05  # of what the fullest tile holds
 _WEIGHTS = "arguments", "parameters", "gradients"
 _HEADROOM = 1.2
+_ROOMY_SHARE = 0.8  # of a tile: below that without temporaries, tightening them should be enough
 
 Offers = Iterator[tuple[float, Remedy]]  # each with the bytes that it frees
 
@@ -65,7 +67,8 @@ def _streaming(tile: _FullestTile) -> Offers:
     if plan.options.offload is None:
         reason = "keeps the optimizer's state in Streaming Memory"
         yield state_bytes + is_enough * weight_bytes, Remedy(reason, {"offload": "optimizer"})
-    if weight_bytes > _WORTH_NAMING * tile.total_bytes:
+    in_use_bytes = max((b.tile_bytes for b in tile.buffers if b.category in _WEIGHTS), default=0)
+    if state_bytes + weight_bytes - in_use_bytes >= plan.excess_bytes[tile.ipu]:
         reason = "keeps what does not fit in Streaming Memory, and is slow"
         yield state_bytes + weight_bytes / 2, Remedy(reason, {"offload": "auto"})
 
@@ -99,9 +102,12 @@ def _smaller_pieces(tile: _FullestTile) -> Offers:
 
 def _stashing(tile: _FullestTile) -> Offers:
     plan = tile.plan
-    if plan.options.memory_proportion is not None and plan.proportions[tile.ipu] > PROPORTIONS[-1]:
+    turning_bytes = tile.bytes_of("temporaries", where=lambda b: b.node and b.node.name in PRODUCTS)
+    spare_bytes = turning_bytes - PROPORTIONS[-1] * plan.system.tile_bytes
+    rigid_bytes = plan.memory.without("temporaries").peak_bytes.max()
+    if plan.options.memory_proportion is not None and rigid_bytes < _ROOMY_SHARE * plan.system.tile_bytes:
         reason = "lets the planner shrink temporaries until the plan fits"
-        yield tile.bytes_of("temporaries") / 2, Remedy(reason, {"memory_proportion": None})
+        yield spare_bytes, Remedy(reason, {"memory_proportion": None})
     if plan.pipeline is None or not plan.pipeline.batching.training:
         return
     batching = plan.pipeline.batching
