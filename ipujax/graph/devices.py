@@ -108,7 +108,7 @@ def _primitive(name: str, added_dims: int, across: Callable[..., tuple[Any, int 
         return bind(x), dim + added_dims
 
     primitive.def_abstract_eval(result_type)
-    batching.fancy_primitive_batchers[primitive] = batch
+    getattr(batching, "fancy_primitive_batchers", {})[primitive] = batch  # not part of JAX's stable interface
     return primitive
 
 

@@ -14,7 +14,8 @@ gather_cycles: 746  # [fitted] fixed cycles of a gather
 split_gather_cycles: 3810  # [fitted] further cycles of a gather whose rows lie on several tiles
 scatter_cycles: 2000  # [fitted] fixed cycles of a scatter
 scatter_word_cycles: 6.7  # [fitted] cycles to prepare and store each 4 bytes of a scatter's result
-ipu_streaming_bytes_per_second: 5150000000  # [fitted] the rate between Streaming Memory and an IPU's tiles
+ipu_streaming_bytes_per_second: 5150000000  # [fitted] the rate at which an IPU's kernels use Streaming Memory
+ipu_copy_bytes_per_second: 9000000000  # [fitted] the rate at which an IPU loads or stores whole tensors
 host_call_seconds: 0.00108  # [fitted] seconds for each call of a pipeline or training step
 update_byte_seconds: 0.0000000000277  # [fitted] seconds for each byte that waits its turn in an update
 streaming_copy_seconds: 0.0000077  # [fitted] seconds to start a copy to or from Streaming Memory

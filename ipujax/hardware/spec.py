@@ -87,7 +87,8 @@ class System:
     host_round_trip_seconds: float
     host_call_seconds: float  # the framework's, for each call of a pipeline or training step
     streaming_bytes_per_second: float  # of the memory itself, per machine
-    ipu_streaming_bytes_per_second: float  # between that memory and one IPU's tiles
+    ipu_streaming_bytes_per_second: float  # between that memory and one IPU's kernels, a slice at a time
+    ipu_copy_bytes_per_second: float  # between that memory and one IPU's tiles, for whole tensors
     streaming_copy_seconds: float  # to start one copy; a machine serves its IPUs' copies in turn
 
     def __post_init__(self) -> None:

@@ -73,6 +73,7 @@ def seconds_by_kind(counts: np.ndarray, system: System, xp: ModuleType = np) -> 
     streaming = (  # nothing prefetches, so the two legs add up
         work.streaming_bytes / system.streaming_bytes_per_second
         + work.own_streaming_bytes / system.ipu_streaming_bytes_per_second
+        + work.own_copied_bytes / system.ipu_copy_bytes_per_second
     )
     sync = work.exchanges * system.sync_cycles / system.clock_hz
     seconds = (

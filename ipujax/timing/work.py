@@ -50,7 +50,8 @@ class Work(NamedTuple):
     io_tile_bytes: Count = 0  # that I/O tiles move to or from the host, while the others compute
     host_server_bytes: Count = 0  # of all replicas together
     host_round_trips: Count = 0
-    own_streaming_bytes: Count = 0
+    own_streaming_bytes: Count = 0  # that kernels read or write a slice at a time
+    own_copied_bytes: Count = 0  # in whole tensors
     streaming_bytes: Count = 0  # of all the IPUs that use one machine's memory at the same time
     streaming_copies: Count = 0  # likewise
 

@@ -46,8 +46,9 @@ CONSTANTS = {
     "scatter_cycles": Constant(2000, 0.1, "fixed cycles of a scatter"),
     "scatter_word_cycles": Constant(3, 0.1, "cycles to prepare and store each 4 bytes of a scatter's result"),
     "ipu_streaming_bytes_per_second": Constant(
-        7e9, 1, "the rate between Streaming Memory and an IPU's tiles"
+        7e9, 1, "the rate at which an IPU's kernels use Streaming Memory"
     ),
+    "ipu_copy_bytes_per_second": Constant(7e9, 1, "the rate at which an IPU loads or stores whole tensors"),
     "host_call_seconds": Constant(6e-4, 30, "seconds for each call of a pipeline or training step"),
     "update_byte_seconds": Constant(1e-11, 1, "seconds for each byte that waits its turn in an update"),
     "streaming_copy_seconds": Constant(1e-5, 1, "seconds to start a copy to or from Streaming Memory"),

@@ -138,9 +138,8 @@ def _far_work(exchanges: Sequence[Exchange], step: Superstep, target: Target) ->
         elif exchange.level is Level.STREAMING:
             copies = step.split.serial * (exchange.kind is Kind.COPY)
             own_bytes = size_bytes / target.pooled_ipus(step.site)
-            work = work.plus(
-                Work(own_streaming_bytes=own_bytes, streaming_bytes=own_bytes, streaming_copies=copies)
-            )
+            own_leg = Work(own_streaming_bytes=own_bytes) if step.rule else Work(own_copied_bytes=own_bytes)
+            work = work.plus(own_leg).plus(Work(streaming_bytes=own_bytes, streaming_copies=copies))
         else:
             source, destination = exchange.memories
             merged[exchange.kind, source.site, destination.site] += size_bytes

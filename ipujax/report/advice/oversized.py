@@ -1,7 +1,9 @@
 """A tensor that no split into stages can make room for, and how many shards would."""
 
 import math
+from collections.abc import Container
 
+from ipujax.graph.ir import Shape
 from ipujax.hardware import with_more_ipus
 from ipujax.plan import Plan
 from ipujax.plan.tiles.memory import Buffer
@@ -12,12 +14,15 @@ _USABLE_SHARE = 0.7  # of an IPU: the rest is for code, temporaries and what is 
 _TRAINED = "parameters", "gradients", "optimizer state"
 
 
-def remedy(plan: Plan, ipu: int) -> Remedy | None:
-    """None unless one tensor fills this IPU, with any gradient and optimizer state beside it."""
+def remedy(plan: Plan, ipu: int, weights: Container[Shape]) -> Remedy | None:
+    """None unless one tensor fills this IPU, with any gradient and optimizer state beside it.
+
+    `weights` are their shapes, each sorted.
+    """
     system = plan.system
     usable_bytes = _USABLE_SHARE * system.tiles * system.tile_bytes
     held = plan.memory.at_peak(ipu, int(plan.memory.peak_bytes[ipu].argmax()))
-    tensors = [buffer for buffer in held if buffer.value is not None and len(buffer.site) == 1]
+    tensors = [b for b in held if b.value and len(b.site) == 1 and _is_cut(b, weights)]
     largest = max(tensors, key=lambda b: (_needed_bytes(plan, b), b.category == "parameters"), default=None)
     if largest is None or largest.value is None or _needed_bytes(plan, largest) <= usable_bytes:
         return None
@@ -40,6 +45,12 @@ def more_shards(plan: Plan, factor: int, meshes: int, reason: str) -> Remedy:
     if (ipus := factor * plan.meshing.ipus * meshes * plan.replicas) > plan.system.ipus:
         options["system"] = with_more_ipus(plan.system, ipus)
     return Remedy(reason, options)
+
+
+def _is_cut(buffer: Buffer, weights: Container[Shape]) -> bool:
+    """Most activations stay whole on every IPU, unless they are a weight's gradient or its loaded copy."""
+    assert buffer.value is not None
+    return buffer.category not in ("activations", "stashes") or tuple(sorted(buffer.value.shape)) in weights
 
 
 def _needed_bytes(plan: Plan, buffer: Buffer) -> float:

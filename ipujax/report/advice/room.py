@@ -9,6 +9,7 @@ from ipujax.hardware import with_more_ipus
 from ipujax.ops import PRODUCTS
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS
+from ipujax.plan.partition.ports import Argument, Parameter
 from ipujax.plan.tiles.memory import Buffer
 from ipujax.report.advice import oversized
 from ipujax.report.advice.remedy import Remedy
@@ -29,8 +30,8 @@ def room_remedies(plan: Plan) -> list[Remedy]:
     offers = [*_streaming(tile), *_smaller_pieces(tile), *_stashing(tile), *_rewriting(tile)]
     worthwhile = (offer for offer in offers if offer[0] > _WORTH_NAMING * tile.total_bytes)
     remedies = [remedy for _, remedy in sorted(worthwhile, key=lambda o: (not o[1].options, -o[0]))]
-    if cutting := oversized.remedy(plan, tile.ipu):
-        return [cutting, *remedies]
+    if cutting := oversized.remedy(plan, tile.ipu, tile.weight_shapes):
+        return [cutting, *remedies] if tile.row_bytes < plan.system.tile_bytes / 2 else [*remedies, cutting]
     return [*remedies, *_more_ipus(tile)]
 
 
@@ -41,8 +42,12 @@ class _FullestTile:
         self.buffers = plan.memory.at_peak(self.ipu, int(plan.memory.peak_bytes[self.ipu].argmax()))
         self.total_bytes = sum(buffer.tile_bytes for buffer in self.buffers)
         self.nodes = [node for section in plan.sections for node in section.blueprint.graph.walk()]
-        weights = (b.value for b in plan.memory.buffers if b.category == "parameters" and b.value)
-        self._weight_shapes = {tuple(sorted(weight.shape)) for weight in weights}
+        reads = (read for section in plan.sections for read in section.blueprint.reads.items())
+        # Under `jit` nothing says which arguments are weights, so any matrix is taken for one.
+        weights = (
+            v for v, p in reads if isinstance(p, Parameter) or (isinstance(p, Argument) and len(v.shape) == 2)
+        )
+        self.weight_shapes = {tuple(sorted(weight.shape)) for weight in weights}
 
     def bytes_of(self, *categories: str, where: Callable[[Buffer], object] = bool) -> int:
         return sum(b.tile_bytes for b in self.buffers if b.category in categories and where(b))
@@ -52,7 +57,7 @@ class _FullestTile:
         """What grows with the rows. An activation with the shape of a weight is its gradient, or its copy."""
 
         def is_no_weight(buffer: Buffer) -> bool:
-            return buffer.value is None or tuple(sorted(buffer.value.shape)) not in self._weight_shapes
+            return buffer.value is None or tuple(sorted(buffer.value.shape)) not in self.weight_shapes
 
         return self.bytes_of("activations", "stashes", where=is_no_weight)
 
