@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from ipujax.graph import compat
 from ipujax.graph.pattern import Pattern
@@ -171,7 +171,7 @@ def _bilinear(
         lambda tangent, left, _, **params: primitive.bind(left, tangent, **params),
     )
     ad.primitive_transposes[primitive] = transpose
-    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    compat.define_batching(primitive, functools.partial(_batch, primitive))
     return primitive
 
 

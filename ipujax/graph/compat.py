@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.core
 from jax.extend import core
+from jax.interpreters import batching
 
 from ipujax.graph.markers import TRANSPOSED
 
@@ -172,3 +173,8 @@ def define_checkify(primitive: core.Primitive, rule: Callable[..., Any]) -> None
         return rule(checked, *operands, **params)
 
     error_checks[primitive] = check
+
+
+def define_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """The rule is also told of the mapped axis. If JAX has moved that table, only `vmap` of it fails."""
+    getattr(batching, "fancy_primitive_batchers", {})[primitive] = rule

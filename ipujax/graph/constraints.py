@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ipujax.graph import compat
@@ -64,7 +64,7 @@ def _identity_typed(name: str) -> core.Primitive:
         return primitive.bind(x, **params), dim
 
     primitive.def_abstract_eval(lambda aval, **_: aval)
-    getattr(batching, "fancy_primitive_batchers", {})[primitive] = batch
+    compat.define_batching(primitive, batch)
     return primitive
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import batching
 
+from ipujax.graph import compat
 from ipujax.graph.constraints import Constraint, constrained
 from ipujax.graph.mesh import Axis
 
@@ -108,7 +108,7 @@ def _primitive(name: str, added_dims: int, across: Callable[..., tuple[Any, int 
         return bind(x), dim + added_dims
 
     primitive.def_abstract_eval(result_type)
-    getattr(batching, "fancy_primitive_batchers", {})[primitive] = batch  # not part of JAX's stable interface
+    compat.define_batching(primitive, batch)
     return primitive
 
 

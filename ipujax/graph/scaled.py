@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
+from ipujax.graph import compat
 from ipujax.graph.ir import Builtin, Node
 
 
@@ -65,7 +66,7 @@ def _primitive(name: str, run: Callable[..., jax.Array]) -> Primitive:
     primitive.def_impl(run)
     mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=False))
     ad.primitive_jvps[primitive] = jvp
-    batching.fancy_primitive_batchers[primitive] = batch
+    compat.define_batching(primitive, batch)
     return primitive
 
 

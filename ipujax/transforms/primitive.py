@@ -208,6 +208,6 @@ mlir.register_lowering(call_p, mlir.lower_fun(_plan_check_and_run, multiple_resu
 # JAX may move these tables. It then refuses that one transform, for want of a rule.
 getattr(ad, "primitive_jvps", {})[call_p] = _jvp
 getattr(ad, "primitive_transposes", {})[call_p] = _transpose
-getattr(batching, "fancy_primitive_batchers", {})[call_p] = _batch
+compat.define_batching(call_p, _batch)
 compat.keep_whole(call_p)
 compat.define_checkify(call_p, _checkify)
