@@ -13,7 +13,7 @@ from ipujax.timing import KINDS, Work, seconds_by_kind
 
 # A range runs from `seconds / exp(spread)` to `seconds * exp(spread)`, where the spread is the mean of these
 # over the plan's time. [fitted] by `ipujax calibrate`, to the cross-validated errors.
-SPREADS = {"products": 0.15, "other kernels": 0.24, "exchange": 0.16, "off chip": 0.3}
+SPREADS = {"products": 0.15, "other kernels": 0.22, "exchange": 0.16, "off chip": 0.45}
 _ROUGH_SPREAD = 1.1  # [assumed] a factor of three, for work that was never compared with hardware
 _SPARSE_SPREAD = 0.29  # [fitted] the 80% quantile of the cross-validated errors of sparse products
 _PRODUCT_WORK = np.array([name.endswith(("_macs", "_blocks", "load_slots")) for name in Work._fields])

@@ -143,7 +143,7 @@ def _train_in(path: Path, trainer: Trainer, partitions: Sequence[Splits], resume
                 raise KeyboardInterrupt
             runs.append(trainer.fit(fold, splits, start, files, must_stop))
         metrics = _over_folds(runs) if config.folds else runs[0]
-        metrics["modeled_samples_per_second"] = float(trainer.report.samples_per_second)
+        metrics["modeled_samples_per_second"] = float(trainer.report.samples_per_second or 0)
         result = Result(path, config, metrics, [*trainer.dataset.notes, *notes, *history], trainer.report)
         if files:
             write_json(path / "result.json", result.to_dict())

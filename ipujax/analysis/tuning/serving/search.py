@@ -59,9 +59,9 @@ class Search:
     def run(self, keep: int) -> list[Deployment]:
         """Every layout that got a report, whether or not it fits."""
         for shards in self._shard_counts():
-            before = self._best(self.guesses)
             self._climb(shards, self.sizes()[::2])
-            if before and self._best(self.guesses) is before:
+            best = self._best(self.guesses)
+            if best and 4 * best.layout.shards <= shards:  # two doublings have not helped
                 break
         if best := self._best(self.guesses):
             self._refine(best.layout)
