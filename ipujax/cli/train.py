@@ -18,7 +18,7 @@ ipujax train gnn --model gat --data cora.npz --out runs/cora
 ipujax train gnn --model sage --data ogbn_arxiv --fanout 15,10
 ipujax train gnn --task link --data friendships.csv --out runs/friends
 ipujax train bert --pretrained google/bert_uncased_L-2_H-128_A-2 --data reviews.csv --epochs 2
-ipujax train distilbert/distilgpt2 --data letters.txt --system bow-pod4 --micro-batches 8 --out runs/letters
+ipujax train distilbert/distilgpt2 --data letters.txt --system bow-pod4 --shards 4 --micro-batches 8
 ipujax train run.yaml --system bow-pod4 --micro-batches 8
 ipujax train runs/cora --resume
 """

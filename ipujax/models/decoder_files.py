@@ -149,7 +149,8 @@ def load_decoder_config(name_or_path: PathLike, **fields: Any) -> DecoderConfig:
     stored = read_json_object(path)
     name = family_name(path, stored, _FAMILIES)
     given = read_fields(path, stored, _FAMILIES[name])
-    if any(kind != "full_attention" for kind in stored.get("layer_types") or ()):
+    kinds = stored.get("layer_types") or []
+    if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
         raise DataError(path, "layer_types may hold only 'full_attention': sliding windows are not supported")
     if name in ("llama", "qwen2"):
         given |= _rotary_fields(path, stored)

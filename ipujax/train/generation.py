@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -12,12 +12,13 @@ from ipujax.data import Tokenizer
 from ipujax.models import load_decoder_config, load_decoder_params
 from ipujax.models.decoder_files import load_end_ids
 from ipujax.train.cached import Prompts, planned
-from ipujax.train.config import RunConfig
+from ipujax.train.config import Model, RunConfig
 from ipujax.train.decoders import decoding
 from ipujax.train.defaults import text_config, with_family
-from ipujax.train.exports import MANIFEST, whole_export
+from ipujax.train.exports import whole_export
 from ipujax.train.float8 import Comparison
 from ipujax.train.float8_decoding import Float8Decoder
+from ipujax.train.inference import is_published
 from ipujax.train.text_sets import pretrained_tokenizer
 from ipujax.train.token_choice import TokenChoice
 
@@ -115,16 +116,16 @@ def _opened(model: RunConfig | str | os.PathLike[str]) -> RunConfig:
     """The configuration of a decoder whose weights are those of `pretrained`."""
     if isinstance(model, RunConfig):
         config = model
-    elif any((Path(model).expanduser() / name).is_file() for name in (MANIFEST, "config.yaml")):
+    elif is_published(model):
+        config = RunConfig(offload="auto").replace(pretrained=model)
+    elif Path(model).suffix in (".yaml", ".yml") or (model in get_args(Model) and not Path(model).exists()):
+        config = RunConfig.named(os.fspath(model))
+    else:
         export = whole_export(Path(model).expanduser())
         if not export.config.is_decoder:
             raise ValueError(f"{model} is no decoder, and cannot generate; use `ipujax predict`")
         kept = {key: getattr(export.config, key) for key in _KEPT_FROM_A_RUN}
         config = RunConfig(offload="auto").replace(pretrained=export.folder, **kept)
-    else:
-        config = RunConfig.named(os.fspath(model))
-        if config.pretrained == os.fspath(model):
-            config = config.replace(offload="auto")
     if config.pretrained is None:
         raise ValueError(
             f"model {config.model} has sizes but no weights. Name a Hugging Face model, such as "

@@ -135,7 +135,7 @@ class Model(NamedTuple):
 
 def open_model(run: str | os.PathLike[str]) -> Model:
     """No weights are loaded yet."""
-    if _is_published(run):
+    if is_published(run):
         if is_decoder(run):
             raise ValueError(f"{run} is a decoder; use `ipujax generate`")
         return Model(*text_inputs.published(os.fspath(run)))
@@ -148,7 +148,8 @@ def open_model(run: str | os.PathLike[str]) -> Model:
     return Model(config, export.names, export.folder)
 
 
-def _is_published(run: str | os.PathLike[str]) -> bool:
+def is_published(run: str | os.PathLike[str]) -> bool:
+    """Whether it names a Hugging Face model or folder, and not a run."""
     path = Path(run).expanduser()
     if path.exists():
         return (path / "config.json").is_file() and not (path / MANIFEST).is_file()

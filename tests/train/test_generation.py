@@ -114,6 +114,8 @@ def test_other_commands_and_models_are_named(run):
         predict(run.directory, ["one"])
     with pytest.raises(ValueError, match="sizes but no weights"):
         generate("llama-7b", "one")
+    with pytest.raises(ValueError, match="not the directory of a training run"):
+        generate(run.directory.with_name("slip"), "one")
     with pytest.raises(OutOfTileMemory, match="What would help"):
         generate(run.directory, "one", system={"tiles": 2, "tile_bytes": 4000}, offload=None)
 
