@@ -173,7 +173,7 @@ def test_a_call_costs_the_same_however_much_it_does():
         assert with_call.step_seconds - without.step_seconds == pytest.approx(
             ipujax.system().host_call_seconds
         )
-    assert "do more in each call" in str(training(1, micro_batches=1))
+    assert "each call has a fixed cost" in str(training(1, micro_batches=1))
 
 
 def test_only_replicated_pipelines_pay_the_overhead_of_an_update_and_not_as_streaming():

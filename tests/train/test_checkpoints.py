@@ -46,6 +46,7 @@ def test_saving_does_not_change_the_model(config, unbroken, tmp_path):
 
 def test_ctrl_c_saves_and_the_resumed_run_is_bit_exact(config, unbroken, tmp_path, monkeypatch):
     update = Trainer._update
+    handler = signal.getsignal(signal.SIGINT)
 
     def interrupted(self, params, opt_state, batch, step):
         if step == 3:
@@ -56,7 +57,7 @@ def test_ctrl_c_saves_and_the_resumed_run_is_bit_exact(config, unbroken, tmp_pat
         patch.setattr(Trainer, "_update", interrupted)
         train(config, tmp_path, progress=False)
     assert saved_steps(tmp_path) == [3]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     train(RunConfig.load(tmp_path), tmp_path, resume=True, progress=False)
     assert_same_run(tmp_path, unbroken.directory)
 

@@ -393,7 +393,8 @@ def test_a_pipeline_too_short_for_real_ipus_runs_with_a_note():
     [
         (staged(0), {"micro_batches": 3}, "8 rows.*Use 6 or 9 rows, or micro_batches=2"),
         (staged(1, 0), {}, "out of order.*must be stage 1 or later"),
-        (staged(0, 1, 2), {"replicas": 8}, 'takes 24 IPUs, but bow has 16. Use system="bow-pod32"'),
+        (staged(0, 1, 2), {"replicas": 8}, "takes 24 IPUs, but bow has 16. Use a system .* ipus=24"),
+        (staged(0, 1, 2), {"replicas": 8, "system": "bow-pod16"}, 'has 16. Use system="bow-pod32"'),
         (staged(0, 1, 2), {"system": "c2"}, "c2 has 2. Use a system of such chips with ipus=3"),
         (staged(0, 1), {"stages": ["w"]}, "markers of its own"),
         (staged(0, 1, 2), {"memory_proportion": [0.1, 0.2]}, "2 numbers, but a replica uses 3"),
