@@ -24,6 +24,11 @@ IDENTITIES = frozenset({
     "constraint", "copy", "device_put", "layout_constraint", "mesh_cast", "name", "optimization_barrier",
     "random_clone", "reshard", "sharding_constraint", "stage", "stop_gradient",
 })  # fmt: skip
+# Most of any function, and nothing that a builder opens or rewrites.
+_ARITHMETIC = frozenset({
+    "add", "add_any", "div", "eq", "exp", "integer_pow", "le", "lt", "max", "mul", "neg", "or", "pow",
+    "rsqrt", "select_n", "sqrt", "square", "sub", "tanh",
+})  # fmt: skip
 BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
 
 
@@ -75,13 +80,13 @@ class Builder:
         for eqn in jaxpr.eqns:
             node = Node(
                 eqn.primitive,
-                tuple(map(read, eqn.invars)),
-                tuple(Value.of(var.aval) for var in eqn.outvars),
+                tuple([read(atom) for atom in eqn.invars]),
+                tuple([Value.of(var.aval) for var in eqn.outvars]),
                 eqn.params,
                 self.scope(outer, compat.name_stack(eqn, in_checkpoint)),
                 borrowed or eqn.source_info.traceback,
                 next(self._uids),
-                has_effects=not all(map(_is_axis_use, eqn.effects)),
+                has_effects=bool(eqn.effects) and not all(map(_is_axis_use, eqn.effects)),
                 context=eqn.ctx,
             )
             values.update(zip(eqn.outvars, self.emit(node, eqn, nodes)))
@@ -105,6 +110,8 @@ class _CallOpener(Builder):
 
     def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
         name, params, operands = node.name, node.params, node.inputs
+        if name in _ARITHMETIC:
+            return super().emit(node, eqn, nodes)
         if name in IDENTITIES or (
             name == "convert_element_type" and operands[0].dtype == params["new_dtype"]
         ):

@@ -6,6 +6,7 @@ return new graphs and share the values, which compare by identity.
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -29,7 +30,9 @@ class Value:
     One with a `sharding` is a shard: what each IPU of a mesh has of a larger tensor.
     """
 
-    __slots__ = ("data", "dtype", "itemsize", "name", "nbytes", "opaque", "shape", "sharding", "size")
+    __slots__ = (
+        "data", "dtype", "is_literal", "itemsize", "name", "nbytes", "opaque", "shape", "sharding", "size",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -45,6 +48,8 @@ class Value:
         self.size = math.prod(shape)
         self.itemsize: int = dtype.itemsize
         self.nbytes = self.size * self.itemsize
+        # A scalar constant is part of the code, so every tile has it.
+        self.is_literal = data is not None and not shape
 
     @staticmethod
     def of(aval: Any, data: Any = None) -> "Value":
@@ -57,11 +62,6 @@ class Value:
     def twin(self) -> "Value":
         """Another value of the same type and name."""
         return Value(self.shape, self.dtype, self.name, opaque=self.opaque, sharding=self.sharding)
-
-    @property
-    def is_literal(self) -> bool:
-        """A scalar constant is part of the code, so every tile has it."""
-        return self.data is not None and not self.shape
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
@@ -95,9 +95,7 @@ class Node(NamedTuple):
     has_effects: bool = False
     context: Any = None  # JAX's settings when it was traced
 
-    @property
-    def name(self) -> str:
-        return self.primitive.name
+    name = property(operator.attrgetter("primitive.name"))  # every pass asks, so this avoids a Python call
 
     @property
     def source(self) -> str:
@@ -106,22 +104,27 @@ class Node(NamedTuple):
     def apply(self, *operands: Any, **changed_params: Any) -> list[Any]:
         """Run the operation itself, and return its results as a list."""
         params = self.primitive.get_bind_params({**self.params, **changed_params})
-        with contextlib.ExitStack() as stack:
-            if self.context is not None:
-                mesh = jax.sharding.get_abstract_mesh()
-                stack.enter_context(self.context.manager)
-                if (
-                    jax.sharding.get_abstract_mesh() != mesh
-                ):  # it runs where the plan does, as under shard_map
-                    stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
-            results = self.primitive.bind(*operands, **params)
+        mesh = jax.sharding.get_abstract_mesh()
+        with contextlib.nullcontext() if self.context is None else self.context.manager:
+            # It runs where the plan does, as under shard_map.
+            is_moved = jax.sharding.get_abstract_mesh() != mesh
+            with jax.sharding.use_abstract_mesh(mesh) if is_moved else contextlib.nullcontext():
+                results = self.primitive.bind(*operands, **params)
         return list(results) if self.primitive.multiple_results else [results]
 
     def beside(self, primitive: Any, inputs: tuple[Value, ...], output: Value, **fields: Any) -> "Node":
         """A new node that is reported under this one's source line."""
-        return Node(
-            primitive, inputs, (output,), {}, self.scope, self.traceback, self.uid, self.site
-        )._replace(**fields)
+        inherited = {"scope": self.scope, "traceback": self.traceback, "uid": self.uid, "site": self.site}
+        return Node(primitive, inputs, (output,), **inherited | fields)
+
+    def reading(self, inputs: tuple[Value, ...]) -> "Node":
+        return self if inputs == self.inputs else Node(self.primitive, inputs, *self[2:])
+
+    def on(self, site: Site) -> "Node":
+        return self if site == self.site else Node(*self[:_SITE], site, *self[_SITE + 1 :])
+
+
+_SITE = Node._fields.index("site")
 
 
 class Graph(NamedTuple):
@@ -165,4 +168,4 @@ def producers(nodes: Iterable[Node]) -> dict[Value, Node]:
 
 
 def total_bytes(values: Iterable[Value]) -> int:
-    return sum(value.nbytes for value in values)
+    return sum([value.nbytes for value in values])

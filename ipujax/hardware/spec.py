@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
 from dataclasses import dataclass
@@ -129,6 +130,14 @@ class System:
         if changed.io_tiles >= all_tiles:
             raise ValueError(f"io_tiles={changed.io_tiles} leaves none of the {all_tiles} tiles to compute")
         return dataclasses.replace(changed, tiles=all_tiles - changed.io_tiles)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Every superstep asks for it. Numbers, unlike text, hash alike in every process."""
+        return hash(tuple(getattr(self, name) for name in (*COUNTS, *RATES)))
 
     def __repr__(self) -> str:
         return f"System({self.name!r}, ipus={self.ipus}, tiles={self.tiles}, tile_bytes={self.tile_bytes})"

@@ -6,6 +6,7 @@ also has kernels of its own: softmax multiplies by a reciprocal, and dropout mas
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -80,9 +81,10 @@ RUNNING_MEAN = Builtin("running_mean", _running_mean)
 
 
 def is_pointwise(node: Node) -> bool:
-    if node.channel or node.name not in SLOTS or not node.outputs[0].size:
+    name = node.name
+    if name not in SLOTS or node.channel or not node.outputs[0].size:
         return False
-    return node.name != "bitcast_convert_type" or node.inputs[0].shape == node.outputs[0].shape
+    return name != "bitcast_convert_type" or node.inputs[0].shape == node.outputs[0].shape
 
 
 @dataclass(frozen=True)
@@ -109,23 +111,35 @@ def fused(
 ) -> Pointwise:
     """The rule of a chain of elementwise nodes of one shape. `in_turns` lets a tile take several blocks."""
     shape = nodes[0].outputs[0].shape
-    slots, flops, kernels = _chain_counts(nodes, shape)
-    # One store shares its slot with a load.
-    streams = [value for value in (*operands, *results[1:]) if value.shape == shape]
-    slots += sum(value.itemsize for value in streams) / 8
+    return _chain_rule(shape, _types(operands), _types(results), _chain_counts(nodes, shape), in_turns)
 
-    def tensor(value: Value) -> Tensor:
+
+_Types = tuple[tuple[Shape, int], ...]  # each tensor's shape and itemsize
+
+
+def _types(values: Sequence[Value]) -> _Types:
+    return tuple([(value.shape, value.itemsize) for value in values])
+
+
+@functools.lru_cache(2**12)
+def _chain_rule(
+    shape: Shape, operands: _Types, results: _Types, counts: tuple[float, int, int], in_turns: bool
+) -> Pointwise:
+    slots, flops, kernels = counts
+    # One store shares its slot with a load.
+    slots += sum(itemsize for own, itemsize in (*operands, *results[1:]) if own == shape) / 8
+
+    def tensor(own: Shape, itemsize: int) -> Tensor:
         """Keys have only the leading axes of their bits, and a broadcast operand has some of length one."""
-        return Tensor.of(
-            value, [axis if size == shape[axis] else None for axis, size in enumerate(value.shape)]
+        return Tensor(
+            own, itemsize, tuple(axis if size == shape[axis] else None for axis, size in enumerate(own))
         )
 
-    group = Group(tuple(range(len(shape))), serial=in_turns)
     return Pointwise(
         sizes=shape,
-        operands=tuple(map(tensor, operands)),
-        results=tuple(map(tensor, results)),
-        groups=(group,),
+        operands=tuple(itertools.starmap(tensor, operands)),
+        results=tuple(itertools.starmap(tensor, results)),
+        groups=(Group(tuple(range(len(shape))), serial=in_turns),),
         slots_per_element=slots,
         flops_per_element=flops,
         kernels=kernels,
@@ -134,22 +148,24 @@ def fused(
 
 def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]:
     """Slots and floating-point operations for an element, and kernels. The chain's own loads are left out."""
+    maskings = {node.outputs[0]: node for node in nodes if node.name == "select_n" and _is_masking(node)}
+    masked = {value for node in maskings.values() for value in (*node.inputs[1:], *node.outputs)}
     random: set[Value] = set()
-    masked = {value for node in nodes if _is_masking(node) for value in (*node.inputs[1:], *node.outputs)}
     slots, flops, kernels = 0.0, 0, 0
     can_join = False
     for node in nodes:
+        name = node.name
         result = node.outputs[0]
-        full = [value for value in node.inputs if value.shape == shape]
-        if node.name == "random_bits" or (node.name in _SHAPING and full and random.issuperset(full)):
+        if name == "random_bits" or (random and _shapes_bits(node, shape, random)):
             random.update(node.outputs)
-            slots += SLOTS["random_bits"][0] * (node.name in ("random_bits", "erf_inv"))
+            slots += SLOTS["random_bits"][0] * (name in ("random_bits", "erf_inv"))
             continue
-        dtype = node.inputs[-1 if node.name == "select_n" else 0].dtype if node.inputs else jnp.dtype("int32")
-        flops += node.name not in EXACT and node.name != "convert_element_type" and _kind(dtype) < 2
-        slots += _arithmetic_slots(_priced_as(node, masked), dtype, result.dtype, len(node.inputs))
-        reads_broadcast = any(1 < value.size < result.size for value in node.inputs)
-        is_alone = reads_broadcast or any(is_float(t) and t.itemsize == 1 for t in (dtype, result.dtype))
+        dtype = node.inputs[-1 if name == "select_n" else 0].dtype if node.inputs else jnp.dtype("int32")
+        is_product = result in maskings or (name == "div" and _shares_reciprocal(node, masked))
+        flops += name not in EXACT and name != "convert_element_type" and _kind(dtype) < 2
+        slots += _arithmetic_slots("mul" if is_product else name, dtype, result.dtype, len(node.inputs))
+        broadcasts = [value for value in node.inputs if 1 < value.size < result.size]
+        is_alone = bool(broadcasts) or _is_float8(dtype) or _is_float8(result.dtype)
         if is_alone or not can_join:
             slots += result.itemsize / 8 * (kernels > 0)  # it loads what the last kernel stored
             kernels += 1
@@ -157,20 +173,29 @@ def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]
     return slots, flops, max(kernels, 1)
 
 
-def _is_masking(node: Node) -> bool:
-    """Whether a node chooses between a float and zero."""
-    choices = node.inputs[1:] if node.name == "select_n" and is_float(node.outputs[0].dtype) else ()
+def _shapes_bits(node: Node, shape: Shape, random: set[Value]) -> bool:
+    full = [value for value in node.inputs if value.shape == shape]
+    return node.name in _SHAPING and bool(full) and random.issuperset(full)
+
+
+def _is_masking(selection: Node) -> bool:
+    """Whether it chooses between a float and zero, which is a product with the mask."""
+    choices = selection.inputs[1:] if is_float(selection.outputs[0].dtype) else ()
     return len(choices) == 2 and any(value.is_literal and value.data == 0 for value in choices)
 
 
-def _priced_as(node: Node, masked: Container[Value]) -> str:
-    """Masking is a product with the mask, and so is a division whose reciprocal serves many elements."""
-    if node.name == "div" and is_float(node.outputs[0].dtype):
-        dividend, divisor = node.inputs
-        is_dropout = dividend in masked or node.outputs[0] in masked
-        is_shared = divisor.size < node.outputs[0].size
-        return "mul" if is_shared and (is_dropout or not divisor.is_literal) else "div"
-    return "mul" if _is_masking(node) else node.name
+def _shares_reciprocal(division: Node, masked: Container[Value]) -> bool:
+    """Whether one reciprocal serves many elements, so that they are only multiplied."""
+    (dividend, divisor), (quotient,) = division.inputs, division.outputs
+    is_dropout = dividend in masked or quotient in masked
+    return (
+        is_float(quotient.dtype) and divisor.size < quotient.size and (is_dropout or not divisor.is_literal)
+    )
+
+
+@functools.cache
+def _is_float8(dtype: Any) -> bool:
+    return is_float(dtype) and dtype.itemsize == 1
 
 
 def apply_to_mosaics(node: Node, operands: Sequence[Any], shape: Shape) -> list[Any]:

@@ -10,6 +10,7 @@ one array. Along a factor that an operation treats independently, running it on 
 it on each block.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -167,6 +168,7 @@ def accumulator_dtype(dtype: Any) -> Any:
     return jnp.dtype(jnp.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
+@functools.cache
 def is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 

@@ -1,10 +1,13 @@
 """Give every node and value an IPU, and copy over the links what is needed elsewhere."""
 
+import operator
 from collections.abc import Mapping, Sequence
 
 from ipujax.graph.control import gives_results, wiring
 from ipujax.graph.ir import COPY, FIRST_IPU, Graph, Node, Site, Value, producers, total_bytes
 from ipujax.ops import PRODUCTS, is_view
+
+_size = operator.attrgetter("size")
 
 
 def place(
@@ -39,8 +42,8 @@ def place(
 
     for node in nodes:
         wanted, given = _sites_around(node)
-        inputs = tuple(bring(value, site, node) for value, site in zip(node.inputs, wanted))
-        placed.append(node._replace(inputs=inputs))
+        inputs = [bring(value, site, node) for value, site in zip(node.inputs, wanted)]
+        placed.append(node.reading(tuple(inputs)))
         sites.update(zip(node.outputs, given))
     for value in graph.inputs:
         sites.setdefault(value, default)
@@ -59,7 +62,10 @@ def is_cheap_view(node: Node) -> bool:
 def on_site(graph: Graph, site: Site) -> Graph:
     """A graph whose nodes, loops included, all run on one site."""
     nodes = (
-        node._replace(site=site, bodies=tuple(on_site(b, site) for b in node.bodies)) for node in graph.nodes
+        node._replace(site=site, bodies=tuple(on_site(b, site) for b in node.bodies))
+        if node.bodies
+        else node.on(site)
+        for node in graph.nodes
     )
     return graph._replace(nodes=tuple(nodes), sites=dict.fromkeys(graph.inputs, site))
 
@@ -82,10 +88,8 @@ class _Assignment:
     def _follow_operands(self, index: int) -> bool:
         node = self.nodes[index]
         weights = [value for value in node.inputs if value in self._weights]
-        largest = max((value.size for value in node.inputs), default=0)
-        leaders = weights or [value for value in node.inputs if value.size == largest]
         site = _marked_site(node) or (None if weights else self._site_of_gradient(node))
-        site = site or self._site_of_largest(leaders)
+        site = site or self._site_of_largest(weights or _largest(node.inputs))
         if site:
             self._settle(index, site)
         if weights and (is_view(node) or node.name == "convert_element_type"):
@@ -109,10 +113,10 @@ class _Assignment:
 
     def _site_of_largest(self, values: Sequence[Value]) -> Site | None:
         placed = [value for value in values if value in self._known and not value.is_literal]
-        return self._known[max(placed, key=lambda value: value.size)] if placed else None
+        return self._known[max(placed, key=_size)] if placed else None
 
     def _settle(self, index: int, site: Site) -> None:
-        node = self.nodes[index]._replace(site=site)
+        node = self.nodes[index].on(site)
         if node.bodies:
             # A loop whose weights are all on one IPU runs there, and has its other operands brought once.
             has_one_home = {self._known[value] for value in node.inputs if value in self._weights} == {site}
@@ -124,9 +128,18 @@ class _Assignment:
         self._known.update(zip(node.outputs, given))
 
 
+def _largest(values: Sequence[Value]) -> list[Value]:
+    size = max(map(_size, values), default=0)
+    return [value for value in values if value.size == size]
+
+
 def _marked_site(node: Node) -> Site | None:
-    inside = (inner for body in node.bodies for inner in body.walk())
-    return next(((each.scope.ipu,) for each in (node, *inside) if each.scope.ipu is not None), None)
+    if node.scope.ipu is not None:
+        return (node.scope.ipu,)
+    for body in node.bodies:
+        if site := next(filter(None, map(_marked_site, body.nodes)), None):
+            return site
+    return None
 
 
 def _with_placed_bodies(node: Node, known: Mapping[Value, Site]) -> Node:

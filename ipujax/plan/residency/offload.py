@@ -37,6 +37,13 @@ def offload(
         return copies[key]
 
     for node in graph.nodes:
+        if (
+            remote.keys().isdisjoint(node.inputs)
+            and only_stored.isdisjoint(node.outputs)
+            and is_pointwise(node)
+        ):
+            nodes.append(node)
+            continue
         streamed = [i for i, value in enumerate(node.inputs) if remote.get(value) == "streaming"]
         if streamed == [0] and is_view(node) and len(node.inputs) == 1:
             remote.update(dict.fromkeys(node.outputs, "streaming"))
@@ -55,9 +62,7 @@ def offload(
             if node.bodies:
                 left = set(streamed).difference(wiring(node).carried)
                 node = _streaming_inside(node, left, stored, spilled)
-            node = node._replace(
-                inputs=tuple(v if i in left else load(v, node) for i, v in enumerate(node.inputs))
-            )
+            node = node.reading(tuple(v if i in left else load(v, node) for i, v in enumerate(node.inputs)))
             remote.update(dict.fromkeys(stored, "streaming"))
             sites.update(dict.fromkeys(stored, OFF_CHIP))
         nodes.append(node)

@@ -44,6 +44,9 @@ class Cost(NamedTuple):
     work: Work
     temporary_bytes: Count
 
+    def plus(self, work: Work) -> "Cost":
+        return Cost(self.work.plus(work), self.temporary_bytes)
+
 
 class Stage(NamedTuple):
     """The tiles with partial results of one block form groups, and each group joins its own."""

@@ -13,10 +13,11 @@ moves around them:
 """
 
 import itertools
+import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ipujax.graph.ir import COPY, Graph, Node, Value, producers, total_bytes
+from ipujax.graph.ir import COPY, Graph, Node, Shape, Site, Value, producers, total_bytes
 from ipujax.ops import PRODUCTS, is_pointwise, is_view
 from ipujax.ops.views import WITH_UNIT_AXES
 
@@ -38,22 +39,28 @@ class Views:
         self._roots: dict[Value, tuple[Value, ...]] = {}
         for node in nodes:
             if is_view(node) and not node.channel:
-                roots = tuple(dict.fromkeys(root for value in node.inputs for root in self.roots(value)))
+                roots = tuple(dict.fromkeys(self.all_roots(node.inputs)))
                 for value in node.outputs:
                     self.nodes[value], self._roots[value] = node, roots
 
     def roots(self, value: Value) -> tuple[Value, ...]:
-        roots = self._roots.get(value)
-        return roots if roots is not None else () if value.is_literal else (value,)
+        return () if value.is_literal else self._roots.get(value, (value,))
+
+    def all_roots(self, values: Sequence[Value]) -> list[Value]:
+        if self._roots.keys().isdisjoint(values):
+            return [value for value in values if not value.is_literal]
+        return [root for value in values for root in self.roots(value)]
 
 
 def expose_broadcasts(graph: Graph) -> Graph:
     """Let elementwise nodes read what a broadcast repeats, and give outputs that are views their own room."""
-    nodes, made_by, thin = [], producers(graph.nodes), {}
+    views = producers(node for node in graph.nodes if is_view(node) and not node.channel)
+    broadcasts = {value: node for value, node in views.items() if node.name == "broadcast_in_dim"}
+    nodes = []
+    thin = {}
 
     def unrepeated(value: Value) -> Value:
-        maker = made_by.get(value)
-        if maker is None or maker.name != "broadcast_in_dim" or maker.channel:
+        if (maker := broadcasts.get(value)) is None:
             return value
         if value not in thin:
             source = thin[value] = unrepeated(maker.inputs[0])
@@ -65,16 +72,19 @@ def expose_broadcasts(graph: Graph) -> Graph:
         return thin[value]
 
     for node in graph.nodes:
+        reads_broadcast = not broadcasts.keys().isdisjoint(node.inputs)
         # These two mean something else when their operand has another shape than their result.
-        if is_pointwise(node) and node.name not in ("bitcast_convert_type", "random_bits"):
-            inputs = tuple(map(unrepeated, node.inputs))
-            node = node if inputs == node.inputs else node._replace(inputs=inputs)
+        if (
+            reads_broadcast
+            and is_pointwise(node)
+            and node.name not in ("bitcast_convert_type", "random_bits")
+        ):
+            node = node.reading(tuple(map(unrepeated, node.inputs)))
         nodes.append(node)
     stored = {}
     for value in graph.outputs:
-        maker = made_by.get(value)
         needs_room = value.size and not value.opaque and value not in stored
-        if maker and is_view(maker) and not maker.channel and needs_room:
+        if needs_room and (maker := views.get(value)):
             stored[value] = value.twin()
             nodes.append(maker.beside(COPY, (unrepeated(value),), stored[value]))
     return graph._replace(
@@ -82,28 +92,35 @@ def expose_broadcasts(graph: Graph) -> Graph:
     )
 
 
+_Kind = tuple[Shape, Site] | None  # of an elementwise chain. Only equal ones may fuse
+
+
 class _Group:
-    def __init__(self, node: Node, position: Position, light: bool) -> None:
+    def __init__(self, node: Node, kind: _Kind, position: Position, light: bool) -> None:
         self.members: list[tuple[int, Node]] = []
-        self.position, self.light = position, light
-        # Groups may fuse only if these are equal.
-        self.kind = (node.outputs[0].shape, node.site) if is_pointwise(node) else None
+        self.kind = kind
+        self.position = position
+        self.light = light
         self.reads: dict[Value, None] = {}  # stored values, in order
         self.viewed: set[Value] = set()  # those of them that it reads through a view
         self.writes: list[Value] = []
-        self.loads, self.stores = (
-            node.channel in ("host", "streaming") and light == x for x in (True, False)
-        )
+        is_copy = node.channel in ("host", "streaming")
+        self.loads = is_copy and light
+        self.stores = is_copy and not light
         self.pinned = node.has_effects or node.scope.recomputed  # never moved earlier
 
     def chain(self, results: Iterable[Value]) -> dict[int, Node]:
         """The members that these results need, by their place in the graph."""
-        needed, kept = set(results), {}
+        needed = set(results)
+        kept = []
         for index, node in sorted(dict(self.members).items(), reverse=True):
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
-                kept[index] = node
-        return dict(reversed(kept.items()))
+                kept.append((index, node))
+        return dict(reversed(kept))
+
+
+_position = operator.attrgetter("position")
 
 
 def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Fusion]:
@@ -130,37 +147,39 @@ def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Fusion]:
 
 def _operands(chain: Collection[Node]) -> tuple[Value, ...]:
     inside = {value for node in chain for value in node.outputs}
-    reads = (value for node in chain for value in node.inputs if value not in inside and not value.is_literal)
+    reads = [value for node in chain for value in node.inputs if value not in inside and not value.is_literal]
     return tuple(dict.fromkeys(reads))
 
 
 def _start_early(graph: Graph, views: Views, made_in: dict[Value, _Group]) -> list[_Group]:
-    groups, recomputation_start = [], None
+    groups = []
+    earliest = -1  # where the current recomputation began
     for index, node in enumerate(graph.nodes):
         if not node.scope.recomputed:
-            recomputation_start = None
-        elif recomputation_start is None:
-            recomputation_start = index
+            earliest = -1
+        elif earliest < 0:
+            earliest = index
         if node.outputs and node.outputs[0] in views.nodes:
             continue
-        reads = [root for value in node.inputs for root in views.roots(value)]
-        viewed = {root for value in node.inputs if value in views.nodes for root in views.roots(value)}
-        latest = max((made_in[v] for v in reads if v in made_in), key=lambda g: g.position, default=None)
-        earliest = -1 if recomputation_start is None else recomputation_start
-        anchor = max(earliest, latest.position[0] if latest else -1)
-        light = _is_light(node, graph)
-        group = _Group(node, (anchor if light else index, index, 0), light)
-        joins = latest and group.kind and group.kind == latest.kind and latest.position[0] >= earliest
-        if latest and joins and all(made_in.get(value) is not latest for value in viewed):
-            group = latest
-        else:
-            groups.append(group)
+        reads = views.all_roots(node.inputs)
+        viewed = views.all_roots([value for value in node.inputs if value in views.nodes])
+        makers = [made_in[value] for value in reads if value in made_in]
+        group = max(makers, key=_position) if makers else None
+        kind = (node.outputs[0].shape, node.site) if is_pointwise(node) else None
+        joins = group and kind and kind == group.kind and group.position[0] >= earliest
+        if not (group and joins) or group in map(made_in.get, viewed):
+            light = _is_light(node, graph)
+            anchor = max(earliest, group.position[0] if group else -1) if light else index
+            groups.append(group := _Group(node, kind, (anchor, index, 0), light))
         group.members.append((index, node))
-        group.reads.update((value, None) for value in reads if made_in.get(value) is not group)
-        group.viewed |= viewed
+        for value in reads:
+            if made_in.get(value) is not group:
+                group.reads[value] = None
+        group.viewed.update(viewed)
         group.writes += node.outputs
-        made_in.update((value, group) for value in node.outputs)
-    return sorted(groups, key=lambda group: group.position)
+        for value in node.outputs:
+            made_in[value] = group
+    return sorted(groups, key=_position)
 
 
 def _is_light(node: Node, graph: Graph) -> bool:
@@ -180,12 +199,12 @@ def _sink(
 ) -> list[_Group]:
     kept, ranks = [], itertools.count(1)
     lasting = lasting.union(*(group.writes for group in groups if group.loads))  # those sink too
-    last_read = {value: max(group.position for group in groups) for value, groups in readers.items()}
+    last_read = {value: max(map(_position, groups)) for value, groups in readers.items()}
     for group in reversed(groups):
         results = [value for value in group.writes if value in readers or value in outputs]
         later = [reader for value in results for reader in readers.get(value, ())] if group.light else []
         later = [reader for reader in later if not reader.stores]  # a store follows whatever it stores
-        first = min(later, key=lambda reader: reader.position, default=None)
+        first = min(later, key=_position, default=None)
         if first is None:
             kept.append(group)
             continue
@@ -204,7 +223,7 @@ def _sink(
         else:
             group.position = (*first.position[:-1], -next(ranks), 0)
             kept.append(group)
-    return sorted(kept, key=lambda group: group.position)
+    return sorted(kept, key=_position)
 
 
 def _merge(

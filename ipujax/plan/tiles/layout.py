@@ -26,6 +26,9 @@ class Layout(NamedTuple):
     def tiles(self) -> int:
         return math.prod(self.counts)
 
+    def from_tile(self, first: int) -> "Layout":
+        return self if first == self.first else Layout(self.counts, self.strides, first)
+
     def __str__(self) -> str:
         return f"{'x'.join(map(str, self.counts)) or 1}@{self.first}"
 
@@ -60,6 +63,9 @@ class Split(NamedTuple):
     def serial(self) -> int:
         """The turns of each tile."""
         return math.prod(self.turns)
+
+    def from_tile(self, first: int) -> "Split":
+        return self if first == self.first else Split(self.parallel, self.turns, self.strides, first)
 
     def layout(self, tensor: Tensor) -> Layout | None:
         """Where the tiles need a tensor to be. None if several need one block, or one needs several."""

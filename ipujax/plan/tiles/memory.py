@@ -5,16 +5,17 @@ supersteps. A loop's body follows the loop on the same time axis.
 """
 
 import collections
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ipujax.graph.control import wiring
-from ipujax.graph.ir import Node, Site, Value
+from ipujax.graph.ir import Node, Shape, Site, Value
+from ipujax.ops import Rule
 from ipujax.plan.tiles.exchanges import Phase
-from ipujax.plan.tiles.layout import Layout, block_bytes
+from ipujax.plan.tiles.layout import Layout, Split, block_bytes
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.timing import ceil_div
 
@@ -58,10 +59,14 @@ class Buffer(NamedTuple):
 def resident(
     category: str, value: Value, site: Site, layout: Layout, copies: int = 1, replicas: int = 1
 ) -> Buffer:
-    """A value's buffer. The tiles of a layout that spans several IPUs are dealt out among them."""
-    width = len(site) * replicas
+    """A value's buffer, for good."""
     size = block_bytes(value, layout.counts) * copies
-    return Buffer(category, site, layout.first // width, ceil_div(layout.tiles, width), size, value=value)
+    return Buffer(category, site, *_dealt_out(layout, len(site) * replicas), size, value=value)
+
+
+def _dealt_out(run: Layout | Split, ipus: int) -> tuple[int, int]:
+    """The first tile and the count of tiles on each of the IPUs that a run of tiles spans."""
+    return run.first // ipus, ceil_div(run.tiles, ipus)
 
 
 def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") -> list[Buffer]:
@@ -81,19 +86,20 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
     lasting = (*graph.outputs, *(value for value in graph.inputs if value not in program.donated))
     stops.update((root, stop + (not is_body)) for value in lasting for root in program.views.roots(value))
 
-    def held(category: str, value: Value, begin: int, node: Node | None = None) -> Iterator[Buffer]:
-        if value in program.layouts and value not in program.external:
-            buffer = resident(
-                category,
-                value,
-                program.sites[value],
-                program.layouts[value],
-                1,
-                program.target.pooled_replicas,
-            )
-            yield buffer._replace(start=begin, stop=stops.get(value, begin + 1), node=node)
+    pooled_ipus = program.target.pooled_ipus
+    buffers = []
 
-    buffers = [buffer for value in graph.inputs for buffer in held(inputs, value, start)]
+    def hold(category: str, value: Value, begin: int, node: Node | None = None) -> None:
+        if (layout := program.layouts.get(value)) and value not in program.external:
+            site = program.sites[value]
+            first, tiles = _dealt_out(layout, pooled_ipus(site))
+            size = block_bytes(value, layout.counts)
+            buffers.append(
+                Buffer(category, site, first, tiles, size, begin, stops.get(value, begin + 1), value, node)
+            )
+
+    for value in graph.inputs:
+        hold(inputs, value, start)
     constants = (value for value in program.layouts if value.data is not None)
     buffers += (
         resident("constants", value, program.sites[value], program.layouts[value]) for value in constants
@@ -103,9 +109,12 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
         late = _made_late(step)
         for index, value in enumerate(step.results):
             category = "results" if value in outputs else "activations"
-            buffers += held(category, value, end if index < late else begin, step.nodes[-1])
+            hold(category, value, end if index < late else begin, step.nodes[-1])
         if size := _temporary_bytes(program, step, stops, end):
-            buffers.append(_on_busy_tiles("temporaries", step, program, size)._replace(start=begin, stop=end))
+            first, tiles = _dealt_out(step.split, pooled_ipus(step.site))
+            buffers.append(
+                Buffer("temporaries", step.site, first, tiles, size, begin, end, node=step.nodes[-1])
+            )
         begin += 1
         for body in step.bodies:
             buffers += tensor_buffers(body, begin, "activations")
@@ -124,26 +133,26 @@ def _temporary_bytes(program: Program, step: Superstep, stops: Mapping[Value, in
     """In place, results overwrite exchange buffers and dying operands, and need only what those lack."""
     if not (step.rule and step.rule.in_place):
         return step.temporary_bytes
-    received = {exchange.place for exchange in step.exchanges if exchange.phase is Phase.IN}
-    counts = step.split.counts
-    written = sum(
-        tensor.block_elements(counts) * tensor.itemsize
-        for value, tensor in zip(step.results, step.rule.results)
-        if value not in program.external
-    )
-    reused = sum(
-        tensor.block_elements(counts) * tensor.itemsize
-        for index, (value, tensor) in enumerate(zip(step.operands, step.rule.operands))
-        if index not in received and stops.get(value) == end and value not in program.external
-    )
-    return max(step.temporary_bytes, written - reused)
+    received = [exchange.place for exchange in step.exchanges if exchange.phase is Phase.IN]
+    operand_bytes, result_bytes = _block_bytes(step.rule, step.split.parallel, step.split.turns)
+    lacking_bytes = 0
+    for value, size in zip(step.results, result_bytes):
+        if value not in program.external:
+            lacking_bytes += size
+    for place, (value, size) in enumerate(zip(step.operands, operand_bytes)):
+        if place not in received and stops.get(value) == end and value not in program.external:
+            lacking_bytes -= size
+    return max(step.temporary_bytes, lacking_bytes)
 
 
-def _on_busy_tiles(category: str, step: Superstep, program: Program, size: int) -> Buffer:
-    width = program.target.pooled_ipus(step.site)
-    split = step.split
-    node = step.nodes[-1] if category != "code" else None
-    return Buffer(category, step.site, split.first // width, ceil_div(split.tiles, width), size, node=node)
+@functools.lru_cache(2**12)
+def _block_bytes(rule: Rule, parallel: Shape, turns: Shape) -> list[list[int]]:
+    """Of each operand, and of each result."""
+    counts = Split(parallel, turns, ()).counts
+    return [
+        [tensor.block_elements(counts) * tensor.itemsize for tensor in tensors]
+        for tensors in (rule.operands, rule.results)
+    ]
 
 
 def code_buffers(programs: Iterable[Program], tiles: int) -> list[Buffer]:
@@ -152,20 +161,25 @@ def code_buffers(programs: Iterable[Program], tiles: int) -> list[Buffer]:
     seen: set[object] = set()
     for program in programs:
         for step, _ in program.walk():
-            kernel = step.rule.kernel if step.rule else "control"
             size = _CALL_BYTES
-            for ipu in step.site:
-                for key, shared in ((ipu, _RESERVED_BYTES), ((ipu, kernel), _KERNEL_BYTES)):
-                    totals[(ipu,), 0, tiles] += shared * (key not in seen)
-                    seen.add(key)
-            if (key := (step.site, step.rule, step.split.counts)) not in seen:
-                seen.add(key)
-                size += _MULTICAST_BYTES if step.rule and len(step.rule.groups) > 2 else _OPERATION_BYTES
-                if step.rule:
-                    size += _OPERATION_BYTES * max(0, round(step.work.launches / step.split.serial) - 1)
-                    size += step.rule.table_bytes(step.split.counts, step.split.turns)
-            totals[_on_busy_tiles("code", step, program, 0)[1:4]] += size
+            if (operation := (step.site, step.rule, step.split.counts)) not in seen:
+                seen.add(operation)
+                size += _own_code_bytes(step)
+                kernel = step.rule.kernel if step.rule else "control"
+                for ipu in step.site:
+                    for key, shared in ((ipu, _RESERVED_BYTES), ((ipu, kernel), _KERNEL_BYTES)):
+                        totals[(ipu,), 0, tiles] += shared * (key not in seen)
+                        seen.add(key)
+            totals[step.site, *_dealt_out(step.split, program.target.pooled_ipus(step.site))] += size
     return [Buffer("code", *where, size) for where, size in totals.items()]
+
+
+def _own_code_bytes(step: Superstep) -> int:
+    if step.rule is None:
+        return _OPERATION_BYTES
+    first_bytes = _MULTICAST_BYTES if len(step.rule.groups) > 2 else _OPERATION_BYTES
+    further_bytes = _OPERATION_BYTES * max(0, round(step.work.launches / step.split.serial) - 1)
+    return first_bytes + further_bytes + step.rule.table_bytes(step.split.counts, step.split.turns)
 
 
 class Memory:
@@ -195,7 +209,7 @@ class Memory:
                     live[: first + tiles - self.tiles] += size
             yield step, live
 
-    @cached_property
+    @functools.cached_property
     def _peaks(self) -> tuple[np.ndarray, np.ndarray]:
         peaks, steps = np.zeros((2, self.ipus, self.tiles), np.int64)
         for ipu in range(self.ipus):

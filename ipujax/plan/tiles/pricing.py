@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from ipujax import ops
 from ipujax.graph.control import wiring
-from ipujax.graph.ir import Site
+from ipujax.graph.ir import Shape, Site
 from ipujax.graph.mesh import ipus_along
+from ipujax.hardware import System
 from ipujax.plan import routes
 from ipujax.plan.tiles.cost import Cost, Flows, Inflow, Outflow, kernel_cost
 from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Level, Phase, stored_bytes
@@ -20,34 +21,42 @@ _SLOTS_TO_ADD_A_BYTE = 3 / 8  # two loads and a store for 64 bits
 
 
 def priced(step: Superstep, target: Target) -> Superstep:
-    work, temporary_bytes = Work(), 0
-    if step.rule:
-        room = Room(target.system, target.tiles(step.site), 0)
-        split = Split(step.split.parallel, step.split.turns, ())  # where the tiles are costs nothing
-        work, temporary_bytes = _kernel_cost(step.rule, split, _flows(step.exchanges), room)
-        if target.pooled_ipus(step.site) > 1 and step.split.tiles > 1 and work.exchanges:
-            work = work.plus(_across_pool(step, target))
-    elif step.bodies:
-        work = _control_work(step)
-    elif step.nodes and step.nodes[0].channel in (Level.SHARDS, Level.REPLICAS):
-        for exchange in step.exchanges:
-            work, temporary_bytes = _collective_cost(exchange, step, target)
-        return step._replace(work=work, temporary_bytes=temporary_bytes)
-    elif step.nodes and step.nodes[0].name in ops.CALLBACKS:
-        work = Work(host_round_trips=1)
-    if far := [exchange for exchange in step.exchanges if exchange.level is not Level.TILES]:
-        work = work.plus(_far_work(far, step, target))
+    work, temporary_bytes = cost_of(step, target)
     return step._replace(work=work, temporary_bytes=temporary_bytes)
 
 
+def cost_of(step: Superstep, target: Target) -> Cost:
+    if step.rule:
+        split = step.split  # where its tiles are costs nothing
+        flows = _flows(step.exchanges)
+        cost = _kernel_cost(
+            step.rule, split.parallel, split.turns, flows, target.system, target.tiles(step.site)
+        )
+        if cost.work.exchanges and target.pooled_ipus(step.site) > 1 and split.tiles > 1:
+            cost = cost.plus(_across_pool(step, target))
+    elif step.bodies:
+        cost = Cost(_control_work(step), 0)
+    elif step.nodes and step.nodes[0].channel in (Level.SHARDS, Level.REPLICAS):
+        return _collective_cost(step.exchanges[0], step, target)
+    else:
+        cost = Cost(Work(host_round_trips=int(bool(step.nodes) and step.nodes[0].name in ops.CALLBACKS)), 0)
+    if far := [exchange for exchange in step.exchanges if exchange.level is not Level.TILES]:
+        cost = cost.plus(_far_work(far, step, target))
+    return cost
+
+
 @functools.lru_cache(2**14)
-def _kernel_cost(rule: ops.Rule, split: Split, flows: Flows, room: Room) -> Cost:
-    work, temporary_bytes = kernel_cost(rule, split, flows, room)
+def _kernel_cost(
+    rule: ops.Rule, parallel: Shape, turns: Shape, flows: Flows, system: System, tiles: int
+) -> Cost:
+    work, temporary_bytes = kernel_cost(rule, Split(parallel, turns, ()), flows, Room(system, tiles, 0))
     return Cost(Work._make(map(float, work)), int(temporary_bytes))
 
 
 def _flows(exchanges: Sequence[Exchange]) -> Flows:
-    inflows, outflows = [], []
+    inflows = []
+    outflows = []
+    is_coupled = False
     for exchange in exchanges:
         crosses = exchange.level is Level.TILES and exchange.kind is not Kind.LOCAL
         if exchange.phase is Phase.IN:
@@ -56,7 +65,8 @@ def _flows(exchanges: Sequence[Exchange]) -> Flows:
             layout = exchange.held.layouts[0]
             elements = block_elements(exchange.value.shape, layout.counts) if layout and crosses else 0
             outflows.append(Outflow(exchange.place, elements))
-    is_coupled = any(exchange.phase is Phase.BETWEEN for exchange in exchanges)
+        else:
+            is_coupled = True
     return Flows(tuple(inflows), tuple(outflows), is_coupled)
 
 
@@ -138,8 +148,8 @@ def _far_work(exchanges: Sequence[Exchange], step: Superstep, target: Target) ->
         elif exchange.level is Level.STREAMING:
             copies = step.split.serial * (exchange.kind is Kind.COPY)
             own_bytes = size_bytes / target.pooled_ipus(step.site)
-            own_leg = Work(own_streaming_bytes=own_bytes) if step.rule else Work(own_copied_bytes=own_bytes)
-            work = work.plus(own_leg).plus(Work(streaming_bytes=own_bytes, streaming_copies=copies))
+            own_leg = {"own_streaming_bytes" if step.rule else "own_copied_bytes": own_bytes}
+            work = work.plus(Work(streaming_bytes=own_bytes, streaming_copies=copies, **own_leg))
         else:
             source, destination = exchange.memories
             merged[exchange.kind, source.site, destination.site] += size_bytes

@@ -2,12 +2,14 @@
 
 from collections.abc import Hashable
 
+import jax.numpy as jnp
 import numpy as np
 
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.ops import is_pointwise, is_view
 from ipujax.ops.reductions import WIDE_SUM
 
+_HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
 _MOST_SHARED_BYTES = 4096  # anything larger is better made again than kept
 
 
@@ -23,7 +25,7 @@ def _with_shared_indices(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         if not replaced.keys().isdisjoint(node.inputs):
-            node = node._replace(inputs=tuple(replaced.get(value, value) for value in node.inputs))
+            node = node.reading(tuple(replaced.get(value, value) for value in node.inputs))
         if _casts_zero(node) and (result := node.outputs[0]) not in outputs:
             replaced[result] = Value((), result.dtype, data=np.zeros((), result.dtype))
             continue
@@ -52,16 +54,11 @@ def _casts_zero(node: Node) -> bool:
 
 
 def _is_index_work(node: Node) -> bool:
-    if (
-        any(
-            value.opaque or getattr(value.dtype, "kind", "key") not in ("b", "i", "u")
-            for value in node.inputs
-        )
-        or node.channel
-    ):
-        return False
+    for value in node.inputs:
+        if value.opaque or getattr(value.dtype, "kind", "key") not in ("b", "i", "u"):
+            return False
     is_small = len(node.outputs) == 1 and node.outputs[0].nbytes <= _MOST_SHARED_BYTES
-    return is_small and (is_pointwise(node) or is_view(node))
+    return is_small and not node.channel and (is_pointwise(node) or is_view(node))
 
 
 def _with_wide_sums(graph: Graph) -> Graph:
@@ -70,8 +67,8 @@ def _with_wide_sums(graph: Graph) -> Graph:
         node.outputs[0]: node
         for node in graph.nodes
         if node.name == "convert_element_type"
-        and node.inputs[0].dtype.name in ("float16", "bfloat16")
-        and node.outputs[0].dtype.name == "float32"
+        and node.inputs[0].dtype in _HALVES
+        and node.outputs[0].dtype == np.float32
     }
 
     def folded(node: Node) -> Node:

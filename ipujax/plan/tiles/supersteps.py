@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
@@ -54,7 +56,7 @@ class Tiler:
     def home(self, value: Value, site: Site, layout: Layout | None = None) -> Layout:
         """A fresh place for a layout: by default one that spreads the value as thinly as is worthwhile."""
         layout = layout or spread(value.shape, 0 if value.opaque else value.itemsize, self.target.tiles(site))
-        return layout._replace(first=self.first_tile(site, layout.tiles))
+        return layout.from_tile(self.first_tile(site, layout.tiles))
 
     def program(self, graph: Graph, boundary: Boundary = Boundary()) -> Program:  # noqa: B008
         graph = expose_broadcasts(simplified(_with_own_returns(graph, boundary)))
@@ -112,6 +114,26 @@ def _with_own_returns(graph: Graph, boundary: Boundary) -> Graph:
     return graph._replace(nodes=tuple(nodes), outputs=tuple(outputs))
 
 
+class _Blocks(NamedTuple):
+    """Where a split has each operand and result. None for one that no layout could hold in place."""
+
+    operands: list[Layout | None]
+    results: list[Layout | None]
+    coupling: Kind | None
+    is_partial: bool
+
+
+@functools.lru_cache(2**12)
+def _blocks(rule: ops.Rule, split: Split) -> _Blocks:
+    coupling = rule.coupling_kind(split.counts)
+    return _Blocks(
+        operands=list(map(split.layout, rule.operands)),
+        results=list(map(split.layout, rule.results)),
+        coupling=Kind(coupling) if coupling else None,
+        is_partial=any(split.counts[factor] > 1 for factor in rule.reduced),
+    )
+
+
 class _Builder:
     """Appends a superstep for each fusion. `pins` are results that must lie in a given layout."""
 
@@ -127,7 +149,7 @@ class _Builder:
     def add(self, fusion: Fusion) -> None:
         node = fusion.nodes[0]
         program = self.program
-        for root in (root for value in fusion.operands for root in program.views.roots(value)):
+        for root in program.views.all_roots(fusion.operands):
             if root not in program.sites:  # a constant, which lives where it is first used
                 program.sites[root] = program.graph.sites.get(root, node.site)
                 self._lay_out(root)
@@ -159,51 +181,46 @@ class _Builder:
         tiles = self.target.tiles(site)
         sources = [self.program.held(value, site) for value in fusion.operands]
         layouts = [self.program.layout(value) for value in fusion.operands]
-        rule, split = self._split(fusion, sources, layouts)
+        # Only whether first tiles agree matters, and leaving them out lets equal operations share a search.
+        firsts = list(dict.fromkeys([layout.first for layout in layouts if layout]))
+        relative = [layout and layout.from_tile(firsts.index(layout.first)) for layout in layouts]
+        choice = choose(
+            self._rule(fusion, sources),
+            tuple(relative),
+            tuple(map(stored_bytes, fusion.operands, sources)),
+            self.target.room(site),
+        )
+        rule = choice.rule
+        is_anchored = choice.anchor is not None
+        first = firsts[choice.split.first] if is_anchored else self.tiler.first_tile(site, choice.split.tiles)
+        split = choice.split.from_tile(first)
+        blocks = _blocks(rule, choice.split.from_tile(0))
 
         exchanges = []
-        for place, (value, tensor) in enumerate(zip(fusion.operands, rule.operands)):
-            is_in_place = layouts[place] is not None and layouts[place] == split.layout(tensor)
+        for place, (value, lies, wanted) in enumerate(zip(fusion.operands, layouts, blocks.operands)):
+            is_in_place = lies and wanted and lies == (wanted.counts, wanted.strides, first)
             if not is_in_place and not value.is_literal:
-                exchanges.append(fetch(place, value, sources[place], Footprint(split, tensor), tiles))
-        if kind := rule.coupling_kind(split.counts):
-            blocks = Footprint(split, rule.results[0])
+                target = Footprint(split, rule.operands[place])
+                exchanges.append(fetch(place, value, sources[place], target, tiles))
+        if blocks.coupling:
+            ends = [Footprint(split, rule.results[0])] * 2
             exchanges.append(
-                Exchange(Kind(kind), Level.TILES, Phase.BETWEEN, 0, fusion.results[0], blocks, blocks)
+                Exchange(blocks.coupling, Level.TILES, Phase.BETWEEN, 0, fusion.results[0], *ends)
             )
-        is_partial = any(split.counts[factor] > 1 for factor in rule.reduced)
-        for place, (value, tensor) in enumerate(zip(fusion.results, rule.results)):
-            computed = split.layout(tensor)
+        for place, (value, made) in enumerate(zip(fusion.results, blocks.results)):
+            computed = made and made.from_tile(first)
             target = self._lay_out(value, computed)
             if computed is None or target.layouts != (computed,):
-                exchanges.append(store(place, value, Footprint(split, tensor), target, tiles, is_partial))
+                source = Footprint(split, rule.results[place])
+                exchanges.append(store(place, value, source, target, tiles, blocks.is_partial))
         return Superstep(
             fusion.nodes, site, split, fusion.operands, fusion.results, tuple(exchanges), rule=rule
         )
 
-    def _split(
-        self, fusion: Fusion, sources: Sequence[Held], layouts: Sequence[Layout | None]
-    ) -> tuple[ops.Rule, Split]:
-        site = fusion.nodes[0].site
-        sites = [
-            *(source.site for source in sources),
-            *(self.program.sites[value] for value in fusion.results),
-        ]
-        rule = self._rule(fusion, is_streamed=OFF_CHIP in sites)
-        # Only whether first tiles agree matters, and leaving them out lets equal operations share a search.
-        firsts = list(dict.fromkeys(layout.first for layout in layouts if layout))
-        relative = tuple(layout and layout._replace(first=firsts.index(layout.first)) for layout in layouts)
-        choice = choose(
-            rule, relative, tuple(map(stored_bytes, fusion.operands, sources)), self.target.room(site)
-        )
-        if choice.anchor is None:
-            first = self.tiler.first_tile(site, choice.split.tiles)
-        else:
-            first = firsts[choice.split.first]
-        return choice.rule, choice.split._replace(first=first)
-
-    def _rule(self, fusion: Fusion, is_streamed: bool) -> ops.Rule:
+    def _rule(self, fusion: Fusion, sources: Sequence[Held]) -> ops.Rule:
         node = fusion.nodes[0]
+        sites = [source.site for source in sources] + [self.program.sites[value] for value in fusion.results]
+        is_streamed = OFF_CHIP in sites
         if ops.is_pointwise(node):
             return pointwise.fused(fusion.nodes, fusion.operands, fusion.results, is_streamed)
         if self.target.collective_tiles and node.name in collectives.EXCHANGES:

@@ -41,5 +41,5 @@ class Target(NamedTuple):
         return 1 if self.collective_tiles else self.system.tiles * self.pooled_ipus(site)
 
     def room(self, site: Site) -> Room:
-        proportion = min(self.proportions[ipu] for ipu in site)
+        proportion = min([self.proportions[ipu] for ipu in site])
         return Room(self.system, self.tiles(site), int(proportion * self.system.tile_bytes))

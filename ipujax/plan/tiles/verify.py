@@ -6,20 +6,21 @@ and how many bytes that is, it works out for itself: it shares no arithmetic wit
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
-from ipujax.graph.ir import OFF_CHIP, Shape, Site, Value
+from ipujax.graph.ir import OFF_CHIP, Shape, Site, Value, total_bytes
 from ipujax.ops import across
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import source_axes
 from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Level, Phase
-from ipujax.plan.tiles.layout import Layout, Split
-from ipujax.plan.tiles.pricing import priced
+from ipujax.plan.tiles.layout import Split
+from ipujax.plan.tiles.pricing import cost_of
 from ipujax.plan.tiles.program import Program, Superstep
 
-Placement = tuple[tuple[tuple[int, int], ...], int]  # each axis' count and stride, and the first tile
+Placement = tuple[Shape, Shape, int]  # each axis' count and stride, and the first tile
 
 
 class InvalidPlan(AssertionError):
@@ -33,11 +34,12 @@ def verify_program(program: Program) -> None:
             raise InvalidPlan(f"{value} is not laid out one block to a tile of its IPU: {layout!r}")
     ready = set(program.graph.inputs)
     for step in program.supersteps:
-        for root in (root for value in step.operands for root in program.views.roots(value)):
-            _require(root in ready or root.data is not None, step, "runs before its operand exists", root)
+        for root in program.views.all_roots(step.operands):
+            if root not in ready:
+                _require(root.data is not None, step, "runs before its operand exists", root)
         ready.update(step.results)
         verify_superstep(program, step)
-    for root in (root for value in program.graph.outputs for root in program.views.roots(value)):
+    for root in program.views.all_roots(program.graph.outputs):
         if root not in ready and root.data is None:
             raise InvalidPlan(f"no superstep makes the output {root}")
 
@@ -49,7 +51,7 @@ def verify_superstep(program: Program, step: Superstep) -> None:
         _verify_control(program, step)
     else:
         _verify_transfer(program, step)
-    due = priced(step, program.target)
+    due = cost_of(step, program.target)
     _require(step.work == due.work, step, "is charged for other work than it does")
     _require(step.temporary_bytes == due.temporary_bytes, step, "is given other room than it uses")
 
@@ -88,112 +90,145 @@ def _is_one_to_one(counts: Shape, strides: Shape, first: int, tiles: int) -> boo
     return run <= tiles and 0 <= first < tiles
 
 
-def _placement(layout: Layout | None) -> Placement | None:
-    return layout and (tuple(zip(layout.counts, layout.strides)), layout.first)
-
-
 def _where_it_lies(program: Program, value: Value) -> Placement | None:
     """None if only an exchange can read the value."""
     view = program.views.nodes.get(value)
     if view is None:
-        return _placement(program.layouts.get(value))
+        return program.layouts.get(value)
     axes = source_axes(view)
     behind = None if axes is None else _where_it_lies(program, view.inputs[0])
     if axes is None or behind is None:
         return None
-    cuts, first = behind
-    if any(count > 1 and axis not in axes for axis, (count, _) in enumerate(cuts)):
+    counts, strides, first = behind
+    if any(count > 1 and axis not in axes for axis, count in enumerate(counts)):
         return None
-    return tuple((1, 0) if axis is None else cuts[axis] for axis in axes), first
+    return _picked(counts, axes, 1), _picked(strides, axes, 0), first
 
 
-def _where_it_is_used(split: Split, tensor: Tensor) -> Placement | None:
-    """None if no layout could serve: a tile wants several blocks, or a block is wanted by several tiles."""
-    if not tensor.is_plain or math.prod(split.turns) > 1 or _is_shared(split, tensor):
-        return None
-    return tuple(
-        (1, 0) if f is None else (split.parallel[f], split.strides[f]) for f in tensor.axes
-    ), split.first
-
-
-def _is_shared(split: Split, tensor: Tensor) -> bool:
-    return math.prod(split.parallel[factor] for factor in tensor.factors) < math.prod(split.parallel)
+def _picked(numbers: Shape, axes: Sequence[int | None], otherwise: int) -> Shape:
+    return tuple(otherwise if axis is None else numbers[axis] for axis in axes)
 
 
 def _memory_of(program: Program, step: Superstep, value: Value, site: Site | None = None) -> Held:
     """Where a value is stored, which must be one place."""
     roots = program.views.roots(value)
-    sites = {program.sites[root] for root in roots} or {site or step.site}
+    sites = set(map(program.sites.__getitem__, roots)) or {site or step.site}
     _require(len(sites) == 1, step, "reads a view of several IPUs' memory", value)
-    return Held(sites.pop(), roots, tuple(program.layouts.get(root) for root in roots))
+    return Held(sites.pop(), roots, tuple(map(program.layouts.get, roots)))
+
+
+class _Use(NamedTuple):
+    """How a kernel's tiles use an operand or a result, wherever the first of them is."""
+
+    tensor: Tensor
+    is_shared: bool  # whether several tiles want one block
+    cuts: tuple[Shape, Shape] | None  # counts and strides, if any layout could serve
+    least_block_elements: int
+
+
+class _Uses(NamedTuple):
+    operands: list[_Use]
+    results: list[_Use]
+    coupling: str | None
+    is_partial: bool
+
+
+@functools.lru_cache(2**12)
+def _uses(rule: ops.Rule, parallel: Shape, turns: Shape, strides: Shape) -> _Uses:
+    counts = tuple(count * turn for count, turn in zip(parallel, turns))
+
+    def use(tensor: Tensor) -> _Use:
+        is_shared = math.prod(parallel[factor] for factor in tensor.factors) < math.prod(parallel)
+        cuts = _picked(parallel, tensor.axes, 1), _picked(strides, tensor.axes, 0)
+        can_lie_there = tensor.is_plain and math.prod(turns) == 1 and not is_shared
+        return _Use(tensor, is_shared, cuts if can_lie_there else None, _least_block_elements(tensor, counts))
+
+    return _Uses(
+        operands=list(map(use, rule.operands)),
+        results=list(map(use, rule.results)),
+        coupling=rule.coupling_kind(counts),
+        is_partial=any(counts[factor] > 1 for factor in rule.reduced),
+    )
 
 
 def _verify_kernel(program: Program, step: Superstep, rule: ops.Rule) -> None:
-    split, tiles = step.split, _tiles(program, step.site)
+    split = step.split
     has_every_factor = len(split.parallel) == len(split.turns) == len(rule.sizes)
-    is_on_chip = has_every_factor and _is_one_to_one(split.parallel, split.strides, split.first, tiles)
-    _require(is_on_chip, step, f"is not split one block to a tile of its IPU: {split!r}")
-    serial = {factor for group in rule.groups if group.serial for factor in group.factors}
-    takes_fair_turns = all(turns == 1 or (turns > 1 and f in serial) for f, turns in enumerate(split.turns))
-    _require(takes_fair_turns, step, "takes turns that its kernel cannot")
+    tiles = _tiles(program, step.site)
+    if not (has_every_factor and _is_one_to_one(split.parallel, split.strides, split.first, tiles)):
+        _require(False, step, f"is not split one block to a tile of its IPU: {split!r}")
+    for factor, turns in enumerate(split.turns):
+        if turns != 1:
+            is_serial = any(group.serial and factor in group.factors for group in rule.groups)
+            _require(turns > 1 and is_serial, step, "takes turns that its kernel cannot")
 
-    counts = tuple(count * turns for count, turns in zip(split.parallel, split.turns))
-    needed = list(_crossings(program, step, Phase.IN, zip(step.operands, rule.operands, strict=True), False))
-    if kind := rule.coupling_kind(counts):
-        blocks = Footprint(split, rule.results[0])
-        needed.append(Exchange(Kind(kind), Level.TILES, Phase.BETWEEN, 0, step.results[0], blocks, blocks))
-    is_partial = any(counts[factor] > 1 for factor in rule.reduced)
-    needed += _crossings(program, step, Phase.OUT, zip(step.results, rule.results, strict=True), is_partial)
+    uses = _uses(rule, split.parallel, split.turns, split.strides)
+    needed = _crossings(program, step, Phase.IN, uses)
+    if uses.coupling:
+        ends = [Footprint(split, rule.results[0])] * 2
+        needed.append(Exchange(Kind(uses.coupling), Level.TILES, Phase.BETWEEN, 0, step.results[0], *ends))
+    needed += _crossings(program, step, Phase.OUT, uses)
     _require_exchanges(step, needed)
     if needed:
-        _verify_cover(step, counts)
+        _verify_cover(step, uses)
 
 
-def _crossings(
-    program: Program, step: Superstep, phase: Phase, tensors: Iterable[tuple[Value, Tensor]], is_partial: bool
-) -> Iterable[Exchange]:
+def _crossings(program: Program, step: Superstep, phase: Phase, uses: _Uses) -> list[Exchange]:
     """The exchanges that a kernel's operands need, or its results. The kind follows from the two ends."""
-    for place, (value, tensor) in enumerate(tensors):
+    is_inbound = phase is Phase.IN
+    values, own_uses = (step.operands, uses.operands) if is_inbound else (step.results, uses.results)
+    exchanges = []
+    for place, (value, use) in enumerate(zip(values, own_uses, strict=True)):
         if value.is_literal:
+            continue
+        is_in_place = use.cuts and (*use.cuts, step.split.first) == _where_it_lies(program, value)
+        if is_in_place and program.sites.get(value) == step.site:
             continue
         held = _memory_of(program, step, value)
         _require(held.site in (step.site, OFF_CHIP), step, "touches memory that is not its IPU's", value)
-        used = _where_it_is_used(step.split, tensor)
-        if used and used == _where_it_lies(program, value):
+        if is_in_place:  # a view
             continue
         if held.site == OFF_CHIP:
-            _require(not is_partial, step, "never joins its partial results", value)
+            _require(is_inbound or not uses.is_partial, step, "never joins its partial results", value)
             kind = Kind.COPY
         elif _tiles(program, step.site) == 1 or not held.values:
             kind = Kind.LOCAL
-        elif phase is Phase.IN:
-            kind = Kind.MULTICAST if _is_shared(step.split, tensor) else Kind.ALL_TO_ALL
+        elif is_inbound:
+            kind = Kind.MULTICAST if use.is_shared else Kind.ALL_TO_ALL
         else:
-            kind = Kind.REDUCE_SCATTER if is_partial else Kind.ALL_TO_ALL
-        blocks = Footprint(step.split, tensor)
-        source, target = (held, blocks) if phase is Phase.IN else (blocks, held)
-        level = Level.STREAMING if kind is Kind.COPY else Level.TILES
-        yield Exchange(kind, level, phase, place, value, source, target)
+            kind = Kind.REDUCE_SCATTER if uses.is_partial else Kind.ALL_TO_ALL
+        blocks = Footprint(step.split, use.tensor)
+        source, target = (held, blocks) if is_inbound else (blocks, held)
+        level = Level.STREAMING if held.site == OFF_CHIP else Level.TILES
+        exchanges.append(Exchange(kind, level, phase, place, value, source, target))
+    return exchanges
 
 
-def _verify_cover(step: Superstep, counts: Shape) -> None:
+def _verify_cover(step: Superstep, uses: _Uses) -> None:
     """Whatever the formulas say, a tile needs room for its blocks, and time for their bytes."""
-    buffer_bytes = dict.fromkeys(Phase, 0)
-    moved_bytes = streamed_bytes = 0
-    for exchange in (exchange for exchange in step.exchanges if exchange.phase is not Phase.BETWEEN):
-        tensor = exchange.footprint.tensor
-        # Partial sums may be narrower than their result, but never narrower than float16.
-        itemsize = min(tensor.itemsize, 2) if exchange.phase is Phase.OUT else tensor.itemsize
-        block_bytes = _least_block_elements(tensor, counts) * itemsize
-        buffer_bytes[exchange.phase] += block_bytes
+    inbound_bytes = outbound_bytes = moved_bytes = streamed_bytes = 0
+    for exchange in step.exchanges:
+        if exchange.phase is Phase.IN:
+            use = uses.operands[exchange.place]
+            block_bytes = use.least_block_elements * use.tensor.itemsize
+            inbound_bytes += block_bytes
+        elif exchange.phase is Phase.OUT:
+            use = uses.results[exchange.place]
+            # Partial sums may be narrower than their result, but never narrower than float16.
+            block_bytes = use.least_block_elements * min(use.tensor.itemsize, 2)
+            outbound_bytes += block_bytes
+        else:
+            continue
         if exchange.kind is Kind.COPY:
             streamed_bytes += exchange.value.nbytes
         elif exchange.kind is not Kind.LOCAL:
-            behind_bytes = sum(value.nbytes for value in exchange.held.values)
+            behind_bytes = total_bytes(exchange.held.values)
             sharing_a_bus = 2 if exchange.kind is Kind.MULTICAST else 1
             moved_bytes += math.prod(step.split.turns) * min(block_bytes, behind_bytes) / sharing_a_bus
     work = step.work
-    _require(step.temporary_bytes >= max(buffer_bytes.values()), step, "has no room for its exchanges")
+    _require(
+        step.temporary_bytes >= max(inbound_bytes, outbound_bytes), step, "has no room for its exchanges"
+    )
     _require(work.exchange_bytes >= moved_bytes, step, "is not charged for the bytes that it exchanges")
     _require(work.exchanges >= (moved_bytes > 0), step, "exchanges without a sync")
     _require((work.streaming_bytes > 0) == (streamed_bytes > 0), step, "streams for nothing")
@@ -287,10 +322,10 @@ def _verify_control(program: Program, step: Superstep) -> None:
     entering = {place: _where_it_lies(program, value) for place, value in enumerate(step.operands)}
     for place, result in zip(wires.carried, step.results):
         value, home = step.operands[place], _memory_of(program, step, result)
-        if entering[place] != _placement(home.layouts[0]):
+        if entering[place] != home.layouts[0]:
             source = _memory_of(program, step, value, home.site)
             need(Kind.ALL_TO_ALL, Phase.IN, place, value, source, home._replace(values=(value,)))
-            entering[place] = _placement(home.layouts[0])
+            entering[place] = home.layouts[0]
     entering.update(dict.fromkeys(wires.sliced))
     for number, (body, places) in enumerate(zip(step.bodies, wires.operands, strict=True)):
         verify_program(body)
@@ -299,7 +334,7 @@ def _verify_control(program: Program, step: Superstep) -> None:
             _require(
                 _memory_of(program, step, outer, site).site == site, step, "reads another IPU's memory", outer
             )
-            expected = _placement(body.layouts.get(inner))
+            expected = body.layouts.get(inner)
             _require(
                 expected in (None, entering[place]), step, "looks for an operand on the wrong tiles", outer
             )
