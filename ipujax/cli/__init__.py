@@ -21,6 +21,7 @@ from pathlib import Path
 from ipujax import __version__
 from ipujax.audience import AUDIENCE, Audience
 from ipujax.cli.common import Output, Parser, printable, require_destination
+from ipujax.cli.waiting import showing_status
 
 COMMANDS = [
     "train",
@@ -43,15 +44,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot encode most scripts
         sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
-    args.stream = None if args.json == "-" else sys.stdout  # for a result that comes in parts
     _use_compilation_cache()
     try:
         if args.json not in (None, "-"):
             _require_json_destination(args)
-        # What a user's own code prints must not mix with the result.
-        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
-            warnings.showwarning = lambda message, *_: print(printable(f"note: {message}"), file=sys.stderr)
-            output: Output = contextvars.copy_context().run(_run, args)
+        with showing_status(getattr(args, "quiet", False)) as status:
+            args.stream = None if args.json == "-" else status.watching(sys.stdout)  # for a result in parts
+            output = contextvars.copy_context().run(_run, args)
         _show(output, args.json)
         return output.status
     except KeyboardInterrupt as interrupt:
@@ -69,7 +68,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> Output:
     AUDIENCE.set(Audience(frozenset({*getattr(args, "config_keys", ()), *vars(args)}), writes_code=False))
-    return args.run(args)
+    # What a user's own code prints must not mix with the result.
+    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+        warnings.showwarning = lambda message, *_: print(printable(f"note: {message}"), file=sys.stderr)
+        return args.run(args)
 
 
 def build_parser() -> argparse.ArgumentParser:

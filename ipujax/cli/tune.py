@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("target", metavar="TARGET", help="whatever `ipujax estimate` takes")
     add("--save", metavar="FILE", help="save the fastest configuration as YAML")
     add("--smallest", action="store_true", help="find the fewest IPUs of the system's kind that fit")
+    add("--allow-doubtful", action="store_true", help="let a plan win that may not fit real IPUs")
     add("--keep", type=int, default=3, metavar="N", help="configurations to show (default: 3)")
     add("--budget-seconds", type=float, metavar="X", help="search for at most this long")
     add("--poptorch", action="store_true", help="also show the fastest one's settings for real IPUs")
@@ -65,6 +66,7 @@ def _for_inference(args: argparse.Namespace) -> Output:
         args.target,
         goal=args.goal or "throughput",
         latency_seconds=args.latency_seconds,
+        allow_doubtful=args.allow_doubtful,
         keep=args.keep,
         budget_seconds=args.budget_seconds,
         progress=not args.quiet,
@@ -83,6 +85,7 @@ def _for_training(args: argparse.Namespace) -> Output:
     tuning = tune_config(
         args.target,
         smallest=args.smallest,
+        allow_doubtful=args.allow_doubtful,
         keep=args.keep,
         budget_seconds=args.budget_seconds,
         progress=not args.quiet,

@@ -19,7 +19,8 @@ _SPARSE_SPREAD = 0.29  # [fitted] the 80% quantile of the cross-validated errors
 _PRODUCT_WORK = np.array([name.endswith(("_macs", "_blocks", "load_slots")) for name in Work._fields])
 # [assumed] What a real tile may hold beyond the estimate: a share of its size, for gaps between banks, uneven
 # layouts and more code; and a share of the temporaries, since PopLibs may split an operation differently.
-_UNSEEN_SHARE, _UNSEEN_TEMPORARIES = 0.1, 0.25
+UNSEEN_SHARE = 0.1
+UNSEEN_TEMPORARIES = 0.25
 
 
 def time_shares(plan: Plan) -> dict[str, float]:
@@ -52,7 +53,7 @@ def verdict(plan: Plan) -> Verdict:
     for ipu, peaks in enumerate(plan.memory.peak_bytes):
         held = plan.memory.at_peak(ipu, int(peaks.argmax()))
         temporary_bytes = sum(buffer.tile_bytes for buffer in held if buffer.category == "temporaries")
-        unseen_bytes = _UNSEEN_SHARE * plan.system.tile_bytes + _UNSEEN_TEMPORARIES * temporary_bytes
+        unseen_bytes = UNSEEN_SHARE * plan.system.tile_bytes + UNSEEN_TEMPORARIES * temporary_bytes
         if peaks.max() + unseen_bytes > plan.system.tile_bytes:
             return "doubtful"
     return "fits"

@@ -6,6 +6,7 @@ survey     the planner's splitter on one size of piece; `names` lets `stages=` e
 forecast   estimates for every recipe, corrected by the plans made so far
 trials     plans without the update, and how to tighten one that overflows
 search     best first, from estimates to drafts to reports, within a `budget`
+caution    whether a doubtful plan may win
 frugal     the last resort; `obstacles` says why even that failed
 phased     shards, replicas and pieces for weights that must be streamed
 layouts    which of those searches to run, for which numbers of shards

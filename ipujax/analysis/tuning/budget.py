@@ -50,6 +50,11 @@ class Budget:
     def elapsed_seconds(self) -> float:
         return monotonic() - self._start
 
+    @property
+    def is_cheap(self) -> bool:
+        """Whether the model is small, or the user has given time to spend."""
+        return self._effort_limit > _USUAL_EFFORT or self.seconds is not None
+
     def fit_to(self, equations: int) -> None:
         self._effort_limit = min(_USUAL_EFFORT * max(1, _SMALL_EQUATIONS / (equations or 1)), _MOST_EFFORT)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ipujax.analysis.tuning.budget import Budget
+from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.layouts import Layouts
 from ipujax.analysis.tuning.obstacles import obstacle
 from ipujax.analysis.tuning.problem import Problem, resized
@@ -19,6 +20,7 @@ from ipujax.train.fanouts import fanout_advice, with_only_remedy
 from ipujax.train.workloads import STEP_KEYS, step_options
 from ipujax.transforms import train_step
 from ipujax.transforms.pieces import types_of
+from ipujax.transforms.primitive import collector_paused
 from ipujax.transforms.settings import Keywords, positive_count, require_key, settings_from
 
 _MOST_IPUS = 256  # of the largest Pod
@@ -36,6 +38,7 @@ def tune(
     opt_state: Any = None,
     batch_size: int | None = None,
     smallest: bool = False,
+    allow_doubtful: bool = False,
     keep: int = 3,
     budget_seconds: float | None = None,
     progress: bool = True,
@@ -48,7 +51,8 @@ def tune(
 
     `batch` is that of one update, or any sample of it if `batch_size` is given. `options` are those of
     `train_step`, and `micro_batch_size`; the search holds fixed whatever they set. With `smallest`, the
-    search is on the fewest IPUs of the system's kind that fit. See docs/tuning.md.
+    search is on the fewest IPUs of the system's kind that fit. A doubtful configuration is returned only if
+    there is no other, or with `allow_doubtful`. See docs/tuning.md.
     """
     require_key("key", key)
     if state is not None and not options.setdefault("has_state", True):
@@ -57,13 +61,14 @@ def tune(
     params, state, opt_state, batch, key = types_of((params, state, opt_state, batch, key))
     batch = resized(batch, batch_size)
     problem = Problem(loss_fn, optimizer, params, state, batch, key, options, given_opt_state=opt_state)
-    return _tune([problem], fixed, smallest, keep, Budget(budget_seconds, progress))
+    return _tune([problem], fixed, smallest, allow_doubtful, keep, Budget(budget_seconds, progress))
 
 
 def tune_config(
     target: RunConfig | str | os.PathLike[str],
     *,
     smallest: bool = False,
+    allow_doubtful: bool = False,
     keep: int = 3,
     budget_seconds: float | None = None,
     progress: bool = True,
@@ -76,9 +81,9 @@ def tune_config(
     others = {name: value for name, value in changes.items() if name not in fixed}
     name = "" if isinstance(target, RunConfig) else os.fspath(target)
     if names_function(name):
-        return _tune([_function_problem(name, given, others)], fixed, smallest, keep, budget)
+        return _tune([_function_problem(name, given, others)], fixed, smallest, allow_doubtful, keep, budget)
     config = target if isinstance(target, RunConfig) else RunConfig.named(name)
-    tuning = _tune(_run_problems(config, others), fixed, smallest, keep, budget)
+    tuning = _tune(_run_problems(config, others), fixed, smallest, allow_doubtful, keep, budget)
     if tuning.obstacle and (advice := fanout_advice(_in_one_piece(config, others))):
         return dataclasses.replace(tuning, obstacle=with_only_remedy(tuning.obstacle, advice))
     return tuning
@@ -118,7 +123,12 @@ def _run_problems(config: RunConfig, changes: Mapping[str, Any]) -> list[Problem
 
 
 def _tune(
-    problems: Sequence[Problem], fixed: dict[str, Any], smallest: bool, keep: int, budget: Budget
+    problems: Sequence[Problem],
+    fixed: dict[str, Any],
+    smallest: bool,
+    allow_doubtful: bool,
+    keep: int,
+    budget: Budget,
 ) -> Tuning:
     first = problems[0]
     keep = positive_count("keep", keep)
@@ -135,44 +145,37 @@ def _tune(
     systems = [system for system in sizes if system.ipus >= options.shards]
     _require_a_shape(first, systems[-1], fixed)
 
-    layouts = Layouts(problems, options, fixed, budget, keep)
-    may_stream = fixed.get("offload") == "auto" or not (smallest or "offload" in fixed)
-    may_stream = (may_stream or fixed.get("schedule") == "phased") and options.system.streaming_bytes > 0
-    tried = []
-    found = []
-    system = systems[0]
-    for system in systems:
-        if system is not systems[-1] and not may_stream and layouts.overflow(system) > 1:
-            continue
-        if smallest:
-            budget.say(f"trying {system.name}")
-        tried = layouts.on(system, may_stream, system is systems[-1])
-        found = [each for each in tried if each.report.fits]
-        if found or budget.ran_out:
-            break
+    def search(caution: Caution) -> tuple[Layouts, System, list[Configuration]]:
+        layouts = Layouts(problems, options, fixed, budget, caution, keep)
+        with collector_paused():
+            return layouts, *layouts.on_the_first(systems, smallest)
 
-    is_marked = layouts.is_marked
+    caution = Caution(allow_doubtful)
+    layouts, system, tried = search(caution)
+    if caution.has_refused and not any(caution.accepts(each.report) for each in tried) and not budget.ran_out:
+        budget.say("nothing fits beyond doubt")
+        layouts, system, tried = search(Caution(allows_doubtful=True))
+
+    found = tuple(each for each in tried if each.report.fits)
     why = None
     if not found and tried and not budget.ran_out:
-        why = obstacle(tried[0], fixed, is_marked, smallest)
+        why = obstacle(tried[0], fixed, layouts.is_marked, smallest)
     elif not found:
         why = f"The budget of {budget.seconds:g} s was too short to find a configuration that fits."
-    notes = tuple(_notes(found[0], first, fixed, budget, is_marked, smallest)) if found else ()
-    return Tuning(system, first.batch_size, tuple(found), why, notes, budget.elapsed_seconds)
+    notes = tuple(_notes(found[0], layouts, smallest, allow_doubtful)) if found else ()
+    return Tuning(system, first.batch_size, found, why, notes, budget.elapsed_seconds)
 
 
-def _notes(
-    best: Configuration,
-    problem: Problem,
-    fixed: Mapping[str, Any],
-    budget: Budget,
-    is_marked: bool,
-    smallest: bool,
-) -> Iterator[str]:
+def _notes(best: Configuration, layouts: Layouts, smallest: bool, allow_doubtful: bool) -> Iterator[str]:
     system = best.report.plan.system
+    problem = layouts.problems[0]
+    budget = layouts.budget
+    if best.report.verdict == "doubtful" and not allow_doubtful:
+        yield "Nothing was found that fits beyond doubt, so this may run out of memory on real IPUs."
+    yield from layouts.caution.notes(best.report, problem.batch_size)
     if smallest:
         yield f"{system.name} is the smallest system of this kind on which the tuner found a fit."
-    if len({shape[0] for shape in batch_shapes(problem, system.ipus, fixed)}) > 1:
+    if len({shape[0] for shape in batch_shapes(problem, system.ipus, layouts.fixed)}) > 1:
         yield (
             "Another micro-batch size changes batch statistics: batch norm, and a loss that compares rows, "
             "see one micro-batch at a time. "
@@ -180,7 +183,7 @@ def _notes(
             * bool(best.options.get("has_state"))
             + "Set micro_batch_size to keep yours."
         )
-    if is_marked:
+    if layouts.is_marked:
         yield "The split is that of the function's markers. Without them the tuner would choose it."
     if budget.ran_out:
         yield f"The budget of {budget.seconds:g} s ended the search, so a faster configuration may exist."

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.space import Recipe
 from ipujax.analysis.tuning.survey import Proposal, Survey
@@ -34,8 +35,9 @@ class Guess(NamedTuple):
 
 
 class Forecast:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, caution: Caution) -> None:
         self.options = options
+        self.caution = caution
         self.surveys: dict[tuple[Problem, int], Survey] = {}
         self.update_code_bytes = 150.0  # on a tile, for each parameter, until a report shows the true figure
         self._update_errors: dict[str | None, float] = {}  # true over rough time, by offload
@@ -139,7 +141,8 @@ class Forecast:
         own = self._own_margins.get(recipe, {})
         growth = _hoped_growth(recipe.rows / rows)
         unseen = min(seen.values(), default=0)
-        return {role: max(least, seen.get(role, unseen) * growth, own.get(role, 0)) for role in ROLES}
+        free = self.caution.tile_share * self.options.system.tile_bytes
+        return {role: free + max(least, seen.get(role, unseen) * growth, own.get(role, 0)) for role in ROLES}
 
 
 def _hoped_growth(factor: float) -> float:

@@ -6,6 +6,7 @@ recipe. If that fits, perhaps only with streamed weights, a few more reports spe
 
 from collections.abc import Callable, Sequence
 
+from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.results import Configuration
 from ipujax.analysis.tuning.space import Recipe
 from ipujax.analysis.tuning.trials import PROPORTIONS
@@ -15,7 +16,9 @@ Attempt = Callable[[Recipe, float | None], Configuration | None]
 _GROWTH = 4  # of the rows. Streamed weights are read once for each piece, so larger pieces pay well
 
 
-def last_resort(recipes: Sequence[Recipe], attempt: Attempt, stream_weights: bool) -> Configuration | None:
+def last_resort(
+    recipes: Sequence[Recipe], attempt: Attempt, caution: Caution, stream_weights: bool
+) -> Configuration | None:
     """If nothing fits, the attempt that came closest."""
     frugal = min(reversed(recipes), key=lambda recipe: recipe.family)
     failures = []
@@ -25,13 +28,13 @@ def last_resort(recipes: Sequence[Recipe], attempt: Attempt, stream_weights: boo
             found = attempt(frugal._replace(offload=offload), proportion)
             if found is None:
                 return None
-            if found.report.fits:
-                return _speed_up(frugal._replace(offload=offload), recipes, attempt)
+            if caution.accepts(found.report):
+                return _speed_up(frugal._replace(offload=offload), recipes, attempt, caution)
             failures.append(found)
     return min(failures, key=lambda found: found.report.peak_bytes.max())
 
 
-def _speed_up(frugal: Recipe, recipes: Sequence[Recipe], attempt: Attempt) -> None:
+def _speed_up(frugal: Recipe, recipes: Sequence[Recipe], attempt: Attempt, caution: Caution) -> None:
     """Grow the pieces under the fastest schedule. Once they overflow, go on under a more frugal one."""
     manners: dict[object, dict[int, Recipe]] = {}
     for recipe in recipes:
@@ -40,5 +43,5 @@ def _speed_up(frugal: Recipe, recipes: Sequence[Recipe], attempt: Attempt) -> No
             sizes[recipe.rows] = recipe._replace(offload=frugal.offload)
     rows = frugal.rows
     for sizes in manners.values():
-        while rows and (found := attempt(sizes[rows], None)) and found.report.fits:
+        while rows and (found := attempt(sizes[rows], None)) and caution.accepts(found.report):
             rows = min((size for size in sizes if size >= rows * _GROWTH), default=0)

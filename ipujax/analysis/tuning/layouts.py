@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ipujax.analysis.tuning.budget import Budget
+from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.forecast import Forecast
 from ipujax.analysis.tuning.phased import PhasedSearch
 from ipujax.analysis.tuning.problem import Problem
@@ -30,12 +31,14 @@ class Layouts:
         options: Options,
         fixed: Mapping[str, Any],
         budget: Budget,
+        caution: Caution,
         keep: int,
     ) -> None:
         self.problems = problems
         self.options = dataclasses.replace(options, offload=None)
         self.fixed = fixed
         self.budget = budget
+        self.caution = caution
         self.keep = keep
         self._forecasts: dict[int, Forecast] = {}
 
@@ -43,13 +46,29 @@ class Layouts:
     def is_marked(self) -> bool:
         return any(s.is_marked for forecast in self._forecasts.values() for s in forecast.surveys.values())
 
-    def on(self, system: System, may_stream: bool, is_largest: bool) -> list[Configuration]:
+    def on_the_first(self, systems: Sequence[System], smallest: bool) -> tuple[System, list[Configuration]]:
+        """Of these systems on which something fits, or else on the last."""
+        fixed = self.fixed
+        may_stream = fixed.get("offload") == "auto" or not (smallest or "offload" in fixed)
+        may_stream = (may_stream or fixed.get("schedule") == "phased") and systems[0].streaming_bytes > 0
+        for system in systems:
+            is_largest = system is systems[-1]
+            if not is_largest and not may_stream and self._overflow(system) > 1:
+                continue
+            if smallest:
+                self.budget.say(f"trying {system.name}")
+            tried = self._on(system, may_stream, is_largest)
+            if is_largest or self.budget.ran_out or any(self.caution.accepts(each.report) for each in tried):
+                return system, tried
+        raise AssertionError("there is no system")
+
+    def _on(self, system: System, may_stream: bool, is_largest: bool) -> list[Configuration]:
         """The fastest that fit, fastest first; or else the one that came closest."""
         if self.fixed.get("schedule") == "phased":
             return self._ranked(self._phased(system))
         plain = self._search(system, self.options.shards)
         found = plain.run()
-        overflow = self.overflow(system)
+        overflow = self._overflow(system)
         for shards in self._shard_counts(system)[1:] if overflow <= 1 else ():
             before = self._ranked(found)[:1]
             if before and not self._is_wasteful(before[0]):
@@ -60,12 +79,12 @@ class Layouts:
         if found:
             return self._ranked(found)
         if may_stream and "schedule" not in self.fixed:
-            found = [each for each in self._phased(system) if each.report.fits]
+            found = [each for each in self._phased(system) if self.caution.accepts(each.report)]
         if not found or overflow < _NEARLY_FITS:  # streaming only what overflows may be faster than phases
             found += plain.run_frugally(may_stream, is_largest)
         return self._ranked(found)
 
-    def overflow(self, system: System) -> float:
+    def _overflow(self, system: System) -> float:
         """How many times weights and their gradients alone fill a replica's IPUs."""
         ipus = max(1, system.ipus // self.fixed.get("replicas", 1))
         return 2 * self.problems[0].parameter_bytes / (ipus * system.tiles * system.tile_bytes)
@@ -73,14 +92,14 @@ class Layouts:
     def _search(self, system: System, shards: int) -> Search:
         self.budget.effort = 0.0
         options = dataclasses.replace(self.options, shards=shards)
-        forecast = self._forecasts.setdefault(shards, Forecast(options))
+        forecast = self._forecasts.setdefault(shards, Forecast(options, self.caution))
         return Search(self.problems, system, self.fixed, forecast, self.budget, self.keep)
 
     def _phased(self, system: System) -> list[Configuration]:
         self.budget.effort = 0.0
         options = dataclasses.replace(self.options, system=system)
         search = PhasedSearch(
-            self.problems[0], options, self.fixed, self.budget, self._annotated_ipus(system)
+            self.problems[0], options, self.fixed, self.budget, self.caution, self._annotated_ipus(system)
         )
         return search.run(self._shard_counts(system))
 
@@ -107,7 +126,7 @@ class Layouts:
     def _ranked(self, tried: Iterable[Configuration]) -> list[Configuration]:
         in_order = sorted(tried, key=lambda each: each.report.step_seconds)
         best: dict[object, Configuration] = {}
-        for found in (found for found in in_order if found.report.fits):
+        for found in (found for found in in_order if self.caution.accepts(found.report)):
             best.setdefault(found.family, found)
         closest = sorted(in_order, key=lambda each: each.report.peak_bytes.max())[:1]
         return list(best.values())[: self.keep] or closest

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ipujax.analysis.tuning.budget import Budget
+from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.results import Configuration, reported
 from ipujax.analysis.tuning.space import Recipe, batch_shapes
@@ -21,13 +22,20 @@ _WORTH_GROWING = 0.97  # of the time: pieces stop growing once that gains less
 
 class PhasedSearch:
     def __init__(
-        self, problem: Problem, options: Options, fixed: Mapping[str, Any], budget: Budget, mesh_ipus: int
+        self,
+        problem: Problem,
+        options: Options,
+        fixed: Mapping[str, Any],
+        budget: Budget,
+        caution: Caution,
+        mesh_ipus: int,
     ) -> None:
         """`mesh_ipus` are those of the function's own annotations."""
         self.problem = problem
         self.options = options
         self.fixed = fixed
         self.budget = budget
+        self.caution = caution
         self.mesh_ipus = mesh_ipus
         self.tried: list[Configuration] = []
 
@@ -70,11 +78,12 @@ class PhasedSearch:
         return best
 
     def _fitting(self, recipe: Recipe, shards: int) -> Configuration | None:
-        if not self.budget.allows("report", is_needed=not any(each.report.fits for each in self.tried)):
+        has_one = any(self.caution.accepts(each.report) for each in self.tried)
+        if not self.budget.allows("report", is_needed=not has_one):
             return None
         found = reported(recipe, dataclasses.replace(self.options, shards=shards), self.budget, "report")
         self.tried.append(found)
-        return found if found.report.fits else None
+        return found if self.caution.accepts(found.report) else None
 
     def _recipes(self, shards: int) -> list[Recipe]:
         """With as many replicas as there is room for, the smallest pieces first."""

@@ -48,6 +48,7 @@ class Search:
         self.system = system
         self.fixed = fixed
         self.forecast = forecast
+        self.caution = forecast.caution
         self.budget = budget
         self.keep = keep
         self.options = dataclasses.replace(forecast.options, system=system)
@@ -57,12 +58,17 @@ class Search:
         self._waiting: list[Trial] = []  # drafts that fit
         self._tried: set[object] = set()
         self._drafts: dict[object, Plan] = {}
+        self._wants_winners = False  # after the first round, nothing less is worth the effort
+        self._least_error = 1.0  # true over estimated time
 
     def run(self) -> list[Configuration]:
         """Configurations that fit, with their weights on the chip."""
         for problem in dict.fromkeys(recipe.problem for recipe in self.recipes):
             self._start(problem)
         for hope in _HOPES:
+            self._wants_winners = hope < _HOPES[0]
+            if not self.budget.is_cheap:  # hope no further than estimates have yet been wrong
+                hope = max(hope, _HOPES[0] * self._least_error)
             while self._step(hope):
                 pass
             self.forecast.relax()
@@ -73,7 +79,7 @@ class Search:
         # If markers need more IPUs than the largest system has, the planner's refusal says so best.
         if not self.recipes or not (is_largest or self._has_enough_ipus()):
             return []
-        closest = last_resort(self.recipes, self._attempt, stream_weights)
+        closest = last_resort(self.recipes, self._attempt, self.caution, stream_weights)
         return [closest] if closest else list(self._found.values())
 
     def _start(self, problem: Problem) -> None:
@@ -131,8 +137,7 @@ class Search:
     def _best_guess(self, recipes: Sequence[Recipe], hope: float) -> Guess | None:
         best = None
         trials = self._confirmed + self._waiting
-        # Beyond the first round's hope, only a new winner is worth the effort.
-        best_seconds = min((t.seconds / hope for t in trials if hope < _HOPES[0]), default=math.inf)
+        best_seconds = min((t.seconds / hope for t in trials if self._wants_winners), default=math.inf)
         bounds = self.forecast.least_seconds(recipes, self.system)
         for recipe in sorted(recipes, key=bounds.__getitem__):
             if bounds[recipe] >= best_seconds:
@@ -184,8 +189,9 @@ class Search:
         bar = self._bar(guess.recipe, self._confirmed + self._waiting)
         trial = self._tightened(guess, plan, first, bar, is_draft=True)
         if trial:
+            self._least_error = min(self._least_error, trial.seconds / (guess.seconds or 1))
             rate = f"about {throughput(guess.recipe.problem.batch_size / trial.seconds)}"
-            verdict = rate if trial.fits else "too slow" if trial.seconds >= bar else "does not fit"
+            verdict = rate if trial.fits else "too slow" if trial.seconds >= bar else "too full"
             layout = describe(guess.recipe, self.options.shards, len(trial.used))
             self.budget.say(f"draft   {layout}: {verdict}")
             self._waiting += [trial] * trial.fits
@@ -205,7 +211,7 @@ class Search:
 
         self._tightened(guess, plan, draft.proportions, math.inf, is_draft=False)
         self.forecast.update_code_bytes = code_bytes_per_parameter(tried[0].report.plan)
-        if (report := tried[-1].report).fits:
+        if self.caution.accepts(report := tried[-1].report):
             self._confirmed.append(
                 draft._replace(seconds=report.step_seconds, proportions=report.plan.proportions)
             )
@@ -233,6 +239,8 @@ class Search:
         can_tighten = self.options.memory_proportion is None
         while proportions and (planned := plan(proportions)):
             trials.append(trial := trial_of(planned, guess, self.forecast))
+            if not trial.fits and trial.used.max() <= 1:
+                self.caution.refuse(trial.seconds)
             proportions = trial.tighter() if can_tighten and not trial.fits and trial.seconds < bar else None
         if trials and (is_draft or not trials[-1].fits):
             needed_bytes = needed(trials, can_tighten) * self.system.tile_bytes
@@ -244,7 +252,7 @@ class Search:
         found = reported(recipe, options, self.budget, step)
         report = found.report
         best = self._found.get(recipe.family)
-        if report.fits and (best is None or report.step_seconds < best.report.step_seconds):
+        if self.caution.accepts(report) and (best is None or report.step_seconds < best.report.step_seconds):
             self._found[recipe.family] = found
         return found
 

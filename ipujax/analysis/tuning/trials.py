@@ -1,6 +1,6 @@
 """Try a split: plan it, see how full each IPU is, and choose tighter memory proportions if one overflows.
 
-A *draft* is a real plan of every stage, without the update. It takes a fifth of a report's time.
+A *draft* is a real plan of every stage, without the update. It only steers the search, so it is not verified.
 """
 
 import dataclasses
@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.forecast import Forecast, Guess
 from ipujax.analysis.tuning.survey import followed_mesh
-from ipujax.plan import Plan, make_plan
+from ipujax.plan import Plan
+from ipujax.plan.fit import fitted
 from ipujax.plan.options import Options
 from ipujax.plan.partition.pipeline import PipelineJob
 from ipujax.plan.tiles.memory import code_buffers
@@ -28,30 +30,41 @@ class Trial(NamedTuple):
     # Shares of each IPU's fullest tile, at its fullest moment.
     used: np.ndarray
     temporaries: np.ndarray
+    caution: Caution
+
+    @property
+    def excess(self) -> np.ndarray:
+        """Counting what must stay free."""
+        return self.used + self.caution.tile_share + self.caution.temporaries_share * self.temporaries - 1
 
     @property
     def fits(self) -> bool:
-        return bool(self.used.max() <= 1)
+        return bool(self.excess.max() <= 0)
+
+    @property
+    def affordable(self) -> np.ndarray:
+        """The temporaries that would leave no excess."""
+        return self.temporaries - self.excess / (1 + self.caution.temporaries_share)
 
     def tighter(self) -> tuple[float, ...] | None:
         """The loosest proportions that might fit, if there are any."""
         if self.is_stuck().any():
             return None
         return tuple(
-            given if used <= 1 else max(p for p in PROPORTIONS if p <= temporaries + 1 - used)
-            for given, used, temporaries in zip(self.proportions, self.used, self.temporaries)
+            given if excess <= 0 else max(p for p in PROPORTIONS if p <= affordable)
+            for given, excess, affordable in zip(self.proportions, self.excess, self.affordable)
         )
 
     def is_stuck(self) -> np.ndarray:
         is_rigid = self.temporaries > self.proportions  # this operation cannot keep to its bound
-        return (self.used > 1) & (is_rigid | (self.temporaries + 1 - self.used < PROPORTIONS[-1]))
+        return (self.excess > 0) & (is_rigid | (self.affordable < PROPORTIONS[-1]))
 
 
 def needed(trials: Sequence[Trial], can_tighten: bool) -> np.ndarray:
     """The share of a tile that each IPU of a split needs, without the temporaries that could shrink."""
     least = np.min([trial.used - trial.temporaries for trial in trials], 0)
-    is_stuck = trials[-1].is_stuck() if can_tighten else trials[-1].used > 1
-    return np.where(is_stuck, np.maximum(least, 1.001), least)
+    is_stuck = trials[-1].is_stuck() if can_tighten else trials[-1].excess > 0
+    return np.where(is_stuck, np.maximum(least, 1.001 - trials[-1].caution.tile_share), least)
 
 
 def first_proportions(guess: Guess, options: Options) -> tuple[float, ...]:
@@ -65,7 +78,7 @@ def draft_plan(guess: Guess, proportions: tuple[float, ...], options: Options) -
     options = dataclasses.replace(options, stages=guess.split.stages, memory_proportion=proportions)
     function, _ = recipe.problem.traced(recipe.rows)
     mesh = followed_mesh(function, options.system)
-    return make_plan(PipelineJob(function, None, options, recipe.batching, mesh))
+    return fitted(PipelineJob(function, None, options, recipe.batching, mesh))
 
 
 def code_bytes_per_parameter(plan: Plan) -> float:
@@ -104,5 +117,10 @@ def trial_of(plan: Plan, guess: Guess, forecast: Forecast) -> Trial:
         for ipu, tile in enumerate(memory.peak_bytes.argmax(1))
     ]
     return Trial(
-        seconds, guess, plan.proportions, used / system.tile_bytes, np.array(temporaries) / system.tile_bytes
+        seconds=seconds,
+        guess=guess,
+        proportions=plan.proportions,
+        used=used / system.tile_bytes,
+        temporaries=np.array(temporaries) / system.tile_bytes,
+        caution=forecast.caution,
     )

@@ -6,6 +6,7 @@ Phases swap the loops: slot `k` takes piece `i` at tick `k * pieces + i`, which 
 A continuous pipeline never drains: a piece starts its next call a tick after it has left this one.
 """
 
+import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -81,17 +82,20 @@ class Schedule(NamedTuple):
 
     def phases(self) -> tuple[np.ndarray, np.ndarray]:
         """Which slots work in each kind of tick, `[phase, slot]`, and how many ticks are of that kind."""
-        if self.is_continuous and self.pieces > self.slots:
-            return np.ones((1, self.slots), bool), np.array([float(self.pieces)])
-        if self.is_continuous:
-            piece = (np.arange(self.slots + 1)[:, None] - np.arange(self.slots)) % (self.slots + 1)
-            return piece < self.pieces, np.ones(self.slots + 1)
-        few = self._replace(pieces=min(self.pieces, self.slots // self.period + 3))
-        piece, wait = np.divmod(np.arange(few.ticks)[:, None] - np.arange(self.slots), self.period)
-        repeats = np.ones(few.ticks)
-        full = slice(self.slots - 1, self.slots - 1 + self.period)  # the ticks of a full pipeline
-        repeats[full] += self.pieces - few.pieces
-        working, kinds = np.unique(
-            (wait == 0) & (piece >= 0) & (piece < few.pieces), axis=0, return_inverse=True
-        )
-        return working, np.bincount(kinds.ravel(), repeats)
+        return _phases(self)
+
+
+@functools.lru_cache(2**10)  # the splitter asks for each of its estimates
+def _phases(schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
+    if schedule.is_continuous and schedule.pieces > schedule.slots:
+        return np.ones((1, schedule.slots), bool), np.array([float(schedule.pieces)])
+    if schedule.is_continuous:
+        piece = (np.arange(schedule.slots + 1)[:, None] - np.arange(schedule.slots)) % (schedule.slots + 1)
+        return piece < schedule.pieces, np.ones(schedule.slots + 1)
+    few = schedule._replace(pieces=min(schedule.pieces, schedule.slots // schedule.period + 3))
+    piece, wait = np.divmod(np.arange(few.ticks)[:, None] - np.arange(schedule.slots), schedule.period)
+    repeats = np.ones(few.ticks)
+    full = slice(schedule.slots - 1, schedule.slots - 1 + schedule.period)  # the ticks of a full pipeline
+    repeats[full] += schedule.pieces - few.pieces
+    working, kinds = np.unique((wait == 0) & (piece >= 0) & (piece < few.pieces), axis=0, return_inverse=True)
+    return working, np.bincount(kinds.ravel(), repeats)

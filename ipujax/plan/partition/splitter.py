@@ -80,7 +80,7 @@ def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bo
     for ipus in range(1, min(most_ipus, max(end, 1)) + 1):
         later = ipus - 1 + bool(tail)
         if not (tail and ipus == 1):
-            first = stages.score(start[:1], stop, later, role_of(0, ipus), with_tail).then(rest)
+            first = stages.score(1, end + 1, later, role_of(0, ipus), with_tail).then(rest)
             least_stop = min(tail.first_stop if tail else 1, end)
             ranks = np.where(stop >= least_stop, first.rank(setting.batching), np.inf)[0]
             if np.isfinite(ranks.min()):
@@ -91,7 +91,7 @@ def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bo
                 estimates.append(stages.estimate(stops if tail else stops[:-1], stage_ipus))
         if ipus < most_ipus:
             role = "last" if ipus == 1 else "middle"
-            scores = stages.score(start, stop, later, role, with_tail).then(rest)
+            scores = stages.score(end + 1, end + 1, later, role, with_tail).then(rest)
             choice = np.where(start < stop, scores.rank(setting.batching), np.inf).argmin(1)
             rest = _Score._make(
                 np.where(is_last_boundary, np.inf, each[start[:, 0], choice]) for each in scores
@@ -151,16 +151,21 @@ class _Stages:
         self.stashed = running_total(costs.stashed_bytes)
         self.trained = running_total(costs.trained_bytes)
         self.leaves = running_total(costs.trained_leaves)
-        self.seconds = running_total(costs.seconds)
+        self.forward = running_total(costs.seconds[:, 0])  # [memory proportion, boundary]
+        self.backward = running_total(costs.seconds[:, 1])
         if batching.micro_batches > 1:
             slots = self.trained / self.tiles * _ACCUMULATION_SLOTS_PER_BYTE
-            self.seconds[:, 1] += slots / system.clock_hz
+            self.backward += slots / system.clock_hz
         self.sending = self._link_seconds(costs.crossing_bytes)
+        # Its gradient goes home, and the new weight comes back.
+        self.tail_seconds = self._link_seconds(np.array([costs.tail.copy_bytes]))[0] if costs.tail else 0
         self.updating = self._seconds(self._update_counts(self.trained, self.leaves, with_streaming=False))
 
-    def score(self, start: np.ndarray, stop: np.ndarray, later: int, role: str, with_tail: bool) -> _Score:
+    def score(self, starts: int, stops: int, later: int, role: str, with_tail: bool) -> _Score:
+        """`[start, stop]`, for so many of the first boundaries."""
+        start, stop = np.arange(starts)[:, None], np.arange(stops)[None]
         held = self._held(start, stop, later, with_tail)
-        working = self.costs.most_working_bytes[:, start, stop]
+        working = self.costs.most_working_bytes[:, :starts, :stops]
         tail = self.costs.tail if with_tail and role == "first" else None
         if tail:
             held = held + self._held(tail.start, len(self.costs), 0, True)
@@ -186,11 +191,11 @@ class _Stages:
     def estimate(self, cuts: Sequence[int], stage_ipus: Sequence[int]) -> Estimate:
         system, batching, margin_bytes, *_ = self.setting
         ipus = max(stage_ipus) + 1
-        bounds = np.array([0, *cuts, len(self.costs)])
+        bounds = [0, *cuts, len(self.costs)]
         stages = [(bounds[s], bounds[s + 1], len(stage_ipus) - 1 - s) for s in range(len(stage_ipus))]
         has_copy = stage_ipus[-1] != stage_ipus[0]
         held = np.bincount(stage_ipus, [self._held(*stage, not has_copy) for stage in stages], ipus)
-        working = np.zeros((len(self.seconds), ipus))
+        working = np.zeros((len(self.forward), ipus))
         np.maximum.at(
             working.T, list(stage_ipus), self.costs.most_working_bytes[:, bounds[:-1], bounds[1:]].T
         )
@@ -246,8 +251,8 @@ class _Stages:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The seconds of the forward and of the backward slot, each with what it sends."""
         batching = self.setting.batching
-        forward = self.seconds[rung, 0, stop] - self.seconds[rung, 0, start]
-        backward = self.seconds[rung, 1, stop] - self.seconds[rung, 1, start]
+        forward = self.forward[rung, stop] - self.forward[rung, start]
+        backward = self.backward[rung, stop] - self.backward[rung, start]
         if batching.recompute and later:
             backward = backward + forward
         returning = self.sending[start] * batching.training
@@ -262,7 +267,7 @@ class _Stages:
         work = update.work(trained / self.setting.batching.update_shards, leaves, self.tiles)
         if not with_streaming:  # a machine's IPUs wait for the sum, however it is shared out
             work = work._replace(streaming_bytes=0, streaming_copies=0)
-        return np.stack(np.broadcast_arrays(*work), -1).astype(float)
+        return _as_counts(work, len(trained))
 
     def _update_seconds(self, trained: np.ndarray, leaves: np.ndarray, has_copy: bool) -> float:
         system, batching, _, update, mesh_ipus = self.setting
@@ -273,13 +278,19 @@ class _Stages:
         if batching.replicas > 1:
             ring = routes.ring_pass(system, batching.replicas, len(trained), trained.max(), mesh_ipus)
             seconds += 2 * self._seconds(np.array(ring, float))
-        if self.costs.tail and has_copy:  # its gradient goes home, and the new weight comes back
-            seconds += self._link_seconds(np.array([self.costs.tail.copy_bytes]))[0]
-        return float(seconds)
+        return float(seconds + has_copy * self.tail_seconds)
 
     def _link_seconds(self, size_bytes: np.ndarray) -> np.ndarray:
         work = routes.link_copy(self.setting.system, 0, 1, size_bytes, self.setting.mesh_ipus)  # pyright: ignore[reportArgumentType]
-        return self._seconds(np.stack(np.broadcast_arrays(*work), -1).astype(float)) * (size_bytes > 0)
+        return self._seconds(_as_counts(work, len(size_bytes))) * (size_bytes > 0)
 
     def _seconds(self, counts: np.ndarray) -> np.ndarray:
         return seconds_by_kind(counts, self.setting.system).sum(-1)
+
+
+def _as_counts(work: Work, length: int) -> np.ndarray:
+    """`[entry, field of Work]`, of work whose counts are arrays of that length, or numbers."""
+    counts = np.empty((length, len(work)))
+    for field, count in enumerate(work):
+        counts[:, field] = count
+    return counts

@@ -29,7 +29,8 @@ class PieceFunction:
     names: tuple[str, ...]
     kinds: tuple[Kind, ...]  # of the parameters
     states: int
-    _outlines: dict[object, Outline] = field(default_factory=dict)
+    # By the parameters' kinds: each outline, and whether it opened each checkpoint that it met.
+    _outlines: dict[object, list[tuple[Outline, list[tuple[Node, bool]]]]] = field(default_factory=dict)
 
     @property
     def parameters(self) -> int:
@@ -51,8 +52,18 @@ class PieceFunction:
                 return ipus > 1 and total_bytes(weights) > share_bytes
             return any(_lies_among(name, [value.name for value in weights]) for name in stages)
 
-        built = outline(self.jaxpr, self.names, self.kinds, spans)
-        return self._outlines.setdefault((self.kinds, tuple(built.checkpoints)), built)
+        known = self._outlines.setdefault(self.kinds, [])
+        for built, answers in known:
+            if all(spans(node) == answer for node, answer in answers):
+                return built
+        answers = []
+
+        def remembered(node: Node) -> bool:
+            answers.append((node, spans(node)))
+            return answers[-1][1]
+
+        known.append((outline(self.jaxpr, self.names, self.kinds, remembered), answers))
+        return known[-1][0]
 
 
 def _lies_among(name: str, paths: Sequence[str]) -> bool:

@@ -194,28 +194,39 @@ class Memory:
             [buffer for buffer in self.buffers if buffer.category != category], self.ipus, self.tiles
         )
 
+    @functools.cached_property
+    def _by_ipu(self) -> list[list[Buffer]]:
+        by_ipu: list[list[Buffer]] = [[] for _ in range(self.ipus)]
+        for buffer in self.buffers:
+            for ipu in buffer.site:
+                by_ipu[ipu].append(buffer)
+        return by_ipu
+
     def live_bytes(self, ipu: int) -> Iterator[tuple[int, np.ndarray]]:
         """The bytes on each tile, at each superstep where they change. The array is reused."""
-        changes: dict[int, list[tuple[int, int, int]]] = collections.defaultdict(list)
-        for buffer in self.buffers:
-            if ipu in buffer.site:
-                changes[buffer.start].append((buffer.first, buffer.tiles, buffer.tile_bytes))
-                changes[buffer.stop].append((buffer.first, buffer.tiles, -buffer.tile_bytes))
+        # Most buffers share their run of tiles with others, so those are added up first.
+        changes: dict[int, dict[tuple[int, int], int]] = collections.defaultdict(dict)
+        for buffer in self._by_ipu[ipu]:
+            run = buffer.first, buffer.first + buffer.tiles
+            starting, stopping = changes[buffer.start], changes[buffer.stop]
+            starting[run] = starting.get(run, 0) + buffer.tile_bytes
+            stopping[run] = stopping.get(run, 0) - buffer.tile_bytes
         live = np.zeros(self.tiles, np.int64)
         for step in sorted(changes.keys() - {FOREVER}):
-            for first, tiles, size in changes[step]:
-                live[first : first + tiles] += size
-                if first + tiles > self.tiles:
-                    live[: first + tiles - self.tiles] += size
+            for (first, stop), size in changes[step].items():
+                live[first:stop] += size
+                if stop > self.tiles:
+                    live[: stop - self.tiles] += size
             yield step, live
 
     @functools.cached_property
     def _peaks(self) -> tuple[np.ndarray, np.ndarray]:
         peaks, steps = np.zeros((2, self.ipus, self.tiles), np.int64)
-        for ipu in range(self.ipus):
+        for ipu, (own_peaks, own_steps) in enumerate(zip(peaks, steps)):
             for step, live in self.live_bytes(ipu):
-                np.putmask(steps[ipu], live > peaks[ipu], step)
-                np.maximum(peaks[ipu], live, out=peaks[ipu])
+                if np.count_nonzero(is_higher := live > own_peaks):
+                    np.putmask(own_steps, is_higher, step)
+                    np.maximum(own_peaks, live, out=own_peaks)
         return peaks, steps
 
     @property
@@ -230,6 +241,6 @@ class Memory:
 
     def at_peak(self, ipu: int, tile: int) -> list[Buffer]:
         """What a tile holds when it is fullest, largest first."""
-        step = self.peak_steps[ipu, tile]
-        held = (b for b in self.buffers if b.start <= step < b.stop and b.is_on(ipu, tile, self.tiles))
+        step = int(self.peak_steps[ipu, tile])
+        held = (b for b in self._by_ipu[ipu] if b.start <= step < b.stop and b.is_on(ipu, tile, self.tiles))
         return sorted(held, key=lambda buffer: -buffer.tile_bytes)

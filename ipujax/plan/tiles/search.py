@@ -109,27 +109,33 @@ def _around(rule: Rule, tensor: Tensor, layout: Layout) -> Split | None:
     return Split(tuple(parallel), (1,) * len(parallel), tuple(strides), layout.first)
 
 
-@functools.lru_cache(2**12)
 def _best_split(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> Choice:
-    """Candidates are columns: `parallel[factor, candidate]`, and `turns` likewise."""
-
-    def estimate(parallel: np.ndarray, turns: np.ndarray) -> list[np.ndarray]:
-        split = Split(tuple(parallel), tuple(turns), ())
-        costs = _estimate(rule, split, range(len(rule.operands)), stored_bytes, room)
-        return [np.broadcast_to(cost, parallel.shape[1]) for cost in costs]
-
-    parallel = _parallel_candidates(rule, room.tiles)
-    turns = np.ones_like(parallel)
-    cycles, temporary = estimate(parallel, turns)
-    if temporary[cycles.argmin()] > room.temporary_bytes and any(group.serial for group in rule.groups):
-        parallel, turns = _with_turns(rule, parallel)
-        cycles, temporary = estimate(parallel, turns)
+    any_room = room._replace(temporary_bytes=0)
+    choices = _frontier(rule, stored_bytes, any_room, takes_turns=False)
+    if choices[0].temporary_bytes > room.temporary_bytes and any(group.serial for group in rule.groups):
+        choices = _frontier(rule, stored_bytes, any_room, takes_turns=True)
     # Like PopLibs, loosen a bound that cannot be met, and let the memory check have the last word.
-    bound = room.temporary_bytes if temporary.min() <= room.temporary_bytes else 1.25 * temporary.min()
-    best = np.where(temporary <= bound, cycles, np.inf).argmin()
-    counts = tuple(parallel[:, best].tolist())
-    split = Split(counts, tuple(turns[:, best].tolist()), row_major(counts))
-    return Choice(rule, split, None, float(cycles[best]), int(temporary[best]))
+    least_bytes = choices[-1].temporary_bytes
+    bound = room.temporary_bytes if least_bytes <= room.temporary_bytes else 1.25 * least_bytes
+    return next(choice for choice in choices if choice.temporary_bytes <= bound)
+
+
+@functools.lru_cache(2**12)
+def _frontier(rule: Rule, stored_bytes: tuple[int, ...], room: Room, takes_turns: bool) -> list[Choice]:
+    """From the fastest split on, each that needs less room than all before it. They serve every bound."""
+    parallel = _parallel_candidates(rule, room.tiles)  # [factor, candidate], and the turns likewise
+    parallel, turns = _with_turns(rule, parallel) if takes_turns else (parallel, np.ones_like(parallel))
+    candidates = Split(tuple(parallel), tuple(turns), ())
+    costs = _estimate(rule, candidates, range(len(rule.operands)), stored_bytes, room)
+    cycles, temporary = (np.broadcast_to(cost, parallel.shape[1]) for cost in costs)
+    order = np.argsort(cycles, kind="stable")
+    least = np.minimum.accumulate(temporary[order])
+    choices = []
+    for best in order[np.diff(least, prepend=np.inf) < 0]:
+        counts = tuple(parallel[:, best].tolist())
+        split = Split(counts, tuple(turns[:, best].tolist()), row_major(counts))
+        choices.append(Choice(rule, split, None, float(cycles[best]), int(temporary[best])))
+    return choices
 
 
 def _estimate(

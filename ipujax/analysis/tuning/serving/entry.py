@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ipujax.analysis.tuning.budget import Budget, require_seconds
+from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.problem import resized
 from ipujax.analysis.tuning.serving.results import Deployment, InferenceTuning, frontier_of
 from ipujax.analysis.tuning.serving.search import Search
@@ -34,6 +35,7 @@ def tune_inference(
     state: Any = None,
     goal: str = "throughput",
     latency_seconds: float | None = None,
+    allow_doubtful: bool = False,
     keep: int = 3,
     budget_seconds: float | None = None,
     progress: bool = True,
@@ -51,7 +53,8 @@ def tune_inference(
     require_callable("fn", fn)
     fixed = {name: options.pop(name) for name in _COUNTS if name in options}
     service = _service(fn, params, state, batch, options)
-    return _tune(service, fixed, _goal(goal, latency_seconds), keep, Budget(budget_seconds, progress))
+    budget = Budget(budget_seconds, progress)
+    return _tune(service, fixed, _goal(goal, latency_seconds), keep, budget, Caution(allow_doubtful))
 
 
 def tune_inference_config(
@@ -59,6 +62,7 @@ def tune_inference_config(
     *,
     goal: str = "throughput",
     latency_seconds: float | None = None,
+    allow_doubtful: bool = False,
     keep: int = 3,
     budget_seconds: float | None = None,
     progress: bool = True,
@@ -80,7 +84,7 @@ def tune_inference_config(
         config = target if isinstance(target, RunConfig) else RunConfig.named(name)
         plain = {key: getattr(RunConfig(), key) for key in _SEARCHED}
         service = _config_service(config.replace(**changes | plain), options)
-    return _tune(service, fixed, wanted, keep, budget)
+    return _tune(service, fixed, wanted, keep, budget, Caution(allow_doubtful))
 
 
 def _goal(name: str, latency_seconds: float | None) -> Goal:
@@ -118,7 +122,9 @@ def _unsearched(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in _SEARCHED}
 
 
-def _tune(service: Service, fixed: dict[str, Any], goal: Goal, keep: int, budget: Budget) -> InferenceTuning:
+def _tune(
+    service: Service, fixed: dict[str, Any], goal: Goal, keep: int, budget: Budget, caution: Caution
+) -> InferenceTuning:
     keep = positive_count("keep", keep)
     fixed = {name: positive_count(name, value) for name, value in fixed.items() if value is not None}
     if goal.name != "throughput" and "batch_size" not in fixed:  # the least batch is the quickest
@@ -127,12 +133,13 @@ def _tune(service: Service, fixed: dict[str, Any], goal: Goal, keep: int, budget
     keywords = {name: value for name, value in service.options.items() if name != "schedule"}
     options = settings_from(Keywords(**keywords, shards=fixed.get("shards", 1))).options
     system = options.system
-    search = Search(service, options, fixed, goal, budget)
+    search = Search(service, options, fixed, goal, budget, caution)
     if not search.sizes() or fixed.get("replicas", 1) * options.shards > system.ipus:
         given = ", ".join(f"{name}={value}" for name, value in fixed.items())
         raise ValueError(f"no layout on the {system.ipus} IPUs of {system.name} has {given}")
     tried = sorted(search.run(keep), key=lambda each: goal.rank(each.point))
-    found = [each for each in tried if each.report.fits and each.latency_seconds <= goal.most_seconds][:keep]
+    fitting = [each for each in tried if each.report.fits and each.latency_seconds <= goal.most_seconds]
+    found = ([each for each in fitting if caution.accepts(each.report)] or fitting)[:keep]
     notes = [f"The budget of {budget.seconds:g} s ended the search."] if budget.ran_out else []
     return InferenceTuning(
         system=system,

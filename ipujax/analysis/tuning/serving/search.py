@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ipujax.analysis.tuning.budget import Budget
+from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.serving.results import Deployment
 from ipujax.analysis.tuning.serving.service import Goal, Point, Service
 from ipujax.analysis.tuning.survey import Survey, followed_mesh
@@ -21,7 +22,7 @@ from ipujax.plan.partition.stages import PieceFunction
 from ipujax.report.units import duration, throughput
 from ipujax.transforms.pieces import divisors
 
-_MARGIN = 0.17  # of a tile, for code and for what makes a verdict doubtful
+_MARGIN = 0.07  # of a tile, for code
 _MOST_ROWS = 2**14  # of a piece
 _MOST_MICRO_BATCHES = 2**10
 _MOST_REPORTS = 8
@@ -44,7 +45,13 @@ class Guess(NamedTuple):
 
 class Search:
     def __init__(
-        self, service: Service, options: Options, fixed: Mapping[str, Any], goal: Goal, budget: Budget
+        self,
+        service: Service,
+        options: Options,
+        fixed: Mapping[str, Any],
+        goal: Goal,
+        budget: Budget,
+        caution: Caution,
     ) -> None:
         """`fixed` may hold `batch_size`, `micro_batch_size`, `micro_batches`, `replicas` and `shards`."""
         self.service = service
@@ -52,6 +59,7 @@ class Search:
         self.fixed = fixed
         self.goal = goal
         self.budget = budget
+        self.caution = caution
         self.guesses: list[Guess] = []
         self._functions: dict[int, PieceFunction] = {}
         self._surveys: dict[tuple[int, int], Survey] = {}
@@ -155,7 +163,7 @@ class Search:
         survey = self._surveys[shards, rows]
         system = self.options.system
         meshes = system.ipus // survey.mesh_ipus
-        margins = dict.fromkeys(ROLES, _MARGIN * system.tile_bytes)
+        margins = dict.fromkeys(ROLES, (_MARGIN + self.caution.tile_share) * system.tile_bytes)
         batching = Batching(rows, micro_batches, 1, False, self.service.schedule)
         setting = Setting(system, batching, margins, None, survey.mesh_ipus)
         guesses = []
@@ -181,7 +189,7 @@ class Search:
             return self.goal.rank(guess.point._replace(latency_seconds=error * guess.point.latency_seconds))
 
         while waiting and len(tried) < _MOST_REPORTS + keep and self.budget.allows("report", is_needed=True):
-            ranks = sorted(self.goal.rank(each.point) for each in tried if each.report.fits)
+            ranks = sorted(self.goal.rank(each.point) for each in tried if self.caution.accepts(each.report))
             guess = min(waiting, key=rank)
             is_hopeless = bool(ranks) and rank(guess)[0] and rank(guess) >= ranks[0]
             if is_hopeless or (len(ranks) >= keep and rank(guess) >= ranks[0]):
@@ -189,7 +197,7 @@ class Search:
             waiting.remove(guess)
             tried.append(found := self._report(guess.layout))
             errors[guess.layout[:2]] = found.latency_seconds / guess.point.latency_seconds
-            if not found.report.fits:
+            if not self.caution.accepts(found.report):
                 alike = (each for each in waiting if each.layout[:2] == guess.layout[:2])
                 tighter = {each.layout for each in alike if each.spare_bytes <= guess.spare_bytes}
                 waiting = [each for each in waiting if each.layout not in tighter]
