@@ -24,6 +24,7 @@ from ipujax.ops.rule import (
     Rule,
     accumulator_dtype,
     block_at,
+    block_position,
     elements,
     is_float,
     lanes,
@@ -219,12 +220,7 @@ class Matmul(Rule):
 
         def partial_sums(index: Any) -> jax.Array:
             """Those of all the tiles that hold one block of the contraction."""
-            position = {
-                factor: jax.lax.rem(
-                    jax.lax.div(index, np.int32(math.prod(depths[i + 1 :]))), np.int32(depths[i])
-                )
-                for i, factor in enumerate(self.reduced)
-            }
+            position = block_position(index, self.reduced, counts)
             blocks = (block_at(x, tensor, counts, position) for x, tensor in zip(operands, self.operands))
             return node.apply(*blocks, preferred_element_type=accumulator_dtype(dtype))[0]
 

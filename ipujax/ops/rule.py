@@ -18,6 +18,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ipujax.graph.ir import Node, Shape
 from ipujax.hardware import System
@@ -129,6 +130,16 @@ class Rule:
 def stacked(mosaic: jax.Array, counts: Shape) -> jax.Array:
     """Each axis as two: which block, and where in the block."""
     return mosaic.reshape([n for size, count in zip(mosaic.shape, counts) for n in (count, size // count)])
+
+
+def block_position(index: Any, factors: Sequence[int], counts: Shape) -> dict[int, Any]:
+    """Of block number `index`, in row-major order. Each division costs XLA a kernel to compile."""
+    first, *others = (factor for factor in factors if counts[factor] > 1)
+    position = {}
+    for factor in reversed(others):
+        position[factor] = jax.lax.rem(index, np.int32(counts[factor]))
+        index = jax.lax.div(index, np.int32(counts[factor]))
+    return position | {first: index}
 
 
 def block_at(array: jax.Array, tensor: Tensor, counts: Shape, position: Mapping[int, Any]) -> jax.Array:

@@ -179,8 +179,9 @@ def _best_set(gains: dict[Dim, float], groups: Collection[frozenset[Dim]]) -> se
     rows = [row for row in rows if len(row) > 1]
     if not rows:
         return set(gains)
-    starts = np.cumsum([0, *map(len, rows)])
-    excluding = sparse.csr_array((np.ones(starts[-1]), np.concatenate(rows), starts), (len(rows), len(gains)))
+    starts = np.cumsum([0, *map(len, rows)], dtype=np.int32)  # older SciPy's solver takes no wider indices
+    columns = np.concatenate(rows, dtype=np.int32)
+    excluding = sparse.csr_array((np.ones(len(columns)), columns, starts), (len(rows), len(gains)))
     worth = np.array(list(gains.values()))
     result = optimize.milp(
         -worth / worth.mean(),
