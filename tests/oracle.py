@@ -49,7 +49,7 @@ def assert_close(got, want, tolerance=1e-4):
 
 
 def assert_matches_jax(fn, *args, tiles=7, tolerance=1e-4, **options):
-    """On mosaics and strictly, with no primitive left to the generic rule. Returns the report."""
+    """In tiles and strictly, with no primitive left to the generic rule. Returns the report."""
     wanted = jax.jit(fn)(*args)
     for execution in ("tiles", "strict"):
         step = ipujax.jit(fn, **{"system": chip(tiles, tile_bytes=2**23), "execution": execution} | options)

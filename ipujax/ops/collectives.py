@@ -32,7 +32,6 @@ class Collective(Rule):
     received_bytes: int = 0
 
     kernel: ClassVar[str] = "reduction"
-    on_mosaics: ClassVar[bool] = False
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         if self.exchange is None or "reduce" not in self.exchange:

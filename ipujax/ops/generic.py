@@ -35,7 +35,6 @@ class Generic(Rule):
     operations: int = 0  # if known: they take what they would at the float32 peak
 
     coupling: ClassVar[str] = "all_to_all"
-    on_mosaics: ClassVar[bool] = False
 
     def may_stay(self, operand: int) -> bool:
         return False

@@ -36,7 +36,6 @@ class Gather(Rule):
     """Groups: independent tables, rows, lookups, row width."""
 
     kernel: ClassVar[str] = "gather"
-    on_mosaics: ClassVar[bool] = False
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         tables, _, lookups, width = block
@@ -67,7 +66,6 @@ class Scatter(Rule):
 
     kernel: ClassVar[str] = "scatter"
     in_place: ClassVar[bool] = True
-    on_mosaics: ClassVar[bool] = False
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         tables, rows, lookups, width = block

@@ -81,7 +81,6 @@ class Matmul(Rule):
     storages: tuple[Storage, ...] = ()
 
     kernel: ClassVar[str] = "matmul"
-    on_mosaics: ClassVar[bool] = False
 
     def variants(self) -> tuple[Rule, ...]:
         batch, inner, columns, rows = self.groups
@@ -269,7 +268,6 @@ def _with_float16_partials(
         order = [*inner, *batch, *(axis for axis in range(x.ndim) if axis not in (*inner, *batch))]
         x, rank = x.astype(jnp.float32).transpose(order), len(inner)
         rest = x.shape[rank:]
-        x = jnp.pad(x, [(0, -size % depth) for size, depth in zip(x.shape, depths)] + [(0, 0)] * len(rest))
         x = stacked(x.reshape(*x.shape[:rank], -1), (*depths, 1))
         x = x.transpose(*range(0, 2 * rank + 1, 2), *range(1, 2 * rank + 2, 2))
         x = x.reshape(math.prod(depths), -1, math.prod(rest))

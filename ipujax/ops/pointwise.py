@@ -198,7 +198,7 @@ def _is_float8(dtype: Any) -> bool:
     return is_float(dtype) and dtype.itemsize == 1
 
 
-def apply_to_mosaics(node: Node, operands: Sequence[Any], shape: Shape) -> list[Any]:
+def apply_in_chain(node: Node, operands: Sequence[Any], shape: Shape) -> list[Any]:
     """One node of a chain. Operands may lack axes that the plan broadcasts."""
     if node.name not in _BROADCASTING or all(jnp.shape(operand) != shape for operand in operands):
         operands = [x if jnp.shape(x) == shape else jnp.broadcast_to(x, shape) for x in operands]

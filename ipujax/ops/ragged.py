@@ -32,7 +32,6 @@ class Ragged(Rule):
     axis: int  # the ragged one, of the left operand
 
     kernel: ClassVar[str] = "matmul"
-    on_mosaics: ClassVar[bool] = False
 
     def variants(self) -> tuple[Rule, ...]:
         return tuple(

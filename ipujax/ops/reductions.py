@@ -114,11 +114,6 @@ class Reduction(Rule):
     def finish(self, node: Node, partial: Any) -> jax.Array:
         return super().finish(node, partial[1] if node.name in _SEARCHES else partial)
 
-    def fill(self, node: Node, operand: int) -> Any:
-        if node.name == "reduce":  # its own initial values pad it, in `compute`
-            return None
-        return identity(node.name, node.inputs[0].dtype)
-
     def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
         if all(counts[axis] == 1 for axis in self.reduced):
             return node.apply(*operands)
@@ -129,11 +124,10 @@ class Reduction(Rule):
         shape = [size for axis, size in enumerate(operands[0].shape) if axis not in self.reduced]
         if node.name == "reduce":
             arrays, initial = operands[: len(node.outputs)], operands[len(node.outputs) :]
-            real = _real_elements(arrays[0].shape, self.sizes)
-            arrays = [stacked(jnp.where(real, x, start), cuts) for x, start in zip(arrays, initial)]
+            arrays = [stacked(x, cuts, start) for x, start in zip(arrays, initial)]
             partials = node.apply(*arrays, *initial, dimensions=within)
             return [x.reshape(shape) for x in node.apply(*partials, *initial, dimensions=across)]
-        blocks = stacked(operands[0], cuts)
+        blocks = stacked(operands[0], cuts, identity(node.name, operands[0].dtype))
         if node.name in _SEARCHES:
             return [_index_of_extreme(node, blocks, within[0]).reshape(shape)]
         partials = _reduced(node, blocks.astype(accumulator_dtype(blocks.dtype)), within)
@@ -177,8 +171,3 @@ def _index_of_extreme(node: Node, blocks: jax.Array, within: int) -> jax.Array:
     (block,) = node.apply(extremes, axes=(within - 1,))
     block = jnp.expand_dims(block, within - 1)
     return block * blocks.shape[within] + jnp.take_along_axis(local, block, within - 1)
-
-
-def _real_elements(padded: Shape, shape: Shape) -> jax.Array:
-    inside = [jax.lax.broadcasted_iota(jnp.int32, padded, axis) < size for axis, size in enumerate(shape)]
-    return jnp.stack(inside).all(0)

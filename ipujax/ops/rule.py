@@ -5,9 +5,8 @@ Cutting a factor cuts every axis that carries it, and each tile takes one block 
 planner and the runtime are written once against that description.
 
 A kernel has two forms. `on_tile` sees one tile's blocks, and is what strict execution runs. `compute`
-is its fast equivalent, and sees *mosaics*: all of a tensor's equal, padded blocks laid side by side in
-one array. Along a factor that an operation treats independently, running it on the mosaic is running
-it on each block.
+is its fast equivalent: it sees whole tensors, and keeps apart only what the split could change, such as
+partial sums.
 """
 
 import functools
@@ -58,7 +57,6 @@ class Rule:
     coupling: ClassVar[str] = "permute"  # the exchange that coupled blocks make
     must_stay: ClassVar[bool] = False  # whether it runs where an operand lies whenever it can
     in_place: ClassVar[bool] = False  # whether a result may overwrite an operand that is not needed again
-    on_mosaics: ClassVar[bool] = True  # if not, the kernel gets its operands without their padding
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         """One tile's work on `block[g]` elements of each group, when the group is cut in `cuts[g]`."""
@@ -102,12 +100,8 @@ class Rule:
         """Whether neighbouring tiles want the same block of an operand, and so receive at twice the rate."""
         return False
 
-    def fill(self, node: Node, operand: int) -> Any:
-        """What the padding of an operand must hold so as not to reach a result. None for anything."""
-        return None
-
     def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
-        """The results, from the operands' mosaics. Coupled axes come, and go, without padding."""
+        """The results of all the tiles together, when each factor is cut in so many blocks."""
         return node.apply(*operands)
 
     def runs_on_tiles(self, node: Node) -> bool:
@@ -127,9 +121,16 @@ class Rule:
         return partial.astype(node.outputs[0].dtype)
 
 
-def stacked(mosaic: jax.Array, counts: Shape) -> jax.Array:
-    """Each axis as two: which block, and where in the block."""
-    return mosaic.reshape([n for size, count in zip(mosaic.shape, counts) for n in (count, size // count)])
+def stacked(array: jax.Array, counts: Shape, fill: Any = 0) -> jax.Array:
+    """Each axis as two: which block, and where in the block. The last is padded with `fill`."""
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        data = stacked(jax.random.key_data(array), (*counts, 1)).squeeze(-2)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    block = tuple(map(ceil_div, array.shape, counts))
+    padding = [(0, count * length - size, 0) for count, length, size in zip(counts, block, array.shape)]
+    if any(after for _, after, _ in padding):
+        array = jax.lax.pad(array, jnp.asarray(fill, array.dtype), padding)
+    return array.reshape([n for pair in zip(counts, block) for n in pair])
 
 
 def block_position(index: Any, factors: Sequence[int], counts: Shape) -> dict[int, Any]:
@@ -161,17 +162,12 @@ def block_at(array: jax.Array, tensor: Tensor, counts: Shape, position: Mapping[
 
 
 def sum_in_chain(partial: Callable[[Any], jax.Array], count: int) -> jax.Array:
-    """`partial(0) + partial(1) + ...`, in a loop. Two at a time halves the passes over the total."""
+    """`partial(0) + partial(1) + ...`, in a loop. XLA compiles and runs that faster than an unrolled sum."""
     if count == 1:
         return partial(0)
-    partial = jax.jit(partial, inline=True)  # traced once for all its uses
-    pairs, odd = divmod(count, 2)
-
-    def add_pair(pair: jax.Array, total: jax.Array) -> jax.Array:
-        return total + partial(odd + 2 * pair) + partial(odd + 2 * pair + 1)
-
-    start = partial(jnp.int32(0)) if odd else jnp.zeros_like(jax.eval_shape(partial, jnp.int32(0)))
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(pairs), add_pair, start)
+    partial = jax.jit(partial, inline=True)  # traced once for both its uses
+    first = partial(jnp.int32(0))
+    return jax.lax.fori_loop(jnp.int32(1), jnp.int32(count), lambda i, total: total + partial(i), first)
 
 
 def accumulator_dtype(dtype: Any) -> Any:

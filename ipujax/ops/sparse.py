@@ -65,7 +65,6 @@ class SparseMatmul(Rule):
     mode: str
 
     kernel: ClassVar[str] = "sparse_matmul"
-    on_mosaics: ClassVar[bool] = False
 
     def may_stay(self, operand: int) -> bool:
         return False

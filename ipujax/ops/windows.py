@@ -30,7 +30,6 @@ class Window(Rule):
     reads_per_position: int = 1
 
     kernel: ClassVar[str] = "pooling"
-    on_mosaics: ClassVar[bool] = False
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         positions, channels = block

@@ -76,7 +76,7 @@ class Rounding(NamedTuple):
     def narrow(
         self, x: jax.Array, shape: Shape, from_finite: Any = False, starts: Any = 0, dtype: Any = jnp.float16
     ) -> jax.Array:
-        """Round to a narrow type. `x` is a tensor of this shape, its mosaic, or `[tile, *block]`.
+        """Round to a narrow type. `x` is a tensor of this shape, or `[tile, *block]`.
 
         `starts` is then the flat index of each block's first element. An infinite `x` has overflowed only
         where it came `from_finite` operands. Float8 has no infinity, so there any is an overflow.

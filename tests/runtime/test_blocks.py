@@ -8,7 +8,6 @@ from oracle import chip, integers, normal
 
 import ipujax
 from ipujax.runtime import Mode
-from ipujax.runtime.blocks import Blocks
 from ipujax.runtime.strict.stores import cut
 from ipujax.runtime.strict.supersteps import Chip, initial_stores
 
@@ -49,9 +48,8 @@ def test_blocks_have_the_sizes_that_the_memory_plan_counted(tiles, proportion):
 
 def test_each_tile_holds_its_own_slice():
     x = normal(10, 7)
-    mosaic = Blocks.cut(jnp.asarray(x), x.shape, (2, 1)).exchanged((4, 2), fill=-1).mosaic
-    blocks = cut(mosaic, mosaic.shape, (4, 2))
-    padded = np.pad(x, ((0, 2), (0, 1)), constant_values=-1)
+    blocks = cut(x, (4, 2))
+    padded = np.pad(x, ((0, 2), (0, 1)))
     for tile, (i, j) in enumerate(np.ndindex(4, 2)):
         np.testing.assert_array_equal(blocks[tile], padded[3 * i : 3 * i + 3, 4 * j : 4 * j + 4])
 

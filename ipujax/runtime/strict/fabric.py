@@ -178,7 +178,7 @@ def _blocks(array: Any, footprint: Footprint) -> jax.Array:
         if halo:
             array = _with_halos(array, axis, halo, cuts[axis], halo.window_cuts(counts))
             cuts[axis] *= halo.window_cuts(counts)
-    return cut(array, array.shape, tuple(cuts))
+    return cut(array, tuple(cuts))
 
 
 def _with_halos(array: jax.Array, axis: int, halo: Halo, cuts: int, window_cuts: int) -> jax.Array:

@@ -144,7 +144,7 @@ class Kernel:
                 keys = gathered(own_keys, Footprint(split, tensors.get(key, every_axis)))
                 results = [distributed(node.apply(keys)[0], Footprint(split, every_axis)).delivered()]
             else:
-                compute = functools.partial(pointwise.apply_to_mosaics, shape=shape)
+                compute = functools.partial(pointwise.apply_in_chain, shape=shape)
                 starts = 0 if self.rounding.seed is None else _first_indices(node.outputs[0], split.counts)
                 results = self.rounding.apply(node, list(map(read, node.inputs)), compute, starts)
             registers.update(zip(node.outputs, results))

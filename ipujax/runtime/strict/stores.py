@@ -14,7 +14,6 @@ from ipujax.graph.ir import Shape, Site, Value
 from ipujax.ops.rule import stacked
 from ipujax.plan.tiles.layout import Layout, Split, block_shape
 from ipujax.plan.tiles.program import Program
-from ipujax.runtime.blocks import mosaic_shape, padded
 
 
 class Undelivered(RuntimeError):
@@ -40,7 +39,7 @@ class Store:
 
     @staticmethod
     def of(array: Any, shape: Shape, site: Site, layout: Layout, tiles: int) -> "Store":
-        return Store(cut(array, shape, layout.counts), shape, site, layout, tiles)
+        return Store(cut(array, layout.counts), shape, site, layout, tiles)
 
     @property
     def addresses(self) -> np.ndarray:
@@ -141,10 +140,10 @@ def take(blocks: Any, rows: Any) -> jax.Array:
     return jnp.asarray(blocks).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def cut(array: Any, shape: Shape, counts: Shape) -> jax.Array:
+def cut(array: Any, counts: Shape) -> jax.Array:
     """`[block, *its shape]` in row-major order, padded with zeros."""
-    rank = len(shape)
-    grid = stacked(padded(jnp.asarray(array), mosaic_shape(shape, counts), 0), counts)
+    rank = len(counts)
+    grid = stacked(jnp.asarray(array), counts)
     blocks = grid.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2))
     return blocks.reshape(math.prod(counts), *blocks.shape[rank:])
 
@@ -153,9 +152,9 @@ def paste(blocks: jax.Array, shape: Shape, counts: Shape, starts: Shape | None =
     """The inverse of `cut`. With `starts`, the array begins so far into the first block."""
     rank = len(shape)
     grid = blocks.reshape((*counts, *blocks.shape[1:]))
-    mosaic = grid.transpose([axis + half for axis in range(rank) for half in (0, rank)])
-    mosaic = mosaic.reshape([count * size for count, size in zip(counts, blocks.shape[1:])])
+    padded = grid.transpose([axis + half for axis in range(rank) for half in (0, rank)])
+    padded = padded.reshape([count * size for count, size in zip(counts, blocks.shape[1:])])
     starts = starts or (0,) * rank
-    if mosaic.shape == shape:
-        return mosaic
-    return jax.lax.slice(mosaic, starts, [start + size for start, size in zip(starts, shape)])
+    if padded.shape == shape:
+        return padded
+    return jax.lax.slice(padded, starts, [start + size for start, size in zip(starts, shape)])
