@@ -6,9 +6,9 @@ The activity is read off the command's stack, so the library needs no hooks.
 import contextlib
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
+from time import monotonic
 from typing import Any, TextIO
 
 _PATIENCE_SECONDS = 2.0
@@ -38,7 +38,7 @@ class Status:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._lock = threading.RLock()  # a signal's handler may write too
-        self._start = self._last_write = time.monotonic()
+        self._start = self._last_write = monotonic()
         self._is_in_a_line = False  # such as a progress bar, or text that is being generated
         self._shown = ""
 
@@ -50,7 +50,7 @@ class Status:
         with self._lock:
             self.erase()
             if text:
-                self._last_write = time.monotonic()
+                self._last_write = monotonic()
                 self._is_in_a_line = not text.endswith("\n")
             return stream.write(text)
 
@@ -61,7 +61,7 @@ class Status:
 
     def show(self, activity: str) -> None:
         with self._lock:
-            now = time.monotonic()
+            now = monotonic()
             is_repeat = activity == self._shown and not self._stream.isatty()
             if self._is_in_a_line or now - self._last_write < (
                 _REPEAT_SECONDS if is_repeat else _PATIENCE_SECONDS

@@ -18,6 +18,7 @@ TOY = emulator.Sizes(
     gcn=emulator.Sizes().gcn.replace(layers=1, node_features=4, pack_nodes=20, pack_edges=40),
     staged=STAGED,
     planned=STAGED.replace(system="bow-pod16", stages=CUTS, replicas=4),
+    arrays=4,
     layers=4,
     rounds=1,
 )
@@ -45,7 +46,7 @@ def test_a_fresh_process_does_not_inherit_a_peak():
 
 @pytest.mark.slow
 def test_figures_are_chosen_by_name():
-    names = ["call", "gcn-memory", "planning-replicas"]
+    names = ["call", "gcn-memory", "planning-arrays"]
     (result,) = emulator.run(names, TOY)
     assert [row["figure"] for row in result.rows] == names
     assert all(row["ratio"] == row["value"] / row["baseline"] > 0 for row in result.rows)

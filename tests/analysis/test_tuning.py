@@ -79,7 +79,10 @@ def test_the_best_is_as_fast_as_trying_everything(tuning):
     # Drafts only estimate the update's code, so they may miss a plan that fits by a few bytes.
     fastest = min(found.step_seconds for found in reports if found.peak_bytes.max() < SMALL.tile_bytes - 200)
     assert min(found.step_seconds for found in reports) < 0.9 * fastest, "memory should decide"
-    assert tuning.best.report.step_seconds <= 1.02 * fastest
+    assert tune(allow_doubtful=True).best.report.step_seconds <= 1.02 * fastest
+    safest = min(found.step_seconds for found in reports if found.verdict == "fits")
+    assert tuning.best.report.step_seconds <= 1.02 * safest
+    assert {found.report.verdict for found in tuning.configurations} == {"fits"}
 
 
 @pytest.mark.slow
@@ -88,7 +91,24 @@ def test_the_best_is_as_fast_as_trying_everything_with_other_room(kib, rows):
     system, batch = SMALL.replace(tile_bytes=kib * 1024), shape(rows, WIDTH)
     reports = every_report(system, (2, 4, 8, 16, 32, 64, 128), batch=batch)
     fastest = min(found.step_seconds for found in reports if found.fits)
-    assert tune(system=system, batch=batch).best.report.step_seconds <= 1.02 * fastest
+    assert tune(system=system, batch=batch, allow_doubtful=True).best.report.step_seconds <= 1.02 * fastest
+
+
+def test_a_doubtful_plan_wins_only_if_allowed_or_alone():
+    fixed = {"micro_batch_size": 4, "memory_proportion": 0.03}
+    resident = report(system=SMALL.replace(ipus=1), micro_batches=ROWS // 4, memory_proportion=0.03)
+    tight = SMALL.replace(ipus=1, tile_bytes=int(1.05 * resident.peak_bytes.max()))
+
+    cautious = tune(system=tight, **fixed)
+    assert (cautious.best.report.verdict, cautious.best.options["offload"]) == ("fits", "optimizer")
+    assert "allow_doubtful=True" in str(cautious)
+
+    bold = tune(system=tight, allow_doubtful=True, **fixed)
+    assert (bold.best.report.verdict, bold.best.options["offload"]) == ("doubtful", None)
+    assert bold.best.samples_per_second > cautious.best.samples_per_second and not bold.notes
+
+    alone = tune(system=tight, offload=None, **fixed)
+    assert alone.best.report.verdict == "doubtful" and "beyond doubt" in alone.notes[0]
 
 
 def test_each_configuration_gives_its_report_again(tuning, tmp_path):
@@ -152,7 +172,7 @@ def test_markers_are_kept():
                 x = jnp.tanh(x @ params[f"layer_{i}"]["w"])
         return x.mean()
 
-    tuning = tune(marked, keep=1)
+    tuning = tune(marked, keep=1, shards=1)
     assert tuning.best.report.stage_ipus == (0, 1)
     assert any("markers" in note for note in tuning.notes)
     with pytest.raises(ValueError, match="takes 2 IPUs"):

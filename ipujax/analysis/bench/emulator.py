@@ -35,8 +35,23 @@ class Sizes(NamedTuple):
         micro_batch_size=8, micro_batches=512, replicas=4,
     )  # fmt: skip
     decoder: RunConfig = RunConfig(model="gpt2", cache_length=256)
+    deep: RunConfig = RunConfig(
+        model="gpt2-xl", layers=96, precision="float16", system="bow-pod16",
+        micro_batch_size=1, micro_batches=64,
+    )  # fmt: skip
+    arrays: int = 10_000
     layers: int = 24  # against ten times as many
     rounds: int = 9
+
+
+class _Training(NamedTuple):
+    step: Any
+    loss_fn: Callable[..., Any]
+    optimizer: Any
+    params: Any
+    opt_state: Any
+    batch: tuple[Any, ...]  # with any key
+    piece: tuple[Any, ...]
 
 
 def _arrays(config: RunConfig) -> tuple[Workload, tuple[Any, ...]]:
@@ -49,15 +64,21 @@ def _arrays(config: RunConfig) -> tuple[Workload, tuple[Any, ...]]:
     return work, jax.block_until_ready((params, work.optimizer.init(params), batch, jax.random.key(0)))
 
 
-def _updates(config: RunConfig) -> dict[str, Callable[..., Any]]:
-    """One training step as a user would write it, under `jax.jit` and in each mode of `ipujax.jit`."""
-    work, args = _arrays(config)
+def _plain_update(loss_fn: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
+    """One training step as a user would write it."""
 
-    def update(params: Any, opt_state: Any, batch: Any, key: jax.Array) -> Any:
-        loss, gradients = jax.value_and_grad(work.loss_fn)(params, batch, key)
-        changes, opt_state = work.optimizer.update(gradients, opt_state, params)
+    def update(params: Any, opt_state: Any, *batch: Any) -> Any:
+        loss, gradients = jax.value_and_grad(loss_fn)(params, *batch)
+        changes, opt_state = optimizer.update(gradients, opt_state, params)
         return optax.apply_updates(params, changes), opt_state, loss
 
+    return update
+
+
+def _updates(config: RunConfig) -> dict[str, Callable[..., Any]]:
+    """Under `jax.jit`, and in each mode of `ipujax.jit`."""
+    work, args = _arrays(config)
+    update = _plain_update(work.loss_fn, work.optimizer)
     steps = {mode: ipujax.jit(update, execution=mode) for mode in ("tiles", "fused", "strict")}
     return {mode: functools.partial(step, *args) for mode, step in (steps | {"jax": jax.jit(update)}).items()}
 
@@ -108,6 +129,39 @@ def _tracing(sizes: Sizes) -> float:
     work = workload(sizes.planned.replace(recompute_layers=False))
     args = work.params, work.batch(sizes.planned.need("micro_batch_size")), jax.random.key(0)
     return host.seconds(lambda: jax.make_jaxpr(jax.grad(work.loss_fn))(*args))
+
+
+def _deep(sizes: Sizes) -> _Training:
+    work = workload(sizes.deep)
+    step = work.step()
+    params, opt_state, batch, key = work.arguments(step)
+    return _Training(
+        step, work.loss_fn, work.optimizer, params, opt_state, (batch, key), (work.batch(1), key)
+    )
+
+
+def _many_arrays(sizes: Sizes) -> _Training:
+    def loss(layers: Any, x: jax.Array) -> jax.Array:
+        for weights, bias in layers:
+            x = jnp.tanh(x @ weights + bias)
+        return x.mean()
+
+    weights, bias, x = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((32, 32), (32,), (8, 32)))
+    params = [(weights, bias)] * (sizes.arrays // 2)
+    optimizer = optax.adam(1e-3)
+    step = ipujax.train_step(loss, optimizer)
+    return _Training(step, loss, optimizer, params, jax.eval_shape(step.init, params), (x,), (x,))
+
+
+def _reporting(make: Callable[[Sizes], _Training], sizes: Sizes) -> float:
+    case = make(sizes)
+    return host.seconds(lambda: case.step.report(case.params, case.opt_state, *case.batch).step_seconds)
+
+
+def _tracing_update(make: Callable[[Sizes], _Training], sizes: Sizes) -> float:
+    case = make(sizes)
+    trace = jax.make_jaxpr(_plain_update(case.loss_fn, case.optimizer))
+    return host.seconds(lambda: trace(case.params, case.opt_state, *case.piece))
 
 
 def _planning_per_layer(sizes: Sizes, **changes: Any) -> list[float]:
@@ -165,6 +219,13 @@ class _Figure(NamedTuple):
 
 
 _with = functools.partial
+
+
+def _over_tracing(what: str, make: Callable[[Sizes], _Training]) -> _Figure:
+    sides = _with(_reporting, make), _with(_tracing_update, make)
+    return _Figure(f"report of {what}, over tracing the update", "s", sides)
+
+
 FIGURES = {
     **{
         f"{model}-{mode}": _Figure(f"step, {mode}, over jax.jit", "s", [_with(_step, model, mode)])
@@ -182,6 +243,8 @@ FIGURES = {
     },
     "call": _Figure("call of a tiny function over jax.jit", "us", [_tiny_call]),
     "planning": _Figure("BERT-Large report over tracing its gradient", "s", [_planning, _tracing]),
+    "planning-deep": _over_tracing("96 layers that do not fit", _deep),
+    "planning-arrays": _over_tracing("10,000 parameter arrays", _many_arrays),
     "planning-layers": _Figure("report per layer, 240 layers over 24", "ms", [_planning_per_layer]),
     "planning-layers-auto": _Figure(
         "the same with the automatic split", "ms", [_with(_planning_per_layer, stages="auto")]
