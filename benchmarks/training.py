@@ -1,4 +1,4 @@
-"""Training on real data, tile by tile: accuracy, and what float16 and stochastic rounding do to it.
+"""Training on real data: accuracy, and what float16 and stochastic rounding do to it.
 
     python benchmarks/training.py ../shared/data                 # every run
     python benchmarks/training.py ../shared/data banking77-float16 banking77-float16-sr

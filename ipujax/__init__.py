@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ipujax.transforms import train_step as train_step
     from ipujax.transforms.float8 import quantize as quantize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "OutOfTileMemory": "report",

@@ -152,7 +152,7 @@ class RunConfig:
 
     system: dict | str = _ipu("see `ipujax systems`; or a YAML file, or '{base: bow, ipus: 2}'", "bow")
     execution: Literal["tiles", "fused", "strict"] = _ipu(
-        "compute tile by tile, each operation whole, or with every tile's data apart", "tiles"
+        "round as the tiles would, run each operation whole, or keep every tile's data apart", "tiles"
     )
     shards: int = _ipu("IPUs over which each stage's tensors are cut", 1)
     schedule: Literal["grouped", "interleaved", "sequential", "phased", "continuous"] = _ipu(

@@ -40,7 +40,7 @@ def jit(fn: Callable[..., Any], /, **options: Unpack[JitKeywords]) -> "Jitted": 
 @overload
 def jit(**options: Unpack[JitKeywords]) -> Callable[[Callable[..., Any]], "Jitted"]: ...
 def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """`jax.jit` on a virtual IPU: the same results, computed tile by tile, within each tile's memory.
+    """`jax.jit` on a virtual IPU: the same results up to rounding, planned within each tile's memory.
 
     >>> step = ipujax.jit(train_step, system="bow", donate_argnums=0)
     >>> state, loss = step(state, batch)

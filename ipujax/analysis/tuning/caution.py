@@ -32,7 +32,13 @@ class Caution:
         """Remember a plan that only its doubt rules out."""
         self._refused_seconds = min(self._refused_seconds, step_seconds)
 
-    def notes(self, best: Report, batch_size: int) -> Iterator[str]:
+    def excuses(self, best: Report) -> Iterator[str]:
+        """A note for a winner that is doubtful after all."""
+        if best.verdict == "doubtful" and not self.allows_doubtful:
+            yield "Nothing was found that fits beyond doubt, so this may run out of memory on real IPUs."
+
+    def regrets(self, best: Report, batch_size: int) -> Iterator[str]:
+        """A note if a much faster plan was refused."""
         if best.step_seconds > _WORTH_A_NOTE * self._refused_seconds:
             rate = throughput(batch_size / self._refused_seconds)
             (remedy,) = worded([Remedy("lets such plans win", {"allow_doubtful": True})])

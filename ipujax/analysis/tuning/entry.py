@@ -162,17 +162,15 @@ def _tune(
         why = obstacle(tried[0], fixed, layouts.is_marked, smallest)
     elif not found:
         why = f"The budget of {budget.seconds:g} s was too short to find a configuration that fits."
-    notes = tuple(_notes(found[0], layouts, smallest, allow_doubtful)) if found else ()
+    notes = (*caution.excuses(found[0].report), *_notes(found[0], layouts, smallest)) if found else ()
     return Tuning(system, first.batch_size, found, why, notes, budget.elapsed_seconds)
 
 
-def _notes(best: Configuration, layouts: Layouts, smallest: bool, allow_doubtful: bool) -> Iterator[str]:
+def _notes(best: Configuration, layouts: Layouts, smallest: bool) -> Iterator[str]:
     system = best.report.plan.system
     problem = layouts.problems[0]
     budget = layouts.budget
-    if best.report.verdict == "doubtful" and not allow_doubtful:
-        yield "Nothing was found that fits beyond doubt, so this may run out of memory on real IPUs."
-    yield from layouts.caution.notes(best.report, problem.batch_size)
+    yield from layouts.caution.regrets(best.report, problem.batch_size)
     if smallest:
         yield f"{system.name} is the smallest system of this kind on which the tuner found a fit."
     if len({shape[0] for shape in batch_shapes(problem, system.ipus, layouts.fixed)}) > 1:

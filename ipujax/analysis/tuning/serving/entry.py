@@ -141,13 +141,15 @@ def _tune(
     fitting = [each for each in tried if each.report.fits and each.latency_seconds <= goal.most_seconds]
     found = ([each for each in fitting if caution.accepts(each.report)] or fitting)[:keep]
     notes = [f"The budget of {budget.seconds:g} s ended the search."] if budget.ran_out else []
+    if found:
+        notes += *caution.excuses(found[0].report), *found[0].report.notes
     return InferenceTuning(
         system=system,
         goal=goal,
         configurations=tuple(found),
         obstacle=None if found else _obstacle(tried, goal),
         frontier=frontier_of(guess.point for guess in search.guesses),
-        notes=(*notes, *(found[0].report.notes if found else ())),
+        notes=tuple(notes),
         search_seconds=budget.elapsed_seconds,
     )
 
