@@ -59,10 +59,11 @@ NOTES = """\
 An operation that runs whole still gets and gives its blocks by the plan's exchanges.
 What its blocks send each other meanwhile is priced, but not run.
 
-Any other primitive, such as an FFT, a factorisation or your own, runs whole and is listed in
-`report.rough_ops`. It is charged as n log n work spread over the tiles. FFTs, factorisations and triangular
-solves also take the time of their textbook operation counts at the float32 peak. A body that cannot be
-opened, such as a Pallas kernel, is charged for its FLOPs likewise, and for room for its largest value.
+Any other primitive, such as an FFT, a factorisation, `select_and_scatter` or your own, runs whole and is
+listed in `report.rough_ops`. It is charged as n log n work spread over the tiles. FFTs, factorisations and
+triangular solves also take the time of their textbook operation counts at the float32 peak. A body that
+cannot be opened, such as a Pallas kernel, is charged for its FLOPs likewise, and for room for its largest
+value.
 """
 
 
