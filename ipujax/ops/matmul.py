@@ -79,6 +79,7 @@ class Matmul(Rule):
     products_per_rounding: int = 0
     streamed: int = 0  # the operand whose rows stream past the other
     storages: tuple[Storage, ...] = ()
+    order: Shape = ()  # of the result's axes, in which `compute` keeps the sum
 
     kernel: ClassVar[str] = "matmul"
 
@@ -216,14 +217,16 @@ class Matmul(Rule):
             return [_with_float16_partials(node, operands, depths, length, narrow).astype(dtype)]
         if math.prod(depths) == 1:
             return node.apply(*operands, preferred_element_type=dtype)
+        order = self.order or tuple(range(len(node.outputs[0].shape)))
 
         def partial_sums(index: Any) -> jax.Array:
             """Those of all the tiles that hold one block of the contraction."""
             position = block_position(index, self.reduced, counts)
             blocks = (block_at(x, tensor, counts, position) for x, tensor in zip(operands, self.operands))
-            return node.apply(*blocks, preferred_element_type=accumulator_dtype(dtype))[0]
+            return node.apply(*blocks, preferred_element_type=accumulator_dtype(dtype))[0].transpose(order)
 
-        return [sum_in_chain(partial_sums, math.prod(depths)).astype(dtype)]
+        total = sum_in_chain(partial_sums, math.prod(depths))
+        return [total.astype(dtype).transpose(np.argsort(order).tolist())]
 
 
 def dot_general(node: Node, system: System, partials: str) -> Rule:

@@ -4,6 +4,7 @@ A kernel runs on all its tiles' blocks at once, and keeps their partial results 
 follows the split. With `"fused"` every count is 1.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ import jax
 from ipujax import ops
 from ipujax.graph.control import run_control
 from ipujax.graph.ir import Value
-from ipujax.ops import pointwise
+from ipujax.ops import matmul, pointwise
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.mode import Mode, constant, transfer
 
@@ -30,6 +31,8 @@ class _Running:
         self.program = program
         self.mode = mode
         self._arrays = dict(zip(program.graph.inputs, inputs, strict=True))
+        transposes = (view for view in program.views.nodes.values() if view.name == "transpose")
+        self._orders = {view.inputs[0]: tuple(view.params["permutation"]) for view in transposes}
 
     def read(self, value: Value) -> Any:
         """A view is taken when it is first read."""
@@ -59,6 +62,9 @@ class _Running:
         node = step.nodes[0]
         rounding = self.mode.rounding
         counts = (1,) * len(rule.sizes) if self.mode.execution == "fused" else step.split.counts
+        if isinstance(rule, matmul.Matmul) and step.results[0] in self._orders:
+            # XLA folds a transposition into a product for nothing, but not into a loop of them.
+            rule = dataclasses.replace(rule, order=self._orders[step.results[0]])
         compute = functools.partial(rule.compute, counts=counts, narrow=rounding.of_partial_sums(node))
         return rounding.apply(node, operands, compute)
 
