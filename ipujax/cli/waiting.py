@@ -29,6 +29,8 @@ _ACTIVITIES = {
     "ipujax.train.loop": "training",
     "ipujax.train.inference": "predicting",
     "ipujax.train.generation": "generating",
+    "ipujax.analysis.validation": "comparing with measurements",
+    "ipujax.analysis.bench": "running the benchmark",
 }
 
 
