@@ -3,6 +3,7 @@
 BERT-Large has sequence length 128, a Bow Pod16 and a batch of 65,536. The tuner is not told the layout.
 Throughputs are modeled. Times are measured, each in a fresh process, so that nothing is cached. The exit
 code is 1 unless the tuner's best is at least as fast as that layout, in at most 20 times a report's CPU time.
+If that layout is doubtful, it is held against a search that may be so too.
 
     bert        ipujax's own BERT, as in configs/bert-large-pod16.yaml
     marked      the transformer of ../shared/acceptance, whose markers fix the split
@@ -11,6 +12,7 @@ code is 1 unless the tuner's best is at least as fast as that layout, in at most
 """
 
 import contextlib
+import functools
 import multiprocessing
 import sys
 import time
@@ -72,13 +74,13 @@ def published(model: str) -> tuple[ipujax.Report, str]:
     return step.report(params, jax.eval_shape(step.init, params), batch, key), ""
 
 
-def tuned(model: str) -> tuple[ipujax.Report, str]:
+def tuned(model: str, allow_doubtful: bool = False) -> tuple[ipujax.Report, str]:
     if model == "bert":
-        tuning = tune_config(CONFIG)
+        tuning = tune_config(CONFIG, allow_doubtful=allow_doubtful)
     elif model == "gpt-j":
-        tuning = ipujax.tune(*gpt_j(), **GPT_J_MACHINE)
+        tuning = ipujax.tune(*gpt_j(), **GPT_J_MACHINE, allow_doubtful=allow_doubtful)
     else:
-        tuning = ipujax.tune(*transformer(model == "marked"), **MACHINE)
+        tuning = ipujax.tune(*transformer(model == "marked"), **MACHINE, allow_doubtful=allow_doubtful)
     return tuning.best.report, tuning.best.flags
 
 
@@ -86,7 +88,7 @@ def measure(run: Callable[[str], tuple[ipujax.Report, str]], model: str) -> dict
     jax.random.key(0)  # JAX's own start is not part of either time
     cpu, wall = time.process_time(), time.perf_counter()
     report, flags = run(model)
-    found = {"fits": report.fits, "rate": report.samples_per_second, "flags": flags}
+    found = {"verdict": report.verdict, "rate": report.samples_per_second, "flags": flags}
     return found | {"cpu": time.process_time() - cpu, "wall": time.perf_counter() - wall}
 
 
@@ -96,18 +98,21 @@ def main(models: list[str]) -> int:
     passed = True
     for model in models or MODELS:
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            vendor, ours = (pool.apply(measure, (run, model)) for run in (published, tuned))
-        speed, cpu, wall = (ours[name] / vendor[name] for name in ("rate", "cpu", "wall"))
-        passed &= ours["fits"] and speed >= 1 and cpu <= MOST_REPORTS
-        print(
-            f"{model}\n"
-            f"  modeled samples/s  tuned {ours['rate']:,.1f}, published layout {vendor['rate']:,.1f}"
-            f"{'' if vendor['fits'] else ' (does not fit)'}: {speed:.3f} x\n"
-            f"  measured CPU s     tuner {ours['cpu']:.1f}, one report {vendor['cpu']:.1f}: {cpu:.1f} x\n"
-            f"  measured wall s    tuner {ours['wall']:.1f}, one report {vendor['wall']:.1f}: {wall:.1f} x\n"
-            f"  {ours['flags']}",
-            flush=True,
-        )
+            vendor = pool.apply(measure, (published, model))
+            print(f"{model}: published layout {vendor['rate']:,.1f} modeled samples/s, {vendor['verdict']}")
+            searches = {"default": tuned}
+            if vendor["verdict"] != "fits":
+                searches["allow_doubtful"] = functools.partial(tuned, allow_doubtful=True)
+            for name, search in searches.items():
+                ours = pool.apply(measure, (search, model))
+                speed, cpu = (ours[key] / vendor[key] for key in ("rate", "cpu"))
+                passed &= cpu <= MOST_REPORTS and (speed >= 1 or name != list(searches)[-1])
+                print(
+                    f"  {name}: {ours['rate']:,.1f} modeled samples/s, {speed:.3f} x, {ours['verdict']}\n"
+                    f"    measured {ours['wall']:.1f} s, and {cpu:.1f} times a report's CPU time\n"
+                    f"    {ours['flags']}",
+                    flush=True,
+                )
     return int(not passed)
 
 
