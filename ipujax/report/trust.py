@@ -50,13 +50,9 @@ def seconds_range(plan: Plan) -> tuple[float, float]:
 def verdict(plan: Plan) -> Verdict:
     if not plan.fits:
         return "does not fit"
-    for ipu, peaks in enumerate(plan.memory.peak_bytes):
-        held = plan.memory.at_peak(ipu, int(peaks.argmax()))
-        temporary_bytes = sum(buffer.tile_bytes for buffer in held if buffer.category == "temporaries")
-        unseen_bytes = UNSEEN_SHARE * plan.system.tile_bytes + UNSEEN_TEMPORARIES * temporary_bytes
-        if peaks.max() + unseen_bytes > plan.system.tile_bytes:
-            return "doubtful"
-    return "fits"
+    temporary_bytes = plan.memory.peak_temporary_bytes
+    unseen_bytes = UNSEEN_SHARE * plan.system.tile_bytes + UNSEEN_TEMPORARIES * temporary_bytes
+    return "doubtful" if (plan.excess_bytes + unseen_bytes > 0).any() else "fits"
 
 
 def _busy_share(plan: Plan, is_counted: Callable[[Rule | None], bool]) -> float:

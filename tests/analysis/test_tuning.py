@@ -175,6 +175,7 @@ def test_markers_are_kept():
     tuning = tune(marked, keep=1, shards=1)
     assert tuning.best.report.stage_ipus == (0, 1)
     assert any("markers" in note for note in tuning.notes)
+    assert "Nothing fits" in tune(marked, system=SMALL.replace(tile_bytes=8 * 1024), shards=1).obstacle
     with pytest.raises(ValueError, match="takes 2 IPUs"):
         tune(marked, system=SMALL.replace(ipus=1))
 
@@ -285,6 +286,18 @@ def test_streamed_weights_get_the_best_phased_layout():
     times = [each.step_seconds for layout in layouts if (each := report(*args, **phased, **layout)).fits]
     assert best.report.step_seconds <= 1.02 * min(times)
     assert_same(best.report, report(*args, **best.options))
+
+
+def test_a_doubtful_phased_layout_is_tightened_and_not_dropped():
+    def deep(weights, x):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights)[0].mean()
+
+    args = deep, shape(8, 256, 256), shape(512, 256)
+    phased = {"schedule": "phased", "recompute": True, "micro_batches": 1}
+    tight = SMALL.replace(ipus=1, tiles=64, tile_bytes=128 * 1024)
+    assert report(*args, system=tight, **phased).verdict == "doubtful"
+    best = tune(*args, system=tight, **phased).best
+    assert best.report.verdict == "fits" and best.options["memory_proportion"] < 0.6
 
 
 def test_a_functions_own_mesh_is_kept():

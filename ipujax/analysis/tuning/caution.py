@@ -3,10 +3,14 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from ipujax.report import Report, trust
 from ipujax.report.advice import Remedy, worded
 from ipujax.report.units import throughput
 
+# A short ladder, so that trials share their searches for each operation's split.
+PROPORTIONS = 1.0, 0.6, 0.45, 0.35, 0.3, 0.25, 0.2, 0.15, 0.1, 0.07, 0.05, 0.03
 _WORTH_A_NOTE = 1.05  # times as fast
 
 
@@ -21,6 +25,24 @@ class Caution:
     @property
     def has_refused(self) -> bool:
         return self._refused_seconds < math.inf
+
+    def excess(self, used: np.ndarray, temporaries: np.ndarray) -> np.ndarray:
+        """All are shares of each IPU's fullest tile."""
+        return used + self.tile_share + self.temporaries_share * temporaries - 1
+
+    def affordable(self, used: np.ndarray, temporaries: np.ndarray) -> np.ndarray:
+        """The temporaries that would leave no excess."""
+        return temporaries - self.excess(used, temporaries) / (1 + self.temporaries_share)
+
+    def tighter(self, report: Report) -> float | None:
+        """The memory proportion that may lift the doubt on a plan, if that is all that rules it out."""
+        if not report.fits or self.accepts(report):
+            return None
+        plan = report.plan
+        used = plan.memory.peak_bytes.max(1) / plan.system.tile_bytes
+        temporaries = plan.memory.peak_temporary_bytes / plan.system.tile_bytes
+        most = self.affordable(used, temporaries)[self.excess(used, temporaries) >= 0].min(initial=1)
+        return next((each for each in PROPORTIONS if each <= most and each < max(plan.proportions)), None)
 
     def accepts(self, report: Report) -> bool:
         if report.verdict == "doubtful" and not self.allows_doubtful:

@@ -6,10 +6,9 @@ recipe. If that fits, perhaps only with streamed weights, a few more reports spe
 
 from collections.abc import Callable, Sequence
 
-from ipujax.analysis.tuning.caution import Caution
+from ipujax.analysis.tuning.caution import PROPORTIONS, Caution
 from ipujax.analysis.tuning.results import Configuration
 from ipujax.analysis.tuning.space import Recipe
-from ipujax.analysis.tuning.trials import PROPORTIONS
 
 # From a recipe and a memory proportion. None once the budget is spent.
 Attempt = Callable[[Recipe, float | None], Configuration | None]

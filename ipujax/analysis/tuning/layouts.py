@@ -15,6 +15,7 @@ from ipujax.analysis.tuning.survey import followed_mesh
 from ipujax.graph.mesh import ipus_along
 from ipujax.hardware import System
 from ipujax.plan.options import Options
+from ipujax.plan.partition.stages import PieceFunction
 
 # Shards meet in every layer. They are tried if no pipeline fits, or if a large model leaves IPUs idle.
 _BUSY_SHARE = 1 / 2
@@ -98,20 +99,33 @@ class Layouts:
     def _phased(self, system: System) -> list[Configuration]:
         self.budget.effort = 0.0
         options = dataclasses.replace(self.options, system=system)
+        function = self._function()
+        marked = (node.scope.ipu or 0 for node in function.outline(options.stages, 1).graph.nodes)
         search = PhasedSearch(
-            self.problems[0], options, self.fixed, self.budget, self.caution, self._annotated_ipus(system)
+            problem=self.problems[0],
+            options=options,
+            fixed=self.fixed,
+            budget=self.budget,
+            caution=self.caution,
+            mesh_ipus=ipus_along(followed_mesh(function, system)),
+            marked_ipus=max(marked, default=0) + 1,
         )
         return search.run(self._shard_counts(system))
 
-    def _annotated_ipus(self, system: System) -> int:
+    def _function(self) -> PieceFunction:
+        """For pieces of a size that has been traced, if any has."""
         problem = self.problems[0]
         traced = (s.rows for f in self._forecasts.values() for (p, _), s in f.surveys.items() if p is problem)
         rows = next(traced, self.fixed.get("micro_batch_size", problem.batch_size // problem.most_pieces))
-        return ipus_along(followed_mesh(problem.traced(rows)[0], system))
+        return problem.traced(rows)[0]
 
     def _shard_counts(self, system: System) -> list[int]:
         """A mesh stays inside a rack, since it would crawl through the gateways."""
-        if "shards" in self.fixed or self.budget.ran_out or self._annotated_ipus(system) > 1:
+        if (
+            "shards" in self.fixed
+            or self.budget.ran_out
+            or ipus_along(followed_mesh(self._function(), system)) > 1
+        ):
             return [self.options.shards]
         most = min(system.ipus // self.fixed.get("replicas", 1), system.ipus_per_rack)
         return [2**doublings for doublings in range(most.bit_length())]

@@ -20,24 +20,16 @@ _FIRST_SHARDS = 16  # the vendor's choice for its decoders
 _WORTH_GROWING = 0.97  # of the time: pieces stop growing once that gains less
 
 
+@dataclasses.dataclass
 class PhasedSearch:
-    def __init__(
-        self,
-        problem: Problem,
-        options: Options,
-        fixed: Mapping[str, Any],
-        budget: Budget,
-        caution: Caution,
-        mesh_ipus: int,
-    ) -> None:
-        """`mesh_ipus` are those of the function's own annotations."""
-        self.problem = problem
-        self.options = options
-        self.fixed = fixed
-        self.budget = budget
-        self.caution = caution
-        self.mesh_ipus = mesh_ipus
-        self.tried: list[Configuration] = []
+    problem: Problem
+    options: Options
+    fixed: Mapping[str, Any]
+    budget: Budget
+    caution: Caution
+    mesh_ipus: int  # of the function's own annotations
+    marked_ipus: int  # over which its markers place it
+    tried: list[Configuration] = dataclasses.field(default_factory=list)
 
     def run(self, shard_counts: Sequence[int]) -> list[Configuration]:
         """Every attempt, whether or not it fits."""
@@ -81,13 +73,14 @@ class PhasedSearch:
         has_one = any(self.caution.accepts(each.report) for each in self.tried)
         if not self.budget.allows("report", is_needed=not has_one):
             return None
-        found = reported(recipe, dataclasses.replace(self.options, shards=shards), self.budget, "report")
+        options = dataclasses.replace(self.options, shards=shards)
+        found = reported(recipe, options, self.budget, self.caution, "report")
         self.tried.append(found)
         return found if self.caution.accepts(found.report) else None
 
     def _recipes(self, shards: int) -> list[Recipe]:
         """With as many replicas as there is room for, the smallest pieces first."""
-        meshes = self.options.system.ipus // max(shards, self.mesh_ipus)
+        meshes = self.options.system.ipus // max(shards, self.mesh_ipus) // self.marked_ipus
         shapes = batch_shapes(self.problem, meshes, self.fixed)
         most = max((replicas for *_, replicas in shapes), default=0)
         # Parking every residual costs far more than making it again.

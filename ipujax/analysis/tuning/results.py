@@ -1,5 +1,6 @@
 """What the tuner returns: configurations, each with its real report, and how they read."""
 
+import dataclasses
 import os
 import shlex
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ import yaml
 
 from ipujax.analysis.tuning import files, poptorch
 from ipujax.analysis.tuning.budget import Budget
+from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.space import Recipe
 from ipujax.hardware import System
@@ -159,13 +161,23 @@ class Tuning:
         return lines
 
 
-def reported(recipe: Recipe, options: Options, budget: Budget, step: str) -> Configuration:
-    """Make a real report, as this `step` of a search."""
+def reported(recipe: Recipe, options: Options, budget: Budget, caution: Caution, step: str) -> Configuration:
+    """Make a real report, as this `step` of a search. The planner tightens memory only until a plan fits."""
+    found = _reported(recipe, options, budget, step)
+    while options.memory_proportion is None and (proportion := caution.tighter(found.report)):
+        if not budget.allows(step, is_needed=True):
+            break
+        found = _reported(recipe, dataclasses.replace(options, memory_proportion=proportion), budget, step)
+    return found
+
+
+def _reported(recipe: Recipe, options: Options, budget: Budget, step: str) -> Configuration:
     chosen = {name: getattr(options, name) for name in ("stages", "memory_proportion", "shards")}
     with budget.spending(step):
         found = Configuration.of(recipe.problem, {"system": options.system, **recipe.options(), **chosen})
-    verdict = throughput(found.samples_per_second) if found.report.fits else "does not fit"
-    budget.say(f"report  {describe(recipe, options.shards, found.report.plan.memory.ipus)}: {verdict}")
+    layout = describe(recipe, options.shards, found.report.plan.memory.ipus)
+    rate = f"{throughput(found.samples_per_second)}, " * found.report.fits
+    budget.say(f"report  {layout}: {rate}{found.report.verdict}")
     return found
 
 

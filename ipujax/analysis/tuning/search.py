@@ -249,7 +249,7 @@ class Search:
 
     def _report(self, recipe: Recipe, step: str, stages: Any, proportion: Any) -> Configuration:
         options = dataclasses.replace(self.options, stages=stages, memory_proportion=proportion)
-        found = reported(recipe, options, self.budget, step)
+        found = reported(recipe, options, self.budget, self.caution, step)
         report = found.report
         best = self._found.get(recipe.family)
         if self.caution.accepts(report) and (best is None or report.step_seconds < best.report.step_seconds):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax.analysis.tuning.caution import Caution
+from ipujax.analysis.tuning.caution import PROPORTIONS, Caution
 from ipujax.analysis.tuning.forecast import Forecast, Guess
 from ipujax.analysis.tuning.survey import followed_mesh
 from ipujax.plan import Plan
@@ -18,8 +18,6 @@ from ipujax.plan.options import Options
 from ipujax.plan.partition.pipeline import PipelineJob
 from ipujax.plan.tiles.memory import code_buffers
 
-# A short ladder, so that trials share their searches for each operation's split.
-PROPORTIONS = 1.0, 0.6, 0.45, 0.35, 0.3, 0.25, 0.2, 0.15, 0.1, 0.07, 0.05, 0.03
 _HOPED_ROOM = 0.1  # a first trial errs on the loose side, since trials only ever tighten
 
 
@@ -34,8 +32,7 @@ class Trial(NamedTuple):
 
     @property
     def excess(self) -> np.ndarray:
-        """Counting what must stay free."""
-        return self.used + self.caution.tile_share + self.caution.temporaries_share * self.temporaries - 1
+        return self.caution.excess(self.used, self.temporaries)
 
     @property
     def fits(self) -> bool:
@@ -43,8 +40,7 @@ class Trial(NamedTuple):
 
     @property
     def affordable(self) -> np.ndarray:
-        """The temporaries that would leave no excess."""
-        return self.temporaries - self.excess / (1 + self.caution.temporaries_share)
+        return self.caution.affordable(self.used, self.temporaries)
 
     def tighter(self) -> tuple[float, ...] | None:
         """The loosest proportions that might fit, if there are any."""
@@ -110,17 +106,11 @@ def trial_of(plan: Plan, guess: Guess, forecast: Forecast) -> Trial:
         sizes = np.array([pipeline.values[port].nbytes for port in homes])
         unseen = sizes * guess.recipe.held_state_ratio / system.tiles + forecast.update_code_bytes
         used += np.bincount(np.array(list(homes.values()), int), unseen, memory.ipus)
-    temporaries = [
-        sum(
-            buffer.tile_bytes for buffer in memory.at_peak(ipu, int(tile)) if buffer.category == "temporaries"
-        )
-        for ipu, tile in enumerate(memory.peak_bytes.argmax(1))
-    ]
     return Trial(
         seconds=seconds,
         guess=guess,
         proportions=plan.proportions,
         used=used / system.tile_bytes,
-        temporaries=np.array(temporaries) / system.tile_bytes,
+        temporaries=memory.peak_temporary_bytes / system.tile_bytes,
         caution=forecast.caution,
     )

@@ -30,8 +30,8 @@ class Batching(NamedTuple):
         return self.schedule not in ("sequential", "phased")
 
     def least_micro_batches(self, stages: int) -> int:
-        """That Graphcore's software takes for a pipeline."""
-        if not self.overlaps_stages:
+        """That Graphcore's software takes for a pipeline. One piece of inference runs an IPU at a time."""
+        if not self.overlaps_stages or (self.micro_batches == 1 and not self.training):
             return 1
         return 2 * stages - 1 if self.training and self.schedule == "grouped" else stages
 

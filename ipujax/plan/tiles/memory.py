@@ -239,6 +239,12 @@ class Memory:
         """The superstep at which each tile first reaches its peak."""
         return self._peaks[1]
 
+    @functools.cached_property
+    def peak_temporary_bytes(self) -> np.ndarray:
+        """On each IPU's fullest tile, when it is fullest."""
+        held = (self.at_peak(ipu, tile) for ipu, tile in enumerate(self.peak_bytes.argmax(1).tolist()))
+        return np.array([sum(b.tile_bytes for b in each if b.category == "temporaries") for each in held])
+
     def at_peak(self, ipu: int, tile: int) -> list[Buffer]:
         """What a tile holds when it is fullest, largest first."""
         step = int(self.peak_steps[ipu, tile])

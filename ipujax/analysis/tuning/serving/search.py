@@ -168,6 +168,8 @@ class Search:
         setting = Setting(system, batching, margins, None, survey.mesh_ipus)
         guesses = []
         for stages, estimate, _ in survey.splits(setting, meshes // (replicas or 1)):
+            if micro_batches < batching.least_micro_batches(len(estimate.stage_ipus)):
+                continue
             copies = replicas or meshes // estimate.ipus
             point = Point(
                 latency_seconds=estimate.pieces_seconds + system.host_call_seconds,
