@@ -203,9 +203,9 @@ class _Builder:
                 target = Footprint(split, rule.operands[place])
                 exchanges.append(fetch(place, value, sources[place], target, tiles))
         if blocks.coupling:
-            ends = [Footprint(split, rule.results[0])] * 2
+            end = Footprint(split, rule.results[0])
             exchanges.append(
-                Exchange(blocks.coupling, Level.TILES, Phase.BETWEEN, 0, fusion.results[0], *ends)
+                Exchange(blocks.coupling, Level.TILES, Phase.BETWEEN, 0, fusion.results[0], end, end)
             )
         for place, (value, made) in enumerate(zip(fusion.results, blocks.results)):
             computed = made and made.from_tile(first)

@@ -165,8 +165,8 @@ def _verify_kernel(program: Program, step: Superstep, rule: ops.Rule) -> None:
     uses = _uses(rule, split.parallel, split.turns, split.strides)
     needed = _crossings(program, step, Phase.IN, uses)
     if uses.coupling:
-        ends = [Footprint(split, rule.results[0])] * 2
-        needed.append(Exchange(Kind(uses.coupling), Level.TILES, Phase.BETWEEN, 0, step.results[0], *ends))
+        end = Footprint(split, rule.results[0])
+        needed.append(Exchange(Kind(uses.coupling), Level.TILES, Phase.BETWEEN, 0, step.results[0], end, end))
     needed += _crossings(program, step, Phase.OUT, uses)
     _require_exchanges(step, needed)
     if needed:
