@@ -29,6 +29,7 @@ _ACTIVITIES = {
     "ipujax.train.loop": "training",
     "ipujax.train.inference": "predicting",
     "ipujax.train.generation": "generating",
+    "ipujax.analysis.tuning": "searching",
     "ipujax.analysis.validation": "comparing with measurements",
     "ipujax.analysis.bench": "running the benchmark",
 }
@@ -69,7 +70,7 @@ class Status:
                 _REPEAT_SECONDS if is_repeat else _PATIENCE_SECONDS
             ):
                 return
-            line = f"[{now - self._start:5.1f} s] {activity}"
+            line = f"{activity}... {now - self._start:.0f} s"
             self._shown = activity
             if self._stream.isatty():
                 print(_ERASE + line, end="", file=self._stream, flush=True)

@@ -41,7 +41,7 @@ def test_a_log_gets_a_line_for_each_activity_after_two_silent_seconds(clock):
     status.watching(log).write("a note\n")
     clock[0] = 34
     status.show("training")
-    assert log.getvalue() == "[  2.0 s] planning\n[ 33.0 s] planning\na note\n"
+    assert log.getvalue() == "planning... 2 s\nplanning... 33 s\na note\n"
 
 
 def test_a_terminal_keeps_none_and_an_open_line_is_left_alone(clock):
@@ -52,7 +52,7 @@ def test_a_terminal_keeps_none_and_an_open_line_is_left_alone(clock):
     status.watching(terminal).write("Tea is")
     clock[0] = 9
     status.show("generating")
-    assert terminal.getvalue().split("\r\x1b[K") == ["", "[  2.0 s] planning", "Tea is"]
+    assert terminal.getvalue().split("\r\x1b[K") == ["", "planning... 2 s", "Tea is"]
 
 
 def test_a_command_names_what_it_waits_for(tmp_path, monkeypatch, capsys):

@@ -50,6 +50,17 @@ def test_a_narrow_fit_is_doubtful_but_still_fits(share, verdict, headline):
     assert ("for more margin" in str(report)) == (verdict == "doubtful")
 
 
+def test_the_remedy_for_doubt_leaves_more_room_and_no_other_takes_it_away():
+    options = {"system": ipujax.system("bow", tiles=64, tile_bytes=768 * 1024), "memory_proportion": 0.45}
+    report = ipujax.jit(jnp.matmul, **options).report(X, X)
+    assert report.verdict == "doubtful"
+    assert [line for line in str(report).splitlines() if "memory_proportion" in line] == [
+        "Try: for more margin, memory_proportion=0.3: shrinks the temporaries"
+    ]
+    tighter = ipujax.jit(jnp.matmul, **options | {"memory_proportion": 0.3}).report(X, X)
+    assert tighter.peak_bytes.max() < report.peak_bytes.max()
+
+
 def test_a_report_saved_without_them_still_opens(tmp_path):
     data = filled_to(0.97).to_dict()
     older = {key: value for key, value in data.items() if key not in ("verdict", "step_seconds_range")}

@@ -68,12 +68,12 @@ def _streaming(tile: _FullestTile) -> Offers:
         return
     state_bytes = tile.bytes_of("optimizer state")
     weight_bytes = tile.bytes_of(*_WEIGHTS, "results")
-    is_enough = state_bytes >= plan.excess_bytes[tile.ipu]
+    is_enough = state_bytes >= max(plan.excess_bytes[tile.ipu], 1)
     if plan.options.offload is None:
         reason = "keeps the optimizer's state in Streaming Memory"
         yield state_bytes + is_enough * weight_bytes, Remedy(reason, {"offload": "optimizer"})
     in_use_bytes = max((b.tile_bytes for b in tile.buffers if b.category in _WEIGHTS), default=0)
-    if state_bytes + weight_bytes - in_use_bytes >= plan.excess_bytes[tile.ipu]:
+    if state_bytes + weight_bytes - in_use_bytes >= plan.excess_bytes[tile.ipu] > 0:
         reason = "keeps what does not fit in Streaming Memory, and is slow"
         yield state_bytes + weight_bytes / 2, Remedy(reason, {"offload": "auto"})
 
@@ -110,7 +110,15 @@ def _stashing(tile: _FullestTile) -> Offers:
     turning_bytes = tile.bytes_of("temporaries", where=lambda b: b.node and b.node.name in PRODUCTS)
     spare_bytes = turning_bytes - PROPORTIONS[-1] * plan.system.tile_bytes
     rigid_bytes = plan.memory.without("temporaries").peak_bytes.max()
-    if plan.options.memory_proportion is not None and rigid_bytes < _ROOMY_SHARE * plan.system.tile_bytes:
+    tighter = [each for each in PROPORTIONS if each * plan.system.tile_bytes < turning_bytes]
+    if plan.fits and tighter:  # left to itself, the planner stops as soon as a plan fits
+        freed_bytes = turning_bytes - tighter[0] * plan.system.tile_bytes
+        yield freed_bytes, Remedy("shrinks the temporaries", {"memory_proportion": tighter[0]})
+    elif (
+        not plan.fits
+        and plan.options.memory_proportion is not None
+        and rigid_bytes < _ROOMY_SHARE * plan.system.tile_bytes
+    ):
         reason = "lets the planner shrink temporaries until the plan fits"
         yield spare_bytes, Remedy(reason, {"memory_proportion": None})
     if plan.pipeline is None or not plan.pipeline.batching.training:

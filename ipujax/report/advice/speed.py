@@ -8,6 +8,7 @@ import numpy as np
 from ipujax.ops.matmul import Matmul
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS
+from ipujax.report import trust
 from ipujax.report.advice.remedy import Remedy
 from ipujax.timing import Work, on_chip_cycles
 
@@ -69,7 +70,8 @@ def _larger_pieces(plan: Plan) -> Iterator[Remedy]:
 
 def _exchange(plan: Plan) -> Iterator[Remedy]:
     yield from _larger_pieces(plan)
-    if plan.options.memory_proportion is not None and min(plan.proportions) < PROPORTIONS[0]:
+    is_held_back = plan.options.memory_proportion is not None and min(plan.proportions) < PROPORTIONS[0]
+    if is_held_back and trust.verdict(plan) == "fits":
         yield Remedy("lets temporaries take the room that there is", {"memory_proportion": None})
 
 
