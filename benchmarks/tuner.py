@@ -106,7 +106,8 @@ def main(models: list[str]) -> int:
             for name, search in searches.items():
                 ours = pool.apply(measure, (search, model))
                 speed, cpu = (ours[key] / vendor[key] for key in ("rate", "cpu"))
-                passed &= cpu <= MOST_REPORTS and (speed >= 1 or name != list(searches)[-1])
+                passed &= ours["verdict"] != "does not fit" and cpu <= MOST_REPORTS
+                passed &= speed >= 1 or name != list(searches)[-1]
                 print(
                     f"  {name}: {ours['rate']:,.1f} modeled samples/s, {speed:.3f} x, {ours['verdict']}\n"
                     f"    measured {ours['wall']:.1f} s, and {cpu:.1f} times a report's CPU time\n"

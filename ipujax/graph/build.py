@@ -164,7 +164,7 @@ class Flattener(_CallOpener):
         if not self._mesh:
             return super().emit(node, eqn, nodes)
         operands = self._constrained(node.inputs, constraints.of_operands(eqn), node, nodes)
-        results = super().emit(node._replace(inputs=operands), eqn, nodes)
+        results = super().emit(node.reading(operands), eqn, nodes)
         return self._constrained(results, constraints.of_results(eqn), node, nodes)
 
     def _constrained(

@@ -109,5 +109,5 @@ def _with_copies(slot: Blueprint, mesh: Axes) -> Blueprint:
     outputs = tuple(stored[v] if _is_parked(port) else v for v, port in zip(graph.outputs, slot.writes))
     sites = {**graph.sites, **dict.fromkeys((*remote.values(), *stored.values()), OFF_CHIP)}
     nodes = (*out.nodes, *stores)
-    nodes = tuple(node if node.channel == Level.LINK else node._replace(site=(slot.ipu,)) for node in nodes)
+    nodes = tuple(node if node.channel == Level.LINK else node.on((slot.ipu,)) for node in nodes)
     return dataclasses.replace(slot, graph=Graph(tuple(reads), nodes, outputs, sites), reads=reads)

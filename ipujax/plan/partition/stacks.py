@@ -272,7 +272,7 @@ class _ScanCutter:
             self.parts[some] = self.parts[value]._replace(rows=rows, axis=axis)
             return some
         if node := self.stacks.stacker(value, axis):
-            node = node._replace(inputs=node.inputs[rows.start : rows.stop])
+            node = node.reading(node.inputs[rows.start : rows.stop])
         elif axes := self.stacks.operand_axes(value, axis):
             node = self.stacks.made_by[value]
             operands = zip(node.inputs, axes)

@@ -35,7 +35,7 @@ def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
                 if value in casts and value not in made:
                     made[value] = value.twin()
                     nodes.append(casts[value]._replace(outputs=(made[value],)))
-            node = node._replace(inputs=tuple(made.get(value, value) for value in node.inputs))
+            node = node.reading(tuple(made.get(value, value) for value in node.inputs))
             if node.name in PRODUCTS or node.bodies:
                 made.clear()
         nodes.append(node)

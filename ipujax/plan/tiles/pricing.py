@@ -38,8 +38,10 @@ def cost_of(step: Superstep, target: Target) -> Cost:
         cost = Cost(_control_work(step), 0)
     elif step.nodes and step.nodes[0].channel in (Level.SHARDS, Level.REPLICAS):
         return _collective_cost(step.exchanges[0], step, target)
+    elif step.nodes and step.nodes[0].name in ops.CALLBACKS:
+        cost = Cost(Work(host_round_trips=1), 0)
     else:
-        cost = Cost(Work(host_round_trips=int(bool(step.nodes) and step.nodes[0].name in ops.CALLBACKS)), 0)
+        cost = Cost(Work(), 0)
     if far := [exchange for exchange in step.exchanges if exchange.level is not Level.TILES]:
         cost = cost.plus(_far_work(far, step, target))
     return cost
@@ -148,8 +150,8 @@ def _far_work(exchanges: Sequence[Exchange], step: Superstep, target: Target) ->
         elif exchange.level is Level.STREAMING:
             copies = step.split.serial * (exchange.kind is Kind.COPY)
             own_bytes = size_bytes / target.pooled_ipus(step.site)
-            own_leg = {"own_streaming_bytes" if step.rule else "own_copied_bytes": own_bytes}
-            work = work.plus(Work(streaming_bytes=own_bytes, streaming_copies=copies, **own_leg))
+            own_leg = Work(own_streaming_bytes=own_bytes) if step.rule else Work(own_copied_bytes=own_bytes)
+            work = work.plus(own_leg).plus(Work(streaming_bytes=own_bytes, streaming_copies=copies))
         else:
             source, destination = exchange.memories
             merged[exchange.kind, source.site, destination.site] += size_bytes

@@ -27,7 +27,13 @@ def room_remedies(plan: Plan) -> list[Remedy]:
     if plan.excess_bytes.max() <= 0 and not plan.fits:
         return [Remedy("use a system with Streaming Memory, or more machines of it, such as a larger Pod")]
     tile = _FullestTile(plan)
-    offers = [*_streaming(tile), *_smaller_pieces(tile), *_stashing(tile), *_rewriting(tile)]
+    offers = [
+        *_streaming(tile),
+        *_smaller_pieces(tile),
+        *_tightening(tile),
+        *_stashing(tile),
+        *_rewriting(tile),
+    ]
     worthwhile = (offer for offer in offers if offer[0] > _WORTH_NAMING * tile.total_bytes)
     remedies = [remedy for _, remedy in sorted(worthwhile, key=lambda o: (not o[1].options, -o[0]))]
     if cutting := oversized.remedy(plan, tile.ipu, tile.weight_shapes):
@@ -105,22 +111,23 @@ def _smaller_pieces(tile: _FullestTile) -> Offers:
     yield tile.row_bytes * (1 - 1 / factor), Remedy("smaller pieces of the same batch", options, run=run)
 
 
+def _tightening(tile: _FullestTile) -> Offers:
+    plan = tile.plan
+    tile_bytes = plan.system.tile_bytes
+    turning_bytes = tile.bytes_of("temporaries", where=lambda b: b.node and b.node.name in PRODUCTS)
+    if plan.fits:  # left to itself, the planner stops as soon as a plan fits
+        if tighter := next((each for each in PROPORTIONS if each * tile_bytes < turning_bytes), None):
+            remedy = Remedy("shrinks the temporaries", {"memory_proportion": tighter})
+            yield turning_bytes - tighter * tile_bytes, remedy
+    elif plan.options.memory_proportion is not None:
+        rigid_bytes = plan.memory.without("temporaries").peak_bytes.max()
+        if rigid_bytes < _ROOMY_SHARE * tile_bytes:
+            reason = "lets the planner shrink temporaries until the plan fits"
+            yield turning_bytes - PROPORTIONS[-1] * tile_bytes, Remedy(reason, {"memory_proportion": None})
+
+
 def _stashing(tile: _FullestTile) -> Offers:
     plan = tile.plan
-    turning_bytes = tile.bytes_of("temporaries", where=lambda b: b.node and b.node.name in PRODUCTS)
-    spare_bytes = turning_bytes - PROPORTIONS[-1] * plan.system.tile_bytes
-    rigid_bytes = plan.memory.without("temporaries").peak_bytes.max()
-    tighter = [each for each in PROPORTIONS if each * plan.system.tile_bytes < turning_bytes]
-    if plan.fits and tighter:  # left to itself, the planner stops as soon as a plan fits
-        freed_bytes = turning_bytes - tighter[0] * plan.system.tile_bytes
-        yield freed_bytes, Remedy("shrinks the temporaries", {"memory_proportion": tighter[0]})
-    elif (
-        not plan.fits
-        and plan.options.memory_proportion is not None
-        and rigid_bytes < _ROOMY_SHARE * plan.system.tile_bytes
-    ):
-        reason = "lets the planner shrink temporaries until the plan fits"
-        yield spare_bytes, Remedy(reason, {"memory_proportion": None})
     if plan.pipeline is None or not plan.pipeline.batching.training:
         return
     batching = plan.pipeline.batching
