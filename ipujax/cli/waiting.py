@@ -54,7 +54,7 @@ class Status:
             self.erase()
             if text:
                 self._last_write = monotonic()
-                self._is_in_a_line = not text.endswith("\n")
+                self._is_in_a_line = not text.endswith(("\n", "\r"))  # a bar ends by wiping its line
             return stream.write(text)
 
     def erase(self) -> None:

@@ -5,6 +5,7 @@ import sys
 import threading
 
 import pytest
+from tqdm import tqdm
 
 from ipujax.cli import main, waiting
 
@@ -53,6 +54,17 @@ def test_a_terminal_keeps_none_and_an_open_line_is_left_alone(clock):
     clock[0] = 9
     status.show("generating")
     assert terminal.getvalue().split("\r\x1b[K") == ["", "planning... 2 s", "Tea is"]
+
+
+def test_the_status_waits_for_a_progress_bar_and_returns_after_it(clock):
+    terminal = Terminal()
+    status = waiting.Status(terminal)
+    with tqdm(total=3, leave=False, file=status.watching(terminal)):
+        clock[0] = 5
+        status.show("planning")
+    clock[0] = 9
+    status.show("compiling")
+    assert "planning" not in terminal.getvalue() and terminal.getvalue().endswith("compiling... 9 s")
 
 
 def test_a_command_names_what_it_waits_for(tmp_path, monkeypatch, capsys):
