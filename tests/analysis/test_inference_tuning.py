@@ -71,6 +71,19 @@ def test_the_least_latency_and_the_fewest_ipus():
     assert tune(goal="ipus").best.ipus == 2
 
 
+def test_where_all_is_doubtful_the_fastest_still_wins():
+    roomy = SMALL.replace(ipus=1, tile_bytes=10**6)
+    least = ipujax.pipeline(decode, system=roomy, has_state=True, micro_batches=1).report(PARAMS, *shapes(1))
+    options = {
+        "system": SMALL.replace(tile_bytes=int(1.05 * least.peak_bytes.max())),
+        "shards": 1,
+        "stages": [],
+    }
+    cautious, bold = tune(**options), tune(**options, allow_doubtful=True)
+    assert cautious.best.samples_per_second == bold.best.samples_per_second
+    assert cautious.best.ipus == 4 and "beyond doubt" in cautious.notes[0]
+
+
 def test_what_is_given_is_held_fixed():
     for found in tune(batch_size=12, shards=2).configurations:
         assert (found.batch_size, found.report.shards) == (12, 2)

@@ -1,7 +1,7 @@
 """Whether a doubtful plan may win, and what it costs that it may not."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -22,10 +22,6 @@ class Caution:
         self.temporaries_share = 0.0 if allows_doubtful else trust.UNSEEN_TEMPORARIES
         self._refused_seconds = math.inf
 
-    @property
-    def has_refused(self) -> bool:
-        return self._refused_seconds < math.inf
-
     def excess(self, used: np.ndarray, temporaries: np.ndarray) -> np.ndarray:
         """All are shares of each IPU's fullest tile."""
         return used + self.tile_share + self.temporaries_share * temporaries - 1
@@ -45,6 +41,7 @@ class Caution:
         return next((each for each in PROPORTIONS if each <= most and each < max(plan.proportions)), None)
 
     def accepts(self, report: Report) -> bool:
+        """Whether it may win. If only doubt is against it, it is remembered for `regrets`."""
         if report.verdict == "doubtful" and not self.allows_doubtful:
             self.refuse(report.step_seconds)
             return False
@@ -53,6 +50,10 @@ class Caution:
     def refuse(self, step_seconds: float) -> None:
         """Remember a plan that only its doubt rules out."""
         self._refused_seconds = min(self._refused_seconds, step_seconds)
+
+    def refused_all(self, reports: Iterable[Report]) -> bool:
+        """Whether none may win, though a search that allowed doubt would find a winner."""
+        return not any(map(self.accepts, reports)) and self._refused_seconds < math.inf
 
     def excuses(self, best: Report) -> Iterator[str]:
         """A note for a winner that is doubtful after all."""

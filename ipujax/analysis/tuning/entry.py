@@ -152,7 +152,7 @@ def _tune(
 
     caution = Caution(allow_doubtful)
     layouts, system, tried = search(caution)
-    if caution.has_refused and not any(caution.accepts(each.report) for each in tried) and not budget.ran_out:
+    if caution.refused_all(each.report for each in tried) and not budget.ran_out:
         budget.say("nothing fits beyond doubt")
         layouts, system, tried = search(Caution(allows_doubtful=True))
 

@@ -52,16 +52,18 @@ class Layouts:
         fixed = self.fixed
         may_stream = fixed.get("offload") == "auto" or not (smallest or "offload" in fixed)
         may_stream = (may_stream or fixed.get("schedule") == "phased") and systems[0].streaming_bytes > 0
-        for system in systems:
-            is_largest = system is systems[-1]
-            if not is_largest and not may_stream and self._overflow(system) > 1:
-                continue
+        *smaller, largest = systems
+
+        def on(system: System) -> list[Configuration]:
             if smallest:
                 self.budget.say(f"trying {system.name}")
-            tried = self._on(system, may_stream, is_largest)
-            if is_largest or self.budget.ran_out or any(self.caution.accepts(each.report) for each in tried):
+            return self._on(system, may_stream, system is largest)
+
+        for system in (system for system in smaller if may_stream or self._overflow(system) <= 1):
+            tried = on(system)
+            if self.budget.ran_out or any(self.caution.accepts(each.report) for each in tried):
                 return system, tried
-        raise AssertionError("there is no system")
+        return largest, on(largest)
 
     def _on(self, system: System, may_stream: bool, is_largest: bool) -> list[Configuration]:
         """The fastest that fit, fastest first; or else the one that came closest."""

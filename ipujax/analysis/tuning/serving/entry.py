@@ -137,7 +137,12 @@ def _tune(
     if not search.sizes() or fixed.get("replicas", 1) * options.shards > system.ipus:
         given = ", ".join(f"{name}={value}" for name, value in fixed.items())
         raise ValueError(f"no layout on the {system.ipus} IPUs of {system.name} has {given}")
-    tried = sorted(search.run(keep), key=lambda each: goal.rank(each.point))
+    tried = search.run(keep)
+    if caution.refused_all(each.report for each in tried) and not budget.ran_out:
+        budget.say("nothing fits beyond doubt")
+        search = Search(service, options, fixed, goal, budget, Caution(allows_doubtful=True))
+        tried = search.run(keep) or tried
+    tried.sort(key=lambda each: goal.rank(each.point))
     fitting = [each for each in tried if each.report.fits and each.latency_seconds <= goal.most_seconds]
     found = ([each for each in fitting if caution.accepts(each.report)] or fitting)[:keep]
     notes = [f"The budget of {budget.seconds:g} s ended the search."] if budget.ran_out else []
