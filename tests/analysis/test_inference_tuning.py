@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import shlex
+from unittest.mock import Mock
 
 import jax.numpy as jnp
 import pytest
@@ -11,6 +12,7 @@ from oracle import typed
 
 import ipujax
 from ipujax.analysis.tuning import load_options
+from ipujax.analysis.tuning.survey import Survey
 from ipujax.cli import main
 from ipujax.train import RunConfig
 
@@ -71,7 +73,7 @@ def test_the_least_latency_and_the_fewest_ipus():
     assert tune(goal="ipus").best.ipus == 2
 
 
-def test_where_all_is_doubtful_the_fastest_still_wins():
+def test_where_all_is_doubtful_the_fastest_still_wins(monkeypatch):
     roomy = SMALL.replace(ipus=1, tile_bytes=10**6)
     least = ipujax.pipeline(decode, system=roomy, has_state=True, micro_batches=1).report(PARAMS, *shapes(1))
     options = {
@@ -79,7 +81,11 @@ def test_where_all_is_doubtful_the_fastest_still_wins():
         "shards": 1,
         "stages": [],
     }
-    cautious, bold = tune(**options), tune(**options, allow_doubtful=True)
+    bold = tune(**options, allow_doubtful=True)
+    monkeypatch.setattr(Survey, "of", survey := Mock(wraps=Survey.of))
+    cautious = tune(**options)
+    surveyed_rows = [call.args[-1] for call in survey.call_args_list]
+    assert surveyed_rows and sorted(surveyed_rows) == sorted(set(surveyed_rows))
     assert cautious.best.samples_per_second == bold.best.samples_per_second
     assert cautious.best.ipus == 4 and "beyond doubt" in cautious.notes[0]
 

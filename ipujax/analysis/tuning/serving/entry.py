@@ -140,8 +140,7 @@ def _tune(
     tried = search.run(keep)
     if caution.refused_all(each.report for each in tried) and not budget.ran_out:
         budget.say("nothing fits beyond doubt")
-        search = Search(service, options, fixed, goal, budget, Caution(allows_doubtful=True))
-        tried = search.run(keep) or tried
+        tried = search.rerun(keep, Caution(allows_doubtful=True)) or tried
     tried.sort(key=lambda each: goal.rank(each.point))
     fitting = [each for each in tried if each.report.fits and each.latency_seconds <= goal.most_seconds]
     found = ([each for each in fitting if caution.accepts(each.report)] or fitting)[:keep]

@@ -76,6 +76,12 @@ class Search:
         tried = self._confirmed(keep)
         return tried if any(each.report.fits for each in tried) else tried + self._last_resort()
 
+    def rerun(self, keep: int, caution: Caution) -> list[Deployment]:
+        """Under another caution. That changes the guesses, but no trace or survey."""
+        self.caution = caution
+        self.guesses = []
+        return self.run(keep)
+
     def sizes(self) -> list[int]:
         """Of a piece."""
         doubled = [2**power for power in range(_MOST_ROWS.bit_length())]
@@ -127,16 +133,20 @@ class Search:
             self._functions[rows] = self.service.traced(rows)
         return self._functions[rows]
 
+    def _survey(self, shards: int, rows: int) -> Survey:
+        if (shards, rows) not in self._surveys:
+            options = dataclasses.replace(self.options, shards=shards)
+            self._surveys[shards, rows] = Survey.of(self._function(rows), None, options, rows)
+        return self._surveys[shards, rows]
+
     def _estimate(self, shards: int, rows: int) -> list[Guess]:
         """More micro-batches need more room and more time, so they stop where either runs out."""
         if not self.budget.allows("trace", "report", is_needed=True):
             return []
         self.budget.say(f"trace   micro-batch {rows}" + f", {shards} shards" * (shards > 1))
-        options = dataclasses.replace(self.options, shards=shards)
         found: list[Guess] = []
         with self.budget.spending("trace"):
-            survey = self._surveys[shards, rows] = Survey.of(self._function(rows), None, options, rows)
-            for count, replicas in self._counts(rows, survey.mesh_ipus):
+            for count, replicas in self._counts(rows, self._survey(shards, rows).mesh_ipus):
                 more = self._splits(shards, rows, count, replicas)
                 found += more
                 if "batch_size" not in self.fixed and not self._are_in_time(more):
@@ -160,7 +170,7 @@ class Search:
         return found
 
     def _splits(self, shards: int, rows: int, micro_batches: int, replicas: int | None) -> list[Guess]:
-        survey = self._surveys[shards, rows]
+        survey = self._survey(shards, rows)
         system = self.options.system
         meshes = system.ipus // survey.mesh_ipus
         margins = dict.fromkeys(ROLES, (_MARGIN + self.caution.tile_share) * system.tile_bytes)
