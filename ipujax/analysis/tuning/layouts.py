@@ -59,7 +59,9 @@ class Layouts:
                 self.budget.say(f"trying {system.name}")
             return self._on(system, may_stream, system is largest)
 
-        for system in (system for system in smaller if may_stream or self._overflow(system) <= 1):
+        for system in smaller:
+            if not may_stream and self._overflow(system) > 1:
+                continue
             tried = on(system)
             if self.budget.ran_out or any(self.caution.accepts(each.report) for each in tried):
                 return system, tried
