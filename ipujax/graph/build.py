@@ -2,11 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
+from jax.extend.core import Literal
 
 from ipujax.graph import compat, constraints
 from ipujax.graph.bodies import called, held_jaxprs, sealed, sealed_export
@@ -25,9 +26,10 @@ IDENTITIES = frozenset({
     "random_clone", "reshard", "sharding_constraint", "stage", "stop_gradient",
 })  # fmt: skip
 # Most of any function, and nothing that a builder opens or rewrites.
-_ARITHMETIC = frozenset({
-    "add", "add_any", "div", "eq", "exp", "integer_pow", "le", "lt", "max", "mul", "neg", "or", "pow",
-    "rsqrt", "select_n", "sqrt", "square", "sub", "tanh",
+_PLAIN = frozenset({
+    "add", "add_any", "convert_element_type", "div", "dot_general", "eq", "exp", "integer_pow", "le", "lt",
+    "max", "mul", "neg", "or", "pow", "reduce_max", "reduce_sum", "reshape", "rsqrt", "select_n", "sqrt",
+    "square", "squeeze", "sub", "tanh", "transpose",
 })  # fmt: skip
 BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
 
@@ -70,17 +72,13 @@ class Builder:
         values = dict(zip(jaxpr.invars, operands, strict=True))
         for var, data in zip(jaxpr.constvars, consts):
             values[var] = self._constants.setdefault(id(data), Value.of(var.aval, data))
-
-        def read(atom: Any) -> Value:
-            return Value.of(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
-
         outer = caller.scope if caller else Scope()
         in_checkpoint = caller is not None and caller.name == "remat2"
         borrowed = caller.traceback if caller and not is_users(jaxpr) else None
         for eqn in jaxpr.eqns:
             node = Node(
                 eqn.primitive,
-                tuple([read(atom) for atom in eqn.invars]),
+                _operands(eqn.invars, values),
                 tuple([Value.of(var.aval) for var in eqn.outvars]),
                 eqn.params,
                 self.scope(outer, compat.name_stack(eqn, in_checkpoint)),
@@ -90,7 +88,7 @@ class Builder:
                 context=eqn.ctx,
             )
             values.update(zip(eqn.outvars, self.emit(node, eqn, nodes)))
-        return list(map(read, jaxpr.outvars))
+        return list(_operands(jaxpr.outvars, values))
 
     def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
         nodes.append(node)
@@ -110,12 +108,13 @@ class _CallOpener(Builder):
 
     def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
         name, params, operands = node.name, node.params, node.inputs
-        if name in _ARITHMETIC:
-            return super().emit(node, eqn, nodes)
         if name in IDENTITIES or (
             name == "convert_element_type" and operands[0].dtype == params["new_dtype"]
         ):
             return operands
+        if name in _PLAIN or (name == "broadcast_in_dim" and not rewrite(node)):
+            nodes.append(_unsharded(node))
+            return node.outputs
         if name in compat.CALLS and (callee := compat.callee(params)) is not None:
             return self.inline(callee, operands, nodes, node)
         if name == "call_hi_primitive" or _maps_opaque_equations(node):
@@ -129,9 +128,7 @@ class _CallOpener(Builder):
             return self.inline(branch, operands[1:], nodes, node)
         if not _own_bodies(node) and (callee := called(node, held_jaxprs(node))) is not None:
             return self.inline(callee, operands, nodes, node)
-        if (plain := without_shardings(params)) is not params:
-            node = node._replace(params=plain)
-        return self.emit_operation(node, eqn, nodes)
+        return self.emit_operation(_unsharded(node), eqn, nodes)
 
     def emit_operation(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
         """For a node that is not a call."""
@@ -213,6 +210,15 @@ class Flattener(_CallOpener):
 
     def _inline_whole(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> list[Value]:
         return self.inline(_traced(functools.partial(run_whole, node), eqn), node.inputs, nodes, node)
+
+
+def _operands(atoms: Sequence[Any], values: Mapping[Any, Value]) -> tuple[Value, ...]:
+    return tuple([Value.of(atom.aval, atom.val) if type(atom) is Literal else values[atom] for atom in atoms])
+
+
+def _unsharded(node: Node) -> Node:
+    params = without_shardings(node.params)
+    return node if params is node.params else node._replace(params=params)
 
 
 def _own_bodies(node: Node) -> Sequence[compat.ClosedJaxpr]:

@@ -22,6 +22,7 @@ from ipujax.graph.source import source_line
 Site = tuple[int, ...]  # the IPUs of a replica that hold something: one, except for stacked layers
 FIRST_IPU: Site = (0,)
 OFF_CHIP: Site = ()
+_NBYTES = operator.attrgetter("nbytes")
 
 
 class Value:
@@ -54,7 +55,8 @@ class Value:
     @staticmethod
     def of(aval: Any, data: Any = None) -> "Value":
         if type(aval) is jax.core.ShapedArray:
-            return Value(aval.shape, aval.dtype, data=data, opaque=aval.dtype == jax.dtypes.float0)
+            is_float0 = not aval.dtype.itemsize
+            return Value(aval.shape, aval.dtype, "", data, is_float0)
         return Value(
             getattr(aval, "shape", ()), getattr(aval, "dtype", np.dtype(bool)), data=data, opaque=True
         )
@@ -165,4 +167,4 @@ def producers(nodes: Iterable[Node]) -> dict[Value, Node]:
 
 
 def total_bytes(values: Iterable[Value]) -> int:
-    return sum([value.nbytes for value in values])
+    return sum(map(_NBYTES, values))

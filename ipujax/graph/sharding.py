@@ -57,8 +57,10 @@ def placed_as_planned(arrays: Sequence[Any], shardings: Sequence[Sharding | None
 
 def without_shardings(params: Mapping[str, Any]) -> Mapping[str, Any]:
     """An equation's parameters, for operands that are `replicated`."""
-    given = [key for key in ("out_sharding", "out_shardings", "sharding") if params.get(key) is not None]
-    return {**params, **dict.fromkeys(given)} if given else params
+    for key in ("out_sharding", "out_shardings", "sharding"):
+        if params.get(key) is not None:
+            params = {**params, key: None}
+    return params
 
 
 def unsharded_type(aval: Any) -> Any:

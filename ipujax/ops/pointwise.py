@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from ipujax.graph.ir import Builtin, Node, Shape, Value
 from ipujax.hardware import System
 from ipujax.ops.rule import Group, Rule, accumulator_dtype, is_float, lanes
-from ipujax.ops.tensor import Tensor
+from ipujax.ops.tensor import Tensor, Types, types
 from ipujax.timing import Count, Work, ceil_div
 
 # Slots for one element of (float32, float16, int32), loads and stores included, from PopLibs'
@@ -111,19 +111,12 @@ def fused(
 ) -> Pointwise:
     """The rule of a chain of elementwise nodes of one shape. `in_turns` lets a tile take several blocks."""
     shape = nodes[0].outputs[0].shape
-    return _chain_rule(shape, _types(operands), _types(results), _chain_counts(nodes, shape), in_turns)
-
-
-_Types = tuple[tuple[Shape, int], ...]  # each tensor's shape and itemsize
-
-
-def _types(values: Sequence[Value]) -> _Types:
-    return tuple([(value.shape, value.itemsize) for value in values])
+    return _chain_rule(shape, types(operands), types(results), _chain_counts(nodes, shape), in_turns)
 
 
 @functools.lru_cache(2**12)
 def _chain_rule(
-    shape: Shape, operands: _Types, results: _Types, counts: tuple[float, int, int], in_turns: bool
+    shape: Shape, operands: Types, results: Types, counts: tuple[float, int, int], in_turns: bool
 ) -> Pointwise:
     slots, flops, kernels = counts
     # One store shares its slot with a load.
@@ -162,15 +155,24 @@ def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]
             continue
         dtype = node.inputs[-1 if name == "select_n" else 0].dtype if node.inputs else jnp.dtype("int32")
         is_product = result in maskings or (name == "div" and _shares_reciprocal(node, masked))
-        flops += name not in EXACT and name != "convert_element_type" and _kind(dtype) < 2
-        slots += _arithmetic_slots("mul" if is_product else name, dtype, result.dtype, len(node.inputs))
-        broadcasts = [value for value in node.inputs if 1 < value.size < result.size]
-        is_alone = bool(broadcasts) or _is_float8(dtype) or _is_float8(result.dtype)
+        own_slots, own_flops, is_alone = _counts(name, is_product, dtype, result.dtype, len(node.inputs))
+        slots += own_slots
+        flops += own_flops
+        for value in node.inputs:
+            is_alone |= 1 < value.size < result.size  # a broadcast
         if is_alone or not can_join:
             slots += result.itemsize / 8 * (kernels > 0)  # it loads what the last kernel stored
             kernels += 1
         can_join = not is_alone
     return slots, flops, max(kernels, 1)
+
+
+@functools.cache
+def _counts(name: str, is_product: bool, dtype: Any, result_dtype: Any, arity: int) -> tuple[float, int, bool]:
+    """One operation's slots and floating-point operations, and whether its types need a kernel to itself."""
+    slots = _arithmetic_slots("mul" if is_product else name, dtype, result_dtype, arity)
+    flops = name not in EXACT and name != "convert_element_type" and _kind(dtype) < 2
+    return slots, flops, _is_float8(dtype) or _is_float8(result_dtype)
 
 
 def _shapes_bits(node: Node, shape: Shape, random: set[Value]) -> bool:
@@ -181,7 +183,7 @@ def _shapes_bits(node: Node, shape: Shape, random: set[Value]) -> bool:
 def _is_masking(selection: Node) -> bool:
     """Whether it chooses between a float and zero, which is a product with the mask."""
     choices = selection.inputs[1:] if is_float(selection.outputs[0].dtype) else ()
-    return len(choices) == 2 and any(value.is_literal and value.data == 0 for value in choices)
+    return len(choices) == 2 and any(value.is_literal and not value.data for value in choices)
 
 
 def _shares_reciprocal(division: Node, masked: Container[Value]) -> bool:
@@ -193,7 +195,6 @@ def _shares_reciprocal(division: Node, masked: Container[Value]) -> bool:
     )
 
 
-@functools.cache
 def _is_float8(dtype: Any) -> bool:
     return is_float(dtype) and dtype.itemsize == 1
 
@@ -205,7 +206,6 @@ def apply_in_chain(node: Node, operands: Sequence[Any], shape: Shape) -> list[An
     return node.apply(*operands)
 
 
-@functools.cache
 def _kind(dtype: Any) -> int:
     """The column of `SLOTS`."""
     if is_float(dtype):
@@ -213,7 +213,6 @@ def _kind(dtype: Any) -> int:
     return 0 if jnp.issubdtype(dtype, jnp.complexfloating) else 2
 
 
-@functools.cache
 def _arithmetic_slots(name: str, dtype: Any, result_dtype: Any, arity: int) -> float:
     """A kernel's slots without its loads, which a fused chain makes only at its edges."""
     if name == "convert_element_type":

@@ -22,7 +22,7 @@ from ipujax.ops.rule import (
     stacked,
     worker_slots,
 )
-from ipujax.ops.tensor import Narrow, Tensor, Tile
+from ipujax.ops.tensor import Narrow, Tensor, Tile, Types, types
 from ipujax.timing import Count, Work, ceil_div
 
 NAMES = (
@@ -136,18 +136,24 @@ class Reduction(Rule):
 
 
 def reduction(node: Node, system: System, partials: str) -> Rule:
-    first = node.inputs[0]
-    every = range(len(first.shape))
-    reduced = tuple(sorted(map(int, node.params["dimensions" if node.name == "reduce" else "axes"])))
+    axes = tuple(node.params["dimensions" if node.name == "reduce" else "axes"])
+    return _reduction(node.name, axes, node.inputs[0].dtype, types(node.inputs), types(node.outputs))
+
+
+@functools.lru_cache(2**12)
+def _reduction(name: str, axes: Shape, dtype: Any, operands: Types, results: Types) -> Reduction:
+    sizes, _ = operands[0]
+    every = tuple(range(len(sizes)))
+    reduced = tuple(sorted(map(int, axes)))
     kept = tuple(axis for axis in every if axis not in reduced)
     return Reduction(
-        first.shape,
-        tuple(Tensor.of(value, every if value.shape else ()) for value in node.inputs),
-        tuple(Tensor.of(value, kept) for value in node.outputs),
+        sizes,
+        tuple(Tensor(shape, itemsize, every if shape else ()) for shape, itemsize in operands),
+        tuple(Tensor(shape, itemsize, kept) for shape, itemsize in results),
         (Group(reduced), Group(kept)),
         reduced,
-        vectorised=is_float(first.dtype) and node.name.startswith("reduce_"),
-        scalar_slots=_SEARCH_SLOTS if node.name in _SEARCHES else _SCALAR_SLOTS,
+        vectorised=is_float(dtype) and name.startswith("reduce_"),
+        scalar_slots=_SEARCH_SLOTS if name in _SEARCHES else _SCALAR_SLOTS,
     )
 
 

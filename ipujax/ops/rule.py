@@ -12,7 +12,7 @@ partial sums.
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -57,6 +57,17 @@ class Rule:
     coupling: ClassVar[str] = "permute"  # the exchange that coupled blocks make
     must_stay: ClassVar[bool] = False  # whether it runs where an operand lies whenever it can
     in_place: ClassVar[bool] = False  # whether a result may overwrite an operand that is not needed again
+
+    def __init_subclass__(cls) -> None:
+        cls.__hash__ = Rule.__hash__  # or `dataclass` would write another
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Every pass looks up what it knows of a superstep by its rule."""
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         """One tile's work on `block[g]` elements of each group, when the group is cut in `cuts[g]`."""

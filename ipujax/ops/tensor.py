@@ -12,6 +12,12 @@ from ipujax.graph.ir import Shape, Value
 from ipujax.timing import Count, ceil_div
 
 Narrow = Callable[[jax.Array, Any], jax.Array]  # rounds to float16, afresh for each second argument
+Types = tuple[tuple[Shape, int], ...]  # each tensor's shape and itemsize
+
+
+def types(values: Sequence[Value]) -> Types:
+    """As a key under which equal operations share one rule."""
+    return tuple([(value.shape, value.itemsize) for value in values])
 
 
 class Halo(NamedTuple):

@@ -1,13 +1,11 @@
 """Give every node and value an IPU, and copy over the links what is needed elsewhere."""
 
-import operator
+import itertools
 from collections.abc import Mapping, Sequence
 
 from ipujax.graph.control import gives_results, wiring
 from ipujax.graph.ir import COPY, FIRST_IPU, Graph, Node, Site, Value, producers, total_bytes
 from ipujax.ops import PRODUCTS, is_view
-
-_size = operator.attrgetter("size")
 
 
 def place(
@@ -42,8 +40,8 @@ def place(
 
     for node in nodes:
         wanted, given = _sites_around(node)
-        inputs = [bring(value, site, node) for value, site in zip(node.inputs, wanted)]
-        placed.append(node.reading(tuple(inputs)))
+        inputs = tuple(map(bring, node.inputs, wanted, itertools.repeat(node)))
+        placed.append(node.reading(inputs))
         sites.update(zip(node.outputs, given))
     for value in graph.inputs:
         sites.setdefault(value, default)
@@ -87,15 +85,17 @@ class _Assignment:
 
     def _follow_operands(self, index: int) -> bool:
         node = self.nodes[index]
-        weights = [value for value in node.inputs if value in self._weights]
-        site = _marked_site(node) or (None if weights else self._site_of_gradient(node))
-        site = site or self._site_of_largest(weights or _largest(node.inputs))
+        if self._weights.isdisjoint(node.inputs):
+            site = _marked_site(node) or self._site_of_gradient(node) or self._site_of_largest_operand(node)
+        else:
+            weights = [value for value in node.inputs if value in self._weights]
+            site = _marked_site(node) or self._site_of_largest(weights)
+            if site and node.name in PRODUCTS:
+                self._met.update(((value, weight.size), site) for weight in weights for value in node.inputs)
+            if is_view(node) or node.name == "convert_element_type":
+                self._weights.update(node.outputs)
         if site:
             self._settle(index, site)
-        if weights and (is_view(node) or node.name == "convert_element_type"):
-            self._weights.update(node.outputs)
-        if site and node.name in PRODUCTS:
-            self._met.update(((value, weight.size), site) for weight in weights for value in node.inputs)
         return bool(site)
 
     def _follow_readers(self, index: int) -> bool:
@@ -111,9 +111,21 @@ class _Assignment:
             filter(None, (self._met.get((value, node.outputs[0].size)) for value in node.inputs)), None
         )
 
-    def _site_of_largest(self, values: Sequence[Value]) -> Site | None:
-        placed = [value for value in values if value in self._known and not value.is_literal]
-        return self._known[max(placed, key=_size)] if placed else None
+    def _site_of_largest_operand(self, node: Node) -> Site | None:
+        """None if that has no site yet."""
+        size = 0
+        for value in node.inputs:
+            size = value.size if value.size > size else size
+        return self._site_of_largest(node.inputs, size)
+
+    def _site_of_largest(self, values: Sequence[Value], least_size: int = 0) -> Site | None:
+        """Of those that have a site."""
+        site = None
+        for value in values:
+            if value.size >= least_size and value in self._known and not value.is_literal:
+                site = self._known[value]
+                least_size = value.size + 1
+        return site
 
     def _settle(self, index: int, site: Site) -> None:
         node = self.nodes[index].on(site)
@@ -126,11 +138,6 @@ class _Assignment:
         for value, where in zip(node.inputs, wanted):
             self._known.setdefault(value, where)
         self._known.update(zip(node.outputs, given))
-
-
-def _largest(values: Sequence[Value]) -> list[Value]:
-    size = max(map(_size, values), default=0)
-    return [value for value in values if value.size == size]
 
 
 def _marked_site(node: Node) -> Site | None:

@@ -46,10 +46,14 @@ class Views:
     def roots(self, value: Value) -> tuple[Value, ...]:
         return () if value.is_literal else self._roots.get(value, (value,))
 
-    def all_roots(self, values: Sequence[Value]) -> list[Value]:
-        if self._roots.keys().isdisjoint(values):
-            return [value for value in values if not value.is_literal]
-        return [root for value in values for root in self.roots(value)]
+    def all_roots(self, values: Iterable[Value]) -> list[Value]:
+        roots: list[Value] = []
+        for value in values:
+            if value in self._roots:
+                roots += self._roots[value]
+            elif not value.is_literal:
+                roots.append(value)
+        return roots
 
 
 def expose_broadcasts(graph: Graph) -> Graph:
@@ -97,13 +101,14 @@ _Kind = tuple[Shape, Site] | None  # of an elementwise chain. Only equal ones ma
 
 class _Group:
     def __init__(self, node: Node, kind: _Kind, position: Position, light: bool) -> None:
-        self.members: list[tuple[int, Node]] = []
+        self.members: dict[int, Node] = {}  # by their place in the graph
         self.kind = kind
         self.position = position
         self.light = light
         self.reads: dict[Value, None] = {}  # stored values, in order
         self.viewed: set[Value] = set()  # those of them that it reads through a view
         self.writes: list[Value] = []
+        self.is_product = node.name in PRODUCTS
         is_copy = node.channel in ("host", "streaming")
         self.loads = is_copy and light
         self.stores = is_copy and not light
@@ -113,7 +118,8 @@ class _Group:
         """The members that these results need, by their place in the graph."""
         needed = set(results)
         kept = []
-        for index, node in sorted(dict(self.members).items(), reverse=True):
+        for index in sorted(self.members, reverse=True):
+            node = self.members[index]
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
                 kept.append((index, node))
@@ -137,7 +143,7 @@ def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Fusion]:
     fusions = []
     for group in _free_early(groups, made_in, readers, lasting, graph):
         if group.kind is None:
-            ((_, node),) = group.members
+            (node,) = group.members.values()
             fusions.append(Fusion((node,), node.inputs, node.outputs))
         elif results := tuple(value for value in group.writes if value in readers or value in lasting):
             chain = tuple(group.chain(results).values())
@@ -162,16 +168,15 @@ def _start_early(graph: Graph, views: Views, made_in: dict[Value, _Group]) -> li
         if node.outputs and node.outputs[0] in views.nodes:
             continue
         reads = views.all_roots(node.inputs)
-        viewed = views.all_roots([value for value in node.inputs if value in views.nodes])
-        makers = [made_in[value] for value in reads if value in made_in]
-        group = max(makers, key=_position) if makers else None
+        viewed = views.all_roots(filter(views.nodes.__contains__, node.inputs))
+        group = _last_maker(reads, made_in)
         kind = (node.outputs[0].shape, node.site) if is_pointwise(node) else None
         joins = group and kind and kind == group.kind and group.position[0] >= earliest
-        if not (group and joins) or group in map(made_in.get, viewed):
+        if not (group and joins) or (viewed and group in map(made_in.get, viewed)):
             light = _is_light(node, graph)
             anchor = max(earliest, group.position[0] if group else -1) if light else index
             groups.append(group := _Group(node, kind, (anchor, index, 0), light))
-        group.members.append((index, node))
+        group.members[index] = node
         for value in reads:
             if made_in.get(value) is not group:
                 group.reads[value] = None
@@ -180,6 +185,15 @@ def _start_early(graph: Graph, views: Views, made_in: dict[Value, _Group]) -> li
         for value in node.outputs:
             made_in[value] = group
     return sorted(groups, key=_position)
+
+
+def _last_maker(values: Iterable[Value], made_in: Mapping[Value, _Group]) -> _Group | None:
+    last = None
+    for value in values:
+        maker = made_in.get(value)
+        if maker and (last is None or maker.position > last.position):
+            last = maker
+    return last
 
 
 def _is_light(node: Node, graph: Graph) -> bool:
@@ -201,14 +215,12 @@ def _sink(
     lasting = lasting.union(*(group.writes for group in groups if group.loads))  # those sink too
     last_read = {value: max(map(_position, groups)) for value, groups in readers.items()}
     for group in reversed(groups):
-        results = [value for value in group.writes if value in readers or value in outputs]
-        later = [reader for value in results for reader in readers.get(value, ())] if group.light else []
-        later = [reader for reader in later if not reader.stores]  # a store follows whatever it stores
-        first = min(later, key=_position, default=None)
+        first = _first_reader(group, readers) if group.light else None
         if first is None:
             kept.append(group)
             continue
-        prolonged = total_bytes(v for v in group.reads if v not in lasting and last_read[v] < first.position)
+        results = [value for value in group.writes if value in readers or value in outputs]
+        prolonged = total_bytes([v for v in group.reads if v not in lasting and last_read[v] < first.position])
         freed = total_bytes(results)
         joins = group.kind is not None and group.kind == first.kind and first.viewed.isdisjoint(results)
         # Scalars stay early, so that they hold nothing else back.
@@ -226,6 +238,16 @@ def _sink(
     return sorted(kept, key=_position)
 
 
+def _first_reader(group: _Group, readers: Mapping[Value, Iterable[_Group]]) -> _Group | None:
+    """Not counting a store, which follows whatever it stores."""
+    first = None
+    for value in group.writes:
+        for reader in readers.get(value, ()):
+            if not reader.stores and (first is None or reader.position < first.position):
+                first = reader
+    return first
+
+
 def _merge(
     group: _Group, into: _Group, made_in: dict[Value, _Group], readers: dict[Value, dict[_Group, None]]
 ) -> None:
@@ -238,7 +260,7 @@ def _merge(
     for value in group.reads:
         del readers[value][group]
         readers[value][into] = into.reads[value] = None
-    into.members += group.members
+    into.members |= group.members
     into.writes += group.writes
     into.viewed |= group.viewed
     into.pinned |= group.pinned
@@ -247,9 +269,11 @@ def _merge(
 def _repeat_in_readers(
     groups: Sequence[_Group], readers: dict[Value, dict[_Group, None]], lasting: set[Value]
 ) -> None:
-    products = itertools.accumulate(group.members[0][1].name in PRODUCTS for group in groups)
+    products = itertools.accumulate(group.is_product for group in groups)
     products_before = dict(zip(groups, products))
-    for group in (group for group in groups if group.kind):
+    for group in groups:
+        if not group.kind or products_before[group] == products_before[groups[-1]]:
+            continue
         waiting: dict[_Group, list[Value]] = {}
         for value in (value for value in group.writes if value in readers and value not in lasting):
             late = [reader for reader in readers[value] if products_before[reader] > products_before[group]]
@@ -265,7 +289,7 @@ def _repeat_in_readers(
             continue
         for reader, values in waiting.items():
             chain = group.chain(values)
-            reader.members += chain.items()
+            reader.members |= chain
             reader.viewed |= group.viewed
             for value in values:
                 del readers[value][reader], reader.reads[value]
@@ -282,13 +306,18 @@ def _free_early(
     lasting: set[Value],
     graph: Graph,
 ) -> list[_Group]:
-    waiting = {group: sum(value in made_in for value in group.reads) for group in groups}
+    waiting = {group: len(made_in.keys() & group.reads) for group in groups}
     unread = {value: len(groups) for value, groups in readers.items()}
 
     def costs_no_room(group: _Group) -> bool:
-        results = (v for v in group.writes if (v in readers or v in lasting) and graph.site(v))
-        freed = total_bytes(v for v in group.reads if unread[v] == 1 and v not in lasting)
-        return not group.pinned and total_bytes(results) <= freed
+        gained_bytes = 0
+        for value in group.reads:
+            if unread[value] == 1 and value not in lasting:
+                gained_bytes += value.nbytes
+        for value in group.writes:
+            if (value in readers or value in lasting) and graph.site(value):
+                gained_bytes -= value.nbytes
+        return not group.pinned and gained_bytes >= 0
 
     order: dict[_Group, None] = {}
     for group in groups:
@@ -300,8 +329,9 @@ def _free_early(
             order[group] = None
             for value in group.reads:
                 unread[value] -= 1
-            for reader in (reader for value in group.writes for reader in readers.get(value, ())):
-                waiting[reader] -= 1
-                if not waiting[reader] and costs_no_room(reader):
-                    ready.append(reader)
+            for value in group.writes:
+                for reader in readers.get(value, ()):
+                    waiting[reader] -= 1
+                    if not waiting[reader] and costs_no_room(reader):
+                        ready.append(reader)
     return list(order)

@@ -6,6 +6,7 @@ supersteps. A loop's body follows the loop on the same time axis.
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -72,16 +73,18 @@ def _dealt_out(run: Layout | Split, ipus: int) -> tuple[int, int]:
 def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") -> list[Buffer]:
     """The buffers of a program whose first superstep is number `start`."""
     graph, stop = program.graph, start + program.length
-    starts = np.cumsum(
-        [start] + [1 + sum(body.length for body in step.bodies) for step in program.supersteps]
-    )
-    spans = list(zip(program.supersteps, starts[:-1].tolist(), starts[1:].tolist()))
+    lengths = [1 + sum(body.length for body in step.bodies) if step.bodies else 1 for step in program.supersteps]
+    starts = list(itertools.accumulate(lengths, initial=start))
+    spans = list(zip(program.supersteps, starts, starts[1:]))
     stops = {value: start for value in program.donated}
     for step, begin, end in spans:
-        carried = wiring(step.nodes[0]).carried if step.bodies else ()
-        for index, value in enumerate(step.operands):
-            for root in program.views.roots(value):  # a loop's body takes over what it carries
-                stops[root] = max(stops.get(root, 0), begin + 1 if index in carried else end)
+        operands = step.operands
+        if step.bodies:  # the body takes over what a loop carries
+            carried = wiring(step.nodes[0]).carried
+            stops.update(dict.fromkeys(program.views.all_roots(operands), begin + 1))
+            operands = operands[: carried.start] + operands[carried.stop :]
+        for root in program.views.all_roots(operands):
+            stops[root] = end
     is_body = inputs == "activations"
     lasting = (*graph.outputs, *(value for value in graph.inputs if value not in program.donated))
     stops.update((root, stop + (not is_body)) for value in lasting for root in program.views.roots(value))

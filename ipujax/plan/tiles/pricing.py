@@ -28,60 +28,75 @@ def priced(step: Superstep, target: Target) -> Superstep:
 def cost_of(step: Superstep, target: Target) -> Cost:
     if step.rule:
         split = step.split  # where its tiles are costs nothing
-        flows = _flows(step.exchanges)
-        cost = _kernel_cost(
-            step.rule, split.parallel, split.turns, flows, target.system, target.tiles(step.site)
-        )
-        if cost.work.exchanges and target.pooled_ipus(step.site) > 1 and split.tiles > 1:
-            cost = cost.plus(_across_pool(step, target))
-    elif step.bodies:
-        cost = Cost(_control_work(step), 0)
-    elif step.nodes and step.nodes[0].channel in (Level.SHARDS, Level.REPLICAS):
+        moves = tuple(map(_move, step.exchanges))
+        pool = target.tiles(step.site), target.pooled_ipus(step.site)
+        return _kernel_cost(step.rule, split.parallel, split.turns, moves, target.system, *pool)
+    if step.bodies:
+        return Cost(_control_work(step), 0)
+    if step.nodes and step.nodes[0].channel in (Level.SHARDS, Level.REPLICAS):
         return _collective_cost(step.exchanges[0], step, target)
-    elif step.nodes and step.nodes[0].name in ops.CALLBACKS:
-        cost = Cost(Work(host_round_trips=1), 0)
-    else:
-        cost = Cost(Work(), 0)
-    if far := [exchange for exchange in step.exchanges if exchange.level is not Level.TILES]:
-        cost = cost.plus(_far_work(far, step, target))
-    return cost
+    is_callback = bool(step.nodes) and step.nodes[0].name in ops.CALLBACKS
+    return Cost(_transfer_work(step, target).plus(Work(host_round_trips=int(is_callback))), 0)
+
+
+# All that a kernel's cost needs of an exchange, so that equal kernels are priced once: its kind, phase and
+# place, and then its size. That is the bytes that it streams or can send, or the elements of a stored block.
+_Move = tuple[Kind, Phase, int, int]
+
+
+def _move(exchange: Exchange) -> _Move:
+    kind, level, phase, place, value, source, target, _ = exchange
+    size = 0
+    if level is Level.STREAMING:
+        size = value.nbytes
+    elif isinstance(source, Held):
+        size = stored_bytes(value, source)
+    elif isinstance(target, Held) and (layout := target.layouts[0]):
+        size = block_elements(value.shape, layout.counts)
+    return kind, phase, place, size
 
 
 @functools.lru_cache(2**14)
 def _kernel_cost(
-    rule: ops.Rule, parallel: Shape, turns: Shape, flows: Flows, system: System, tiles: int
+    rule: ops.Rule, parallel: Shape, turns: Shape, moves: Sequence[_Move], system: System, tiles: int, ipus: int
 ) -> Cost:
-    work, temporary_bytes = kernel_cost(rule, Split(parallel, turns, ()), flows, Room(system, tiles, 0))
-    return Cost(Work._make(map(float, work)), int(temporary_bytes))
+    """Among so many `tiles`, which so many `ipus` have pooled."""
+    split = Split(parallel, turns, ())
+    work, temporary_bytes = kernel_cost(rule, split, _flows(moves), Room(system, tiles, 0))
+    work = Work._make(map(float, work))
+    if work.exchanges and ipus > 1 and split.tiles > 1:
+        work = work.plus(routes.across_pool(system, ipus, _bytes_laid_out_anew(rule, split, moves) / ipus))
+    for kind, _, _, size_bytes in moves:
+        if kind is Kind.COPY:
+            own_bytes = size_bytes / ipus
+            work = work.plus(
+                Work(own_streaming_bytes=own_bytes, streaming_bytes=own_bytes, streaming_copies=split.serial)
+            )
+    return Cost(work, int(temporary_bytes))
 
 
-def _flows(exchanges: Sequence[Exchange]) -> Flows:
+def _flows(moves: Sequence[_Move]) -> Flows:
     inflows = []
     outflows = []
     is_coupled = False
-    for exchange in exchanges:
-        crosses = exchange.level is Level.TILES and exchange.kind is not Kind.LOCAL
-        if exchange.phase is Phase.IN:
-            inflows.append(Inflow(exchange.place, crosses * stored_bytes(exchange.value, exchange.held)))
-        elif exchange.phase is Phase.OUT:
-            layout = exchange.held.layouts[0]
-            elements = block_elements(exchange.value.shape, layout.counts) if layout and crosses else 0
-            outflows.append(Outflow(exchange.place, elements))
+    for kind, phase, place, size in moves:
+        crosses = kind not in (Kind.LOCAL, Kind.COPY)
+        if phase is Phase.IN:
+            inflows.append(Inflow(place, crosses * size))
+        elif phase is Phase.OUT:
+            outflows.append(Outflow(place, crosses * size))
         else:
             is_coupled = True
     return Flows(tuple(inflows), tuple(outflows), is_coupled)
 
 
-def _across_pool(step: Superstep, target: Target) -> Work:
-    """When several IPUs pool their tiles, what is laid out anew crosses the links too."""
-    ipus = target.pooled_ipus(step.site)
-    moved = (exchange.footprint for exchange in step.exchanges if _lays_out_anew(exchange))
-    tile_bytes = sum(tensor.block_elements(split.counts) * tensor.itemsize for split, tensor in moved)
-    return routes.across_pool(target.system, ipus, tile_bytes * step.split.tiles / ipus)
-
-
-def _lays_out_anew(exchange: Exchange) -> bool:
-    return exchange.kind is Kind.ALL_TO_ALL and exchange.phase is not Phase.BETWEEN
+def _bytes_laid_out_anew(rule: ops.Rule, split: Split, moves: Sequence[_Move]) -> int:
+    """When several IPUs pool their tiles, these cross the links too."""
+    tensors = {Phase.IN: rule.operands, Phase.OUT: rule.results}
+    moved = (
+        tensors[phase][place] for kind, phase, place, _ in moves if kind is Kind.ALL_TO_ALL and phase in tensors
+    )
+    return split.tiles * sum(tensor.block_elements(split.counts) * tensor.itemsize for tensor in moved)
 
 
 def _collective_cost(exchange: Exchange, step: Superstep, target: Target) -> Cost:
@@ -136,22 +151,23 @@ def _block_bytes(held: Held) -> int:
     )
 
 
-def _far_work(exchanges: Sequence[Exchange], step: Superstep, target: Target) -> Work:
+def _transfer_work(step: Superstep, target: Target) -> Work:
     """Like the vendor's software, merge what takes the same route between IPUs, so that it shares latency."""
     system = target.system
     work = Work()
     merged = collections.Counter[tuple[Kind, Site, Site]]()
-    for exchange in exchanges:
+    for exchange in step.exchanges:
         size_bytes = exchange.value.nbytes
         if exchange.kind is Kind.CALL:
             work = work.plus(Work(host_calls=1))
         elif exchange.level is Level.HOST:
             work = work.plus(_host_copy(size_bytes, target))
         elif exchange.level is Level.STREAMING:
-            copies = step.split.serial * (exchange.kind is Kind.COPY)
+            copies = int(exchange.kind is Kind.COPY)
             own_bytes = size_bytes / target.pooled_ipus(step.site)
-            own_leg = Work(own_streaming_bytes=own_bytes) if step.rule else Work(own_copied_bytes=own_bytes)
-            work = work.plus(own_leg).plus(Work(streaming_bytes=own_bytes, streaming_copies=copies))
+            work = work.plus(
+                Work(own_copied_bytes=own_bytes, streaming_bytes=own_bytes, streaming_copies=copies)
+            )
         else:
             source, destination = exchange.memories
             merged[exchange.kind, source.site, destination.site] += size_bytes

@@ -1,5 +1,6 @@
 """A BSP program: supersteps, each of which syncs, exchanges and computes."""
 
+import collections
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -86,18 +87,16 @@ class Program:
 
     @cached_property
     def length(self) -> int:
-        return sum(1 + sum(body.length for body in step.bodies) for step in self.supersteps)
+        return len(self.supersteps) + sum(body.length for step in self.supersteps for body in step.bodies)
 
     def work_by_ipu(self) -> np.ndarray:
         """`[ipu, field of Work]`"""
-        by_site: dict[Site, tuple[list[Work], list[int]]] = {}
+        repeats: dict[tuple[Site, Work], int] = collections.defaultdict(int)
         for step, runs in self.walk():
-            works, repeats = by_site.setdefault(step.site, ([], []))
-            works.append(step.work)
-            repeats.append(runs)
+            repeats[step.site, step.work] += runs
         counts = np.zeros((self.target.ipus, len(Work._fields)))
-        for site, (works, repeats) in by_site.items():
-            counts[list(site)] += np.array(repeats, float) @ np.array(works, float)
+        for (site, work), runs in repeats.items():
+            counts[list(site)] += runs * np.array(work, float)
         return counts
 
     def flops(self) -> int:

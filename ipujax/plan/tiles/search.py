@@ -69,7 +69,7 @@ def resting_layout(rule: Rule, operand: int, room: Room) -> Layout | None:
     if not parallel.size:
         return None
     stored_bytes = tuple(math.prod(other.shape) * other.itemsize for other in rule.operands)
-    candidates = Split(tuple(parallel), tuple(np.ones_like(parallel)), ())
+    candidates = Split(tuple(parallel), (1,) * len(parallel), ())
     moving = [other for other in range(len(rule.operands)) if other != operand]
     cycles, temporary_bytes = _estimate(variant, candidates, moving, stored_bytes, room)
     cycles = np.where(temporary_bytes <= room.temporary_bytes, cycles, np.inf)
@@ -125,10 +125,11 @@ def _frontier(rule: Rule, stored_bytes: tuple[int, ...], room: Room, takes_turns
     """From the fastest split on, each that needs less room than all before it. They serve every bound."""
     parallel = _parallel_candidates(rule, room.tiles)  # [factor, candidate], and the turns likewise
     parallel, turns = _with_turns(rule, parallel) if takes_turns else (parallel, np.ones_like(parallel))
-    candidates = Split(tuple(parallel), tuple(turns), ())
+    candidates = Split(tuple(parallel), tuple(turns) if takes_turns else (1,) * len(turns), ())
     costs = _estimate(rule, candidates, range(len(rule.operands)), stored_bytes, room)
     cycles, temporary = (np.broadcast_to(cost, parallel.shape[1]) for cost in costs)
-    order = np.argsort(cycles, kind="stable")
+    rivals = np.flatnonzero(temporary <= temporary[cycles.argmin()])
+    order = rivals[np.argsort(cycles[rivals], kind="stable")]
     least = np.minimum.accumulate(temporary[order])
     choices = []
     for best in order[np.diff(least, prepend=np.inf) < 0]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ from ipujax.timing import on_chip_cycles
 
 _NEARLY_ALL = 0.9  # of the tiles: such layouts all start at tile 0, so that they line up
 _UPDATES = frozenset({"dynamic_update_slice", *indexing.SCATTERS})
+_site = operator.attrgetter("site")
 
 
 class Tiler:
@@ -114,6 +116,16 @@ def _with_own_returns(graph: Graph, boundary: Boundary) -> Graph:
     return graph._replace(nodes=tuple(nodes), outputs=tuple(outputs))
 
 
+def _relative(layouts: Sequence[Layout | None]) -> tuple[tuple[Layout | None, ...], list[int]]:
+    """With their first tiles numbered from 0, and the first tile that each number stands for.
+
+    Only whether first tiles agree matters, and leaving them out lets equal operations share a search.
+    """
+    numbers: dict[int, int] = {}
+    relative = [at and at.from_tile(numbers.setdefault(at.first, len(numbers))) for at in layouts]
+    return tuple(relative), list(numbers)
+
+
 class _Blocks(NamedTuple):
     """Where a split has each operand and result. None for one that no layout could hold in place."""
 
@@ -125,6 +137,7 @@ class _Blocks(NamedTuple):
 
 @functools.lru_cache(2**12)
 def _blocks(rule: ops.Rule, split: Split) -> _Blocks:
+    """Their first tiles mean nothing."""
     coupling = rule.coupling_kind(split.counts)
     return _Blocks(
         operands=list(map(split.layout, rule.operands)),
@@ -142,6 +155,7 @@ class _Builder:
     ) -> None:
         self.tiler = tiler
         self.target = tiler.target
+        self.room = functools.cache(tiler.target.room)
         self.program = program
         self.pins = pins
         self.origins = dict(origins)
@@ -177,24 +191,20 @@ class _Builder:
         return Held(site, (value,), (layout,))
 
     def _kernel(self, fusion: Fusion) -> Superstep:
+        program = self.program
         site = fusion.nodes[0].site
-        tiles = self.target.tiles(site)
-        sources = [self.program.held(value, site) for value in fusion.operands]
-        layouts = [self.program.layout(value) for value in fusion.operands]
-        # Only whether first tiles agree matters, and leaving them out lets equal operations share a search.
-        firsts = list(dict.fromkeys([layout.first for layout in layouts if layout]))
-        relative = [layout and layout.from_tile(firsts.index(layout.first)) for layout in layouts]
-        choice = choose(
-            self._rule(fusion, sources),
-            tuple(relative),
-            tuple(map(stored_bytes, fusion.operands, sources)),
-            self.target.room(site),
-        )
+        room = self.room(site)
+        tiles = room.tiles
+        sources = [program.held(value, site) for value in fusion.operands]
+        layouts = list(map(program.layout, fusion.operands))
+        relative, firsts = _relative(layouts)
+        sizes = tuple(map(stored_bytes, fusion.operands, sources))
+        choice = choose(self._rule(fusion, sources), relative, sizes, room)
         rule = choice.rule
         is_anchored = choice.anchor is not None
         first = firsts[choice.split.first] if is_anchored else self.tiler.first_tile(site, choice.split.tiles)
         split = choice.split.from_tile(first)
-        blocks = _blocks(rule, choice.split.from_tile(0))
+        blocks = _blocks(rule, choice.split)
 
         exchanges = []
         for place, (value, lies, wanted) in enumerate(zip(fusion.operands, layouts, blocks.operands)):
@@ -219,8 +229,7 @@ class _Builder:
 
     def _rule(self, fusion: Fusion, sources: Sequence[Held]) -> ops.Rule:
         node = fusion.nodes[0]
-        sites = [source.site for source in sources] + [self.program.sites[value] for value in fusion.results]
-        is_streamed = OFF_CHIP in sites
+        is_streamed = OFF_CHIP in (*map(_site, sources), *map(self.program.sites.get, fusion.results))
         if ops.is_pointwise(node):
             return pointwise.fused(fusion.nodes, fusion.operands, fusion.results, is_streamed)
         if self.target.collective_tiles and node.name in collectives.EXCHANGES:
