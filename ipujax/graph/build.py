@@ -32,6 +32,7 @@ _PLAIN = frozenset({
     "square", "squeeze", "sub", "tanh", "transpose",
 })  # fmt: skip
 BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
+_entered = functools.lru_cache(2**12)(Scope.enter)  # JAX makes equal name stacks anew
 
 
 def build_graph(jaxpr: compat.ClosedJaxpr, names: Sequence[str] = (), mesh: Axes = ()) -> Graph:
@@ -99,7 +100,7 @@ class Builder:
             return outer
         key = outer, id(name_stack)
         if key not in self._scopes:  # the entry keeps the stack alive, and so its id unique
-            self._scopes[key] = outer.enter(compat.scope_names(name_stack)), name_stack
+            self._scopes[key] = _entered(outer, compat.scope_names(name_stack)), name_stack
         return self._scopes[key][0]
 
 

@@ -123,7 +123,10 @@ class Node(NamedTuple):
         return self if inputs == self.inputs else Node(self.primitive, inputs, *self[2:])
 
     def on(self, site: Site) -> "Node":
-        return self if site == self.site else self._replace(site=site)
+        return self if site == self.site else Node(*self[:_SITE], site, *self[_SITE + 1 :])
+
+
+_SITE = Node._fields.index("site")
 
 
 class Graph(NamedTuple):

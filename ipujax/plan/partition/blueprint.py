@@ -38,9 +38,9 @@ class Blueprint:
         return (Holding(port, value, self.graph.site(value)) for value, port in self.reads.items())
 
     def outputs(self) -> Iterator[Holding]:
-        sites = {value: node.site for node in self.graph.nodes for value in node.outputs} | dict(
-            self.graph.sites
-        )
+        sites = self.graph.sites
+        if not sites.keys() >= set(self.graph.outputs):
+            sites = {value: node.site for node in self.graph.nodes for value in node.outputs} | dict(sites)
         unplaced = (self.ipu,)  # a constant
         for value, port in zip(self.graph.outputs, self.writes, strict=True):
             yield Holding(port, value, sites.get(value, unplaced))

@@ -1,6 +1,5 @@
 """Give every node and value an IPU, and copy over the links what is needed elsewhere."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 
 from ipujax.graph.control import gives_results, wiring
@@ -39,10 +38,15 @@ def place(
         return copies[value, site]
 
     for node in nodes:
-        wanted, given = _sites_around(node)
-        inputs = tuple(map(bring, node.inputs, wanted, itertools.repeat(node)))
-        placed.append(node.reading(inputs))
-        sites.update(zip(node.outputs, given))
+        if node.bodies or not _finds_operands(node, sites):
+            wanted, given = _sites_around(node)
+            inputs = [bring(value, site, node) for value, site in zip(node.inputs, wanted)]
+            placed.append(node.reading(tuple(inputs)))
+            sites.update(zip(node.outputs, given))
+        else:
+            placed.append(node)
+            for value in node.outputs:
+                sites[value] = node.site
     for value in graph.inputs:
         sites.setdefault(value, default)
     outputs = list(graph.outputs)
@@ -50,6 +54,13 @@ def place(
         site = sites[like] if isinstance(like, Value) else like
         outputs[index] = bring(outputs[index], site, made_by.get(outputs[index]) or Node(COPY, (), ()))
     return Graph(graph.inputs, tuple(placed), tuple(outputs), sites)
+
+
+def _finds_operands(node: Node, sites: Mapping[Value, Site]) -> bool:
+    for value in node.inputs:
+        if sites.get(value) != node.site and not value.is_literal:
+            return False
+    return True
 
 
 def is_cheap_view(node: Node) -> bool:
@@ -128,12 +139,20 @@ class _Assignment:
         return site
 
     def _settle(self, index: int, site: Site) -> None:
-        node = self.nodes[index].on(site)
+        node = self.nodes[index] = self.nodes[index].on(site)
         if node.bodies:
-            # A loop whose weights are all on one IPU runs there, and has its other operands brought once.
-            has_one_home = {self._known[value] for value in node.inputs if value in self._weights} == {site}
-            node = _with_placed_bodies(node, {} if has_one_home else self._known)
-        self.nodes[index] = node
+            self._settle_bodies(index)
+            return
+        for value in node.inputs:
+            self._known.setdefault(value, site)
+        for value in node.outputs:
+            self._known[value] = site
+
+    def _settle_bodies(self, index: int) -> None:
+        """A loop whose weights are all on one IPU runs there, and has its other operands brought once."""
+        node = self.nodes[index]
+        has_one_home = {self._known[value] for value in node.inputs if value in self._weights} == {node.site}
+        node = self.nodes[index] = _with_placed_bodies(node, {} if has_one_home else self._known)
         wanted, given = _sites_around(node)
         for value, where in zip(node.inputs, wanted):
             self._known.setdefault(value, where)
@@ -151,8 +170,6 @@ def _marked_site(node: Node) -> Site | None:
 
 def _with_placed_bodies(node: Node, known: Mapping[Value, Site]) -> Node:
     """Inside, work follows the operands that already have a place. The largest body decides the rest."""
-    if not node.bodies:
-        return node
     wires, bodies = wiring(node), list(node.bodies)
     operand_sites = {
         i: known[value] for i, value in enumerate(node.inputs) if value in known and value.size > 1

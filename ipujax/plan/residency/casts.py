@@ -13,6 +13,8 @@ _SELECTIONS = frozenset({"dynamic_slice", "gather", "reshape", "slice", "squeeze
 def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
     """A cast is made again after each product or loop, as a streamed weight is loaded again."""
     weights = {value for value in streamed if not value.opaque and is_float(value.dtype)}
+    if not weights:
+        return graph
     casts: dict[Value, Node] = {}
     made: dict[Value, Value] = {}
     nodes = []

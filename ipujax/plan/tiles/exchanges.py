@@ -96,12 +96,10 @@ class Exchange(NamedTuple):
         return self.source, self.target
 
 
-def fetch(place: int, value: Value, source: Held, target: Footprint, tiles: int) -> Exchange:
+def fetch(place: int, value: Value, source: Held, target: Footprint, tiles: int, is_shared: bool) -> Exchange:
     """Bring an operand's blocks to a kernel that has so many tiles to choose from."""
     if source.site == OFF_CHIP:
         return Exchange(Kind.COPY, Level.STREAMING, Phase.IN, place, value, source, target)
-    factors = target.tensor.factors
-    is_shared = any(count > 1 and f not in factors for f, count in enumerate(target.split.parallel))
     kind = Kind.MULTICAST if is_shared else Kind.ALL_TO_ALL
     if tiles == 1 or not source.values:
         kind = Kind.LOCAL
@@ -120,4 +118,6 @@ def store(
 
 def stored_bytes(value: Value, source: Held) -> int:
     """The most that the tiles can send of a value: a broadcast has little behind it."""
-    return 0 if source.site == OFF_CHIP else min(value.nbytes, total_bytes(source.values))
+    if source.site == OFF_CHIP:
+        return 0
+    return value.nbytes if value in source.values else min(value.nbytes, total_bytes(source.values))

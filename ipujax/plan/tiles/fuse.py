@@ -14,7 +14,7 @@ moves around them:
 
 import itertools
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ipujax.graph.ir import COPY, Graph, Node, Shape, Site, Value, producers, total_bytes
@@ -53,6 +53,13 @@ class Views:
                 roots += self._roots[value]
             elif not value.is_literal:
                 roots.append(value)
+        return roots
+
+    def behind_views(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        """The roots of those values that are views."""
+        roots: tuple[Value, ...] = ()
+        for value in values:
+            roots += self._roots.get(value, ())
         return roots
 
 
@@ -151,10 +158,15 @@ def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Fusion]:
     return fusions
 
 
-def _operands(chain: Collection[Node]) -> tuple[Value, ...]:
-    inside = {value for node in chain for value in node.outputs}
-    reads = [value for node in chain for value in node.inputs if value not in inside and not value.is_literal]
-    return tuple(dict.fromkeys(reads))
+def _operands(chain: Iterable[Node]) -> tuple[Value, ...]:
+    inside: set[Value] = set()
+    reads: dict[Value, None] = {}
+    for node in chain:
+        for value in node.inputs:
+            if value not in inside and not value.is_literal:
+                reads[value] = None
+        inside.update(node.outputs)
+    return tuple(reads)
 
 
 def _start_early(graph: Graph, views: Views, made_in: dict[Value, _Group]) -> list[_Group]:
@@ -168,7 +180,7 @@ def _start_early(graph: Graph, views: Views, made_in: dict[Value, _Group]) -> li
         if node.outputs and node.outputs[0] in views.nodes:
             continue
         reads = views.all_roots(node.inputs)
-        viewed = views.all_roots(filter(views.nodes.__contains__, node.inputs))
+        viewed = views.behind_views(node.inputs)
         group = _last_maker(reads, made_in)
         kind = (node.outputs[0].shape, node.site) if is_pointwise(node) else None
         joins = group and kind and kind == group.kind and group.position[0] >= earliest

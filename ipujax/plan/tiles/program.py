@@ -58,6 +58,8 @@ class Program:
 
     def held(self, value: Value, reader: Site) -> Held:
         """Where a value is stored. A repeated literal is stored nowhere, and is made by its reader."""
+        if value in self.layouts:
+            return Held(self.sites[value], (value,), (self.layouts[value],))
         roots = self.views.roots(value)
         site = self.sites[roots[0]] if roots else reader
         return Held(site, roots, tuple(map(self.layouts.get, roots)))

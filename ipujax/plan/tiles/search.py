@@ -81,7 +81,14 @@ def resting_layout(rule: Rule, operand: int, room: Room) -> Layout | None:
 
 def search(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> Choice:
     """The best split if every operand has to be brought."""
-    return _best([_best_split(variant, stored_bytes, room) for variant in rule.variants()], room)
+    variants = rule.variants()
+    least_cycles = {variant: _choices(variant, stored_bytes, room, False)[0].cycles for variant in variants}
+    choices: dict[Rule, Choice] = {}
+    for variant in sorted(variants, key=least_cycles.__getitem__):
+        fitting = (each.cycles for each in choices.values() if each.temporary_bytes <= room.temporary_bytes)
+        if least_cycles[variant] <= min(fitting, default=math.inf):  # turns, the costly search, only add time
+            choices[variant] = _best_split(variant, stored_bytes, room)
+    return _best([choices[variant] for variant in variants if variant in choices], room)
 
 
 def _best(choices: Sequence[Choice], room: Room) -> Choice:
@@ -110,14 +117,17 @@ def _around(rule: Rule, tensor: Tensor, layout: Layout) -> Split | None:
 
 
 def _best_split(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> Choice:
-    any_room = room._replace(temporary_bytes=0)
-    choices = _frontier(rule, stored_bytes, any_room, takes_turns=False)
+    choices = _choices(rule, stored_bytes, room, takes_turns=False)
     if choices[0].temporary_bytes > room.temporary_bytes and any(group.serial for group in rule.groups):
-        choices = _frontier(rule, stored_bytes, any_room, takes_turns=True)
+        choices = _choices(rule, stored_bytes, room, takes_turns=True)
     # Like PopLibs, loosen a bound that cannot be met, and let the memory check have the last word.
     least_bytes = choices[-1].temporary_bytes
     bound = room.temporary_bytes if least_bytes <= room.temporary_bytes else 1.25 * least_bytes
     return next(choice for choice in choices if choice.temporary_bytes <= bound)
+
+
+def _choices(rule: Rule, stored_bytes: tuple[int, ...], room: Room, takes_turns: bool) -> list[Choice]:
+    return _frontier(rule, stored_bytes, room._replace(temporary_bytes=0), takes_turns)
 
 
 @functools.lru_cache(2**12)

@@ -77,4 +77,5 @@ def _with_wide_sums(graph: Graph) -> Graph:
             return node
         return node._replace(primitive=WIDE_SUM, inputs=cast.inputs)
 
-    return graph._replace(nodes=tuple(map(folded, graph.nodes))).pruned() if casts else graph
+    is_summed = any(node.name == "reduce_sum" and node.inputs[0] in casts for node in graph.nodes)
+    return graph._replace(nodes=tuple(map(folded, graph.nodes))).pruned() if is_summed else graph

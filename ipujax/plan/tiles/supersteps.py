@@ -131,6 +131,7 @@ class _Blocks(NamedTuple):
 
     operands: list[Layout | None]
     results: list[Layout | None]
+    are_shared: list[bool]  # for each operand: whether several tiles want one block
     coupling: Kind | None
     is_partial: bool
 
@@ -139,9 +140,11 @@ class _Blocks(NamedTuple):
 def _blocks(rule: ops.Rule, split: Split) -> _Blocks:
     """Their first tiles mean nothing."""
     coupling = rule.coupling_kind(split.counts)
+    cut = {factor for factor, count in enumerate(split.parallel) if count > 1}
     return _Blocks(
         operands=list(map(split.layout, rule.operands)),
         results=list(map(split.layout, rule.results)),
+        are_shared=[not cut <= tensor.factors for tensor in rule.operands],
         coupling=Kind(coupling) if coupling else None,
         is_partial=any(split.counts[factor] > 1 for factor in rule.reduced),
     )
@@ -173,12 +176,12 @@ class _Builder:
             self.origins[node.outputs[0]] = Origin.KEPT
         if node.bodies:
             step = self._control(node)
+        elif not node.channel and node.name not in ops.CALLBACKS:
+            step = self._kernel(fusion)
         elif node.channel in (Level.SHARDS, Level.REPLICAS):
             step = self._collective(node)
-        elif node.channel or node.name in ops.CALLBACKS:
-            step = self._transfer(node)
         else:
-            step = self._kernel(fusion)
+            step = self._transfer(node)
         program.supersteps.append(priced(step, self.target))
 
     def _lay_out(self, value: Value, computed: Layout | None = None) -> Held:
@@ -211,7 +214,7 @@ class _Builder:
             is_in_place = lies and wanted and lies == (wanted.counts, wanted.strides, first)
             if not is_in_place and not value.is_literal:
                 target = Footprint(split, rule.operands[place])
-                exchanges.append(fetch(place, value, sources[place], target, tiles))
+                exchanges.append(fetch(place, value, sources[place], target, tiles, blocks.are_shared[place]))
         if blocks.coupling:
             end = Footprint(split, rule.results[0])
             exchanges.append(
