@@ -40,7 +40,7 @@ def build_graph(jaxpr: compat.ClosedJaxpr, names: Sequence[str] = (), mesh: Axes
 
     What the function says of its shardings over `mesh` stays, as `constraint` nodes.
     """
-    return Flattener(mesh).graph(jaxpr, names)
+    return (_MeshFlattener(mesh) if mesh else Flattener()).graph(jaxpr, names)
 
 
 class Builder:
@@ -77,12 +77,13 @@ class Builder:
         in_checkpoint = caller is not None and caller.name == "remat2"
         borrowed = caller.traceback if caller and not is_users(jaxpr) else None
         for eqn in jaxpr.eqns:
+            is_named = eqn.source_info.name_stack.stack
             node = Node(
                 eqn.primitive,
                 _operands(eqn.invars, values),
                 tuple([Value.of(var.aval) for var in eqn.outvars]),
                 eqn.params,
-                self.scope(outer, compat.name_stack(eqn, in_checkpoint)),
+                self.scope(outer, compat.name_stack(eqn, in_checkpoint)) if is_named else outer,
                 borrowed or eqn.source_info.traceback,
                 next(self._uids),
                 has_effects=bool(eqn.effects) and not all(map(_is_axis_use, eqn.effects)),
@@ -96,8 +97,6 @@ class Builder:
         return node.outputs
 
     def scope(self, outer: Scope, name_stack: Any) -> Scope:
-        if not name_stack.stack:
-            return outer
         key = outer, id(name_stack)
         if key not in self._scopes:  # the entry keeps the stack alive, and so its id unique
             self._scopes[key] = _entered(outer, compat.scope_names(name_stack)), name_stack
@@ -158,30 +157,6 @@ class Flattener(_CallOpener):
         self._mesh = mesh
         self._repeats = Repeats()
 
-    def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
-        if not self._mesh:
-            return super().emit(node, eqn, nodes)
-        operands = self._constrained(node.inputs, constraints.of_operands(eqn), node, nodes)
-        results = super().emit(node.reading(operands), eqn, nodes)
-        return self._constrained(results, constraints.of_results(eqn), node, nodes)
-
-    def _constrained(
-        self,
-        values: Sequence[Value],
-        given: Sequence[constraints.Constraint | None],
-        node: Node,
-        nodes: list[Node],
-    ) -> tuple[Value, ...]:
-        results = list(values)
-        for place, constraint in enumerate(given):
-            if constraint and values[place].size > 1:
-                results[place] = values[place].twin()
-                params = {"constraint": constraint.within(self._mesh)}
-                nodes.append(
-                    node.beside(constraints.constraint_p, (values[place],), results[place], params=params)
-                )
-        return tuple(results)
-
     def emit_operation(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
         fn = rewrite(node)
         if node.primitive is constraints.permute_p and node.params["constraint"].closed[0] not in self._mesh:
@@ -213,12 +188,38 @@ class Flattener(_CallOpener):
         return self.inline(_traced(functools.partial(run_whole, node), eqn), node.inputs, nodes, node)
 
 
+class _MeshFlattener(Flattener):
+    """Also keeps what each equation says of its shardings."""
+
+    def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
+        operands = self._constrained(node.inputs, constraints.of_operands(eqn), node, nodes)
+        results = super().emit(node.reading(operands), eqn, nodes)
+        return self._constrained(results, constraints.of_results(eqn), node, nodes)
+
+    def _constrained(
+        self,
+        values: Sequence[Value],
+        given: Sequence[constraints.Constraint | None],
+        node: Node,
+        nodes: list[Node],
+    ) -> tuple[Value, ...]:
+        results = list(values)
+        for place, constraint in enumerate(given):
+            if constraint and values[place].size > 1:
+                results[place] = values[place].twin()
+                params = {"constraint": constraint.within(self._mesh)}
+                nodes.append(
+                    node.beside(constraints.constraint_p, (values[place],), results[place], params=params)
+                )
+        return tuple(results)
+
+
 def _operands(atoms: Sequence[Any], values: Mapping[Any, Value]) -> tuple[Value, ...]:
     return tuple([Value.of(atom.aval, atom.val) if type(atom) is Literal else values[atom] for atom in atoms])
 
 
 def _unsharded(node: Node) -> Node:
-    params = without_shardings(node.params)
+    params = node.params and without_shardings(node.params)
     return node if params is node.params else node._replace(params=params)
 
 

@@ -123,7 +123,11 @@ class Node(NamedTuple):
         return self if inputs == self.inputs else Node(self.primitive, inputs, *self[2:])
 
     def on(self, site: Site) -> "Node":
-        return self if site == self.site else Node(*self[:_SITE], site, *self[_SITE + 1 :])
+        if site == self.site:
+            return self
+        fields = list(self)  # `_replace` takes twice as long, and nearly every node is placed
+        fields[_SITE] = site
+        return Node._make(fields)
 
 
 _SITE = Node._fields.index("site")

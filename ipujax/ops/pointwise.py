@@ -168,7 +168,9 @@ def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]
 
 
 @functools.cache
-def _counts(name: str, is_product: bool, dtype: Any, result_dtype: Any, arity: int) -> tuple[float, int, bool]:
+def _counts(
+    name: str, is_product: bool, dtype: Any, result_dtype: Any, arity: int
+) -> tuple[float, int, bool]:
     """One operation's slots and floating-point operations, and whether its types need a kernel to itself."""
     slots = _arithmetic_slots("mul" if is_product else name, dtype, result_dtype, arity)
     flops = name not in EXACT and name != "convert_element_type" and _kind(dtype) < 2

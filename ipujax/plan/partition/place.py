@@ -38,7 +38,7 @@ def place(
         return copies[value, site]
 
     for node in nodes:
-        if node.bodies or not _finds_operands(node, sites):
+        if node.bodies or _has_remote_operand(node, sites):
             wanted, given = _sites_around(node)
             inputs = [bring(value, site, node) for value, site in zip(node.inputs, wanted)]
             placed.append(node.reading(tuple(inputs)))
@@ -56,11 +56,9 @@ def place(
     return Graph(graph.inputs, tuple(placed), tuple(outputs), sites)
 
 
-def _finds_operands(node: Node, sites: Mapping[Value, Site]) -> bool:
-    for value in node.inputs:
-        if sites.get(value) != node.site and not value.is_literal:
-            return False
-    return True
+def _has_remote_operand(node: Node, sites: Mapping[Value, Site]) -> bool:
+    """Or one that has no site yet."""
+    return any(sites.get(value) != node.site for value in node.inputs if not value.is_literal)
 
 
 def is_cheap_view(node: Node) -> bool:

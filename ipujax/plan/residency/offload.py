@@ -25,7 +25,8 @@ def offload(
     loaded: dict[str, dict[tuple[Value, object], Value]] = {"host": {}, "streaming": {}}
     only_stored = {graph.outputs[index] for index, channel in outputs.items() if channel == "streaming"}
     only_stored -= {value for index, value in enumerate(graph.outputs) if outputs.get(index) != "streaming"}
-    only_stored -= {value for node in graph.nodes if not is_pointwise(node) for value in node.inputs}
+    readers = [node for node in graph.nodes if not only_stored.isdisjoint(node.inputs)]
+    only_stored -= {value for node in readers if not is_pointwise(node) for value in node.inputs}
 
     def load(value: Value, reader: Node) -> Value:
         if value not in remote:

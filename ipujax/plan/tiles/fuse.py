@@ -232,7 +232,9 @@ def _sink(
             kept.append(group)
             continue
         results = [value for value in group.writes if value in readers or value in outputs]
-        prolonged = total_bytes([v for v in group.reads if v not in lasting and last_read[v] < first.position])
+        prolonged = total_bytes(
+            [v for v in group.reads if v not in lasting and last_read[v] < first.position]
+        )
         freed = total_bytes(results)
         joins = group.kind is not None and group.kind == first.kind and first.viewed.isdisjoint(results)
         # Scalars stay early, so that they hold nothing else back.

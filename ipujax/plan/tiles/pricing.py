@@ -58,7 +58,13 @@ def _move(exchange: Exchange) -> _Move:
 
 @functools.lru_cache(2**14)
 def _kernel_cost(
-    rule: ops.Rule, parallel: Shape, turns: Shape, moves: Sequence[_Move], system: System, tiles: int, ipus: int
+    rule: ops.Rule,
+    parallel: Shape,
+    turns: Shape,
+    moves: Sequence[_Move],
+    system: System,
+    tiles: int,
+    ipus: int,
 ) -> Cost:
     """Among so many `tiles`, which so many `ipus` have pooled."""
     split = Split(parallel, turns, ())
@@ -94,7 +100,9 @@ def _bytes_laid_out_anew(rule: ops.Rule, split: Split, moves: Sequence[_Move]) -
     """When several IPUs pool their tiles, these cross the links too."""
     tensors = {Phase.IN: rule.operands, Phase.OUT: rule.results}
     moved = (
-        tensors[phase][place] for kind, phase, place, _ in moves if kind is Kind.ALL_TO_ALL and phase in tensors
+        tensors[phase][place]
+        for kind, phase, place, _ in moves
+        if kind is Kind.ALL_TO_ALL and phase in tensors
     )
     return split.tiles * sum(tensor.block_elements(split.counts) * tensor.itemsize for tensor in moved)
 

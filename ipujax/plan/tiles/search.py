@@ -21,6 +21,7 @@ from ipujax.plan.tiles.target import Room
 from ipujax.timing import Count, ceil_div, on_chip_cycles
 
 _MOST_UNEVEN = 1.12  # of the room on a tile that an evenly spread weight would take
+_NEAR_FASTEST = 1.25  # turns are first tried within this factor of the fastest split, which is mostly enough
 _TURNS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
 
@@ -69,9 +70,8 @@ def resting_layout(rule: Rule, operand: int, room: Room) -> Layout | None:
     if not parallel.size:
         return None
     stored_bytes = tuple(math.prod(other.shape) * other.itemsize for other in rule.operands)
-    candidates = Split(tuple(parallel), (1,) * len(parallel), ())
     moving = [other for other in range(len(rule.operands)) if other != operand]
-    cycles, temporary_bytes = _estimate(variant, candidates, moving, stored_bytes, room)
+    cycles, temporary_bytes = _estimate(variant, _in_one_turn(parallel), moving, stored_bytes, room)
     cycles = np.where(temporary_bytes <= room.temporary_bytes, cycles, np.inf)
     if cycles.min() >= search(rule, stored_bytes, room).cycles:
         return None
@@ -81,14 +81,7 @@ def resting_layout(rule: Rule, operand: int, room: Room) -> Layout | None:
 
 def search(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> Choice:
     """The best split if every operand has to be brought."""
-    variants = rule.variants()
-    least_cycles = {variant: _choices(variant, stored_bytes, room, False)[0].cycles for variant in variants}
-    choices: dict[Rule, Choice] = {}
-    for variant in sorted(variants, key=least_cycles.__getitem__):
-        fitting = (each.cycles for each in choices.values() if each.temporary_bytes <= room.temporary_bytes)
-        if least_cycles[variant] <= min(fitting, default=math.inf):  # turns, the costly search, only add time
-            choices[variant] = _best_split(variant, stored_bytes, room)
-    return _best([choices[variant] for variant in variants if variant in choices], room)
+    return _best([_best_split(variant, stored_bytes, room) for variant in rule.variants()], room)
 
 
 def _best(choices: Sequence[Choice], room: Room) -> Choice:
@@ -117,29 +110,50 @@ def _around(rule: Rule, tensor: Tensor, layout: Layout) -> Split | None:
 
 
 def _best_split(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> Choice:
-    choices = _choices(rule, stored_bytes, room, takes_turns=False)
+    any_room = room._replace(temporary_bytes=0)
+    choices = _frontier(rule, stored_bytes, any_room)
     if choices[0].temporary_bytes > room.temporary_bytes and any(group.serial for group in rule.groups):
-        choices = _choices(rule, stored_bytes, room, takes_turns=True)
+        choices = _frontier_with_turns(rule, stored_bytes, any_room, _NEAR_FASTEST * choices[0].cycles)
+        if not choices or choices[-1].temporary_bytes > room.temporary_bytes:
+            choices = _frontier_with_turns(rule, stored_bytes, any_room, math.inf)
     # Like PopLibs, loosen a bound that cannot be met, and let the memory check have the last word.
     least_bytes = choices[-1].temporary_bytes
     bound = room.temporary_bytes if least_bytes <= room.temporary_bytes else 1.25 * least_bytes
     return next(choice for choice in choices if choice.temporary_bytes <= bound)
 
 
-def _choices(rule: Rule, stored_bytes: tuple[int, ...], room: Room, takes_turns: bool) -> list[Choice]:
-    return _frontier(rule, stored_bytes, room._replace(temporary_bytes=0), takes_turns)
+@functools.lru_cache(2**12)
+def _frontier(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> list[Choice]:
+    """From the fastest split on, each that needs less room than all before it. They serve every bound."""
+    parallel = _parallel_candidates(rule, room.tiles)
+    return _unbeaten(rule, parallel, np.ones_like(parallel), stored_bytes, room)
 
 
 @functools.lru_cache(2**12)
-def _frontier(rule: Rule, stored_bytes: tuple[int, ...], room: Room, takes_turns: bool) -> list[Choice]:
-    """From the fastest split on, each that needs less room than all before it. They serve every bound."""
-    parallel = _parallel_candidates(rule, room.tiles)  # [factor, candidate], and the turns likewise
-    parallel, turns = _with_turns(rule, parallel) if takes_turns else (parallel, np.ones_like(parallel))
-    candidates = Split(tuple(parallel), tuple(turns) if takes_turns else (1,) * len(turns), ())
+def _frontier_with_turns(
+    rule: Rule, stored_bytes: tuple[int, ...], room: Room, most_cycles: float
+) -> list[Choice]:
+    """The same, of the candidates that keep most tiles busy, as far as `most_cycles`."""
+    parallel = _parallel_candidates(rule, room.tiles)
+    used = parallel.prod(0)
+    cycles, _ = _estimate(rule, _in_one_turn(parallel), range(len(rule.operands)), stored_bytes, room)
+    busy = parallel[:, (used >= 0.75 * used.max()) & (cycles <= most_cycles)]  # turns only add to the cycles
+    choices = _unbeaten(rule, *_with_turns(rule, busy), stored_bytes, room) if busy.size else []
+    return [choice for choice in choices if choice.cycles <= most_cycles]
+
+
+def _in_one_turn(parallel: np.ndarray) -> Split:
+    """From `parallel[factor, candidate]`."""
+    return Split(tuple(parallel), (1,) * len(parallel), ())
+
+
+def _unbeaten(
+    rule: Rule, parallel: np.ndarray, turns: np.ndarray, stored_bytes: tuple[int, ...], room: Room
+) -> list[Choice]:
+    candidates = Split(tuple(parallel), tuple(turns), ())
     costs = _estimate(rule, candidates, range(len(rule.operands)), stored_bytes, room)
     cycles, temporary = (np.broadcast_to(cost, parallel.shape[1]) for cost in costs)
-    rivals = np.flatnonzero(temporary <= temporary[cycles.argmin()])
-    order = rivals[np.argsort(cycles[rivals], kind="stable")]
+    order = np.argsort(cycles, kind="stable")
     least = np.minimum.accumulate(temporary[order])
     choices = []
     for best in order[np.diff(least, prepend=np.inf) < 0]:
@@ -196,10 +210,8 @@ def _group_cuttings(rule: Rule, group: Group, most_blocks: int) -> Cuttings:
     return ways.take(np.flatnonzero(shrinks | ((grains == 1) & is_power_of_two)))
 
 
-def _with_turns(rule: Rule, parallel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The candidates that keep most tiles busy, with up to three groups also cut in time."""
-    used = parallel.prod(0)
-    busy = parallel[:, used >= 0.75 * used.max()]
+def _with_turns(rule: Rule, busy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """These candidates again, with up to three groups also cut in time; and the turns of each."""
     groups = [group for group in rule.groups if group.serial and elements(rule.sizes, group.factors) > 1]
     plans = [{}, *({group: count} for group in groups for count in _TURNS)]
     plans += [

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -37,7 +36,6 @@ from ipujax.timing import on_chip_cycles
 
 _NEARLY_ALL = 0.9  # of the tiles: such layouts all start at tile 0, so that they line up
 _UPDATES = frozenset({"dynamic_update_slice", *indexing.SCATTERS})
-_site = operator.attrgetter("site")
 
 
 class Tiler:
@@ -138,7 +136,7 @@ class _Blocks(NamedTuple):
 
 @functools.lru_cache(2**12)
 def _blocks(rule: ops.Rule, split: Split) -> _Blocks:
-    """Their first tiles mean nothing."""
+    """Only the layouts' counts and strides are used, since each kernel has its own first tile."""
     coupling = rule.coupling_kind(split.counts)
     cut = {factor for factor, count in enumerate(split.parallel) if count > 1}
     return _Blocks(
@@ -232,7 +230,8 @@ class _Builder:
 
     def _rule(self, fusion: Fusion, sources: Sequence[Held]) -> ops.Rule:
         node = fusion.nodes[0]
-        is_streamed = OFF_CHIP in (*map(_site, sources), *map(self.program.sites.get, fusion.results))
+        sites = [source.site for source in sources] + [self.program.sites[value] for value in fusion.results]
+        is_streamed = OFF_CHIP in sites
         if ops.is_pointwise(node):
             return pointwise.fused(fusion.nodes, fusion.operands, fusion.results, is_streamed)
         if self.target.collective_tiles and node.name in collectives.EXCHANGES:

@@ -1,9 +1,12 @@
 import itertools
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from oracle import typed
 
 import ipujax
@@ -38,6 +41,15 @@ def test_no_other_cut_of_a_product_is_much_faster(sizes):
     cuts = [counts for counts in itertools.product(range(1, 25), repeat=3) if math.prod(counts) <= 24]
     least = min(cycles(variant, counts) for variant in rule.variants() for counts in cuts)
     assert 0.999 * least <= search(rule, stored, room).cycles <= 1.1 * least
+
+
+@given(*[st.integers(1, 3000)] * 3, st.sampled_from([24, 1472]), st.integers(10, 17))
+@settings(max_examples=40)
+def test_trying_turns_near_the_fastest_split_first_changes_no_choice(m, k, n, tiles, log2_bound):
+    arguments = *product(m, k, n), Room(SYSTEM, tiles, 2**log2_bound)
+    with mock.patch("ipujax.plan.tiles.search._NEAR_FASTEST", math.inf):
+        exhaustive = search(*arguments)
+    assert search(*arguments) == exhaustive
 
 
 def test_a_tighter_bound_is_kept_by_taking_turns():
