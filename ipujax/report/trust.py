@@ -1,6 +1,7 @@
 """How far a plan's answers can be trusted: a range for its time, and a verdict on its fit."""
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,10 +18,31 @@ SPREADS = {"products": 0.15, "other kernels": 0.22, "exchange": 0.16, "off chip"
 _ROUGH_SPREAD = 1.1  # [assumed] a factor of three, for work that was never compared with hardware
 _SPARSE_SPREAD = 0.29  # [fitted] the 80% quantile of the cross-validated errors of sparse products
 _PRODUCT_WORK = np.array([name.endswith(("_macs", "_blocks", "load_slots")) for name in Work._fields])
+
+
+class Margin(NamedTuple):
+    """What must stay free. Arguments and results are shares of each IPU's fullest tile."""
+
+    tile_share: float = 0.0
+    temporaries_share: float = 0.0
+
+    def excess(self, used: np.ndarray, temporaries: np.ndarray) -> np.ndarray:
+        return used + self.tile_share + self.temporaries_share * temporaries - 1
+
+    def affordable(self, used: np.ndarray, temporaries: np.ndarray) -> np.ndarray:
+        """The temporaries that would leave no excess."""
+        return temporaries - self.excess(used, temporaries) / (1 + self.temporaries_share)
+
+
 # [assumed] What a real tile may hold beyond the estimate: a share of its size, for gaps between banks, uneven
 # layouts and more code; and a share of the temporaries, since PopLibs may split an operation differently.
-UNSEEN_SHARE = 0.1
-UNSEEN_TEMPORARIES = 0.25
+UNSEEN = Margin(tile_share=0.1, temporaries_share=0.25)
+
+
+def tile_shares(plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+    """Of each IPU's fullest tile: what is used, and what its temporaries take."""
+    tile_bytes = plan.system.tile_bytes
+    return plan.memory.peak_bytes.max(1) / tile_bytes, plan.memory.peak_temporary_bytes / tile_bytes
 
 
 def time_shares(plan: Plan) -> dict[str, float]:
@@ -50,9 +72,7 @@ def seconds_range(plan: Plan) -> tuple[float, float]:
 def verdict(plan: Plan) -> Verdict:
     if not plan.fits:
         return "does not fit"
-    temporary_bytes = plan.memory.peak_temporary_bytes
-    unseen_bytes = UNSEEN_SHARE * plan.system.tile_bytes + UNSEEN_TEMPORARIES * temporary_bytes
-    return "doubtful" if (plan.excess_bytes + unseen_bytes > 0).any() else "fits"
+    return "doubtful" if (UNSEEN.excess(*tile_shares(plan)) > 0).any() else "fits"
 
 
 def _busy_share(plan: Plan, is_counted: Callable[[Rule | None], bool]) -> float:

@@ -29,7 +29,8 @@ class Loss(NamedTuple):
     axes: tuple[tuple[Hashable, int], ...] = ()  # that name the replicas, with their sizes
 
     def __call__(self, params: Any, state: Any, piece: Any, key: Any) -> tuple[Any, Any, Any]:
-        result = self.fn(params, *[state] * self.has_state, piece, *[key] * (key is not None))
+        args = (params, state, piece) if self.has_state else (params, piece)
+        result = self.fn(*args) if key is None else self.fn(*args, key)
         expected = "(loss" + ", state" * self.has_state + ", aux" * self.has_aux + ")"
         loss, *rest = result if isinstance(result, tuple | list) and expected != "(loss)" else (result,)
         if self.has_state and self.has_aux and len(rest) == 1 and isinstance(rest[0], tuple):

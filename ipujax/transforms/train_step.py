@@ -154,9 +154,13 @@ class TrainStep(Function):
         everywhere = NamedSharding(devices.mesh, PartitionSpec())
         by_rows = NamedSharding(devices.mesh, PartitionSpec(devices.replica_axis))
         shardings = everywhere, everywhere, everywhere, by_rows  # jit copies the keys itself
-        given = _Arguments._make((*jax.device_put(tuple(given[:4]), shardings), given.key))
-        args = given[:1] + given[2 - self._loss.has_state :]
-        return self._compiled(*args, rounding_key=kwargs.get("rounding_key"))
+        params, state, opt_state, batch = jax.device_put(tuple(given[:4]), shardings)
+        held = self._held(params, state, opt_state)
+        return self._compiled(*held, batch, given.key, rounding_key=kwargs.get("rounding_key"))
+
+    def _held(self, params: Any, state: Any, opt_state: Any) -> tuple[Any, ...]:
+        """What a step takes first and gives back."""
+        return (params, state, opt_state) if self._loss.has_state else (params, opt_state)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         given = self._arguments(*args, **kwargs)
@@ -225,8 +229,8 @@ class TrainStep(Function):
             results = self._update(
                 self._traced(types_of(whole), constraints), whole, kwargs.get("rounding_key")
             )
-            kept = given.params, *[given.state] * self._loss.has_state, given.opt_state
-            return *map(annotations.typed_like, results, kept), results[-1]
+            held = self._held(given.params, given.state, given.opt_state)
+            return *map(annotations.typed_like, results, held), results[-1]
 
     def _update(self, traced: _Traced, given: _Arguments, rounding_key: Any) -> Any:
         names = leaf_names(given.opt_state, "opt_state")
@@ -292,12 +296,9 @@ class TrainStep(Function):
         new_state = map(_mean_over_replicas, replicas_state)
         if self._loss_scale == "auto":  # a step that overflowed leaves no trace in the state either
             new_state = (jnp.where(opt_state.skipped, old, new) for old, new in zip(state, new_state))
-        return (
-            params_tree.unflatten(updated[: len(params)]),
-            *[state_tree.unflatten(new_state)] * self._loss.has_state,
-            opt_state,
-            (loss, traced.aux.unflatten(aux)) if self._loss.has_aux else loss,
-        )
+        new_params = params_tree.unflatten(updated[: len(params)])
+        held = self._held(new_params, state_tree.unflatten(new_state), opt_state)
+        return *held, (loss, traced.aux.unflatten(aux)) if self._loss.has_aux else loss
 
 
 def _mean_over_replicas(leaf: jax.Array) -> jax.Array:

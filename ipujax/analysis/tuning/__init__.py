@@ -10,7 +10,7 @@ caution    whether a doubtful plan may win
 frugal     the last resort; `obstacles` says why even that failed
 phased     shards, replicas and pieces for weights that must be streamed
 layouts    which of those searches to run, for which numbers of shards
-results    what comes back; `poptorch` and `files` translate it
+results    what comes back, as an `outcome`; `poptorch` and `files` translate it
 serving/   the same for inference, where latency counts too
 """
 

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from ipujax.report import Report, trust
 from ipujax.report.advice import Remedy, worded
 from ipujax.report.units import throughput
@@ -17,28 +15,17 @@ _WORTH_A_NOTE = 1.05  # times as fast
 class Caution:
     def __init__(self, allows_doubtful: bool) -> None:
         self.allows_doubtful = allows_doubtful
-        # What must stay free: a share of a tile, and a share of its temporaries.
-        self.tile_share = 0.0 if allows_doubtful else trust.UNSEEN_SHARE
-        self.temporaries_share = 0.0 if allows_doubtful else trust.UNSEEN_TEMPORARIES
+        self.margin = trust.Margin() if allows_doubtful else trust.UNSEEN
         self._refused_seconds = math.inf
-
-    def excess(self, used: np.ndarray, temporaries: np.ndarray) -> np.ndarray:
-        """All are shares of each IPU's fullest tile."""
-        return used + self.tile_share + self.temporaries_share * temporaries - 1
-
-    def affordable(self, used: np.ndarray, temporaries: np.ndarray) -> np.ndarray:
-        """The temporaries that would leave no excess."""
-        return temporaries - self.excess(used, temporaries) / (1 + self.temporaries_share)
 
     def tighter(self, report: Report) -> float | None:
         """The memory proportion that may lift the doubt on a plan, if that is all that rules it out."""
         if not report.fits or self.accepts(report):
             return None
-        plan = report.plan
-        used = plan.memory.peak_bytes.max(1) / plan.system.tile_bytes
-        temporaries = plan.memory.peak_temporary_bytes / plan.system.tile_bytes
-        most = self.affordable(used, temporaries)[self.excess(used, temporaries) >= 0].min(initial=1)
-        return next((each for each in PROPORTIONS if each <= most and each < max(plan.proportions)), None)
+        shares = trust.tile_shares(report.plan)
+        most = self.margin.affordable(*shares)[self.margin.excess(*shares) >= 0].min(initial=1)
+        loosest = max(report.plan.proportions)
+        return next((each for each in PROPORTIONS if each <= most and each < loosest), None)
 
     def accepts(self, report: Report) -> bool:
         """Whether it may win. If only doubt is against it, it is remembered for `regrets`."""

@@ -141,7 +141,7 @@ class Forecast:
         own = self._own_margins.get(recipe, {})
         growth = _hoped_growth(recipe.rows / rows)
         unseen = min(seen.values(), default=0)
-        free = self.caution.tile_share * self.options.system.tile_bytes
+        free = self.caution.margin.tile_share * self.options.system.tile_bytes
         return {role: free + max(least, seen.get(role, unseen) * growth, own.get(role, 0)) for role in ROLES}
 
 

@@ -13,6 +13,7 @@ import yaml
 from ipujax.analysis.tuning import files, poptorch
 from ipujax.analysis.tuning.budget import Budget
 from ipujax.analysis.tuning.caution import Caution
+from ipujax.analysis.tuning.outcome import Outcome, fit_in_words
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.space import Recipe
 from ipujax.hardware import System
@@ -103,7 +104,7 @@ class Configuration:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tuning:
+class Tuning(Outcome[Configuration]):
     """The fastest configurations found that fit, fastest first. If there is none, `obstacle` says why."""
 
     system: System
@@ -111,33 +112,11 @@ class Tuning:
     configurations: tuple[Configuration, ...]
     obstacle: str | None
     notes: tuple[str, ...]
-    search_seconds: float  # measured, by the wall clock
-
-    @property
-    def best(self) -> Configuration:
-        if not self.configurations:
-            raise ValueError(self.obstacle)
-        return self.configurations[0]
+    search_seconds: float
 
     def to_dict(self) -> dict[str, Any]:
         """Versioned JSON data."""
-        return {
-            "format": FORMAT,
-            "version": VERSION,
-            "times": "modeled",
-            "system": settings.plain_system(self.system),
-            "batch_size": self.batch_size,
-            "configurations": [found.to_dict() for found in self.configurations],
-            "obstacle": self.obstacle,
-            "notes": list(self.notes),
-            "search_seconds": self.search_seconds,
-        }
-
-    def __str__(self) -> str:
-        lines = [self.obstacle] if self.obstacle else self._ranking()
-        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
-
-    __repr__ = __str__
+        return self._data(FORMAT, VERSION, batch_size=self.batch_size)
 
     def _ranking(self) -> list[str]:
         lines = [f"Fastest on {self.system.name} for a batch of {self.batch_size:,} (modeled):"]
@@ -152,7 +131,7 @@ class Tuning:
                 f"{rank:>2}. {throughput(found.samples_per_second)} on {counted(found.ipus, 'IPU')}, "
                 f"{found.ipu_seconds_per_sample:.3g} IPU-seconds a sample, fullest tile {full:.0%}",
                 f"    on real IPUs likely {per_second(slowest)} to {throughput(fastest)}; "
-                + ("fits" if found.report.verdict == "fits" else "DOUBTFUL: it may not fit"),
+                + fit_in_words(found.report),
                 f"    micro-batch {found.micro_batch_size} x {options['micro_batches']} "
                 f"micro-batch{'es' * (options['micro_batches'] > 1)} x "
                 f"{counted(replicas, 'replica')} of {counted(found.ipus // replicas, 'IPU')}",

@@ -32,7 +32,7 @@ class Trial(NamedTuple):
 
     @property
     def excess(self) -> np.ndarray:
-        return self.caution.excess(self.used, self.temporaries)
+        return self.caution.margin.excess(self.used, self.temporaries)
 
     @property
     def fits(self) -> bool:
@@ -40,7 +40,7 @@ class Trial(NamedTuple):
 
     @property
     def affordable(self) -> np.ndarray:
-        return self.caution.affordable(self.used, self.temporaries)
+        return self.caution.margin.affordable(self.used, self.temporaries)
 
     def tighter(self) -> tuple[float, ...] | None:
         """The loosest proportions that might fit, if there are any."""
@@ -60,7 +60,7 @@ def needed(trials: Sequence[Trial], can_tighten: bool) -> np.ndarray:
     """The share of a tile that each IPU of a split needs, without the temporaries that could shrink."""
     least = np.min([trial.used - trial.temporaries for trial in trials], 0)
     is_stuck = trials[-1].is_stuck() if can_tighten else trials[-1].excess > 0
-    return np.where(is_stuck, np.maximum(least, 1.001 - trials[-1].caution.tile_share), least)
+    return np.where(is_stuck, np.maximum(least, 1.001 - trials[-1].caution.margin.tile_share), least)
 
 
 def first_proportions(guess: Guess, options: Options) -> tuple[float, ...]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ipujax.analysis.tuning import files
+from ipujax.analysis.tuning.outcome import Outcome, fit_in_words
 from ipujax.analysis.tuning.serving.service import Goal, Point
 from ipujax.hardware import System
 from ipujax.report import Report, settings
@@ -86,7 +87,7 @@ class Deployment:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class InferenceTuning:
+class InferenceTuning(Outcome[Deployment]):
     """The best deployments found, the best first. If there is none, `obstacle` says why."""
 
     system: System
@@ -95,13 +96,7 @@ class InferenceTuning:
     obstacle: str | None
     frontier: tuple[Point, ...]  # estimates that no other beats in both latency and throughput
     notes: tuple[str, ...]
-    search_seconds: float  # measured, by the wall clock
-
-    @property
-    def best(self) -> Deployment:
-        if not self.configurations:
-            raise ValueError(self.obstacle)
-        return self.configurations[0]
+    search_seconds: float
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Write latency against throughput, as a page that works offline."""
@@ -129,35 +124,26 @@ class InferenceTuning:
 
     def to_dict(self) -> dict[str, Any]:
         """Versioned JSON data."""
-        return {
-            "format": FORMAT,
-            "version": VERSION,
-            "times": "modeled",
-            "system": settings.plain_system(self.system),
-            "goal": self.goal.name,
-            "latency_limit_seconds": self.goal.most_seconds if self._has_limit else None,
-            "configurations": [found.to_dict() for found in self.configurations],
-            "obstacle": self.obstacle,
-            "frontier": [point._asdict() for point in self.frontier],
-            "notes": list(self.notes),
-            "search_seconds": self.search_seconds,
-        }
+        return self._data(
+            FORMAT,
+            VERSION,
+            goal=self.goal.name,
+            latency_limit_seconds=self.goal.most_seconds if self._has_limit else None,
+            frontier=[point._asdict() for point in self.frontier],
+        )
 
-    def __str__(self) -> str:
+    def _ranking(self) -> list[str]:
         within = f" within {duration(self.goal.most_seconds)}" if self._has_limit else ""
-        lines = [self.obstacle or f"{_HEADINGS[self.goal.name]} on {self.system.name}{within} (modeled):"]
+        lines = [f"{_HEADINGS[self.goal.name]} on {self.system.name}{within} (modeled):"]
         for rank, found in enumerate(self.configurations, 1):
             lines += [
                 f"{rank:>2}. {duration(found.latency_seconds)} a call, "
                 f"{throughput(found.samples_per_second)} on {counted(found.ipus, 'IPU')}, "
-                f"idle {found.idle_share:.0%} of the time; "
-                + ("fits" if found.report.verdict == "fits" else "DOUBTFUL: it may not fit"),
+                f"idle {found.idle_share:.0%} of the time; {fit_in_words(found.report)}",
                 f"    {found.layout}",
                 f"    {found.flags}",
             ]
-        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
-
-    __repr__ = __str__
+        return lines
 
     @property
     def _has_limit(self) -> bool:

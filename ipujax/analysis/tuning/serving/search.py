@@ -173,7 +173,7 @@ class Search:
         survey = self._survey(shards, rows)
         system = self.options.system
         meshes = system.ipus // survey.mesh_ipus
-        margins = dict.fromkeys(ROLES, (_MARGIN + self.caution.tile_share) * system.tile_bytes)
+        margins = dict.fromkeys(ROLES, (_MARGIN + self.caution.margin.tile_share) * system.tile_bytes)
         batching = Batching(rows, micro_batches, 1, False, self.service.schedule)
         setting = Setting(system, batching, margins, None, survey.mesh_ipus)
         guesses = []
