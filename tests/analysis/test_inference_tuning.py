@@ -66,6 +66,15 @@ def test_throughput_within_a_latency_is_as_good_as_trying_everything():
         assert again.step_seconds == best.latency_seconds
 
 
+def test_a_pipeline_of_many_stages_gets_enough_micro_batches_to_fill_it():
+    options = {"system": SMALL.replace(tile_bytes=64 * 1024), "shards": 1}  # room for one layer
+    filled = ipujax.pipeline(decode, has_state=True, micro_batches=4, schedule="continuous", **options)
+    report = filled.report(PARAMS, *shapes(4))
+    assert report.verdict == "fits" and len(report.stage_ipus) == 4
+    best = tune(micro_batch_size=1, **options).best
+    assert best.samples_per_second >= report.samples_per_second
+
+
 def test_the_least_latency_and_the_fewest_ipus():
     quickest = tune(goal="latency").best
     assert quickest.batch_size == 1

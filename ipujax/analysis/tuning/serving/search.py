@@ -41,6 +41,7 @@ class Guess(NamedTuple):
     layout: Layout
     point: Point
     spare_bytes: float  # on the fullest tile, beyond the margin
+    is_filled: bool  # whether it has as many micro-batches as the vendor's software takes for its stages
 
 
 class Search:
@@ -152,6 +153,8 @@ class Search:
                 if "batch_size" not in self.fixed and not self._are_in_time(more):
                     found += self._between(shards, rows, count // 2, count)
                     break
+        # Only now, since too few micro-batches are a reason to try more, and not to stop.
+        found = [guess for guess in found if guess.is_filled]
         self.guesses += found
         return found
 
@@ -178,8 +181,7 @@ class Search:
         setting = Setting(system, batching, margins, None, survey.mesh_ipus)
         guesses = []
         for stages, estimate, _ in survey.splits(setting, meshes // (replicas or 1)):
-            if micro_batches < batching.least_micro_batches(len(estimate.stage_ipus)):
-                continue
+            is_filled = micro_batches >= batching.least_micro_batches(len(estimate.stage_ipus))
             copies = replicas or meshes // estimate.ipus
             point = Point(
                 latency_seconds=estimate.pieces_seconds + system.host_call_seconds,
@@ -187,7 +189,7 @@ class Search:
                 ipus=estimate.ipus * survey.mesh_ipus * copies,
             )
             layout = Layout(shards, rows, micro_batches, copies, stages)
-            guesses.append(Guess(layout, point, -max(estimate.excess_bytes)))
+            guesses.append(Guess(layout, point, -max(estimate.excess_bytes), is_filled))
         return guesses
 
     def _confirmed(self, keep: int) -> list[Deployment]:
