@@ -1,12 +1,8 @@
-import os
-
 import jax
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)  # for meshes
 jax.config.update("jax_disable_most_optimizations", True)  # compiles, not runs, take the time here
-if jax.__version_info__ < (0, 11):  # its older emitters compile in less time; later versions lack them
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 settings.register_profile(
     "seeded",
