@@ -118,6 +118,4 @@ def store(
 
 def stored_bytes(value: Value, source: Held) -> int:
     """The most that the tiles can send of a value: a broadcast has little behind it."""
-    if source.site == OFF_CHIP:
-        return 0
-    return value.nbytes if value in source.values else min(value.nbytes, total_bytes(source.values))
+    return 0 if source.site == OFF_CHIP else min(value.nbytes, total_bytes(source.values))

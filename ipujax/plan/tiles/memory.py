@@ -73,9 +73,7 @@ def _dealt_out(run: Layout | Split, ipus: int) -> tuple[int, int]:
 def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") -> list[Buffer]:
     """The buffers of a program whose first superstep is number `start`."""
     graph, stop = program.graph, start + program.length
-    lengths = [
-        1 + sum(body.length for body in step.bodies) if step.bodies else 1 for step in program.supersteps
-    ]
+    lengths = [1 + sum(body.length for body in step.bodies) for step in program.supersteps]
     starts = list(itertools.accumulate(lengths, initial=start))
     spans = list(zip(program.supersteps, starts, starts[1:]))
     stops = {value: start for value in program.donated}
