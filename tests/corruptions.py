@@ -40,7 +40,10 @@ def calls(**options):
         lambda w, x: (jnp.tanh(x @ w[0]) @ w[1]).sum(), optax.sgd(0.1), shards=2, schedule="phased", **options
     )
     weights = [normal(9, 40), normal(40, 9)]
+    repeated = ipujax.train_step(lambda w, x: (x * w[0] + w[1]).sum(), optax.lamb(0.1), **options)
+    rows = [normal(70), normal(70, seed=1)]
     return {
+        "routines": (repeated, (rows, repeated.init(rows), normal(3, 70))),
         "shards": (phased, (weights, phased.init(weights), normal(6, 9))),
         "jit": (ipujax.jit(jax.grad(network), host_argnums=1, **options), (params, ids)),
         "turns": (

@@ -137,7 +137,7 @@ class SparseMatmul(Rule):
         blocks, x = operands
         height = self.pattern.shape[0]
         deal = dealing.deal(self.pattern, *_cut(self.pattern, counts))
-        rows, columns = (np.append(at, height)[deal.entries] for at in self.pattern.coordinates())
+        rows, columns = (np.append(at, np.int32(height))[deal.entries] for at in self.pattern.coordinates())
 
         def partial_sums(share: Any) -> jax.Array:
             """Those of all the tiles that have this share of their band."""

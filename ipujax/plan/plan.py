@@ -98,8 +98,11 @@ class Plan:
 
     @cached_property
     def supersteps(self) -> tuple[Superstep, ...]:
-        """The supersteps of every section in turn. A loop is one, and holds its body."""
-        return tuple(step for section in self.sections for step in section.program.supersteps)
+        """The supersteps of every section in turn. A loop is one, but a call gives those of its body."""
+        steps = (step for section in self.sections for step in section.program.supersteps)
+        return tuple(
+            inner for step in steps for inner in (step.bodies[0].supersteps if step.is_call else [step])
+        )
 
     @property
     def excess_bytes(self) -> np.ndarray:

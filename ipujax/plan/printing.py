@@ -15,9 +15,19 @@ def lines(program: Program, system: System, indent: str = "  ") -> Iterator[str]
         layout = program.layouts.get(value)
         return " ".join(filter(None, (value.name, repr(value), layout and str(layout))))
 
+    first_calls: dict[Program, int] = {}
     for number, step in enumerate(program.supersteps):
         source = step.nodes[-1].source if step.nodes else ""
         yield f"{indent}{number}: {step.name} on IPU {','.join(map(str, step.site))}  {source}".rstrip()
+        if step.is_call:
+            first_call = first_calls.setdefault(step.bodies[0], number)
+            yield f"{indent}    of {', '.join(map(shown, step.operands))}"
+            if first_call == number:
+                yield f"{indent}    body, whose tiles count from {step.split.first}:"
+                yield from lines(step.bodies[0], system, indent + "      ")
+            else:
+                yield f"{indent}    the body of {first_call}, whose tiles count from {step.split.first}"
+            continue
         moves = [(e.phase, f"{indent}    {e.name} {shown(e.value)}{_size(e)}") for e in step.exchanges]
         yield from (line for phase, line in moves if phase is Phase.IN)
         if step.rule:

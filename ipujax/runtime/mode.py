@@ -18,6 +18,10 @@ class Mode(NamedTuple):
         """With random bits of its own for a trip or a piece. None, as in a branch, changes nothing."""
         return self if number is None else self._replace(rounding=self.rounding.fold(number))
 
+    def inside(self, call: Node) -> "Mode":
+        """A routine's nodes round by the bits of those that this call of it stands for."""
+        return self._replace(rounding=self.rounding._replace(uids=call.params["uids"]))
+
 
 def transfer(node: Node, operands: list[Any], mode: Mode) -> list[Any]:
     """What a node gives that crosses the chip's edge. A collective's sum is rounded like any other."""

@@ -6,7 +6,7 @@ whole tensor, so they never depend on a split. A hash costs about as much as the
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +25,7 @@ _LARGEST_FLOAT16 = 65504.0
 class Rounding(NamedTuple):
     seed: jax.Array | None = None  # None rounds to nearest
     overflow: str = "inf"
+    uids: Mapping[int, int] = {}  # in a call: the node that each of the routine's stands for
 
     @staticmethod
     def of(key: jax.Array | None, overflow: str) -> "Rounding":
@@ -41,6 +42,9 @@ class Rounding(NamedTuple):
         if isinstance(number, int):  # one addition, since there is one of these for each operation
             return self._replace(seed=self.seed + _mix(np.array([number], np.uint32))[0])
         return self._replace(seed=_mix(_mix(self.seed) + number.astype(jnp.uint32)))
+
+    def of_node(self, node: Node) -> "Rounding":
+        return self.fold(self.uids.get(node.uid, node.uid))
 
     def applies_to(self, node: Node) -> bool:
         """Whether a node's result is narrow arithmetic, which the IPU rounds otherwise than JAX does."""
@@ -68,10 +72,10 @@ class Rounding(NamedTuple):
             if cut:
                 step = np.uint32(value.shape[dim] * math.prod(shape[dim + 1 :]) % 2**32)
                 starts = starts + shard_index(cut.axes).astype(jnp.uint32) * step
-        return self.fold(node.uid).narrow(x, shape, from_finite, starts, value.dtype)
+        return self.of_node(node).narrow(x, shape, from_finite, starts, value.dtype)
 
     def of_partial_sums(self, node: Node) -> Narrow:
-        return lambda x, number: self.fold(node.uid).fold(number).narrow(x, node.outputs[0].shape)
+        return lambda x, number: self.of_node(node).fold(number).narrow(x, node.outputs[0].shape)
 
     def narrow(
         self, x: jax.Array, shape: Shape, from_finite: Any = False, starts: Any = 0, dtype: Any = jnp.float16

@@ -52,6 +52,8 @@ class _Running:
             results = self._chain(step, step.rule, operands)
         elif step.rule:
             results = self._kernel(step, step.rule, operands)
+        elif step.is_call:
+            results = run(step.bodies[0], operands, self.mode.inside(step.nodes[0]))
         elif step.bodies:
             results = run_control(step.nodes[0], operands, run_body)
         else:

@@ -10,6 +10,7 @@ from ipujax.ops import is_pointwise, is_view, pointwise
 from ipujax.plan.partition.blueprint import Blueprint, Role
 from ipujax.plan.partition.place import place
 from ipujax.plan.partition.ports import MeanLoss, Moment, Parameter, Port, Share
+from ipujax.plan.partition.repeats import with_routines
 from ipujax.timing import Count, Work
 
 _BYTES_PER_LOAD = 8
@@ -52,6 +53,10 @@ class Update:
         return self.graph.inputs[2 * self.leaves : -1]
 
     @functools.cached_property
+    def with_routines(self) -> Graph:
+        return with_routines(self.graph, self.leaves)
+
+    @functools.cached_property
     def frozen_leaves(self) -> frozenset[int]:
         """Those whose gradients the optimizer never reads."""
         read = {value for node in self.graph.nodes for value in node.inputs}.union(self.graph.outputs)
@@ -88,7 +93,7 @@ def update_blueprint(update: Update, sites: Mapping[int, Site], wholes: Mapping[
 def _blueprint(
     update: Update, sites: tuple[tuple[int, Site], ...], wholes: tuple[tuple[int, Parameter], ...]
 ) -> Blueprint:
-    graph, whole_of, site_of = update.graph, dict(wholes), dict(sites)
+    graph, whole_of, site_of = update.with_routines, dict(wholes), dict(sites)
     weights, gradients = (
         [Share(leaf, is_gradient, whole_of.get(leaf)) for leaf in range(update.leaves)]
         for is_gradient in (False, True)

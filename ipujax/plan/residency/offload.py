@@ -1,9 +1,11 @@
 """Keep inputs and outputs off the chip, with a copy wherever they are used or made."""
 
+import functools
 from collections.abc import Container, Mapping
 
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Shape, Value, producers
+from ipujax.graph.routines import CALL, Routine
 from ipujax.ops import PRODUCTS, is_pointwise, is_view, reductions
 from ipujax.plan.residency.casts import with_late_casts
 
@@ -27,6 +29,11 @@ def offload(
     only_stored -= {value for index, value in enumerate(graph.outputs) if outputs.get(index) != "streaming"}
     readers = [node for node in graph.nodes if not only_stored.isdisjoint(node.inputs)]
     only_stored -= {value for node in readers if not is_pointwise(node) for value in node.inputs}
+
+    @functools.cache
+    def streaming_in(routine: Routine, operands: tuple[int, ...], results: tuple[int, ...]) -> Routine:
+        streamed = {routine.graph.inputs[index]: "streaming" for index in operands}
+        return Routine(offload(routine.graph, streamed, dict.fromkeys(results, "streaming"), spilled))
 
     def load(value: Value, reader: Node) -> Value:
         if value not in remote:
@@ -60,6 +67,11 @@ def offload(
                 stored = {v for v in node.outputs if v in only_stored or (streamed and v.shape in spilled)}
             elif node.name == "scan":
                 stored = only_stored.intersection(node.outputs[len(wiring(node).carried) :])
+            elif node.primitive is CALL:
+                left, stored = set(streamed), only_stored.intersection(node.outputs)
+                results = tuple(index for index, value in enumerate(node.outputs) if value in stored)
+                routine = streaming_in(node.params["routine"], tuple(streamed), results)
+                node = node._replace(params={**node.params, "routine": routine})
             if node.bodies:
                 left = set(streamed).difference(wiring(node).carried)
                 node = _streaming_inside(node, left, stored, spilled)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.mesh import Axis, ipus_along
+from ipujax.graph.routines import CALL
 from ipujax.ops import is_pointwise
 from ipujax.plan.tiles.exchanges import Level
 from ipujax.plan.tiles.verify import InvalidPlan
@@ -18,6 +19,9 @@ def verify_shards(graph: Graph) -> None:
     for node in graph.walk():
         if node.channel == Level.SHARDS:
             _verify_collective(node)
+            continue
+        if node.primitive is CALL:
+            verify_shards(node.params["routine"].graph)
             continue
         terms = _partial(node.inputs)
         if terms and node.name not in _KEEPS_SUMS:

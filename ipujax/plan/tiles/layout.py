@@ -29,6 +29,10 @@ class Layout(NamedTuple):
     def from_tile(self, first: int) -> "Layout":
         return self if first == self.first else Layout(self.counts, self.strides, first)
 
+    def shifted(self, by_tiles: int, tiles: int) -> "Layout":
+        """Further round a chip of so many `tiles`."""
+        return self.from_tile((self.first + by_tiles) % tiles)
+
     def __str__(self) -> str:
         return f"{'x'.join(map(str, self.counts)) or 1}@{self.first}"
 

@@ -18,6 +18,7 @@ from ipujax.ops import Rule
 from ipujax.plan.tiles.exchanges import Phase
 from ipujax.plan.tiles.layout import Layout, Split, block_bytes
 from ipujax.plan.tiles.program import Program, Superstep
+from ipujax.plan.tiles.target import Target
 from ipujax.timing import ceil_div
 
 FOREVER = 2**62
@@ -73,13 +74,12 @@ def _dealt_out(run: Layout | Split, ipus: int) -> tuple[int, int]:
 def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") -> list[Buffer]:
     """The buffers of a program whose first superstep is number `start`."""
     graph, stop = program.graph, start + program.length
-    lengths = [1 + sum(body.length for body in step.bodies) for step in program.supersteps]
-    starts = list(itertools.accumulate(lengths, initial=start))
+    starts = list(itertools.accumulate((step.length for step in program.supersteps), initial=start))
     spans = list(zip(program.supersteps, starts, starts[1:]))
     stops = {value: start for value in program.donated}
     for step, begin, end in spans:
         operands = step.operands
-        if step.bodies:  # the body takes over what a loop carries
+        if step.bodies and not step.is_call:  # the body takes over what a loop carries
             carried = wiring(step.nodes[0]).carried
             stops.update(dict.fromkeys(program.views.all_roots(operands), begin + 1))
             operands = operands[: carried.start] + operands[carried.stop :]
@@ -108,6 +108,7 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
         resident("constants", value, program.sites[value], program.layouts[value]) for value in constants
     )
     outputs = set() if is_body else set(graph.outputs)
+    of_routine = functools.cache(lambda body: tensor_buffers(body, 0, "activations"))
     for step, begin, end in spans:
         late = _made_late(step)
         for index, value in enumerate(step.results):
@@ -118,6 +119,9 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
             buffers.append(
                 Buffer("temporaries", step.site, first, tiles, size, begin, end, node=step.nodes[-1])
             )
+        if step.is_call:
+            buffers += _called(of_routine(step.bodies[0]), step, begin, program.target)
+            continue
         begin += 1
         for body in step.bodies:
             buffers += tensor_buffers(body, begin, "activations")
@@ -125,8 +129,20 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
     return buffers
 
 
+def _called(buffers: Iterable[Buffer], call: Superstep, start: int, target: Target) -> list[Buffer]:
+    """The buffers of a routine's body, on the tiles and at the time of one call."""
+    shift, _ = _dealt_out(call.split, target.pooled_ipus(call.site))
+    tiles = target.system.tiles
+    return [
+        Buffer(category, site, (first + shift) % tiles, count, size, start + begin, start + end, value, node)
+        for category, site, first, count, size, begin, end, value, node in buffers
+    ]
+
+
 def _made_late(step: Superstep) -> int:
     """How many of the first results are counted only afterwards, since they reuse room counted here."""
+    if step.is_call:
+        return 0
     if step.bodies and step.name == "scan":
         return len(wiring(step.nodes[0]).carried)
     return len(step.results) if step.bodies or (step.rule and step.rule.in_place) else 0
@@ -163,7 +179,7 @@ def code_buffers(programs: Iterable[Program], tiles: int) -> list[Buffer]:
     totals: dict[tuple[Site, int, int], int] = collections.defaultdict(int)
     seen: set[object] = set()
     for program in programs:
-        for step, _ in program.walk():
+        for step, shift in _with_shifts(program):
             size = _CALL_BYTES
             if (operation := (step.site, step.rule, step.split.counts)) not in seen:
                 seen.add(operation)
@@ -173,8 +189,19 @@ def code_buffers(programs: Iterable[Program], tiles: int) -> list[Buffer]:
                     for key, shared in ((ipu, _RESERVED_BYTES), ((ipu, kernel), _KERNEL_BYTES)):
                         totals[(ipu,), 0, tiles] += shared * (key not in seen)
                         seen.add(key)
-            totals[step.site, *_dealt_out(step.split, program.target.pooled_ipus(step.site))] += size
+            ipus = program.target.pooled_ipus(step.site)
+            first, count = _dealt_out(step.split, ipus)
+            totals[step.site, (first + shift // ipus) % program.target.system.tiles, count] += size
     return [Buffer("code", *where, size) for where, size in totals.items()]
+
+
+def _with_shifts(program: Program, shift: int = 0) -> Iterator[tuple[Superstep, int]]:
+    """Every superstep that has code, and the tile from which a call runs it."""
+    for step in program.supersteps:
+        if not step.is_call:
+            yield step, shift
+        for body in step.bodies:
+            yield from _with_shifts(body, shift + step.split.first)
 
 
 def _own_code_bytes(step: Superstep) -> int:

@@ -32,7 +32,7 @@ def cost_of(step: Superstep, target: Target) -> Cost:
         pool = target.tiles(step.site), target.pooled_ipus(step.site)
         return _kernel_cost(step.rule, split.parallel, split.turns, moves, target.system, *pool)
     if step.bodies:
-        return Cost(_control_work(step), 0)
+        return Cost(Work() if step.is_call else _control_work(step), 0)
     if step.nodes and step.nodes[0].channel in (Level.SHARDS, Level.REPLICAS):
         return _collective_cost(step.exchanges[0], step, target)
     is_callback = bool(step.nodes) and step.nodes[0].name in ops.CALLBACKS

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ipujax.graph.ir import Graph, Node, Site, Value
+from ipujax.graph.routines import CALL
 from ipujax.ops import Rule
 from ipujax.ops.rearranging import Origin
 from ipujax.ops.views import source_axes
@@ -21,7 +22,10 @@ from ipujax.timing import Work
 
 
 class Superstep(NamedTuple):
-    """A kernel with its `rule`, a loop or branch with its `bodies`, or, with neither, a transfer."""
+    """A kernel with its `rule`, a loop, branch or call with its `bodies`, or, with neither, a transfer.
+
+    Calls share a body. All tiles are alike, so a call may take its split's first tile as the body's tile 0.
+    """
 
     nodes: tuple[Node, ...]
     site: Site
@@ -34,6 +38,17 @@ class Superstep(NamedTuple):
     rule: Rule | None = None
     bodies: tuple["Program", ...] = ()
     trips: tuple[int, ...] = ()  # charged for each body
+
+    @property
+    def is_call(self) -> bool:
+        return bool(self.bodies) and self.nodes[0].primitive is CALL
+
+    @property
+    def length(self) -> int:
+        """With the supersteps of its bodies. A call takes no time of its own."""
+        if not self.bodies:
+            return 1
+        return sum(body.length for body in self.bodies) + (not self.is_call)
 
     @property
     def name(self) -> str:
@@ -78,18 +93,19 @@ class Program:
         return Layout(counts, strides, layout.first) if math.prod(counts) == layout.tiles else None
 
     def walk(self) -> Iterator[tuple[Superstep, int]]:
-        """Every superstep, those of loops and branches included, and how often it is charged."""
+        """Every superstep and how often it is charged. A loop precedes its body, and a call is left out."""
         return ((step, runs) for _, step, runs in self.walk_with_owners())
 
     def walk_with_owners(self, runs: int = 1) -> Iterator[tuple["Program", Superstep, int]]:
         for step in self.supersteps:
-            yield self, step, runs
+            if not step.is_call:
+                yield self, step, runs
             for body, trips in zip(step.bodies, step.trips):
                 yield from body.walk_with_owners(runs * trips)
 
     @cached_property
     def length(self) -> int:
-        return len(self.supersteps) + sum(body.length for step in self.supersteps for body in step.bodies)
+        return sum(step.length for step in self.supersteps)
 
     def work_by_ipu(self) -> np.ndarray:
         """`[ipu, field of Work]`"""

@@ -9,10 +9,12 @@ from typing import NamedTuple
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Site, Value
+from ipujax.graph.routines import CALL
 from ipujax.ops import across, collectives, indexing, pointwise
 from ipujax.ops.rearranging import Origin, Storage
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import source_axes
+from ipujax.plan.tiles.calls import Situation, leaders, situation_of
 from ipujax.plan.tiles.exchanges import (
     Exchange,
     Footprint,
@@ -62,14 +64,7 @@ class Tiler:
         graph = expose_broadcasts(simplified(_with_own_returns(graph, boundary)))
         external = boundary.external_inputs | {graph.outputs[index] for index in boundary.external_outputs}
         program = Program(graph, Views(graph.nodes), self.target, donated=boundary.donated, external=external)
-        resting = resting_layouts(graph, [v for v in graph.inputs if v not in boundary.layouts], self.target)
-        for value in graph.inputs:
-            site = program.sites[value] = graph.site(value)
-            if site == OFF_CHIP:
-                continue
-            is_given = value in boundary.layouts
-            if layout := boundary.layouts[value] if is_given else self.home(value, site, resting.get(value)):
-                program.layouts[value] = layout
+        self._lay_out_inputs(program, boundary.layouts)
         pins = {
             graph.outputs[index]: layout
             for index, like in boundary.returns.items()
@@ -80,6 +75,27 @@ class Tiler:
         for fusion in fuse(graph, program.views, lasting):
             builder.add(fusion)
         return program
+
+    def _lay_out_inputs(self, program: Program, given: Mapping[Value, Layout | None]) -> None:
+        graph = program.graph
+        resting = resting_layouts(graph, [value for value in graph.inputs if value not in given], self.target)
+        leader_of = leaders(graph)
+        for value in graph.inputs:
+            site = program.sites[value] = graph.site(value)
+            if site == OFF_CHIP:
+                continue
+            if value in given:
+                layout = given[value]
+            elif beside := program.layouts.get(leader_of.get(value, value)):
+                layout = self._beside(value, site, beside)
+            else:
+                layout = self.home(value, site, resting.get(value))
+            if layout:
+                program.layouts[value] = layout
+
+    def _beside(self, value: Value, site: Site, other: Layout) -> Layout:
+        tiles = self.target.tiles(site)
+        return spread(value.shape, value.itemsize, tiles).shifted(other.first, tiles)
 
 
 def transfer_program(exchanges: Sequence[Exchange], target: Target) -> Program:
@@ -160,6 +176,7 @@ class _Builder:
         self.program = program
         self.pins = pins
         self.origins = dict(origins)
+        self.called: dict[Situation, Program] = {}
 
     def add(self, fusion: Fusion) -> None:
         node = fusion.nodes[0]
@@ -174,6 +191,8 @@ class _Builder:
             self.origins[node.outputs[0]] = Origin.KEPT
         if node.bodies:
             step = self._control(node)
+        elif node.primitive is CALL:
+            step = self._call(node)
         elif not node.channel and node.name not in ops.CALLBACKS:
             step = self._kernel(fusion)
         elif node.channel in (Level.SHARDS, Level.REPLICAS):
@@ -294,6 +313,17 @@ class _Builder:
         )
         split = Split.everywhere(self.target.tiles(node.site))
         return Superstep((node,), node.site, split, node.inputs, node.outputs, (exchange,))
+
+    def _call(self, node: Node) -> Superstep:
+        situation, first = situation_of(node, self.program, self.pins)
+        if situation not in self.called:
+            self.called[situation] = self.tiler.program(situation.graph(), situation.boundary())
+        body = self.called[situation]
+        split = Split.everywhere(self.target.tiles(node.site)).from_tile(first)
+        for value, inner in zip(node.outputs, body.graph.outputs):
+            layout = body.layouts.get(inner)
+            self._lay_out(value, layout and layout.shifted(first, split.tiles))
+        return Superstep((node,), node.site, split, node.inputs, node.outputs, (), bodies=(body,), trips=(1,))
 
     def _control(self, node: Node) -> Superstep:
         """Bodies are planned once. What is carried returns to one layout, and so do a branch's results."""

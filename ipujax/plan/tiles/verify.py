@@ -39,6 +39,8 @@ def verify_program(program: Program) -> None:
                 _require(root.data is not None, step, "runs before its operand exists", root)
         ready.update(step.results)
         verify_superstep(program, step)
+    for body in dict.fromkeys(body for step in program.supersteps for body in step.bodies):
+        verify_program(body)
     for root in program.views.all_roots(program.graph.outputs):
         if root not in ready and root.data is None:
             raise InvalidPlan(f"no superstep makes the output {root}")
@@ -47,6 +49,8 @@ def verify_program(program: Program) -> None:
 def verify_superstep(program: Program, step: Superstep) -> None:
     if step.rule:
         _verify_kernel(program, step, step.rule)
+    elif step.is_call:
+        _verify_call(program, step)
     elif step.bodies:
         _verify_control(program, step)
     else:
@@ -306,6 +310,28 @@ def _verify_collective(program: Program, step: Superstep, level: Level) -> None:
         _require(step.temporary_bytes > 0, step, "has no room for what it receives", result)
 
 
+def _verify_call(program: Program, step: Superstep) -> None:
+    """The body must look for each value where the caller has it, counting from the call's first tile."""
+    tiles = _tiles(program, step.site)
+    first = step.split.first
+    _require_every_tile(program, step._replace(split=step.split._replace(first=0)))
+    _require(0 <= first < tiles, step, "starts on a tile that its IPU lacks")
+    _require(step.trips == (1,), step, "is charged for the wrong number of trips")
+    _require_exchanges(step, [])
+    (body,) = step.bodies
+    _require(all(inner.site == step.site for inner in body.supersteps), step, "runs on another IPU")
+    insides = *body.graph.inputs, *body.graph.outputs
+    for inner, outer in zip(insides, (*step.operands, *step.results), strict=True):
+        _require((inner.shape, inner.dtype) == (outer.shape, outer.dtype), step, "mistakes the type", outer)
+        site = _memory_of(program, step, outer).site
+        _require(body.sites[inner] == site, step, "reads another IPU's memory", outer)
+        if layout := body.layouts.get(inner):
+            expected = layout.counts, layout.strides, (first + layout.first) % tiles
+            _require(expected == _where_it_lies(program, outer), step, "looks on the wrong tiles", outer)
+        else:
+            _require(outer in step.operands or site == OFF_CHIP, step, "lays out no result", outer)
+
+
 def _verify_control(program: Program, step: Superstep) -> None:
     _require_every_tile(program, step)
     node, wires = step.nodes[0], wiring(step.nodes[0])
@@ -328,7 +354,6 @@ def _verify_control(program: Program, step: Superstep) -> None:
             entering[place] = home.layouts[0]
     entering.update(dict.fromkeys(wires.sliced))
     for number, (body, places) in enumerate(zip(step.bodies, wires.operands, strict=True)):
-        verify_program(body)
         for inner, place in zip(body.graph.inputs, places, strict=True):
             outer, site = step.operands[place], body.sites[inner]
             _require(

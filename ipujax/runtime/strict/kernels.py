@@ -90,7 +90,7 @@ class Kernel:
 
     def _on_tile(self, number: jax.Array, position: Sequence[jax.Array], blocks: Sequence[Any]) -> list[Any]:
         def narrow(x: jax.Array, run: Any) -> jax.Array:
-            return self.rounding.fold(self.node.uid).fold(number).fold(run).narrow(x, x.shape)
+            return self.rounding.of_node(self.node).fold(number).fold(run).narrow(x, x.shape)
 
         tile = Tile(self.step.split.counts, position, narrow)
         if not self.rounding.applies_to(self.node):

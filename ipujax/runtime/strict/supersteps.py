@@ -52,6 +52,8 @@ class Chip:
     def run(self, step: Superstep) -> None:
         if step.rule:
             results = self._kernel(step, step.rule)
+        elif step.is_call:
+            results = self._call(step)
         elif step.bodies:
             results = self._control(step)
         else:
@@ -170,6 +172,18 @@ class Chip:
         results = zip(copies, transfer(node, operands, self.mode))
         return [self.fabric.write(copy.value, array, copy.memories[1]) for copy, array in results]
 
+    def _call(self, step: Superstep) -> list[Any]:
+        """No block moves: the body counts tiles from the call's first."""
+        (body,) = step.bodies
+        operands = [
+            _renumbered(self._in_place(value), -step.split.first)
+            if inner in body.layouts and is_stored(value)
+            else self.fabric.read(value, self.program.held(value, step.site))
+            for value, inner in zip(step.operands, body.graph.inputs, strict=True)
+        ]
+        results = run(body, operands, self.mode.inside(step.nodes[0]))
+        return [_renumbered(held, step.split.first) if isinstance(held, Store) else held for held in results]
+
     def _control(self, step: Superstep) -> list[Any]:
         def run_body(number: int, trip: jax.Array | None, inputs: list[Any]) -> list[Any]:
             body = step.bodies[number]
@@ -232,6 +246,10 @@ class Chip:
         if not told.held.values:
             return self.fabric.read(value, told.held)
         return gathered(self.fabric.fetch(told, step.split, step.split.tiles), told.footprint)
+
+
+def _renumbered(store: Store, by_tiles: int) -> Store:
+    return dataclasses.replace(store, layout=store.layout.shifted(by_tiles, store.tiles))
 
 
 def _first(partials: Any, sharing: Shape) -> Any:

@@ -13,7 +13,7 @@ from ipujax.plan.tiles.verify import InvalidPlan, verify_program, verify_superst
 from ipujax.plan.verify import verify_plan
 from ipujax.timing import Work
 
-NAMES = "jit", "turns", "images", "train_step", "tile_map", "shards"
+NAMES = "jit", "turns", "images", "train_step", "tile_map", "shards", "routines"
 
 
 @functools.cache
