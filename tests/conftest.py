@@ -1,4 +1,5 @@
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)  # for meshes
@@ -14,3 +15,11 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("seeded"), derandomize=False, max_examples=150)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def optimized():
+    """For the few tests whose runs take longer than their compiles."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

@@ -189,5 +189,5 @@ def test_schnet_learns_the_built_in_molecules():
 
 @pytest.mark.shared
 @pytest.mark.parametrize("network", ["gcn", "gat", "gin"])
-def test_documented_settings_reach_80_percent(network):
+def test_documented_settings_reach_80_percent(network, optimized):
     assert graph_training.recipe(network, SHARED, [0])[0] >= 0.8

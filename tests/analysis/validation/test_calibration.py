@@ -160,7 +160,7 @@ def test_a_folder_without_tables_is_refused(tmp_path):
 
 
 @pytest.mark.shared
-def test_the_shipped_constants_are_reproduced():
+def test_the_shipped_constants_are_reproduced(optimized):
     found = calibrate(Path(__file__).parents[4] / "shared/measurements")
     assert found.constants == pytest.approx(FITTED, rel=0.1)
     assert found.spreads == pytest.approx(SPREADS, rel=0.25)
