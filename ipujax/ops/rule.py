@@ -69,6 +69,11 @@ class Rule:
         """Every pass looks up what it knows of a superstep by its rule."""
         return hash(tuple(getattr(self, field.name) for field in fields(self)))
 
+    @functools.cached_property
+    def largest_elements(self) -> int:
+        """Of any operand or result."""
+        return max(math.prod(tensor.shape) for tensor in (*self.operands, *self.results))
+
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         """One tile's work on `block[g]` elements of each group, when the group is cut in `cuts[g]`."""
         raise NotImplementedError

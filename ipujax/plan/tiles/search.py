@@ -21,6 +21,7 @@ from ipujax.plan.tiles.target import Room
 from ipujax.timing import Count, ceil_div, on_chip_cycles
 
 _MOST_UNEVEN = 1.12  # of the room on a tile that an evenly spread weight would take
+_MOST_ANCHORS = 32  # each is costed over all the operands, and a chain may have thousands
 _NEAR_FASTEST = 1.25  # turns are first tried within this factor of the fastest split, which is mostly enough
 _TURNS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
@@ -44,7 +45,7 @@ def choose(rule: Rule, held: tuple[Layout | None, ...], stored_bytes: tuple[int,
     for variant, (anchor, layout) in itertools.product(rule.variants(), enumerate(held)):
         if layout is None or (variant, layout) in tried or not variant.may_stay(anchor):
             continue
-        if split := _around(variant, variant.operands[anchor], layout):
+        if len(tried) < _MOST_ANCHORS and (split := _around(variant, variant.operands[anchor], layout)):
             tried.add((variant, layout))
             moving = [i for i, at in enumerate(held) if at is None or at != split.layout(variant.operands[i])]
             cycles, temporary_bytes = _estimate(variant, split, moving, stored_bytes, room)
@@ -90,8 +91,7 @@ def _best(choices: Sequence[Choice], room: Room) -> Choice:
 
 
 def _can_anchor(rule: Rule, tensor: Tensor) -> bool:
-    largest = max(math.prod(other.shape) for other in (*rule.operands, *rule.results))
-    return math.prod(tensor.shape) == largest and tensor.is_plain
+    return math.prod(tensor.shape) == rule.largest_elements and tensor.is_plain
 
 
 def _around(rule: Rule, tensor: Tensor, layout: Layout) -> Split | None:

@@ -67,3 +67,12 @@ def test_each_stage_of_a_reduction_joins_every_partial_result_and_few_at_a_time(
         assert stage.senders - stage.holders <= 1 and stage.senders < 16
         depth = stage.groups
     assert depth < 16
+
+
+def test_a_chain_of_many_operands_is_not_costed_for_each():
+    def costings(operands):
+        with mock.patch("ipujax.plan.tiles.search.kernel_cost", wraps=kernel_cost) as counted:
+            assert ipujax.jit(sum).report([typed(67)] * operands).fits
+        return counted.call_count
+
+    assert 1 < costings(200) == costings(100)
