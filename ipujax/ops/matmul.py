@@ -5,6 +5,7 @@ block of weights, then the workers stream rows through it.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ from ipujax.ops.rule import (
     sum_in_chain,
     worker_slots,
 )
-from ipujax.ops.tensor import Narrow, Tensor, Tile
+from ipujax.ops.tensor import Narrow, Tensor, Tile, Types, types
 from ipujax.timing import Count, Work, ceil_div
 
 DEPTH = {"float32": 8, "mixed": 16, "float16": 16, "float8": 32, "scalar": 1}  # inputs of a block
@@ -89,7 +90,7 @@ class Matmul(Rule):
         return self, dataclasses.replace(self, groups=swapped, streamed=1 - self.streamed)
 
     def reading(self, storages: Sequence[Storage]) -> Rule:
-        return dataclasses.replace(self, storages=tuple(storages))
+        return _with_storages(self, tuple(storages))
 
     def may_stay(self, operand: int) -> bool:
         """Weights and caches can, as the operand that the matrix unit holds."""
@@ -229,30 +230,42 @@ class Matmul(Rule):
         return [total.astype(dtype).transpose(np.argsort(order).tolist())]
 
 
+@functools.lru_cache(2**12)
+def _with_storages(rule: Matmul, storages: tuple[Storage, ...]) -> Matmul:
+    return dataclasses.replace(rule, storages=storages)
+
+
 def dot_general(node: Node, system: System, partials: str) -> Rule:
-    left, right = node.inputs
-    (left_inner, right_inner), (left_batch, right_batch) = node.params["dimension_numbers"]
-    rank = len(left.shape)
+    widest = max(node.inputs, key=lambda value: value.itemsize)
+    result_dtype = node.outputs[0].dtype
+    mode = amp_mode(widest.dtype, result_dtype, partials, system)
+    length = products_per_rounding(mode, result_dtype, partials)
+    tensors = types((*node.inputs, *node.outputs))
+    return _product(tensors, node.params["dimension_numbers"], mode, length, system)
+
+
+@functools.lru_cache(2**12)
+def _product(tensors: Types, numbers: Any, mode: str, products_per_rounding: int, system: System) -> Matmul:
+    (left, left_itemsize), (right, right_itemsize), result = tensors
+    (left_inner, right_inner), (left_batch, right_batch) = numbers
+    rank = len(left)
     shared = dict(zip((*right_inner, *right_batch), (*left_inner, *left_batch)))
-    free = [axis for axis in range(len(right.shape)) if axis not in shared]
+    free = [axis for axis in range(len(right)) if axis not in shared]
     columns = range(rank, rank + len(free))
-    right_axes = [(shared | dict(zip(free, columns)))[axis] for axis in range(len(right.shape))]
+    right_axes = tuple((shared | dict(zip(free, columns)))[axis] for axis in range(len(right)))
     rows = [axis for axis in range(rank) if axis not in (*left_inner, *left_batch)]
-    sizes = (*left.shape, *(right.shape[axis] for axis in free))
-    mode = amp_mode(
-        max(left, right, key=lambda value: value.itemsize).dtype, node.outputs[0].dtype, partials, system
-    )
+    sizes = (*left, *(right[axis] for axis in free))
     groups = amp_groups(mode, system, left_batch, left_inner, columns, rows)
     if min(elements(sizes, rows), elements(sizes, columns)) == 1:  # each worker takes whole dot products
         groups = *groups[:2], groups[2]._replace(grain=system.workers), groups[3]
     return Matmul(
         sizes,
-        (Tensor.of(left, range(rank)), Tensor.of(right, right_axes)),
-        (Tensor.of(node.outputs[0], (*left_batch, *rows, *columns)),),
+        (Tensor(left, left_itemsize, tuple(range(rank))), Tensor(right, right_itemsize, right_axes)),
+        (Tensor(*result, (*left_batch, *rows, *columns)),),
         groups,
         reduced=tuple(map(int, left_inner)),
         mode=mode,
-        products_per_rounding=products_per_rounding(mode, node.outputs[0].dtype, partials),
+        products_per_rounding=products_per_rounding,
     )
 
 

@@ -1,8 +1,10 @@
 """Operations that only rename elements. They cost nothing: the exchange that reads them pays."""
 
+import functools
+
 import jax.numpy as jnp
 
-from ipujax.graph.ir import Builtin, Node
+from ipujax.graph.ir import Builtin, Node, Shape
 
 NAMES = frozenset({
     "after_all", "bitcast_convert_type", "broadcast_in_dim", "concatenate", "create_token", "empty", "empty2",
@@ -29,7 +31,11 @@ def source_axes(node: Node) -> tuple[int | None, ...] | None:
     reshapes = node.name in ("broadcast_in_dim", "pvary", "reshape", "squeeze", "with_unit_axes")
     if not reshapes or (node.name == "reshape" and node.params.get("dimensions") is not None):
         return None
-    before, after = node.inputs[0].shape, node.outputs[0].shape
+    return _past_unit_axes(node.inputs[0].shape, node.outputs[0].shape)
+
+
+@functools.lru_cache(2**12)
+def _past_unit_axes(before: Shape, after: Shape) -> tuple[int | None, ...] | None:
     if [size for size in before if size != 1] != [size for size in after if size != 1]:
         return None
     kept = (axis for axis, size in enumerate(before) if size != 1)

@@ -18,7 +18,8 @@ from ipujax.plan.residency.offload import offload
 from ipujax.plan.residency.tenants import streamed_bytes
 from ipujax.plan.tiles.exchanges import Level
 from ipujax.plan.tiles.layout import Layout
-from ipujax.plan.tiles.memory import Buffer, Memory, code_buffers, resident, tensor_buffers
+from ipujax.plan.tiles.memory import Buffer, code_buffers, resident, tensor_buffers
+from ipujax.plan.tiles.peaks import Memory
 from ipujax.plan.tiles.program import Boundary, Program
 from ipujax.plan.tiles.resting import resting_layouts
 from ipujax.plan.tiles.supersteps import Tiler, transfer_program
@@ -174,7 +175,7 @@ class _Ports:
 
 def _sections(partition: Partition, programs: Sequence[Program], target: Target) -> tuple[Section, ...]:
     pipeline = partition.pipeline
-    counts = [program.work_by_ipu() for program in programs]
+    counts = [program.work_by_ipu for program in programs]
     in_a_tick = sum(own for own, each in zip(counts, partition.blueprints) if each.role is Role.SLOT)
     overlapping = overlaps(pipeline, programs[: len(pipeline.slots)], target.system) if pipeline else ()
     sections = []

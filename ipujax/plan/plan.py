@@ -18,7 +18,7 @@ from ipujax.plan.partition.ports import Port
 from ipujax.plan.partition.slots import Pipeline
 from ipujax.plan.shards.meshing import Meshing, described
 from ipujax.plan.tiles.layout import Layout
-from ipujax.plan.tiles.memory import Memory
+from ipujax.plan.tiles.peaks import Memory
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.timing import timeline_seconds
 

@@ -16,7 +16,7 @@ _IO_TILE_SHARE = 0.9  # of an I/O tile that data may fill (graphcore/tensorflow,
 
 def overlaps(pipeline: Pipeline, slots: Sequence[Program], system: System) -> np.ndarray:
     """By what factor overlap multiplies the work of each IPU's slots: `[IPU, field of Work]`."""
-    works = np.array([program.work_by_ipu() for program in slots])
+    works = np.array([program.work_by_ipu for program in slots])
     counts = works.sum(0)
     of_slots = np.zeros_like(counts)  # a copy is sited where it arrives, but the slot that sends it pays
     np.add.at(of_slots, [slot.ipu for slot in pipeline.slots], works.sum(1))

@@ -83,6 +83,7 @@ class _SlotCutter:
         self.nodes: list[Node] = []
         self.node_slots: list[int | None] = []
         self.made_at: dict[Value, int] = {}
+        self.slot_of: dict[Value, int] = {}  # that makes each value which differs from piece to piece
         self.first_read: dict[Value, int] = {}
         uses = Dataflow(outline, states).uses
         self.home_stages = {
@@ -92,6 +93,7 @@ class _SlotCutter:
         }
         for node in flat.nodes:
             self._assign(node)
+        self.with_effects = [index for index, node in enumerate(self.nodes) if node.has_effects]
         primal = flat._replace(outputs=(*self.results, *self.new_state)).pruned()
         self.primal = {value for node in primal.nodes for value in node.outputs}
         self.wanted: list[dict[Port, Value]] = [{} for _ in range(self.schedule.slots)]
@@ -102,37 +104,41 @@ class _SlotCutter:
         follows_operands = node.name == "add_any" or node.channel
         stage = None if scope.origin is None or follows_operands else self.staging.stages[scope.origin]
         leaders = [self.invariant.get(value) for value in node.inputs if value.data is None]
-        is_layer = node.name in PRODUCTS and stage is not None and not scope.backward
-        is_layer = is_layer and sum(leader in self.weights for leader in leaders) < 2
-        if all(leaders) and not is_layer and not node.has_effects:
+        if all(leaders) and not node.has_effects and not self._is_layer(node, stage, leaders):
             leader = max(filter(None, leaders), key=lambda v: (v in self.weights, v.size), default=None)
             # A norm of a weight is made beside the weight, and sent to any other IPU that wants it.
             summary = summarises(node) and not scope.backward
             self._add(node, self.home_stages.get(leader) if leader and summary else None)
             self.invariant.update((value, value if summary else leader or value) for value in node.outputs)
             return
-        tagged = 0 if stage is None else self.schedule.backward_slot(stage) if scope.backward else stage
-        slot = max([tagged, *(self._slot_of(value) or 0 for value in node.inputs)])
-        self._add(node, slot)
+        slot = 0 if stage is None else self.schedule.backward_slot(stage) if scope.backward else stage
         for value in node.inputs:
-            self.first_read[value] = min(slot, self.first_read.get(value, slot))
+            if self.slot_of.get(value, slot) > slot:
+                slot = self.slot_of[value]
+        self._add_varying(node, slot)
+        for value in node.inputs:
+            if self.first_read.get(value, slot) >= slot:
+                self.first_read[value] = slot
+
+    def _is_layer(self, node: Node, stage: int | None, leaders: Sequence[Value | None]) -> bool:
+        is_forward_product = node.name in PRODUCTS and stage is not None and not node.scope.backward
+        return is_forward_product and sum(leader in self.weights for leader in leaders) < 2
 
     def _add(self, node: Node, slot: int | None) -> None:
-        self.made_at.update(dict.fromkeys(node.outputs, len(self.nodes)))
+        for value in node.outputs:
+            self.made_at[value] = len(self.nodes)
         self.nodes.append(node)
         self.node_slots.append(slot)
 
-    def _slot_of(self, value: Value) -> int | None:
-        return (
-            self.node_slots[self.made_at[value]]
-            if value in self.made_at and value not in self.invariant
-            else None
-        )
+    def _add_varying(self, node: Node, slot: int) -> None:
+        self._add(node, slot)
+        for value in node.outputs:
+            self.slot_of[value] = slot
 
     def pipeline(self) -> Pipeline:
         last_stage = self.schedule.stages - 1
         for index, value in enumerate(self.results):
-            slot = self._slot_of(value)
+            slot = self.slot_of.get(value)
             self.wanted[last_stage if slot is None else slot][Result(index)] = value
         for index, (old, new) in enumerate(zip(self.old_state, self.new_state)):
             if old is not new:
@@ -173,7 +179,7 @@ class _SlotCutter:
         return self.staging.ipus[self.schedule.stage(slot)]
 
     def _state_slot(self, old: Value, new: Value) -> int:
-        written = self._slot_of(new)
+        written = self.slot_of.get(new)
         read = self.first_read.setdefault(old, written or 0)
         _require_fresh(old, read, written or 0)
         self.first_read[old] = read if written is None else written
@@ -181,7 +187,7 @@ class _SlotCutter:
 
     def _terms(self, gradient: Value, at_home: int) -> dict[int, Value]:
         """A gradient as a sum with one term for each slot, so that no term waits in a ring for another."""
-        slot = self._slot_of(gradient)
+        slot = self.slot_of.get(gradient)
         if slot is None or self.schedule.stages == 1:
             return {at_home if slot is None else slot: gradient}
         node = self.nodes[self.made_at[gradient]]
@@ -199,7 +205,7 @@ class _SlotCutter:
             terms[slot] = inputs[0]
             if len(inputs) == len(node.inputs):
                 terms[slot] = gradient.twin()
-                self._add(node._replace(inputs=inputs, outputs=(terms[slot],)), slot)
+                self._add_varying(node._replace(inputs=inputs, outputs=(terms[slot],)), slot)
         return terms
 
     def _is_remade(self, node: Node, owner: int, slot: int) -> bool:
@@ -223,9 +229,7 @@ class _SlotCutter:
 
     def _slot(self, number: int, contributors: dict[Gradient, tuple[int, ...]]) -> Blueprint:
         wanted = self.wanted[number]
-        included = {
-            i for i, slot in enumerate(self.node_slots) if slot == number and self.nodes[i].has_effects
-        }
+        included = {index for index in self.with_effects if self.node_slots[index] == number}
         reads: dict[Value, Port] = {}
         needed = [*wanted.values(), *(value for index in included for value in self.nodes[index].inputs)]
         while needed:

@@ -138,12 +138,19 @@ def _extended(shape: Shape, most_blocks: int, overhead: int) -> Cuttings:
     blocks, row = before.blocks[ways] * last, ceil_div(size, last)
     score = before.elements[ways] * (row + overhead)
     order = np.lexsort((last, score, blocks))
-    best = np.minimum.accumulate(score[order])
-    kept = order[np.diff(best, prepend=best[0] + 1) < 0]
+    kept = order[records(score[order])]
     counts = np.column_stack([before.counts[ways[kept]], last[kept]])
     return Cuttings(blocks[kept], before.elements[ways[kept]] * row[kept], counts)
 
 
+def records(costs: np.ndarray) -> np.ndarray:
+    """Whether each is less than all before it."""
+    is_record = np.ones(len(costs), bool)
+    is_record[1:] = costs[1:] < np.minimum.accumulate(costs[:-1])
+    return is_record
+
+
+@functools.lru_cache(2**12)
 def _useful_counts(size: int, most: int) -> np.ndarray:
     """The fewest blocks for each block size. Large counts are sampled about 1% apart."""
     top = min(size, most)

@@ -7,10 +7,8 @@ supersteps. A loop's body follows the loop on the same time axis.
 import collections
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
-
-import numpy as np
 
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Node, Shape, Site, Value
@@ -210,73 +208,3 @@ def _own_code_bytes(step: Superstep) -> int:
     first_bytes = _MULTICAST_BYTES if len(step.rule.groups) > 2 else _OPERATION_BYTES
     further_bytes = _OPERATION_BYTES * max(0, round(step.work.launches / step.split.serial) - 1)
     return first_bytes + further_bytes + step.rule.table_bytes(step.split.counts, step.split.turns)
-
-
-class Memory:
-    """The buffers of one replica, and the peaks they make."""
-
-    def __init__(self, buffers: Sequence[Buffer], ipus: int, tiles: int) -> None:
-        self.buffers = [buffer for buffer in buffers if buffer.tile_bytes and buffer.stop > buffer.start]
-        self.ipus, self.tiles = ipus, tiles
-
-    def without(self, category: str) -> "Memory":
-        return Memory(
-            [buffer for buffer in self.buffers if buffer.category != category], self.ipus, self.tiles
-        )
-
-    @functools.cached_property
-    def _by_ipu(self) -> list[list[Buffer]]:
-        by_ipu: list[list[Buffer]] = [[] for _ in range(self.ipus)]
-        for buffer in self.buffers:
-            for ipu in buffer.site:
-                by_ipu[ipu].append(buffer)
-        return by_ipu
-
-    def live_bytes(self, ipu: int) -> Iterator[tuple[int, np.ndarray]]:
-        """The bytes on each tile, at each superstep where they change. The array is reused."""
-        # Most buffers share their run of tiles with others, so those are added up first.
-        changes: dict[int, dict[tuple[int, int], int]] = collections.defaultdict(dict)
-        for buffer in self._by_ipu[ipu]:
-            run = buffer.first, buffer.first + buffer.tiles
-            starting, stopping = changes[buffer.start], changes[buffer.stop]
-            starting[run] = starting.get(run, 0) + buffer.tile_bytes
-            stopping[run] = stopping.get(run, 0) - buffer.tile_bytes
-        live = np.zeros(self.tiles, np.int64)
-        for step in sorted(changes.keys() - {FOREVER}):
-            for (first, stop), size in changes[step].items():
-                live[first:stop] += size
-                if stop > self.tiles:
-                    live[: stop - self.tiles] += size
-            yield step, live
-
-    @functools.cached_property
-    def _peaks(self) -> tuple[np.ndarray, np.ndarray]:
-        peaks, steps = np.zeros((2, self.ipus, self.tiles), np.int64)
-        for ipu, (own_peaks, own_steps) in enumerate(zip(peaks, steps)):
-            for step, live in self.live_bytes(ipu):
-                if np.count_nonzero(is_higher := live > own_peaks):
-                    np.putmask(own_steps, is_higher, step)
-                    np.maximum(own_peaks, live, out=own_peaks)
-        return peaks, steps
-
-    @property
-    def peak_bytes(self) -> np.ndarray:
-        """`[ipu, tile]`"""
-        return self._peaks[0]
-
-    @property
-    def peak_steps(self) -> np.ndarray:
-        """The superstep at which each tile first reaches its peak."""
-        return self._peaks[1]
-
-    @functools.cached_property
-    def peak_temporary_bytes(self) -> np.ndarray:
-        """On each IPU's fullest tile, when it is fullest."""
-        held = (self.at_peak(ipu, tile) for ipu, tile in enumerate(self.peak_bytes.argmax(1).tolist()))
-        return np.array([sum(b.tile_bytes for b in each if b.category == "temporaries") for each in held])
-
-    def at_peak(self, ipu: int, tile: int) -> list[Buffer]:
-        """What a tile holds when it is fullest, largest first."""
-        step = int(self.peak_steps[ipu, tile])
-        held = (b for b in self._by_ipu[ipu] if b.start <= step < b.stop and b.is_on(ipu, tile, self.tiles))
-        return sorted(held, key=lambda buffer: -buffer.tile_bytes)

@@ -107,14 +107,17 @@ class Program:
     def length(self) -> int:
         return sum(step.length for step in self.supersteps)
 
+    @cached_property
     def work_by_ipu(self) -> np.ndarray:
         """`[ipu, field of Work]`"""
-        repeats: dict[tuple[Site, Work], int] = collections.defaultdict(int)
-        for step, runs in self.walk():
-            repeats[step.site, step.work] += runs
         counts = np.zeros((self.target.ipus, len(Work._fields)))
-        for (site, work), runs in repeats.items():
-            counts[list(site)] += runs * np.array(work, float)
+        works: dict[Site, list[Work]] = collections.defaultdict(list)
+        for step in self.supersteps:
+            works[step.site].append(step.work)
+            for body, trips in zip(step.bodies, step.trips):
+                counts += trips * body.work_by_ipu
+        for site, own in works.items():
+            counts[list(site)] += np.array(list(map(sum, zip(*own))), float)
         return counts
 
     def flops(self) -> int:

@@ -16,7 +16,16 @@ from ipujax.ops import Rule
 from ipujax.ops.rule import Group, elements
 from ipujax.ops.tensor import Tensor
 from ipujax.plan.tiles.cost import Flows, Inflow, Outflow, kernel_cost, must_leave
-from ipujax.plan.tiles.layout import Cuttings, Layout, Split, block_elements, cuttings, row_major, spread
+from ipujax.plan.tiles.layout import (
+    Cuttings,
+    Layout,
+    Split,
+    block_elements,
+    cuttings,
+    records,
+    row_major,
+    spread,
+)
 from ipujax.plan.tiles.target import Room
 from ipujax.timing import Count, ceil_div, on_chip_cycles
 
@@ -32,6 +41,15 @@ class Choice(NamedTuple):
     anchor: int | None  # the operand on whose tiles it runs, if any
     cycles: float
     temporary_bytes: int
+
+
+class _Candidates(NamedTuple):
+    """The last axis of each array is that of the candidates."""
+
+    parallel: np.ndarray  # [factor, candidate]
+    turns: np.ndarray
+    cycles: np.ndarray
+    temporary_bytes: np.ndarray
 
 
 @functools.lru_cache(2**14)
@@ -125,8 +143,7 @@ def _best_split(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> Choice
 @functools.lru_cache(2**12)
 def _frontier(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> list[Choice]:
     """From the fastest split on, each that needs less room than all before it. They serve every bound."""
-    parallel = _parallel_candidates(rule, room.tiles)
-    return _unbeaten(rule, parallel, np.ones_like(parallel), stored_bytes, room)
+    return _unbeaten(rule, _without_turns(rule, stored_bytes, room), math.inf)
 
 
 @functools.lru_cache(2**12)
@@ -134,12 +151,18 @@ def _frontier_with_turns(
     rule: Rule, stored_bytes: tuple[int, ...], room: Room, most_cycles: float
 ) -> list[Choice]:
     """The same, of the candidates that keep most tiles busy, as far as `most_cycles`."""
-    parallel = _parallel_candidates(rule, room.tiles)
+    parallel, _, cycles, _ = _without_turns(rule, stored_bytes, room)
     used = parallel.prod(0)
-    cycles, _ = _estimate(rule, _in_one_turn(parallel), range(len(rule.operands)), stored_bytes, room)
     busy = parallel[:, (used >= 0.75 * used.max()) & (cycles <= most_cycles)]  # turns only add to the cycles
-    choices = _unbeaten(rule, *_with_turns(rule, busy), stored_bytes, room) if busy.size else []
-    return [choice for choice in choices if choice.cycles <= most_cycles]
+    if not busy.size:
+        return []
+    return _unbeaten(rule, _costed(rule, *_with_turns(rule, busy), stored_bytes, room), most_cycles)
+
+
+@functools.lru_cache(4)  # turns are tried at once, if at all
+def _without_turns(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> _Candidates:
+    parallel = _parallel_candidates(rule, room.tiles)
+    return _costed(rule, parallel, np.ones_like(parallel), stored_bytes, room)
 
 
 def _in_one_turn(parallel: np.ndarray) -> Split:
@@ -147,19 +170,28 @@ def _in_one_turn(parallel: np.ndarray) -> Split:
     return Split(tuple(parallel), (1,) * len(parallel), ())
 
 
-def _unbeaten(
+def _costed(
     rule: Rule, parallel: np.ndarray, turns: np.ndarray, stored_bytes: tuple[int, ...], room: Room
-) -> list[Choice]:
-    candidates = Split(tuple(parallel), tuple(turns), ())
-    costs = _estimate(rule, candidates, range(len(rule.operands)), stored_bytes, room)
-    cycles, temporary = (np.broadcast_to(cost, parallel.shape[1]) for cost in costs)
-    order = np.argsort(cycles, kind="stable")
-    least = np.minimum.accumulate(temporary[order])
+) -> _Candidates:
+    split = Split(tuple(map(_as_count, parallel)), tuple(map(_as_count, turns)), ())
+    costs = _estimate(rule, split, range(len(rule.operands)), stored_bytes, room)
+    return _Candidates(parallel, turns, *(np.full(parallel.shape[1], cost) for cost in costs))
+
+
+def _as_count(counts: np.ndarray) -> Count:
+    """One number if all the candidates agree, so that what follows from it is worked out once."""
+    return int(counts[0]) if counts.min() == counts.max() else counts
+
+
+def _unbeaten(rule: Rule, candidates: _Candidates, most_cycles: float) -> list[Choice]:
+    parallel, turns, cycles, temporary_bytes = candidates
+    order = np.flatnonzero(cycles <= most_cycles)
+    order = order[np.argsort(cycles[order], kind="stable")]
     choices = []
-    for best in order[np.diff(least, prepend=np.inf) < 0]:
+    for best in order[records(temporary_bytes[order])]:
         counts = tuple(parallel[:, best].tolist())
         split = Split(counts, tuple(turns[:, best].tolist()), row_major(counts))
-        choices.append(Choice(rule, split, None, float(cycles[best]), int(temporary[best])))
+        choices.append(Choice(rule, split, None, float(cycles[best]), int(temporary_bytes[best])))
     return choices
 
 
@@ -201,13 +233,19 @@ def _parallel_candidates(rule: Rule, tiles: int) -> np.ndarray:
 
 
 def _group_cuttings(rule: Rule, group: Group, most_blocks: int) -> Cuttings:
+    return _shrinking_cuttings(
+        tuple(rule.sizes[factor] for factor in group.factors), group.grain, most_blocks
+    )
+
+
+@functools.lru_cache(2**12)
+def _shrinking_cuttings(shape: tuple[int, ...], grain: int, most_blocks: int) -> Cuttings:
     """Those that shrink the block even after the kernel has rounded it up."""
-    ways = cuttings(tuple(rule.sizes[factor] for factor in group.factors), most_blocks)
-    grains = np.minimum.accumulate(ceil_div(ways.elements, group.grain))
-    shrinks = np.diff(grains, prepend=grains[0] + 1) < 0
+    ways = cuttings(shape, most_blocks)
+    grains = np.minimum.accumulate(ceil_div(ways.elements, grain))
     # Blocks thinner than a grain waste the kernel's time, but may be the only ones that fit.
     is_power_of_two = ways.elements & (ways.elements - 1) == 0
-    return ways.take(np.flatnonzero(shrinks | ((grains == 1) & is_power_of_two)))
+    return ways.take(np.flatnonzero(records(grains) | ((grains == 1) & is_power_of_two)))
 
 
 def _with_turns(rule: Rule, busy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -222,19 +260,21 @@ def _with_turns(rule: Rule, busy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     turns = np.ones((len(rule.sizes), len(plans), busy.shape[1]), int)
     for group in groups:
         factors = list(group.factors)
-        counts = [plan.get(group, 1) for plan in plans]
-        dealt = {count: _dealt(count, blocks[factors]) for count in set(counts)}
-        turns[factors] = np.stack([dealt[count] for count in counts], 1)
+        counts, of_plans = np.unique([plan.get(group, 1) for plan in plans], return_inverse=True)
+        turns[factors] = _dealt(counts, blocks[factors])[:, of_plans]
     return np.tile(busy, len(plans)), turns.reshape(len(rule.sizes), len(plans) * busy.shape[1])
 
 
-def _dealt(count: int, blocks: np.ndarray) -> np.ndarray:
-    """So many turns over the factors of `blocks[factor, candidate]`: the longest side is cut first."""
-    turns = np.ones_like(blocks)
-    left = np.full(blocks.shape[1], count)
+def _dealt(counts: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """Each count of turns over the factors of `blocks[factor, candidate]`: the longest side is cut first.
+
+    The result has axes `[factor, count, candidate]`.
+    """
+    turns = np.ones((len(blocks), len(counts), blocks.shape[1]), int)
+    left = counts[:, None]
     candidates = np.arange(blocks.shape[1])
     for factors in np.argsort(-blocks, axis=0, kind="stable"):
         side = blocks[factors, candidates]
-        turns[factors, candidates] = ceil_div(side, ceil_div(side, left))  # no turn is left empty
+        turns[factors, :, candidates] = ceil_div(side, ceil_div(side, left)).T  # no turn is left empty
         left = np.where(left > side, left // side, 1)
     return turns
