@@ -48,7 +48,7 @@ class Builder:
 
     def __init__(self) -> None:
         self._uids = itertools.count()
-        self._scopes: dict[tuple[Scope, int], tuple[Scope, Any]] = {}
+        self._names: dict[int, tuple[tuple[str, ...], Any]] = {}
         self._constants: dict[int, Value] = {}
 
     def graph(
@@ -71,25 +71,28 @@ class Builder:
                 "rounding_key belongs in the outermost ipujax call, whose numerics apply inside it"
             )
         values = dict(zip(jaxpr.invars, operands, strict=True))
-        for var, data in zip(jaxpr.constvars, consts):
+        for var, data in zip(jaxpr.constvars, consts) if consts else ():
             values[var] = self._constants.setdefault(id(data), Value.of(var.aval, data))
         outer = caller.scope if caller else Scope()
         in_checkpoint = caller is not None and caller.name == "remat2"
         borrowed = caller.traceback if caller and not is_users(jaxpr) else None
         for eqn in jaxpr.eqns:
-            is_named = eqn.source_info.name_stack.stack
+            source = eqn.source_info
+            is_named = source.name_stack.stack
             node = Node(
                 eqn.primitive,
                 _operands(eqn.invars, values),
-                tuple([Value.of(var.aval) for var in eqn.outvars]),
+                _new_results(eqn.outvars, values),
                 eqn.params,
                 self.scope(outer, compat.name_stack(eqn, in_checkpoint)) if is_named else outer,
-                borrowed or eqn.source_info.traceback,
+                borrowed or source.traceback,
                 next(self._uids),
-                has_effects=bool(eqn.effects) and not all(map(_is_axis_use, eqn.effects)),
+                has_effects=_has_effects(eqn) if eqn.effects else False,
                 context=eqn.ctx,
             )
-            values.update(zip(eqn.outvars, self.emit(node, eqn, nodes)))
+            results = self.emit(node, eqn, nodes)
+            if results is not node.outputs:
+                values.update(zip(eqn.outvars, results))
         return list(_operands(jaxpr.outvars, values))
 
     def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
@@ -97,10 +100,9 @@ class Builder:
         return node.outputs
 
     def scope(self, outer: Scope, name_stack: Any) -> Scope:
-        key = outer, id(name_stack)
-        if key not in self._scopes:  # the entry keeps the stack alive, and so its id unique
-            self._scopes[key] = _entered(outer, compat.scope_names(name_stack)), name_stack
-        return self._scopes[key][0]
+        if id(name_stack) not in self._names:  # the entry keeps the stack alive, and so its id unique
+            self._names[id(name_stack)] = compat.scope_names(name_stack), name_stack
+        return _entered(outer, self._names[id(name_stack)][0])
 
 
 class _CallOpener(Builder):
@@ -215,7 +217,18 @@ class _MeshFlattener(Flattener):
 
 
 def _operands(atoms: Sequence[Any], values: Mapping[Any, Value]) -> tuple[Value, ...]:
-    return tuple([Value.of(atom.aval, atom.val) if type(atom) is Literal else values[atom] for atom in atoms])
+    operands = []
+    for atom in atoms:
+        operands.append(Value.of(atom.aval, atom.val) if type(atom) is Literal else values[atom])
+    return tuple(operands)
+
+
+def _new_results(variables: Sequence[Any], values: dict[Any, Value]) -> tuple[Value, ...]:
+    results = []
+    for var in variables:
+        values[var] = Value.of(var.aval)
+        results.append(values[var])
+    return tuple(results)
 
 
 def _unsharded(node: Node) -> Node:
@@ -245,6 +258,10 @@ def _is_mapped_loop(eqn: core.JaxprEqn) -> bool:
     if eqn.primitive.name != "while" or any(map(_is_axis_use, eqn.effects)):
         return False
     return bool(eqn.params["cond_jaxpr"].out_avals[0].shape)
+
+
+def _has_effects(eqn: core.JaxprEqn) -> bool:
+    return not all(map(_is_axis_use, eqn.effects))
 
 
 def _is_axis_use(effect: Any) -> bool:

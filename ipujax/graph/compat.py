@@ -22,8 +22,10 @@ CALLS = frozenset({
 
 def callee(params: Mapping[str, Any]) -> ClosedJaxpr | None:
     """The jaxpr of one of those. Its parameter's name depends on the primitive and the version."""
-    keys = "call_jaxpr", "jaxpr", "call", "callee", "fwd_jaxpr"
-    return next((params[key] for key in keys if key in params), None)
+    for key in "call_jaxpr", "jaxpr", "call", "callee", "fwd_jaxpr":
+        if key in params:
+            return params[key]
+    return None
 
 
 def opened(jaxpr: ClosedJaxpr) -> tuple[core.Jaxpr, Sequence[Any]]:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import numpy as np
+from jax.core import ShapedArray
 
 from ipujax.graph.markers import Scope
 from ipujax.graph.mesh import Shape, Sharding
@@ -22,7 +22,6 @@ from ipujax.graph.source import source_line
 Site = tuple[int, ...]  # the IPUs of a replica that hold something: one, except for stacked layers
 FIRST_IPU: Site = (0,)
 OFF_CHIP: Site = ()
-_NBYTES = operator.attrgetter("nbytes")
 
 
 class Value:
@@ -54,9 +53,10 @@ class Value:
 
     @staticmethod
     def of(aval: Any, data: Any = None) -> "Value":
-        if type(aval) is jax.core.ShapedArray:
-            is_float0 = not aval.dtype.itemsize
-            return Value(aval.shape, aval.dtype, "", data, is_float0)
+        if type(aval) is ShapedArray:
+            dtype = aval.dtype
+            is_float0 = not dtype.itemsize
+            return Value(aval.shape, dtype, "", data, is_float0)
         return Value(
             getattr(aval, "shape", ()), getattr(aval, "dtype", np.dtype(bool)), data=data, opaque=True
         )
@@ -174,4 +174,7 @@ def producers(nodes: Iterable[Node]) -> dict[Value, Node]:
 
 
 def total_bytes(values: Iterable[Value]) -> int:
-    return sum(map(_NBYTES, values))
+    total = 0
+    for value in values:
+        total += value.nbytes
+    return total

@@ -51,5 +51,9 @@ def is_users(jaxpr: Any) -> bool:
 
     JAX caches the jaxprs of its own functions, so their tracebacks are those of the first caller.
     """
-    where = getattr(jaxpr.debug_info, "func_src_info", None) or ""
+    return _is_users_function(getattr(jaxpr.debug_info, "func_src_info", None) or "")
+
+
+@functools.lru_cache(2**12)
+def _is_users_function(where: str) -> bool:
     return _kind(where.partition(" at ")[2].rpartition(":")[0]) != "jax"

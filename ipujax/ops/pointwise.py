@@ -185,7 +185,12 @@ def _shapes_bits(node: Node, shape: Shape, random: set[Value]) -> bool:
 def _is_masking(selection: Node) -> bool:
     """Whether it chooses between a float and zero, which is a product with the mask."""
     choices = selection.inputs[1:] if is_float(selection.outputs[0].dtype) else ()
-    return len(choices) == 2 and any(value.is_literal and not value.data for value in choices)
+    return len(choices) == 2 and any(map(is_zero, choices))
+
+
+def is_zero(value: Value) -> bool:
+    """Whether it is a literal zero of a float type. That is all that a rule may ask of a literal."""
+    return value.is_literal and is_float(value.dtype) and not value.data
 
 
 def _shares_reciprocal(division: Node, masked: Container[Value]) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from ipujax.graph.ir import total_bytes
 from ipujax.graph.outline import Place
 from ipujax.plan.options import PROPORTIONS, Options
-from ipujax.plan.tiles.exchanges import Level, stored_bytes
+from ipujax.plan.tiles.exchanges import stored_bytes
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.plan.tiles.search import search
 from ipujax.timing import Work, on_chip_cycles, seconds_by_kind
@@ -128,7 +128,7 @@ def tally(
     steps = [
         (owner, step, runs, stretch)
         for owner, step, runs in program.walk_with_owners()
-        if (stretch := stretch_of(step)) is not None and not _is_link_copy(step)
+        if (stretch := stretch_of(step)) is not None and not step.is_link_copy
     ]
     counts = np.array([step.work for _, step, _, _ in steps], float).reshape(-1, len(Work._fields))
     for (owner, step, runs, stretch), loosest in zip(steps, seconds_by_kind(counts, system).sum(-1)):
@@ -148,7 +148,3 @@ def tally(
             held_bytes = result_bytes + temporary_bytes * system.tiles
             working_bytes[rung, stretch] = max(working_bytes[rung, stretch], held_bytes)
     return seconds, working_bytes
-
-
-def _is_link_copy(step: Superstep) -> bool:
-    return step.nodes[0].channel == Level.LINK

@@ -7,7 +7,6 @@ import numpy as np
 
 from ipujax.hardware import System
 from ipujax.plan.partition.slots import Pipeline
-from ipujax.plan.tiles.exchanges import Level
 from ipujax.plan.tiles.program import Program
 from ipujax.timing import Work
 
@@ -43,7 +42,7 @@ def _sent(pipeline: Pipeline, slots: Sequence[Program]) -> dict[tuple[int, str],
     sent: dict[tuple[int, str], collections.Counter[object]] = collections.defaultdict(collections.Counter)
     for slot, program in zip(pipeline.slots, slots):
         for step, runs in program.walk():
-            if step.nodes and step.nodes[0].channel == Level.LINK and step.work.link_bytes and runs:
+            if step.is_link_copy and step.work.link_bytes and runs:
                 target = step.exchanges[0].memories[1].site
                 sent[slot.ipu, "link_bytes"][target] += runs * step.work.link_bytes
                 sent[slot.ipu, "link_hops"][target] += runs * step.work.link_hops

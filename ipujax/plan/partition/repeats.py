@@ -2,18 +2,16 @@
 
 import collections
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.routines import Routine
-from ipujax.ops import RULES, pointwise, views
+from ipujax.plan.forms import form_of, is_comparable
 
 _SEVERAL = -1  # as an owner
-# Their parameters are known to compare, which those of a user's primitive might not.
-_COMPARABLE = frozenset({*pointwise.SLOTS, *views.NAMES, *RULES})
 
 
 class _Own(NamedTuple):
@@ -22,7 +20,7 @@ class _Own(NamedTuple):
     places: Sequence[int]  # of its nodes in the update
     graph: Graph
     form: Hashable
-    settings: list[Any]  # of the nodes. They need not be hashable
+    settings: object  # of the nodes. They need not be hashable
 
 
 def with_routines(graph: Graph, leaves: int) -> Graph:
@@ -42,12 +40,13 @@ def _repeated(works: Iterable[_Own]) -> list[list[_Own]]:
     """The sets of two or more that are alike."""
     sets: dict[Hashable, list[list[_Own]]] = collections.defaultdict(list)
     for own in works:
-        for alike in sets[own.form]:
+        of_form = sets[own.form]
+        for alike in of_form:
             if alike[0].settings == own.settings:
                 alike.append(own)
                 break
         else:
-            sets[own.form].append([own])
+            of_form.append([own])
     return [alike for of_form in sets.values() for alike in of_form if len(alike) > 1]
 
 
@@ -66,15 +65,10 @@ def _own_places(graph: Graph, leaves: int) -> list[list[int]]:
             owner = read.pop() if len(read) == 1 else _SEVERAL
             entangled |= read
             owners.update(dict.fromkeys(node.outputs, owner))
-        if not _can_be_shared(node):
+        if not (is_comparable(node) and node.outputs[0].size):
             entangled.add(owner)
         places[owner].append(place)
     return [own for owner, own in places.items() if owner not in entangled]
-
-
-def _can_be_shared(node: Node) -> bool:
-    is_comparable = node.name in _COMPARABLE or bool(node.channel)
-    return is_comparable and not node.has_effects and node.outputs[0].size > 0
 
 
 def _claim(node: Node, owners: dict[Value, int]) -> int | None:
@@ -94,28 +88,16 @@ def _claim(node: Node, owners: dict[Value, int]) -> int | None:
 
 
 def _own(graph: Graph, places: Sequence[int], outputs: Collection[Value]) -> _Own:
-    nodes = tuple(graph.nodes[place] for place in places)
-    numbers: dict[Value, int] = {}
-    inputs = []
-    operations: list[Hashable] = []
-    for node in nodes:
-        operations.append((node.primitive, node.scope, node.channel))
-        for value in node.inputs:
-            if value.is_literal:
-                operations.append(_literal(value))
-                continue
-            if value not in numbers:
-                numbers[value] = len(numbers)
-                inputs.append(value)
-            operations.append(numbers[value])
-        for value in node.outputs:
-            numbers[value] = len(numbers)
-    results = tuple(value for node in nodes for value in node.outputs if value in outputs)
-    types = tuple((value.shape, value.dtype, value.sharding, value in results) for value in numbers)
-    settings = [(node.params, node.context) for node in nodes]
-    return _Own(places, Graph(tuple(inputs), nodes, results), (tuple(operations), types), settings)
+    nodes = tuple(map(graph.nodes.__getitem__, places))
+    form = form_of(nodes)
+    inputs = tuple(value for value in form.read if not value.is_literal)
+    literals = tuple(_literal(value) for value in form.read if value.is_literal)
+    returned = tuple(number for number, value in enumerate(form.made) if value in outputs)
+    results = tuple(form.made[number] for number in returned)
+    settings = form.params, [node.context for node in nodes], [node.scope for node in nodes]
+    return _Own(places, Graph(inputs, nodes, results), (form.structure, literals, returned), settings)
 
 
 def _literal(value: Value) -> Hashable:
     """By its bits, which tell zero from minus zero. A tracer or a key has none to show."""
-    return value if isinstance(value.data, jax.Array) else (value.dtype, np.asarray(value.data).tobytes())
+    return value if isinstance(value.data, jax.Array) else np.asarray(value.data).tobytes()

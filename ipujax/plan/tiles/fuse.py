@@ -152,7 +152,7 @@ def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Fusion]:
         if group.kind is None:
             (node,) = group.members.values()
             fusions.append(Fusion((node,), node.inputs, node.outputs))
-        elif results := tuple(value for value in group.writes if value in readers or value in lasting):
+        elif results := tuple([value for value in group.writes if value in readers or value in lasting]):
             chain = tuple(group.chain(results).values())
             fusions.append(Fusion(chain, _operands(chain), results))
     return fusions
@@ -225,7 +225,7 @@ def _sink(
 ) -> list[_Group]:
     kept, ranks = [], itertools.count(1)
     lasting = lasting.union(*(group.writes for group in groups if group.loads))  # those sink too
-    last_read = {value: max(map(_position, groups)) for value, groups in readers.items()}
+    last_read = {value: group.position for group in groups for value in group.reads}  # they are in order
     for group in reversed(groups):
         first = _first_reader(group, readers) if group.light else None
         if first is None:

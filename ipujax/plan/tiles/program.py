@@ -14,7 +14,7 @@ from ipujax.graph.routines import CALL
 from ipujax.ops import Rule
 from ipujax.ops.rearranging import Origin
 from ipujax.ops.views import source_axes
-from ipujax.plan.tiles.exchanges import Exchange, Held
+from ipujax.plan.tiles.exchanges import Exchange, Held, Level
 from ipujax.plan.tiles.fuse import Views
 from ipujax.plan.tiles.layout import Layout, Split
 from ipujax.plan.tiles.target import Target
@@ -42,6 +42,11 @@ class Superstep(NamedTuple):
     @property
     def is_call(self) -> bool:
         return bool(self.bodies) and self.nodes[0].primitive is CALL
+
+    @property
+    def is_link_copy(self) -> bool:
+        """Whether it is a node's copy to another IPU."""
+        return bool(self.nodes) and self.nodes[0].channel == Level.LINK
 
     @property
     def length(self) -> int:

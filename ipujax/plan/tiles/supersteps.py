@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from ipujax import ops
@@ -34,6 +34,7 @@ from ipujax.plan.tiles.resting import resting_layouts
 from ipujax.plan.tiles.search import choose
 from ipujax.plan.tiles.simplify import simplified
 from ipujax.plan.tiles.target import Target
+from ipujax.plan.tiles.twins import Original, Renaming, sole_site, surroundings
 from ipujax.timing import on_chip_cycles
 
 _NEARLY_ALL = 0.9  # of the tiles: such layouts all start at tile 0, so that they line up
@@ -46,6 +47,7 @@ class Tiler:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._next_tile: dict[Site, int] = collections.defaultdict(int)
+        self._originals: dict[Hashable, Original] = {}
 
     def first_tile(self, site: Site, used: int) -> int:
         tiles = self.target.tiles(site)
@@ -71,9 +73,18 @@ class Tiler:
             if (layout := program.layouts.get(like) if isinstance(like, Value) else like)
         }
         builder = _Builder(self, program, pins, boundary.origins)
-        lasting = {value for value in graph.inputs if value not in boundary.donated or not graph.site(value)}
-        for fusion in fuse(graph, program.views, lasting):
-            builder.add(fusion)
+        site = sole_site(graph)
+        if site is None:
+            builder.add_all()
+            return program
+        start = self.target.room(site), self._next_tile[site], surroundings(program, pins, boundary.origins)
+        original = self._originals.get(start)
+        if original and (renaming := original.renaming(graph, site)):
+            builder.copy_all(original.program, renaming)
+            self._next_tile[site] = original.next_tile
+        else:
+            builder.add_all()
+            self._originals[start] = Original(program, self._next_tile[site])
         return program
 
     def _lay_out_inputs(self, program: Program, given: Mapping[Value, Layout | None]) -> None:
@@ -177,6 +188,28 @@ class _Builder:
         self.pins = pins
         self.origins = dict(origins)
         self.called: dict[Situation, Program] = {}
+
+    def add_all(self) -> None:
+        graph = self.program.graph
+        donated = self.program.donated
+        lasting = {value for value in graph.inputs if value not in donated or not graph.site(value)}
+        for fusion in fuse(graph, self.program.views, lasting):
+            self.add(fusion)
+
+    def copy_all(self, twin: Program, renaming: Renaming) -> None:
+        """Only what goes over the links is planned again, since it takes another route."""
+        program = self.program
+        sent = {value for step in twin.supersteps if step.is_link_copy for value in step.results}
+        for value, site in twin.sites.items():
+            if (own := renaming.values.get(value)) and value not in sent:
+                program.sites[own] = site and renaming.site
+                if layout := twin.layouts.get(value):
+                    program.layouts[own] = layout
+        for step in twin.supersteps:
+            if step.is_link_copy:
+                self.add(renaming.fusion(step))
+            else:
+                program.supersteps.append(renaming.superstep(step))
 
     def add(self, fusion: Fusion) -> None:
         node = fusion.nodes[0]

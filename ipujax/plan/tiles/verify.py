@@ -115,6 +115,8 @@ def _picked(numbers: Shape, axes: Sequence[int | None], otherwise: int) -> Shape
 
 def _memory_of(program: Program, step: Superstep, value: Value, site: Site | None = None) -> Held:
     """Where a value is stored, which must be one place."""
+    if value in program.layouts:
+        return Held(program.sites[value], (value,), (program.layouts[value],))
     roots = program.views.roots(value)
     sites = set(map(program.sites.__getitem__, roots)) or {site or step.site}
     _require(len(sites) == 1, step, "reads a view of several IPUs' memory", value)

@@ -1,0 +1,46 @@
+"""The form of some nodes: what they compute, whatever their values are called. Repeated work has one form."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ipujax.graph.ir import Node, Value
+from ipujax.ops import RULES, pointwise, views
+
+# Their parameters are known to compare, which those of a user's primitive might not.
+_COMPARABLE = frozenset({*pointwise.SLOTS, *views.NAMES, *RULES})
+
+
+class Form(NamedTuple):
+    """Nodes with an equal `structure` and `params` differ at most in their constants and their scopes."""
+
+    structure: Hashable
+    params: list[Mapping[str, Any]]  # they need not be hashable
+    read: list[Value]  # what the nodes are given, constants included, in order of use
+    made: list[Value]
+
+
+def is_comparable(node: Node) -> bool:
+    return (node.name in _COMPARABLE or bool(node.channel)) and not node.has_effects
+
+
+def form_of(nodes: Iterable[Node]) -> Form:
+    """Of nodes that are comparable."""
+    structure: list[Hashable] = []
+    params = []
+    read = []
+    made = []
+    numbers: dict[Value, int] = {}
+    for node in nodes:
+        structure += node.primitive, node.channel
+        params.append(node.params)
+        for value in node.inputs:
+            if value not in numbers:
+                numbers[value] = len(numbers)
+                read.append(value)
+            structure.append(numbers[value])
+        for value in node.outputs:
+            numbers[value] = len(numbers)
+            made.append(value)
+    for value in numbers:
+        structure += value.shape, value.dtype, value.sharding, value.opaque, value.is_literal
+    return Form(tuple(structure), params, read, made)
