@@ -71,7 +71,7 @@ class Builder:
                 "rounding_key belongs in the outermost ipujax call, whose numerics apply inside it"
             )
         values = dict(zip(jaxpr.invars, operands, strict=True))
-        for var, data in zip(jaxpr.constvars, consts) if consts else ():
+        for var, data in zip(jaxpr.constvars, consts):
             values[var] = self._constants.setdefault(id(data), Value.of(var.aval, data))
         outer = caller.scope if caller else Scope()
         in_checkpoint = caller is not None and caller.name == "remat2"

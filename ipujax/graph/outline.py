@@ -5,6 +5,7 @@ differentiated. That is done once, with each equation tagged by its position. Ev
 then knows its `origin`, and trying another split is only a new map from origins to stages.
 """
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -68,10 +69,12 @@ class Outline:
         return self._flat[runs, differentiate, mesh]
 
     def _evaluate(self, runs: Sequence[int], *arrays: Any) -> list[Any]:
-        known, nodes = dict(zip(self.graph.inputs, arrays)), enumerate(self.graph.nodes)
+        known = dict(zip(self.graph.inputs, arrays))
+        nodes = enumerate(self.graph.nodes)
+        shared = _shared_checkpoints(self.graph.nodes)
         for length in runs:
             run = list(itertools.islice(nodes, length))
-            evaluate = functools.partial(_evaluate_run, run, known)
+            evaluate = functools.partial(_evaluate_run, run, known, shared)
             if checkpoint := self.checkpoints.get(run[0][1].uid):
                 evaluate = jax.checkpoint(evaluate, policy=checkpoint.params["policy"])  # pyright: ignore[reportPrivateImportUsage]
             known.update(zip((value for _, node in run for value in node.outputs), evaluate()))
@@ -80,7 +83,28 @@ class Outline:
         ]
 
 
-def _evaluate_run(run: Sequence[tuple[int, Node]], before: Mapping[Value, Any]) -> list[Any]:
+def _shared_checkpoints(nodes: Sequence[Node]) -> dict[int, Callable[..., list[Any]]]:
+    """By position. Layers that call one checkpoint share a `jit` of it, which JAX differentiates once."""
+    positions = collections.defaultdict(list)
+    for position, node in enumerate(nodes):
+        if node.name == "remat2":
+            positions[tuple(node.params.items())].append(position)
+    shared = {}
+    for alike in positions.values():
+        if len(alike) > 1:
+            shared.update(dict.fromkeys(alike, _jitted(nodes[alike[0]])))
+    return shared
+
+
+def _jitted(node: Node) -> Callable[..., list[Any]]:
+    return jax.jit(lambda *operands: node.apply(*operands))
+
+
+def _evaluate_run(
+    run: Sequence[tuple[int, Node]],
+    before: Mapping[Value, Any],
+    shared: Mapping[int, Callable[..., list[Any]]],
+) -> list[Any]:
     made: dict[Value, Any] = {}
     outer = source_info_util.current_name_stack()
     for origin, node in run:
@@ -89,7 +113,7 @@ def _evaluate_run(run: Sequence[tuple[int, Node]], before: Mapping[Value, Any]) 
         if node.scope.trips is not None:
             names = names.extend(tag("trips", node.scope.trips))
         with source_info_util.user_context(node.traceback, name_stack=names):
-            made.update(zip(node.outputs, node.apply(*operands)))
+            made.update(zip(node.outputs, shared.get(origin, node.apply)(*operands)))
     return list(made.values())
 
 

@@ -207,7 +207,7 @@ def worker_slots(vectors: Count, system: System) -> Count:
 
 
 def elements(sizes: Shape, factors: Sequence[int]) -> int:
-    return math.prod(sizes[factor] for factor in factors)
+    return math.prod(map(sizes.__getitem__, factors))
 
 
 def total_itemsize(tensors: Sequence[Tensor]) -> int:

@@ -22,8 +22,9 @@ from ipujax.plan.tiles.memory import Buffer, code_buffers, resident, tensor_buff
 from ipujax.plan.tiles.peaks import Memory
 from ipujax.plan.tiles.program import Boundary, Program
 from ipujax.plan.tiles.resting import resting_layouts
-from ipujax.plan.tiles.supersteps import Tiler, transfer_program
+from ipujax.plan.tiles.supersteps import transfer_program
 from ipujax.plan.tiles.target import Target
+from ipujax.plan.tiles.tiler import Tiler
 from ipujax.timing import Work
 
 _UPDATE_PROPORTION = 0.15  # an update has no matmuls that would gain from more
@@ -131,9 +132,9 @@ class _Ports:
         for holding in (each for each in partition.parameters if (each.port, each.site) not in self.layouts):
             port, value, site = holding
             if port.tenant not in streamed:
-                self._settle(holding, tiler.home(value, site, resting.get((port, site))), tiler.target)
+                self._settle(holding, tiler.dealer.home(value, site, resting.get((port, site))), tiler.target)
             elif self.is_phased:
-                self.layouts[port, site] = tiler.home(value, site, resting.get((port, site)))
+                self.layouts[port, site] = tiler.dealer.home(value, site, resting.get((port, site)))
 
     def tile(self, blueprint: Blueprint) -> Program:
         inputs, outputs = list(blueprint.inputs()), list(blueprint.outputs())
@@ -157,7 +158,7 @@ class _Ports:
         for holding, value in zip((*inputs, *outputs), values):
             port, _, site = holding
             if port.category and (port, site) not in self.layouts and port.tenant not in self.streamed:
-                layout = program.layouts.get(value) or self.tiler.home(value, site)
+                layout = program.layouts.get(value) or self.tiler.dealer.home(value, site)
                 self._settle(holding, layout, program.target)
                 if isinstance(port, Stash):
                     self.buffers[port, site] = self.buffers[port, site]._replace(node=makers.get(value))

@@ -60,7 +60,7 @@ class Work(NamedTuple):
 
     def times(self, factor: Count) -> "Work":
         # Most counts are zero, and a search should not make an array of each.
-        return Work._make(0 if type(count) is int and not count else count * factor for count in self)
+        return Work._make([0 if type(count) is int and not count else count * factor for count in self])
 
 
 def ceil_div(a: Count, b: Count) -> Count:

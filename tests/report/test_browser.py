@@ -189,8 +189,13 @@ def test_clicking_a_tile_lists_what_the_planner_put_there(tab, ipu, tile):
     ].tolist()
     drawn = dict(zip(*read(tab, ".live", "[chart.data.at(-1).x, chart.data.at(-1).y]")))
     end = sum(section.program.length for section in samples.training().plan.sections)
-    for step, live in memory.live_bytes(ipu):
-        assert step > end or drawn[max(x for x in drawn if x <= step)] * 1024 == live[tile]
+    for step in range(end + 1):
+        assert drawn[max(x for x in drawn if x <= step)] * 1024 == live_bytes(memory, ipu, tile, step)
+
+
+def live_bytes(memory, ipu, tile, step):
+    live = (b for b in memory.buffers if b.start <= step < b.stop and b.is_on(ipu, tile, memory.tiles))
+    return sum(buffer.tile_bytes for buffer in live)
 
 
 def test_a_tile_and_a_superstep_can_be_chosen_in_other_ways(tab):
@@ -202,7 +207,7 @@ def test_a_tile_and_a_superstep_can_be_chosen_in_other_ways(tab):
     click_at(tab, ".tiles", 20, 1)
     expect(title).to_contain_text("IPU 0, tile 20 ")
     click_at(tab, ".live", 0.2, 1)
-    live = next(samples.training().plan.memory.live_bytes(0))[1][20]
+    live = live_bytes(samples.training().plan.memory, 0, 20, 0)
     expect(title).to_have_text(f"IPU 0, tile 20 holds {live:,} bytes at superstep 0")
     tab.get_by_role("button", name="Fullest").click()
     expect(title).to_contain_text(f"{samples.training().peak_bytes.max():,} bytes at its peak")

@@ -1,6 +1,7 @@
 """No split, schedule or count changes an update."""
 
 import contextlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax.sharding import AxisType
 from oracle import assert_close, chip, integers, normal, typed
 
 import ipujax
+from ipujax.graph.ir import Node
 
 SYSTEM = chip(5, ipus=16)
 OPTIMIZER = optax.chain(
@@ -200,6 +202,25 @@ def test_the_automatic_split_shares_out_stacked_layers_and_their_optimizer_state
 def test_stages_inside_a_call_or_a_short_scan(wrap):
     report = assert_same_update(wrap(tied([0, 1, 1, 2])), TIED, integers(0, 19, 4, 3), micro_batches=2)
     assert report.stage_ipus[:3] == (0, 1, 2)
+
+
+def test_layers_that_call_one_checkpoint_are_differentiated_once_and_keep_their_names():
+    @jax.checkpoint
+    def layer(w, x, gain, key):
+        return jnp.tanh(x @ w) * gain * jax.random.bernoulli(key, 0.8, x.shape), x.argmax()
+
+    def loss(params, x, key):
+        for i, w in enumerate(params):
+            with ipujax.virtual_graph(i // 3), jax.named_scope(f"layer_{i}"):
+                x, largest = layer(w, x, 1.0 + i, jax.random.fold_in(key, i))
+        return x.var() * (1 + largest)
+
+    params = [normal(5, 5, seed=i) / 3 for i in range(6)]
+    with mock.patch.object(Node, "apply", autospec=True, side_effect=Node.apply) as applied:
+        report = assert_same_update(loss, params, normal(4, 5), jax.random.key(0), system=chip(5, ipus=2))
+    assert sum(call.args[0].name == "remat2" for call in applied.call_args_list) == 1
+    products = [step.nodes[0].scope.path for step in report.plan.supersteps if step.name == "dot_general"]
+    assert [products.count(f"layer_{i}") for i in range(1, 6)] == [4] * 5
 
 
 def test_explicit_stages_share_an_ipu():

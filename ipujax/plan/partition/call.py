@@ -31,8 +31,8 @@ from ipujax.plan.shards.meshing import Meshing, sharded_call
 from ipujax.plan.tiles.exchanges import Level
 from ipujax.plan.tiles.memory import tensor_buffers
 from ipujax.plan.tiles.program import Boundary, Program
-from ipujax.plan.tiles.supersteps import Tiler
 from ipujax.plan.tiles.target import Target
+from ipujax.plan.tiles.tiler import Tiler
 
 _ONCE = Batching(rows=0, micro_batches=1, replicas=1, training=False, schedule="sequential")
 _MOST_STRETCHES = 128

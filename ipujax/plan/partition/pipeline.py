@@ -22,8 +22,8 @@ from ipujax.plan.partition.stacks import between_layers, with_scans_cut
 from ipujax.plan.partition.stages import Dataflow, PieceFunction
 from ipujax.plan.partition.update import Update, update_blueprint
 from ipujax.plan.shards.meshing import Meshing
-from ipujax.plan.tiles.supersteps import Tiler
 from ipujax.plan.tiles.target import Target
+from ipujax.plan.tiles.tiler import Tiler
 from ipujax.timing import Work, seconds_by_kind
 
 _MOST_BOUNDARIES = 192

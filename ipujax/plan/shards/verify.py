@@ -16,12 +16,13 @@ _KEEPS_SUMS = frozenset({
 
 
 def verify_shards(graph: Graph) -> None:
+    for routine in {node.params["routine"] for node in graph.nodes if node.primitive is CALL}:
+        verify_shards(routine.graph)
     for node in graph.walk():
         if node.channel == Level.SHARDS:
             _verify_collective(node)
             continue
         if node.primitive is CALL:
-            verify_shards(node.params["routine"].graph)
             continue
         terms = _partial(node.inputs)
         if terms and node.name not in _KEEPS_SUMS:

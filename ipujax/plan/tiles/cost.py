@@ -86,7 +86,8 @@ def early_stages(depth: Count) -> list[Stage]:
     left = 1 + (depth >= _STAGE_DEPTHS[0]) + (depth >= _STAGE_DEPTHS[1])
     stages = []
     for _ in range(int(np.max(left)) - 1):
-        fan_in = np.where(left > 1, np.ceil(depth ** (1 / np.maximum(left, 1)) - 1e-9), 1).astype(int)
+        root = np.sqrt(depth, where=left == 2, out=np.ones(np.shape(depth)))
+        fan_in = np.ceil(np.cbrt(depth, where=left == 3, out=root) - 1e-9).astype(int)
         groups = ceil_div(depth, fan_in)
         stages.append(Stage(groups, ceil_div(depth, groups), depth // groups))
         depth, left = groups, left - 1
@@ -130,7 +131,7 @@ def _outbound(rule: Rule, split: Split, outflows: Sequence[Outflow], system: Sys
         own_bytes = own_bytes + (leaves | narrows) * outputs * itemsize
         copied_slots = copied_slots + (depth == 1) * (narrows | (turns > 1)) * outputs / lanes(itemsize)
         if outflow and outflow.target_elements:
-            joined = _join(rule, split, outflow, system)
+            joined = _join(rule, split, outflow, outputs, system)
             work = work.plus(joined.work.times(1 * leaves))
             landing_bytes = landing_bytes + joined.temporary_bytes
             syncs = syncs | leaves
@@ -140,14 +141,14 @@ def _outbound(rule: Rule, split: Split, outflows: Sequence[Outflow], system: Sys
     return Cost(work.plus(copies), own_bytes), landing_bytes
 
 
-def _join(rule: Rule, split: Split, outflow: Outflow, system: System) -> Cost:
-    """Send a result to where it will lie, joining partial results in up to three stages."""
+def _join(rule: Rule, split: Split, outflow: Outflow, outputs: Count, system: System) -> Cost:
+    """Send each block of `outputs` to where it will lie, joining partial results in up to three stages."""
     tensor, turns = rule.results[outflow.result], split.serial
     depth = elements(split.parallel, rule.reduced)
     depth_in_time = elements(split.turns, rule.reduced)
-    itemsize = np.where(depth * depth_in_time > 1, rule.partial_itemsize(outflow.result), tensor.itemsize)
     partial_itemsize = rule.partial_itemsize(outflow.result)
-    share = tensor.block_elements(split.counts)
+    itemsize = np.where(depth * depth_in_time > 1, partial_itemsize, tensor.itemsize)
+    share = outputs
     early_bytes = slots = stages = landing_bytes = 0
     for stage in early_stages(depth):
         happens = stage.senders > 1

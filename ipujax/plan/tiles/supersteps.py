@@ -3,18 +3,19 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
-from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Site, Value
+from ipujax.graph.ir import OFF_CHIP, Graph, Node, Value
 from ipujax.graph.routines import CALL
 from ipujax.ops import across, collectives, indexing, pointwise
 from ipujax.ops.rearranging import Origin, Storage
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import source_axes
-from ipujax.plan.tiles.calls import Situation, leaders, situation_of
+from ipujax.plan.tiles.calls import Situation, situation_of
+from ipujax.plan.tiles.dealer import Dealer
 from ipujax.plan.tiles.exchanges import (
     Exchange,
     Footprint,
@@ -26,87 +27,15 @@ from ipujax.plan.tiles.exchanges import (
     store,
     stored_bytes,
 )
-from ipujax.plan.tiles.fuse import Fusion, Views, expose_broadcasts, fuse
-from ipujax.plan.tiles.layout import Layout, Split, spread
+from ipujax.plan.tiles.fuse import Fusion, Views, fuse
+from ipujax.plan.tiles.layout import Layout, Split
 from ipujax.plan.tiles.pricing import priced
 from ipujax.plan.tiles.program import Boundary, Program, Superstep
-from ipujax.plan.tiles.resting import resting_layouts
 from ipujax.plan.tiles.search import choose
-from ipujax.plan.tiles.simplify import simplified
 from ipujax.plan.tiles.target import Target
-from ipujax.plan.tiles.twins import Original, Renaming, sole_site, surroundings
 from ipujax.timing import on_chip_cycles
 
-_NEARLY_ALL = 0.9  # of the tiles: such layouts all start at tile 0, so that they line up
 _UPDATES = frozenset({"dynamic_update_slice", *indexing.SCATTERS})
-
-
-class Tiler:
-    """Plans programs that share IPUs. It deals out first tiles, so that small tensors do not pile up."""
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self._next_tile: dict[Site, int] = collections.defaultdict(int)
-        self._originals: dict[Hashable, Original] = {}
-
-    def first_tile(self, site: Site, used: int) -> int:
-        tiles = self.target.tiles(site)
-        if used >= _NEARLY_ALL * tiles:
-            return 0
-        first = self._next_tile[site]
-        self._next_tile[site] = (first + used) % tiles
-        return first
-
-    def home(self, value: Value, site: Site, layout: Layout | None = None) -> Layout:
-        """A fresh place for a layout: by default one that spreads the value as thinly as is worthwhile."""
-        layout = layout or spread(value.shape, 0 if value.opaque else value.itemsize, self.target.tiles(site))
-        return layout.from_tile(self.first_tile(site, layout.tiles))
-
-    def program(self, graph: Graph, boundary: Boundary = Boundary()) -> Program:  # noqa: B008
-        graph = expose_broadcasts(simplified(_with_own_returns(graph, boundary)))
-        external = boundary.external_inputs | {graph.outputs[index] for index in boundary.external_outputs}
-        program = Program(graph, Views(graph.nodes), self.target, donated=boundary.donated, external=external)
-        self._lay_out_inputs(program, boundary.layouts)
-        pins = {
-            graph.outputs[index]: layout
-            for index, like in boundary.returns.items()
-            if (layout := program.layouts.get(like) if isinstance(like, Value) else like)
-        }
-        builder = _Builder(self, program, pins, boundary.origins)
-        site = sole_site(graph)
-        if site is None:
-            builder.add_all()
-            return program
-        start = self.target.room(site), self._next_tile[site], surroundings(program, pins, boundary.origins)
-        original = self._originals.get(start)
-        if original and (renaming := original.renaming(graph, site)):
-            builder.copy_all(original.program, renaming)
-            self._next_tile[site] = original.next_tile
-        else:
-            builder.add_all()
-            self._originals[start] = Original(program, self._next_tile[site])
-        return program
-
-    def _lay_out_inputs(self, program: Program, given: Mapping[Value, Layout | None]) -> None:
-        graph = program.graph
-        resting = resting_layouts(graph, [value for value in graph.inputs if value not in given], self.target)
-        leader_of = leaders(graph)
-        for value in graph.inputs:
-            site = program.sites[value] = graph.site(value)
-            if site == OFF_CHIP:
-                continue
-            if value in given:
-                layout = given[value]
-            elif beside := program.layouts.get(leader_of.get(value, value)):
-                layout = self._beside(value, site, beside)
-            else:
-                layout = self.home(value, site, resting.get(value))
-            if layout:
-                program.layouts[value] = layout
-
-    def _beside(self, value: Value, site: Site, other: Layout) -> Layout:
-        tiles = self.target.tiles(site)
-        return spread(value.shape, value.itemsize, tiles).shifted(other.first, tiles)
 
 
 def transfer_program(exchanges: Sequence[Exchange], target: Target) -> Program:
@@ -122,23 +51,6 @@ def transfer_program(exchanges: Sequence[Exchange], target: Target) -> Program:
         step = Superstep((), site, Split.everywhere(target.system.tiles), (), (), tuple(merged))
         program.supersteps.append(priced(step, target))
     return program
-
-
-def _with_own_returns(graph: Graph, boundary: Boundary) -> Graph:
-    """An output that must lie in a given layout needs a copy, if the value is also someone else's."""
-    outputs = list(graph.outputs)
-    nodes = list(graph.nodes)
-    taken = set(graph.inputs)
-    sites = {value: node.site for node in graph.nodes for value in node.outputs} if boundary.returns else {}
-    for index, like in boundary.returns.items():
-        value = outputs[index]
-        is_anothers = value in taken or value.data is not None
-        if value is not like and value.size and not value.opaque and is_anothers:
-            site = sites.get(value) or graph.site(like if isinstance(like, Value) else value)
-            outputs[index] = value.twin()
-            nodes.append(Node(COPY, (value,), (outputs[index],), site=site))
-        taken.add(value)
-    return graph._replace(nodes=tuple(nodes), outputs=tuple(outputs))
 
 
 def _relative(layouts: Sequence[Layout | None]) -> tuple[tuple[Layout | None, ...], list[int]]:
@@ -175,15 +87,21 @@ def _blocks(rule: ops.Rule, split: Split) -> _Blocks:
     )
 
 
-class _Builder:
+class Builder:
     """Appends a superstep for each fusion. `pins` are results that must lie in a given layout."""
 
     def __init__(
-        self, tiler: Tiler, program: Program, pins: Mapping[Value, Layout], origins: Mapping[Value, Origin]
+        self,
+        program: Program,
+        pins: Mapping[Value, Layout],
+        origins: Mapping[Value, Origin],
+        dealer: Dealer,
+        tile_body: Callable[[Graph, Boundary], Program],
     ) -> None:
-        self.tiler = tiler
-        self.target = tiler.target
-        self.room = functools.cache(tiler.target.room)
+        self.dealer = dealer
+        self.tile_body = tile_body
+        self.target = program.target
+        self.room = functools.cache(program.target.room)
         self.program = program
         self.pins = pins
         self.origins = dict(origins)
@@ -195,21 +113,6 @@ class _Builder:
         lasting = {value for value in graph.inputs if value not in donated or not graph.site(value)}
         for fusion in fuse(graph, self.program.views, lasting):
             self.add(fusion)
-
-    def copy_all(self, twin: Program, renaming: Renaming) -> None:
-        """Only what goes over the links is planned again, since it takes another route."""
-        program = self.program
-        sent = {value for step in twin.supersteps if step.is_link_copy for value in step.results}
-        for value, site in twin.sites.items():
-            if (own := renaming.values.get(value)) and value not in sent:
-                program.sites[own] = site and renaming.site
-                if layout := twin.layouts.get(value):
-                    program.layouts[own] = layout
-        for step in twin.supersteps:
-            if step.is_link_copy:
-                self.add(renaming.fusion(step))
-            else:
-                program.supersteps.append(renaming.superstep(step))
 
     def add(self, fusion: Fusion) -> None:
         node = fusion.nodes[0]
@@ -239,7 +142,7 @@ class _Builder:
         site = self.program.sites[value]
         if site == OFF_CHIP:
             return Held.off_chip(value)
-        layout = self.pins.get(value) or computed or self.tiler.home(value, site)
+        layout = self.pins.get(value) or computed or self.dealer.home(value, site)
         self.program.layouts[value] = layout
         return Held(site, (value,), (layout,))
 
@@ -255,7 +158,9 @@ class _Builder:
         choice = choose(self._rule(fusion, sources), relative, sizes, room)
         rule = choice.rule
         is_anchored = choice.anchor is not None
-        first = firsts[choice.split.first] if is_anchored else self.tiler.first_tile(site, choice.split.tiles)
+        first = (
+            firsts[choice.split.first] if is_anchored else self.dealer.first_tile(site, choice.split.tiles)
+        )
         split = choice.split.from_tile(first)
         blocks = _blocks(rule, choice.split)
 
@@ -350,7 +255,7 @@ class _Builder:
     def _call(self, node: Node) -> Superstep:
         situation, first = situation_of(node, self.program, self.pins)
         if situation not in self.called:
-            self.called[situation] = self.tiler.program(situation.graph(), situation.boundary())
+            self.called[situation] = self.tile_body(situation.graph(), situation.boundary())
         body = self.called[situation]
         split = Split.everywhere(self.target.tiles(node.site)).from_tile(first)
         for value, inner in zip(node.outputs, body.graph.outputs):
@@ -397,7 +302,7 @@ class _Builder:
                 origins={value: origins[i] for value, i in zip(body.inputs, operands)},
                 external_inputs=frozenset(body.inputs).difference(carried),
             )
-            bodies.append(self.tiler.program(body, boundary))
+            bodies.append(self.tile_body(body, boundary))
         return tuple(bodies)
 
     def _control_exchanges(

@@ -183,10 +183,12 @@ def _crossings(program: Program, step: Superstep, phase: Phase, uses: _Uses) -> 
     """The exchanges that a kernel's operands need, or its results. The kind follows from the two ends."""
     is_inbound = phase is Phase.IN
     values, own_uses = (step.operands, uses.operands) if is_inbound else (step.results, uses.results)
+    _require(len(values) == len(own_uses), step, "has other tensors than its rule")
     exchanges = []
-    for place, (value, use) in enumerate(zip(values, own_uses, strict=True)):
+    for place, value in enumerate(values):
         if value.is_literal:
             continue
+        use = own_uses[place]
         is_in_place = use.cuts and (*use.cuts, step.split.first) == _where_it_lies(program, value)
         if is_in_place and program.sites.get(value) == step.site:
             continue

@@ -176,13 +176,11 @@ class Chip:
         """No block moves: the body counts tiles from the call's first."""
         (body,) = step.bodies
         operands = [
-            _renumbered(self._in_place(value), -step.split.first)
-            if inner in body.layouts and is_stored(value)
-            else self.fabric.read(value, self.program.held(value, step.site))
+            _renumbered(self._handed(value, step, inner in body.layouts), -step.split.first)
             for value, inner in zip(step.operands, body.graph.inputs, strict=True)
         ]
         results = run(body, operands, self.mode.inside(step.nodes[0]))
-        return [_renumbered(held, step.split.first) if isinstance(held, Store) else held for held in results]
+        return [_renumbered(held, step.split.first) for held in results]
 
     def _control(self, step: Superstep) -> list[Any]:
         def run_body(number: int, trip: jax.Array | None, inputs: list[Any]) -> list[Any]:
@@ -210,11 +208,15 @@ class Chip:
                 source, target = exchange.memories
                 require_kind(exchange, Kind.ALL_TO_ALL, step.split.tiles > 1)
                 operands.append(self.fabric.write(value, self.fabric.read(value, source), target))
-            elif inner.get(place) and is_stored(value):
-                operands.append(self._in_place(value))
             else:
-                operands.append(self.fabric.read(value, self.program.held(value, step.site)))
+                operands.append(self._handed(value, step, inner.get(place) is not None))
         return operands
+
+    def _handed(self, value: Value, step: Superstep, has_layout: bool) -> Any:
+        """To a body: as its blocks if it has a layout there, and otherwise whole."""
+        if has_layout and is_stored(value):
+            return self._in_place(value)
+        return self.fabric.read(value, self.program.held(value, step.site))
 
     def body_outputs(self, step: Superstep, number: int) -> list[Any]:
         """What this program, the body of a loop or a branch, hands back."""
@@ -248,8 +250,11 @@ class Chip:
         return gathered(self.fabric.fetch(told, step.split, step.split.tiles), told.footprint)
 
 
-def _renumbered(store: Store, by_tiles: int) -> Store:
-    return dataclasses.replace(store, layout=store.layout.shifted(by_tiles, store.tiles))
+def _renumbered(held: Any, by_tiles: int) -> Any:
+    """A value that is held whole has no tiles to count."""
+    if not isinstance(held, Store):
+        return held
+    return dataclasses.replace(held, layout=held.layout.shifted(by_tiles, held.tiles))
 
 
 def _first(partials: Any, sharing: Shape) -> Any:

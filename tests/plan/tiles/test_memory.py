@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 from oracle import assert_close, chip, normal, typed
 
 import ipujax
-from ipujax.plan.tiles.memory import Buffer, Memory
+from ipujax.plan.tiles.memory import FOREVER, Buffer
+from ipujax.plan.tiles.peaks import Memory
 
 BIG = typed(4096, 4096)
 BIG_BYTES = 4 * 4096**2
@@ -21,17 +23,20 @@ def tensors(report):
     return report.plan.memory.without("code").peak_bytes.sum() / BIG_BYTES
 
 
-@given(st.lists(st.tuples(*[st.integers(0, 6)] * 5), min_size=1))
+@given(st.lists(st.tuples(*[st.integers(0, 6)] * 2, st.integers(0, 99), *[st.integers(0, 7)] * 2)))
 def test_peaks_equal_a_count_of_every_tile_at_every_step(draws):
     buffers = [
-        Buffer("x", (0,), first, tiles, size, start, start + n) for first, tiles, size, start, n in draws
+        Buffer("x", (0,), first, tiles + 1, size, start, start + n if n < 7 else FOREVER)
+        for first, tiles, size, start, n in draws
     ]
-    live = np.zeros((13, 7), int)
+    live = np.zeros((14, 7), int)
     for b in buffers:
         for tile in range(b.first, b.first + b.tiles):
             live[b.start : b.stop, tile % 7] += b.tile_bytes
     memory = Memory(buffers, 1, 7)
-    np.testing.assert_array_equal(memory.peak_bytes[0], live.max(0))
+    with mock.patch("ipujax.plan.tiles.peaks._STEPS_AT_ONCE", 2):
+        np.testing.assert_array_equal(memory.peak_bytes[0], live.max(0))
+    np.testing.assert_array_equal(memory.peak_steps[0], live.argmax(0))
     assert [sum(b.tile_bytes for b in memory.at_peak(0, tile)) for tile in range(7)] == live.max(0).tolist()
 
 

@@ -1,0 +1,71 @@
+"""From a placed graph to a program: tidy the graph, lay out its inputs, and add its supersteps."""
+
+from collections.abc import Mapping
+
+from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value
+from ipujax.plan.tiles.calls import leaders
+from ipujax.plan.tiles.dealer import Dealer
+from ipujax.plan.tiles.fuse import Views, expose_broadcasts
+from ipujax.plan.tiles.layout import Layout
+from ipujax.plan.tiles.program import Boundary, Program
+from ipujax.plan.tiles.resting import resting_layouts
+from ipujax.plan.tiles.simplify import simplified
+from ipujax.plan.tiles.supersteps import Builder
+from ipujax.plan.tiles.target import Target
+from ipujax.plan.tiles.twins import Twins
+
+
+class Tiler:
+    """Plans programs that share IPUs."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.dealer = Dealer(target)
+        self._twins = Twins()
+
+    def program(self, graph: Graph, boundary: Boundary = Boundary()) -> Program:  # noqa: B008
+        graph = expose_broadcasts(simplified(_with_own_returns(graph, boundary)))
+        external = boundary.external_inputs | {graph.outputs[index] for index in boundary.external_outputs}
+        program = Program(graph, Views(graph.nodes), self.target, donated=boundary.donated, external=external)
+        self._lay_out_inputs(program, boundary.layouts)
+        pins = {
+            graph.outputs[index]: layout
+            for index, like in boundary.returns.items()
+            if (layout := program.layouts.get(like) if isinstance(like, Value) else like)
+        }
+        self._twins.build(Builder(program, pins, boundary.origins, self.dealer, self.program))
+        return program
+
+    def _lay_out_inputs(self, program: Program, given: Mapping[Value, Layout | None]) -> None:
+        graph = program.graph
+        resting = resting_layouts(graph, [value for value in graph.inputs if value not in given], self.target)
+        leader_of = leaders(graph)
+        for value in graph.inputs:
+            site = program.sites[value] = graph.site(value)
+            if site == OFF_CHIP:
+                continue
+            if value in given:
+                layout = given[value]
+            elif beside := program.layouts.get(leader_of.get(value, value)):
+                layout = self.dealer.beside(value, site, beside)
+            else:
+                layout = self.dealer.home(value, site, resting.get(value))
+            if layout:
+                program.layouts[value] = layout
+
+
+def _with_own_returns(graph: Graph, boundary: Boundary) -> Graph:
+    """An output that must lie in a given layout needs a copy, if the value is also someone else's."""
+    outputs = list(graph.outputs)
+    nodes = list(graph.nodes)
+    taken = set(graph.inputs)
+    sites = {value: node.site for node in graph.nodes for value in node.outputs} if boundary.returns else {}
+    for index, like in boundary.returns.items():
+        value = outputs[index]
+        is_anothers = value in taken or value.data is not None
+        if value is not like and value.size and not value.opaque and is_anothers:
+            site = sites.get(value) or graph.site(like if isinstance(like, Value) else value)
+            outputs[index] = value.twin()
+            nodes.append(Node(COPY, (value,), (outputs[index],), site=site))
+        taken.add(value)
+    return graph._replace(nodes=tuple(nodes), outputs=tuple(outputs))
