@@ -225,6 +225,7 @@ def test_state_key_and_an_odd_batch():
     )
 
 
+@pytest.mark.slow
 def test_the_smallest_system_fits_and_half_of_it_does_not():
     tuning = tune(smallest=True, keep=1, system=SMALL.replace(ipus=1, tile_bytes=44 * 1024))
     assert tuning.system.ipus == 4 and tuning.best.report.fits
@@ -275,6 +276,7 @@ def test_a_table_larger_than_an_ipu_gets_shards():
     assert_same(best.report, report(*args, **best.options))
 
 
+@pytest.mark.slow
 def test_streamed_weights_get_the_best_phased_layout():
     def deep(weights, x):
         return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights)[0].mean()
@@ -346,6 +348,7 @@ def test_bad_arguments(options, error, words):
         tune(**options)
 
 
+@pytest.mark.slow
 def test_a_run_configuration_is_saved_whole(tmp_path):
     sizes = dict(pack_nodes=64, pack_edges=128, pack_graphs=4, node_features=8, outputs=2, layers=2)
     config = RunConfig(

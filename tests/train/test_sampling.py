@@ -39,6 +39,7 @@ def clubs(folder, timed=False):
     return RunConfig(model="gcn", task="link", data=folder / "friends.csv", holdout=0.2, **SMALL)
 
 
+@pytest.mark.slow
 def test_a_sampled_run_resumes_bit_for_bit_and_predicts_every_node(tmp_path, monkeypatch):
     traced = []
     loss = Task.loss

@@ -64,6 +64,7 @@ def test_folds_are_balanced_and_test_each_graph_once(config):
         assert dataset.graphs.labels[fold["test"]].mean() == 0.5
 
 
+@pytest.mark.slow
 def test_graph_classification_by_cross_validation(config, tmp_path):
     result = train(config.replace(model="gin", folds=2, steps=40, eval_every=25), tmp_path, progress=False)
     accuracies = [fold["test_accuracy"] for fold in result.metrics["folds"]]
@@ -92,6 +93,7 @@ def test_node_classification_in_float16_with_stochastic_rounding(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_schnet_regression_over_replicas_answers_in_the_targets_units(tmp_path):
     graphs = data.toy_molecules(96)
     targets = 1000 + 50 * graphs.labels
@@ -132,6 +134,7 @@ def test_text_classification_and_its_export(tmp_path):
         predict(tmp_path / "run", [("Which?", "This.")])
 
 
+@pytest.mark.slow
 def test_masked_lm_on_packed_rows_in_mixed_precision(tmp_path):
     (tmp_path / "text.txt").write_text("\n\n".join(["one two three four", "red green blue"] * 40))
     config = RunConfig(data=tmp_path / "text.txt", steps=120, sequence_length=16, batch_size=8, **TINY_BERT)
@@ -143,6 +146,7 @@ def test_masked_lm_on_packed_rows_in_mixed_precision(tmp_path):
         predict(tmp_path / "run", ["one two"])
 
 
+@pytest.mark.slow
 def test_span_prediction_over_several_windows(tmp_path):
     def record(i):
         colour, before = COLOURS[i % 3], "so " * (i % 17)

@@ -48,6 +48,7 @@ def classifier(count):
     return lambda config: models.BertClassifier(config, count)
 
 
+@pytest.mark.slow
 def test_a_pair_task_that_neither_half_solves(tmp_path):
     """The label is the sum of the halves' places in their lists."""
     rows = [(a, b, str(i + j)) for i, a in enumerate(FIRSTS) for j, b in enumerate(SECONDS)]
@@ -63,6 +64,7 @@ def test_a_pair_task_that_neither_half_solves(tmp_path):
         predict(tmp_path / "run", ["red"])
 
 
+@pytest.mark.slow
 def test_regression_answers_and_exports_in_the_targets_units(tmp_path):
     rows = [
         (f"{a} {b}", 5000.5 + 300 * i + 100 * j) for i, a in enumerate(FIRSTS) for j, b in enumerate(SECONDS)
@@ -87,6 +89,7 @@ def test_regression_answers_and_exports_in_the_targets_units(tmp_path):
     assert answer == {"text": rows[0][0], "score": pytest.approx(scores[0], abs=0.01)}
 
 
+@pytest.mark.slow
 def test_a_tagging_task_that_no_word_solves_alone(tmp_path):
     """A name is a place after "in", and a person after "by"."""
     kinds = {"in": "B-LOC", "by": "B-PER"}
@@ -103,7 +106,7 @@ def test_a_tagging_task_that_no_word_solves_alone(tmp_path):
     assert answers[1]["labels"] == ["O", "B-PER", "O"] and len(answers[2]["labels"]) == 20
 
 
-@pytest.mark.parametrize("family", ["distilbert", "roberta"])
+@pytest.mark.parametrize("family", ["distilbert", pytest.param("roberta", marks=pytest.mark.slow)])
 def test_fine_tuning_starts_from_what_the_head_said(family, tmp_path):
     stored = ["warm", "hot", "cold"]
     logits = publish(tmp_path / "model", classifier(3), stored, family)([("the kettle", "is hot")])[0]
@@ -120,6 +123,7 @@ def test_fine_tuning_starts_from_what_the_head_said(family, tmp_path):
     assert settings["model_max_length"] == (32 if family == "roberta" else 34)
 
 
+@pytest.mark.slow
 def test_a_pretrained_score_keeps_its_scale(tmp_path):
     publish(tmp_path / "model", classifier(1))
     path = table(tmp_path / "a.csv", ("text", "label"), [("hot", 10.5), ("is", 90.5)])
@@ -204,6 +208,7 @@ def test_an_estimate_needs_only_the_configuration(family, task, tmp_path):
         estimate(str(tmp_path), sequence_length=35)
 
 
+@pytest.mark.slow
 def test_a_run_that_read_one_half_of_its_pairs_resumes_so(tmp_path):
     path = table(tmp_path / "a.csv", ("question", "sentence", "label"), [("a", "b", 0), ("c", "d", 1)])
     config = RunConfig(data=path, steps=1, batch_size=2, **TINY_BERT)

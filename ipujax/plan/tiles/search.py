@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ipujax.graph.ir import Shape
 from ipujax.ops import Rule
 from ipujax.ops.rule import Group, elements
 from ipujax.ops.tensor import Tensor
@@ -233,13 +234,12 @@ def _parallel_candidates(rule: Rule, tiles: int) -> np.ndarray:
 
 
 def _group_cuttings(rule: Rule, group: Group, most_blocks: int) -> Cuttings:
-    return _shrinking_cuttings(
-        tuple(rule.sizes[factor] for factor in group.factors), group.grain, most_blocks
-    )
+    shape = tuple(rule.sizes[factor] for factor in group.factors)
+    return _shrinking_cuttings(shape, group.grain, most_blocks)
 
 
 @functools.lru_cache(2**12)
-def _shrinking_cuttings(shape: tuple[int, ...], grain: int, most_blocks: int) -> Cuttings:
+def _shrinking_cuttings(shape: Shape, grain: int, most_blocks: int) -> Cuttings:
     """Those that shrink the block even after the kernel has rounded it up."""
     ways = cuttings(shape, most_blocks)
     grains = np.minimum.accumulate(ceil_div(ways.elements, grain))
