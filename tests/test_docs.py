@@ -17,6 +17,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", ["porting", "pipelines", "serving", "sharding", "tile-code", "numerics", "sparse", "sampling"]
 )

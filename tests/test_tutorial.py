@@ -43,6 +43,7 @@ def test_every_block_of_the_page_is_used():
     assert PAGE.count("\n$ ") == len(COMMANDS) == 5
 
 
+@pytest.mark.slow
 def test_up_to_the_tuned_pipeline(tmp_path, monkeypatch, capsys):
     def run(words):
         if words[0] == "ipujax":

@@ -74,6 +74,7 @@ def tuning():
     return tune()
 
 
+@pytest.mark.slow
 def test_the_best_is_as_fast_as_trying_everything(tuning):
     reports = list(every_report(SMALL, (4, 8, 16)))
     # Drafts only estimate the update's code, so they may miss a plan that fits by a few bytes.

@@ -49,6 +49,7 @@ class Case:
         return step.report(self.params, jax.eval_shape(ADAM.init, self.params), self.batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [*range(8), 45])
 def test_the_automatic_split_is_within_a_tenth_of_the_best(seed):
     case = Case(seed)
@@ -64,6 +65,7 @@ def test_the_automatic_split_is_within_a_tenth_of_the_best(seed):
     assert auto.step_seconds <= 1.1 * min((report.step_seconds for report in fitting), default=np.inf)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_more_ipus_never_lose_a_fit_or_time(seed):
     reports = [Case(seed).report(ipus) for ipus in (1, 2, 3, 4, 8)]

@@ -89,6 +89,7 @@ def test_python_gets_arguments_that_run():
     assert "offload='auto': " in str(report_of(*args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["bert-mini --batch-size 512", "bert-mini --layers 2 --hidden 2048"])
 def test_a_command_gets_flags_that_run_and_no_advice_on_code(target, capsys):
     def estimate(flags):

@@ -62,6 +62,7 @@ def test_ctrl_c_saves_and_the_resumed_run_is_bit_exact(config, unbroken, tmp_pat
     assert_same_run(tmp_path, unbroken.directory)
 
 
+@pytest.mark.slow
 def test_resuming_on_other_replicas_agrees_to_rounding(config, tmp_path):
     config = config.replace(micro_batches=2)
     train(config, tmp_path / "one", progress=False)

@@ -24,6 +24,7 @@ def assays(folder, gaps):
     return RunConfig(model="gin", data=folder / "assays.npz", dropout=0.0, **SMALL), targets
 
 
+@pytest.mark.slow
 def test_each_target_is_learnt_and_scored_where_it_is_known(tmp_path):
     config, targets = assays(tmp_path, np.eye(2, dtype=bool)[np.arange(40) % 2])  # no graph has both
     result = train(config.replace(steps=60, learning_rate=0.02), tmp_path / "run", progress=False)

@@ -68,6 +68,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, unbroken, damage, capsys):
     before = weights(run)
@@ -249,6 +250,7 @@ def test_rivals_get_a_directory_each(tmp_path, monkeypatch):
         assert len(set(pool.map(new_directory, ["gcn"] * 40))) == 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Thesis [final]", "a*b? 100%20 #1 {é} **"])
 def test_any_folder_may_hold_a_run(config, unbroken, tmp_path, name, caplog):
     train(config.replace(steps=3), tmp_path / name / "run", progress=False)

@@ -126,6 +126,7 @@ def suggested(message):
     return dict(fanout=fanout, batch_size=rows)
 
 
+@pytest.mark.slow
 def test_a_graph_that_does_not_fit_gets_a_fanout_that_does(tmp_path, capsys):
     config = RunConfig(model="gcn", data=communities(tmp_path, 3000), system=TINY, steps=1)
     with pytest.raises(ipujax.OutOfTileMemory, match="Out of memory on IPU 0") as error:

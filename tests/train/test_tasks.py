@@ -76,6 +76,7 @@ def test_graph_classification_by_cross_validation(config, tmp_path):
     assert np.mean([answer["label"] == str(answer["id"] % 2) for answer in answers]) > 0.8
 
 
+@pytest.mark.slow
 def test_node_classification_in_float16_with_stochastic_rounding(tmp_path):
     graph = data.community_graph(200)
     edges = {"features": graph.nodes, "senders": graph.senders, "receivers": graph.receivers}

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
@@ -104,6 +105,7 @@ def test_chosen_shards_change_no_gradient_from_outside(case, shards):
     assert_close(jax.jit(with_gradient(step))(*args), jax.jit(with_gradient(fn))(*args))
 
 
+@pytest.mark.slow
 @given(cases(), st.booleans(), st.sampled_from(["grouped", "phased"]), st.booleans())
 def test_no_mesh_changes_an_update(case, is_annotated, schedule, recompute):
     steps, x, weights = case

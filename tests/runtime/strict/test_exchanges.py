@@ -30,6 +30,7 @@ def sample(plan):
                     yield key, replaced(program.supersteps, index, wrong)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["jit", "turns", "images"])
 def test_a_corrupted_exchange_changes_the_result_or_stops_it(name):
     step, args = calls()[name]
