@@ -81,7 +81,7 @@ def _with_room(node: Node, made: Sequence[Value], params: Mapping[str, Any]) -> 
         return [*node.apply(*operands), *(jnp.zeros(value.shape, value.dtype) for value in room)]
 
     primitive = Builtin(node.name, run, multiple_results=True)
-    return node._replace(primitive=primitive, outputs=(*node.outputs, *room), params=params)
+    return node.replace(primitive=primitive, outputs=(*node.outputs, *room), params=params)
 
 
 def _runs(params: Mapping[str, Any]) -> int:

@@ -140,7 +140,7 @@ class _CallOpener(Builder):
     def with_bodies(self, node: Node) -> Node:
         jaxprs = _own_bodies(node)
         return (
-            node._replace(bodies=tuple(self.graph(body, caller=node) for body in jaxprs)) if jaxprs else node
+            node.replace(bodies=tuple(self.graph(body, caller=node) for body in jaxprs)) if jaxprs else node
         )
 
 
@@ -148,7 +148,7 @@ class _Retraceable(_CallOpener):
     """Builds bodies that will be traced again, so their scopes start from the node that holds them."""
 
     def with_bodies(self, node: Node) -> Node:
-        return super().with_bodies(node._replace(scope=Scope()))._replace(scope=node.scope)
+        return super().with_bodies(node.replace(scope=Scope())).replace(scope=node.scope)
 
 
 class Flattener(_CallOpener):
@@ -166,7 +166,7 @@ class Flattener(_CallOpener):
         if fn:
             instead: list[Node] = []
             results = self.inline(_traced(fn, eqn), node.inputs, instead, node)
-            nodes += (inner._replace(traceback=node.traceback) for inner in instead)
+            nodes += (inner.replace(traceback=node.traceback) for inner in instead)
             return results
         if node.name == "shard_map":
             node = _Retraceable().with_bodies(node)
@@ -233,7 +233,7 @@ def _new_results(variables: Sequence[Any], values: dict[Any, Value]) -> tuple[Va
 
 def _unsharded(node: Node) -> Node:
     params = node.params and without_shardings(node.params)
-    return node if params is node.params else node._replace(params=params)
+    return node if params is node.params else node.replace(params=params)
 
 
 def _own_bodies(node: Node) -> Sequence[compat.ClosedJaxpr]:

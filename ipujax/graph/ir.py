@@ -1,12 +1,12 @@
 """The graph: values, and the nodes that compute them.
 
 Calls are inlined, so a graph is flat, except that a loop or a branch holds graphs of its own. Passes
-return new graphs and share the values, which compare by identity.
+return new graphs and share the values and the nodes, which compare by identity.
 """
 
 import contextlib
+import dataclasses
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -81,14 +81,18 @@ class Builtin(NamedTuple):
 
 
 COPY = Builtin("copy", lambda x: x)
+_TOP_LEVEL = Scope()
 
 
-class Node(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class Node:
+    """Never changed once made. It is no tuple, since every pass reads its fields, and slots are quicker."""
+
     primitive: Any
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    params: Mapping[str, Any] = {}
-    scope: Scope = Scope()
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    scope: Scope = _TOP_LEVEL
     traceback: Any = None
     uid: int = 0  # the same under every split, so that stochastic rounding is too
     site: Site = FIRST_IPU
@@ -96,8 +100,10 @@ class Node(NamedTuple):
     bodies: tuple["Graph", ...] = ()
     has_effects: bool = False
     context: Any = None  # JAX's settings when it was traced
+    name: str = dataclasses.field(init=False)
 
-    name = property(operator.attrgetter("primitive.name"))  # every pass asks, so this avoids a Python call
+    def __post_init__(self) -> None:
+        self.name = self.primitive.name
 
     @property
     def source(self) -> str:
@@ -119,18 +125,21 @@ class Node(NamedTuple):
         inherited = {"scope": self.scope, "traceback": self.traceback, "uid": self.uid, "site": self.site}
         return Node(primitive, inputs, (output,), **inherited | fields)
 
+    def replace(self, **changes: Any) -> "Node":
+        return dataclasses.replace(self, **changes)
+
     def reading(self, inputs: tuple[Value, ...]) -> "Node":
-        return self if inputs == self.inputs else Node(self.primitive, inputs, *self[2:])
+        return self if inputs == self.inputs else self._moved(inputs, self.site)
 
     def on(self, site: Site) -> "Node":
-        if site == self.site:
-            return self
-        fields = list(self)  # `_replace` takes twice as long, and nearly every node is placed
-        fields[_SITE] = site
-        return Node._make(fields)
+        return self if site == self.site else self._moved(self.inputs, site)
 
-
-_SITE = Node._fields.index("site")
+    def _moved(self, inputs: tuple[Value, ...], site: Site) -> "Node":
+        """Nearly every node is, and `replace` takes five times as long."""
+        return Node(
+            self.primitive, inputs, self.outputs, self.params, self.scope, self.traceback, self.uid,
+            site, self.channel, self.bodies, self.has_effects, self.context,
+        )  # fmt: skip
 
 
 class Graph(NamedTuple):

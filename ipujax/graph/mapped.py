@@ -45,7 +45,7 @@ class Repeats:
         """A `shard_map` that lists, for each operand, the axes along which its blocks are equal."""
         mesh = tuple(node.params["mesh"].shape.items())
         keys = ((value, spec, mesh) for value, spec in zip(node.inputs, node.params["in_specs"]))
-        return node._replace(params={**node.params, "repeats": [self._axes.get(key, ()) for key in keys]})
+        return node.replace(params={**node.params, "repeats": [self._axes.get(key, ()) for key in keys]})
 
     def remember(self, node: Node, results: Sequence[Value]) -> None:
         """The values that stand for the results of a `marked` map."""

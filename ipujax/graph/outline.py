@@ -175,7 +175,7 @@ class _Outliner(Builder):
             )
         if marks:
             inner = {key: value for key, value in marks[0]._asdict().items() if key in ("ipu", "stage")}
-            node = node._replace(
+            node = node.replace(
                 scope=node.scope._replace(**{k: v for k, v in inner.items() if v is not None})
             )
         return super().emit(node, eqn, nodes)

@@ -31,9 +31,9 @@ def scaled_product(product: Primitive, operands: Sequence[Any], log2_scale: int,
 def as_plain(node: Node) -> Node:
     """One of these under the name of the operation that it scales. Any other node is left alone."""
     if node.primitive is _cast_p:
-        return node._replace(primitive=Builtin("convert_element_type", _cast))
+        return node.replace(primitive=Builtin("convert_element_type", _cast))
     if node.primitive is _product_p:
-        return node._replace(primitive=Builtin(node.params["product"].name, _product))
+        return node.replace(primitive=Builtin(node.params["product"].name, _product))
     return node
 
 

@@ -59,7 +59,7 @@ def _older_product(node: Node, data: Any, first: Any, second: Any, dense: Any) -
     indices = [first, second] if node.name.startswith("coo") else [_rows(first, second), first]
     inner = 0 if node.params["transpose"] else 1
     params = {"dimension_numbers": (((inner,), (0,)), ((), ()))}
-    return _indexed_product(node._replace(params=params), data, indices, dense)
+    return _indexed_product(node.replace(params=params), data, indices, dense)
 
 
 def _product(node: Node, data: Any, indices: Any, dense: Any) -> jax.Array:

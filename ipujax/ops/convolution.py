@@ -51,7 +51,7 @@ class Convolution(Matmul):
             params[name] = ceil_div(params[name], tile.counts[_GROUPS])
         block = self.results[0].block_shape(tile.counts)
         partial = Value(_merged_shape(block, self.results[0]), accumulator_dtype(node.outputs[0].dtype))
-        local = node._replace(params=params, outputs=(partial,))
+        local = node.replace(params=params, outputs=(partial,))
         (result,) = self.compute(local, (image, kernel), (1,) * len(self.sizes), tile.narrow)
         return [result.reshape(block)]
 

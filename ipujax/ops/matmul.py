@@ -209,7 +209,7 @@ class Matmul(Rule):
         blocks = [tile.filled(block, tensor, self.reduced, 0) for block, tensor in zip(blocks, self.operands)]
         partial = Value(self.results[0].block_shape(tile.counts), accumulator_dtype(node.outputs[0].dtype))
         uncut = (1,) * len(self.sizes)
-        return self.compute(node._replace(outputs=(partial,)), blocks, uncut, tile.narrow)
+        return self.compute(node.replace(outputs=(partial,)), blocks, uncut, tile.narrow)
 
     def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
         dtype = node.outputs[0].dtype

@@ -137,7 +137,7 @@ def _masked(node: Node) -> Node:
         groups, *shape = result.shape
         shape.insert(len(left_batch), groups)
         result = Value(tuple(shape), result.dtype)
-    return node._replace(
+    return node.replace(
         primitive=_DOT,
         inputs=(Value((*sizes.shape, *left.shape), left.dtype), right),
         outputs=(result,),

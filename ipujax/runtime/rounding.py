@@ -116,7 +116,7 @@ def widened(node: Node, operands: Sequence[Any]) -> tuple[Node, Sequence[Any]]:
     wide = jnp.dtype(jnp.float32)
     operands = [jnp.asarray(x, wide) if v.dtype in NARROW else x for x, v in zip(operands, node.inputs)]
     params = {key: wide if isinstance(given, np.dtype) else given for key, given in node.params.items()}
-    return node._replace(params=params, outputs=(Value(node.outputs[0].shape, wide),)), operands
+    return node.replace(params=params, outputs=(Value(node.outputs[0].shape, wide),)), operands
 
 
 def _stochastic(x: jax.Array, bits: jax.Array, dtype: Any) -> jax.Array:

@@ -85,7 +85,7 @@ def _with_copies(slot: Blueprint, mesh: Axes) -> Blueprint:
         part = stored.twin()
         out.nodes.append(reader.beside(COPY, (stored,), part, channel=Level.STREAMING))
         out.resharded(part, sharding_of(value), reader)
-        out.nodes[-1] = out.nodes[-1]._replace(outputs=(value,))
+        out.nodes[-1] = out.nodes[-1].replace(outputs=(value,))
 
     def store(value: Value, maker: Node) -> Value:
         part = out.resharded(value, _parked_sharding(value, mesh), maker)

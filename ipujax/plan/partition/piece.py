@@ -144,8 +144,8 @@ def _sharded_update(
 def _with_replica_collectives(graph: Graph, name: Hashable) -> Graph:
     def marked(node: Node) -> Node:
         if node.bodies:
-            return node._replace(bodies=tuple(_with_replica_collectives(body, name) for body in node.bodies))
+            return node.replace(bodies=tuple(_with_replica_collectives(body, name) for body in node.bodies))
         is_collective = node.name in across.KINDS and not node.channel and name in axis_names(node)
-        return node._replace(channel=Level.REPLICAS) if is_collective else node
+        return node.replace(channel=Level.REPLICAS) if is_collective else node
 
     return graph._replace(nodes=tuple(map(marked, graph.nodes)))

@@ -31,7 +31,7 @@ def place(
             maker, copy = made_by.get(value), value.twin()
             if maker and is_cheap_view(maker):  # a broadcast is repeated there, not sent
                 inputs = tuple(bring(operand, site, reader) for operand in maker.inputs)
-                placed.append(maker._replace(inputs=inputs, outputs=(copy,), site=site))
+                placed.append(maker.replace(inputs=inputs, outputs=(copy,), site=site))
             else:
                 placed.append(reader.beside(COPY, (value,), copy, site=site, channel="link"))
             copies[value, site], sites[copy] = copy, site
@@ -69,7 +69,7 @@ def is_cheap_view(node: Node) -> bool:
 def on_site(graph: Graph, site: Site) -> Graph:
     """A graph whose nodes, loops included, all run on one site."""
     nodes = (
-        node._replace(site=site, bodies=tuple(on_site(b, site) for b in node.bodies))
+        node.replace(site=site, bodies=tuple(on_site(b, site) for b in node.bodies))
         if node.bodies
         else node.on(site)
         for node in graph.nodes
@@ -186,7 +186,7 @@ def _with_placed_bodies(node: Node, known: Mapping[Value, Site]) -> Node:
         returns = {
             i: body.sites[value] for i, value in enumerate(body.outputs) if value in body.sites
         } | returns
-    return node._replace(bodies=tuple(bodies))
+    return node.replace(bodies=tuple(bodies))
 
 
 def _sites_around(node: Node) -> tuple[list[Site], list[Site]]:

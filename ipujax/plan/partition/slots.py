@@ -205,7 +205,7 @@ class _SlotCutter:
             terms[slot] = inputs[0]
             if len(inputs) == len(node.inputs):
                 terms[slot] = gradient.twin()
-                self._add_varying(node._replace(inputs=inputs, outputs=(terms[slot],)), slot)
+                self._add_varying(node.replace(inputs=inputs, outputs=(terms[slot],)), slot)
         return terms
 
     def _is_remade(self, node: Node, owner: int, slot: int) -> bool:

@@ -80,7 +80,7 @@ def _one_trip(scan: Node) -> Node:
         results = body(*(x.squeeze(0) if index in wires.sliced else x for index, x in enumerate(operands)))
         return [x if index < len(wires.carried) else jnp.expand_dims(x, 0) for index, x in enumerate(results)]
 
-    return scan._replace(primitive=Builtin(LAYER, layer, multiple_results=True), params={})
+    return scan.replace(primitive=Builtin(LAYER, layer, multiple_results=True), params={})
 
 
 def with_stacks_cut(whole: Outline, cuts: Sequence[Place]) -> tuple[Outline, list[Part]]:
@@ -184,8 +184,8 @@ class _ScanCutter:
         graph = self.whole.graph._replace(
             nodes=tuple(node for _, node in self.placed), outputs=tuple(outputs)
         )
-        kept = {id(node) for node in graph.pruned().nodes}
-        places, nodes = zip(*((place, node) for place, node in self.placed if id(node) in kept))
+        kept = set(graph.pruned().nodes)
+        places, nodes = zip(*((place, node) for place, node in self.placed if node in kept))
         used = {value for node in nodes for value in node.inputs}.union(outputs)
         cut_leaves = {part.leaf for part in self.parts.values() if part.rows}
         parts = {
@@ -241,7 +241,7 @@ class _ScanCutter:
             made = [Value((len(rows), *stack.shape[1:]), stack.dtype) for stack in stacks]
             self._taken.update(((stack, 0, rows), some) for stack, some in zip(stacks, made))
             params = {**node.params, "length": len(rows)}
-            self.placed.append((place, node._replace(inputs=inputs, outputs=(*carry, *made), params=params)))
+            self.placed.append((place, node.replace(inputs=inputs, outputs=(*carry, *made), params=params)))
         in_order = sorted(spans.values(), key=lambda rows: rows.start)
         for stack in stacks:
             pieces = tuple(self._taken[stack, 0, rows] for rows in in_order)
@@ -254,7 +254,7 @@ class _ScanCutter:
             for rows in self._runs_of(node.inputs[0], axis):
                 some = self._rows(node.inputs[0], axis, rows, node, place)
                 terms.append(node.outputs[0].twin())
-                self.placed.append((place, node._replace(inputs=(some,), outputs=(terms[-1],))))
+                self.placed.append((place, node.replace(inputs=(some,), outputs=(terms[-1],))))
             if terms:
                 return node.beside(_ADD, tuple(terms), node.outputs[0])
         return None
@@ -276,15 +276,15 @@ class _ScanCutter:
         elif axes := self.stacks.operand_axes(value, axis):
             node = self.stacks.made_by[value]
             operands = zip(node.inputs, axes)
-            node = node._replace(
+            node = node.replace(
                 inputs=tuple(x if a is None else self._rows(x, a, rows, reader, place) for x, a in operands)
             )
         elif node := self.stacks.repeater(value, axis):
-            node = node._replace(params={**node.params, "shape": some.shape})
+            node = node.replace(params={**node.params, "shape": some.shape})
         else:
             take = functools.partial(
                 jax.lax.slice_in_dim, start_index=rows.start, limit_index=rows.stop, axis=axis
             )
             node = reader.beside(Builtin("slice", take), (value,), some)
-        self.placed.append((place, node._replace(outputs=(some,))))
+        self.placed.append((place, node.replace(outputs=(some,))))
         return some

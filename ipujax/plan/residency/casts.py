@@ -27,8 +27,8 @@ def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
             weights.update(node.outputs)
         elif selects and (cast := casts.get(node.inputs[0])):
             uncast = Value(node.outputs[0].shape, cast.inputs[0].dtype)
-            nodes.append(node._replace(inputs=(*cast.inputs, *node.inputs[1:]), outputs=(uncast,)))
-            node = cast._replace(inputs=(uncast,), outputs=node.outputs, site=node.site)
+            nodes.append(node.replace(inputs=(*cast.inputs, *node.inputs[1:]), outputs=(uncast,)))
+            node = cast.replace(inputs=(uncast,), outputs=node.outputs, site=node.site)
             if is_view(nodes[-1]):
                 casts[node.outputs[0]] = node
         elif casts:
@@ -36,7 +36,7 @@ def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
             for value in node.inputs:
                 if value in casts and value not in made:
                     made[value] = value.twin()
-                    nodes.append(casts[value]._replace(outputs=(made[value],)))
+                    nodes.append(casts[value].replace(outputs=(made[value],)))
             node = node.reading(tuple(made.get(value, value) for value in node.inputs))
             if node.name in PRODUCTS or node.bodies:
                 made.clear()
@@ -55,7 +55,7 @@ def _casting_inside(node: Node, casts: Mapping[Value, Node]) -> Node:
             if cast := moved.get(index):
                 inputs[place] = Value(value.shape, cast.inputs[0].dtype)
                 sites[inputs[place]] = body.site(value)
-                first.append(cast._replace(inputs=(inputs[place],), outputs=(value,), site=body.site(value)))
+                first.append(cast.replace(inputs=(inputs[place],), outputs=(value,), site=body.site(value)))
         bodies.append(Graph(tuple(inputs), (*first, *body.nodes), body.outputs, sites))
     inputs = (moved[i].inputs[0] if i in moved else value for i, value in enumerate(node.inputs))
-    return node._replace(inputs=tuple(inputs), bodies=tuple(bodies))
+    return node.replace(inputs=tuple(inputs), bodies=tuple(bodies))

@@ -57,9 +57,9 @@ def offload(
             remote.update(dict.fromkeys(node.outputs, "streaming"))
         elif streamed == [0] and node.name in ("gather", "dynamic_slice"):  # fetches only the rows it needs
             operands = node.inputs[0], *(load(value, node) for value in node.inputs[1:])
-            node = node._replace(inputs=operands, channel="streaming")
+            node = node.replace(inputs=operands, channel="streaming")
         elif node.channel == "link" and node.inputs[0] in remote:
-            node = node._replace(channel=remote[node.inputs[0]])
+            node = node.replace(channel=remote[node.inputs[0]])
         else:
             left = set(streamed) if is_pointwise(node) or node.name in reductions.NAMES else set()
             stored = set()
@@ -71,7 +71,7 @@ def offload(
                 left, stored = set(streamed), only_stored.intersection(node.outputs)
                 results = tuple(index for index, value in enumerate(node.outputs) if value in stored)
                 routine = streaming_in(node.params["routine"], tuple(streamed), results)
-                node = node._replace(params={**node.params, "routine": routine})
+                node = node.replace(params={**node.params, "routine": routine})
             if node.bodies:
                 left = set(streamed).difference(wiring(node).carried)
                 node = _streaming_inside(node, left, stored, spilled)
@@ -106,4 +106,4 @@ def _streaming_inside(node: Node, operands: set[int], results: set[Value], spill
         outputs = tuple(v if i in stored else copies.get(v, v) for i, v in enumerate(body.outputs))
         body = body._replace(nodes=body.nodes + passed, outputs=outputs)
         bodies.append(offload(body, streamed, stored, spilled))
-    return node._replace(bodies=tuple(bodies))
+    return node.replace(bodies=tuple(bodies))

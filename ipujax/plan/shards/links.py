@@ -49,18 +49,18 @@ class Network:
                     self.touching[value].append(link)
 
     def of_node(self, node: Node) -> Link:
-        return self.links[id(node)]
+        return self.links[node]
 
     def of_operand(self, node: Node, place: int) -> Link:
         """Of a loop or a branch. Its first end is the operand, and its last is inside."""
-        return self.links[id(node), "operand", place]
+        return self.links[node, "operand", place]
 
     def of_result(self, node: Node, place: int) -> Link:
         """Likewise. What a loop carries has one link for both."""
         carried = wiring(node).carried
         if place < len(carried):
             return self.of_operand(node, carried[place])
-        return self.links[id(node), "result", place]
+        return self.links[node, "result", place]
 
     def _links(self, graph: Graph, runs: int) -> Iterator[tuple[Hashable, Link]]:
         for node in graph.nodes:
@@ -69,7 +69,7 @@ class Network:
                 for body in node.bodies:
                     yield from self._links(body, runs * wiring(node).trips)
             else:
-                yield id(node), self._operation(node, runs)
+                yield node, self._operation(node, runs)
 
     def _operation(self, node: Node, runs: int) -> Link:
         found = dimensions(node, self._system)
@@ -94,11 +94,11 @@ def _wires(node: Node) -> Iterator[tuple[Hashable, Link]]:
         inside[place] += node.outputs[index], givers[0].outputs[index]
     for place, operand in enumerate(node.inputs):
         stacks = [operand] if place in wires.sliced else []
-        yield (id(node), "operand", place), _wire([operand, *inside[place]], stacks)
+        yield (node, "operand", place), _wire([operand, *inside[place]], stacks)
     for place in range(len(wires.carried), len(node.outputs)):
         result = node.outputs[place]
         stacks = [result] if node.name == "scan" else []
-        yield (id(node), "result", place), _wire([result, *(body.outputs[place] for body in givers)], stacks)
+        yield (node, "result", place), _wire([result, *(body.outputs[place] for body in givers)], stacks)
 
 
 def _wire(values: Collection[Value], stacks: Collection[Value]) -> Link:

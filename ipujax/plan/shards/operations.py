@@ -21,11 +21,11 @@ def add_local(
     out: Resharder, node: Node, operands: Sequence[Value], results: Sequence[Sharding]
 ) -> Sequence[Value]:
     """Append the nodes that make these shards of a node's results."""
-    local = node._replace(inputs=tuple(operands), outputs=tuple(map(shard_of, node.outputs, results)))
+    local = node.replace(inputs=tuple(operands), outputs=tuple(map(shard_of, node.outputs, results)))
     if all(value.sharding is None for value in (*local.inputs, *local.outputs)):
         out.nodes.append(local)
         return local.outputs
-    local = local._replace(params={**node.params, **_local_sizes(node, local)})
+    local = local.replace(params={**node.params, **_local_sizes(node, local)})
     if special := _SPECIAL.get(node.name.partition("-")[0]):
         return [special(out, node, local)]
     out.nodes.append(local)
@@ -65,7 +65,7 @@ def _random_bits(out: Resharder, node: Node, local: Node) -> Value:
             bits = own_shard(bits, across.shard_index(cut.axes), dim, cut) if cut else bits
         return bits
 
-    out.nodes.append(local._replace(primitive=Builtin(node.name, own_bits), params={}, context=None))
+    out.nodes.append(local.replace(primitive=Builtin(node.name, own_bits), params={}, context=None))
     return local.outputs[0]
 
 
@@ -107,7 +107,7 @@ def _gather(out: Resharder, node: Node, local: Node) -> Value:
     rows = Value(result.shape, result.dtype)
     mode = _MODE.CLIP if own is clipped else _MODE.FILL_OR_DROP
     params = {**local.params, "mode": mode, "unique_indices": False}
-    out.nodes.append(local._replace(inputs=(table, own), outputs=(rows,), params=params))
+    out.nodes.append(local.replace(inputs=(table, own), outputs=(rows,), params=params))
     lookup_dims = tuple(dim for dim in range(len(rows.shape)) if dim not in lookup.window_dims)
     return out.traced(_own_rows, (rows, clipped), (columns, lengths, lookup_dims), result.sharding, node)
 
@@ -131,7 +131,7 @@ def _scatter(out: Resharder, node: Node, local: Node) -> Value:
     if (result := sharding_of(local.outputs[0])).partial:  # each IPU adds its own updates
         table = out.resharded(table, result, node)
     params |= {"indices_are_sorted": False, "unique_indices": False}  # padding is neither
-    out.nodes.append(local._replace(inputs=(table, indices, updates), params=params))
+    out.nodes.append(local.replace(inputs=(table, indices, updates), params=params))
     return local.outputs[0]
 
 

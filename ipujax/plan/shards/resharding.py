@@ -85,7 +85,7 @@ class Resharder:
 
     def _add(self, node: Node, beside: Node) -> None:
         uid = _UNUSED_UID if beside.bodies else beside.uid
-        self.nodes.append(node._replace(scope=beside.scope, traceback=beside.traceback, uid=uid))
+        self.nodes.append(node.replace(scope=beside.scope, traceback=beside.traceback, uid=uid))
 
     def _summed(self, x: Value, wanted: Sharding, beside: Node) -> Value:
         for dim, cut in enumerate(wanted.cuts):

@@ -88,7 +88,7 @@ class _Rewriter:
         shard = self.out.resharded(shard, sharding_of(shard)._replace(partial=()), beside)
         for addition, term in waiting:
             total = shard.twin()
-            self.out.nodes.append(addition._replace(inputs=(shard, term), outputs=(total,)))
+            self.out.nodes.append(addition.replace(inputs=(shard, term), outputs=(total,)))
             shard = total
         self.held[value] = _Held(shard, maker)
         return shard
@@ -147,7 +147,7 @@ class _Rewriter:
         other = node.inputs[place]
         if other in lazy and self.held[other].shard.sharding == shard.sharding:
             total = shard.twin()
-            self.out.nodes.append(node._replace(inputs=(shard, self.held[other].shard), outputs=(total,)))
+            self.out.nodes.append(node.replace(inputs=(shard, self.held[other].shard), outputs=(total,)))
             self.held[node.outputs[0]] = _Held(total, node, waiting + self.held[other].waiting)
         else:
             term = self._read(other, wanted[place], node)
@@ -171,7 +171,7 @@ class _Rewriter:
             )
         results = [shard_of(value, sharding(link, link.ends[0])) for value, link in zip(node.outputs, exits)]
         self.out.nodes.append(
-            node._replace(inputs=tuple(operands), outputs=tuple(results), bodies=tuple(bodies))
+            node.replace(inputs=tuple(operands), outputs=tuple(results), bodies=tuple(bodies))
         )
         self.held.update((value, _Held(shard, node)) for value, shard in zip(node.outputs, results))
 

@@ -75,7 +75,7 @@ def _with_wide_sums(graph: Graph) -> Graph:
         cast = casts.get(node.inputs[0]) if node.name == "reduce_sum" else None
         if cast is None or cast.site != node.site or graph.sites.get(cast.inputs[0], node.site) != node.site:
             return node
-        return node._replace(primitive=WIDE_SUM, inputs=cast.inputs)
+        return node.replace(primitive=WIDE_SUM, inputs=cast.inputs)
 
     is_summed = any(node.name == "reduce_sum" and node.inputs[0] in casts for node in graph.nodes)
     return graph._replace(nodes=tuple(map(folded, graph.nodes))).pruned() if is_summed else graph

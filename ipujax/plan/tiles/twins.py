@@ -86,11 +86,11 @@ class _Renaming(NamedTuple):
     """From a program that has been tiled to its twin."""
 
     values: Mapping[Value, Value]
-    nodes: Mapping[int, Node]  # by the id of the original's
+    nodes: Mapping[Node, Node]
     site: Site
 
     def fusion(self, step: Superstep) -> Fusion:
-        nodes = tuple([self.nodes[id(node)] for node in step.nodes])
+        nodes = tuple(map(self.nodes.__getitem__, step.nodes))
         return Fusion(nodes, self._all(step.operands), self._all(step.results))
 
     def superstep(self, step: Superstep) -> Superstep:
@@ -130,7 +130,7 @@ class _Original:
         other = own and _likeness(graph)
         if not own or not other or own.traits != other.traits:
             return None
-        nodes = dict(zip(map(id, self.program.graph.nodes), graph.nodes))
+        nodes = dict(zip(self.program.graph.nodes, graph.nodes))
         return _Renaming(dict(zip(own.values, other.values)), nodes, site)
 
 

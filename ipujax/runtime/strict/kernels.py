@@ -51,7 +51,7 @@ class Kernel:
         if not self.is_on_tiles:
             return partial
         if not self.rounding.applies_to(self.node) or value is not self.node.outputs[0]:
-            return self.rule.finish(self.node._replace(outputs=(value,)), partial)
+            return self.rule.finish(self.node.replace(outputs=(value,)), partial)
         wide = self.rule.finish(self._widened_node, partial)
         return self.rounding.narrow_result(self.node, wide, starts=_first_indices(value, layout.counts))
 

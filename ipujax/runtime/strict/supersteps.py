@@ -168,7 +168,7 @@ class Chip:
                 exchange = crossing(Phase.IN, place, value, Kind.REQUEST if node.channel else Kind.COPY)
                 operands.append(self.fabric.read(value, exchange.held))
         if level is Level.SHARDS:  # it goes where its record says
-            node = node._replace(params={**node.params, "axes": copies[0].axes})
+            node = node.replace(params={**node.params, "axes": copies[0].axes})
         results = zip(copies, transfer(node, operands, self.mode))
         return [self.fabric.write(copy.value, array, copy.memories[1]) for copy, array in results]
 
