@@ -70,25 +70,21 @@ def _unscaled_step(
 
     There is no master copy: each new weight is narrowed once. The state keeps its own types.
     """
-    widened = moments.widened if scale is None else _widened
-    wide_params, grads = widened((params, grads))
+    is_narrow = moments.is_narrow if scale is None else _is_short
+    wide_params, grads = moments.widened((params, grads), is_narrow)
     if scale is not None:
         grads = jax.tree.map(lambda leaf: leaf / scale, grads)
-    if all(a is b for a, b in zip(jax.tree.leaves(state), jax.tree.leaves(widened(state)))):
-        updates, new = _updates(optimizer, wide_params, grads, state, loss)
-    else:
+    if any(map(is_narrow, jax.tree.leaves(state))):
         expected = jax.eval_shape(optimizer.init, wide_params)  # it may ask for a narrow moment itself
         updates, new = _updates(optimizer, wide_params, grads, _typed_like(state, expected), loss)
         new = _typed_like(new, state)
+    else:
+        updates, new = _updates(optimizer, wide_params, grads, state, loss)
     moved = optax.apply_updates(params, updates)
     # Weight decay would wear down a leaf of integers.
     return jax.tree.map(
         lambda new, old: new if jnp.issubdtype(old.dtype, jnp.inexact) else old, moved, params
     ), new
-
-
-def _widened(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(accumulator_dtype(x.dtype)) if _is_short(x) else x, tree)
 
 
 def _is_short(leaf: jax.Array) -> bool:

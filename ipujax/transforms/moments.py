@@ -4,7 +4,7 @@ Float16 rounds what is under 3e-8 to zero, so it loses the square of an everyday
 then divides by that. Squares are found by their *degree*: the power of the gradient that a value grows with.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,8 +26,8 @@ def is_narrow(leaf: Any) -> bool:
     return jnp.finfo(dtype).maxexp < jnp.finfo(jnp.float32).maxexp
 
 
-def widened(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.astype(jnp.float32) if is_narrow(leaf) else leaf, tree)
+def widened(tree: Any, is_chosen: Callable[[Any], bool] = is_narrow) -> Any:
+    return jax.tree.map(lambda leaf: leaf.astype(jnp.float32) if is_chosen(leaf) else leaf, tree)
 
 
 def first_state(optimizer: Any, params: Any, is_scaled: bool) -> Any:
