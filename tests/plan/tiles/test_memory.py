@@ -23,10 +23,10 @@ def tensors(report):
     return report.plan.memory.without("code").peak_bytes.sum() / BIG_BYTES
 
 
-@given(st.lists(st.tuples(*[st.integers(0, 6)] * 2, st.integers(0, 99), *[st.integers(0, 7)] * 2)))
+@given(st.lists(st.tuples(*(st.integers(0, most) for most in (6, 7, 99, 7, 7)))))
 def test_peaks_equal_a_count_of_every_tile_at_every_step(draws):
     buffers = [
-        Buffer("x", (0,), first, tiles + 1, size, start, start + n if n < 7 else FOREVER)
+        Buffer("x", (0,), first, tiles, size, start, start + n if n < 7 else FOREVER)
         for first, tiles, size, start, n in draws
     ]
     live = np.zeros((14, 7), int)
