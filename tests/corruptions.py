@@ -118,7 +118,7 @@ def wrong_exchanges(exchange):
         yield from ((name, exchange._replace(**{name: k})) for k in kinds if k != getattr(exchange, name))
     yield "place", exchange._replace(place=exchange.place + 1)
     yield "axes", exchange._replace(axes=() if exchange.axes else (Axis("other", 2),))
-    yield "value", exchange._replace(value=exchange.value.twin())
+    yield "value", exchange._replace(value=exchange.value.another())
     for name in ("source", "target"):
         for field, end in wrong_ends(getattr(exchange, name)):
             yield f"{name}.{field}", exchange._replace(**{name: end})

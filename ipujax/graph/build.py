@@ -208,7 +208,7 @@ class _MeshFlattener(Flattener):
         results = list(values)
         for place, constraint in enumerate(given):
             if constraint and values[place].size > 1:
-                results[place] = values[place].twin()
+                results[place] = values[place].another()
                 params = {"constraint": constraint.within(self._mesh)}
                 nodes.append(
                     node.beside(constraints.constraint_p, (values[place],), results[place], params=params)

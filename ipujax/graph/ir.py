@@ -61,8 +61,8 @@ class Value:
             getattr(aval, "shape", ()), getattr(aval, "dtype", np.dtype(bool)), data=data, opaque=True
         )
 
-    def twin(self) -> "Value":
-        """Another value of the same type and name."""
+    def another(self) -> "Value":
+        """Of the same type and name."""
         return Value(self.shape, self.dtype, self.name, opaque=self.opaque, sharding=self.sharding)
 
     def __repr__(self) -> str:

@@ -82,14 +82,14 @@ def _with_copies(slot: Blueprint, mesh: Axes) -> Blueprint:
 
     def load(value: Value, reader: Node) -> None:
         stored = waiting.pop(value)
-        part = stored.twin()
+        part = stored.another()
         out.nodes.append(reader.beside(COPY, (stored,), part, channel=Level.STREAMING))
         out.resharded(part, sharding_of(value), reader)
         out.nodes[-1] = out.nodes[-1].replace(outputs=(value,))
 
     def store(value: Value, maker: Node) -> Value:
         part = out.resharded(value, _parked_sharding(value, mesh), maker)
-        stores.append(maker.beside(COPY, (part,), part.twin(), channel=Level.STREAMING))
+        stores.append(maker.beside(COPY, (part,), part.another(), channel=Level.STREAMING))
         return stores[-1].outputs[0]
 
     leaving = {value for value, port in zip(graph.outputs, slot.writes) if _is_parked(port)}

@@ -28,7 +28,7 @@ def place(
         if value.is_literal or sites.setdefault(value, site) == site:
             return value
         if (value, site) not in copies:
-            maker, copy = made_by.get(value), value.twin()
+            maker, copy = made_by.get(value), value.another()
             if maker and is_cheap_view(maker):  # a broadcast is repeated there, not sent
                 inputs = tuple(bring(operand, site, reader) for operand in maker.inputs)
                 placed.append(maker.replace(inputs=inputs, outputs=(copy,), site=site))

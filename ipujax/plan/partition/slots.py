@@ -204,7 +204,7 @@ class _SlotCutter:
             inputs = tuple(terms[slot] for terms in sums if slot in terms)
             terms[slot] = inputs[0]
             if len(inputs) == len(node.inputs):
-                terms[slot] = gradient.twin()
+                terms[slot] = gradient.another()
                 self._add_varying(node.replace(inputs=inputs, outputs=(terms[slot],)), slot)
         return terms
 
@@ -285,7 +285,7 @@ def _wired(
     pieces: int,
 ) -> Blueprint:
     """A slot's graph, with its copies from the host, its accumulations and its copies over the links."""
-    hosted = {value: value.twin() for value, port in reads.items() if isinstance(port, Batch)}
+    hosted = {value: value.another() for value, port in reads.items() if isinstance(port, Batch)}
     inputs = {hosted.get(value, value): port for value, port in reads.items()}
     made_by = {value: node for node in nodes for value in node.outputs}
     nodes = [*(Node(COPY, (source,), (value,), channel="host") for value, source in hosted.items()), *nodes]
@@ -294,9 +294,9 @@ def _wired(
     sent = []
     for port, value in writes.items():
         maker = made_by.get(value) or Node(COPY, (), ())
-        output = value.twin()
+        output = value.another()
         if isinstance(port, Gradient) and pieces * len(contributors[port]) > 1:
-            mean = value.twin()
+            mean = value.another()
             rate = rates.setdefault(contributors[port], Value((), jnp.result_type(float), "rate"))
             inputs |= {mean: port, rate: Rate(contributors[port])}
             uid = _FIRST_MEAN_UID + port.parameter.part

@@ -237,7 +237,7 @@ class _ScanCutter:
             place = node.uid, start
             sliced = [self._rows(node.inputs[index], 0, rows, node, place) for index in wires.sliced]
             inputs = *fixed, *carry, *sliced
-            carry = last_carry if start == max(spans) else tuple(value.twin() for value in last_carry)
+            carry = last_carry if start == max(spans) else tuple(value.another() for value in last_carry)
             made = [Value((len(rows), *stack.shape[1:]), stack.dtype) for stack in stacks]
             self._taken.update(((stack, 0, rows), some) for stack, some in zip(stacks, made))
             params = {**node.params, "length": len(rows)}
@@ -253,7 +253,7 @@ class _ScanCutter:
             terms = []
             for rows in self._runs_of(node.inputs[0], axis):
                 some = self._rows(node.inputs[0], axis, rows, node, place)
-                terms.append(node.outputs[0].twin())
+                terms.append(node.outputs[0].another())
                 self.placed.append((place, node.replace(inputs=(some,), outputs=(terms[-1],))))
             if terms:
                 return node.beside(_ADD, tuple(terms), node.outputs[0])

@@ -35,7 +35,7 @@ def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
             node = _casting_inside(node, casts) if node.bodies else node
             for value in node.inputs:
                 if value in casts and value not in made:
-                    made[value] = value.twin()
+                    made[value] = value.another()
                     nodes.append(casts[value].replace(outputs=(made[value],)))
             node = node.reading(tuple(made.get(value, value) for value in node.inputs))
             if node.name in PRODUCTS or node.bodies:

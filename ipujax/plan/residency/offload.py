@@ -40,7 +40,7 @@ def offload(
             return value
         copies, key = loaded[remote[value]], (value, reader.site)
         if key not in copies:
-            copies[key] = value.twin()
+            copies[key] = value.another()
             nodes.append(reader.beside(COPY, (value,), copies[key], channel=remote[value]))
         return copies[key]
 
@@ -88,7 +88,7 @@ def offload(
         if index not in outputs:
             results[index] = value if value in inputs else load(value, maker)
         elif sites.get(value) != OFF_CHIP:
-            results[index] = value.twin()
+            results[index] = value.another()
             sites[results[index]] = OFF_CHIP
             site = graph.sites.get(value, maker.site)
             nodes.append(maker.beside(COPY, (value,), results[index], channel=outputs[index], site=site))
@@ -101,7 +101,7 @@ def _streaming_inside(node: Node, operands: set[int], results: set[Value], spill
     bodies = []
     for body, wires in zip(node.bodies, wiring(node).operands):
         streamed = {value: "streaming" for value, index in zip(body.inputs, wires) if index in operands}
-        copies = {v: v.twin() for i, v in enumerate(body.outputs) if v in streamed and i not in stored}
+        copies = {v: v.another() for i, v in enumerate(body.outputs) if v in streamed and i not in stored}
         passed = tuple(node.beside(COPY, (value,), copy) for value, copy in copies.items())
         outputs = tuple(v if i in stored else copies.get(v, v) for i, v in enumerate(body.outputs))
         body = body._replace(nodes=body.nodes + passed, outputs=outputs)

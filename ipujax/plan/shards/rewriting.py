@@ -87,7 +87,7 @@ class _Rewriter:
         shard, maker, waiting = self.held[value]
         shard = self.out.resharded(shard, sharding_of(shard)._replace(partial=()), beside)
         for addition, term in waiting:
-            total = shard.twin()
+            total = shard.another()
             self.out.nodes.append(addition.replace(inputs=(shard, term), outputs=(total,)))
             shard = total
         self.held[value] = _Held(shard, maker)
@@ -146,7 +146,7 @@ class _Rewriter:
         place = 1 - node.inputs.index(lazy[0])
         other = node.inputs[place]
         if other in lazy and self.held[other].shard.sharding == shard.sharding:
-            total = shard.twin()
+            total = shard.another()
             self.out.nodes.append(node.replace(inputs=(shard, self.held[other].shard), outputs=(total,)))
             self.held[node.outputs[0]] = _Held(total, node, waiting + self.held[other].waiting)
         else:

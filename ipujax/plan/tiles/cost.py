@@ -18,7 +18,9 @@ from ipujax.plan.tiles.layout import Split
 from ipujax.plan.tiles.target import Room
 from ipujax.timing import Count, Work, ceil_div
 
-_STAGE_DEPTHS = 16, 125  # a deeper reduction takes one more stage (PopLibs, poplin/ConvReducePlan.cpp)
+# From these depths on, a reduction takes more stages (PopLibs, poplin/ConvReducePlan.cpp).
+_TWO_STAGE_DEPTH = 16
+_THREE_STAGE_DEPTH = 125
 
 
 class Inflow(NamedTuple):
@@ -83,7 +85,7 @@ def kernel_cost(rule: Rule, split: Split, flows: Flows, room: Room) -> Cost:
 
 def early_stages(depth: Count) -> list[Stage]:
     """The stages of a reduction before the last, which ends on the tiles where the result will lie."""
-    left = 1 + (depth >= _STAGE_DEPTHS[0]) + (depth >= _STAGE_DEPTHS[1])
+    left = 1 + (depth >= _TWO_STAGE_DEPTH) + (depth >= _THREE_STAGE_DEPTH)
     stages = []
     for _ in range(int(np.max(left)) - 1):
         root = np.sqrt(depth, where=left == 2, out=np.ones(np.shape(depth)))

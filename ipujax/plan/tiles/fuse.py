@@ -96,7 +96,7 @@ def expose_broadcasts(graph: Graph) -> Graph:
     for value in graph.outputs:
         needs_room = value.size and not value.opaque and value not in stored
         if needs_room and (maker := views.get(value)):
-            stored[value] = value.twin()
+            stored[value] = value.another()
             nodes.append(maker.beside(COPY, (unrepeated(value),), stored[value]))
     return graph._replace(
         nodes=tuple(nodes), outputs=tuple(stored.get(value, value) for value in graph.outputs)

@@ -87,7 +87,7 @@ def _blocks(rule: ops.Rule, split: Split) -> _Blocks:
     )
 
 
-class Builder:
+class Sequencer:
     """Appends a superstep for each fusion. `pins` are results that must lie in a given layout."""
 
     def __init__(

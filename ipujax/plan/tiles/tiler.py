@@ -10,7 +10,7 @@ from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.program import Boundary, Program
 from ipujax.plan.tiles.resting import resting_layouts
 from ipujax.plan.tiles.simplify import simplified
-from ipujax.plan.tiles.supersteps import Builder
+from ipujax.plan.tiles.supersteps import Sequencer
 from ipujax.plan.tiles.target import Target
 from ipujax.plan.tiles.twins import Twins
 
@@ -33,7 +33,7 @@ class Tiler:
             for index, like in boundary.returns.items()
             if (layout := program.layouts.get(like) if isinstance(like, Value) else like)
         }
-        self._twins.build(Builder(program, pins, boundary.origins, self.dealer, self.program))
+        self._twins.build(Sequencer(program, pins, boundary.origins, self.dealer, self.program))
         return program
 
     def _lay_out_inputs(self, program: Program, given: Mapping[Value, Layout | None]) -> None:
@@ -65,7 +65,7 @@ def _with_own_returns(graph: Graph, boundary: Boundary) -> Graph:
         is_anothers = value in taken or value.data is not None
         if value is not like and value.size and not value.opaque and is_anothers:
             site = sites.get(value) or graph.site(like if isinstance(like, Value) else value)
-            outputs[index] = value.twin()
+            outputs[index] = value.another()
             nodes.append(Node(COPY, (value,), (outputs[index],), site=site))
         taken.add(value)
     return graph._replace(nodes=tuple(nodes), outputs=tuple(outputs))

@@ -14,7 +14,7 @@ from ipujax.plan.forms import form_of, is_comparable
 from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Level
 from ipujax.plan.tiles.fuse import Fusion
 from ipujax.plan.tiles.program import Program, Superstep
-from ipujax.plan.tiles.supersteps import Builder
+from ipujax.plan.tiles.supersteps import Sequencer
 
 
 class Twins:
@@ -23,20 +23,20 @@ class Twins:
     def __init__(self) -> None:
         self._originals: dict[Hashable, _Original] = {}
 
-    def build(self, builder: Builder) -> None:
+    def build(self, sequencer: Sequencer) -> None:
         """Give a program its supersteps: a twin's, if it has one."""
-        graph = builder.program.graph
+        graph = sequencer.program.graph
         site = _sole_site(graph)
         if site is None:
-            builder.add_all()
+            sequencer.add_all()
             return
-        start = _start(builder, site)
+        start = _start(sequencer, site)
         original = self._originals.get(start)
         if original and (renaming := original.renaming(graph, site)):
-            _copy(original, renaming, builder)
+            _copy(original, renaming, sequencer)
         else:
-            builder.add_all()
-            self._originals[start] = _Original(builder.program, site, builder.dealer.next_tile[site])
+            sequencer.add_all()
+            self._originals[start] = _Original(sequencer.program, site, sequencer.dealer.next_tile[site])
 
 
 def _sole_site(graph: Graph) -> Site | None:
@@ -47,15 +47,15 @@ def _sole_site(graph: Graph) -> Site | None:
     return sites.pop() if len(sites) == 1 else None
 
 
-def _start(builder: Builder, site: Site) -> Hashable:
+def _start(sequencer: Sequencer, site: Site) -> Hashable:
     """All that tiling depends on, but for the nodes. Those are slow to compare, and so are only counted."""
-    program = builder.program
+    program = sequencer.program
     graph = program.graph
     inputs = tuple(
-        (program.layouts.get(v), builder.origins.get(v), v in program.donated) for v in graph.inputs
+        (program.layouts.get(v), sequencer.origins.get(v), v in program.donated) for v in graph.inputs
     )
-    outputs = tuple(map(builder.pins.get, graph.outputs))
-    return builder.room(site), builder.dealer.next_tile[site], inputs, outputs, len(graph.nodes)
+    outputs = tuple(map(sequencer.pins.get, graph.outputs))
+    return sequencer.room(site), sequencer.dealer.next_tile[site], inputs, outputs, len(graph.nodes)
 
 
 class _Likeness(NamedTuple):
@@ -134,9 +134,9 @@ class _Original:
         return _Renaming(dict(zip(own.values, other.values)), nodes, site)
 
 
-def _copy(original: _Original, renaming: _Renaming, builder: Builder) -> None:
+def _copy(original: _Original, renaming: _Renaming, sequencer: Sequencer) -> None:
     """Only what goes over the links is planned again, since it takes another route."""
-    program = builder.program
+    program = sequencer.program
     for value, site in original.program.sites.items():
         if site in (original.site, OFF_CHIP) and (own := renaming.values.get(value)):
             program.sites[own] = renaming.site if site else OFF_CHIP
@@ -144,7 +144,7 @@ def _copy(original: _Original, renaming: _Renaming, builder: Builder) -> None:
                 program.layouts[own] = layout
     for step in original.program.supersteps:
         if step.is_link_copy:
-            builder.add(renaming.fusion(step))
+            sequencer.add(renaming.fusion(step))
         else:
             program.supersteps.append(renaming.superstep(step))
-    builder.dealer.next_tile[renaming.site] = original.next_tile
+    sequencer.dealer.next_tile[renaming.site] = original.next_tile

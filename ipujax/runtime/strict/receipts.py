@@ -55,7 +55,7 @@ def _origin(step: Superstep, exchange: Exchange, source: Held, stores: Mapping[V
     if exchange.phase is Phase.IN or (step.name == "cond" and exchange.phase is Phase.BETWEEN):
         return _Origin(value, source, stores)
     # Rows that a copy selects, or what a loop's body or the host makes: all of it comes from elsewhere.
-    return _Origin(value.twin(), Held.off_chip(value), {})
+    return _Origin(value.another(), Held.off_chip(value), {})
 
 
 class _Numbered(Fabric):
