@@ -39,14 +39,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Output:
     require_destination("--save", args.save)
-    from ipujax.analysis.tuning import load_options
+    from ipujax.analysis.tuning.files import read_saved
     from ipujax.report.text import summary
     from ipujax.train import RunConfig, estimate
     from ipujax.train.estimates import names_function
     from ipujax.train.fanouts import fanout_advice
 
     changes = changes_for_target(args)
-    report = estimate(args.target, options=args.options and load_options(args.options), **changes)
+    options, batch_size = read_saved(args.options) if args.options else (None, None)
+    if batch_size:
+        changes.setdefault("batch_size", batch_size)
+    report = estimate(args.target, options=options, **changes)
     if args.save:
         report.save(args.save)
     data: Any = report.to_dict()

@@ -199,11 +199,12 @@ class RunConfig:
         path = Path(path).expanduser()
         if path.is_dir():
             path /= UNFINISHED if (path / UNFINISHED).is_file() else "config.yaml"
-        values = read_mapping(path, ["version", "train_step", *KEYS])
-        if "train_step" in values:
+        values = read_mapping(path, ["version", "train_step", "pipeline", *KEYS])
+        if "train_step" in values or "pipeline" in values:
             raise ValueError(
                 f"{path} holds options for a function of your own, not a run. "
-                "In Python, ipujax.analysis.tuning.load_options reads them"
+                f"Use `ipujax estimate MODULE:FUNCTION --options {path}`, "
+                "or in Python ipujax.analysis.tuning.load_options"
             )
         try:
             return cls.from_dict(values)

@@ -11,9 +11,11 @@ from typing import Any
 import jax
 
 import ipujax
+from ipujax.audience import AUDIENCE, Audience, rule_out
 from ipujax.train.config import RunConfig
 from ipujax.train.decoders import decoding
 from ipujax.train.defaults import resolve, with_family
+from ipujax.train.resizing import resized
 from ipujax.train.workloads import STEP_KEYS, step_options, with_config, workload
 
 _JIT_KEYS = (
@@ -26,6 +28,7 @@ _JIT_KEYS = (
     "partials",
     "overflow",
 )
+_PIPELINE_KEYS = "micro_batches", "replicas", "schedule", "batch_size"
 
 
 def estimate(
@@ -55,27 +58,33 @@ def estimate(
 
 
 def _estimate_function(target: str, saved: Mapping[str, Any], changes: dict[str, Any]) -> "ipujax.Report":
-    options = step_options(RunConfig().replace(**changes).with_defaults(micro_batches=1))
+    config = RunConfig().replace(**changes)
+    options = step_options(config.with_defaults(micro_batches=1))
 
-    def only(keys: tuple[str, ...]) -> dict[str, Any]:
+    def only(*keys: str) -> dict[str, Any]:
         if unused := [key for key in changes if key not in keys]:
             raise ValueError(
                 f"{', '.join(unused)} cannot apply to what {target} returns; set it in that code"
             )
-        return {key: options[key] for key in keys} | {k: v for k, v in saved.items() if k not in changes}
+        rule_out(options.keys() - keys)
+        given = {key: value for key, value in options.items() if key in keys}
+        return given | {key: value for key, value in saved.items() if key not in changes}
 
     match call_function(target):
         case (fn, (*args,)) if callable(getattr(fn, "report", None)):
-            if only(()):
+            if saved or only():
                 raise ValueError(f"{target} returns a transformed function, which has its own options")
+            AUDIENCE.set(Audience())  # so advice gives them as arguments
             return fn.report(*args)
-        case (fn, (*args,)) if callable(fn) and saved:
-            return ipujax.pipeline(fn, **only((*_JIT_KEYS, "micro_batches", "replicas"))).report(*args)
+        case (fn, (params, *rows)) if callable(fn) and saved:
+            step = ipujax.pipeline(fn, **only(*_JIT_KEYS, *_PIPELINE_KEYS))
+            return step.report(params, *(resized(each, config.batch_size) for each in rows))
         case (fn, (*args,)) if callable(fn):
-            return ipujax.jit(fn, **only(_JIT_KEYS)).report(*args)
+            return ipujax.jit(fn, **only(*_JIT_KEYS)).report(*args)
         case (loss_fn, optimizer, params, batch, *key) if callable(loss_fn) and len(key) < 2:
-            step = ipujax.train_step(loss_fn, optimizer, **only(STEP_KEYS))
-            return step.report(params, jax.eval_shape(step.init, params), batch, *key)
+            step = ipujax.train_step(loss_fn, optimizer, **only(*STEP_KEYS, "batch_size"))
+            opt_state = jax.eval_shape(step.init, params)
+            return step.report(params, opt_state, resized(batch, config.batch_size), *key)
     raise ValueError(f"{target} must return (fn, args) or (loss_fn, optimizer, params, batch[, key])")
 
 

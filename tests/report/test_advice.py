@@ -102,15 +102,43 @@ def test_a_command_gets_flags_that_run_and_no_advice_on_code(target, capsys):
     assert estimate(advice[0].rpartition(": ")[0])[0] < before
 
 
-def test_estimate_takes_the_options_that_the_tuner_saved(tmp_path, capsys):
+@pytest.fixture
+def own(tmp_path):
+    """A user's file, as the start of a command's target."""
     (tmp_path / "own.py").write_text(
-        "import jax, optax\n"
-        "def build():\n"
-        "    x = jax.ShapeDtypeStruct((64, 64), 'float32')\n"
-        "    return lambda w, x: (x @ w).mean(), optax.sgd(0.1), x, x\n"
+        "import ipujax, jax, optax\n"
+        "x = jax.ShapeDtypeStruct((64, 64), 'float32')\n"
+        "def training(): return lambda w, x: (x @ w).mean(), optax.sgd(0.1), x, x\n"
+        "def inference(): return lambda w, x: x @ w, (x, x)\n"
+        "def decoding(): return lambda w, state, x: (x @ w, state + x), (x, x, x)\n"
+        "def transformed():\n"
+        "    w = jax.ShapeDtypeStruct((8192, 8192), 'float32')\n"
+        "    return ipujax.jit(lambda a, b, x: x @ a @ b, system='gc2'), (w, w, w.update(shape=(8, 8192)))\n"
     )
-    target = f"{tmp_path}/own.py:build"
-    main(shlex.split(f"tune {target} --system bow-pod4 --replicas 2 --quiet --save {tmp_path}/o.yaml --json"))
-    tuned = json.loads(capsys.readouterr().out)["configurations"][0]
-    main(shlex.split(f"estimate {target} --options {tmp_path}/o.yaml --json"))
-    assert json.loads(capsys.readouterr().out)["step_seconds"] == tuned["step_seconds"]
+    return f"{tmp_path}/own.py"
+
+
+def command(line, capsys):
+    main(shlex.split(f"{line} --json"))
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["training", "training --batch-size 256", "inference --inference", "decoding --inference --batch-size 8"],
+)
+def test_estimate_takes_the_options_that_the_tuner_saved(target, own, tmp_path, capsys):
+    saved = tmp_path / "saved.yaml"
+    tuning = command(f"tune {own}:{target} --system bow-pod4 --replicas 2 --quiet --save {saved}", capsys)
+    report = command(f"estimate {own}:{target.split()[0]} --options {saved}", capsys)
+    assert report["samples_per_second"] == tuning["configurations"][0]["samples_per_second"]
+
+
+def test_a_batch_size_on_the_command_line_beats_the_saved_one(own, tmp_path, capsys):
+    (tmp_path / "saved.yaml").write_text("version: 1\nbatch_size: 256\ntrain_step: {micro_batches: 2}")
+    report = command(f"estimate {own}:training --options {tmp_path}/saved.yaml --batch-size 32", capsys)
+    assert report["pipeline"]["rows"] == 16
+
+
+def test_a_transformed_function_gets_arguments_since_no_flag_applies(own, capsys):
+    assert "system=ipujax.system(" in command(f"estimate {own}:transformed", capsys)["advice"][0]

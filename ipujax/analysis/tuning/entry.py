@@ -9,7 +9,7 @@ from ipujax.analysis.tuning.budget import Budget
 from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.layouts import Layouts
 from ipujax.analysis.tuning.obstacles import obstacle
-from ipujax.analysis.tuning.problem import Problem, resized
+from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.results import Configuration, Tuning
 from ipujax.analysis.tuning.space import SEARCHED, batch_shapes
 from ipujax.hardware import PRESETS, System
@@ -17,6 +17,7 @@ from ipujax.train import RunConfig, workload
 from ipujax.train.defaults import resolve
 from ipujax.train.estimates import call_function, names_function
 from ipujax.train.fanouts import fanout_advice, with_only_remedy
+from ipujax.train.resizing import resized
 from ipujax.train.workloads import STEP_KEYS, step_options
 from ipujax.transforms import train_step
 from ipujax.transforms.pieces import types_of
@@ -59,7 +60,7 @@ def tune(
         raise ValueError("state is given, but has_state is False")
     fixed = {name: options.pop(name) for name in SEARCHED if name in options}
     params, state, opt_state, batch, key = types_of((params, state, opt_state, batch, key))
-    batch = resized(batch, batch_size)
+    batch = resized(batch, None if batch_size is None else positive_count("batch_size", batch_size))
     problem = Problem(loss_fn, optimizer, params, state, batch, key, options, given_opt_state=opt_state)
     return _tune([problem], fixed, smallest, allow_doubtful, keep, Budget(budget_seconds, progress))
 

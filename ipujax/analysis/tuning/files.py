@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from ipujax.hardware import system
 from ipujax.report.settings import plain
+from ipujax.train import RunConfig
 from ipujax.train.schema import read_mapping
 
 VERSION = 1
@@ -25,15 +26,24 @@ CHOSEN = (
 )
 
 
-def options_yaml(options: Mapping[str, Any], transform: str = "train_step") -> str:
-    values = {"version": VERSION, transform: plain(options)}
+class Saved(NamedTuple):
+    options: dict[str, Any]
+    batch_size: int | None  # that they were tuned for. Older files lack it
+
+
+def options_yaml(options: Mapping[str, Any], batch_size: int, transform: str = "train_step") -> str:
+    values = {"version": VERSION, "batch_size": batch_size, transform: plain(options)}
     header = f"# Options of ipujax.{transform}. ipujax.analysis.tuning.load_options reads them.\n"
     return header + yaml.safe_dump(values, sort_keys=False, default_flow_style=False)
 
 
 def load_options(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The options of `train_step`, or of `pipeline`, that the tuner saved for a function of your own."""
-    values = read_mapping(Path(path), ["version", "train_step", "pipeline"])
+    return read_saved(path).options
+
+
+def read_saved(path: str | os.PathLike[str]) -> Saved:
+    values = read_mapping(Path(path), ["version", "batch_size", "train_step", "pipeline"])
     if "train_step" in values and "pipeline" in values:
         raise ValueError(f"{path} has options under both `train_step:` and `pipeline:`; keep one")
     options = values.get("train_step", values.get("pipeline"))
@@ -41,4 +51,7 @@ def load_options(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(f"{path}: expected `version: {VERSION}`, and the options under `train_step:`")
     if isinstance(fields := options.get("system"), dict):
         options["system"] = system(fields.pop("base", "bow"), **fields)
-    return options
+    try:
+        return Saved(options, RunConfig(batch_size=values.get("batch_size")).batch_size)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

@@ -15,7 +15,6 @@ from ipujax.report import Report
 from ipujax.train import RunConfig
 from ipujax.transforms import train_step
 from ipujax.transforms.pieces import piece_types, rows_per_piece, types_of
-from ipujax.transforms.settings import positive_count
 from ipujax.transforms.tracing import Loss, trace_loss, trace_update
 
 
@@ -83,20 +82,6 @@ class Problem:
         step = train_step(self.loss_fn, self.optimizer, **{**self.options, **options})
         state = [self.state] * bool(self.options.get("has_state"))
         return step.report(self.params, *state, self.opt_state, self.batch, self.key)
-
-
-def resized(batch: Any, batch_size: int | None) -> Any:
-    """A batch of `batch_size` rows. A leaf that has several entries for each row keeps that ratio."""
-    if (rows := rows_per_piece(batch, 1, 1)) == 0:
-        raise ValueError("batch has a leaf with no rows")
-    if batch_size is None or (batch_size := positive_count("batch_size", batch_size)) == rows:
-        return batch
-    if not all(leaf.shape and leaf.shape[0] % rows == 0 for leaf in jax.tree.leaves(batch)):
-        raise ValueError(f"batch_size cannot resize a batch whose leaves do not all have {rows} rows")
-    return jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct((leaf.shape[0] // rows * batch_size, *leaf.shape[1:]), leaf.dtype),
-        batch,
-    )
 
 
 def _bytes(tree: Any) -> int:

@@ -78,7 +78,10 @@ class Configuration:
         return shlex.join(settings.flags(values))
 
     def to_yaml(self) -> str:
-        return self.run_config.to_yaml() if self.run_config else files.options_yaml(self.options)
+        if self.run_config:
+            return self.run_config.to_yaml()
+        batch_size = self.micro_batch_size * self.options["micro_batches"] * self.options["replicas"]
+        return files.options_yaml(self.options, batch_size)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write YAML: the whole run for `ipujax train`, or else the options for `load_options`."""

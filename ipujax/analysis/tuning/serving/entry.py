@@ -8,7 +8,6 @@ from typing import Any
 
 from ipujax.analysis.tuning.budget import Budget, require_seconds
 from ipujax.analysis.tuning.caution import Caution
-from ipujax.analysis.tuning.problem import resized
 from ipujax.analysis.tuning.serving.results import Deployment, InferenceTuning, frontier_of
 from ipujax.analysis.tuning.serving.search import Search
 from ipujax.analysis.tuning.serving.service import GOALS, Goal, Service
@@ -18,6 +17,7 @@ from ipujax.report.units import duration
 from ipujax.train import RunConfig, decoding
 from ipujax.train.defaults import resolve
 from ipujax.train.estimates import call_function, names_function
+from ipujax.train.resizing import resized
 from ipujax.train.tasks import Task
 from ipujax.train.workloads import placement_options
 from ipujax.transforms.pieces import types_of

@@ -70,7 +70,7 @@ class Deployment:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write YAML: the whole configuration if one was tuned, or else the options for `load_options`."""
         config = self._config and self._config.replace(**self._choices())
-        text = config.to_yaml() if config else files.options_yaml(self.options, "pipeline")
+        text = config.to_yaml() if config else files.options_yaml(self.options, self.batch_size, "pipeline")
         Path(path).write_text(text, encoding="utf-8")
 
     def to_dict(self) -> dict[str, Any]:
