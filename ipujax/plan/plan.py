@@ -84,6 +84,12 @@ class Plan:
     def update(self) -> Section | None:
         return next((section for section in self.sections if section.blueprint.role is Role.UPDATE), None)
 
+    @property
+    def is_marked(self) -> bool:
+        """Whether the function's own markers decide its split."""
+        graphs = (section.blueprint.graph for section in self.sections)
+        return any(node.scope.is_marked for graph in graphs for node in graph.walk())
+
     @cached_property
     def flops(self) -> int:
         """In one call, on all IPUs together. Replicas share out the update, and repeat all else."""

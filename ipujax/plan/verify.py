@@ -50,7 +50,7 @@ def _verify_transfers(plan: Plan, pipeline: Pipeline) -> None:
     needed.update((False, exchange) for exchange in _needed_for_phases(pipeline))
     for ipu in set(plan.stage_ipus):
         held = Held((ipu,), (CALL,), (None,))
-        needed[is_updated, Exchange(Kind.CALL, Level.HOST, Phase.BETWEEN, 0, CALL, held, held)] += 1
+        needed[is_updated, Exchange(Kind.HOST_CALL, Level.HOST, Phase.BETWEEN, 0, CALL, held, held)] += 1
     for _, exchange in needed - made:
         raise InvalidPlan(f"the plan lacks the {exchange.name} of {exchange.value.name}")
     for _, exchange in made - needed:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ipujax.plan import Plan
 from ipujax.plan.tiles.memory import FOREVER
-from ipujax.report import advice
+from ipujax.report import advice, idling
 from ipujax.report.schema import FORMAT, VERSION, Document, Pipeline, Section
 from ipujax.timing import KINDS, Work, seconds_by_kind
 
@@ -72,11 +72,6 @@ def _pipeline(plan: Plan) -> Pipeline | None:
     if plan.pipeline is None:
         return None
     schedule, batching = plan.pipeline.schedule, plan.pipeline.batching
-    ticks = plan.counts[: len(plan.counts) - (len(plan.sections) - schedule.slots)]
-    seconds = seconds_by_kind(ticks, plan.system).sum(-1)
-    repeats = plan.repeats[: len(ticks)]
-    # What filling and draining add to the work of the busiest IPU.
-    bubble = float(repeats @ seconds.max(1) - (repeats @ seconds).max())
     return {
         "rows": batching.rows,
         "micro_batches": batching.micro_batches,
@@ -85,7 +80,7 @@ def _pipeline(plan: Plan) -> Pipeline | None:
         "recompute": batching.recompute,
         "period": schedule.period,
         "slots": [{"stage": schedule.stage(k), "ipu": s.ipu} for k, s in enumerate(plan.pipeline.slots)],
-        "bubble_seconds": max(bubble, 0.0),
+        "bubble_seconds": idling.of(plan).bubble_seconds,
     }
 
 

@@ -1,6 +1,5 @@
 """Cut a batch into pieces, and trace a function of one piece."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax.core
 import jax.numpy as jnp
 
 from ipujax.graph import compat
+from ipujax.plan.partition.schedule import divisors
 from ipujax.runtime.pipeline import Feed
 from ipujax.transforms.function import leaf_names
 from ipujax.transforms.settings import MOST_COUNT
@@ -42,11 +42,6 @@ def rows_per_piece(batch: Any, replicas: int, micro_batches: int) -> int:
                 * (nearest is not None)
             )
     return min((shape[0] for shape in shapes.values() if shape), default=1) // pieces
-
-
-def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
 
 
 def piece_types(batch: Any, pieces: int) -> Any:

@@ -80,6 +80,76 @@ def test_no_remedy_asks_for_what_the_plan_has_or_cannot_take():
     assert not any("micro_batches" in remedy.options for remedy in one_row.remedies)
 
 
+def options_of(report):
+    return [remedy.options for remedy in report.remedies if remedy.options]
+
+
+def test_more_ipus_come_first_when_the_model_alone_is_too_large():
+    args = "train_step", [typed(1536, 1536)] * 12, typed(2048, 1536)
+    first, pieces = options_of(report_of(*args, system="gc2"))
+    assert report_of(*args, **first | pieces).fits
+    assert pieces["micro_batches"] < 2048
+
+
+def test_pieces_are_the_largest_that_divide_the_batch():
+    report = report_of("train_step", [typed(1024, 1024)] * 4, typed(4 * 10007, 1024), system="gc2")
+    assert options_of(report)[0] == {"micro_batches": 10007}
+
+
+def test_stages_are_not_offered_for_the_activations_of_inference():
+    report = report_of("pipeline", [typed(64, 64)] * 4, typed(32, 40_000, 64), system="gc2", micro_batches=1)
+    assert not report.fits
+    assert not any("system" in options for options in options_of(report))
+
+
+def test_hosts_that_cannot_keep_up_are_not_blamed_on_the_call():
+    options = {"system": "bow-pod16", "replicas": 16, "micro_batches": 16}
+    report = report_of("train_step", [typed(128, 128)] * 2, typed(65536, 128), **options)
+    assert next(iter(report.sensitivity)) == "host_server_bytes_per_second"
+    assert [remedy.reason[:9] for remedy in report.remedies] == ["send less"]
+
+
+def test_uneven_stages_are_told_from_an_empty_pipeline():
+    args = "train_step", [typed(1024, 1024)] * 32, typed(1024, 1024)
+    system = ipujax.system("bow", ipus=2, host_call_seconds=1e-9)
+    uneven = report_of(*args, system=system, stages=["1"], micro_batches=8)
+    empty = report_of(*args, system=system, stages=["16"], micro_batches=1)
+    assert {"stages": "auto"} in options_of(uneven)
+    assert "seldom full" not in str(uneven)
+    assert {"stages": "auto"} not in options_of(empty)
+    assert "seldom full" in str(empty)
+
+
+@st.composite
+def fitting(draw):
+    kind = draw(st.sampled_from(["train_step", "train_step", "pipeline"]))
+    width, dtype = draw(st.sampled_from([64, 128])), draw(st.sampled_from(["float16", "bfloat16", "float32"]))
+    weights = [typed(width, width, dtype=dtype)] * draw(st.integers(2, 6))
+    batch = typed(draw(st.sampled_from([256, 2048])), width, dtype=dtype)
+    options = {
+        "system": ipujax.system("bow", tiles=8, tile_bytes=128 * 1024, ipus=2, host_call_seconds=1e-9),
+        "memory_proportion": draw(st.sampled_from([None, 0.03, 0.15])),
+        "micro_batches": draw(st.sampled_from([1, 4, 16, 64])),
+        "stages": draw(st.sampled_from(["auto", ["1"]])),
+    }
+    if kind == "train_step":
+        options["schedule"] = draw(st.sampled_from(["grouped", "sequential"]))
+    report = report_of(kind, weights, batch, **options)
+    assume(report.verdict == "fits")
+    return (kind, weights, batch), options, report
+
+
+@settings(max_examples=max(25, settings().max_examples))
+@given(fitting())
+def test_remedies_for_speed_lose_no_time_and_stay_acceptable(case):
+    problem, options, before = case
+    for changes in options_of(before):
+        after = report_of(*problem, **options | changes)
+        assert after.step_seconds <= before.step_seconds, changes
+        assert "would refuse" in str(before.notes) or "would refuse" not in str(after.notes), changes
+        assert "memory_proportion" not in changes or after.verdict == "fits", changes
+
+
 def test_python_gets_arguments_that_run():
     args = "train_step", [typed(4096, 4096)] * 8, typed(8, 4096)
     for line in report_of(*args).to_dict()["advice"]:

@@ -7,6 +7,7 @@ A continuous pipeline never drains: a piece starts its next call a tick after it
 """
 
 import functools
+import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -39,6 +40,12 @@ class Batching(NamedTuple):
     def update_shards(self) -> int:
         """Among how many replicas the update, and the optimizer's state, are shared out."""
         return self.replicas if self.shard_optimizer else 1
+
+
+def divisors(number: int) -> list[int]:
+    """Ascending: the counts of equal pieces that so many rows make."""
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
 
 
 class Schedule(NamedTuple):

@@ -16,7 +16,7 @@ CALL = Value((), np.dtype(bool), "call")
 def host_call(pipeline: Pipeline) -> list[Blueprint]:
     """What the framework spends on starting the IPUs and on hearing that they have finished."""
     held = (_on(ipu, CALL) for ipu in sorted({slot.ipu for slot in pipeline.slots}))
-    calls = [Exchange(Kind.CALL, Level.HOST, Phase.BETWEEN, 0, CALL, each, each) for each in held]
+    calls = [Exchange(Kind.HOST_CALL, Level.HOST, Phase.BETWEEN, 0, CALL, each, each) for each in held]
     return _sections({"host's call": calls})
 
 

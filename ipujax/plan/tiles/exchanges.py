@@ -19,7 +19,7 @@ class Kind(enum.StrEnum):
     PERMUTE = "permute"
     COPY = "copy"  # across a chip's edge
     REQUEST = "request"  # indices that tell a copy which rows to bring
-    CALL = "call"  # the host starts a pipeline, and waits for its end
+    HOST_CALL = "host_call"  # the host starts a pipeline, and waits for its end
 
 
 class Level(enum.StrEnum):

@@ -166,7 +166,7 @@ def _transfer_work(step: Superstep, target: Target) -> Work:
     merged = collections.Counter[tuple[Kind, Site, Site]]()
     for exchange in step.exchanges:
         size_bytes = exchange.value.nbytes
-        if exchange.kind is Kind.CALL:
+        if exchange.kind is Kind.HOST_CALL:
             work = work.plus(Work(host_calls=1))
         elif exchange.level is Level.HOST:
             work = work.plus(_host_copy(size_bytes, target))

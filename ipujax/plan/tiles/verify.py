@@ -265,7 +265,7 @@ def _verify_transfer(program: Program, step: Superstep) -> None:
     if not step.nodes:  # it moves what other programs hold, and only a whole plan can tell what that needs
         for exchange in step.exchanges:
             levels = (Level.LINK, Level.REPLICAS)
-            if exchange.kind is Kind.CALL:
+            if exchange.kind is Kind.HOST_CALL:
                 levels = (Level.HOST,)
             elif OFF_CHIP in (memory.site for memory in exchange.memories):
                 levels = (Level.STREAMING,)

@@ -33,7 +33,8 @@ def remedy(plan: Plan, ipu: int, weights: Container[Shape]) -> Remedy | None:
         factor = max(factor, _doublings(ipu_bytes.sum() / usable_bytes))
         meshes = 1
     on_each = " on each IPU" * (largest.value.sharding is not None)
-    reason = f"{largest.name} takes {size(largest.value.nbytes)}{on_each}, and must be cut over more IPUs"
+    need = "can" if plan.fits else "must"
+    reason = f"{largest.name} takes {size(largest.value.nbytes)}{on_each}, and {need} be cut over more IPUs"
     return more_shards(plan, factor, meshes, reason)
 
 
@@ -57,10 +58,13 @@ def _needed_bytes(plan: Plan, buffer: Buffer) -> float:
     assert buffer.value is not None
     if plan.update is None or buffer.category not in _TRAINED:
         return buffer.value.nbytes
-    beside = (b for b in plan.memory.buffers if b.category in _TRAINED and b.site == buffer.site and b.value)
-    kinds = {b.category for b in beside if b.value and b.value.shape == buffer.value.shape}
+    beside = (b for b in plan.memory.buffers if b.category in _TRAINED and b.site == buffer.site)
+    by_category = {
+        b.category: b.value.nbytes for b in beside if b.value and b.value.shape == buffer.value.shape
+    }
     # One more for a gradient while it is being made, and a second moment, as for Adam.
-    return buffer.value.nbytes * (len(kinds) + 1 + ("optimizer state" in kinds))
+    further_bytes = by_category.get("gradients", buffer.value.nbytes) + by_category.get("optimizer state", 0)
+    return sum(by_category.values()) + further_bytes
 
 
 def _doublings(ratio: float) -> int:

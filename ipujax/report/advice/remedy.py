@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ipujax.audience import AUDIENCE
 from ipujax.hardware import System
+from ipujax.plan import Plan
 from ipujax.report.settings import flags, plain_system
 
 
@@ -27,6 +28,14 @@ class Remedy(NamedTuple):
         if self.code and writes_code:
             return f"{self.code}: {self.reason}"
         return None if self.code or self.options else self.reason
+
+
+def own_split(plan: Plan) -> dict[str, Any]:
+    """The options that leave the split to the planner. It may use other IPUs than have their proportions."""
+    options: dict[str, Any] = {} if plan.options.stages == "auto" else {"stages": "auto"}
+    if isinstance(plan.options.memory_proportion, tuple):
+        options["memory_proportion"] = None
+    return options
 
 
 def worded(remedies: Iterable[Remedy]) -> list[str]:

@@ -10,22 +10,24 @@ from ipujax.ops import PRODUCTS
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS
 from ipujax.plan.partition.ports import Argument, Parameter
+from ipujax.plan.partition.schedule import divisors
 from ipujax.plan.tiles.memory import Buffer
 from ipujax.report.advice import oversized
-from ipujax.report.advice.remedy import Remedy
+from ipujax.report.advice.remedy import Remedy, own_split
 
 _WORTH_NAMING = 0.05  # of what the fullest tile holds
 _WEIGHTS = "arguments", "parameters", "gradients"
 _HEADROOM = 1.2
+_LEAST_ROW_SHARE = 0.02  # of a tile: pieces that take less are only slower
 _ROOMY_SHARE = 0.8  # of a tile: below that without temporaries, tightening them should be enough
 
 Offers = Iterator[tuple[float, Remedy]]  # each with the bytes that it frees
 
 
 def room_remedies(plan: Plan) -> list[Remedy]:
-    """Those that only change options come first, and more hardware last."""
+    """Those that only change options come first, and more hardware last, unless nothing else can do."""
     if plan.excess_bytes.max() <= 0 and not plan.fits:
-        return [Remedy("use a system with Streaming Memory, or more machines of it, such as a larger Pod")]
+        return [_more_streaming_memory(plan)]
     tile = _FullestTile(plan)
     offers = [
         *_streaming(tile),
@@ -38,7 +40,16 @@ def room_remedies(plan: Plan) -> list[Remedy]:
     remedies = [remedy for _, remedy in sorted(worthwhile, key=lambda o: (not o[1].options, -o[0]))]
     if cutting := oversized.remedy(plan, tile.ipu, tile.weight_shapes):
         return [cutting, *remedies] if tile.row_bytes < plan.system.tile_bytes / 2 else [*remedies, cutting]
+    is_streamable = any("offload" in remedy.options for remedy in remedies)
+    if tile.model_bytes > plan.system.tile_bytes and not is_streamable:
+        return [*_more_ipus(tile), *remedies]
     return [*remedies, *_more_ipus(tile)]
+
+
+def _more_streaming_memory(plan: Plan) -> Remedy:
+    if not plan.system.streaming_bytes:
+        return Remedy("use a system with Streaming Memory, such as a Pod")
+    return Remedy("use narrower weights, or spread the model over more machines: each has its own memory")
 
 
 class _FullestTile:
@@ -61,11 +72,16 @@ class _FullestTile:
     @property
     def row_bytes(self) -> int:
         """What grows with the rows. An activation with the shape of a weight is its gradient, or its copy."""
+        return self.bytes_of("activations", "stashes", where=lambda buffer: not self._is_like_weight(buffer))
 
-        def is_no_weight(buffer: Buffer) -> bool:
-            return buffer.value is None or tuple(sorted(buffer.value.shape)) not in self.weight_shapes
+    @property
+    def model_bytes(self) -> int:
+        """What no batch changes, and a split into stages shares out."""
+        weight_bytes = self.bytes_of("arguments", "results", where=self._is_like_weight)
+        return weight_bytes + self.bytes_of("parameters", "gradients", "optimizer state", "constants", "code")
 
-        return self.bytes_of("activations", "stashes", where=is_no_weight)
+    def _is_like_weight(self, buffer: Buffer) -> bool:
+        return buffer.value is not None and tuple(sorted(buffer.value.shape)) in self.weight_shapes
 
 
 def _streaming(tile: _FullestTile) -> Offers:
@@ -103,9 +119,9 @@ def _smaller_pieces(tile: _FullestTile) -> Offers:
             Remedy("make each row smaller, as with shorter sequences: a piece has only one"),
         )
         return
-    wanted = _HEADROOM * tile.row_bytes / max(1, tile.row_bytes - plan.excess_bytes[tile.ipu])
-    least = min(max(2, math.ceil(wanted)), batching.rows)
-    factor = next((n for n in range(least, 2 * least) if batching.rows % n == 0), batching.rows)
+    room_bytes = max(tile.row_bytes - plan.excess_bytes[tile.ipu], _LEAST_ROW_SHARE * plan.system.tile_bytes)
+    least = max(2, _HEADROOM * tile.row_bytes / room_bytes)
+    factor = next((count for count in divisors(batching.rows) if count >= least), batching.rows)
     options = {"micro_batches": factor * batching.micro_batches}
     run = options | {"micro_batch_size": batching.rows // factor}
     yield tile.row_bytes * (1 - 1 / factor), Remedy("smaller pieces of the same batch", options, run=run)
@@ -160,15 +176,17 @@ def _more_ipus(tile: _FullestTile) -> list[Remedy]:
     system = plan.system
     if _is_phased(plan):
         return [oversized.more_shards(plan, 2, 1, "cuts each layer over more IPUs")]
+    # Without a backward pass, each stage would have the same activations alive.
+    shared_bytes = tile.model_bytes + tile.bytes_of("state") + tile.row_bytes * _is_differentiated(tile)
+    if shared_bytes / 2 <= _WORTH_NAMING * tile.total_bytes:
+        return []
     held_bytes = plan.memory.without("temporaries").peak_bytes.mean(1).sum()
     meshes = max(plan.memory.ipus + 1, math.ceil(_HEADROOM * held_bytes / system.tile_bytes))
     ipus = meshes * plan.meshing.ipus * plan.replicas
     reason = f"a split over about {meshes * plan.meshing.ipus} IPUs has more room"
-    if any(node.scope.is_marked for node in tile.nodes):
+    if plan.is_marked:
         return [Remedy(reason, code="mark more IPUs, or leave the split to the planner")]
-    options: dict[str, object] = {} if plan.options.stages == "auto" else {"stages": "auto"}
-    if isinstance(plan.options.memory_proportion, tuple):
-        options["memory_proportion"] = None
+    options = own_split(plan)
     if ipus > system.ipus:
         options["system"] = with_more_ipus(system, ipus)
     return [Remedy(reason, options)] if options else []  # the planner had the IPUs, and no use for them

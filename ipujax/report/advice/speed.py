@@ -6,33 +6,42 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from ipujax.ops.matmul import Matmul
+from ipujax.ops.rule import NARROW
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS
-from ipujax.report import trust
-from ipujax.report.advice.remedy import Remedy
-from ipujax.timing import Work, on_chip_cycles
+from ipujax.plan.tiles.program import Superstep
+from ipujax.report import idling, trust
+from ipujax.report.advice.remedy import Remedy, own_split
+from ipujax.timing import Work, lock_step_seconds, on_chip_cycles
 
 _WORTH_NAMING = 0.15  # of the step's time
-_WORTH_PADDING = 0.03
+_NOTICEABLE = 0.03
+_LARGER_BATCH = "use a larger batch"  # many phases would gain by it, and it is said once
 _IO_TILES = 32  # the fewest that Graphcore's software takes
 
 
 def speed_remedies(plan: Plan, seconds: Mapping[str, float]) -> list[Remedy]:
     large = (kind for kind in seconds if seconds[kind] > _WORTH_NAMING * sum(seconds.values()))
-    return [
+    remedies = [
         remedy for kind in sorted(large, key=lambda kind: -seconds[kind]) for remedy in _BY_PHASE[kind](plan)
     ]
+    repeated = [place for place, remedy in enumerate(remedies) if remedy.reason.startswith(_LARGER_BATCH)][1:]
+    return [remedy for place, remedy in enumerate(remedies) if place not in repeated]
 
 
 def _compute(plan: Plan) -> Iterator[Remedy]:
-    rules = (step.rule for section in plan.sections for step, _ in section.program.walk())
-    modes = {rule.mode for rule in rules if isinstance(rule, Matmul)}
-    if "float32" in modes:
+    products = list(_products(plan))
+    if any(rule.mode == "float32" for _, rule in products):
         yield Remedy("its products are twice as fast", code="use float16", run={"precision": "float16"})
-    if "mixed" in modes and plan.options.partials != "float16":
+    if any(rule.mode == "mixed" and step.results[0].dtype in NARROW for step, rule in products):
         yield Remedy("doubles the rate of float16 products", {"partials": "float16"})
     if size := _costly_padding(plan):
         yield Remedy(f"pad sizes such as {size} to a multiple of 16: products must first copy what is not")
+
+
+def _products(plan: Plan) -> Iterator[tuple[Superstep, Matmul]]:
+    steps = (step for section in plan.sections for step, _ in section.program.walk())
+    return ((step, step.rule) for step in steps if isinstance(step.rule, Matmul))
 
 
 def _costly_padding(plan: Plan) -> int | None:
@@ -47,50 +56,65 @@ def _costly_padding(plan: Plan) -> int | None:
                 )
                 cycles = section.runs * trips * on_chip_cycles(copies, plan.system)
                 seconds[max(sizes)] += cycles / plan.system.clock_hz
-    is_costly = seconds.total() > _WORTH_PADDING * plan.step_seconds() * len(set(plan.stage_ipus))
+    is_costly = seconds.total() > _NOTICEABLE * plan.step_seconds() * len(set(plan.stage_ipus))
     return seconds.most_common(1)[0][0] if is_costly else None
 
 
 def _larger_pieces(plan: Plan) -> Iterator[Remedy]:
-    """Only while that should fit, and would not empty a pipeline."""
+    """Only while that should fit, and products have room to grow."""
     reason = "large operations exchange and sync less for their work"
-    if plan.memory.peak_bytes.max() > plan.system.tile_bytes / 2:
+    if plan.memory.peak_bytes.max() > plan.system.tile_bytes / 2 or _is_held_back(plan):
         return
     batching = plan.pipeline.batching if plan.pipeline else None
-    if (
-        batching
-        and batching.micro_batches % 2 == 0
-        and batching.micro_batches >= 8 * (len(plan.stage_ipus) - 1)
-    ):
+    if batching and batching.micro_batches % 2 == 0 and not (batching.overlaps_stages and _has_bubble(plan)):
         options = {"micro_batches": batching.micro_batches // 2}
         yield Remedy(reason, options, run=options | {"micro_batch_size": 2 * batching.rows})
     else:
-        yield Remedy(f"use a larger batch: {reason}")
+        yield Remedy(f"{_LARGER_BATCH}: {reason}")
+
+
+def _has_bubble(plan: Plan) -> bool:
+    """Half as many pieces would double it."""
+    return idling.of(plan).bubble_seconds > _NOTICEABLE * plan.step_seconds()
+
+
+def _is_held_back(plan: Plan) -> bool:
+    """Whether any product is at or near the bound on its temporaries."""
+    bound_bytes = min(plan.proportions) * plan.system.tile_bytes
+    return any(step.split.serial > 1 or 2 * step.temporary_bytes > bound_bytes for step, _ in _products(plan))
 
 
 def _exchange(plan: Plan) -> Iterator[Remedy]:
     yield from _larger_pieces(plan)
-    is_held_back = plan.options.memory_proportion is not None and min(plan.proportions) < PROPORTIONS[0]
-    if is_held_back and trust.verdict(plan) == "fits":
-        yield Remedy("lets temporaries take the room that there is", {"memory_proportion": None})
+    if plan.options.memory_proportion is None or not _is_held_back(plan):
+        return
+    # The largest proportion that leaves the fit beyond doubt.
+    rigid_share = plan.memory.without("temporaries").peak_bytes.max() / plan.system.tile_bytes
+    affordable = trust.UNSEEN.affordable(rigid_share, np.zeros(()))
+    if looser := next((each for each in PROPORTIONS if max(plan.proportions) < each <= affordable), None):
+        yield Remedy("lets temporaries take the room that there is", {"memory_proportion": looser})
 
 
 def _links(plan: Plan) -> Iterator[Remedy]:
     if plan.meshing.shards > 1:
         yield Remedy("use fewer shards, if the model fits: they meet in every layer")
     elif plan.replicas > 1 and plan.update:
-        yield Remedy("use a larger batch: replicas meet once for each update")
+        yield Remedy(f"{_LARGER_BATCH}: replicas meet once for each update")
     else:
         yield Remedy("cut the stages where less crosses the links")
 
 
 def _host(plan: Plan) -> Iterator[Remedy]:
     system = plan.system
+    sending_less = Remedy("send less to and from the host: narrower types, or on a Pod more hosts")
+    if plan.step_seconds() > lock_step_seconds(plan.counts, plan.repeats, system):  # then nothing else counts
+        yield sending_less
+        return
     sent_bytes = Work._make(np.einsum("p,pif->fi", plan.repeats, plan.counts)).host_bytes.max()
     if plan.pipeline and system.host_call_seconds > sent_bytes / system.host_bytes_per_second:
-        yield Remedy("use a larger batch, or on real IPUs more device iterations: each call has a fixed cost")
+        yield Remedy(f"{_LARGER_BATCH}, or on real IPUs more device iterations: each call has a fixed cost")
         return
-    yield Remedy("send less to and from the host: narrower types, or on a Pod more hosts")
+    yield sending_less
     if (
         plan.pipeline
         and plan.pipeline.schedule.pieces > 1
@@ -121,12 +145,25 @@ def _idle(plan: Plan) -> Iterator[Remedy]:
         yield Remedy("they keep all the IPUs busy", code="use ipujax.pipeline or ipujax.train_step")
         return
     batching = plan.pipeline.batching
-    if batching.schedule == "sequential":
+    grouped = batching._replace(schedule="grouped")
+    bubble_seconds, imbalance_seconds = idling.of(plan)
+    if max(bubble_seconds, imbalance_seconds) < _NOTICEABLE * plan.step_seconds():
+        return  # the IPUs wait in the update
+    if imbalance_seconds > bubble_seconds:
+        yield from _balancing(plan)
+    elif batching.schedule != "sequential":
+        yield Remedy(f"{_LARGER_BATCH}, in more micro-batches: the pipeline is seldom full")
+    elif batching.micro_batches >= max(2, grouped.least_micro_batches(len(plan.stage_ipus))):
         yield Remedy("runs the stages at the same time, if their stashes fit", {"schedule": "grouped"})
-    elif batching.micro_batches < 4 * plan.pipeline.schedule.slots:
-        yield Remedy("use a larger batch, in more micro-batches: the pipeline is seldom full")
+    else:
+        yield Remedy(f"{_LARGER_BATCH}, in more micro-batches: the stages could then run at the same time")
+
+
+def _balancing(plan: Plan) -> Iterator[Remedy]:
+    if plan.is_marked:
+        yield Remedy("balances the stages", code="move the markers, or leave the split to the planner")
     elif plan.options.stages != "auto":
-        yield Remedy("balances the stages", {"stages": "auto"})
+        yield Remedy("lets the planner balance the stages", own_split(plan))
 
 
 _BY_PHASE: dict[str, Callable[[Plan], Iterator[Remedy]]] = {

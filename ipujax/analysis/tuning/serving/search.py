@@ -16,11 +16,10 @@ from ipujax.analysis.tuning.serving.results import Deployment
 from ipujax.analysis.tuning.serving.service import Goal, Point, Service
 from ipujax.analysis.tuning.survey import Survey, followed_mesh
 from ipujax.plan.options import Options
-from ipujax.plan.partition.schedule import Batching
+from ipujax.plan.partition.schedule import Batching, divisors
 from ipujax.plan.partition.splitter import ROLES, Setting
 from ipujax.plan.partition.stages import PieceFunction
 from ipujax.report.units import duration, throughput
-from ipujax.transforms.pieces import divisors
 
 _MARGIN = 0.07  # of a tile, for code
 _MOST_ROWS = 2**14  # of a piece
