@@ -17,6 +17,7 @@ from ipujax.report.advice.remedy import Remedy, own_split
 
 _WORTH_NAMING = 0.05  # of what the fullest tile holds
 _WEIGHTS = "arguments", "parameters", "gradients"
+_RESIDENT = "parameters", "gradients", "optimizer state", "state", "constants", "code"
 _HEADROOM = 1.2
 _LEAST_ROW_SHARE = 0.02  # of a tile: pieces that take less are only slower
 _ROOMY_SHARE = 0.8  # of a tile: below that without temporaries, tightening them should be enough
@@ -41,7 +42,7 @@ def room_remedies(plan: Plan) -> list[Remedy]:
     if cutting := oversized.remedy(plan, tile.ipu, tile.weight_shapes):
         return [cutting, *remedies] if tile.row_bytes < plan.system.tile_bytes / 2 else [*remedies, cutting]
     is_streamable = any("offload" in remedy.options for remedy in remedies)
-    if tile.model_bytes > plan.system.tile_bytes and not is_streamable:
+    if tile.model_bytes > max(plan.system.tile_bytes, tile.row_bytes) and not is_streamable:
         return [*_more_ipus(tile), *remedies]
     return [*remedies, *_more_ipus(tile)]
 
@@ -76,9 +77,8 @@ class _FullestTile:
 
     @property
     def model_bytes(self) -> int:
-        """What no batch changes, and a split into stages shares out."""
-        weight_bytes = self.bytes_of("arguments", "results", where=self._is_like_weight)
-        return weight_bytes + self.bytes_of("parameters", "gradients", "optimizer state", "constants", "code")
+        """What smaller pieces do not change, and a split into stages shares out."""
+        return self.bytes_of(*_RESIDENT) + self.bytes_of("arguments", "results", where=self._is_like_weight)
 
     def _is_like_weight(self, buffer: Buffer) -> bool:
         return buffer.value is not None and tuple(sorted(buffer.value.shape)) in self.weight_shapes
@@ -97,7 +97,10 @@ def _streaming(tile: _FullestTile) -> Offers:
     in_use_bytes = max((b.tile_bytes for b in tile.buffers if b.category in _WEIGHTS), default=0)
     if state_bytes + weight_bytes - in_use_bytes >= plan.excess_bytes[tile.ipu] > 0:
         reason = "keeps what does not fit in Streaming Memory, and is slow"
-        yield state_bytes + weight_bytes / 2, Remedy(reason, {"offload": "auto"})
+        options: dict[str, object] = {"offload": "auto"}
+        if max(plan.proportions) > PROPORTIONS[0]:  # temporaries would fill the room that was won
+            options["memory_proportion"] = None
+        yield state_bytes + weight_bytes / 2, Remedy(reason, options)
 
 
 def _smaller_pieces(tile: _FullestTile) -> Offers:
@@ -148,8 +151,10 @@ def _stashing(tile: _FullestTile) -> Offers:
         return
     batching = plan.pipeline.batching
     stashed_bytes = tile.bytes_of("stashes")
+    input_bytes = tile.bytes_of("stashes", where=lambda buffer: buffer.node and buffer.node.channel)
     if batching.overlaps_stages and batching.micro_batches > 2 and not batching.recompute:
-        yield stashed_bytes / 2, Remedy("stashes only each stage's inputs", {"recompute": True})
+        remedy = Remedy("stashes only each stage's inputs", {"recompute": True})
+        yield stashed_bytes / 2 - input_bytes, remedy
     if batching.schedule == "grouped" and batching.micro_batches > plan.pipeline.schedule.stages:
         yield stashed_bytes / 3, Remedy("stashes about half as much", {"schedule": "interleaved"})
 
@@ -176,9 +181,7 @@ def _more_ipus(tile: _FullestTile) -> list[Remedy]:
     system = plan.system
     if _is_phased(plan):
         return [oversized.more_shards(plan, 2, 1, "cuts each layer over more IPUs")]
-    # Without a backward pass, each stage would have the same activations alive.
-    shared_bytes = tile.model_bytes + tile.bytes_of("state") + tile.row_bytes * _is_differentiated(tile)
-    if shared_bytes / 2 <= _WORTH_NAMING * tile.total_bytes:
+    if tile.model_bytes / 2 <= _WORTH_NAMING * tile.total_bytes:  # stages do little for activations
         return []
     held_bytes = plan.memory.without("temporaries").peak_bytes.mean(1).sum()
     meshes = max(plan.memory.ipus + 1, math.ceil(_HEADROOM * held_bytes / system.tile_bytes))
@@ -187,9 +190,11 @@ def _more_ipus(tile: _FullestTile) -> list[Remedy]:
     if plan.is_marked:
         return [Remedy(reason, code="mark more IPUs, or leave the split to the planner")]
     options = own_split(plan)
+    if not options and (ipus <= system.ipus or 2 * plan.ipus <= system.ipus):
+        return []  # the planner had more IPUs, and no use for them
     if ipus > system.ipus:
         options["system"] = with_more_ipus(system, ipus)
-    return [Remedy(reason, options)] if options else []  # the planner had the IPUs, and no use for them
+    return [Remedy(reason, options)]
 
 
 def _is_phased(plan: Plan) -> bool:
