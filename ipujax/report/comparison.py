@@ -1,5 +1,6 @@
 """What changed between two reports."""
 
+import collections
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from ipujax.report.units import duration, per_second, size
 Row = tuple[str, str, str, str]  # a label, A, B, and the change
 
 _LISTED_OPERATIONS = 5
+_INPUTS = "arguments", "params", "state", "batch"  # of `jit`, and of a pipeline
 _NONE = "-"
 _SAME = 5e-4  # a smaller change is shown as none
 _ANSWERS = {"fits": "yes", "doubtful": "doubtful", "does not fit": "NO"}
@@ -21,10 +23,10 @@ def compare(a: Document, b: Document) -> dict[str, Any]:
     changes = {key: abs((after or 0) - (before or 0)) for key, (before, after) in lines.items()}
     totals = _pairs(_totals(a), _totals(b))
     unknown = [side for side, data in zip("AB", (a, b)) if not data.get("config")]
-    notes = [
-        f"{side} holds no run configuration, so its optimizer and the like are unknown" for side in unknown
-    ]
-    settings = _pairs(*(_settings(data, with_config=not unknown) for data in (a, b)))
+    settings = _pairs(_settings(a), _settings(b))
+    settings = (
+        _differing_tensors(a, b) if unknown else _pairs(a.get("config", {}), b.get("config", {}))
+    ) | settings
     return {
         "format": "ipujax-comparison",
         "version": 1,
@@ -33,7 +35,7 @@ def compare(a: Document, b: Document) -> dict[str, Any]:
         "totals": totals,
         "seconds": _pairs(a["seconds"], b["seconds"]),
         "settings": {k: pair for k, pair in settings.items() if pair[0] != pair[1]},
-        "notes": notes if len(unknown) == 1 else [],
+        "notes": [_unknown_settings(unknown)] if unknown else [],
         "operations": [
             {"name": name, "source": source, "seconds": lines[name, source]}
             for name, source in sorted(lines, key=lambda key: -changes[key])
@@ -109,10 +111,9 @@ def _totals(data: Document) -> dict[str, Any]:
     }
 
 
-def _settings(data: Document, with_config: bool) -> dict[str, Any]:
+def _settings(data: Document) -> dict[str, Any]:
     pipeline = dict(data["pipeline"] or {})
     return {
-        **(data.get("config", {}) if with_config else {"float_types": _float_types(data)}),
         "micro_batch": pipeline.get("rows"),
         **{key: pipeline.get(key) for key in ("micro_batches", "schedule", "recompute")},
         **{key: data[key] for key in ("replicas", "stage_ipus")},
@@ -122,10 +123,32 @@ def _settings(data: Document, with_config: bool) -> dict[str, Any]:
     }
 
 
-def _float_types(data: Document) -> list[str]:
-    """What the tensors tell of precision, for a function of the user's."""
-    types = {data["strings"][index].partition("[")[0] for index in data["buffers"]["type"]}
-    return sorted(name for name in types if "float" in name)
+def _unknown_settings(sides: list[str]) -> str:
+    lacking = f"{sides[0]} holds no" if len(sides) == 1 else "Neither holds a"
+    return f"{lacking} run configuration, so the model and its optimizer are known only by their tensors"
+
+
+def _differing_tensors(a: Document, b: Document) -> dict[str, list[Any]]:
+    """What stands for the settings of a function of the user's. Of its inputs, what only one side has."""
+    before, after = _tensors(a), _tensors(b)
+    whole = {key: [sorted(before[key]), sorted(after[key])] for key in ("float_types", "optimizer_state")}
+    own = {key: [sorted(before[key] - after[key]), sorted(after[key] - before[key])] for key in _INPUTS}
+    return whole | own
+
+
+def _tensors(data: Document) -> dict[str, set[str]]:
+    buffers, strings = data["buffers"], data["strings"]
+    found = collections.defaultdict[str, set[str]](set)
+    for row in set(zip(buffers["name"], buffers["category"], buffers["type"])):
+        name, category, tensor_type = (strings[index] for index in row)
+        root, *path = name.split("/")
+        if "float" in tensor_type:
+            found["float_types"].add(tensor_type.partition("[")[0])
+        if root == "opt_state":  # the first field that has a name, such as Adam's `mu`
+            found["optimizer_state"].update([part for part in path if not part.isdigit()][:1])
+        elif category == "arguments" or root in _INPUTS:
+            found[category if category == "arguments" else root].add(tensor_type)
+    return found
 
 
 def _total_rows(totals: dict[str, list[Any]]) -> Iterator[Row]:
@@ -154,5 +177,6 @@ def _row(label: str, pair: list[Any], show: Callable[[Any], str]) -> Row:
 def _setting(value: Any) -> str:
     if isinstance(value, list):
         words = [str(item) for item in value]
-        return " ".join(words if len(words) <= 8 else [*words[:3], "...", words[-1], f"({len(words)})"])
+        shown = words if len(words) <= 8 else [*words[:3], "...", words[-1], f"({len(words)})"]
+        return " ".join(shown) or _NONE
     return _NONE if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)

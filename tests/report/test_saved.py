@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 from report import samples
 
@@ -200,6 +201,20 @@ def test_compare_tells_the_precision_of_a_function_from_its_tensors():
     negate = ipujax.jit(lambda x: -x, system=samples.chips())
     a, b = (negate.report(np.ones(8, dtype)).to_dict() for dtype in ("float32", "float16"))
     assert comparison.compare(a, b)["settings"]["float_types"] == [["float32"], ["float16"]]
+
+
+def test_compare_tells_the_optimizer_and_the_length_of_a_function_from_its_tensors():
+    def report(optimizer, length):
+        step = ipujax.train_step(lambda w, x: (x @ w).mean(), optimizer, system=samples.chips())
+        w = np.ones((8, 8), "float32")
+        return step.report(w, step.init(w), np.ones((2, length, 8), "float32")).to_dict()
+
+    compared = comparison.compare(report(optax.adam(0.1), 16), report(optax.sgd(0.1), 32))
+    assert compared["settings"] == {
+        "optimizer_state": [["count", "mu", "nu"], []],
+        "batch": [["float32[2,16,8]"], ["float32[2,32,8]"]],
+    }
+    assert compared["notes"][0].startswith("Neither holds")
 
 
 def test_a_reports_configuration_names_no_directory(tmp_path):
