@@ -393,6 +393,12 @@ def test_a_comparison_gives_the_faster_one_scale_and_the_settings_even_on_a_phon
         assert tab.evaluate("document.documentElement.scrollWidth") == 390
 
 
+def test_a_narrow_table_shows_times_without_scrolling(visit):
+    with visit(page.render([samples.training().to_dict()]), viewport={"width": 390, "height": 800}) as tab:
+        time = tab.locator(".listing th", has_text="Time").bounding_box()
+        assert time["x"] + time["width"] <= 390
+
+
 def test_hostile_names_stay_text(visit):
     data = samples.hostile().to_dict()
     with visit(page.render([data, samples.training().to_dict()], [samples.HOSTILE, "b.json"])) as tab:

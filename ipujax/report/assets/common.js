@@ -12,7 +12,7 @@ const COLORS = new Map(
     bubble: "#d5303e",
     "waiting for the host": "#7d6aa8",
     forward: "#3b6fe0",
-    "forward and backward": "#8f6bd8",
+    "forward and backward": "#5f8f2f",
     backward: "#1fa89a",
     update: "#d97f1e",
     // Memory, in the order of stacking: what never changes lies at the bottom.

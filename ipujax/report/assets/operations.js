@@ -75,6 +75,9 @@ function numberColumns(reports, busy) {
 function showOperations(parent, reports) {
   const busy = reports.map((report) => sum(report.operations.map((operation) => operation[4])));
   const numbers = numberColumns(reports, busy[0]);
+  const firstTime = numbers.findIndex((column) => column.sorts);
+  const [counts, times] = [numbers.slice(0, firstTime), numbers.slice(firstTime)];
+  const isNarrow = matchMedia("(max-width: 600px)").matches; // the last columns must be scrolled to
   const texts = Object.entries(TEXT_COLUMNS).map(([key, title]) => ({
     key,
     title,
@@ -127,7 +130,8 @@ function showOperations(parent, reports) {
   function draw(limit) {
     shown = limit;
     const keys = GROUPINGS[grouping.value][1];
-    const columns = [...texts.filter(({ key }) => keys.includes(key)), ...numbers];
+    const names = texts.filter(({ key }) => keys.includes(key));
+    const columns = isNarrow ? [...names, ...times, ...counts] : [...names, ...numbers];
     if (!columns.includes(order)) [order, descending] = [numbers.find((column) => column.sorts), true];
     const rows = matching(keys);
     const compare = order.isNumber ? (a, b) => a - b : collator.compare;
@@ -170,7 +174,6 @@ function showOperations(parent, reports) {
       count,
     ),
   );
-  const times = numbers.slice(numbers.findIndex((column) => column.sorts));
   const drawModules = showModules(cards, reports.length, times);
   cards.append(
     el(
