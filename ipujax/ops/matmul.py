@@ -11,26 +11,21 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
-from ipujax.ops import rearranging
+from ipujax.ops import partial_sums, rearranging
 from ipujax.ops.rearranging import Origin, Storage
 from ipujax.ops.rule import (
     NARROW,
     Group,
     Rule,
     accumulator_dtype,
-    block_at,
-    block_position,
     elements,
     is_float,
     lanes,
-    stacked,
-    sum_in_chain,
     worker_slots,
 )
 from ipujax.ops.tensor import Narrow, Tensor, Tile, Types, types
@@ -80,7 +75,7 @@ class Matmul(Rule):
     products_per_rounding: int = 0
     streamed: int = 0  # the operand whose rows stream past the other
     storages: tuple[Storage, ...] = ()
-    order: Shape = ()  # of the result's axes, in which `compute` keeps the sum
+    result_minor_axis: int | None = None  # if a transposition follows, which `compute` then saves
 
     kernel: ClassVar[str] = "matmul"
 
@@ -215,19 +210,13 @@ class Matmul(Rule):
         dtype = node.outputs[0].dtype
         depths = tuple(counts[factor] for factor in self.reduced)
         if length := self.products_per_rounding:
-            return [_with_float16_partials(node, operands, depths, length, narrow).astype(dtype)]
+            return [partial_sums.in_float16(node, operands, depths, length, narrow).astype(dtype)]
         if math.prod(depths) == 1:
             return node.apply(*operands, preferred_element_type=dtype)
-        order = self.order or tuple(range(len(node.outputs[0].shape)))
-
-        def partial_sums(index: Any) -> jax.Array:
-            """Those of all the tiles that hold one block of the contraction."""
-            position = block_position(index, self.reduced, counts)
-            blocks = (block_at(x, tensor, counts, position) for x, tensor in zip(operands, self.operands))
-            return node.apply(*blocks, preferred_element_type=accumulator_dtype(dtype))[0].transpose(order)
-
-        total = sum_in_chain(partial_sums, math.prod(depths))
-        return [total.astype(dtype).transpose(np.argsort(order).tolist())]
+        minor_axes = (storage.minor_axis for storage in self._storages)
+        inner_axes, batch_axes = node.params["dimension_numbers"]
+        left, right = map(partial_sums.Operand, operands, self.operands, minor_axes, inner_axes, batch_axes)
+        return [partial_sums.in_wide(node, left, right, counts, self.result_minor_axis).astype(dtype)]
 
 
 @functools.lru_cache(2**12)
@@ -271,43 +260,3 @@ def _product(tensors: Types, numbers: Any, mode: str, products_per_rounding: int
 
 def amp_units(mode: str, system: System) -> int:
     return {"mixed": min(8, system.amp_units), "scalar": 1}.get(mode, system.amp_units)
-
-
-def _with_float16_partials(
-    node: Node, operands: Sequence[Any], depths: Shape, length: int, narrow: Narrow
-) -> jax.Array:
-    """Each tile rounds its running sum every `length` products; the tiles' sums are then added in float32."""
-    inner_axes, batch_axes = node.params["dimension_numbers"]
-
-    def in_runs(x: jax.Array, inner: Sequence[int], batch: Sequence[int]) -> jax.Array:
-        """[tile, run, product, *batch, *free]"""
-        order = [*inner, *batch, *(axis for axis in range(x.ndim) if axis not in (*inner, *batch))]
-        x, rank = x.astype(jnp.float32).transpose(order), len(inner)
-        rest = x.shape[rank:]
-        x = stacked(x.reshape(*x.shape[:rank], -1), (*depths, 1))
-        x = x.transpose(*range(0, 2 * rank + 1, 2), *range(1, 2 * rank + 2, 2))
-        x = x.reshape(math.prod(depths), -1, math.prod(rest))
-        x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % length), (0, 0)))
-        return x.reshape(len(x), -1, length, *rest)
-
-    left, right = map(in_runs, operands, inner_axes, batch_axes)
-    tiles, runs = left.shape[:2]
-    batch = tuple(range(1, 1 + len(batch_axes[0])))
-
-    def products(tile: Any, run: Any) -> jax.Array:
-        return node.apply(
-            left[tile, run],
-            right[tile, run],
-            dimension_numbers=(((0,), (0,)), (batch, batch)),
-            precision=None,
-            preferred_element_type=left.dtype,
-        )[0]
-
-    def on_tile(tile: Any) -> jax.Array:
-        def add_run(run: Any, total: jax.Array) -> jax.Array:
-            return narrow(total.astype(jnp.float32) + products(tile, run), tile * runs + run)
-
-        start = jnp.zeros(jax.eval_shape(products, 0, 0).shape, jnp.float16)
-        return jax.lax.fori_loop(0, runs, add_run, start).astype(jnp.float32)
-
-    return sum_in_chain(on_tile, tiles)

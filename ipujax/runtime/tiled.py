@@ -32,7 +32,7 @@ class _Running:
         self.mode = mode
         self._arrays = dict(zip(program.graph.inputs, inputs, strict=True))
         transposes = (view for view in program.views.nodes.values() if view.name == "transpose")
-        self._orders = {view.inputs[0]: tuple(view.params["permutation"]) for view in transposes}
+        self._minor_axes = {view.inputs[0]: view.params["permutation"][-1] for view in transposes}
 
     def read(self, value: Value) -> Any:
         """A view is taken when it is first read."""
@@ -64,9 +64,8 @@ class _Running:
         node = step.nodes[0]
         rounding = self.mode.rounding
         counts = (1,) * len(rule.sizes) if self.mode.execution == "fused" else step.split.counts
-        if isinstance(rule, matmul.Matmul) and step.results[0] in self._orders:
-            # XLA folds a transposition into a product for nothing, but not into a loop of them.
-            rule = dataclasses.replace(rule, order=self._orders[step.results[0]])
+        if isinstance(rule, matmul.Matmul) and step.results[0] in self._minor_axes:
+            rule = dataclasses.replace(rule, result_minor_axis=self._minor_axes[step.results[0]])
         compute = functools.partial(rule.compute, counts=counts, narrow=rounding.of_partial_sums(node))
         return rounding.apply(node, operands, compute)
 
