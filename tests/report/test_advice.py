@@ -120,11 +120,34 @@ def test_uneven_stages_are_told_from_an_empty_pipeline():
     assert "seldom full" in str(empty)
 
 
+def test_an_uneven_sequential_pipeline_is_told_to_overlap_its_stages():
+    system = ipujax.system("bow", ipus=2, host_call_seconds=1e-9)
+    options = {"system": system, "stages": ["1"], "micro_batches": 8, "schedule": "sequential"}
+    report = report_of("train_step", [typed(1024, 1024)] * 32, typed(1024, 1024), **options)
+    assert {"schedule": "grouped"} in options_of(report)
+
+
+@pytest.mark.parametrize(("system", "is_offered"), [("bow", True), ("gc2", False)])
+def test_float16_partials_are_offered_only_where_they_are_faster(system, is_offered):
+    half = typed(1024, 1024, dtype="float16")
+    report = report_of("call", [half] * 2, half, system=system)
+    assert ({"partials": "float16"} in options_of(report)) == is_offered
+
+
+def test_stages_are_offered_for_stacked_weights():
+    def layers(stacks, x):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w[0]) @ w[1], None), x, stacks)[0]
+
+    args = (typed(48, 1024, 1024),) * 2, typed(8, 1024)
+    first, *_ = options_of(ipujax.jit(layers, system="gc2").report(*args))
+    assert ipujax.jit(layers, **first).report(*args).fits
+
+
 @st.composite
 def fitting(draw):
     kind = draw(st.sampled_from(["train_step", "train_step", "pipeline"]))
     width, dtype = draw(st.sampled_from([64, 128])), draw(st.sampled_from(["float16", "bfloat16", "float32"]))
-    weights = [typed(width, width, dtype=dtype)] * draw(st.integers(2, 6))
+    weights = [typed(width, width, dtype=dtype)] * draw(st.sampled_from([2, 5, 12]))
     batch = typed(draw(st.sampled_from([256, 2048])), width, dtype=dtype)
     options = {
         "system": ipujax.system("bow", tiles=8, tile_bytes=128 * 1024, ipus=2, host_call_seconds=1e-9),
@@ -135,17 +158,18 @@ def fitting(draw):
     if kind == "train_step":
         options["schedule"] = draw(st.sampled_from(["grouped", "sequential"]))
     report = report_of(kind, weights, batch, **options)
-    assume(report.verdict == "fits")
+    assume(report.verdict == "fits" and options_of(report))
     return (kind, weights, batch), options, report
 
 
 @settings(max_examples=max(25, settings().max_examples))
 @given(fitting())
-def test_remedies_for_speed_lose_no_time_and_stay_acceptable(case):
+def test_remedies_for_speed_gain_time_and_stay_acceptable(case):
     problem, options, before = case
     for changes in options_of(before):
         after = report_of(*problem, **options | changes)
-        assert after.step_seconds <= before.step_seconds, changes
+        is_same_split = "stages" in changes and after.step_seconds == before.step_seconds
+        assert after.step_seconds < before.step_seconds or is_same_split, changes
         assert "would refuse" in str(before.notes) or "would refuse" not in str(after.notes), changes
         assert "memory_proportion" not in changes or after.verdict == "fits", changes
 

@@ -77,7 +77,7 @@ class _FullestTile:
 
     @property
     def model_bytes(self) -> int:
-        """What smaller pieces do not change, and a split into stages shares out."""
+        """What smaller pieces do not change."""
         return self.bytes_of(*_RESIDENT) + self.bytes_of("arguments", "results", where=self._is_like_weight)
 
     def _is_like_weight(self, buffer: Buffer) -> bool:
@@ -181,7 +181,7 @@ def _more_ipus(tile: _FullestTile) -> list[Remedy]:
     system = plan.system
     if _is_phased(plan):
         return [oversized.more_shards(plan, 2, 1, "cuts each layer over more IPUs")]
-    if tile.model_bytes / 2 <= _WORTH_NAMING * tile.total_bytes:  # stages do little for activations
+    if _staged_bytes(tile) / 2 <= _WORTH_NAMING * tile.total_bytes:
         return []
     held_bytes = plan.memory.without("temporaries").peak_bytes.mean(1).sum()
     meshes = max(plan.memory.ipus + 1, math.ceil(_HEADROOM * held_bytes / system.tile_bytes))
@@ -195,6 +195,14 @@ def _more_ipus(tile: _FullestTile) -> list[Remedy]:
     if ipus > system.ipus:
         options["system"] = with_more_ipus(system, ipus)
     return [Remedy(reason, options)]
+
+
+def _staged_bytes(tile: _FullestTile) -> int:
+    """What stages would share out. That includes the activations of a gradient, unless pieces overlap."""
+    pipeline = tile.plan.pipeline
+    has_overlap = pipeline and pipeline.batching.overlaps_stages and pipeline.batching.micro_batches > 1
+    saved_bytes = tile.row_bytes if _is_differentiated(tile) and not has_overlap else 0
+    return tile.bytes_of(*_RESIDENT, "arguments", "results") + saved_bytes
 
 
 def _is_phased(plan: Plan) -> bool:

@@ -9,6 +9,8 @@ from ipujax.ops.matmul import Matmul
 from ipujax.ops.rule import NARROW
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS
+from ipujax.plan.partition.schedule import Batching
+from ipujax.plan.partition.slots import Pipeline
 from ipujax.plan.tiles.program import Superstep
 from ipujax.report import idling, trust
 from ipujax.report.advice.remedy import Remedy, own_split
@@ -22,18 +24,26 @@ _IO_TILES = 32  # the fewest that Graphcore's software takes
 
 def speed_remedies(plan: Plan, seconds: Mapping[str, float]) -> list[Remedy]:
     large = (kind for kind in seconds if seconds[kind] > _WORTH_NAMING * sum(seconds.values()))
-    remedies = [
-        remedy for kind in sorted(large, key=lambda kind: -seconds[kind]) for remedy in _BY_PHASE[kind](plan)
-    ]
-    repeated = [place for place, remedy in enumerate(remedies) if remedy.reason.startswith(_LARGER_BATCH)][1:]
-    return [remedy for place, remedy in enumerate(remedies) if place not in repeated]
+    remedies: list[Remedy] = []
+    for kind in sorted(large, key=lambda kind: -seconds[kind]):
+        for remedy in _BY_PHASE[kind](plan):
+            if not (_is_larger_batch(remedy) and any(map(_is_larger_batch, remedies))):
+                remedies.append(remedy)
+    return remedies
+
+
+def _is_larger_batch(remedy: Remedy) -> bool:
+    return remedy.reason.startswith(_LARGER_BATCH)
 
 
 def _compute(plan: Plan) -> Iterator[Remedy]:
     products = list(_products(plan))
     if any(rule.mode == "float32" for _, rule in products):
         yield Remedy("its products are twice as fast", code="use float16", run={"precision": "float16"})
-    if any(rule.mode == "mixed" and step.results[0].dtype in NARROW for step, rule in products):
+    has_wide_partials = any(
+        rule.mode == "mixed" and step.results[0].dtype in NARROW for step, rule in products
+    )
+    if has_wide_partials and plan.system.float16_macs_per_cycle > plan.system.mixed_macs_per_cycle:
         yield Remedy("doubles the rate of float16 products", {"partials": "float16"})
     if size := _costly_padding(plan):
         yield Remedy(f"pad sizes such as {size} to a multiple of 16: products must first copy what is not")
@@ -66,16 +76,19 @@ def _larger_pieces(plan: Plan) -> Iterator[Remedy]:
     if plan.memory.peak_bytes.max() > plan.system.tile_bytes / 2 or _is_held_back(plan):
         return
     batching = plan.pipeline.batching if plan.pipeline else None
-    if batching and batching.micro_batches % 2 == 0 and not (batching.overlaps_stages and _has_bubble(plan)):
+    if batching and _can_halve_pieces(plan, batching):
         options = {"micro_batches": batching.micro_batches // 2}
         yield Remedy(reason, options, run=options | {"micro_batch_size": 2 * batching.rows})
     else:
         yield Remedy(f"{_LARGER_BATCH}: {reason}")
 
 
-def _has_bubble(plan: Plan) -> bool:
-    """Half as many pieces would double it."""
-    return idling.of(plan).bubble_seconds > _NOTICEABLE * plan.step_seconds()
+def _can_halve_pieces(plan: Plan, batching: Batching) -> bool:
+    """That doubles any bubble."""
+    half, odd = divmod(batching.micro_batches, 2)
+    if odd or half < batching.least_micro_batches(len(plan.stage_ipus)):
+        return False
+    return not batching.overlaps_stages or idling.of(plan).bubble_seconds < _NOTICEABLE * plan.step_seconds()
 
 
 def _is_held_back(plan: Plan) -> bool:
@@ -144,19 +157,23 @@ def _idle(plan: Plan) -> Iterator[Remedy]:
     if plan.pipeline is None:
         yield Remedy("they keep all the IPUs busy", code="use ipujax.pipeline or ipujax.train_step")
         return
-    batching = plan.pipeline.batching
-    grouped = batching._replace(schedule="grouped")
+    if plan.pipeline.batching.schedule == "sequential":
+        yield _overlapping(plan.pipeline)
+        return
     bubble_seconds, imbalance_seconds = idling.of(plan)
     if max(bubble_seconds, imbalance_seconds) < _NOTICEABLE * plan.step_seconds():
         return  # the IPUs wait in the update
     if imbalance_seconds > bubble_seconds:
         yield from _balancing(plan)
-    elif batching.schedule != "sequential":
-        yield Remedy(f"{_LARGER_BATCH}, in more micro-batches: the pipeline is seldom full")
-    elif batching.micro_batches >= max(2, grouped.least_micro_batches(len(plan.stage_ipus))):
-        yield Remedy("runs the stages at the same time, if their stashes fit", {"schedule": "grouped"})
     else:
-        yield Remedy(f"{_LARGER_BATCH}, in more micro-batches: the stages could then run at the same time")
+        yield Remedy(f"{_LARGER_BATCH}, in more micro-batches: the pipeline is seldom full")
+
+
+def _overlapping(pipeline: Pipeline) -> Remedy:
+    grouped = pipeline.batching._replace(schedule="grouped")
+    if grouped.micro_batches < max(2, grouped.least_micro_batches(pipeline.schedule.stages)):
+        return Remedy(f"{_LARGER_BATCH}, in more micro-batches: the stages could then run at the same time")
+    return Remedy("runs the stages at the same time, if their stashes fit", {"schedule": "grouped"})
 
 
 def _balancing(plan: Plan) -> Iterator[Remedy]:
