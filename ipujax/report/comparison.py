@@ -139,15 +139,16 @@ def _differing_tensors(a: Document, b: Document) -> dict[str, list[Any]]:
 def _tensors(data: Document) -> dict[str, set[str]]:
     buffers, strings = data["buffers"], data["strings"]
     found = collections.defaultdict[str, set[str]](set)
+    words = collections.defaultdict[str, set[str]](set)  # in the paths below each root
     for row in set(zip(buffers["name"], buffers["category"], buffers["type"])):
         name, category, tensor_type = (strings[index] for index in row)
         root, *path = name.split("/")
+        words[root].update(part for part in path if not part.isdigit())
         if "float" in tensor_type:
             found["float_types"].add(tensor_type.partition("[")[0])
-        if root == "opt_state":  # the first field that has a name, such as Adam's `mu`
-            found["optimizer_state"].update([part for part in path if not part.isdigit()][:1])
-        elif category == "arguments" or root in _INPUTS:
+        if category == "arguments" or root in _INPUTS:
             found[category if category == "arguments" else root].add(tensor_type)
+    found["optimizer_state"] = words["opt_state"] - words["params"]  # its fields, such as Adam's `mu`
     return found
 
 

@@ -205,13 +205,17 @@ def test_compare_tells_the_precision_of_a_function_from_its_tensors():
 
 def test_compare_tells_the_optimizer_and_the_length_of_a_function_from_its_tensors():
     def report(optimizer, length):
-        step = ipujax.train_step(lambda w, x: (x @ w).mean(), optimizer, system=samples.chips())
-        w = np.ones((8, 8), "float32")
+        options = {"system": samples.chips(), "loss_scale": "auto"}
+        step = ipujax.train_step(lambda w, x: (x @ w["kernel"]).mean(), optimizer, **options)
+        w = {"kernel": np.ones((8, 8), "float32")}
         return step.report(w, step.init(w), np.ones((2, length, 8), "float32")).to_dict()
 
     compared = comparison.compare(report(optax.adam(0.1), 16), report(optax.sgd(0.1), 32))
     assert compared["settings"] == {
-        "optimizer_state": [["count", "mu", "nu"], []],
+        "optimizer_state": [
+            ["count", "inner", "mu", "nu", "scale", "waiting_steps"],
+            ["scale", "waiting_steps"],
+        ],
         "batch": [["float32[2,16,8]"], ["float32[2,32,8]"]],
     }
     assert compared["notes"][0].startswith("Neither holds")
