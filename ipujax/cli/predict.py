@@ -37,7 +37,11 @@ _KEYS = (
     "system",
     "execution",
     "stages",
+    "schedule",
+    "offload",
+    "memory_proportion",
 )
+_FOR_INFERENCE = {"schedule": ("grouped", "phased"), "offload": ("auto",)}
 _FORMULA = re.compile(r"[=@]|[-+](?!\d*\.?\d+(e[-+]?\d+)?$)")  # to a spreadsheet; a signed number is none
 
 
@@ -77,6 +81,9 @@ def run(args: argparse.Namespace) -> Output:
     is_float8 = changes.get("precision") == "float8"
     if is_float8:
         del changes["precision"]
+    for key, choices in _FOR_INFERENCE.items():
+        if changes.get(key) not in (None, *choices):
+            raise ValueError(f"to predict, --{key} is {' or '.join(choices)}, not {changes[key]}")
     for key in ("text_column", "pair_column"):
         if args.text and changes.get(key):
             raise ValueError(f"--{key.replace('_', '-')} applies to an INPUT file, not to --text")

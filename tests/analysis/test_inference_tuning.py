@@ -13,7 +13,7 @@ from oracle import typed
 import ipujax
 from ipujax.analysis.tuning import load_options
 from ipujax.analysis.tuning.survey import Survey
-from ipujax.cli import main
+from ipujax.cli import build_parser, main
 from ipujax.train import RunConfig
 
 SMALL = ipujax.system("bow", ipus=4, tiles=8, tile_bytes=100 * 1024, host_call_seconds=1e-5)
@@ -146,6 +146,8 @@ def test_the_command_tunes_an_encoder_and_plots_it(tmp_path, capsys):
     rates = [point["batch_size"] / point["latency_seconds"] for point in data["frontier"]]
     assert len(rates) > 2
     assert rates == sorted(rates)
+    flags = build_parser().parse_args(["predict", "run", "--text", "a", *shlex.split(best["flags"])])
+    assert int(flags.batch_size) == best["batch_size"]
     assert "modeled latency, ms" in (tmp_path / "plot.html").read_text("utf-8")
     assert main(["tune", "bert-tiny", "--goal", "latency"]) == 1
     assert "--goal needs --inference" in capsys.readouterr().err

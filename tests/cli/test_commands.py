@@ -181,6 +181,7 @@ def test_estimate_takes_a_hugging_face_folder_and_fails_if_it_does_not_fit(ipuja
         ("estimate bert --layers 1e9", 1, "layers must be at most 1,024"),
         ("train bert --vocab-size 1e10", 1, "vocab_size must be at most"),
         ("train gnn --processes 2", 1, "go together"),
+        ("predict . --text hello --offload optimizer", 1, "to predict, --offload is auto"),
         ("predict . --text hello", 1, "not the directory of a training run"),
         ("predict . --sequence-length 8 texts.txt", 1, "not the directory of a training run"),
         ("predict .", 1, "either an INPUT file"),
