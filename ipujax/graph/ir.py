@@ -135,7 +135,7 @@ class Node:
         return self if site == self.site else self._moved(self.inputs, site)
 
     def _moved(self, inputs: tuple[Value, ...], site: Site) -> "Node":
-        """Nearly every node is, and `replace` takes five times as long."""
+        """Nearly every node is moved, and `replace` takes five times as long."""
         return Node(
             self.primitive, inputs, self.outputs, self.params, self.scope, self.traceback, self.uid,
             site, self.channel, self.bodies, self.has_effects, self.context,

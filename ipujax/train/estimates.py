@@ -61,19 +61,23 @@ def _estimate_function(target: str, saved: Mapping[str, Any], changes: dict[str,
     config = RunConfig().replace(**changes)
     options = step_options(config.with_defaults(micro_batches=1))
 
-    def only(*keys: str) -> dict[str, Any]:
+    def refuse_all_but(*keys: str) -> None:
         if unused := [key for key in changes if key not in keys]:
             raise ValueError(
                 f"{', '.join(unused)} cannot apply to what {target} returns; set it in that code"
             )
+
+    def only(*keys: str) -> dict[str, Any]:
+        refuse_all_but(*keys)
         rule_out(options.keys() - keys)
         given = {key: value for key, value in options.items() if key in keys}
         return given | {key: value for key, value in saved.items() if key not in changes}
 
     match call_function(target):
         case (fn, (*args,)) if callable(getattr(fn, "report", None)):
-            if saved or only():
+            if saved:
                 raise ValueError(f"{target} returns a transformed function, which has its own options")
+            refuse_all_but()
             AUDIENCE.set(Audience())  # so advice gives them as arguments
             return fn.report(*args)
         case (fn, (params, *rows)) if callable(fn) and saved:

@@ -60,7 +60,7 @@ def train_step(
     >>> params, opt_state, loss = step(params, step.init(params), batch)
 
     The leading axis of every leaf of the batch is cut into `replicas * micro_batches` pieces. Given a
-    key after the batch, piece `i` gets `fold_in(key, i)` as a last argument. docs/reference.md
+    key after the batch, piece `i` gets `fold_in(key, i)` as a last argument. docs/pipelines.md
     describes each option.
     """
     require_callable("loss_fn", loss_fn)

@@ -58,7 +58,7 @@ def test_yaml_as_windows_saves_it(tmp_path, encoding):
         ("dropout: 1", "dropout must be at least 0 and below 1"),
         ("memory_proportion: [0.2, 2]", "memory_proportion must be above 0 and at most 1, not 2"),
         ("epochs: 1\nsteps: 1", "not both"),
-        ("train_step: {replicas: 2}", "load_options reads them"),
+        ("train_step: {replicas: 2}", "MODULE:FUNCTION --options"),
         ("version: 2", "version is 2"),
         ("model: [gcn", "run.yaml, line 1: not valid YAML"),
         ("model: !!python/object/apply:os.getcwd []", "not valid YAML"),
