@@ -32,7 +32,8 @@ class _Running:
         self.mode = mode
         self._arrays = dict(zip(program.graph.inputs, inputs, strict=True))
         transposes = (view for view in program.views.nodes.values() if view.name == "transpose")
-        self._minor_axes = {view.inputs[0]: view.params["permutation"][-1] for view in transposes}
+        orders = {view.inputs[0]: view.params["permutation"] for view in transposes}
+        self._minor_axes = {value: order[-1] for value, order in orders.items() if order}
 
     def read(self, value: Value) -> Any:
         """A view is taken when it is first read."""

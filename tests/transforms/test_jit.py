@@ -290,3 +290,7 @@ def test_the_gradient_of_a_function_cut_by_name(transform):
     params, x = {"a": normal(3, 4), "scale": normal(4), "b": normal(4, 2)}, normal(2, 3)
     cut = transform(fn, system=chip(2, ipus=2), stages=["scale"])
     assert_close(*(jax.grad(lambda p, f=f: f(p, x).sum())(params) for f in (cut, fn)))
+
+
+def test_a_scalar_can_be_transposed():
+    assert ipujax.jit(lambda x: jax.lax.transpose_p.bind(x, permutation=()) + 1)(jnp.float32(1)) == 2
