@@ -23,10 +23,8 @@ def compare(a: Document, b: Document) -> dict[str, Any]:
     changes = {key: abs((after or 0) - (before or 0)) for key, (before, after) in lines.items()}
     totals = _pairs(_totals(a), _totals(b))
     unknown = [side for side, data in zip("AB", (a, b)) if not data.get("config")]
-    settings = _pairs(_settings(a), _settings(b))
-    settings = (
-        _differing_tensors(a, b) if unknown else _pairs(a.get("config", {}), b.get("config", {}))
-    ) | settings
+    of_model = _differing_tensors(a, b) if unknown else _pairs(a.get("config", {}), b.get("config", {}))
+    settings = of_model | _pairs(_settings(a), _settings(b))
     return {
         "format": "ipujax-comparison",
         "version": 1,
