@@ -57,6 +57,8 @@ def calling(fn, *args, **options):
 
 
 TIED = {"table": typed(301, 64), "w": typed(64, 64)}, typed(64, dtype=jnp.int32)
+THREE_LAYERS = layers(64, 96, 64, 32), typed(32, 64)
+BY_NAME = {"stages": ["l1", "l2"]}
 PLANS = {
     "product": lambda: calling(lambda x, w: lax.tanh(x @ w), typed(512, 768), typed(768, 3072), system="bow"),
     "turns": lambda: calling(jnp.matmul, typed(512, 640), typed(640, 768), memory_proportion=0.03),
@@ -72,6 +74,15 @@ PLANS = {
     "stacked": lambda: training(scanned, typed(4, 64, 64), typed(32, 64), micro_batches=4, recompute=True),
     "inference": lambda: ipujax.pipeline(mlp, system=SMALL, micro_batches=4, stages=["l1"]).plan(
         layers(64, 96, 32), typed(32, 64)
+    ),
+    "interleaved": lambda: training(mlp, *THREE_LAYERS, micro_batches=8, **BY_NAME, schedule="interleaved"),
+    "sequential": lambda: training(mlp, *THREE_LAYERS, micro_batches=2, **BY_NAME, schedule="sequential"),
+    "phased": lambda: training(mlp, *THREE_LAYERS, micro_batches=4, replicas=2, **BY_NAME, schedule="phased"),
+    "continuous": lambda: ipujax.pipeline(
+        mlp, system=SMALL, micro_batches=4, **BY_NAME, schedule="continuous"
+    ).plan(*THREE_LAYERS),
+    "sharded": lambda: training(
+        mlp, layers(256, 512, 256), typed(32, 256), micro_batches=2, replicas=2, shards=2
     ),
     "collectives": lambda: ipujax.tile_map(
         lambda x: lax.psum(x, "tile") + lax.all_gather(x, "tile"), system=SMALL
