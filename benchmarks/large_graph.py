@@ -62,7 +62,7 @@ def whole_run(config: RunConfig) -> dict[str, float]:
 
 
 def graph_bytes(config: RunConfig) -> int:
-    from ipujax.train import graph_data
+    from ipujax.train.tasks.graph import loading as graph_data
 
     before = peak_bytes()
     dataset = graph_data.read(config.replace(batch_size=1))
@@ -78,9 +78,10 @@ def step_seconds(large: RunConfig, small: RunConfig) -> dict[str, float]:
     """Medians over turns, which meet the same load. A step lasts from one update's end to the next's."""
     import jax
 
-    from ipujax.train import graph_data, workload
-    from ipujax.train.datasets import one_ahead
-    from ipujax.train.devices import Devices
+    from ipujax.train import workload
+    from ipujax.train.loop.devices import Devices
+    from ipujax.train.tasks.datasets import one_ahead
+    from ipujax.train.tasks.graph import loading as graph_data
 
     datasets = [graph_data.read(config) for config in (large, small)]
     work = workload(datasets[0].config)

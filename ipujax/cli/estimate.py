@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> Output:
     from ipujax.report.text import summary
     from ipujax.train import RunConfig, estimate
     from ipujax.train.estimates import names_function
-    from ipujax.train.fanouts import fanout_advice
+    from ipujax.train.tasks.graph.fanouts import fanout_advice
 
     changes = changes_for_target(args)
     options, batch_size = read_saved(args.options) if args.options else (None, None)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from ipujax.cli.common import table
 
 if TYPE_CHECKING:
-    from ipujax.train.float8 import Comparison, Cost
+    from ipujax.train.inference.float8 import Comparison, Cost
 
 
 def as_text(found: "Comparison") -> str:

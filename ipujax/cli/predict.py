@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> Output:
         if args.text and changes.get(key):
             raise ValueError(f"--{key.replace('_', '-')} applies to an INPUT file, not to --text")
 
-    from ipujax.train.inference import open_model
+    from ipujax.train.inference.prediction import open_model
 
     model = open_model(args.directory)
     refuse_unused_flags(model.config.replace(**changes), changes)

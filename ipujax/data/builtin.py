@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from ipujax.data.graphs import Graphs
+from ipujax.data.graphs.dataset import Graphs
 
 # Element, covalent radius in ångströms (Cordero et al., 2008), and an invented energy of the lone atom.
 _ELEMENTS = (("H", 0.31, -0.1), ("C", 0.76, -0.6), ("N", 0.71, -0.4), ("O", 0.66, -0.3))

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ipujax.data.records import read_json_object
+from ipujax.data.tables.records import read_json_object
 from ipujax.reading import DataError, PathLike
 
 

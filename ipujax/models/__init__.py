@@ -7,14 +7,21 @@ Repeated blocks are modules named `layer_0`, `layer_1`, ..., the names by which 
 `dtype` is the type of activations and `param_dtype` that of parameters; both may be float16.
 """
 
-from ipujax.models.bert import Bert, BertClassifier, BertConfig, BertMaskedLM, BertSpanPredictor, BertTagger
-from ipujax.models.decoder import Decoder, DecoderConfig
-from ipujax.models.decoder_files import export_decoder, load_decoder_config, load_decoder_params
-from ipujax.models.gnn import GAT, GCN, GIN, GraphSAGE
-from ipujax.models.heads import Head, load_head
-from ipujax.models.huggingface import export_bert, load_bert_config, load_bert_params
+from ipujax.models.graph.gnn import GAT, GCN, GIN, GraphSAGE
+from ipujax.models.graph.schnet import SchNet
 from ipujax.models.resnet import ResNet50
-from ipujax.models.schnet import SchNet
+from ipujax.models.text.bert import (
+    Bert,
+    BertClassifier,
+    BertConfig,
+    BertMaskedLM,
+    BertSpanPredictor,
+    BertTagger,
+)
+from ipujax.models.text.decoder import Decoder, DecoderConfig
+from ipujax.models.text.decoder_files import export_decoder, load_decoder_config, load_decoder_params
+from ipujax.models.text.heads import Head, load_head
+from ipujax.models.text.huggingface import export_bert, load_bert_config, load_bert_params
 
 __all__ = [
     "GAT",

@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 
 from ipujax.graph.mesh import Axes
 from ipujax.plan.fit import fitted
+from ipujax.plan.jobs.job import Job
 from ipujax.plan.options import TooFewIpus
-from ipujax.plan.partition.job import Job
 from ipujax.plan.plan import Plan
-from ipujax.plan.shards.meshing import described
+from ipujax.plan.sharding.meshing import described
 from ipujax.plan.verify import verify_plan
 
 __all__ = ["Plan", "make_annotated_plan", "make_plan"]

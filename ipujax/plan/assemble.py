@@ -7,15 +7,15 @@ from collections.abc import Collection, Hashable, Sequence
 import numpy as np
 
 from ipujax.graph.ir import Site, Value
-from ipujax.plan.partition.blueprint import Blueprint, Holding, Role
-from ipujax.plan.partition.job import Job, Partition
-from ipujax.plan.partition.overlap import overlaps
-from ipujax.plan.partition.ports import Argument, Gradient, Parameter, Port, Share, Stash
-from ipujax.plan.partition.slots import Pipeline
+from ipujax.plan.jobs.job import Job, Partition
+from ipujax.plan.offload.contention import waits
+from ipujax.plan.offload.copies import offload
+from ipujax.plan.offload.groups import streamed_bytes
+from ipujax.plan.pipeline.overlap import overlaps
+from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.plan import Plan, Section
-from ipujax.plan.residency.contention import waits
-from ipujax.plan.residency.offload import offload
-from ipujax.plan.residency.tenants import streamed_bytes
+from ipujax.plan.ports import Argument, Gradient, Parameter, Port, Share, Stash
+from ipujax.plan.sections import Blueprint, Holding, Role
 from ipujax.plan.tiles.exchanges import Level
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.memory import Buffer, code_buffers, resident, tensor_buffers

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ipujax.plan.assemble import assemble
+from ipujax.plan.jobs.job import Cuts, Job, Partition
+from ipujax.plan.offload.groups import more_to_stream
 from ipujax.plan.options import PROPORTIONS, require_ipus
-from ipujax.plan.partition.job import Cuts, Job, Partition
-from ipujax.plan.partition.ports import OPTIMIZER_STATE
-from ipujax.plan.partition.splitter import PRICE_OF_AN_IPU, ROLES, Estimate, Setting, best_cuts, role_of
 from ipujax.plan.plan import Plan
-from ipujax.plan.residency.tenants import more_to_stream
+from ipujax.plan.ports import OPTIMIZER_STATE
+from ipujax.plan.stages.splitter import PRICE_OF_AN_IPU, ROLES, Estimate, Setting, best_cuts, role_of
 
 _FIRST_MARGIN = 0.03  # of a tile
 _ATTEMPTS = 4  # for each number of IPUs while plans are cheap, and in all after that

@@ -13,10 +13,10 @@ from ipujax.graph.ir import Site
 from ipujax.hardware import RATES, System
 from ipujax.plan import printing
 from ipujax.plan.options import Options
-from ipujax.plan.partition.blueprint import Blueprint, Role
-from ipujax.plan.partition.ports import Port
-from ipujax.plan.partition.slots import Pipeline
-from ipujax.plan.shards.meshing import Meshing, described
+from ipujax.plan.pipeline.tasks import Pipeline
+from ipujax.plan.ports import Port
+from ipujax.plan.sections import Blueprint, Role
+from ipujax.plan.sharding.meshing import Meshing, described
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.peaks import Memory
 from ipujax.plan.tiles.program import Program, Superstep

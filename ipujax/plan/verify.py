@@ -4,12 +4,12 @@ import collections
 from collections.abc import Iterator
 
 from ipujax.graph.ir import OFF_CHIP, Site
-from ipujax.plan.partition.blueprint import Role
-from ipujax.plan.partition.ports import Gradient, Parameter, Port, Result, Returned, State
-from ipujax.plan.partition.slots import Pipeline
-from ipujax.plan.partition.transfers import CALL
+from ipujax.plan.pipeline.tasks import Pipeline
+from ipujax.plan.pipeline.transfers import CALL
 from ipujax.plan.plan import Plan
-from ipujax.plan.shards.verify import verify_shards, verify_whole
+from ipujax.plan.ports import Gradient, Parameter, Port, Result, Returned, State
+from ipujax.plan.sections import Role
+from ipujax.plan.sharding.verify import verify_shards, verify_whole
 from ipujax.plan.tiles.exchanges import Exchange, Held, Kind, Level, Phase
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.verify import InvalidPlan, verify_program

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from ipujax.ops.rule import accumulator_dtype
 from ipujax.plan import Plan
-from ipujax.plan.partition.ports import Batch, Gradient, Parameter, Port, Rate, Result, Scale, Stash, State
-from ipujax.plan.partition.slots import Pipeline
+from ipujax.plan.pipeline.tasks import Pipeline
+from ipujax.plan.ports import Batch, Gradient, Parameter, Port, Rate, Result, Scale, Stash, State
 from ipujax.runtime import shards
 from ipujax.runtime.mode import Mode
 from ipujax.runtime.program import loaded, part_of, run_on_chip, run_program

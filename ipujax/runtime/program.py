@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from ipujax.graph.ir import Value
 from ipujax.graph.outline import Part
-from ipujax.plan.partition.ports import Argument, Returned
 from ipujax.plan.plan import Plan, Section
+from ipujax.plan.ports import Argument, Returned
 from ipujax.plan.tiles.program import Program
 from ipujax.runtime import shards, tiled
 from ipujax.runtime.mode import Mode

@@ -7,7 +7,7 @@ import jax
 
 from ipujax.graph.mesh import Axes, Sharding
 from ipujax.ops.across import all_gather, shard_index
-from ipujax.plan.shards.resharding import own_shard, trimmed
+from ipujax.plan.sharding.resharding import own_shard, trimmed
 
 
 def on_each(mesh: Axes, fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from ipujax.train.config import RunConfig
 
 if TYPE_CHECKING:
-    from ipujax.train.decoders import Decoding, decoding
-    from ipujax.train.devices import join_processes
     from ipujax.train.estimates import estimate
-    from ipujax.train.generation import Generation, generate
-    from ipujax.train.inference import predict
-    from ipujax.train.runs import Result, train
+    from ipujax.train.inference.decoders import Decoding, decoding
+    from ipujax.train.inference.generation import Generation, generate
+    from ipujax.train.inference.prediction import predict
+    from ipujax.train.loop.devices import join_processes
+    from ipujax.train.loop.runs import Result, train
     from ipujax.train.workloads import Workload, workload
 
 __all__ = [
@@ -35,12 +35,12 @@ __all__ = [
     "workload",
 ]
 _HOMES = {
-    "decoders": ("Decoding", "decoding"),
-    "devices": ("join_processes",),
+    "inference.decoders": ("Decoding", "decoding"),
+    "loop.devices": ("join_processes",),
     "estimates": ("estimate",),
-    "generation": ("Generation", "generate"),
-    "inference": ("predict",),
-    "runs": ("Result", "train"),
+    "inference.generation": ("Generation", "generate"),
+    "inference.prediction": ("predict",),
+    "loop.runs": ("Result", "train"),
     "workloads": ("Workload", "workload"),
 }
 

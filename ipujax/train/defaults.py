@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from ipujax.models import BertConfig, DecoderConfig, load_bert_config, load_decoder_config
-from ipujax.models.decoder_files import is_decoder
+from ipujax.models.text.decoder_files import is_decoder
 from ipujax.train.config import RunConfig
 
 TEXT_TASKS = ("mlm", "classification", "regression", "tagging", "span")

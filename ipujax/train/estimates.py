@@ -13,8 +13,8 @@ import jax
 import ipujax
 from ipujax.audience import AUDIENCE, Audience, rule_out
 from ipujax.train.config import RunConfig
-from ipujax.train.decoders import decoding
 from ipujax.train.defaults import resolve, with_family
+from ipujax.train.inference.decoders import decoding
 from ipujax.train.resizing import resized
 from ipujax.train.workloads import STEP_KEYS, step_options, with_config, workload
 

@@ -10,8 +10,8 @@ import optax
 import ipujax
 from ipujax.train.config import RunConfig
 from ipujax.train.defaults import resolve
-from ipujax.train.optimizers import optimizer
-from ipujax.train.tasks import Task
+from ipujax.train.loop.optimizers import optimizer
+from ipujax.train.tasks.objectives import Task
 
 _PLACEMENT = (
     "replicas", "micro_batches", "shards", "execution", "stages", "memory_proportion", "partials", "overflow",

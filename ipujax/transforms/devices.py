@@ -6,8 +6,8 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 
 from ipujax.graph.mesh import Axes
-from ipujax.plan.partition.schedule import Batching
-from ipujax.plan.shards.meshing import Meshing
+from ipujax.plan.pipeline.schedules import Batching
+from ipujax.plan.sharding.meshing import Meshing
 
 
 class Devices(NamedTuple):

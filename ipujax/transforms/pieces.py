@@ -8,7 +8,7 @@ import jax.core
 import jax.numpy as jnp
 
 from ipujax.graph import compat
-from ipujax.plan.partition.schedule import divisors
+from ipujax.plan.pipeline.schedules import divisors
 from ipujax.runtime.pipeline import Feed
 from ipujax.transforms.function import leaf_names
 from ipujax.transforms.settings import MOST_COUNT

@@ -10,12 +10,12 @@ from ipujax.graph import compat
 from ipujax.graph.mesh import Axes
 from ipujax.graph.sharding import replicated
 from ipujax.plan import Plan
+from ipujax.plan.jobs.job import Job
+from ipujax.plan.jobs.pipeline import PipelineJob
 from ipujax.plan.options import Options
-from ipujax.plan.partition.job import Job
-from ipujax.plan.partition.pipeline import PipelineJob
-from ipujax.plan.partition.precedent import Precedent
-from ipujax.plan.partition.schedule import Batching
-from ipujax.plan.partition.stages import PieceFunction
+from ipujax.plan.pipeline.pinned import Precedent
+from ipujax.plan.pipeline.schedules import Batching
+from ipujax.plan.stages.assignment import PieceFunction
 from ipujax.runtime import Mode, shards
 from ipujax.runtime.pipeline import run_pipeline
 from ipujax.transforms import annotations, nnx

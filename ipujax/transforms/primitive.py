@@ -22,8 +22,8 @@ from ipujax.graph.constraints import named_meshes
 from ipujax.graph.mesh import Axes
 from ipujax.graph.sharding import placed_as_planned, replicated, sharded_like
 from ipujax.plan import Plan, make_annotated_plan
-from ipujax.plan.partition.call import CallJob
-from ipujax.plan.partition.job import Job
+from ipujax.plan.jobs.call import CallJob
+from ipujax.plan.jobs.job import Job
 from ipujax.report import require_fit
 from ipujax.runtime import Mode, run_call
 from ipujax.transforms.settings import Settings

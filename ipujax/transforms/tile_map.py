@@ -13,8 +13,8 @@ from ipujax.graph import compat
 from ipujax.graph.build import build_graph
 from ipujax.graph.mesh import Axes
 from ipujax.ops.collectives import AXIS
-from ipujax.plan.partition.call import TileJob
-from ipujax.plan.partition.job import Job
+from ipujax.plan.jobs.call import TileJob
+from ipujax.plan.jobs.job import Job
 from ipujax.runtime import Mode, run_call
 from ipujax.transforms.function import Function, leaf_names
 from ipujax.transforms.primitive import Call

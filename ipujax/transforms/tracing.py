@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from ipujax.graph import compat
 from ipujax.graph.build import build_graph
 from ipujax.graph.outline import Kind
-from ipujax.plan.partition.stages import PieceFunction
-from ipujax.plan.partition.update import Update
+from ipujax.plan.pipeline.update import Update
+from ipujax.plan.stages.assignment import PieceFunction
 from ipujax.transforms import annotations, loss_scale, nnx
 from ipujax.transforms.function import CLOSED_OVER, leaf_names
 from ipujax.transforms.pieces import Memo, signature, types_of

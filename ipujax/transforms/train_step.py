@@ -15,8 +15,8 @@ from ipujax.graph.constraints import named_meshes
 from ipujax.graph.sharding import placed_as_planned, replicated
 from ipujax.ops.rule import accumulator_dtype
 from ipujax.plan import Plan, make_annotated_plan
-from ipujax.plan.partition.pipeline import PipelineJob
-from ipujax.plan.partition.schedule import SCHEDULES, Batching
+from ipujax.plan.jobs.pipeline import PipelineJob
+from ipujax.plan.pipeline.schedules import SCHEDULES, Batching
 from ipujax.report import require_fit
 from ipujax.runtime import shards
 from ipujax.runtime.pipeline import Feed, run_pipeline, run_update

@@ -8,7 +8,7 @@ import pytest
 from pyarrow import parquet
 
 from ipujax.data import DataError, read_graphs
-from ipujax.data.links import Links, area_under_curve, draw_negatives
+from ipujax.data.graphs.links import Links, area_under_curve, draw_negatives
 
 DAY = 86_400
 

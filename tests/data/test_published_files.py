@@ -189,7 +189,7 @@ def test_the_limit_applies_to_what_a_file_unpacks_to(tmp_path, monkeypatch):
     (path := tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * 2000))
     with pytest.raises(data.DataError, match="unpacks to more than the limit of 1,000"):
         reading.read_text(path, 1000)
-    monkeypatch.setattr("ipujax.data.records.MAX_FILE_BYTES", 10_000)
+    monkeypatch.setattr("ipujax.data.tables.records.MAX_FILE_BYTES", 10_000)
     pq.write_table(pa.table({"text": ["a" * 100] * 500}), tmp_path / "a.parquet")
     with pytest.raises(data.DataError, match="unpacks to more than the limit of 10,000"):
         data.read_documents(tmp_path / "a.parquet")

@@ -8,7 +8,7 @@ import pytest
 from scipy import sparse
 
 from ipujax import data
-from ipujax.data.graph_edge_lists import plain_edges
+from ipujax.data.graphs.formats.edge_lists import plain_edges
 
 RNG = np.random.default_rng(0)
 WORDS = RNG.poisson(0.15, (12, 30)).astype(np.float32)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ipujax import data
-from ipujax.data.words import split_words
+from ipujax.data.text.words import split_words
 
 SENTENCES = [
     data.Sentence(("#", "New", "York", "calls"), ("O", "B-LOC", "I-LOC", "O")),

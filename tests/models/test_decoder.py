@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ipujax.models import Decoder, DecoderConfig, export_decoder, load_decoder_config, load_decoder_params
-from ipujax.models.decoder import RotaryScaling
+from ipujax.models.text.decoder import RotaryScaling
 from ipujax.reading import DataError
 from ipujax.train import RunConfig, decoding
 from ipujax.train.config import Decoder as DecoderName

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 from corruptions import calls, replaced
 
-from ipujax.plan.partition.blueprint import Role
-from ipujax.plan.partition.ports import Gradient, Parameter, Stash
+from ipujax.plan.ports import Gradient, Parameter, Stash
+from ipujax.plan.sections import Role
 from ipujax.plan.tiles.verify import InvalidPlan
 from ipujax.plan.verify import verify_plan
 from ipujax.runtime.strict.stores import Undelivered

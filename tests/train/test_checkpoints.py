@@ -12,9 +12,9 @@ from train.samples import assert_same_run, logged, saved_steps, small_system, wr
 
 import ipujax
 from ipujax.train import RunConfig, predict, train
-from ipujax.train.checkpoints import Checkpoints
-from ipujax.train.loop import Trainer
-from ipujax.train.tasks import Task
+from ipujax.train.loop.checkpoints import Checkpoints
+from ipujax.train.loop.trainer import Trainer
+from ipujax.train.tasks.objectives import Task
 
 
 @pytest.fixture

@@ -10,9 +10,10 @@ from train.samples import SMALL, small_system
 
 from ipujax import OutOfTileMemory, data, models
 from ipujax.cli import main
-from ipujax.train import RunConfig, cached, decoding, estimate, generate, predict, train
-from ipujax.train.generation import _Draft
-from ipujax.train.token_choice import TokenChoice
+from ipujax.train import RunConfig, decoding, estimate, generate, predict, train
+from ipujax.train.inference import cached
+from ipujax.train.inference.generation import _Draft
+from ipujax.train.inference.token_choice import TokenChoice
 
 WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight"]
 PROMPTS = ["two", "one two three four five", "five six"]

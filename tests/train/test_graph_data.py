@@ -7,8 +7,9 @@ import pytest
 from scipy import sparse
 from train.samples import SMALL
 
-from ipujax.train import RunConfig, graph_data, predict, train, workload
-from ipujax.train.tasks import Task
+from ipujax.train import RunConfig, predict, train, workload
+from ipujax.train.tasks.graph import loading as graph_data
+from ipujax.train.tasks.objectives import Task
 
 
 def assays(folder, gaps):

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from ipujax.train import RunConfig
-from ipujax.train.optimizers import learning_rate, optimizer
+from ipujax.train.loop.optimizers import learning_rate, optimizer
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ import yaml
 from train.samples import assert_same_run, logged, saved_steps
 
 from ipujax.train import RunConfig, join_processes, predict, train
-from ipujax.train.checkpoints import Checkpoints
-from ipujax.train.directory import new_directory
-from ipujax.train.loop import Trainer
+from ipujax.train.loop.checkpoints import Checkpoints
+from ipujax.train.loop.directory import new_directory
+from ipujax.train.loop.trainer import Trainer
 
 
 @pytest.fixture(scope="module")

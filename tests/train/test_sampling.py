@@ -14,10 +14,11 @@ import ipujax
 from ipujax import data
 from ipujax.analysis.tuning import tune_config
 from ipujax.cli import main
-from ipujax.train import RunConfig, estimate, graph_data, predict, train
-from ipujax.train.datasets import one_ahead
+from ipujax.train import RunConfig, estimate, predict, train
 from ipujax.train.relevance import refuse_unused_flags
-from ipujax.train.tasks import Task
+from ipujax.train.tasks.datasets import one_ahead
+from ipujax.train.tasks.graph import loading as graph_data
+from ipujax.train.tasks.objectives import Task
 
 TINY = {"base": "bow", "tiles": 4, "tile_bytes": 100_000}
 

@@ -12,9 +12,10 @@ from train.samples import SMALL, TINY_BERT, logged, small_system
 
 import ipujax
 from ipujax import data, models
-from ipujax.train import RunConfig, graph_data, predict, train, workload
+from ipujax.train import RunConfig, predict, train, workload
 from ipujax.train.defaults import resolve
-from ipujax.train.forward import over_rows
+from ipujax.train.inference.forward import over_rows
+from ipujax.train.tasks.graph import loading as graph_data
 
 COLOURS, ANIMALS = ["red", "green", "blue"], ["cat", "dog", "fox"]
 

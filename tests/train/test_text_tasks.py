@@ -12,8 +12,9 @@ from train.samples import SMALL, TINY_BERT
 
 from ipujax import data, models
 from ipujax.cli import main
-from ipujax.train import RunConfig, estimate, predict, text_data, train
-from ipujax.train.float8 import Change
+from ipujax.train import RunConfig, estimate, predict, train
+from ipujax.train.inference.float8 import Change
+from ipujax.train.tasks.text import loading as text_data
 
 TOKENIZERS = {
     "bert": write_wordpiece,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ipujax.train import RunConfig
 from ipujax.train.defaults import resolve
-from ipujax.train.tasks import Task
+from ipujax.train.tasks.objectives import Task
 
 # Packs of 32 molecules.
 GIN = RunConfig(

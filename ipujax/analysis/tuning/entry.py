@@ -16,8 +16,8 @@ from ipujax.hardware import PRESETS, System
 from ipujax.train import RunConfig, workload
 from ipujax.train.defaults import resolve
 from ipujax.train.estimates import call_function, names_function
-from ipujax.train.fanouts import fanout_advice, with_only_remedy
 from ipujax.train.resizing import resized
+from ipujax.train.tasks.graph.fanouts import fanout_advice, with_only_remedy
 from ipujax.train.workloads import STEP_KEYS, step_options
 from ipujax.transforms import train_step
 from ipujax.transforms.pieces import types_of

@@ -17,8 +17,8 @@ from ipujax.analysis.tuning.space import Recipe
 from ipujax.analysis.tuning.survey import Proposal, Survey
 from ipujax.hardware import System
 from ipujax.plan.options import Options
-from ipujax.plan.partition.schedule import Batching
-from ipujax.plan.partition.splitter import PRICE_OF_AN_IPU, ROLES, role_of
+from ipujax.plan.pipeline.schedules import Batching
+from ipujax.plan.stages.splitter import PRICE_OF_AN_IPU, ROLES, role_of
 
 _LEAST_MARGIN = 0.02  # of a tile
 _RELAXATION = 0.7

@@ -15,7 +15,7 @@ from ipujax.analysis.tuning.survey import followed_mesh
 from ipujax.graph.mesh import ipus_along
 from ipujax.hardware import System
 from ipujax.plan.options import Options
-from ipujax.plan.partition.stages import PieceFunction
+from ipujax.plan.stages.assignment import PieceFunction
 
 # Shards meet in every layer. They are tried if no pipeline fits, or if a large model leaves IPUs idle.
 _BUSY_SHARE = 1 / 2

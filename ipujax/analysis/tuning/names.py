@@ -4,8 +4,8 @@ import collections
 import itertools
 from collections.abc import Iterator
 
-from ipujax.plan.partition.stacks import stacked_weights
-from ipujax.plan.partition.stages import Dataflow
+from ipujax.plan.stages.assignment import Dataflow
+from ipujax.plan.stages.stacks import stacked_weights
 
 _FEW_MATRICES = 8  # with fewer, even a cut between a matrix and its bias is worth having
 

@@ -14,7 +14,7 @@ from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.results import Configuration, reported
 from ipujax.analysis.tuning.space import Recipe, batch_shapes
 from ipujax.plan.options import Options
-from ipujax.plan.partition.schedule import Batching
+from ipujax.plan.pipeline.schedules import Batching
 
 _FIRST_SHARDS = 16  # the vendor's choice for its decoders
 _WORTH_GROWING = 0.97  # of the time: pieces stop growing once that gains less

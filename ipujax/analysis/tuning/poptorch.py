@@ -9,11 +9,11 @@ from typing import Any
 
 from ipujax.graph.ir import Value
 from ipujax.plan import Plan
-from ipujax.plan.partition.blueprint import Blueprint
-from ipujax.plan.partition.ports import Parameter
+from ipujax.plan.ports import Parameter
+from ipujax.plan.sections import Blueprint
 from ipujax.train import RunConfig
 from ipujax.train.defaults import resolve
-from ipujax.train.optimizers import SGD_MOMENTUM
+from ipujax.train.loop.optimizers import SGD_MOMENTUM
 
 _IPUS_PER_PROCESS = 64
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "sgd": "SGD"}

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from ipujax.graph.ir import Value, total_bytes
-from ipujax.plan.partition.stages import PieceFunction
-from ipujax.plan.partition.update import Update
+from ipujax.plan.pipeline.update import Update
+from ipujax.plan.stages.assignment import PieceFunction
 from ipujax.report import Report
 from ipujax.train import RunConfig
 from ipujax.transforms import train_step

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.hardware import System
-from ipujax.plan.partition.schedule import Batching, divisors
+from ipujax.plan.pipeline.schedules import Batching, divisors
 
 SEARCHED = (
     "micro_batch_size",

@@ -17,14 +17,14 @@ from ipujax.graph.constraints import named_meshes
 from ipujax.graph.mesh import Axes, ipus_along
 from ipujax.graph.outline import Place
 from ipujax.hardware import System
+from ipujax.plan.jobs.pipeline import layered_flow, piece_costs
 from ipujax.plan.options import Options
-from ipujax.plan.partition.costs import StageCosts
-from ipujax.plan.partition.piece import LocalPiece
-from ipujax.plan.partition.pipeline import layered_flow, piece_costs
-from ipujax.plan.partition.schedule import Batching
-from ipujax.plan.partition.splitter import Estimate, Setting, best_cuts, estimate, role_of
-from ipujax.plan.partition.stages import PieceFunction, Staging, by_markers, cuts_by_names
-from ipujax.plan.partition.update import Update, UpdateRates
+from ipujax.plan.pipeline.local import LocalPiece
+from ipujax.plan.pipeline.schedules import Batching
+from ipujax.plan.pipeline.update import Update, UpdateRates
+from ipujax.plan.stages.assignment import PieceFunction, Staging, by_markers, cuts_by_names
+from ipujax.plan.stages.costs import StageCosts
+from ipujax.plan.stages.splitter import Estimate, Setting, best_cuts, estimate, role_of
 
 _MOST_BOUNDARIES = 96
 _MOST_PROPOSALS = 6

@@ -14,8 +14,8 @@ from ipujax.analysis.tuning.forecast import Forecast, Guess
 from ipujax.analysis.tuning.survey import followed_mesh
 from ipujax.plan import Plan
 from ipujax.plan.fit import fitted
+from ipujax.plan.jobs.pipeline import PipelineJob
 from ipujax.plan.options import Options
-from ipujax.plan.partition.pipeline import PipelineJob
 from ipujax.plan.tiles.memory import code_buffers
 
 _HOPED_ROOM = 0.1  # a first trial errs on the loose side, since trials only ever tighten

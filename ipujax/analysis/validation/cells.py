@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 import ipujax
-from ipujax.data.cells import to_number
 from ipujax.data.files import list_files
-from ipujax.data.tables import Table, read_table
+from ipujax.data.tables.cells import to_number
+from ipujax.data.tables.table import Table, read_table
 
 T = TypeVar("T")
 

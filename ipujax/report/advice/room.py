@@ -9,8 +9,8 @@ from ipujax.hardware import with_more_ipus
 from ipujax.ops import PRODUCTS
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS
-from ipujax.plan.partition.ports import Argument, Parameter
-from ipujax.plan.partition.schedule import divisors
+from ipujax.plan.pipeline.schedules import divisors
+from ipujax.plan.ports import Argument, Parameter
 from ipujax.plan.tiles.memory import Buffer
 from ipujax.report.advice import oversized
 from ipujax.report.advice.remedy import Remedy, own_split

@@ -9,8 +9,8 @@ from ipujax.ops.matmul import Matmul
 from ipujax.ops.rule import NARROW
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS
-from ipujax.plan.partition.schedule import Batching
-from ipujax.plan.partition.slots import Pipeline
+from ipujax.plan.pipeline.schedules import Batching
+from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.tiles.program import Superstep
 from ipujax.report import idling, trust
 from ipujax.report.advice.remedy import Remedy, own_split

@@ -5,9 +5,9 @@ arrays. Strict execution makes one only if the plan has its exchange.
 """
 
 from ipujax.plan import Plan
-from ipujax.plan.partition.blueprint import Role
-from ipujax.plan.partition.slots import Pipeline
-from ipujax.plan.partition.transfers import after_update, around_phases, before_update
+from ipujax.plan.pipeline.tasks import Pipeline
+from ipujax.plan.pipeline.transfers import after_update, around_phases, before_update
+from ipujax.plan.sections import Role
 from ipujax.runtime.strict.stores import Undelivered
 
 

@@ -18,7 +18,7 @@ from ipujax.train import RunConfig, decoding
 from ipujax.train.defaults import resolve
 from ipujax.train.estimates import call_function, names_function
 from ipujax.train.resizing import resized
-from ipujax.train.tasks import Task
+from ipujax.train.tasks.objectives import Task
 from ipujax.train.workloads import placement_options
 from ipujax.transforms.pieces import types_of
 from ipujax.transforms.settings import Keywords, one_of, positive_count, require_callable, settings_from

@@ -16,9 +16,9 @@ from ipujax.analysis.tuning.serving.results import Deployment
 from ipujax.analysis.tuning.serving.service import Goal, Point, Service
 from ipujax.analysis.tuning.survey import Survey, followed_mesh
 from ipujax.plan.options import Options
-from ipujax.plan.partition.schedule import Batching, divisors
-from ipujax.plan.partition.splitter import ROLES, Setting
-from ipujax.plan.partition.stages import PieceFunction
+from ipujax.plan.pipeline.schedules import Batching, divisors
+from ipujax.plan.stages.assignment import PieceFunction
+from ipujax.plan.stages.splitter import ROLES, Setting
 from ipujax.report.units import duration, throughput
 
 _MARGIN = 0.07  # of a tile, for code

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ipujax.plan.partition.stages import PieceFunction
+from ipujax.plan.stages.assignment import PieceFunction
 from ipujax.report import Report
 from ipujax.train import RunConfig
 from ipujax.transforms.pipeline import pipeline, trace_piece, without_state

@@ -1,0 +1,1 @@
+"""Data sets of graphs, and the packs, neighbourhoods and links that are made from them."""

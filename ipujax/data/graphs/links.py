@@ -1,0 +1,94 @@
+"""Edges as things to predict: their splits, the pairs that they are told from, and the score."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+from ipujax.data.graphs.neighbourhoods import Adjacency, below, mixed
+
+_DRAWS = 16  # for one negative. Only a node that is joined to most others runs out of them
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Links:
+    """Pairs of nodes, perhaps each at a time."""
+
+    sources: np.ndarray
+    targets: np.ndarray
+    times: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, chosen: np.ndarray) -> Self:
+        times = None if self.times is None else self.times[chosen]
+        return type(self)(self.sources[chosen], self.targets[chosen], times)
+
+    def distinct(self, directed: bool) -> Self:
+        """Without loops and repeats, in an order of their own. Undirected, a reverse is a repeat."""
+        links = self if directed else type(self)(*self._low_and_high(), self.times)
+        links = links[links.sources != links.targets]
+        keys = [links.sources.astype(np.int64) << 32 | links.targets]
+        keys += [] if links.times is None else [links.times]
+        order = np.lexsort(keys)
+        is_first = np.ones(len(order), bool)
+        is_first[1:] = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
+        return links[order[is_first]]
+
+    def adjacency(self, nodes: int, directed: bool, *, timed: bool = True) -> Adjacency:
+        """For messages to cross these links, which must be distinct."""
+        times = self.times if timed else None
+        if directed:
+            return Adjacency.of(self.sources, self.targets, nodes, times)
+        senders = np.concatenate([self.sources, self.targets])
+        receivers = np.concatenate([self.targets, self.sources])
+        return Adjacency.of(senders, receivers, nodes, None if times is None else np.tile(times, 2))
+
+    def split(self, test_share: float, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """About `test_share` of the links for `"test"`, and half as many for `"val"`; none is empty.
+
+        With times, the latest are held out, and links of one time stay together. Without, the choice is
+        random, and a link stays with its reverse.
+        """
+        if (ranks := self.times) is None:
+            low, high = self._low_and_high()
+            ranks = mixed(rng.integers(2**63), low.astype(np.int64) << 32 | high)
+        ordered = np.sort(ranks)
+        earliest = int(np.searchsorted(ordered, ordered[0], "right"))  # so many are always trained on
+        splits = {}
+        left = len(self)
+        for name, share in (("test", test_share), ("val", test_share / 2)):
+            cut = max(left - int(share * len(self)), earliest)
+            if cut < left:
+                splits[name] = np.flatnonzero((ranks >= ordered[cut]) & (ranks <= ordered[left - 1]))
+                left -= len(splits[name])
+        return {"train": np.flatnonzero(ranks <= ordered[left - 1])} | dict(reversed(splits.items()))
+
+    def _low_and_high(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.minimum(self.sources, self.targets), np.maximum(self.sources, self.targets)
+
+
+def draw_negatives(
+    known: Adjacency, sources: np.ndarray, count: int, keys: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each source, `count` other nodes to which it has no `known` edge; and whether each was found."""
+    sources = sources[:, None]
+    targets = np.zeros((len(sources), count), np.int32)
+    is_found = np.zeros(targets.shape, bool)
+    for draw in range(_DRAWS):
+        drawn = below(mixed(keys[:, None], draw * count + np.arange(count)), len(known.starts) - 1)
+        targets = np.where(is_found, targets, drawn)
+        is_found = (targets != sources) & (known.find(sources, targets) < 0)
+        if is_found.all():
+            break
+    return targets, is_found
+
+
+def area_under_curve(positives: np.ndarray, negatives: np.ndarray) -> float:
+    """The area under the ROC curve: how often a positive outscores a negative, with half for a tie."""
+    if not len(positives) or not len(negatives):
+        return float("nan")
+    ordered = np.sort(negatives)
+    beaten = np.searchsorted(ordered, positives, "left") + np.searchsorted(ordered, positives, "right")
+    return float(beaten.mean() / (2 * len(negatives)))

@@ -1,0 +1,83 @@
+"""The splits in a table of nodes or graphs: a column that names each row's split, or a mask for each."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from ipujax.data.files import SPLIT_NAMES
+from ipujax.data.graphs.request import Request
+from ipujax.data.tables.table import Table
+
+_NAMING_COLUMNS = ("set", "subset", "mask", "partition")  # beside "split", these must show it by their cells
+_MASK = re.compile(
+    rf"(?P<before>is_|in_|mask_)?(?P<split>{'|'.join(SPLIT_NAMES)})(?P<after>_?masks?|_set)?_?(?P<number>\d*)"
+)
+_FLAGS = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y", "x"), True),
+    **dict.fromkeys(("0", "false", "f", "no", "n", ""), False),
+}
+
+
+def split_columns(table: Table) -> dict[str, list[str]]:
+    """The columns of each way to divide the rows, under the name by which `split` chooses it."""
+    found = {name: [name] for name in ("split", *_NAMING_COLUMNS) if _names_splits(table, name)}
+    matches = [match for name in table.columns if (match := _MASK.fullmatch(name))]
+    masks = [match for match in matches if "mask" in match[0] or _holds_flags(table, match[0])]
+    # Alone, a column such as "test" or "is_valid" is as likely a feature.
+    splits = {SPLIT_NAMES[match["split"]] for match in masks}
+    if "train" not in splits or (len(splits) == 1 and not any(match["before"] for match in masks)):
+        masks = [match for match in masks if "mask" in match[0]]
+    numbers = sorted({match["number"] for match in masks} - {""}, key=int)
+    for number in numbers or [""] * bool(masks):
+        # A mask with no number serves every split.
+        found[str(int(number or 0))] = [match[0] for match in masks if match["number"] in (number, "")]
+    return found
+
+
+def table_splits(table: Table, request: Request) -> dict[str, np.ndarray]:
+    """The rows of each split."""
+    choices = split_columns(table)
+    chosen = request.choose_split(table.path, list(choices))
+    if not choices:
+        return {}
+    columns = list(choices.values())[chosen]
+    named = _from_masks(table, columns) if _MASK.fullmatch(columns[0]) else _from_names(table, columns[0])
+    members = {name: np.flatnonzero(named == name).astype(np.int32) for name in ("train", "val", "test")}
+    return {name: rows for name, rows in members.items() if len(rows)}
+
+
+def _names_splits(table: Table, name: str) -> bool:
+    if name not in table.columns:
+        return False
+    cells = {cell.lower() for cell in set(table.columns[name])} - {""}
+    return name == "split" or (bool(cells) and cells <= SPLIT_NAMES.keys())
+
+
+def _holds_flags(table: Table, name: str) -> bool:
+    return {cell.lower() for cell in set(table.categories(name, allow_empty=True))} <= _FLAGS.keys()
+
+
+def _from_names(table: Table, column: str) -> np.ndarray:
+    cells = [cell.lower() for cell in table.columns[column]]
+    for row, cell in enumerate(cells):
+        if cell and cell not in SPLIT_NAMES:
+            raise table.error(row, f"the split is {cell[:40]!r}, and must be train, val, test or empty")
+    return np.array([SPLIT_NAMES.get(cell, "") for cell in cells], str)
+
+
+def _from_masks(table: Table, columns: Sequence[str]) -> np.ndarray:
+    named = np.full(len(table.lines), "", "U5")
+    for column in columns:
+        match = _MASK.fullmatch(column)
+        assert match is not None
+        split = SPLIT_NAMES[match["split"]]
+        flags = [_FLAGS.get(cell.lower()) for cell in table.categories(column, allow_empty=True)]
+        if None in flags:
+            cell = table.columns[column][row := flags.index(None)]
+            raise table.error(row, f"{column!r} is {cell[:40]!r}, and must be true or false, or 1 or 0")
+        mask = np.array(flags, bool)
+        for row in np.flatnonzero(mask & (named != "") & (named != split))[:1]:
+            raise table.error(row, f"this row is in both the {named[row]} and the {split} split")
+        named[mask] = split
+    return named

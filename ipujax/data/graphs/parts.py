@@ -1,0 +1,133 @@
+"""What the graph readers share: features, labels and checks, from arrays to the fields of `Graphs`."""
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ipujax.data.files import check_array
+from ipujax.data.graphs.dataset import Task
+from ipujax.reading import DataError
+
+Features = tuple[Any, list[str]]  # float32 [rows, columns], dense or CSR, and the name of each column
+
+MAX_CATEGORIES = 4096
+NO_FEATURES = ("constant",)  # the `node_features` of nodes that have none
+_LEAST_NAMES = 10  # fewer rows may all be of different classes
+
+
+def sparse_one_hot(path: Path, name: str, values: np.ndarray) -> Features:
+    """A column for each category, named `name=category`."""
+    categories, index = np.unique(values, return_inverse=True)
+    if len(categories) > MAX_CATEGORIES:
+        raise DataError(
+            path, f"{name!r} has {len(categories):,} categories, and the limit is {MAX_CATEGORIES:,}"
+        )
+    starts = np.arange(len(values) + 1, dtype=np.int32)
+    arrays = np.ones(len(values), np.float32), index.astype(np.int32), starts
+    columns = sparse.csr_array(arrays, shape=(len(values), len(categories)))
+    return columns, [f"{name}={category}" for category in categories]
+
+
+def one_hot(path: Path, name: str, values: np.ndarray) -> Features:
+    """The columns of `sparse_one_hot`, dense."""
+    columns, names = sparse_one_hot(path, name, values)
+    check_array(path, f"{name!r} as one-hot features", 4 * len(values) * len(names))
+    return columns.toarray(), names
+
+
+def numbered(values: Any) -> Features:
+    """Numeric columns that have no names of their own."""
+    values = (values[:, None] if values.ndim == 1 else values).astype(np.float32, copy=False)
+    return values, [str(i) for i in range(values.shape[1])]
+
+
+def feature_fields(count: int, nodes: Sequence[Features], edges: Sequence[Features]) -> dict[str, Any]:
+    """Features side by side. `count` nodes without any get a constant, and are told apart by structure."""
+    nodes = nodes or [(np.ones((count, 1), np.float32), list(NO_FEATURES))]
+    return {
+        "nodes": _side_by_side([values for values, _ in nodes]),
+        "node_features": tuple(name for _, names in nodes for name in names),
+        "edges": _side_by_side([values for values, _ in edges]) if edges else None,
+        "edge_features": tuple(name for _, names in edges for name in names),
+    }
+
+
+def _side_by_side(blocks: list[Any]) -> Any:
+    if len(blocks) == 1:
+        return blocks[0]
+    if any(map(sparse.issparse, blocks)):
+        return sparse.hstack([sparse.csr_array(block) for block in blocks], format="csr")
+    return np.hstack(blocks)
+
+
+def label_fields(task: Task, values: np.ndarray | None, node_graph: np.ndarray) -> dict[str, Any]:
+    """Labels from an array of classes or targets, or none at all. NaN marks a missing one."""
+    if values is None:
+        values = np.full(len(node_graph) if task in ("node", "link") else node_graph.max() + 1, np.nan)
+    if task == "regression":
+        targets, names = numbered(values)
+        return {"task": task, "labels": targets, "classes": tuple(names)}
+    known = values == values
+    classes, index = np.unique(values[known], return_inverse=True)
+    labels = np.full(len(values), -1, np.int32)
+    labels[known] = index
+    names = classes.astype(np.int64) if classes.dtype.kind == "f" else classes
+    return {"task": task, "labels": labels, "classes": tuple(map(str, names))}
+
+
+def is_fractional(values: np.ndarray) -> bool:
+    """Whether labels must be measurements rather than classes."""
+    return values.dtype.kind == "f" and bool((abs(values - np.round(values)) > 0).any())
+
+
+def without_withheld(classes: np.ndarray) -> np.ndarray:
+    """With NaN for -1, the usual mark for "no label", except in the two classes -1 and 1."""
+    if classes.dtype.kind in "if" and (classes == 0).any():
+        return np.where(classes == -1, np.nan, classes)
+    return classes
+
+
+def are_names(labels: Iterable[str]) -> bool:
+    """Whether labels name their rows, as Gephi's do, since most are shared with no other row."""
+    counts = collections.Counter(filter(None, labels))
+    lone = sum(count == 1 for count in counts.values())
+    return counts.total() >= _LEAST_NAMES and 2 * lone > counts.total()
+
+
+def checked_splits(path: Path, members: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
+    """The splits that are not empty, in their usual order. They index `count` labels, and share none."""
+    splits: dict[str, np.ndarray] = {}
+    for name in ("train", "val", "test"):
+        if (indices := members.get(name)) is None or not len(indices):
+            continue
+        for value in indices[(indices < 0) | (indices >= count)][:1]:
+            raise DataError(path, f"{name!r} holds {value}, but the {count:,} labels are numbered from 0")
+        indices = indices.astype(np.int32)
+        for other, earlier in splits.items():
+            for value in indices[np.isin(indices, earlier)][:1]:
+                raise DataError(path, f"{value} is in both {other!r} and {name!r}")
+        splits[name] = indices
+    return splits
+
+
+def check_edges(
+    senders: np.ndarray,
+    receivers: np.ndarray,
+    node_graph: np.ndarray,
+    error: Callable[[int, str], DataError],
+    first_id: int = 0,
+) -> None:
+    """Every edge joins two nodes of one graph. `error` places a cause at an edge's row in its file."""
+    count = len(node_graph)
+    for ends in (senders, receivers):
+        for row in np.flatnonzero((ends < 0) | (ends >= count))[:1]:
+            known = f"the {count:,} nodes are numbered from {first_id}"
+            raise error(row, f"the edge names node {int(ends[row]) + first_id}, but {known}")
+    if not node_graph.any():
+        return
+    for row in np.flatnonzero(node_graph[senders] != node_graph[receivers])[:1]:
+        raise error(row, "the edge joins nodes of two different graphs")

@@ -1,0 +1,182 @@
+"""`read_graphs`: picks the reader for a path, then does what is the same for every format."""
+
+import dataclasses
+from collections.abc import Collection
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from ipujax.data.files import TABLE_SUFFIXES, check_array, list_files, note, suffix_of
+from ipujax.data.graphs.dataset import Graphs, Task
+from ipujax.data.graphs.formats.npz import read_npz
+from ipujax.data.graphs.formats.ogb import is_ogb, read_ogb
+from ipujax.data.graphs.formats.pairs import read_lone_edges
+from ipujax.data.graphs.formats.tables import find_tables, read_tables, table_role
+from ipujax.data.graphs.formats.tu import read_tu
+from ipujax.data.graphs.request import Request, listed
+from ipujax.reading import DataError, PathLike
+
+_MAX_ATOMS = 4096
+
+
+def read_graphs(
+    path: PathLike,
+    label_column: str | None = None,
+    *,
+    task: Task | None = None,
+    labelled: bool = True,
+    directed: bool = False,
+    cutoff: float = 6.0,
+    split: int | str | None = None,
+    sparse: bool = False,
+    features: Collection[str] = (),
+    time_column: str | None = None,
+) -> Graphs:
+    """Graphs from an `.npz` file, or a folder of OGB's files, TU text files, or node and edge tables.
+
+    Args:
+        label_column: the column of the node or graph table that holds the labels.
+        task: by default it follows from the labels: of nodes, of graphs, or fractional numbers for graphs.
+            `"link"` reads no labels, keeps the edges as listed, and also takes a table of edges alone.
+        labelled: False, for prediction, accepts files without labels; give the model's `task` with it.
+        directed: keep edges as listed. Otherwise an edge that lacks its reverse is given one.
+        cutoff: if the files have positions and no edges, atoms closer than this are joined.
+        split: which of several splits to use: the number of a mask, from 0, or the name of OGB's folder. By
+            default the first.
+        sparse: where the files hold sparse node features, give them as a `scipy.sparse.csr_array`.
+        features: for prediction, the columns of the node table that the model was trained on. They stay
+            features even if they look like masks or names.
+        time_column: for links, the column of the edge table that holds the time, if its name is unusual.
+    """
+    if task not in (None, *get_args(Task)):
+        raise ValueError(f"task must be one of {', '.join(get_args(Task))}, not {task!r}")
+    if time_column is not None and task != "link":
+        raise ValueError("time_column applies only to task link")
+    path = Path(path).expanduser()
+    request = Request(
+        label_column=label_column,
+        task=task,
+        labelled=labelled,
+        split=split,
+        features=features,
+        time_column=time_column,
+    )
+    try:
+        lone = _lone_edges(path, request) if task == "link" else None
+        graphs = read_lone_edges(lone, request) if lone else _read(_locate(path), request)
+        if labelled and task != "link":
+            _check_labels(path, graphs)
+    except DataError as error:
+        if not request.unread or error.line is not None:
+            raise
+        raise DataError(error.path, f"{error.cause}; not understood: {listed(request.unread)}") from None
+    if request.unread:
+        note(path, f"not read: {listed(request.unread)}")
+
+    if isinstance(graphs.nodes, csr_array) and not sparse:
+        size_bytes = 4 * len(graphs.node_graph) * len(graphs.node_features)
+        check_array(path, "without sparse=True, the features", size_bytes)
+        graphs = dataclasses.replace(graphs, nodes=graphs.nodes.toarray())
+    if not len(graphs.senders) and graphs.positions is not None:
+        return _join_neighbours(path, graphs, graphs.positions, cutoff)
+    return graphs if directed or task == "link" else _both_ways(graphs)
+
+
+def _read(source: Path, request: Request) -> Graphs:
+    if not source.is_dir() and suffix_of(source) in TABLE_SUFFIXES:
+        return read_tables(source.parent, request)
+    if request.label_column is not None and request.labelled:
+        raise DataError(source, f"has no columns, so label_column={request.label_column!r} cannot apply")
+    if request.time_column is not None and request.labelled:
+        raise DataError(source, f"has no columns, so time_column={request.time_column!r} cannot apply")
+    if source.is_dir():
+        return read_ogb(source, request)
+    return read_npz(source, request) if source.suffix.lower() == ".npz" else read_tu(source, request)
+
+
+def _check_labels(path: Path, graphs: Graphs) -> None:
+    if not graphs.partly_labelled.any():
+        raise DataError(path, f"has no labels for the {graphs.task} task")
+    if graphs.splits and "train" not in graphs.splits:
+        raise DataError(path, f"has a {next(iter(graphs.splits))} split but no train split")
+    if graphs.splits and not graphs.partly_labelled[graphs.splits["train"]].any():
+        raise DataError(path, "has no label in its train split")
+
+
+def _lone_edges(path: Path, request: Request) -> Path | None:
+    """The table of edges that `path` is or holds, if no table of nodes goes with it."""
+    if not path.exists() or is_ogb(folder := path if path.is_dir() else path.parent):
+        return None
+    tables = list_files(folder, TABLE_SUFFIXES)
+    has_nodes = any(table_role(file) == "nodes" for file in tables)
+    if path.is_dir():
+        has_edges = any(table_role(file) == "edges" for file in tables)
+        return find_tables(path, request)["edges"] if has_edges and not has_nodes else None
+    is_alone = table_role(path) is None or (table_role(path) == "edges" and not has_nodes)
+    return path if path in tables and is_alone else None
+
+
+def _locate(path: Path) -> Path:
+    """The file that decides the format, or the folder of OGB's files."""
+    if not path.exists():
+        raise DataError(path, "no such file or folder")
+    folder = path if path.is_dir() else path.parent
+    if (path.is_dir() or suffix_of(path) == ".csv") and is_ogb(folder):
+        return folder
+    files = list_files(path, (".npz", ".txt", *TABLE_SUFFIXES)) if path.is_dir() else [path]
+    found = [
+        file
+        for file in files
+        if file.suffix.lower() == ".npz"
+        or file.name.lower().endswith("_a.txt")
+        or (suffix_of(file) in TABLE_SUFFIXES and table_role(file) == "nodes")
+    ]
+    found = [file for file in found if not (file.suffix == ".gz" and file.with_suffix("") in found)]
+    if len(found) > 1:
+        raise DataError(
+            path, f"holds several data sets ({', '.join(file.name for file in found[:5])}); name one"
+        )
+    found = found or [file for file in files if suffix_of(file) in TABLE_SUFFIXES and table_role(file)]
+    if found:
+        return found[0]
+    if (path / "raw").is_dir():  # where OGB and PyTorch Geometric keep what they downloaded
+        return _locate(path / "raw")
+    forms = (
+        "an .npz file, or a folder with raw/edge.csv.gz (OGB), NAME_A.txt (TU), or nodes.csv and edges.csv"
+    )
+    others = f"; not understood: {listed([file.name for file in files])}" if files else ""
+    hint = ". A table of edges alone suits task link" if suffix_of(path) in TABLE_SUFFIXES else ""
+    raise DataError(path, f"holds no graphs; give {forms}{others}{hint}")
+
+
+def _both_ways(graphs: Graphs) -> Graphs:
+    senders, receivers = graphs.senders, graphs.receivers
+    if not len(senders):
+        return graphs
+    count = len(graphs.node_graph)
+    adjacency = csr_array((np.ones(len(senders), bool), (senders, receivers)), shape=(count, count))
+    lone = ~np.asarray(adjacency[receivers, senders]).ravel()
+    del adjacency
+    return dataclasses.replace(
+        graphs,
+        senders=np.concatenate([senders, receivers[lone]]),
+        receivers=np.concatenate([receivers, senders[lone]]),
+        edges=None if graphs.edges is None else np.concatenate([graphs.edges, graphs.edges[lone]]),
+    )
+
+
+def _join_neighbours(path: Path, graphs: Graphs, positions: np.ndarray, cutoff: float) -> Graphs:
+    if (largest := graphs.node_counts.max()) > _MAX_ATOMS:
+        raise DataError(
+            path, f"a graph has {largest:,} nodes; above {_MAX_ATOMS:,} the files must list its edges"
+        )
+    pairs, size_bytes = [], 0
+    for atoms in graphs.members[0]:
+        near = np.linalg.norm(positions[atoms, None] - positions[atoms], axis=-1) < cutoff
+        np.fill_diagonal(near, False)
+        pairs.append(atoms[np.argwhere(near)].astype(np.int32))
+        check_array(path, "the edges within the cutoff", size_bytes := size_bytes + pairs[-1].nbytes)
+    senders, receivers = np.concatenate(pairs).T
+    return dataclasses.replace(graphs, senders=senders, receivers=receivers)

@@ -1,0 +1,43 @@
+"""What a reader of graphs is asked for, and what it says of the parts that it left."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from ipujax.data.files import note
+from ipujax.data.graphs.dataset import Task
+from ipujax.reading import DataError
+
+_MOST_LISTED = 20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """The arguments of `read_graphs`."""
+
+    label_column: str | None
+    task: Task | None
+    labelled: bool
+    split: int | str | None
+    features: Collection[str]
+    time_column: str | None
+    #: Readers add the arrays and files that they do not understand. A note or a refusal then lists them.
+    unread: list[str] = dataclasses.field(default_factory=list)
+
+    def choose_split(self, path: Path, names: Sequence[str]) -> int:
+        """Which of the files' ways to divide the data is wanted."""
+        if self.split is None:
+            if len(names) > 1 and self.labelled:
+                note(
+                    path, f"has {len(names)} splits ({listed(names)}); the first is used unless split is set"
+                )
+            return 0
+        if str(self.split) not in names:
+            raise DataError(path, f"has no split {str(self.split)!r}; it has {listed(names) or 'none'}")
+        return names.index(str(self.split))
+
+
+def listed(names: Sequence[str]) -> str:
+    """Names from a user's file, for a message."""
+    shown = ", ".join(repr(name[:40]) for name in names[:_MOST_LISTED])
+    return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED:,} more"

@@ -1,0 +1,133 @@
+"""Finding the table in a CSV or TSV file: its separator, its header, and its rows.
+
+A spreadsheet's export differs from the clean file in its separator, a title above the header, blank rows and
+empty columns. Only what stands above the header is passed over; every row below it is kept or is an error.
+"""
+
+import collections
+import csv
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from ipujax.data.files import suffix_of
+from ipujax.data.tables.cells import column_key, is_number
+from ipujax.reading import DataError
+
+_SAMPLE_CHARS = 2**18
+_SAMPLE_ROWS = 200
+_MAX_TITLE_ROWS = 10
+_UNCLOSED_QUOTE = re.compile(r'(?m)(?:^|\t)"(?!(?:[^"\t\n]|"")*+"(?:\t|$))')  # within one field of a TSV
+
+Rows = Iterator[tuple[int, list[str]]]  # each with the line it starts on
+
+
+def _is_quoted(path: Path, text: str, separator: str) -> bool:
+    """Many TSV files, such as GLUE's, use no quoting: a field may begin with a quote that means nothing."""
+    if separator != "\t" or not (unclosed := _UNCLOSED_QUOTE.search(text)):
+        return True
+    widths = {line.count("\t") + 1 for line in text.split("\n") if line.strip()}
+    if len(widths) > 1 or widths == {1}:
+        return True
+    try:
+        is_ambiguous = {len(row) for _, row in _rows(path, text, separator)} == widths
+    except DataError:
+        return False
+    if is_ambiguous:
+        cause = "this quote could be text, or could join the lines after it into one field; save as CSV"
+        raise DataError(path, cause, text.count("\n", 0, unclosed.end()) + 1)
+    return False
+
+
+def _rows(path: Path, text: str, separator: str, quoted: bool = True) -> Rows:
+    reader = csv.reader(
+        (match[0] for match in re.finditer(r".*\n|.+", text)),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,  # Or a stray quote would swallow the rows after it.
+    )
+    line = 1
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        cause = "a quote is never closed"
+        if "field limit" in str(error):
+            cause += f", or a field is over the limit of {csv.field_size_limit():,} characters"
+        elif "end of data" not in str(error):
+            cause += ', or a field goes on after its closing quote; write a quote inside a field as ""'
+        raise DataError(path, cause, line) from None
+
+
+def _sample(rows: Rows) -> list[list[str]]:
+    """The first rows, as far as they parse."""
+    sample = []
+    try:
+        for _, row in itertools.islice(rows, _SAMPLE_ROWS):
+            sample.append(row)
+    except DataError:
+        pass
+    return sample
+
+
+def _find_header(rows: list[list[str]], expected: Collection[str]) -> tuple[tuple[int, float], int]:
+    """How sure we are, to compare separators by, and the index of the header among `rows`."""
+    filled = [sum(map(bool, row)) for row in rows]
+    known = [len({column_key(cell) for cell in row} & {*expected}) for row in rows[: _MAX_TITLE_ROWS + 1]]
+    usual = max(collections.Counter(filled).items(), key=lambda item: item[::-1], default=(0, 0))[0]
+    guesses = [((0, 0.0), 0)]
+    for index, names in enumerate(known):
+        row, body = rows[index], range(index + 1, len(rows))
+        alike = sum(len(rows[i]) == len(row) or filled[i] == filled[index] for i in body) / max(len(body), 1)
+        # A title fills fewer cells than the body. pandas leaves one header cell empty, above its index.
+        is_wide = filled[index] >= max(usual - (not row[0]), 2) and alike >= 0.5
+        if names >= 2:
+            return (4, alike), index
+        if is_wide and all(rank not in (1, 3) for (rank, _), _ in guesses):
+            guesses.append(((3 if names else 1, alike - index / 100), index))
+        elif names and index == 0:
+            guesses.append(((2, 0.0), 0))
+    return max(guesses)
+
+
+def read_delimited(path: Path, text: str, expected: Collection[str]) -> tuple[int, list[str], Rows]:
+    """The header's line, its column keys, and the rows below it. `expected` keys help to find the header."""
+    separators = ",;\t|" if suffix_of(path) == ".csv" else "\t,;|"
+    if named := re.match(r'"?sep=([^" \n])"?[,;\t]*(?=\n)', text):  # Excel's own way to name the separator.
+        separators, text = named[1], text[named.end() :]
+    start = text[:_SAMPLE_CHARS]
+    found = {
+        s: max(_find_header(_sample(_rows(path, start, s, quoted)), expected) for quoted in {True, s != "\t"})
+        for s in separators
+    }
+    separator = max(found, key=lambda s: found[s][0])
+    rows = _rows(path, text, separator, _is_quoted(path, text, separator))
+    header_line, header = next(itertools.islice(rows, found[separator][1], None), (1, []))
+    while header and not header[-1]:
+        header.pop()
+    names = [column_key(name) for name in header]
+    for name, count in collections.Counter(names).items():
+        if name and count > 1:
+            raise DataError(path, f"the header has {count} columns named {name[:40]!r}", header_line)
+
+    def checked() -> Rows:
+        width, line, row = len(header), 0, [""]
+        for line, row in rows:
+            if len(row) < width or any(row[width:]):
+                cause = f"the header on line {header_line} has {width} fields, and this row has {len(row)}"
+                advice = f"; put quotes around a field that holds {separator!r}" if len(row) > width else ""
+                raise DataError(path, cause + advice, line)
+            if row[:width] == header and width > 1:
+                raise DataError(path, "the header appears again, as when files are joined; delete it", line)
+            yield line, row
+        rest = list(filter(None, row[1:]))
+        if re.fullmatch(r"(?i)(grand )?totals?:?|sum:?", row[0]) and rest and all(map(is_number, rest)):
+            raise DataError(
+                path, "the last row looks like a sum; delete it, or move it up if it is data", line
+            )
+
+    return header_line, names, checked()

@@ -1,0 +1,139 @@
+"""CSV, TSV, JSON Lines and Parquet as one kind of table: named columns of strings, and each row's line."""
+
+import dataclasses
+import difflib
+import itertools
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ipujax.data.files import JSON_SUFFIXES, suffix_of
+from ipujax.data.tables.cells import category, column_key, is_number, to_number
+from ipujax.data.tables.delimited import read_delimited
+from ipujax.data.tables.records import json_values, parquet_records
+from ipujax.reading import MAX_FILE_BYTES, DataError, read_text
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Columns by `column_key`, and the line on which each row starts."""
+
+    path: Path
+    columns: dict[str, list[str]]
+    lines: list[int]
+    header_line: int
+
+    def error(self, row: int, cause: str) -> DataError:
+        """An error at a row."""
+        return DataError(self.path, cause, self.lines[row])
+
+    def header_error(self, cause: str) -> DataError:
+        """An error about the columns, which it lists."""
+        names = ", ".join(repr(name[:40]) for name in itertools.islice(self.columns, 12))
+        return DataError(self.path, f"{cause}; the header has {names}", self.header_line)
+
+    def find(self, usual: Sequence[str], chosen: str | None = None) -> str | None:
+        """The column that was `chosen`, else the first of the `usual` names that the table has."""
+        if chosen is None:
+            return next((name for name in usual if name in self.columns), None)
+        if (key := column_key(chosen)) in self.columns:
+            return key
+        close = difflib.get_close_matches(key, self.columns, n=1)
+        raise self.header_error(f"no column {chosen!r}" + (f" (did you mean {close[0]!r}?)" if close else ""))
+
+    def require(self, usual: Sequence[str]) -> str:
+        """The first of the `usual` names that the table has."""
+        if name := self.find(usual):
+            return name
+        raise self.header_error(f"no column named {' or '.join(usual)}")
+
+    def filled(self, name: str) -> list[str]:
+        """A column in which every row must have a value."""
+        cells = self.columns[name]
+        if "" in cells:
+            raise self.error(cells.index(""), f"{name!r} is empty; fill it in or delete the row")
+        return cells
+
+    def categories(self, name: str, *, allow_empty: bool = False) -> list[str]:
+        """A column of labels or ids."""
+        cells = self.columns[name] if allow_empty else self.filled(name)
+        forms = {cell: category(cell) for cell in set(cells)}
+        return [forms[cell] for cell in cells]
+
+    def numbers(self, name: str, *, allow_empty: bool = False, dtype: Any = np.float32) -> np.ndarray:
+        """A column of numbers, with NaN for an empty cell if that is allowed."""
+        cells = self.columns[name] if allow_empty else self.filled(name)
+        commas = [row for row, cell in enumerate(cells) if "," in cell and is_number(cell)]
+        could_be_thousands = all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cells[row]) for row in commas)
+        if commas and (could_be_thousands or any("." in cell and is_number(cell) for cell in cells)):
+            cause = f"{name!r} is {cells[commas[0]]!r}, where the comma could mark decimals or thousands"
+            raise self.error(commas[0], f"{cause}; write numbers like 1234.5")
+        values = np.fromiter(map(to_number, cells), float, len(cells))
+        for row in np.flatnonzero(~(abs(values) <= np.finfo(np.float32).max)).tolist():
+            if cells[row]:
+                cause = f"{name!r} is {cells[row][:40]!r}, which is not a finite number written like 1234.5"
+                raise self.error(row, cause)
+        return values.astype(dtype)
+
+
+def read_table(path: Path, expected: Iterable[str | None] = ()) -> Table:
+    """A delimited file, Parquet, JSON Lines or a JSON list. `expected` names help to find the header."""
+    if suffix_of(path) == ".parquet":
+        table = _record_table(path, parquet_records(path), MAX_FILE_BYTES)
+    elif re.match(r'\s*(\[\s*)?\{\s*"', text := read_text(path)) or suffix_of(path) in JSON_SUFFIXES:
+        table = _record_table(path, _json_records(path, text), len(text))
+    else:
+        table = _delimited_table(path, text, {column_key(name) for name in expected if name})
+    if not table.lines:
+        raise DataError(path, "has no rows of data")
+    return table
+
+
+def _delimited_table(path: Path, text: str, expected: set[str]) -> Table:
+    header_line, names, rows = read_delimited(path, text, expected)
+    table = Table(path, {name: [] for name in names if name}, [], header_line)
+    seen: dict[str, str] = {}  # Labels and ids repeat, and each is stored once.
+    for line, row in rows:
+        table.lines.append(line)
+        for name, cell in zip(names, row):
+            if name:
+                table.columns[name].append(seen.setdefault(cell, cell) if len(cell) < 32 else cell)
+    return table
+
+
+def _json_records(path: Path, text: str) -> list[tuple[int, Any]]:
+    records = json_values(path, text)
+    if len(records) == 1 and isinstance(records[0][1], list):
+        # Read again without its brackets, for the line of each record.
+        return json_values(path, text.replace("[", " ", 1).rpartition("]")[0])
+    return records
+
+
+def _record_table(path: Path, records: list[tuple[int, Any]], most_cells: int) -> Table:
+    columns: dict[str, list[str]] = {}
+    keys: dict[str, str] = {}
+    for row, (line, record) in enumerate(records):
+        if not isinstance(record, dict):
+            raise DataError(path, f'record {row + 1} must be an object like {{"text": ...}}', line)
+        for name, value in record.items():
+            key = keys.get(name) or keys.setdefault(name, column_key(name))
+            if key not in columns:
+                if len(columns) * len(records) > most_cells:
+                    raise DataError(path, "the records do not share their keys, so they form no table", line)
+                columns[key] = [""] * len(records)
+            if columns[key][row]:
+                raise DataError(path, f"two keys are both {key!r}", line)
+            columns[key][row] = _json_cell(value)
+    lines = [line for line, _ in records]
+    return Table(path, columns, lines, lines[0] if lines else 1)
+
+
+def _json_cell(value: Any) -> str:
+    if isinstance(value, str):
+        return value.strip()
+    is_missing = value is None or value != value  # pandas writes NaN
+    return "" if is_missing else json.dumps(value, ensure_ascii=False, default=str)

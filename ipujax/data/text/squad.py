@@ -1,0 +1,161 @@
+"""The reader for SQuAD's JSON, versions 1.1 and 2.0, and for its flat form with one question a record."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ipujax.data.files import RECORD_SUFFIXES, note, split_files, suffix_of
+from ipujax.data.tables.records import json_values, parquet_records
+from ipujax.reading import DataError, PathLike, read_text
+
+_KINDS = {str: "text", list: "a list"}
+
+
+class Question(NamedTuple):
+    """A question on a context. `answers` are (first character, text), or empty if it has none."""
+
+    id: str
+    question: str
+    context: str
+    answers: tuple[tuple[int, str], ...] = ()
+
+
+def read_questions(path: PathLike, *, labelled: bool = True) -> dict[str, list[Question]]:
+    """The questions of each split. With `labelled=False`, for prediction, answers are not read."""
+    splits: dict[str, list[Question]] = {}
+    for name, files in split_files(path, RECORD_SUFFIXES).items():
+        for file in files:
+            if labelled and name != "train" and not _has_answers(file):
+                note(file, "has no answers, so it is not scored")
+            else:
+                splits.setdefault(name, []).extend(_read(file, labelled))
+    return splits
+
+
+def _values(path: Path) -> tuple[str, list[tuple[int, Any]]]:
+    """A file's text, if it is text, and its values."""
+    if suffix_of(path) == ".parquet":
+        return "", parquet_records(path)
+    text = read_text(path)
+    return text, json_values(path, text)
+
+
+def _has_answers(path: Path) -> bool:
+    """False for a test file whose answers are withheld. A broken file is left for `_read` to explain."""
+    values = _values(path)[1]
+    try:
+        records = (record for _, value in values for _, _, record in _records(value))
+        return any(
+            record.get("is_impossible") or (record.get("answers") and _answers(record, ""))
+            for record in records
+        )
+    except (ValueError, AttributeError):
+        return True
+
+
+def _read(path: Path, labelled: bool) -> list[Question]:
+    questions = []
+    text, values = _values(path)
+    for line, value in values:
+        try:
+            for where, context, record in _records(value):
+                try:
+                    questions.append(_question(record, context, where, len(questions), labelled))
+                except ValueError as error:
+                    raise DataError(
+                        path, str(error), line if len(values) > 1 else _line(text, record)
+                    ) from None
+        except DataError:
+            raise
+        except ValueError as error:
+            raise DataError(path, str(error), line if len(values) > 1 else None) from None
+    if not questions:
+        raise DataError(path, "has no questions")
+    return questions
+
+
+def _line(text: str, record: Any) -> int | None:
+    """The line of a question's id. A SQuAD file is often all on one, so causes also give a path into it."""
+    name = record.get("id") if isinstance(record, dict) else None
+    found = re.search(rf'"id"\s*:\s*{re.escape(json.dumps(name))}\s*[,}}]', text)
+    return text.count("\n", 0, found.start()) + 1 if found else None
+
+
+def _question(record: Any, context: str, where: str, number: int, labelled: bool) -> Question:
+    question = _field(record, "question", str, where).strip()
+    if not question or not context.strip():
+        raise ValueError(f"{where} has an empty {'context' if question else 'question'}")
+    name, answers = str(record.get("id", number)), _answers(record, where) if labelled else ()
+    if not _are_in(context, answers):
+        # macOS may have split accents from their letters since the characters were counted.
+        composed = unicodedata.normalize("NFC", context)
+        composed_answers = tuple((start, unicodedata.normalize("NFC", text)) for start, text in answers)
+        if _are_in(composed, composed_answers):
+            context, answers = composed, composed_answers
+    answers = tuple(_placed(context, start, text) for start, text in answers)
+    for start, text in answers:
+        if not text.strip() or not context.startswith(text, start):
+            there = context[start : start + len(text)]
+            cause = f"the answer is {text!r}, but at character {start} the context has {there!r}"
+            raise ValueError(f"{where} (id {name}): {cause}")
+    return Question(name, question, context, answers)
+
+
+def _are_in(context: str, answers: tuple[tuple[int, str], ...]) -> bool:
+    return all(context.startswith(text, start) for start, text in answers)
+
+
+def _placed(context: str, start: int, text: str) -> tuple[int, str]:
+    """An answer whose text or whose start, but not both, takes in the space before its words."""
+    if context.startswith(text, start):
+        return start, text
+    after_space = len(context) - len(context[start:].lstrip())
+    return (after_space, text.strip()) if context.startswith(text.strip(), after_space) else (start, text)
+
+
+def _field(record: Any, key: str, kind: type, where: str) -> Any:
+    if not isinstance(record, dict) or key not in record:
+        raise ValueError(f"{where} has no {key!r}")
+    if type(record[key]) is not kind:
+        raise ValueError(f"{key!r} in {where} must be {_KINDS[kind]}, not {str(record[key])[:40]!r}")
+    return record[key]
+
+
+def _records(value: Any) -> Iterator[tuple[str, str, Any]]:
+    """(place, context, record) for each question."""
+    if isinstance(value, dict) and "data" in value:
+        items = [(f"data[{i}]", item) for i, item in enumerate(_field(value, "data", list, "the file"))]
+    elif isinstance(value, list):
+        items = [(f"item {i}", item) for i, item in enumerate(value)]
+    else:
+        items = [("the record", value)]
+    for where, item in items:
+        if isinstance(item, dict) and "question" in item:
+            yield where, _field(item, "context", str, where), item
+            continue
+        for j, paragraph in enumerate(_field(item, "paragraphs", list, where)):
+            place = f"{where}.paragraphs[{j}]"
+            for k, record in enumerate(_field(paragraph, "qas", list, place)):
+                yield f"{place}.qas[{k}]", _field(paragraph, "context", str, place), record
+
+
+def _answers(record: dict[str, Any], where: str) -> tuple[tuple[int, str], ...]:
+    if record.get("is_impossible") is True:
+        return ()
+    if isinstance(columns := record.get("answers"), dict):
+        texts, starts = _field(columns, "text", list, where), _field(columns, "answer_start", list, where)
+        if len(texts) != len(starts):
+            raise ValueError(f"{where} has {len(texts)} answer texts but {len(starts)} starts")
+        answers = [{"text": text, "answer_start": start} for text, start in zip(texts, starts)]
+    else:
+        answers = _field(record, "answers", list, where)
+    found = []
+    for answer in answers:
+        text, start = _field(answer, "text", str, where), answer.get("answer_start")
+        if not (digits := re.fullmatch(r"(\d{1,9})(\.0)?", str(start))):
+            raise ValueError(f"'answer_start' in {where} must be a whole number from 0, not {start!r}")
+        found.append((int(digits[1]), text))
+    return tuple(found)

@@ -1,0 +1,171 @@
+"""A checkpoint's tokenizer files as two objects: those of `tokenizer.json` and of `tokenizer_config.json`.
+
+Older checkpoints have only `vocab.txt`, or `vocab.json` and `merges.txt`. For those, this writes the
+description that `transformers` would. It is always in the format that `tokenizers` reads before and after
+1.0, which is why it is built as data and not with the library's classes.
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ipujax.data.hub import MissingFile, model_file, optional_file, optional_settings
+from ipujax.data.tables.records import read_json_object
+from ipujax.reading import DataError, PathLike, read_text
+
+Json = dict[str, Any]
+
+BERT_SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+MAX_WORD_CHARS = 100  # BERT's own limit: a longer word is [UNK].
+ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
+_ROBERTA_SPECIAL = ("<pad>", "<unk>", "<s>", "</s>", "<mask>")
+# Keys of `tokenizer_config.json` that `transformers` puts before those of the normaliser.
+_NORMALIZER_KEYS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def read_tokenizer(name_or_path: PathLike) -> tuple[Json, Json]:
+    """The description and the settings of a model, a folder, or one `tokenizer.json` or `vocab.txt`."""
+    path = Path(name_or_path).expanduser()
+    source = path.parent if path.is_file() else name_or_path
+    file = path if path.is_file() else _main_file(source)
+    settings = optional_settings(source, "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # which took the place of these two files
+        settings |= optional_settings(source, "special_tokens_map.json")
+        added = optional_settings(source, "added_tokens.json")
+    else:
+        added = {}
+    try:
+        description = _description(source, file)
+        for content, token_id in added.items():
+            _add_token(description, token_id, {"content": content, "normalized": True})
+        return completed(description, settings)
+    except DataError:
+        raise
+    except ValueError as error:
+        raise DataError(file, str(error)) from None
+    except (KeyError, TypeError, AttributeError) as error:
+        raise DataError(file, f"with its settings, it does not describe a tokenizer ({error!r})") from None
+
+
+def _main_file(source: PathLike) -> Path:
+    for name in ("tokenizer.json", "vocab.txt"):
+        if file := optional_file(source, name):
+            return file
+    try:
+        return model_file(source, "vocab.json")
+    except MissingFile:
+        cause = "has no tokenizer.json, vocab.txt or vocab.json, or cannot be reached"
+        raise DataError(source, f"{cause}; transformers' save_pretrained writes the first") from None
+
+
+def _description(source: PathLike, file: Path) -> Json:
+    if file.name == "vocab.json":
+        merges = read_text(model_file(source, "merges.txt")).split("\n")
+        return _byte_level_description(read_json_object(file), merges)
+    if file.suffix == ".json":
+        return read_json_object(file)
+    vocab = [line.strip(" \t") for line in read_text(file).rstrip(" \t\n").split("\n")]
+    # Many models have no settings, and the vocabulary shows whether it has capitals.
+    return wordpiece_description(vocab, not any(re.fullmatch("[A-Z][a-z]*", token) for token in vocab))
+
+
+def wordpiece_description(vocab: Sequence[str], lowercase: bool) -> Json:
+    return {
+        "version": "1.0",
+        "normalizer": {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": True,
+            "strip_accents": None,
+            "lowercase": lowercase,
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "model": {
+            "type": "WordPiece",
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": MAX_WORD_CHARS,
+            "vocab": {token: i for i, token in enumerate(vocab)},
+        },
+    }
+
+
+def _byte_level_description(vocab: Json, merges: Sequence[str]) -> Json:
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    pairs = [line for line in merges if line and not line.startswith("#version")]
+    return {
+        "version": "1.0",
+        "pre_tokenizer": dict(byte_level),
+        "decoder": dict(byte_level),
+        "model": {"type": "BPE", "vocab": vocab, "merges": pairs},
+    }
+
+
+def is_wordpiece(description: Json) -> bool:
+    return "max_input_chars_per_word" in description["model"]  # older files give no type
+
+
+def completed(description: Json, settings: Json) -> tuple[Json, Json]:
+    """The two made to agree, and to name every special token that the vocabulary has."""
+    description |= {"truncation": None, "padding": None}  # rows are cut and padded elsewhere
+    description.setdefault("added_tokens", [])
+    for token_id, token in settings.get("added_tokens_decoder", {}).items():
+        _add_token(description, int(token_id), token)
+    ids = _name_special_tokens(description, settings)
+
+    normalizer = description.get("normalizer") or {}
+    if normalizer.get("type") == "BertNormalizer":
+        for key, field in _NORMALIZER_KEYS.items():
+            if settings.get(key) is not None:
+                normalizer[field] = bool(settings[key])
+            settings[key] = normalizer[field]
+        settings.setdefault("tokenizer_class", "BertTokenizer")
+    pre_tokenizer = description.get("pre_tokenizer") or {}
+    if pre_tokenizer.get("type") == "ByteLevel" and settings.get("add_prefix_space") is not None:
+        pre_tokenizer["add_prefix_space"] = bool(settings["add_prefix_space"])
+
+    if is_wordpiece(description):
+        if missing := [usual for role, usual in zip(ROLES, BERT_SPECIAL) if role not in ids]:
+            raise ValueError(f"vocab lacks {', '.join(missing)}")
+        description["model"]["unk_token"] = settings["unk_token"]
+        if not description.get("decoder"):
+            description["decoder"] = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+    if not description.get("post_processor") and {"cls_token", "sep_token"} <= ids.keys():
+        ends = {end: [settings[f"{end}_token"], ids[f"{end}_token"]] for end in ("cls", "sep")}
+        roberta = {"type": "RobertaProcessing", "trim_offsets": True, "add_prefix_space": False}
+        kind = {"type": "BertProcessing"} if is_wordpiece(description) else roberta
+        description["post_processor"] = kind | ends
+    return description, settings
+
+
+def _name_special_tokens(description: Json, settings: Json) -> dict[str, int]:
+    """Enters each in both, so that it is one token wherever text spells it out. Returns their ids."""
+    vocab = description["model"]["vocab"]
+    known = vocab if isinstance(vocab, dict) else {token: i for i, (token, _) in enumerate(vocab)}
+    known = known | {token["content"]: token["id"] for token in description["added_tokens"]}
+    # A decoder has no mask, and its vocabulary may hold "<s>" as ordinary text.
+    has_mask = "<mask>" in known or settings.get("mask_token")
+    ids = {}
+    for role, *usual in zip(ROLES, BERT_SPECIAL, _ROBERTA_SPECIAL if has_mask else BERT_SPECIAL):
+        token = settings.get(role) or next((name for name in usual if name in known), "")
+        if isinstance(token, str):
+            token = {"content": token, "lstrip": token == "<mask>"}  # RoBERTa's stands for a word's space too
+        if token["content"] in known:
+            settings[role] = token["content"]
+            ids[role] = known[token["content"]]
+            _add_token(description, ids[role], token | {"special": True})
+    return ids
+
+
+def _add_token(description: Json, token_id: int, token: Json) -> None:
+    added = description.setdefault("added_tokens", [])
+    if all(other["content"] != token["content"] for other in added):
+        flags = {flag: bool(token.get(flag)) for flag in _TOKEN_FLAGS}
+        added.append({"id": token_id, "content": token["content"]} | flags)
+        added.sort(key=lambda other: other["id"])  # the library numbers new tokens in this order

@@ -1,0 +1,190 @@
+"""A checkpoint's own tokenizer, run by the `tokenizers` library, in version 0.23 or 1.0."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import tokenizers
+
+from ipujax.data.text import offsets
+from ipujax.data.tokenizers.files import ROLES, Json, is_wordpiece, read_tokenizer
+from ipujax.reading import DataError, PathLike
+
+Text = str | tuple[str, str]  # one text, or a pair
+
+_CHUNK_TEXTS = 1024
+
+
+def halves(text: Text) -> tuple[str, ...]:
+    return (text,) if isinstance(text, str) else text
+
+
+def valid_text(text: str) -> str:
+    """Without the halves of surrogate pairs that JSON can hold, as when a tweet was cut inside an emoji."""
+    return text if text.isascii() else text.encode("utf-8", "ignore").decode()
+
+
+class Frame(NamedTuple):
+    """The special tokens before, between and after texts, as in `[CLS] first [SEP] second [SEP]`."""
+
+    specials: list[list[int]]
+    special_types: list[list[int]]
+    text_types: list[int]
+
+    @property
+    def texts(self) -> int:
+        return len(self.text_types)
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.specials))
+
+    def around(self, *parts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and the types of a sequence that holds these ids."""
+        tokens, types = list(self.specials[0]), list(self.special_types[0])
+        for index, ids in enumerate(parts):
+            tokens += ids.tolist() + self.specials[index + 1]
+            types += [self.text_types[index]] * len(ids) + self.special_types[index + 1]
+        return np.array(tokens, np.int32), np.array(types, np.int32)
+
+
+def _role(key: str) -> "functools.cached_property[int]":
+    def token_id(self: "Tokenizer") -> int:
+        if key not in self._role_ids:
+            raise ValueError(f"the tokenizer has no {key}")
+        return self._role_ids[key]
+
+    return functools.cached_property(token_id)
+
+
+class Tokenizer:
+    """Text to ids. `vocab` lists the tokens by id, and `len` counts them.
+
+    `pad_id`, `unknown_id`, `cls_id`, `sep_id` and `mask_id` are the ids of the special tokens, and
+    `special_ids` has those and any others.
+    """
+
+    pad_id = _role("pad_token")
+    unknown_id = _role("unk_token")
+    cls_id = _role("cls_token")
+    sep_id = _role("sep_token")
+    mask_id = _role("mask_token")
+
+    @classmethod
+    def load(cls, name_or_path: PathLike) -> Self:
+        """From a Hugging Face model's name, a folder, a `tokenizer.json` or a `vocab.txt`."""
+        description, settings = read_tokenizer(name_or_path)
+        tokenizer = cls.__new__(cls)
+        try:
+            tokenizer._start(description, settings)
+        except Exception as error:  # Before 1.0, the library raises this class itself.
+            cause = f"tokenizers {tokenizers.__version__} cannot read its tokenizer ({error})"
+            raise DataError(name_or_path, cause) from None
+        return tokenizer
+
+    def _start(self, description: Json, settings: Json) -> None:
+        # Kept to be saved: what 1.0 writes, the versions that `transformers` needs cannot read.
+        self._json = json.dumps(description, ensure_ascii=False)
+        self._settings = settings
+        library: Any = tokenizers.Tokenizer.from_str(self._json)
+        self._library = library.compile() if hasattr(library, "compile") else library
+
+        ids = self._library.get_vocab()
+        by_id = {token_id: token for token, token_id in ids.items()}
+        self.vocab = tuple(by_id.get(i, f"[unused id {i}]") for i in range(max(by_id) + 1))
+        self._added = {token["content"] for token in description["added_tokens"]}
+        named = {role: token for role in ROLES if isinstance(token := settings.get(role), str)}
+        self._role_ids = {role: ids[token] for role, token in named.items() if token in ids}
+        others = [ids[token["content"]] for token in description["added_tokens"] if token.get("special")]
+        self.special_ids = tuple(dict.fromkeys([*self._role_ids.values(), *others]))
+        self.is_wordpiece = is_wordpiece(description)
+        self._is_byte_level = (description.get("decoder") or {}).get("type") == "ByteLevel"
+        self._frames: dict[int, Frame] = {}
+
+    def __len__(self) -> int:
+        return len(self.vocab)
+
+    def save(self, folder: PathLike, max_length: int | None = None, *, for_words: bool = False) -> None:
+        """Write the files that `transformers` reads.
+
+        Args:
+            max_length: the most tokens that the model takes, at which `transformers` will cut texts.
+            for_words: have it put a space before the first word too, as `encode_words` does.
+        """
+        # Older versions of `transformers` noted where their files lay.
+        settings = {key: x for key, x in self._settings.items() if not key.endswith(("_path", "_file"))}
+        if max_length is not None:
+            settings["model_max_length"] = max_length
+        if for_words and self._is_byte_level:
+            settings["add_prefix_space"] = True
+        files = {"tokenizer.json": self._json, "tokenizer_config.json": json.dumps(settings, indent=2)}
+        if self.is_wordpiece:
+            files["vocab.txt"] = "\n".join(self.vocab[: max(self._library.get_vocab(False).values()) + 1])
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            Path(folder, name).write_text(text + "\n", encoding="utf-8", newline="\n")
+
+    def encode(self, texts: Iterable[Text]) -> list[np.ndarray]:
+        """The int32 ids of each text, with no special token but those it spells out, such as `[MASK]`."""
+        if isinstance(texts, str):
+            raise TypeError("texts must be a list of strings, not one string")
+        remaining = (valid_text(t) if isinstance(t, str) else tuple(map(valid_text, t)) for t in texts)
+        encoded = []
+        while chunk := list(itertools.islice(remaining, _CHUNK_TEXTS)):
+            encodings = self._library.encode_batch(chunk, add_special_tokens=False)
+            encoded += [np.array(encoding.ids, np.int32) for encoding in encodings]
+        return encoded
+
+    def encode_words(self, words: Sequence[str]) -> list[np.ndarray]:
+        """The ids of each word, as after a space. Every word has at least one."""
+        distinct = list(dict.fromkeys(words))
+        encoded = dict(zip(distinct, self.encode(f" {word}" for word in distinct)))
+        return [encoded[w] if len(encoded[w]) else np.array([self.unknown_id], np.int32) for w in words]
+
+    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """A text's ids, and `[tokens, 2]` the characters at which each token starts and stops."""
+        text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # replaced, so that the characters keep their places
+        encoding = self._library.encode(text, add_special_tokens=False)
+        spans = encoding.offsets if hasattr(encoding, "offsets") else self._spans(text, encoding.ids)
+        return np.array(encoding.ids, np.int32), np.array(offsets.tidied(text, spans), np.int32).reshape(
+            -1, 2
+        )
+
+    def _spans(self, text: str, ids: Sequence[int]) -> list[offsets.Span]:
+        tokens = [self.vocab[i] for i in ids]
+        if self._is_byte_level:
+            return offsets.byte_spans(text, tokens, self._added)
+        marker = "##" if self.is_wordpiece else "▁"
+        unknown = self._settings.get("unk_token")
+        pieces = [token.removeprefix(marker) for token in tokens]
+        return offsets.text_spans(text, pieces, unknown, unknown_is_word=self.is_wordpiece)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Ids back to text."""
+        return self._library.decode(list(map(int, ids)), skip_special_tokens=False)
+
+    @functools.cached_property
+    def opening(self) -> list[int]:
+        """The special tokens that begin a text, such as Llama's `<s>`."""
+        [bare] = self.encode(["a"])
+        [framed] = self._library.encode_batch(["a"])
+        return list(itertools.takewhile(lambda token: token not in bare, framed.ids)) if len(bare) else []
+
+    def frame(self, texts: int = 1) -> Frame:
+        """The special tokens around one text or a pair, found by encoding a token that is in no frame."""
+        if texts not in self._frames:
+            probe = self.vocab[self.mask_id]
+            [framed] = self._library.encode_batch([probe if texts == 1 else (probe, probe)])
+            places = [at for at, token_id in enumerate(framed.ids) if token_id == self.mask_id]
+            gaps = [slice(a + 1, b) for a, b in itertools.pairwise([-1, *places, len(framed.ids)])]
+            self._frames[texts] = Frame(
+                specials=[framed.ids[gap] for gap in gaps],
+                special_types=[framed.type_ids[gap] for gap in gaps],
+                text_types=[framed.type_ids[at] for at in places],
+            )
+        return self._frames[texts]

@@ -1,0 +1,176 @@
+"""Message passing over packs of graphs and over sampled trees, written once for every graph network.
+
+Stacked packs are joined into one graph of disjoint parts, so that a layer is one plain gather and one plain
+scatter however many packs there are. Masks are applied where values are summed, and nowhere else: padding
+may hold any finite number, and reaches no real node or graph.
+
+A layer reads all the nodes and gives values for the receivers. In a pack those are the same. In trees the
+last hop receives nothing, so each layer has one hop less than the one before.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ipujax.data.graphs.dataset import GraphPack
+
+
+def _masked(mask: jax.Array, x: jax.Array, fill: float = 0) -> jax.Array:
+    return jnp.where(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x, fill)
+
+
+class Topology(NamedTuple):
+    """The indices and masks of all packs, numbered as one graph."""
+
+    senders: jax.Array
+    receivers: jax.Array
+    edge_mask: jax.Array
+    node_graph: jax.Array
+    node_mask: jax.Array
+    graphs: int
+
+    @classmethod
+    def of(cls, pack: GraphPack) -> Self:
+        """From one pack, or from packs stacked on leading axes."""
+        *stack, nodes = pack.node_mask.shape
+        packs, graphs = math.prod(stack), pack.graph_ids.shape[-1]
+
+        def joined(index: jax.Array, stride: int) -> jax.Array:
+            if packs == 1:
+                return jnp.ravel(index)
+            return jnp.ravel(index.reshape(packs, -1) + stride * jnp.arange(packs)[:, None])
+
+        return cls(
+            joined(pack.senders, nodes),
+            joined(pack.receivers, nodes),
+            jnp.ravel(pack.edge_mask),
+            joined(pack.node_graph, graphs),
+            jnp.ravel(pack.node_mask),
+            packs * graphs,
+        )
+
+    @property
+    def degrees(self) -> jax.Array:
+        """float32 `[nodes, 1]`."""
+        return self.sum_incoming(jnp.ones((len(self.senders), 1), jnp.float32))
+
+    def next_layer(self) -> Self:
+        return self
+
+    def own(self, x: jax.Array) -> jax.Array:
+        """The receivers' values, from those of all nodes."""
+        return x
+
+    def roots(self, x: jax.Array) -> jax.Array:
+        """The values of the nodes that get an output."""
+        return x
+
+    def at_senders(self, x: jax.Array) -> jax.Array:
+        """For each edge, from the values of all nodes."""
+        return x[self.senders]
+
+    def at_receivers(self, x: jax.Array) -> jax.Array:
+        """For each edge, from the values of the receivers."""
+        return x[self.receivers]
+
+    def mean_incoming(self, messages: jax.Array) -> jax.Array:
+        """For each node, the mean of the messages on the edges that end at it; 0 if there is none."""
+        total = self.sum_incoming(messages.astype(jnp.float32))
+        return (total / jnp.maximum(self.degrees, 1)).astype(messages.dtype)
+
+    def sum_incoming(self, messages: jax.Array) -> jax.Array:
+        """For each node, the sum of the messages on the edges that end at it."""
+        return jax.ops.segment_sum(_masked(self.edge_mask, messages), self.receivers, len(self.node_mask))
+
+    def max_incoming(self, messages: jax.Array) -> jax.Array:
+        """For each node, the largest message on the edges that end at it; -inf if there is none."""
+        messages = _masked(self.edge_mask, messages, -jnp.inf)
+        return jax.ops.segment_max(messages, self.receivers, len(self.node_mask))
+
+    def sum_nodes(self, x: jax.Array) -> jax.Array:
+        """For each graph, the sum over its nodes."""
+        return jax.ops.segment_sum(_masked(self.node_mask, x), self.node_graph, self.graphs)
+
+    def mean_nodes(self, x: jax.Array) -> jax.Array:
+        """For each graph, the mean over its nodes. Summed in float32: float16 cannot count past 2,048."""
+        count = self.sum_nodes(jnp.ones((len(x), 1), jnp.float32))
+        return (self.sum_nodes(x.astype(jnp.float32)) / jnp.maximum(count, 1)).astype(x.dtype)
+
+
+class Trees(NamedTuple):
+    """`Topology` for sampled neighbourhoods. Nodes lie hop after hop, and each slot but a root is an edge.
+
+    A sum over the sampled edges is scaled up to the node's degree. It is then an unbiased estimate of the sum
+    in the whole graph, and equal to it where the fan-out covers the degree.
+    """
+
+    hop_degrees: tuple[jax.Array, ...]
+
+    @property
+    def degrees(self) -> jax.Array:
+        return jnp.concatenate(self.hop_degrees).astype(jnp.float32)[:, None]
+
+    @property
+    def edge_mask(self) -> jax.Array:
+        return jnp.concatenate([_filled(degrees, slots).ravel() for degrees, slots in self._hops()])
+
+    def next_layer(self) -> "Trees":
+        return Trees(self.hop_degrees[:-1])
+
+    def own(self, x: jax.Array) -> jax.Array:
+        return x[: -len(self.hop_degrees[-1])]
+
+    def roots(self, x: jax.Array) -> jax.Array:
+        return x[: len(self.hop_degrees[0])]
+
+    def at_senders(self, x: jax.Array) -> jax.Array:
+        return x[len(self.hop_degrees[0]) :]
+
+    def at_receivers(self, x: jax.Array) -> jax.Array:
+        hops = zip(_cut(x, self.hop_degrees[:-1]), self._hops())
+        return jnp.concatenate([jnp.repeat(values, slots, axis=0) for values, (_, slots) in hops])
+
+    def mean_incoming(self, messages: jax.Array) -> jax.Array:
+        return self._scaled_sums(messages, jnp.ones_like)
+
+    def sum_incoming(self, messages: jax.Array) -> jax.Array:
+        return self._scaled_sums(messages, lambda degrees: degrees)
+
+    def max_incoming(self, messages: jax.Array) -> jax.Array:
+        return jnp.concatenate([hop.max(1) for hop in self._by_receiver(messages, -jnp.inf)])
+
+    def _hops(self) -> list[tuple[jax.Array, int]]:
+        """The degrees of each hop that receives, and its fan-out."""
+        return [(near, len(far) // len(near)) for near, far in itertools.pairwise(self.hop_degrees)]
+
+    def _by_receiver(self, messages: jax.Array, fill: float) -> Iterator[jax.Array]:
+        for values, (degrees, slots) in zip(_cut(messages, self.hop_degrees[1:]), self._hops()):
+            grouped = values.reshape(len(degrees), slots, *values.shape[1:])
+            yield _masked(_filled(degrees, slots), grouped, fill)
+
+    def _scaled_sums(self, messages: jax.Array, times: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """Each receiver's mean, `times` a function of its degree."""
+        sums = []
+        for values, (degrees, slots) in zip(self._by_receiver(messages, 0), self._hops()):
+            scale = (times(degrees) / jnp.clip(degrees, 1, slots)).astype(values.dtype)
+            sums.append(values.sum(1) * jnp.expand_dims(scale, range(1, messages.ndim)))
+        return jnp.concatenate(sums)
+
+
+def _filled(degrees: jax.Array, slots: int) -> jax.Array:
+    return jnp.arange(slots)[None] < degrees[:, None]
+
+
+def _cut(x: jax.Array, hops: Sequence[jax.Array]) -> list[jax.Array]:
+    bounds = itertools.accumulate(map(len, hops), initial=0)
+    return [x[first:stop] for first, stop in itertools.pairwise(bounds)]
+
+
+def rows(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A feature array of any stack of packs as one matrix."""
+    return jnp.asarray(x, dtype).reshape(-1, x.shape[-1])

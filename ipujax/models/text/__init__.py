@@ -1,0 +1,1 @@
+"""Encoders and decoders, and their checkpoints in Hugging Face's layout."""

@@ -1,0 +1,1 @@
+"""What each transform asks the planner for."""

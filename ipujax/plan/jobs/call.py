@@ -1,0 +1,240 @@
+"""The job of `jit` and `tile_map`: one section, run once.
+
+Nothing says which arguments are parameters, nor where a backward pass starts. So a cut gives each weight
+an IPU, and work follows the weights.
+"""
+
+import bisect
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from ipujax.graph.control import wiring
+from ipujax.graph.ir import Graph, Site, Value
+from ipujax.graph.mesh import Axes
+from ipujax.graph.outline import Outline, Part, Place
+from ipujax.ops import PRODUCTS, is_view
+from ipujax.plan.jobs.job import Cuts, Job, Partition
+from ipujax.plan.options import Options
+from ipujax.plan.pipeline.schedules import Batching
+from ipujax.plan.ports import Argument, Port, Returned
+from ipujax.plan.sections import Blueprint, Role
+from ipujax.plan.sharding.meshing import Meshing, sharded_call
+from ipujax.plan.stages.costs import StageCosts, ladder, tally
+from ipujax.plan.stages.names import module_starts, names_module
+from ipujax.plan.stages.placement import place
+from ipujax.plan.stages.stacks import between_layers, with_stacks_cut
+from ipujax.plan.tiles.exchanges import Level
+from ipujax.plan.tiles.memory import tensor_buffers
+from ipujax.plan.tiles.program import Boundary, Program
+from ipujax.plan.tiles.target import Target
+from ipujax.plan.tiles.tiler import Tiler
+
+_ONCE = Batching(rows=0, micro_batches=1, replicas=1, training=False, schedule="sequential")
+_MOST_STRETCHES = 128
+
+
+class CallJob(Job):
+    prefers_one_ipu = True
+
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options,
+        donated: Collection[int] = (),
+        from_host: Collection[int] = (),
+        annotated: Axes = (),
+    ) -> None:
+        """`donated` and `from_host` number the graph's inputs."""
+        super().__init__(options, _ONCE, annotated)
+        self._meshing, graph = sharded_call(graph, annotated, options)
+        self.graph = graph
+        self.donated = donated
+        self.from_host = from_host
+        self._given = graph.given()
+        parts = tuple(Part(leaf, "frozen") for leaf in range(len(self._given)))
+        places = tuple((node.uid, 0) for node in graph.nodes)
+        self._whole = Outline(graph._replace(inputs=tuple(self._given)), parts, places, {})
+
+    @property
+    def meshing(self) -> Meshing:
+        return self._meshing
+
+    @property
+    def is_marked(self) -> bool:
+        return any(node.scope.ipu is not None for node in self.graph.walk())
+
+    def cuts_at(self, names: Sequence[str]) -> Cuts:
+        starts = module_starts(names, self._whole, self._first_uses(self._whole))
+        return Cuts(tuple(starts), tuple(range(len(starts) + 1)))
+
+    def partition(self, cuts: Cuts | None, unrolls_scans: bool = False) -> Partition:
+        blueprint = self._blueprint(cuts)
+        sites = {*blueprint.graph.sites.values(), *(node.site for node in blueprint.graph.walk())}
+        ipus = 1 + max((ipu for site in sites for ipu in site), default=0)
+        if cuts is not None:
+            return Partition((blueprint,), ipus, tuple(range(ipus)))
+        marks = (node.scope.ipu for node in self.graph.walk() if not node.scope.transposed)
+        stage_ipus = (ipu for ipu, _ in itertools.groupby(mark for mark in marks if mark is not None))
+        return Partition((blueprint,), ipus, tuple(stage_ipus))
+
+    def survey(self) -> StageCosts:
+        """From a plan with an IPU for each stretch."""
+        layered, _ = with_stacks_cut(self._whole, between_layers(self._whole))
+        starts = _stretch_starts(self._first_uses(layered)) or [(0, 0)]
+        blueprint = self._blueprint(Cuts(tuple(starts[1:]), tuple(range(len(starts)))))
+        inputs = {port: value for value, port in blueprint.reads.items()}
+        returns = {index: inputs[port.like] for index, port in enumerate(blueprint.writes) if port.like}
+        donated = frozenset(
+            value for port, value in inputs.items() if isinstance(port, Argument) and port.is_donated
+        )
+        proportions = ladder(self.options)
+        target = Target(
+            self.options.system, proportions[:1] * len(starts), self.options.partials, mesh=self.meshing.mesh
+        )
+        program = Tiler(target).program(blueprint.graph, Boundary(returns=returns, donated=donated))
+        seconds, working_bytes = tally(program, proportions, len(starts), lambda step: step.site[0], True)
+        nothing = np.zeros(len(starts))
+        return StageCosts(
+            places=tuple(starts),
+            seconds=seconds,
+            working_bytes=working_bytes,
+            weight_bytes=_lasting_bytes(program, len(starts)),
+            trained_bytes=nothing,
+            trained_leaves=nothing,
+            stashed_bytes=nothing,
+            crossing_bytes=_crossing_bytes(program, len(starts)),
+        )
+
+    def _blueprint(self, cuts: Cuts | None) -> Blueprint:
+        outline, output_parts = with_stacks_cut(self._whole, cuts.places if cuts else ())
+        graph = outline.graph
+        arguments = {value: self._argument(part) for value, part in zip(graph.inputs, outline.parts)}
+        by_part = {port.part: port for port in arguments.values()}
+        writes = []
+        for part, value in zip(output_parts, graph.outputs):
+            donor = by_part.get(part._replace(leaf=self._donors.get(part.leaf, -1)))
+            writes.append(Returned(part, donor, value in arguments))
+        graph = graph._replace(inputs=tuple(value for value in graph.inputs if value.data is None))
+        if cuts is None or cuts.places:
+            values = {port: value for value, port in arguments.items()}
+            returns = {index: values[port.replaces] for index, port in enumerate(writes) if port.replaces}
+            graph = place(graph, self._homes(outline, cuts) if cuts else {}, returns)
+        reads: dict[Value, Port] = dict(arguments)
+        return Blueprint("call", Role.CALL, graph, reads, tuple(writes))
+
+    def _homes(self, outline: Outline, cuts: Cuts) -> dict[Value, Site]:
+        uses = self._first_uses(outline)
+        return {weight: (cuts.ipus[bisect.bisect(cuts.places, use)],) for weight, use in uses.items()}
+
+    def _argument(self, part: Part) -> Argument:
+        value = self._given[part.leaf]
+        constant = None if value.data is None else value
+        return Argument(part, part.leaf in self.donated, part.leaf in self.from_host, constant)
+
+    @functools.cached_property
+    def _donors(self) -> dict[int, int]:
+        """As in XLA, a result takes the place of the first free donated argument of its type."""
+        graph = self.graph
+        passed = set(graph.inputs).intersection(graph.outputs)
+        free: dict[object, collections.deque[int]] = collections.defaultdict(collections.deque)
+        for leaf, value in enumerate(graph.inputs):
+            if leaf in self.donated and value not in passed:
+                free[value.shape, value.dtype].append(leaf)
+        return {
+            index: like.popleft()
+            for index, value in enumerate(graph.outputs)
+            if value not in passed and (like := free[value.shape, value.dtype])
+        }
+
+    def _first_uses(self, outline: Outline) -> dict[Value, Place]:
+        """Of the weights: what products, lookups and layer scans read, and the modules that are named."""
+        names = () if self.options.stages == "auto" else self.options.stages
+        layer_scans = {uid for uid, _ in between_layers(outline)}
+        uses: dict[Value, Place] = {}
+
+        def visit(graph: Graph, places: Sequence[Place], behind: dict[Value, Value]) -> None:
+            for node, where in zip(graph.nodes, places):
+                read = [behind[value] for value in node.inputs if value in behind]
+                if read and (is_view(node) or node.name == "convert_element_type"):
+                    behind.update(dict.fromkeys(node.outputs, read[0]))
+                    continue
+                if node.bodies and node.uid not in layer_scans:
+                    for body, operands in zip(node.bodies, wiring(node).operands):
+                        passed = ((inner, node.inputs[index]) for inner, index in zip(body.inputs, operands))
+                        inside = {inner: behind[outer] for inner, outer in passed if outer in behind}
+                        visit(body, [(inner.uid, 0) for inner in body.nodes], inside)
+                    continue
+                is_layer = node.name in PRODUCTS or node.name == "gather" or bool(node.bodies)
+                for weight in read:
+                    if is_layer or any(names_module(weight.name, name) for name in names):
+                        uses.setdefault(weight, where)
+
+        visit(outline.graph, outline.places, {value: value for value in outline.graph.inputs})
+        return uses
+
+
+class TileJob(CallJob):
+    """Hand-written tile code: `graph` is what each of the first `tiles` tiles runs."""
+
+    def __init__(self, graph: Graph, options: Options, tiles: int) -> None:
+        super().__init__(graph, options)
+        self.collective_tiles = tiles
+
+    @property
+    def is_marked(self) -> bool:
+        return False
+
+    @property
+    def most_ipus(self) -> int:
+        return 1
+
+    def _blueprint(self, cuts: Cuts | None) -> Blueprint:
+        return dataclasses.replace(super()._blueprint(cuts), name=f"each of {self.collective_tiles} tiles")
+
+
+def _stretch_starts(first_uses: Mapping[Value, Place]) -> list[Place]:
+    """Where each weight is first used. If those are too many, one for each equal share of the weights."""
+    sizes = collections.Counter[Place]()
+    for weight, use in first_uses.items():
+        sizes[use] += weight.nbytes
+    places = sorted(sizes)
+    if len(places) <= _MOST_STRETCHES:
+        return places
+    before = np.cumsum([0, *(sizes[use] for use in places)])
+    _, firsts = np.unique(before[:-1] * _MOST_STRETCHES // max(before[-1], 1), return_index=True)
+    return [places[index] for index in firsts]
+
+
+def _lasting_bytes(program: Program, ipus: int) -> np.ndarray:
+    """The most that each IPU holds while others work: weights, results, and what waits for a gradient."""
+    steps = [step for step, _ in program.walk()]
+    changes = np.zeros((ipus, len(steps) + 2))
+    for buffer in tensor_buffers(program):
+        if buffer.value is not None:
+            size_bytes = buffer.tile_bytes * buffer.tiles
+            changes[buffer.site[0], buffer.start] += size_bytes
+            changes[buffer.site[0], min(buffer.stop, len(steps) + 1)] -= size_bytes
+    live = changes.cumsum(1)[:, :-1]
+    working = np.array([*(-1 if step.nodes[0].channel else step.site[0] for step in steps), -2])
+    # During a copy over the links the sender is still at work.
+    is_idle = (working != np.arange(ipus)[:, None]) & (working != -1)
+    return (live * is_idle).max(1)
+
+
+def _crossing_bytes(program: Program, ipus: int) -> np.ndarray:
+    """A value crosses each boundary between its IPU and its furthest reader's once."""
+    spans: dict[Value, tuple[int, int, int]] = {}
+    for step, runs in program.walk():
+        for exchange in (exchange for exchange in step.exchanges if exchange.level is Level.LINK):
+            ends = [held.site[0] for held in exchange.memories]
+            low, high, _ = spans.get(step.operands[0], (ipus, 0, 0))
+            spans[step.operands[0]] = min(low, *ends), max(high, *ends), runs * exchange.value.nbytes
+    crossing = np.zeros(ipus + 1)
+    for low, high, size_bytes in spans.values():
+        crossing[low + 1 : high + 1] += size_bytes
+    return crossing

@@ -1,0 +1,109 @@
+"""Keep inputs and outputs off the chip, with a copy wherever they are used or made."""
+
+import functools
+from collections.abc import Container, Mapping
+
+from ipujax.graph.control import wiring
+from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Shape, Value, producers
+from ipujax.graph.routines import CALL, Routine
+from ipujax.ops import PRODUCTS, is_pointwise, is_view, reductions
+from ipujax.plan.offload.casts import with_late_casts
+
+
+def offload(
+    graph: Graph, inputs: Mapping[Value, str], outputs: Mapping[int, str], spilled: Container[Shape] = ()
+) -> Graph:
+    """`inputs` and `outputs` name a channel each: "host" or "streaming".
+
+    What comes from the host is sent once. Streaming Memory is read again after each matmul or loop,
+    so that a weight does not stay on the chip from its forward to its backward use. Elementwise work
+    and reductions use it directly, a slice at a time, so an update needs little room. What elementwise
+    work or a branch makes from it goes back there, if its shape is among the `spilled`.
+    """
+    if not inputs and not outputs:
+        return graph
+    graph = with_late_casts(graph, {value for value, channel in inputs.items() if channel == "streaming"})
+    remote, sites, nodes = dict(inputs), {**graph.sites, **dict.fromkeys(inputs, OFF_CHIP)}, []
+    loaded: dict[str, dict[tuple[Value, object], Value]] = {"host": {}, "streaming": {}}
+    only_stored = {graph.outputs[index] for index, channel in outputs.items() if channel == "streaming"}
+    only_stored -= {value for index, value in enumerate(graph.outputs) if outputs.get(index) != "streaming"}
+    readers = [node for node in graph.nodes if not only_stored.isdisjoint(node.inputs)]
+    only_stored -= {value for node in readers if not is_pointwise(node) for value in node.inputs}
+
+    @functools.cache
+    def streaming_in(routine: Routine, operands: tuple[int, ...], results: tuple[int, ...]) -> Routine:
+        streamed = {routine.graph.inputs[index]: "streaming" for index in operands}
+        return Routine(offload(routine.graph, streamed, dict.fromkeys(results, "streaming"), spilled))
+
+    def load(value: Value, reader: Node) -> Value:
+        if value not in remote:
+            return value
+        copies, key = loaded[remote[value]], (value, reader.site)
+        if key not in copies:
+            copies[key] = value.another()
+            nodes.append(reader.beside(COPY, (value,), copies[key], channel=remote[value]))
+        return copies[key]
+
+    for node in graph.nodes:
+        if (
+            remote.keys().isdisjoint(node.inputs)
+            and only_stored.isdisjoint(node.outputs)
+            and is_pointwise(node)
+        ):
+            nodes.append(node)
+            continue
+        streamed = [i for i, value in enumerate(node.inputs) if remote.get(value) == "streaming"]
+        if streamed == [0] and is_view(node) and len(node.inputs) == 1:
+            remote.update(dict.fromkeys(node.outputs, "streaming"))
+        elif streamed == [0] and node.name in ("gather", "dynamic_slice"):  # fetches only the rows it needs
+            operands = node.inputs[0], *(load(value, node) for value in node.inputs[1:])
+            node = node.replace(inputs=operands, channel="streaming")
+        elif node.channel == "link" and node.inputs[0] in remote:
+            node = node.replace(channel=remote[node.inputs[0]])
+        else:
+            left = set(streamed) if is_pointwise(node) or node.name in reductions.NAMES else set()
+            stored = set()
+            if node.name == "cond" or is_pointwise(node):
+                stored = {v for v in node.outputs if v in only_stored or (streamed and v.shape in spilled)}
+            elif node.name == "scan":
+                stored = only_stored.intersection(node.outputs[len(wiring(node).carried) :])
+            elif node.primitive is CALL:
+                left, stored = set(streamed), only_stored.intersection(node.outputs)
+                results = tuple(index for index, value in enumerate(node.outputs) if value in stored)
+                routine = streaming_in(node.params["routine"], tuple(streamed), results)
+                node = node.replace(params={**node.params, "routine": routine})
+            if node.bodies:
+                left = set(streamed).difference(wiring(node).carried)
+                node = _streaming_inside(node, left, stored, spilled)
+            node = node.reading(tuple(v if i in left else load(v, node) for i, v in enumerate(node.inputs)))
+            remote.update(dict.fromkeys(stored, "streaming"))
+            sites.update(dict.fromkeys(stored, OFF_CHIP))
+        nodes.append(node)
+        if node.name in PRODUCTS or node.bodies:
+            loaded["streaming"].clear()
+
+    results, made_by = list(graph.outputs), producers(nodes)
+    for index, value in enumerate(results):
+        maker = made_by.get(value) or Node(COPY, (), (), site=graph.site(value))
+        if index not in outputs:
+            results[index] = value if value in inputs else load(value, maker)
+        elif sites.get(value) != OFF_CHIP:
+            results[index] = value.another()
+            sites[results[index]] = OFF_CHIP
+            site = graph.sites.get(value, maker.site)
+            nodes.append(maker.beside(COPY, (value,), results[index], channel=outputs[index], site=site))
+    return Graph(graph.inputs, tuple(nodes), tuple(results), sites)
+
+
+def _streaming_inside(node: Node, operands: set[int], results: set[Value], spilled: Container[Shape]) -> Node:
+    """A loop reads one layer of stacked weights at a time. Loops and branches store results as they go."""
+    stored = {index: "streaming" for index, value in enumerate(node.outputs) if value in results}
+    bodies = []
+    for body, wires in zip(node.bodies, wiring(node).operands):
+        streamed = {value: "streaming" for value, index in zip(body.inputs, wires) if index in operands}
+        copies = {v: v.another() for i, v in enumerate(body.outputs) if v in streamed and i not in stored}
+        passed = tuple(node.beside(COPY, (value,), copy) for value, copy in copies.items())
+        outputs = tuple(v if i in stored else copies.get(v, v) for i, v in enumerate(body.outputs))
+        body = body._replace(nodes=body.nodes + passed, outputs=outputs)
+        bodies.append(offload(body, streamed, stored, spilled))
+    return node.replace(bodies=tuple(bodies))

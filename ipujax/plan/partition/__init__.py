@@ -1,1 +1,0 @@
-"""Across IPUs: which stage does what, when, and what passes between them."""

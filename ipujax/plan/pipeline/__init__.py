@@ -1,0 +1,1 @@
+"""Turning stages into the tasks of a pipeline, followed by the optimizer's update."""

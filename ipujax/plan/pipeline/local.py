@@ -1,0 +1,151 @@
+"""A pipelined function, and its update, as one IPU of a stage runs them: on shards, with collectives."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+
+from ipujax.graph.collectives import axis_names
+from ipujax.graph.ir import Graph, Node, Value
+from ipujax.graph.mesh import Axes, Sharding
+from ipujax.graph.outline import Outline
+from ipujax.hardware import System
+from ipujax.ops import across
+from ipujax.ops.rule import is_float
+from ipujax.plan.options import Options
+from ipujax.plan.pipeline.pinned import Precedent
+from ipujax.plan.pipeline.schedules import Batching
+from ipujax.plan.pipeline.update import Update
+from ipujax.plan.sharding.links import Network
+from ipujax.plan.sharding.meshing import Meshing, decided
+from ipujax.plan.sharding.propagation import Propagation, spread_from
+from ipujax.plan.sharding.rewriting import rewritten
+from ipujax.plan.stages.stacks import between_layers, with_scans_cut
+from ipujax.plan.tiles.exchanges import Level
+
+
+class LocalPiece:
+    """The cuts of the inputs are decided once, on the `whole` outline, so that every split agrees on them."""
+
+    def __init__(
+        self,
+        whole: Outline,
+        states: int,
+        annotated: Axes,
+        options: Options,
+        batching: Batching,
+        precedent: Precedent | None = None,
+    ) -> None:
+        self._whole = whole
+        self._states = states
+        self._annotated = annotated
+        self._system = options.system
+        self.batching = batching
+        self._graphs: dict[int, Graph] = {}  # by the id of a flat graph, which its outline keeps alive
+        self._first: tuple[Graph, Propagation] | None = None
+        self.meshing = self._decided(options, precedent) if annotated or options.shards > 1 else Meshing()
+
+    def flattened(self, outline: Outline, stages: Sequence[int | None]) -> Graph:
+        """See `Outline.flattened`."""
+        flat = outline.flattened(stages, self.batching.training, self._annotated)
+        if id(flat) not in self._graphs:
+            local = self._sharded(outline, flat) if self.meshing.mesh else flat
+            name = self.batching.axis_name
+            self._graphs[id(flat)] = local if name is None else _with_replica_collectives(local, name)
+        return self._graphs[id(flat)]
+
+    def weight_bytes(self, outline: Outline) -> dict[Value, int]:
+        """What one IPU has of each part."""
+        weights = outline.graph.inputs[: len(outline.parts)]
+        if not self.meshing.mesh:
+            return {weight: weight.nbytes for weight in weights}
+        shards = (Sharding(w.shape, self.meshing.inputs[p.leaf].cuts) for w, p in zip(weights, outline.parts))
+        return {
+            weight: Value(shard.local_shape, weight.dtype).nbytes for weight, shard in zip(weights, shards)
+        }
+
+    def update(self, update: Update) -> Update:
+        if not self.meshing.mesh:
+            return update
+        weights = self.meshing.inputs[: update.leaves]
+        gradients = tuple(map(self._of_gradient, update.graph.inputs, weights))
+        return _sharded_update(update, weights, gradients, self._system)
+
+    def _decided(self, options: Options, precedent: Precedent | None) -> Meshing:
+        whole = self._whole
+        flat = whole.flattened([None] * len(whole.places), self.batching.training, self._annotated)
+        weights = flat.inputs[: len(whole.parts)]
+        network = self._network(whole, flat)
+        if precedent and precedent.meshing.mesh:
+            meshing, cuts = precedent.followed(network)
+        else:
+            meshing, cuts = decided(network, self._annotated, options, weights)
+        inputs = list(meshing.inputs)
+        for part in with_scans_cut(whole, between_layers(whole)).parts:
+            if part.rows:  # stages take rows of it
+                inputs[part.leaf] = inputs[part.leaf].with_cut(part.axis, None)
+        self._first = flat, cuts
+        return dataclasses.replace(meshing, inputs=tuple(inputs))
+
+    def _network(self, outline: Outline, flat: Graph) -> Network:
+        """New state is tied to the old, and a gradient to its parameter."""
+        parts = len(outline.parts)
+        results = len(outline.graph.outputs) - self._states
+        ties = [*zip(flat.inputs[parts:], flat.outputs[results : results + self._states])]
+        ties += zip(flat.inputs, flat.outputs[results + self._states :])
+        return Network(flat, self._system, ties)
+
+    def _sharded(self, outline: Outline, flat: Graph) -> Graph:
+        meshing, parts = self.meshing, len(outline.parts)
+        numbers = [
+            *(part.leaf for part in outline.parts),
+            *range(len(self._whole.parts), len(meshing.inputs)),
+        ]
+        inputs = [Sharding(value.shape, meshing.inputs[n].cuts) for value, n in zip(flat.inputs, numbers)]
+        if self._first and self._first[0] is flat:
+            cuts = self._first[1]
+        else:
+            final = {value: sharding.cuts for value, sharding in zip(flat.inputs, inputs)}
+            wide = {
+                value: tuple(cut and own for cut, own in zip(meshing.wide_cuts[number], final[value]))
+                for value, number in zip(flat.inputs, numbers)
+            }
+            cuts = spread_from(self._network(outline, flat), wide, final)
+        outputs: list[Sharding | None] = [None] * (len(outline.graph.outputs) - self._states)
+        outputs += inputs[parts : parts + self._states]
+        if self.batching.training:
+            outputs += map(self._of_gradient, flat.inputs, inputs[:parts])
+        return rewritten(flat, cuts, inputs, outputs)
+
+    def _of_gradient(self, weight: Value, sharding: Sharding) -> Sharding:
+        """Along an axis that cuts only the batch, IPUs add up their gradients once, in the update.
+
+        After phases, that has no room to hold them.
+        """
+        waits = is_float(weight.dtype) and self.batching.schedule != "phased"
+        return sharding._replace(partial=self.meshing.data_axes if waits else ())
+
+
+@functools.lru_cache(4)  # the same object again lets its tiling be reused
+def _sharded_update(
+    update: Update, weights: tuple[Sharding, ...], gradients: tuple[Sharding, ...], system: System
+) -> Update:
+    """The optimizer's state follows its parameter."""
+    graph = update.graph
+    new_state = graph.outputs[update.leaves :]
+    kept = {new: old for old, new in zip(update.state, new_state) if old.shape == new.shape}
+    given = {value: sharding.cuts for value, sharding in zip(graph.inputs, (*weights, *gradients))}
+    cuts = spread_from(Network(graph, system, kept.items()), given, {})
+    others = [Sharding(value.shape, cuts.cuts(value)) for value in graph.inputs[2 * update.leaves :]]
+    state = [old if new.shape == old.shape else None for old, new in zip(others[:-1], new_state)]
+    state += [None] * (len(new_state) - len(state))
+    return Update(rewritten(graph, cuts, [*weights, *gradients, *others], [*weights, *state]), update.leaves)
+
+
+def _with_replica_collectives(graph: Graph, name: Hashable) -> Graph:
+    def marked(node: Node) -> Node:
+        if node.bodies:
+            return node.replace(bodies=tuple(_with_replica_collectives(body, name) for body in node.bodies))
+        is_collective = node.name in across.KINDS and not node.channel and name in axis_names(node)
+        return node.replace(channel=Level.REPLICAS) if is_collective else node
+
+    return graph._replace(nodes=tuple(map(marked, graph.nodes)))

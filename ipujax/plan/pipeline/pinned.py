@@ -1,0 +1,106 @@
+"""`Precedent`: a plan whose weights and state a second function must find where they lie, as prefill must."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from ipujax.graph.ir import Site, Value
+from ipujax.graph.mesh import Sharding
+from ipujax.plan.pipeline.tasks import Pipeline
+from ipujax.plan.ports import Parameter, Port, State
+from ipujax.plan.sharding.links import Network
+from ipujax.plan.sharding.meshing import Meshing
+from ipujax.plan.sharding.propagation import Propagation, spread_from
+from ipujax.plan.stages.assignment import Dataflow
+from ipujax.plan.tiles.layout import Layout
+from ipujax.plan.tiles.program import Program
+
+
+class Precedent(NamedTuple):
+    """Tensors are matched by their paths, since the two functions may close over different arrays."""
+
+    pipeline: Pipeline
+    meshing: Meshing
+    layouts: Mapping[tuple[Port, Site], Layout]
+    streamed: frozenset[Hashable]
+    programs: Sequence[Program]  # whose code stays on the tiles too
+
+    def stage_starts(self, flow: Dataflow) -> list[int]:
+        """The positions at which the other function must be cut, for each tensor to stay in its stage."""
+        parts = dict(zip(flow.outline.graph.inputs, flow.outline.parts))
+        reads = [(use, weight) for weight, uses in flow.uses.items() for use in uses]
+        reads += ((read, state) for state, read in flow.state_reads.items())
+        readers = self._readers()
+        starts: list[int] = []
+        previous = 0
+        for position, value in sorted(reads, key=lambda read: read[0]):
+            own = parts[value].rows if value in parts else None
+            stages = {
+                s for rows, s in readers.get(_path(value), ()) if not (rows and own) or own.start in rows
+            }
+            if len(starts) not in stages and len(starts) + 1 in stages and previous < position:
+                starts.append(position - int(flow.crossing_bytes[position:previous:-1].argmin()))
+            previous = position if stages else previous
+        if len(starts) + 1 != self.pipeline.schedule.stages:
+            raise ValueError("like: the two functions do not use their weights and state in the same order")
+        return starts
+
+    def followed(self, network: Network) -> tuple[Meshing, Propagation]:
+        """The same mesh and cuts, for the other function's inputs."""
+        leaves = 1 + max((part.leaf for part in self.pipeline.parts), default=-1)
+        numbers = {
+            _path(self.pipeline.values[port]): port.leaf + leaves * isinstance(port, State)
+            for port in self._kept_ports()
+        }
+        inputs = network.graph.inputs
+        known = {value: numbers[_path(value)] for value in inputs if _path(value) in numbers}
+        wide = {value: self.meshing.wide_cuts[number] for value, number in known.items()}
+        cuts = spread_from(network, wide, {value: self.meshing.inputs[n].cuts for value, n in known.items()})
+        meshing = dataclasses.replace(
+            self.meshing,
+            inputs=tuple(Sharding(value.shape, cuts.cuts(value)) for value in inputs),
+            wide_cuts=tuple(wide.get(value, cuts.cuts(value)) for value in inputs),
+        )
+        return meshing, cuts
+
+    def ports_in(self, other: Pipeline) -> tuple[dict[tuple[Port, Site], Layout], frozenset[Hashable]]:
+        """For the ports that another pipeline shares: their layouts, and the streamed tenants."""
+        own = {self.pipeline.values[port].name: port for port in self._kept_ports()}
+        layouts = {}
+        streamed = set()
+        for slot in other.slots:
+            for port in (port for port in slot.reads.values() if isinstance(port, Parameter | State)):
+                value = other.values[port]
+                if (same := own.get(value.name)) is None:
+                    continue
+                if repr(self.pipeline.values[same]) != repr(value):
+                    raise ValueError(
+                        f"like: {value.name} is {self.pipeline.values[same]!r} there, not {value!r}"
+                    )
+                if same.tenant in self.streamed:
+                    streamed.add(port.tenant)
+                elif (same, (slot.ipu,)) in self.layouts:
+                    layouts[port, (slot.ipu,)] = self.layouts[same, (slot.ipu,)]
+                elif _path(value) in self._readers():
+                    raise ValueError(f"like: {value.name} would have to move to IPU {slot.ipu}")
+        return layouts, frozenset(streamed)
+
+    def _kept_ports(self) -> list[Parameter | State]:
+        ports = (port for port in self.pipeline.values if isinstance(port, Parameter | State))
+        return [port for port in ports if self.pipeline.values[port].name.startswith(("params", "state"))]
+
+    def _readers(self) -> dict[str, list[tuple[range | None, int]]]:
+        """By path: the stages that read it, each with the rows that it has of a stack."""
+        readers = collections.defaultdict(list)
+        kept = set(self._kept_ports())
+        for stage, slot in enumerate(self.pipeline.slots):
+            for port in kept.intersection(slot.reads.values()):
+                rows = self.pipeline.parts[port.part].rows if isinstance(port, Parameter) else None
+                readers[_path(self.pipeline.values[port])].append((rows, stage))
+        return readers
+
+
+def _path(value: Value) -> str:
+    """Without the rows of a stack."""
+    return value.name.partition("[")[0]

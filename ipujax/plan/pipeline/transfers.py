@@ -1,0 +1,108 @@
+"""What moves around the update: gradients meet, and new weights go back out."""
+
+import dataclasses
+
+import numpy as np
+
+from ipujax.graph.ir import Graph, Value
+from ipujax.plan.pipeline.tasks import Pipeline
+from ipujax.plan.ports import Gradient, Parameter, Port, State
+from ipujax.plan.sections import Blueprint, Role
+from ipujax.plan.tiles.exchanges import Exchange, Held, Kind, Level, Phase
+
+CALL = Value((), np.dtype(bool), "call")
+
+
+def host_call(pipeline: Pipeline) -> list[Blueprint]:
+    """What the framework spends on starting the IPUs and on hearing that they have finished."""
+    held = (_on(ipu, CALL) for ipu in sorted({slot.ipu for slot in pipeline.slots}))
+    calls = [Exchange(Kind.HOST_CALL, Level.HOST, Phase.BETWEEN, 0, CALL, each, each) for each in held]
+    return _sections({"host's call": calls})
+
+
+def around_phases(pipeline: Pipeline) -> list[Blueprint]:
+    """A phase loads its weights, and any gradients that an earlier one began. It stores its gradients."""
+    blueprints = []
+    for number, slot in enumerate(pipeline.slots if pipeline.schedule.is_phased else ()):
+        stored = [port for port in slot.writes if isinstance(port, Gradient)]
+        loaded: list[Port] = [port for port in slot.reads.values() if isinstance(port, Parameter)]
+        loaded += (port for port in stored if pipeline.contributors[port][0] < number)
+        for name, ports, next_slot in (("loads", loaded, number), ("stores", stored, number + 1)):
+            copies = [streamed(pipeline.values[port], slot.ipu, ports is loaded) for port in ports]
+            sections = _sections({f"{name} for {slot.name}": copies})
+            blueprints += (dataclasses.replace(section, before_slot=next_slot) for section in sections)
+    return blueprints
+
+
+def before_update(pipeline: Pipeline) -> list[Blueprint]:
+    """Gradients of shared weights go home. Then replicas sum them, and average their state."""
+    homes = pipeline.homes()
+    going_home = [
+        over_link(pipeline.values[port.parameter], port.ipu, homes[port.parameter])
+        for port in pipeline.contributors
+        if port.ipu != homes[port.parameter]
+    ]
+    trained = (port for port in homes if pipeline.parts[port.part].kind == "trained")
+    kind = Kind.REDUCE_SCATTER if pipeline.batching.shard_optimizer else Kind.ALL_REDUCE
+    reduced = [among_replicas(kind, pipeline.values[port], homes[port]) for port in trained]
+    reduced += (
+        among_replicas(Kind.ALL_REDUCE, pipeline.values[port], slot.ipu)
+        for slot in pipeline.slots
+        for port in slot.writes
+        if isinstance(port, State)
+    )
+    if pipeline.batching.replicas == 1:
+        reduced = []
+    return _sections({"sum of shared gradients": going_home, "reduction over replicas": reduced})
+
+
+def after_update(pipeline: Pipeline) -> list[Blueprint]:
+    """Replicas all-gather their shards of the weights. Then shared ones are copied to their other users."""
+    homes = {
+        port: home for port, home in pipeline.homes().items() if pipeline.parts[port.part].kind != "constant"
+    }
+    gathered = [among_replicas(Kind.ALL_GATHER, pipeline.values[port], home) for port, home in homes.items()]
+    if pipeline.batching.update_shards == 1:
+        gathered = []
+    users = dict.fromkeys(
+        (port, slot.ipu)
+        for slot in pipeline.slots
+        for port in slot.reads.values()
+        if isinstance(port, Parameter)
+    )
+    copied = [
+        over_link(pipeline.values[port], homes[port], ipu)
+        for port, ipu in users
+        if homes.get(port, ipu) != ipu
+    ]
+    return _sections({"gather from replicas": gathered, "copy of shared weights": copied})
+
+
+def over_link(value: Value, source_ipu: int, target_ipu: int) -> Exchange:
+    return Exchange(
+        Kind.COPY, Level.LINK, Phase.BETWEEN, 0, value, _on(source_ipu, value), _on(target_ipu, value)
+    )
+
+
+def streamed(value: Value, ipu: int, is_load: bool) -> Exchange:
+    ends = [_on(ipu, value), Held.off_chip(value)]
+    source, target = reversed(ends) if is_load else ends
+    return Exchange(Kind.COPY, Level.STREAMING, Phase.BETWEEN, 0, value, source, target)
+
+
+def among_replicas(kind: Kind, value: Value, ipu: int) -> Exchange:
+    return Exchange(kind, Level.REPLICAS, Phase.BETWEEN, 0, value, _on(ipu, value), _on(ipu, value))
+
+
+def _on(ipu: int, value: Value) -> Held:
+    """The layouts are those of the ports, which no program of this section holds."""
+    return Held((ipu,), (value,), (None,))
+
+
+def _sections(exchanges: dict[str, list[Exchange]]) -> list[Blueprint]:
+    nothing = Graph((), (), ())
+    return [
+        Blueprint(name, Role.TRANSFER, nothing, {}, (), transfers=tuple(some))
+        for name, some in exchanges.items()
+        if some
+    ]

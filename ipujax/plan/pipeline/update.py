@@ -1,0 +1,110 @@
+"""The optimizer's update, which follows the last piece."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ipujax.graph.ir import Graph, Site, Value, total_bytes
+from ipujax.ops import is_pointwise, is_view, pointwise
+from ipujax.plan.pipeline.repeats import with_routines
+from ipujax.plan.ports import MeanLoss, Moment, Parameter, Port, Share
+from ipujax.plan.sections import Blueprint, Role
+from ipujax.plan.stages.placement import place
+from ipujax.timing import Count, Work
+
+_BYTES_PER_LOAD = 8
+
+
+class UpdateRates(NamedTuple):
+    """Enough of an update to estimate it for any share of the parameters, without planning it."""
+
+    state_ratio: float  # bytes of state for each byte of trained parameters
+    slots_per_byte: float
+    supersteps_per_leaf: float
+    moments_per_leaf: float
+    is_streamed: bool = False  # the state
+
+    @property
+    def held_ratio(self) -> float:
+        return 0 if self.is_streamed else self.state_ratio
+
+    def work(self, trained_bytes: Count, leaves: Count, tiles: int) -> Work:
+        """Of an IPU."""
+        streamed_bytes = 2 * trained_bytes * self.state_ratio * self.is_streamed
+        return Work(
+            launches=leaves * self.supersteps_per_leaf,
+            vector_slots=trained_bytes / tiles * self.slots_per_byte,
+            own_streaming_bytes=streamed_bytes,
+            streaming_bytes=streamed_bytes,
+            streaming_copies=2 * leaves * self.moments_per_leaf * self.is_streamed,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """(parameters, gradients, optimizer state, loss) -> (parameters, optimizer state)"""
+
+    graph: Graph
+    leaves: int  # of the parameters
+
+    @property
+    def state(self) -> tuple[Value, ...]:
+        return self.graph.inputs[2 * self.leaves : -1]
+
+    @functools.cached_property
+    def with_routines(self) -> Graph:
+        return with_routines(self.graph, self.leaves)
+
+    @functools.cached_property
+    def frozen_leaves(self) -> frozenset[int]:
+        """Those whose gradients the optimizer never reads."""
+        read = {value for node in self.graph.nodes for value in node.inputs}.union(self.graph.outputs)
+        gradients = self.graph.inputs[self.leaves : 2 * self.leaves]
+        return frozenset(leaf for leaf, gradient in enumerate(gradients) if gradient not in read)
+
+    @functools.cached_property
+    def rates(self) -> UpdateRates:
+        trained = [self.graph.inputs[leaf] for leaf in range(self.leaves) if leaf not in self.frozen_leaves]
+        trained_bytes = max(1, total_bytes(trained))
+        leaves = max(1, len(trained))
+        slots = (2 * trained_bytes + total_bytes(self.state)) / _BYTES_PER_LOAD
+        breaks = 0  # each, such as a norm, ends one chain and starts another
+        for node in self.graph.nodes:
+            if is_pointwise(node):
+                slots += node.outputs[0].size * pointwise.fused([node], (), (), False).slots_per_element
+            elif not is_view(node):
+                slots += total_bytes(node.inputs) / _BYTES_PER_LOAD
+                breaks += 1
+        return UpdateRates(
+            state_ratio=total_bytes(self.state) / trained_bytes,
+            slots_per_byte=slots / trained_bytes,
+            supersteps_per_leaf=1 + 3 * breaks / leaves,
+            moments_per_leaf=sum(value.size > 1 for value in self.state) / leaves,
+        )
+
+
+def update_blueprint(update: Update, sites: Mapping[int, Site], wholes: Mapping[int, Parameter]) -> Blueprint:
+    """Each leaf is updated on its `sites`. Where it is all of one parameter, `wholes` names that."""
+    return _blueprint(update, tuple(sites.items()), tuple(wholes.items()))
+
+
+@functools.lru_cache(4)  # the same object again lets its tiling be reused
+def _blueprint(
+    update: Update, sites: tuple[tuple[int, Site], ...], wholes: tuple[tuple[int, Parameter], ...]
+) -> Blueprint:
+    graph, whole_of, site_of = update.with_routines, dict(wholes), dict(sites)
+    weights, gradients = (
+        [Share(leaf, is_gradient, whole_of.get(leaf)) for leaf in range(update.leaves)]
+        for is_gradient in (False, True)
+    )
+    moments = [Moment(leaf, value.size <= 1) for leaf, value in enumerate(update.state)]
+    reads: dict[Value, Port] = dict(
+        zip(graph.inputs, [*weights, *gradients, *moments, MeanLoss()], strict=True)
+    )
+    homes = {value: site_of[port.leaf] for value, port in reads.items() if isinstance(port, Share)}
+    before = *graph.inputs[: update.leaves], *update.state
+    returns = {i: old for i, (old, new) in enumerate(zip(before, graph.outputs)) if old.shape == new.shape}
+    # State that the optimizer adds, or gives another shape, has no place to return to.
+    writes = tuple(reads[returns[i]] if i in returns else Port() for i in range(len(graph.outputs)))
+    return Blueprint("update", Role.UPDATE, place(graph, homes, returns), reads, writes)

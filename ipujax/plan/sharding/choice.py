@@ -1,0 +1,193 @@
+"""Choose the cuts of `shards=n`: every large matrix is cut, in the way that sends the fewest bytes.
+
+Dimensions that links tie together form a class, such as the heads of one attention or the hidden width of
+a whole model. Cutting a class needs a collective only where it is summed over, or where an operation needs
+it whole. No two classes of one operation can both be cut, so the choice is an independent set of most gain.
+"""
+
+import collections
+import math
+import statistics
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from ipujax.graph.ir import Value
+from ipujax.graph.mesh import Axes, Cut, Cuts, ipus_along
+from ipujax.ops import PRODUCTS, is_view
+from ipujax.ops.dimensions import can_be_cut
+from ipujax.plan.sharding.links import Link, Network
+from ipujax.plan.sharding.propagation import Propagation
+
+Dim = tuple[Value, int]
+
+_SMALL_MATRIX = 1 / 8  # of the median one: such as a classifier, which is cut only if that is free
+_SMALL_TABLE = 1 / 2  # of the largest matrix: such as that of positions
+_ALONE = 3  # times the bytes of its activations: what a matrix would send if it were cut by itself
+
+
+def chosen_cuts(
+    propagation: Propagation, axes: Axes, weights: Collection[Value], large_bytes: int
+) -> tuple[dict[Value, Cuts], dict[Value, Cuts]]:
+    """Seeds that spread through the graph, and seeds for the large tensors that those leave whole.
+
+    Any input or output of `large_bytes` is cut, even if it is not among the `weights`.
+    """
+    network = propagation.network
+    wanting = {
+        value: gain_bytes
+        for value, gain_bytes in _large_tensors(network, weights, large_bytes).items()
+        if not propagation.uses(value, axes)
+    }
+    classes = _Classes(network, ipus_along(axes))
+    chosen = _best_set(*_candidates(propagation, classes, wanting, axes))
+    wide, alone = {}, {}
+    for value in wanting:
+        roots = [classes.root((value, dim)) for dim in range(len(value.shape))]
+        if not chosen.isdisjoint(roots):
+            wide[value] = tuple(
+                Cut.of(axes, classes.units(root)) if root in chosen else None for root in roots
+            )
+        else:
+            alone[value] = _by_itself(value, propagation.cuts(value), axes)
+    return wide, alone
+
+
+def _by_itself(value: Value, given: Cuts, axes: Axes) -> Cuts:
+    """Its columns, unless they are too few."""
+    free = [dim for dim, cut in enumerate(given) if cut is None]
+    best = max(free, key=lambda dim: (min(value.shape[dim], 8 * ipus_along(axes)), dim), default=None)
+    return tuple(Cut.of(axes, size) if dim == best else None for dim, size in enumerate(value.shape))
+
+
+def _large_tensors(network: Network, weights: Collection[Value], large_bytes: int) -> dict[Value, int]:
+    """Each with the bytes that cutting it with a class would save."""
+    gains = collections.Counter[Value]()
+    matrices: dict[Value, int] = {}
+    for link, weight, shown in _uses(network, weights):
+        others = sum(value.nbytes for value, _ in link.ends if value is not shown)
+        gains[weight] += _ALONE * link.runs * others
+        if link.node and link.node.name in PRODUCTS:
+            matrices[weight] = shown.size
+    least_matrix = _SMALL_MATRIX * statistics.median(matrices.values() or [0])
+    least_table = _SMALL_TABLE * max(matrices.values(), default=0)
+    large = {
+        weight: gain_bytes
+        for weight, gain_bytes in gains.items()
+        if (matrices[weight] >= least_matrix if weight in matrices else weight.size >= least_table)
+    }
+    graph = network.graph
+    edges = [value for value in (*graph.inputs, *graph.outputs) if can_be_cut(value) and value.data is None]
+    if not large:
+        large_bytes = min(large_bytes, max((value.nbytes for value in edges), default=0))
+    return {value: value.nbytes for value in edges if value.nbytes >= large_bytes} | large
+
+
+def _uses(network: Network, weights: Collection[Value]) -> Iterator[tuple[Link, Value, Value]]:
+    """Each product and lookup of a weight: its link, the weight, and the view or cast of it that is read."""
+    behind = {weight: weight for weight in weights if can_be_cut(weight)}
+    for link in network.links.values():
+        values = [value for value, _ in link.ends]
+        node = link.node
+        if node is None:
+            if values[0] in behind:
+                behind.update((value, behind[values[0]]) for value in values if value not in behind)
+        elif node.name in PRODUCTS or node.name == "gather":
+            operands = node.inputs if node.name in PRODUCTS else node.inputs[:1]
+            read = [value for value in operands if value in behind]
+            if read:
+                shown = max(reversed(read), key=lambda value: value.size)
+                yield link, behind[shown], shown
+        elif values[0] in behind and (is_view(node) or node.name in ("constraint", "convert_element_type")):
+            behind.update(dict.fromkeys(node.outputs, behind[node.inputs[0]]))
+
+
+class _Classes:
+    """Union and find. A class has as many units as divide all of its dimensions."""
+
+    def __init__(self, network: Network, shards: int) -> None:
+        self._parents: dict[Dim, Dim] = {}
+        self._units: dict[Dim, int] = {}
+        self.least_units = max(2, shards // 2)  # so that at least half of the IPUs work
+        for link in network.links.values():
+            firsts: dict[int, Dim] = {}
+            for value, factors in link.ends:
+                for dim, factor in enumerate(factors):
+                    if factor is not None and value.shape[dim] >= self.least_units:
+                        self._join(firsts.setdefault(factor, (value, dim)), (value, dim))
+
+    def root(self, dim: Dim) -> Dim:
+        root = dim
+        while root in self._parents:
+            root = self._parents[root]
+        while dim != root:
+            self._parents[dim], dim = root, self._parents[dim]
+        return root
+
+    def units(self, root: Dim) -> int:
+        value, dim = root
+        return self._units.get(root) or value.shape[dim]
+
+    def _join(self, first: Dim, second: Dim) -> None:
+        first, second = self.root(first), self.root(second)
+        if first != second and (units := math.gcd(self.units(first), self.units(second))) >= self.least_units:
+            self._parents[second] = first
+            self._units[first] = units
+
+
+def _candidates(
+    propagation: Propagation, classes: _Classes, wanting: dict[Value, int], axes: Axes
+) -> tuple[dict[Dim, float], set[frozenset[Dim]]]:
+    """The classes that gain, and the groups of them that exclude each other."""
+    gains: dict[Dim, float] = collections.defaultdict(float)
+    for value, gain_bytes in wanting.items():
+        for root in (classes.root((value, dim)) for dim in range(len(value.shape))):
+            units = classes.units(root)
+            if units >= classes.least_units:
+                gains[root] += gain_bytes * (1 - Cut.of(axes, units).length(units) / units)
+    groups = set()
+    for link in propagation.network.links.values():
+        factors_of: dict[Dim, set[int]] = collections.defaultdict(set)
+        for number, (value, factors) in enumerate(link.ends):
+            roots = [classes.root((value, dim)) for dim in range(len(factors))]
+            for root, factor in zip(roots, factors):
+                if root not in gains:
+                    continue
+                if roots.count(root) > 1 or propagation.uses(link, axes):
+                    gains[root] = -math.inf
+                if factor is not None:
+                    factors_of[root].add(factor)
+                elif number < len(link.operands):  # it would be gathered
+                    gains[root] -= link.runs * value.nbytes
+            groups.add(frozenset(gains.keys() & roots))
+        for root, own in factors_of.items():
+            if len(own) > 1:
+                gains[root] = -math.inf
+            elif not own.isdisjoint(link.reduced):
+                gains[root] -= 2 * link.runs * link.results[0][0].nbytes
+        groups.add(frozenset(factors_of))
+    return {root: gain for root, gain in gains.items() if gain > 0}, groups
+
+
+def _best_set(gains: dict[Dim, float], groups: Collection[frozenset[Dim]]) -> set[Dim]:
+    from scipy import optimize, sparse  # slow to import
+
+    numbers = {root: number for number, root in enumerate(gains)}
+    rows: Sequence[Sequence[int]] = sorted({
+        tuple(sorted(numbers[root] for root in group if root in numbers)) for group in groups
+    })  # fmt: skip
+    rows = [row for row in rows if len(row) > 1]
+    if not rows:
+        return set(gains)
+    starts = np.cumsum([0, *map(len, rows)], dtype=np.int32)  # older SciPy's solver takes no wider indices
+    columns = np.concatenate(rows, dtype=np.int32)
+    excluding = sparse.csr_array((np.ones(len(columns)), columns, starts), (len(rows), len(gains)))
+    worth = np.array(list(gains.values()))
+    result = optimize.milp(
+        -worth / worth.mean(),
+        integrality=np.ones(len(gains)),
+        bounds=optimize.Bounds(0, 1),
+        constraints=optimize.LinearConstraint(excluding, ub=1),
+        options={"mip_rel_gap": 0},
+    )
+    return {root for root, share in zip(gains, result.x) if share > 0.5}

@@ -1,0 +1,99 @@
+"""Decide a job's mesh and the cuts of its inputs, once. Every graph of the job then follows from those."""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ipujax.graph.ir import Graph, Value
+from ipujax.graph.mesh import Axes, Axis, Cuts, Sharding, ipus_along
+from ipujax.plan.options import Options
+from ipujax.plan.sharding.choice import chosen_cuts
+from ipujax.plan.sharding.links import Network
+from ipujax.plan.sharding.propagation import Propagation
+from ipujax.plan.sharding.resharding import sharding_of
+from ipujax.plan.sharding.rewriting import rewritten
+
+_LARGE_SHARE = 1 / 4  # of an IPU's memory: any such argument or result is cut, whatever reads it
+
+
+@dataclass(frozen=True)
+class Meshing:
+    mesh: Axes = ()  # the IPUs of one stage
+    data_axes: Axes = ()  # those of its axes that cut only the batch
+    inputs: tuple[Sharding, ...] = ()
+    wide_cuts: tuple[Cuts, ...] = ()  # of each input: those of its cuts that spread beyond its own layer
+    outputs: tuple[Sharding, ...] = ()  # of a call
+
+    @property
+    def ipus(self) -> int:
+        return ipus_along(self.mesh)
+
+    @property
+    def shards(self) -> int:
+        return self.ipus // ipus_along(self.data_axes)
+
+
+def described(mesh: Axes) -> str:
+    return " x ".join(f"{axis.name}={axis.size}" for axis in mesh)
+
+
+def sharded_call(graph: Graph, annotated: Axes, options: Options) -> tuple[Meshing, Graph]:
+    """The results stay cut as they are made, and the host joins them."""
+    if not annotated and options.shards == 1:
+        return Meshing(), graph
+    meshing, cuts = decided(Network(graph, options.system), annotated, options)
+    local = rewritten(graph, cuts, meshing.inputs, [None] * len(graph.outputs))
+    return dataclasses.replace(meshing, outputs=tuple(map(sharding_of, local.outputs))), local
+
+
+def decided(
+    network: Network, annotated: Axes, options: Options, weights: Collection[Value] | None = None
+) -> tuple[Meshing, Propagation]:
+    """Follow the annotations, and then `shards`. Under `jit` nothing says which inputs are `weights`."""
+    graph = network.graph
+    propagation = Propagation(network)
+    propagation.spread()
+    data_axes = tuple(axis for axis in annotated if _cuts_only_the_batch(axis, propagation, weights))
+    tensor_axes = tuple(axis for axis in annotated if axis not in data_axes)
+    mesh = annotated
+    alone: dict[Value, Cuts] = {}
+    if options.shards > 1:
+        if not tensor_axes:
+            tensor_axes = (
+                Axis("shards" if all(a.name != "shards" for a in mesh) else "shards'", options.shards),
+            )
+            mesh += tensor_axes
+        if ipus_along(tensor_axes) != options.shards:
+            raise ValueError(
+                f"shards={options.shards}, but the function's own shardings cut its tensors over "
+                f"{ipus_along(tensor_axes)} IPUs ({described(tensor_axes)}); leave shards out"
+            )
+        large_bytes = int(_LARGE_SHARE * options.system.tiles * options.system.tile_bytes)
+        candidates = graph.inputs if weights is None else weights
+        wide, alone = chosen_cuts(propagation, tensor_axes, candidates, large_bytes)
+        for value, cuts in wide.items():
+            propagation.seed(value, cuts)
+        propagation.spread()
+    wide_cuts = tuple(map(propagation.cuts, graph.inputs))
+    for value, cuts in alone.items():
+        propagation.seed(value, cuts)
+    propagation.spread(past_layers=False)
+    inputs = tuple(Sharding(value.shape, propagation.cuts(value)) for value in graph.inputs)
+    return Meshing(mesh=mesh, data_axes=data_axes, inputs=inputs, wide_cuts=wide_cuts), propagation
+
+
+def _cuts_only_the_batch(axis: Axis, propagation: Propagation, weights: Collection[Value] | None) -> bool:
+    """Failing `weights`, the batch is what leads the arguments, and the results of the forward layers."""
+    graph: Graph = propagation.network.graph
+    if weights is not None:
+        return not any(_dims_cut_by(axis, propagation.cuts(weight)) for weight in weights)
+    dims = {dim for value in graph.inputs for dim in _dims_cut_by(axis, propagation.cuts(value))}
+    for link, cuts in propagation.of_links.items():
+        is_forward_layer = link.is_layer and link.node and not link.node.scope.transposed
+        if is_forward_layer and any(axis in cut.axes for cut in cuts.values()):
+            dims.update(_dims_cut_by(axis, propagation.sharding(link, link.results[0]).cuts) or [-1])
+    return dims == {0}
+
+
+def _dims_cut_by(axis: Axis, cuts: Cuts) -> list[int]:
+    return [dim for dim, cut in enumerate(cuts) if cut and axis in cut.axes]

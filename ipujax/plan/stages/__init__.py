@@ -1,0 +1,1 @@
+"""Cutting a function into stages, and placing them on IPUs."""

@@ -1,0 +1,260 @@
+"""Which stage each equation of an outline belongs to: by its markers, by module names, or by given cuts."""
+
+import bisect
+import functools
+import itertools
+import re
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ipujax.graph import compat
+from ipujax.graph.ir import Node, Value, total_bytes
+from ipujax.graph.outline import Kind, Outline, Place, outline
+from ipujax.ops import PRODUCTS
+from ipujax.plan.stages.names import module_starts, names_module, require_order
+from ipujax.plan.stages.stacks import LAYER, between_layers, with_scans_cut, with_scans_unrolled
+
+_TINY_BYTES = 64
+_HEAVY = PRODUCTS | {"remat2", "scan", "while", LAYER}
+
+
+@dataclass(eq=False)
+class PieceFunction:
+    """What is done to one piece of a batch: (parameters, state, piece) -> (*outputs, *new state)."""
+
+    jaxpr: compat.ClosedJaxpr
+    names: tuple[str, ...]
+    kinds: tuple[Kind, ...]  # of the parameters
+    states: int
+    # By the parameters' kinds: each outline, and whether it opened each checkpoint that it met.
+    _outlines: dict[object, list[tuple[Outline, list[tuple[Node, bool]]]]] = field(default_factory=dict)
+
+    @property
+    def parameters(self) -> int:
+        return len(self.kinds)
+
+    def freezing(self, leaves: Container[int]) -> "PieceFunction":
+        kinds = tuple("frozen" if leaf in leaves else kind for leaf, kind in enumerate(self.kinds))
+        return replace(self, kinds=kinds)
+
+    def outline(self, stages: str | tuple[str, ...], ipus: int) -> Outline:
+        """A checkpoint is opened only if a cut may have to go through it."""
+        avals = [var.aval for var in compat.opened(self.jaxpr)[0].invars[: self.parameters]]
+        share_bytes = total_bytes(map(Value.of, avals)) / (2 * ipus)
+        names = set(self.names[: self.parameters])
+
+        def spans(node: Node) -> bool:
+            weights = [value for value in node.inputs if value.name in names]
+            if stages == "auto":
+                return ipus > 1 and total_bytes(weights) > share_bytes
+            return any(_lies_among(name, [value.name for value in weights]) for name in stages)
+
+        known = self._outlines.setdefault(self.kinds, [])
+        for built, answers in known:
+            if all(spans(node) == answer for node, answer in answers):
+                return built
+        answers = []
+
+        def remembered(node: Node) -> bool:
+            answers.append((node, spans(node)))
+            return answers[-1][1]
+
+        known.append((outline(self.jaxpr, self.names, self.kinds, remembered), answers))
+        return known[-1][0]
+
+
+def _lies_among(name: str, paths: Sequence[str]) -> bool:
+    """Whether a cut at this name may part some parameters, or the layers of a stacked one."""
+    named, (module, _, layer) = {names_module(path, name) for path in paths}, name.rpartition("/")
+    if True in named:
+        return False in named
+    return layer.isdigit() and any(re.search(rf"/{re.escape(module)}(/\D|$)", path) for path in paths)
+
+
+class Staging(NamedTuple):
+    whole: Outline
+    outline: Outline  # with its scans cut
+    stages: tuple[int | None, ...]  # of each node; None for one that goes wherever it is needed
+    ipus: tuple[int, ...]  # of each stage
+
+
+class Dataflow:
+    """How parameters and values run through an outline. Position `p` lies just before node `p`."""
+
+    def __init__(self, outline: Outline, states: int) -> None:
+        self.outline = outline
+        self.states = states
+        graph = outline.graph
+        parts = len(outline.parts)
+        self.is_roaming: list[bool] = []  # a node of parameters alone runs wherever it is needed
+        self.uses: dict[Value, list[int]] = {}  # of each parameter, by the nodes that do not roam
+        behind: dict[Value, tuple[Value, ...]] = {value: (value,) for value in graph.inputs[:parts]}
+        constants = {value for value, part in zip(graph.inputs, outline.parts) if part.kind == "constant"}
+        spans: dict[Value, list[int]] = {}
+        old_state = dict.fromkeys(graph.inputs[parts : parts + states])
+        self.state_reads: dict[Value, int] = {}  # the first of each leaf
+        for index, node in enumerate(graph.nodes):
+            for value in filter(old_state.__contains__, node.inputs):
+                self.state_reads.setdefault(value, index)
+            weights = tuple(
+                dict.fromkeys(weight for value in node.inputs for weight in behind.get(value, ()))
+            )
+            fixed = all(value in behind or value.data is not None for value in node.inputs)
+            # A product of a weight with data that the function closes over is a layer like any other.
+            is_layer = node.name in _HEAVY and any(
+                constants.issuperset(behind.get(v, ())) for v in node.inputs
+            )
+            self.is_roaming.append(fixed and not is_layer and not node.has_effects)
+            if self.is_roaming[-1]:  # a penalty on the weights is no use of them
+                behind.update(dict.fromkeys(node.outputs, () if summarises(node) else weights))
+                continue
+            for weight in weights:
+                self.uses.setdefault(weight, []).append(index)
+            for value in node.inputs:
+                spans.get(value, [0, 0])[1] = index
+            spans.update((value, [index, index]) for value in node.outputs)
+
+        steps = np.zeros(len(graph.nodes) + 2)
+        for value, (made, last_read) in spans.items():
+            steps[made + 1] += value.nbytes
+            steps[last_read + 1] -= value.nbytes
+        self.crossing_bytes = steps.cumsum()
+        # A leaf of state is read and written in one stage.
+        for old, new in zip(old_state, graph.outputs[len(graph.outputs) - states :]):
+            if old in self.state_reads and new in spans:
+                self.crossing_bytes[self.state_reads[old] + 1 : spans[new][0] + 1] = np.inf
+
+    @functools.cached_property
+    def anchors(self) -> list[int]:
+        """Nodes worth a cut before them: products, loops, and the users of parameters."""
+        heavy = (
+            index
+            for index, node in enumerate(self.outline.graph.nodes)
+            if not self.is_roaming[index] and node.name in _HEAVY
+        )
+        return sorted({*heavy, *itertools.chain(*self.uses.values())})
+
+    def cut_before(self, index: int) -> int:
+        """The position, since the anchor before this node, that the fewest bytes cross."""
+        earlier = bisect.bisect_left(self.anchors, index)
+        if not earlier:
+            return 0
+        return index - int(self.crossing_bytes[index : self.anchors[earlier - 1] : -1].argmin())
+
+    def tied_tail(self) -> tuple[int, int] | None:
+        """For a large weight that both ends use: its first use, and the cut before its last."""
+        ends = [
+            (weight.nbytes, uses[0], uses[-1])
+            for weight, uses in self.uses.items()
+            if bisect.bisect(self.anchors, uses[0]) <= max(1, len(self.anchors) / 4)
+            and bisect.bisect(self.anchors, uses[-1]) > max(1, len(self.anchors) * 3 / 4)
+            and len(uses) <= 3
+        ]
+        if not ends or max(ends)[0] < max(weight.nbytes for weight in self.uses) / 2:
+            return None
+        _, first, last = max(ends)
+        cut = self.cut_before(last)
+        return (first, cut) if np.isfinite(self.crossing_bytes[cut]) else None
+
+
+def summarises(node: Node) -> bool:
+    """Whether a node boils tensors down to a few numbers, which are cheaper to keep than to make again."""
+    return total_bytes(node.outputs) <= _TINY_BYTES < total_bytes(node.inputs)
+
+
+def by_cuts(whole: Outline, states: int, cuts: Sequence[Place], ipus: Sequence[int]) -> Staging:
+    cut = with_scans_cut(whole, cuts)
+    is_roaming = Dataflow(cut, states).is_roaming
+    stages = (None if roams else bisect.bisect(cuts, place) for place, roams in zip(cut.places, is_roaming))
+    return Staging(whole, cut, tuple(stages), tuple(ipus))
+
+
+def layer_by_layer(staging: Staging, states: int) -> Staging:
+    """The same stages, with each layer of a scan on its own, so that no gradient of a whole stack exists."""
+    cut = with_scans_unrolled(staging.whole)
+    staged = {
+        place: stage for place, stage in zip(staging.outline.places, staging.stages) if stage is not None
+    }
+    places = list(staged)
+    stages = (
+        None if roams else staged[places[max(bisect.bisect(places, place) - 1, 0)]]
+        for place, roams in zip(cut.places, Dataflow(cut, states).is_roaming)
+    )
+    return staging._replace(outline=cut, stages=tuple(stages))
+
+
+def cuts_by_names(
+    whole: Outline, states: int, names: Sequence[str]
+) -> tuple[tuple[Place, ...], tuple[int, ...]]:
+    """Places and IPUs. A weight that ties the first stage to the last brings its last use to IPU 0."""
+    flow = Dataflow(whole, states)
+    first_uses = {weight: whole.places[uses[0]] for weight, uses in flow.uses.items()}
+    cuts = [
+        _module_start(name, place, flow)
+        for name, place in zip(names, module_starts(names, whole, first_uses))
+    ]
+    require_order(names, cuts)
+    ipus = list(range(len(cuts) + 1))
+    layers = with_scans_cut(whole, between_layers(whole))
+    tail = (flow if layers is whole else Dataflow(layers, states)).tied_tail()
+    if tail and cuts and layers.places[tail[0]] < cuts[0] and cuts[-1] < layers.places[tail[1]]:
+        cuts.append(layers.places[tail[1]])
+        ipus.append(0)
+    return tuple(cuts), tuple(ipus)
+
+
+def _module_start(name: str, first_use: Place, flow: Dataflow) -> Place:
+    """Linen also names the equations of a module, and those may start before its first parameter."""
+    outline = flow.outline
+    if first_use not in outline.places:  # a later trip of a scan
+        return first_use
+    start = first = outline.places.index(first_use)
+    while start and names_module(outline.graph.nodes[start - 1].scope.path, name):
+        start -= 1
+    return outline.places[start if start < first else flow.cut_before(start)]
+
+
+def by_markers(whole: Outline, states: int) -> Staging:
+    """An unmarked equation stays in the stage before it, or follows a later operand."""
+    nodes, is_roaming = whole.graph.nodes, Dataflow(whole, states).is_roaming
+    fixed = [node for node, roams in zip(nodes, is_roaming) if not roams]
+    numbers = sorted({node.scope.stage for node in fixed if node.scope.stage is not None})
+    ipus: list[int | None] = [None] * len(numbers)
+    stages: list[int | None] = []
+    current, made_in = 0, {}
+    for node, roams in zip(nodes, is_roaming):
+        stage, ipu = node.scope.stage, node.scope.ipu
+        if roams:
+            stages.append(None)
+            continue
+        latest = max((made_in.get(value, 0) for value in node.inputs), default=0)
+        if stage is not None:
+            current = numbers.index(stage)
+            if latest > current:
+                raise ValueError(
+                    f"stages are out of order: pipeline_stage({stage}) at {node.source} reads a result of "
+                    f"stage {numbers[latest]}, so it must be stage {numbers[latest]} or later. "
+                    "A loss that takes a gradient itself needs virtual_graph alone"
+                )
+            if ipu is not None and ipus[current] not in (None, ipu):
+                raise ValueError(
+                    f"pipeline_stage({stage}) is on both IPU {ipus[current]} and IPU {ipu} ({node.source}); "
+                    "give each IPU a stage of its own"
+                )
+        elif numbers and ipu is not None and ipu != (current if ipus[current] is None else ipus[current]):
+            raise ValueError(
+                f"virtual_graph({ipu}) at {node.source} has no pipeline_stage, and the stage before it is "
+                f"on another IPU; give it pipeline_stage({numbers[current] + 1}) or later"
+            )
+        elif not numbers and ipu is not None and ipus[-1:] != [ipu]:
+            current = len(ipus)
+            ipus.append(ipu)
+        if ipu is not None and stage is not None:
+            ipus[current] = ipu
+        stages.append(max(current, latest))
+        made_in.update(dict.fromkeys(node.outputs, stages[-1]))
+    placed = tuple(rank if ipu is None else ipu for rank, ipu in enumerate(ipus))
+    return Staging(whole, whole, tuple(stages), placed or (0,))

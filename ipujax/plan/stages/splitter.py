@@ -1,0 +1,296 @@
+"""The splitter: the best cuts for each number of IPUs, by dynamic programming over a `StageCosts`.
+
+A stage with little room for temporaries is slower, so cuts and memory proportions are weighed together.
+Memory is only estimated. What the table misses, such as code, is a margin, which callers learn from
+real plans.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ipujax.hardware import System
+from ipujax.plan import routes
+from ipujax.plan.offload.contention import waits
+from ipujax.plan.pipeline.schedules import Batching, Schedule
+from ipujax.plan.pipeline.update import UpdateRates
+from ipujax.plan.stages.costs import StageCosts, running_total
+from ipujax.timing import Work, seconds_by_kind
+
+# Of an IPU: those with one role tend to need one margin.
+ROLES: tuple[str, ...] = "only", "first", "middle", "last"
+PRICE_OF_AN_IPU = 1.005  # as a factor of the time: another must earn its place
+_ACCUMULATION_SLOTS_PER_BYTE = 0.5
+_BALANCE = 1e-3  # the weight of the slowest stage where only the sum matters, to break ties
+
+Boundaries = np.ndarray | int
+
+
+class Setting(NamedTuple):
+    system: System
+    batching: Batching
+    margin_bytes: Mapping[str, float]  # on a tile, by role
+    update: UpdateRates | None = None
+    mesh_ipus: int = 1  # that each IPU of a split stands for
+
+
+class Estimate(NamedTuple):
+    cuts: tuple[int, ...]  # boundaries
+    stage_ipus: tuple[int, ...]
+    pieces_seconds: float  # with a training step's call from the host
+    update_seconds: float
+    tightening_seconds: float  # the part of the pieces' that is due to lack of room
+    held_bytes: tuple[float, ...]  # on a tile of each IPU, without temporaries and margin
+    excess_bytes: tuple[float, ...]  # with both, at the tightest proportion; negative if there is room
+
+    @property
+    def seconds(self) -> float:
+        return self.pieces_seconds + self.update_seconds
+
+    @property
+    def ipus(self) -> int:
+        return len(self.held_bytes)
+
+    @property
+    def fits(self) -> bool:
+        return max(self.excess_bytes) <= 0
+
+
+def role_of(ipu: int, ipus: int) -> str:
+    if ipus == 1:
+        return "only"
+    return {0: "first", ipus - 1: "last"}.get(ipu, "middle")
+
+
+def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bool = False) -> list[Estimate]:
+    """For each number of IPUs, the fastest cuts that should fit, or else those that overflow least.
+
+    `with_tail` adds a last stage, on IPU 0, from the table's tail.
+    """
+    stages = _Stages(costs, setting)
+    tail = costs.tail if with_tail else None
+    end = tail.start if tail else len(costs)
+    start, stop = np.ogrid[: end + 1, : end + 1]
+    is_last_boundary = np.arange(end + 1) == end
+    # The best way on from each boundary, with the stages that have been added so far.
+    rest = _Score(np.where(is_last_boundary, 0, np.inf), *np.zeros((4, end + 1)))
+    later_stops: list[np.ndarray] = []
+    estimates = []
+    for ipus in range(1, min(most_ipus, max(end, 1)) + 1):
+        later = ipus - 1 + bool(tail)
+        if not (tail and ipus == 1):
+            first = stages.score(1, end + 1, later, role_of(0, ipus), with_tail).then(rest)
+            least_stop = min(tail.first_stop if tail else 1, end)
+            ranks = np.where(stop >= least_stop, first.rank(setting.batching), np.inf)[0]
+            if np.isfinite(ranks.min()):
+                stops = [int(ranks.argmin())]
+                for choice in reversed(later_stops):
+                    stops.append(int(choice[stops[-1]]))
+                stage_ipus = (*range(ipus), 0) if tail else tuple(range(ipus))
+                estimates.append(stages.estimate(stops if tail else stops[:-1], stage_ipus))
+        if ipus < most_ipus:
+            role = "last" if ipus == 1 else "middle"
+            scores = stages.score(end + 1, end + 1, later, role, with_tail).then(rest)
+            choice = np.where(start < stop, scores.rank(setting.batching), np.inf).argmin(1)
+            rest = _Score._make(
+                np.where(is_last_boundary, np.inf, each[start[:, 0], choice]) for each in scores
+            )
+            rest = rest._replace(excess_bytes=np.where(start[:, 0] < choice, rest.excess_bytes, np.inf))
+            later_stops.append(choice)
+    return estimates
+
+
+def estimate(costs: StageCosts, setting: Setting, cuts: Sequence[int], stage_ipus: Sequence[int]) -> Estimate:
+    """Of any cuts."""
+    return _Stages(costs, setting).estimate(cuts, stage_ipus)
+
+
+class _Score(NamedTuple):
+    """Of a run of stages. Each field has an entry for each way to choose the first."""
+
+    excess_bytes: np.ndarray  # the most, or 0
+    total_seconds: np.ndarray  # of one piece
+    # The slowest stage's in even and in odd ticks. Unless neighbours alternate, half of it in each.
+    even_seconds: np.ndarray
+    odd_seconds: np.ndarray
+    update_seconds: np.ndarray  # the most
+
+    def then(self, rest: "_Score") -> "_Score":
+        return _Score(
+            np.maximum(self.excess_bytes, rest.excess_bytes),
+            self.total_seconds + rest.total_seconds,
+            np.maximum(self.even_seconds, rest.even_seconds),
+            np.maximum(self.odd_seconds, rest.odd_seconds),
+            np.maximum(self.update_seconds, rest.update_seconds),
+        )
+
+    def rank(self, batching: Batching) -> np.ndarray:
+        """The first piece goes all the way through, and each later one waits for the slowest stage.
+
+        A byte too many counts for more than any time.
+        """
+        through = batching.micro_batches if batching.schedule == "sequential" else 1
+        waiting = batching.micro_batches - through + _BALANCE
+        slowest_seconds = self.even_seconds + self.odd_seconds
+        seconds = through * self.total_seconds + waiting * slowest_seconds + self.update_seconds
+        return np.where(self.excess_bytes > 0, 1e9 * (1 + self.excess_bytes), seconds)
+
+
+class _Stages:
+    """Costs of the stages from `start` to `stop`, each with `later` stages after it."""
+
+    def __init__(self, costs: StageCosts, setting: Setting) -> None:
+        system, batching, _, update, _ = setting
+        self.costs = costs
+        self.setting = setting
+        self.tiles = system.tiles
+        state_ratio = update.held_ratio / batching.update_shards if update else 0
+        weight_bytes = costs.weight_bytes + costs.trained_bytes * (1 + state_ratio)
+        self.resident = running_total(weight_bytes + costs.state_bytes * batching.micro_batches)
+        self.stashed = running_total(costs.stashed_bytes)
+        self.trained = running_total(costs.trained_bytes)
+        self.leaves = running_total(costs.trained_leaves)
+        self.forward = running_total(costs.seconds[:, 0])  # [memory proportion, boundary]
+        self.backward = running_total(costs.seconds[:, 1])
+        if batching.micro_batches > 1:
+            slots = self.trained / self.tiles * _ACCUMULATION_SLOTS_PER_BYTE
+            self.backward += slots / system.clock_hz
+        self.sending = self._link_seconds(costs.crossing_bytes)
+        # Its gradient goes home, and the new weight comes back.
+        self.tail_seconds = self._link_seconds(np.array([costs.tail.copy_bytes]))[0] if costs.tail else 0
+        self.updating = self._seconds(self._update_counts(self.trained, self.leaves, with_streaming=False))
+
+    def score(self, starts: int, stops: int, later: int, role: str, with_tail: bool) -> _Score:
+        """`[start, stop]`, for so many of the first boundaries."""
+        start, stop = np.arange(starts)[:, None], np.arange(stops)[None]
+        held = self._held(start, stop, later, with_tail)
+        working = self.costs.most_working_bytes[:, :starts, :stops]
+        tail = self.costs.tail if with_tail and role == "first" else None
+        if tail:
+            held = held + self._held(tail.start, len(self.costs), 0, True)
+            working = np.maximum(working, self.costs.most_working_bytes[:, tail.start, -1, None, None])
+        rung, excess = self._rung(held, working, self.setting.margin_bytes[role])
+        even, odd = self._by_tick(start, stop, later, rung)
+        if tail:
+            tail_even, tail_odd = self._by_tick(tail.start, len(self.costs), 0, rung)
+            even = even + tail_even
+            odd = odd + tail_odd
+        return _Score(
+            np.maximum(excess, 0), even + odd, even, odd, self.updating[stop] - self.updating[start]
+        )
+
+    def _by_tick(
+        self, start: Boundaries, stop: Boundaries, later: int, rung: np.ndarray
+    ) -> Sequence[np.ndarray]:
+        forward, backward = self._passes(start, stop, later, rung)
+        if self.setting.batching.schedule != "interleaved":
+            return [(forward + backward) / 2] * 2
+        return (backward, forward) if later % 2 else (forward, backward)
+
+    def estimate(self, cuts: Sequence[int], stage_ipus: Sequence[int]) -> Estimate:
+        system, batching, margin_bytes, *_ = self.setting
+        ipus = max(stage_ipus) + 1
+        bounds = [0, *cuts, len(self.costs)]
+        stages = [(bounds[s], bounds[s + 1], len(stage_ipus) - 1 - s) for s in range(len(stage_ipus))]
+        has_copy = stage_ipus[-1] != stage_ipus[0]
+        held = np.bincount(stage_ipus, [self._held(*stage, not has_copy) for stage in stages], ipus)
+        working = np.zeros((len(self.forward), ipus))
+        np.maximum.at(
+            working.T, list(stage_ipus), self.costs.most_working_bytes[:, bounds[:-1], bounds[1:]].T
+        )
+        margins = np.array([margin_bytes[role_of(ipu, ipus)] for ipu in range(ipus)])
+        rungs, excess = self._rung(held, working, margins)
+
+        schedule = Schedule.of(batching, len(stage_ipus))
+        is_working, repeats = schedule.phases()
+
+        def pieces_seconds(rungs: np.ndarray) -> float:
+            by_slot = np.zeros((schedule.slots, ipus))
+            for number, (stage, ipu) in enumerate(zip(stages, stage_ipus)):
+                forward, backward = self._passes(*stage, rungs[ipu])
+                by_slot[number, ipu] += forward
+                by_slot[schedule.backward_slot(number), ipu] += backward
+            return float((is_working @ by_slot).max(1) @ repeats)
+
+        seconds = pieces_seconds(rungs)
+        trained, leaves = (
+            np.bincount(stage_ipus, np.diff(x[bounds]), ipus) for x in (self.trained, self.leaves)
+        )
+        return Estimate(
+            cuts=tuple(cuts),
+            stage_ipus=tuple(stage_ipus),
+            pieces_seconds=seconds + (system.host_call_seconds if self.setting.update else 0),
+            tightening_seconds=seconds - pieces_seconds(0 * rungs) if rungs.any() else 0.0,
+            update_seconds=self._update_seconds(trained, leaves, has_copy),
+            held_bytes=tuple(held / system.tiles),
+            excess_bytes=tuple(excess),
+        )
+
+    def _held(self, start: Boundaries, stop: Boundaries, later: int, with_tail: bool) -> np.ndarray:
+        batching, crossing = self.setting.batching, self.costs.crossing_bytes
+        schedule = Schedule.of(batching, later + 1)
+        depth = schedule.depth(0, schedule.backward_slot(0)) if batching.training else 1
+        stashed = self.stashed[stop] - self.stashed[start]
+        stashed = stashed + crossing[start] * depth if batching.recompute and later else stashed * depth
+        rings = 2 * (crossing[start] + crossing[stop]) if batching.micro_batches > 1 else crossing[start]
+        held = self.resident[stop] - self.resident[start] + stashed + rings
+        if self.costs.tail and not with_tail and not later:
+            held = held + self.costs.tail.copy_bytes * (np.asarray(start) > 0)
+        return held
+
+    def _rung(
+        self, held: np.ndarray, working: np.ndarray, margin_bytes: np.ndarray | float
+    ) -> tuple[np.ndarray, ...]:
+        """The loosest memory proportion that fits, and the excess on a tile at the tightest."""
+        room = (self.setting.system.tile_bytes - margin_bytes) * self.tiles - held
+        return (working[:-1] > room).sum(0), (working[-1] - room) / self.tiles
+
+    def _passes(
+        self, start: Boundaries, stop: Boundaries, later: int, rung: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The seconds of the forward and of the backward slot, each with what it sends."""
+        batching = self.setting.batching
+        forward = self.forward[rung, stop] - self.forward[rung, start]
+        backward = self.backward[rung, stop] - self.backward[rung, start]
+        if batching.recompute and later:
+            backward = backward + forward
+        returning = self.sending[start] * batching.training
+        if batching.schedule in ("grouped", "continuous"):  # both copies are made together
+            returning = np.maximum(returning - self.sending[stop], 0)
+        return forward + self.sending[stop], backward + returning
+
+    def _update_counts(self, trained: np.ndarray, leaves: np.ndarray, with_streaming: bool) -> np.ndarray:
+        update = self.setting.update
+        if update is None:
+            return np.zeros((len(trained), len(Work._fields)))
+        work = update.work(trained / self.setting.batching.update_shards, leaves, self.tiles)
+        if not with_streaming:  # a machine's IPUs wait for the sum, however it is shared out
+            work = work._replace(streaming_bytes=0, streaming_copies=0)
+        return _as_counts(work, len(trained))
+
+    def _update_seconds(self, trained: np.ndarray, leaves: np.ndarray, has_copy: bool) -> float:
+        system, batching, _, update, mesh_ipus = self.setting
+        if update is None:
+            return 0.0
+        counts = self._update_counts(trained, leaves, with_streaming=True)
+        seconds = self._seconds(counts * waits(counts, system, batching.replicas, True, mesh_ipus)).max()
+        if batching.replicas > 1:
+            ring = routes.ring_pass(system, batching.replicas, len(trained), trained.max(), mesh_ipus)
+            seconds += 2 * self._seconds(np.array(ring, float))
+        return float(seconds + has_copy * self.tail_seconds)
+
+    def _link_seconds(self, size_bytes: np.ndarray) -> np.ndarray:
+        work = routes.link_copy(self.setting.system, 0, 1, size_bytes, self.setting.mesh_ipus)  # pyright: ignore[reportArgumentType]
+        return self._seconds(_as_counts(work, len(size_bytes))) * (size_bytes > 0)
+
+    def _seconds(self, counts: np.ndarray) -> np.ndarray:
+        return seconds_by_kind(counts, self.setting.system).sum(-1)
+
+
+def _as_counts(work: Work, length: int) -> np.ndarray:
+    """`[entry, field of Work]`, of work whose counts are arrays of that length, or numbers."""
+    counts = np.empty((length, len(work)))
+    for field, count in enumerate(work):
+        counts[:, field] = count
+    return counts

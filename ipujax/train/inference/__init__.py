@@ -1,0 +1,1 @@
+"""Predicting and generating with a trained or published model."""

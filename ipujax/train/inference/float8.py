@@ -1,0 +1,99 @@
+"""Prediction in float8, with what it gains in modeled time and what it changes in the answers."""
+
+import statistics
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import ipujax
+from ipujax.train.config import RunConfig
+from ipujax.train.inference.forward import call_rows, pipelined
+from ipujax.train.tasks.datasets import Batches, row_count
+from ipujax.train.tasks.objectives import Task
+
+Answers = list[dict[str, Any]]
+
+
+class Cost(NamedTuple):
+    """Modeled, for one call."""
+
+    seconds: float
+    ipu_seconds: float  #: without the host's share, which no precision changes
+    weight_bytes: int
+    fits: bool
+
+    @staticmethod
+    def of(report: "ipujax.Report", params: Any) -> "Cost":
+        return Cost(
+            seconds=report.step_seconds,
+            ipu_seconds=report.step_seconds - report.seconds["host"],
+            weight_bytes=sum(leaf.nbytes for leaf in jax.tree.leaves(params)),
+            fits=report.fits,
+        )
+
+
+class Change(NamedTuple):
+    """Between two lists of answers to the same inputs."""
+
+    answers: int
+    changed_answers: int | None  #: in anything but their real numbers; None if those are all that they give
+    mean_change: float | None  #: of those numbers, such as probabilities and scores, if there are any
+
+    @staticmethod
+    def between(before: Answers, after: Answers, config: RunConfig) -> "Change":
+        changed = 0
+        gaps = []
+        for old, new in zip(before, after, strict=True):
+            pairs = list(zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True))
+            changed += any(x != y for x, y in pairs if not isinstance(x, float))
+            gaps += (abs(x - y) for x, y in pairs if isinstance(x, float))
+        return Change(
+            answers=len(before),
+            changed_answers=None if config.task in ("regression", "link") else changed,
+            mean_change=statistics.fmean(gaps) if gaps else None,
+        )
+
+
+class Comparison(NamedTuple):
+    system: "ipujax.System"
+    rows: int  #: in a call
+    float16: Cost
+    float8: Cost
+    reference: str  #: the model's own precision, from which the answers changed
+    change: Change
+    scales: dict[str, Any]
+
+
+class Float8Model:
+    """Products with weights are float8, and all else is float16, partial sums included."""
+
+    def __init__(self, config: RunConfig, params: Any, rows: Any) -> None:
+        self.config = config.replace(precision="float16", partials="float16")
+        self._infer = Task(self.config).infer
+        self._halves = optax.tree.cast(params, jnp.float16)
+        self._sample = _evenly_spaced(rows, call_rows(config))
+        self.quantized = ipujax.quantize(self._infer, self._halves, self._sample)
+        self.step = pipelined(self.quantized.wrap(self._infer), self.config)
+
+    def compared(self, reference: str, change: Change) -> Comparison:
+        params = self.quantized.params
+        report = self.step.report(params, self._sample)
+        in_halves = pipelined(self._infer, self.config).report(self._halves, self._sample)
+        return Comparison(
+            system=report.plan.system,
+            rows=call_rows(self.config),
+            float16=Cost.of(in_halves, self._halves),
+            float8=Cost.of(report, params),
+            reference=reference,
+            change=change,
+            scales={path: scales._asdict() for path, scales in self.quantized.scales.items()},
+        )
+
+
+def _evenly_spaced(rows: Any, size: int) -> Any:
+    """A batch from all over the input, which may be sorted."""
+    count = row_count(rows)
+    return Batches(rows, size, np.linspace(0, count - 1, min(size, count)).astype(int)).share(0)

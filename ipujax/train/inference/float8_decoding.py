@@ -1,0 +1,64 @@
+"""Generation in float8, with what it gains in modeled time and what it changes in the tokens."""
+
+import collections
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.special import softmax
+
+import ipujax
+from ipujax.models import load_decoder_params
+from ipujax.train.config import RunConfig
+from ipujax.train.inference.cached import Prompts, Steps, planned
+from ipujax.train.inference.decoders import Decoding, decoding
+from ipujax.train.inference.float8 import Answers, Change, Comparison, Cost
+
+
+class Float8Decoder:
+    """`work` is in float16. Scales come from its weights, and from a batch of the prompts."""
+
+    def __init__(self, work: Decoding, params: Any, prompts: Prompts) -> None:
+        self._work = work
+        self._prompts = prompts
+        self._in_halves = Cost.of(work.report(), params)
+        self._tokens: dict[int, list[int]] = collections.defaultdict(list)
+        self._answers: Answers = []
+        count = len(prompts.ids)
+        spread = np.linspace(0, count - 1, min(work.batch_size, count)).astype(int).tolist()
+        sample = prompts.padded(spread, len(spread))
+        self.quantized = ipujax.quantize(lambda p, x: work.module.apply({"params": p}, x), params, sample)
+        narrow = work._replace(params=self.quantized.params)
+        self.plan = planned(narrow, self.quantized.wrap(work.fn), prompts.length)
+
+    def note(self, index: int, token: int, logits: np.ndarray) -> None:
+        self._tokens[index].append(token)
+        self._answers.append(_answer(token, logits))
+
+    def compared(self, reference: RunConfig) -> Comparison:
+        """The wider model is fed the tokens that were noted, so that one change does not cause the rest."""
+        wide = decoding(reference)._replace(
+            cache_length=self._work.cache_length, batch_size=self._work.batch_size
+        )
+        step = jax.jit(wide.fn)
+        noted = {index: iter(tokens) for index, tokens in self._tokens.items()}
+        replay = self._prompts.continued(
+            wide,
+            Steps(step, step, self.plan.steps.chunk),
+            load_decoder_params(reference.need("pretrained"), wide.params),
+            lambda index, _: next(noted[index]),
+        )
+        before = [_answer(token, logits) for _, token, logits in replay]
+        return Comparison(
+            system=self.plan.report.plan.system,
+            rows=self._work.batch_size,
+            float16=self._in_halves,
+            float8=Cost.of(self.plan.report, self.quantized.params),
+            reference=reference.precision,
+            change=Change.between(before, self._answers, reference),
+            scales={path: scales._asdict() for path, scales in self.quantized.scales.items()},
+        )
+
+
+def _answer(token: int, logits: np.ndarray) -> dict[str, Any]:
+    return {"likeliest": int(logits.argmax()), "probability": float(softmax(logits)[token])}

@@ -1,0 +1,183 @@
+"""`generate`: from a decoder and prompts to text, with the modeled time that it would take."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+import ipujax
+from ipujax.data import Tokenizer
+from ipujax.models import load_decoder_config, load_decoder_params
+from ipujax.models.text.decoder_files import load_end_ids
+from ipujax.train.config import Model, RunConfig
+from ipujax.train.defaults import text_config, with_family
+from ipujax.train.inference.cached import Prompts, planned
+from ipujax.train.inference.decoders import decoding
+from ipujax.train.inference.float8 import Comparison
+from ipujax.train.inference.float8_decoding import Float8Decoder
+from ipujax.train.inference.prediction import is_published
+from ipujax.train.inference.token_choice import TokenChoice
+from ipujax.train.loop.exports import whole_export
+from ipujax.train.tasks.text.sets import pretrained_tokenizer
+
+_KEPT_FROM_A_RUN = ("system", "shards", "execution", "precision", "partials", "overflow", "float32_norms")
+_CACHE_STEP = 32  # a default cache is a multiple of it, so that like prompts share a compilation
+
+
+class Continuation(NamedTuple):
+    prompt: str
+    text: str  #: what the model added
+    tokens: list[int]  #: of that text
+    ended: bool  #: whether the model ended the text itself
+
+
+class Generation(NamedTuple):
+    """Both times are for a whole batch, and leave out the host's choice of tokens."""
+
+    generations: list[Continuation]
+    modeled_first_token_seconds: float
+    modeled_seconds_per_token: float
+    batch_size: int
+    cache_length: int
+    report: "ipujax.Report"  #: of one further token
+    float8: Comparison | None
+
+
+def generate(
+    model: RunConfig | str | os.PathLike[str],
+    prompts: str | Sequence[str],
+    *,
+    new_tokens: int = 32,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    on_text: Callable[[int, str], None] | None = None,
+    **changes: Any,
+) -> Generation:
+    """Continue each prompt on virtual IPUs. It is greedy, unless `temperature`, `top_k` or `top_p` is given.
+
+    Args:
+        model: a Hugging Face name or folder, a run's directory or its export, or a configuration (or its
+            YAML file) that names a `pretrained` model.
+        new_tokens: the most to add to a prompt. The model may end its text sooner.
+        on_text: is given a prompt's index and each new part of its text, as that comes.
+        changes: to the configuration, such as `system`, `shards`, `cache_length` or `seed`.
+            `precision` may also be `"float8"`.
+    """
+    choice = TokenChoice(temperature, top_k, top_p)
+    if not (isinstance(new_tokens, int) and new_tokens > 0):
+        raise ValueError(f"new_tokens must be a whole number above 0, not {new_tokens!r}")
+    own = _opened(model)
+    is_float8 = changes.get("precision") == "float8"
+    if is_float8:
+        changes = {"partials": "float16"} | changes | {"precision": "float16"}
+    config = own.replace(**changes)
+    texts = [prompts] if isinstance(prompts, str) else list(prompts)
+    tokenizer = pretrained_tokenizer(config)
+    asked = Prompts(_encoded(tokenizer, texts), new_tokens, load_end_ids(config.need("pretrained")))
+    work = decoding(_with_cache(config, asked), len(texts))
+    if is_float8:
+        float8 = Float8Decoder(work, load_decoder_params(config.need("pretrained"), work.params), asked)
+        plan, params = float8.plan, float8.quantized.params
+    else:
+        float8 = None
+        plan = planned(work, work.fn, asked.length)  # before any weight is fetched
+        params = load_decoder_params(config.need("pretrained"), work.params)
+
+    # A prompt's draws do not depend on the rest of its batch.
+    rngs = [np.random.default_rng([config.seed, index]) for index in range(len(texts))]
+
+    def choose(index: int, logits: np.ndarray) -> int:
+        if not np.isfinite(logits).all():
+            advice = "" if config.precision == "float32" else "; try precision float32, or overflow saturate"
+            raise FloatingPointError(f"the logits of prompt {index + 1} are not finite{advice}")
+        return choice(logits[: len(tokenizer)], rngs[index])  # a vocabulary may end in padding
+
+    drafts = [_Draft(tokenizer, ids, asked) for ids in asked.ids]
+    for index, token, logits in asked.continued(work, plan.steps, params, choose):
+        if float8:
+            float8.note(index, token, logits)
+        if (part := drafts[index].add(token)) and on_text:
+            on_text(index, part)
+    return Generation(
+        generations=[Continuation(text, x.text, x.tokens, x.ended) for text, x in zip(texts, drafts)],
+        modeled_first_token_seconds=plan.first_token_seconds,
+        modeled_seconds_per_token=plan.report.step_seconds,
+        batch_size=work.batch_size,
+        cache_length=work.cache_length,
+        report=plan.report,
+        float8=float8.compared(own) if float8 else None,
+    )
+
+
+def _opened(model: RunConfig | str | os.PathLike[str]) -> RunConfig:
+    """The configuration of a decoder whose weights are those of `pretrained`."""
+    if isinstance(model, RunConfig):
+        config = model
+    elif is_published(model):
+        config = RunConfig(offload="auto").replace(pretrained=model)
+    elif Path(model).suffix in (".yaml", ".yml") or (model in get_args(Model) and not Path(model).exists()):
+        config = RunConfig.named(os.fspath(model))
+    else:
+        export = whole_export(Path(model).expanduser())
+        if not export.config.is_decoder:
+            raise ValueError(f"{model} is no decoder, and cannot generate; use `ipujax predict`")
+        kept = {key: getattr(export.config, key) for key in _KEPT_FROM_A_RUN}
+        config = RunConfig(offload="auto").replace(pretrained=export.folder, **kept)
+    if config.pretrained is None:
+        raise ValueError(
+            f"model {config.model} has sizes but no weights. Name a Hugging Face model, such as "
+            "openai-community/gpt2, or a run; `ipujax estimate --cache-length N` needs no weights"
+        )
+    load_decoder_config(config.pretrained)  # to say which families work
+    return with_family(config)
+
+
+def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> list[np.ndarray]:
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise ValueError("prompts must be one or more texts")
+    encoded = [np.array([*tokenizer.opening, *ids], np.int32) for ids in tokenizer.encode(texts)]
+    for number, ids in enumerate(encoded, 1):
+        if not len(ids):
+            raise ValueError(f"prompt {number} is empty, and this model needs a token to begin from")
+    return encoded
+
+
+def _with_cache(config: RunConfig, prompts: Prompts) -> RunConfig:
+    needed, most = prompts.length + prompts.new_tokens, text_config(config).max_length
+    if needed > (config.cache_length or most):
+        room = (
+            f"cache_length is {config.cache_length}" if config.cache_length else f"the model's holds {most}"
+        )
+        raise ValueError(
+            f"a prompt of {prompts.length} tokens and {prompts.new_tokens} new ones need a cache of "
+            f"{needed}, but {room}"
+        )
+    return config.with_defaults(cache_length=min(-(-needed // _CACHE_STEP) * _CACHE_STEP, most))
+
+
+class _Draft:
+    """A prompt's new text. A token's spelling depends on its neighbours, so all are decoded together."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: np.ndarray, asked: Prompts) -> None:
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._asked = asked
+        self._prompt_text = tokenizer.decode(prompt)
+        self.tokens: list[int] = []
+        self.text = ""
+        self.ended = False
+
+    def add(self, token: int) -> str:
+        """The text that is newly certain."""
+        self.ended = token in self._asked.end_ids
+        if not self.ended:
+            self.tokens.append(token)
+        whole = self._tokenizer.decode([*self._prompt, *self.tokens])
+        if not self.ended and len(self.tokens) < self._asked.new_tokens:
+            whole = whole.rstrip("\ufffd")  # a character's first bytes wait for the rest
+        part = whole[len(self._prompt_text) + len(self.text) :]
+        self.text += part
+        return part

@@ -1,0 +1,207 @@
+"""Checkpoints with Orbax: parameters, optimizer state, and a JSON record of everything else.
+
+Orbax writes into a temporary directory and renames it when all processes have finished. Only then is an
+older checkpoint removed, so a kill or a full disk loses at most the save in progress. Data order and
+random keys are functions of the seed and the step, so the step is all they need. Arrays are stored whole,
+with no trace of the system, split or replica count that made them.
+
+Orbax does not notice damage to an array, so the record holds a digest of the arrays and one of itself.
+Those of ipujax 0.1.0 have neither, and are taken as they are.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from ipujax.train.loop.storage import remove
+
+FORMAT_VERSION = 1
+KEPT = 2  # the newest may hold finite weights that are about to diverge
+_KEYS_WITHOUT_DIGESTS = {"version", "config", "data", "position", "loss"}
+
+
+class Position(NamedTuple):
+    """What has been done: updates, whole epochs, and batches of the next epoch."""
+
+    step: int = 0
+    epoch: int = 0
+    batch: int = 0
+
+
+class Damaged(ValueError):
+    """A checkpoint that cannot be read, or is not what was saved."""
+
+
+class Checkpoints:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory.resolve()
+        self._was_read_back = False
+
+    @property
+    def steps(self) -> list[int]:
+        """Newest first."""
+        names = (path.name for path in self.directory.glob("*"))
+        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+    def save(self, step: int, params: Any, opt_state: Any, record: dict[str, Any]) -> None:
+        """Every process calls this together."""
+        on_host = jax.device_get((params, opt_state))
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(on_host[0])):
+            raise FloatingPointError(f"the weights are not finite after step {step}. {self.last_good()}")
+        record = {"version": FORMAT_VERSION, **record, "arrays_digest": _arrays_digest(*on_host)}
+        items = ocp.args.Composite(
+            params=ocp.args.PyTreeSave(params),  # pyright: ignore[reportCallIssue]
+            # By path, so that the format does not depend on Optax's classes.
+            optimizer=ocp.args.PyTreeSave(_by_path(opt_state)),  # pyright: ignore[reportCallIssue]
+            record=ocp.args.JsonSave(record | {"digest": _record_digest(record)}),  # pyright: ignore[reportCallIssue]
+        )
+        try:
+            self._remove_unfinished()
+            with _without_tracebacks_in_logs(), _checkpointer() as checkpointer:
+                checkpointer.save(self.directory / str(step), args=items)
+        except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError
+            self._remove_unfinished()
+            raise OSError(f"could not save step {step}: {_cause(error)}. {self.last_good()}") from error
+        if not self._was_read_back:  # a place where checkpoints cannot be read must not show only at a resume
+            self.arrays(step, params, opt_state)
+            self._was_read_back = True
+        for old in self.steps[KEPT:] if jax.process_index() == 0 else ():
+            remove(self.directory / str(old))
+
+    def record(self, step: int) -> dict[str, Any]:
+        record = self._restore(step, record=ocp.args.JsonRestore())["record"]
+        if not isinstance(record, dict) or "version" not in record:
+            raise self._damaged(step, "its record has no version")
+        if record["version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"{self.directory / str(step)} has checkpoint format {record['version']}, and this ipujax "
+                f"reads format {FORMAT_VERSION}. Upgrade ipujax or, if it is damaged, move it away."
+            )
+        digest = record.pop("digest", None)
+        if digest != _record_digest(record) and (digest or record.keys() != _KEYS_WITHOUT_DIGESTS):
+            raise self._damaged(step, "its record is not what was saved")
+        return record
+
+    def arrays(self, step: int, params_like: Any, opt_state_like: Any) -> tuple[Any, Any]:
+        """The parameters and the optimizer's state."""
+        paths = _by_path(opt_state_like)
+        stored = self._restore(
+            step,
+            params=_restoring(params_like),
+            optimizer=_restoring(paths),
+        )
+        params = stored["params"]
+        opt_state = jax.tree.structure(opt_state_like).unflatten(stored["optimizer"][path] for path in paths)
+        digest = self.record(step).get("arrays_digest")
+        if digest and digest != _arrays_digest(*jax.device_get((params, opt_state))):
+            raise self._damaged(step, "its arrays are not what was saved")
+        return params, opt_state
+
+    def set_aside_after(self, step: int) -> None:
+        """Free the names of later steps, which are damaged. They are kept, in case they can be mended."""
+        for later in self.steps:
+            if later > step:
+                names = (self.directory / f"damaged-{later}-{n}" for n in itertools.count(1))
+                (self.directory / str(later)).rename(next(name for name in names if not name.exists()))
+
+    def last_good(self) -> str:
+        if not self.steps:
+            return "There is no checkpoint yet."
+        return f"The checkpoint of step {self.steps[0]} is kept in {self.directory}."
+
+    def _restore(self, step: int, **items: Any) -> Any:
+        try:
+            with _checkpointer() as checkpointer:
+                return checkpointer.restore(self.directory / str(step), args=ocp.args.Composite(**items))
+        except (MemoryError, jax.errors.JaxRuntimeError):  # the host's fault, or another process's
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many types for a damaged file
+            raise self._damaged(step, _cause(error)) from error
+
+    def _damaged(self, step: int, cause: str) -> Damaged:
+        return Damaged(f"{self.directory / str(step)} is damaged: {cause}")
+
+    def _remove_unfinished(self) -> None:
+        if jax.process_index() == 0:
+            for path in [
+                *self.directory.glob(f"*{ocp.utils.TMP_DIR_SUFFIX}*"),
+                *self.directory.glob("*.tmp"),
+            ]:
+                remove(path)
+
+
+class _PlainArrays(ocp.PyTreeCheckpointHandler):
+    """Writes a Zarr folder for each array. It also reads OCDBT, the store of ipujax 0.1.0.
+
+    Orbax finds the parts of an OCDBT store, and its notes on arrays, by a glob of their whole path. Below a
+    folder such as `Thesis [final]` that matches nothing, so neither is written.
+    """
+
+    def __init__(self) -> None:
+        arrays = ocp.type_handlers.ArrayHandler(array_metadata_store=None)
+        types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+        super().__init__(use_ocdbt=False, type_handler_registry=types)
+
+    def finalize(self, directory: Any) -> None:
+        """There are no parts to merge, and no notes to compare."""
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    trees = _PlainArrays()
+    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    for item in ("params", "optimizer"):
+        for args in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
+            handlers.add(item, args, trees)
+    return ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
+
+
+def _restoring(like: Any) -> Any:
+    restore_args = ocp.checkpoint_utils.construct_restore_args(like)
+    return ocp.args.PyTreeRestore(like, restore_args=restore_args)  # pyright: ignore[reportCallIssue]
+
+
+@contextlib.contextmanager
+def _without_tracebacks_in_logs() -> Iterator[None]:
+    """Orbax logs the traceback of every array that fails, and then raises as well. Its warnings pass."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and record.levelno >= logging.ERROR)
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
+
+
+def _arrays_digest(params: Any, opt_state: Any) -> str:
+    digest = hashlib.sha256()
+    for tree in (params, opt_state):
+        for _, leaf in sorted(_by_path(tree).items()):
+            digest.update(np.ascontiguousarray(leaf).data)
+    return digest.hexdigest()
+
+
+def _record_digest(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+def _cause(error: Exception) -> str:
+    """Without TensorStore's chain of internal paths before it, and its source locations after."""
+    message = str(error.__cause__ or error).rpartition('": ')[2]
+    return message.partition(" [")[0] or message
+
+
+def _by_path(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

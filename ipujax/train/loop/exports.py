@@ -1,0 +1,122 @@
+"""The export: a folder that is all `predict` needs, and that may be given to others."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from safetensors import SafetensorError
+
+import ipujax
+from ipujax.data.tables.records import read_json_object
+from ipujax.train.config import RunConfig
+from ipujax.train.loop.checkpoints import Position
+from ipujax.train.loop.storage import remove, sync, write_text
+from ipujax.train.tasks.datasets import Dataset
+from ipujax.train.tasks.objectives import Task
+from ipujax.train.workloads import placement_options
+
+FORMAT_VERSION = 1
+CURRENT = "export"
+RETIRED = "export.old"  # the one before, until its successor and the files that describe it are in place
+MANIFEST = "ipujax.json"
+_WEIGHTS = "model.safetensors"
+
+
+class Export(NamedTuple):
+    """Exports of ipujax 0.1.0 have no position and no digest."""
+
+    folder: Path
+    config: RunConfig
+    names: dict[str, Any]
+    position: Position | None
+    weights_digest: str | None
+
+    @property
+    def is_whole(self) -> bool:
+        weights = self.folder / _WEIGHTS
+        return weights.is_file() and self.weights_digest in (None, _digest(weights))
+
+
+def draft_export(run: Path, task: Task, dataset: Dataset, params: Any, position: Position) -> Path:
+    """Write one beside the run's own, which stays as it is."""
+    draft = run / "export.tmp"
+    remove(draft)
+    draft.mkdir()
+    try:
+        dataset.export(draft, task.module, jax.device_get(params))
+        manifest = {
+            "version": FORMAT_VERSION,
+            "config": _without_paths(task.config).to_dict(),
+            "names": dataset.names,
+            "position": position._asdict(),
+            "weights_digest": _digest(draft / _WEIGHTS),
+        }
+        for file in draft.iterdir():
+            sync(file)
+        write_text(draft / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+    except (OSError, SafetensorError) as error:
+        remove(draft)
+        raise OSError(f"could not write {run / CURRENT}: {error}") from None
+    return draft
+
+
+def export_folder(run: Path) -> Path | None:
+    return next((run / name for name in (CURRENT, RETIRED) if (run / name).is_dir()), None)
+
+
+def read_export(run: Path) -> Export:
+    """`run` is a run's directory, or the export itself."""
+    folder = run if (run / MANIFEST).is_file() else export_folder(run)
+    if folder is None or not (folder / MANIFEST).is_file():
+        if (run / "fold-0").is_dir():
+            raise ValueError(f"{run} has a model for each fold; name one, such as {run / 'fold-0'}")
+        if (run / "checkpoints").is_dir():
+            raise ValueError(f"{run} has not finished. Resume it first: ipujax train {run} --resume")
+        raise ValueError(f"{run} is not the directory of a training run")
+    manifest = read_json_object(folder / MANIFEST)
+    if manifest.get("version") != FORMAT_VERSION:
+        raise ValueError(
+            f"{folder} has format {manifest.get('version')}, and this ipujax reads {FORMAT_VERSION}"
+        )
+    if not all(isinstance(manifest.get(key), dict) for key in ("config", "names")):
+        raise ValueError(f"{folder / MANIFEST} is damaged: it must hold `config` and `names`")
+    match manifest.get("position"):
+        case {"step": int(step), "epoch": int(epoch), "batch": int(batch)}:
+            position = Position(step, epoch, batch)
+        case _:
+            position = None
+    config = RunConfig.from_dict(manifest["config"])
+    return Export(folder, config, manifest["names"], position, manifest.get("weights_digest"))
+
+
+def whole_export(run: Path) -> Export:
+    """The same, for use: its weights are checked."""
+    export = read_export(run)
+    if not export.is_whole:
+        raise ValueError(
+            f"{export.folder / _WEIGHTS} is missing or damaged: it is not what was exported. "
+            "Resuming its run with --resume writes it again."
+        )
+    return export
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def _without_paths(config: RunConfig) -> RunConfig:
+    """They tell of the trainer's machine, and mean nothing on another. A system's file is written out."""
+    config = config.replace(data=None)
+    if config.pretrained is not None and os.path.isabs(config.pretrained):
+        config = config.replace(pretrained=None)
+    base = config.system.get("base", "bow") if isinstance(config.system, dict) else config.system
+    if not os.path.isfile(os.path.expanduser(base)):
+        return config
+    fields = dataclasses.asdict(placement_options(config)["system"])
+    usual = dataclasses.asdict(ipujax.system("bow"))
+    return config.replace(system={"base": "bow"} | {k: v for k, v in fields.items() if v != usual[k]})

@@ -1,0 +1,168 @@
+"""Where a resumed run goes on from, and what it refuses. Nothing is written here."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ipujax.data.tables.records import read_json_object
+from ipujax.train.config import KEYS, UNFINISHED, RunConfig
+from ipujax.train.loop.checkpoints import Checkpoints, Damaged, Position
+from ipujax.train.loop.exports import CURRENT, export_folder, read_export
+
+# What a resumed run must keep, since it decides the shape of the state or the order of the data.
+_FIXED = (
+    "model", "task", "layers", "hidden", "heads", "vocab_size", "outputs", "sequence_length", "packing",
+    "mask_rate", "holdout", "folds", "pack_graphs", "pack_nodes", "pack_edges", "optimizer", "batch_size",
+    "seed", "precision", "fused_qkv", "pairs", "split", "fanout", "negatives", "table_nodes", "table_width",
+)  # fmt: skip
+# What it may change, though the model then owes something to both values.
+_LEARNING = (
+    "pretrained", "learning_rate", "decay", "warmup", "weight_decay", "clip_norm", "dropout",
+    "attention_dropout", "epochs", "steps", "loss_scale", "partials", "overflow", "activation",
+    "float32_norms",
+)  # fmt: skip
+
+
+class Start(NamedTuple):
+    """The newest sound checkpoint of one model, or its very beginning."""
+
+    position: Position = Position()
+    config: RunConfig | None = None  # that the checkpoint was trained with
+    loss: float = float("nan")
+    history: tuple[str, ...] = ()  # the settings of earlier steps, in words
+    notes: tuple[str, ...] = ()
+
+    def history_under(self, config: RunConfig) -> list[str]:
+        if self.config is None or not (changed := _changed(self.config, config, _LEARNING)):
+            return list(self.history)
+        settings = ", ".join(f"{key} {getattr(self.config, key)}" for key in changed)
+        return [*self.history, f"Until step {self.position.step:,} the run had {settings}."]
+
+
+def with_stored_pairs(config: RunConfig, path: Path) -> RunConfig:
+    """A run of 0.1.0 read one column of a table of pairs, and must go on reading only that."""
+    if config.pairs is not None or config.pair_column or not (path / "config.yaml").is_file():
+        return config
+    stored = RunConfig.load(path)
+    return config.replace(pairs=bool(stored.pairs)) if stored.task == "classification" else config
+
+
+def is_finished(config: RunConfig, at: Position) -> bool:
+    return at.step >= config.steps if config.steps else at.epoch >= config.need("epochs")
+
+
+def find_start(path: Path, config: RunConfig, data_digest: str, shapes: tuple[Any, Any]) -> Start:
+    """`shapes` are those of the parameters and the optimizer's state."""
+    checkpoints = Checkpoints(path / "checkpoints")
+    damage = []
+    for step in checkpoints.steps:
+        try:
+            record = checkpoints.record(step)
+            before = RunConfig.from_dict(record["config"])
+            _require_same_model(path, before, config)
+            if record["data"] != data_digest:
+                raise ValueError(
+                    f"cannot resume {path}: the training data differs from {before.data or 'its own'}"
+                )
+            checkpoints.arrays(step, *shapes)
+        except Damaged as error:
+            damage.append(f"{error}.")
+            continue
+        position = Position(**record["position"])
+        _require_no_less_than_export(path, config, position)
+        notes = (f"{' '.join(damage)} Going on from step {step}.",) if damage else ()
+        return Start(position, before, record["loss"], tuple(record.get("history", ())), notes)
+    if damage:
+        raise ValueError(
+            f"cannot resume {path}: {' '.join(damage)} There is no earlier checkpoint. "
+            "Restore a copy, or start again with --overwrite."
+        )
+    if export := export_folder(path):
+        raise ValueError(
+            f"cannot resume {path}: it has no checkpoints, and training from step 0 would replace {export}. "
+            "Start again with --overwrite, or choose another --out."
+        )
+    return Start(notes=(f"{path} has no checkpoint yet, so it starts from step 0.",))
+
+
+def config_in_force(path: Path, config: RunConfig, starts: Sequence[Start]) -> tuple[RunConfig, list[str]]:
+    """What the models will have been trained with, and a note if that is not `config`."""
+    finished = [start for start in starts if is_finished(config, start.position)]
+    for start in finished:
+        before = start.config
+        assert before is not None
+        if not is_finished(before, start.position):
+            length = f"{before.steps} steps" if before.steps else f"{before.epochs} epochs"
+            raise ValueError(
+                f"cannot resume {path}: it is already at step {start.position.step} of {length}, "
+                "and this length would train nothing. Give a longer one."
+            )
+        if len(finished) < len(starts) and (changed := _changed(before, config, _LEARNING)):
+            raise ValueError(
+                f"cannot resume {path}: a fold has finished, and the others must be trained like it, but "
+                f"{_changes(before, config, changed)}"
+            )
+    if len(finished) < len(starts):
+        return config, []
+    assert finished[-1].config is not None
+    used = finished[-1].config.replace(data=config.data, pretrained=config.pretrained)  # they may have moved
+    unused = _changed(used, config, KEYS)
+    note = (
+        f"The run has finished, so the new {', '.join(unused)} had no effect. To go on, give it more steps."
+    )
+    return used, [note] if unused else []
+
+
+def is_described(path: Path, folds: Sequence[Path], starts: Sequence[Start]) -> bool:
+    """Whether the exports and the result are already those of these checkpoints."""
+    if (path / UNFINISHED).exists() or _result_steps(path) != sum(start.position.step for start in starts):
+        return False
+    try:
+        exports = [read_export(fold / CURRENT) for fold in folds]
+    except ValueError:
+        return False
+    return all(e.is_whole and e.position in (None, start.position) for e, start in zip(exports, starts))
+
+
+def exported_position(path: Path) -> Position:
+    """How far the export was trained, as far as can be told."""
+    try:
+        return read_export(path).position or Position(step=_result_steps(path))
+    except ValueError:  # there is none, or none that could be used
+        return Position()
+
+
+def _result_steps(path: Path) -> int:
+    try:
+        return int(read_json_object(path / "result.json")["steps"])
+    except (OSError, KeyError, TypeError, ValueError):
+        return 0
+
+
+def _require_no_less_than_export(path: Path, config: RunConfig, position: Position) -> None:
+    exported = exported_position(path)
+    is_shorter = config.steps < exported.step if config.steps else config.need("epochs") < exported.epoch
+    if position.step < exported.step and is_shorter:
+        raise ValueError(
+            f"cannot resume {path}: its last sound checkpoint is of step {position.step}, and this length "
+            f"would replace the export of step {exported.step} with a less trained one. Give a longer one."
+        )
+
+
+def _require_same_model(path: Path, before: RunConfig, now: RunConfig) -> None:
+    changed = _changed(before, now, _FIXED)
+    if (before.loss_scale == "auto") != (now.loss_scale == "auto"):
+        changed.append("loss_scale")
+    if (before.pretrained is None) != (now.pretrained is None):
+        changed.append("pretrained")
+    if changed:
+        raise ValueError(f"cannot resume {path}: {_changes(before, now, changed)}")
+
+
+def _changed(before: RunConfig, now: RunConfig, keys: Sequence[str]) -> list[str]:
+    before, now = (config.with_defaults(pairs=False) for config in (before, now))  # 0.1.0 knew no pairs
+    return [key for key in keys if getattr(before, key) != getattr(now, key)]
+
+
+def _changes(before: RunConfig, now: RunConfig, keys: Sequence[str]) -> str:
+    return ", ".join(f"{key} was {getattr(before, key)} and is now {getattr(now, key)}" for key in keys)

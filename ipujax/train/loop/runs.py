@@ -1,0 +1,195 @@
+"""`train`: everything that can be refused is checked first, then the directory is taken and the loop runs."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import shlex
+import statistics
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ipujax
+from ipujax.audience import rule_out
+from ipujax.train.config import RunConfig
+from ipujax.train.defaults import default_task, with_family
+from ipujax.train.loop import directory, resuming
+from ipujax.train.loop.devices import Devices
+from ipujax.train.loop.logs import finite
+from ipujax.train.loop.signals import deferring_signals
+from ipujax.train.loop.storage import write_json
+from ipujax.train.loop.trainer import Trainer
+from ipujax.train.relevance import refuse_unused_flags, unused_keys, unused_notes
+from ipujax.train.tasks.datasets import Dataset, Splits
+from ipujax.train.tasks.graph import loading as graph_data
+from ipujax.train.tasks.graph.fanouts import suggesting_fanout
+from ipujax.train.tasks.text import loading as text_data
+
+_SUMMED = ("steps", "measured_steps")
+
+
+class Result(NamedTuple):
+    """A finished run. In cross-validation the metrics are means, and `metrics["folds"]` has each fold's."""
+
+    directory: Path
+    config: RunConfig
+    metrics: dict[str, Any]
+    notes: list[str]
+    report: "ipujax.Report"
+
+    def to_dict(self) -> dict[str, Any]:
+        about = {"directory": str(self.directory), "config": self.config.to_dict(), "notes": self.notes}
+        metrics = finite(self.metrics)
+        return {"version": directory.FORMAT_VERSION, **metrics, **about, "report": self.report.to_dict()}
+
+
+def train(
+    config: RunConfig,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: bool = True,
+    flags: Collection[str] = (),
+) -> Result:
+    """Train, evaluate and export a model.
+
+    Args:
+        out: the run's directory; by default a new one in `runs/`.
+        resume: continue the run in `out` from its last sound checkpoint.
+        overwrite: replace the run in `out`.
+        progress: show notes and a progress bar on standard error.
+        flags: keys that are refused, and not merely noted, if they do not apply to the model or the task.
+
+    Raises:
+        FloatingPointError: at the first loss that is not finite. Checkpoints are kept.
+        KeyboardInterrupt: on Ctrl-C or SIGTERM, after saving.
+    """
+    devices = Devices(config.replicas)
+    if out is None and (resume or not devices.alone):
+        raise ValueError(
+            f"{'resuming' if resume else 'a run of several processes'} needs its directory: give --out"
+        )
+    if out is not None:
+        directory.check_directory(Path(out).expanduser(), resume=resume, overwrite=overwrite)
+        if resume:
+            config = resuming.with_stored_pairs(config, Path(out).expanduser())
+    config = with_family(config)
+    default_task(config)
+    if config.cache_length and "cache_length" in flags:
+        raise ValueError("--cache-length does not apply to training, whose rows have --sequence-length")
+    refuse_unused_flags(config, flags)
+    dataset = (text_data if config.is_text else graph_data).read(_with_absolute_paths(config))
+    refuse_unused_flags(dataset.config, flags)  # the data may have decided the task
+    rule_out(unused_keys(dataset.config))
+    dataset.notes.extend(unused_notes(dataset.config))
+    partitions = dataset.partitions()
+    with suggesting_fanout(dataset):
+        trainer = _trainer(dataset, partitions[0], devices, progress and devices.is_first)
+    if not resume:
+        trainer.initial_params  # noqa: B018 (a bad pretrained file must not cost an earlier run)
+
+    path = directory.new_directory(dataset.config.model) if out is None else Path(out).expanduser()
+    advice = f"To go on: ipujax train {shlex.quote(str(path))} --resume"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(devices.watching_peers(advice))
+        devices.any(False)  # all have checked the directory before the first writes to it
+        if devices.is_first:
+            stack.enter_context(directory.owning(path, resume=resume, overwrite=overwrite))
+        devices.any(False)
+        try:
+            return _train_in(path, trainer, partitions, resume)
+        except KeyboardInterrupt as error:
+            raise KeyboardInterrupt(f"{str(error) or 'Interrupted.'} {advice}") from None
+
+
+def _trainer(dataset: Dataset, splits: Splits, devices: Devices, progress: bool) -> Trainer:
+    first = dataset.epoch(splits["train"], 0)
+    if len(first.order) < first.size:
+        dataset.notes.append(
+            f"The data fills {len(first.order)} of a batch's {first.size} rows; the rest is padding."
+        )
+    _say(dataset.notes, progress)
+    config = dataset.config
+    return Trainer(dataset, devices, config.steps or config.need("epochs") * len(first), progress)
+
+
+def _train_in(path: Path, trainer: Trainer, partitions: Sequence[Splits], resume: bool) -> Result:
+    """The directory is held."""
+    devices, config = trainer.devices, trainer.config
+    folds = [path / f"fold-{fold}" for fold in range(config.folds)] if config.folds else [path]
+    starts = _starts(path, folds, trainer, partitions) if resume else [resuming.Start()] * len(folds)
+    config, notes = resuming.config_in_force(path, config, starts)
+    notes += [note for start in starts for note in start.notes]
+    _say(notes, devices.is_first)  # even without progress: this is not what was asked for
+    if config != trainer.config:
+        trainer = dataclasses.replace(trainer, dataset=dataclasses.replace(trainer.dataset, config=config))
+    history = dict.fromkeys(line for start in starts for line in start.history_under(config))
+
+    is_finished = all(resuming.is_finished(config, start.position) for start in starts)
+    files = None
+    if devices.is_first and not (is_finished and resuming.is_described(path, folds, starts)):
+        files = directory.RunFiles(path, folds, config, trainer.report)
+    with deferring_signals() as interrupted:
+
+        def must_stop() -> bool:
+            return devices.any(interrupted.is_set())
+
+        if files and not any(start.position.step for start in starts):
+            files.describe()
+        runs = []
+        for fold, splits, start in zip(folds, partitions, starts):
+            if must_stop():
+                raise KeyboardInterrupt
+            runs.append(trainer.fit(fold, splits, start, files, must_stop))
+        metrics = _over_folds(runs) if config.folds else runs[0]
+        metrics["modeled_samples_per_second"] = float(trainer.report.samples_per_second or 0)
+        result = Result(path, config, metrics, [*trainer.dataset.notes, *notes, *history], trainer.report)
+        if files:
+            write_json(path / "result.json", result.to_dict())
+        if must_stop():  # the caller may have more runs to start
+            raise KeyboardInterrupt("Interrupted as the run finished. Its results are saved.")
+    return result
+
+
+def _starts(
+    path: Path, folds: Sequence[Path], trainer: Trainer, partitions: Sequence[Splits]
+) -> list[resuming.Start]:
+    config = trainer.config
+    # A kill may have come before the first configuration was written.
+    if (path / "config.yaml").exists() and (before := RunConfig.load(path).folds) != config.folds:
+        raise ValueError(f"cannot resume {path}: folds was {before} and is now {config.folds}")
+    return [
+        resuming.find_start(fold, config, trainer.data_digest(splits), trainer.state_shapes)
+        for fold, splits in zip(folds, partitions)
+    ]
+
+
+def _say(notes: Sequence[str], aloud: bool) -> None:
+    for note in notes if aloud else ():
+        print(note, file=sys.stderr)
+
+
+def _with_absolute_paths(config: RunConfig) -> RunConfig:
+    """So that the run resumes from any working directory."""
+    named = {
+        key: Path(value).expanduser()
+        for key in ("data", "pretrained", "system")
+        if isinstance(value := getattr(config, key), str)
+    }
+    # A bare word is a preset first, even beside a file of that name.
+    if "system" in named and not (named["system"].is_file() and re.search(r"[./\\]", str(config.system))):
+        del named["system"]
+    return config.replace(**{key: path.resolve() for key, path in named.items() if path.exists()})
+
+
+def _over_folds(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    metrics: dict[str, Any] = {}
+    for name in runs[0]:
+        values = [run[name] for run in runs if run[name] is not None]
+        metrics[name] = sum(values) if name in _SUMMED else sum(values) / len(values) if values else None
+        if name.startswith("test_"):
+            metrics[f"{name}_std"] = statistics.pstdev(values)
+    return metrics | {"folds": [finite(run) for run in runs]}

@@ -1,0 +1,59 @@
+"""What all data sets of graphs share, and those whose graphs are packed whole."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import traverse_util
+from safetensors.numpy import save_file
+
+from ipujax import data
+from ipujax.data import Graphs, PackSize
+from ipujax.train.tasks.datasets import Answerable
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class GraphData(Answerable):
+    graphs: Graphs  #: with regression targets standardised by `names["mean"]` and `names["scale"]`
+
+    def id_of(self, item: int) -> str | int:
+        """What the files call a node or a graph."""
+        return self.graphs.ids[item] if self.graphs.ids else item
+
+    def export(self, folder: Path, module: Any, params: Any) -> None:
+        leaves: dict[Any, Any] = traverse_util.flatten_dict(params, sep=".")
+        save_file(leaves, folder / "model.safetensors")
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class PackedGraphs(GraphData):
+    """A row is a pack of whole graphs, and each epoch packs afresh."""
+
+    def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
+        c = self.config
+        size = PackSize(c.need("pack_nodes"), c.need("pack_edges"), c.need("pack_graphs"))
+        return data.pack_graphs(self.graphs, size, items, partly_labelled=True)
+
+    def metrics(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> dict[str, float]:
+        metrics = super().metrics(items, rows, outputs)
+        if self.config.task == "regression":
+            errors = abs(outputs["values"] - rows.labels) * self.names["scale"]
+            metrics["mae"] = float(errors[rows.target_mask].mean())
+        return metrics
+
+    def answers(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+        classes = self.names["classes"]
+        packed = rows.graph_ids[rows.graph_ids >= 0]
+        if self.config.task == "node":
+            real, owners = rows.node_mask, np.concatenate([self.graphs.members[0][graph] for graph in packed])
+        else:
+            real, owners = rows.graph_ids >= 0, packed
+        if self.config.task == "regression":
+            values = outputs["values"][real] * self.names["scale"] + self.names["mean"]
+            found = [{"values": dict(zip(classes, row))} for row in values.tolist()]
+        else:
+            best = zip(outputs["label"][real], outputs["probability"][real].tolist())
+            found = [{"label": classes[label], "probability": probability} for label, probability in best]
+        by_item = dict(zip(owners.tolist(), found))
+        return [{"id": self.id_of(item)} | by_item[item] for item in items.tolist()]

@@ -1,0 +1,64 @@
+"""The search over a table of costs, against estimating every split of it."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import ipujax
+from ipujax.plan.pipeline.schedules import SCHEDULES, Batching
+from ipujax.plan.stages.costs import StageCosts
+from ipujax.plan.stages.splitter import ROLES, Setting, best_cuts, estimate
+
+SYSTEM = ipujax.system("bow", tiles=1, tile_bytes=1000, ipus=4)
+
+
+def table(seed, stretches=9):
+    draw = np.random.default_rng(seed)
+    weights = draw.uniform(10, 200, stretches)
+    return StageCosts(
+        places=tuple((uid, 0) for uid in range(stretches)),
+        seconds=draw.uniform(0.1, 1, stretches) * np.array([[1, 2], [1.5, 3]])[:, :, None],
+        working_bytes=np.stack([draw.uniform(100, 400, stretches), np.full(stretches, 20)]),
+        weight_bytes=weights,
+        trained_bytes=weights,
+        trained_leaves=np.ones(stretches),
+        stashed_bytes=draw.uniform(0, 10, stretches),
+        crossing_bytes=np.pad(draw.uniform(1, 10, stretches - 1), 1),
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_each_number_of_ipus_gets_nearly_its_best_cuts(seed):
+    costs = table(seed)
+    setting = Setting(
+        SYSTEM, Batching(1, (1, 4, 64, 9)[seed % 4], 1, True, SCHEDULES[seed % 3]), dict.fromkeys(ROLES, 0)
+    )
+    found = best_cuts(costs, setting, 4)
+    assert [each.ipus for each in found] == [1, 2, 3, 4]
+    for best in found:
+        every = itertools.combinations(range(1, len(costs)), best.ipus - 1)
+        estimates = [estimate(costs, setting, cuts, range(best.ipus)) for cuts in every]
+        if fitting := [each.seconds for each in estimates if each.fits]:
+            assert best.fits and best.seconds <= 1.1 * min(fitting)
+        else:
+            assert max(best.excess_bytes) == pytest.approx(min(max(each.excess_bytes) for each in estimates))
+
+
+def test_a_full_ipu_is_slower():
+    costs, batching = table(0, 2), Batching(1, 1, 1, True)
+    held_bytes = 2 * costs.weight_bytes.sum() + costs.stashed_bytes.sum()
+    margins = 0, SYSTEM.tile_bytes - held_bytes - 50
+    loose, tight = (
+        estimate(costs, Setting(SYSTEM, batching, {"only": margin}), (), (0,)) for margin in margins
+    )
+    assert tight.fits and tight.seconds == pytest.approx(1.5 * loose.seconds)
+
+
+def test_merging_stretches_changes_no_estimate():
+    costs = table(1)
+    merged = costs.with_boundaries([2, 5, 7], most=9)
+    setting = Setting(SYSTEM, Batching(1, 8, 1, True), dict.fromkeys(ROLES, 0))
+    before, after = estimate(costs, setting, (2, 7), (0, 1, 2)), estimate(merged, setting, (1, 3), (0, 1, 2))
+    assert merged.places == ((0, 0), (2, 0), (5, 0), (7, 0))
+    assert (after.seconds, *after.excess_bytes) == pytest.approx((before.seconds, *before.excess_bytes))
