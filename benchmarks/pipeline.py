@@ -78,13 +78,15 @@ def update(config: RunConfig = BASE) -> bool:
     print(f"update on IPUs {ipus}: {seconds:.0f} s with compilation, peak {peak_bytes / 1e9:.2f} GB")
     print(f"  measured on {host.machine()}")
 
-    # The same in plain JAX. Every piece has equal weight.
-    pieces, gradient = config.need("micro_batches"), jax.jit(jax.value_and_grad(work.loss_fn))
-    stacked = jax.tree.map(lambda x: x.reshape(pieces, -1, *x.shape[1:]), batch)
+    # The same in plain JAX. Every micro-batch has equal weight.
+    micro_batches, gradient = config.need("micro_batches"), jax.jit(jax.value_and_grad(work.loss_fn))
+    stacked = jax.tree.map(lambda x: x.reshape(micro_batches, -1, *x.shape[1:]), batch)
     mean = 0.0, optax.tree.zeros_like(params)
-    for i in range(pieces):
-        piece = jax.tree.map(lambda x, i=i: x[i], stacked)
-        mean = optax.tree.add_scale(mean, 1 / pieces, gradient(params, piece, jax.random.fold_in(key, i)))
+    for i in range(micro_batches):
+        micro_batch = jax.tree.map(lambda x, i=i: x[i], stacked)
+        mean = optax.tree.add_scale(
+            mean, 1 / micro_batches, gradient(params, micro_batch, jax.random.fold_in(key, i))
+        )
     changes, plain_state = jax.jit(work.optimizer.update)(mean[1], args[1], params)
 
     # Adam's first step is nearly the gradient's sign, which rounding can flip where the gradient is tiny.

@@ -9,7 +9,7 @@ from oracle import chip, integers, normal
 
 import ipujax
 from ipujax.graph.mesh import Axis
-from ipujax.plan.tiles.exchanges import Footprint, Kind, Level, Phase
+from ipujax.plan.tiles.exchanges import Direction, Footprint, Kind, Level
 
 
 def network(params, ids):
@@ -104,7 +104,7 @@ def wrong_ends(end):
             yield "tensor.halos", end._replace(tensor=end.tensor._replace(halos=tuple(halos)))
         return
     if end.values:
-        yield "site", end._replace(site=(3,))
+        yield "placement", end._replace(placement=(3,))
     for layout in filter(None, end.layouts[:1]):
         for name in layout._fields:
             for wrong in wrong_numbers(layout, name):
@@ -114,9 +114,9 @@ def wrong_ends(end):
 def wrong_exchanges(exchange):
     """(the field, the exchange with it wrong); None for one that is left out."""
     yield "missing", None
-    for name, kinds in (("kind", Kind), ("level", Level), ("phase", Phase)):
+    for name, kinds in (("kind", Kind), ("level", Level), ("phase", Direction)):
         yield from ((name, exchange._replace(**{name: k})) for k in kinds if k != getattr(exchange, name))
-    yield "place", exchange._replace(place=exchange.place + 1)
+    yield "place", exchange._replace(position=exchange.position + 1)
     yield "axes", exchange._replace(axes=() if exchange.axes else (Axis("other", 2),))
     yield "value", exchange._replace(value=exchange.value.another())
     for name in ("source", "target"):

@@ -19,9 +19,9 @@ from ipujax.graph.mesh import Shape, Sharding
 from ipujax.graph.printing import graph_text
 from ipujax.graph.source import source_line
 
-Site = tuple[int, ...]  # the IPUs of a replica that hold something: one, except for stacked layers
-FIRST_IPU: Site = (0,)
-OFF_CHIP: Site = ()
+Placement = tuple[int, ...]  # the IPUs of a replica that hold something: one, except for stacked layers
+FIRST_IPU: Placement = (0,)
+OFF_CHIP: Placement = ()
 
 
 class Value:
@@ -95,7 +95,7 @@ class Node:
     scope: Scope = _TOP_LEVEL
     traceback: Any = None
     uid: int = 0  # the same under every split, so that stochastic rounding is too
-    site: Site = FIRST_IPU
+    placement: Placement = FIRST_IPU
     channel: str | None = None  # the `Level` that carries its data, if that goes on or off the chip
     bodies: tuple["Graph", ...] = ()
     has_effects: bool = False
@@ -122,39 +122,44 @@ class Node:
 
     def beside(self, primitive: Any, inputs: tuple[Value, ...], output: Value, **fields: Any) -> "Node":
         """A new node that is reported under this one's source line."""
-        inherited = {"scope": self.scope, "traceback": self.traceback, "uid": self.uid, "site": self.site}
+        inherited = {
+            "scope": self.scope,
+            "traceback": self.traceback,
+            "uid": self.uid,
+            "placement": self.placement,
+        }
         return Node(primitive, inputs, (output,), **inherited | fields)
 
     def replace(self, **changes: Any) -> "Node":
         return dataclasses.replace(self, **changes)
 
     def reading(self, inputs: tuple[Value, ...]) -> "Node":
-        return self if inputs == self.inputs else self._moved(inputs, self.site)
+        return self if inputs == self.inputs else self._moved(inputs, self.placement)
 
-    def on(self, site: Site) -> "Node":
-        return self if site == self.site else self._moved(self.inputs, site)
+    def on(self, placement: Placement) -> "Node":
+        return self if placement == self.placement else self._moved(self.inputs, placement)
 
-    def _moved(self, inputs: tuple[Value, ...], site: Site) -> "Node":
+    def _moved(self, inputs: tuple[Value, ...], placement: Placement) -> "Node":
         """Nearly every node is moved, and `replace` takes five times as long."""
         return Node(
             self.primitive, inputs, self.outputs, self.params, self.scope, self.traceback, self.uid,
-            site, self.channel, self.bodies, self.has_effects, self.context,
+            placement, self.channel, self.bodies, self.has_effects, self.context,
         )  # fmt: skip
 
 
 class Graph(NamedTuple):
-    """Nodes in an order in which they can run. `sites` says where values live, if not on the first IPU."""
+    """A graph lists nodes in an order in which they can run. Values without a placement are on IPU 0."""
 
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
-    sites: Mapping[Value, Site] = {}
+    placements: Mapping[Value, Placement] = {}
 
     def __str__(self) -> str:
         return graph_text(self)
 
-    def site(self, value: Value) -> Site:
-        return self.sites.get(value, FIRST_IPU)
+    def placement(self, value: Value) -> Placement:
+        return self.placements.get(value, FIRST_IPU)
 
     def given(self) -> list[Value]:
         """The inputs, then the arrays that the function closes over, in order of use."""

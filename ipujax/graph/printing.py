@@ -9,7 +9,7 @@ import jax.core
 import numpy as np
 
 if TYPE_CHECKING:
-    from ipujax.graph.ir import Graph, Node, Site, Value
+    from ipujax.graph.ir import Graph, Node, Value
 
 # The types of a line's operands and results already say these, or they mean nothing to a plan.
 _SILENT_PARAMS = frozenset({
@@ -54,16 +54,16 @@ class _Printer:
     def _node(self, graph: "Graph", node: "Node") -> str:
         words = [node.name, self._used(node.inputs)]
         if node.outputs:
-            words.insert(0, self._defined(graph, node.outputs, node.site) + " =")
+            words.insert(0, self._defined(graph, node.outputs, node.placement) + " =")
         params = sorted((key, param) for key, param in node.params.items() if _is_telling(key, param))
         words += (f"{key}={_param(param)}" for key, param in params)
-        if node.site != (0,):
-            words.append(_site(node.site))
+        if node.placement != (0,):
+            words.append(_placement(node.placement))
         if node.channel:
             words.append(f"via {node.channel}")
         return " ".join(filter(None, words))
 
-    def _defined(self, graph: "Graph", values: Sequence["Value"], usual_site: "Site" = (0,)) -> str:
+    def _defined(self, graph: "Graph", values: Sequence["Value"], usual_placement: "Placement" = (0,)) -> str:
         texts = []
         for value in values:
             self._numbers[value] = next(self._next_number)
@@ -72,8 +72,8 @@ class _Printer:
                 text += f" of {value.sharding}"
             if value.name:
                 text += f" {value.name!r}"
-            if (site := graph.sites.get(value, usual_site)) != usual_site:
-                text += f" {_site(site)}"
+            if (placement := graph.placements.get(value, usual_placement)) != usual_placement:
+                text += f" {_placement(placement)}"
             texts.append(text)
         return ", ".join(texts)
 
@@ -114,7 +114,7 @@ def _param(param: Any) -> str:
     return repr(param) if isinstance(param, str) else str(param)
 
 
-def _site(site: "Site") -> str:
-    if not site:
+def _placement(placement: "Placement") -> str:
+    if not placement:
         return "off chip"
-    return f"on IPU {','.join(map(str, site))}"
+    return f"on IPU {','.join(map(str, placement))}"

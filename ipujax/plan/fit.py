@@ -163,7 +163,7 @@ class _CutSearch:
         while proposals and self.costly_attempts < _ATTEMPTS:
             ipus = min(proposals, key=lambda ipus: _rank(proposals[ipus]))
             proposal = proposals.pop(ipus)
-            cuts = Cuts(tuple(job.costs.places[cut] for cut in proposal.cuts), ipus)
+            cuts = Cuts(tuple(job.costs.cut_points[cut] for cut in proposal.cuts), ipus)
             is_repeated = failures[ipus] and cuts in self.tried
             if is_repeated or not self._is_worth_planning(proposal):
                 continue

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax.graph.ir import Site
+from ipujax.graph.ir import Placement
 from ipujax.hardware import RATES, System
 from ipujax.plan import printing
 from ipujax.plan.options import Options
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.ports import Port
-from ipujax.plan.sections import Blueprint, Role
+from ipujax.plan.sections import Role, SectionSpec
 from ipujax.plan.sharding.meshing import Meshing, described
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.peaks import Memory
@@ -24,9 +24,9 @@ from ipujax.timing import timeline_seconds
 
 
 class Section(NamedTuple):
-    """A program of a plan: all of a `jit` call, or a pipeline's slot, update or transfers."""
+    """A program of a plan: all of a `jit` call, or a pipeline's task, update or transfers."""
 
-    blueprint: Blueprint
+    spec: SectionSpec
     program: Program
     runs: int  # in one call, on each replica
     waits: np.ndarray  # [IPU, field of Work]: by what factor waiting and overlap multiply its work
@@ -34,11 +34,11 @@ class Section(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.blueprint.name
+        return self.spec.name
 
     def work(self, step: Superstep) -> np.ndarray:
         """Of one of its supersteps, with those factors."""
-        return np.array(step.work, float) * self.waits[list(step.site)].max(0)
+        return np.array(step.work, float) * self.waits[list(step.placement)].max(0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,8 +55,8 @@ class Plan:
     streamed_bytes: Mapping[int, int]  # in Streaming Memory, by IPU
     pipeline: Pipeline | None
     meshing: Meshing  # each IPU above stands for all those of its mesh
-    port_layouts: Mapping[tuple[Port, Site], Layout]
-    streamed: frozenset[Hashable]  # the tenants of Streaming Memory
+    port_layouts: Mapping[tuple[Port, Placement], Layout]
+    streamed: frozenset[Hashable]  # the offload groups of Streaming Memory
     notes: tuple[str, ...] = ()  # on annotations that were not followed
 
     @property
@@ -77,17 +77,17 @@ class Plan:
         return np.concatenate([np.repeat(rows, self.meshing.ipus, 0)] * self.replicas)
 
     @property
-    def slots(self) -> tuple[Section, ...]:
-        return tuple(section for section in self.sections if section.blueprint.role is Role.SLOT)
+    def tasks(self) -> tuple[Section, ...]:
+        return tuple(section for section in self.sections if section.spec.role is Role.TASK)
 
     @property
     def update(self) -> Section | None:
-        return next((section for section in self.sections if section.blueprint.role is Role.UPDATE), None)
+        return next((section for section in self.sections if section.spec.role is Role.UPDATE), None)
 
     @property
     def is_marked(self) -> bool:
         """Whether the function's own markers decide its split."""
-        graphs = (section.blueprint.graph for section in self.sections)
+        graphs = (section.spec.graph for section in self.sections)
         return any(node.scope.is_marked for graph in graphs for node in graph.walk())
 
     @cached_property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ipujax.graph.ir import Value
-from ipujax.graph.outline import Part
+from ipujax.graph.top_level import Part
 
 OPTIMIZER_STATE = "optimizer state"
 ACTIVATIONS = "activations"
@@ -17,8 +17,8 @@ class Port:
     has_layout: ClassVar[bool] = True  # if not, each reader must have it brought
 
     @property
-    def tenant(self) -> Hashable | None:
-        """The ports with one tenant move to Streaming Memory together. None stays on the chip."""
+    def offload_group(self) -> Hashable | None:
+        """The ports with one offload group move to Streaming Memory together. None stays on the chip."""
         return None
 
     @property
@@ -41,7 +41,7 @@ class Argument(Port):
     constant: Value | None = None  # if the function closes over it
 
     @property
-    def tenant(self) -> Hashable | None:
+    def offload_group(self) -> Hashable | None:
         return None if self.is_from_host else self
 
     @property
@@ -58,10 +58,10 @@ class Returned(Port):
     is_an_argument: bool = False
 
     @property
-    def tenant(self) -> Hashable | None:
+    def offload_group(self) -> Hashable | None:
         if self.is_an_argument:
             return None
-        return self if self.replaces is None else self.replaces.tenant
+        return self if self.replaces is None else self.replaces.offload_group
 
     @property
     def like(self) -> Port | None:
@@ -76,13 +76,13 @@ class Parameter(Port):
     category: ClassVar[str] = "parameters"
 
     @property
-    def tenant(self) -> Hashable:
+    def offload_group(self) -> Hashable:
         return self.leaf
 
 
 @dataclass(frozen=True)
 class Gradient(Port):
-    """A running mean over pieces, on one of the IPUs that use the parameter."""
+    """A running mean over micro-batches, on one of the IPUs that use the parameter."""
 
     parameter: Parameter
     ipu: int
@@ -90,7 +90,7 @@ class Gradient(Port):
     category: ClassVar[str] = "gradients"
 
     @property
-    def tenant(self) -> Hashable:
+    def offload_group(self) -> Hashable:
         return self.parameter.leaf
 
     @property
@@ -100,7 +100,7 @@ class Gradient(Port):
 
 @dataclass(frozen=True)
 class State(Port):
-    """In training it passes from piece to piece. In inference each piece has its own, in a ring."""
+    """Training hands state from one micro-batch to the next. In inference each has its own, in a ring."""
 
     leaf: int
 
@@ -109,7 +109,7 @@ class State(Port):
 
 @dataclass(frozen=True)
 class Stash(Port):
-    """A ring on the reader's IPU, in which each piece's value waits for a later slot."""
+    """A ring on the reader's IPU, in which each micro-batch's value waits for a later task."""
 
     value: Value
     ipu: int
@@ -118,13 +118,13 @@ class Stash(Port):
     category: ClassVar[str] = "stashes"
 
     @property
-    def tenant(self) -> Hashable | None:
+    def offload_group(self) -> Hashable | None:
         return ACTIVATIONS if self.is_parked else None
 
 
 @dataclass(frozen=True)
 class Batch(Port):
-    """A leaf of the piece. It comes from the host, by a copy in the slot's own graph."""
+    """A leaf of the micro-batch. It comes from the host, by a copy in the task's own graph."""
 
     leaf: int
 
@@ -140,9 +140,9 @@ class Result(Port):
 
 @dataclass(frozen=True)
 class Rate(Port):
-    """The weight of a piece in the running mean that these slots share."""
+    """The weight of a micro-batch in the running mean that these tasks share."""
 
-    slots: tuple[int, ...]
+    tasks: tuple[int, ...]
 
     has_layout: ClassVar[bool] = False
 
@@ -156,14 +156,14 @@ class Scale(Port):
 
 @dataclass(frozen=True)
 class Share(Port):
-    """A replica's share of a leaf, or of its gradient, in the update. The slots' ports have its room."""
+    """A replica's share of a leaf, or of its gradient, in the update. The tasks' ports have its room."""
 
     leaf: int
     is_gradient: bool
     whole: Parameter | None  # if the share is all of one parameter
 
     @property
-    def tenant(self) -> Hashable:
+    def offload_group(self) -> Hashable:
         return self.leaf
 
     @property
@@ -181,7 +181,7 @@ class Moment(Port):
     category: ClassVar[str] = OPTIMIZER_STATE
 
     @property
-    def tenant(self) -> Hashable | None:
+    def offload_group(self) -> Hashable | None:
         return None if self.is_scalar else OPTIMIZER_STATE
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ipujax.graph.ir import Value
 from ipujax.hardware import System
 from ipujax.ops.rule import lanes
-from ipujax.plan.tiles.exchanges import Exchange, Footprint, Phase
+from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.timing import ceil_div
 
@@ -18,7 +18,7 @@ def lines(program: Program, system: System, indent: str = "  ") -> Iterator[str]
     first_calls: dict[Program, int] = {}
     for number, step in enumerate(program.supersteps):
         source = step.nodes[-1].source if step.nodes else ""
-        yield f"{indent}{number}: {step.name} on IPU {','.join(map(str, step.site))}  {source}".rstrip()
+        yield f"{indent}{number}: {step.name} on IPU {','.join(map(str, step.placement))}  {source}".rstrip()
         if step.is_call:
             first_call = first_calls.setdefault(step.bodies[0], number)
             yield f"{indent}    of {', '.join(map(shown, step.operands))}"
@@ -28,20 +28,20 @@ def lines(program: Program, system: System, indent: str = "  ") -> Iterator[str]
             else:
                 yield f"{indent}    the body of {first_call}, whose tiles count from {step.split.first}"
             continue
-        moves = [(e.phase, f"{indent}    {e.name} {shown(e.value)}{_size(e)}") for e in step.exchanges]
-        yield from (line for phase, line in moves if phase is Phase.IN)
+        moves = [(e.direction, f"{indent}    {e.name} {shown(e.value)}{_size(e)}") for e in step.exchanges]
+        yield from (line for direction, line in moves if direction is Direction.IN)
         if step.rule:
             yield f"{indent}    compute {_split(step, system)} -> {', '.join(map(shown, step.results))}"
         for body, trips in zip(step.bodies, step.trips):
             yield f"{indent}    body, charged {trips} times:"
             yield from lines(body, system, indent + "      ")
-        yield from (line for phase, line in moves if phase is not Phase.IN)
+        yield from (line for direction, line in moves if direction is not Direction.IN)
 
 
 def _size(exchange: Exchange) -> str:
     """Of a block that a kernel receives or sends."""
-    blocks = exchange.target if exchange.phase is Phase.IN else exchange.source
-    if exchange.phase is Phase.BETWEEN or not isinstance(blocks, Footprint):
+    blocks = exchange.target if exchange.direction is Direction.IN else exchange.source
+    if exchange.direction is Direction.BETWEEN or not isinstance(blocks, Footprint):
         return ""
     split, tensor = blocks
     halos = " with halos" if tensor.halos else ""
@@ -53,6 +53,6 @@ def _split(step: Superstep, system: System) -> str:
     split, tensors = step.split, (*step.rule.operands, *step.rule.results)
     vectors = (ceil_div(t.block_elements(split.counts), lanes(t.itemsize)) for t in tensors)
     workers = min(system.workers, max(vectors, default=1))
-    turns = f" in {split.serial} turns" * (split.serial > 1)
+    serial_splits = f" in {split.serial} turns" * (split.serial > 1)
     blocks = "x".join(map(str, split.counts)) or 1
-    return f"{blocks} blocks on {split.tiles} tiles{turns}, {workers} workers each"
+    return f"{blocks} blocks on {split.tiles} tiles{serial_splits}, {workers} workers each"

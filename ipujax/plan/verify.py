@@ -3,14 +3,14 @@
 import collections
 from collections.abc import Iterator
 
-from ipujax.graph.ir import OFF_CHIP, Site
+from ipujax.graph.ir import OFF_CHIP, Placement
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.pipeline.transfers import CALL
 from ipujax.plan.plan import Plan
 from ipujax.plan.ports import Gradient, Parameter, Port, Result, Returned, State
 from ipujax.plan.sections import Role
 from ipujax.plan.sharding.verify import verify_shards, verify_whole
-from ipujax.plan.tiles.exchanges import Exchange, Held, Kind, Level, Phase
+from ipujax.plan.tiles.exchanges import Direction, Exchange, Held, Kind, Level
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.verify import InvalidPlan, verify_program
 
@@ -18,10 +18,10 @@ from ipujax.plan.tiles.verify import InvalidPlan, verify_program
 def verify_plan(plan: Plan) -> None:
     for section in plan.sections:
         verify_program(section.program)
-    for blueprint in (section.blueprint for section in plan.sections) if plan.meshing.mesh else ():
-        verify_shards(blueprint.graph)
+    for spec in (section.spec for section in plan.sections) if plan.meshing.mesh else ():
+        verify_shards(spec.graph)
         verify_whole(
-            value for port, value, _ in blueprint.outputs() if isinstance(port, Result | Returned | State)
+            value for port, value, _ in spec.outputs() if isinstance(port, Result | Returned | State)
         )
     _verify_ports(plan)
     if plan.pipeline:
@@ -30,27 +30,27 @@ def verify_plan(plan: Plan) -> None:
 
 def _verify_ports(plan: Plan) -> None:
     """Sections that share a port on an IPU must look for it on the same tiles."""
-    layouts: dict[tuple[Port, Site], Layout] = {}
-    for blueprint, program, *_ in plan.sections:
-        for value, port in (*blueprint.reads.items(), *zip(program.graph.outputs, blueprint.writes)):
+    layouts: dict[tuple[Port, Placement], Layout] = {}
+    for spec, program, *_ in plan.sections:
+        for value, port in (*spec.reads.items(), *zip(program.graph.outputs, spec.writes)):
             owner = port if port.category else port.like
             layout = program.layouts.get(value)
-            if owner and layout and layouts.setdefault((owner, program.sites[value]), layout) != layout:
-                raise InvalidPlan(f"{blueprint.name} has {value.name or value} on other tiles than its port")
+            if owner and layout and layouts.setdefault((owner, program.placements[value]), layout) != layout:
+                raise InvalidPlan(f"{spec.name} has {value.name or value} on other tiles than its port")
 
 
 def _verify_transfers(plan: Plan, pipeline: Pipeline) -> None:
     made = collections.Counter[tuple[bool, Exchange]]()
     is_updated = False
-    for blueprint, program, *_ in plan.sections:
-        is_updated |= blueprint.role is Role.UPDATE
-        if blueprint.role is Role.TRANSFER:
+    for spec, program, *_ in plan.sections:
+        is_updated |= spec.role is Role.UPDATE
+        if spec.role is Role.TRANSFER:
             made.update((is_updated, exchange) for step in program.supersteps for exchange in step.exchanges)
     needed = collections.Counter(_needed_transfers(pipeline) if is_updated else ())
     needed.update((False, exchange) for exchange in _needed_for_phases(pipeline))
     for ipu in set(plan.stage_ipus):
         held = Held((ipu,), (CALL,), (None,))
-        needed[is_updated, Exchange(Kind.HOST_CALL, Level.HOST, Phase.BETWEEN, 0, CALL, held, held)] += 1
+        needed[is_updated, Exchange(Kind.HOST_CALL, Level.HOST, Direction.BETWEEN, 0, CALL, held, held)] += 1
     for _, exchange in needed - made:
         raise InvalidPlan(f"the plan lacks the {exchange.name} of {exchange.value.name}")
     for _, exchange in made - needed:
@@ -60,17 +60,17 @@ def _verify_transfers(plan: Plan, pipeline: Pipeline) -> None:
 def _needed_for_phases(pipeline: Pipeline) -> Iterator[Exchange]:
     """Nothing stays on the chip from one phase to the next."""
     begun: set[Port] = set()
-    for slot in pipeline.slots if pipeline.schedule.is_phased else ():
-        for port in {*slot.reads.values(), *slot.writes}:
+    for task in pipeline.tasks if pipeline.schedule.is_phased else ():
+        for port in {*task.reads.values(), *task.writes}:
             if not isinstance(port, Parameter | Gradient):
                 continue
             value = pipeline.values[port]
-            chip, memory = (Held(site, (value,), (None,)) for site in ((slot.ipu,), OFF_CHIP))
+            chip, memory = (Held(placement, (value,), (None,)) for placement in ((task.ipu,), OFF_CHIP))
             if isinstance(port, Parameter) or port in begun:
-                yield Exchange(Kind.COPY, Level.STREAMING, Phase.BETWEEN, 0, value, memory, chip)
+                yield Exchange(Kind.COPY, Level.STREAMING, Direction.BETWEEN, 0, value, memory, chip)
             if isinstance(port, Gradient):
                 begun.add(port)
-                yield Exchange(Kind.COPY, Level.STREAMING, Phase.BETWEEN, 0, value, chip, memory)
+                yield Exchange(Kind.COPY, Level.STREAMING, Direction.BETWEEN, 0, value, chip, memory)
 
 
 def _needed_transfers(pipeline: Pipeline) -> Iterator[tuple[bool, Exchange]]:
@@ -80,18 +80,18 @@ def _needed_transfers(pipeline: Pipeline) -> Iterator[tuple[bool, Exchange]]:
         value = pipeline.values[port]
         source, target = (Held((ipu,), (value,), (None,)) for ipu in (ipus[0], ipus[-1]))
         level = Level.LINK if kind is Kind.COPY else Level.REPLICAS
-        return Exchange(kind, level, Phase.BETWEEN, 0, value, source, target)
+        return Exchange(kind, level, Direction.BETWEEN, 0, value, source, target)
 
     is_replicated = pipeline.batching.replicas > 1
     is_sharded = is_replicated and pipeline.batching.shard_optimizer
     users: dict[Port, set[int]] = collections.defaultdict(set)
-    for slot in pipeline.slots:
-        for port in (*slot.reads.values(), *slot.writes):
+    for task in pipeline.tasks:
+        for port in (*task.reads.values(), *task.writes):
             if isinstance(port, Parameter | Gradient):
-                users[port].add(slot.ipu)
+                users[port].add(task.ipu)
         if is_replicated:
-            written = (port for port in slot.writes if isinstance(port, State))
-            yield from ((False, exchange(Kind.ALL_REDUCE, port, slot.ipu)) for port in written)
+            written = (port for port in task.writes if isinstance(port, State))
+            yield from ((False, exchange(Kind.ALL_REDUCE, port, task.ipu)) for port in written)
     homes = pipeline.homes()
     for port in (port for port in users if isinstance(port, Gradient) and port.ipu != homes[port.parameter]):
         yield False, exchange(Kind.COPY, port.parameter, port.ipu, homes[port.parameter])

@@ -79,7 +79,7 @@ def _pipeline(plan: Plan) -> Pipeline | None:
         "schedule": batching.schedule,
         "recompute": batching.recompute,
         "period": schedule.period,
-        "slots": [{"stage": schedule.stage(k), "ipu": s.ipu} for k, s in enumerate(plan.pipeline.slots)],
+        "slots": [{"stage": schedule.stage(k), "ipu": s.ipu} for k, s in enumerate(plan.pipeline.tasks)],
         "bubble_seconds": idling.of(plan).bubble_seconds,
     }
 
@@ -99,12 +99,19 @@ def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[Section]
             flops = int(step.rule.flops()) if step.rule else 0
             nested = sum(body.length for body in step.bodies)
             rows.append(
-                (*(strings[text] for text in texts), list(step.site), step.split.tiles, trips, nested, flops)
+                (
+                    *(strings[text] for text in texts),
+                    list(step.placement),
+                    step.split.tiles,
+                    trips,
+                    nested,
+                    flops,
+                )
             )
             works.append(section.work(step))
         sections.append({"name": section.name, "runs": section.runs, "start": start, "stop": len(rows)})
-        if section.blueprint.before_slot is not None:
-            sections[-1]["before_slot"] = section.blueprint.before_slot
+        if section.spec.before_task is not None:
+            sections[-1]["before_slot"] = section.spec.before_task
     names = "name", "source", "scope", "results", "ipus", "tiles", "trips", "nested", "flops"
     seconds = seconds_by_kind(np.array(works, float).reshape(-1, len(Work._fields)), plan.system)
     columns = _columns(names, rows)
@@ -118,7 +125,8 @@ def _buffers(plan: Plan, strings: dict[str, int]) -> Any:
     rows = [
         (
             *(strings[text] for text in (b.name, b.category, repr(b.value) if b.value else "")),
-            list(b.site), b.first, b.tiles, int(b.tile_bytes), b.start, None if b.stop == FOREVER else b.stop,
+            list(b.placement), b.first, b.tiles, int(b.tile_bytes), b.start,
+            None if b.stop == FOREVER else b.stop,
         )
         for b in plan.memory.buffers
     ]  # fmt: skip

@@ -123,14 +123,14 @@ def _faults(data: Document) -> Iterator[str]:
     for start, stop in itertools.pairwise(edges):
         if any(index + steps["nested"][index] >= stop for index in range(start, stop)):
             yield "`supersteps.nested` runs past the end of a section"
-    slots = data["pipeline"]["slots"] if data["pipeline"] else []
-    if len(slots) > len(sections) or (data["pipeline"] and data["pipeline"]["period"] > len(slots)):
-        yield "`pipeline` must have no more slots than there are sections, and a period within its slots"
-    if any(section.get("before_slot", 0) > len(slots) for section in sections):
-        yield "a section's `before_slot` is beyond the slots of `pipeline`"
+    tasks = data["pipeline"]["slots"] if data["pipeline"] else []
+    if len(tasks) > len(sections) or (data["pipeline"] and data["pipeline"]["period"] > len(tasks)):
+        yield "`pipeline` must have no more tasks than there are sections, and a period within its tasks"
+    if any(section.get("before_slot", 0) > len(tasks) for section in sections):
+        yield "a section's `before_task` is beyond the tasks of `pipeline`"
     if math.prod(axis["size"] for axis in data.get("mesh", ())) > data["system"]["ipus"]:
         yield "`mesh` has more IPUs than the system"
-    if any(ipu >= ipus for ipu in (*data["stage_ipus"], *(slot["ipu"] for slot in slots))):
+    if any(ipu >= ipus for ipu in (*data["stage_ipus"], *(task["ipu"] for task in tasks))):
         yield f"a stage is on an IPU beyond the {ipus} of a replica"
 
 

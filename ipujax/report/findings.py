@@ -29,17 +29,17 @@ class Stage(NamedTuple):
     number: int
     ipu: int
     peak_bytes: int  # of its IPU's fullest tile
-    seconds: float  # for one piece, forward and backward
+    seconds: float  # for one micro-batch, forward and backward
 
 
 def operations(data: Document) -> list[Operation]:
     steps, strings = data["supersteps"], data["strings"]
-    slots = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
+    tasks = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
     alike = mesh_ipus(data)
     totals: dict[tuple[str, ...], list[float]] = collections.defaultdict(lambda: [0, 0.0, 0.0, 0.0])
     for number, section in enumerate(data["sections"]):
-        sharers = 1 if number < slots else data["replicas"]  # replicas divide the update among them
-        is_apart = 0 < slots <= number
+        sharers = 1 if number < tasks else data["replicas"]  # replicas divide the update among them
+        is_apart = 0 < tasks <= number
         unnamed = f"({'copies between phases' if 'before_slot' in section else section['name']})"
         for step in range(section["start"], section["stop"]):
             if calls := steps["trips"][step] * section["runs"]:
@@ -72,8 +72,8 @@ def _stage_name(data: Document, section: int, ipus: list[int]) -> str:
     """Under `jit`, a report knows only where a superstep runs."""
     if data["pipeline"] is None:
         return ipu_name(ipus[0], mesh_ipus(data)) if len(ipus) == 1 else "several IPUs"
-    slots = data["pipeline"]["slots"]
-    return f"{_part(data)} {slots[section]['stage']}" if section < len(slots) else "the rest of the step"
+    tasks = data["pipeline"]["slots"]
+    return f"{_part(data)} {tasks[section]['stage']}" if section < len(tasks) else "the rest of the step"
 
 
 def run_seconds(data: Document, section: Section) -> float:
@@ -88,8 +88,8 @@ def stages(data: Document) -> list[Stage]:
     if data["pipeline"] is None:
         return []
     seconds = collections.defaultdict[int, float](float)
-    for slot, section in zip(data["pipeline"]["slots"], data["sections"]):
-        seconds[slot["stage"]] += run_seconds(data, section)
+    for task, section in zip(data["pipeline"]["slots"], data["sections"]):
+        seconds[task["stage"]] += run_seconds(data, section)
     return [
         Stage(number, ipu, max(data["replica_peak_bytes"][ipu]), seconds[number])
         for number, ipu in enumerate(data["stage_ipus"])
@@ -102,7 +102,9 @@ def _slowest_stage(data: Document) -> str:
     by_ipu = collections.defaultdict[int, float](float)
     for stage in every:
         by_ipu[stage.ipu] += stage.seconds
-    found = f"{_part(data)} {slowest.number} on {names[slowest.ipu]}, {duration(slowest.seconds)} a piece"
+    found = (
+        f"{_part(data)} {slowest.number} on {names[slowest.ipu]}, {duration(slowest.seconds)} a micro-batch"
+    )
     busiest = max(by_ipu, key=by_ipu.__getitem__)
     if by_ipu[busiest] > by_ipu[slowest.ipu]:
         return f"{found}; but the stages of {names[busiest]} take {duration(by_ipu[busiest])} together"
@@ -214,10 +216,11 @@ def details(data: Document) -> dict[str, str]:
         axes = (f"{a['name']}={a['size']}{' (the batch)' * a['cuts_only_the_batch']}" for a in mesh)
         found["Shards"] = f"{' x '.join(axes)}; a stage's {mesh_ipus(data)} IPUs all run one program"
     if pipeline := data["pipeline"]:
-        rows, pieces, replicas = pipeline["rows"], pipeline["micro_batches"], data["replicas"]
+        rows, micro_batches, replicas = pipeline["rows"], pipeline["micro_batches"], data["replicas"]
         found["Batch"] = (
-            f"micro-batch {rows} x {counted(pieces, 'micro-batch', 'es')} x {counted(replicas, 'replica')} "
-            f"= {rows * pieces * replicas:,}"
+            f"micro-batch {rows} x {counted(micro_batches, 'micro-batch', 'es')} x "
+            f"{counted(replicas, 'replica')} "
+            f"= {rows * micro_batches * replicas:,}"
         )
         count = len(data["stage_ipus"])
         if is_phased(data):
@@ -230,7 +233,7 @@ def details(data: Document) -> dict[str, str]:
             found["Pipeline"] = (
                 f"{count} stages, {pipeline['schedule']}{', recomputing' * pipeline['recompute']}; "
                 f"bubble {'under 0.1%' if 1e-12 < bubble < 0.001 else format(bubble, '.1%')}; "
-                f"a piece takes {duration(data['latency_seconds'])}"
+                f"a micro-batch takes {duration(data['latency_seconds'])}"
             )
         if count > 1:
             found[f"Slowest {_part(data)}"] = _slowest_stage(data)

@@ -12,7 +12,7 @@ class Idling(NamedTuple):
 
 
 def of(plan: Plan) -> Idling:
-    other_sections = len(plan.sections) - len(plan.slots)
+    other_sections = len(plan.sections) - len(plan.tasks)
     ticks = plan.counts[: len(plan.counts) - other_sections]
     seconds = seconds_by_kind(ticks, plan.system).sum(-1)
     repeats = plan.repeats[: len(ticks)]

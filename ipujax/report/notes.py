@@ -68,11 +68,11 @@ def _io_tile_notes(plan: Plan) -> Iterator[str]:
     if io_tiles % 2 or not 32 <= io_tiles <= 192:
         yield f"Graphcore's software takes an even number of I/O tiles from 32 to 192, not {io_tiles}."
     if not plan.pipeline:
-        yield "I/O tiles hide nothing in a single call. They overlap the pieces of a pipeline or train_step."
+        yield "I/O tiles hide nothing in a single call. They overlap the copies of a pipeline or train_step."
         return
-    piece = Work._make(np.sum([slot.counts for slot in plan.slots], 0).T)
-    if piece.io_tile_bytes.max() > io_tile_bytes(plan.system):
-        yield f"A piece does not fit on {io_tiles} I/O tiles, so its copies are not overlapped."
+    micro_batch = Work._make(np.sum([task.counts for task in plan.tasks], 0).T)
+    if micro_batch.io_tile_bytes.max() > io_tile_bytes(plan.system):
+        yield f"A micro-batch does not fit on {io_tiles} I/O tiles, so its copies are not overlapped."
 
 
 def _values(plan: Plan) -> list[Value]:

@@ -88,10 +88,10 @@ class Report:
 
     @cached_property
     def latency_seconds(self) -> float:
-        """One piece's time through an empty pipeline; under `jit`, the call's."""
+        """One micro-batch's time through an empty pipeline; under `jit`, the call's."""
         if self.plan.pipeline is None:
             return self.step_seconds
-        counts = [slot.counts.sum(0) for slot in self.plan.slots]
+        counts = [task.counts.sum(0) for task in self.plan.tasks]
         return float(seconds_by_kind(np.array(counts), self.plan.system).sum())
 
     @cached_property

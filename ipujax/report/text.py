@@ -54,10 +54,10 @@ def _stages(data: Document) -> Iterator[str]:
 
 
 def _phases(data: Document, pipeline: Pipeline) -> Iterator[str]:
-    slots = len(pipeline["slots"])
+    tasks = len(pipeline["slots"])
     seconds = collections.defaultdict[str, float](float)
     for number, section in enumerate(data["sections"]):
-        if number < slots:
+        if number < tasks:
             part = "micro-batches, with their copies of activations"
         elif "before_slot" in section:
             part = "loading weights" + " and storing gradients" * pipeline["training"]

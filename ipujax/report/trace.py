@@ -1,7 +1,7 @@
 """A report as Chrome's JSON trace events, which Perfetto opens.
 
 Each IPU of one replica is a thread. Its slices nest: a section, its loops and supersteps, their phases.
-Every piece runs the same supersteps, so in a long pipeline only the first few pieces list them.
+Every micro-batch runs the same supersteps, so in a long pipeline only the first few micro-batches list them.
 """
 
 import bisect
@@ -12,25 +12,25 @@ from ipujax.report.findings import ipu_names
 from ipujax.report.schema import Document
 from ipujax.report.timeline import Run, Timeline
 
-_MOST_SUPERSTEPS = 10_000  # over the pieces that list theirs
+_MOST_SUPERSTEPS = 10_000  # over the micro-batches that list theirs
 
 Event = dict[str, Any]
 
 
 def events(data: Document) -> dict[str, Any]:
     timeline = Timeline(data)
-    slots = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
-    detailed = max(1, _MOST_SUPERSTEPS // max(1, sum(map(len, timeline.spans[:slots]))))
+    tasks = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
+    detailed = max(1, _MOST_SUPERSTEPS // max(1, sum(map(len, timeline.spans[:tasks]))))
     found = [_name("process_name", 0, f"{data['system']['name']}, one replica (modeled)")]
     found += (_name("thread_name", ipu, name) for ipu, name in enumerate(ipu_names(data)))
     for run in timeline.runs:
         if run.section is None:
-            name, args = f"{run.folded:,} more pieces", {}
+            name, args = f"{run.folded:,} more micro-batches", {}
         else:
             name = data["sections"][run.section]["name"]
-            args = {} if run.piece is None else {"piece": run.piece}
+            args = {} if run.micro_batch is None else {"piece": run.micro_batch}
         found.append(_slice(name, "section", run.ipu, run.start_ps, run.stop_ps, args))
-        if run.section is not None and (run.piece or 0) < detailed:
+        if run.section is not None and (run.micro_batch or 0) < detailed:
             found += _supersteps(data, timeline, run.section, run)
     start_ps, stop_ps = timeline.working_ps, timeline.working_ps + timeline.host_wait_ps
     for ipu in sorted({run.ipu for run in timeline.runs}):

@@ -15,11 +15,11 @@ class Mode(NamedTuple):
     rounding: Rounding = Rounding()
 
     def fold(self, number: Any) -> "Mode":
-        """With random bits of its own for a trip or a piece. None, as in a branch, changes nothing."""
+        """With random bits of its own for a trip or a micro-batch. None, as in a branch, changes nothing."""
         return self if number is None else self._replace(rounding=self.rounding.fold(number))
 
     def inside(self, call: Node) -> "Mode":
-        """A routine's nodes round by the bits of those that this call of it stands for."""
+        """An outlined function's nodes round by the bits of those that this call of it stands for."""
         return self._replace(rounding=self.rounding._replace(uids=call.params["uids"]))
 
 

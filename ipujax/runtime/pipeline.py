@@ -18,23 +18,23 @@ from ipujax.runtime.program import loaded, part_of, run_on_chip, run_program
 from ipujax.runtime.strict.stores import unloaded
 from ipujax.runtime.strict.transfers import require_transfers
 
-# No piece has these numbers, so their random bits are their own.
+# No micro-batch has these numbers, so their random bits are their own.
 GRADIENT_STREAM = 2**31
 UPDATE_STREAM = 2**31 + 1
 
 
 class Feed(NamedTuple):
-    """What the host gives a replica, with a leading axis of pieces. Before that, one of replicas."""
+    """What the host gives a replica, with a leading axis of micro-batches. Before that, one of replicas."""
 
-    pieces: Sequence[jax.Array]
+    micro_batches: Sequence[jax.Array]
     weights: jax.Array
-    numbers: jax.Array  # of the pieces in the whole batch
-    state: Sequence[jax.Array] = ()  # in inference, where each piece has its own
+    numbers: jax.Array  # of the micro-batches in the whole batch
+    state: Sequence[jax.Array] = ()  # in inference, where each micro-batch has its own
 
 
 class Outcome(NamedTuple):
-    gradients: dict[int, jax.Array]  # of the trained leaves: the weighted mean over all pieces
-    results: list[jax.Array]  # [replica, piece, ...]
+    gradients: dict[int, jax.Array]  # of the trained leaves: the weighted mean over all micro-batches
+    results: list[jax.Array]  # [replica, micro-batch, ...]
     state: list[jax.Array]  # [replica, ...]
 
 
@@ -60,7 +60,8 @@ def run_pipeline(
     states = len(state or feed.state)
     state = shards.shards(state, given)
     feed = feed._replace(
-        pieces=shards.shards(feed.pieces, given[states:]), state=shards.shards(feed.state, given)
+        micro_batches=shards.shards(feed.micro_batches, given[states:]),
+        state=shards.shards(feed.state, given),
     )
     fixed: dict[Port, Any] = {Scale(): scale}
     for index, part in enumerate(pipeline.parts):
@@ -97,7 +98,7 @@ def run_pipeline(
         stacked = jax.lax.all_gather(stacked, axis, tiled=True)
     # One replica's only term is a float16 already.
     terms = collections.Counter(
-        port.parameter.leaf for port, slots in pipeline.contributors.items() for _ in slots
+        port.parameter.leaf for port, tasks in pipeline.contributors.items() for _ in tasks
     )
     rounding = mode.rounding.fold(GRADIENT_STREAM)
     gradients = {}
@@ -111,7 +112,7 @@ def run_pipeline(
 def run_update(plan: Plan, operands: Sequence[Any], sharded: int, mode: Mode) -> list[Any]:
     """On one IPU of a mesh, which already has its shards of so many operands. The results are joined."""
     assert plan.update is not None
-    graph = plan.update.blueprint.graph
+    graph = plan.update.spec.graph
     others = shards.shards(operands[sharded:], [value.sharding for value in graph.inputs[sharded:]])
     results = run_program(plan.update.program, [*operands[:sharded], *others], mode.fold(UPDATE_STREAM))
     return [shards.joined(x, value.sharding) for x, value in zip(results, graph.outputs)]
@@ -122,11 +123,11 @@ def _gradients(
 ) -> dict[int, jax.Array]:
     """A replica's share of each leaf's gradient, from the accumulators of its parts on every IPU."""
     sums: dict[int, jax.Array] = {}
-    for port, slots in pipeline.contributors.items():
+    for port, tasks in pipeline.contributors.items():
         leaf, _, rows, along = pipeline.parts[port.parameter.part]
         mean = unloaded(ports[port]).astype(accumulator_dtype(pipeline.values[port].dtype))
-        # Slots that share an accumulator leave the mean of their terms in it.
-        term = jnp.where(share > 0, mean * (share * len(slots)), 0).astype(mean.dtype)
+        # Tasks that share an accumulator leave the mean of their terms in it.
+        term = jnp.where(share > 0, mean * (share * len(tasks)), 0).astype(mean.dtype)
         if rows:
             widths = [(0, 0)] * term.ndim
             widths[along] = rows.start, parameters[leaf].shape[along] - rows.stop
@@ -136,12 +137,12 @@ def _gradients(
 
 
 class _Replica:
-    """In strict execution, rings and accumulators stay on their tiles from slot to slot."""
+    """In strict execution, rings and accumulators stay on their tiles from task to task."""
 
     def __init__(
         self, plan: Plan, pipeline: Pipeline, fixed: dict[Port, Any], feed: Feed, mode: Mode
     ) -> None:
-        self.slots = plan.slots
+        self.tasks = plan.tasks
         self.pipeline = pipeline
         self.schedule = pipeline.schedule
         self.fixed = fixed
@@ -157,7 +158,7 @@ class _Replica:
         if self.schedule.ticks == 1:
             return self._tick(jnp.int32(0), ports)
         if self.schedule.is_phased:
-            return functools.reduce(self._phase, range(self.schedule.slots), ports)
+            return functools.reduce(self._phase, range(self.schedule.tasks), ports)
 
         def tick(number: jax.Array, held: list[Any]) -> list[Any]:  # a list, since JAX would sort the keys
             return list(self._tick(number, dict(zip(ports, held))).values())
@@ -168,64 +169,68 @@ class _Replica:
 
     def _blank_ports(self) -> dict[Port, Any]:
         ports = {}
-        for slot in self.slots:
-            for port, value in zip(slot.blueprint.writes, slot.program.graph.outputs):
+        for task in self.tasks:
+            for port, value in zip(task.spec.writes, task.program.graph.outputs):
                 blank = jnp.zeros(value.shape, value.dtype)
                 if isinstance(port, Gradient):
-                    ports[port] = loaded(slot.program, value, blank, self.mode)
+                    ports[port] = loaded(task.program, value, blank, self.mode)
                 elif isinstance(port, Stash):
                     ports[port] = _ring(
-                        loaded(slot.program, value, blank, self.mode), self.pipeline.depth(port)
+                        loaded(task.program, value, blank, self.mode), self.pipeline.depth(port)
                     )
                 elif isinstance(port, Result):
-                    ports[port] = _ring(blank, self.schedule.pieces)
+                    ports[port] = _ring(blank, self.schedule.micro_batches)
         return ports
 
     def _phase(self, ports: dict[Port, Any], number: int) -> dict[Port, Any]:
-        writes = self.pipeline.slots[number].writes
+        writes = self.pipeline.tasks[number].writes
 
-        def work(piece: jax.Array, written: list[Any]) -> list[Any]:
-            return self._work(number, number * self.schedule.pieces + piece, piece, ports, written)
+        def work(micro_batch: jax.Array, written: list[Any]) -> list[Any]:
+            return self._work(
+                number, number * self.schedule.micro_batches + micro_batch, micro_batch, ports, written
+            )
 
         before = [ports[port] for port in writes]
-        return ports | dict(zip(writes, jax.lax.fori_loop(0, jnp.int32(self.schedule.pieces), work, before)))
+        return ports | dict(
+            zip(writes, jax.lax.fori_loop(0, jnp.int32(self.schedule.micro_batches), work, before))
+        )
 
     def _tick(self, tick: jax.Array, ports: dict[Port, Any]) -> dict[Port, Any]:
         schedule = self.schedule
-        for number, slot in enumerate(self.pipeline.slots):
-            piece, wait = jnp.divmod(tick - number, schedule.period)
-            work = functools.partial(self._work, number, tick, piece, ports)
-            written = [ports[port] for port in slot.writes]
-            if schedule.slots == 1:
+        for number, task in enumerate(self.pipeline.tasks):
+            micro_batch, wait = jnp.divmod(tick - number, schedule.period)
+            work = functools.partial(self._work, number, tick, micro_batch, ports)
+            written = [ports[port] for port in task.writes]
+            if schedule.tasks == 1:
                 written = work(written)
             else:
-                is_busy = (wait == 0) & (piece >= 0) & (piece < schedule.pieces)
+                is_busy = (wait == 0) & (micro_batch >= 0) & (micro_batch < schedule.micro_batches)
                 written = jax.lax.cond(is_busy, work, list, written)
-            ports = ports | dict(zip(slot.writes, written))
+            ports = ports | dict(zip(task.writes, written))
         return ports
 
     def _work(
-        self, number: int, tick: jax.Array, piece: jax.Array, ports: dict[Port, Any], written: list[Any]
+        self, number: int, tick: jax.Array, micro_batch: jax.Array, ports: dict[Port, Any], written: list[Any]
     ) -> list[Any]:
-        slot, program, *_ = self.slots[number]
+        task, program, *_ = self.tasks[number]
         is_training = self.pipeline.batching.training
-        weight = self.weights[piece]
-        own_weight = self.feed.weights[piece]
-        ports = ports | dict(zip(slot.writes, written))
+        weight = self.weights[micro_batch]
+        own_weight = self.feed.weights[micro_batch]
+        ports = ports | dict(zip(task.writes, written))
 
         def row(ring: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_index_in_dim(ring, piece % len(ring), keepdims=False)
+            return jax.lax.dynamic_index_in_dim(ring, micro_batch % len(ring), keepdims=False)
 
         def with_row(ring: jax.Array, new: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_update_index_in_dim(ring, new, piece % len(ring), 0)
+            return jax.lax.dynamic_update_index_in_dim(ring, new, micro_batch % len(ring), 0)
 
         def read(port: Port) -> Any:
             if isinstance(port, Stash) or (isinstance(port, State) and not is_training):
                 return jax.tree.map(row, ports[port])
             if isinstance(port, Batch):
-                return row(self.feed.pieces[port.leaf])
+                return row(self.feed.micro_batches[port.leaf])
             if isinstance(port, Rate):
-                return weight / jnp.where(weight > 0, self._weight_seen(port.slots, number, tick), 1)
+                return weight / jnp.where(weight > 0, self._weight_seen(port.tasks, number, tick), 1)
             if isinstance(port, Scale) and self.weights is not self.feed.weights:
                 return self.fixed[port] * (own_weight / jnp.where(weight > 0, weight, 1)).astype(
                     self.fixed[port].dtype
@@ -241,17 +246,17 @@ class _Replica:
                 return jax.lax.select(own_weight > 0, unloaded(output), ports[port])
             return output
 
-        mode = self.mode.fold(self.feed.numbers[piece])
-        return list(map(write, slot.writes, run_on_chip(program, list(map(read, slot.reads.values())), mode)))
+        mode = self.mode.fold(self.feed.numbers[micro_batch])
+        return list(map(write, task.writes, run_on_chip(program, list(map(read, task.reads.values())), mode)))
 
-    def _weight_seen(self, slots: Sequence[int], current: int, tick: jax.Array) -> jax.Array:
-        """The weight that an accumulator holds once this slot has added to it. A tick runs slots in order."""
+    def _weight_seen(self, tasks: Sequence[int], current: int, tick: jax.Array) -> jax.Array:
+        """The weight that an accumulator holds once this task has added to it. A tick runs tasks in order."""
         schedule = self.schedule
         if schedule.is_phased:
-            done = jnp.stack([tick - slot * schedule.pieces + 1 for slot in slots])
+            done = jnp.stack([tick - task * schedule.micro_batches + 1 for task in tasks])
         else:
-            done = jnp.stack([(tick - slot - int(slot > current)) // schedule.period + 1 for slot in slots])
-        return self.weight_before[done.clip(0, schedule.pieces)].sum()
+            done = jnp.stack([(tick - task - int(task > current)) // schedule.period + 1 for task in tasks])
+        return self.weight_before[done.clip(0, schedule.micro_batches)].sum()
 
 
 def _ring(blank: Any, depth: int) -> Any:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ipujax.graph.ir import Value
-from ipujax.graph.outline import Part
+from ipujax.graph.top_level import Part
 from ipujax.plan.plan import Plan, Section
 from ipujax.plan.ports import Argument, Returned
 from ipujax.plan.tiles.program import Program
@@ -48,7 +48,7 @@ def _joined_parts(section: Section, operands: Sequence[Any], mode: Mode) -> list
     parts: dict[int, list[Any]] = {}
     axes = {}
     for port, output in zip(
-        section.blueprint.writes, run_program(section.program, call_inputs(section, operands), mode)
+        section.spec.writes, run_program(section.program, call_inputs(section, operands), mode)
     ):
         assert isinstance(port, Returned)
         parts.setdefault(port.part.leaf, []).append(output)
@@ -59,7 +59,7 @@ def _joined_parts(section: Section, operands: Sequence[Any], mode: Mode) -> list
 def call_inputs(section: Section, operands: Sequence[Any]) -> list[Any]:
     inputs = []
     for value in section.program.graph.inputs:
-        port = section.blueprint.reads[value]
+        port = section.spec.reads[value]
         assert isinstance(port, Argument)
         inputs.append(
             part_of(operands[port.part.leaf] if port.constant is None else port.constant.data, port.part)

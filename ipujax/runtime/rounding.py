@@ -25,7 +25,7 @@ _LARGEST_FLOAT16 = 65504.0
 class Rounding(NamedTuple):
     seed: jax.Array | None = None  # None rounds to nearest
     overflow: str = "inf"
-    uids: Mapping[int, int] = {}  # in a call: the node that each of the routine's stands for
+    uids: Mapping[int, int] = {}  # in a call: the node that each of the outlined function's stands for
 
     @staticmethod
     def of(key: jax.Array | None, overflow: str) -> "Rounding":
@@ -36,7 +36,7 @@ class Rounding(NamedTuple):
         return self.seed is None and self.overflow == "inf"
 
     def fold(self, number: Any) -> "Rounding":
-        """Independent bits for one operation, trip or piece."""
+        """Independent bits for one operation, trip or micro-batch."""
         if self.seed is None:
             return self
         if isinstance(number, int):  # one addition, since there is one of these for each operation

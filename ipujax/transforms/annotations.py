@@ -87,7 +87,7 @@ def of_arguments(arguments: list[Any], in_shardings: Any = None) -> Constraints:
     )
 
 
-def of_piece(params: Any, state: Any, batch: Any, replicas: int) -> Constraints:
+def of_micro_batch(params: Any, state: Any, batch: Any, replicas: int) -> Constraints:
     """For the leaves of a pipelined function's arguments. Given replicas, those cut the batch's rows."""
     of_batch = of_arguments([batch])
     if replicas > 1:

@@ -13,14 +13,14 @@ from ipujax.plan import Plan
 from ipujax.plan.jobs.job import Job
 from ipujax.plan.jobs.pipeline import PipelineJob
 from ipujax.plan.options import Options
-from ipujax.plan.pipeline.pinned import Precedent
+from ipujax.plan.pipeline.pinned import PinnedPlan
 from ipujax.plan.pipeline.schedules import Batching
-from ipujax.plan.stages.assignment import PieceFunction
+from ipujax.plan.stages.assignment import MicroBatchFunction
 from ipujax.runtime import Mode, shards
 from ipujax.runtime.pipeline import run_pipeline
 from ipujax.transforms import annotations, nnx
 from ipujax.transforms.function import CLOSED_OVER, Function, leaf_names
-from ipujax.transforms.pieces import cut, feed_of, piece_types, rows_per_piece, types_of
+from ipujax.transforms.micro_batches import cut, feed_of, micro_batch_types, rows_per_micro_batch, types_of
 from ipujax.transforms.primitive import Call
 from ipujax.transforms.settings import (
     Keywords,
@@ -44,15 +44,15 @@ def pipeline(
     like: Plan | None = None,
     **options: Unpack[Keywords],
 ) -> Function:
-    """Run `fn(params, piece)` on the pieces of a batch, pipelined over IPUs, and join the outputs.
+    """Run `fn(params, micro_batch)` on each micro-batch, pipelined over IPUs, and join the outputs.
 
     >>> predict = ipujax.pipeline(model.apply, system="bow-pod4", micro_batches=16)
     >>> logits = predict(params, batch)
 
-    The leading axis of every leaf of the batch is cut into `replicas * micro_batches` pieces. Outputs
+    The leading axis of every leaf of the batch is cut into `replicas * micro_batches` micro-batches. Outputs
     are joined along their leading axis; scalars are stacked.
 
-    With `has_state`, `fn(params, state, piece)` returns `(outputs, state)`, and so does the pipeline. State
+    With `has_state`, `fn(params, state, micro_batch)` returns `(outputs, state)`, as does the pipeline. It
     is cut as the batch is, and stays on the IPU that uses it. `like` is the plan of another pipeline, whose
     weights and state this one uses where they lie. See docs/serving.md.
     """
@@ -63,13 +63,13 @@ def pipeline(
     batching = Batching(0, micro_batches, replicas, False, one_of("schedule", schedule, _SCHEDULES))
     if settings.options.offload == "optimizer":
         raise ValueError("offload='optimizer' needs ipujax.train_step; a pipeline takes offload='auto'")
-    precedent = None if like is None else _precedent(like, settings.options, batching)
+    pinned = None if like is None else _pinned(like, settings.options, batching)
     stateful = fn if has_state else without_state(fn)
 
     def with_state(params: Any, state: Any, batch: Any, *, rounding_key: jax.Array | None = None) -> Any:
         require_key("rounding_key", rounding_key)
         annotated = annotations.annotated(
-            stateful, annotations.of_piece(params, None, (state, batch), replicas)
+            stateful, annotations.of_micro_batch(params, None, (state, batch), replicas)
         )
         with replicated((params, state, batch)) as (params, state, batch):
             return piped(annotated, params, state, batch, rounding_key)
@@ -78,53 +78,55 @@ def pipeline(
         return with_state(params, None, batch, rounding_key=rounding_key)[0]
 
     def piped(fn: Callable[..., Any], params: Any, state: Any, batch: Any, key: jax.Array | None) -> Any:
-        rows = rows_per_piece(batch, replicas, micro_batches)
-        pieces = replicas * micro_batches
-        piece, closed_over, results = trace_piece(fn, params, state, batch, pieces)
+        rows = rows_per_micro_batch(batch, replicas, micro_batches)
+        total = replicas * micro_batches
+        micro_batch, closed_over, results = trace_micro_batch(fn, params, state, batch, total)
         weights = [*closed_over, *jax.tree.leaves(params)]
-        stacked = jax.tree.leaves(cut((state, batch), pieces))
+        stacked = jax.tree.leaves(cut((state, batch), total))
 
         def one_by_one(weights: list[Any], stacked: list[Any]) -> list[Any]:
-            return jax.lax.map(lambda own: compat.as_function(piece.jaxpr)(*weights, *own), stacked)
+            return jax.lax.map(lambda own: compat.as_function(micro_batch.jaxpr)(*weights, *own), stacked)
 
         # A transform from outside sees the plain loop, and so runs one IPU at a time.
         loop = jax.make_jaxpr(one_by_one)(weights, stacked)
         call = _PipelineCall(
             settings,
             loop,
-            piece.names,
-            piece=piece,
+            micro_batch.names,
+            micro_batch=micro_batch,
             batching=batching._replace(rows=rows),
-            precedent=precedent,
+            pinned=pinned,
         )
         outputs = call.bind([*weights, *stacked], key)
         return results.unflatten(
-            x.reshape(pieces * x.shape[1], *x.shape[2:]) if x.ndim > 1 else x for x in outputs
+            x.reshape(total * x.shape[1], *x.shape[2:]) if x.ndim > 1 else x for x in outputs
         )
 
     return Function(annotations.ShardingJit(with_state if has_state else stateless), fn)
 
 
 def without_state(fn: Callable[[Any, Any], Any]) -> Callable[[Any, None, Any], Any]:
-    return lambda params, _, piece: (fn(params, piece), None)
+    return lambda params, _, micro_batch: (fn(params, micro_batch), None)
 
 
-class TracedPiece(NamedTuple):
-    function: PieceFunction
+class TracedFunction(NamedTuple):
+    function: MicroBatchFunction
     closed_over: list[Any]
     results: Any  # the tree of `(outputs, state)`
 
 
-def trace_piece(fn: Callable[..., Any], params: Any, state: Any, batch: Any, pieces: int) -> TracedPiece:
-    """Of `fn(params, state, piece)`, for one of so many pieces."""
-    rows = rows_per_piece(batch, 1, 1)
+def trace_micro_batch(
+    fn: Callable[..., Any], params: Any, state: Any, batch: Any, micro_batches: int
+) -> TracedFunction:
+    """Of `fn(params, state, micro_batch)`, for one of so many micro-batches."""
+    rows = rows_per_micro_batch(batch, 1, 1)
     for name, leaf in zip(leaf_names(state, "state"), jax.tree.leaves(state)):
         if leaf.shape[:1] != (rows,):
             raise ValueError(f"{name} has shape {leaf.shape}, but state needs a row for each of {rows} rows")
-    old = piece_types(state, pieces)
+    old = micro_batch_types(state, micro_batches)
 
-    def checked(params: Any, state: Any, piece: Any) -> Any:
-        results = fn(params, state, piece)
+    def checked(params: Any, state: Any, micro_batch: Any) -> Any:
+        results = fn(params, state, micro_batch)
         if not (isinstance(results, tuple | list) and len(results) == 2):
             raise TypeError("with has_state, fn must return (outputs, state)")
         new = types_of(results[1], keep_weak=False)
@@ -139,17 +141,17 @@ def trace_piece(fn: Callable[..., Any], params: Any, state: Any, batch: Any, pie
     with jax.disable_jit(False):
         unchanging = nnx.unchanging(checked, "Call model.eval() first")
         jaxpr, closed_over, results = compat.closure_converted(
-            unchanging, types_of(params), old, piece_types(batch, pieces)
+            unchanging, types_of(params), old, micro_batch_types(batch, micro_batches)
         )
     weights = (CLOSED_OVER,) * len(closed_over) + tuple(leaf_names(params, "params"))
     states = leaf_names(state, "state")
     names = *weights, *states, *leaf_names(batch, "batch")
-    return TracedPiece(
-        PieceFunction(jaxpr, names, ("frozen",) * len(weights), len(states)), closed_over, results
+    return TracedFunction(
+        MicroBatchFunction(jaxpr, names, ("frozen",) * len(weights), len(states)), closed_over, results
     )
 
 
-def _precedent(plan: Plan, options: Options, batching: Batching) -> Precedent:
+def _pinned(plan: Plan, options: Options, batching: Batching) -> PinnedPlan:
     if not isinstance(plan, Plan) or plan.pipeline is None or plan.update is not None:
         raise TypeError("like must be the plan of a pipeline, as from ipujax.pipeline(...).plan(...)")
     pairs = {
@@ -164,26 +166,26 @@ def _precedent(plan: Plan, options: Options, batching: Batching) -> Precedent:
     if plan.pipeline.schedule.is_phased != (batching.schedule == "phased"):
         raise ValueError("like: either both pipelines have schedule='phased', or neither")
     programs = [section.program for section in plan.sections]
-    return Precedent(plan.pipeline, plan.meshing, plan.port_layouts, plan.streamed, programs)
+    return PinnedPlan(plan.pipeline, plan.meshing, plan.port_layouts, plan.streamed, programs)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class _PipelineCall(Call):
-    piece: PieceFunction
+    micro_batch: MicroBatchFunction
     batching: Batching
-    precedent: Precedent | None
+    pinned: PinnedPlan | None
 
     def job(self, mesh: Axes) -> Job:
-        return PipelineJob(self.piece, None, self.settings.options, self.batching, mesh, self.precedent)
+        return PipelineJob(self.micro_batch, None, self.settings.options, self.batching, mesh, self.pinned)
 
     @property
     def keeps_stage_names(self) -> bool:
-        return False  # its modules are inside the loop over pieces
+        return False  # its modules are inside the loop over micro-batches
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
-        weights = operands[: self.piece.parameters]
-        stacked = operands[self.piece.parameters :]
-        states = self.piece.states
+        weights = operands[: self.micro_batch.parameters]
+        stacked = operands[self.micro_batch.parameters :]
+        states = self.micro_batch.states
         feed = feed_of(stacked[states:], self.batching.replicas, state=stacked[:states])
         meshing = self.plan.meshing
 

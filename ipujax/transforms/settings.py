@@ -12,7 +12,7 @@ from ipujax.hardware import SystemLike, system
 from ipujax.plan.options import Options, require_ipus
 from ipujax.runtime import EXECUTIONS, Mode, Rounding
 
-MOST_COUNT = 2**31 - 1  # of rows, pieces and the like: they are numbered in int32
+MOST_COUNT = 2**31 - 1  # of rows, micro-batches and the like: they are numbered in int32
 
 
 class Keywords(TypedDict, total=False):

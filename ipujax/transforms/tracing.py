@@ -9,27 +9,27 @@ import jax.numpy as jnp
 
 from ipujax.graph import compat
 from ipujax.graph.build import build_graph
-from ipujax.graph.outline import Kind
+from ipujax.graph.top_level import Kind
 from ipujax.plan.pipeline.update import Update
-from ipujax.plan.stages.assignment import PieceFunction
+from ipujax.plan.stages.assignment import MicroBatchFunction
 from ipujax.transforms import annotations, loss_scale, nnx
 from ipujax.transforms.function import CLOSED_OVER, leaf_names
-from ipujax.transforms.pieces import Memo, signature, types_of
+from ipujax.transforms.micro_batches import Memo, signature, types_of
 
 _losses = Memo(16)
 _updates = Memo(4)
 
 
 class Loss(NamedTuple):
-    """The user's loss in one form: (params, state, piece, key) -> (loss, aux, state)."""
+    """The user's loss in one form: (params, state, micro-batch, key) -> (loss, aux, state)."""
 
     fn: Callable[..., Any]
     has_aux: bool
     has_state: bool
     axes: tuple[tuple[Hashable, int], ...] = ()  # that name the replicas, with their sizes
 
-    def __call__(self, params: Any, state: Any, piece: Any, key: Any) -> tuple[Any, Any, Any]:
-        args = (params, state, piece) if self.has_state else (params, piece)
+    def __call__(self, params: Any, state: Any, micro_batch: Any, key: Any) -> tuple[Any, Any, Any]:
+        args = (params, state, micro_batch) if self.has_state else (params, micro_batch)
         result = self.fn(*args) if key is None else self.fn(*args, key)
         expected = "(loss" + ", state" * self.has_state + ", aux" * self.has_aux + ")"
         loss, *rest = result if isinstance(result, tuple | list) and expected != "(loss)" else (result,)
@@ -50,11 +50,11 @@ class Loss(NamedTuple):
 
 
 class TracedLoss(NamedTuple):
-    piece: PieceFunction
+    micro_batch: MicroBatchFunction
     loss: jax.ShapeDtypeStruct
     aux: Any  # the tree of the further results
     fn: Callable[..., Any]  # held so that its id stays its own
-    jaxpr: compat.ClosedJaxpr  # its constants are the piece's last parameters
+    jaxpr: compat.ClosedJaxpr  # its constants are the micro-batch's last parameters
 
 
 class TracedUpdate(NamedTuple):
@@ -65,10 +65,10 @@ class TracedUpdate(NamedTuple):
 
 
 def trace_loss(
-    loss: Loss, params: Any, state: Any, piece: Any, key: Any, constraints: annotations.Constraints = ()
+    loss: Loss, params: Any, state: Any, micro_batch: Any, key: Any, constraints: annotations.Constraints = ()
 ) -> TracedLoss:
     """The arguments are trees of `jax.ShapeDtypeStruct`s. The `constraints` are for their first leaves."""
-    inputs = {"params": params, "state": state, "batch": piece, "key": key}
+    inputs = {"params": params, "state": state, "batch": micro_batch, "key": key}
 
     def trace() -> TracedLoss:
         advice = "Use nnx.split(model, nnx.Param, ...), and pass the rest with has_state=True"
@@ -79,7 +79,7 @@ def trace_loss(
         opened, constants = compat.with_constants_as_inputs(compat.without_refs(jaxpr), leaves)
         names[leaves:leaves] = [CLOSED_OVER] * len(constants)
         kinds: tuple[Kind, ...] = ("trained",) * leaves + ("constant",) * len(constants)
-        traced = PieceFunction(opened, tuple(names), kinds, len(jax.tree.leaves(state)))
+        traced = MicroBatchFunction(opened, tuple(names), kinds, len(jax.tree.leaves(state)))
         return TracedLoss(traced, types_of(value), jax.tree.structure(aux), loss.fn, jaxpr)
 
     identity = id(loss.fn), loss.has_aux, loss.has_state, loss.axes, signature(inputs), constraints

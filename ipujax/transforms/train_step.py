@@ -23,7 +23,15 @@ from ipujax.runtime.pipeline import Feed, run_pipeline, run_update
 from ipujax.transforms import annotations, loss_scale, moments
 from ipujax.transforms.devices import Devices
 from ipujax.transforms.function import IS_INSIDE_JIT, Function, leaf_names
-from ipujax.transforms.pieces import Memo, cut, feed_of, piece_types, rows_per_piece, signature, types_of
+from ipujax.transforms.micro_batches import (
+    Memo,
+    cut,
+    feed_of,
+    micro_batch_types,
+    rows_per_micro_batch,
+    signature,
+    types_of,
+)
 from ipujax.transforms.primitive import collector_paused
 from ipujax.transforms.settings import (
     Keywords,
@@ -54,13 +62,13 @@ def train_step(
     mesh: Mesh | None = None,
     **options: Unpack[Keywords],
 ) -> "TrainStep":
-    """One update of an Optax optimizer on the mean of `loss_fn(params, piece)` over the pieces of a batch.
+    """Make one update of an Optax optimizer, on the mean of `loss_fn(params, micro_batch)` over a batch.
 
     >>> step = ipujax.train_step(loss_fn, optax.lamb(1e-3), system="bow-pod16", replicas=4, micro_batches=64)
     >>> params, opt_state, loss = step(params, step.init(params), batch)
 
-    The leading axis of every leaf of the batch is cut into `replicas * micro_batches` pieces. Given a
-    key after the batch, piece `i` gets `fold_in(key, i)` as a last argument. docs/pipelines.md
+    The leading axis of every leaf of the batch is cut into `replicas * micro_batches` micro-batches. Given a
+    key after the batch, micro-batch `i` gets `fold_in(key, i)` as a last argument. docs/pipelines.md
     describes each option.
     """
     require_callable("loss_fn", loss_fn)
@@ -150,7 +158,7 @@ class TrainStep(Function):
 
     def _on_devices(self, devices: Devices, /, *args: Any, **kwargs: Any) -> Any:
         given = self._arguments(*args, **kwargs)
-        rows_per_piece(types_of(given.batch), self._batching.replicas, self._batching.micro_batches)
+        rows_per_micro_batch(types_of(given.batch), self._batching.replicas, self._batching.micro_batches)
         everywhere = NamedSharding(devices.mesh, PartitionSpec())
         by_rows = NamedSharding(devices.mesh, PartitionSpec(devices.replica_axis))
         shardings = everywhere, everywhere, everywhere, by_rows  # jit copies the keys itself
@@ -185,7 +193,7 @@ class TrainStep(Function):
     def _constraints(self, given: _Arguments) -> annotations.Constraints:
         if self._devices:  # the arguments lie as the emulator wants them, which says nothing of the model
             return ()
-        return annotations.of_piece(given.params, given.state, given.batch, self._batching.replicas)
+        return annotations.of_micro_batch(given.params, given.state, given.batch, self._batching.replicas)
 
     def _traced(self, types: _Arguments, constraints: annotations.Constraints) -> _Traced:
         trace = functools.partial(
@@ -204,10 +212,15 @@ class TrainStep(Function):
             raise TypeError("with loss_scale='auto', opt_state must come from step.init(params)")
         replicas = self._batching.replicas
         micro_batches = self._batching.micro_batches
-        batching = self._batching._replace(rows=rows_per_piece(batch, replicas, micro_batches))
+        batching = self._batching._replace(rows=rows_per_micro_batch(batch, replicas, micro_batches))
         with jax.disable_jit(False), collector_paused():
-            piece, loss, aux, _, closed = trace_loss(
-                self._loss, params, state, piece_types(batch, replicas * micro_batches), key, constraints
+            micro_batch, loss, aux, _, closed = trace_loss(
+                self._loss,
+                params,
+                state,
+                micro_batch_types(batch, replicas * micro_batches),
+                key,
+                constraints,
             )
             if (
                 isinstance(self._loss_scale, numbers.Real)
@@ -217,9 +230,9 @@ class TrainStep(Function):
                     f"loss_scale={self._loss_scale} overflows a {loss.dtype} loss; return float32"
                 )
             update = trace_update(self._optimizer, self._loss_scale, params, opt_state, loss)
-            piece = piece.freezing(update.update.frozen_leaves)
-            job = functools.partial(PipelineJob, piece, update.update, self._settings.options, batching)
-            plan = make_annotated_plan(named_meshes(piece.jaxpr), job)
+            micro_batch = micro_batch.freezing(update.update.frozen_leaves)
+            job = functools.partial(PipelineJob, micro_batch, update.update, self._settings.options, batching)
+            plan = make_annotated_plan(named_meshes(micro_batch.jaxpr), job)
         return _Traced(plan, aux, update.state, (closed, update.jaxpr))
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
@@ -237,14 +250,14 @@ class TrainStep(Function):
         moments.require_wide_squares(traced.jaxprs[1], len(jax.tree.leaves(given.params)), names)
         require_fit(traced.plan)
         count = self._batching.replicas * self._batching.micro_batches
-        pieces = cut(given.batch, count)
-        weights = None if self._weight is None else jax.vmap(self._piece_weight)(pieces)
+        micro_batches = cut(given.batch, count)
+        weights = None if self._weight is None else jax.vmap(self._micro_batch_weight)(micro_batches)
         keys = (
             None
             if given.key is None
             else jax.vmap(jax.random.fold_in, (None, 0))(given.key, jnp.arange(count))
         )
-        feed = feed_of(jax.tree.leaves((pieces, keys)), self._batching.replicas, weights)
+        feed = feed_of(jax.tree.leaves((micro_batches, keys)), self._batching.replicas, weights)
         run = functools.partial(self._run, traced)
         if self._devices:
             specs = PartitionSpec(), PartitionSpec(self._devices.replica_axis), PartitionSpec()
@@ -254,12 +267,12 @@ class TrainStep(Function):
         run.defjvp(_refuse_derivative)
         return run(given._replace(batch=None), feed, rounding_key)
 
-    def _piece_weight(self, piece: Any) -> jax.Array:
+    def _micro_batch_weight(self, micro_batch: Any) -> jax.Array:
         assert self._weight is not None
-        weight = jnp.asarray(self._weight(piece), float)
+        weight = jnp.asarray(self._weight(micro_batch), float)
         if weight.shape:
             raise TypeError(
-                f"weight must return one number for a piece, not an array of shape {weight.shape}"
+                f"weight must return one number for a micro-batch, not an array of shape {weight.shape}"
             )
         return jnp.maximum(weight, 0)
 
@@ -289,9 +302,7 @@ class TrainStep(Function):
         virtual = self._devices.virtual_axes(plan.meshing) if self._devices else plan.meshing.mesh
         updated, replicas_state, loss, aux = shards.apart(virtual, on_one_ipu)
         if plan.meshing.mesh:
-            updated = placed_as_planned(
-                updated, [value.sharding for value in plan.update.blueprint.graph.outputs]
-            )
+            updated = placed_as_planned(updated, [value.sharding for value in plan.update.spec.graph.outputs])
         opt_state = traced.opt_state.unflatten(updated[len(params) :])
         new_state = map(_mean_over_replicas, replicas_state)
         if self._loss_scale == "auto":  # a step that overflowed leaves no trace in the state either

@@ -43,11 +43,11 @@ def every_layout():
     """`(latency, samples/s, IPUs)` of those that surely fit."""
     splits = {1: [], 2: ["layer_2"], 4: ["layer_1", "layer_2", "layer_3"]}
     found = []
-    for shards, stages, rows, pieces in itertools.product((1, 2, 4), splits, (1, 4, 16), (1, 4)):
+    for shards, stages, rows, micro_batches in itertools.product((1, 2, 4), splits, (1, 4, 16), (1, 4)):
         if 2 <= shards * stages <= 4:
-            options = {"shards": shards, "stages": splits[stages], "micro_batches": pieces}
+            options = {"shards": shards, "stages": splits[stages], "micro_batches": micro_batches}
             step = ipujax.pipeline(decode, system=SMALL, has_state=True, **options)
-            report = step.report(PARAMS, *shapes(rows * pieces))
+            report = step.report(PARAMS, *shapes(rows * micro_batches))
             if report.verdict == "fits":
                 replicas = 4 // (shards * stages)
                 found.append((report.step_seconds, replicas * report.samples_per_second, shards * stages))

@@ -256,7 +256,7 @@ def test_when_nothing_fits_it_says_what_is_in_the_way():
         "let the tuner choose offload",
     ):
         assert words in str(tuning)
-    assert "smaller pieces" not in str(tuning)
+    assert "smaller micro-batches" not in str(tuning)
     with pytest.raises(ValueError, match="Nothing fits"):
         _ = tuning.best
 

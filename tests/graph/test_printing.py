@@ -46,10 +46,10 @@ def test_the_whole_text():
           return %17""")
 
 
-def test_sites_and_channels():
+def test_placements_and_channels():
     stored = Value((8,), np.dtype("float16"), "w")
     loaded = Value(stored.shape, stored.dtype)
-    node = Node(COPY, (stored,), (loaded,), site=(2,), channel="streaming")
+    node = Node(COPY, (stored,), (loaded,), placement=(2,), channel="streaming")
     assert str(Graph((stored,), (node,), (loaded,), {stored: OFF_CHIP})).splitlines() == [
         "graph:",
         "  %0: float16[8] 'w' off chip = input",

@@ -74,8 +74,8 @@ def test_reductions(shape, data, tiles):
         pair = lax.reduce(
             (n, n), (np.int32(0), np.int32(-99)), lambda a, b: (a[0] + b[0], lax.max(a[1], b[1])), axes
         )
-        places = (x.argmax(axes[0]), n.argmin(axes[0]), (n > 5).argmax(axes[0])) if shape[axes[0]] else ()
-        return sums, extremes, pair, places
+        positions = (x.argmax(axes[0]), n.argmin(axes[0]), (n > 5).argmax(axes[0])) if shape[axes[0]] else ()
+        return sums, extremes, pair, positions
 
     assert_matches_jax(fn, spoiled(normal(*shape)), integers(1, 10, *shape), tiles=tiles)
 

@@ -272,7 +272,7 @@ def test_the_older_formats_have_rules_too(kind):
     assert not report.rough_ops and report.flops >= 2 * 12 * 4
 
 
-def test_the_rows_of_all_edges_need_not_have_room_at_once():
+def test_the_rows_of_all_edges_need_not_have_budget_at_once():
     def product(values, indices, x):
         return sparse.BCOO((values, indices), shape=(100_000, 100_000)) @ x
 

@@ -25,28 +25,28 @@ def test_sections_that_disagree_about_a_ports_tiles(plan, kind):
     sections = list(plan.sections)
     index, value, port = next(
         (index, value, port)
-        for index, section in reversed(list(enumerate(plan.slots)))
-        for value, port in section.blueprint.reads.items()
+        for index, section in reversed(list(enumerate(plan.tasks)))
+        for value, port in section.spec.reads.items()
         if isinstance(port, kind)
     )
-    blueprint, layouts = sections[index].blueprint, sections[index].program.layouts
-    other = next(p for v, p in blueprint.reads.items() if p.category and layouts[v] != layouts[value])
+    spec, layouts = sections[index].spec, sections[index].program.layouts
+    other = next(p for v, p in spec.reads.items() if p.category and layouts[v] != layouts[value])
     swapped = {other: port, port: other}
-    reads = {each: swapped.get(its, its) for each, its in blueprint.reads.items()}
-    sections[index] = sections[index]._replace(blueprint=dataclasses.replace(blueprint, reads=reads))
+    reads = {each: swapped.get(its, its) for each, its in spec.reads.items()}
+    sections[index] = sections[index]._replace(spec=dataclasses.replace(spec, reads=reads))
     with pytest.raises(InvalidPlan, match="other tiles than its port"):
         verify_plan(dataclasses.replace(plan, sections=tuple(sections)))
 
 
 def test_a_transfer_on_the_wrong_side_of_the_update(plan):
-    sections = (*plan.slots, *reversed(plan.sections[len(plan.slots) :]))
+    sections = (*plan.tasks, *reversed(plan.sections[len(plan.tasks) :]))
     with pytest.raises(InvalidPlan, match="the plan lacks"):
         verify_plan(dataclasses.replace(plan, sections=sections))
 
 
 def test_strict_execution_stops_without_a_transfer(plan):
     require_transfers(plan, plan.pipeline)
-    programs = [section.program for section in plan.sections if section.blueprint.role is Role.TRANSFER]
+    programs = [section.program for section in plan.sections if section.spec.role is Role.TRANSFER]
     assert len(programs) == 5  # the last is the host's call, which moves no data
     for steps in (program.supersteps for program in programs[:-1]):
         with (

@@ -141,7 +141,7 @@ EVERY_KIND = {
     "grouped": training,
     "interleaved": lambda: training(schedule="interleaved"),
     "sequential": lambda: training(schedule="sequential"),
-    "one piece": lambda: training(1),
+    "one micro-batch": lambda: training(1),
     "replicas": lambda: training(replicas=2),
     "inference": inference,
     "continuous": lambda: inference(5, "continuous"),

@@ -86,12 +86,12 @@ def options_of(report):
 
 def test_more_ipus_come_first_when_the_model_alone_is_too_large():
     args = "train_step", [typed(1536, 1536)] * 12, typed(2048, 1536)
-    first, pieces = options_of(report_of(*args, system="gc2"))
-    assert report_of(*args, **first | pieces).fits
-    assert pieces["micro_batches"] < 2048
+    first, micro_batches = options_of(report_of(*args, system="gc2"))
+    assert report_of(*args, **first | micro_batches).fits
+    assert micro_batches["micro_batches"] < 2048
 
 
-def test_pieces_are_the_largest_that_divide_the_batch():
+def test_micro_batches_are_the_largest_that_divide_the_batch():
     report = report_of("train_step", [typed(1024, 1024)] * 4, typed(4 * 10007, 1024), system="gc2")
     assert options_of(report)[0] == {"micro_batches": 10007}
 

@@ -156,7 +156,7 @@ def busy_share(report, is_counted):
         for step, trips in section.program.walk():
             seconds = seconds_by_kind(np.array(section.work(step), float), report.plan.system).sum()
             path = step.nodes[-1].scope.path if step.nodes else ""
-            spent[is_counted(section.name, path)] += seconds * trips * section.runs * len(step.site)
+            spent[is_counted(section.name, path)] += seconds * trips * section.runs * len(step.placement)
     return f"{spent[True] / sum(spent.values()):.1%}"
 
 
@@ -297,9 +297,9 @@ def test_every_module_has_a_name_and_has_it_once(layered):
 
 def test_the_slowest_stage_is_named(layered):
     report = samples.recomputed()
-    seconds = seconds_by_kind(report.plan.slots[1].counts, report.plan.system).sum()
+    seconds = seconds_by_kind(report.plan.tasks[1].counts, report.plan.system).sum()
     said = detail(layered, "Slowest stage", report)
-    assert said.startswith(f"stage 1 on IPU 1, {duration(seconds)} a piece")
+    assert said.startswith(f"stage 1 on IPU 1, {duration(seconds)} a micro-batch")
 
 
 def test_supersteps_are_reached_by_keyboard(layered):
@@ -350,7 +350,7 @@ def test_the_timeline_of_a_host_bound_step_is_as_long_as_the_verdict_says(visit,
         assert waiting > end / 2 and f"wait {duration(waiting)}" in detail(tab, "Host", report)
 
 
-def test_one_piece_is_shaded_only_as_far_as_it_has_a_bubble(visit):
+def test_one_micro_batch_is_shaded_only_as_far_as_it_has_a_bubble(visit):
     report = samples.training(1)
     with visit(page.render([report.to_dict()])) as tab:
         share = drawn_seconds(tab, ".schedule", "bubble") / report.step_seconds
@@ -424,7 +424,9 @@ def test_two_reports_stand_side_by_side(visit):
         assert "6,000,000" not in column(tab, "Calls in A") and "3,000,000" in column(tab, "Calls in B")
         tab.get_by_label("Show all").nth(1).click()
         labels = read(tab, ".schedule", "chart.data.flatMap(trace => trace.text)")
-        assert len(labels) < 100 and any(re.fullmatch(r"99\d,\d+ more pieces", label) for label in labels)
+        assert len(labels) < 100 and any(
+            re.fullmatch(r"99\d,\d+ more micro-batches", label) for label in labels
+        )
 
 
 def test_a_notebook_shows_even_an_empty_report_in_a_narrow_frame(visit):

@@ -118,7 +118,9 @@ def test_the_summary_names_an_ipu_whose_stages_together_are_the_slowest():
         column[:] = [0.0] * len(column)
     for section, spent in zip(data["sections"], (2e-3, 3e-3, 2e-3)):
         seconds["compute"][section["start"]] = spent
-    assert "stage 1 on IPU 1, 3 ms a piece; but the stages of IPU 0 take 4 ms together" in text.summary(data)
+    assert "stage 1 on IPU 1, 3 ms a micro-batch; but the stages of IPU 0 take 4 ms together" in text.summary(
+        data
+    )
 
 
 def test_names_cannot_act_on_a_terminal():

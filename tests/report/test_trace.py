@@ -61,11 +61,11 @@ def test_slices_nest_as_perfetto_requires(kind):
 
 
 @pytest.mark.parametrize("schedule", ["grouped", "interleaved", "sequential"])
-def test_each_piece_passes_through_the_stages_in_order(schedule):
+def test_each_micro_batch_passes_through_the_stages_in_order(schedule):
     report = samples.training(schedule=schedule)
     names = [section.name for section in report.plan.sections if section.name.startswith("stage")]
-    for piece in range(6):
-        runs = [event for event in slices(report, "section") if event.get("args") == {"piece": piece}]
+    for micro_batch in range(6):
+        runs = [event for event in slices(report, "section") if event.get("args") == {"piece": micro_batch}]
         assert [run["name"] for run in runs] == names
         assert all(ends_ns(a)[1] <= ends_ns(b)[0] for a, b in zip(runs, runs[1:]))  # noqa: RUF007
 
@@ -99,7 +99,7 @@ def test_folding_a_long_pipeline_moves_nothing(schedule, monkeypatch):
     assert len(drawn) + folded * len(data["pipeline"]["slots"]) == len(unfolded)
 
 
-def test_a_million_pieces_make_a_small_trace(tmp_path):
+def test_a_million_micro_batches_make_a_small_trace(tmp_path):
     report = samples.training(10**6)
     report.save(tmp_path / "run.trace.json")
     assert (tmp_path / "run.trace.json").stat().st_size < 10e6

@@ -27,7 +27,7 @@ def test_blocks_have_the_sizes_that_the_memory_plan_counted(tiles, proportion):
         program, received = section.program, []
         held = Chip(program, initial_stores(program, args), Mode("strict"))
         for step in plan.supersteps:
-            fetches = (exchange for exchange in step.exchanges if exchange.phase == "in")
+            fetches = (exchange for exchange in step.exchanges if exchange.direction == "in")
             received.append(
                 [held.fabric.fetch(exchange, step.split, tiles).blocks[0] for exchange in fetches]
             )

@@ -159,11 +159,11 @@ def training(ipus, replicas=1, rows=64, micro_batches=8, **options):
 
 def test_a_ticks_copies_are_made_together():
     """The middle IPU sends forwards and backwards, on different links."""
-    piece_bytes = 4 * 64 * 512
+    micro_batch_bytes = 4 * 64 * 512
     for schedule, copies in ("grouped", 1), ("sequential", 2):
         plan = training(3, schedule=schedule).plan
         sent = Work._make(plan.repeats @ plan.counts[:, 1])
-        assert sent.link_bytes == pytest.approx(8 * copies * piece_bytes, rel=1e-3)
+        assert sent.link_bytes == pytest.approx(8 * copies * micro_batch_bytes, rel=1e-3)
 
 
 def test_a_call_costs_the_same_however_much_it_does():

@@ -40,13 +40,13 @@ def deep(micro_batches=4, layers=24, system="bow", **options):
     return step.report(weights, jax.eval_shape(step.init, weights), typed(8 * micro_batches, 4096))
 
 
-def test_a_stack_larger_than_the_chip_fits_and_only_activations_are_copied_for_each_piece():
+def test_a_stack_larger_than_the_chip_fits_and_only_activations_are_copied_for_each_micro_batch():
     report = deep(schedule="phased", recompute=True)
     assert report.fits
     copies = (
         exchange
-        for slot in report.plan.slots
-        for step, _ in slot.program.walk()
+        for task in report.plan.tasks
+        for step, _ in task.program.walk()
         for exchange in step.exchanges
         if exchange.level == "streaming"
     )
@@ -54,7 +54,7 @@ def test_a_stack_larger_than_the_chip_fits_and_only_activations_are_copied_for_e
     assert "24 layers in 47 phases" in str(report)
 
 
-def test_streaming_memory_must_hold_the_activations_of_every_piece():
+def test_streaming_memory_must_hold_the_activations_of_every_micro_batch():
     system = ipujax.system("bow", streaming_bytes=2**30)
     assert deep(4, 2, system, schedule="phased").fits
     report = deep(8192, 2, system, schedule="phased")
@@ -86,7 +86,7 @@ def test_synchronised_batch_norm_is_that_of_the_replicas_rows_together(options):
         return jnp.sin(x * jax.lax.rsqrt(mean(jnp.square(x).mean(0)) + 1e-3) @ weights[1]).mean()
 
     def whole(weights):
-        together = x.reshape(2, 2, 3, 4).swapaxes(0, 1).reshape(2, 6, 4)  # each replica's nth piece
+        together = x.reshape(2, 2, 3, 4).swapaxes(0, 1).reshape(2, 6, 4)  # each replica's nth micro-batch
         return sum(loss(weights, rows, lambda x: x) for rows in together) / 2
 
     if "mesh" in options:
@@ -98,5 +98,5 @@ def test_synchronised_batch_norm_is_that_of_the_replicas_rows_together(options):
     )
     wanted = [w - gradient for w, gradient in zip(weights, jax.grad(whole)(weights))]
     assert_close(step(weights, sgd.init(weights), x)[0], wanted)
-    first = step.plan(weights, sgd.init(weights), x).slots[0].program
+    first = step.plan(weights, sgd.init(weights), x).tasks[0].program
     assert any(superstep.work.collective_bytes for superstep in first.supersteps)

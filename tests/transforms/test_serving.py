@@ -31,9 +31,9 @@ def test_expected_trips_price_a_loop_in_every_transform_and_change_no_result():
     assert ipujax.jit(looped(3))(2 * jnp.eye(2), jnp.ones((1, 2))).tolist() == [[1024, 1024]]
 
 
-def decoder(params, caches, piece):
+def decoder(params, caches, micro_batch):
     """Any number of tokens from one place on, with two heads. The table is used at both ends."""
-    tokens, place = piece
+    tokens, place = micro_batch
     x = params["table"][tokens]
     places = place[0] + np.arange(tokens.shape[1])
     kept = []
@@ -77,18 +77,18 @@ def test_prefill_and_decoding_give_a_whole_forward_pass(options):
 def large(length, rows=64, cache_length=512, **options):
     params = weights(lambda *shape, seed=0: typed(*shape, dtype=jnp.float16), 4096, 8)
     caches = [typed(rows, cache_length, 2, 2048, dtype=jnp.float16)] * 8
-    piece = typed(rows, length, dtype=jnp.int32), typed(rows, dtype=jnp.int32)
+    micro_batch = typed(rows, length, dtype=jnp.int32), typed(rows, dtype=jnp.int32)
     step = ipujax.pipeline(
         decoder, **{"system": "bow-pod16", "micro_batches": 16, "has_state": True} | options
     )
-    return step.report(params, caches, piece)
+    return step.report(params, caches, micro_batch)
 
 
 def layouts(report):
     return {
-        (value.name, slot.blueprint.ipu): slot.program.layouts[value]
-        for slot in report.plan.slots
-        for value in slot.blueprint.reads
+        (value.name, task.spec.ipu): task.program.layouts[value]
+        for task in report.plan.tasks
+        for value in task.spec.reads
         if value.name.startswith(("params", "state"))
     }
 
@@ -120,7 +120,7 @@ def test_a_continuous_call_takes_what_each_further_call_adds_to_one_long_pipelin
     assert seconds(1, "continuous") == pytest.approx(seconds(2, "grouped") - seconds(1, "grouped"))
 
 
-def test_wrong_state_and_a_wrong_precedent_are_refused():
+def test_wrong_state_and_a_wrong_pinned_are_refused():
     def run(fn, state, **options):
         ipujax.pipeline(fn, micro_batches=2, has_state=True, **options).plan(typed(3), state, typed(4, 3))
 

@@ -24,11 +24,13 @@ OPTIMIZER = optax.chain(
 )  # it keeps the gradient
 
 
-def plain_update(loss_fn, params, batch, pieces, key=None):
+def plain_update(loss_fn, params, batch, micro_batches, key=None):
     def mean_loss(params):
-        cut = jax.tree.map(lambda x: x.reshape(pieces, -1, *x.shape[1:]), batch)
-        keys = [] if key is None else [jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(pieces))]
-        return jax.lax.map(lambda piece: loss_fn(params, *piece), (cut, *keys)).mean()
+        cut = jax.tree.map(lambda x: x.reshape(micro_batches, -1, *x.shape[1:]), batch)
+        keys = (
+            [] if key is None else [jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(micro_batches))]
+        )
+        return jax.lax.map(lambda micro_batch: loss_fn(params, *micro_batch), (cut, *keys)).mean()
 
     @jax.jit
     def update(params):
@@ -41,11 +43,11 @@ def plain_update(loss_fn, params, batch, pieces, key=None):
 
 def assert_same_update(loss_fn, params, batch, key=None, **options):
     step = ipujax.train_step(loss_fn, OPTIMIZER, **{"system": SYSTEM} | options)
-    pieces, args = (
+    micro_batches, args = (
         options.get("replicas", 1) * options.get("micro_batches", 1),
         (params, step.init(params), batch, key),
     )
-    assert_close(step(*args), plain_update(loss_fn, params, batch, pieces, key))
+    assert_close(step(*args), plain_update(loss_fn, params, batch, micro_batches, key))
     return step.report(*args)
 
 
@@ -262,12 +264,12 @@ def test_replicas_on_real_devices():
     assert "all_reduce" in step.lower(TIED, step.init(TIED), ids).as_text()
 
 
-def token_loss(w, piece):
-    return (w * piece["loss"] * piece["scored"]).sum() / piece["scored"].sum()
+def token_loss(w, micro_batch):
+    return (w * micro_batch["loss"] * micro_batch["scored"]).sum() / micro_batch["scored"].sum()
 
 
 @pytest.mark.parametrize("options", [{"micro_batches": 3}, {"replicas": 3}])
-def test_weights_give_the_whole_batchs_loss_and_skip_empty_pieces(options):
+def test_weights_give_the_whole_batchs_loss_and_skip_empty_micro_batches(options):
     step = ipujax.train_step(
         token_loss, optax.sgd(1), system=SYSTEM, weight=lambda p: p["scored"].sum(), **options
     )
@@ -278,7 +280,7 @@ def test_weights_give_the_whole_batchs_loss_and_skip_empty_pieces(options):
     assert (loss, w) == (0, 1)
 
 
-def test_float16_gradients_of_many_pieces_neither_overflow_nor_vanish():
+def test_float16_gradients_of_many_micro_batches_neither_overflow_nor_vanish():
     step = ipujax.train_step(
         lambda w, x: (w * x).astype(jnp.float32).sum(), optax.trace(0), micro_batches=512
     )

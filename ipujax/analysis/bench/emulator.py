@@ -51,7 +51,7 @@ class _Training(NamedTuple):
     params: Any
     opt_state: Any
     batch: tuple[Any, ...]  # with any key
-    piece: tuple[Any, ...]
+    micro_batch: tuple[Any, ...]
 
 
 def _arrays(config: RunConfig) -> tuple[Workload, tuple[Any, ...]]:
@@ -161,7 +161,7 @@ def _reporting(make: Callable[[Sizes], _Training], sizes: Sizes) -> float:
 def _tracing_update(make: Callable[[Sizes], _Training], sizes: Sizes) -> float:
     case = make(sizes)
     trace = jax.make_jaxpr(_plain_update(case.loss_fn, case.optimizer))
-    return host.seconds(lambda: trace(case.params, case.opt_state, *case.piece))
+    return host.seconds(lambda: trace(case.params, case.opt_state, *case.micro_batch))
 
 
 def _planning_per_layer(sizes: Sizes, **changes: Any) -> list[float]:

@@ -2,13 +2,13 @@
 
 problem    the model as shapes, and its real reports
 space      the recipes to choose from
-survey     the planner's splitter on one size of piece; `names` lets `stages=` express its cuts
+survey     the planner's splitter on one size of micro-batch; `names` lets `stages=` express its cuts
 forecast   estimates for every recipe, corrected by the plans made so far
 trials     plans without the update, and how to tighten one that overflows
 search     best first, from estimates to drafts to reports, within a `budget`
 caution    whether a doubtful plan may win
 frugal     the last resort; `obstacles` says why even that failed
-phased     shards, replicas and pieces for weights that must be streamed
+phased     shards, replicas and micro-batches for weights that must be streamed
 layouts    which of those searches to run, for which numbers of shards
 results    what comes back, as an `outcome`; `poptorch` and `files` translate it
 serving/   the same for inference, where latency counts too

@@ -20,7 +20,7 @@ from ipujax.train.resizing import resized
 from ipujax.train.tasks.graph.fanouts import fanout_advice, with_only_remedy
 from ipujax.train.workloads import STEP_KEYS, step_options
 from ipujax.transforms import train_step
-from ipujax.transforms.pieces import types_of
+from ipujax.transforms.micro_batches import types_of
 from ipujax.transforms.primitive import collector_paused
 from ipujax.transforms.settings import Keywords, positive_count, require_key, settings_from
 
@@ -85,7 +85,7 @@ def tune_config(
         return _tune([_function_problem(name, given, others)], fixed, smallest, allow_doubtful, keep, budget)
     config = target if isinstance(target, RunConfig) else RunConfig.named(name)
     tuning = _tune(_run_problems(config, others), fixed, smallest, allow_doubtful, keep, budget)
-    if tuning.obstacle and (advice := fanout_advice(_in_one_piece(config, others))):
+    if tuning.obstacle and (advice := fanout_advice(_in_one_micro_batch(config, others))):
         return dataclasses.replace(tuning, obstacle=with_only_remedy(tuning.obstacle, advice))
     return tuning
 
@@ -102,7 +102,7 @@ def _function_problem(target: str, given: RunConfig, changes: Mapping[str, Any])
     raise ValueError(f"to be tuned, {target} must return (loss_fn, optimizer, params, batch[, key])")
 
 
-def _in_one_piece(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
+def _in_one_micro_batch(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
     """With the batch that `estimate` would give it. The usual one depends on the task and the fan-out."""
     config = config.replace(**changes)
     batch_size = config.batch_size or resolve(config).batch_size
@@ -111,7 +111,7 @@ def _in_one_piece(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
 
 def _run_problems(config: RunConfig, changes: Mapping[str, Any]) -> list[Problem]:
     """One for each way to write the model: a BERT's layers may be recomputed or not."""
-    config = _in_one_piece(config, changes)
+    config = _in_one_micro_batch(config, changes)
     is_open = config.is_bert and "recompute_layers" not in changes
     problems = []
     for recompute_layers in (False, True) if is_open else (config.recompute_layers,):

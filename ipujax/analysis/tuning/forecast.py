@@ -1,7 +1,7 @@
 """Estimates for every recipe, which improve with each size that is traced and each plan that is made.
 
 The splitter knows weights and stashes. What else fills a tile (code, and the activations in use) is a
-*margin*, learned from plans for the first, middle and last IPUs at each size of piece.
+*margin*, learned from plans for the first, middle and last IPUs at each size of micro-batch.
 """
 
 import functools
@@ -80,7 +80,7 @@ class Forecast:
             most_ipus = self._most_ipus(recipe, system)
             self._proposals[key] = self._survey(recipe).proposals(recipe, system, margins, most_ipus)
         guesses = (
-            Guess(split.estimate.pieces_seconds + self.update_seconds(recipe, split), recipe, split)
+            Guess(split.estimate.micro_batches_seconds + self.update_seconds(recipe, split), recipe, split)
             for split in self._proposals[key]
         )
         return sorted(guesses, key=lambda guess: guess.seconds * PRICE_OF_AN_IPU**guess.split.estimate.ipus)
@@ -123,11 +123,11 @@ class Forecast:
         return self._scaled[key]
 
     def _growth(self, recipe: Recipe) -> tuple[int, float]:
-        """The nearest traced size, and how many times as long the recipe's pieces should take."""
+        """The nearest traced size, and how many times as long the recipe's micro-batches should take."""
         rows = _nearest(recipe, self.surveys)[0]
         for problem in (recipe.problem, *(problem for problem, _ in self.surveys)):
             sizes = _nearest(recipe._replace(problem=problem), self.surveys)[:2]
-            times = [self.surveys[problem, size].costs.piece_seconds for size in sizes]
+            times = [self.surveys[problem, size].costs.micro_batch_seconds for size in sizes]
             if len(sizes) == 2 and min(times) > 0:
                 power = np.clip(math.log(times[1] / times[0], sizes[1] / sizes[0]), 0, 1)
                 return rows, float((recipe.rows / rows) ** power)

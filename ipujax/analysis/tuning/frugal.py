@@ -12,7 +12,9 @@ from ipujax.analysis.tuning.space import Recipe
 
 # From a recipe and a memory proportion. None once the budget is spent.
 Attempt = Callable[[Recipe, float | None], Configuration | None]
-_GROWTH = 4  # of the rows. Streamed weights are read once for each piece, so larger pieces pay well
+_GROWTH = (
+    4  # of the rows. Streamed weights are read once for each micro-batch, so larger micro-batches pay well
+)
 
 
 def last_resort(
@@ -34,7 +36,7 @@ def last_resort(
 
 
 def _speed_up(frugal: Recipe, recipes: Sequence[Recipe], attempt: Attempt, caution: Caution) -> None:
-    """Grow the pieces under the fastest schedule. Once they overflow, go on under a more frugal one."""
+    """Grow the micro-batches under the fastest schedule. If they overflow, try a leaner one."""
     manners: dict[object, dict[int, Recipe]] = {}
     for recipe in recipes:
         if recipe.problem is frugal.problem and recipe.batching.replicas == frugal.batching.replicas:

@@ -15,7 +15,7 @@ from ipujax.analysis.tuning.survey import followed_mesh
 from ipujax.graph.mesh import ipus_along
 from ipujax.hardware import System
 from ipujax.plan.options import Options
-from ipujax.plan.stages.assignment import PieceFunction
+from ipujax.plan.stages.assignment import MicroBatchFunction
 
 # Shards meet in every layer. They are tried if no pipeline fits, or if a large model leaves IPUs idle.
 _BUSY_SHARE = 1 / 2
@@ -104,7 +104,7 @@ class Layouts:
         self.budget.effort = 0.0
         options = dataclasses.replace(self.options, system=system)
         function = self._function()
-        marked = (node.scope.ipu or 0 for node in function.outline(options.stages, 1).graph.nodes)
+        marked = (node.scope.ipu or 0 for node in function.top_level(options.stages, 1).graph.nodes)
         search = PhasedSearch(
             problem=self.problems[0],
             options=options,
@@ -116,11 +116,13 @@ class Layouts:
         )
         return search.run(self._shard_counts(system))
 
-    def _function(self) -> PieceFunction:
-        """For pieces of a size that has been traced, if any has."""
+    def _function(self) -> MicroBatchFunction:
+        """For micro-batches of a size that has been traced, if any has."""
         problem = self.problems[0]
         traced = (s.rows for f in self._forecasts.values() for (p, _), s in f.surveys.items() if p is problem)
-        rows = next(traced, self.fixed.get("micro_batch_size", problem.batch_size // problem.most_pieces))
+        rows = next(
+            traced, self.fixed.get("micro_batch_size", problem.batch_size // problem.most_micro_batches)
+        )
         return problem.traced(rows)[0]
 
     def _shard_counts(self, system: System) -> list[int]:

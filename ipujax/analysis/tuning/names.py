@@ -26,10 +26,10 @@ def cut_names(flow: Dataflow) -> dict[int, str]:
         parts = _path(weight.name)
         parts = parts if is_coarse or len(weight.shape) > 1 else parts[:-1]
         found[uses[0]] += (name for name in _names(parts) if first_uses[name] == uses[0])
-    for index, weights in stacked_weights(flow.outline).items():
+    for index, weights in stacked_weights(flow.top_level).items():
         stacked = [_path(weight.name) for weight, trip in weights.items() if trip is None]
         stacked = [path for path in stacked if path]
-        if stacked and (layer := flow.outline.places[index][1]):
+        if stacked and (layer := flow.top_level.cut_points[index][1]):
             shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*(p[:-1] for p in stacked)))
             module = [parts[0] for parts in shared] or stacked[0]
             found[index] = ["/".join([*module, str(layer)])]

@@ -1,4 +1,4 @@
-"""Phased layouts, for weights that must be streamed: how many shards and replicas, and how large a piece.
+"""Phased layouts, for weights that must be streamed: their shards, replicas and micro-batch.
 
 Fewer shards meet less, and leave IPUs for more replicas. But each must then load more weights, and have room
 for them. Time has one minimum along that trade, so a few real reports walk down to it.
@@ -17,7 +17,7 @@ from ipujax.plan.options import Options
 from ipujax.plan.pipeline.schedules import Batching
 
 _FIRST_SHARDS = 16  # the vendor's choice for its decoders
-_WORTH_GROWING = 0.97  # of the time: pieces stop growing once that gains less
+_WORTH_GROWING = 0.97  # of the time: micro-batches stop growing once that gains less
 
 
 @dataclasses.dataclass
@@ -53,7 +53,7 @@ class PhasedSearch:
         return best
 
     def _best_with(self, shards: int, first_rows: int) -> Configuration | None:
-        """Pieces shrink from about `first_rows` until they fit, or else grow for as long as that pays."""
+        """Micro-batches shrink from about `first_rows` until they fit, or else grow while that pays."""
         recipes = self._recipes(shards)
         smaller = [recipe for recipe in recipes if recipe.rows <= first_rows] or recipes[:1]
         best = self._fitting(smaller[-1], shards)
@@ -79,7 +79,7 @@ class PhasedSearch:
         return found if self.caution.accepts(found.report) else None
 
     def _recipes(self, shards: int) -> list[Recipe]:
-        """With as many replicas as there is room for, the smallest pieces first."""
+        """With as many replicas as there is room for, the smallest micro-batches first."""
         meshes = self.options.system.ipus // max(shards, self.mesh_ipus) // self.marked_ipus
         shapes = batch_shapes(self.problem, meshes, self.fixed)
         most = max((replicas for *_, replicas in shapes), default=0)

@@ -1,4 +1,4 @@
-"""A model to tune, as shapes: its traces for each size of piece, and its real reports."""
+"""A model to tune, as shapes: its traces for each size of micro-batch, and its real reports."""
 
 import functools
 import math
@@ -10,11 +10,11 @@ import jax
 
 from ipujax.graph.ir import Value, total_bytes
 from ipujax.plan.pipeline.update import Update
-from ipujax.plan.stages.assignment import PieceFunction
+from ipujax.plan.stages.assignment import MicroBatchFunction
 from ipujax.report import Report
 from ipujax.train import RunConfig
 from ipujax.transforms import train_step
-from ipujax.transforms.pieces import piece_types, rows_per_piece, types_of
+from ipujax.transforms.micro_batches import micro_batch_types, rows_per_micro_batch, types_of
 from ipujax.transforms.tracing import Loss, trace_loss, trace_update
 
 
@@ -36,17 +36,19 @@ class Problem:
 
     @functools.cached_property
     def batch_size(self) -> int:
-        return rows_per_piece(self.batch, 1, 1)
+        return rows_per_micro_batch(self.batch, 1, 1)
 
     @functools.cached_property
-    def most_pieces(self) -> int:
-        """Any number of pieces that the batch can be cut into divides this."""
-        pieces = math.gcd(*(leaf.shape[0] if leaf.shape else 1 for leaf in jax.tree.leaves(self.batch)))
+    def most_micro_batches(self) -> int:
+        """Any number of micro-batches that the batch can be cut into divides this."""
+        micro_batches = math.gcd(
+            *(leaf.shape[0] if leaf.shape else 1 for leaf in jax.tree.leaves(self.batch))
+        )
         try:
-            rows_per_piece(self.batch, 1, pieces)
+            rows_per_micro_batch(self.batch, 1, micro_batches)
         except ValueError:  # such as one GraphsTuple
             return 1
-        return pieces
+        return micro_batches
 
     @functools.cached_property
     def opt_state(self) -> Any:
@@ -64,19 +66,21 @@ class Problem:
     def parameter_bytes(self) -> int:
         return _bytes(self.params)
 
-    def traced(self, rows: int) -> tuple[PieceFunction, Update]:
+    def traced(self, rows: int) -> tuple[MicroBatchFunction, Update]:
         """The traces that `train_step` will find in its caches."""
         loss = Loss(self.loss_fn, bool(self.options.get("has_aux")), bool(self.options.get("has_state")))
-        piece = piece_types(self.batch, self.batch_size // rows)
+        micro_batch = micro_batch_types(self.batch, self.batch_size // rows)
         try:
             with jax.disable_jit(False):
-                traced = trace_loss(loss, self.params, self.state, piece, self.key)
+                traced = trace_loss(loss, self.params, self.state, micro_batch, self.key)
         except Exception as error:
-            error.add_note(f"While tracing a piece of {rows} rows. micro_batch_size= keeps to one size.")
+            error.add_note(
+                f"While tracing a micro-batch of {rows} rows. micro_batch_size= keeps to one size."
+            )
             raise
         params, opt_state = types_of((self.params, self.opt_state))
         update = trace_update(self.optimizer, self.options.get("loss_scale"), params, opt_state, traced.loss)
-        return traced.piece.freezing(update.update.frozen_leaves), update.update
+        return traced.micro_batch.freezing(update.update.frozen_leaves), update.update
 
     def report(self, options: Mapping[str, Any]) -> Report:
         step = train_step(self.loss_fn, self.optimizer, **{**self.options, **options})

@@ -182,9 +182,9 @@ class Search:
 
         self._tried.add(_identity(guess))
         first = first_proportions(guess, self.options)
-        piece = guess.recipe.problem.traced(guess.recipe.rows)[0]
+        micro_batch = guess.recipe.problem.traced(guess.recipe.rows)[0]
         opens_checkpoint = guess.split.stages != self.options.stages and bool(
-            piece.outline(guess.split.stages, 1).checkpoints
+            micro_batch.top_level(guess.split.stages, 1).checkpoints
         )
         bar = self._bar(guess.recipe, self._confirmed + self._waiting)
         trial = self._tightened(guess, plan, first, bar, is_draft=True)

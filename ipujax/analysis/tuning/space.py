@@ -70,9 +70,9 @@ def recipes(
 def batch_shapes(problem: Problem, ipus: int, fixed: Mapping[str, Any]) -> list[tuple[int, int, int]]:
     """Each micro-batch size, count of micro-batches and count of replicas that make the batch exactly."""
     shapes = [
-        (problem.batch_size // pieces, pieces // replicas, replicas)
-        for pieces in divisors(problem.most_pieces)
-        for replicas in divisors(pieces)
+        (problem.batch_size // micro_batches, micro_batches // replicas, replicas)
+        for micro_batches in divisors(problem.most_micro_batches)
+        for replicas in divisors(micro_batches)
         if replicas <= ipus
     ]
     return [shape for shape in shapes if all(fixed.get(key, n) == n for key, n in zip(SEARCHED, shape))]

@@ -1,4 +1,4 @@
-"""One look at a piece of one size, from which the planner's splitter estimates any recipe in milliseconds.
+"""One look at a micro-batch of one size, from which the splitter estimates any recipe.
 
 The table is the planner's own, except that it may be cut only where `stages=` can say so.
 """
@@ -15,14 +15,14 @@ from ipujax.analysis.tuning.names import cut_names
 from ipujax.analysis.tuning.space import Recipe
 from ipujax.graph.constraints import named_meshes
 from ipujax.graph.mesh import Axes, ipus_along
-from ipujax.graph.outline import Place
+from ipujax.graph.top_level import CutPoint
 from ipujax.hardware import System
-from ipujax.plan.jobs.pipeline import layered_flow, piece_costs
+from ipujax.plan.jobs.pipeline import layered_flow, micro_batch_costs
 from ipujax.plan.options import Options
-from ipujax.plan.pipeline.local import LocalPiece
+from ipujax.plan.pipeline.local import LocalFunction
 from ipujax.plan.pipeline.schedules import Batching
 from ipujax.plan.pipeline.update import Update, UpdateRates
-from ipujax.plan.stages.assignment import PieceFunction, Staging, by_markers, cuts_by_names
+from ipujax.plan.stages.assignment import MicroBatchFunction, Staging, by_markers, cuts_by_names
 from ipujax.plan.stages.costs import StageCosts
 from ipujax.plan.stages.splitter import Estimate, Setting, best_cuts, estimate, role_of
 
@@ -41,44 +41,44 @@ class Proposal(NamedTuple):
 class Survey:
     costs: StageCosts
     rows: int
-    nodes: int  # of the outline: a measure of the effort that a plan takes
+    nodes: int  # of the top-level graph: a measure of the effort that a plan takes
     update: UpdateRates | None  # None in inference
     is_marked: bool
     stages: str | tuple[str, ...]  # as the user gave them
-    names: Mapping[Place, str]  # of the places that the tuner may cut at
+    names: Mapping[CutPoint, str]  # of the places that the tuner may cut at
     given: tuple[Sequence[int], Sequence[int]] | None  # else the user's boundaries, and the stages' IPUs
     mesh_ipus: int  # that each IPU of a split stands for
 
     @classmethod
-    def of(cls, function: PieceFunction, update: Update | None, options: Options, rows: int) -> Self:
-        whole = function.outline(options.stages, 1)
+    def of(cls, function: MicroBatchFunction, update: Update | None, options: Options, rows: int) -> Self:
+        whole = function.top_level(options.stages, 1)
         is_marked = any(node.scope.is_marked for node in whole.graph.nodes)
         if not is_marked:
-            whole = function.outline(options.stages, _EVERY_CHECKPOINT)
+            whole = function.top_level(options.stages, _EVERY_CHECKPOINT)
         flow = layered_flow(whole, function.states)
         mesh = followed_mesh(function, options.system)
-        local = LocalPiece(whole, function.states, mesh, options, Batching(rows, 1, 1, update is not None))
-        costs = piece_costs(flow, options, local)
+        local = LocalFunction(whole, function.states, mesh, options, Batching(rows, 1, 1, update is not None))
+        costs = micro_batch_costs(flow, options, local)
         names = {}
         given = None
         if is_marked or options.stages != "auto":
             if is_marked:
-                places, ipus = _starts(by_markers(whole, function.states))
+                cut_points, ipus = _starts(by_markers(whole, function.states))
             else:
-                places, ipus = cuts_by_names(whole, function.states, options.stages)
+                cut_points, ipus = cuts_by_names(whole, function.states, options.stages)
             costs = costs.with_boundaries(
-                [bisect.bisect_left(costs.places, place) for place in places], len(costs)
+                [bisect.bisect_left(costs.cut_points, cut_point) for cut_point in cut_points], len(costs)
             )
-            given = [bisect.bisect_left(costs.places, place) for place in places], ipus
+            given = [bisect.bisect_left(costs.cut_points, cut_point) for cut_point in cut_points], ipus
         else:
             named = cut_names(flow)
-            names = {costs.places[boundary]: name for boundary, name in named.items()}
+            names = {costs.cut_points[boundary]: name for boundary, name in named.items()}
             briefest_first = sorted(named, key=lambda boundary: named[boundary].count("/"))
             costs = costs.with_boundaries(briefest_first, _MOST_BOUNDARIES)
         return cls(
             costs=costs,
             rows=rows,
-            nodes=len(flow.outline.places),
+            nodes=len(flow.top_level.cut_points),
             update=update and update.rates,
             is_marked=is_marked,
             stages=options.stages,
@@ -92,7 +92,7 @@ class Survey:
         return max(self.given[1]) + 1 if self.given else 1
 
     def scaled(self, rows: int, growth: float) -> Self:
-        """For pieces of another size, which take `growth` times as long."""
+        """For micro-batches of another size, which take `growth` times as long."""
         if rows == self.rows and growth == 1:
             return self
         return dataclasses.replace(self, costs=self.costs.scaled(rows / self.rows, growth), rows=rows)
@@ -108,9 +108,9 @@ class Survey:
         ):
             return np.inf
         busy = 1 if recipe.batching.schedule == "sequential" else ipus
-        # The first piece goes all the way through, and each later one waits for the slowest stage.
-        slowest = max(costs.piece_seconds / busy, costs.seconds[0].sum(0).max(initial=0))
-        return costs.piece_seconds + (recipe.batching.micro_batches - 1) * slowest
+        # The first micro-batch goes all the way through, and each later one waits for the slowest stage.
+        slowest = max(costs.micro_batch_seconds / busy, costs.seconds[0].sum(0).max(initial=0))
+        return costs.micro_batch_seconds + (recipe.batching.micro_batches - 1) * slowest
 
     def proposals(
         self, recipe: Recipe, system: System, margins: Mapping[str, float], most_ipus: int
@@ -140,23 +140,25 @@ class Survey:
         return [self._proposal(each, setting) for each in found if each.fits and each.ipus <= most_ipus]
 
     def _proposal(self, found: Estimate, setting: Setting) -> Proposal:
-        places = (self.costs.places[cut] for cut in found.cuts[: found.ipus - 1])
-        stages = self.stages if self.given else tuple(self.names[place] for place in places)
+        cut_points = (self.costs.cut_points[cut] for cut in found.cuts[: found.ipus - 1])
+        stages = self.stages if self.given else tuple(self.names[cut_point] for cut_point in cut_points)
         margins = [setting.margin_bytes[role_of(ipu, found.ipus)] for ipu in range(found.ipus)]
         return Proposal(
             stages, found, tuple(1 - np.add(found.held_bytes, margins) / setting.system.tile_bytes)
         )
 
 
-def followed_mesh(function: PieceFunction, system: System) -> Axes:
+def followed_mesh(function: MicroBatchFunction, system: System) -> Axes:
     """The one that a function is annotated for, if the system has room for it."""
     meshes = named_meshes(function.jaxpr)
     return meshes[0] if meshes and ipus_along(meshes[0]) <= system.ipus else ()
 
 
-def _starts(staging: Staging) -> tuple[list[Place], tuple[int, ...]]:
+def _starts(staging: Staging) -> tuple[list[CutPoint], tuple[int, ...]]:
     """Roughly, if the stages' equations are interleaved."""
-    places = staging.outline.places
-    staged = [(stage, place) for stage, place in zip(staging.stages, places) if stage is not None]
+    cut_points = staging.top_level.cut_points
+    staged = [(stage, cut_point) for stage, cut_point in zip(staging.stages, cut_points) if stage is not None]
     later = range(1, len(staging.ipus))
-    return [next((place for s, place in staged if s >= stage), places[-1]) for stage in later], staging.ipus
+    return [
+        next((cut_point for s, cut_point in staged if s >= stage), cut_points[-1]) for stage in later
+    ], staging.ipus

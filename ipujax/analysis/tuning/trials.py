@@ -83,11 +83,11 @@ def code_bytes_per_parameter(plan: Plan) -> float:
     tiles = plan.system.tiles
     with_update, without = (
         sum(
-            buffer.tile_bytes * buffer.tiles * len(buffer.site)
+            buffer.tile_bytes * buffer.tiles * len(buffer.placement)
             for buffer in buffers
             if buffer.category == "code"
         )
-        for buffers in (plan.memory.buffers, code_buffers((slot.program for slot in plan.slots), tiles))
+        for buffers in (plan.memory.buffers, code_buffers((slot.program for slot in plan.tasks), tiles))
     )
     return (with_update - without) / tiles / max(1, len(plan.pipeline.parts))
 

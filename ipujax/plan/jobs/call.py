@@ -14,19 +14,19 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from ipujax.graph.control import wiring
-from ipujax.graph.ir import Graph, Site, Value
+from ipujax.graph.ir import Graph, Placement, Value
 from ipujax.graph.mesh import Axes
-from ipujax.graph.outline import Outline, Part, Place
+from ipujax.graph.top_level import CutPoint, Part, TopLevelGraph
 from ipujax.ops import PRODUCTS, is_view
 from ipujax.plan.jobs.job import Cuts, Job, Partition
 from ipujax.plan.options import Options
 from ipujax.plan.pipeline.schedules import Batching
 from ipujax.plan.ports import Argument, Port, Returned
-from ipujax.plan.sections import Blueprint, Role
+from ipujax.plan.sections import Role, SectionSpec
 from ipujax.plan.sharding.meshing import Meshing, sharded_call
 from ipujax.plan.stages.costs import StageCosts, ladder, tally
 from ipujax.plan.stages.names import module_starts, names_module
-from ipujax.plan.stages.placement import place
+from ipujax.plan.stages.placement import place_nodes
 from ipujax.plan.stages.stacks import between_layers, with_stacks_cut
 from ipujax.plan.tiles.exchanges import Level
 from ipujax.plan.tiles.memory import tensor_buffers
@@ -35,7 +35,7 @@ from ipujax.plan.tiles.target import Target
 from ipujax.plan.tiles.tiler import Tiler
 
 _ONCE = Batching(rows=0, micro_batches=1, replicas=1, training=False, schedule="sequential")
-_MOST_STRETCHES = 128
+_MOST_SEGMENTS = 128
 
 
 class CallJob(Job):
@@ -57,8 +57,8 @@ class CallJob(Job):
         self.from_host = from_host
         self._given = graph.given()
         parts = tuple(Part(leaf, "frozen") for leaf in range(len(self._given)))
-        places = tuple((node.uid, 0) for node in graph.nodes)
-        self._whole = Outline(graph._replace(inputs=tuple(self._given)), parts, places, {})
+        cut_points = tuple((node.uid, 0) for node in graph.nodes)
+        self._whole = TopLevelGraph(graph._replace(inputs=tuple(self._given)), parts, cut_points, {})
 
     @property
     def meshing(self) -> Meshing:
@@ -73,22 +73,22 @@ class CallJob(Job):
         return Cuts(tuple(starts), tuple(range(len(starts) + 1)))
 
     def partition(self, cuts: Cuts | None, unrolls_scans: bool = False) -> Partition:
-        blueprint = self._blueprint(cuts)
-        sites = {*blueprint.graph.sites.values(), *(node.site for node in blueprint.graph.walk())}
-        ipus = 1 + max((ipu for site in sites for ipu in site), default=0)
+        spec = self._spec(cuts)
+        placements = {*spec.graph.placements.values(), *(node.placement for node in spec.graph.walk())}
+        ipus = 1 + max((ipu for placement in placements for ipu in placement), default=0)
         if cuts is not None:
-            return Partition((blueprint,), ipus, tuple(range(ipus)))
+            return Partition((spec,), ipus, tuple(range(ipus)))
         marks = (node.scope.ipu for node in self.graph.walk() if not node.scope.transposed)
         stage_ipus = (ipu for ipu, _ in itertools.groupby(mark for mark in marks if mark is not None))
-        return Partition((blueprint,), ipus, tuple(stage_ipus))
+        return Partition((spec,), ipus, tuple(stage_ipus))
 
     def survey(self) -> StageCosts:
-        """From a plan with an IPU for each stretch."""
+        """From a plan with an IPU for each segment."""
         layered, _ = with_stacks_cut(self._whole, between_layers(self._whole))
-        starts = _stretch_starts(self._first_uses(layered)) or [(0, 0)]
-        blueprint = self._blueprint(Cuts(tuple(starts[1:]), tuple(range(len(starts)))))
-        inputs = {port: value for value, port in blueprint.reads.items()}
-        returns = {index: inputs[port.like] for index, port in enumerate(blueprint.writes) if port.like}
+        starts = _segment_starts(self._first_uses(layered)) or [(0, 0)]
+        spec = self._spec(Cuts(tuple(starts[1:]), tuple(range(len(starts)))))
+        inputs = {port: value for value, port in spec.reads.items()}
+        returns = {index: inputs[port.like] for index, port in enumerate(spec.writes) if port.like}
         donated = frozenset(
             value for port, value in inputs.items() if isinstance(port, Argument) and port.is_donated
         )
@@ -96,11 +96,13 @@ class CallJob(Job):
         target = Target(
             self.options.system, proportions[:1] * len(starts), self.options.partials, mesh=self.meshing.mesh
         )
-        program = Tiler(target).program(blueprint.graph, Boundary(returns=returns, donated=donated))
-        seconds, working_bytes = tally(program, proportions, len(starts), lambda step: step.site[0], True)
+        program = Tiler(target).program(spec.graph, Boundary(returns=returns, donated=donated))
+        seconds, working_bytes = tally(
+            program, proportions, len(starts), lambda step: step.placement[0], True
+        )
         nothing = np.zeros(len(starts))
         return StageCosts(
-            places=tuple(starts),
+            cut_points=tuple(starts),
             seconds=seconds,
             working_bytes=working_bytes,
             weight_bytes=_lasting_bytes(program, len(starts)),
@@ -110,26 +112,26 @@ class CallJob(Job):
             crossing_bytes=_crossing_bytes(program, len(starts)),
         )
 
-    def _blueprint(self, cuts: Cuts | None) -> Blueprint:
-        outline, output_parts = with_stacks_cut(self._whole, cuts.places if cuts else ())
-        graph = outline.graph
-        arguments = {value: self._argument(part) for value, part in zip(graph.inputs, outline.parts)}
+    def _spec(self, cuts: Cuts | None) -> SectionSpec:
+        top_level, output_parts = with_stacks_cut(self._whole, cuts.cut_points if cuts else ())
+        graph = top_level.graph
+        arguments = {value: self._argument(part) for value, part in zip(graph.inputs, top_level.parts)}
         by_part = {port.part: port for port in arguments.values()}
         writes = []
         for part, value in zip(output_parts, graph.outputs):
             donor = by_part.get(part._replace(leaf=self._donors.get(part.leaf, -1)))
             writes.append(Returned(part, donor, value in arguments))
         graph = graph._replace(inputs=tuple(value for value in graph.inputs if value.data is None))
-        if cuts is None or cuts.places:
+        if cuts is None or cuts.cut_points:
             values = {port: value for value, port in arguments.items()}
             returns = {index: values[port.replaces] for index, port in enumerate(writes) if port.replaces}
-            graph = place(graph, self._homes(outline, cuts) if cuts else {}, returns)
+            graph = place_nodes(graph, self._homes(top_level, cuts) if cuts else {}, returns)
         reads: dict[Value, Port] = dict(arguments)
-        return Blueprint("call", Role.CALL, graph, reads, tuple(writes))
+        return SectionSpec("call", Role.CALL, graph, reads, tuple(writes))
 
-    def _homes(self, outline: Outline, cuts: Cuts) -> dict[Value, Site]:
-        uses = self._first_uses(outline)
-        return {weight: (cuts.ipus[bisect.bisect(cuts.places, use)],) for weight, use in uses.items()}
+    def _homes(self, top_level: TopLevelGraph, cuts: Cuts) -> dict[Value, Placement]:
+        uses = self._first_uses(top_level)
+        return {weight: (cuts.ipus[bisect.bisect(cuts.cut_points, use)],) for weight, use in uses.items()}
 
     def _argument(self, part: Part) -> Argument:
         value = self._given[part.leaf]
@@ -151,14 +153,14 @@ class CallJob(Job):
             if value not in passed and (like := free[value.shape, value.dtype])
         }
 
-    def _first_uses(self, outline: Outline) -> dict[Value, Place]:
+    def _first_uses(self, top_level: TopLevelGraph) -> dict[Value, CutPoint]:
         """Of the weights: what products, lookups and layer scans read, and the modules that are named."""
         names = () if self.options.stages == "auto" else self.options.stages
-        layer_scans = {uid for uid, _ in between_layers(outline)}
-        uses: dict[Value, Place] = {}
+        layer_scans = {uid for uid, _ in between_layers(top_level)}
+        uses: dict[Value, CutPoint] = {}
 
-        def visit(graph: Graph, places: Sequence[Place], behind: dict[Value, Value]) -> None:
-            for node, where in zip(graph.nodes, places):
+        def visit(graph: Graph, cut_points: Sequence[CutPoint], behind: dict[Value, Value]) -> None:
+            for node, where in zip(graph.nodes, cut_points):
                 read = [behind[value] for value in node.inputs if value in behind]
                 if read and (is_view(node) or node.name == "convert_element_type"):
                     behind.update(dict.fromkeys(node.outputs, read[0]))
@@ -174,7 +176,7 @@ class CallJob(Job):
                     if is_layer or any(names_module(weight.name, name) for name in names):
                         uses.setdefault(weight, where)
 
-        visit(outline.graph, outline.places, {value: value for value in outline.graph.inputs})
+        visit(top_level.graph, top_level.cut_points, {value: value for value in top_level.graph.inputs})
         return uses
 
 
@@ -193,21 +195,21 @@ class TileJob(CallJob):
     def most_ipus(self) -> int:
         return 1
 
-    def _blueprint(self, cuts: Cuts | None) -> Blueprint:
-        return dataclasses.replace(super()._blueprint(cuts), name=f"each of {self.collective_tiles} tiles")
+    def _spec(self, cuts: Cuts | None) -> SectionSpec:
+        return dataclasses.replace(super()._spec(cuts), name=f"each of {self.collective_tiles} tiles")
 
 
-def _stretch_starts(first_uses: Mapping[Value, Place]) -> list[Place]:
+def _segment_starts(first_uses: Mapping[Value, CutPoint]) -> list[CutPoint]:
     """Where each weight is first used. If those are too many, one for each equal share of the weights."""
-    sizes = collections.Counter[Place]()
+    sizes = collections.Counter[CutPoint]()
     for weight, use in first_uses.items():
         sizes[use] += weight.nbytes
-    places = sorted(sizes)
-    if len(places) <= _MOST_STRETCHES:
-        return places
-    before = np.cumsum([0, *(sizes[use] for use in places)])
-    _, firsts = np.unique(before[:-1] * _MOST_STRETCHES // max(before[-1], 1), return_index=True)
-    return [places[index] for index in firsts]
+    cut_points = sorted(sizes)
+    if len(cut_points) <= _MOST_SEGMENTS:
+        return cut_points
+    before = np.cumsum([0, *(sizes[use] for use in cut_points)])
+    _, firsts = np.unique(before[:-1] * _MOST_SEGMENTS // max(before[-1], 1), return_index=True)
+    return [cut_points[index] for index in firsts]
 
 
 def _lasting_bytes(program: Program, ipus: int) -> np.ndarray:
@@ -217,10 +219,10 @@ def _lasting_bytes(program: Program, ipus: int) -> np.ndarray:
     for buffer in tensor_buffers(program):
         if buffer.value is not None:
             size_bytes = buffer.tile_bytes * buffer.tiles
-            changes[buffer.site[0], buffer.start] += size_bytes
-            changes[buffer.site[0], min(buffer.stop, len(steps) + 1)] -= size_bytes
+            changes[buffer.placement[0], buffer.start] += size_bytes
+            changes[buffer.placement[0], min(buffer.stop, len(steps) + 1)] -= size_bytes
     live = changes.cumsum(1)[:, :-1]
-    working = np.array([*(-1 if step.nodes[0].channel else step.site[0] for step in steps), -2])
+    working = np.array([*(-1 if step.nodes[0].channel else step.placement[0] for step in steps), -2])
     # During a copy over the links the sender is still at work.
     is_idle = (working != np.arange(ipus)[:, None]) & (working != -1)
     return (live * is_idle).max(1)
@@ -231,7 +233,7 @@ def _crossing_bytes(program: Program, ipus: int) -> np.ndarray:
     spans: dict[Value, tuple[int, int, int]] = {}
     for step, runs in program.walk():
         for exchange in (exchange for exchange in step.exchanges if exchange.level is Level.LINK):
-            ends = [held.site[0] for held in exchange.memories]
+            ends = [held.placement[0] for held in exchange.memories]
             low, high, _ = spans.get(step.operands[0], (ipus, 0, 0))
             spans[step.operands[0]] = min(low, *ends), max(high, *ends), runs * exchange.value.nbytes
     crossing = np.zeros(ipus + 1)

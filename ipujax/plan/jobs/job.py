@@ -5,15 +5,15 @@ import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from ipujax.graph.ir import Site
+from ipujax.graph.ir import Placement
 from ipujax.graph.mesh import Axes
-from ipujax.graph.outline import Place
+from ipujax.graph.top_level import CutPoint
 from ipujax.plan.options import Options
 from ipujax.plan.pipeline.schedules import Batching
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.pipeline.update import Update
 from ipujax.plan.ports import Port
-from ipujax.plan.sections import Blueprint, Holding
+from ipujax.plan.sections import Holding, SectionSpec
 from ipujax.plan.sharding.meshing import Meshing
 from ipujax.plan.stages.costs import StageCosts
 from ipujax.plan.tiles.layout import Layout
@@ -21,18 +21,18 @@ from ipujax.plan.tiles.program import Program
 
 
 class Cuts(NamedTuple):
-    places: tuple[Place, ...] = ()  # where each stage after the first starts
+    cut_points: tuple[CutPoint, ...] = ()  # where each stage after the first starts
     ipus: tuple[int, ...] = (0,)  # of each stage
 
 
 class Partition(NamedTuple):
-    blueprints: tuple[Blueprint, ...]
+    specs: tuple[SectionSpec, ...]
     ipus: int  # of a replica
     stage_ipus: tuple[int, ...]
     parameters: tuple[Holding, ...] = ()  # at their homes, whether or not a section reads them there
     pipeline: Pipeline | None = None
-    streamed: frozenset[Hashable] = frozenset()  # the tenants that must be off the chip
-    layouts: Mapping[tuple[Port, Site], Layout] = {}  # of the ports that another plan has laid out
+    streamed: frozenset[Hashable] = frozenset()  # the offload groups that must be off the chip
+    layouts: Mapping[tuple[Port, Placement], Layout] = {}  # of the ports that another plan has laid out
     other_code: Sequence[Program] = ()  # that plan's
 
 
@@ -86,7 +86,7 @@ class Job(abc.ABC):
 
     @functools.cached_property
     def costs(self) -> StageCosts:
-        """What each stretch of the function would add to a stage."""
+        """What each segment of the function would add to a stage."""
         return self.survey()
 
     @abc.abstractmethod

@@ -1,4 +1,4 @@
-"""The job of `pipeline` and `train_step`: a section for each slot, and then those of the update."""
+"""The job of `pipeline` and `train_step`: a section for each task, and then those of the update."""
 
 import collections
 import functools
@@ -8,19 +8,19 @@ import numpy as np
 
 from ipujax.graph.ir import Graph, Value
 from ipujax.graph.mesh import Axes, ipus_along
-from ipujax.graph.outline import Outline
+from ipujax.graph.top_level import TopLevelGraph
 from ipujax.plan.jobs.job import Cuts, Job, Partition
 from ipujax.plan.options import Options
 from ipujax.plan.pipeline import phases, transfers
-from ipujax.plan.pipeline.local import LocalPiece
-from ipujax.plan.pipeline.pinned import Precedent
+from ipujax.plan.pipeline.local import LocalFunction
+from ipujax.plan.pipeline.pinned import PinnedPlan
 from ipujax.plan.pipeline.schedules import Batching
-from ipujax.plan.pipeline.tasks import Pipeline, cut_into_slots
-from ipujax.plan.pipeline.update import Update, update_blueprint
-from ipujax.plan.sections import Blueprint, Holding
+from ipujax.plan.pipeline.tasks import Pipeline, cut_into_tasks
+from ipujax.plan.pipeline.update import Update, update_spec
+from ipujax.plan.sections import Holding, SectionSpec
 from ipujax.plan.sharding.meshing import Meshing
 from ipujax.plan.stages import assignment as stages
-from ipujax.plan.stages.assignment import Dataflow, PieceFunction
+from ipujax.plan.stages.assignment import Dataflow, MicroBatchFunction
 from ipujax.plan.stages.costs import StageCosts, Tail, ladder, tally
 from ipujax.plan.stages.stacks import between_layers, with_scans_cut
 from ipujax.plan.tiles.target import Target
@@ -33,28 +33,28 @@ _MOST_BOUNDARIES = 192
 class PipelineJob(Job):
     def __init__(
         self,
-        function: PieceFunction,
+        function: MicroBatchFunction,
         update: Update | None,
         options: Options,
         batching: Batching,
         annotated: Axes = (),
-        precedent: Precedent | None = None,
+        pinned: PinnedPlan | None = None,
     ) -> None:
         super().__init__(options, batching, annotated)
         self.function = function
         self._whole_update = update
-        self._precedent = precedent
+        self._pinned = pinned
 
     @functools.cached_property
-    def _whole(self) -> Outline:
+    def _whole(self) -> TopLevelGraph:
         most = self.most_meshes(max(ipus_along(self.annotated), self.options.shards))
         is_phased = self.batching.schedule == "phased"
-        return self.function.outline(self.options.stages, phases.FEWEST if is_phased else max(most, 1))
+        return self.function.top_level(self.options.stages, phases.FEWEST if is_phased else max(most, 1))
 
     @functools.cached_property
-    def _local(self) -> LocalPiece:
+    def _local(self) -> LocalFunction:
         states = self.function.states
-        return LocalPiece(self._whole, states, self.annotated, self.options, self.batching, self._precedent)
+        return LocalFunction(self._whole, states, self.annotated, self.options, self.batching, self._pinned)
 
     @property
     def meshing(self) -> Meshing:
@@ -66,14 +66,14 @@ class PipelineJob(Job):
 
     @property
     def fixed_cuts(self) -> Cuts | None:
-        if self.batching.schedule != "phased" and self._precedent is None:
+        if self.batching.schedule != "phased" and self._pinned is None:
             return None
         flow = layered_flow(self._whole, self.function.states)
-        if self._precedent:
-            places = tuple(flow.outline.places[start] for start in self._precedent.stage_starts(flow))
-            return Cuts(places, tuple(slot.ipu for slot in self._precedent.pipeline.slots))
-        places = phases.starts(flow, self._local.weight_bytes(flow.outline), self.options.system)
-        return Cuts(places, (0,) * (len(places) + 1))
+        if self._pinned:
+            cut_points = tuple(flow.top_level.cut_points[start] for start in self._pinned.stage_starts(flow))
+            return Cuts(cut_points, tuple(task.ipu for task in self._pinned.pipeline.tasks))
+        cut_points = phases.starts(flow, self._local.weight_bytes(flow.top_level), self.options.system)
+        return Cuts(cut_points, (0,) * (len(cut_points) + 1))
 
     @property
     def is_marked(self) -> bool:
@@ -88,7 +88,7 @@ class PipelineJob(Job):
 
     def survey(self) -> StageCosts:
         flow = layered_flow(self._whole, self.function.states)
-        costs = piece_costs(flow, self.options, self._local)
+        costs = micro_batch_costs(flow, self.options, self._local)
         return costs.with_boundaries([flow.cut_before(anchor) for anchor in flow.anchors], _MOST_BOUNDARIES)
 
     def partition(self, cuts: Cuts | None, unrolls_scans: bool = False) -> Partition:
@@ -103,32 +103,32 @@ class PipelineJob(Job):
             staging = staging._replace(ipus=(0,) * len(staging.ipus))
         if unrolls_scans or is_phased:
             staging = stages.layer_by_layer(staging, states)
-        flat = self._local.flattened(staging.outline, staging.stages)
-        pipeline = cut_into_slots(staging, flat, states, self.batching)
+        flat = self._local.flattened(staging.top_level, staging.stages)
+        pipeline = cut_into_tasks(staging, flat, states, self.batching)
         if is_phased:
             pipeline = phases.with_parking(pipeline, self.meshing.mesh)
-        blueprints = [*pipeline.slots, *transfers.around_phases(pipeline)]
+        specs = [*pipeline.tasks, *transfers.around_phases(pipeline)]
         if self.update:
-            blueprints += transfers.before_update(pipeline)
-            blueprints.append(_update_blueprint(self.update, pipeline))
-            blueprints += transfers.after_update(pipeline)
-        blueprints += transfers.host_call(pipeline)
-        layouts, streamed = self._precedent.ports_in(pipeline) if self._precedent else ({}, frozenset())
+            specs += transfers.before_update(pipeline)
+            specs.append(_update_spec(self.update, pipeline))
+            specs += transfers.after_update(pipeline)
+        specs += transfers.host_call(pipeline)
+        layouts, streamed = self._pinned.ports_in(pipeline) if self._pinned else ({}, frozenset())
         return Partition(
-            blueprints=tuple(blueprints),
+            specs=tuple(specs),
             ipus=max(staging.ipus) + 1,
             stage_ipus=staging.ipus,
             parameters=tuple(
                 Holding(port, pipeline.values[port], (ipu,)) for port, ipu in pipeline.homes().items()
             ),
             pipeline=pipeline,
-            streamed=streamed | phases.tenants(pipeline),
+            streamed=streamed | phases.offload_groups(pipeline),
             layouts=layouts,
-            other_code=self._precedent.programs if self._precedent else (),
+            other_code=self._pinned.programs if self._pinned else (),
         )
 
 
-def _update_blueprint(update: Update, pipeline: Pipeline) -> Blueprint:
+def _update_spec(update: Update, pipeline: Pipeline) -> SectionSpec:
     """A leaf whose rows lie on several IPUs is updated over all their tiles."""
     ipus: dict[int, set[int]] = collections.defaultdict(set)
     wholes = {}
@@ -136,23 +136,23 @@ def _update_blueprint(update: Update, pipeline: Pipeline) -> Blueprint:
         ipus[port.leaf].add(home)
         if pipeline.batching.update_shards == 1 and not pipeline.parts[port.part].rows:
             wholes[port.leaf] = port
-    sites = {leaf: tuple(sorted(homes)) for leaf, homes in ipus.items()}
-    return update_blueprint(
-        update, sites, {leaf: port for leaf, port in wholes.items() if len(sites[leaf]) == 1}
+    placements = {leaf: tuple(sorted(homes)) for leaf, homes in ipus.items()}
+    return update_spec(
+        update, placements, {leaf: port for leaf, port in wholes.items() if len(placements[leaf]) == 1}
     )
 
 
-def layered_flow(whole: Outline, states: int) -> Dataflow:
+def layered_flow(whole: TopLevelGraph, states: int) -> Dataflow:
     """With each scan over layers cut wherever it may be."""
     return Dataflow(with_scans_cut(whole, between_layers(whole)), states)
 
 
-def piece_costs(flow: Dataflow, options: Options, local: LocalPiece) -> StageCosts:
-    """With a stretch for each node of the outline."""
-    outline = flow.outline
-    length = len(outline.places)
+def micro_batch_costs(flow: Dataflow, options: Options, local: LocalFunction) -> StageCosts:
+    """With a segment for each node of the top-level graph."""
+    top_level = flow.top_level
+    length = len(top_level.cut_points)
     is_training = local.batching.training
-    flat = local.flattened(outline, [None] * length)
+    flat = local.flattened(top_level, [None] * length)
     proportions = ladder(options)
     target = Target(options.system, proportions[:1], options.partials, mesh=local.meshing.mesh)
     program = Tiler(target).program(flat)
@@ -162,14 +162,14 @@ def piece_costs(flow: Dataflow, options: Options, local: LocalPiece) -> StageCos
     seconds[:, 0] += _host_seconds(flow, options)
 
     weight_bytes, trained_bytes, trained_leaves = np.zeros((3, length))
-    for weight, shard, part in zip(outline.graph.inputs, flat.inputs, outline.parts):
+    for weight, shard, part in zip(top_level.graph.inputs, flat.inputs, top_level.parts):
         for first_use in flow.uses.get(weight, ())[:1]:
             weight_bytes[first_use] += shard.nbytes
             if is_training and part.kind == "trained":
                 trained_bytes[first_use] += shard.nbytes
                 trained_leaves[first_use] += 1
     state_bytes = np.zeros(length)
-    for state, shard in zip(outline.graph.inputs, flat.inputs):
+    for state, shard in zip(top_level.graph.inputs, flat.inputs):
         if state in flow.state_reads and not is_training:
             state_bytes[flow.state_reads[state]] += shard.nbytes
     tail = None
@@ -177,13 +177,13 @@ def piece_costs(flow: Dataflow, options: Options, local: LocalPiece) -> StageCos
         first_use, start = tied
         tail = Tail(first_use + 1, start, weight_bytes[first_use] + trained_bytes[first_use])
     return StageCosts(
-        places=outline.places,
+        cut_points=top_level.cut_points,
         seconds=seconds,
         working_bytes=working_bytes,
         weight_bytes=weight_bytes,
         trained_bytes=trained_bytes,
         trained_leaves=trained_leaves,
-        stashed_bytes=_stashed_bytes(flat, len(outline.parts), length),
+        stashed_bytes=_stashed_bytes(flat, len(top_level.parts), length),
         crossing_bytes=flow.crossing_bytes[: length + 1],
         tail=tail,
         state_bytes=state_bytes,
@@ -191,9 +191,9 @@ def piece_costs(flow: Dataflow, options: Options, local: LocalPiece) -> StageCos
 
 
 def _host_seconds(flow: Dataflow, options: Options) -> np.ndarray:
-    """Each leaf of the piece arrives where it is first read, and each result leaves where it is made."""
-    graph = flow.outline.graph
-    waiting = set(graph.inputs[len(flow.outline.parts) + flow.states :])
+    """Each input arrives where it is first read, and each result leaves where it is made."""
+    graph = flow.top_level.graph
+    waiting = set(graph.inputs[len(flow.top_level.parts) + flow.states :])
     results = set(graph.outputs[: len(graph.outputs) - flow.states])
     counts = np.zeros((len(graph.nodes), len(Work._fields)))
     for index, node in enumerate(graph.nodes):

@@ -28,7 +28,7 @@ def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
         elif selects and (cast := casts.get(node.inputs[0])):
             uncast = Value(node.outputs[0].shape, cast.inputs[0].dtype)
             nodes.append(node.replace(inputs=(*cast.inputs, *node.inputs[1:]), outputs=(uncast,)))
-            node = cast.replace(inputs=(uncast,), outputs=node.outputs, site=node.site)
+            node = cast.replace(inputs=(uncast,), outputs=node.outputs, placement=node.placement)
             if is_view(nodes[-1]):
                 casts[node.outputs[0]] = node
         elif casts:
@@ -50,12 +50,14 @@ def _casting_inside(node: Node, casts: Mapping[Value, Node]) -> Node:
         i: casts[value] for i, value in enumerate(node.inputs) if value in casts and i not in wires.carried
     }
     for body, operands in zip(node.bodies, wires.operands):
-        inputs, first, sites = list(body.inputs), [], dict(body.sites)
+        inputs, first, placements = list(body.inputs), [], dict(body.placements)
         for place, (value, index) in enumerate(zip(body.inputs, operands)):
             if cast := moved.get(index):
                 inputs[place] = Value(value.shape, cast.inputs[0].dtype)
-                sites[inputs[place]] = body.site(value)
-                first.append(cast.replace(inputs=(inputs[place],), outputs=(value,), site=body.site(value)))
-        bodies.append(Graph(tuple(inputs), (*first, *body.nodes), body.outputs, sites))
+                placements[inputs[place]] = body.placement(value)
+                first.append(
+                    cast.replace(inputs=(inputs[place],), outputs=(value,), placement=body.placement(value))
+                )
+        bodies.append(Graph(tuple(inputs), (*first, *body.nodes), body.outputs, placements))
     inputs = (moved[i].inputs[0] if i in moved else value for i, value in enumerate(node.inputs))
     return node.replace(inputs=tuple(inputs), bodies=tuple(bodies))

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Shape, Value, producers
-from ipujax.graph.routines import CALL, Routine
+from ipujax.graph.outlined import CALL, OutlinedFunction
 from ipujax.ops import PRODUCTS, is_pointwise, is_view, reductions
 from ipujax.plan.offload.casts import with_late_casts
 
@@ -23,7 +23,7 @@ def offload(
     if not inputs and not outputs:
         return graph
     graph = with_late_casts(graph, {value for value, channel in inputs.items() if channel == "streaming"})
-    remote, sites, nodes = dict(inputs), {**graph.sites, **dict.fromkeys(inputs, OFF_CHIP)}, []
+    remote, placements, nodes = dict(inputs), {**graph.placements, **dict.fromkeys(inputs, OFF_CHIP)}, []
     loaded: dict[str, dict[tuple[Value, object], Value]] = {"host": {}, "streaming": {}}
     only_stored = {graph.outputs[index] for index, channel in outputs.items() if channel == "streaming"}
     only_stored -= {value for index, value in enumerate(graph.outputs) if outputs.get(index) != "streaming"}
@@ -31,14 +31,18 @@ def offload(
     only_stored -= {value for node in readers if not is_pointwise(node) for value in node.inputs}
 
     @functools.cache
-    def streaming_in(routine: Routine, operands: tuple[int, ...], results: tuple[int, ...]) -> Routine:
-        streamed = {routine.graph.inputs[index]: "streaming" for index in operands}
-        return Routine(offload(routine.graph, streamed, dict.fromkeys(results, "streaming"), spilled))
+    def streaming_in(
+        outlined: OutlinedFunction, operands: tuple[int, ...], results: tuple[int, ...]
+    ) -> OutlinedFunction:
+        streamed = {outlined.graph.inputs[index]: "streaming" for index in operands}
+        return OutlinedFunction(
+            offload(outlined.graph, streamed, dict.fromkeys(results, "streaming"), spilled)
+        )
 
     def load(value: Value, reader: Node) -> Value:
         if value not in remote:
             return value
-        copies, key = loaded[remote[value]], (value, reader.site)
+        copies, key = loaded[remote[value]], (value, reader.placement)
         if key not in copies:
             copies[key] = value.another()
             nodes.append(reader.beside(COPY, (value,), copies[key], channel=remote[value]))
@@ -70,29 +74,31 @@ def offload(
             elif node.primitive is CALL:
                 left, stored = set(streamed), only_stored.intersection(node.outputs)
                 results = tuple(index for index, value in enumerate(node.outputs) if value in stored)
-                routine = streaming_in(node.params["routine"], tuple(streamed), results)
-                node = node.replace(params={**node.params, "routine": routine})
+                outlined = streaming_in(node.params["outlined"], tuple(streamed), results)
+                node = node.replace(params={**node.params, "outlined": outlined})
             if node.bodies:
                 left = set(streamed).difference(wiring(node).carried)
                 node = _streaming_inside(node, left, stored, spilled)
             node = node.reading(tuple(v if i in left else load(v, node) for i, v in enumerate(node.inputs)))
             remote.update(dict.fromkeys(stored, "streaming"))
-            sites.update(dict.fromkeys(stored, OFF_CHIP))
+            placements.update(dict.fromkeys(stored, OFF_CHIP))
         nodes.append(node)
         if node.name in PRODUCTS or node.bodies:
             loaded["streaming"].clear()
 
     results, made_by = list(graph.outputs), producers(nodes)
     for index, value in enumerate(results):
-        maker = made_by.get(value) or Node(COPY, (), (), site=graph.site(value))
+        maker = made_by.get(value) or Node(COPY, (), (), placement=graph.placement(value))
         if index not in outputs:
             results[index] = value if value in inputs else load(value, maker)
-        elif sites.get(value) != OFF_CHIP:
+        elif placements.get(value) != OFF_CHIP:
             results[index] = value.another()
-            sites[results[index]] = OFF_CHIP
-            site = graph.sites.get(value, maker.site)
-            nodes.append(maker.beside(COPY, (value,), results[index], channel=outputs[index], site=site))
-    return Graph(graph.inputs, tuple(nodes), tuple(results), sites)
+            placements[results[index]] = OFF_CHIP
+            placement = graph.placements.get(value, maker.placement)
+            nodes.append(
+                maker.beside(COPY, (value,), results[index], channel=outputs[index], placement=placement)
+            )
+    return Graph(graph.inputs, tuple(nodes), tuple(results), placements)
 
 
 def _streaming_inside(node: Node, operands: set[int], results: set[Value], spilled: Container[Shape]) -> Node:

@@ -1,4 +1,4 @@
-"""What to keep in Streaming Memory. A tenant is whatever moves there together: see `Port.tenant`."""
+"""Choose what to keep in Streaming Memory. The ports of an offload group move there together."""
 
 import collections
 from collections.abc import Collection, Hashable, Iterator
@@ -19,57 +19,57 @@ def streamed_bytes(
 ) -> dict[int, int]:
     """By IPU."""
     by_ipu = collections.Counter[int]()
-    for port, value, site in _holdings(partition) if streamed else ():
-        if port.tenant in streamed and isinstance(port, Stash) and partition.pipeline:
+    for port, value, placement in _holdings(partition) if streamed else ():
+        if port.offload_group in streamed and isinstance(port, Stash) and partition.pipeline:
             by_ipu[port.ipu] += value.nbytes * partition.pipeline.depth(port)
-        elif port.tenant in streamed:
-            shards = len(site) * (update_shards if isinstance(port, Moment) else 1)
-            by_ipu.update(dict.fromkeys(site, value.nbytes // shards))
+        elif port.offload_group in streamed:
+            shards = len(placement) * (update_shards if isinstance(port, Moment) else 1)
+            by_ipu.update(dict.fromkeys(placement, value.nbytes // shards))
     return dict(by_ipu)
 
 
 def more_to_stream(
     partition: Partition, streamed: Collection[Hashable], excess_bytes: np.ndarray, tiles: int
 ) -> frozenset[Hashable]:
-    """On each IPU that overflows, the largest tenants that would cover it and make room to load one.
+    """On each IPU that overflows, the largest offload groups that would cover it and make room to load one.
 
     `excess_bytes` is that of each IPU's fullest tile.
     """
     freed: dict[int, collections.Counter[Hashable]] = collections.defaultdict(collections.Counter)
     sizes: dict[Hashable, int] = {}
     has_streamed = set()
-    for port, value, site in _holdings(partition):
-        if port.tenant is None or isinstance(port, Moment):
+    for port, value, placement in _holdings(partition):
+        if port.offload_group is None or isinstance(port, Moment):
             continue
-        ipu = site[0]
-        if port.tenant in streamed:
+        ipu = placement[0]
+        if port.offload_group in streamed:
             has_streamed.add(ipu)
         elif value.nbytes > _LEAST_TILE_BYTES * tiles:
-            freed[ipu][port.tenant] += value.nbytes
-            sizes[port.tenant] = max(value.nbytes, sizes.get(port.tenant, 0))
+            freed[ipu][port.offload_group] += value.nbytes
+            sizes[port.offload_group] = max(value.nbytes, sizes.get(port.offload_group, 0))
     chosen = set()
     for ipu in (ipu for ipu in freed if excess_bytes[ipu] > 0):
-        largest_bytes = max(sizes[tenant] for tenant in freed[ipu])
+        largest_bytes = max(sizes[offload_group] for offload_group in freed[ipu])
         wanted_bytes = excess_bytes[ipu] * tiles
         if ipu in has_streamed:
             wanted_bytes = max(wanted_bytes, _LEAST_PROGRESS * freed[ipu].total())
         else:
             wanted_bytes += max(freed[ipu].values())
-        for tenant, size_bytes in freed[ipu].most_common():
-            if wanted_bytes > 0 and sizes[tenant] > _LEAST_SHARE * largest_bytes:
-                chosen.add(tenant)
+        for offload_group, size_bytes in freed[ipu].most_common():
+            if wanted_bytes > 0 and sizes[offload_group] > _LEAST_SHARE * largest_bytes:
+                chosen.add(offload_group)
                 wanted_bytes -= size_bytes
     return frozenset(chosen)
 
 
 def _holdings(partition: Partition) -> Iterator[Holding]:
-    """Once for each port and site that takes room of its own."""
+    """Once for each port and placement that takes room of its own."""
     seen = set()
-    sections = (blueprint for blueprint in partition.blueprints if blueprint.role is not Role.TRANSFER)
-    every = (holding for blueprint in sections for holding in (*blueprint.inputs(), *blueprint.outputs()))
+    sections = (spec for spec in partition.specs if spec.role is not Role.TRANSFER)
+    every = (holding for spec in sections for holding in (*spec.inputs(), *spec.outputs()))
     for holding in (*partition.parameters, *every):
         port = holding.port
         shares_room = isinstance(port, Share) or (port.like and not port.category)
-        if (port, holding.site) not in seen and not shares_room:
-            seen.add((port, holding.site))
+        if (port, holding.placement) not in seen and not shares_room:
+            seen.add((port, holding.placement))
             yield holding

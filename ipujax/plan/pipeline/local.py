@@ -7,12 +7,12 @@ from collections.abc import Hashable, Sequence
 from ipujax.graph.collectives import axis_names
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.mesh import Axes, Sharding
-from ipujax.graph.outline import Outline
+from ipujax.graph.top_level import TopLevelGraph
 from ipujax.hardware import System
 from ipujax.ops import across
 from ipujax.ops.rule import is_float
 from ipujax.plan.options import Options
-from ipujax.plan.pipeline.pinned import Precedent
+from ipujax.plan.pipeline.pinned import PinnedPlan
 from ipujax.plan.pipeline.schedules import Batching
 from ipujax.plan.pipeline.update import Update
 from ipujax.plan.sharding.links import Network
@@ -23,42 +23,46 @@ from ipujax.plan.stages.stacks import between_layers, with_scans_cut
 from ipujax.plan.tiles.exchanges import Level
 
 
-class LocalPiece:
-    """The cuts of the inputs are decided once, on the `whole` outline, so that every split agrees on them."""
+class LocalFunction:
+    """The cuts of the inputs are decided once, on the `whole` graph, so that every split agrees on them."""
 
     def __init__(
         self,
-        whole: Outline,
+        whole: TopLevelGraph,
         states: int,
         annotated: Axes,
         options: Options,
         batching: Batching,
-        precedent: Precedent | None = None,
+        pinned: PinnedPlan | None = None,
     ) -> None:
         self._whole = whole
         self._states = states
         self._annotated = annotated
         self._system = options.system
         self.batching = batching
-        self._graphs: dict[int, Graph] = {}  # by the id of a flat graph, which its outline keeps alive
+        self._graphs: dict[
+            int, Graph
+        ] = {}  # by the id of a flat graph, which its top-level graph keeps alive
         self._first: tuple[Graph, Propagation] | None = None
-        self.meshing = self._decided(options, precedent) if annotated or options.shards > 1 else Meshing()
+        self.meshing = self._decided(options, pinned) if annotated or options.shards > 1 else Meshing()
 
-    def flattened(self, outline: Outline, stages: Sequence[int | None]) -> Graph:
-        """See `Outline.flattened`."""
-        flat = outline.flattened(stages, self.batching.training, self._annotated)
+    def flattened(self, top_level: TopLevelGraph, stages: Sequence[int | None]) -> Graph:
+        """See `TopLevelGraph.flattened`."""
+        flat = top_level.flattened(stages, self.batching.training, self._annotated)
         if id(flat) not in self._graphs:
-            local = self._sharded(outline, flat) if self.meshing.mesh else flat
+            local = self._sharded(top_level, flat) if self.meshing.mesh else flat
             name = self.batching.axis_name
             self._graphs[id(flat)] = local if name is None else _with_replica_collectives(local, name)
         return self._graphs[id(flat)]
 
-    def weight_bytes(self, outline: Outline) -> dict[Value, int]:
+    def weight_bytes(self, top_level: TopLevelGraph) -> dict[Value, int]:
         """What one IPU has of each part."""
-        weights = outline.graph.inputs[: len(outline.parts)]
+        weights = top_level.graph.inputs[: len(top_level.parts)]
         if not self.meshing.mesh:
             return {weight: weight.nbytes for weight in weights}
-        shards = (Sharding(w.shape, self.meshing.inputs[p.leaf].cuts) for w, p in zip(weights, outline.parts))
+        shards = (
+            Sharding(w.shape, self.meshing.inputs[p.leaf].cuts) for w, p in zip(weights, top_level.parts)
+        )
         return {
             weight: Value(shard.local_shape, weight.dtype).nbytes for weight, shard in zip(weights, shards)
         }
@@ -70,13 +74,13 @@ class LocalPiece:
         gradients = tuple(map(self._of_gradient, update.graph.inputs, weights))
         return _sharded_update(update, weights, gradients, self._system)
 
-    def _decided(self, options: Options, precedent: Precedent | None) -> Meshing:
+    def _decided(self, options: Options, pinned: PinnedPlan | None) -> Meshing:
         whole = self._whole
-        flat = whole.flattened([None] * len(whole.places), self.batching.training, self._annotated)
+        flat = whole.flattened([None] * len(whole.cut_points), self.batching.training, self._annotated)
         weights = flat.inputs[: len(whole.parts)]
         network = self._network(whole, flat)
-        if precedent and precedent.meshing.mesh:
-            meshing, cuts = precedent.followed(network)
+        if pinned and pinned.meshing.mesh:
+            meshing, cuts = pinned.followed(network)
         else:
             meshing, cuts = decided(network, self._annotated, options, weights)
         inputs = list(meshing.inputs)
@@ -86,18 +90,18 @@ class LocalPiece:
         self._first = flat, cuts
         return dataclasses.replace(meshing, inputs=tuple(inputs))
 
-    def _network(self, outline: Outline, flat: Graph) -> Network:
+    def _network(self, top_level: TopLevelGraph, flat: Graph) -> Network:
         """New state is tied to the old, and a gradient to its parameter."""
-        parts = len(outline.parts)
-        results = len(outline.graph.outputs) - self._states
+        parts = len(top_level.parts)
+        results = len(top_level.graph.outputs) - self._states
         ties = [*zip(flat.inputs[parts:], flat.outputs[results : results + self._states])]
         ties += zip(flat.inputs, flat.outputs[results + self._states :])
         return Network(flat, self._system, ties)
 
-    def _sharded(self, outline: Outline, flat: Graph) -> Graph:
-        meshing, parts = self.meshing, len(outline.parts)
+    def _sharded(self, top_level: TopLevelGraph, flat: Graph) -> Graph:
+        meshing, parts = self.meshing, len(top_level.parts)
         numbers = [
-            *(part.leaf for part in outline.parts),
+            *(part.leaf for part in top_level.parts),
             *range(len(self._whole.parts), len(meshing.inputs)),
         ]
         inputs = [Sharding(value.shape, meshing.inputs[n].cuts) for value, n in zip(flat.inputs, numbers)]
@@ -109,8 +113,8 @@ class LocalPiece:
                 value: tuple(cut and own for cut, own in zip(meshing.wide_cuts[number], final[value]))
                 for value, number in zip(flat.inputs, numbers)
             }
-            cuts = spread_from(self._network(outline, flat), wide, final)
-        outputs: list[Sharding | None] = [None] * (len(outline.graph.outputs) - self._states)
+            cuts = spread_from(self._network(top_level, flat), wide, final)
+        outputs: list[Sharding | None] = [None] * (len(top_level.graph.outputs) - self._states)
         outputs += inputs[parts : parts + self._states]
         if self.batching.training:
             outputs += map(self._of_gradient, flat.inputs, inputs[:parts])

@@ -9,12 +9,12 @@ import numpy as np
 
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value
 from ipujax.graph.mesh import Axes, Cut, Sharding, ipus_along
-from ipujax.graph.outline import Place
+from ipujax.graph.top_level import CutPoint
 from ipujax.hardware import System
 from ipujax.ops.dimensions import can_be_cut
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.ports import ACTIVATIONS, OPTIMIZER_STATE, Port, Stash
-from ipujax.plan.sections import Blueprint
+from ipujax.plan.sections import SectionSpec
 from ipujax.plan.sharding.resharding import Resharder, shard_of, sharding_of
 from ipujax.plan.stages.assignment import Dataflow
 from ipujax.plan.tiles.exchanges import Level
@@ -26,7 +26,7 @@ _SMALL_LAYER = 1 / 8  # of the median one: such as a norm, which joins the layer
 _LAYER = re.compile(r".*(?P<rows>\[[\d:,]+\])$|\D*\d+|[^/]*/?[^/]*")
 
 
-def starts(flow: Dataflow, weight_bytes: Mapping[Value, int], system: System) -> tuple[Place, ...]:
+def starts(flow: Dataflow, weight_bytes: Mapping[Value, int], system: System) -> tuple[CutPoint, ...]:
     """Where each layer after the first begins: at the first use of a numbered module, or a trip of a scan."""
     most_bytes = _WEIGHTS_SHARE * system.tiles * system.tile_bytes
     layers: dict[int, int] = {}  # the bytes of weights, by the position at which they start
@@ -43,19 +43,21 @@ def starts(flow: Dataflow, weight_bytes: Mapping[Value, int], system: System) ->
         layers[position] = layers.get(position, 0) + weight_bytes[weight]
     least_bytes = _SMALL_LAYER * statistics.median(layers.values() or [0])
     return tuple(
-        flow.outline.places[cut] for cut, size_bytes in layers.items() if cut and size_bytes >= least_bytes
+        flow.top_level.cut_points[cut]
+        for cut, size_bytes in layers.items()
+        if cut and size_bytes >= least_bytes
     )
 
 
-def tenants(pipeline: Pipeline) -> frozenset[Hashable]:
+def offload_groups(pipeline: Pipeline) -> frozenset[Hashable]:
     if not pipeline.schedule.is_phased:
         return frozenset()
     return frozenset({ACTIVATIONS, OPTIMIZER_STATE, *(part.leaf for part in pipeline.parts)})
 
 
 def with_parking(pipeline: Pipeline, mesh: Axes) -> Pipeline:
-    """Each slot stores what later ones need of a piece, and loads what it needs itself."""
-    return pipeline._replace(slots=tuple(_with_copies(slot, mesh) for slot in pipeline.slots))
+    """Each task stores what later ones need of a micro-batch, and loads what it needs itself."""
+    return pipeline._replace(tasks=tuple(_with_copies(task, mesh) for task in pipeline.tasks))
 
 
 def _is_parked(port: Port) -> bool:
@@ -73,10 +75,10 @@ def _parked_sharding(value: Value, mesh: Axes) -> Sharding:
     return held.with_cut(dim, Cut.of(axes, held.shape[dim]))
 
 
-def _with_copies(slot: Blueprint, mesh: Axes) -> Blueprint:
-    graph = slot.graph
+def _with_copies(task: SectionSpec, mesh: Axes) -> SectionSpec:
+    graph = task.graph
     out = Resharder([])
-    remote = {v: shard_of(v, _parked_sharding(v, mesh)) for v, port in slot.reads.items() if _is_parked(port)}
+    remote = {v: shard_of(v, _parked_sharding(v, mesh)) for v, port in task.reads.items() if _is_parked(port)}
     waiting = dict(remote)
     stores: list[Node] = []  # they come last, and fusion moves each up to its maker
 
@@ -92,7 +94,7 @@ def _with_copies(slot: Blueprint, mesh: Axes) -> Blueprint:
         stores.append(maker.beside(COPY, (part,), part.another(), channel=Level.STREAMING))
         return stores[-1].outputs[0]
 
-    leaving = {value for value, port in zip(graph.outputs, slot.writes) if _is_parked(port)}
+    leaving = {value for value, port in zip(graph.outputs, task.writes) if _is_parked(port)}
     stored: dict[Value, Value] = {}
     for node in graph.nodes:
         for value in filter(waiting.__contains__, node.inputs):
@@ -105,9 +107,9 @@ def _with_copies(slot: Blueprint, mesh: Axes) -> Blueprint:
         if value in leaving and value not in stored:
             stored[value] = store(value, Node(COPY, (), ()))
 
-    reads = {remote.get(value, value): port for value, port in slot.reads.items()}
-    outputs = tuple(stored[v] if _is_parked(port) else v for v, port in zip(graph.outputs, slot.writes))
-    sites = {**graph.sites, **dict.fromkeys((*remote.values(), *stored.values()), OFF_CHIP)}
+    reads = {remote.get(value, value): port for value, port in task.reads.items()}
+    outputs = tuple(stored[v] if _is_parked(port) else v for v, port in zip(graph.outputs, task.writes))
+    placements = {**graph.placements, **dict.fromkeys((*remote.values(), *stored.values()), OFF_CHIP)}
     nodes = (*out.nodes, *stores)
-    nodes = tuple(node if node.channel == Level.LINK else node.on((slot.ipu,)) for node in nodes)
-    return dataclasses.replace(slot, graph=Graph(tuple(reads), nodes, outputs, sites), reads=reads)
+    nodes = tuple(node if node.channel == Level.LINK else node.on((task.ipu,)) for node in nodes)
+    return dataclasses.replace(task, graph=Graph(tuple(reads), nodes, outputs, placements), reads=reads)

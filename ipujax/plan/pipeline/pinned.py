@@ -1,11 +1,11 @@
-"""`Precedent`: a plan whose weights and state a second function must find where they lie, as prefill must."""
+"""A pinned plan fixes where a second function finds its weights and state, as prefill needs."""
 
 import collections
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from ipujax.graph.ir import Site, Value
+from ipujax.graph.ir import Placement, Value
 from ipujax.graph.mesh import Sharding
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.ports import Parameter, Port, State
@@ -17,18 +17,18 @@ from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.program import Program
 
 
-class Precedent(NamedTuple):
+class PinnedPlan(NamedTuple):
     """Tensors are matched by their paths, since the two functions may close over different arrays."""
 
     pipeline: Pipeline
     meshing: Meshing
-    layouts: Mapping[tuple[Port, Site], Layout]
+    layouts: Mapping[tuple[Port, Placement], Layout]
     streamed: frozenset[Hashable]
     programs: Sequence[Program]  # whose code stays on the tiles too
 
     def stage_starts(self, flow: Dataflow) -> list[int]:
         """The positions at which the other function must be cut, for each tensor to stay in its stage."""
-        parts = dict(zip(flow.outline.graph.inputs, flow.outline.parts))
+        parts = dict(zip(flow.top_level.graph.inputs, flow.top_level.parts))
         reads = [(use, weight) for weight, uses in flow.uses.items() for use in uses]
         reads += ((read, state) for state, read in flow.state_reads.items())
         readers = self._readers()
@@ -64,13 +64,13 @@ class Precedent(NamedTuple):
         )
         return meshing, cuts
 
-    def ports_in(self, other: Pipeline) -> tuple[dict[tuple[Port, Site], Layout], frozenset[Hashable]]:
-        """For the ports that another pipeline shares: their layouts, and the streamed tenants."""
+    def ports_in(self, other: Pipeline) -> tuple[dict[tuple[Port, Placement], Layout], frozenset[Hashable]]:
+        """For the ports that another pipeline shares: their layouts, and the streamed offload groups."""
         own = {self.pipeline.values[port].name: port for port in self._kept_ports()}
         layouts = {}
         streamed = set()
-        for slot in other.slots:
-            for port in (port for port in slot.reads.values() if isinstance(port, Parameter | State)):
+        for task in other.tasks:
+            for port in (port for port in task.reads.values() if isinstance(port, Parameter | State)):
                 value = other.values[port]
                 if (same := own.get(value.name)) is None:
                     continue
@@ -78,12 +78,12 @@ class Precedent(NamedTuple):
                     raise ValueError(
                         f"like: {value.name} is {self.pipeline.values[same]!r} there, not {value!r}"
                     )
-                if same.tenant in self.streamed:
-                    streamed.add(port.tenant)
-                elif (same, (slot.ipu,)) in self.layouts:
-                    layouts[port, (slot.ipu,)] = self.layouts[same, (slot.ipu,)]
+                if same.offload_group in self.streamed:
+                    streamed.add(port.offload_group)
+                elif (same, (task.ipu,)) in self.layouts:
+                    layouts[port, (task.ipu,)] = self.layouts[same, (task.ipu,)]
                 elif _path(value) in self._readers():
-                    raise ValueError(f"like: {value.name} would have to move to IPU {slot.ipu}")
+                    raise ValueError(f"like: {value.name} would have to move to IPU {task.ipu}")
         return layouts, frozenset(streamed)
 
     def _kept_ports(self) -> list[Parameter | State]:
@@ -94,8 +94,8 @@ class Precedent(NamedTuple):
         """By path: the stages that read it, each with the rows that it has of a stack."""
         readers = collections.defaultdict(list)
         kept = set(self._kept_ports())
-        for stage, slot in enumerate(self.pipeline.slots):
-            for port in kept.intersection(slot.reads.values()):
+        for stage, task in enumerate(self.pipeline.tasks):
+            for port in kept.intersection(task.reads.values()):
                 rows = self.pipeline.parts[port.part].rows if isinstance(port, Parameter) else None
                 readers[_path(self.pipeline.values[port])].append((rows, stage))
         return readers

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from ipujax.graph.ir import Graph, Node, Value
-from ipujax.graph.routines import Routine
-from ipujax.plan.forms import form_of, is_comparable
+from ipujax.graph.outlined import OutlinedFunction
+from ipujax.plan.structure import is_comparable, structural_key
 
 _SEVERAL = -1  # as an owner
 
@@ -23,16 +23,16 @@ class _Own(NamedTuple):
     settings: object  # of the nodes. They need not be hashable
 
 
-def with_routines(graph: Graph, leaves: int) -> Graph:
-    """The first outputs are so many parameters. Those whose work is alike call one routine."""
+def with_outlined_functions(graph: Graph, leaves: int) -> Graph:
+    """The first outputs are so many parameters. Those whose work is alike call one outlined function."""
     outputs = set(graph.outputs)
     nodes: list[Node | None] = list(graph.nodes)
     for alike in _repeated(_own(graph, places, outputs) for places in _own_places(graph, leaves)):
-        routine = Routine(alike[0].graph)
+        outlined = OutlinedFunction(alike[0].graph)
         for own in alike:
             for place in own.places:
                 nodes[place] = None
-            nodes[own.places[-1]] = routine.call(own.graph)
+            nodes[own.places[-1]] = outlined.call(own.graph)
     return graph._replace(nodes=tuple(filter(None, nodes)))
 
 
@@ -89,7 +89,7 @@ def _claim(node: Node, owners: dict[Value, int]) -> int | None:
 
 def _own(graph: Graph, places: Sequence[int], outputs: Collection[Value]) -> _Own:
     nodes = tuple(map(graph.nodes.__getitem__, places))
-    form = form_of(nodes)
+    form = structural_key(nodes)
     inputs = tuple(value for value in form.read if not value.is_literal)
     literals = tuple(_literal(value) for value in form.read if value.is_literal)
     returned = tuple(number for number, value in enumerate(form.made) if value in outputs)

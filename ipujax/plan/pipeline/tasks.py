@@ -1,7 +1,7 @@
-"""Cut one piece's flat graph into the graphs of a pipeline's slots.
+"""Cut one micro-batch's flat graph into the graphs of a pipeline's tasks.
 
-A value that a later slot needs is made again there if that is cheap, and otherwise waits in a ring on
-the reader's IPU. Gradients go straight into accumulators, from whichever slot makes them.
+A value that a later task needs is made again there if that is cheap, and otherwise waits in a ring on
+the reader's IPU. Gradients go straight into accumulators, from whichever task makes them.
 """
 
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value, total_bytes
-from ipujax.graph.outline import Part
+from ipujax.graph.top_level import Part
 from ipujax.ops import PRODUCTS, is_pointwise
 from ipujax.ops.pointwise import RUNNING_MEAN
 from ipujax.plan.pipeline.schedules import Batching, Schedule
 from ipujax.plan.ports import Batch, Gradient, Parameter, Port, Rate, Result, Scale, Stash, State
-from ipujax.plan.sections import Blueprint, Role
+from ipujax.plan.sections import Role, SectionSpec
 from ipujax.plan.stages.assignment import Dataflow, Staging, summarises
-from ipujax.plan.stages.placement import is_cheap_view, on_site
+from ipujax.plan.stages.placement import is_cheap_view, on_placement
 
 _LINEAR = frozenset({"convert_element_type", "reshape", "transpose"})
 _FIRST_MEAN_UID = 2**24  # above any node's, so that a running mean rounds by bits of its own
@@ -28,67 +28,69 @@ class Pipeline(NamedTuple):
     batching: Batching
     schedule: Schedule
     parts: tuple[Part, ...]
-    slots: tuple[Blueprint, ...]
+    tasks: tuple[SectionSpec, ...]
     values: dict[Port, Value]  # the type of what each port holds
-    spans: dict[Stash, tuple[int, int]]  # the slot that writes each ring, and the last that reads it
-    contributors: dict[Gradient, tuple[int, ...]]  # the slots that add to each accumulator
+    spans: dict[Stash, tuple[int, int]]  # the task that writes each ring, and the last that reads it
+    contributors: dict[Gradient, tuple[int, ...]]  # the tasks that add to each accumulator
 
     def depth(self, port: Port) -> int:
-        """How many pieces' values a port holds at once."""
+        """How many micro-batches' values a port holds at once."""
         if isinstance(port, Stash):
             return self.schedule.depth(*self.spans[port])
-        return self.schedule.pieces if isinstance(port, State) and not self.batching.training else 1
+        return self.schedule.micro_batches if isinstance(port, State) and not self.batching.training else 1
 
     def homes(self) -> dict[Parameter, int]:
         """The IPU of each part: where it is first used, or, if it never is, where its gradient is made."""
-        homes = {Parameter(index, part.leaf): self.slots[0].ipu for index, part in enumerate(self.parts)}
+        homes = {Parameter(index, part.leaf): self.tasks[0].ipu for index, part in enumerate(self.parts)}
         homes.update((port.parameter, port.ipu) for port in self.contributors)
-        for slot in reversed(self.slots):
-            homes.update((port, slot.ipu) for port in slot.reads.values() if isinstance(port, Parameter))
+        for task in reversed(self.tasks):
+            homes.update((port, task.ipu) for port in task.reads.values() if isinstance(port, Parameter))
         return homes
 
 
-def cut_into_slots(staging: Staging, flat: Graph, states: int, batching: Batching) -> Pipeline:
-    """`flat` is the staging's outline, flattened."""
-    return _SlotCutter(staging, flat, states, batching).pipeline()
+def cut_into_tasks(staging: Staging, flat: Graph, states: int, batching: Batching) -> Pipeline:
+    """`flat` is the staging's top-level graph, flattened."""
+    return _TaskCutter(staging, flat, states, batching).pipeline()
 
 
-class _SlotCutter:
+class _TaskCutter:
     def __init__(self, staging: Staging, flat: Graph, states: int, batching: Batching) -> None:
-        outline = staging.outline
+        top_level = staging.top_level
         self.staging = staging
         self.batching = batching
         self.schedule = Schedule.of(batching, len(staging.ipus))
         inputs, outputs = iter(flat.inputs), iter(flat.outputs)
-        self.parameters = tuple(islice(inputs, len(outline.parts)))
+        self.parameters = tuple(islice(inputs, len(top_level.parts)))
         self.old_state = tuple(islice(inputs, states))
-        piece = tuple(islice(inputs, len(outline.graph.inputs) - len(outline.parts) - states))
+        micro_batch = tuple(islice(inputs, len(top_level.graph.inputs) - len(top_level.parts) - states))
         scales = tuple(inputs)
-        self.results = tuple(islice(outputs, len(outline.graph.outputs) - states))
+        self.results = tuple(islice(outputs, len(top_level.graph.outputs) - states))
         self.new_state = tuple(islice(outputs, states))
         self.gradients = tuple(outputs)
 
-        parts = dict(zip(self.parameters, outline.parts))
+        parts = dict(zip(self.parameters, top_level.parts))
         self.weights = {value for value, part in parts.items() if part.kind != "constant"}
         self.ports: dict[Value, Port] = {
             value: Parameter(i, parts[value].leaf) for i, value in enumerate(parts)
         }
         self.ports |= dict.fromkeys(scales, Scale())
-        # Values that are the same for every piece, each with the parameter that it mostly comes from.
+        # Values that are the same for every micro-batch, each with the parameter that it mostly comes from.
         self.invariant = {value: value for value in self.ports}
         self.invariant |= {old: old for old, new in zip(self.old_state, self.new_state) if old is new}
         self.ports |= {value: State(i) for i, value in enumerate(self.old_state)}
-        self.ports |= {value: Batch(i) for i, value in enumerate(piece)}
+        self.ports |= {value: Batch(i) for i, value in enumerate(micro_batch)}
 
         self.nodes: list[Node] = []
-        self.node_slots: list[int | None] = []
+        self.node_tasks: list[int | None] = []
         self.made_at: dict[Value, int] = {}
-        self.slot_of: dict[Value, int] = {}  # that makes each value which differs from piece to piece
+        self.task_of: dict[
+            Value, int
+        ] = {}  # that makes each value which differs from micro-batch to micro-batch
         self.first_read: dict[Value, int] = {}
-        uses = Dataflow(outline, states).uses
+        uses = Dataflow(top_level, states).uses
         self.home_stages = {
             parameter: staging.stages[uses[weight][0]] or 0
-            for parameter, weight in zip(self.parameters, outline.graph.inputs)
+            for parameter, weight in zip(self.parameters, top_level.graph.inputs)
             if weight in uses
         }
         for node in flat.nodes:
@@ -96,7 +98,7 @@ class _SlotCutter:
         self.with_effects = [index for index, node in enumerate(self.nodes) if node.has_effects]
         primal = flat._replace(outputs=(*self.results, *self.new_state)).pruned()
         self.primal = {value for node in primal.nodes for value in node.outputs}
-        self.wanted: list[dict[Port, Value]] = [{} for _ in range(self.schedule.slots)]
+        self.wanted: list[dict[Port, Value]] = [{} for _ in range(self.schedule.tasks)]
         self.spans: dict[Stash, tuple[int, int]] = {}
 
     def _assign(self, node: Node) -> None:
@@ -111,111 +113,111 @@ class _SlotCutter:
             self._add(node, self.home_stages.get(leader) if leader and summary else None)
             self.invariant.update((value, value if summary else leader or value) for value in node.outputs)
             return
-        slot = 0 if stage is None else self.schedule.backward_slot(stage) if scope.backward else stage
+        task = 0 if stage is None else self.schedule.backward_task(stage) if scope.backward else stage
         for value in node.inputs:
-            if self.slot_of.get(value, slot) > slot:
-                slot = self.slot_of[value]
-        self._add_varying(node, slot)
+            if self.task_of.get(value, task) > task:
+                task = self.task_of[value]
+        self._add_varying(node, task)
         for value in node.inputs:
-            if self.first_read.get(value, slot) >= slot:
-                self.first_read[value] = slot
+            if self.first_read.get(value, task) >= task:
+                self.first_read[value] = task
 
     def _is_layer(self, node: Node, stage: int | None, leaders: Sequence[Value | None]) -> bool:
         is_forward_product = node.name in PRODUCTS and stage is not None and not node.scope.backward
         return is_forward_product and sum(leader in self.weights for leader in leaders) < 2
 
-    def _add(self, node: Node, slot: int | None) -> None:
+    def _add(self, node: Node, task: int | None) -> None:
         for value in node.outputs:
             self.made_at[value] = len(self.nodes)
         self.nodes.append(node)
-        self.node_slots.append(slot)
+        self.node_tasks.append(task)
 
-    def _add_varying(self, node: Node, slot: int) -> None:
-        self._add(node, slot)
+    def _add_varying(self, node: Node, task: int) -> None:
+        self._add(node, task)
         for value in node.outputs:
-            self.slot_of[value] = slot
+            self.task_of[value] = task
 
     def pipeline(self) -> Pipeline:
         last_stage = self.schedule.stages - 1
         for index, value in enumerate(self.results):
-            slot = self.slot_of.get(value)
-            self.wanted[last_stage if slot is None else slot][Result(index)] = value
+            task = self.task_of.get(value)
+            self.wanted[last_stage if task is None else task][Result(index)] = value
         for index, (old, new) in enumerate(zip(self.old_state, self.new_state)):
             if old is not new:
-                self.wanted[self._state_slot(old, new)][State(index)] = new
-        for slot, wanted in enumerate(self.wanted):
+                self.wanted[self._state_task(old, new)][State(index)] = new
+        for task, wanted in enumerate(self.wanted):
             for value in set(self.old_state).intersection(wanted.values()).difference(self.invariant):
-                _require_fresh(value, slot, self.first_read[value])
+                _require_fresh(value, task, self.first_read[value])
         contributors = self._accumulators()
-        # From the last slot back, so that each knows what the later ones want of it.
-        slots = [self._slot(number, contributors) for number in reversed(range(self.schedule.slots))]
+        # From the last task back, so that each knows what the later ones want of it.
+        tasks = [self._task(number, contributors) for number in reversed(range(self.schedule.tasks))]
         values = {port: value for wanted in self.wanted for port, value in wanted.items()}
         values |= {port: value for value, port in self.ports.items()}
         values |= {port: values[port.parameter] for port in contributors}
         return Pipeline(
             batching=self.batching,
             schedule=self.schedule,
-            parts=self.staging.outline.parts,
-            slots=tuple(reversed(slots)),
+            parts=self.staging.top_level.parts,
+            tasks=tuple(reversed(tasks)),
             values=values,
             spans=self.spans,
             contributors=contributors,
         )
 
     def _accumulators(self) -> dict[Gradient, tuple[int, ...]]:
-        """Ask each slot for its terms of the gradients. Returns `Pipeline.contributors`."""
+        """Ask each task for its terms of the gradients. Returns `Pipeline.contributors`."""
         contributors: dict[Gradient, tuple[int, ...]] = {}
-        for index, (part, gradient) in enumerate(zip(self.staging.outline.parts, self.gradients)):
+        for index, (part, gradient) in enumerate(zip(self.staging.top_level.parts, self.gradients)):
             if part.kind != "trained":
                 continue
-            at_home = self.schedule.backward_slot(self.home_stages.get(self.parameters[index], 0))
-            for slot, term in sorted(self._terms(gradient, at_home).items()):
-                port = Gradient(Parameter(index, part.leaf), self._ipu(slot))
-                self.wanted[slot][port] = term
-                contributors[port] = *contributors.get(port, ()), slot
+            at_home = self.schedule.backward_task(self.home_stages.get(self.parameters[index], 0))
+            for task, term in sorted(self._terms(gradient, at_home).items()):
+                port = Gradient(Parameter(index, part.leaf), self._ipu(task))
+                self.wanted[task][port] = term
+                contributors[port] = *contributors.get(port, ()), task
         return contributors
 
-    def _ipu(self, slot: int) -> int:
-        return self.staging.ipus[self.schedule.stage(slot)]
+    def _ipu(self, task: int) -> int:
+        return self.staging.ipus[self.schedule.stage(task)]
 
-    def _state_slot(self, old: Value, new: Value) -> int:
-        written = self.slot_of.get(new)
+    def _state_task(self, old: Value, new: Value) -> int:
+        written = self.task_of.get(new)
         read = self.first_read.setdefault(old, written or 0)
         _require_fresh(old, read, written or 0)
         self.first_read[old] = read if written is None else written
         return self.first_read[old]
 
     def _terms(self, gradient: Value, at_home: int) -> dict[int, Value]:
-        """A gradient as a sum with one term for each slot, so that no term waits in a ring for another."""
-        slot = self.slot_of.get(gradient)
-        if slot is None or self.schedule.stages == 1:
-            return {at_home if slot is None else slot: gradient}
+        """A gradient as a sum with one term for each task, so that no term waits in a ring for another."""
+        task = self.task_of.get(gradient)
+        if task is None or self.schedule.stages == 1:
+            return {at_home if task is None else task: gradient}
         node = self.nodes[self.made_at[gradient]]
         sums = (
             [self._terms(value, at_home) for value in node.inputs]
             if node.name in {"add_any", *_LINEAR}
             else []
         )
-        slots = sorted({slot for terms in sums for slot in terms})
-        if len(slots) < 2:
-            return {slot: gradient}
+        tasks = sorted({task for terms in sums for task in terms})
+        if len(tasks) < 2:
+            return {task: gradient}
         terms = {}
-        for slot in slots:
-            inputs = tuple(terms[slot] for terms in sums if slot in terms)
-            terms[slot] = inputs[0]
+        for task in tasks:
+            inputs = tuple(terms[task] for terms in sums if task in terms)
+            terms[task] = inputs[0]
             if len(inputs) == len(node.inputs):
-                terms[slot] = gradient.another()
-                self._add_varying(node.replace(inputs=inputs, outputs=(terms[slot],)), slot)
+                terms[task] = gradient.another()
+                self._add_varying(node.replace(inputs=inputs, outputs=(terms[task],)), task)
         return terms
 
-    def _is_remade(self, node: Node, owner: int, slot: int) -> bool:
+    def _is_remade(self, node: Node, owner: int, task: int) -> bool:
         if node.has_effects:
             return False
         if node.outputs[0] in self.invariant:
-            return owner > slot or self._ipu(owner) == self._ipu(slot)
+            return owner > task or self._ipu(owner) == self._ipu(task)
         if is_cheap_view(node):
             return True
-        if not self.batching.training or slot != self.schedule.backward_slot(owner):
+        if not self.batching.training or task != self.schedule.backward_task(owner):
             return False
         if self.batching.recompute:
             return True
@@ -227,9 +229,9 @@ class _SlotCutter:
             and 0 < varying <= node.outputs[0].nbytes
         )
 
-    def _slot(self, number: int, contributors: dict[Gradient, tuple[int, ...]]) -> Blueprint:
+    def _task(self, number: int, contributors: dict[Gradient, tuple[int, ...]]) -> SectionSpec:
         wanted = self.wanted[number]
-        included = {index for index in self.with_effects if self.node_slots[index] == number}
+        included = {index for index in self.with_effects if self.node_tasks[index] == number}
         reads: dict[Value, Port] = {}
         needed = [*wanted.values(), *(value for index in included for value in self.nodes[index].inputs)]
         while needed:
@@ -240,7 +242,7 @@ class _SlotCutter:
             if index is None:
                 owner = number if value in self.invariant else self.first_read.get(value, number)
                 reads[value] = self.ports[value] if owner >= number else self._stash(value, owner, number)
-            elif (owner := self.node_slots[index]) in (None, number) or self._is_remade(
+            elif (owner := self.node_tasks[index]) in (None, number) or self._is_remade(
                 self.nodes[index], owner, number
             ):
                 included.add(index)
@@ -249,16 +251,22 @@ class _SlotCutter:
                 reads[value] = self._stash(value, owner, number)
         nodes = [self.nodes[index] for index in sorted(included)]
         return _wired(
-            self._name(number), self._ipu(number), nodes, reads, wanted, contributors, self.schedule.pieces
+            self._name(number),
+            self._ipu(number),
+            nodes,
+            reads,
+            wanted,
+            contributors,
+            self.schedule.micro_batches,
         )
 
-    def _name(self, slot: int) -> str:
-        stage = self.schedule.stage(slot)
+    def _name(self, task: int) -> str:
+        stage = self.schedule.stage(task)
         name = f"{'layer' if self.schedule.is_phased else 'stage'} {stage}"
         if not self.batching.training:
             return name
-        passes = {"forward": stage, "backward": self.schedule.backward_slot(stage)}
-        return f"{name} {' and '.join(which for which in passes if passes[which] == slot)}"
+        passes = {"forward": stage, "backward": self.schedule.backward_task(stage)}
+        return f"{name} {' and '.join(which for which in passes if passes[which] == task)}"
 
     def _stash(self, value: Value, owner: int, reader: int) -> Port:
         port = Stash(value, self._ipu(reader), self.schedule.is_phased and value.size > 1)
@@ -270,8 +278,9 @@ class _SlotCutter:
 def _require_fresh(state: Value, read: int, written: int) -> None:
     if read < written:
         raise ValueError(
-            f"{state.name} is read in stage {read} and written in stage {written}, so pieces in flight "
-            "would see it stale. Give each stage its own leaf of state, or cut elsewhere"
+            f"{state.name} is read in stage {read} and written in stage {written}, "
+            "so micro-batches in flight would see it stale. "
+            "Give each stage its own leaf of state, or cut elsewhere"
         )
 
 
@@ -282,9 +291,9 @@ def _wired(
     reads: dict[Value, Port],
     writes: dict[Port, Value],
     contributors: dict[Gradient, tuple[int, ...]],
-    pieces: int,
-) -> Blueprint:
-    """A slot's graph, with its copies from the host, its accumulations and its copies over the links."""
+    micro_batches: int,
+) -> SectionSpec:
+    """A task's graph, with its copies from the host, its accumulations and its copies over the links."""
     hosted = {value: value.another() for value, port in reads.items() if isinstance(port, Batch)}
     inputs = {hosted.get(value, value): port for value, port in reads.items()}
     made_by = {value: node for node in nodes for value in node.outputs}
@@ -295,18 +304,18 @@ def _wired(
     for port, value in writes.items():
         maker = made_by.get(value) or Node(COPY, (), ())
         output = value.another()
-        if isinstance(port, Gradient) and pieces * len(contributors[port]) > 1:
+        if isinstance(port, Gradient) and micro_batches * len(contributors[port]) > 1:
             mean = value.another()
             rate = rates.setdefault(contributors[port], Value((), jnp.result_type(float), "rate"))
             inputs |= {mean: port, rate: Rate(contributors[port])}
             uid = _FIRST_MEAN_UID + port.parameter.part
             nodes.append(maker.beside(RUNNING_MEAN, (mean, value, rate), output, uid=uid))
         elif isinstance(port, Stash) and port.ipu != ipu and not port.is_parked:
-            sent.append(maker.beside(COPY, (value,), output, channel="link", site=(port.ipu,)))
+            sent.append(maker.beside(COPY, (value,), output, channel="link", placement=(port.ipu,)))
         else:
             output = value
         outputs.append(output)
-    graph = on_site(Graph(tuple(inputs), tuple(nodes), tuple(outputs)), (ipu,))
-    sites = {**graph.sites, **dict.fromkeys(hosted.values(), OFF_CHIP)}
-    graph = graph._replace(nodes=(*graph.nodes, *sent), sites=sites)
-    return Blueprint(name, Role.SLOT, graph, inputs, tuple(writes), ipu)
+    graph = on_placement(Graph(tuple(inputs), tuple(nodes), tuple(outputs)), (ipu,))
+    placements = {**graph.placements, **dict.fromkeys(hosted.values(), OFF_CHIP)}
+    graph = graph._replace(nodes=(*graph.nodes, *sent), placements=placements)
+    return SectionSpec(name, Role.TASK, graph, inputs, tuple(writes), ipu)

@@ -7,34 +7,34 @@ import numpy as np
 from ipujax.graph.ir import Graph, Value
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.ports import Gradient, Parameter, Port, State
-from ipujax.plan.sections import Blueprint, Role
-from ipujax.plan.tiles.exchanges import Exchange, Held, Kind, Level, Phase
+from ipujax.plan.sections import Role, SectionSpec
+from ipujax.plan.tiles.exchanges import Direction, Exchange, Held, Kind, Level
 
 CALL = Value((), np.dtype(bool), "call")
 
 
-def host_call(pipeline: Pipeline) -> list[Blueprint]:
+def host_call(pipeline: Pipeline) -> list[SectionSpec]:
     """What the framework spends on starting the IPUs and on hearing that they have finished."""
-    held = (_on(ipu, CALL) for ipu in sorted({slot.ipu for slot in pipeline.slots}))
-    calls = [Exchange(Kind.HOST_CALL, Level.HOST, Phase.BETWEEN, 0, CALL, each, each) for each in held]
+    held = (_on(ipu, CALL) for ipu in sorted({task.ipu for task in pipeline.tasks}))
+    calls = [Exchange(Kind.HOST_CALL, Level.HOST, Direction.BETWEEN, 0, CALL, each, each) for each in held]
     return _sections({"host's call": calls})
 
 
-def around_phases(pipeline: Pipeline) -> list[Blueprint]:
+def around_phases(pipeline: Pipeline) -> list[SectionSpec]:
     """A phase loads its weights, and any gradients that an earlier one began. It stores its gradients."""
-    blueprints = []
-    for number, slot in enumerate(pipeline.slots if pipeline.schedule.is_phased else ()):
-        stored = [port for port in slot.writes if isinstance(port, Gradient)]
-        loaded: list[Port] = [port for port in slot.reads.values() if isinstance(port, Parameter)]
+    specs = []
+    for number, task in enumerate(pipeline.tasks if pipeline.schedule.is_phased else ()):
+        stored = [port for port in task.writes if isinstance(port, Gradient)]
+        loaded: list[Port] = [port for port in task.reads.values() if isinstance(port, Parameter)]
         loaded += (port for port in stored if pipeline.contributors[port][0] < number)
-        for name, ports, next_slot in (("loads", loaded, number), ("stores", stored, number + 1)):
-            copies = [streamed(pipeline.values[port], slot.ipu, ports is loaded) for port in ports]
-            sections = _sections({f"{name} for {slot.name}": copies})
-            blueprints += (dataclasses.replace(section, before_slot=next_slot) for section in sections)
-    return blueprints
+        for name, ports, next_task in (("loads", loaded, number), ("stores", stored, number + 1)):
+            copies = [streamed(pipeline.values[port], task.ipu, ports is loaded) for port in ports]
+            sections = _sections({f"{name} for {task.name}": copies})
+            specs += (dataclasses.replace(section, before_task=next_task) for section in sections)
+    return specs
 
 
-def before_update(pipeline: Pipeline) -> list[Blueprint]:
+def before_update(pipeline: Pipeline) -> list[SectionSpec]:
     """Gradients of shared weights go home. Then replicas sum them, and average their state."""
     homes = pipeline.homes()
     going_home = [
@@ -46,9 +46,9 @@ def before_update(pipeline: Pipeline) -> list[Blueprint]:
     kind = Kind.REDUCE_SCATTER if pipeline.batching.shard_optimizer else Kind.ALL_REDUCE
     reduced = [among_replicas(kind, pipeline.values[port], homes[port]) for port in trained]
     reduced += (
-        among_replicas(Kind.ALL_REDUCE, pipeline.values[port], slot.ipu)
-        for slot in pipeline.slots
-        for port in slot.writes
+        among_replicas(Kind.ALL_REDUCE, pipeline.values[port], task.ipu)
+        for task in pipeline.tasks
+        for port in task.writes
         if isinstance(port, State)
     )
     if pipeline.batching.replicas == 1:
@@ -56,7 +56,7 @@ def before_update(pipeline: Pipeline) -> list[Blueprint]:
     return _sections({"sum of shared gradients": going_home, "reduction over replicas": reduced})
 
 
-def after_update(pipeline: Pipeline) -> list[Blueprint]:
+def after_update(pipeline: Pipeline) -> list[SectionSpec]:
     """Replicas all-gather their shards of the weights. Then shared ones are copied to their other users."""
     homes = {
         port: home for port, home in pipeline.homes().items() if pipeline.parts[port.part].kind != "constant"
@@ -65,9 +65,9 @@ def after_update(pipeline: Pipeline) -> list[Blueprint]:
     if pipeline.batching.update_shards == 1:
         gathered = []
     users = dict.fromkeys(
-        (port, slot.ipu)
-        for slot in pipeline.slots
-        for port in slot.reads.values()
+        (port, task.ipu)
+        for task in pipeline.tasks
+        for port in task.reads.values()
         if isinstance(port, Parameter)
     )
     copied = [
@@ -80,18 +80,18 @@ def after_update(pipeline: Pipeline) -> list[Blueprint]:
 
 def over_link(value: Value, source_ipu: int, target_ipu: int) -> Exchange:
     return Exchange(
-        Kind.COPY, Level.LINK, Phase.BETWEEN, 0, value, _on(source_ipu, value), _on(target_ipu, value)
+        Kind.COPY, Level.LINK, Direction.BETWEEN, 0, value, _on(source_ipu, value), _on(target_ipu, value)
     )
 
 
 def streamed(value: Value, ipu: int, is_load: bool) -> Exchange:
     ends = [_on(ipu, value), Held.off_chip(value)]
     source, target = reversed(ends) if is_load else ends
-    return Exchange(Kind.COPY, Level.STREAMING, Phase.BETWEEN, 0, value, source, target)
+    return Exchange(Kind.COPY, Level.STREAMING, Direction.BETWEEN, 0, value, source, target)
 
 
 def among_replicas(kind: Kind, value: Value, ipu: int) -> Exchange:
-    return Exchange(kind, Level.REPLICAS, Phase.BETWEEN, 0, value, _on(ipu, value), _on(ipu, value))
+    return Exchange(kind, Level.REPLICAS, Direction.BETWEEN, 0, value, _on(ipu, value), _on(ipu, value))
 
 
 def _on(ipu: int, value: Value) -> Held:
@@ -99,10 +99,10 @@ def _on(ipu: int, value: Value) -> Held:
     return Held((ipu,), (value,), (None,))
 
 
-def _sections(exchanges: dict[str, list[Exchange]]) -> list[Blueprint]:
+def _sections(exchanges: dict[str, list[Exchange]]) -> list[SectionSpec]:
     nothing = Graph((), (), ())
     return [
-        Blueprint(name, Role.TRANSFER, nothing, {}, (), transfers=tuple(some))
+        SectionSpec(name, Role.TRANSFER, nothing, {}, (), transfers=tuple(some))
         for name, some in exchanges.items()
         if some
     ]

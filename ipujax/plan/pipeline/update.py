@@ -1,16 +1,16 @@
-"""The optimizer's update, which follows the last piece."""
+"""The optimizer's update, which follows the last micro-batch."""
 
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ipujax.graph.ir import Graph, Site, Value, total_bytes
+from ipujax.graph.ir import Graph, Placement, Value, total_bytes
 from ipujax.ops import is_pointwise, is_view, pointwise
-from ipujax.plan.pipeline.repeats import with_routines
+from ipujax.plan.pipeline.repeats import with_outlined_functions
 from ipujax.plan.ports import MeanLoss, Moment, Parameter, Port, Share
-from ipujax.plan.sections import Blueprint, Role
-from ipujax.plan.stages.placement import place
+from ipujax.plan.sections import Role, SectionSpec
+from ipujax.plan.stages.placement import place_nodes
 from ipujax.timing import Count, Work
 
 _BYTES_PER_LOAD = 8
@@ -53,8 +53,8 @@ class Update:
         return self.graph.inputs[2 * self.leaves : -1]
 
     @functools.cached_property
-    def with_routines(self) -> Graph:
-        return with_routines(self.graph, self.leaves)
+    def with_outlined_functions(self) -> Graph:
+        return with_outlined_functions(self.graph, self.leaves)
 
     @functools.cached_property
     def frozen_leaves(self) -> frozenset[int]:
@@ -84,16 +84,18 @@ class Update:
         )
 
 
-def update_blueprint(update: Update, sites: Mapping[int, Site], wholes: Mapping[int, Parameter]) -> Blueprint:
-    """Each leaf is updated on its `sites`. Where it is all of one parameter, `wholes` names that."""
-    return _blueprint(update, tuple(sites.items()), tuple(wholes.items()))
+def update_spec(
+    update: Update, placements: Mapping[int, Placement], wholes: Mapping[int, Parameter]
+) -> SectionSpec:
+    """Each leaf is updated on its `placements`. Where it is all of one parameter, `wholes` names that."""
+    return _spec(update, tuple(placements.items()), tuple(wholes.items()))
 
 
 @functools.lru_cache(4)  # the same object again lets its tiling be reused
-def _blueprint(
-    update: Update, sites: tuple[tuple[int, Site], ...], wholes: tuple[tuple[int, Parameter], ...]
-) -> Blueprint:
-    graph, whole_of, site_of = update.with_routines, dict(wholes), dict(sites)
+def _spec(
+    update: Update, placements: tuple[tuple[int, Placement], ...], wholes: tuple[tuple[int, Parameter], ...]
+) -> SectionSpec:
+    graph, whole_of, placement_of = update.with_outlined_functions, dict(wholes), dict(placements)
     weights, gradients = (
         [Share(leaf, is_gradient, whole_of.get(leaf)) for leaf in range(update.leaves)]
         for is_gradient in (False, True)
@@ -102,9 +104,9 @@ def _blueprint(
     reads: dict[Value, Port] = dict(
         zip(graph.inputs, [*weights, *gradients, *moments, MeanLoss()], strict=True)
     )
-    homes = {value: site_of[port.leaf] for value, port in reads.items() if isinstance(port, Share)}
+    homes = {value: placement_of[port.leaf] for value, port in reads.items() if isinstance(port, Share)}
     before = *graph.inputs[: update.leaves], *update.state
     returns = {i: old for i, (old, new) in enumerate(zip(before, graph.outputs)) if old.shape == new.shape}
     # State that the optimizer adds, or gives another shape, has no place to return to.
     writes = tuple(reads[returns[i]] if i in returns else Port() for i in range(len(graph.outputs)))
-    return Blueprint("update", Role.UPDATE, place(graph, homes, returns), reads, writes)
+    return SectionSpec("update", Role.UPDATE, place_nodes(graph, homes, returns), reads, writes)

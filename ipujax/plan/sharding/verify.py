@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.mesh import Axis, ipus_along
-from ipujax.graph.routines import CALL
+from ipujax.graph.outlined import CALL
 from ipujax.ops import is_pointwise
 from ipujax.plan.tiles.exchanges import Level
 from ipujax.plan.tiles.verify import InvalidPlan
@@ -16,8 +16,8 @@ _KEEPS_SUMS = frozenset({
 
 
 def verify_shards(graph: Graph) -> None:
-    for routine in {node.params["routine"] for node in graph.nodes if node.primitive is CALL}:
-        verify_shards(routine.graph)
+    for outlined in {node.params["outlined"] for node in graph.nodes if node.primitive is CALL}:
+        verify_shards(outlined.graph)
     for node in graph.walk():
         if node.channel == Level.SHARDS:
             _verify_collective(node)

@@ -1,4 +1,4 @@
-"""Which stage each equation of an outline belongs to: by its markers, by module names, or by given cuts."""
+"""Assign each top-level equation to a stage: by its markers, by module names, or by given cuts."""
 
 import bisect
 import functools
@@ -12,7 +12,7 @@ import numpy as np
 
 from ipujax.graph import compat
 from ipujax.graph.ir import Node, Value, total_bytes
-from ipujax.graph.outline import Kind, Outline, Place, outline
+from ipujax.graph.top_level import CutPoint, Kind, TopLevelGraph, top_level
 from ipujax.ops import PRODUCTS
 from ipujax.plan.stages.names import module_starts, names_module, require_order
 from ipujax.plan.stages.stacks import LAYER, between_layers, with_scans_cut, with_scans_unrolled
@@ -22,25 +22,27 @@ _HEAVY = PRODUCTS | {"remat2", "scan", "while", LAYER}
 
 
 @dataclass(eq=False)
-class PieceFunction:
-    """What is done to one piece of a batch: (parameters, state, piece) -> (*outputs, *new state)."""
+class MicroBatchFunction:
+    """A traced function from (parameters, state, micro-batch) to (*outputs, *new state)."""
 
     jaxpr: compat.ClosedJaxpr
     names: tuple[str, ...]
     kinds: tuple[Kind, ...]  # of the parameters
     states: int
-    # By the parameters' kinds: each outline, and whether it opened each checkpoint that it met.
-    _outlines: dict[object, list[tuple[Outline, list[tuple[Node, bool]]]]] = field(default_factory=dict)
+    # By the parameters' kinds: each top-level graph, and whether it opened each checkpoint that it met.
+    _top_levels: dict[object, list[tuple[TopLevelGraph, list[tuple[Node, bool]]]]] = field(
+        default_factory=dict
+    )
 
     @property
     def parameters(self) -> int:
         return len(self.kinds)
 
-    def freezing(self, leaves: Container[int]) -> "PieceFunction":
+    def freezing(self, leaves: Container[int]) -> "MicroBatchFunction":
         kinds = tuple("frozen" if leaf in leaves else kind for leaf, kind in enumerate(self.kinds))
         return replace(self, kinds=kinds)
 
-    def outline(self, stages: str | tuple[str, ...], ipus: int) -> Outline:
+    def top_level(self, stages: str | tuple[str, ...], ipus: int) -> TopLevelGraph:
         """A checkpoint is opened only if a cut may have to go through it."""
         avals = [var.aval for var in compat.opened(self.jaxpr)[0].invars[: self.parameters]]
         share_bytes = total_bytes(map(Value.of, avals)) / (2 * ipus)
@@ -52,7 +54,7 @@ class PieceFunction:
                 return ipus > 1 and total_bytes(weights) > share_bytes
             return any(_lies_among(name, [value.name for value in weights]) for name in stages)
 
-        known = self._outlines.setdefault(self.kinds, [])
+        known = self._top_levels.setdefault(self.kinds, [])
         for built, answers in known:
             if all(spans(node) == answer for node, answer in answers):
                 return built
@@ -62,7 +64,7 @@ class PieceFunction:
             answers.append((node, spans(node)))
             return answers[-1][1]
 
-        known.append((outline(self.jaxpr, self.names, self.kinds, remembered), answers))
+        known.append((top_level(self.jaxpr, self.names, self.kinds, remembered), answers))
         return known[-1][0]
 
 
@@ -75,24 +77,24 @@ def _lies_among(name: str, paths: Sequence[str]) -> bool:
 
 
 class Staging(NamedTuple):
-    whole: Outline
-    outline: Outline  # with its scans cut
+    whole: TopLevelGraph
+    top_level: TopLevelGraph  # with its scans cut
     stages: tuple[int | None, ...]  # of each node; None for one that goes wherever it is needed
     ipus: tuple[int, ...]  # of each stage
 
 
 class Dataflow:
-    """How parameters and values run through an outline. Position `p` lies just before node `p`."""
+    """How parameters and values run through a top-level graph. Position `p` lies just before node `p`."""
 
-    def __init__(self, outline: Outline, states: int) -> None:
-        self.outline = outline
+    def __init__(self, top_level: TopLevelGraph, states: int) -> None:
+        self.top_level = top_level
         self.states = states
-        graph = outline.graph
-        parts = len(outline.parts)
+        graph = top_level.graph
+        parts = len(top_level.parts)
         self.is_roaming: list[bool] = []  # a node of parameters alone runs wherever it is needed
         self.uses: dict[Value, list[int]] = {}  # of each parameter, by the nodes that do not roam
         behind: dict[Value, tuple[Value, ...]] = {value: (value,) for value in graph.inputs[:parts]}
-        constants = {value for value, part in zip(graph.inputs, outline.parts) if part.kind == "constant"}
+        constants = {value for value, part in zip(graph.inputs, top_level.parts) if part.kind == "constant"}
         spans: dict[Value, list[int]] = {}
         old_state = dict.fromkeys(graph.inputs[parts : parts + states])
         self.state_reads: dict[Value, int] = {}  # the first of each leaf
@@ -132,7 +134,7 @@ class Dataflow:
         """Nodes worth a cut before them: products, loops, and the users of parameters."""
         heavy = (
             index
-            for index, node in enumerate(self.outline.graph.nodes)
+            for index, node in enumerate(self.top_level.graph.nodes)
             if not self.is_roaming[index] and node.name in _HEAVY
         )
         return sorted({*heavy, *itertools.chain(*self.uses.values())})
@@ -165,10 +167,13 @@ def summarises(node: Node) -> bool:
     return total_bytes(node.outputs) <= _TINY_BYTES < total_bytes(node.inputs)
 
 
-def by_cuts(whole: Outline, states: int, cuts: Sequence[Place], ipus: Sequence[int]) -> Staging:
+def by_cuts(whole: TopLevelGraph, states: int, cuts: Sequence[CutPoint], ipus: Sequence[int]) -> Staging:
     cut = with_scans_cut(whole, cuts)
     is_roaming = Dataflow(cut, states).is_roaming
-    stages = (None if roams else bisect.bisect(cuts, place) for place, roams in zip(cut.places, is_roaming))
+    stages = (
+        None if roams else bisect.bisect(cuts, cut_point)
+        for cut_point, roams in zip(cut.cut_points, is_roaming)
+    )
     return Staging(whole, cut, tuple(stages), tuple(ipus))
 
 
@@ -176,48 +181,50 @@ def layer_by_layer(staging: Staging, states: int) -> Staging:
     """The same stages, with each layer of a scan on its own, so that no gradient of a whole stack exists."""
     cut = with_scans_unrolled(staging.whole)
     staged = {
-        place: stage for place, stage in zip(staging.outline.places, staging.stages) if stage is not None
+        cut_point: stage
+        for cut_point, stage in zip(staging.top_level.cut_points, staging.stages)
+        if stage is not None
     }
-    places = list(staged)
+    cut_points = list(staged)
     stages = (
-        None if roams else staged[places[max(bisect.bisect(places, place) - 1, 0)]]
-        for place, roams in zip(cut.places, Dataflow(cut, states).is_roaming)
+        None if roams else staged[cut_points[max(bisect.bisect(cut_points, cut_point) - 1, 0)]]
+        for cut_point, roams in zip(cut.cut_points, Dataflow(cut, states).is_roaming)
     )
-    return staging._replace(outline=cut, stages=tuple(stages))
+    return staging._replace(top_level=cut, stages=tuple(stages))
 
 
 def cuts_by_names(
-    whole: Outline, states: int, names: Sequence[str]
-) -> tuple[tuple[Place, ...], tuple[int, ...]]:
+    whole: TopLevelGraph, states: int, names: Sequence[str]
+) -> tuple[tuple[CutPoint, ...], tuple[int, ...]]:
     """Places and IPUs. A weight that ties the first stage to the last brings its last use to IPU 0."""
     flow = Dataflow(whole, states)
-    first_uses = {weight: whole.places[uses[0]] for weight, uses in flow.uses.items()}
+    first_uses = {weight: whole.cut_points[uses[0]] for weight, uses in flow.uses.items()}
     cuts = [
-        _module_start(name, place, flow)
-        for name, place in zip(names, module_starts(names, whole, first_uses))
+        _module_start(name, cut_point, flow)
+        for name, cut_point in zip(names, module_starts(names, whole, first_uses))
     ]
     require_order(names, cuts)
     ipus = list(range(len(cuts) + 1))
     layers = with_scans_cut(whole, between_layers(whole))
     tail = (flow if layers is whole else Dataflow(layers, states)).tied_tail()
-    if tail and cuts and layers.places[tail[0]] < cuts[0] and cuts[-1] < layers.places[tail[1]]:
-        cuts.append(layers.places[tail[1]])
+    if tail and cuts and layers.cut_points[tail[0]] < cuts[0] and cuts[-1] < layers.cut_points[tail[1]]:
+        cuts.append(layers.cut_points[tail[1]])
         ipus.append(0)
     return tuple(cuts), tuple(ipus)
 
 
-def _module_start(name: str, first_use: Place, flow: Dataflow) -> Place:
+def _module_start(name: str, first_use: CutPoint, flow: Dataflow) -> CutPoint:
     """Linen also names the equations of a module, and those may start before its first parameter."""
-    outline = flow.outline
-    if first_use not in outline.places:  # a later trip of a scan
+    top_level = flow.top_level
+    if first_use not in top_level.cut_points:  # a later trip of a scan
         return first_use
-    start = first = outline.places.index(first_use)
-    while start and names_module(outline.graph.nodes[start - 1].scope.path, name):
+    start = first = top_level.cut_points.index(first_use)
+    while start and names_module(top_level.graph.nodes[start - 1].scope.path, name):
         start -= 1
-    return outline.places[start if start < first else flow.cut_before(start)]
+    return top_level.cut_points[start if start < first else flow.cut_before(start)]
 
 
-def by_markers(whole: Outline, states: int) -> Staging:
+def by_markers(whole: TopLevelGraph, states: int) -> Staging:
     """An unmarked equation stays in the stage before it, or follows a later operand."""
     nodes, is_roaming = whole.graph.nodes, Dataflow(whole, states).is_roaming
     fixed = [node for node, roams in zip(nodes, is_roaming) if not roams]

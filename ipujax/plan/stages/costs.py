@@ -1,7 +1,7 @@
-"""`StageCosts`: a function as a row of stretches, each with what it would add to a stage.
+"""`StageCosts`: a function as a row of segments, each with what it would add to a stage.
 
-The function is planned once, as if memory were unbounded. A stage is then a run of stretches, and its
-time and bytes are sums over them. Boundary `b` lies before stretch `b`.
+The function is planned once, as if memory were unbounded. A stage is then a run of segments, and its
+time and bytes are sums over them. Boundary `b` lies before segment `b`.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ipujax.graph.ir import total_bytes
-from ipujax.graph.outline import Place
+from ipujax.graph.top_level import CutPoint
 from ipujax.plan.options import PROPORTIONS, Options
 from ipujax.plan.tiles.exchanges import stored_bytes
 from ipujax.plan.tiles.program import Program, Superstep
@@ -31,36 +31,36 @@ class Tail(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StageCosts:
-    """The last axis of each array is the stretches. Bytes are for a whole IPU."""
+    """The last axis of each array is the segments. Bytes are for a whole IPU."""
 
-    places: tuple[Place, ...]  # where each stretch starts
-    # [memory proportion from the loosest, forward or backward, stretch]
+    cut_points: tuple[CutPoint, ...]  # where each segment starts
+    # [memory proportion from the loosest, forward or backward, segment]
     seconds: np.ndarray
-    working_bytes: np.ndarray  # [memory proportion, stretch]: the most that one of its supersteps adds
+    working_bytes: np.ndarray  # [memory proportion, segment]: the most that one of its supersteps adds
     weight_bytes: np.ndarray
     trained_bytes: np.ndarray  # those of the weights that have gradients
     trained_leaves: np.ndarray
-    stashed_bytes: np.ndarray  # for one piece, until the backward pass
+    stashed_bytes: np.ndarray  # for one micro-batch, until the backward pass
     crossing_bytes: np.ndarray  # [boundary]
     tail: Tail | None = None
-    state_bytes: np.ndarray | float = 0  # that every piece keeps from call to call
+    state_bytes: np.ndarray | float = 0  # that every micro-batch keeps from call to call
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.cut_points)
 
     @property
-    def piece_seconds(self) -> float:
+    def micro_batch_seconds(self) -> float:
         return float(self.seconds[0].sum())
 
     @functools.cached_property
     def most_working_bytes(self) -> np.ndarray:
-        """`[memory proportion, start, stop]`, over the stretches between two boundaries."""
-        start, stretch = np.ogrid[: len(self) + 1, : len(self)]
-        running = np.maximum.accumulate(np.where(stretch >= start, self.working_bytes[:, None], 0), -1)
+        """`[memory proportion, start, stop]`, over the segments between two boundaries."""
+        start, segment = np.ogrid[: len(self) + 1, : len(self)]
+        running = np.maximum.accumulate(np.where(segment >= start, self.working_bytes[:, None], 0), -1)
         return np.pad(running, ((0, 0), (0, 0), (1, 0)))
 
     def scaled(self, size: float, time: float) -> Self:
-        """Roughly, for a piece of `size` times the rows that takes `time` times as long."""
+        """Roughly, for a micro-batch of `size` times the rows that takes `time` times as long."""
         return dataclasses.replace(
             self,
             seconds=time * self.seconds,
@@ -71,7 +71,7 @@ class StageCosts:
         )
 
     def with_boundaries(self, allowed: Collection[int], most: int) -> Self:
-        """Merge the stretches between the boundaries that may be cut.
+        """Merge the segments between the boundaries that may be cut.
 
         If those are too many, keep the narrowest in each equal share of the time and the weights. Among
         equals the first in `allowed` wins.
@@ -91,7 +91,7 @@ class StageCosts:
         summed = "seconds", "weight_bytes", "trained_bytes", "trained_leaves", "stashed_bytes"
         return dataclasses.replace(
             self,
-            places=tuple(self.places[start] for start in starts),
+            cut_points=tuple(self.cut_points[start] for start in starts),
             working_bytes=np.maximum.reduceat(self.working_bytes, starts, -1),
             crossing_bytes=self.crossing_bytes[kept],
             tail=tail,
@@ -114,8 +114,8 @@ def ladder(options: Options) -> tuple[float, ...]:
 def tally(
     program: Program,
     proportions: tuple[float, ...],
-    stretches: int,
-    stretch_of: Callable[[Superstep], int | None],
+    segments: int,
+    segment_of: Callable[[Superstep], int | None],
     counts_results: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """`StageCosts.seconds` and `working_bytes`, from a program planned for the first proportion.
@@ -123,28 +123,30 @@ def tally(
     Unless `counts_results`, the room of a superstep's results is counted among the stashes.
     """
     system = program.target.system
-    seconds = np.zeros((len(proportions), 2, stretches))
-    working_bytes = np.zeros((len(proportions), stretches))
+    seconds = np.zeros((len(proportions), 2, segments))
+    working_bytes = np.zeros((len(proportions), segments))
     steps = [
-        (owner, step, runs, stretch)
+        (owner, step, runs, segment)
         for owner, step, runs in program.walk_with_owners()
-        if (stretch := stretch_of(step)) is not None and not step.is_link_copy
+        if (segment := segment_of(step)) is not None and not step.is_link_copy
     ]
     counts = np.array([step.work for _, step, _, _ in steps], float).reshape(-1, len(Work._fields))
-    for (owner, step, runs, stretch), loosest in zip(steps, seconds_by_kind(counts, system).sum(-1)):
+    for (owner, step, runs, segment), loosest in zip(steps, seconds_by_kind(counts, system).sum(-1)):
         result_bytes = counts_results * total_bytes(step.results) * (step.rule is not None)
         step_seconds, temporary_bytes = loosest, step.temporary_bytes
         for rung, proportion in enumerate(proportions):
             bound = int(proportion * system.tile_bytes)
             if rung and step.rule and temporary_bytes > bound:
-                stored = tuple(stored_bytes(value, owner.held(value, step.site)) for value in step.operands)
+                stored = tuple(
+                    stored_bytes(value, owner.held(value, step.placement)) for value in step.operands
+                )
                 choice = search(
-                    step.rule, stored, program.target.room(step.site)._replace(temporary_bytes=bound)
+                    step.rule, stored, program.target.budget(step.placement)._replace(temporary_bytes=bound)
                 )
                 if choice.temporary_bytes < temporary_bytes:
                     step_seconds = loosest * max(1, choice.cycles / on_chip_cycles(step.work, system))
                     temporary_bytes = choice.temporary_bytes
-            seconds[rung, step.nodes[-1].scope.backward, stretch] += runs * step_seconds
+            seconds[rung, step.nodes[-1].scope.backward, segment] += runs * step_seconds
             held_bytes = result_bytes + temporary_bytes * system.tiles
-            working_bytes[rung, stretch] = max(working_bytes[rung, stretch], held_bytes)
+            working_bytes[rung, segment] = max(working_bytes[rung, segment], held_bytes)
     return seconds, working_bytes

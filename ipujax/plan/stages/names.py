@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ipujax.graph.ir import Value
-from ipujax.graph.outline import Outline, Place
+from ipujax.graph.top_level import CutPoint, TopLevelGraph
 from ipujax.plan.stages.stacks import stacked_weights
 
 _SHOWN_MODULES = 12
@@ -14,7 +14,9 @@ def names_module(path: str, name: str) -> bool:
     return f"/{name.strip('/')}/" in f"/{path}/"
 
 
-def module_starts(names: Sequence[str], whole: Outline, first_uses: Mapping[Value, Place]) -> list[Place]:
+def module_starts(
+    names: Sequence[str], whole: TopLevelGraph, first_uses: Mapping[Value, CutPoint]
+) -> list[CutPoint]:
     """Where a parameter of each module is first used. `"layers/8"` may be a trip of a scan."""
     scans = stacked_weights(whole)
     # A parameter that the function itself stacks for a scan is first used on its own trip.
@@ -25,21 +27,21 @@ def module_starts(names: Sequence[str], whole: Outline, first_uses: Mapping[Valu
         first_uses.update((weight, (uid, weights[weight] or 0)) for weight in list(stacked))
     starts = []
     for name in names:
-        uses = [place for weight, place in first_uses.items() if names_module(weight.name, name)]
+        uses = [cut_point for weight, cut_point in first_uses.items() if names_module(weight.name, name)]
         starts.append(min(uses) if uses else _layer_of_scan(name, whole, scans, list(first_uses)))
     require_order(names, starts)
     return starts
 
 
-def require_order(names: Sequence[str], starts: Sequence[Place]) -> None:
+def require_order(names: Sequence[str], starts: Sequence[CutPoint]) -> None:
     if list(starts) != sorted(set(starts)):
         ordered = list(dict(sorted(zip(starts, names))).values())
         raise ValueError(f"stages={list(names)} are repeated or out of order; stages={ordered} would work")
 
 
 def _layer_of_scan(
-    name: str, whole: Outline, scans: Mapping[int, Mapping[Value, int | None]], weights: Sequence[Value]
-) -> Place:
+    name: str, whole: TopLevelGraph, scans: Mapping[int, Mapping[Value, int | None]], weights: Sequence[Value]
+) -> CutPoint:
     module, _, layer = name.rpartition("/")
     if not layer.isdigit():
         raise _no_such_module(name, weights)

@@ -3,62 +3,62 @@
 from collections.abc import Mapping, Sequence
 
 from ipujax.graph.control import gives_results, wiring
-from ipujax.graph.ir import COPY, FIRST_IPU, Graph, Node, Site, Value, producers, total_bytes
+from ipujax.graph.ir import COPY, FIRST_IPU, Graph, Node, Placement, Value, producers, total_bytes
 from ipujax.ops import PRODUCTS, is_view
 
 
-def place(
+def place_nodes(
     graph: Graph,
-    homes: Mapping[Value, Site],
-    returns: Mapping[int, Value | Site],
-    default: Site = FIRST_IPU,
+    homes: Mapping[Value, Placement],
+    returns: Mapping[int, Value | Placement],
+    default: Placement = FIRST_IPU,
 ) -> Graph:
     """Markers come first. Then work follows the inputs that have `homes`, then its largest operand.
 
-    Other inputs live where they are first used. `returns` are outputs that must end up on a site,
+    Other inputs live where they are first used. `returns` are outputs that must end up on a placement,
     or beside an input.
     """
     nodes = _Assignment(graph, homes, default).nodes
-    sites = dict(homes)
+    placements = dict(homes)
     made_by = producers(nodes)
     placed = []
-    copies: dict[tuple[Value, Site], Value] = {}
+    copies: dict[tuple[Value, Placement], Value] = {}
 
-    def bring(value: Value, site: Site, reader: Node) -> Value:
-        if value.is_literal or sites.setdefault(value, site) == site:
+    def bring(value: Value, placement: Placement, reader: Node) -> Value:
+        if value.is_literal or placements.setdefault(value, placement) == placement:
             return value
-        if (value, site) not in copies:
+        if (value, placement) not in copies:
             maker, copy = made_by.get(value), value.another()
             if maker and is_cheap_view(maker):  # a broadcast is repeated there, not sent
-                inputs = tuple(bring(operand, site, reader) for operand in maker.inputs)
-                placed.append(maker.replace(inputs=inputs, outputs=(copy,), site=site))
+                inputs = tuple(bring(operand, placement, reader) for operand in maker.inputs)
+                placed.append(maker.replace(inputs=inputs, outputs=(copy,), placement=placement))
             else:
-                placed.append(reader.beside(COPY, (value,), copy, site=site, channel="link"))
-            copies[value, site], sites[copy] = copy, site
-        return copies[value, site]
+                placed.append(reader.beside(COPY, (value,), copy, placement=placement, channel="link"))
+            copies[value, placement], placements[copy] = copy, placement
+        return copies[value, placement]
 
     for node in nodes:
-        if node.bodies or _has_remote_operand(node, sites):
-            wanted, given = _sites_around(node)
-            inputs = [bring(value, site, node) for value, site in zip(node.inputs, wanted)]
+        if node.bodies or _has_remote_operand(node, placements):
+            wanted, given = _placements_around(node)
+            inputs = [bring(value, placement, node) for value, placement in zip(node.inputs, wanted)]
             placed.append(node.reading(tuple(inputs)))
-            sites.update(zip(node.outputs, given))
+            placements.update(zip(node.outputs, given))
         else:
             placed.append(node)
             for value in node.outputs:
-                sites[value] = node.site
+                placements[value] = node.placement
     for value in graph.inputs:
-        sites.setdefault(value, default)
+        placements.setdefault(value, default)
     outputs = list(graph.outputs)
     for index, like in returns.items():
-        site = sites[like] if isinstance(like, Value) else like
-        outputs[index] = bring(outputs[index], site, made_by.get(outputs[index]) or Node(COPY, (), ()))
-    return Graph(graph.inputs, tuple(placed), tuple(outputs), sites)
+        placement = placements[like] if isinstance(like, Value) else like
+        outputs[index] = bring(outputs[index], placement, made_by.get(outputs[index]) or Node(COPY, (), ()))
+    return Graph(graph.inputs, tuple(placed), tuple(outputs), placements)
 
 
-def _has_remote_operand(node: Node, sites: Mapping[Value, Site]) -> bool:
-    """Or one that has no site yet."""
-    return any(sites.get(value) != node.site for value in node.inputs if not value.is_literal)
+def _has_remote_operand(node: Node, placements: Mapping[Value, Placement]) -> bool:
+    """Or one that has no placement yet."""
+    return any(placements.get(value) != node.placement for value in node.inputs if not value.is_literal)
 
 
 def is_cheap_view(node: Node) -> bool:
@@ -66,138 +66,152 @@ def is_cheap_view(node: Node) -> bool:
     return is_view(node) and len(node.outputs) == 1 and total_bytes(node.inputs) <= node.outputs[0].nbytes
 
 
-def on_site(graph: Graph, site: Site) -> Graph:
-    """A graph whose nodes, loops included, all run on one site."""
+def on_placement(graph: Graph, placement: Placement) -> Graph:
+    """A graph whose nodes, loops included, all run on one placement."""
     nodes = (
-        node.replace(site=site, bodies=tuple(on_site(b, site) for b in node.bodies))
+        node.replace(placement=placement, bodies=tuple(on_placement(b, placement) for b in node.bodies))
         if node.bodies
-        else node.on(site)
+        else node.on(placement)
         for node in graph.nodes
     )
-    return graph._replace(nodes=tuple(nodes), sites=dict.fromkeys(graph.inputs, site))
+    return graph._replace(nodes=tuple(nodes), placements=dict.fromkeys(graph.inputs, placement))
 
 
 class _Assignment:
-    """Decides each node's site, in the order of the graph."""
+    """Decides each node's placement, in the order of the graph."""
 
-    def __init__(self, graph: Graph, homes: Mapping[Value, Site], default: Site) -> None:
+    def __init__(self, graph: Graph, homes: Mapping[Value, Placement], default: Placement) -> None:
         self.nodes = list(graph.nodes)
         self._known = dict(homes)
         self._weights = set(homes)  # with their views and casts
         # Where a value was multiplied with a weight of some size. That weight's gradient belongs there.
-        self._met: dict[tuple[Value, int], Site] = {}
+        self._met: dict[tuple[Value, int], Placement] = {}
         undecided = [index for index in range(len(self.nodes)) if not self._follow_operands(index)]
         # The rest join their first reader, or failing that any operand.
         orphans = [index for index in reversed(undecided) if not self._follow_readers(index)]
         for index in reversed(orphans):
-            self._settle(index, self._site_of_largest(self.nodes[index].inputs) or default)
+            self._settle(index, self._placement_of_largest(self.nodes[index].inputs) or default)
 
     def _follow_operands(self, index: int) -> bool:
         node = self.nodes[index]
         if self._weights.isdisjoint(node.inputs):
-            site = _marked_site(node) or self._site_of_gradient(node) or self._site_of_largest_operand(node)
+            placement = (
+                _marked_placement(node)
+                or self._placement_of_gradient(node)
+                or self._placement_of_largest_operand(node)
+            )
         else:
             weights = [value for value in node.inputs if value in self._weights]
-            site = _marked_site(node) or self._site_of_largest(weights)
-            if site and node.name in PRODUCTS:
-                self._met.update(((value, weight.size), site) for weight in weights for value in node.inputs)
+            placement = _marked_placement(node) or self._placement_of_largest(weights)
+            if placement and node.name in PRODUCTS:
+                self._met.update(
+                    ((value, weight.size), placement) for weight in weights for value in node.inputs
+                )
             if is_view(node) or node.name == "convert_element_type":
                 self._weights.update(node.outputs)
-        if site:
-            self._settle(index, site)
-        return bool(site)
+        if placement:
+            self._settle(index, placement)
+        return bool(placement)
 
     def _follow_readers(self, index: int) -> bool:
-        site = next((self._known[value] for value in self.nodes[index].outputs if value in self._known), None)
-        if site:
-            self._settle(index, site)
-        return bool(site)
+        placement = next(
+            (self._known[value] for value in self.nodes[index].outputs if value in self._known), None
+        )
+        if placement:
+            self._settle(index, placement)
+        return bool(placement)
 
-    def _site_of_gradient(self, node: Node) -> Site | None:
+    def _placement_of_gradient(self, node: Node) -> Placement | None:
         if node.name not in PRODUCTS or not node.scope.transposed:
             return None
         return next(
             filter(None, (self._met.get((value, node.outputs[0].size)) for value in node.inputs)), None
         )
 
-    def _site_of_largest_operand(self, node: Node) -> Site | None:
-        """None if that has no site yet."""
+    def _placement_of_largest_operand(self, node: Node) -> Placement | None:
+        """None if that has no placement yet."""
         size = 0
         for value in node.inputs:
             size = value.size if value.size > size else size
-        return self._site_of_largest(node.inputs, size)
+        return self._placement_of_largest(node.inputs, size)
 
-    def _site_of_largest(self, values: Sequence[Value], least_size: int = 0) -> Site | None:
-        """Of those that have a site."""
-        site = None
+    def _placement_of_largest(self, values: Sequence[Value], least_size: int = 0) -> Placement | None:
+        """Of those that have a placement."""
+        placement = None
         for value in values:
             if value.size >= least_size and value in self._known and not value.is_literal:
-                site = self._known[value]
+                placement = self._known[value]
                 least_size = value.size + 1
-        return site
+        return placement
 
-    def _settle(self, index: int, site: Site) -> None:
-        node = self.nodes[index] = self.nodes[index].on(site)
+    def _settle(self, index: int, placement: Placement) -> None:
+        node = self.nodes[index] = self.nodes[index].on(placement)
         if node.bodies:
             self._settle_bodies(index)
             return
         for value in node.inputs:
-            self._known.setdefault(value, site)
+            self._known.setdefault(value, placement)
         for value in node.outputs:
-            self._known[value] = site
+            self._known[value] = placement
 
     def _settle_bodies(self, index: int) -> None:
         """A loop whose weights are all on one IPU runs there, and has its other operands brought once."""
         node = self.nodes[index]
-        has_one_home = {self._known[value] for value in node.inputs if value in self._weights} == {node.site}
+        has_one_home = {self._known[value] for value in node.inputs if value in self._weights} == {
+            node.placement
+        }
         node = self.nodes[index] = _with_placed_bodies(node, {} if has_one_home else self._known)
-        wanted, given = _sites_around(node)
+        wanted, given = _placements_around(node)
         for value, where in zip(node.inputs, wanted):
             self._known.setdefault(value, where)
         self._known.update(zip(node.outputs, given))
 
 
-def _marked_site(node: Node) -> Site | None:
+def _marked_placement(node: Node) -> Placement | None:
     if node.scope.ipu is not None:
         return (node.scope.ipu,)
     for body in node.bodies:
-        if site := next(filter(None, map(_marked_site, body.nodes)), None):
-            return site
+        if placement := next(filter(None, map(_marked_placement, body.nodes)), None):
+            return placement
     return None
 
 
-def _with_placed_bodies(node: Node, known: Mapping[Value, Site]) -> Node:
+def _with_placed_bodies(node: Node, known: Mapping[Value, Placement]) -> Node:
     """Inside, work follows the operands that already have a place. The largest body decides the rest."""
     wires, bodies = wiring(node), list(node.bodies)
-    operand_sites = {
+    operand_placements = {
         i: known[value] for i, value in enumerate(node.inputs) if value in known and value.size > 1
     }
-    if len(set(operand_sites.values())) < 2:
-        operand_sites = {}
-    returns: dict[int, Value | Site] = {}
+    if len(set(operand_placements.values())) < 2:
+        operand_placements = {}
+    returns: dict[int, Value | Placement] = {}
     for number in sorted(range(len(bodies)), key=lambda number: -len(bodies[number].nodes)):
         body, operands = bodies[number], wires.operands[number]
-        homes = {value: operand_sites[i] for value, i in zip(body.inputs, operands) if i in operand_sites}
+        homes = {
+            value: operand_placements[i] for value, i in zip(body.inputs, operands) if i in operand_placements
+        }
         if node.name != "cond":
             carried = (value for value, i in zip(body.inputs, operands) if i in wires.carried)
             returns = dict(enumerate(carried)) if gives_results(node, number) else {}
-        body = bodies[number] = place(body, homes, returns, node.site)
-        operand_sites.update(zip(operands, map(body.site, body.inputs)))
+        body = bodies[number] = place_nodes(body, homes, returns, node.placement)
+        operand_placements.update(zip(operands, map(body.placement, body.inputs)))
         returns = {
-            i: body.sites[value] for i, value in enumerate(body.outputs) if value in body.sites
+            i: body.placements[value] for i, value in enumerate(body.outputs) if value in body.placements
         } | returns
     return node.replace(bodies=tuple(bodies))
 
 
-def _sites_around(node: Node) -> tuple[list[Site], list[Site]]:
+def _placements_around(node: Node) -> tuple[list[Placement], list[Placement]]:
     """Where a node wants its operands, and where it leaves its results."""
-    wanted, given = [node.site] * len(node.inputs), [node.site] * len(node.outputs)
+    wanted, given = [node.placement] * len(node.inputs), [node.placement] * len(node.outputs)
     if node.bodies:
         wires = wiring(node)
         for number, (body, operands) in enumerate(zip(node.bodies, wires.operands)):
             for value, index in zip(body.inputs, operands):
-                wanted[index] = body.site(value)
+                wanted[index] = body.placement(value)
             if gives_results(node, number):
-                given = [body.sites.get(value, site) for value, site in zip(body.outputs, given)]
+                given = [
+                    body.placements.get(value, placement) for value, placement in zip(body.outputs, given)
+                ]
         given[: len(wires.carried)] = wanted[wires.carried.start : wires.carried.stop]
     return wanted, given

@@ -38,15 +38,15 @@ class Setting(NamedTuple):
 class Estimate(NamedTuple):
     cuts: tuple[int, ...]  # boundaries
     stage_ipus: tuple[int, ...]
-    pieces_seconds: float  # with a training step's call from the host
+    micro_batches_seconds: float  # with a training step's call from the host
     update_seconds: float
-    tightening_seconds: float  # the part of the pieces' that is due to lack of room
+    tightening_seconds: float  # the part of the micro-batches' that is due to lack of room
     held_bytes: tuple[float, ...]  # on a tile of each IPU, without temporaries and margin
     excess_bytes: tuple[float, ...]  # with both, at the tightest proportion; negative if there is room
 
     @property
     def seconds(self) -> float:
-        return self.pieces_seconds + self.update_seconds
+        return self.micro_batches_seconds + self.update_seconds
 
     @property
     def ipus(self) -> int:
@@ -110,7 +110,7 @@ class _Score(NamedTuple):
     """Of a run of stages. Each field has an entry for each way to choose the first."""
 
     excess_bytes: np.ndarray  # the most, or 0
-    total_seconds: np.ndarray  # of one piece
+    total_seconds: np.ndarray  # of one micro-batch
     # The slowest stage's in even and in odd ticks. Unless neighbours alternate, half of it in each.
     even_seconds: np.ndarray
     odd_seconds: np.ndarray
@@ -126,7 +126,7 @@ class _Score(NamedTuple):
         )
 
     def rank(self, batching: Batching) -> np.ndarray:
-        """The first piece goes all the way through, and each later one waits for the slowest stage.
+        """The first micro-batch goes all the way through, and each later one waits for the slowest stage.
 
         A byte too many counts for more than any time.
         """
@@ -205,23 +205,23 @@ class _Stages:
         schedule = Schedule.of(batching, len(stage_ipus))
         is_working, repeats = schedule.phases()
 
-        def pieces_seconds(rungs: np.ndarray) -> float:
-            by_slot = np.zeros((schedule.slots, ipus))
+        def micro_batches_seconds(rungs: np.ndarray) -> float:
+            by_task = np.zeros((schedule.tasks, ipus))
             for number, (stage, ipu) in enumerate(zip(stages, stage_ipus)):
                 forward, backward = self._passes(*stage, rungs[ipu])
-                by_slot[number, ipu] += forward
-                by_slot[schedule.backward_slot(number), ipu] += backward
-            return float((is_working @ by_slot).max(1) @ repeats)
+                by_task[number, ipu] += forward
+                by_task[schedule.backward_task(number), ipu] += backward
+            return float((is_working @ by_task).max(1) @ repeats)
 
-        seconds = pieces_seconds(rungs)
+        seconds = micro_batches_seconds(rungs)
         trained, leaves = (
             np.bincount(stage_ipus, np.diff(x[bounds]), ipus) for x in (self.trained, self.leaves)
         )
         return Estimate(
             cuts=tuple(cuts),
             stage_ipus=tuple(stage_ipus),
-            pieces_seconds=seconds + (system.host_call_seconds if self.setting.update else 0),
-            tightening_seconds=seconds - pieces_seconds(0 * rungs) if rungs.any() else 0.0,
+            micro_batches_seconds=seconds + (system.host_call_seconds if self.setting.update else 0),
+            tightening_seconds=seconds - micro_batches_seconds(0 * rungs) if rungs.any() else 0.0,
             update_seconds=self._update_seconds(trained, leaves, has_copy),
             held_bytes=tuple(held / system.tiles),
             excess_bytes=tuple(excess),
@@ -230,7 +230,7 @@ class _Stages:
     def _held(self, start: Boundaries, stop: Boundaries, later: int, with_tail: bool) -> np.ndarray:
         batching, crossing = self.setting.batching, self.costs.crossing_bytes
         schedule = Schedule.of(batching, later + 1)
-        depth = schedule.depth(0, schedule.backward_slot(0)) if batching.training else 1
+        depth = schedule.depth(0, schedule.backward_task(0)) if batching.training else 1
         stashed = self.stashed[stop] - self.stashed[start]
         stashed = stashed + crossing[start] * depth if batching.recompute and later else stashed * depth
         rings = 2 * (crossing[start] + crossing[stop]) if batching.micro_batches > 1 else crossing[start]

@@ -16,7 +16,7 @@ from ipujax.graph import compat
 from ipujax.graph.build import IDENTITIES
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Builtin, Graph, Node, Value, producers
-from ipujax.graph.outline import Outline, Part, Place
+from ipujax.graph.top_level import CutPoint, Part, TopLevelGraph
 from ipujax.ops import PRODUCTS, is_pointwise, pointwise
 from ipujax.timing import ceil_div
 
@@ -24,18 +24,18 @@ LAYER = "layer"  # the name of one trip of a scan, run as a call
 _MOST_CUTS = 48  # of one scan
 _ADD = Builtin("add", lambda *terms: functools.reduce(jnp.add, terms))
 _JOIN = Builtin("concatenate", lambda *arrays: jnp.concatenate(arrays))
-_cut_outlines = weakref.WeakKeyDictionary[Outline, dict[tuple[Place, ...], Outline]]()
+_cut_top_levels = weakref.WeakKeyDictionary[TopLevelGraph, dict[tuple[CutPoint, ...], TopLevelGraph]]()
 
 
-def stacked_weights(outline: Outline) -> dict[int, dict[Value, int | None]]:
+def stacked_weights(top_level: TopLevelGraph) -> dict[int, dict[Value, int | None]]:
     """For each scan over layers, by its position: the parameters that it takes a row of on each trip.
 
     One that the function itself stacks with others has the trip that reads it.
     """
-    scans = {index: node for index, node in enumerate(outline.graph.nodes) if node.name == "scan"}
+    scans = {index: node for index, node in enumerate(top_level.graph.nodes) if node.name == "scan"}
     if not scans:
         return {}
-    stacks, found = _Stacks(outline), {}
+    stacks, found = _Stacks(top_level), {}
     for index, node in scans.items():
         trips = range(node.params["length"])[:: -1 if node.params["reverse"] else 1]
         for value in node.inputs[wiring(node).sliced.start :]:
@@ -44,25 +44,25 @@ def stacked_weights(outline: Outline) -> dict[int, dict[Value, int | None]]:
     return found
 
 
-def between_layers(outline: Outline) -> list[Place]:
+def between_layers(top_level: TopLevelGraph) -> list[CutPoint]:
     """The places where scans over layers may be cut. Long scans have only some."""
-    scans = (outline.graph.nodes[index] for index in stacked_weights(outline))
+    scans = (top_level.graph.nodes[index] for index in stacked_weights(top_level))
     lengths = {node.uid: node.params["length"] for node in scans}
     return [(uid, trip) for uid, n in lengths.items() for trip in range(0, n, ceil_div(n, _MOST_CUTS) or 1)]
 
 
-def with_scans_cut(whole: Outline, cuts: Sequence[Place]) -> Outline:
+def with_scans_cut(whole: TopLevelGraph, cuts: Sequence[CutPoint]) -> TopLevelGraph:
     """Each scan over layers as several, one starting at each cut."""
     inside = tuple(sorted({cut for cut in cuts if cut[1]}))
     if not inside:
         return whole
-    known = _cut_outlines.setdefault(whole, {})
+    known = _cut_top_levels.setdefault(whole, {})
     if inside not in known:
-        known[inside] = _ScanCutter(whole, inside).outline(whole.graph.outputs)
+        known[inside] = _ScanCutter(whole, inside).top_level(whole.graph.outputs)
     return known[inside]
 
 
-def with_scans_unrolled(whole: Outline) -> Outline:
+def with_scans_unrolled(whole: TopLevelGraph) -> TopLevelGraph:
     """Each layer of a scan as a call of its own, so that no stack of rows or of their gradients exists."""
     scans = [whole.graph.nodes[index] for index in stacked_weights(whole)]
     cut = with_scans_cut(whole, [(scan.uid, trip) for scan in scans for trip in range(scan.params["length"])])
@@ -70,7 +70,11 @@ def with_scans_unrolled(whole: Outline) -> Outline:
     nodes = tuple(
         _one_trip(node) if node.name == "scan" and node.uid in uids else node for node in cut.graph.nodes
     )
-    return Outline(cut.graph._replace(nodes=nodes), cut.parts, cut.places, cut.checkpoints) if uids else whole
+    return (
+        TopLevelGraph(cut.graph._replace(nodes=nodes), cut.parts, cut.cut_points, cut.checkpoints)
+        if uids
+        else whole
+    )
 
 
 def _one_trip(scan: Node) -> Node:
@@ -83,7 +87,7 @@ def _one_trip(scan: Node) -> Node:
     return scan.replace(primitive=Builtin(LAYER, layer, multiple_results=True), params={})
 
 
-def with_stacks_cut(whole: Outline, cuts: Sequence[Place]) -> tuple[Outline, list[Part]]:
+def with_stacks_cut(whole: TopLevelGraph, cuts: Sequence[CutPoint]) -> tuple[TopLevelGraph, list[Part]]:
     """The same for a whole call, which may hold a backward pass and an update too.
 
     So every scan over a cut weight is cut at the same rows, and results that have those rows stay in parts.
@@ -96,10 +100,10 @@ def with_stacks_cut(whole: Outline, cuts: Sequence[Place]) -> tuple[Outline, lis
     outputs = [
         found for leaf, value in enumerate(whole.graph.outputs) for found in cutter.in_parts(leaf, value)
     ]
-    return cutter.outline([value for _, value in outputs]), [part for part, _ in outputs]
+    return cutter.top_level([value for _, value in outputs]), [part for part, _ in outputs]
 
 
-def _with_twins(whole: Outline, cuts: set[Place]) -> set[Place]:
+def _with_twins(whole: TopLevelGraph, cuts: set[CutPoint]) -> set[CutPoint]:
     scans = [
         (whole.graph.nodes[index], weights)
         for index, weights in (stacked_weights(whole) if cuts else {}).items()
@@ -115,9 +119,9 @@ def _with_twins(whole: Outline, cuts: set[Place]) -> set[Place]:
 
 
 class _Stacks:
-    def __init__(self, outline: Outline) -> None:
-        graph = outline.graph
-        self.parts = dict(zip(graph.inputs, outline.parts))
+    def __init__(self, top_level: TopLevelGraph) -> None:
+        graph = top_level.graph
+        self.parts = dict(zip(graph.inputs, top_level.parts))
         varying = set(graph.inputs[len(self.parts) :])
         for node in graph.nodes:
             if not varying.isdisjoint(node.inputs):
@@ -162,11 +166,11 @@ class _Stacks:
 
 
 class _ScanCutter:
-    def __init__(self, whole: Outline, cuts: Sequence[Place]) -> None:
+    def __init__(self, whole: TopLevelGraph, cuts: Sequence[CutPoint]) -> None:
         self.whole = whole
         self.stacks = _Stacks(whole)
         self.parts = dict(self.stacks.parts)
-        self.placed: list[tuple[Place, Node]] = []
+        self.placed: list[tuple[CutPoint, Node]] = []
         self._taken: dict[tuple[Value, int, range], Value] = {}
         self.spans: dict[int, dict[int, range]] = {}  # by a scan's uid: the rows of the part at each trip
         # By a value and its axis: the runs of rows that it is cut in. Weights and the scans' results first.
@@ -180,12 +184,12 @@ class _ScanCutter:
             else:
                 self.placed.append(((node.uid, 0), self._summed_by_rows(node) or node))
 
-    def outline(self, outputs: Sequence[Value]) -> Outline:
+    def top_level(self, outputs: Sequence[Value]) -> TopLevelGraph:
         graph = self.whole.graph._replace(
             nodes=tuple(node for _, node in self.placed), outputs=tuple(outputs)
         )
         kept = set(graph.pruned().nodes)
-        places, nodes = zip(*((place, node) for place, node in self.placed if node in kept))
+        cut_points, nodes = zip(*((cut_point, node) for cut_point, node in self.placed if node in kept))
         used = {value for node in nodes for value in node.inputs}.union(outputs)
         cut_leaves = {part.leaf for part in self.parts.values() if part.rows}
         parts = {
@@ -194,17 +198,17 @@ class _ScanCutter:
             if value in used or part.rows or part.leaf not in cut_leaves
         }
         inputs = *parts, *graph.inputs[len(self.whole.parts) :]
-        return Outline(
-            Graph(inputs, nodes, graph.outputs), tuple(parts.values()), places, self.whole.checkpoints
+        return TopLevelGraph(
+            Graph(inputs, nodes, graph.outputs), tuple(parts.values()), cut_points, self.whole.checkpoints
         )
 
     def in_parts(self, leaf: int, value: Value) -> list[tuple[Part, Value]]:
         """A result, by its rows if those come from different parts of a scan."""
         for axis in range(len(value.shape)):
             if runs := self._runs_of(value, axis):
-                place, reader = self.placed[-1]
+                cut_point, reader = self.placed[-1]
                 return [
-                    (Part(leaf, "frozen", rows, axis), self._rows(value, axis, rows, reader, place))
+                    (Part(leaf, "frozen", rows, axis), self._rows(value, axis, rows, reader, cut_point))
                     for rows in sorted(runs, key=lambda rows: rows.start)
                 ]
         return [(Part(leaf, "frozen"), value)]
@@ -234,32 +238,34 @@ class _ScanCutter:
         carry = tuple(node.inputs[index] for index in wires.carried)
         last_carry, stacks = node.outputs[: len(carry)], node.outputs[len(carry) :]
         for start, rows in spans.items():
-            place = node.uid, start
-            sliced = [self._rows(node.inputs[index], 0, rows, node, place) for index in wires.sliced]
+            cut_point = node.uid, start
+            sliced = [self._rows(node.inputs[index], 0, rows, node, cut_point) for index in wires.sliced]
             inputs = *fixed, *carry, *sliced
             carry = last_carry if start == max(spans) else tuple(value.another() for value in last_carry)
             made = [Value((len(rows), *stack.shape[1:]), stack.dtype) for stack in stacks]
             self._taken.update(((stack, 0, rows), some) for stack, some in zip(stacks, made))
             params = {**node.params, "length": len(rows)}
-            self.placed.append((place, node.replace(inputs=inputs, outputs=(*carry, *made), params=params)))
+            self.placed.append(
+                (cut_point, node.replace(inputs=inputs, outputs=(*carry, *made), params=params))
+            )
         in_order = sorted(spans.values(), key=lambda rows: rows.start)
         for stack in stacks:
-            pieces = tuple(self._taken[stack, 0, rows] for rows in in_order)
-            self.placed.append(((node.uid, max(spans)), node.beside(_JOIN, pieces, stack)))
+            runs = tuple(self._taken[stack, 0, rows] for rows in in_order)
+            self.placed.append(((node.uid, max(spans)), node.beside(_JOIN, runs, stack)))
 
     def _summed_by_rows(self, node: Node) -> Node | None:
-        place = node.uid, 0
+        cut_point = node.uid, 0
         for axis in node.params["axes"] if node.name == "reduce_sum" else ():
             terms = []
             for rows in self._runs_of(node.inputs[0], axis):
-                some = self._rows(node.inputs[0], axis, rows, node, place)
+                some = self._rows(node.inputs[0], axis, rows, node, cut_point)
                 terms.append(node.outputs[0].another())
-                self.placed.append((place, node.replace(inputs=(some,), outputs=(terms[-1],))))
+                self.placed.append((cut_point, node.replace(inputs=(some,), outputs=(terms[-1],))))
             if terms:
                 return node.beside(_ADD, tuple(terms), node.outputs[0])
         return None
 
-    def _rows(self, value: Value, axis: int, rows: range, reader: Node, place: Place) -> Value:
+    def _rows(self, value: Value, axis: int, rows: range, reader: Node, cut_point: CutPoint) -> Value:
         """Some rows of a value, made from as little as possible."""
         if (value, axis, rows) in self._taken:
             return self._taken[value, axis, rows]
@@ -277,7 +283,9 @@ class _ScanCutter:
             node = self.stacks.made_by[value]
             operands = zip(node.inputs, axes)
             node = node.replace(
-                inputs=tuple(x if a is None else self._rows(x, a, rows, reader, place) for x, a in operands)
+                inputs=tuple(
+                    x if a is None else self._rows(x, a, rows, reader, cut_point) for x, a in operands
+                )
             )
         elif node := self.stacks.repeater(value, axis):
             node = node.replace(params={**node.params, "shape": some.shape})
@@ -286,5 +294,5 @@ class _ScanCutter:
                 jax.lax.slice_in_dim, start_index=rows.start, limit_index=rows.stop, axis=axis
             )
             node = reader.beside(Builtin("slice", take), (value,), some)
-        self.placed.append((place, node.replace(outputs=(some,))))
+        self.placed.append((cut_point, node.replace(outputs=(some,))))
         return some

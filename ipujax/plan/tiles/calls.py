@@ -1,10 +1,10 @@
-"""Calls of a routine share one body, if their values lie alike from each call's first tile on."""
+"""Calls of an outlined function share one body, if their values lie alike from each call's first tile on."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ipujax.graph.ir import OFF_CHIP, Graph, Node, Shape, Site, Value
-from ipujax.graph.routines import CALL, Routine
+from ipujax.graph.ir import OFF_CHIP, Graph, Node, Placement, Shape, Value
+from ipujax.graph.outlined import CALL, OutlinedFunction
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.program import Boundary, Program
 
@@ -12,20 +12,24 @@ from ipujax.plan.tiles.program import Boundary, Program
 class Situation(NamedTuple):
     """All that the body of a call depends on."""
 
-    routine: Routine
-    site: Site
-    input_sites: tuple[Site, ...]
+    outlined: OutlinedFunction
+    placement: Placement
+    input_placements: tuple[Placement, ...]
     inputs: tuple[Layout | None, ...]
     outputs: tuple[Layout | None, ...]
 
     def graph(self) -> Graph:
-        graph = self.routine.graph
-        sites = {value: site for value, site in graph.sites.items() if site == OFF_CHIP}
-        sites.update(zip(graph.inputs, self.input_sites))
-        return graph._replace(nodes=tuple(node.on(self.site) for node in graph.nodes), sites=sites)
+        graph = self.outlined.graph
+        placements = {
+            value: placement for value, placement in graph.placements.items() if placement == OFF_CHIP
+        }
+        placements.update(zip(graph.inputs, self.input_placements))
+        return graph._replace(
+            nodes=tuple(node.on(self.placement) for node in graph.nodes), placements=placements
+        )
 
     def boundary(self) -> Boundary:
-        inputs = self.routine.graph.inputs
+        inputs = self.outlined.graph.inputs
         return Boundary(
             layouts=dict(zip(inputs, self.inputs)),
             returns={index: layout for index, layout in enumerate(self.outputs) if layout},
@@ -36,14 +40,14 @@ class Situation(NamedTuple):
 
 def situation_of(call: Node, program: Program, pins: Mapping[Value, Layout]) -> tuple[Situation, int]:
     """And the call's first tile. Scalars are exchanged wherever they lie, so they set no calls apart."""
-    tiles = program.target.tiles(call.site)
+    tiles = program.target.tiles(call.placement)
     inputs = [program.layout(value) if value.size > 1 else None for value in call.inputs]
     outputs = [pins.get(value) for value in call.outputs]
     first = next((layout.first for layout in (*inputs, *outputs) if layout), 0)
     situation = Situation(
-        routine=call.params["routine"],
-        site=call.site,
-        input_sites=tuple(program.held(value, call.site).site for value in call.inputs),
+        outlined=call.params["outlined"],
+        placement=call.placement,
+        input_placements=tuple(program.held(value, call.placement).placement for value in call.inputs),
         inputs=tuple(layout and layout.shifted(-first, tiles) for layout in inputs),
         outputs=tuple(layout and layout.shifted(-first, tiles) for layout in outputs),
     )
@@ -55,10 +59,10 @@ def leaders(graph: Graph) -> dict[Value, Value]:
 
     Each should start on its leader's first tile. Dealt out in turn, they would lie differently in every call.
     """
-    places = {value: place for place, value in enumerate(graph.inputs) if value.size > 1}
+    positions = {value: position for position, value in enumerate(graph.inputs) if value.size > 1}
     found = {}
     for call in (node for node in graph.nodes if node.primitive is CALL):
         firsts: dict[Shape, Value] = {}
-        for value in sorted(places.keys() & call.inputs, key=places.__getitem__):
+        for value in sorted(positions.keys() & call.inputs, key=positions.__getitem__):
             found[value] = firsts.setdefault(value.shape, value)
     return found

@@ -15,7 +15,7 @@ from ipujax.ops import Rule
 from ipujax.ops.reductions import column_slots
 from ipujax.ops.rule import elements, lanes
 from ipujax.plan.tiles.layout import Split
-from ipujax.plan.tiles.target import Room
+from ipujax.plan.tiles.target import Budget
 from ipujax.timing import Count, Work, ceil_div
 
 # From these depths on, a reduction takes more stages (PopLibs, poplin/ConvReducePlan.cpp).
@@ -58,18 +58,18 @@ class Stage(NamedTuple):
     holders: Count  # the tiles of each group that take a share of the elements
 
 
-def kernel_cost(rule: Rule, split: Split, flows: Flows, room: Room) -> Cost:
+def kernel_cost(rule: Rule, split: Split, flows: Flows, budget: Budget) -> Cost:
     """One tile's, over all its turns: receive, compute, then join or store the results."""
-    counts, turns = split.counts, split.serial
+    counts, serial_splits = split.counts, split.serial
     sizes = tuple(map(ceil_div, rule.sizes, counts))
     block = [elements(sizes, group.factors) for group in rule.groups]
     cuts = [elements(split.parallel, group.factors) for group in rule.groups]
-    inbound = _inbound(rule, split, cuts, flows.inflows, room)
-    work = rule.work(block, cuts, room.system).plus(inbound.work)
+    inbound = _inbound(rule, split, cuts, flows.inflows, budget)
+    work = rule.work(block, cuts, budget.system).plus(inbound.work)
     if flows.is_coupled:
         traffic = rule.coupling_traffic(block, cuts)
         work = work.plus(Work(exchange_bytes=traffic.tile_bytes, exchanges=traffic.rounds))
-    outbound, landing_bytes = _outbound(rule, split, flows.outflows, room.system)
+    outbound, landing_bytes = _outbound(rule, split, flows.outflows, budget.system)
     # A result may take the place of an operand's buffer, unless it has to wait for others.
     overwrites = rule.in_place & (elements(counts, rule.reduced) == 1)
     computing_bytes = np.where(
@@ -78,8 +78,8 @@ def kernel_cost(rule: Rule, split: Split, flows: Flows, room: Room) -> Cost:
         inbound.temporary_bytes + outbound.temporary_bytes,
     )
     joining_bytes = outbound.temporary_bytes + landing_bytes
-    preparation = rule.preparation([inflow.operand for inflow in flows.inflows], room.tiles)
-    work = work.times(turns).plus(outbound.work).plus(preparation)
+    preparation = rule.preparation([inflow.operand for inflow in flows.inflows], budget.tiles)
+    work = work.times(serial_splits).plus(outbound.work).plus(preparation)
     return Cost(work, np.maximum(computing_bytes, joining_bytes))
 
 
@@ -96,7 +96,9 @@ def early_stages(depth: Count) -> list[Stage]:
     return stages
 
 
-def _inbound(rule: Rule, split: Split, cuts: Sequence[Count], inflows: Sequence[Inflow], room: Room) -> Cost:
+def _inbound(
+    rule: Rule, split: Split, cuts: Sequence[Count], inflows: Sequence[Inflow], budget: Budget
+) -> Cost:
     """For one turn. All the operands arrive after one sync."""
     counts = split.counts
     buffer_bytes = received_bytes = 0
@@ -109,7 +111,7 @@ def _inbound(rule: Rule, split: Split, cuts: Sequence[Count], inflows: Sequence[
     stored_bytes = sum(inflow.stored_bytes for inflow in inflows)
     work = Work(
         exchange_bytes=received_bytes,
-        sent_bytes=stored_bytes / room.tiles / split.serial,
+        sent_bytes=stored_bytes / budget.tiles / split.serial,
         exchanges=int(stored_bytes > 0),
     )
     return Cost(work, buffer_bytes)
@@ -117,7 +119,7 @@ def _inbound(rule: Rule, split: Split, cuts: Sequence[Count], inflows: Sequence[
 
 def _outbound(rule: Rule, split: Split, outflows: Sequence[Outflow], system: System) -> tuple[Cost, Count]:
     """For all turns. Also the bytes in which other tiles' partial results land."""
-    counts, turns = split.counts, split.serial
+    counts, serial_splits = split.counts, split.serial
     depth = elements(split.parallel, rule.reduced)
     by_result = {outflow.result: outflow for outflow in outflows}
     work = Work()
@@ -131,23 +133,27 @@ def _outbound(rule: Rule, split: Split, outflows: Sequence[Outflow], system: Sys
         leaves = outflow.happens if outflow else False
         narrows = itemsize > tensor.itemsize
         own_bytes = own_bytes + (leaves | narrows) * outputs * itemsize
-        copied_slots = copied_slots + (depth == 1) * (narrows | (turns > 1)) * outputs / lanes(itemsize)
+        copied_slots = copied_slots + (depth == 1) * (narrows | (serial_splits > 1)) * outputs / lanes(
+            itemsize
+        )
         if outflow and outflow.target_elements:
             joined = _join(rule, split, outflow, outputs, system)
             work = work.plus(joined.work.times(1 * leaves))
             landing_bytes = landing_bytes + joined.temporary_bytes
             syncs = syncs | leaves
     copies = Work(
-        launches=turns * (copied_slots > 0), vector_slots=turns * copied_slots, exchanges=turns * syncs
+        launches=serial_splits * (copied_slots > 0),
+        vector_slots=serial_splits * copied_slots,
+        exchanges=serial_splits * syncs,
     )
     return Cost(work.plus(copies), own_bytes), landing_bytes
 
 
 def _join(rule: Rule, split: Split, outflow: Outflow, outputs: Count, system: System) -> Cost:
     """Send each block of `outputs` to where it will lie, joining partial results in up to three stages."""
-    tensor, turns = rule.results[outflow.result], split.serial
+    tensor, serial_splits = rule.results[outflow.result], split.serial
     depth = elements(split.parallel, rule.reduced)
-    depth_in_time = elements(split.turns, rule.reduced)
+    depth_in_time = elements(split.serial_splits, rule.reduced)
     partial_itemsize = rule.partial_itemsize(outflow.result)
     itemsize = np.where(depth * depth_in_time > 1, partial_itemsize, tensor.itemsize)
     share = outputs
@@ -163,15 +169,15 @@ def _join(rule: Rule, split: Split, outflow: Outflow, outputs: Count, system: Sy
         depth = stage.groups
     joins = depth > 1
     # The last stage lasts as long as the busier of its senders and its receivers.
-    sent_bytes = turns * share * itemsize
+    sent_bytes = serial_splits * share * itemsize
     received_bytes = depth * depth_in_time * outflow.target_elements * itemsize
-    owned = ceil_div(outflow.target_elements * depth_in_time, turns)
+    owned = ceil_div(outflow.target_elements * depth_in_time, serial_splits)
     work = Work(
-        launches=turns * (stages + joins),
-        reduce_slots=turns * (slots + joins * column_slots(owned, depth, partial_itemsize, system)),
-        exchange_bytes=turns * early_bytes + np.maximum(sent_bytes, received_bytes),
-        sent_bytes=turns * early_bytes + sent_bytes,
-        exchanges=turns * stages,
+        launches=serial_splits * (stages + joins),
+        reduce_slots=serial_splits * (slots + joins * column_slots(owned, depth, partial_itemsize, system)),
+        exchange_bytes=serial_splits * early_bytes + np.maximum(sent_bytes, received_bytes),
+        sent_bytes=serial_splits * early_bytes + sent_bytes,
+        exchanges=serial_splits * stages,
     )
     return Cost(work, np.maximum(landing_bytes, joins * owned * depth * itemsize))
 

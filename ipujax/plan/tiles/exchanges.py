@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from ipujax.graph.ir import OFF_CHIP, Site, Value, total_bytes
+from ipujax.graph.ir import OFF_CHIP, Placement, Value, total_bytes
 from ipujax.graph.mesh import Axes
 from ipujax.ops.tensor import Tensor
 from ipujax.plan.tiles.layout import Layout, Split
@@ -33,7 +33,7 @@ class Level(enum.StrEnum):
     STREAMING = "streaming"
 
 
-class Phase(enum.StrEnum):
+class Direction(enum.StrEnum):
     IN = "in"  # an operand, before the kernel
     BETWEEN = "between"  # among the kernel's blocks; or all that a transfer does
     OUT = "out"  # a result, after the kernel
@@ -45,7 +45,7 @@ class Held(NamedTuple):
     A value has no layout off the chip, or if it is the row that a loop's trip takes from a stack.
     """
 
-    site: Site
+    placement: Placement
     values: tuple[Value, ...]
     layouts: tuple[Layout | None, ...]
 
@@ -64,8 +64,8 @@ class Footprint(NamedTuple):
 class Exchange(NamedTuple):
     kind: Kind
     level: Level
-    phase: Phase
-    place: int  # among the superstep's operands or results
+    direction: Direction
+    position: int  # among the superstep's operands or results
     value: Value
     source: Held | Footprint
     target: Held | Footprint
@@ -78,14 +78,14 @@ class Exchange(NamedTuple):
     @property
     def held(self) -> Held:
         """The end in memory, of an exchange into or out of a kernel."""
-        end = self.source if self.phase is Phase.IN else self.target
+        end = self.source if self.direction is Direction.IN else self.target
         assert isinstance(end, Held)
         return end
 
     @property
     def footprint(self) -> Footprint:
         """The other end."""
-        end = self.target if self.phase is Phase.IN else self.source
+        end = self.target if self.direction is Direction.IN else self.source
         assert isinstance(end, Footprint)
         return end
 
@@ -96,26 +96,30 @@ class Exchange(NamedTuple):
         return self.source, self.target
 
 
-def fetch(place: int, value: Value, source: Held, target: Footprint, tiles: int, is_shared: bool) -> Exchange:
+def fetch(
+    position: int, value: Value, source: Held, target: Footprint, tiles: int, is_shared: bool
+) -> Exchange:
     """Bring an operand's blocks to a kernel that has so many tiles to choose from."""
-    if source.site == OFF_CHIP:
-        return Exchange(Kind.COPY, Level.STREAMING, Phase.IN, place, value, source, target)
+    if source.placement == OFF_CHIP:
+        return Exchange(Kind.COPY, Level.STREAMING, Direction.IN, position, value, source, target)
     kind = Kind.MULTICAST if is_shared else Kind.ALL_TO_ALL
     if tiles == 1 or not source.values:
         kind = Kind.LOCAL
-    return Exchange(kind, Level.TILES, Phase.IN, place, value, source, target)
+    return Exchange(kind, Level.TILES, Direction.IN, position, value, source, target)
 
 
 def store(
-    place: int, value: Value, source: Footprint, target: Held, tiles: int, is_partial: bool
+    position: int, value: Value, source: Footprint, target: Held, tiles: int, is_partial: bool
 ) -> Exchange:
     """Take a result's blocks from a kernel to where they will lie."""
-    if target.site == OFF_CHIP:
-        return Exchange(Kind.COPY, Level.STREAMING, Phase.OUT, place, value, source, target)
+    if target.placement == OFF_CHIP:
+        return Exchange(Kind.COPY, Level.STREAMING, Direction.OUT, position, value, source, target)
     kind = Kind.REDUCE_SCATTER if is_partial else Kind.ALL_TO_ALL
-    return Exchange(kind if tiles > 1 else Kind.LOCAL, Level.TILES, Phase.OUT, place, value, source, target)
+    return Exchange(
+        kind if tiles > 1 else Kind.LOCAL, Level.TILES, Direction.OUT, position, value, source, target
+    )
 
 
 def stored_bytes(value: Value, source: Held) -> int:
     """The most that the tiles can send of a value: a broadcast has little behind it."""
-    return 0 if source.site == OFF_CHIP else min(value.nbytes, total_bytes(source.values))
+    return 0 if source.placement == OFF_CHIP else min(value.nbytes, total_bytes(source.values))

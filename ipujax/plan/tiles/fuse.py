@@ -17,7 +17,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ipujax.graph.ir import COPY, Graph, Node, Shape, Site, Value, producers, total_bytes
+from ipujax.graph.ir import COPY, Graph, Node, Placement, Shape, Value, producers, total_bytes
 from ipujax.ops import PRODUCTS, is_pointwise, is_view
 from ipujax.ops.views import WITH_UNIT_AXES
 
@@ -94,8 +94,8 @@ def expose_broadcasts(graph: Graph) -> Graph:
         nodes.append(node)
     stored = {}
     for value in graph.outputs:
-        needs_room = value.size and not value.opaque and value not in stored
-        if needs_room and (maker := views.get(value)):
+        needs_budget = value.size and not value.opaque and value not in stored
+        if needs_budget and (maker := views.get(value)):
             stored[value] = value.another()
             nodes.append(maker.beside(COPY, (unrepeated(value),), stored[value]))
     return graph._replace(
@@ -103,7 +103,7 @@ def expose_broadcasts(graph: Graph) -> Graph:
     )
 
 
-_Kind = tuple[Shape, Site] | None  # of an elementwise chain. Only equal ones may fuse
+_Kind = tuple[Shape, Placement] | None  # of an elementwise chain. Only equal ones may fuse
 
 
 class _Group:
@@ -182,7 +182,7 @@ def _start_early(graph: Graph, views: Views, made_in: dict[Value, _Group]) -> li
         reads = views.all_roots(node.inputs)
         viewed = views.behind_views(node.inputs)
         group = _last_maker(reads, made_in)
-        kind = (node.outputs[0].shape, node.site) if is_pointwise(node) else None
+        kind = (node.outputs[0].shape, node.placement) if is_pointwise(node) else None
         joins = group and kind and kind == group.kind and group.position[0] >= earliest
         if not (group and joins) or (viewed and group in map(made_in.get, viewed)):
             light = _is_light(node, graph)
@@ -212,7 +212,7 @@ def _is_light(node: Node, graph: Graph) -> bool:
     if node.has_effects or node.bodies:
         return False
     if node.channel:
-        return bool(node.inputs) and not graph.site(node.inputs[0])
+        return bool(node.inputs) and not graph.placement(node.inputs[0])
     return is_pointwise(node) or total_bytes((*node.inputs, *node.outputs)) <= _TINY_BYTES
 
 
@@ -323,13 +323,13 @@ def _free_early(
     waiting = {group: len(made_in.keys() & group.reads) for group in groups}
     unread = {value: len(groups) for value, groups in readers.items()}
 
-    def costs_no_room(group: _Group) -> bool:
+    def costs_no_budget(group: _Group) -> bool:
         gained_bytes = 0
         for value in group.reads:
             if unread[value] == 1 and value not in lasting:
                 gained_bytes += value.nbytes
         for value in group.writes:
-            if (value in readers or value in lasting) and graph.site(value):
+            if (value in readers or value in lasting) and graph.placement(value):
                 gained_bytes -= value.nbytes
         return not group.pinned and gained_bytes >= 0
 
@@ -346,6 +346,6 @@ def _free_early(
             for value in group.writes:
                 for reader in readers.get(value, ()):
                     waiting[reader] -= 1
-                    if not waiting[reader] and costs_no_room(reader):
+                    if not waiting[reader] and costs_no_budget(reader):
                         ready.append(reader)
     return list(order)

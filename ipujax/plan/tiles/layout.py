@@ -38,14 +38,14 @@ class Layout(NamedTuple):
 
 
 class Split(NamedTuple):
-    """How an operation's factors are cut: each over `parallel` tiles, which take `turns` blocks in turn.
+    """A split cuts each factor over `parallel` tiles, each of which takes `serial_splits` blocks in turn.
 
     Along a factor, block `i` is the turn `i // parallel` of the tile `i % parallel`. The tiles are then
     numbered as a layout's are.
     """
 
     parallel: Shape
-    turns: Shape
+    serial_splits: Shape
     strides: Shape
     first: int = 0
 
@@ -57,7 +57,7 @@ class Split(NamedTuple):
     @property
     def counts(self) -> Shape:
         """The blocks along each factor."""
-        return tuple(map(operator.mul, self.parallel, self.turns))
+        return tuple(map(operator.mul, self.parallel, self.serial_splits))
 
     @property
     def tiles(self) -> int:
@@ -66,10 +66,10 @@ class Split(NamedTuple):
     @property
     def serial(self) -> int:
         """The turns of each tile."""
-        return math.prod(self.turns)
+        return math.prod(self.serial_splits)
 
     def from_tile(self, first: int) -> "Split":
-        return self if first == self.first else Split(self.parallel, self.turns, self.strides, first)
+        return self if first == self.first else Split(self.parallel, self.serial_splits, self.strides, first)
 
     def layout(self, tensor: Tensor) -> Layout | None:
         """Where the tiles need a tensor to be. None if several need one block, or one needs several."""

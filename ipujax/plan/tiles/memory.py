@@ -1,6 +1,6 @@
 """What each tile holds at each superstep.
 
-Every tensor, temporary and piece of code is a `Buffer`: some bytes on a run of tiles, for a run of
+Every tensor, temporary and block of code is a `Buffer`: some bytes on a run of tiles, for a run of
 supersteps. A loop's body follows the loop on the same time axis.
 """
 
@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ipujax.graph.control import wiring
-from ipujax.graph.ir import Node, Shape, Site, Value
+from ipujax.graph.ir import Node, Placement, Shape, Value
 from ipujax.ops import Rule
-from ipujax.plan.tiles.exchanges import Phase
+from ipujax.plan.tiles.exchanges import Direction
 from ipujax.plan.tiles.layout import Layout, Split, block_bytes
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.plan.tiles.target import Target
@@ -32,7 +32,7 @@ _CALL_BYTES = 24  # control code of each use: one add
 
 class Buffer(NamedTuple):
     category: str
-    site: Site
+    placement: Placement
     first: int
     tiles: int
     tile_bytes: int
@@ -53,15 +53,15 @@ class Buffer(NamedTuple):
         )
 
     def is_on(self, ipu: int, tile: int, tiles: int) -> bool:
-        return ipu in self.site and (tile - self.first) % tiles < self.tiles
+        return ipu in self.placement and (tile - self.first) % tiles < self.tiles
 
 
 def resident(
-    category: str, value: Value, site: Site, layout: Layout, copies: int = 1, replicas: int = 1
+    category: str, value: Value, placement: Placement, layout: Layout, copies: int = 1, replicas: int = 1
 ) -> Buffer:
     """A value's buffer, for good."""
     size = block_bytes(value, layout.counts) * copies
-    return Buffer(category, site, *_dealt_out(layout, len(site) * replicas), size, value=value)
+    return Buffer(category, placement, *_dealt_out(layout, len(placement) * replicas), size, value=value)
 
 
 def _dealt_out(run: Layout | Split, ipus: int) -> tuple[int, int]:
@@ -92,33 +92,35 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
 
     def hold(category: str, value: Value, begin: int, node: Node | None = None) -> None:
         if (layout := program.layouts.get(value)) and value not in program.external:
-            site = program.sites[value]
-            first, tiles = _dealt_out(layout, pooled_ipus(site))
+            placement = program.placements[value]
+            first, tiles = _dealt_out(layout, pooled_ipus(placement))
             size = block_bytes(value, layout.counts)
             buffers.append(
-                Buffer(category, site, first, tiles, size, begin, stops.get(value, begin + 1), value, node)
+                Buffer(
+                    category, placement, first, tiles, size, begin, stops.get(value, begin + 1), value, node
+                )
             )
 
     for value in graph.inputs:
         hold(inputs, value, start)
     constants = (value for value in program.layouts if value.data is not None)
     buffers += (
-        resident("constants", value, program.sites[value], program.layouts[value]) for value in constants
+        resident("constants", value, program.placements[value], program.layouts[value]) for value in constants
     )
     outputs = set() if is_body else set(graph.outputs)
-    of_routine = functools.cache(lambda body: tensor_buffers(body, 0, "activations"))
+    of_outlined = functools.cache(lambda body: tensor_buffers(body, 0, "activations"))
     for step, begin, end in spans:
         late = _made_late(step)
         for index, value in enumerate(step.results):
             category = "results" if value in outputs else "activations"
             hold(category, value, end if index < late else begin, step.nodes[-1])
         if size := _temporary_bytes(program, step, stops, end):
-            first, tiles = _dealt_out(step.split, pooled_ipus(step.site))
+            first, tiles = _dealt_out(step.split, pooled_ipus(step.placement))
             buffers.append(
-                Buffer("temporaries", step.site, first, tiles, size, begin, end, node=step.nodes[-1])
+                Buffer("temporaries", step.placement, first, tiles, size, begin, end, node=step.nodes[-1])
             )
         if step.is_call:
-            buffers += _called(of_routine(step.bodies[0]), step, begin, program.target)
+            buffers += _called(of_outlined(step.bodies[0]), step, begin, program.target)
             continue
         begin += 1
         for body in step.bodies:
@@ -128,12 +130,14 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
 
 
 def _called(buffers: Iterable[Buffer], call: Superstep, start: int, target: Target) -> list[Buffer]:
-    """The buffers of a routine's body, on the tiles and at the time of one call."""
-    shift, _ = _dealt_out(call.split, target.pooled_ipus(call.site))
+    """The buffers of an outlined function's body, on the tiles and at the time of one call."""
+    shift, _ = _dealt_out(call.split, target.pooled_ipus(call.placement))
     tiles = target.system.tiles
     return [
-        Buffer(category, site, (first + shift) % tiles, count, size, start + begin, start + end, value, node)
-        for category, site, first, count, size, begin, end, value, node in buffers
+        Buffer(
+            category, placement, (first + shift) % tiles, count, size, start + begin, start + end, value, node
+        )
+        for category, placement, first, count, size, begin, end, value, node in buffers
     ]
 
 
@@ -150,22 +154,22 @@ def _temporary_bytes(program: Program, step: Superstep, stops: Mapping[Value, in
     """In place, results overwrite exchange buffers and dying operands, and need only what those lack."""
     if not (step.rule and step.rule.in_place):
         return step.temporary_bytes
-    received = [exchange.place for exchange in step.exchanges if exchange.phase is Phase.IN]
-    operand_bytes, result_bytes = _block_bytes(step.rule, step.split.parallel, step.split.turns)
+    received = [exchange.position for exchange in step.exchanges if exchange.direction is Direction.IN]
+    operand_bytes, result_bytes = _block_bytes(step.rule, step.split.parallel, step.split.serial_splits)
     lacking_bytes = 0
     for value, size in zip(step.results, result_bytes):
         if value not in program.external:
             lacking_bytes += size
-    for place, (value, size) in enumerate(zip(step.operands, operand_bytes)):
-        if place not in received and stops.get(value) == end and value not in program.external:
+    for position, (value, size) in enumerate(zip(step.operands, operand_bytes)):
+        if position not in received and stops.get(value) == end and value not in program.external:
             lacking_bytes -= size
     return max(step.temporary_bytes, lacking_bytes)
 
 
 @functools.lru_cache(2**12)
-def _block_bytes(rule: Rule, parallel: Shape, turns: Shape) -> list[list[int]]:
+def _block_bytes(rule: Rule, parallel: Shape, serial_splits: Shape) -> list[list[int]]:
     """Of each operand, and of each result."""
-    counts = Split(parallel, turns, ()).counts
+    counts = Split(parallel, serial_splits, ()).counts
     return [
         [tensor.block_elements(counts) * tensor.itemsize for tensor in tensors]
         for tensors in (rule.operands, rule.results)
@@ -174,22 +178,22 @@ def _block_bytes(rule: Rule, parallel: Shape, turns: Shape) -> list[list[int]]:
 
 def code_buffers(programs: Iterable[Program], tiles: int) -> list[Buffer]:
     """Equal operations on an IPU share their code, and each use adds a call."""
-    totals: dict[tuple[Site, int, int], int] = collections.defaultdict(int)
+    totals: dict[tuple[Placement, int, int], int] = collections.defaultdict(int)
     seen: set[object] = set()
     for program in programs:
         for step, shift in _with_shifts(program):
             size = _CALL_BYTES
-            if (operation := (step.site, step.rule, step.split.counts)) not in seen:
+            if (operation := (step.placement, step.rule, step.split.counts)) not in seen:
                 seen.add(operation)
                 size += _own_code_bytes(step)
                 kernel = step.rule.kernel if step.rule else "control"
-                for ipu in step.site:
+                for ipu in step.placement:
                     for key, shared in ((ipu, _RESERVED_BYTES), ((ipu, kernel), _KERNEL_BYTES)):
                         totals[(ipu,), 0, tiles] += shared * (key not in seen)
                         seen.add(key)
-            ipus = program.target.pooled_ipus(step.site)
+            ipus = program.target.pooled_ipus(step.placement)
             first, count = _dealt_out(step.split, ipus)
-            totals[step.site, (first + shift // ipus) % program.target.system.tiles, count] += size
+            totals[step.placement, (first + shift // ipus) % program.target.system.tiles, count] += size
     return [Buffer("code", *where, size) for where, size in totals.items()]
 
 
@@ -207,4 +211,4 @@ def _own_code_bytes(step: Superstep) -> int:
         return _OPERATION_BYTES
     first_bytes = _MULTICAST_BYTES if len(step.rule.groups) > 2 else _OPERATION_BYTES
     further_bytes = _OPERATION_BYTES * max(0, round(step.work.launches / step.split.serial) - 1)
-    return first_bytes + further_bytes + step.rule.table_bytes(step.split.counts, step.split.turns)
+    return first_bytes + further_bytes + step.rule.table_bytes(step.split.counts, step.split.serial_splits)

@@ -27,7 +27,7 @@ class Memory:
     def _by_ipu(self) -> list[list[Buffer]]:
         by_ipu: list[list[Buffer]] = [[] for _ in range(self.ipus)]
         for buffer in self.buffers:
-            for ipu in buffer.site:
+            for ipu in buffer.placement:
                 by_ipu[ipu].append(buffer)
         return by_ipu
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from ipujax import ops
 from ipujax.graph.control import wiring
-from ipujax.graph.ir import Shape, Site
+from ipujax.graph.ir import Placement, Shape
 from ipujax.graph.mesh import ipus_along
 from ipujax.hardware import System
 from ipujax.plan import routes
 from ipujax.plan.tiles.cost import Cost, Flows, Inflow, Outflow, kernel_cost
-from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Level, Phase, stored_bytes
+from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint, Held, Kind, Level, stored_bytes
 from ipujax.plan.tiles.layout import Split, block_bytes, block_elements
 from ipujax.plan.tiles.program import Superstep
-from ipujax.plan.tiles.target import Room, Target
+from ipujax.plan.tiles.target import Budget, Target
 from ipujax.timing import Work, ceil_div
 
 _SLOTS_TO_ADD_A_BYTE = 3 / 8  # two loads and a store for 64 bits
@@ -29,8 +29,8 @@ def cost_of(step: Superstep, target: Target) -> Cost:
     if step.rule:
         split = step.split  # where its tiles are costs nothing
         moves = tuple(map(_move, step.exchanges))
-        pool = target.tiles(step.site), target.pooled_ipus(step.site)
-        return _kernel_cost(step.rule, split.parallel, split.turns, moves, target.system, *pool)
+        pool = target.tiles(step.placement), target.pooled_ipus(step.placement)
+        return _kernel_cost(step.rule, split.parallel, split.serial_splits, moves, target.system, *pool)
     if step.bodies:
         return Cost(Work() if step.is_call else _control_work(step), 0)
     if step.nodes and step.nodes[0].channel in (Level.SHARDS, Level.REPLICAS):
@@ -41,11 +41,11 @@ def cost_of(step: Superstep, target: Target) -> Cost:
 
 # All that a kernel's cost needs of an exchange, so that equal kernels are priced once: its kind, phase and
 # place, and then its size. That is the bytes that it streams or can send, or the elements of a stored block.
-_Move = tuple[Kind, Phase, int, int]
+_Move = tuple[Kind, Direction, int, int]
 
 
 def _move(exchange: Exchange) -> _Move:
-    kind, level, phase, place, value, source, target, _ = exchange
+    kind, level, direction, position, value, source, target, _ = exchange
     size = 0
     if level is Level.STREAMING:
         size = value.nbytes
@@ -53,22 +53,22 @@ def _move(exchange: Exchange) -> _Move:
         size = stored_bytes(value, source)
     elif isinstance(target, Held) and (layout := target.layouts[0]):
         size = block_elements(value.shape, layout.counts)
-    return kind, phase, place, size
+    return kind, direction, position, size
 
 
 @functools.lru_cache(2**14)
 def _kernel_cost(
     rule: ops.Rule,
     parallel: Shape,
-    turns: Shape,
+    serial_splits: Shape,
     moves: Sequence[_Move],
     system: System,
     tiles: int,
     ipus: int,
 ) -> Cost:
     """Among so many `tiles`, which so many `ipus` have pooled."""
-    split = Split(parallel, turns, ())
-    work, temporary_bytes = kernel_cost(rule, split, _flows(moves), Room(system, tiles, 0))
+    split = Split(parallel, serial_splits, ())
+    work, temporary_bytes = kernel_cost(rule, split, _flows(moves), Budget(system, tiles, 0))
     work = Work._make(map(float, work))
     if work.exchanges and ipus > 1 and split.tiles > 1:
         work = work.plus(routes.across_pool(system, ipus, _bytes_laid_out_anew(rule, split, moves) / ipus))
@@ -85,12 +85,12 @@ def _flows(moves: Sequence[_Move]) -> Flows:
     inflows = []
     outflows = []
     is_coupled = False
-    for kind, phase, place, size in moves:
+    for kind, direction, position, size in moves:
         crosses = kind not in (Kind.LOCAL, Kind.COPY)
-        if phase is Phase.IN:
-            inflows.append(Inflow(place, crosses * size))
-        elif phase is Phase.OUT:
-            outflows.append(Outflow(place, crosses * size))
+        if direction is Direction.IN:
+            inflows.append(Inflow(position, crosses * size))
+        elif direction is Direction.OUT:
+            outflows.append(Outflow(position, crosses * size))
         else:
             is_coupled = True
     return Flows(tuple(inflows), tuple(outflows), is_coupled)
@@ -98,11 +98,11 @@ def _flows(moves: Sequence[_Move]) -> Flows:
 
 def _bytes_laid_out_anew(rule: ops.Rule, split: Split, moves: Sequence[_Move]) -> int:
     """When several IPUs pool their tiles, these cross the links too."""
-    tensors = {Phase.IN: rule.operands, Phase.OUT: rule.results}
+    tensors = {Direction.IN: rule.operands, Direction.OUT: rule.results}
     moved = (
-        tensors[phase][place]
-        for kind, phase, place, _ in moves
-        if kind is Kind.ALL_TO_ALL and phase in tensors
+        tensors[direction][position]
+        for kind, direction, position, _ in moves
+        if kind is Kind.ALL_TO_ALL and direction in tensors
     )
     return split.tiles * sum(tensor.block_elements(split.counts) * tensor.itemsize for tensor in moved)
 
@@ -111,14 +111,16 @@ def _collective_cost(exchange: Exchange, step: Superstep, target: Target) -> Cos
     """A ring moves one fragment a round. Tiles keep two: one that arrives, and one that is being added."""
     if exchange.level is Level.SHARDS:
         members = ipus_along(exchange.axes)
-        last = max((place for place, axis in enumerate(target.mesh) if axis in exchange.axes), default=0)
+        last = max(
+            (position for position, axis in enumerate(target.mesh) if axis in exchange.axes), default=0
+        )
         apart_ipus = ipus_along(target.mesh[last + 1 :])
     else:
         members = target.replicas
         apart_ipus = target.ipus * target.mesh_ipus
     kind = exchange.kind
     whole_bytes = exchange.value.nbytes * (members if kind is Kind.REDUCE_SCATTER else 1)
-    whole_bytes /= target.pooled_ipus(step.site)
+    whole_bytes /= target.pooled_ipus(step.placement)
     rounds = {Kind.ALL_REDUCE: 2 * (members - 1), Kind.PERMUTE: 1}.get(kind, members - 1)
     fragment_bytes = whole_bytes if kind is Kind.PERMUTE else whole_bytes / members
     tile_bytes = ceil_div(fragment_bytes, target.system.tiles)
@@ -139,14 +141,14 @@ def _control_work(step: Superstep) -> Work:
     """Of a loop or a branch itself, without its bodies."""
     trips = wiring(step.nodes[0]).trips
     received_bytes = 0
-    syncs: dict[Phase, int] = {}
+    syncs: dict[Direction, int] = {}
     for exchange in step.exchanges:
         if exchange.kind is Kind.LOCAL:
             continue
-        syncs[exchange.phase] = 1 if exchange.phase is Phase.IN else trips
+        syncs[exchange.direction] = 1 if exchange.direction is Direction.IN else trips
         if isinstance(exchange.target, Footprint):  # every tile must learn the predicate
             received_bytes += trips * exchange.value.nbytes
-        elif exchange.phase is Phase.IN:
+        elif exchange.direction is Direction.IN:
             received_bytes += _block_bytes(exchange.target)
         else:  # each trip sends one row of a stack
             received_bytes += max(trips * _block_bytes(exchange.memories[0]), _block_bytes(exchange.target))
@@ -163,7 +165,7 @@ def _transfer_work(step: Superstep, target: Target) -> Work:
     """Like the vendor's software, merge what takes the same route between IPUs, so that it shares latency."""
     system = target.system
     work = Work()
-    merged = collections.Counter[tuple[Kind, Site, Site]]()
+    merged = collections.Counter[tuple[Kind, Placement, Placement]]()
     for exchange in step.exchanges:
         size_bytes = exchange.value.nbytes
         if exchange.kind is Kind.HOST_CALL:
@@ -172,17 +174,19 @@ def _transfer_work(step: Superstep, target: Target) -> Work:
             work = work.plus(_host_copy(size_bytes, target))
         elif exchange.level is Level.STREAMING:
             copies = int(exchange.kind is Kind.COPY)
-            own_bytes = size_bytes / target.pooled_ipus(step.site)
+            own_bytes = size_bytes / target.pooled_ipus(step.placement)
             work = work.plus(
                 Work(own_copied_bytes=own_bytes, streaming_bytes=own_bytes, streaming_copies=copies)
             )
         else:
             source, destination = exchange.memories
-            merged[exchange.kind, source.site, destination.site] += size_bytes
-    for (kind, source_site, target_site), size_bytes in merged.items():
+            merged[exchange.kind, source.placement, destination.placement] += size_bytes
+    for (kind, source_placement, target_placement), size_bytes in merged.items():
         if kind is Kind.COPY:
             work = work.plus(
-                routes.link_copy(system, source_site[0], target_site[0], size_bytes, target.mesh_ipus)
+                routes.link_copy(
+                    system, source_placement[0], target_placement[0], size_bytes, target.mesh_ipus
+                )
             )
         else:
             passes = 2 if kind is Kind.ALL_REDUCE else 1

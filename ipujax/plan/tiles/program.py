@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax.graph.ir import Graph, Node, Site, Value
-from ipujax.graph.routines import CALL
+from ipujax.graph.ir import Graph, Node, Placement, Value
+from ipujax.graph.outlined import CALL
 from ipujax.ops import Rule
 from ipujax.ops.rearranging import Origin
 from ipujax.ops.views import source_axes
@@ -28,7 +28,7 @@ class Superstep(NamedTuple):
     """
 
     nodes: tuple[Node, ...]
-    site: Site
+    placement: Placement
     split: Split
     operands: tuple[Value, ...]
     results: tuple[Value, ...]
@@ -72,17 +72,17 @@ class Program:
     target: Target
     supersteps: list[Superstep] = field(default_factory=list)
     layouts: dict[Value, Layout] = field(default_factory=dict)  # a value without one must be exchanged
-    sites: dict[Value, Site] = field(default_factory=dict)
+    placements: dict[Value, Placement] = field(default_factory=dict)
     donated: frozenset[Value] = frozenset()  # inputs whose room is reused after their last reader
     external: frozenset[Value] = frozenset()  # inputs and outputs whose room someone else accounts for
 
-    def held(self, value: Value, reader: Site) -> Held:
+    def held(self, value: Value, reader: Placement) -> Held:
         """Where a value is stored. A repeated literal is stored nowhere, and is made by its reader."""
         if value in self.layouts:
-            return Held(self.sites[value], (value,), (self.layouts[value],))
+            return Held(self.placements[value], (value,), (self.layouts[value],))
         roots = self.views.roots(value)
-        site = self.sites[roots[0]] if roots else reader
-        return Held(site, roots, tuple(map(self.layouts.get, roots)))
+        placement = self.placements[roots[0]] if roots else reader
+        return Held(placement, roots, tuple(map(self.layouts.get, roots)))
 
     def layout(self, value: Value) -> Layout | None:
         """Where a value lies. A view that keeps blocks intact lies where its operand does."""
@@ -116,13 +116,13 @@ class Program:
     def work_by_ipu(self) -> np.ndarray:
         """`[ipu, field of Work]`"""
         counts = np.zeros((self.target.ipus, len(Work._fields)))
-        works: dict[Site, list[Work]] = collections.defaultdict(list)
+        works: dict[Placement, list[Work]] = collections.defaultdict(list)
         for step in self.supersteps:
-            works[step.site].append(step.work)
+            works[step.placement].append(step.work)
             for body, trips in zip(step.bodies, step.trips):
                 counts += trips * body.work_by_ipu
-        for site, own in works.items():
-            counts[list(site)] += np.array(list(map(sum, zip(*own))), float)
+        for placement, own in works.items():
+            counts[list(placement)] += np.array(list(map(sum, zip(*own))), float)
         return counts
 
     def flops(self) -> int:

@@ -27,13 +27,13 @@ from ipujax.plan.tiles.layout import (
     row_major,
     spread,
 )
-from ipujax.plan.tiles.target import Room
+from ipujax.plan.tiles.target import Budget
 from ipujax.timing import Count, ceil_div, on_chip_cycles
 
 _MOST_UNEVEN = 1.12  # of the room on a tile that an evenly spread weight would take
 _MOST_ANCHORS = 32  # each is costed over all the operands, and a chain may have thousands
 _NEAR_FASTEST = 1.25  # turns are first tried within this factor of the fastest split, which is mostly enough
-_TURNS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256)
+_SERIAL_SPLITS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
 
 class Choice(NamedTuple):
@@ -48,13 +48,15 @@ class _Candidates(NamedTuple):
     """The last axis of each array is that of the candidates."""
 
     parallel: np.ndarray  # [factor, candidate]
-    turns: np.ndarray
+    serial_splits: np.ndarray
     cycles: np.ndarray
     temporary_bytes: np.ndarray
 
 
 @functools.lru_cache(2**14)
-def choose(rule: Rule, held: tuple[Layout | None, ...], stored_bytes: tuple[int, ...], room: Room) -> Choice:
+def choose(
+    rule: Rule, held: tuple[Layout | None, ...], stored_bytes: tuple[int, ...], budget: Budget
+) -> Choice:
     """The best of staying where an operand lies and moving to the best split.
 
     `stored_bytes` bounds what a tile can receive of each operand: a broadcast has little behind it.
@@ -67,22 +69,22 @@ def choose(rule: Rule, held: tuple[Layout | None, ...], stored_bytes: tuple[int,
         if len(tried) < _MOST_ANCHORS and (split := _around(variant, variant.operands[anchor], layout)):
             tried.add((variant, layout))
             moving = [i for i, at in enumerate(held) if at is None or at != split.layout(variant.operands[i])]
-            cycles, temporary_bytes = _estimate(variant, split, moving, stored_bytes, room)
+            cycles, temporary_bytes = _estimate(variant, split, moving, stored_bytes, budget)
             choices.append(Choice(variant, split, anchor, float(cycles), int(temporary_bytes)))
     if not (choices and rule.must_stay):
-        choices.append(search(rule, stored_bytes, room))
-    return _best(choices, room)
+        choices.append(search(rule, stored_bytes, budget))
+    return _best(choices, budget)
 
 
 @functools.lru_cache(2**12)
-def resting_layout(rule: Rule, operand: int, room: Room) -> Layout | None:
+def weight_stationary_layout(rule: Rule, operand: int, budget: Budget) -> Layout | None:
     """The layout in which an operand should lie for the operation to run there, if that beats bringing it."""
     tensor = rule.operands[operand]
     variant = next((variant for variant in rule.variants() if variant.may_stay(operand)), None)
     if variant is None or not _can_anchor(rule, tensor):
         return None
-    parallel = _parallel_candidates(variant, room.tiles)
-    even_elements = block_elements(tensor.shape, spread(tensor.shape, tensor.itemsize, room.tiles).counts)
+    parallel = _parallel_candidates(variant, budget.tiles)
+    even_elements = block_elements(tensor.shape, spread(tensor.shape, tensor.itemsize, budget.tiles).counts)
     is_unshared = parallel[list(tensor.factors)].prod(0) == parallel.prod(0)
     parallel = parallel[
         :, is_unshared & (tensor.block_elements(tuple(parallel)) <= _MOST_UNEVEN * even_elements)
@@ -91,22 +93,24 @@ def resting_layout(rule: Rule, operand: int, room: Room) -> Layout | None:
         return None
     stored_bytes = tuple(math.prod(other.shape) * other.itemsize for other in rule.operands)
     moving = [other for other in range(len(rule.operands)) if other != operand]
-    cycles, temporary_bytes = _estimate(variant, _in_one_turn(parallel), moving, stored_bytes, room)
-    cycles = np.where(temporary_bytes <= room.temporary_bytes, cycles, np.inf)
-    if cycles.min() >= search(rule, stored_bytes, room).cycles:
+    cycles, temporary_bytes = _estimate(variant, _in_one_turn(parallel), moving, stored_bytes, budget)
+    cycles = np.where(temporary_bytes <= budget.temporary_bytes, cycles, np.inf)
+    if cycles.min() >= search(rule, stored_bytes, budget).cycles:
         return None
     counts = tensor.counts(parallel[:, cycles.argmin()].tolist())
     return Layout(counts, row_major(counts))
 
 
-def search(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> Choice:
+def search(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> Choice:
     """The best split if every operand has to be brought."""
-    return _best([_best_split(variant, stored_bytes, room) for variant in rule.variants()], room)
+    return _best([_best_split(variant, stored_bytes, budget) for variant in rule.variants()], budget)
 
 
-def _best(choices: Sequence[Choice], room: Room) -> Choice:
+def _best(choices: Sequence[Choice], budget: Budget) -> Choice:
     """The fastest within the bound, or else the nearest to it."""
-    return min(choices, key=lambda choice: (max(choice.temporary_bytes, room.temporary_bytes), choice.cycles))
+    return min(
+        choices, key=lambda choice: (max(choice.temporary_bytes, budget.temporary_bytes), choice.cycles)
+    )
 
 
 def _can_anchor(rule: Rule, tensor: Tensor) -> bool:
@@ -128,42 +132,44 @@ def _around(rule: Rule, tensor: Tensor, layout: Layout) -> Split | None:
     return Split(tuple(parallel), (1,) * len(parallel), tuple(strides), layout.first)
 
 
-def _best_split(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> Choice:
-    any_room = room._replace(temporary_bytes=0)
-    choices = _frontier(rule, stored_bytes, any_room)
-    if choices[0].temporary_bytes > room.temporary_bytes and any(group.serial for group in rule.groups):
-        choices = _frontier_with_turns(rule, stored_bytes, any_room, _NEAR_FASTEST * choices[0].cycles)
-        if not choices or choices[-1].temporary_bytes > room.temporary_bytes:
-            choices = _frontier_with_turns(rule, stored_bytes, any_room, math.inf)
+def _best_split(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> Choice:
+    any_budget = budget._replace(temporary_bytes=0)
+    choices = _frontier(rule, stored_bytes, any_budget)
+    if choices[0].temporary_bytes > budget.temporary_bytes and any(group.serial for group in rule.groups):
+        choices = _frontier_with_serial_splits(
+            rule, stored_bytes, any_budget, _NEAR_FASTEST * choices[0].cycles
+        )
+        if not choices or choices[-1].temporary_bytes > budget.temporary_bytes:
+            choices = _frontier_with_serial_splits(rule, stored_bytes, any_budget, math.inf)
     # Like PopLibs, loosen a bound that cannot be met, and let the memory check have the last word.
     least_bytes = choices[-1].temporary_bytes
-    bound = room.temporary_bytes if least_bytes <= room.temporary_bytes else 1.25 * least_bytes
+    bound = budget.temporary_bytes if least_bytes <= budget.temporary_bytes else 1.25 * least_bytes
     return next(choice for choice in choices if choice.temporary_bytes <= bound)
 
 
 @functools.lru_cache(2**12)
-def _frontier(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> list[Choice]:
+def _frontier(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> list[Choice]:
     """From the fastest split on, each that needs less room than all before it. They serve every bound."""
-    return _unbeaten(rule, _without_turns(rule, stored_bytes, room), math.inf)
+    return _unbeaten(rule, _without_serial_splits(rule, stored_bytes, budget), math.inf)
 
 
 @functools.lru_cache(2**12)
-def _frontier_with_turns(
-    rule: Rule, stored_bytes: tuple[int, ...], room: Room, most_cycles: float
+def _frontier_with_serial_splits(
+    rule: Rule, stored_bytes: tuple[int, ...], budget: Budget, most_cycles: float
 ) -> list[Choice]:
     """The same, of the candidates that keep most tiles busy, as far as `most_cycles`."""
-    parallel, _, cycles, _ = _without_turns(rule, stored_bytes, room)
+    parallel, _, cycles, _ = _without_serial_splits(rule, stored_bytes, budget)
     used = parallel.prod(0)
     busy = parallel[:, (used >= 0.75 * used.max()) & (cycles <= most_cycles)]  # turns only add to the cycles
     if not busy.size:
         return []
-    return _unbeaten(rule, _costed(rule, *_with_turns(rule, busy), stored_bytes, room), most_cycles)
+    return _unbeaten(rule, _costed(rule, *_with_serial_splits(rule, busy), stored_bytes, budget), most_cycles)
 
 
 @functools.lru_cache(4)  # turns are tried at once, if at all
-def _without_turns(rule: Rule, stored_bytes: tuple[int, ...], room: Room) -> _Candidates:
-    parallel = _parallel_candidates(rule, room.tiles)
-    return _costed(rule, parallel, np.ones_like(parallel), stored_bytes, room)
+def _without_serial_splits(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> _Candidates:
+    parallel = _parallel_candidates(rule, budget.tiles)
+    return _costed(rule, parallel, np.ones_like(parallel), stored_bytes, budget)
 
 
 def _in_one_turn(parallel: np.ndarray) -> Split:
@@ -172,11 +178,11 @@ def _in_one_turn(parallel: np.ndarray) -> Split:
 
 
 def _costed(
-    rule: Rule, parallel: np.ndarray, turns: np.ndarray, stored_bytes: tuple[int, ...], room: Room
+    rule: Rule, parallel: np.ndarray, serial_splits: np.ndarray, stored_bytes: tuple[int, ...], budget: Budget
 ) -> _Candidates:
-    split = Split(tuple(map(_as_count, parallel)), tuple(map(_as_count, turns)), ())
-    costs = _estimate(rule, split, range(len(rule.operands)), stored_bytes, room)
-    return _Candidates(parallel, turns, *(np.full(parallel.shape[1], cost) for cost in costs))
+    split = Split(tuple(map(_as_count, parallel)), tuple(map(_as_count, serial_splits)), ())
+    costs = _estimate(rule, split, range(len(rule.operands)), stored_bytes, budget)
+    return _Candidates(parallel, serial_splits, *(np.full(parallel.shape[1], cost) for cost in costs))
 
 
 def _as_count(counts: np.ndarray) -> Count:
@@ -185,30 +191,30 @@ def _as_count(counts: np.ndarray) -> Count:
 
 
 def _unbeaten(rule: Rule, candidates: _Candidates, most_cycles: float) -> list[Choice]:
-    parallel, turns, cycles, temporary_bytes = candidates
+    parallel, serial_splits, cycles, temporary_bytes = candidates
     order = np.flatnonzero(cycles <= most_cycles)
     order = order[np.argsort(cycles[order], kind="stable")]
     choices = []
     for best in order[records(temporary_bytes[order])]:
         counts = tuple(parallel[:, best].tolist())
-        split = Split(counts, tuple(turns[:, best].tolist()), row_major(counts))
+        split = Split(counts, tuple(serial_splits[:, best].tolist()), row_major(counts))
         choices.append(Choice(rule, split, None, float(cycles[best]), int(temporary_bytes[best])))
     return choices
 
 
 def _estimate(
-    rule: Rule, split: Split, moving: Sequence[int], stored_bytes: Sequence[int], room: Room
+    rule: Rule, split: Split, moving: Sequence[int], stored_bytes: Sequence[int], budget: Budget
 ) -> tuple[Count, Count]:
     """Cycles and temporary bytes, if results that cannot stay are spread in the usual way."""
-    has_fabric = room.tiles > 1
+    has_fabric = budget.tiles > 1
     inflows = tuple(Inflow(operand, stored_bytes[operand] * has_fabric) for operand in moving)
     outflows = []
     for result, tensor in enumerate(rule.results):
         if np.any(leaves := must_leave(rule, split, result)):
-            home = spread(tensor.shape, tensor.itemsize, room.tiles)
+            home = spread(tensor.shape, tensor.itemsize, budget.tiles)
             outflows.append(Outflow(result, block_elements(tensor.shape, home.counts) * has_fabric, leaves))
-    work, temporary_bytes = kernel_cost(rule, split, Flows(inflows, tuple(outflows), True), room)
-    return on_chip_cycles(work, room.system), temporary_bytes
+    work, temporary_bytes = kernel_cost(rule, split, Flows(inflows, tuple(outflows), True), budget)
+    return on_chip_cycles(work, budget.system), temporary_bytes
 
 
 def _parallel_candidates(rule: Rule, tiles: int) -> np.ndarray:
@@ -248,21 +254,21 @@ def _shrinking_cuttings(shape: Shape, grain: int, most_blocks: int) -> Cuttings:
     return ways.take(np.flatnonzero(records(grains) | ((grains == 1) & is_power_of_two)))
 
 
-def _with_turns(rule: Rule, busy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _with_serial_splits(rule: Rule, busy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """These candidates again, with up to three groups also cut in time; and the turns of each."""
     groups = [group for group in rule.groups if group.serial and elements(rule.sizes, group.factors) > 1]
-    plans = [{}, *({group: count} for group in groups for count in _TURNS)]
+    plans = [{}, *({group: count} for group in groups for count in _SERIAL_SPLITS)]
     plans += [
         dict.fromkeys(pair, count) for pair in itertools.combinations(groups, 2) for count in (2, 4, 16)
     ]
     plans += [dict.fromkeys(groups[-3:], count) for count in (4, 8, 16, 32)]
     blocks = ceil_div(np.array(rule.sizes, int)[:, None], busy)
-    turns = np.ones((len(rule.sizes), len(plans), busy.shape[1]), int)
+    serial_splits = np.ones((len(rule.sizes), len(plans), busy.shape[1]), int)
     for group in groups:
         factors = list(group.factors)
         counts, of_plans = np.unique([plan.get(group, 1) for plan in plans], return_inverse=True)
-        turns[factors] = _dealt(counts, blocks[factors])[:, of_plans]
-    return np.tile(busy, len(plans)), turns.reshape(len(rule.sizes), len(plans) * busy.shape[1])
+        serial_splits[factors] = _dealt(counts, blocks[factors])[:, of_plans]
+    return np.tile(busy, len(plans)), serial_splits.reshape(len(rule.sizes), len(plans) * busy.shape[1])
 
 
 def _dealt(counts: np.ndarray, blocks: np.ndarray) -> np.ndarray:
@@ -270,11 +276,13 @@ def _dealt(counts: np.ndarray, blocks: np.ndarray) -> np.ndarray:
 
     The result has axes `[factor, count, candidate]`.
     """
-    turns = np.ones((len(blocks), len(counts), blocks.shape[1]), int)
+    serial_splits = np.ones((len(blocks), len(counts), blocks.shape[1]), int)
     left = counts[:, None]
     candidates = np.arange(blocks.shape[1])
     for factors in np.argsort(-blocks, axis=0, kind="stable"):
         side = blocks[factors, candidates]
-        turns[factors, :, candidates] = ceil_div(side, ceil_div(side, left)).T  # no turn is left empty
+        serial_splits[factors, :, candidates] = ceil_div(
+            side, ceil_div(side, left)
+        ).T  # no turn is left empty
         left = np.where(left > side, left // side, 1)
-    return turns
+    return serial_splits

@@ -36,8 +36,8 @@ def _with_shared_indices(graph: Graph) -> Graph:
                 operands,
                 repr(node.params),
                 repr(result),
-                node.site,
-                graph.sites.get(result),
+                node.placement,
+                graph.placements.get(result),
             )
             if (first := firsts.setdefault(key, result)) is not result:
                 replaced[result] = first
@@ -73,7 +73,11 @@ def _with_wide_sums(graph: Graph) -> Graph:
 
     def folded(node: Node) -> Node:
         cast = casts.get(node.inputs[0]) if node.name == "reduce_sum" else None
-        if cast is None or cast.site != node.site or graph.sites.get(cast.inputs[0], node.site) != node.site:
+        if (
+            cast is None
+            or cast.placement != node.placement
+            or graph.placements.get(cast.inputs[0], node.placement) != node.placement
+        ):
             return node
         return node.replace(primitive=WIDE_SUM, inputs=cast.inputs)
 

@@ -9,20 +9,20 @@ from typing import NamedTuple
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
 from ipujax.graph.ir import OFF_CHIP, Graph, Node, Value
-from ipujax.graph.routines import CALL
+from ipujax.graph.outlined import CALL
 from ipujax.ops import across, collectives, indexing, pointwise
 from ipujax.ops.rearranging import Origin, Storage
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import source_axes
+from ipujax.plan.tiles.allocator import TileAllocator
 from ipujax.plan.tiles.calls import Situation, situation_of
-from ipujax.plan.tiles.dealer import Dealer
 from ipujax.plan.tiles.exchanges import (
+    Direction,
     Exchange,
     Footprint,
     Held,
     Kind,
     Level,
-    Phase,
     fetch,
     store,
     stored_bytes,
@@ -43,12 +43,12 @@ def transfer_program(exchanges: Sequence[Exchange], target: Target) -> Program:
     by_route: dict[object, list[Exchange]] = collections.defaultdict(list)
     for exchange in exchanges:
         source, destination = exchange.memories
-        by_route[exchange.kind, source.site, destination.site].append(exchange)
+        by_route[exchange.kind, source.placement, destination.placement].append(exchange)
     program = Program(Graph((), (), ()), Views(()), target)
     for merged in by_route.values():
         source, destination = merged[0].memories
-        site = source.site or destination.site
-        step = Superstep((), site, Split.everywhere(target.system.tiles), (), (), tuple(merged))
+        placement = source.placement or destination.placement
+        step = Superstep((), placement, Split.everywhere(target.system.tiles), (), (), tuple(merged))
         program.supersteps.append(priced(step, target))
     return program
 
@@ -95,13 +95,13 @@ class Sequencer:
         program: Program,
         pins: Mapping[Value, Layout],
         origins: Mapping[Value, Origin],
-        dealer: Dealer,
+        allocator: TileAllocator,
         tile_body: Callable[[Graph, Boundary], Program],
     ) -> None:
-        self.dealer = dealer
+        self.allocator = allocator
         self.tile_body = tile_body
         self.target = program.target
-        self.room = functools.cache(program.target.room)
+        self.budget = functools.cache(program.target.budget)
         self.program = program
         self.pins = pins
         self.origins = dict(origins)
@@ -110,7 +110,7 @@ class Sequencer:
     def add_all(self) -> None:
         graph = self.program.graph
         donated = self.program.donated
-        lasting = {value for value in graph.inputs if value not in donated or not graph.site(value)}
+        lasting = {value for value in graph.inputs if value not in donated or not graph.placement(value)}
         for fusion in fuse(graph, self.program.views, lasting):
             self.add(fusion)
 
@@ -118,11 +118,11 @@ class Sequencer:
         node = fusion.nodes[0]
         program = self.program
         for root in program.views.all_roots(fusion.operands):
-            if root not in program.sites:  # a constant, which lives where it is first used
-                program.sites[root] = program.graph.sites.get(root, node.site)
+            if root not in program.placements:  # a constant, which lives where it is first used
+                program.placements[root] = program.graph.placements.get(root, node.placement)
                 self._lay_out(root)
         for value in fusion.results:
-            program.sites[value] = program.graph.sites.get(value, node.site)
+            program.placements[value] = program.graph.placements.get(value, node.placement)
         if node.name in _UPDATES and self._storage(node.inputs[0]).origin is not Origin.COMPUTED:
             self.origins[node.outputs[0]] = Origin.KEPT
         if node.bodies:
@@ -139,56 +139,62 @@ class Sequencer:
 
     def _lay_out(self, value: Value, computed: Layout | None = None) -> Held:
         """Decide where a new value lies: where it is wanted, or else where it is computed."""
-        site = self.program.sites[value]
-        if site == OFF_CHIP:
+        placement = self.program.placements[value]
+        if placement == OFF_CHIP:
             return Held.off_chip(value)
-        layout = self.pins.get(value) or computed or self.dealer.home(value, site)
+        layout = self.pins.get(value) or computed or self.allocator.home(value, placement)
         self.program.layouts[value] = layout
-        return Held(site, (value,), (layout,))
+        return Held(placement, (value,), (layout,))
 
     def _kernel(self, fusion: Fusion) -> Superstep:
         program = self.program
-        site = fusion.nodes[0].site
-        room = self.room(site)
-        tiles = room.tiles
-        sources = [program.held(value, site) for value in fusion.operands]
+        placement = fusion.nodes[0].placement
+        budget = self.budget(placement)
+        tiles = budget.tiles
+        sources = [program.held(value, placement) for value in fusion.operands]
         layouts = list(map(program.layout, fusion.operands))
         relative, firsts = _relative(layouts)
         sizes = tuple(map(stored_bytes, fusion.operands, sources))
-        choice = choose(self._rule(fusion, sources), relative, sizes, room)
+        choice = choose(self._rule(fusion, sources), relative, sizes, budget)
         rule = choice.rule
         is_anchored = choice.anchor is not None
         first = (
-            firsts[choice.split.first] if is_anchored else self.dealer.first_tile(site, choice.split.tiles)
+            firsts[choice.split.first]
+            if is_anchored
+            else self.allocator.first_tile(placement, choice.split.tiles)
         )
         split = choice.split.from_tile(first)
         blocks = _blocks(rule, choice.split)
 
         exchanges = []
-        for place, (value, lies, wanted) in enumerate(zip(fusion.operands, layouts, blocks.operands)):
+        for position, (value, lies, wanted) in enumerate(zip(fusion.operands, layouts, blocks.operands)):
             is_in_place = lies and wanted and lies == (wanted.counts, wanted.strides, first)
             if not is_in_place and not value.is_literal:
-                target = Footprint(split, rule.operands[place])
-                exchanges.append(fetch(place, value, sources[place], target, tiles, blocks.are_shared[place]))
+                target = Footprint(split, rule.operands[position])
+                exchanges.append(
+                    fetch(position, value, sources[position], target, tiles, blocks.are_shared[position])
+                )
         if blocks.coupling:
             end = Footprint(split, rule.results[0])
             exchanges.append(
-                Exchange(blocks.coupling, Level.TILES, Phase.BETWEEN, 0, fusion.results[0], end, end)
+                Exchange(blocks.coupling, Level.TILES, Direction.BETWEEN, 0, fusion.results[0], end, end)
             )
-        for place, (value, made) in enumerate(zip(fusion.results, blocks.results)):
+        for position, (value, made) in enumerate(zip(fusion.results, blocks.results)):
             computed = made and made.from_tile(first)
             target = self._lay_out(value, computed)
             if computed is None or target.layouts != (computed,):
-                source = Footprint(split, rule.results[place])
-                exchanges.append(store(place, value, source, target, tiles, blocks.is_partial))
+                source = Footprint(split, rule.results[position])
+                exchanges.append(store(position, value, source, target, tiles, blocks.is_partial))
         return Superstep(
-            fusion.nodes, site, split, fusion.operands, fusion.results, tuple(exchanges), rule=rule
+            fusion.nodes, placement, split, fusion.operands, fusion.results, tuple(exchanges), rule=rule
         )
 
     def _rule(self, fusion: Fusion, sources: Sequence[Held]) -> ops.Rule:
         node = fusion.nodes[0]
-        sites = [source.site for source in sources] + [self.program.sites[value] for value in fusion.results]
-        is_streamed = OFF_CHIP in sites
+        placements = [source.placement for source in sources] + [
+            self.program.placements[value] for value in fusion.results
+        ]
+        is_streamed = OFF_CHIP in placements
         if ops.is_pointwise(node):
             return pointwise.fused(fusion.nodes, fusion.operands, fusion.results, is_streamed)
         if self.target.collective_tiles and node.name in collectives.EXCHANGES:
@@ -221,17 +227,23 @@ class Sequencer:
         """A copy across the chip's edge, which may select rows; or a round trip to the host."""
         level = Level(node.channel or Level.HOST)
         exchanges = []
-        for place, value in enumerate(node.inputs):
-            if not value.is_literal and (place or not node.channel):
+        for position, value in enumerate(node.inputs):
+            if not value.is_literal and (position or not node.channel):
                 kind = Kind.REQUEST if node.channel else Kind.COPY
-                source = self.program.held(value, node.site)
-                exchanges.append(Exchange(kind, level, Phase.IN, place, value, source, Held.off_chip(value)))
-        for place, value in enumerate(node.outputs):
-            phase = Phase.BETWEEN if node.channel else Phase.OUT
-            source = self.program.held(node.inputs[0], node.site) if node.channel else Held.off_chip(value)
-            exchanges.append(Exchange(Kind.COPY, level, phase, place, value, source, self._lay_out(value)))
-        split = Split.everywhere(self.target.tiles(node.site))
-        return Superstep((node,), node.site, split, node.inputs, node.outputs, tuple(exchanges))
+                source = self.program.held(value, node.placement)
+                exchanges.append(
+                    Exchange(kind, level, Direction.IN, position, value, source, Held.off_chip(value))
+                )
+        for position, value in enumerate(node.outputs):
+            direction = Direction.BETWEEN if node.channel else Direction.OUT
+            source = (
+                self.program.held(node.inputs[0], node.placement) if node.channel else Held.off_chip(value)
+            )
+            exchanges.append(
+                Exchange(Kind.COPY, level, direction, position, value, source, self._lay_out(value))
+            )
+        split = Split.everywhere(self.target.tiles(node.placement))
+        return Superstep((node,), node.placement, split, node.inputs, node.outputs, tuple(exchanges))
 
     def _collective(self, node: Node) -> Superstep:
         """A result of the operand's shape lies where that does, so that what follows needs no exchange."""
@@ -240,40 +252,42 @@ class Sequencer:
         exchange = Exchange(
             kind=Kind(across.KINDS[node.name]),
             level=level,
-            phase=Phase.BETWEEN,
-            place=0,
+            direction=Direction.BETWEEN,
+            position=0,
             value=result,
-            source=self.program.held(operand, node.site),
+            source=self.program.held(operand, node.placement),
             target=self._lay_out(
                 result, self.program.layout(operand) if operand.shape == result.shape else None
             ),
             axes=node.params["axes"] if level is Level.SHARDS else (),
         )
-        split = Split.everywhere(self.target.tiles(node.site))
-        return Superstep((node,), node.site, split, node.inputs, node.outputs, (exchange,))
+        split = Split.everywhere(self.target.tiles(node.placement))
+        return Superstep((node,), node.placement, split, node.inputs, node.outputs, (exchange,))
 
     def _call(self, node: Node) -> Superstep:
         situation, first = situation_of(node, self.program, self.pins)
         if situation not in self.called:
             self.called[situation] = self.tile_body(situation.graph(), situation.boundary())
         body = self.called[situation]
-        split = Split.everywhere(self.target.tiles(node.site)).from_tile(first)
+        split = Split.everywhere(self.target.tiles(node.placement)).from_tile(first)
         for value, inner in zip(node.outputs, body.graph.outputs):
             layout = body.layouts.get(inner)
             self._lay_out(value, layout and layout.shifted(first, split.tiles))
-        return Superstep((node,), node.site, split, node.inputs, node.outputs, (), bodies=(body,), trips=(1,))
+        return Superstep(
+            (node,), node.placement, split, node.inputs, node.outputs, (), bodies=(body,), trips=(1,)
+        )
 
     def _control(self, node: Node) -> Superstep:
         """Bodies are planned once. What is carried returns to one layout, and so do a branch's results."""
         results = [self._lay_out(value) for value in node.outputs]
         bodies = self._bodies(node, [held.layouts[0] for held in results])
-        split = Split.everywhere(self.target.tiles(node.site))
+        split = Split.everywhere(self.target.tiles(node.placement))
         exchanges = self._control_exchanges(node, bodies, results, split)
         if split.tiles == 1:
             exchanges = [exchange._replace(kind=Kind.LOCAL) for exchange in exchanges]
         return Superstep(
             nodes=(node,),
-            site=node.site,
+            placement=node.placement,
             split=split,
             operands=node.inputs,
             results=node.outputs,
@@ -310,29 +324,29 @@ class Sequencer:
     ) -> list[Exchange]:
         carried = wiring(node).carried
         exchanges = []
-        for place, result in zip(carried, results):
-            value = node.inputs[place]
+        for position, result in zip(carried, results):
+            value = node.inputs[position]
             if (self.program.layout(value),) != result.layouts:
-                source = self.program.held(value, result.site)
+                source = self.program.held(value, result.placement)
                 target = result._replace(values=(value,))
                 exchanges.append(
-                    Exchange(Kind.ALL_TO_ALL, Level.TILES, Phase.IN, place, value, source, target)
+                    Exchange(Kind.ALL_TO_ALL, Level.TILES, Direction.IN, position, value, source, target)
                 )
         if node.name != "scan":
             owner = self.program if node.name == "cond" else bodies[0]
             value = node.inputs[0] if node.name == "cond" else owner.graph.outputs[0]
-            source = owner.held(value, node.site)
+            source = owner.held(value, node.placement)
             target = Footprint(split, Tensor.of(value))
             return [
                 *exchanges,
-                Exchange(Kind.MULTICAST, Level.TILES, Phase.BETWEEN, 0, value, source, target),
+                Exchange(Kind.MULTICAST, Level.TILES, Direction.BETWEEN, 0, value, source, target),
             ]
-        for place in range(len(carried), len(results)):
-            if results[place].site != OFF_CHIP:
-                source = bodies[0].held(bodies[0].graph.outputs[place], node.site)
-                value, target = node.outputs[place], results[place]
+        for position in range(len(carried), len(results)):
+            if results[position].placement != OFF_CHIP:
+                source = bodies[0].held(bodies[0].graph.outputs[position], node.placement)
+                value, target = node.outputs[position], results[position]
                 exchanges.append(
-                    Exchange(Kind.ALL_TO_ALL, Level.TILES, Phase.OUT, place, value, source, target)
+                    Exchange(Kind.ALL_TO_ALL, Level.TILES, Direction.OUT, position, value, source, target)
                 )
         return exchanges
 

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from ipujax.graph.ir import Site
+from ipujax.graph.ir import Placement
 from ipujax.graph.mesh import Axes, ipus_along
 from ipujax.hardware import System
 
 
-class Room(NamedTuple):
+class Budget(NamedTuple):
     """What one operation may use."""
 
     system: System
@@ -33,13 +33,13 @@ class Target(NamedTuple):
     def mesh_ipus(self) -> int:
         return ipus_along(self.mesh)
 
-    def pooled_ipus(self, site: Site) -> int:
-        """How many IPUs put their tiles together for what runs on a site."""
-        return len(site) * self.pooled_replicas
+    def pooled_ipus(self, placement: Placement) -> int:
+        """How many IPUs put their tiles together for what runs on a placement."""
+        return len(placement) * self.pooled_replicas
 
-    def tiles(self, site: Site) -> int:
-        return 1 if self.collective_tiles else self.system.tiles * self.pooled_ipus(site)
+    def tiles(self, placement: Placement) -> int:
+        return 1 if self.collective_tiles else self.system.tiles * self.pooled_ipus(placement)
 
-    def room(self, site: Site) -> Room:
-        proportion = min([self.proportions[ipu] for ipu in site])
-        return Room(self.system, self.tiles(site), int(proportion * self.system.tile_bytes))
+    def budget(self, placement: Placement) -> Budget:
+        proportion = min([self.proportions[ipu] for ipu in placement])
+        return Budget(self.system, self.tiles(placement), int(proportion * self.system.tile_bytes))

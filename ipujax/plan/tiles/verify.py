@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from ipujax import ops
 from ipujax.graph.control import gives_results, wiring
-from ipujax.graph.ir import OFF_CHIP, Shape, Site, Value, total_bytes
+from ipujax.graph.ir import OFF_CHIP, Placement, Shape, Value, total_bytes
 from ipujax.ops import across
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import source_axes
-from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Level, Phase
+from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint, Held, Kind, Level
 from ipujax.plan.tiles.layout import Split
 from ipujax.plan.tiles.pricing import cost_of
 from ipujax.plan.tiles.program import Program, Superstep
 
-Placement = tuple[Shape, Shape, int]  # each axis' count and stride, and the first tile
+_Arrangement = tuple[Shape, Shape, int]  # each axis' count and stride, and the first tile
 
 
 class InvalidPlan(AssertionError):
@@ -29,7 +29,7 @@ class InvalidPlan(AssertionError):
 
 def verify_program(program: Program) -> None:
     for value, layout in program.layouts.items():
-        tiles = _tiles(program, program.sites[value])
+        tiles = _tiles(program, program.placements[value])
         if len(layout.counts) != len(value.shape) or not _is_one_to_one(*layout, tiles):
             raise InvalidPlan(f"{value} is not laid out one block to a tile of its IPU: {layout!r}")
     ready = set(program.graph.inputs)
@@ -76,9 +76,9 @@ def _require_exchanges(step: Superstep, needed: Sequence[Exchange]) -> None:
     _require(len(step.exchanges) == len(needed), step, "has an exchange that moves nothing it needs")
 
 
-def _tiles(program: Program, site: Site) -> int:
+def _tiles(program: Program, placement: _Arrangement) -> int:
     target = program.target
-    return 1 if target.collective_tiles else target.system.tiles * len(site) * target.pooled_replicas
+    return 1 if target.collective_tiles else target.system.tiles * len(placement) * target.pooled_replicas
 
 
 @functools.lru_cache(2**14)
@@ -94,7 +94,7 @@ def _is_one_to_one(counts: Shape, strides: Shape, first: int, tiles: int) -> boo
     return run <= tiles and 0 <= first < tiles
 
 
-def _where_it_lies(program: Program, value: Value) -> Placement | None:
+def _where_it_lies(program: Program, value: Value) -> _Arrangement | None:
     """None if only an exchange can read the value."""
     view = program.views.nodes.get(value)
     if view is None:
@@ -113,14 +113,14 @@ def _picked(numbers: Shape, axes: Sequence[int | None], otherwise: int) -> Shape
     return tuple(otherwise if axis is None else numbers[axis] for axis in axes)
 
 
-def _memory_of(program: Program, step: Superstep, value: Value, site: Site | None = None) -> Held:
+def _memory_of(program: Program, step: Superstep, value: Value, placement: Placement | None = None) -> Held:
     """Where a value is stored, which must be one place."""
     if value in program.layouts:
-        return Held(program.sites[value], (value,), (program.layouts[value],))
+        return Held(program.placements[value], (value,), (program.layouts[value],))
     roots = program.views.roots(value)
-    sites = set(map(program.sites.__getitem__, roots)) or {site or step.site}
-    _require(len(sites) == 1, step, "reads a view of several IPUs' memory", value)
-    return Held(sites.pop(), roots, tuple(map(program.layouts.get, roots)))
+    placements = set(map(program.placements.__getitem__, roots)) or {placement or step.placement}
+    _require(len(placements) == 1, step, "reads a view of several IPUs' memory", value)
+    return Held(placements.pop(), roots, tuple(map(program.layouts.get, roots)))
 
 
 class _Use(NamedTuple):
@@ -140,13 +140,13 @@ class _Uses(NamedTuple):
 
 
 @functools.lru_cache(2**12)
-def _uses(rule: ops.Rule, parallel: Shape, turns: Shape, strides: Shape) -> _Uses:
-    counts = tuple(count * turn for count, turn in zip(parallel, turns))
+def _uses(rule: ops.Rule, parallel: Shape, serial_splits: Shape, strides: Shape) -> _Uses:
+    counts = tuple(count * turn for count, turn in zip(parallel, serial_splits))
 
     def use(tensor: Tensor) -> _Use:
         is_shared = math.prod(parallel[factor] for factor in tensor.factors) < math.prod(parallel)
         cuts = _picked(parallel, tensor.axes, 1), _picked(strides, tensor.axes, 0)
-        can_lie_there = tensor.is_plain and math.prod(turns) == 1 and not is_shared
+        can_lie_there = tensor.is_plain and math.prod(serial_splits) == 1 and not is_shared
         return _Use(tensor, is_shared, cuts if can_lie_there else None, _least_block_elements(tensor, counts))
 
     return _Uses(
@@ -159,47 +159,51 @@ def _uses(rule: ops.Rule, parallel: Shape, turns: Shape, strides: Shape) -> _Use
 
 def _verify_kernel(program: Program, step: Superstep, rule: ops.Rule) -> None:
     split = step.split
-    has_every_factor = len(split.parallel) == len(split.turns) == len(rule.sizes)
-    tiles = _tiles(program, step.site)
+    has_every_factor = len(split.parallel) == len(split.serial_splits) == len(rule.sizes)
+    tiles = _tiles(program, step.placement)
     if not (has_every_factor and _is_one_to_one(split.parallel, split.strides, split.first, tiles)):
         _require(False, step, f"is not split one block to a tile of its IPU: {split!r}")
-    for factor, turns in enumerate(split.turns):
-        if turns != 1:
+    for factor, serial_splits in enumerate(split.serial_splits):
+        if serial_splits != 1:
             is_serial = any(group.serial and factor in group.factors for group in rule.groups)
-            _require(turns > 1 and is_serial, step, "takes turns that its kernel cannot")
+            _require(serial_splits > 1 and is_serial, step, "takes turns that its kernel cannot")
 
-    uses = _uses(rule, split.parallel, split.turns, split.strides)
-    needed = _crossings(program, step, Phase.IN, uses)
+    uses = _uses(rule, split.parallel, split.serial_splits, split.strides)
+    needed = _crossings(program, step, Direction.IN, uses)
     if uses.coupling:
         end = Footprint(split, rule.results[0])
-        needed.append(Exchange(Kind(uses.coupling), Level.TILES, Phase.BETWEEN, 0, step.results[0], end, end))
-    needed += _crossings(program, step, Phase.OUT, uses)
+        needed.append(
+            Exchange(Kind(uses.coupling), Level.TILES, Direction.BETWEEN, 0, step.results[0], end, end)
+        )
+    needed += _crossings(program, step, Direction.OUT, uses)
     _require_exchanges(step, needed)
     if needed:
         _verify_cover(step, uses)
 
 
-def _crossings(program: Program, step: Superstep, phase: Phase, uses: _Uses) -> list[Exchange]:
+def _crossings(program: Program, step: Superstep, direction: Direction, uses: _Uses) -> list[Exchange]:
     """The exchanges that a kernel's operands need, or its results. The kind follows from the two ends."""
-    is_inbound = phase is Phase.IN
+    is_inbound = direction is Direction.IN
     values, own_uses = (step.operands, uses.operands) if is_inbound else (step.results, uses.results)
     _require(len(values) == len(own_uses), step, "has other tensors than its rule")
     exchanges = []
-    for place, value in enumerate(values):
+    for position, value in enumerate(values):
         if value.is_literal:
             continue
-        use = own_uses[place]
+        use = own_uses[position]
         is_in_place = use.cuts and (*use.cuts, step.split.first) == _where_it_lies(program, value)
-        if is_in_place and program.sites.get(value) == step.site:
+        if is_in_place and program.placements.get(value) == step.placement:
             continue
         held = _memory_of(program, step, value)
-        _require(held.site in (step.site, OFF_CHIP), step, "touches memory that is not its IPU's", value)
+        _require(
+            held.placement in (step.placement, OFF_CHIP), step, "touches memory that is not its IPU's", value
+        )
         if is_in_place:  # a view
             continue
-        if held.site == OFF_CHIP:
+        if held.placement == OFF_CHIP:
             _require(is_inbound or not uses.is_partial, step, "never joins its partial results", value)
             kind = Kind.COPY
-        elif _tiles(program, step.site) == 1 or not held.values:
+        elif _tiles(program, step.placement) == 1 or not held.values:
             kind = Kind.LOCAL
         elif is_inbound:
             kind = Kind.MULTICAST if use.is_shared else Kind.ALL_TO_ALL
@@ -207,8 +211,8 @@ def _crossings(program: Program, step: Superstep, phase: Phase, uses: _Uses) -> 
             kind = Kind.REDUCE_SCATTER if uses.is_partial else Kind.ALL_TO_ALL
         blocks = Footprint(step.split, use.tensor)
         source, target = (held, blocks) if is_inbound else (blocks, held)
-        level = Level.STREAMING if held.site == OFF_CHIP else Level.TILES
-        exchanges.append(Exchange(kind, level, phase, place, value, source, target))
+        level = Level.STREAMING if held.placement == OFF_CHIP else Level.TILES
+        exchanges.append(Exchange(kind, level, direction, position, value, source, target))
     return exchanges
 
 
@@ -216,12 +220,12 @@ def _verify_cover(step: Superstep, uses: _Uses) -> None:
     """Whatever the formulas say, a tile needs room for its blocks, and time for their bytes."""
     inbound_bytes = outbound_bytes = moved_bytes = streamed_bytes = 0
     for exchange in step.exchanges:
-        if exchange.phase is Phase.IN:
-            use = uses.operands[exchange.place]
+        if exchange.direction is Direction.IN:
+            use = uses.operands[exchange.position]
             block_bytes = use.least_block_elements * use.tensor.itemsize
             inbound_bytes += block_bytes
-        elif exchange.phase is Phase.OUT:
-            use = uses.results[exchange.place]
+        elif exchange.direction is Direction.OUT:
+            use = uses.results[exchange.position]
             # Partial sums may be narrower than their result, but never narrower than float16.
             block_bytes = use.least_block_elements * min(use.tensor.itemsize, 2)
             outbound_bytes += block_bytes
@@ -232,7 +236,9 @@ def _verify_cover(step: Superstep, uses: _Uses) -> None:
         elif exchange.kind is not Kind.LOCAL:
             behind_bytes = total_bytes(exchange.held.values)
             sharing_a_bus = 2 if exchange.kind is Kind.MULTICAST else 1
-            moved_bytes += math.prod(step.split.turns) * min(block_bytes, behind_bytes) / sharing_a_bus
+            moved_bytes += (
+                math.prod(step.split.serial_splits) * min(block_bytes, behind_bytes) / sharing_a_bus
+            )
     work = step.work
     _require(
         step.temporary_bytes >= max(inbound_bytes, outbound_bytes), step, "has no room for its exchanges"
@@ -256,7 +262,7 @@ def _least_block_elements(tensor: Tensor, counts: Shape) -> int:
 
 
 def _require_every_tile(program: Program, step: Superstep) -> None:
-    tiles = _tiles(program, step.site)
+    tiles = _tiles(program, step.placement)
     _require(step.split == Split((tiles,), (1,), (int(tiles > 1),), 0), step, "leaves tiles out")
 
 
@@ -267,10 +273,10 @@ def _verify_transfer(program: Program, step: Superstep) -> None:
             levels = (Level.LINK, Level.REPLICAS)
             if exchange.kind is Kind.HOST_CALL:
                 levels = (Level.HOST,)
-            elif OFF_CHIP in (memory.site for memory in exchange.memories):
+            elif OFF_CHIP in (memory.placement for memory in exchange.memories):
                 levels = (Level.STREAMING,)
             _require(
-                exchange.level in levels and exchange.phase is Phase.BETWEEN,
+                exchange.level in levels and exchange.direction is Direction.BETWEEN,
                 step,
                 "has no operands to exchange",
                 exchange.value,
@@ -282,30 +288,35 @@ def _verify_transfer(program: Program, step: Superstep) -> None:
         _verify_collective(program, step, level)
         return
     needed = []
-    for place, value in enumerate(step.operands):
-        if not value.is_literal and not (channel and place == 0):
+    for position, value in enumerate(step.operands):
+        if not value.is_literal and not (channel and position == 0):
             ends = _memory_of(program, step, value), Held(OFF_CHIP, (value,), (None,))
             needed.append(
-                Exchange(Kind.REQUEST if channel else Kind.COPY, level, Phase.IN, place, value, *ends)
+                Exchange(Kind.REQUEST if channel else Kind.COPY, level, Direction.IN, position, value, *ends)
             )
-    for place, value in enumerate(step.results):
+    for position, value in enumerate(step.results):
         source = _memory_of(program, step, step.operands[0]) if channel else Held(OFF_CHIP, (value,), (None,))
         target = _memory_of(program, step, value)
-        is_between_chips = OFF_CHIP not in (source.site, target.site)
+        is_between_chips = OFF_CHIP not in (source.placement, target.placement)
         _require(is_between_chips == (level is Level.LINK), step, f"cannot go by {level}", value)
-        phase = Phase.BETWEEN if channel else Phase.OUT
-        needed.append(Exchange(Kind.COPY, level, phase, place, value, source, target))
+        direction = Direction.BETWEEN if channel else Direction.OUT
+        needed.append(Exchange(Kind.COPY, level, direction, position, value, source, target))
     _require_exchanges(step, needed)
 
 
 def _verify_collective(program: Program, step: Superstep, level: Level) -> None:
     (node,), (operand,), (result,) = step.nodes, step.operands, step.results
     ends = _memory_of(program, step, operand), _memory_of(program, step, result)
-    _require({end.site for end in ends} == {step.site}, step, "touches memory that is not its IPU's", result)
+    _require(
+        {end.placement for end in ends} == {step.placement},
+        step,
+        "touches memory that is not its IPU's",
+        result,
+    )
     axes = node.params["axes"] if level is Level.SHARDS else ()
     _require(set(axes) <= set(program.target.mesh), step, "goes along an axis that the mesh lacks", result)
     _require_exchanges(
-        step, [Exchange(Kind(across.KINDS[node.name]), level, Phase.BETWEEN, 0, result, *ends, axes)]
+        step, [Exchange(Kind(across.KINDS[node.name]), level, Direction.BETWEEN, 0, result, *ends, axes)]
     )
     if axes and result.nbytes:
         _require(
@@ -316,24 +327,24 @@ def _verify_collective(program: Program, step: Superstep, level: Level) -> None:
 
 def _verify_call(program: Program, step: Superstep) -> None:
     """The body must look for each value where the caller has it, counting from the call's first tile."""
-    tiles = _tiles(program, step.site)
+    tiles = _tiles(program, step.placement)
     first = step.split.first
     _require_every_tile(program, step._replace(split=step.split._replace(first=0)))
     _require(0 <= first < tiles, step, "starts on a tile that its IPU lacks")
     _require(step.trips == (1,), step, "is charged for the wrong number of trips")
     _require_exchanges(step, [])
     (body,) = step.bodies
-    _require(all(inner.site == step.site for inner in body.supersteps), step, "runs on another IPU")
+    _require(all(inner.placement == step.placement for inner in body.supersteps), step, "runs on another IPU")
     insides = *body.graph.inputs, *body.graph.outputs
     for inner, outer in zip(insides, (*step.operands, *step.results), strict=True):
         _require((inner.shape, inner.dtype) == (outer.shape, outer.dtype), step, "mistakes the type", outer)
-        site = _memory_of(program, step, outer).site
-        _require(body.sites[inner] == site, step, "reads another IPU's memory", outer)
+        placement = _memory_of(program, step, outer).placement
+        _require(body.placements[inner] == placement, step, "reads another IPU's memory", outer)
         if layout := body.layouts.get(inner):
             expected = layout.counts, layout.strides, (first + layout.first) % tiles
             _require(expected == _where_it_lies(program, outer), step, "looks on the wrong tiles", outer)
         else:
-            _require(outer in step.operands or site == OFF_CHIP, step, "lays out no result", outer)
+            _require(outer in step.operands or placement == OFF_CHIP, step, "lays out no result", outer)
 
 
 def _verify_control(program: Program, step: Superstep) -> None:
@@ -344,28 +355,31 @@ def _verify_control(program: Program, step: Superstep) -> None:
     needed = []
 
     def need(
-        kind: Kind, phase: Phase, place: int, value: Value, source: Held, target: Held | Footprint
+        kind: Kind, direction: Direction, position: int, value: Value, source: Held, target: Held | Footprint
     ) -> None:
-        kind = kind if _tiles(program, step.site) > 1 else Kind.LOCAL
-        needed.append(Exchange(kind, Level.TILES, phase, place, value, source, target))
+        kind = kind if _tiles(program, step.placement) > 1 else Kind.LOCAL
+        needed.append(Exchange(kind, Level.TILES, direction, position, value, source, target))
 
-    entering = {place: _where_it_lies(program, value) for place, value in enumerate(step.operands)}
-    for place, result in zip(wires.carried, step.results):
-        value, home = step.operands[place], _memory_of(program, step, result)
-        if entering[place] != home.layouts[0]:
-            source = _memory_of(program, step, value, home.site)
-            need(Kind.ALL_TO_ALL, Phase.IN, place, value, source, home._replace(values=(value,)))
-            entering[place] = home.layouts[0]
+    entering = {position: _where_it_lies(program, value) for position, value in enumerate(step.operands)}
+    for position, result in zip(wires.carried, step.results):
+        value, home = step.operands[position], _memory_of(program, step, result)
+        if entering[position] != home.layouts[0]:
+            source = _memory_of(program, step, value, home.placement)
+            need(Kind.ALL_TO_ALL, Direction.IN, position, value, source, home._replace(values=(value,)))
+            entering[position] = home.layouts[0]
     entering.update(dict.fromkeys(wires.sliced))
-    for number, (body, places) in enumerate(zip(step.bodies, wires.operands, strict=True)):
-        for inner, place in zip(body.graph.inputs, places, strict=True):
-            outer, site = step.operands[place], body.sites[inner]
+    for number, (body, positions) in enumerate(zip(step.bodies, wires.operands, strict=True)):
+        for inner, position in zip(body.graph.inputs, positions, strict=True):
+            outer, placement = step.operands[position], body.placements[inner]
             _require(
-                _memory_of(program, step, outer, site).site == site, step, "reads another IPU's memory", outer
+                _memory_of(program, step, outer, placement).placement == placement,
+                step,
+                "reads another IPU's memory",
+                outer,
             )
             expected = body.layouts.get(inner)
             _require(
-                expected in (None, entering[place]), step, "looks for an operand on the wrong tiles", outer
+                expected in (None, entering[position]), step, "looks for an operand on the wrong tiles", outer
             )
         kept = len(wires.carried) if node.name == "scan" else len(step.results) * gives_results(node, number)
         for inner, outer in zip(body.graph.outputs, step.results[:kept]):
@@ -383,15 +397,15 @@ def _verify_control(program: Program, step: Superstep) -> None:
             (program, node.inputs[0]) if node.name == "cond" else (first_body, first_body.graph.outputs[0])
         )
         every_tile = Footprint(step.split, Tensor.of(value))
-        need(Kind.MULTICAST, Phase.BETWEEN, 0, value, _memory_of(owner, step, value), every_tile)
-    for place in range(len(wires.carried), len(step.results) * (node.name == "scan")):
-        row, stack = first_body.graph.outputs[place], _memory_of(program, step, step.results[place])
-        if stack.site != OFF_CHIP:
+        need(Kind.MULTICAST, Direction.BETWEEN, 0, value, _memory_of(owner, step, value), every_tile)
+    for position in range(len(wires.carried), len(step.results) * (node.name == "scan")):
+        row, stack = first_body.graph.outputs[position], _memory_of(program, step, step.results[position])
+        if stack.placement != OFF_CHIP:
             need(
                 Kind.ALL_TO_ALL,
-                Phase.OUT,
-                place,
-                step.results[place],
+                Direction.OUT,
+                position,
+                step.results[position],
                 _memory_of(first_body, step, row),
                 stack,
             )

@@ -22,7 +22,7 @@ def remedy(plan: Plan, ipu: int, weights: Container[Shape]) -> Remedy | None:
     system = plan.system
     usable_bytes = _USABLE_SHARE * system.tiles * system.tile_bytes
     held = plan.memory.at_peak(ipu, int(plan.memory.peak_bytes[ipu].argmax()))
-    tensors = [b for b in held if b.value and len(b.site) == 1 and _is_cut(b, weights)]
+    tensors = [b for b in held if b.value and len(b.placement) == 1 and _is_cut(b, weights)]
     largest = max(tensors, key=lambda b: (_needed_bytes(plan, b), b.category == "parameters"), default=None)
     if largest is None or largest.value is None or _needed_bytes(plan, largest) <= usable_bytes:
         return None
@@ -58,7 +58,7 @@ def _needed_bytes(plan: Plan, buffer: Buffer) -> float:
     assert buffer.value is not None
     if plan.update is None or buffer.category not in _TRAINED:
         return buffer.value.nbytes
-    beside = (b for b in plan.memory.buffers if b.category in _TRAINED and b.site == buffer.site)
+    beside = (b for b in plan.memory.buffers if b.category in _TRAINED and b.placement == buffer.placement)
     by_category = {
         b.category: b.value.nbytes for b in beside if b.value and b.value.shape == buffer.value.shape
     }

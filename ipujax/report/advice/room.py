@@ -19,7 +19,7 @@ _WORTH_NAMING = 0.05  # of what the fullest tile holds
 _WEIGHTS = "arguments", "parameters", "gradients"
 _RESIDENT = "parameters", "gradients", "optimizer state", "state", "constants", "code"
 _HEADROOM = 1.2
-_LEAST_ROW_SHARE = 0.02  # of a tile: pieces that take less are only slower
+_LEAST_ROW_SHARE = 0.02  # of a tile: micro-batches that take less are only slower
 _ROOMY_SHARE = 0.8  # of a tile: below that without temporaries, tightening them should be enough
 
 Offers = Iterator[tuple[float, Remedy]]  # each with the bytes that it frees
@@ -32,7 +32,7 @@ def room_remedies(plan: Plan) -> list[Remedy]:
     tile = _FullestTile(plan)
     offers = [
         *_streaming(tile),
-        *_smaller_pieces(tile),
+        *_smaller_micro_batches(tile),
         *_tightening(tile),
         *_stashing(tile),
         *_rewriting(tile),
@@ -59,8 +59,8 @@ class _FullestTile:
         self.ipu = int(plan.excess_bytes.argmax())
         self.buffers = plan.memory.at_peak(self.ipu, int(plan.memory.peak_bytes[self.ipu].argmax()))
         self.total_bytes = sum(buffer.tile_bytes for buffer in self.buffers)
-        self.nodes = [node for section in plan.sections for node in section.blueprint.graph.walk()]
-        reads = (read for section in plan.sections for read in section.blueprint.reads.items())
+        self.nodes = [node for section in plan.sections for node in section.spec.graph.walk()]
+        reads = (read for section in plan.sections for read in section.spec.reads.items())
         # Under `jit` nothing says which arguments are weights, so any matrix is taken for one.
         weights = (
             v for v, p in reads if isinstance(p, Parameter) or (isinstance(p, Argument) and len(v.shape) == 2)
@@ -77,7 +77,7 @@ class _FullestTile:
 
     @property
     def model_bytes(self) -> int:
-        """What smaller pieces do not change."""
+        """What smaller micro-batches do not change."""
         return self.bytes_of(*_RESIDENT) + self.bytes_of("arguments", "results", where=self._is_like_weight)
 
     def _is_like_weight(self, buffer: Buffer) -> bool:
@@ -103,7 +103,7 @@ def _streaming(tile: _FullestTile) -> Offers:
         yield state_bytes + weight_bytes / 2, Remedy(reason, options)
 
 
-def _smaller_pieces(tile: _FullestTile) -> Offers:
+def _smaller_micro_batches(tile: _FullestTile) -> Offers:
     plan = tile.plan
     if plan.pipeline is None:
         accumulating = ", or accumulate with ipujax.train_step" * _is_differentiated(tile)
@@ -119,7 +119,7 @@ def _smaller_pieces(tile: _FullestTile) -> Offers:
     if batching.rows == 1:
         yield (
             tile.row_bytes / 2,
-            Remedy("make each row smaller, as with shorter sequences: a piece has only one"),
+            Remedy("make each row smaller, as with shorter sequences: a micro-batch has only one"),
         )
         return
     room_bytes = max(tile.row_bytes - plan.excess_bytes[tile.ipu], _LEAST_ROW_SHARE * plan.system.tile_bytes)
@@ -127,7 +127,10 @@ def _smaller_pieces(tile: _FullestTile) -> Offers:
     factor = next((count for count in divisors(batching.rows) if count >= least), batching.rows)
     options = {"micro_batches": factor * batching.micro_batches}
     run = options | {"micro_batch_size": batching.rows // factor}
-    yield tile.row_bytes * (1 - 1 / factor), Remedy("smaller pieces of the same batch", options, run=run)
+    yield (
+        tile.row_bytes * (1 - 1 / factor),
+        Remedy("smaller micro-batches of the same batch", options, run=run),
+    )
 
 
 def _tightening(tile: _FullestTile) -> Offers:
@@ -198,7 +201,7 @@ def _more_ipus(tile: _FullestTile) -> list[Remedy]:
 
 
 def _staged_bytes(tile: _FullestTile) -> int:
-    """What stages would share out. That includes the activations of a gradient, unless pieces overlap."""
+    """Count what stages would share out: a gradient's activations too, unless micro-batches overlap."""
     pipeline = tile.plan.pipeline
     has_overlap = pipeline and pipeline.batching.overlaps_stages and pipeline.batching.micro_batches > 1
     saved_bytes = tile.row_bytes if _is_differentiated(tile) and not has_overlap else 0

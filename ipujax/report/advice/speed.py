@@ -26,7 +26,7 @@ def speed_remedies(plan: Plan, seconds: Mapping[str, float]) -> list[Remedy]:
     large = (kind for kind in seconds if seconds[kind] > _WORTH_NAMING * sum(seconds.values()))
     remedies: list[Remedy] = []
     for kind in sorted(large, key=lambda kind: -seconds[kind]):
-        for remedy in _BY_PHASE[kind](plan):
+        for remedy in _BY_DIRECTION[kind](plan):
             if not (_is_larger_batch(remedy) and any(map(_is_larger_batch, remedies))):
                 remedies.append(remedy)
     return remedies
@@ -70,20 +70,20 @@ def _costly_padding(plan: Plan) -> int | None:
     return seconds.most_common(1)[0][0] if is_costly else None
 
 
-def _larger_pieces(plan: Plan) -> Iterator[Remedy]:
+def _larger_micro_batches(plan: Plan) -> Iterator[Remedy]:
     """Only while that should fit, and products have room to grow."""
     reason = "large operations exchange and sync less for their work"
     if plan.memory.peak_bytes.max() > plan.system.tile_bytes / 2 or _is_held_back(plan):
         return
     batching = plan.pipeline.batching if plan.pipeline else None
-    if batching and _can_halve_pieces(plan, batching):
+    if batching and _can_halve_micro_batches(plan, batching):
         options = {"micro_batches": batching.micro_batches // 2}
         yield Remedy(reason, options, run=options | {"micro_batch_size": 2 * batching.rows})
     else:
         yield Remedy(f"{_LARGER_BATCH}: {reason}")
 
 
-def _can_halve_pieces(plan: Plan, batching: Batching) -> bool:
+def _can_halve_micro_batches(plan: Plan, batching: Batching) -> bool:
     """That doubles any bubble."""
     half, odd = divmod(batching.micro_batches, 2)
     if odd or half < batching.least_micro_batches(len(plan.stage_ipus)):
@@ -98,7 +98,7 @@ def _is_held_back(plan: Plan) -> bool:
 
 
 def _exchange(plan: Plan) -> Iterator[Remedy]:
-    yield from _larger_pieces(plan)
+    yield from _larger_micro_batches(plan)
     if plan.options.memory_proportion is None or not _is_held_back(plan):
         return
     # The largest proportion that leaves the fit beyond doubt.
@@ -130,7 +130,7 @@ def _host(plan: Plan) -> Iterator[Remedy]:
     yield sending_less
     if (
         plan.pipeline
-        and plan.pipeline.schedule.pieces > 1
+        and plan.pipeline.schedule.micro_batches > 1
         and not system.io_tiles
         and system.tiles > 8 * _IO_TILES
     ):
@@ -142,12 +142,12 @@ def _host(plan: Plan) -> Iterator[Remedy]:
 def _streaming(plan: Plan) -> Iterator[Remedy]:
     batching = plan.pipeline.batching if plan.pipeline else None
     if batching and batching.schedule == "phased":
-        is_checkpointed = any(node.scope.recomputed for s in plan.slots for node in s.blueprint.graph.nodes)
+        is_checkpointed = any(node.scope.recomputed for s in plan.tasks for node in s.spec.graph.nodes)
         if batching.training and not batching.recompute and not is_checkpointed:
             yield Remedy("keeps only each layer's inputs in Streaming Memory", {"recompute": True})
     elif batching and batching.micro_batches > 1:
-        piece = Work._make(np.sum([slot.counts.sum(0) for slot in plan.slots], 0))
-        if piece.streaming_bytes:
+        micro_batch = Work._make(np.sum([task.counts.sum(0) for task in plan.tasks], 0))
+        if micro_batch.streaming_bytes:
             options = {"schedule": "phased"} | ({"recompute": True} if batching.training else {})
             yield Remedy("loads each weight once for all micro-batches", options)
     yield Remedy("use more IPUs, so that less is streamed, or a larger batch for each copy")
@@ -183,10 +183,10 @@ def _balancing(plan: Plan) -> Iterator[Remedy]:
         yield Remedy("lets the planner balance the stages", own_split(plan))
 
 
-_BY_PHASE: dict[str, Callable[[Plan], Iterator[Remedy]]] = {
+_BY_DIRECTION: dict[str, Callable[[Plan], Iterator[Remedy]]] = {
     "compute": _compute,
     "exchange": _exchange,
-    "sync": _larger_pieces,
+    "sync": _larger_micro_batches,
     "links": _links,
     "host": _host,
     "streaming": _streaming,

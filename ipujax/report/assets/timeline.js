@@ -26,7 +26,7 @@ function hostWaits({ timeline: { runs, working, host_wait: wait } }) {
     start: working,
     stop: working + wait,
     section: null,
-    piece: null,
+    microBatch: null,
   }));
 }
 
@@ -58,27 +58,27 @@ function scheduleSpans({ timeline, sections, pipeline: { slots, training } }) {
   });
   return timeline.runs
     .filter(([, , start, stop]) => stop > start)
-    .map(([section, ipu, start, stop, piece, folded]) => ({
+    .map(([section, ipu, start, stop, microBatch, folded]) => ({
       section,
       ipu,
       start,
       stop,
-      piece,
+      microBatch,
       kind: folded ? "more of the same" : (kinds[section] ?? kindOfTransfer(sections[section])),
-      label: folded ? `${whole(folded)} more pieces` : String(piece ?? sections[section].name),
+      label: folded ? `${whole(folded)} more micro-batches` : String(microBatch ?? sections[section].name),
     }));
 }
 
-/** The waits of the busiest IPU until the last piece is through: what the verdict counts as the bubble. */
+/** The waits of the busiest IPU until the last micro-batch is through: what the verdict counts as the bubble. */
 function bubbleSpans({ pipeline, timeline }, spans) {
   const work = new Map();
   pipeline.slots.forEach(({ ipu }, slot) =>
     work.set(ipu, (work.get(ipu) ?? 0) + (timeline.spans[slot].at(-1)?.[3] ?? 0)),
   );
   const [[ipu]] = [...work].sort(([, a], [, b]) => b - a);
-  const pieces = spans.filter(({ section, piece }) => piece !== null || section === null);
-  const busy = pieces.filter((span) => span.ipu === ipu);
-  const starts = [...busy.map(({ start }) => start), largest(pieces.map(({ stop }) => stop))];
+  const microBatches = spans.filter(({ section, microBatch }) => microBatch !== null || section === null);
+  const busy = microBatches.filter((span) => span.ipu === ipu);
+  const starts = [...busy.map(({ start }) => start), largest(microBatches.map(({ stop }) => stop))];
   return starts
     .map((stop, i) => ({
       ipu,
@@ -87,7 +87,7 @@ function bubbleSpans({ pipeline, timeline }, spans) {
       start: busy[i - 1]?.stop ?? 0,
       stop,
       section: null,
-      piece: null,
+      microBatch: null,
     }))
     .filter(({ start, stop }) => stop > start);
 }
@@ -95,9 +95,9 @@ function bubbleSpans({ pipeline, timeline }, spans) {
 async function showSchedule(chart, controls, report, onSection) {
   const { pipeline, sections, timeline } = report;
   const spans = scheduleSpans(report);
-  const describe = ({ section, piece, label, start, stop }) => [
+  const describe = ({ section, microBatch, label, start, stop }) => [
     sections[section]?.name ?? label,
-    piece !== null && `piece ${whole(piece)}`,
+    microBatch !== null && `micro-batch ${whole(microBatch)}`,
     duration((stop - start) * PICOSECOND),
   ];
   const lanes = new Lanes(
@@ -106,15 +106,15 @@ async function showSchedule(chart, controls, report, onSection) {
     describe,
     ({ section }) => section !== null && onSection(section),
   );
-  const inSlots = spans.filter(({ piece }) => piece !== null);
-  const drained = largest(inSlots.map(({ stop }) => stop));
+  const inTasks = spans.filter(({ microBatch }) => microBatch !== null);
+  const drained = largest(inTasks.map(({ stop }) => stop));
   const bubble = pipeline.schedule === "phased" ? [] : bubbleSpans(report, spans);
-  // A long step opens on its first pieces, where the shape of the schedule shows.
+  // A long step opens on its first micro-batches, where the shape of the schedule shows.
   const shown = Math.max(4, Math.ceil((2.5 * pipeline.slots.length) / pipeline.period));
   const opening =
     pipeline.schedule === "phased"
-      ? inSlots.find(({ section }) => section === 4)?.start
-      : pipeline.micro_batches > 2 * shown && inSlots.find(({ piece }) => piece === shown)?.start;
+      ? inTasks.find(({ section }) => section === 4)?.start
+      : pipeline.micro_batches > 2 * shown && inTasks.find(({ microBatch }) => microBatch === shown)?.start;
   if (opening) {
     controls.append(
       button("Start", () => lanes.show(0, opening)),
@@ -151,7 +151,7 @@ async function showTimeline(parent, report) {
         "div.card",
         head(
           title,
-          "Numbers are pieces; gaps are idle. Click a bar, or press Enter on it, to see its supersteps.",
+          "Numbers are micro-batches; gaps are idle. Click a bar, or press Enter on it, to see its supersteps.",
           controls,
         ),
         schedule,

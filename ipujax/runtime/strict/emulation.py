@@ -42,11 +42,11 @@ class State:
             ipus, tiles = self.held_bytes.shape
             raise IndexError(f"there is no tile {tile} on IPU {ipu}: the system has {ipus} x {tiles} tiles")
         sizes = [axis.size for axis in self._mesh]
-        stage_ipu, *place = np.unravel_index(ipu, (len(self.held_bytes), *sizes))
+        stage_ipu, *position = np.unravel_index(ipu, (len(self.held_bytes), *sizes))
         return {
-            name: _block(_of_ipu(store, place), int(row))
+            name: _block(_of_ipu(store, position), int(row))
             for name, store in self._stores.items()
-            if store.site == (stage_ipu,)
+            if store.placement == (stage_ipu,)
             for row in np.flatnonzero(store.addresses == tile)
         }
 
@@ -103,7 +103,7 @@ class _Emulator:
                 self._received[id(step)] = self._on_every_ipu(received_bytes(program, step, stores))
             if step.bodies:
                 operands = self._on_each(chip, Chip.control_operands, step)
-                carried = [step.operands[place] for place in wiring(step.nodes[0]).carried]
+                carried = [step.operands[position] for position in wiring(step.nodes[0]).carried]
                 forget([value for value in carried if step.operands.count(value) == 1], number)
                 results = yield from self._control(step, operands, mode, visible(), f"{path}{number}.")
                 stored = self._on_each(chip, Chip.control_results, step, results)
@@ -164,7 +164,9 @@ class _Emulator:
         wires = wiring(step.nodes[0])
 
         def run_body(number: int, trip: int | None, changing: list[Any]) -> Generator[State, None, list[Any]]:
-            fixed = [operands[place] for place in wires.operands[number] if place < wires.carried.start]
+            fixed = [
+                operands[position] for position in wires.operands[number] if position < wires.carried.start
+            ]
             body_mode = mode.fold(None if trip is None else jnp.uint32(trip))
             chip = yield from self.program(step.bodies[number], [*fixed, *changing], body_mode, outer, path)
             return self._on_each(chip, lambda own, _: own.body_outputs(step, number), step)
@@ -175,7 +177,7 @@ class _Emulator:
                     int(np.clip(self._first(operands[0]), 0, len(step.bodies) - 1)), None, operands[1:]
                 )
             )
-        carry = [operands[place] for place in wires.carried]
+        carry = [operands[position] for position in wires.carried]
         if node.name == "while":
             for trip in itertools.count():
                 (is_going,) = yield from run_body(0, trip, carry)
@@ -188,7 +190,7 @@ class _Emulator:
         every_ipu = (slice(None),) * len(sizes)
         for trip, row in enumerate(range(wires.trips)[:: -1 if node.params["reverse"] else 1]):
             results = yield from run_body(
-                0, trip, [*carry, *(operands[place][*every_ipu, row] for place in wires.sliced)]
+                0, trip, [*carry, *(operands[position][*every_ipu, row] for position in wires.sliced)]
             )
             carry, rows[row] = results[: len(carry)], results[len(carry) :]
         stacks = [
@@ -200,8 +202,8 @@ class _Emulator:
         return [*carry, *stacks]
 
 
-def _of_ipu(held: Any, place: Sequence[Any]) -> Any:
-    return jax.tree.map(lambda x: x[tuple(place)], held) if place else held
+def _of_ipu(held: Any, position: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda x: x[tuple(position)], held) if position else held
 
 
 def _roots(program: Program, step: Superstep) -> list[Value]:
@@ -218,7 +220,7 @@ def _held_bytes(program: Program, stores: Mapping[str, Store], mesh_rank: int) -
     held = np.zeros((system.ipus, system.tiles), np.int64)
     for store in stores.values():
         block_bytes = math.prod(store.blocks.shape[mesh_rank + 1 :]) * store.blocks.dtype.itemsize
-        held[store.site[0], store.addresses] += block_bytes
+        held[store.placement[0], store.addresses] += block_bytes
     return held
 
 

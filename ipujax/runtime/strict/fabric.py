@@ -74,8 +74,8 @@ class Fabric:
         held = self.stores[value]
         layout = source.layouts[source.values.index(value)]
         if isinstance(held, Store):
-            return held.read(source.site, layout)
-        if is_stored(value) and (layout, source.site) != (None, self.program.sites[value]):
+            return held.read(source.placement, layout)
+        if is_stored(value) and (layout, source.placement) != (None, self.program.placements[value]):
             raise Undelivered(f"{value} is not on the tiles where an exchange looks for it")
         return held
 
@@ -90,7 +90,9 @@ class Fabric:
         (layout,) = target.layouts
         if layout is None or not is_stored(value):
             return array
-        return Store.of(array, value.shape, target.site, layout, self.program.target.tiles(target.site))
+        return Store.of(
+            array, value.shape, target.placement, layout, self.program.target.tiles(target.placement)
+        )
 
     def fetch(self, exchange: Exchange, split: Split, tiles: int) -> Inbox:
         """Bring an operand to the tiles that the exchange names. The kernel has `split`, and looks there."""
@@ -133,7 +135,7 @@ class Fabric:
 def require_kind(exchange: Exchange, kind: Kind, crosses: bool = True) -> None:
     """Stop unless an exchange is of the kind that can do what its two ends ask."""
     needed = kind if crosses else Kind.LOCAL, Level.TILES
-    if any(isinstance(end, Held) and end.site == OFF_CHIP for end in (exchange.source, exchange.target)):
+    if any(isinstance(end, Held) and end.placement == OFF_CHIP for end in (exchange.source, exchange.target)):
         needed = (Kind.COPY, Level.STREAMING) if kind is not Kind.REDUCE_SCATTER else None
     if (exchange.kind, exchange.level) != needed:
         raise Undelivered(f"a {exchange.kind} by {exchange.level} cannot deliver {exchange.value}")
@@ -209,13 +211,15 @@ def _whole(blocks: jax.Array, footprint: Footprint) -> jax.Array:
 def _by_block(computed: jax.Array, footprint: Footprint) -> jax.Array:
     """`[tile that has a part, turn that adds to it, block of the result, *its shape]`"""
     split, tensor = footprint
-    grid: Shape = tuple(count for pair in zip(split.turns, split.parallel) for count in pair)
+    grid: Shape = tuple(count for pair in zip(split.serial_splits, split.parallel) for count in pair)
     own = [factor for factor in (*tensor.picking_factors, *tensor.axes) if factor is not None]
-    others = [factor for factor in range(len(split.turns)) if factor not in own]
+    others = [factor for factor in range(len(split.serial_splits)) if factor not in own]
     order = [2 * f + 1 for f in others] + [2 * f for f in others] + [2 * f + i for f in own for i in (0, 1)]
     block = computed.shape[1:]
     arranged = computed.reshape(*grid, *block).transpose(*order, *range(len(grid), len(grid) + len(block)))
-    depths = (math.prod(counts[factor] for factor in others) for counts in (split.parallel, split.turns))
+    depths = (
+        math.prod(counts[factor] for factor in others) for counts in (split.parallel, split.serial_splits)
+    )
     return arranged.reshape(*depths, math.prod(tensor.counts(split.counts)), *block)
 
 

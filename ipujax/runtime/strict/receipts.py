@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax.graph.ir import OFF_CHIP, Node, Shape, Site, Value
-from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Level, Phase
+from ipujax.graph.ir import OFF_CHIP, Node, Placement, Shape, Value
+from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint, Held, Kind, Level
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.strict.fabric import Fabric, Inbox, distributed
 from ipujax.runtime.strict.stores import Store, is_stored, split_addresses
@@ -27,14 +27,14 @@ def received_bytes(program: Program, step: Superstep, stores: Mapping[Value, Any
     system = program.target.system
     received = np.zeros((system.ipus, system.tiles), np.int64)
     for exchange in step.exchanges:
-        site = exchange.target.site if isinstance(exchange.target, Held) else step.site
-        if site == OFF_CHIP or exchange.kind is Kind.LOCAL or not is_stored(exchange.value):
+        placement = exchange.target.placement if isinstance(exchange.target, Held) else step.placement
+        if placement == OFF_CHIP or exchange.kind is Kind.LOCAL or not is_stored(exchange.value):
             continue
         if isinstance(exchange.source, Held):
             origin = _origin(step, exchange, exchange.source, stores)
-            received[site[0]] += _from_memory(program, exchange, origin, site)
-        elif exchange.phase is Phase.OUT:
-            received[site[0]] += _from_kernel(program, step, exchange)
+            received[placement[0]] += _from_memory(program, exchange, origin, placement)
+        elif exchange.direction is Direction.OUT:
+            received[placement[0]] += _from_kernel(program, step, exchange)
     return received
 
 
@@ -52,7 +52,9 @@ def _origin(step: Superstep, exchange: Exchange, source: Held, stores: Mapping[V
         step.nodes[0].channel not in (None, Level.SHARDS) and len(step.operands) == 1
     ):  # a copy is named for what it makes
         return _Origin(step.operands[0], source, stores)
-    if exchange.phase is Phase.IN or (step.name == "cond" and exchange.phase is Phase.BETWEEN):
+    if exchange.direction is Direction.IN or (
+        step.name == "cond" and exchange.direction is Direction.BETWEEN
+    ):
         return _Origin(value, source, stores)
     # Rows that a copy selects, or what a loop's body or the host makes: all of it comes from elsewhere.
     return _Origin(value.another(), Held.off_chip(value), {})
@@ -75,9 +77,9 @@ class _Numbered(Fabric):
         return [jnp.broadcast_to(jnp.expand_dims(numbers, range(numbers.ndim, len(shape))), shape)]
 
 
-def _from_memory(program: Program, exchange: Exchange, origin: _Origin, site: Site) -> np.ndarray:
+def _from_memory(program: Program, exchange: Exchange, origin: _Origin, placement: Placement) -> np.ndarray:
     """The bytes that each tile receives. An element that a broadcast repeats in a block arrives once."""
-    tiles = program.target.tiles(site)
+    tiles = program.target.tiles(placement)
     # By number: the tile that has the element, or `tiles` for none here; and its bytes.
     owners = [np.full(1, tiles)]
     sizes = [np.zeros(1, int)]
@@ -87,7 +89,7 @@ def _from_memory(program: Program, exchange: Exchange, origin: _Origin, site: Si
         shape = store.blocks.shape if isinstance(store, Store) else value.shape
         numbers = sum(map(len, owners)) + np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
         numbered[value] = dataclasses.replace(store, blocks=numbers) if isinstance(store, Store) else numbers
-        if isinstance(store, Store) and store.site == site:
+        if isinstance(store, Store) and store.placement == placement:
             owners.append(np.repeat(store.addresses, numbers[0].size))
         else:
             owners.append(np.full(numbers.size, tiles))
@@ -116,7 +118,7 @@ def _from_memory(program: Program, exchange: Exchange, origin: _Origin, site: Si
 def _from_kernel(program: Program, step: Superstep, exchange: Exchange) -> np.ndarray:
     """The same for a result. Each partial result carries the number of the tile that has it, from 1 up."""
     assert step.rule is not None
-    tiles = program.target.tiles(step.site)
+    tiles = program.target.tiles(step.placement)
     split, tensor = exchange.footprint
     block = tensor.block_shape(split.counts)
     senders = (1 + split_addresses(step.split, tiles) % tiles).astype(np.int32)
@@ -137,4 +139,4 @@ def _from_kernel(program: Program, step: Superstep, exchange: Exchange) -> np.nd
     arrived = Fabric(program, {}).send(exchange, computed, step.split, tiles, join)
     count(arrived.blocks, 1 + arrived.addresses.reshape(-1, *(1,) * len(arrived.shape)))
     is_partial = exchange.kind is Kind.REDUCE_SCATTER
-    return received[1:] * (step.rule.partial_itemsize(exchange.place) if is_partial else tensor.itemsize)
+    return received[1:] * (step.rule.partial_itemsize(exchange.position) if is_partial else tensor.itemsize)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax.graph.ir import Shape, Site, Value
+from ipujax.graph.ir import Placement, Shape, Value
 from ipujax.ops.rule import stacked
 from ipujax.plan.tiles.layout import Layout, Split, block_shape
 from ipujax.plan.tiles.program import Program
@@ -21,7 +21,9 @@ class Undelivered(RuntimeError):
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["blocks"], meta_fields=["shape", "site", "layout", "tiles"]
+    jax.tree_util.register_dataclass,
+    data_fields=["blocks"],
+    meta_fields=["shape", "placement", "layout", "tiles"],
 )
 @dataclasses.dataclass(frozen=True)
 class Store:
@@ -29,26 +31,26 @@ class Store:
 
     blocks: Any  # [tile, *block]
     shape: Shape
-    site: Site
+    placement: Placement
     layout: Layout
-    tiles: int  # of the site
+    tiles: int  # of the placement
 
     def __post_init__(self) -> None:
         if len(np.unique(self.addresses)) < len(self.addresses):
             raise Undelivered(f"the layout {self.layout!r} puts several blocks on one tile")
 
     @staticmethod
-    def of(array: Any, shape: Shape, site: Site, layout: Layout, tiles: int) -> "Store":
-        return Store(cut(array, layout.counts), shape, site, layout, tiles)
+    def of(array: Any, shape: Shape, placement: Placement, layout: Layout, tiles: int) -> "Store":
+        return Store(cut(array, layout.counts), shape, placement, layout, tiles)
 
     @property
     def addresses(self) -> np.ndarray:
         return layout_addresses(self.layout, self.tiles)
 
-    def on(self, site: Site, addresses: np.ndarray, block: Shape) -> jax.Array:
+    def on(self, placement: Placement, addresses: np.ndarray, block: Shape) -> jax.Array:
         """The block that each of these tiles holds."""
-        if site != self.site or self.blocks.shape[1:] != block:
-            raise Undelivered(f"IPU {site} holds no blocks of shape {block} of this value")
+        if placement != self.placement or self.blocks.shape[1:] != block:
+            raise Undelivered(f"IPU {placement} holds no blocks of shape {block} of this value")
         return take(self.blocks, rows_at(self.addresses, addresses))
 
     def viewed(self, shape: Shape, axes: Sequence[int | None]) -> "Store":
@@ -61,15 +63,15 @@ class Store:
         strides = tuple(0 if axis is None else self.layout.strides[axis] for axis in axes)
         layout = Layout(counts, strides, self.layout.first)
         rows = rows_at(self.addresses, layout_addresses(layout, self.tiles))
-        return Store(take(blocks, rows), shape, self.site, layout, self.tiles)
+        return Store(take(blocks, rows), shape, self.placement, layout, self.tiles)
 
-    def read(self, site: Site, layout: Layout | None) -> jax.Array:
+    def read(self, placement: Placement, layout: Layout | None) -> jax.Array:
         """The value, for a reader who believes that it lies in this layout."""
         if layout is None or len(layout.counts) != len(self.shape) or min(layout.counts, default=1) < 1:
             raise Undelivered(f"a value in the layout {self.layout!r} is read as if in {layout!r}")
         addresses = layout_addresses(layout, self.tiles)
         return paste(
-            self.on(site, addresses, block_shape(self.shape, layout.counts)), self.shape, layout.counts
+            self.on(placement, addresses, block_shape(self.shape, layout.counts)), self.shape, layout.counts
         )
 
 
@@ -83,12 +85,12 @@ def loaded(program: Program, value: Value, given: Any) -> Any:
     layout = program.layouts.get(value)
     if layout is None or isinstance(given, Store) or not is_stored(value):
         return given
-    site = program.sites[value]
-    return Store.of(given, value.shape, site, layout, program.target.tiles(site))
+    placement = program.placements[value]
+    return Store.of(given, value.shape, placement, layout, program.target.tiles(placement))
 
 
 def unloaded(held: Any) -> Any:
-    return held.read(held.site, held.layout) if isinstance(held, Store) else held
+    return held.read(held.placement, held.layout) if isinstance(held, Store) else held
 
 
 def positions(counts: Shape) -> np.ndarray:
@@ -104,8 +106,8 @@ def layout_addresses(layout: Layout, tiles: int) -> np.ndarray:
 @functools.lru_cache(2**12)
 def split_addresses(split: Split, tiles: int) -> np.ndarray:
     """`turn * tiles + tile` for each of a kernel's blocks, in row-major order."""
-    turns, places = np.divmod(positions(split.counts), np.array(split.parallel, int)[:, None])
-    turn = np.ravel_multi_index(tuple(turns), split.turns) if split.turns else 0
+    serial_splits, places = np.divmod(positions(split.counts), np.array(split.parallel, int)[:, None])
+    turn = np.ravel_multi_index(tuple(serial_splits), split.serial_splits) if split.serial_splits else 0
     addresses = turn * tiles + _tile_numbers(places, split.strides, split.first, tiles)
     if len(np.unique(addresses)) < len(addresses):
         raise Undelivered(f"the split {split!r} gives one tile several blocks at once")

@@ -8,11 +8,11 @@ import jax
 
 from ipujax import ops
 from ipujax.graph.control import run_control, wiring
-from ipujax.graph.ir import OFF_CHIP, Shape, Site, Value
+from ipujax.graph.ir import OFF_CHIP, Placement, Shape, Value
 from ipujax.ops import across
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import source_axes
-from ipujax.plan.tiles.exchanges import Exchange, Footprint, Kind, Level, Phase
+from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint, Kind, Level
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.mode import Mode, constant, transfer
 from ipujax.runtime.strict.fabric import Fabric, Inbox, gathered, require_kind
@@ -28,13 +28,17 @@ def run(program: Program, inputs: Sequence[Any], mode: Mode) -> list[Any]:
 
 
 def initial_stores(program: Program, inputs: Sequence[Any]) -> dict[Value, Any]:
-    constants = {value: constant(value) for value in program.sites if value.data is not None}
+    constants = {value: constant(value) for value in program.placements if value.data is not None}
     given = constants | dict(zip(program.graph.inputs, inputs, strict=True))
     return {value: loaded(program, value, array) for value, array in given.items()}
 
 
-def exchange_at(step: Superstep, phase: Phase, place: int, value: Value) -> Exchange | None:
-    found = [exchange for exchange in step.exchanges if (exchange.phase, exchange.place) == (phase, place)]
+def exchange_at(step: Superstep, direction: Direction, position: int, value: Value) -> Exchange | None:
+    found = [
+        exchange
+        for exchange in step.exchanges
+        if (exchange.direction, exchange.position) == (direction, position)
+    ]
     if [exchange.value for exchange in found] not in ([], [value]):
         raise Undelivered(f"{step.name} exchanges something else in place of {value}")
     return found[0] if found else None
@@ -63,8 +67,8 @@ class Chip:
     def outputs(self) -> list[Any]:
         outputs = [self._as_it_is(value) for value in self.program.graph.outputs]
         for value, held in zip(self.program.graph.outputs, outputs):
-            expected = self.program.sites.get(value), self.program.layouts.get(value)
-            if isinstance(held, Store) and (held.site, held.layout) != expected:
+            expected = self.program.placements.get(value), self.program.layouts.get(value)
+            if isinstance(held, Store) and (held.placement, held.layout) != expected:
                 raise Undelivered(f"the output {value} is not on the tiles where it will be looked for")
         return outputs
 
@@ -90,49 +94,51 @@ class Chip:
         return store
 
     def _kernel(self, step: Superstep, rule: ops.Rule) -> list[Any]:
-        operands = [self._operand(step, place, tensor) for place, tensor in enumerate(rule.operands)]
+        operands = [self._operand(step, position, tensor) for position, tensor in enumerate(rule.operands)]
         if kind := rule.coupling_kind(step.split.counts):
-            between = _required(step, Phase.BETWEEN, 0, step.results[0])
+            between = _required(step, Direction.BETWEEN, 0, step.results[0])
             require_kind(between, Kind(kind))
             if {between.source, between.target} != {Footprint(step.split, rule.results[0])}:
                 raise Undelivered(f"the blocks of {step.name} do not reach each other")
         kernel = Kernel(step, rule, self.mode.rounding)
-        return [self._result(kernel, place, computed) for place, computed in enumerate(kernel.run(operands))]
+        return [
+            self._result(kernel, position, computed) for position, computed in enumerate(kernel.run(operands))
+        ]
 
-    def _operand(self, step: Superstep, place: int, tensor: Tensor) -> Any:
-        value = step.operands[place]
-        tiles = self.program.target.tiles(step.site)
+    def _operand(self, step: Superstep, position: int, tensor: Tensor) -> Any:
+        value = step.operands[position]
+        tiles = self.program.target.tiles(step.placement)
         if value.is_literal or not is_stored(value):
             return self._as_it_is(value)
         block = tensor.block_shape(step.split.counts)
-        if exchange := exchange_at(step, Phase.IN, place, value):
-            _require_site(step, exchange.held.site)
+        if exchange := exchange_at(step, Direction.IN, position, value):
+            _require_placement(step, exchange.held.placement)
             inbox = self.fabric.fetch(exchange, step.split, tiles)
         else:
             store = self._in_place(value)
-            _require_site(step, store.site)
+            _require_placement(step, store.placement)
             inbox = Inbox(store.blocks, rows_at(store.addresses, split_addresses(step.split, tiles)))
         if inbox.blocks.shape[1:] != block:
             raise Undelivered(f"{step.name} wants blocks of shape {block}, and has {inbox.blocks.shape[1:]}")
         return inbox
 
-    def _result(self, kernel: Kernel, place: int, computed: Any) -> Any:
+    def _result(self, kernel: Kernel, position: int, computed: Any) -> Any:
         step = kernel.step
-        value = kernel.step.results[place]
-        tiles = self.program.target.tiles(step.site)
+        value = kernel.step.results[position]
+        tiles = self.program.target.tiles(step.placement)
         if not is_stored(value):
             return computed
-        exchange = exchange_at(step, Phase.OUT, place, value)
+        exchange = exchange_at(step, Direction.OUT, position, value)
         if exchange is None:  # each block stays on the tile that computed it
-            layout = step.split.layout(kernel.rule.results[place])
+            layout = step.split.layout(kernel.rule.results[position])
             if layout is None:
                 raise Undelivered(f"no exchange takes {value} from the tiles that compute it")
-            stays = Store(None, value.shape, step.site, layout, tiles)
+            stays = Store(None, value.shape, step.placement, layout, tiles)
             rows = rows_at(split_addresses(step.split, tiles), stays.addresses)
             own = jax.tree.map(lambda blocks: take(blocks, rows), computed)
             return dataclasses.replace(stays, blocks=kernel.finish(value, own, layout))
 
-        _require_site(step, exchange.held.site)
+        _require_placement(step, exchange.held.placement)
         join = kernel.join if kernel.is_on_tiles else _first
         arrived = self.fabric.send(exchange, computed, step.split, tiles, join)
         stores = jax.tree.leaves(arrived, is_leaf=lambda node: isinstance(node, Store))
@@ -146,26 +152,28 @@ class Chip:
         node = step.nodes[0]
         level = node.channel or Level.HOST
 
-        def crossing(phase: Phase, place: int, value: Value, kind: Kind) -> Exchange:
-            exchange = _required(step, phase, place, value)
+        def crossing(direction: Direction, position: int, value: Value, kind: Kind) -> Exchange:
+            exchange = _required(step, direction, position, value)
             source, target = exchange.memories
-            far_end = target if phase is Phase.IN else source
-            reaches_outside = phase is Phase.BETWEEN or far_end.site == OFF_CHIP
+            far_end = target if direction is Direction.IN else source
+            reaches_outside = direction is Direction.BETWEEN or far_end.placement == OFF_CHIP
             if (exchange.kind, exchange.level) != (kind, level) or not reaches_outside:
                 raise Undelivered(f"a {exchange.kind} by {exchange.level} cannot deliver {value}")
             return exchange
 
-        phase = Phase.BETWEEN if node.channel else Phase.OUT
+        direction = Direction.BETWEEN if node.channel else Direction.OUT
         kind = Kind(across.KINDS[node.name]) if level in (Level.SHARDS, Level.REPLICAS) else Kind.COPY
-        copies = [crossing(phase, place, value, kind) for place, value in enumerate(step.results)]
+        copies = [crossing(direction, position, value, kind) for position, value in enumerate(step.results)]
         operands = []
-        for place, value in enumerate(step.operands):
-            if node.channel and place == 0:
+        for position, value in enumerate(step.operands):
+            if node.channel and position == 0:
                 operands.append(self.fabric.read(value, copies[0].memories[0]))
             elif value.is_literal:
                 operands.append(constant(value))
             else:
-                exchange = crossing(Phase.IN, place, value, Kind.REQUEST if node.channel else Kind.COPY)
+                exchange = crossing(
+                    Direction.IN, position, value, Kind.REQUEST if node.channel else Kind.COPY
+                )
                 operands.append(self.fabric.read(value, exchange.held))
         if level is Level.SHARDS:  # it goes where its record says
             node = node.replace(params={**node.params, "axes": copies[0].axes})
@@ -196,27 +204,27 @@ class Chip:
         """What a loop or a branch hands to its bodies."""
         wires = wiring(step.nodes[0])
         inner = {
-            place: body.layouts.get(value)
-            for body, places in zip(step.bodies, wires.operands)
-            for value, place in zip(body.graph.inputs, places)
+            position: body.layouts.get(value)
+            for body, positions in zip(step.bodies, wires.operands)
+            for value, position in zip(body.graph.inputs, positions)
         }
         operands = []
-        for place, value in enumerate(step.operands):
-            if place not in inner and step.name == "cond":
+        for position, value in enumerate(step.operands):
+            if position not in inner and step.name == "cond":
                 operands.append(self._predicate(step, value))
-            elif exchange := exchange_at(step, Phase.IN, place, value):
+            elif exchange := exchange_at(step, Direction.IN, position, value):
                 source, target = exchange.memories
                 require_kind(exchange, Kind.ALL_TO_ALL, step.split.tiles > 1)
                 operands.append(self.fabric.write(value, self.fabric.read(value, source), target))
             else:
-                operands.append(self._handed(value, step, inner.get(place) is not None))
+                operands.append(self._handed(value, step, inner.get(position) is not None))
         return operands
 
     def _handed(self, value: Value, step: Superstep, has_layout: bool) -> Any:
         """To a body: as its blocks if it has a layout there, and otherwise whole."""
         if has_layout and is_stored(value):
             return self._in_place(value)
-        return self.fabric.read(value, self.program.held(value, step.site))
+        return self.fabric.read(value, self.program.held(value, step.placement))
 
     def body_outputs(self, step: Superstep, number: int) -> list[Any]:
         """What this program, the body of a loop or a branch, hands back."""
@@ -226,25 +234,25 @@ class Chip:
             return [self._predicate(step, values[0])]
         if step.name != "scan":
             return outputs
-        for place in range(len(wiring(step.nodes[0]).carried), len(values)):
-            if exchange := exchange_at(step, Phase.OUT, place, step.results[place]):
+        for position in range(len(wiring(step.nodes[0]).carried), len(values)):
+            if exchange := exchange_at(step, Direction.OUT, position, step.results[position]):
                 require_kind(exchange, Kind.ALL_TO_ALL, step.split.tiles > 1)
-                outputs[place] = self.fabric.read(values[place], exchange.memories[0])
-            elif isinstance(outputs[place], Store):
-                raise Undelivered(f"no exchange stacks the rows of {step.results[place]}")
+                outputs[position] = self.fabric.read(values[position], exchange.memories[0])
+            elif isinstance(outputs[position], Store):
+                raise Undelivered(f"no exchange stacks the rows of {step.results[position]}")
         return outputs
 
     def control_results(self, step: Superstep, results: Sequence[Any]) -> list[Any]:
         stored = []
-        for place, (value, result) in enumerate(zip(step.results, results)):
-            exchange = exchange_at(step, Phase.OUT, place, value)
+        for position, (value, result) in enumerate(zip(step.results, results)):
+            exchange = exchange_at(step, Direction.OUT, position, value)
             stored.append(self.fabric.write(value, result, exchange.memories[1]) if exchange else result)
         return stored
 
     def _predicate(self, step: Superstep, value: Value) -> Any:
         """Every tile must be told, since they all take the same way."""
-        exchange = _required(step, Phase.BETWEEN, 0, value)
-        told = exchange._replace(phase=Phase.IN)
+        exchange = _required(step, Direction.BETWEEN, 0, value)
+        told = exchange._replace(direction=Direction.IN)
         if not told.held.values:
             return self.fabric.read(value, told.held)
         return gathered(self.fabric.fetch(told, step.split, step.split.tiles), told.footprint)
@@ -261,13 +269,13 @@ def _first(partials: Any, sharing: Shape) -> Any:
     return jax.tree.map(lambda stacked: stacked[0], partials)
 
 
-def _required(step: Superstep, phase: Phase, place: int, value: Value) -> Exchange:
-    exchange = exchange_at(step, phase, place, value)
+def _required(step: Superstep, direction: Direction, position: int, value: Value) -> Exchange:
+    exchange = exchange_at(step, direction, position, value)
     if exchange is None:
         raise Undelivered(f"{step.name} has no exchange for {value}")
     return exchange
 
 
-def _require_site(step: Superstep, site: Site) -> None:
-    if site not in (step.site, OFF_CHIP):
-        raise Undelivered(f"{step.name} on IPU {step.site} cannot reach the tiles of IPU {site}")
+def _require_placement(step: Superstep, placement: Placement) -> None:
+    if placement not in (step.placement, OFF_CHIP):
+        raise Undelivered(f"{step.name} on IPU {step.placement} cannot reach the tiles of IPU {placement}")

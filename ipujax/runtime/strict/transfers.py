@@ -12,11 +12,11 @@ from ipujax.runtime.strict.stores import Undelivered
 
 
 def require_transfers(plan: Plan, pipeline: Pipeline) -> None:
-    sections = (section for section in plan.sections if section.blueprint.role is Role.TRANSFER)
+    sections = (section for section in plan.sections if section.spec.role is Role.TRANSFER)
     planned = {
         exchange for section in sections for step in section.program.supersteps for exchange in step.exchanges
     }
     around_update = (*before_update(pipeline), *after_update(pipeline)) if plan.update else ()
-    for blueprint in (*around_phases(pipeline), *around_update):
-        for exchange in (exchange for exchange in blueprint.transfers if exchange not in planned):
-            raise Undelivered(f"the {blueprint.name} has no {exchange.name} for {exchange.value.name}")
+    for spec in (*around_phases(pipeline), *around_update):
+        for exchange in (exchange for exchange in spec.transfers if exchange not in planned):
+            raise Undelivered(f"the {spec.name} has no {exchange.name} for {exchange.value.name}")

@@ -1,4 +1,4 @@
-"""An update that calls routines is the update that does not: in its results, its bits and its cost."""
+"""Outlining an update changes neither its results, nor its random bits, nor its cost."""
 
 import jax
 import jax.numpy as jnp
@@ -85,35 +85,35 @@ def test_the_update_is_optaxs(name, options):
 
 
 @pytest.fixture
-def flat_and_with_routines(monkeypatch):
+def flat_and_with_outlined_functions(monkeypatch):
     def both(make):
         with monkeypatch.context() as patched:
-            patched.setattr(update, "with_routines", lambda graph, leaves: graph)
+            patched.setattr(update, "with_outlined_functions", lambda graph, leaves: graph)
             flat = make()
         return flat, make()
 
     return both
 
 
-def test_each_parameter_rounds_by_its_own_bits(flat_and_with_routines):
+def test_each_parameter_rounds_by_its_own_bits(flat_and_with_outlined_functions):
     params, x = arrays(jnp.float16), normal(4, 72, dtype=np.float16)
 
     def updated():
         step = ipujax.train_step(loss, optax.sgd(0.1), system=chip(11, ipus=2))
         return step(params, step.init(params), x, rounding_key=jax.random.key(0))[0]
 
-    jax.tree.map(np.testing.assert_array_equal, *flat_and_with_routines(updated))
+    jax.tree.map(np.testing.assert_array_equal, *flat_and_with_outlined_functions(updated))
 
 
 @pytest.mark.parametrize("options", [{}, {"replicas": 2, "offload": "optimizer"}, {"shards": 2}])
-def test_calls_cost_what_their_work_would(flat_and_with_routines, options):
+def test_calls_cost_what_their_work_would(flat_and_with_outlined_functions, options):
     params = parameters(lambda shape, _: typed(*shape, dtype=jnp.float16), gain=(1, 72), extra=(2, 72))
 
     def planned():
         step = ipujax.train_step(loss, optax.lamb(0.1), system="bow-pod4", **options)
         return step.plan(params, jax.eval_shape(step.init, params), typed(4, 72, dtype=jnp.float16))
 
-    flat, plan = flat_and_with_routines(planned)
+    flat, plan = flat_and_with_outlined_functions(planned)
     assert not calls(flat) and len(calls(plan)) == 4 * LAYERS
     assert sorted(step.name for step in plan.supersteps) == sorted(step.name for step in flat.supersteps)
     assert plan.flops == flat.flops

@@ -32,7 +32,7 @@ def loss(weights, x):
 def test_a_transformer_layer_needs_two_all_reduces_each_way():
     def collectives(layers):
         config = RunConfig(model="bert-mini", layers=layers, system="bow-pod4", shards=4, batch_size=2)
-        steps = (step for step, _ in workload(config).report().plan.slots[0].program.walk())
+        steps = (step for step, _ in workload(config).report().plan.tasks[0].program.walk())
         return collections.Counter(
             (step.name, step.nodes[0].scope.transposed) for step in steps if step.name.startswith("shards")
         )
@@ -47,7 +47,7 @@ def test_a_transformer_layer_needs_two_all_reduces_each_way():
 def test_rotary_positions_and_a_cache_keep_their_heads_cut(model):
     step = decoding(RunConfig(model=model, layers=1, precision="float16"))
     decode = ipujax.pipeline(step.fn, system="bow-pod4", shards=4, micro_batches=1, has_state=True)
-    steps = decode.plan(step.params, step.state(2), step.batch(2)).slots[0].program.walk()
+    steps = decode.plan(step.params, step.state(2), step.batch(2)).tasks[0].program.walk()
     assert {step.name for step, _ in steps if step.name.startswith("shards")} == {"shards all_reduce"}
 
 

@@ -112,8 +112,8 @@ def test_no_mesh_changes_an_update(case, is_annotated, schedule, recompute):
     batch = np.stack([x, x[::-1], -x, 2 * x])
     optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(1.0, 0.9))
 
-    def loss(weights, piece, is_annotated=is_annotated):
-        return jnp.sin(function(steps, is_annotated)(piece[0], weights)).mean()
+    def loss(weights, micro_batch, is_annotated=is_annotated):
+        return jnp.sin(function(steps, is_annotated)(micro_batch[0], weights)).mean()
 
     def update(weights):
         mean_loss = lambda weights: sum(loss(weights, x[None], False) for x in batch) / 4  # noqa: E731

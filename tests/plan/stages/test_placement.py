@@ -3,22 +3,22 @@ import jax.numpy as jnp
 from oracle import typed
 
 from ipujax.graph.build import build_graph
-from ipujax.plan.stages.placement import place
+from ipujax.plan.stages.placement import place_nodes
 
 
 def placed(fn, *args, homes):
     graph = build_graph(jax.make_jaxpr(fn)(*args))
-    return place(graph, {graph.inputs[index]: (ipu,) for index, ipu in homes.items()}, {})
+    return place_nodes(graph, {graph.inputs[index]: (ipu,) for index, ipu in homes.items()}, {})
 
 
 def copies(graph):
-    return [(node.outputs[0].shape, node.site) for node in graph.walk() if node.channel]
+    return [(node.outputs[0].shape, node.placement) for node in graph.walk() if node.channel]
 
 
 def test_work_follows_its_weight_and_so_does_the_backward_pass():
     gradient = jax.grad(lambda a, b, x: jnp.sin(x @ a @ b).sum(), (0, 1))
     graph = placed(gradient, typed(8, 16), typed(16, 32), typed(4, 8), homes={0: 0, 1: 1})
-    assert [graph.sites[value] for value in graph.outputs] == [(0,), (1,)]
+    assert [graph.placements[value] for value in graph.outputs] == [(0,), (1,)]
     assert copies(graph) == [((4, 16), (1,)), ((4, 16), (0,))]
 
 

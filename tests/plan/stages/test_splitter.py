@@ -13,18 +13,18 @@ from ipujax.plan.stages.splitter import ROLES, Setting, best_cuts, estimate
 SYSTEM = ipujax.system("bow", tiles=1, tile_bytes=1000, ipus=4)
 
 
-def table(seed, stretches=9):
+def table(seed, segments=9):
     draw = np.random.default_rng(seed)
-    weights = draw.uniform(10, 200, stretches)
+    weights = draw.uniform(10, 200, segments)
     return StageCosts(
-        places=tuple((uid, 0) for uid in range(stretches)),
-        seconds=draw.uniform(0.1, 1, stretches) * np.array([[1, 2], [1.5, 3]])[:, :, None],
-        working_bytes=np.stack([draw.uniform(100, 400, stretches), np.full(stretches, 20)]),
+        cut_points=tuple((uid, 0) for uid in range(segments)),
+        seconds=draw.uniform(0.1, 1, segments) * np.array([[1, 2], [1.5, 3]])[:, :, None],
+        working_bytes=np.stack([draw.uniform(100, 400, segments), np.full(segments, 20)]),
         weight_bytes=weights,
         trained_bytes=weights,
-        trained_leaves=np.ones(stretches),
-        stashed_bytes=draw.uniform(0, 10, stretches),
-        crossing_bytes=np.pad(draw.uniform(1, 10, stretches - 1), 1),
+        trained_leaves=np.ones(segments),
+        stashed_bytes=draw.uniform(0, 10, segments),
+        crossing_bytes=np.pad(draw.uniform(1, 10, segments - 1), 1),
     )
 
 
@@ -55,10 +55,10 @@ def test_a_full_ipu_is_slower():
     assert tight.fits and tight.seconds == pytest.approx(1.5 * loose.seconds)
 
 
-def test_merging_stretches_changes_no_estimate():
+def test_merging_segments_changes_no_estimate():
     costs = table(1)
     merged = costs.with_boundaries([2, 5, 7], most=9)
     setting = Setting(SYSTEM, Batching(1, 8, 1, True), dict.fromkeys(ROLES, 0))
     before, after = estimate(costs, setting, (2, 7), (0, 1, 2)), estimate(merged, setting, (1, 3), (0, 1, 2))
-    assert merged.places == ((0, 0), (2, 0), (5, 0), (7, 0))
+    assert merged.cut_points == ((0, 0), (2, 0), (5, 0), (7, 0))
     assert (after.seconds, *after.excess_bytes) == pytest.approx((before.seconds, *before.excess_bytes))

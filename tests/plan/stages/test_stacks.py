@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 from oracle import assert_close, normal
 
-from ipujax.graph.outline import outline
+from ipujax.graph.top_level import top_level
 from ipujax.plan.stages.names import module_starts
 from ipujax.plan.stages.stacks import between_layers, with_scans_cut, with_scans_unrolled
 from ipujax.runtime.program import part_of
@@ -15,7 +15,7 @@ def loss(head, layers, x):
 
 
 ARGS = normal(3, 2), normal(3, 5, 3), normal(4, 3)
-WHOLE = outline(
+WHOLE = top_level(
     jax.make_jaxpr(loss)(*ARGS), ["params/head", "params/layers", "x"], ["trained"] * 2, lambda _: False
 )
 

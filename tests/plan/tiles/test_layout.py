@@ -23,7 +23,7 @@ def test_a_small_tensor_takes_few_tiles():
 
 
 @pytest.mark.parametrize(
-    ("axes", "turns", "layout"),
+    ("axes", "serial_splits", "layout"),
     [
         ((0, 1), (1, 1), Layout((2, 3), (3, 1), 5)),
         ((1, 0), (1, 1), Layout((3, 2), (1, 3), 5)),
@@ -31,5 +31,5 @@ def test_a_small_tensor_takes_few_tiles():
         ((0, 1), (2, 1), None),  # each tile wants two blocks
     ],
 )
-def test_the_layout_that_a_split_reads_in_place(axes, turns, layout):
-    assert Split((2, 3), turns, (3, 1), 5).layout(Tensor((12, 12), 4, axes)) == layout
+def test_the_layout_that_a_split_reads_in_place(axes, serial_splits, layout):
+    assert Split((2, 3), serial_splits, (3, 1), 5).layout(Tensor((12, 12), 4, axes)) == layout

@@ -34,7 +34,7 @@ def is_rejected(check, *args):
     return False
 
 
-def test_the_plans_here_use_every_kind_of_exchange_and_take_turns():
+def test_the_plans_here_use_every_kind_of_exchange_and_take_serial_splits():
     steps = [step for name in NAMES for _, step in supersteps(name)]
     exchanges = [exchange for step in steps for exchange in step.exchanges]
     assert {exchange.level for exchange in exchanges} == set(Level)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from oracle import assert_close, chip, integers, normal, typed
 
 import ipujax
-from ipujax.plan.tiles.exchanges import Phase
+from ipujax.plan.tiles.exchanges import Direction
 
 SIZE = st.sampled_from([37, 13, 64, 101, 2])
 
@@ -54,7 +54,7 @@ def test_the_bytes_that_move_are_the_bytes_that_are_priced(case, m, k, n, tiles,
     assert [state.name for state in states] == [superstep.name for superstep in plan.supersteps]
     for state, superstep in zip(states, plan.supersteps):
         rule, cuts = superstep.rule, [1, 1, 2, 1]
-        on_shared_bus = 2 if any(rule.shares_bus(place, cuts) for place in range(2)) else 1
+        on_shared_bus = 2 if any(rule.shares_bus(position, cuts) for position in range(2)) else 1
         assert state.received_bytes.max() <= on_shared_bus * superstep.work.exchange_bytes
         assert (state.held_bytes <= plan.memory.peak_bytes).all()
         if not superstep.exchanges:
@@ -79,7 +79,9 @@ def test_an_operand_that_stays_is_not_charged_for():
     queries, keys = typed(8, 16, 1, 64, dtype=jnp.float16), typed(8, 16, 2048, 64, dtype=jnp.float16)
     (step,) = ipujax.jit(lambda q, k: jnp.einsum("bhqd,bhkd->bhqk", q, k)).plan(queries, keys).supersteps
     blocks = [
-        e.footprint.tensor.block_elements(step.split.counts) for e in step.exchanges if e.phase is Phase.IN
+        e.footprint.tensor.block_elements(step.split.counts)
+        for e in step.exchanges
+        if e.direction is Direction.IN
     ]
     assert len(blocks) == len(step.exchanges) and sum(blocks) <= step.work.exchange_bytes <= 2 * sum(blocks)
 

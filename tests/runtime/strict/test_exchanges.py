@@ -21,7 +21,7 @@ def sample(plan):
     for program in programs(plan):
         for index, step in enumerate(program.supersteps):
             for field, exchange, wrong in with_wrong_exchanges(step):
-                key = field, exchange.name, exchange.phase, bool(step.bodies)
+                key = field, exchange.name, exchange.direction, bool(step.bodies)
                 # A predicate reaches every tile, whichever is the first.
                 is_harmless = bool(step.bodies) and field == "target.split.first"
                 is_harmless |= field == "axes"  # only a collective of shards has any

@@ -20,7 +20,7 @@ from ipujax.train.estimates import call_function, names_function
 from ipujax.train.resizing import resized
 from ipujax.train.tasks.objectives import Task
 from ipujax.train.workloads import placement_options
-from ipujax.transforms.pieces import types_of
+from ipujax.transforms.micro_batches import types_of
 from ipujax.transforms.settings import Keywords, one_of, positive_count, require_callable, settings_from
 
 _COUNTS = "batch_size", "micro_batch_size", "micro_batches", "replicas", "shards"

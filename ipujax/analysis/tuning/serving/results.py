@@ -54,9 +54,10 @@ class Deployment:
 
     @property
     def layout(self) -> str:
-        pieces, replicas = self.options["micro_batches"], self.options["replicas"]
+        micro_batches, replicas = self.options["micro_batches"], self.options["replicas"]
         return (
-            f"micro-batch {self.batch_size // pieces // replicas} x {counted(pieces, 'micro-batch', 'es')} x "
+            f"micro-batch {self.batch_size // micro_batches // replicas} x "
+            f"{counted(micro_batches, 'micro-batch', 'es')} x "
             f"{counted(replicas, 'replica')} of {counted(len(self.report.stage_ipus), 'stage')}"
             + f" x {self.report.shards} shards" * (self.report.shards > 1)
             + ", streaming weights" * bool(self.report.plan.streamed)

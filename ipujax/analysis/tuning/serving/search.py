@@ -1,6 +1,6 @@
 """Estimate many layouts from a few traces, and make real reports on the best.
 
-A trace is for one count of shards and one size of piece. From it the planner's splitter estimates every count
+A trace is for one count of shards and one size of micro-batch. The splitter estimates every count
 of micro-batches and of stages. Shards and sizes grow for as long as that improves the best estimate.
 """
 
@@ -17,12 +17,12 @@ from ipujax.analysis.tuning.serving.service import Goal, Point, Service
 from ipujax.analysis.tuning.survey import Survey, followed_mesh
 from ipujax.plan.options import Options
 from ipujax.plan.pipeline.schedules import Batching, divisors
-from ipujax.plan.stages.assignment import PieceFunction
+from ipujax.plan.stages.assignment import MicroBatchFunction
 from ipujax.plan.stages.splitter import ROLES, Setting
 from ipujax.report.units import duration, throughput
 
 _MARGIN = 0.07  # of a tile, for code
-_MOST_ROWS = 2**14  # of a piece
+_MOST_ROWS = 2**14  # of a micro-batch
 _MOST_MICRO_BATCHES = 2**10
 _MOST_REPORTS = 8
 _BISECTIONS = 3
@@ -61,7 +61,7 @@ class Search:
         self.budget = budget
         self.caution = caution
         self.guesses: list[Guess] = []
-        self._functions: dict[int, PieceFunction] = {}
+        self._functions: dict[int, MicroBatchFunction] = {}
         self._surveys: dict[tuple[int, int], Survey] = {}
 
     def run(self, keep: int) -> list[Deployment]:
@@ -83,7 +83,7 @@ class Search:
         return self.run(keep)
 
     def sizes(self) -> list[int]:
-        """Of a piece."""
+        """Of a micro-batch."""
         doubled = [2**power for power in range(_MOST_ROWS.bit_length())]
         sizes = divisors(self.fixed["batch_size"]) if "batch_size" in self.fixed else doubled
         sizes = [self.fixed["micro_batch_size"]] if "micro_batch_size" in self.fixed else sizes
@@ -96,12 +96,12 @@ class Search:
             given = self.fixed.get("micro_batches")
             yield from zip([given] if given else doubled, itertools.repeat(self.fixed.get("replicas")))
             return
-        pieces, left_over = divmod(self.fixed["batch_size"], rows)
-        for count in () if left_over else divisors(pieces):
-            own = {"micro_batches": count, "replicas": pieces // count}
+        micro_batches, left_over = divmod(self.fixed["batch_size"], rows)
+        for count in () if left_over else divisors(micro_batches):
+            own = {"micro_batches": count, "replicas": micro_batches // count}
             has_room = own["replicas"] * mesh_ipus <= self.options.system.ipus
             if has_room and all(self.fixed.get(name, number) == number for name, number in own.items()):
-                yield count, pieces // count
+                yield count, micro_batches // count
 
     def _shard_counts(self) -> list[int]:
         system = self.options.system
@@ -124,11 +124,11 @@ class Search:
     def _refine(self, best: Layout) -> None:
         """The climb skipped every other size."""
         sizes = self.sizes()
-        place = sizes.index(best.rows)
-        for rows in (*sizes[:place][-1:], *sizes[place + 1 :][:1]):
+        cut_point = sizes.index(best.rows)
+        for rows in (*sizes[:cut_point][-1:], *sizes[cut_point + 1 :][:1]):
             self._estimate(best.shards, rows)
 
-    def _function(self, rows: int) -> PieceFunction:
+    def _function(self, rows: int) -> MicroBatchFunction:
         if rows not in self._functions:
             self._functions[rows] = self.service.traced(rows)
         return self._functions[rows]
@@ -183,7 +183,7 @@ class Search:
             is_filled = micro_batches >= batching.least_micro_batches(len(estimate.stage_ipus))
             copies = replicas or meshes // estimate.ipus
             point = Point(
-                latency_seconds=estimate.pieces_seconds + system.host_call_seconds,
+                latency_seconds=estimate.micro_batches_seconds + system.host_call_seconds,
                 batch_size=rows * micro_batches * copies,
                 ipus=estimate.ipus * survey.mesh_ipus * copies,
             )

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ipujax.plan.stages.assignment import PieceFunction
+from ipujax.plan.stages.assignment import MicroBatchFunction
 from ipujax.report import Report
 from ipujax.train import RunConfig
-from ipujax.transforms.pipeline import pipeline, trace_piece, without_state
+from ipujax.transforms.pipeline import pipeline, trace_micro_batch, without_state
 
 GOALS = "throughput", "latency", "ipus"
 # Without a limit, a larger batch always gains a little. Twice the latency must buy this much throughput.
@@ -54,9 +54,11 @@ class Service:
     options: Mapping[str, Any]  # of `pipeline`, which the search passes on untouched
     config: RunConfig | None = None  # that all this was made from
 
-    def traced(self, rows: int) -> PieceFunction:
+    def traced(self, rows: int) -> MicroBatchFunction:
         fn = self.fn if self.state else without_state(self.fn)
-        return trace_piece(fn, self.params, self.state and self.state(rows), self.batch(rows), 1).function
+        return trace_micro_batch(
+            fn, self.params, self.state and self.state(rows), self.batch(rows), 1
+        ).function
 
     @property
     def schedule(self) -> str:

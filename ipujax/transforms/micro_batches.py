@@ -1,4 +1,4 @@
-"""Cut a batch into pieces, and trace a function of one piece."""
+"""Cut a batch into micro-batches, and trace a function of one micro-batch."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -14,13 +14,14 @@ from ipujax.transforms.function import leaf_names
 from ipujax.transforms.settings import MOST_COUNT
 
 
-def rows_per_piece(batch: Any, replicas: int, micro_batches: int) -> int:
-    pieces = replicas * micro_batches
+def rows_per_micro_batch(batch: Any, replicas: int, micro_batches: int) -> int:
+    total = replicas * micro_batches
     nodes = jax.tree.leaves(batch, is_leaf=lambda node: hasattr(node, "n_node"))
-    if pieces > 1 and any(hasattr(node, "n_node") and len(node.n_node.shape) == 1 for node in nodes):
+    if total > 1 and any(hasattr(node, "n_node") and len(node.n_node.shape) == 1 for node in nodes):
         raise ValueError(
-            f"batch holds one GraphsTuple, and cutting it into {pieces} pieces would cut through its graphs. "
-            f"Pad {pieces} packs to one size and stack them: jax.tree.map(lambda *x: jnp.stack(x), *packs)"
+            f"batch holds one GraphsTuple, and cutting it into {total} micro-batches "
+            "would cut through its graphs. "
+            f"Pad {total} packs to one size and stack them: jax.tree.map(lambda *x: jnp.stack(x), *packs)"
         )
     shapes = dict(zip(leaf_names(batch, "batch"), (leaf.shape for leaf in jax.tree.leaves(batch))))
     if not shapes:
@@ -28,42 +29,48 @@ def rows_per_piece(batch: Any, replicas: int, micro_batches: int) -> int:
     for name, shape in shapes.items():
         if shape and shape[0] > MOST_COUNT:
             raise ValueError(f"{name} has {shape[0]:,} rows, and a batch has at most {MOST_COUNT:,}")
-    for name, shape in shapes.items() if pieces > 1 else ():
+    for name, shape in shapes.items() if total > 1 else ():
         if not shape:
-            raise ValueError(f"{name} is a scalar, but every leaf of batch is cut into {pieces} pieces")
-        if shape[0] % pieces or not shape[0]:
-            fewer = shape[0] // pieces * pieces
+            raise ValueError(f"{name} is a scalar, but every leaf of batch is cut into {total} micro-batches")
+        if shape[0] % total or not shape[0]:
+            fewer = shape[0] // total * total
             counts = [] if shape[0] % replicas else divisors(shape[0] // replicas)
             nearest = min(counts, key=lambda n: abs(n - micro_batches), default=None)
             raise ValueError(
                 f"{name} has {shape[0]} rows, which do not divide into {replicas} replicas x {micro_batches} "
-                f"micro_batches = {pieces} pieces. Use {f'{fewer} or ' * (fewer > 0)}{fewer + pieces} rows"
+                f"micro_batches = {total} micro-batches. "
+                f"Use {f'{fewer} or ' * (fewer > 0)}{fewer + total} rows"
                 + f", or micro_batches={nearest}"
                 * (nearest is not None)
             )
-    return min((shape[0] for shape in shapes.values() if shape), default=1) // pieces
+    return min((shape[0] for shape in shapes.values() if shape), default=1) // total
 
 
-def piece_types(batch: Any, pieces: int) -> Any:
+def micro_batch_types(batch: Any, micro_batches: int) -> Any:
     def one(leaf: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(
-            (leaf.shape[0] // pieces, *leaf.shape[1:]) if leaf.shape else (), leaf.dtype
+            (leaf.shape[0] // micro_batches, *leaf.shape[1:]) if leaf.shape else (), leaf.dtype
         )
 
     return jax.tree.map(one, batch)
 
 
-def cut(batch: Any, pieces: int) -> Any:
-    """Each leaf with a new leading axis of pieces."""
-    return jax.tree.map(lambda x, one: x.reshape(pieces, *one.shape), batch, piece_types(batch, pieces))
+def cut(batch: Any, micro_batches: int) -> Any:
+    """Each leaf with a new leading axis of micro-batches."""
+    return jax.tree.map(
+        lambda x, one: x.reshape(micro_batches, *one.shape), batch, micro_batch_types(batch, micro_batches)
+    )
 
 
 def feed_of(
-    pieces: Sequence[jax.Array], replicas: int, weights: jax.Array | None = None, state: Sequence[Any] = ()
+    micro_batches: Sequence[jax.Array],
+    replicas: int,
+    weights: jax.Array | None = None,
+    state: Sequence[Any] = (),
 ) -> Feed:
-    count = len(pieces[0])
+    count = len(micro_batches[0])
     weights = jnp.ones(count, float) if weights is None else weights
-    feed = Feed(list(pieces), weights, jnp.arange(count, dtype=jnp.int32), list(state))
+    feed = Feed(list(micro_batches), weights, jnp.arange(count, dtype=jnp.int32), list(state))
     return jax.tree.map(lambda x: x.reshape(replicas, count // replicas, *x.shape[1:]), feed)
 
 

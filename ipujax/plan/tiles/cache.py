@@ -8,16 +8,16 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ipujax.graph.ir import OFF_CHIP, Graph, Node, Site, Value
+from ipujax.graph.ir import OFF_CHIP, Graph, Node, Placement, Value
 from ipujax.ops.pointwise import is_zero
-from ipujax.plan.forms import form_of, is_comparable
+from ipujax.plan.structure import is_comparable, structural_key
 from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Level
 from ipujax.plan.tiles.fuse import Fusion
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.plan.tiles.supersteps import Sequencer
 
 
-class Twins:
+class ProgramCache:
     """Remembers the programs that have been tiled."""
 
     def __init__(self) -> None:
@@ -26,28 +26,30 @@ class Twins:
     def build(self, sequencer: Sequencer) -> None:
         """Give a program its supersteps: a twin's, if it has one."""
         graph = sequencer.program.graph
-        site = _sole_site(graph)
-        if site is None:
+        placement = _sole_placement(graph)
+        if placement is None:
             sequencer.add_all()
             return
-        start = _start(sequencer, site)
+        start = _start(sequencer, placement)
         original = self._originals.get(start)
-        if original and (renaming := original.renaming(graph, site)):
+        if original and (renaming := original.renaming(graph, placement)):
             _copy(original, renaming, sequencer)
         else:
             sequencer.add_all()
-            self._originals[start] = _Original(sequencer.program, site, sequencer.dealer.next_tile[site])
+            self._originals[start] = _Original(
+                sequencer.program, placement, sequencer.allocator.next_tile[placement]
+            )
 
 
-def _sole_site(graph: Graph) -> Site | None:
+def _sole_placement(graph: Graph) -> Placement | None:
     """Where all of a graph's work is, apart from what it sends over the links."""
-    sites = {node.site for node in graph.nodes if node.channel != Level.LINK}
-    sites.update(graph.sites.values(), map(graph.site, graph.inputs))
-    sites.discard(OFF_CHIP)
-    return sites.pop() if len(sites) == 1 else None
+    placements = {node.placement for node in graph.nodes if node.channel != Level.LINK}
+    placements.update(graph.placements.values(), map(graph.placement, graph.inputs))
+    placements.discard(OFF_CHIP)
+    return placements.pop() if len(placements) == 1 else None
 
 
-def _start(sequencer: Sequencer, site: Site) -> Hashable:
+def _start(sequencer: Sequencer, placement: Placement) -> Hashable:
     """All that tiling depends on, but for the nodes. Those are slow to compare, and so are only counted."""
     program = sequencer.program
     graph = program.graph
@@ -55,7 +57,13 @@ def _start(sequencer: Sequencer, site: Site) -> Hashable:
         (program.layouts.get(v), sequencer.origins.get(v), v in program.donated) for v in graph.inputs
     )
     outputs = tuple(map(sequencer.pins.get, graph.outputs))
-    return sequencer.room(site), sequencer.dealer.next_tile[site], inputs, outputs, len(graph.nodes)
+    return (
+        sequencer.budget(placement),
+        sequencer.allocator.next_tile[placement],
+        inputs,
+        outputs,
+        len(graph.nodes),
+    )
 
 
 class _Likeness(NamedTuple):
@@ -66,7 +74,7 @@ class _Likeness(NamedTuple):
 def _likeness(graph: Graph) -> _Likeness | None:
     if not all(map(is_comparable, graph.nodes)):
         return None
-    form = form_of(graph.nodes)
+    form = structural_key(graph.nodes)
     values = [*form.read, *form.made]
     number_of = {value: number for number, value in enumerate(values)}.get
     traits = [
@@ -77,7 +85,7 @@ def _likeness(graph: Graph) -> _Likeness | None:
         [(value.data is None, is_zero(value)) for value in form.read],
         list(map(number_of, graph.inputs)),
         list(map(number_of, graph.outputs)),
-        {number_of(value) for value, site in graph.sites.items() if site == OFF_CHIP},
+        {number_of(value) for value, placement in graph.placements.items() if placement == OFF_CHIP},
     ]
     return _Likeness(traits, values)
 
@@ -87,7 +95,7 @@ class _Renaming(NamedTuple):
 
     values: Mapping[Value, Value]
     nodes: Mapping[Node, Node]
-    site: Site
+    placement: Placement
 
     def fusion(self, step: Superstep) -> Fusion:
         nodes = tuple(map(self.nodes.__getitem__, step.nodes))
@@ -97,18 +105,20 @@ class _Renaming(NamedTuple):
         nodes, operands, results = self.fusion(step)
         exchanges = tuple(map(self._exchange, step.exchanges))
         return step._replace(
-            nodes=nodes, site=self.site, operands=operands, results=results, exchanges=exchanges
+            nodes=nodes, placement=self.placement, operands=operands, results=results, exchanges=exchanges
         )
 
     def _exchange(self, exchange: Exchange) -> Exchange:
-        kind, level, phase, place, value, source, target, axes = exchange
+        kind, level, direction, position, value, source, target, axes = exchange
         ends = self._end(source), self._end(target)
-        return Exchange(kind, level, phase, place, self.values[value], *ends, axes)
+        return Exchange(kind, level, direction, position, self.values[value], *ends, axes)
 
     def _end(self, end: Held | Footprint) -> Held | Footprint:
         if isinstance(end, Footprint):
             return end
-        return Held(OFF_CHIP if end.site == OFF_CHIP else self.site, self._all(end.values), end.layouts)
+        return Held(
+            OFF_CHIP if end.placement == OFF_CHIP else self.placement, self._all(end.values), end.layouts
+        )
 
     def _all(self, values: tuple[Value, ...]) -> tuple[Value, ...]:
         return tuple(map(self.values.__getitem__, values))
@@ -117,29 +127,29 @@ class _Renaming(NamedTuple):
 @dataclass
 class _Original:
     program: Program
-    site: Site
-    next_tile: int  # of its site, once it had been tiled
+    placement: Placement
+    next_tile: int  # of its placement, once it had been tiled
 
     @functools.cached_property
     def likeness(self) -> _Likeness | None:
         return _likeness(self.program.graph)
 
-    def renaming(self, graph: Graph, site: Site) -> _Renaming | None:
+    def renaming(self, graph: Graph, placement: Placement) -> _Renaming | None:
         """None unless the graph is a twin of this program's."""
         own = self.likeness
         other = own and _likeness(graph)
         if not own or not other or own.traits != other.traits:
             return None
         nodes = dict(zip(self.program.graph.nodes, graph.nodes))
-        return _Renaming(dict(zip(own.values, other.values)), nodes, site)
+        return _Renaming(dict(zip(own.values, other.values)), nodes, placement)
 
 
 def _copy(original: _Original, renaming: _Renaming, sequencer: Sequencer) -> None:
     """Only what goes over the links is planned again, since it takes another route."""
     program = sequencer.program
-    for value, site in original.program.sites.items():
-        if site in (original.site, OFF_CHIP) and (own := renaming.values.get(value)):
-            program.sites[own] = renaming.site if site else OFF_CHIP
+    for value, placement in original.program.placements.items():
+        if placement in (original.placement, OFF_CHIP) and (own := renaming.values.get(value)):
+            program.placements[own] = renaming.placement if placement else OFF_CHIP
             if layout := original.program.layouts.get(value):
                 program.layouts[own] = layout
     for step in original.program.supersteps:
@@ -147,4 +157,4 @@ def _copy(original: _Original, renaming: _Renaming, sequencer: Sequencer) -> Non
             sequencer.add(renaming.fusion(step))
         else:
             program.supersteps.append(renaming.superstep(step))
-    sequencer.dealer.next_tile[renaming.site] = original.next_tile
+    sequencer.allocator.next_tile[renaming.placement] = original.next_tile

@@ -1,4 +1,4 @@
-"""Routines: graphs that several nodes call, each on its own operands. Passes work on a routine once."""
+"""An outlined function is a graph that several nodes call, so that passes work on it only once."""
 
 from dataclasses import dataclass
 
@@ -6,16 +6,16 @@ from jax.extend import core
 
 from ipujax.graph.ir import Graph, Node
 
-CALL = core.Primitive("routine")
+CALL = core.Primitive("outlined")
 
 
 @dataclass(frozen=True, eq=False)
-class Routine:
+class OutlinedFunction:
     graph: Graph
 
     def call(self, alike: Graph) -> Node:
-        """A node that stands for a graph like the routine's. It keeps that graph's `uids`, for rounding."""
+        """Return a call that replaces a graph of the same structure, and keeps its `uids` for rounding."""
         uids = {own.uid: other.uid for own, other in zip(self.graph.nodes, alike.nodes, strict=True)}
         last = alike.nodes[-1]
-        params = {"routine": self, "uids": uids}
+        params = {"outlined": self, "uids": uids}
         return Node(CALL, alike.inputs, alike.outputs, params, last.scope, last.traceback, last.uid)

@@ -10,7 +10,7 @@ from ipujax.ops import RULES, pointwise, views
 _COMPARABLE = frozenset({*pointwise.SLOTS, *views.NAMES, *RULES})
 
 
-class Form(NamedTuple):
+class StructuralKey(NamedTuple):
     """Nodes with an equal `structure` and `params` differ at most in their constants and their scopes."""
 
     structure: Hashable
@@ -23,7 +23,7 @@ def is_comparable(node: Node) -> bool:
     return (node.name in _COMPARABLE or bool(node.channel)) and not node.has_effects
 
 
-def form_of(nodes: Iterable[Node]) -> Form:
+def structural_key(nodes: Iterable[Node]) -> StructuralKey:
     """Of nodes that are comparable."""
     structure: list[Hashable] = []
     params = []
@@ -43,4 +43,4 @@ def form_of(nodes: Iterable[Node]) -> Form:
             made.append(value)
     for value in numbers:
         structure += value.shape, value.dtype, value.sharding, value.opaque, value.is_literal
-    return Form(tuple(structure), params, read, made)
+    return StructuralKey(tuple(structure), params, read, made)

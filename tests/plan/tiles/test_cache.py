@@ -11,7 +11,7 @@ from corruptions import programs
 from oracle import assert_close, chip, normal, typed
 
 import ipujax
-from ipujax.plan.tiles import twins
+from ipujax.plan.tiles import cache as twins
 
 STAGES = 6
 SYSTEM = chip(23, ipus=16)
@@ -41,7 +41,7 @@ def described(plan):
         plan.counts.tolist(),
         [buffer[:7] for buffer in plan.memory.buffers],
         [
-            (step.site, step.split, step.work, step.temporary_bytes, [node.scope for node in step.nodes])
+            (step.placement, step.split, step.work, step.temporary_bytes, [node.scope for node in step.nodes])
             for program in programs(plan)
             for step in program.supersteps
         ],
@@ -49,7 +49,7 @@ def described(plan):
 
 
 def stages_copied(layer, rows=8, **options):
-    """The slots that are copies, in a plan that is just the one without any."""
+    """The tasks that are copies, in a plan that is just the one without any."""
     params = [{"w": typed(40, 40), "b": typed(40)}] * STAGES
 
     def planned():
@@ -62,7 +62,7 @@ def stages_copied(layer, rows=8, **options):
         plan = planned()
     assert described(plan) == described(tiled)
     copies = [call.args[-1].program for call in copy.call_args_list]
-    return {slot.name for slot in plan.slots if slot.program in copies}
+    return {task.name for task in plan.tasks if task.program in copies}
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_middle_stages_are_copies(options):
     assert stages_copied(layer, **options) >= {"stage 3 forward", "stage 4 forward", "stage 2 backward"}
 
 
-def test_a_stage_with_other_room_is_no_copy():
+def test_a_stage_with_other_budget_is_no_copy():
     proportions = (0.6, 0.6, 0.6, 0.6, 0.001, 0.6)
     copied = stages_copied(layer, rows=2048, memory_proportion=proportions)
     assert "stage 3 forward" in copied and "stage 4 forward" not in copied
@@ -100,6 +100,6 @@ def test_a_copy_computes_with_its_own_weights_and_literals():
     with mock.patch.object(twins, "_copy", wraps=twins._copy) as copy:
         new, _, _ = step(params, step.init(params), x, key)
     copies = [call.args[-1].program for call in copy.call_args_list]
-    assert any(slot.program in copies for slot in step.plan(params, step.init(params), x, key).slots)
+    assert any(task.program in copies for task in step.plan(params, step.init(params), x, key).tasks)
     gradients = jax.jit(jax.grad(loss))(params, x, jax.random.fold_in(key, 0))
     assert_close(new, jax.tree.map(np.subtract, params, gradients))

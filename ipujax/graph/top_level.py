@@ -1,6 +1,6 @@
-"""The outline of a pipelined function: its top-level equations, ready to be cut into stages.
+"""The top-level graph of a pipelined function: its top-level equations, ready to be cut into stages.
 
-Unlike a flat graph, an outline keeps `checkpoint` and custom derivatives whole, so it can be
+Unlike a flat graph, a top-level graph keeps `checkpoint` and custom derivatives whole, so it can be
 differentiated. That is done once, with each equation tagged by its position. Every node of the gradient
 then knows its `origin`, and trying another split is only a new map from origins to stages.
 """
@@ -24,7 +24,7 @@ from ipujax.graph.markers import Scope, tag
 from ipujax.graph.mesh import Axes
 from ipujax.graph.source import is_users
 
-Place = tuple[int, int]  # an equation's uid, and an iteration if it is a scan over layers
+CutPoint = tuple[int, int]  # an equation's uid, and an iteration if it is a scan over layers
 # The optimizer ignores the gradient of a frozen parameter. A constant is an array that the loss closes over.
 Kind = Literal["trained", "frozen", "constant"]
 _MOST_UNROLLED_TRIPS = 64
@@ -40,10 +40,10 @@ class Part(NamedTuple):
 
 
 @dataclass(eq=False)
-class Outline:
+class TopLevelGraph:
     graph: Graph  # its first inputs are the parts
     parts: tuple[Part, ...]
-    places: tuple[Place, ...]  # of the nodes, ascending
+    cut_points: tuple[CutPoint, ...]  # of the nodes, ascending
     checkpoints: Mapping[int, Node]  # by uid: the opened checkpoint that a node came from
     _flat: dict[object, Graph] = field(default_factory=dict)
 
@@ -135,17 +135,19 @@ def _with_gradients(fn: Callable[..., list[Any]], parts: Sequence[Part], *arrays
     ]
 
 
-def outline(
+def top_level(
     jaxpr: compat.ClosedJaxpr, names: Sequence[str], kinds: Sequence[Kind], spans: Callable[[Node], bool]
-) -> Outline:
+) -> TopLevelGraph:
     """Open the user's own `jit`s, whatever holds markers, and each checkpoint that `spans` stages."""
-    builder = _Outliner(spans)
+    builder = _TopLevelBuilder(spans)
     graph = builder.graph(jaxpr, names)
-    places = tuple((node.uid, 0) for node in graph.nodes)
-    return Outline(graph, tuple(itertools.starmap(Part, enumerate(kinds))), places, builder.checkpoints)
+    cut_points = tuple((node.uid, 0) for node in graph.nodes)
+    return TopLevelGraph(
+        graph, tuple(itertools.starmap(Part, enumerate(kinds))), cut_points, builder.checkpoints
+    )
 
 
-class _Outliner(Builder):
+class _TopLevelBuilder(Builder):
     def __init__(self, spans: Callable[[Node], bool]) -> None:
         super().__init__()
         self.spans = spans

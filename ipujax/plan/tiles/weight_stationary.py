@@ -8,27 +8,29 @@ from ipujax.graph.ir import Graph, Node, Value
 from ipujax.ops.rearranging import Origin, Storage
 from ipujax.ops.views import source_axes
 from ipujax.plan.tiles.layout import Layout
-from ipujax.plan.tiles.search import resting_layout
+from ipujax.plan.tiles.search import weight_stationary_layout
 from ipujax.plan.tiles.target import Target
 
 Axes = tuple[int | None, ...]  # the argument's axis behind each axis of a view of it
 
 
-def resting_layouts(graph: Graph, arguments: Sequence[Value], target: Target) -> dict[Value, Layout]:
+def weight_stationary_layouts(
+    graph: Graph, arguments: Sequence[Value], target: Target
+) -> dict[Value, Layout]:
     """Of those arguments that gain by it, from tile 0."""
     layouts = {}
     unread = {value for value in arguments if len(value.shape) > 1}
     shown: dict[Value, tuple[Value, Axes]] = {
         value: (value, tuple(range(len(value.shape)))) for value in unread
     }
-    for node, place, argument, axes in _products(graph, shown):
-        if argument not in unread or node.site != graph.site(argument):
+    for node, position, argument, axes in _products(graph, shown):
+        if argument not in unread or node.placement != graph.placement(argument):
             continue
         unread.remove(argument)
         storages = [Storage.plain(value.shape) for value in node.inputs]
-        storages[place] = Storage.plain(node.inputs[place].shape, Origin.ARGUMENT)
+        storages[position] = Storage.plain(node.inputs[position].shape, Origin.ARGUMENT)
         rule = ops.describe(node, target.system, target.partials).reading(storages)
-        if layout := resting_layout(rule, place, target.room(node.site)):
+        if layout := weight_stationary_layout(rule, position, target.budget(node.placement)):
             own = [axes.index(axis) if axis in axes else None for axis in range(len(argument.shape))]
             counts = tuple(1 if axis is None else layout.counts[axis] for axis in own)
             strides = tuple(0 if axis is None else layout.strides[axis] for axis in own)
@@ -43,7 +45,9 @@ def _products(
     for node in graph.nodes:
         if node.name in ops.PRODUCTS:
             yield from (
-                (node, place, *shown[value]) for place, value in enumerate(node.inputs) if value in shown
+                (node, position, *shown[value])
+                for position, value in enumerate(node.inputs)
+                if value in shown
             )
         elif node.bodies:
             wires = wiring(node)

@@ -1,0 +1,35 @@
+"""Deal out first tiles in turn, so that small tensors and their kernels do not pile up."""
+
+import collections
+
+from ipujax.graph.ir import Placement, Value
+from ipujax.plan.tiles.layout import Layout, spread
+from ipujax.plan.tiles.target import Target
+
+_NEARLY_ALL = 0.9  # of the tiles: such layouts all start at tile 0, so that they line up
+
+
+class TileAllocator:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self.next_tile: dict[Placement, int] = collections.defaultdict(int)
+
+    def first_tile(self, placement: Placement, used: int) -> int:
+        tiles = self._target.tiles(placement)
+        if used >= _NEARLY_ALL * tiles:
+            return 0
+        first = self.next_tile[placement]
+        self.next_tile[placement] = (first + used) % tiles
+        return first
+
+    def home(self, value: Value, placement: Placement, layout: Layout | None = None) -> Layout:
+        """A fresh place for a layout: by default one that spreads the value as thinly as is worthwhile."""
+        layout = layout or self._spread(value, placement)
+        return layout.from_tile(self.first_tile(placement, layout.tiles))
+
+    def beside(self, value: Value, placement: Placement, other: Layout) -> Layout:
+        """A place that starts where another does, and so takes no turn."""
+        return self._spread(value, placement).shifted(other.first, self._target.tiles(placement))
+
+    def _spread(self, value: Value, placement: Placement) -> Layout:
+        return spread(value.shape, 0 if value.opaque else value.itemsize, self._target.tiles(placement))
