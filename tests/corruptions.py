@@ -114,9 +114,9 @@ def wrong_ends(end):
 def wrong_exchanges(exchange):
     """(the field, the exchange with it wrong); None for one that is left out."""
     yield "missing", None
-    for name, kinds in (("kind", Kind), ("level", Level), ("phase", Direction)):
+    for name, kinds in (("kind", Kind), ("level", Level), ("direction", Direction)):
         yield from ((name, exchange._replace(**{name: k})) for k in kinds if k != getattr(exchange, name))
-    yield "place", exchange._replace(position=exchange.position + 1)
+    yield "position", exchange._replace(position=exchange.position + 1)
     yield "axes", exchange._replace(axes=() if exchange.axes else (Axis("other", 2),))
     yield "value", exchange._replace(value=exchange.value.another())
     for name in ("source", "target"):

@@ -9,7 +9,7 @@ import jax.core
 import numpy as np
 
 if TYPE_CHECKING:
-    from ipujax.graph.ir import Graph, Node, Value
+    from ipujax.graph.ir import Graph, Node, Placement, Value
 
 # The types of a line's operands and results already say these, or they mean nothing to a plan.
 _SILENT_PARAMS = frozenset({

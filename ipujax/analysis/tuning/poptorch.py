@@ -10,7 +10,7 @@ from typing import Any
 from ipujax.graph.ir import Value
 from ipujax.plan import Plan
 from ipujax.plan.ports import Parameter
-from ipujax.plan.sections import Blueprint
+from ipujax.plan.sections import SectionSpec
 from ipujax.train import RunConfig
 from ipujax.train.defaults import resolve
 from ipujax.train.loop.optimizers import SGD_MOMENTUM
@@ -72,7 +72,7 @@ def _memory(plan: Plan) -> Iterator[str]:
 
 def _precision(plan: Plan, options: Mapping[str, Any], run: RunConfig | None) -> Iterator[str]:
     assert plan.pipeline is not None
-    slots = plan.pipeline.slots
+    slots = plan.pipeline.tasks
     weights = {str(value.dtype) for slot in slots for value in _parameters(slot)}
     weights = {dtype for dtype in weights if "float" in dtype}
     computed = {str(value.dtype) for slot in slots for node in slot.graph.nodes for value in node.outputs}
@@ -142,7 +142,7 @@ def _blocks(plan: Plan) -> Iterator[str]:
 def _recomputation(plan: Plan) -> Iterator[str]:
     assert plan.pipeline is not None
     of_stages = plan.pipeline.batching.recompute and len(plan.stage_ipus) > 1
-    of_layers = any(node.scope.recomputed for slot in plan.pipeline.slots for node in slot.graph.nodes)
+    of_layers = any(node.scope.recomputed for slot in plan.pipeline.tasks for node in slot.graph.nodes)
     if of_stages or of_layers:
         mode = "Pipeline" if _is_pipelined(plan) else "Standard"
         yield f'opts._Popart.set("autoRecomputation", int(popart.RecomputationType.{mode}))'
@@ -207,13 +207,13 @@ def _left_over(options: Mapping[str, Any]) -> Iterator[str]:
             yield f"# {name}={value!r} is not carried over."
 
 
-def _parameters(slot: Blueprint) -> set[Value]:
+def _parameters(slot: SectionSpec) -> set[Value]:
     return {value for value, port in slot.reads.items() if isinstance(port, Parameter)}
 
 
 def _first_parameter(plan: Plan, stage: int) -> str:
     assert plan.pipeline is not None
-    slot = plan.pipeline.slots[stage]
+    slot = plan.pipeline.tasks[stage]
     weights = _parameters(slot)
     used = (value.name for node in slot.graph.nodes for value in node.inputs if value in weights)
     return repr(next(used)) if weights else ""
