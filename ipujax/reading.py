@@ -1,24 +1,29 @@
 """From a user's file to text or to YAML values, with one error type. Every package may import this."""
 
+import contextlib
+import contextvars
+import functools
 import gzip
-import math
+import io
+import itertools
+import json
 import os
-import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-from ruamel.yaml import YAML, SafeConstructor
+from ruamel.yaml import YAML, MappingNode, Node, SafeConstructor, SafeRepresenter, ScalarNode
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 PathLike = str | os.PathLike[str]
 
 MAX_FILE_BYTES = 2**28
+MAX_ROWS = 20_000_000  # A short row takes far more memory and time than its bytes suggest.
 MAX_YAML_BYTES = 2**20
+_MAX_ALIASED_CHARS = 2**16
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_WIDE_ENCODINGS = ["utf_16_le", "utf_16_be", "utf_32"]  # these fit any bytes, so they need a zero to show
+_ENCODING = contextvars.ContextVar[str | None]("encoding", default=None)
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file; save it as CSV or text",
@@ -42,21 +47,42 @@ class DataError(ValueError):
 
 
 def check_file(path: Path, limit_bytes: int = MAX_FILE_BYTES) -> None:
-    """Refuse what is missing, is no regular file or is too large, without reading it."""
+    """Refuse a path that is missing, is no regular file or is too large, without reading it."""
     if not path.is_file():
         raise DataError(path, "is not a regular file" if path.exists() else "no such file or folder")
     if (size := path.stat().st_size) > limit_bytes:
         raise DataError(path, f"is {size:,} bytes, and the limit is {limit_bytes:,}")
 
 
-def read_text(path: Path, limit_bytes: int = MAX_FILE_BYTES) -> str:
-    """A file's text with `\\n` line ends, from UTF-8, UTF-16, UTF-32 or Windows-1252, and from gzip."""
+def check_rows(path: Path, count: int, unit: str) -> None:
+    """Refuse a file that has too many rows, lines or records, before any of them is parsed."""
+    if count > MAX_ROWS:
+        raise DataError(path, f"has {count:,} {unit}, and the limit is {MAX_ROWS:,}")
+
+
+@contextlib.contextmanager
+def decoding(encoding: str | None) -> Iterator[None]:
+    """Read files in this encoding inside the block, unless they start as UTF-16, UTF-32 or with a BOM."""
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise ValueError(f"encoding must name a text encoding, such as cp1252, not {encoding!r}") from None
+    token = _ENCODING.set(encoding)
+    try:
+        yield
+    finally:
+        _ENCODING.reset(token)
+
+
+def read_text(path: Path, limit_bytes: int = MAX_FILE_BYTES, *, errors: str = "strict") -> str:
+    """Return the text of a file, which may be gzipped, with `\\n` line ends. See also `decoding`."""
     raw = _read_bytes(path, limit_bytes)
+    check_rows(path, max(raw.count(b"\n"), raw.count(b"\r")), "lines")
     for magic, kind in _BINARY_FORMATS.items():
         if raw.startswith(magic):
             raise DataError(path, f"is {kind}")
     # Ctrl-Z ends files that DOS tools wrote; a mark after a line end comes from joining files.
-    text = _decode(path, raw).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = _decode(path, raw, errors).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     text = text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
     if (at := text.find("\0")) >= 0:
         raise DataError(path, "holds a NUL byte, so it is not text", text.count("\n", 0, at) + 1)
@@ -79,39 +105,46 @@ def _read_bytes(path: Path, limit_bytes: int) -> bytes:
     return raw
 
 
-def _decode(path: Path, raw: bytes) -> str:
-    # Text is never refused for looking odd. Valid UTF-8 wins: the library's own ranking takes English with
-    # a few Cyrillic letters for Windows-1252.
-    encodings = _WIDE_ENCODINGS if 0 in raw[:2] else _ENCODINGS
-    matches = charset_normalizer.from_bytes(raw, cp_isolation=encodings, threshold=math.inf)
-    best = min(matches, key=lambda match: (not match.bom, match.encoding != "utf_8"), default=None)
-    if best is not None and (best.encoding != "cp1252" or _is_western(raw)):
-        return str(best)
+def _decode(path: Path, raw: bytes, errors: str) -> str:
+    # Only the forms of Unicode show in the first bytes. A code page never does, so none is guessed.
+    shown = json.detect_encoding(raw)
+    encoding = (_ENCODING.get() or shown) if shown == "utf-8" else shown
     try:
-        return raw.decode("utf-8")
+        return raw.decode(encoding, errors)
     except UnicodeDecodeError as error:
-        cause = f"byte 0x{raw[error.start]:02x} is not valid UTF-8; save the whole file as UTF-8"
-        raise DataError(path, cause, raw.count(b"\n", 0, error.start) + 1) from None
-
-
-def _is_western(raw: bytes) -> bool:
-    """Windows-1252 also fits damaged UTF-8, and other scripts' code pages, whose letters come in runs."""
-    return raw.decode("utf-8", "ignore").isascii() and not re.search(rb"[\xc0-\xff]{4}", raw)
+        cause = (
+            f"byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()}, and a file does not "
+            "say which code page it is in. Save the whole file as UTF-8, or set encoding: cp1252 for "
+            "Western Europe, cp1250 for Central Europe, cp1251 for Cyrillic, and so on"
+        )
+        raise DataError(path, cause, error.object.count(b"\n", 0, error.start) + 1) from None
 
 
 class _Constructor(SafeConstructor):
-    """No setting is a date, so `2024-01-02` is the name of a file or of a system."""
+    """Reads `2024-01-02` as text. No setting is a date, so it is the name of a file or of a system."""
 
 
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
 
 
+class _Representer(SafeRepresenter):
+    """Writes each value out in full, where YAML's default is an alias for a repeated one."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
 def parse_yaml(text: str, source: PathLike) -> Any:
-    """YAML 1.2, in which 0100 is a hundred and no key appears twice. Errors name the `source`."""
+    """Parse YAML 1.2, in which 0100 is a hundred and no key appears twice. Errors name the `source`."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
     try:
-        return yaml.load(text)
+        if (root := yaml.compose(text)) is None:
+            return None
+        _check_nodes(root, len(text) + _MAX_ALIASED_CHARS, source)
+        return yaml.constructor.construct_document(root)
+    except DataError:
+        raise
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         raise DataError(source, f"not valid YAML: {error.problem}", line) from None
@@ -119,9 +152,39 @@ def parse_yaml(text: str, source: PathLike) -> Any:
         raise DataError(source, f"not valid YAML: {str(error).splitlines()[0]}") from None
 
 
+def _check_nodes(root: Node, limit_chars: int, source: PathLike) -> None:
+    """Refuse undecodable values, and aliases that multiply, which would take for ever to check or print."""
+
+    @functools.cache
+    def expanded_chars(node: Node) -> int:
+        line = node.start_mark.line + 1
+        if isinstance(node, ScalarNode):
+            if "\N{REPLACEMENT CHARACTER}" in node.value:
+                raise DataError(source, f"{node.value[:40]!r} is not UTF-8; save the file as UTF-8", line)
+            return len(node.value)
+        children = itertools.chain(*node.value) if isinstance(node, MappingNode) else node.value
+        if (chars := 1 + sum(max(expanded_chars(child), 1) for child in children)) > limit_chars:
+            raise DataError(source, f"its aliases expand to over {limit_chars:,} characters", line)
+        return chars
+
+    expanded_chars(root)
+
+
+def dump_yaml(value: Any, *, one_line: bool = False) -> str:
+    """Return plain values as YAML that `parse_yaml` reads back, with the keys in their own order."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
+    yaml.default_flow_style = one_line
+    yaml.sort_base_mapping_type_on_output = False  # pyright: ignore[reportAttributeAccessIssue]
+    yaml.width = MAX_YAML_BYTES
+    text = io.StringIO()
+    yaml.dump(value, text)
+    return text.getvalue().strip() if one_line else text.getvalue()
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
-    """A file of settings."""
-    values = parse_yaml(read_text(path, MAX_YAML_BYTES), path)
+    """Read a file of settings. Its comments may be in any code page, since they mean nothing."""
+    values = parse_yaml(read_text(path, MAX_YAML_BYTES, errors="replace"), path)
     if not isinstance(values, dict):
         raise DataError(path, "expected lines of `key: value`")
     return {str(key): value for key, value in values.items()}

@@ -25,6 +25,7 @@ ipujax predict runs/cora graph.npz
 ipujax predict runs/friends friendships.csv --links candidates.csv
 """
 _KEYS = (
+    "encoding",
     "text_column",
     "pair_column",
     "time_column",
@@ -84,7 +85,7 @@ def run(args: argparse.Namespace) -> Output:
     for key, choices in _FOR_INFERENCE.items():
         if changes.get(key) not in (None, *choices):
             raise ValueError(f"to predict, --{key} is {' or '.join(choices)}, not {changes[key]}")
-    for key in ("text_column", "pair_column"):
+    for key in ("encoding", "text_column", "pair_column"):
         if args.text and changes.get(key):
             raise ValueError(f"--{key.replace('_', '-')} applies to an INPUT file, not to --text")
 

@@ -15,8 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-import yaml
-
+from ipujax.reading import dump_yaml
 from ipujax.train.schema import coerce, read_mapping, refuse_unknown, suggest
 
 FORMAT_VERSION = 1
@@ -105,6 +104,7 @@ class RunConfig:
     cache_length: int | None = _model("tokens of each sequence that a decoder's cache holds as it generates")
 
     data: str | None = _data("a file or folder; by default a built-in data set")
+    encoding: str | None = _data("the code page of data files that are not Unicode, such as cp1252 or cp1250")
     text_column: str | None = _data("the table column that holds the text")
     pair_column: str | None = _data("the table column that holds the second text of a pair")
     pairs: bool | None = _data("whether each text has a second half; from the data")
@@ -240,7 +240,7 @@ class RunConfig:
         return {"version": FORMAT_VERSION} | values | lists
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True)
+        return dump_yaml(self.to_dict())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_text(self.to_yaml(), encoding="utf-8")

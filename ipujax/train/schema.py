@@ -89,7 +89,7 @@ def read_mapping(path: Path, known: Collection[str]) -> dict[str, Any]:
         try:
             refuse_unknown([key], known)
         except ValueError as error:
-            lines = enumerate(read_text(path).split("\n"), 1)
+            lines = enumerate(read_text(path, errors="replace").split("\n"), 1)
             line = next((n for n, text in lines if re.match(rf"""["']?{re.escape(key)}\W""", text)), None)
             raise DataError(path, str(error), line) from None
     return values

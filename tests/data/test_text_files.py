@@ -46,7 +46,7 @@ SAVED = {
         f"{name}.csv": CLEAN.encode(name)
         for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
     },
-    "windows.csv": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": CLEAN.replace("\n", "\r\n"),
     "mac.csv": CLEAN.replace("\n", "\r").rstrip(),
     "semicolons.csv": delimited(delimiter=";"),
     "named-separator.csv": "sep=|\n" + delimited(delimiter="|"),
@@ -91,7 +91,7 @@ BROKEN = [
     ("a.csv", "text,label,Text\na,b,c\n", 1, "2 columns named 'text'"),
     ("a.csv", "text,label\na,x\nb,x\n", None, "at least two"),
     ("a.csv", CLEAN.encode() + "é,fee\n".encode("cp1252"), 8, "0xe9 is not valid UTF-8"),
-    ("a.csv", "text,label\nпривет,x\n".encode("cp1251"), 2, "save the whole file as UTF-8"),
+    ("a.csv", "text,label\nпривет,x\n".encode("cp1251"), 2, "Save the whole file as UTF-8"),
     ("a.csv", "text,label\n", None, "no rows"),
     ("a.csv", "", None, "no rows"),
     ("a.csv", b"PK\x03\x04rest", None, "Excel"),

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-import yaml
 from train.samples import assert_same_run, logged, saved_steps
 
 from ipujax.train import RunConfig, join_processes, predict, train
@@ -153,7 +152,7 @@ def assert_one_model(state, models):
     """`models` maps a length in steps to its weights and its micro-batches."""
     lengths = set()
     if (state / "config.yaml").exists():
-        lengths.add(yaml.safe_load((state / "config.yaml").read_text())["steps"])
+        lengths.add(RunConfig.load(state / "config.yaml").steps)
     if (state / "result.json").exists():
         result = json.loads((state / "result.json").read_text())
         lengths |= {result["steps"], result["config"]["steps"]}

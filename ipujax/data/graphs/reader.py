@@ -16,7 +16,7 @@ from ipujax.data.graphs.formats.pairs import read_lone_edges
 from ipujax.data.graphs.formats.tables import find_tables, read_tables, table_role
 from ipujax.data.graphs.formats.tu import read_tu
 from ipujax.data.graphs.request import Request, listed
-from ipujax.reading import DataError, PathLike
+from ipujax.reading import DataError, PathLike, decoding
 
 _MAX_ATOMS = 4096
 
@@ -33,6 +33,7 @@ def read_graphs(
     sparse: bool = False,
     features: Collection[str] = (),
     time_column: str | None = None,
+    encoding: str | None = None,
 ) -> Graphs:
     """Graphs from an `.npz` file, or a folder of OGB's files, TU text files, or node and edge tables.
 
@@ -49,6 +50,7 @@ def read_graphs(
         features: for prediction, the columns of the node table that the model was trained on. They stay
             features even if they look like masks or names.
         time_column: for links, the column of the edge table that holds the time, if its name is unusual.
+        encoding: the code page of tables that are not Unicode, such as `"cp1252"`.
     """
     if task not in (None, *get_args(Task)):
         raise ValueError(f"task must be one of {', '.join(get_args(Task))}, not {task!r}")
@@ -65,7 +67,8 @@ def read_graphs(
     )
     try:
         lone = _lone_edges(path, request) if task == "link" else None
-        graphs = read_lone_edges(lone, request) if lone else _read(_locate(path), request)
+        with decoding(encoding):
+            graphs = read_lone_edges(lone, request) if lone else _read(_locate(path), request)
         if labelled and task != "link":
             _check_labels(path, graphs)
     except DataError as error:

@@ -28,7 +28,7 @@ def read_times(table: Table, column: str) -> np.ndarray:
         if cell in seconds:
             continue
         try:
-            moment = datetime.datetime.fromisoformat(cell.strip('"').replace("/", "-"))
+            moment = datetime.datetime.fromisoformat(cell.replace("/", "-"))
         except ValueError:
             forms = "write numbers, or dates with the year first, as in 2024-01-31 or 2024-01-31 09:30"
             raise table.error(

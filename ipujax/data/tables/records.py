@@ -1,12 +1,15 @@
 """JSON, JSON Lines and Parquet as Python values, each with the line or row on which it starts."""
 
 import collections
+import datetime
+import decimal
 import json
 import re
 from pathlib import Path
 from typing import Any
 
-from ipujax.reading import MAX_FILE_BYTES, DataError, check_file, read_text
+from ipujax.data.files import note
+from ipujax.reading import MAX_FILE_BYTES, DataError, check_file, check_rows, read_text
 
 _BATCH_ROWS = 1024
 
@@ -23,7 +26,8 @@ _JSON_GAP = re.compile(r"[\s,]*")
 
 
 def json_values(path: Path, text: str) -> list[tuple[int, Any]]:
-    """Each JSON value in `text` with the line it starts on: one for a JSON file, many for JSON Lines."""
+    """Return each JSON value in `text` with its first line: one for a JSON file, many for JSON Lines."""
+    check_rows(path, text.count("{") + text.count("["), "opening brackets")
     values, line, counted, end = [], 1, 0, 0
     while (gap := _JSON_GAP.match(text, end)) and (start := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
@@ -41,7 +45,7 @@ def json_values(path: Path, text: str) -> list[tuple[int, Any]]:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    """A file that holds one JSON object."""
+    """Read a file that holds one JSON object."""
     values = json_values(path, read_text(path))
     if len(values) != 1 or not isinstance(values[0][1], dict):
         raise DataError(path, "must hold one JSON object, {...}")
@@ -49,22 +53,25 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def parquet_records(path: Path) -> list[tuple[int, Any]]:
-    """Each row as a dict. Numbered classes get the names that Hugging Face's `datasets` stored for them."""
+    """Return each row as JSON's values. Numbered classes get the names that Hugging Face stored for them."""
     import pyarrow.parquet  # Slow to import, and most runs never need it.
 
     check_file(path)
-    batches, size_bytes = [], 0
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             metadata = file.schema_arrow.metadata or {}
-            for batch in file.iter_batches(_BATCH_ROWS):
-                size_bytes += batch.nbytes
-                if size_bytes > MAX_FILE_BYTES:
-                    raise DataError(path, f"unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes")
-                batches.append(batch)
+            batches = _batches(path, file)
         records = [record for batch in batches for record in batch.to_pylist()]
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(path, f"is not a whole Parquet file ({error})") from None
+    for column in list(records[0]) if records else ():
+        try:
+            for record in records:
+                record[column] = _plain(record[column])
+        except UnicodeDecodeError:
+            note(path, f"{column[:40]!r} is not read, since it holds bytes that are not UTF-8 text")
+            for record in records:
+                del record[column]
     features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
     for column, feature in features.items():
         if names := _class_names(feature):
@@ -73,8 +80,42 @@ def parquet_records(path: Path) -> list[tuple[int, Any]]:
     return list(enumerate(records, 1))
 
 
+def _batches(path: Path, file: Any) -> list[Any]:
+    """Unpack a Parquet file. What its footer shows to be too large is refused before that."""
+    check_rows(path, file.metadata.num_rows, "rows")
+    too_large = DataError(path, f"unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes")
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+    if sum(max(chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks) > MAX_FILE_BYTES:
+        raise too_large
+    batches, size_bytes = [], 0
+    for batch in file.iter_batches(_BATCH_ROWS):
+        # A dictionary holds each value once, but its rows will each get a copy.
+        columns = (c.dictionary_decode() if hasattr(c, "dictionary") else c for c in batch.columns)
+        if (size_bytes := size_bytes + sum(column.nbytes for column in columns)) > MAX_FILE_BYTES:
+            raise too_large
+        batches.append(batch)
+    return batches
+
+
+def _plain(value: Any) -> Any:
+    """Turn a value of a type that JSON lacks into the number or the text that a CSV file would hold."""
+    if isinstance(value, str | int | float):
+        return value
+    match value:
+        case decimal.Decimal():
+            return int(value) if value == int(value) else float(value)
+        case bytes():
+            return value.decode()
+        case datetime.date() | datetime.time():
+            return str(value)
+        case list():
+            return list(map(_plain, value))
+    return value
+
+
 def _class_names(feature: Any) -> dict[int, str]:
-    """Of a column of classes, or of lists of them."""
+    """Return the name of each number in a column of classes, or of lists of classes."""
     match feature:
         case {"names": [*names]}:
             return dict(enumerate(names))

@@ -111,7 +111,7 @@ def _digest(file: Path) -> str:
 
 def _without_paths(config: RunConfig) -> RunConfig:
     """They tell of the trainer's machine, and mean nothing on another. A system's file is written out."""
-    config = config.replace(data=None)
+    config = config.replace(data=None, encoding=None)  # new files need not be encoded like the training data
     if config.pretrained is not None and os.path.isabs(config.pretrained):
         config = config.replace(pretrained=None)
     base = config.system.get("base", "bow") if isinstance(config.system, dict) else config.system

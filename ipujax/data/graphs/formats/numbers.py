@@ -31,7 +31,7 @@ def read_numbers(
 
     check_file(path, MAX_ARRAY_BYTES)
     try:
-        values = _gather(path, _streamed(path, gaps), np.dtype(dtype), gaps)
+        values = _gather(path, _at_most(path, _streamed(path, gaps), rows, of), np.dtype(dtype), gaps)
     except (pyarrow.ArrowException, OSError) as error:
         try:
             values = _gather(path, _line_by_line(path, gaps), np.dtype(dtype), gaps)
@@ -56,6 +56,16 @@ def row_error(path: Path, row: int, cause: str) -> DataError:
     except (DataError, StopIteration):  # too large to read as text, or the row is all gaps
         line = row + 1
     return DataError(path, cause, line)
+
+
+def _at_most(path: Path, blocks: Iterable[np.ndarray], rows: int | None, of: str) -> Iterator[np.ndarray]:
+    """Stop unpacking a file as soon as it is far longer than it should be."""
+    count = 0
+    for block in blocks:
+        if rows is not None and count > rows:
+            raise DataError(path, f"has over {count:,} lines of numbers, but there are {rows:,} {of}")
+        count += len(block)
+        yield block
 
 
 def _gather(path: Path, blocks: Iterable[np.ndarray], dtype: np.dtype, gaps: bool) -> np.ndarray:

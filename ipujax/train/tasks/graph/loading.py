@@ -13,6 +13,7 @@ from ipujax.data.files import MAX_ARRAY_BYTES
 from ipujax.data.graphs.dataset import shares
 from ipujax.data.graphs.formats.pairs import read_links
 from ipujax.data.graphs.request import listed
+from ipujax.reading import decoding
 from ipujax.train.config import RunConfig
 from ipujax.train.defaults import default_task, resolve, resolve_sampled, row_bytes
 from ipujax.train.tasks.datasets import Answerable, Dataset, with_facts
@@ -37,6 +38,7 @@ def read(config: RunConfig) -> Dataset:
             directed=config.directed,
             split=None if task == "link" else config.split,
             sparse=True,
+            encoding=config.encoding,
             time_column=config.time_column if task == "link" else None,
         )
     elif config.split is not None:
@@ -137,6 +139,7 @@ def read_new(
         labelled=False,
         directed=config.directed,
         sparse=True,
+        encoding=config.encoding,
         features={name.split("=")[0] for name in names["node_features"]},
         time_column=config.time_column if config.task == "link" else None,
     )
@@ -151,7 +154,8 @@ def read_new(
     if config.has_table:
         graphs = node_tables.with_trained_rows(graphs, config, names)
     if config.task == "link":
-        asked = read_links(links, graphs, config.time_column) if links else None
+        with decoding(config.encoding):
+            asked = read_links(links, graphs, config.time_column) if links else None
         return link_data.new_links(graphs, asked, config=_within_host(config), names=names, notes=notes)
     count = len(graphs.labels)
     blank = (
