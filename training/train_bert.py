@@ -32,10 +32,10 @@ def next_batch() -> dict:
     return data.mask_tokens({name: column[chosen] for name, column in rows.items()}, tokenizer, rng)
 
 
-def loss_fn(params: dict, piece: dict, key: jax.Array) -> jax.Array:
-    logits = model.apply({"params": params}, piece, train=True, rngs={"dropout": key})
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, piece["labels"])
-    return (losses * piece["weights"]).sum() / piece["weights"].sum()
+def loss_fn(params: dict, micro_batch: dict, key: jax.Array) -> jax.Array:
+    logits = model.apply({"params": params}, micro_batch, train=True, rngs={"dropout": key})
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, micro_batch["labels"])
+    return (losses * micro_batch["weights"]).sum() / micro_batch["weights"].sum()
 
 
 step = ipujax.train_step(
@@ -44,7 +44,7 @@ step = ipujax.train_step(
     system="bow-pod4",
     stages=["layer_1"],  # the second IPU begins here; the tied head returns to the first
     micro_batches=8,
-    weight=lambda piece: piece["weights"].sum(),  # micro-batches differ in their masked tokens
+    weight=lambda micro_batch: micro_batch["weights"].sum(),  # micro-batches differ in their masked tokens
 )
 
 key = jax.random.key(0)

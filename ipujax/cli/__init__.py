@@ -20,6 +20,7 @@ from pathlib import Path
 
 from ipujax import __version__
 from ipujax.audience import AUDIENCE, Audience
+from ipujax.cli.cache import use_compilation_cache
 from ipujax.cli.common import Output, Parser, printable, require_destination
 from ipujax.cli.waiting import showing_status
 
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot encode most scripts
         sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
-    _use_compilation_cache()
+    use_compilation_cache()
     try:
         if args.json not in (None, "-"):
             _require_json_destination(args)
@@ -141,11 +142,3 @@ def _users_line(error: Exception) -> str:
         ):
             return f"{frame.filename}:{frame.lineno}: {type(error).__name__}: "
     return ""
-
-
-def _use_compilation_cache() -> None:
-    """Through the environment, which JAX reads when it is imported. The user's own settings win."""
-    if "jax" not in sys.modules:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ipujax")
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
+import ipujax
 from ipujax.reading import dump_yaml
 from ipujax.train.schema import coerce, read_mapping, refuse_unknown, suggest
 
@@ -62,6 +63,12 @@ _MOST_TREE_NODES = 2**20
 def hop_slots(fanout: Sequence[int], roots: int = 1) -> list[int]:
     """The nodes at each hop of a row's sampled trees, from the roots outwards."""
     return list(itertools.accumulate(fanout, operator.mul, initial=roots))
+
+
+def system_fields(system: "ipujax.System") -> dict[str, Any]:
+    """Return a system as a configuration holds it: the fields in which it differs from a Bow."""
+    usual = dataclasses.asdict(ipujax.system("bow"))
+    return {"base": "bow"} | {k: v for k, v in dataclasses.asdict(system).items() if v != usual[k]}
 
 
 def _in(group: str) -> Any:
@@ -174,6 +181,8 @@ class RunConfig:
     loss_scale: Literal["auto"] | float | None = _ipu("a number, or auto")
 
     def __post_init__(self) -> None:
+        if isinstance(self.system, ipujax.System):
+            object.__setattr__(self, "system", system_fields(self.system))
         for field in dataclasses.fields(self):
             value = coerce(field.name, getattr(self, field.name), field.type)
             accepts, wording = field.metadata["within"]

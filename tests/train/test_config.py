@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from train.samples import SMALL, small_system
 
+import ipujax
 from ipujax.train import RunConfig, estimate, workload
 from ipujax.train.defaults import resolve
 from ipujax.train.workloads import step_options
@@ -160,3 +161,10 @@ def test_the_flax_bert_costs_what_the_calibrated_transformer_does(monkeypatch):
     calibrated, _ = accuracy.transformers(row)
     report = estimate(str(CONFIGS / "bert-base-pod16.yaml"))
     assert report.step_seconds == pytest.approx(calibrated.step_seconds, rel=0.04)
+
+
+@pytest.mark.parametrize("name", ["bow", "gc200", "c600", "bow-pod64"])
+def test_a_system_is_taken_as_it_is_and_survives_yaml(tmp_path, name):
+    system = ipujax.system(name, tiles=16, clock_hz=1.25e9)
+    RunConfig(system=system).save(tmp_path / "run.yaml")
+    assert workload(RunConfig.load(tmp_path / "run.yaml").replace(layers=1)).options["system"] == system

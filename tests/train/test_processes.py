@@ -128,3 +128,9 @@ def test_the_bert_script_learns(tmp_path):
     code, out, err = finish(start(SCRIPTS / "train_bert.py", "--steps", 8, cwd=tmp_path))
     assert code == 0, err
     assert float(out.split()[-1]) < 8.0  # guessing among 4,096 tokens gives 8.3
+
+
+def test_the_decoder_script_learns_in_shards(tmp_path):
+    code, out, err = finish(start(SCRIPTS / "train_decoder.py", "--steps", 8, cwd=tmp_path))
+    assert code == 0, err
+    assert "shards=4" in out and float(out.split()[-1]) < 8.0

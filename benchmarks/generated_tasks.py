@@ -1,4 +1,4 @@
-"""BERT-Tiny on two generated tasks that need context: `python tests/train/generated_tasks.py`.
+"""BERT-Tiny on two generated tasks that need context: `python benchmarks/generated_tasks.py`.
 
 Each is also trained without what it needs: the pairs with one half, and the words one to a sentence.
 No test example is among the training ones.
@@ -8,7 +8,9 @@ import json
 import random
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ipujax.train import RunConfig, train
 
@@ -23,16 +25,16 @@ LEADS = {"LOC": ["flew to", "lives in"], "PER": ["spoke with", "married"], "ORG"
 SYLLABLES = ["ka", "lo", "mir", "zen", "tu", "bra", "vos", "ni"]
 
 
-def pair(rng):
-    """Whether the halves share a topic. Either half is as likely with either label."""
+def pair(rng: random.Random) -> dict:
+    """Draw two texts, labelled by whether they share a topic. Neither alone tells the label."""
     is_same = rng.random() < 0.5
     topics = [rng.choice(TOPICS)] * 2 if is_same else rng.sample(TOPICS, 2)
     first, second = (f"{rng.choice(OPENINGS)} {rng.choice(topic)}" for topic in topics)
     return {"sentence1": first, "sentence2": second, "label": "same" if is_same else "other"}
 
 
-def sentence(rng):
-    """All kinds of entity draw on the same names, so only the words before a name give its kind."""
+def sentence(rng: random.Random) -> dict:
+    """Draw a tagged sentence. All kinds of entity share their names, so only the context gives the kind."""
     words, tags = [rng.choice(["she", "he"])], ["O"]
     for clause in range(2):
         kind = rng.choice(list(LEADS))
@@ -43,11 +45,11 @@ def sentence(rng):
     return {"tokens": words, "tags": tags}
 
 
-def lone_words(record):
+def lone_words(record: dict) -> list[dict]:
     return [{"tokens": [word], "tags": [tag]} for word, tag in zip(*record.values())]
 
 
-def run(title, draw, change=lambda record: [record], **keys):
+def run(title: str, draw: Callable, change: Callable = lambda record: [record], **keys: Any) -> None:
     rng = random.Random(0)
     distinct = list(map(json.loads, dict.fromkeys(json.dumps(draw(rng)) for _ in range(5000))))
     with tempfile.TemporaryDirectory() as folder:
