@@ -9,11 +9,21 @@ import pytest
 
 import ipujax
 from ipujax.analysis.tuning import poptorch, tune_config
+from ipujax.train import RunConfig, workload
 
 STAGES = "layer_1", "layer_2", "layer_3"
+# The keywords of each class in python/optim.py of graphcore/poptorch, less those that torch alone uses.
+COMMON = {"lr", "weight_decay", "loss_scaling", "accum_type"}
+MOMENTS = {"betas", "eps", "first_order_momentum_accum_type", "second_order_momentum_accum_type"}
+KEYWORDS = {
+    "SGD": COMMON | {"momentum", "use_combined_accum", "velocity_accum_type", "max_grad_norm"},
+    "Adam": COMMON | MOMENTS | {"max_grad_norm"},
+    "AdamW": COMMON | MOMENTS | {"max_grad_norm", "bias_correction"},
+    "LAMB": COMMON | MOMENTS | {"max_weight_norm", "bias_correction"},
+}
 
 
-def text_of(dtype="float32", checkpoint=False, **options):
+def text_of(dtype="float32", checkpoint=False, run=None, **options):
     def layer(w, x):
         return jnp.tanh(x @ w)
 
@@ -27,7 +37,7 @@ def text_of(dtype="float32", checkpoint=False, **options):
     params = {f"layer_{i}": jax.ShapeDtypeStruct((8, 8), dtype) for i in range(4)}
     rows = options.get("replicas", 1) * options.get("micro_batches", 1)
     plan = step.plan(params, jax.eval_shape(step.init, params), jax.ShapeDtypeStruct((rows, 8), dtype))
-    return poptorch.settings(plan, options, None)
+    return poptorch.settings(plan, options, run)
 
 
 def executed(text):
@@ -40,7 +50,7 @@ def executed(text):
 
 def test_a_run_carries_its_precision_optimizer_and_recomputation():
     settings = dict(
-        precision="float16-sr", loss_scale=512, recompute_layers=True, optimizer="lamb", clip_norm=2
+        precision="float16-sr", loss_scale=512, recompute_layers=True, optimizer="adamw", clip_norm=2
     )
     sizes = dict(batch_size=2, micro_batch_size=2, sequence_length=8, vocab_size=32, layers=1, hidden=8)
     best = tune_config("bert", keep=1, progress=False, learning_rate=0.003, **settings, **sizes).best
@@ -48,8 +58,23 @@ def test_a_run_carries_its_precision_optimizer_and_recomputation():
     model.half.assert_called_once_with()
     opts.Precision.enableStochasticRounding.assert_called_once_with(True)
     assert opts._Popart.set.mock_calls == [call("autoRecomputation", 1)]
-    given = library.optim.LAMB.call_args.kwargs
+    given = library.optim.AdamW.call_args.kwargs
     assert (given["lr"], given["loss_scaling"], given["max_grad_norm"]) == (0.003, 512, 2)
+
+
+@pytest.mark.parametrize("name", KEYWORDS)
+def test_each_optimizer_gets_its_own_arguments(name):
+    run = RunConfig(optimizer=name.lower(), clip_norm=2, layers=1, hidden=64, vocab_size=32)
+    text = text_of("float16", run=run, micro_batches=2, loss_scale=8)
+    given = getattr(executed(text)[0].optim, name).call_args.kwargs
+    assert given.keys() <= KEYWORDS[name]
+    assert "accum_type=torch.float16" in text
+    assert given.get("max_grad_norm") == 2 or "# clip_norm=2" in text
+    if name != "SGD":  # the first update of a gradient g is in proportion to g / (g + eps)
+        optimizer, params = workload(run).optimizer, jnp.ones(2)
+        gradients = jnp.array([1, given["eps"]])
+        large, small = optimizer.update(gradients, optimizer.init(params), params)[0].tolist()
+        assert small / large == pytest.approx(0.5, rel=1e-3)
 
 
 def test_a_plain_step_gets_nothing_that_it_did_not_have():
@@ -63,6 +88,8 @@ def test_a_plain_step_gets_nothing_that_it_did_not_have():
         ({"dtype": "float16"}, "\nmodel = model.half()"),
         ({"dtype": "float16"}, "# If you call the step with rounding_key"),
         ({"dtype": "bfloat16"}, "# PopTorch has no bfloat16"),
+        ({"dtype": "float16"}, "accum_type=torch.float16"),
+        ({}, "accum_type=torch.float32"),
         ({"loss_scale": 128}, "loss_scaling=128.0"),
         ({"loss_scale": "auto"}, "\nopts.Training.setAutomaticLossScaling(True)"),
         ({"overflow": "nan"}, "# overflow='nan'"),

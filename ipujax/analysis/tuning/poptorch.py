@@ -9,11 +9,11 @@ from typing import Any
 
 from ipujax.graph.ir import Value
 from ipujax.plan import Plan
-from ipujax.plan.ports import Parameter
+from ipujax.plan.ports import Gradient, Parameter
 from ipujax.plan.sections import SectionSpec
 from ipujax.train import RunConfig
 from ipujax.train.defaults import resolve
-from ipujax.train.loop.optimizers import SGD_MOMENTUM
+from ipujax.train.loop.optimizers import EPSILONS, SGD_MOMENTUM
 
 _IPUS_PER_PROCESS = 64
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "sgd": "SGD"}
@@ -37,7 +37,7 @@ def settings(plan: Plan, options: Mapping[str, Any], run: RunConfig | None) -> s
         *_pipeline(plan),
         *_recomputation(plan),
         *_reservation(plan),
-        *_optimizer(options, run),
+        *_optimizer(plan, options, run),
         *_left_over(options),
         f"loader = poptorch.DataLoader(opts, dataset, batch_size={plan.pipeline.batching.rows})",
     ]
@@ -174,29 +174,42 @@ def _reservation(plan: Plan) -> Iterator[str]:
         yield "# popdist.poptorch.Options in place of poptorch.Options and replicationFactor."
 
 
-def _optimizer(options: Mapping[str, Any], run: RunConfig | None) -> Iterator[str]:
-    scale = options.get("loss_scale")
-    scaling = [] if scale in (None, "auto") else [f"loss_scaling={float(scale)}"]
+def _optimizer(plan: Plan, options: Mapping[str, Any], run: RunConfig | None) -> Iterator[str]:
+    """Write the optimizer, with only those arguments that its class in `poptorch.optim` takes."""
+    assert plan.pipeline is not None
+    gradients = {
+        str(value.dtype) for port, value in plan.pipeline.values.items() if isinstance(port, Gradient)
+    }
+    is_half = gradients and gradients <= {"float16", "bfloat16"}
+    arguments = [f"accum_type=torch.{'float16' if is_half else 'float32'}"]
+    if (scale := options.get("loss_scale")) not in (None, "auto"):
+        arguments.append(f"loss_scaling={float(scale)}")
     if run is None:
-        yield ", with ".join(["# Use the optimizer of poptorch.optim that matches yours", *scaling]) + "."
+        yield f"# Use the optimizer of poptorch.optim that matches yours, with {', '.join(arguments)}."
+        yield "# Give it your eps and weight_decay, since its defaults differ from those of Optax."
         return
-    arguments = [f"lr={run.learning_rate}", f"weight_decay={run.weight_decay}", *scaling]
-    if run.clip_norm:
-        arguments.append(f"max_grad_norm={run.clip_norm}")
-    if run.optimizer == "sgd":
+    name = run.need("optimizer")
+    arguments += [f"lr={run.learning_rate}", f"weight_decay={run.weight_decay}"]
+    if name == "sgd":
         arguments += [
             f"momentum={SGD_MOMENTUM}",
             "use_combined_accum=False",
             "velocity_accum_type=torch.float32",
         ]
     else:
+        arguments.append(f"eps={EPSILONS[name]}")
         arguments += [f"{order}_order_momentum_accum_type=torch.float32" for order in ("first", "second")]
+    if run.clip_norm and name == "lamb":
+        yield f"# clip_norm={run.clip_norm} is not carried over: PopTorch's LAMB cannot clip gradients."
+    elif run.clip_norm:
+        arguments.append(f"max_grad_norm={run.clip_norm}")
     yield f"opts.randomSeed({run.seed})"
-    yield f"optimizer = poptorch.optim.{_OPTIMIZERS[run.need('optimizer')]}("
-    yield from (f"    {argument}," for argument in ["model.parameters()", *arguments])
+    yield "matrices = [p for p in model.parameters() if p.ndim > 1]"
+    yield "vectors = [p for p in model.parameters() if p.ndim <= 1]  # biases and scales do not decay"
+    yield f"optimizer = poptorch.optim.{_OPTIMIZERS[name]}("
+    yield '    [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}],'
+    yield from (f"    {argument}," for argument in arguments)
     yield ")"
-    if run.weight_decay:
-        yield "# Biases and normalisation scales do not decay: give them a parameter group of their own."
     if run.warmup or run.decay != "constant":
         yield f"# That lr is the peak. Schedule it with warmup={run.warmup} and decay={run.decay!r}."
 

@@ -15,6 +15,7 @@ import optax
 from ipujax.train.config import RunConfig
 
 SGD_MOMENTUM = 0.9
+EPSILONS = {"adamw": 1e-8, "adam": 1e-8, "lamb": 1e-6}  # the defaults of Optax
 
 
 def learning_rate(config: RunConfig, steps: int) -> optax.Schedule:
@@ -37,9 +38,9 @@ def optimizer(config: RunConfig, steps: int) -> optax.GradientTransformation:
     rate, decay = learning_rate(config, steps), config.need("weight_decay")
     l2 = optax.add_decayed_weights(decay, _matrices)
     update = {
-        "adamw": optax.adamw(rate, weight_decay=decay, mask=_matrices),
-        "lamb": optax.lamb(rate, weight_decay=decay, mask=_matrices),
-        "adam": optax.chain(l2, optax.adam(rate)),
+        "adamw": optax.adamw(rate, eps=EPSILONS["adamw"], weight_decay=decay, mask=_matrices),
+        "lamb": optax.lamb(rate, eps=EPSILONS["lamb"], weight_decay=decay, mask=_matrices),
+        "adam": optax.chain(l2, optax.adam(rate, eps=EPSILONS["adam"])),
         "sgd": optax.chain(l2, optax.sgd(rate, SGD_MOMENTUM)),
     }[config.need("optimizer")]
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
