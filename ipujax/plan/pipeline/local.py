@@ -39,6 +39,7 @@ class LocalFunction:
         self._states = states
         self._annotated = annotated
         self._system = options.system
+        self._partials = options.partials
         self.batching = batching
         self._graphs: dict[
             int, Graph
@@ -118,7 +119,7 @@ class LocalFunction:
         outputs += inputs[parts : parts + self._states]
         if self.batching.training:
             outputs += map(self._of_gradient, flat.inputs, inputs[:parts])
-        return rewritten(flat, cuts, inputs, outputs)
+        return rewritten(flat, cuts, inputs, outputs, self._partials)
 
     def _of_gradient(self, weight: Value, sharding: Sharding) -> Sharding:
         """Along an axis that cuts only the batch, IPUs add up their gradients once, in the update.

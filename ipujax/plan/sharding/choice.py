@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from ipujax.graph.ir import Value
+from ipujax.graph.ir import Value, total_bytes
 from ipujax.graph.mesh import Axes, Cut, Cuts, ipus_along
 from ipujax.ops import PRODUCTS, is_view
 from ipujax.ops.dimensions import can_be_cut
@@ -39,7 +39,7 @@ def chosen_cuts(
         for value, gain_bytes in _large_tensors(network, weights, large_bytes).items()
         if not propagation.uses(value, axes)
     }
-    classes = _Classes(network, ipus_along(axes))
+    classes = _Classes(network)
     chosen = _best_set(*_candidates(propagation, classes, wanting, axes))
     wide, alone = {}, {}
     for value in wanting:
@@ -49,13 +49,15 @@ def chosen_cuts(
                 Cut.of(axes, classes.units(root)) if root in chosen else None for root in roots
             )
         else:
-            alone[value] = _by_itself(value, propagation.cuts(value), axes)
+            alone[value] = _by_itself(value, propagation.cuts(value), classes, axes)
     return wide, alone
 
 
-def _by_itself(value: Value, given: Cuts, axes: Axes) -> Cuts:
-    """Its columns, unless they are too few."""
-    free = [dim for dim, cut in enumerate(given) if cut is None]
+def _by_itself(value: Value, given: Cuts, classes: "_Classes", axes: Axes) -> Cuts:
+    """Cut a tensor's columns, unless they are too few."""
+    free = [
+        dim for dim, cut in enumerate(given) if not cut and classes.root((value, dim)) not in classes.scanned
+    ]
     best = max(free, key=lambda dim: (min(value.shape[dim], 8 * ipus_along(axes)), dim), default=None)
     return tuple(Cut.of(axes, size) if dim == best else None for dim, size in enumerate(value.shape))
 
@@ -67,7 +69,7 @@ def _large_tensors(network: Network, weights: Collection[Value], large_bytes: in
     for link, weight, shown in _uses(network, weights):
         others = sum(value.nbytes for value, _ in link.ends if value is not shown)
         gains[weight] += _ALONE * link.runs * others
-        if link.node and link.node.name in PRODUCTS:
+        if link.is_product:
             matrices[weight] = shown.size
     least_matrix = _SMALL_MATRIX * statistics.median(matrices.values() or [0])
     least_table = _SMALL_TABLE * max(matrices.values(), default=0)
@@ -98,23 +100,24 @@ def _uses(network: Network, weights: Collection[Value]) -> Iterator[tuple[Link, 
             if read:
                 shown = max(reversed(read), key=lambda value: value.size)
                 yield link, behind[shown], shown
-        elif values[0] in behind and (is_view(node) or node.name in ("constraint", "convert_element_type")):
+        elif (is_view(node) or node.name in ("constraint", "convert_element_type")) and values[0] in behind:
             behind.update(dict.fromkeys(node.outputs, behind[node.inputs[0]]))
 
 
 class _Classes:
     """Union and find. A class has as many units as divide all of its dimensions."""
 
-    def __init__(self, network: Network, shards: int) -> None:
+    def __init__(self, network: Network) -> None:
         self._parents: dict[Dim, Dim] = {}
         self._units: dict[Dim, int] = {}
-        self.least_units = max(2, shards // 2)  # so that at least half of the IPUs work
         for link in network.links.values():
             firsts: dict[int, Dim] = {}
             for value, factors in link.ends:
                 for dim, factor in enumerate(factors):
-                    if factor is not None and value.shape[dim] >= self.least_units:
+                    if factor is not None and value.shape[dim] > 1:
                         self._join(firsts.setdefault(factor, (value, dim)), (value, dim))
+        # A scan takes one row at a time, so it would gather a stack that was cut by rows.
+        self.scanned = {self.root((stack, 0)) for stack in network.stacks}
 
     def root(self, dim: Dim) -> Dim:
         root = dim
@@ -130,7 +133,7 @@ class _Classes:
 
     def _join(self, first: Dim, second: Dim) -> None:
         first, second = self.root(first), self.root(second)
-        if first != second and (units := math.gcd(self.units(first), self.units(second))) >= self.least_units:
+        if first != second and (units := math.gcd(self.units(first), self.units(second))) > 1:
             self._parents[second] = first
             self._units[first] = units
 
@@ -143,8 +146,10 @@ def _candidates(
     for value, gain_bytes in wanting.items():
         for root in (classes.root((value, dim)) for dim in range(len(value.shape))):
             units = classes.units(root)
-            if units >= classes.least_units:
+            if units > 1:
                 gains[root] += gain_bytes * (1 - Cut.of(axes, units).length(units) / units)
+    for root in (*classes.scanned, *_too_coarse(propagation.network, classes, wanting, ipus_along(axes))):
+        gains[root] = -math.inf
     groups = set()
     for link in propagation.network.links.values():
         factors_of: dict[Dim, set[int]] = collections.defaultdict(set)
@@ -167,6 +172,30 @@ def _candidates(
                 gains[root] -= 2 * link.runs * link.results[0][0].nbytes
         groups.add(frozenset(factors_of))
     return {root: gain for root, gain in gains.items() if gain > 0}, groups
+
+
+def _too_coarse(network: Network, classes: _Classes, weights: Collection[Value], ipus: int) -> list[Dim]:
+    """Return the classes with so few units that each IPU holds less if their weights are cut by themselves.
+
+    Their activations are then whole on every IPU, so the weights must save more than all of those take.
+    """
+    weights_in: dict[Dim, list[Value]] = collections.defaultdict(list)
+    for weight in weights:
+        for root in (classes.root((weight, dim)) for dim in range(len(weight.shape))):
+            if 1 < classes.units(root) < ipus // 2:
+                weights_in[root].append(weight)
+    # Views, casts, gradients and rows of the weights shrink with them.
+    shapes = {tuple(sorted(weight.shape[first:])) for weight in weights for first in (0, 1)}
+    activation_bytes = collections.Counter[Dim]()
+    for value in network.touching if weights_in else ():
+        for root in weights_in.keys() & (classes.root((value, dim)) for dim in range(len(value.shape))):
+            if tuple(sorted(value.shape)) not in shapes:
+                activation_bytes[root] += value.nbytes
+    return [
+        root
+        for root, own in weights_in.items()
+        if total_bytes(own) * (1 / classes.units(root) - 1 / ipus) > activation_bytes[root]
+    ]
 
 
 def _best_set(gains: dict[Dim, float], groups: Collection[frozenset[Dim]]) -> set[Dim]:

@@ -28,10 +28,14 @@ class Link:
         return self.operands + self.results
 
     @property
+    def is_product(self) -> bool:
+        return self.node is not None and self.node.name in PRODUCTS
+
+    @property
     def is_layer(self) -> bool:
         """Whether it is where weights meet activations."""
         name = self.node.name if self.node else ""
-        return name in PRODUCTS or name.startswith(("gather", "scatter"))
+        return self.is_product or name.startswith(("gather", "scatter"))
 
 
 class Network:
@@ -42,6 +46,9 @@ class Network:
         self._system = system
         self.links: dict[Hashable, Link] = dict(self._links(graph, 1))
         self.links.update((pair, _wire(pair, ())) for pair in ties)
+        self.stacks = [
+            node.inputs[place] for node in graph.walk() if node.bodies for place in wiring(node).sliced
+        ]
         self.touching: dict[Value, list[Link]] = collections.defaultdict(list)
         for link in self.links.values():
             for value, _ in link.ends:

@@ -42,7 +42,7 @@ def sharded_call(graph: Graph, annotated: Axes, options: Options) -> tuple[Meshi
     if not annotated and options.shards == 1:
         return Meshing(), graph
     meshing, cuts = decided(Network(graph, options.system), annotated, options)
-    local = rewritten(graph, cuts, meshing.inputs, [None] * len(graph.outputs))
+    local = rewritten(graph, cuts, meshing.inputs, [None] * len(graph.outputs), options.partials)
     return dataclasses.replace(meshing, outputs=tuple(map(sharding_of, local.outputs))), local
 
 

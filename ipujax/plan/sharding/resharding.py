@@ -33,9 +33,12 @@ class Resharder:
     def __init__(self, nodes: list[Node]) -> None:
         self.nodes = nodes
 
-    def resharded(self, x: Value, wanted: Sharding, beside: Node) -> Value:
+    def resharded(self, x: Value, wanted: Sharding, beside: Node, dtype: Any = None) -> Value:
+        """Return a shard as it is `wanted`. A partial sum is added up before it is narrowed to `dtype`."""
         if x.sharding and x.sharding.partial:
             x = self._summed(x, wanted, beside)
+        if dtype is not None:
+            x = self.cast(x, dtype, beside)
         for dim, cut in enumerate(sharding_of(x).cuts):
             if cut and cut != wanted.cuts[dim]:
                 x = self._joined(x, dim, wanted, beside)
@@ -46,6 +49,11 @@ class Resharder:
         if missing := tuple(axis for axis in wanted.partial if axis not in sharding_of(x).partial):
             x = self.traced(_on_first, (x, self.index(missing, beside)), (), wanted, beside)
         return x
+
+    def cast(self, x: Value, dtype: Any, beside: Node) -> Value:
+        if x.dtype == dtype:
+            return x
+        return self.traced(jax.lax.convert_element_type, (x,), (dtype,), x.sharding, beside)
 
     def filled(self, x: Value, dim: int, fill: Any, beside: Node) -> Value:
         """With `fill` in its padding along a dimension."""

@@ -1,33 +1,37 @@
 """From the whole graph and its cuts to the graph that each IPU runs, with collectives.
 
 A partial sum stays partial through additions and views for as long as nothing else reads it. So the
-gradients that queries, keys and values send back are added first, and reduced once.
+gradients that queries, keys and values send back are added first, and reduced once. It has the type of the
+tiles' own partial sums, and is narrowed only once it is whole.
 """
 
 import collections
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from ipujax.graph.control import gives_results, wiring
-from ipujax.graph.ir import COPY, Graph, Node, Value
-from ipujax.graph.mesh import Sharding
+from ipujax.graph.ir import COPY, Builtin, Graph, Node, Value
+from ipujax.graph.mesh import Axes, Sharding
 from ipujax.ops import across
 from ipujax.ops.dimensions import COMBINERS
+from ipujax.ops.matmul import has_float16_partials
 from ipujax.ops.reductions import identity
-from ipujax.ops.rule import is_float
+from ipujax.ops.rule import accumulator_dtype, is_float
 from ipujax.plan.sharding.links import Link
 from ipujax.plan.sharding.operations import add_local
 from ipujax.plan.sharding.propagation import Propagation
 from ipujax.plan.sharding.resharding import Resharder, shard_of, sharding_of
 
 _SUMS = frozenset({"add", "add_any"})
-_LINEAR = frozenset({"constraint", "convert_element_type", "reshape", "squeeze", "transpose"})
+_VIEWS = frozenset({"constraint", "reshape", "squeeze", "transpose"})
 
 
 class _Held(NamedTuple):
-    """A shard may be a partial sum. Then further terms may wait to be added to its total."""
+    """One IPU's shard of a value. A partial sum may be wider than the value, and have terms `waiting`."""
 
     shard: Value
     maker: Node | None = None
@@ -35,15 +39,30 @@ class _Held(NamedTuple):
 
 
 def rewritten(
-    graph: Graph, cuts: Propagation, inputs: Sequence[Sharding], outputs: Sequence[Sharding | None]
+    graph: Graph,
+    cuts: Propagation,
+    inputs: Sequence[Sharding],
+    outputs: Sequence[Sharding | None],
+    partials: str = "float32",
 ) -> Graph:
-    """An output with no given sharding keeps the cuts that it is made with."""
-    return _Rewriter(graph, cuts, inputs).finished(outputs)
+    """Return the graph that each IPU runs. An output with no sharding keeps the one that it is made with."""
+    return _Rewriter(graph, cuts, inputs, outputs, partials).finished()
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, cuts: Propagation, inputs: Sequence[Sharding]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        cuts: Propagation,
+        inputs: Sequence[Sharding],
+        outputs: Sequence[Sharding | None],
+        partials: str,
+    ) -> None:
         self.graph = graph
+        self.outputs = outputs
+        self.partials = partials
+        # Along these axes the IPUs act as replicas: each keeps a gradient of its own until the update.
+        self.replica_axes = {axis for wanted in outputs if wanted for axis in wanted.partial}
         self.cuts = cuts
         self.out = Resharder([])
         self.inputs = tuple(map(shard_of, graph.inputs, inputs))
@@ -53,14 +72,14 @@ class _Rewriter:
         )
         self._made: dict[tuple[Value, Sharding, bool], Value] = {}
 
-    def finished(self, outputs: Sequence[Sharding | None]) -> Graph:
+    def finished(self) -> Graph:
         for node in self.graph.nodes:
             if node.bodies:
                 self._control(node)
             else:
                 self._operation(node, self.cuts.network.of_node(node))
         results = []
-        for value, wanted in zip(self.graph.outputs, outputs, strict=True):
+        for value, wanted in zip(self.graph.outputs, self.outputs, strict=True):
             held = self._held(value)
             wanted = wanted or sharding_of(held.shard)._replace(partial=())
             results.append(self._read(value, wanted, held.maker or Node(COPY, (), ())))
@@ -80,7 +99,7 @@ class _Rewriter:
             if waiting or (held.partial and self.readers[value] > 1):
                 shard = self._total(value, maker or reader)
             beside = maker if maker and held.partial else reader
-            self._made[key] = self.out.resharded(shard, wanted, beside)
+            self._made[key] = self.out.resharded(shard, wanted, beside, value.dtype)
         return self._made[key]
 
     def _total(self, value: Value, beside: Node) -> Value:
@@ -88,8 +107,10 @@ class _Rewriter:
         shard = self.out.resharded(shard, sharding_of(shard)._replace(partial=()), beside)
         for addition, term in waiting:
             total = shard.another()
+            term = self.out.cast(term, shard.dtype, addition)
             self.out.nodes.append(addition.replace(inputs=(shard, term), outputs=(total,)))
             shard = total
+        shard = self.out.cast(shard, value.dtype, beside)
         self.held[value] = _Held(shard, maker)
         return shard
 
@@ -98,11 +119,9 @@ class _Rewriter:
         results = [self.cuts.sharding(link, end) for end in link.results]
         if node.name in _SUMS and self._add_lazily(node, wanted, results[0]):
             return
-        if node.name in _LINEAR and self._is_lazy(node.inputs[0], wanted[0]) and _stays_float(node):
-            shard, _, waiting = self.held[node.inputs[0]]
-            partial = () if waiting else sharding_of(shard).partial
-            wanted[0] = wanted[0]._replace(partial=partial)
-            results[0] = results[0]._replace(partial=partial)
+        if self._keeps_partial_sum(node, wanted):
+            self._pass_partial_sum(node, results[0])
+            return
         operands = [self._read(value, sharding, node) for value, sharding in zip(node.inputs, wanted)]
         summed = {f: cut for f, cut in self.cuts.of_links.get(link, {}).items() if f in link.reduced}
         if node.name == "constraint":
@@ -114,11 +133,33 @@ class _Rewriter:
             made = add_local(self.out, node, operands, results)
         self.held.update((value, _Held(shard, node)) for value, shard in zip(node.outputs, made))
 
+    def _keeps_partial_sum(self, node: Node, wanted: Sequence[Sharding]) -> bool:
+        """Return whether a node can act on each IPU's term of a sum, and lose nothing."""
+        if node.name not in _VIEWS and not _is_widening_cast(node):
+            return False
+        (value,) = node.inputs
+        shard, _, waiting = self._held(value)
+        if waiting or not self._is_lazy(value, wanted[0]):
+            return False
+        return node.name in _VIEWS or shard.dtype == value.dtype  # or a cast would skip a rounding
+
+    def _pass_partial_sum(self, node: Node, result: Sharding) -> None:
+        shard, (value,) = self.held[node.inputs[0]].shard, node.outputs
+        if node.name != "constraint":
+            local = _with_result_type(node, shard.dtype) if node.name in _VIEWS else node
+            result = result._replace(partial=sharding_of(shard).partial)
+            (shard,) = add_local(self.out, local, [shard], [result])
+        self.held[value] = _Held(shard, node)
+
     def _reduction(self, node: Node, link: Link, operands: list[Value], result: Sharding) -> Value:
         for place, (value, factors) in enumerate(link.operands if node.name != "gather" else ()):
             fill = identity(node.name, value.dtype) if node.name.startswith("reduce") else 0
             for dim in (dim for dim, factor in enumerate(factors) if factor in link.reduced):
                 operands[place] = self.out.filled(operands[place], dim, np.asarray(fill).item(), node)
+        if self._needs_wide_sum(node, link, operands[0], result.partial):
+            node = _with_result_type(node, jnp.dtype(jnp.float32))
+            if node.name == "reduce_sum":
+                operands = [self.out.cast(operands[0], jnp.dtype(jnp.float32), node)]
         (shard,) = add_local(self.out, node, operands, [result])
         if (combine := COMBINERS[node.name]) == "sum":
             return shard
@@ -126,6 +167,15 @@ class _Rewriter:
         return self.out.collective(
             across.ALL_REDUCE, shard, whole, node, axes=result.partial, combine=combine
         )
+
+    def _needs_wide_sum(self, node: Node, link: Link, first: Value, axes: Axes) -> bool:
+        """Return whether an operation's own type would round a sum that one IPU keeps in float32."""
+        dtype = node.outputs[0].dtype
+        if accumulator_dtype(dtype) == dtype or (node.scope.transposed and self.replica_axes >= set(axes)):
+            return False
+        if node.name == "reduce_sum":  # one term on each IPU, as in a `psum`, is not rounded
+            return math.prod(first.shape[dim] for dim in node.params["axes"]) > 1
+        return link.is_product and not (dtype == jnp.float16 and has_float16_partials(dtype, self.partials))
 
     def _is_lazy(self, value: Value, wanted: Sharding) -> bool:
         """Whether a value is a partial sum that only this reader wants, cut as it is."""
@@ -145,7 +195,7 @@ class _Rewriter:
         shard, _, waiting = self.held[lazy[0]]
         place = 1 - node.inputs.index(lazy[0])
         other = node.inputs[place]
-        if other in lazy and self.held[other].shard.sharding == shard.sharding:
+        if other in lazy and _are_alike(self.held[other].shard, shard):
             total = shard.another()
             self.out.nodes.append(node.replace(inputs=(shard, self.held[other].shard), outputs=(total,)))
             self.held[node.outputs[0]] = _Held(total, node, waiting + self.held[other].waiting)
@@ -158,25 +208,51 @@ class _Rewriter:
         network, sharding = self.cuts.network, self.cuts.sharding
         entries = [network.of_operand(node, place) for place in range(len(node.inputs))]
         exits = [network.of_result(node, place) for place in range(len(node.outputs))]
-        operands = [
-            self._read(v, sharding(link, link.ends[0]), node) for v, link in zip(node.inputs, entries)
-        ]
+        outside = [sharding(link, link.ends[0]) for link in entries]
+        inside = [sharding(link, link.ends[-1]) for link in entries]
+        for place in wiring(node).sliced:
+            if stack := self._sliceable(node.inputs[place]):
+                outside[place], inside[place] = stack, Sharding(stack.shape[1:], stack.cuts[1:])
+        operands = [self._read(value, wanted, node) for value, wanted in zip(node.inputs, outside)]
         returned = [sharding(link, link.ends[-1]) for link in exits]
         bodies = []
         for number, (body, places) in enumerate(zip(node.bodies, wiring(node).operands)):
-            given = [sharding(entries[place], entries[place].ends[-1]) for place in places]
             predicate = [Sharding.whole(value.shape) for value in body.outputs]
-            bodies.append(
-                rewritten(body, self.cuts, given, returned if gives_results(node, number) else predicate)
-            )
+            outputs = returned if gives_results(node, number) else predicate
+            given = [inside[place] for place in places]
+            bodies.append(rewritten(body, self.cuts, given, outputs, self.partials))
         results = [shard_of(value, sharding(link, link.ends[0])) for value, link in zip(node.outputs, exits)]
         self.out.nodes.append(
             node.replace(inputs=tuple(operands), outputs=tuple(results), bodies=tuple(bodies))
         )
         self.held.update((value, _Held(shard, node)) for value, shard in zip(node.outputs, results))
 
+    def _sliceable(self, stack: Value) -> Sharding | None:
+        """Return the sharding of a stack that a scan can slice as it lies, and reshard a row at a time.
 
-def _stays_float(node: Node) -> bool:
-    """Float8 is too coarse for partial sums."""
-    result = node.outputs[0]
-    return is_float(node.inputs[0].dtype) and is_float(result.dtype) and result.itemsize > 1
+        No second copy of the stack is then made, and stages can still take their own rows of it.
+        """
+        shard, maker, _ = self._held(stack)
+        held = sharding_of(shard)
+        is_whole_result = maker is not None and not any(held.cuts)  # which is smaller once it is cut
+        return None if held.partial or held.cuts[0] or is_whole_result else held
+
+
+def _is_widening_cast(node: Node) -> bool:
+    """Return whether a node is a cast that keeps every float as it is. A scaled one saturates."""
+    if node.name != "convert_element_type" or isinstance(node.primitive, Builtin):
+        return False
+    old, new = node.inputs[0].dtype, node.outputs[0].dtype
+    return is_float(old) and is_float(new) and new in (old, accumulator_dtype(old), jnp.dtype(jnp.float64))
+
+
+def _with_result_type(node: Node, dtype: Any) -> Node:
+    (result,) = node.outputs
+    params = dict(node.params)
+    if "preferred_element_type" in params:
+        params["preferred_element_type"] = dtype
+    return node.replace(params=params, outputs=(Value(result.shape, dtype, result.name),))
+
+
+def _are_alike(first: Value, second: Value) -> bool:
+    return first.sharding == second.sharding and first.dtype == second.dtype

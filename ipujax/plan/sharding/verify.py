@@ -27,6 +27,8 @@ def verify_shards(graph: Graph) -> None:
         terms = _partial(node.inputs)
         if terms and node.name not in _KEEPS_SUMS:
             raise _fault(node, "reads a sum that its IPUs have not yet added up")
+        if terms and _narrows(node) and not node.scope.transposed:
+            raise _fault(node, "narrows a sum that its IPUs have not yet added up")
         if not (terms | _summed_axes(node)) <= _partial(node.outputs):
             raise _fault(node, "takes a partial sum for the whole")
         if is_pointwise(node):
@@ -48,6 +50,10 @@ def verify_whole(results: Iterable[Value]) -> None:
 
 def _fault(node: Node, fault: str) -> InvalidPlan:
     return InvalidPlan(f"{node.name} at {node.source} {fault}")
+
+
+def _narrows(node: Node) -> bool:
+    return node.name == "convert_element_type" and node.outputs[0].itemsize < node.inputs[0].itemsize
 
 
 def _partial(values: Iterable[Value]) -> set[Axis]:

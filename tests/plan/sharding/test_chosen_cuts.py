@@ -158,3 +158,52 @@ def test_the_advice_names_a_tensor_that_is_too_large_and_shards_that_work(report
     remedy = report_of(**given).remedies[0]
     assert remedy.reason.startswith(f"{name} takes ")
     assert report_of(**given | remedy.options).fits
+
+
+@pytest.mark.parametrize("execution", ["tiles", "strict"])
+def test_each_effect_happens_once_and_sees_whole_values(execution):
+    seen = []
+
+    def fn(x, up, down):
+        jax.debug.callback(lambda: seen.append("no value"))
+        jax.debug.callback(lambda wide: seen.append(wide.shape), x @ up)
+        jax.lax.cond(x[0, 0] < 99, lambda: jax.debug.callback(lambda: seen.append("branch")), lambda: None)
+        jax.lax.scan(lambda *_: (None, jax.debug.callback(lambda: seen.append("trip"))), None, length=2)
+        return mlp(x, up, down)
+
+    assert_close(ipujax.jit(fn, system=SYSTEM, shards=4, execution=execution)(*ARGS), mlp(*ARGS))
+    jax.effects_barrier()
+    assert collections.Counter(seen) == {"no value": 1, (6, 20): 1, "branch": 1, "trip": 2}
+
+
+@pytest.mark.parametrize("shape", [(4, 7, 5), (18, 3, 3)], ids=str)
+def test_a_scan_is_cut_by_name_though_only_its_layers_divide(shape):
+    def fn(params, x):
+        return jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w) @ w.T, None), x, params["layers"])[0]
+
+    args = {"layers": normal(*shape) / 4}, normal(3, shape[1])
+    step = ipujax.jit(fn, system=SYSTEM, shards=2, stages=["layers/2"])
+    assert step.report(*args).stage_ipus == (0, 2)
+    assert_close(step(*args), fn(*args))
+
+
+def attention(x, query, key, value, output):
+    """Has three key heads, each shared by two query heads."""
+    keys, values = ((x @ w).reshape(len(x), 3, -1) for w in (key, value))
+    scores = jnp.einsum("qgrd,kgd->grqk", (x @ query).reshape(len(x), 3, 2, -1), keys)
+    return jnp.einsum("grqk,kgd->qgrd", jax.nn.softmax(scores), values).reshape(x.shape) @ output
+
+
+def attention_bytes(tokens, width, shards):
+    args = typed(tokens, width), *(typed(width, width // share) for share in (1, 2, 2, 1))
+    report = ipujax.jit(attention, system=chip(16, ipus=16, tile_bytes=2**28), shards=shards).report(*args)
+    return report.peak_bytes.sum(1).max()
+
+
+def test_more_shards_than_heads_need_no_more_memory():
+    four, *more = (attention_bytes(2048, 96, shards) for shards in (4, 5, 8, 16))
+    assert max(more) <= 1.01 * four  # a ring's buffers are padded
+
+
+def test_weights_that_outweigh_their_activations_are_cut_finer_than_their_heads():
+    assert attention_bytes(4, 3072, 16) < attention_bytes(4, 3072, 4) / 3
