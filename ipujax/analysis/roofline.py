@@ -15,11 +15,12 @@ import jax
 
 from ipujax import ops
 from ipujax.graph.build import build_graph
-from ipujax.graph.control import wiring
+from ipujax.graph.control import is_cond, wiring
 from ipujax.graph.ir import Graph, Node, Value, total_bytes
 from ipujax.hardware import system
 from ipujax.hardware.devices import A100, DEVICES, Device
 from ipujax.ops import indexing, pointwise
+from ipujax.ops.lookups import Lookup
 from ipujax.plan.tiles.fuse import Fusion, Views, expose_broadcasts, fuse
 from ipujax.plan.tiles.simplify import simplified
 
@@ -125,7 +126,7 @@ def _kernels(graph: Graph, device: Device, fused: bool) -> Iterator[Kernel]:
             yield _kernel(fusion, views, device)
             continue
         bodies = [list(_kernels(body, device, fused)) for body in node.bodies]
-        if node.name == "cond":
+        if is_cond(node):
             bodies = [max(bodies, key=lambda body: priced(body, device, fused).seconds)]
         trips = wiring(node).trips
         yield from (kernel._replace(runs=kernel.runs * trips) for body in bodies for kernel in body)
@@ -137,23 +138,23 @@ def _kernel(fusion: Fusion, views: Views, device: Device) -> Kernel:
         flops = pointwise.fused(fusion.nodes, fusion.operands, fusion.results, in_turns=False).flops()
     else:
         flops = ops.describe(node, system(), "float32").flops()  # the count depends on neither
+    operation = ops.traits(node)
     limits: dict[Value, int | None] = dict.fromkeys(fusion.operands)
     kernel = Kernel({}, total_bytes(fusion.results), vector_seconds=flops / device.vector_flops_per_second)
-    if node.name in ops.PRODUCTS:
+    if ops.is_product(node):
         kernel = _as_product(kernel, node, flops, device)
-    elif node.name == "dynamic_slice":
+    elif operation.is_lookup and not indexing.is_indexed(node):
         limits[node.inputs[0]] = kernel.written_bytes
-    elif node.name == "dynamic_update_slice":  # in place
+    elif operation.is_update and not indexing.is_indexed(node):  # in place
         limits[node.inputs[0]] = 0
         kernel = kernel._replace(written_bytes=node.inputs[1].nbytes)
-    elif node.name == "gather":  # only the sectors that it takes
-        run_bytes = _run_elements(node.inputs[0], node.params["slice_sizes"]) * node.inputs[0].itemsize
+    elif operation.is_lookup:  # only the sectors that it takes
+        run_bytes = _run_elements(node.inputs[0], Lookup.of(node).window_shape) * node.inputs[0].itemsize
         limits[node.inputs[0]] = round(kernel.written_bytes * max(1, device.sector_bytes / run_bytes))
         kernel = kernel._replace(gathered_elements=node.outputs[0].size)
-    elif node.name in indexing.SCATTERS:
+    elif operation.is_update:
         table, _, updates = node.inputs
-        numbers = node.params["dimension_numbers"]
-        is_lone = len(table.shape) - 1 in (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+        is_lone = len(table.shape) - 1 not in Lookup.of(node).windows
         kernel = kernel._replace(
             scattered_elements=updates.size, lone_scattered_elements=updates.size if is_lone else 0
         )

@@ -43,6 +43,11 @@ def build_graph(jaxpr: compat.ClosedJaxpr, names: Sequence[str] = (), mesh: Axes
     return (_MeshFlattener(mesh) if mesh else Flattener()).graph(jaxpr, names)
 
 
+def is_identity(node: Node) -> bool:
+    """Return whether a node only hands on its operands."""
+    return node.name in IDENTITIES
+
+
 class Builder:
     """Copies a jaxpr's equations into nodes. A subclass's `emit` decides which ones to open."""
 

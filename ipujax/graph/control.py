@@ -22,7 +22,28 @@ class Wiring(NamedTuple):
     trips: int  # as priced: a `while` loop's are only expected
 
 
+def is_scan(node: Node) -> bool:
+    """Return whether a node is a loop with a fixed number of trips, which may slice and stack rows."""
+    return node.name == "scan"
+
+
+def is_while(node: Node) -> bool:
+    """Return whether a node is a loop whose first body says whether to go on."""
+    return node.name == "while"
+
+
+def is_cond(node: Node) -> bool:
+    """Return whether a node is a branch, whose first operand chooses one of its bodies."""
+    return node.name == "cond"
+
+
+def is_checkpoint(node: Node) -> bool:
+    """Return whether a node is a `jax.checkpoint` that has not been opened."""
+    return node.name == "remat2"
+
+
 def wiring(node: Node) -> Wiring:
+    """Return how a loop or a branch meets its bodies."""
     count = len(node.inputs)
     if node.name == "scan":
         consts, carry = compat.scan_arity(dict(node.params))

@@ -1,6 +1,7 @@
 """Run a function again while following its weights, through views, calls and loops, to their uses."""
 
 import abc
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -119,3 +120,10 @@ class Follower(abc.ABC):
 def apply(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def summed_channels(eqn: core.JaxprEqn) -> int:
+    """Return the number of channels that a product sums over."""
+    shape, numbers = eqn.invars[1].aval.shape, eqn.params["dimension_numbers"]
+    axes = numbers[0][1] if eqn.primitive.name == "dot_general" else numbers.rhs_spec[1:2]
+    return math.prod(shape[axis] for axis in axes)

@@ -1,68 +1,70 @@
-"""One rule for each primitive, and a file for each family of rules."""
-
-from collections.abc import Callable
+"""One registry of operations, and a file for each family of them. Importing a family registers it."""
 
 from ipujax.graph.ir import Node
 from ipujax.hardware import System
-from ipujax.ops import convolution, generic, indexing, matmul, ragged, reductions, sequences, sparse, windows
-from ipujax.ops.pointwise import EXACT, is_pointwise
+from ipujax.ops import (  # noqa: F401
+    collectives,
+    convolution,
+    generic,
+    indexing,
+    matmul,
+    pointwise,
+    ragged,
+    reductions,
+    sequences,
+    sparse,
+    views,
+    windows,
+)
+from ipujax.ops.registry import OPERATIONS, Operation, is_pointwise, is_view, traits
 from ipujax.ops.rule import Rule
-from ipujax.ops.views import is_view
 
 __all__ = [
-    "CALLBACKS",
-    "PRODUCTS",
-    "RULES",
+    "OPERATIONS",
+    "Operation",
     "Rule",
     "combines",
     "describe",
+    "has_plain_params",
     "is_pointwise",
+    "is_product",
     "is_view",
-    "rounds",
+    "keeps_terms",
+    "shows_operand",
+    "traits",
 ]
-
-RULES: dict[str, Callable[[Node, System, str], Rule]] = {
-    "conv_general_dilated": convolution.conv_general_dilated,
-    "dot_general": matmul.dot_general,
-    "dynamic_slice": indexing.dynamic_slice,
-    "dynamic_update_slice": indexing.dynamic_update_slice,
-    "gather": indexing.gather,
-    "ragged_dot_general": ragged.ragged_dot_general,
-    "sampled_matmul": sparse.sampled_matmul,
-    "sparse_matmul": sparse.sparse_matmul,
-    **dict.fromkeys(indexing.SCATTERS, indexing.scatter),
-    **dict.fromkeys(reductions.NAMES, reductions.reduction),
-    **dict.fromkeys((*sequences.COMBINERS, *sequences.SORTS), sequences.along_axis),
-    **dict.fromkeys(windows.POOLS, windows.pool),
-    windows.GRADIENT: windows.pool_gradient,
-    **dict.fromkeys(generic.SLOTS, generic.generic),
-}
-PRODUCTS = frozenset(
-    {"conv_general_dilated", "dot_general", "ragged_dot_general", "sampled_matmul", "sparse_matmul"}
-)
-CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
-_SUMS = PRODUCTS | {
-    "all_reduce", "cumlogsumexp", "cumprod", "cumsum", "psum", "reduce_prod", "reduce_scatter", "reduce_sum",
-    "reduce_window_sum", "select_and_scatter_add",
-}  # fmt: skip
 
 
 def describe(node: Node, system: System, partials: str) -> Rule:
-    """The rule of a node that is not elementwise, a view or a loop. Any primitive has one."""
-    if any(not value.size for value in (*node.inputs, *node.outputs)):
+    """Return the rule of a node that is not elementwise, a view or a loop. Any primitive has one."""
+    rule = traits(node).rule
+    if rule is None or any(not value.size for value in (*node.inputs, *node.outputs)):
         return generic.generic(node, system, partials)
-    return RULES.get(node.name, generic.generic)(node, system, partials)
+    return rule(node, system, partials)
 
 
-def rounds(node: Node) -> bool:
-    """Whether a node does arithmetic or converts, as opposed to moving data."""
-    if is_pointwise(node):
-        return node.name not in EXACT and node.name != "iota"
-    return node.name in _SUMS or indexing.rounds(node)
+def is_product(node: Node) -> bool:
+    """Return whether a node is a matrix product or a convolution."""
+    return traits(node).is_product
+
+
+def shows_operand(node: Node) -> bool:
+    """Return whether a node's result is still its operand: viewed, cast or constrained."""
+    operation = traits(node)
+    return operation.is_cast or operation.is_constraint or is_view(node)
+
+
+def keeps_terms(node: Node) -> bool:
+    """Return whether a node can be applied to each term of a sum for what it costs on the total."""
+    return traits(node).is_linear and len(node.inputs) == 1 and node.inputs[0].size == node.outputs[0].size
+
+
+def has_plain_params(node: Node) -> bool:
+    """Return whether a node's parameters are known to compare, which those of a user's primitive may not."""
+    operation = traits(node)
+    return operation.is_view or operation.slots is not None or operation.rule is not None
 
 
 def combines(node: Node) -> bool:
-    """Whether a node runs a combiner of the user's. That keeps its own types, so only overflow applies."""
-    return node.name in ("reduce", "reduce_window") or (
-        node.name == "scatter" and node.params["update_jaxpr"] is not None
-    )
+    """Return whether a node runs a combiner of the user's, which keeps its own types."""
+    return node.name in ("reduce", "reduce_window") or indexing.has_own_combiner(node)

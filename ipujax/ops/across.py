@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ipujax.graph.ir import Builtin
+from ipujax.graph.ir import Builtin, Node
 from ipujax.graph.mesh import Axes
 
 _COMBINERS = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
@@ -59,9 +59,7 @@ ALL_TO_ALL = Builtin("all_to_all", _all_to_all)
 PERMUTE = Builtin("permute", _permute)
 REDUCE_SCATTER = Builtin("reduce_scatter", _reduce_scatter)
 
-# The kind of exchange that each makes, JAX's own included.
-KINDS = {
-    **{name: name for name in ("all_gather", "all_reduce", "all_to_all", "permute", "reduce_scatter")},
-    **dict.fromkeys(("pmax", "pmin", "psum"), "all_reduce"),
-    "ppermute": "permute",
-}
+
+def adds_up(node: Node) -> bool:
+    """Return whether a collective that sharding has added joins partial results."""
+    return node.primitive in (ALL_REDUCE, REDUCE_SCATTER)

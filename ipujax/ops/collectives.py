@@ -1,5 +1,6 @@
-"""The collectives of hand-written tile code, as seen by one tile."""
+"""Collectives along a named axis, and their rule in hand-written tile code, as one tile sees them."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,22 +8,14 @@ from typing import ClassVar
 
 from ipujax.graph.ir import Node, Shape, total_bytes
 from ipujax.hardware import System
+from ipujax.ops.generic import BySize
 from ipujax.ops.reductions import column_slots
+from ipujax.ops.registry import register, traits
 from ipujax.ops.rule import Group, Rule, Traffic
 from ipujax.ops.tensor import Tensor
 from ipujax.timing import Count, Work, ceil_div
 
 AXIS = "tile"
-EXCHANGES = {
-    "all_gather": "multicast",
-    "all_to_all": "all_to_all",
-    "axis_index": None,
-    "pmax": "all_reduce",
-    "pmin": "all_reduce",
-    "ppermute": "permute",
-    "psum": "all_reduce",
-    "reduce_scatter": "reduce_scatter",
-}
 
 
 @dataclass(frozen=True)
@@ -52,10 +45,20 @@ class Collective(Rule):
 
 
 def collective(node: Node, tiles: int) -> Collective:
-    exchange = EXCHANGES[node.name] if tiles > 1 else None
+    exchange = traits(node).tile_exchange if tiles > 1 else None
     if exchange and "reduce" in exchange:
         received = sum(ceil_div(value.size, tiles) * tiles * value.itemsize for value in node.inputs)
     else:
         received = total_bytes(node.outputs)
     operands, results = tuple(map(Tensor.of, node.inputs)), tuple(map(Tensor.of, node.outputs))
     return Collective((), operands, results, (Group(()),), (), (), exchange, tiles, received)
+
+
+_register = functools.partial(register, is_collective=True)
+_register("all_gather", ipu_exchange="all_gather", tile_exchange="multicast")
+_register("all_to_all", ipu_exchange="all_to_all", tile_exchange="all_to_all")
+_register("all_reduce psum", ipu_exchange="all_reduce", tile_exchange="all_reduce", rounds=True)
+_register("pmax pmin", ipu_exchange="all_reduce", tile_exchange="all_reduce")
+_register("permute ppermute", ipu_exchange="permute", tile_exchange="permute")
+_register("reduce_scatter", ipu_exchange="reduce_scatter", tile_exchange="reduce_scatter", rounds=True)
+_register("axis_index", rule=BySize(1))

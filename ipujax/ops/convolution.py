@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
-from ipujax.ops.matmul import Matmul, amp_groups, amp_mode, products_per_rounding
+from ipujax.ops.dimensions import from_rule
+from ipujax.ops.matmul import Matmul, amp_groups, amp_mode, products_per_rounding, register_product
 from ipujax.ops.rule import Group, Rule, accumulator_dtype, sum_in_chain
 from ipujax.ops.tensor import Halo, Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
@@ -182,3 +183,6 @@ def _channel_blocks(
     x = jnp.pad(x, ((0, 0),) * 3 + ((0, runs * run_width - width),))
     x = jnp.moveaxis(x.reshape(-1, groups, tiles * runs, run_width), 2, 0)
     return jnp.moveaxis(x.reshape(tiles * runs, *rest, groups * run_width), -1, axis + 1)
+
+
+register_product("conv_general_dilated", rule=conv_general_dilated, dimensions=from_rule, joined_by="sum")

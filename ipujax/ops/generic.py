@@ -3,26 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from ipujax.graph.ir import Node, Value
 from ipujax.hardware import System
 from ipujax.ops.operation_counts import operation_count
+from ipujax.ops.registry import register
 from ipujax.ops.rule import Group, Rule, Traffic, total_itemsize, worker_slots
 from ipujax.ops.tensor import Tensor
 from ipujax.timing import Count, Work
 
-# Slots for each element. Keys stand for seeds of the hardware generator, which cost next to nothing.
-SLOTS = {
-    "axis_index": 1,
-    "random_fold_in": 1,
-    "random_gamma": 100,
-    "random_poisson": 100,
-    "random_seed": 1,
-    "random_split": 1,
-    "rng_bit_generator": 1,
-    "rng_uniform": 2,
-}
 _FALLBACK_SLOTS = 8  # for each element and each doubling of the size, as in an FFT
 
 
@@ -51,12 +41,14 @@ class Generic(Rule):
         return Traffic(shuffles * block[0] * total_itemsize(self.results), shuffles)
 
 
-def generic(node: Node, system: System, partials: str) -> Rule:
+def generic(node: Node, system: System, partials: str, slots: float | None = None) -> Rule:
+    """Return the rule that charges so many slots for each element. Without them, the price is rough."""
     values = (*node.inputs, *node.outputs)
     shape = max(values, key=lambda value: value.size).shape if values else ()
     is_empty = any(not value.size for value in values)
-    rough = node.name not in SLOTS and not is_empty
-    slots = _FALLBACK_SLOTS * math.log2(2 + math.prod(shape)) if rough else SLOTS.get(node.name, 1)
+    rough = slots is None and not is_empty
+    if slots is None:
+        slots = _FALLBACK_SLOTS * math.log2(2 + math.prod(shape)) if rough else 1
     factors = tuple(range(len(shape))) if math.prod(shape) else ()
 
     def tensor(value: Value) -> Tensor:
@@ -75,3 +67,19 @@ def generic(node: Node, system: System, partials: str) -> Rule:
         rough=rough,
         operations=operation_count(node),
     )
+
+
+class BySize(NamedTuple):
+    """The rule of an operation that takes so many slots for each element."""
+
+    slots: float
+
+    def __call__(self, node: Node, system: System, partials: str) -> Rule:
+        return generic(node, system, partials, self.slots)
+
+
+# Keys stand for seeds of the hardware generator, which cost next to nothing.
+register("random_fold_in random_seed random_split rng_bit_generator", rule=BySize(1))
+register("rng_uniform", rule=BySize(2))
+register("random_gamma random_poisson", rule=BySize(100))
+register("debug_callback debug_print io_callback pure_callback", is_callback=True)

@@ -5,22 +5,25 @@ cuts them (popops/DynamicSlice.cpp): a tile scans its lookups and serves those i
 reduction joins the results. Indices are taken to be uniform.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ipujax.graph.ir import Node, Shape, Value
+from ipujax.graph.ir import Node, Shape
 from ipujax.hardware import System
-from ipujax.ops.lookups import gather_on_tile, holds_numbers, joined_tables, scatter_on_tile
+from ipujax.ops.dimensions import covered_by_window
+from ipujax.ops.lookups import Lookup, gather_on_tile, holds_numbers, joined_tables, scatter_on_tile
+from ipujax.ops.registry import Dimensions, register, traits
 from ipujax.ops.rule import Group, Rule, Traffic, elements, is_float, worker_slots
 from ipujax.ops.tensor import Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
-SCATTERS = ("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul", "scatter-sub")
 _ROUNDING_SCATTERS = {
     "scatter-add": jax.lax.scatter_add,
     "scatter-mul": jax.lax.scatter_mul,
@@ -83,8 +86,7 @@ class Scatter(Rule):
         return math.prod(self.operands[2].shape) if self.adds else 0
 
     def runs_on_tiles(self, node: Node) -> bool:
-        has_own_combiner = node.name == "scatter" and node.params["update_jaxpr"] is not None
-        return holds_numbers(node) and not has_own_combiner
+        return holds_numbers(node) and not has_own_combiner(node)
 
     def on_tile(self, node: Node, blocks: Sequence[Any], tile: Tile) -> list[Any]:
         return [scatter_on_tile(self, node, blocks, tile)]
@@ -137,35 +139,35 @@ class Slice(Scatter):
         return np.minimum(block[0], self.window_elements) * block[1] * self.results[0].itemsize
 
 
-def rounds(node: Node) -> bool:
-    return node.name in _ROUNDING_SCATTERS
+def has_own_combiner(node: Node) -> bool:
+    """Return whether a node is a scatter that applies a function of the user's."""
+    return node.name == "scatter" and node.params["update_jaxpr"] is not None
+
+
+def is_indexed(node: Node) -> bool:
+    """Return whether a node is a gather or a scatter, which `Lookup.of` describes."""
+    return traits(node).rule in (gather, scatter)
 
 
 def gather(node: Node, system: System, partials: str) -> Rule:
-    (table, indices), numbers = node.inputs, node.params["dimension_numbers"]
-    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    batching = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims))
-    factors = _Factors(table, node.outputs[0], numbers.offset_dims, dropped, batching)
-    return factors.reading(Tensor.of(indices, (*factors.index_axes, None)))
+    factors = _Factors(Lookup.of(node))
+    return factors.reading(Tensor.of(node.inputs[1], (*factors.index_axes, None)))
 
 
 def scatter(node: Node, system: System, partials: str) -> Rule:
-    (table, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
-    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    batching = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims))
-    factors = _Factors(table, updates, numbers.update_window_dims, dropped, batching)
-    operands = Tensor.of(indices, (*factors.index_axes, None)), factors.rows
-    return factors.writing(*operands, adds=rounds(node) and is_float(table.dtype))
+    factors = _Factors(Lookup.of(node))
+    operands = Tensor.of(node.inputs[1], (*factors.index_axes, None)), factors.rows
+    return factors.writing(*operands, adds=traits(node).rounds and is_float(node.inputs[0].dtype))
 
 
 def dynamic_slice(node: Node, system: System, partials: str) -> Rule:
     table, *starts = node.inputs
-    return _Factors(table, node.outputs[0], range(len(table.shape)), (), {}).reading(*map(Tensor.of, starts))
+    return _Factors(Lookup.of_window(table, node.outputs[0])).reading(*map(Tensor.of, starts))
 
 
 def dynamic_update_slice(node: Node, system: System, partials: str) -> Rule:
     table, update, *starts = node.inputs
-    factors = _Factors(table, update, range(len(table.shape)), (), {})
+    factors = _Factors(Lookup.of_window(table, update))
     return factors.writing(factors.rows, *map(Tensor.of, starts))
 
 
@@ -176,18 +178,13 @@ class _Factors:
     starts, each element of a shorter window is a lookup of its own.
     """
 
-    def __init__(
-        self,
-        table: Value,
-        rows: Value,
-        window_axes: Sequence[int],
-        dropped: Sequence[int],
-        batching: dict[int, int],
-    ) -> None:
+    def __init__(self, lookup: Lookup) -> None:
+        table, rows, batching = lookup.table, lookup.rows, lookup.batching
+        window_axes = lookup.windows.values()
         sizes, width, axes = list(table.shape), [], []
         self.index_axes: list[int | None] = []
         self.has_one_start = all(size == 1 for axis, size in enumerate(rows.shape) if axis not in window_axes)
-        windowed = (axis for axis in range(len(table.shape)) if axis not in dropped)
+        windowed = iter(lookup.windows)
         for axis, size in enumerate(rows.shape):
             factor = next(windowed) if axis in window_axes else batching.get(len(self.index_axes))
             if self.has_one_start:
@@ -234,3 +231,37 @@ class _Factors:
             adds=adds,
             window_elements=math.prod(self.rows.shape) // elements(self.sizes, covered),
         )
+
+
+def _dimensions(node: Node, system: System) -> Dimensions:
+    """The table's dimensions are the first factors, and the lookups the others."""
+    operation = traits(node)
+    lookup = Lookup.of(node)
+    table, indices = node.inputs[:2]
+    rank = len(table.shape)
+    can_be_summed = operation.joined_by is not None and jnp.issubdtype(table.dtype, jnp.number)
+
+    cuts_lookups = operation.is_lookup or can_be_summed
+    lookups = [rank + dim if cuts_lookups else None for dim in range(len(indices.shape) - 1)]
+    of_indices = [lookup.batching.get(dim, factor) for dim, factor in enumerate(lookups)]
+    factors = dict(zip(lookup.lookup_axes, of_indices))
+    for dim, along in lookup.windows.items():
+        factors[along] = dim if lookup.rows.shape[along] == table.shape[dim] else None
+    of_rows = tuple(factors[dim] for dim in range(len(factors)))
+    cuts_rows = operation.is_update or can_be_summed
+    chosen = set(lookup.row_axes).intersection(lookup.indexed_axes) if cuts_rows else ()
+    of_table = tuple(dim if dim in chosen or dim in of_rows else None for dim in range(rank))
+    if operation.is_lookup:
+        return Dimensions((of_table, (*of_indices, None)), (of_rows,), chosen)
+    reduced = [factor for factor in of_indices if factor is not None and factor >= rank]
+    return Dimensions((of_table, (*of_indices, None), of_rows), (of_table,), reduced)
+
+
+_lookup = functools.partial(register, is_lookup=True, selects=True)
+_lookup("gather", rule=gather, dimensions=_dimensions, joined_by="sum", weight_operands=(0,))
+_lookup("dynamic_slice", rule=dynamic_slice, dimensions=covered_by_window)
+_scatter = functools.partial(register, rule=scatter, dimensions=_dimensions, is_update=True)
+_scatter("scatter-add", joined_by="sum", rounds=True, is_linear=True)
+_scatter("scatter-mul scatter-sub", rounds=True)
+_scatter("scatter scatter-max scatter-min")
+register("dynamic_update_slice", rule=dynamic_update_slice, dimensions=covered_by_window, is_update=True)

@@ -1,4 +1,7 @@
-"""One tile's part in a gather or a scatter: it looks at all its indices, and serves those in its rows."""
+"""What a gather or a scatter looks up, and one tile's part in it.
+
+A tile looks at all its indices, and serves those in its rows.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -7,34 +10,60 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ipujax.graph.ir import Node
+from ipujax.graph.ir import Node, Shape, Value
 from ipujax.ops.rule import Rule
 from ipujax.ops.tensor import Tensor, Tile
 
 _Mode = jax.lax.GatherScatterMode
 
 
-class _Numbers(NamedTuple):
-    """The dimension numbers of either operation, under one set of names."""
+class Lookup(NamedTuple):
+    """The dimension numbers of a gather or a scatter, under one set of names."""
 
+    table: Value
+    rows: Value  # a gather's result, or a scatter's updates
     windows: dict[int, int]  # for an axis of the table, the axis of the rows that slides along it
-    starts: Sequence[int]  # the axis of the table that each entry of an index is for
-    batching: Sequence[int]  # axes of the table
+    row_axes: Sequence[int]  # the axes of the table of which a lookup takes one element
+    indexed_axes: Sequence[int]  # the axis of the table that each column of the indices is for
+    batching: dict[int, int]  # for a batch axis of the indices, that of the table
 
     @staticmethod
-    def of(node: Node) -> "_Numbers":
+    def of(node: Node) -> "Lookup":
+        """Decode a node's dimension numbers."""
         numbers = node.params["dimension_numbers"]
+        table = node.inputs[0]
         if node.name == "gather":
+            rows = node.outputs[0]
             window_axes = numbers.offset_dims
-            dropped = numbers.collapsed_slice_dims
-            starts = numbers.start_index_map
+            row_axes = numbers.collapsed_slice_dims
+            indexed_axes = numbers.start_index_map
+            batch_axes = numbers.start_indices_batching_dims
         else:
+            rows = node.inputs[2]
             window_axes = numbers.update_window_dims
-            dropped = numbers.inserted_window_dims
-            starts = numbers.scatter_dims_to_operand_dims
-        batching = numbers.operand_batching_dims
-        kept = (axis for axis in range(len(node.inputs[0].shape)) if axis not in (*dropped, *batching))
-        return _Numbers(dict(zip(kept, window_axes)), starts, batching)
+            row_axes = numbers.inserted_window_dims
+            indexed_axes = numbers.scatter_dims_to_operand_dims
+            batch_axes = numbers.scatter_indices_batching_dims
+        batching = dict(zip(batch_axes, numbers.operand_batching_dims))
+        kept = (axis for axis in range(len(table.shape)) if axis not in (*row_axes, *batching.values()))
+        return Lookup(table, rows, dict(zip(kept, window_axes)), row_axes, indexed_axes, batching)
+
+    @staticmethod
+    def of_window(table: Value, window: Value) -> "Lookup":
+        """Describe a dynamic slice, or its update, as one lookup."""
+        axes = range(len(table.shape))
+        return Lookup(table, window, dict(zip(axes, axes)), (), axes, {})
+
+    @property
+    def window_shape(self) -> Shape:
+        """The part of the table that one lookup takes."""
+        axes = range(len(self.table.shape))
+        return tuple(self.rows.shape[self.windows[axis]] if axis in self.windows else 1 for axis in axes)
+
+    @property
+    def lookup_axes(self) -> tuple[int, ...]:
+        """The axes of the rows that come from the indices."""
+        return tuple(axis for axis in range(len(self.rows.shape)) if axis not in self.windows.values())
 
 
 class _Lookups:
@@ -44,7 +73,7 @@ class _Lookups:
     """
 
     def __init__(self, node: Node, table: Tensor, rows: Tensor, indices: jax.Array, tile: Tile) -> None:
-        numbers = _Numbers.of(node)
+        numbers = Lookup.of(node)
         self._rows = rows
         self._tile = tile
         width = {axis: along for axis, along in numbers.windows.items() if rows.axes[along] == axis}
@@ -62,11 +91,15 @@ class _Lookups:
         for axis, length in enumerate(table.block_shape(tile.counts)):
             along = numbers.windows.get(axis)
             last_start = table.shape[axis] - (1 if along is None else rows.shape[along])
-            start = indices[..., numbers.starts.index(axis)] if axis in numbers.starts else jnp.int32(0)
+            start = (
+                indices[..., numbers.indexed_axes.index(axis)]
+                if axis in numbers.indexed_axes
+                else jnp.int32(0)
+            )
             self.is_in_bounds &= (start >= 0) & (start <= last_start)
             if axis in width:
                 continue
-            if axis in numbers.batching:
+            if axis in numbers.batching.values():
                 along = rows.axes.index(axis)
             offset = 0 if along is None else self.index(along)
             place = start.clip(0, max(last_start, 0)) + offset - tile.start(table, axis)

@@ -17,7 +17,9 @@ import numpy as np
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
 from ipujax.ops import partial_sums, rearranging
+from ipujax.ops.dimensions import from_rule
 from ipujax.ops.rearranging import Origin, Storage
+from ipujax.ops.registry import register
 from ipujax.ops.rule import (
     NARROW,
     Group,
@@ -260,3 +262,16 @@ def _product(tensors: Types, numbers: Any, mode: str, products_per_rounding: int
 
 def amp_units(mode: str, system: System) -> int:
     return {"mixed": min(8, system.amp_units), "scalar": 1}.get(mode, system.amp_units)
+
+
+def register_product(name: str, **fields: Any) -> None:
+    """Register a product of two operands, either of which may be a weight."""
+    register(name, is_product=True, weight_operands=(0, 1), rounds=True, **fields)
+
+
+def contracted_axes(node: Node) -> Sequence[Sequence[int]]:
+    """Return the axes that a plain matrix product sums over, for each operand. Other nodes have none."""
+    return node.params["dimension_numbers"][0] if node.name == "dot_general" else ()
+
+
+register_product("dot_general", rule=dot_general, dimensions=from_rule, joined_by="sum")

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 
 from ipujax.graph.ir import Graph, Node
-from ipujax.ops.pointwise import EXACT, is_pointwise
+from ipujax.ops.pointwise import counts_as_arithmetic
+from ipujax.ops.registry import is_pointwise, traits
 
 
 def operation_count(node: Node) -> int:
@@ -52,8 +53,7 @@ def _in_body(node: Node) -> int:
         return node.inputs[0].size
     if is_pointwise(node):
         is_float = jnp.issubdtype(node.outputs[0].dtype, jnp.inexact)
-        moves_only = node.name in EXACT or node.name == "convert_element_type"
-        return node.outputs[0].size if is_float and not moves_only else 0
+        return node.outputs[0].size if is_float and counts_as_arithmetic(traits(node)) else 0
     return operation_count(node)
 
 

@@ -17,52 +17,65 @@ import jax.numpy as jnp
 
 from ipujax.graph.ir import Builtin, Node, Shape, Value
 from ipujax.hardware import System
+from ipujax.ops.dimensions import alike
+from ipujax.ops.registry import OPERATIONS, Dimensions, Operation, register, traits
 from ipujax.ops.rule import Group, Rule, accumulator_dtype, is_float, lanes
 from ipujax.ops.tensor import Tensor, Types, types
 from ipujax.timing import Count, Work, ceil_div
 
+
+def _elementwise(names: str, slots: tuple[float, float, float], **fields: Any) -> None:
+    register(names, slots=slots, **{"dimensions": alike, "rounds": True} | fields)
+
+
+def _bitcast_dimensions(node: Node, system: System) -> Dimensions | None:
+    return alike(node) if node.inputs[0].shape == node.outputs[0].shape else None
+
+
 # Slots for one element of (float32, float16, int32), loads and stores included, from PopLibs'
 # estimators (popops/popopsCycleEstimators.cpp). The last rows have no kernel there, and are priced
-# as the nearest that does.
-_SLOTS = {
-    "add add_any sub mul fma fmuladd complex": (3 / 2, 3 / 4, 7),
-    "running_mean": (2, 1, 26 / 3),
-    "div": (10 / 2, 21 / 4, 277),
-    "max min clamp": (3 / 2, 4 / 4, 7),
-    "eq lt gt le ge eq_to lt_to le_to is_finite": (14 / 4, 9 / 4, 22 / 4),
-    "ne": (20 / 4, 11 / 4, 22 / 4),
-    "select_n": (5, 5, 5),
-    "neg square one_minus_square integer_pow conj real imag sign": (2 / 2, 2 / 4, 6),
-    "abs": (5 / 2, 5 / 4, 6),
-    "pow": (312, 325, 32),
-    "rem": (133 / 2, 300 / 4, 292),
-    "and or xor not shift_left shift_right_logical shift_right_arithmetic": (7, 7, 7),
-    "clz population_count mulhi nextafter": (7, 7, 7),
-    "exp exp2": (6 / 2, 4 / 4, 6),
-    "log log2 tanh": (12 / 2, 4 / 4, 12),
-    "log1p expm1 log2p1 exp2m1": (22 / 2, 22 / 4, 22),
-    "logistic": (12 / 2, 6 / 4, 12),
-    "sqrt": (10 / 2, 23 / 4, 10),
-    "rsqrt": (8 / 2, 19 / 4, 8),
-    "erf erfc erf_inv polynomial": (41, 13, 41),
-    "sin cos tan sinpi cospi tanpi": (2304, 25, 2304),
-    "floor ceil round reduce_precision": (6 / 2, 6 / 4, 6),
-    "convert_element_type": (1 / 2, 1 / 2, 2),
-    "copy bitcast_convert_type iota": (1 / 2, 1 / 4, 1 / 2),
-    "random_bits": (1 / 2, 1 / 2, 1 / 2),  # the hardware generator (poprand/poprandCycleEstimators.cpp)
-    "threefry2x32": (100, 100, 100),
-    "acos acosh asin asinh atan atan2 atanh cbrt cosh sinh acospi asinpi atanpi atan2pi": (312, 325, 312),
-    "bessel_i0e bessel_i1e digamma lgamma polygamma zeta": (312, 325, 312),
-    "igamma igammac igamma_grad_a random_gamma_grad regularized_incomplete_beta": (2304, 2304, 2304),
-}
-SLOTS = {name: slots for names, slots in _SLOTS.items() for name in names.split()}
+# as the nearest that does. Those that give one of their operands, or its bits, never round.
+_ADDITION = 3 / 2, 3 / 4, 7
+_NEGATION = 2 / 2, 2 / 4, 6
+_MOVE = 1 / 2, 1 / 4, 1 / 2
+_elementwise("add", _ADDITION, is_linear=True, is_addition=True)
+_elementwise("add_any", _ADDITION, is_linear=True, is_addition=True, joins_cotangents=True)
+_elementwise("sub mul fma fmuladd complex", _ADDITION)
+_elementwise("running_mean", (2, 1, 26 / 3), is_linear=True)
+_elementwise("div", (10 / 2, 21 / 4, 277))
+_elementwise("max min clamp", (3 / 2, 4 / 4, 7), rounds=False)
+_elementwise("eq lt gt le ge eq_to lt_to le_to is_finite", (14 / 4, 9 / 4, 22 / 4))
+_elementwise("ne", (20 / 4, 11 / 4, 22 / 4))
+_elementwise("select_n", (5, 5, 5), rounds=False, is_linear=True)
+_elementwise("neg", _NEGATION, rounds=False)
+_elementwise("square one_minus_square integer_pow conj real imag sign", _NEGATION)
+_elementwise("abs", (5 / 2, 5 / 4, 6), rounds=False)
+_elementwise("pow", (312, 325, 32))
+_elementwise("rem", (133 / 2, 300 / 4, 292))
+_elementwise("and or xor not shift_left shift_right_logical shift_right_arithmetic", (7, 7, 7))
+_elementwise("clz population_count mulhi", (7, 7, 7))
+_elementwise("nextafter", (7, 7, 7), rounds=False)
+_elementwise("exp exp2", (6 / 2, 4 / 4, 6))
+_elementwise("log log2 tanh", (12 / 2, 4 / 4, 12))
+_elementwise("log1p expm1 log2p1 exp2m1", (22 / 2, 22 / 4, 22))
+_elementwise("logistic", (12 / 2, 6 / 4, 12))
+_elementwise("sqrt", (10 / 2, 23 / 4, 10))
+_elementwise("rsqrt", (8 / 2, 19 / 4, 8))
+_elementwise("erf erfc erf_inv polynomial", (41, 13, 41))
+_elementwise("sin cos tan sinpi cospi tanpi", (2304, 25, 2304))
+_elementwise("floor ceil round reduce_precision", (6 / 2, 6 / 4, 6))
+_elementwise("convert_element_type", (1 / 2, 1 / 2, 2), is_cast=True, is_linear=True)
+_elementwise("copy", _MOVE, rounds=False, is_linear=True)
+_elementwise("bitcast_convert_type", _MOVE, rounds=False, is_view=True, dimensions=_bitcast_dimensions)
+_elementwise("iota", _MOVE, rounds=False, is_positional=True, shape_param="shape")
+# The hardware generator (poprand/poprandCycleEstimators.cpp).
+_elementwise("random_bits", (1 / 2, 1 / 2, 1 / 2), is_positional=True, is_random=True)
+_elementwise("threefry2x32", (100, 100, 100))
+_elementwise("acos acosh asin asinh atan atan2 atanh cbrt cosh sinh", (312, 325, 312))
+_elementwise("acospi asinpi atanpi atan2pi", (312, 325, 312))
+_elementwise("bessel_i0e bessel_i1e digamma lgamma polygamma zeta", (312, 325, 312))
+_elementwise("igamma igammac igamma_grad_a random_gamma_grad regularized_incomplete_beta", (2304, 2304, 2304))
 
-# An element of these depends on its place in the whole tensor.
-SOURCES = frozenset({"iota", "random_bits"})
-# They give one of their operands, or its bits, and so never round.
-EXACT = frozenset(
-    {"abs", "bitcast_convert_type", "clamp", "copy", "max", "min", "neg", "nextafter", "select_n"}
-)
 # How JAX shapes raw bits into a distribution. The IPU's generator does that itself.
 _SHAPING = frozenset({
     "add", "bitcast_convert_type", "convert_element_type", "erf_inv", "lt", "max", "mul", "or",
@@ -80,11 +93,15 @@ def _running_mean(mean: jax.Array, sample: jax.Array, rate: jax.Array) -> jax.Ar
 RUNNING_MEAN = Builtin("running_mean", _running_mean)
 
 
-def is_pointwise(node: Node) -> bool:
-    name = node.name
-    if name not in SLOTS or node.channel or not node.outputs[0].size:
-        return False
-    return name != "bitcast_convert_type" or node.inputs[0].shape == node.outputs[0].shape
+def may_read_unrepeated(node: Node) -> bool:
+    """Return whether an elementwise node means the same when an operand lacks its broadcast axes."""
+    operation = traits(node)
+    return not operation.is_view and not operation.is_random
+
+
+def counts_as_arithmetic(operation: Operation) -> bool:
+    """Return whether an elementwise operation on floats is a floating-point operation."""
+    return operation.rounds and not operation.is_cast
 
 
 @dataclass(frozen=True)
@@ -151,7 +168,7 @@ def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]
         result = node.outputs[0]
         if name == "random_bits" or (random and _shapes_bits(node, shape, random)):
             random.update(node.outputs)
-            slots += SLOTS["random_bits"][0] * (name in ("random_bits", "erf_inv"))
+            slots += _slots("random_bits")[0] * (name in ("random_bits", "erf_inv"))
             continue
         dtype = node.inputs[-1 if name == "select_n" else 0].dtype if node.inputs else jnp.dtype("int32")
         is_product = result in maskings or (name == "div" and _shares_reciprocal(node, masked))
@@ -173,7 +190,7 @@ def _counts(
 ) -> tuple[float, int, bool]:
     """One operation's slots and floating-point operations, and whether its types need a kernel to itself."""
     slots = _arithmetic_slots("mul" if is_product else name, dtype, result_dtype, arity)
-    flops = name not in EXACT and name != "convert_element_type" and _kind(dtype) < 2
+    flops = counts_as_arithmetic(OPERATIONS[name]) and _kind(dtype) < 2
     return slots, flops, _is_float8(dtype) or _is_float8(result_dtype)
 
 
@@ -213,8 +230,14 @@ def apply_in_chain(node: Node, operands: Sequence[Any], shape: Shape) -> list[An
     return node.apply(*operands)
 
 
+def _slots(name: str) -> tuple[float, float, float]:
+    slots = OPERATIONS[name].slots
+    assert slots is not None
+    return slots
+
+
 def _kind(dtype: Any) -> int:
-    """The column of `SLOTS`."""
+    """Return which of an operation's `slots` applies to a type."""
     if is_float(dtype):
         return int(dtype.itemsize < 4)
     return 0 if jnp.issubdtype(dtype, jnp.complexfloating) else 2
@@ -223,9 +246,9 @@ def _kind(dtype: Any) -> int:
 def _arithmetic_slots(name: str, dtype: Any, result_dtype: Any, arity: int) -> float:
     """A kernel's slots without its loads, which a fused chain makes only at its edges."""
     if name == "convert_element_type":
-        return SLOTS[name][2 if 2 in (_kind(dtype), _kind(result_dtype)) else 0] / 2
+        return _slots(name)[2 if 2 in (_kind(dtype), _kind(result_dtype)) else 0] / 2
     if dtype == jnp.bool_:
         return 5 / 4
-    slots = SLOTS[name][_kind(dtype)] * max(1, dtype.itemsize // 4) ** 2  # wide types take several steps
+    slots = _slots(name)[_kind(dtype)] * max(1, dtype.itemsize // 4) ** 2  # wide types take several steps
     one_vector = 1 / lanes(dtype.itemsize)
     return max(slots - min(arity, 2) * one_vector, one_vector)

@@ -143,3 +143,7 @@ def _masked(node: Node) -> Node:
         outputs=(result,),
         params={"dimension_numbers": (inner, batch), "precision": node.params["precision"]},
     )
+
+
+# The groups of rows are those of the whole matrix, so it is never sharded.
+matmul.register_product("ragged_dot_general", rule=ragged_dot_general)

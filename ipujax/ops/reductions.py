@@ -13,6 +13,8 @@ import numpy as np
 from ipujax.graph import compat
 from ipujax.graph.ir import Builtin, Node, Shape
 from ipujax.hardware import System
+from ipujax.ops.dimensions import from_rule
+from ipujax.ops.registry import register
 from ipujax.ops.rule import (
     Group,
     Rule,
@@ -25,10 +27,6 @@ from ipujax.ops.rule import (
 from ipujax.ops.tensor import Narrow, Tensor, Tile, Types, types
 from ipujax.timing import Count, Work, ceil_div
 
-NAMES = (
-    "argmax", "argmin", "reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod",
-    "reduce_sum", "reduce_xor",
-)  # fmt: skip
 _SEARCHES = "argmax", "argmin"
 _ROW_SLOTS = 12  # to start one contiguous row (PopLibs, popops/reduction/CycleEstimationFunctions.cpp)
 _SCALAR_SLOTS = 7  # for an element of integer work
@@ -177,3 +175,16 @@ def _index_of_extreme(node: Node, blocks: jax.Array, within: int) -> jax.Array:
     (block,) = node.apply(extremes, axes=(within - 1,))
     block = jnp.expand_dims(block, within - 1)
     return block * blocks.shape[within] + jnp.take_along_axis(local, block, within - 1)
+
+
+def summed_axes(node: Node) -> Shape:
+    """Return the axes that a node adds its operand up along. Only a plain sum has any."""
+    return tuple(node.params["axes"]) if node.name == "reduce_sum" else ()
+
+
+_register = functools.partial(register, rule=reduction, dimensions=from_rule, is_reduction=True)
+_register("reduce_sum", joined_by="sum", rounds=True)
+_register("reduce_prod", rounds=True)
+_register("reduce_max reduce_or", joined_by="max")
+_register("reduce_min reduce_and", joined_by="min")
+_register("argmax argmin reduce reduce_xor")

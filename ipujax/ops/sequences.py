@@ -11,19 +11,21 @@ import numpy as np
 
 from ipujax.graph.ir import Node, Shape
 from ipujax.hardware import System
+from ipujax.ops.dimensions import from_rule
 from ipujax.ops.reductions import identity
+from ipujax.ops.registry import register
 from ipujax.ops.rule import Group, Rule, Traffic, accumulator_dtype, total_itemsize, worker_slots
 from ipujax.ops.tensor import Narrow, Tensor
 from ipujax.timing import Count, Work, ceil_div
 
-COMBINERS = {
+_COMBINERS = {
     "cumlogsumexp": jnp.logaddexp,
     "cummax": jnp.maximum,
     "cummin": jnp.minimum,
     "cumprod": jnp.multiply,
     "cumsum": jnp.add,
 }
-SORTS = ("approx_top_k", "sort", "top_k")
+_SORTS = ("approx_top_k", "sort", "top_k")
 _STEP_SLOTS = 3  # load, combine and store one element
 _SWAP_SLOTS = 13, 17  # one comparison of keys, and with values (PopLibs, popops/popopsCycleEstimators.cpp)
 
@@ -54,7 +56,7 @@ class Cumulative(Rule):
         count, length = counts[axis], self.sizes[axis]
         if count == 1:
             return node.apply(x)
-        dtype, combine = x.dtype, COMBINERS[node.name]
+        dtype, combine = x.dtype, _COMBINERS[node.name]
         x = jnp.moveaxis(jnp.flip(x, axis) if node.params["reverse"] else x, axis, 0)
         x = x.astype(accumulator_dtype(dtype))
         padding = [(0, ceil_div(length, count) * count - length, 0)] + [(0, 0, 0)] * (x.ndim - 1)
@@ -99,10 +101,15 @@ def along_axis(node: Node, system: System, partials: str) -> Rule:
     shape, params = node.inputs[0].shape, node.params
     axis = params.get("axis", params.get("dimension", params.get("reduction_dimension", -1))) % len(shape)
     every = range(len(shape))
-    return (Sort if node.name in SORTS else Cumulative)(
+    return (Sort if node.name in _SORTS else Cumulative)(
         shape,
         tuple(Tensor.of(value, every) for value in node.inputs),
         tuple(Tensor.of(value, every) for value in node.outputs),
         (Group((axis,)), Group(tuple(other for other in every if other != axis))),
         coupled=(axis,),
     )
+
+
+register("cumlogsumexp cumprod cumsum", rule=along_axis, dimensions=from_rule, rounds=True)
+register("cummax cummin", rule=along_axis, dimensions=from_rule)
+register(" ".join(_SORTS), rule=along_axis, dimensions=from_rule)

@@ -17,7 +17,14 @@ from ipujax.graph.ir import Node, Shape, Value
 from ipujax.graph.pattern import Pattern
 from ipujax.hardware import System
 from ipujax.ops import dealing, rearranging
-from ipujax.ops.matmul import DEPTH, SCALAR_MAC_SLOTS, amp_mode, amp_units, has_float16_partials
+from ipujax.ops.matmul import (
+    DEPTH,
+    SCALAR_MAC_SLOTS,
+    amp_mode,
+    amp_units,
+    has_float16_partials,
+    register_product,
+)
 from ipujax.ops.rearranging import Storage
 from ipujax.ops.rule import Group, Rule, lanes, sum_in_chain, worker_slots
 from ipujax.ops.tensor import Narrow, Tensor, Tile
@@ -254,3 +261,8 @@ def _fields(node: Node, system: System, partials: str) -> dict[str, Any]:
         "side": side,
         "mode": mode,
     }
+
+
+# A pattern is for a whole matrix, so neither is sharded.
+register_product("sparse_matmul", rule=sparse_matmul)
+register_product("sampled_matmul", rule=sampled_matmul)

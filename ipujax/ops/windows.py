@@ -9,15 +9,14 @@ import jax
 
 from ipujax.graph.ir import Node, Value
 from ipujax.hardware import System
+from ipujax.ops.dimensions import from_rule
 from ipujax.ops.reductions import identity
+from ipujax.ops.registry import register
 from ipujax.ops.rule import Group, Rule, lanes, worker_slots
 from ipujax.ops.tensor import Halo, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
-POOLS = (
-    "reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum", "select_and_gather_add",
-)  # fmt: skip
-GRADIENT = "select_and_scatter_add"
+_GRADIENT = "select_and_scatter_add"
 _COMBINE_SLOTS = 2  # load and combine
 _SELECT_SLOTS = 5  # compare and add too
 
@@ -50,7 +49,7 @@ class Window(Rule):
             tile.filled(x, tensor, pooled, fill) for x, tensor, fill in zip(blocks, self.operands, fills)
         ]
         params: dict[str, Any] = {"padding": ((0, 0),) * len(self.sizes)}
-        if node.name != GRADIENT:
+        if node.name != _GRADIENT:
             return node.apply(*padded, *blocks[len(padded) :], base_dilation=(1,) * len(self.sizes), **params)
         # The halo was only there for the windows that reach into this tile's cells.
         (gradient,) = node.apply(*padded, **params)
@@ -150,3 +149,9 @@ def _fills(node: Node, blocks: Sequence[Any]) -> Sequence[Any]:
         return [identity(node.name, blocks[0].dtype)]
     name = "max" if node.params["select_prim"].name == "ge" else "min"
     return 0, identity(name, blocks[1].dtype)
+
+
+register("reduce_window reduce_window_max reduce_window_min", rule=pool, dimensions=from_rule)
+register("reduce_window_sum", rule=pool, dimensions=from_rule, rounds=True)
+register("select_and_gather_add", rule=pool, dimensions=from_rule)
+register(_GRADIENT, rule=pool_gradient, dimensions=from_rule, rounds=True)

@@ -4,10 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ipujax.graph.ir import Node, Value
-from ipujax.ops import RULES, pointwise, views
-
-# Their parameters are known to compare, which those of a user's primitive might not.
-_COMPARABLE = frozenset({*pointwise.SLOTS, *views.NAMES, *RULES})
+from ipujax.ops import has_plain_params
 
 
 class StructuralKey(NamedTuple):
@@ -20,7 +17,7 @@ class StructuralKey(NamedTuple):
 
 
 def is_comparable(node: Node) -> bool:
-    return (node.name in _COMPARABLE or bool(node.channel)) and not node.has_effects
+    return (has_plain_params(node) or bool(node.channel)) and not node.has_effects
 
 
 def structural_key(nodes: Iterable[Node]) -> StructuralKey:

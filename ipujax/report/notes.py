@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ipujax.graph.control import is_cond, is_while
 from ipujax.graph.ir import Value
 from ipujax.ops.matmul import Matmul
 from ipujax.ops.ragged import Ragged
@@ -16,13 +17,13 @@ def notes(plan: Plan) -> list[str]:
     found = list(plan.notes)
     for section in plan.sections:
         for step, _ in section.program.walk():
-            if step.bodies and step.name == "while":
+            if step.bodies and is_while(step.nodes[0]):
                 expected = step.nodes[0].scope.trips
                 trips = (
                     "1 trip; ipujax.expected_trips says more" if expected is None else f"{expected:,} trips"
                 )
                 found.append(f"The while loop at {step.nodes[0].source} is priced for {trips}.")
-            elif step.bodies and step.name == "cond":
+            elif step.bodies and is_cond(step.nodes[0]):
                 found.append(
                     f"The cond at {step.nodes[0].source} is priced for its slowest branch, "
                     f"{step.trips.index(1)}."

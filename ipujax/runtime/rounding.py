@@ -51,7 +51,7 @@ class Rounding(NamedTuple):
         if self.is_jax or not node.outputs or node.outputs[0].dtype not in NARROW:
             return False
         # A combiner's overflow in float8 is a NaN like any other.
-        return ops.rounds(node) or (ops.combines(node) and node.outputs[0].dtype == jnp.float16)
+        return ops.traits(node).rounds or (ops.combines(node) and node.outputs[0].dtype == jnp.float16)
 
     def apply(
         self, node: Node, operands: list[Any], compute: Callable[[Node, Any], list[Any]], starts: Any = 0
@@ -111,7 +111,7 @@ def whole_shape(value: Value) -> Shape:
 
 def widened(node: Node, operands: Sequence[Any]) -> tuple[Node, Sequence[Any]]:
     """A narrow node and its operands in float32. A combiner of the user's keeps its own types."""
-    if not ops.rounds(node):
+    if not ops.traits(node).rounds:
         return node, operands
     wide = jnp.dtype(jnp.float32)
     operands = [jnp.asarray(x, wide) if v.dtype in NARROW else x for x, v in zip(operands, node.inputs)]

@@ -15,6 +15,7 @@ from ipujax import ops
 from ipujax.graph.control import run_control
 from ipujax.graph.ir import Value
 from ipujax.ops import matmul, pointwise
+from ipujax.ops.views import permutation
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.mode import Mode, constant, transfer
 
@@ -31,9 +32,8 @@ class _Running:
         self.program = program
         self.mode = mode
         self._arrays = dict(zip(program.graph.inputs, inputs, strict=True))
-        transposes = (view for view in program.views.nodes.values() if view.name == "transpose")
-        orders = {view.inputs[0]: view.params["permutation"] for view in transposes}
-        self._minor_axes = {value: order[-1] for value, order in orders.items() if order}
+        orders = ((view, permutation(view)) for view in program.views.nodes.values())
+        self._minor_axes = {view.inputs[0]: order[-1] for view, order in orders if order}
 
     def read(self, value: Value) -> Any:
         """A view is taken when it is first read."""
@@ -76,7 +76,7 @@ class _Running:
         compute = functools.partial(pointwise.apply_in_chain, shape=rule.sizes)
         for node in step.nodes:
             arrays = [constant(value) if value.is_literal else registers[value] for value in node.inputs]
-            is_source = node.name in pointwise.SOURCES
+            is_source = ops.traits(node).is_positional
             results = node.apply(*arrays) if is_source else self.mode.rounding.apply(node, arrays, compute)
             registers.update(zip(node.outputs, results))
         return [registers[value] for value in step.results]

@@ -17,7 +17,7 @@ import numpy as np
 
 from ipujax.graph import compat
 from ipujax.graph.scaled import scaled_cast, scaled_product
-from ipujax.graph.weight_uses import Follower, Weight, apply
+from ipujax.graph.weight_uses import Follower, Weight, apply, summed_channels
 from ipujax.transforms.settings import require_callable
 
 _FLOAT8 = jnp.float8_e4m3fnuz  # for weights and inputs alike, as in the vendor's PopRT examples
@@ -154,7 +154,9 @@ class _Survey(Follower):
 
     def product(self, eqn: Any, operands: list[Any], place: int, memo: dict[Any, Any]) -> Any:
         weight, x = operands[place], operands[1 - place]
-        if _channels(eqn) <= _FEW_CHANNELS or not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
+        if summed_channels(eqn) <= _FEW_CHANNELS or not jnp.issubdtype(
+            eqn.outvars[0].aval.dtype, jnp.floating
+        ):
             self.unsuited.add(weight.name)
         else:
             peak = jnp.abs(jnp.asarray(x, jnp.float32)).max(initial=0)
@@ -168,13 +170,6 @@ class _Survey(Follower):
 
     def _note(self, name: str, peak: Any) -> None:
         self.peaks.setdefault(name, []).append(float(peak))
-
-
-def _channels(eqn: Any) -> int:
-    """That a product sums over."""
-    shape, numbers = eqn.invars[1].aval.shape, eqn.params["dimension_numbers"]
-    axes = numbers[0][1] if eqn.primitive.name == "dot_general" else numbers.rhs_spec[1:2]
-    return math.prod(shape[axis] for axis in axes)
 
 
 class _Converter(Follower):

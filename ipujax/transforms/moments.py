@@ -10,12 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend import core
 
 from ipujax.graph import compat
-
-_POWERS = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}
-_FLAT = frozenset({"sign", "log", "log1p", "exp", "tanh", "logistic"})  # no power of their operand
+from ipujax.ops.degrees import degrees
 
 
 def is_narrow(leaf: Any) -> bool:
@@ -51,47 +48,9 @@ def require_wide_squares(update: compat.ClosedJaxpr, leaves: int, state_names: S
     if not any(map(is_narrow, new_state)):
         return
     inputs = [float(leaves <= index < 2 * leaves) for index in range(len(update.in_avals))]
-    for name, aval, degree in zip(state_names, new_state, _degrees(update, inputs)[leaves:]):
+    for name, aval, degree in zip(state_names, new_state, degrees(update, inputs)[leaves:]):
         if degree > 1 and is_narrow(aval):
             raise ValueError(
                 f"{name} is {aval.dtype}, but holds squares of gradients, which {aval.dtype} rounds to zero. "
                 "Start from step.init(params), or convert that state to float32"
             )
-
-
-def _degrees(closed: compat.ClosedJaxpr, inputs: Sequence[float]) -> list[float]:
-    jaxpr = compat.opened(closed)[0]
-    known: dict[Any, float] = dict(zip(jaxpr.invars, inputs))
-
-    def degree(atom: Any) -> float:
-        is_mask = isinstance(atom, core.Literal) or getattr(atom.aval, "dtype", None) == jnp.bool_
-        return 0.0 if is_mask else known.get(atom, 0.0)
-
-    for eqn in jaxpr.eqns:
-        operands = [degree(atom) for atom in eqn.invars]
-        if eqn.primitive.name == "cond":
-            branches = [_degrees(branch, operands[1:]) for branch in eqn.params["branches"]]
-            results = [max(degrees) for degrees in zip(*branches)]
-        elif eqn.primitive.name in compat.CALLS:
-            results = _degrees(compat.callee(eqn.params), operands)
-        else:
-            results = [_degree(eqn, operands)] * len(eqn.outvars)
-        known.update(zip(eqn.outvars, results))
-    return [degree(atom) for atom in jaxpr.outvars]
-
-
-def _degree(eqn: core.JaxprEqn, operands: Sequence[float]) -> float:
-    match eqn.primitive.name:
-        case "mul" | "dot_general":
-            return sum(operands)
-        case "div":
-            return operands[0] - operands[1]
-        case "integer_pow":
-            return operands[0] * eqn.params["y"]
-        case "pow":
-            exponent = eqn.invars[1]
-            return operands[0] * float(exponent.val) if isinstance(exponent, core.Literal) else 0.0
-        case name if name in _POWERS:
-            return operands[0] * _POWERS[name]
-        case name:
-            return 0.0 if name in _FLAT else max(operands, default=0.0)

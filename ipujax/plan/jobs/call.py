@@ -17,7 +17,7 @@ from ipujax.graph.control import wiring
 from ipujax.graph.ir import Graph, Placement, Value
 from ipujax.graph.mesh import Axes
 from ipujax.graph.top_level import CutPoint, Part, TopLevelGraph
-from ipujax.ops import PRODUCTS, is_view
+from ipujax.ops import shows_operand, traits
 from ipujax.plan.jobs.job import Cuts, Job, Partition
 from ipujax.plan.options import Options
 from ipujax.plan.pipeline.schedules import Batching
@@ -162,7 +162,7 @@ class CallJob(Job):
         def visit(graph: Graph, cut_points: Sequence[CutPoint], behind: dict[Value, Value]) -> None:
             for node, where in zip(graph.nodes, cut_points):
                 read = [behind[value] for value in node.inputs if value in behind]
-                if read and (is_view(node) or node.name == "convert_element_type"):
+                if read and shows_operand(node):
                     behind.update(dict.fromkeys(node.outputs, read[0]))
                     continue
                 if node.bodies and node.uid not in layer_scans:
@@ -171,7 +171,7 @@ class CallJob(Job):
                         inside = {inner: behind[outer] for inner, outer in passed if outer in behind}
                         visit(body, [(inner.uid, 0) for inner in body.nodes], inside)
                     continue
-                is_layer = node.name in PRODUCTS or node.name == "gather" or bool(node.bodies)
+                is_layer = bool(traits(node).weight_operands or node.bodies)
                 for weight in read:
                     if is_layer or any(names_module(weight.name, name) for name in names):
                         uses.setdefault(weight, where)

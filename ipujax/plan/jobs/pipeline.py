@@ -9,6 +9,7 @@ import numpy as np
 from ipujax.graph.ir import Graph, Value
 from ipujax.graph.mesh import Axes, ipus_along
 from ipujax.graph.top_level import TopLevelGraph
+from ipujax.ops import traits
 from ipujax.plan.jobs.job import Cuts, Job, Partition
 from ipujax.plan.options import Options
 from ipujax.plan.pipeline import phases, transfers
@@ -211,7 +212,7 @@ def _stashed_bytes(flat: Graph, parts: int, origins: int) -> np.ndarray:
     for node in flat.nodes:
         if not node.scope.backward and not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
-            forward.update(node.outputs if node.name != "broadcast_in_dim" else ())
+            forward.update(() if traits(node).is_broadcast else node.outputs)
         elif node.scope.backward and node.scope.origin is not None:
             stashed[node.scope.origin] += sum(value.nbytes for value in forward.intersection(node.inputs))
             forward.difference_update(node.inputs)

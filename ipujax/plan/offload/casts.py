@@ -4,10 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Graph, Node, Value
-from ipujax.ops import PRODUCTS, is_view
+from ipujax.ops import is_product, is_view, traits
 from ipujax.ops.rule import is_float
-
-_SELECTIONS = frozenset({"dynamic_slice", "gather", "reshape", "slice", "squeeze", "transpose"})
 
 
 def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
@@ -19,8 +17,8 @@ def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
     made: dict[Value, Value] = {}
     nodes = []
     for node in graph.nodes:
-        selects = node.name in _SELECTIONS
-        if node.name == "convert_element_type" and node.inputs[0] in weights:
+        selects = traits(node).selects
+        if traits(node).is_cast and node.inputs[0] in weights:
             if is_float(node.outputs[0].dtype):
                 casts[node.outputs[0]] = node
         elif selects and is_view(node) and node.inputs[0] in weights:
@@ -38,7 +36,7 @@ def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
                     made[value] = value.another()
                     nodes.append(casts[value].replace(outputs=(made[value],)))
             node = node.reading(tuple(made.get(value, value) for value in node.inputs))
-            if node.name in PRODUCTS or node.bodies:
+            if is_product(node) or node.bodies:
                 made.clear()
         nodes.append(node)
     return graph._replace(nodes=tuple(nodes)).pruned() if casts else graph

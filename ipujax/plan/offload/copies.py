@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Container, Mapping
 
-from ipujax.graph.control import wiring
+from ipujax.graph.control import is_cond, is_scan, wiring
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Shape, Value, producers
 from ipujax.graph.outlined import CALL, OutlinedFunction
-from ipujax.ops import PRODUCTS, is_pointwise, is_view, reductions
+from ipujax.ops import is_pointwise, is_product, is_view, traits
 from ipujax.plan.offload.casts import with_late_casts
 
 
@@ -59,17 +59,17 @@ def offload(
         streamed = [i for i, value in enumerate(node.inputs) if remote.get(value) == "streaming"]
         if streamed == [0] and is_view(node) and len(node.inputs) == 1:
             remote.update(dict.fromkeys(node.outputs, "streaming"))
-        elif streamed == [0] and node.name in ("gather", "dynamic_slice"):  # fetches only the rows it needs
+        elif streamed == [0] and traits(node).is_lookup:  # fetches only the rows it needs
             operands = node.inputs[0], *(load(value, node) for value in node.inputs[1:])
             node = node.replace(inputs=operands, channel="streaming")
         elif node.channel == "link" and node.inputs[0] in remote:
             node = node.replace(channel=remote[node.inputs[0]])
         else:
-            left = set(streamed) if is_pointwise(node) or node.name in reductions.NAMES else set()
+            left = set(streamed) if is_pointwise(node) or traits(node).is_reduction else set()
             stored = set()
-            if node.name == "cond" or is_pointwise(node):
+            if is_cond(node) or is_pointwise(node):
                 stored = {v for v in node.outputs if v in only_stored or (streamed and v.shape in spilled)}
-            elif node.name == "scan":
+            elif is_scan(node):
                 stored = only_stored.intersection(node.outputs[len(wiring(node).carried) :])
             elif node.primitive is CALL:
                 left, stored = set(streamed), only_stored.intersection(node.outputs)
@@ -83,7 +83,7 @@ def offload(
             remote.update(dict.fromkeys(stored, "streaming"))
             placements.update(dict.fromkeys(stored, OFF_CHIP))
         nodes.append(node)
-        if node.name in PRODUCTS or node.bodies:
+        if is_product(node) or node.bodies:
             loaded["streaming"].clear()
 
     results, made_by = list(graph.outputs), producers(nodes)

@@ -9,7 +9,7 @@ from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.mesh import Axes, Sharding
 from ipujax.graph.top_level import TopLevelGraph
 from ipujax.hardware import System
-from ipujax.ops import across
+from ipujax.ops import traits
 from ipujax.ops.rule import is_float
 from ipujax.plan.options import Options
 from ipujax.plan.pipeline.pinned import PinnedPlan
@@ -150,7 +150,7 @@ def _with_replica_collectives(graph: Graph, name: Hashable) -> Graph:
     def marked(node: Node) -> Node:
         if node.bodies:
             return node.replace(bodies=tuple(_with_replica_collectives(body, name) for body in node.bodies))
-        is_collective = node.name in across.KINDS and not node.channel and name in axis_names(node)
+        is_collective = traits(node).ipu_exchange and not node.channel and name in axis_names(node)
         return node.replace(channel=Level.REPLICAS) if is_collective else node
 
     return graph._replace(nodes=tuple(map(marked, graph.nodes)))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value, total_bytes
 from ipujax.graph.top_level import Part
-from ipujax.ops import PRODUCTS, is_pointwise
+from ipujax.ops import is_pointwise, is_product, keeps_terms, traits
 from ipujax.ops.pointwise import RUNNING_MEAN
 from ipujax.plan.pipeline.schedules import Batching, Schedule
 from ipujax.plan.ports import Batch, Gradient, Parameter, Port, Rate, Result, Scale, Stash, State
@@ -20,7 +20,6 @@ from ipujax.plan.sections import Role, SectionSpec
 from ipujax.plan.stages.assignment import Dataflow, Staging, summarises
 from ipujax.plan.stages.placement import is_cheap_view, on_placement
 
-_LINEAR = frozenset({"convert_element_type", "reshape", "transpose"})
 _FIRST_MEAN_UID = 2**24  # above any node's, so that a running mean rounds by bits of its own
 
 
@@ -103,7 +102,7 @@ class _TaskCutter:
 
     def _assign(self, node: Node) -> None:
         scope = node.scope
-        follows_operands = node.name == "add_any" or node.channel
+        follows_operands = traits(node).joins_cotangents or node.channel
         stage = None if scope.origin is None or follows_operands else self.staging.stages[scope.origin]
         leaders = [self.invariant.get(value) for value in node.inputs if value.data is None]
         if all(leaders) and not node.has_effects and not self._is_layer(node, stage, leaders):
@@ -123,7 +122,7 @@ class _TaskCutter:
                 self.first_read[value] = task
 
     def _is_layer(self, node: Node, stage: int | None, leaders: Sequence[Value | None]) -> bool:
-        is_forward_product = node.name in PRODUCTS and stage is not None and not node.scope.backward
+        is_forward_product = is_product(node) and stage is not None and not node.scope.backward
         return is_forward_product and sum(leader in self.weights for leader in leaders) < 2
 
     def _add(self, node: Node, task: int | None) -> None:
@@ -195,7 +194,7 @@ class _TaskCutter:
         node = self.nodes[self.made_at[gradient]]
         sums = (
             [self._terms(value, at_home) for value in node.inputs]
-            if node.name in {"add_any", *_LINEAR}
+            if traits(node).joins_cotangents or keeps_terms(node)
             else []
         )
         tasks = sorted({task for terms in sums for task in terms})

@@ -4,11 +4,13 @@ import collections
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
-from ipujax.graph.control import gives_results, wiring
+from ipujax.graph.control import gives_results, is_scan, wiring
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.hardware import System
-from ipujax.ops import PRODUCTS
-from ipujax.ops.dimensions import Factors, can_be_cut, dimensions
+from ipujax.ops import is_product
+from ipujax.ops.dimensions import can_be_cut, dimensions
+from ipujax.ops.indexing import is_indexed
+from ipujax.ops.registry import Factors
 
 End = tuple[Value, Factors]
 
@@ -29,13 +31,12 @@ class Link:
 
     @property
     def is_product(self) -> bool:
-        return self.node is not None and self.node.name in PRODUCTS
+        return self.node is not None and is_product(self.node)
 
     @property
     def is_layer(self) -> bool:
         """Whether it is where weights meet activations."""
-        name = self.node.name if self.node else ""
-        return self.is_product or name.startswith(("gather", "scatter"))
+        return self.is_product or (self.node is not None and is_indexed(self.node))
 
 
 class Network:
@@ -104,7 +105,7 @@ def _wires(node: Node) -> Iterator[tuple[Hashable, Link]]:
         yield (node, "operand", place), _wire([operand, *inside[place]], stacks)
     for place in range(len(wires.carried), len(node.outputs)):
         result = node.outputs[place]
-        stacks = [result] if node.name == "scan" else []
+        stacks = [result] if is_scan(node) else []
         yield (node, "result", place), _wire([result, *(body.outputs[place] for body in givers)], stacks)
 
 

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipujax.graph.constraints import permute_p
 from ipujax.graph.ir import Builtin, Node, Value
 from ipujax.graph.mesh import Sharding
-from ipujax.ops import across
-from ipujax.ops.dimensions import Lookup
+from ipujax.ops import across, traits
+from ipujax.ops.indexing import is_indexed
+from ipujax.ops.lookups import Lookup
 from ipujax.plan.sharding.resharding import Resharder, own_shard, shard_of, sharding_of
 
 _MODE = jax.lax.GatherScatterMode
-_RESULT_SHAPES = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
 
 
 def add_local(
@@ -26,15 +27,15 @@ def add_local(
         out.nodes.append(local)
         return local.outputs
     local = local.replace(params={**node.params, **_local_sizes(node, local)})
-    if special := _SPECIAL.get(node.name.partition("-")[0]):
+    if special := _special_form(node):
         return [special(out, node, local)]
     out.nodes.append(local)
     return local.outputs
 
 
 def _local_sizes(node: Node, local: Node) -> dict[str, Any]:
-    if node.name in _RESULT_SHAPES:
-        return {_RESULT_SHAPES[node.name]: local.outputs[0].shape}
+    if key := traits(node).shape_param:
+        return {key: local.outputs[0].shape}
     for key in node.params.keys() & {"limit_indices", "slice_sizes"}:
         return {key: tuple(map(min, node.params[key], local.inputs[0].shape))}
     return {}
@@ -79,14 +80,14 @@ def _starts(out: Resharder, node: Node, table: Value) -> tuple[list[Value], tupl
     """The shard's index for each column of the indices that chooses among cut rows, and those columns."""
     lookup = Lookup.of(node)
     cuts = sharding_of(table).cuts
-    chosen = {column: cuts[dim] for column, dim in enumerate(lookup.indexed_dims) if dim in lookup.row_dims}
+    chosen = {column: cuts[dim] for column, dim in enumerate(lookup.indexed_axes) if dim in lookup.row_axes}
     indices = {column: out.index(cut.axes, node) for column, cut in chosen.items() if cut}
     return list(indices.values()), tuple(indices)
 
 
-def _last_starts(node: Node, window: Sequence[int]) -> tuple[int, ...]:
-    """For each column of the indices: the last at which the window is inside the whole table."""
-    return tuple(node.inputs[0].shape[dim] - window[dim] for dim in Lookup.of(node).indexed_dims)
+def _last_starts(lookup: Lookup) -> tuple[int, ...]:
+    """Return, for each column of the indices, the last at which the window is inside the whole table."""
+    return tuple(lookup.table.shape[dim] - lookup.window_shape[dim] for dim in lookup.indexed_axes)
 
 
 def _gather(out: Resharder, node: Node, local: Node) -> Value:
@@ -97,8 +98,8 @@ def _gather(out: Resharder, node: Node, local: Node) -> Value:
         out.nodes.append(local)
         return local.outputs[0]
     lookup = Lookup.of(node)
-    lengths = tuple(table.shape[lookup.indexed_dims[column]] for column in columns)
-    lasts = _last_starts(node, node.params["slice_sizes"])
+    lengths = tuple(table.shape[lookup.indexed_axes[column]] for column in columns)
+    lasts = _last_starts(lookup)
     clipped = out.traced(_own_indices, (indices, *shards), (columns, lengths, lasts, False), None, node)
     own = clipped
     if node.params["mode"] is _MODE.FILL_OR_DROP:  # the IPU of the nearest row gives the fill value
@@ -108,8 +109,8 @@ def _gather(out: Resharder, node: Node, local: Node) -> Value:
     mode = _MODE.CLIP if own is clipped else _MODE.FILL_OR_DROP
     params = {**local.params, "mode": mode, "unique_indices": False}
     out.nodes.append(local.replace(inputs=(table, own), outputs=(rows,), params=params))
-    lookup_dims = tuple(dim for dim in range(len(rows.shape)) if dim not in lookup.window_dims)
-    return out.traced(_own_rows, (rows, clipped), (columns, lengths, lookup_dims), result.sharding, node)
+    settings = columns, lengths, lookup.lookup_axes
+    return out.traced(_own_rows, (rows, clipped), settings, result.sharding, node)
 
 
 def _scatter(out: Resharder, node: Node, local: Node) -> Value:
@@ -119,12 +120,8 @@ def _scatter(out: Resharder, node: Node, local: Node) -> Value:
     params = dict(local.params)
     if columns:
         lookup = Lookup.of(node)
-        windows = iter(node.inputs[2].shape[dim] for dim in lookup.window_dims)
-        dropped = {*lookup.row_dims, *lookup.batching.values()}
-        lasts = _last_starts(
-            node, [1 if dim in dropped else next(windows) for dim in range(len(table.shape))]
-        )
-        lengths = tuple(table.shape[lookup.indexed_dims[column]] for column in columns)
+        lasts = _last_starts(lookup)
+        lengths = tuple(table.shape[lookup.indexed_axes[column]] for column in columns)
         settings = columns, lengths, lasts, params["mode"] is not _MODE.CLIP
         indices = out.traced(_own_indices, (indices, *shards), settings, None, node)
         params["mode"] = _MODE.FILL_OR_DROP
@@ -158,10 +155,11 @@ def _own_rows(
     )
 
 
-_SPECIAL: dict[str, Callable[[Resharder, Node, Node], Value]] = {
-    "gather": _gather,
-    "iota": _iota,
-    "permute_rows": _permute_rows,
-    "random_bits": _random_bits,
-    "scatter": _scatter,
-}
+def _special_form(node: Node) -> Callable[[Resharder, Node, Node], Value] | None:
+    """Return how an IPU runs an operation that has to know which shard it has."""
+    operation = traits(node)
+    if is_indexed(node):
+        return _gather if operation.is_lookup else _scatter
+    if operation.is_positional:
+        return _random_bits if operation.is_random else _iota
+    return _permute_rows if node.primitive is permute_p else None

@@ -16,18 +16,14 @@ import numpy as np
 from ipujax.graph.control import gives_results, wiring
 from ipujax.graph.ir import COPY, Builtin, Graph, Node, Value
 from ipujax.graph.mesh import Axes, Sharding
-from ipujax.ops import across
-from ipujax.ops.dimensions import COMBINERS
+from ipujax.ops import across, keeps_terms, traits
 from ipujax.ops.matmul import has_float16_partials
-from ipujax.ops.reductions import identity
+from ipujax.ops.reductions import identity, summed_axes
 from ipujax.ops.rule import accumulator_dtype, is_float
 from ipujax.plan.sharding.links import Link
 from ipujax.plan.sharding.operations import add_local
 from ipujax.plan.sharding.propagation import Propagation
 from ipujax.plan.sharding.resharding import Resharder, shard_of, sharding_of
-
-_SUMS = frozenset({"add", "add_any"})
-_VIEWS = frozenset({"constraint", "reshape", "squeeze", "transpose"})
 
 
 class _Held(NamedTuple):
@@ -117,14 +113,14 @@ class _Rewriter:
     def _operation(self, node: Node, link: Link) -> None:
         wanted = [self.cuts.sharding(link, end) for end in link.operands]
         results = [self.cuts.sharding(link, end) for end in link.results]
-        if node.name in _SUMS and self._add_lazily(node, wanted, results[0]):
+        if traits(node).is_addition and self._add_lazily(node, wanted, results[0]):
             return
         if self._keeps_partial_sum(node, wanted):
             self._pass_partial_sum(node, results[0])
             return
         operands = [self._read(value, sharding, node) for value, sharding in zip(node.inputs, wanted)]
         summed = {f: cut for f, cut in self.cuts.of_links.get(link, {}).items() if f in link.reduced}
-        if node.name == "constraint":
+        if traits(node).is_constraint:
             made = operands
         elif summed:
             axes = tuple(axis for cut in summed.values() for axis in cut.axes)
@@ -135,33 +131,34 @@ class _Rewriter:
 
     def _keeps_partial_sum(self, node: Node, wanted: Sequence[Sharding]) -> bool:
         """Return whether a node can act on each IPU's term of a sum, and lose nothing."""
-        if node.name not in _VIEWS and not _is_widening_cast(node):
+        is_cast = traits(node).is_cast
+        if not (_is_widening_cast(node) if is_cast else keeps_terms(node)):
             return False
         (value,) = node.inputs
         shard, _, waiting = self._held(value)
         if waiting or not self._is_lazy(value, wanted[0]):
             return False
-        return node.name in _VIEWS or shard.dtype == value.dtype  # or a cast would skip a rounding
+        return not is_cast or shard.dtype == value.dtype  # or a cast would skip a rounding
 
     def _pass_partial_sum(self, node: Node, result: Sharding) -> None:
         shard, (value,) = self.held[node.inputs[0]].shard, node.outputs
-        if node.name != "constraint":
-            local = _with_result_type(node, shard.dtype) if node.name in _VIEWS else node
+        if not traits(node).is_constraint:
+            local = node if traits(node).is_cast else _with_result_type(node, shard.dtype)
             result = result._replace(partial=sharding_of(shard).partial)
             (shard,) = add_local(self.out, local, [shard], [result])
         self.held[value] = _Held(shard, node)
 
     def _reduction(self, node: Node, link: Link, operands: list[Value], result: Sharding) -> Value:
-        for place, (value, factors) in enumerate(link.operands if node.name != "gather" else ()):
-            fill = identity(node.name, value.dtype) if node.name.startswith("reduce") else 0
+        for place, (value, factors) in enumerate(() if traits(node).is_lookup else link.operands):
+            fill = identity(node.name, value.dtype) if traits(node).is_reduction else 0
             for dim in (dim for dim, factor in enumerate(factors) if factor in link.reduced):
                 operands[place] = self.out.filled(operands[place], dim, np.asarray(fill).item(), node)
         if self._needs_wide_sum(node, link, operands[0], result.partial):
             node = _with_result_type(node, jnp.dtype(jnp.float32))
-            if node.name == "reduce_sum":
+            if summed_axes(node):
                 operands = [self.out.cast(operands[0], jnp.dtype(jnp.float32), node)]
         (shard,) = add_local(self.out, node, operands, [result])
-        if (combine := COMBINERS[node.name]) == "sum":
+        if (combine := traits(node).joined_by) == "sum":
             return shard
         whole = result._replace(partial=())
         return self.out.collective(
@@ -173,7 +170,7 @@ class _Rewriter:
         dtype = node.outputs[0].dtype
         if accumulator_dtype(dtype) == dtype or (node.scope.transposed and self.replica_axes >= set(axes)):
             return False
-        if node.name == "reduce_sum":  # one term on each IPU, as in a `psum`, is not rounded
+        if summed_axes(node):  # one term on each IPU, as in a `psum`, is not rounded
             return math.prod(first.shape[dim] for dim in node.params["axes"]) > 1
         return link.is_product and not (dtype == jnp.float16 and has_float16_partials(dtype, self.partials))
 
@@ -240,7 +237,7 @@ class _Rewriter:
 
 def _is_widening_cast(node: Node) -> bool:
     """Return whether a node is a cast that keeps every float as it is. A scaled one saturates."""
-    if node.name != "convert_element_type" or isinstance(node.primitive, Builtin):
+    if isinstance(node.primitive, Builtin):
         return False
     old, new = node.inputs[0].dtype, node.outputs[0].dtype
     return is_float(old) and is_float(new) and new in (old, accumulator_dtype(old), jnp.dtype(jnp.float64))

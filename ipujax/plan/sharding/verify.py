@@ -5,14 +5,10 @@ from collections.abc import Iterable
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.mesh import Axis, ipus_along
 from ipujax.graph.outlined import CALL
-from ipujax.ops import is_pointwise
+from ipujax.ops import across, is_pointwise, traits
+from ipujax.ops.matmul import contracted_axes
 from ipujax.plan.tiles.exchanges import Level
 from ipujax.plan.tiles.verify import InvalidPlan
-
-_KEEPS_SUMS = frozenset({
-    "add", "add_any", "convert_element_type", "copy", "pad", "reshape", "running_mean", "scatter-add",
-    "select_n", "slice", "squeeze", "transpose",
-})  # fmt: skip
 
 
 def verify_shards(graph: Graph) -> None:
@@ -25,7 +21,7 @@ def verify_shards(graph: Graph) -> None:
         if node.primitive is CALL:
             continue
         terms = _partial(node.inputs)
-        if terms and node.name not in _KEEPS_SUMS:
+        if terms and not traits(node).is_linear:
             raise _fault(node, "reads a sum that its IPUs have not yet added up")
         if terms and _narrows(node) and not node.scope.transposed:
             raise _fault(node, "narrows a sum that its IPUs have not yet added up")
@@ -53,7 +49,7 @@ def _fault(node: Node, fault: str) -> InvalidPlan:
 
 
 def _narrows(node: Node) -> bool:
-    return node.name == "convert_element_type" and node.outputs[0].itemsize < node.inputs[0].itemsize
+    return traits(node).is_cast and node.outputs[0].itemsize < node.inputs[0].itemsize
 
 
 def _partial(values: Iterable[Value]) -> set[Axis]:
@@ -66,15 +62,14 @@ def _cutting(value: Value, dims: Iterable[int]) -> set[Axis]:
 
 
 def _summed_axes(node: Node) -> set[Axis]:
-    if node.name == "dot_general":
-        inner, _ = node.params["dimension_numbers"]
+    if inner := contracted_axes(node):
         left, right = map(_cutting, node.inputs, inner)
         if left != right:
             raise _fault(node, "multiplies shards that are cut differently")
         return left
     return (
         _cutting(node.inputs[0], node.params["axes"])
-        if node.name.startswith("reduce_") and "axes" in node.params
+        if traits(node).is_reduction and "axes" in node.params
         else set()
     )
 
@@ -83,13 +78,14 @@ def _verify_collective(node: Node) -> None:
     (operand,), (result,) = node.inputs, node.outputs
     axes = set(node.params["axes"])
     ipus = ipus_along(node.params["axes"])
-    is_sum = node.name in ("all_reduce", "reduce_scatter")
+    is_sum = across.adds_up(node)
     if is_sum and not axes <= _partial([operand]):
         raise _fault(node, "adds up what is no partial sum")
     if _partial([result]) != _partial([operand]) - axes:
         raise _fault(node, "goes along the wrong axes")
-    if node.name == "all_gather" and _cutting(operand, [node.params["dim"]]) != axes:
+    if node.primitive is across.ALL_GATHER and _cutting(operand, [node.params["dim"]]) != axes:
         raise _fault(node, "gathers a dimension that these axes do not cut")
-    grown, shrunk = (ipus if node.name == name else 1 for name in ("all_gather", "reduce_scatter"))
+    grown = ipus if node.primitive is across.ALL_GATHER else 1
+    shrunk = ipus if node.primitive is across.REDUCE_SCATTER else 1
     if result.size * shrunk != operand.size * grown:
         raise _fault(node, "gives a result of the wrong size")

@@ -11,14 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ipujax.graph import compat
+from ipujax.graph.control import is_checkpoint, is_scan, is_while
 from ipujax.graph.ir import Node, Value, total_bytes
 from ipujax.graph.top_level import CutPoint, Kind, TopLevelGraph, top_level
-from ipujax.ops import PRODUCTS
+from ipujax.ops import is_product
 from ipujax.plan.stages.names import module_starts, names_module, require_order
 from ipujax.plan.stages.stacks import LAYER, between_layers, with_scans_cut, with_scans_unrolled
 
 _TINY_BYTES = 64
-_HEAVY = PRODUCTS | {"remat2", "scan", "while", LAYER}
+
+
+def _is_heavy(node: Node) -> bool:
+    """Return whether a node is a product, or holds layers of its own."""
+    return is_product(node) or is_scan(node) or is_while(node) or is_checkpoint(node) or node.name == LAYER
 
 
 @dataclass(eq=False)
@@ -106,9 +111,7 @@ class Dataflow:
             )
             fixed = all(value in behind or value.data is not None for value in node.inputs)
             # A product of a weight with data that the function closes over is a layer like any other.
-            is_layer = node.name in _HEAVY and any(
-                constants.issuperset(behind.get(v, ())) for v in node.inputs
-            )
+            is_layer = _is_heavy(node) and any(constants.issuperset(behind.get(v, ())) for v in node.inputs)
             self.is_roaming.append(fixed and not is_layer and not node.has_effects)
             if self.is_roaming[-1]:  # a penalty on the weights is no use of them
                 behind.update(dict.fromkeys(node.outputs, () if summarises(node) else weights))
@@ -135,7 +138,7 @@ class Dataflow:
         heavy = (
             index
             for index, node in enumerate(self.top_level.graph.nodes)
-            if not self.is_roaming[index] and node.name in _HEAVY
+            if not self.is_roaming[index] and _is_heavy(node)
         )
         return sorted({*heavy, *itertools.chain(*self.uses.values())})
 

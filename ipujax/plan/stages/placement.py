@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from ipujax.graph.control import gives_results, wiring
+from ipujax.graph.control import gives_results, is_cond, wiring
 from ipujax.graph.ir import COPY, FIRST_IPU, Graph, Node, Placement, Value, producers, total_bytes
-from ipujax.ops import PRODUCTS, is_view
+from ipujax.ops import is_product, is_view, shows_operand
 
 
 def place_nodes(
@@ -103,11 +103,11 @@ class _Assignment:
         else:
             weights = [value for value in node.inputs if value in self._weights]
             placement = _marked_placement(node) or self._placement_of_largest(weights)
-            if placement and node.name in PRODUCTS:
+            if placement and is_product(node):
                 self._met.update(
                     ((value, weight.size), placement) for weight in weights for value in node.inputs
                 )
-            if is_view(node) or node.name == "convert_element_type":
+            if shows_operand(node):
                 self._weights.update(node.outputs)
         if placement:
             self._settle(index, placement)
@@ -122,7 +122,7 @@ class _Assignment:
         return bool(placement)
 
     def _placement_of_gradient(self, node: Node) -> Placement | None:
-        if node.name not in PRODUCTS or not node.scope.transposed:
+        if not is_product(node) or not node.scope.transposed:
             return None
         return next(
             filter(None, (self._met.get((value, node.outputs[0].size)) for value in node.inputs)), None
@@ -190,7 +190,7 @@ def _with_placed_bodies(node: Node, known: Mapping[Value, Placement]) -> Node:
         homes = {
             value: operand_placements[i] for value, i in zip(body.inputs, operands) if i in operand_placements
         }
-        if node.name != "cond":
+        if not is_cond(node):
             carried = (value for value, i in zip(body.inputs, operands) if i in wires.carried)
             returns = dict(enumerate(carried)) if gives_results(node, number) else {}
         body = bodies[number] = place_nodes(body, homes, returns, node.placement)

@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 
 from ipujax.graph import compat
-from ipujax.graph.build import IDENTITIES
-from ipujax.graph.control import wiring
+from ipujax.graph.build import is_identity
+from ipujax.graph.control import is_scan, wiring
 from ipujax.graph.ir import Builtin, Graph, Node, Value, producers
 from ipujax.graph.top_level import CutPoint, Part, TopLevelGraph
-from ipujax.ops import PRODUCTS, is_pointwise, pointwise
+from ipujax.ops import is_pointwise, is_product, traits, views
+from ipujax.ops.reductions import summed_axes
 from ipujax.timing import ceil_div
 
 LAYER = "layer"  # the name of one trip of a scan, run as a call
@@ -32,7 +33,7 @@ def stacked_weights(top_level: TopLevelGraph) -> dict[int, dict[Value, int | Non
 
     One that the function itself stacks with others has the trip that reads it.
     """
-    scans = {index: node for index, node in enumerate(top_level.graph.nodes) if node.name == "scan"}
+    scans = {index: node for index, node in enumerate(top_level.graph.nodes) if is_scan(node)}
     if not scans:
         return {}
     stacks, found = _Stacks(top_level), {}
@@ -67,9 +68,7 @@ def with_scans_unrolled(whole: TopLevelGraph) -> TopLevelGraph:
     scans = [whole.graph.nodes[index] for index in stacked_weights(whole)]
     cut = with_scans_cut(whole, [(scan.uid, trip) for scan in scans for trip in range(scan.params["length"])])
     uids = {scan.uid for scan in scans if scan.params["length"]}
-    nodes = tuple(
-        _one_trip(node) if node.name == "scan" and node.uid in uids else node for node in cut.graph.nodes
-    )
+    nodes = tuple(_one_trip(node) if is_scan(node) and node.uid in uids else node for node in cut.graph.nodes)
     return (
         TopLevelGraph(cut.graph._replace(nodes=nodes), cut.parts, cut.cut_points, cut.checkpoints)
         if uids
@@ -132,22 +131,22 @@ class _Stacks:
     def operand_axes(self, value: Value, axis: int) -> list[int | None] | None:
         """If each row of a value is made from the same row of its operands: their axes that hold the rows."""
         node = self.made_by.get(value)
-        if node is None or len(node.outputs) > 1 or node.name in pointwise.SOURCES:
+        if node is None or len(node.outputs) > 1 or traits(node).is_positional:
             return None
-        if node.name == "transpose":
-            return [node.params["permutation"][axis]]
-        if is_pointwise(node) or node.name in IDENTITIES:
+        if order := views.permutation(node):
+            return [order[axis]]
+        if is_pointwise(node) or is_identity(node):
             return [axis if x.shape and x.shape[axis] == value.shape[axis] else None for x in node.inputs]
         return None
 
     def stacker(self, value: Value, axis: int) -> Node | None:
         node = self.made_by.get(value)
-        return node if node and node.name == "stack" and node.params["axis"] == axis else None
+        return node if node and views.stacking_axis(node) == axis else None
 
     def repeater(self, value: Value, axis: int) -> Node | None:
         """The broadcast that gives a value equal rows, if one does."""
         node = self.made_by.get(value)
-        is_broadcast = node and node.name == "broadcast_in_dim"
+        is_broadcast = node and traits(node).is_broadcast
         return node if node and is_broadcast and axis not in node.params["broadcast_dimensions"] else None
 
     def _sources(self, value: Value, axis: int | None) -> dict[tuple[Value, int | None], int]:
@@ -156,7 +155,7 @@ class _Stacks:
             return {(value, axis): 0}
         if axis is None:  # one whole row
             maker = self.made_by.get(value)
-            operands = maker.inputs if maker and maker.name not in PRODUCTS and not maker.bodies else ()
+            operands = maker.inputs if maker and not is_product(maker) and not maker.bodies else ()
             return {source: 0 for operand in operands for source in self.sources(operand, None)}
         if node := self.stacker(value, axis):
             return {source: row for row, x in enumerate(node.inputs) for source in self.sources(x, None)}
@@ -255,7 +254,7 @@ class _ScanCutter:
 
     def _summed_by_rows(self, node: Node) -> Node | None:
         cut_point = node.uid, 0
-        for axis in node.params["axes"] if node.name == "reduce_sum" else ():
+        for axis in summed_axes(node):
             terms = []
             for rows in self._runs_of(node.inputs[0], axis):
                 some = self._rows(node.inputs[0], axis, rows, node, cut_point)

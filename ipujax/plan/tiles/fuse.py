@@ -18,7 +18,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ipujax.graph.ir import COPY, Graph, Node, Placement, Shape, Value, producers, total_bytes
-from ipujax.ops import PRODUCTS, is_pointwise, is_view
+from ipujax.ops import is_pointwise, is_product, is_view, traits
+from ipujax.ops.pointwise import may_read_unrepeated
 from ipujax.ops.views import WITH_UNIT_AXES
 
 _TINY_BYTES = 256
@@ -66,7 +67,7 @@ class Views:
 def expose_broadcasts(graph: Graph) -> Graph:
     """Let elementwise nodes read what a broadcast repeats, and give outputs that are views their own room."""
     views = producers(node for node in graph.nodes if is_view(node) and not node.channel)
-    broadcasts = {value: node for value, node in views.items() if node.name == "broadcast_in_dim"}
+    broadcasts = {value: node for value, node in views.items() if traits(node).is_broadcast}
     nodes = []
     thin = {}
 
@@ -84,12 +85,7 @@ def expose_broadcasts(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         reads_broadcast = not broadcasts.keys().isdisjoint(node.inputs)
-        # These two mean something else when their operand has another shape than their result.
-        if (
-            reads_broadcast
-            and is_pointwise(node)
-            and node.name not in ("bitcast_convert_type", "random_bits")
-        ):
+        if reads_broadcast and is_pointwise(node) and may_read_unrepeated(node):
             node = node.reading(tuple(map(unrepeated, node.inputs)))
         nodes.append(node)
     stored = {}
@@ -115,7 +111,7 @@ class _Group:
         self.reads: dict[Value, None] = {}  # stored values, in order
         self.viewed: set[Value] = set()  # those of them that it reads through a view
         self.writes: list[Value] = []
-        self.is_product = node.name in PRODUCTS
+        self.is_product = is_product(node)
         is_copy = node.channel in ("host", "streaming")
         self.loads = is_copy and light
         self.stores = is_copy and not light

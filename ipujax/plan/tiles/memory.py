@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from ipujax.graph.control import wiring
+from ipujax.graph.control import is_scan, wiring
 from ipujax.graph.ir import Node, Placement, Shape, Value
 from ipujax.ops import Rule
 from ipujax.plan.tiles.exchanges import Direction
@@ -145,7 +145,7 @@ def _made_late(step: Superstep) -> int:
     """How many of the first results are counted only afterwards, since they reuse room counted here."""
     if step.is_call:
         return 0
-    if step.bodies and step.name == "scan":
+    if step.bodies and is_scan(step.nodes[0]):
         return len(wiring(step.nodes[0]).carried)
     return len(step.results) if step.bodies or (step.rule and step.rule.in_place) else 0
 

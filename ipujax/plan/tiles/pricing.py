@@ -35,7 +35,7 @@ def cost_of(step: Superstep, target: Target) -> Cost:
         return Cost(Work() if step.is_call else _control_work(step), 0)
     if step.nodes and step.nodes[0].channel in (Level.SHARDS, Level.REPLICAS):
         return _collective_cost(step.exchanges[0], step, target)
-    is_callback = bool(step.nodes) and step.nodes[0].name in ops.CALLBACKS
+    is_callback = bool(step.nodes) and ops.traits(step.nodes[0]).is_callback
     return Cost(_transfer_work(step, target).plus(Work(host_round_trips=int(is_callback))), 0)
 
 

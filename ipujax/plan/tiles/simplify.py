@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax.graph.ir import Graph, Node, Value
-from ipujax.ops import is_pointwise, is_view
-from ipujax.ops.reductions import WIDE_SUM
+from ipujax.ops import is_pointwise, is_view, traits
+from ipujax.ops.reductions import WIDE_SUM, summed_axes
 
 _HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
 _MOST_SHARED_BYTES = 4096  # anything larger is better made again than kept
@@ -48,7 +48,7 @@ def _with_shared_indices(graph: Graph) -> Graph:
 
 def _casts_zero(node: Node) -> bool:
     """Of an integer, as in `jnp.where(keep, x, 0)`; or of a float, unless it has a sign to keep."""
-    if node.name != "convert_element_type" or node.channel or not node.inputs[0].is_literal:
+    if not traits(node).is_cast or node.channel or not node.inputs[0].is_literal:
         return False
     return not any(np.asarray(node.inputs[0].data).tobytes())
 
@@ -66,13 +66,11 @@ def _with_wide_sums(graph: Graph) -> Graph:
     casts = {
         node.outputs[0]: node
         for node in graph.nodes
-        if node.name == "convert_element_type"
-        and node.inputs[0].dtype in _HALVES
-        and node.outputs[0].dtype == np.float32
+        if traits(node).is_cast and node.inputs[0].dtype in _HALVES and node.outputs[0].dtype == np.float32
     }
 
     def folded(node: Node) -> Node:
-        cast = casts.get(node.inputs[0]) if node.name == "reduce_sum" else None
+        cast = casts.get(node.inputs[0]) if summed_axes(node) else None
         if (
             cast is None
             or cast.placement != node.placement
@@ -81,5 +79,5 @@ def _with_wide_sums(graph: Graph) -> Graph:
             return node
         return node.replace(primitive=WIDE_SUM, inputs=cast.inputs)
 
-    is_summed = any(node.name == "reduce_sum" and node.inputs[0] in casts for node in graph.nodes)
+    is_summed = any(summed_axes(node) and node.inputs[0] in casts for node in graph.nodes)
     return graph._replace(nodes=tuple(map(folded, graph.nodes))).pruned() if is_summed else graph

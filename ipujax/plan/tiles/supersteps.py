@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ipujax import ops
-from ipujax.graph.control import gives_results, wiring
+from ipujax.graph.control import gives_results, is_cond, is_scan, wiring
 from ipujax.graph.ir import OFF_CHIP, Graph, Node, Value
 from ipujax.graph.outlined import CALL
-from ipujax.ops import across, collectives, indexing, pointwise
+from ipujax.ops import collectives, pointwise
 from ipujax.ops.rearranging import Origin, Storage
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import source_axes
@@ -34,8 +34,6 @@ from ipujax.plan.tiles.program import Boundary, Program, Superstep
 from ipujax.plan.tiles.search import choose
 from ipujax.plan.tiles.target import Target
 from ipujax.timing import on_chip_cycles
-
-_UPDATES = frozenset({"dynamic_update_slice", *indexing.SCATTERS})
 
 
 def transfer_program(exchanges: Sequence[Exchange], target: Target) -> Program:
@@ -123,13 +121,13 @@ class Sequencer:
                 self._lay_out(root)
         for value in fusion.results:
             program.placements[value] = program.graph.placements.get(value, node.placement)
-        if node.name in _UPDATES and self._storage(node.inputs[0]).origin is not Origin.COMPUTED:
+        if ops.traits(node).is_update and self._storage(node.inputs[0]).origin is not Origin.COMPUTED:
             self.origins[node.outputs[0]] = Origin.KEPT
         if node.bodies:
             step = self._control(node)
         elif node.primitive is CALL:
             step = self._call(node)
-        elif not node.channel and node.name not in ops.CALLBACKS:
+        elif not node.channel and not ops.traits(node).is_callback:
             step = self._kernel(fusion)
         elif node.channel in (Level.SHARDS, Level.REPLICAS):
             step = self._collective(node)
@@ -197,10 +195,10 @@ class Sequencer:
         is_streamed = OFF_CHIP in placements
         if ops.is_pointwise(node):
             return pointwise.fused(fusion.nodes, fusion.operands, fusion.results, is_streamed)
-        if self.target.collective_tiles and node.name in collectives.EXCHANGES:
+        if self.target.collective_tiles and ops.traits(node).is_collective:
             return collectives.collective(node, self.target.collective_tiles)
         rule = ops.describe(node, self.target.system, self.target.partials)
-        if node.name in ops.PRODUCTS:
+        if ops.is_product(node):
             rule = rule.reading([self._storage(value) for value in node.inputs])
         if is_streamed:
             return dataclasses.replace(
@@ -250,7 +248,7 @@ class Sequencer:
         (operand,), (result,) = node.inputs, node.outputs
         level = Level(node.channel)
         exchange = Exchange(
-            kind=Kind(across.KINDS[node.name]),
+            kind=Kind(ops.traits(node).ipu_exchange),
             level=level,
             direction=Direction.BETWEEN,
             position=0,
@@ -311,7 +309,7 @@ class Sequencer:
             pinned = {index: home for index, home in enumerate(homes) if home}
             boundary = Boundary(
                 layouts={value: wanted[i] for value, i in zip(body.inputs, operands)},
-                returns=pinned if node.name == "cond" else dict(enumerate(replaced)),
+                returns=pinned if is_cond(node) else dict(enumerate(replaced)),
                 donated=frozenset(replaced),
                 origins={value: origins[i] for value, i in zip(body.inputs, operands)},
                 external_inputs=frozenset(body.inputs).difference(carried),
@@ -332,9 +330,9 @@ class Sequencer:
                 exchanges.append(
                     Exchange(Kind.ALL_TO_ALL, Level.TILES, Direction.IN, position, value, source, target)
                 )
-        if node.name != "scan":
-            owner = self.program if node.name == "cond" else bodies[0]
-            value = node.inputs[0] if node.name == "cond" else owner.graph.outputs[0]
+        if not is_scan(node):
+            owner = self.program if is_cond(node) else bodies[0]
+            value = node.inputs[0] if is_cond(node) else owner.graph.outputs[0]
             source = owner.held(value, node.placement)
             target = Footprint(split, Tensor.of(value))
             return [
@@ -352,7 +350,7 @@ class Sequencer:
 
     def _trips(self, node: Node, bodies: Sequence[Program]) -> tuple[int, ...]:
         """A branch is charged for its slowest body."""
-        if node.name != "cond":
+        if not is_cond(node):
             return (wiring(node).trips,) * len(bodies)
         system = self.target.system
         cycles = [sum(runs * on_chip_cycles(step.work, system) for step, runs in b.walk()) for b in bodies]

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ipujax import ops
-from ipujax.graph.control import gives_results, wiring
+from ipujax.graph.control import gives_results, is_cond, is_scan, wiring
 from ipujax.graph.ir import OFF_CHIP, Placement, Shape, Value, total_bytes
-from ipujax.ops import across
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import source_axes
 from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint, Held, Kind, Level
@@ -316,7 +315,8 @@ def _verify_collective(program: Program, step: Superstep, level: Level) -> None:
     axes = node.params["axes"] if level is Level.SHARDS else ()
     _require(set(axes) <= set(program.target.mesh), step, "goes along an axis that the mesh lacks", result)
     _require_exchanges(
-        step, [Exchange(Kind(across.KINDS[node.name]), level, Direction.BETWEEN, 0, result, *ends, axes)]
+        step,
+        [Exchange(Kind(ops.traits(node).ipu_exchange), level, Direction.BETWEEN, 0, result, *ends, axes)],
     )
     if axes and result.nbytes:
         _require(
@@ -350,7 +350,7 @@ def _verify_call(program: Program, step: Superstep) -> None:
 def _verify_control(program: Program, step: Superstep) -> None:
     _require_every_tile(program, step)
     node, wires = step.nodes[0], wiring(step.nodes[0])
-    is_charged = sum(step.trips) == 1 if node.name == "cond" else set(step.trips) == {wires.trips}
+    is_charged = sum(step.trips) == 1 if is_cond(node) else set(step.trips) == {wires.trips}
     _require(is_charged, step, "is charged for the wrong number of trips")
     needed = []
 
@@ -381,7 +381,7 @@ def _verify_control(program: Program, step: Superstep) -> None:
             _require(
                 expected in (None, entering[position]), step, "looks for an operand on the wrong tiles", outer
             )
-        kept = len(wires.carried) if node.name == "scan" else len(step.results) * gives_results(node, number)
+        kept = len(wires.carried) if is_scan(node) else len(step.results) * gives_results(node, number)
         for inner, outer in zip(body.graph.outputs, step.results[:kept]):
             is_in_place = body.layouts.get(inner) == program.layouts.get(outer)
             _require(
@@ -392,13 +392,13 @@ def _verify_control(program: Program, step: Superstep) -> None:
             )
 
     first_body = step.bodies[0]
-    if node.name != "scan":
+    if not is_scan(node):
         owner, value = (
-            (program, node.inputs[0]) if node.name == "cond" else (first_body, first_body.graph.outputs[0])
+            (program, node.inputs[0]) if is_cond(node) else (first_body, first_body.graph.outputs[0])
         )
         every_tile = Footprint(step.split, Tensor.of(value))
         need(Kind.MULTICAST, Direction.BETWEEN, 0, value, _memory_of(owner, step, value), every_tile)
-    for position in range(len(wires.carried), len(step.results) * (node.name == "scan")):
+    for position in range(len(wires.carried), len(step.results) if is_scan(node) else 0):
         row, stack = first_body.graph.outputs[position], _memory_of(program, step, step.results[position])
         if stack.placement != OFF_CHIP:
             need(

@@ -43,7 +43,7 @@ def _products(
 ) -> Iterator[tuple[Node, int, Value, Axes]]:
     """Each product that reads an argument, through loops and through views that keep its blocks intact."""
     for node in graph.nodes:
-        if node.name in ops.PRODUCTS:
+        if ops.is_product(node):
             yield from (
                 (node, position, *shown[value])
                 for position, value in enumerate(node.inputs)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 
+from ipujax.graph.control import is_scan
 from ipujax.hardware import with_more_ipus
-from ipujax.ops import PRODUCTS
+from ipujax.ops import is_product
 from ipujax.plan import Plan
 from ipujax.plan.options import PROPORTIONS
 from ipujax.plan.pipeline.schedules import divisors
@@ -136,7 +137,7 @@ def _smaller_micro_batches(tile: _FullestTile) -> Offers:
 def _tightening(tile: _FullestTile) -> Offers:
     plan = tile.plan
     tile_bytes = plan.system.tile_bytes
-    turning_bytes = tile.bytes_of("temporaries", where=lambda b: b.node and b.node.name in PRODUCTS)
+    turning_bytes = tile.bytes_of("temporaries", where=lambda b: b.node and is_product(b.node))
     if plan.fits:  # left to itself, the planner stops as soon as a plan fits
         if tighter := next((each for each in PROPORTIONS if each * tile_bytes < turning_bytes), None):
             remedy = Remedy("shrinks the temporaries", {"memory_proportion": tighter})
@@ -172,7 +173,7 @@ def _rewriting(tile: _FullestTile) -> Offers:
     kept = {repr(b.value) for b in tile.buffers if b.category == "arguments"}
     replaced_bytes = tile.bytes_of("results", where=lambda b: repr(b.value) in kept)
     yield replaced_bytes, Remedy("results then reuse the room of arguments", code="give donate_argnums")
-    if not any(node.name == "scan" for node in tile.nodes) and tile.bytes_of("code") > tile.total_bytes / 6:
+    if not any(is_scan(node) for node in tile.nodes) and tile.bytes_of("code") > tile.total_bytes / 6:
         yield (
             tile.bytes_of("code") / 2,
             Remedy("they then share their code", code="scan over repeated layers"),

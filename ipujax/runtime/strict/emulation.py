@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax.graph.control import wiring
+from ipujax.graph.control import is_cond, is_while, wiring
 from ipujax.graph.ir import Value
 from ipujax.graph.mesh import Axes
 from ipujax.plan import Plan
@@ -171,14 +171,14 @@ class _Emulator:
             chip = yield from self.program(step.bodies[number], [*fixed, *changing], body_mode, outer, path)
             return self._on_each(chip, lambda own, _: own.body_outputs(step, number), step)
 
-        if node.name == "cond":
+        if is_cond(node):
             return (
                 yield from run_body(
                     int(np.clip(self._first(operands[0]), 0, len(step.bodies) - 1)), None, operands[1:]
                 )
             )
         carry = [operands[position] for position in wires.carried]
-        if node.name == "while":
+        if is_while(node):
             for trip in itertools.count():
                 (is_going,) = yield from run_body(0, trip, carry)
                 if not self._first(is_going):

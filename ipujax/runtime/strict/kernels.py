@@ -136,9 +136,10 @@ class Kernel:
             return jnp.expand_dims(registers[value], range(1 + len(value.shape), len(shape)))
 
         for node in self.step.nodes:
-            if node.name == "iota":
+            operation = ops.traits(node)
+            if operation.is_positional and not operation.is_random:
                 results = [_iota(node, shape, split.counts)]
-            elif node.name == "random_bits":  # a generator knows only whole tensors
+            elif operation.is_random:  # a generator knows only whole tensors
                 (key,) = node.inputs
                 own_keys = Inbox(registers[key], np.arange(shape[0]))
                 keys = gathered(own_keys, Footprint(split, tensors.get(key, every_axis)))

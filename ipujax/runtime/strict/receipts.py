@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipujax.graph.control import is_cond
 from ipujax.graph.ir import OFF_CHIP, Node, Placement, Shape, Value
+from ipujax.ops.views import reinterprets
 from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint, Held, Kind, Level
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.strict.fabric import Fabric, Inbox, distributed
 from ipujax.runtime.strict.stores import Store, is_stored, split_addresses
-
-_CHANGES_OF_WIDTH = "bitcast_convert_type", "empty", "empty2", "random_unwrap", "random_wrap"
 
 
 def received_bytes(program: Program, step: Superstep, stores: Mapping[Value, Any]) -> np.ndarray:
@@ -53,7 +53,7 @@ def _origin(step: Superstep, exchange: Exchange, source: Held, stores: Mapping[V
     ):  # a copy is named for what it makes
         return _Origin(step.operands[0], source, stores)
     if exchange.direction is Direction.IN or (
-        step.name == "cond" and exchange.direction is Direction.BETWEEN
+        is_cond(step.nodes[0]) and exchange.direction is Direction.BETWEEN
     ):
         return _Origin(value, source, stores)
     # Rows that a copy selects, or what a loop's body or the host makes: all of it comes from elsewhere.
@@ -67,7 +67,7 @@ class _Numbered(Fabric):
         return np.int32(0)
 
     def view(self, node: Node, operands: list[Any]) -> list[Any]:
-        if node.name not in _CHANGES_OF_WIDTH:
+        if not reinterprets(node):
             return node.apply(*operands)
         # One number stands for all the parts of an element.
         shape = node.outputs[0].shape

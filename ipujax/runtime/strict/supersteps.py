@@ -7,11 +7,10 @@ from typing import Any
 import jax
 
 from ipujax import ops
-from ipujax.graph.control import run_control, wiring
+from ipujax.graph.control import is_cond, is_scan, is_while, run_control, wiring
 from ipujax.graph.ir import OFF_CHIP, Placement, Shape, Value
-from ipujax.ops import across
 from ipujax.ops.tensor import Tensor
-from ipujax.ops.views import source_axes
+from ipujax.ops.views import changes_only_varying_axes, source_axes
 from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint, Kind, Level
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.mode import Mode, constant, transfer
@@ -89,7 +88,7 @@ class Chip:
         if view is None or axes is None:
             raise Undelivered(f"no exchange brings {value} to the tiles that read it")
         store = self._in_place(view.inputs[0]).viewed(value.shape, axes)
-        if view.name == "pvary":  # it changes only the type, for a `shard_map` around the call
+        if changes_only_varying_axes(view):
             return dataclasses.replace(store, blocks=view.apply(store.blocks)[0])
         return store
 
@@ -162,7 +161,7 @@ class Chip:
             return exchange
 
         direction = Direction.BETWEEN if node.channel else Direction.OUT
-        kind = Kind(across.KINDS[node.name]) if level in (Level.SHARDS, Level.REPLICAS) else Kind.COPY
+        kind = Kind(ops.traits(node).ipu_exchange) if level in (Level.SHARDS, Level.REPLICAS) else Kind.COPY
         copies = [crossing(direction, position, value, kind) for position, value in enumerate(step.results)]
         operands = []
         for position, value in enumerate(step.operands):
@@ -210,7 +209,7 @@ class Chip:
         }
         operands = []
         for position, value in enumerate(step.operands):
-            if position not in inner and step.name == "cond":
+            if position not in inner and is_cond(step.nodes[0]):
                 operands.append(self._predicate(step, value))
             elif exchange := exchange_at(step, Direction.IN, position, value):
                 source, target = exchange.memories
@@ -230,9 +229,9 @@ class Chip:
         """What this program, the body of a loop or a branch, hands back."""
         values = self.program.graph.outputs
         outputs = self.outputs()
-        if step.name == "while" and number == 0:
+        if is_while(step.nodes[0]) and number == 0:
             return [self._predicate(step, values[0])]
-        if step.name != "scan":
+        if not is_scan(step.nodes[0]):
             return outputs
         for position in range(len(wiring(step.nodes[0]).carried), len(values)):
             if exchange := exchange_at(step, Direction.OUT, position, step.results[position]):
