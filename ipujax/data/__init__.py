@@ -16,13 +16,15 @@ from ipujax.data.builtin import community_graph, python_documents, toy_molecules
 from ipujax.data.graphs.dataset import GraphPack, Graphs, PackSize, pack_graphs, pack_size
 from ipujax.data.graphs.neighbourhoods import Adjacency, Neighbourhoods
 from ipujax.data.graphs.reader import read_graphs
+from ipujax.data.text.detection import text_task
+from ipujax.data.text.documents import read_documents
 from ipujax.data.text.entities import Sentence, entity_scores
+from ipujax.data.text.examples import Examples, read_examples
 from ipujax.data.text.sequences import encode_texts, mask_tokens, pack_sequences, split_documents
 from ipujax.data.text.spans import SpanFeatures, answer_scores, best_answers, span_features
 from ipujax.data.text.squad import Question, read_questions
 from ipujax.data.text.tagged import read_sentences
 from ipujax.data.text.tagging import TagFeatures, tag_features
-from ipujax.data.text.texts import Examples, read_documents, read_examples, text_task
 from ipujax.data.tokenizers.tokenizer import Tokenizer
 from ipujax.data.tokenizers.wordpiece import WordPiece
 from ipujax.reading import DataError

@@ -15,8 +15,8 @@ RECORD_SUFFIXES = (*JSON_SUFFIXES, ".parquet")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *RECORD_SUFFIXES)
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "testa"), "val"),
+    **dict.fromkeys(("test", "testing", "testb"), "test"),
 }
 
 

@@ -126,9 +126,9 @@ def test_plain_sentences_are_split_as_corpora_split_them(tmp_path):
     words = ("In", "Stratford-upon-Avon", ",", "(", "1,200.5", ")", "isn't", "हिन्दी", "中", "文", ".")
     text = "In Stratford-upon-Avon, (1,200.5) isn't हिन्दी 中文."
     assert tuple(split_words(text)) == words
-    for name, content in {"a.txt": f"{text}\n\nSo\n", "a.csv": f'text\n"{text}"\nSo\n'}.items():
+    for name, content in {"a.txt": f"{text}\n\nSo\n", "a.csv": f'id,text\n1,"{text}"\n2,\n3,So\n'}.items():
         found = data.read_sentences(write(tmp_path, name, content), labelled=False)["train"]
-        assert [sentence.words for sentence in found] == [words, ("So",)]
+        assert [sentence.words for sentence in found] == [words, (), ("So",)]
 
 
 def test_every_word_is_scored_once_at_its_first_token():

@@ -156,8 +156,8 @@ def test_a_folder_gives_splits_with_the_training_classes(tmp_path):
 
 def test_plain_text_and_unlabelled_input(tmp_path):
     path = write(tmp_path, "a.txt", "One \r\ntwo\r\n \r\n\r\nThree\r\n".encode("utf-16"))
-    assert data.read_documents(path) == {"train": ["One\ntwo", "Three"]}
-    assert data.read_examples(path, labelled=False)["train"].texts == ["One", "two", "Three"]
+    assert data.read_documents(path) == {"train": ["One \ntwo", "Three"]}
+    assert data.read_examples(path, labelled=False)["train"].texts == ["One", "two", "", "", "Three"]
     column = write(tmp_path, "b.csv", 'text\n"a, b"\nc; d\ne; f\n')
     assert data.read_examples(column, labelled=False)["train"].texts == ["a, b", "c; d", "e; f"]
     tasks = [data.text_task(file) for file in (path, column, write(tmp_path, "c.csv", CLEAN))]

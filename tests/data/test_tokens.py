@@ -41,7 +41,7 @@ def test_a_built_vocabulary_spells_its_text_in_any_order_and_is_saved(tmp_path):
     assert tokenizer.unknown_id not in np.concatenate(tokenizer.encode(documents))
     tokenizer.save(tmp_path)
     loaded = data.WordPiece.load(tmp_path)
-    assert (loaded.vocab, loaded.lowercase) == (tokenizer.vocab, True)
+    assert (loaded.vocab, loaded.lowercase) == (tokenizer.vocab, False)
 
 
 def test_a_bare_vocabulary_file_shows_its_own_case(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 from train.samples import TINY_BERT
 
 from ipujax import data, models
-from ipujax.data.text import offsets
+from ipujax.data.tokenizers import offsets
 from ipujax.train import RunConfig, predict, train
 
 pytestmark = pytest.mark.transformers

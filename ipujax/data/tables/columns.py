@@ -29,7 +29,7 @@ USUAL_NAMES = (*_TEXTS, *_LABELS, *_RARER_LABELS, *(name for pair in _PAIRS for 
 
 
 class Wanted(NamedTuple):
-    """The user's choices. None leaves one to the usual names."""
+    """The columns that the user chose. None leaves a choice to the usual names."""
 
     text: str | None = None
     label: str | None = None
@@ -38,11 +38,12 @@ class Wanted(NamedTuple):
 
     @property
     def names(self) -> tuple[str | None, ...]:
+        """The names that show a row to be the header."""
         return *USUAL_NAMES, self.text, self.label, self.pair
 
 
 def text_columns(table: Table, wanted: Wanted) -> tuple[str, ...]:
-    """One column, or the two of a pair."""
+    """Return the column of the texts, or the two of a pair."""
     label = table.find([column_key(wanted.label)] if wanted.label else _LABELS)
     text, pair = table.find((), wanted.text), table.find((), wanted.pair)
     if pair is None and wanted.pairs is not False:
@@ -84,7 +85,7 @@ def _text_column(table: Table, label: str | None, pair: str | None) -> str:
 
 
 def label_column(table: Table, wanted: Wanted, texts: Collection[str]) -> str | None:
-    """None if the table has no column that could be the label."""
+    """Return the column of the labels, or None if the table has none that could be."""
     others = _others(table, texts)
     label = table.find([name for name in _LABELS if name not in texts], wanted.label)
     if label is None and len(others) > 1:
@@ -97,15 +98,17 @@ def label_column(table: Table, wanted: Wanted, texts: Collection[str]) -> str | 
 
 
 def no_label_error(table: Table) -> ValueError:
+    """Return the error for a table whose column of labels is not clear."""
     return table.header_error("cannot tell which column is the label: name it 'label', or set label_column")
 
 
 def is_usual_label(name: str) -> bool:
+    """Return whether a column's name says that it holds labels."""
     return name in _LABELS
 
 
 def note_unused(table: Table, used: Collection[str | None], *, texts_only: bool = False) -> None:
-    """Row numbers and ids go without saying, as do labels where only texts are read."""
+    """Name the columns that are not read, but for ids, and for labels where only texts are read."""
     unused = _others(table, {*used, *_LABELS, *_RARER_LABELS} if texts_only else used)
     if unused := [name for name in unused if any(table.columns[name])]:
         names = ", ".join(repr(name[:40]) for name in unused[:12])

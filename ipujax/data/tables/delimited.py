@@ -40,19 +40,19 @@ def _is_quoted(path: Path, text: str, separator: str) -> bool:
     return False
 
 
-def _rows(path: Path, text: str, separator: str, quoted: bool = True) -> Rows:
+def _rows(path: Path, text: str, separator: str, quoted: bool = True, keep_spaces: bool = False) -> Rows:
     reader = csv.reader(
         (match[0] for match in re.finditer(r".*\n|.+", text)),
         delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
+        skipinitialspace=not keep_spaces,
         strict=True,  # Or a stray quote would swallow the rows after it.
     )
     line = 1
     try:
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
-                yield line, cells
+                yield line, row if keep_spaces else cells
             line = reader.line_num + 1
     except csv.Error as error:
         cause = "a quote is never closed"
@@ -94,7 +94,9 @@ def _find_header(rows: list[list[str]], expected: Collection[str]) -> tuple[tupl
     return max(guesses)
 
 
-def read_delimited(path: Path, text: str, expected: Collection[str]) -> tuple[int, list[str], Rows]:
+def read_delimited(
+    path: Path, text: str, expected: Collection[str], keep_spaces: bool = False
+) -> tuple[int, list[str], Rows]:
     """The header's line, its column keys, and the rows below it. `expected` keys help to find the header."""
     separators = ",;\t|" if suffix_of(path) == ".csv" else "\t,;|"
     if named := re.match(r'"?sep=([^" \n])"?[,;\t]*(?=\n)', text):  # Excel's own way to name the separator.
@@ -105,7 +107,8 @@ def read_delimited(path: Path, text: str, expected: Collection[str]) -> tuple[in
         for s in separators
     }
     separator = max(found, key=lambda s: found[s][0])
-    rows = _rows(path, text, separator, _is_quoted(path, text, separator))
+    is_spaced = f"{separator} " in start.lstrip().partition("\n")[0]  # then the spaces are only layout
+    rows = _rows(path, text, separator, _is_quoted(path, text, separator), keep_spaces and not is_spaced)
     header_line, header = next(itertools.islice(rows, found[separator][1], None), (1, []))
     while header and not header[-1]:
         header.pop()

@@ -2,39 +2,81 @@
 
 import collections
 import re
+import statistics
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ipujax.data.tables.cells import is_number, to_number
+from ipujax.data.tables.cells import is_number, looks_numeric, to_number
 from ipujax.data.tables.table import Table
+from ipujax.reading import DataError
 
 # What pandas, R, databases and spreadsheets write where a value is missing.
 _NO_VALUE = re.compile(r"NaN|nan|NA|N/A|n/a|<NA>|NULL|null|\\N|#N/A|#[A-Z/0]+[!?]")
-_MOST_UNLABELLED_SHARE = 0.1  # where -1 could also be the third class of -1, 0 and 1
+#: What published data sets write for a row that has no label.
+NO_LABEL_MARKS = ("-1", "-")
+_MOST_UNLABELLED_SHARE = 0.1
+_MOST_PLAIN_CLASSES = 20  # more whole numbers than this may be measurements
 
 
 def sorted_classes(labels: Iterable[str]) -> tuple[str, ...]:
-    """The distinct labels in an order that no row order affects: 2 before 10, if all are numbers."""
+    """Return the distinct labels in order, with 2 before 10 if all are numbers."""
     distinct = sorted(set(labels) - {""})
     return tuple(sorted(distinct, key=to_number) if all(map(is_number, distinct)) else distinct)
 
 
 def withheld_marks(labels: Sequence[str]) -> set[str]:
-    """Published data sets write -1 or a dash for a row with no label, unless that is one end of a scale."""
+    """Return the marks that mean "no label" here: those that are neither common nor one end of a scale."""
     counts = collections.Counter(labels)
-    others = counts.keys() - {"-1", "-"}
-    marks = set() if "+" in others else {"-"}
-    if others == {"0", "1"}:
-        is_class = counts["-1"] > _MOST_UNLABELLED_SHARE * len(labels)
-    else:
-        is_class = len(others) == 1 or others == {"0", "+1"} or any(to_number(x) < 0 for x in others)
-    return marks if is_class else marks | {"-1"}
+    others = counts.keys() - NO_LABEL_MARKS
+    if not others:
+        return set(NO_LABEL_MARKS)
+    usual_count = statistics.median(counts[label] for label in others)
+    least = min(usual_count / 2, _MOST_UNLABELLED_SHARE * len(labels))
+    if not all(map(is_number, others)):
+        least = max(least, 1)
+    marks = {mark for mark in NO_LABEL_MARKS if counts[mark] <= least}
+    if "+" in others:
+        marks.discard("-")
+    if len(others) == 1 or others == {"0", "+1"} or any(to_number(label) < 0 for label in others):
+        marks.discard("-1")
+    return marks
+
+
+def are_measurements(table: Table, name: str, *, is_named_as_classes: bool) -> bool:
+    """Return whether a column of labels holds numbers to regress on, and not classes.
+
+    Raises:
+        DataError: if it holds many whole numbers that could be either.
+    """
+    cells = [cell for cell in table.categories(name, allow_empty=True) if not is_missing(cell)]
+    numeric = list(filter(looks_numeric, cells))
+    # One word among the numbers must not turn measurements into thousands of classes.
+    if not numeric or len(numeric) < 0.9 * len(cells):
+        return False
+    distinct = set(numeric)
+    numbers = np.array([to_number(cell) for cell in distinct])
+    if (numbers % 1 > 0).any():
+        return True
+    is_few = len(distinct) <= _MOST_PLAIN_CLASSES
+    # Classes are numbered from about 0, though a sample may lack some of them.
+    is_numbering = numbers.min() >= -1 and numbers.max() <= 2 * len(distinct)
+    if is_numbering and (is_few or is_named_as_classes):
+        return False
+    if len(distinct) > max(len(numeric) / 2, 5):
+        return True
+    if is_few:
+        return False
+    raise DataError(
+        table.path,
+        f"{name!r} has {len(distinct):,} different whole numbers, which could be amounts or the codes of "
+        "classes; set task to regression or to classification",
+    )
 
 
 def slips(counts: Mapping[str, int]) -> Iterator[tuple[str, str]]:
-    """Each label that is another spelling of a commoner one, with how it differs."""
+    """Yield each label that is another spelling of a commoner one, with how it differs."""
     usual: dict[str, str] = {}
     for label in sorted(counts, key=lambda label: -counts[label]):
         plain = " ".join(unicodedata.normalize("NFKC", label).split())
@@ -46,8 +88,13 @@ def slips(counts: Mapping[str, int]) -> Iterator[tuple[str, str]]:
             yield label, f"differs from {first!r} only {how}; spell them alike"
 
 
-def class_indices(table: Table, labels: Sequence[str], classes: Sequence[str]) -> np.ndarray:
-    """The index in `classes` of each row's label, or -1 where it is empty."""
+def class_indices(
+    table: Table, labels: Sequence[str], classes: Sequence[str], *, are_given: bool = False
+) -> np.ndarray:
+    """Return the index in `classes` of each row's label, or -1 where it is empty.
+
+    A label that looks like a slip is refused, unless it is among classes that `are_given` by the caller.
+    """
     index = {name: i for i, name in enumerate(classes)} | {"": -1}
     counts = collections.Counter(filter(None, labels))
     words = [label for label in counts if not is_number(label)]
@@ -55,6 +102,8 @@ def class_indices(table: Table, labels: Sequence[str], classes: Sequence[str]) -
     has_stray_word = len(counts) - len(words) >= 2 and sum(counts[word] for word in words) == 1
     misspelt = dict(slips(counts))
     for label in counts:
+        if are_given and label in index:
+            continue
         if _NO_VALUE.fullmatch(label):
             cause = "marks a missing value, and is not a class; delete the row, or rename a real class"
         elif has_stray_word and label in words:
@@ -70,4 +119,5 @@ def class_indices(table: Table, labels: Sequence[str], classes: Sequence[str]) -
 
 
 def is_missing(cell: str) -> bool:
+    """Return whether a cell is empty, or holds a mark such as `NA`."""
     return not cell or bool(_NO_VALUE.fullmatch(cell))

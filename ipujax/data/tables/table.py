@@ -80,21 +80,24 @@ class Table:
         return values.astype(dtype)
 
 
-def read_table(path: Path, expected: Iterable[str | None] = ()) -> Table:
-    """A delimited file, Parquet, JSON Lines or a JSON list. `expected` names help to find the header."""
+def read_table(path: Path, expected: Iterable[str | None] = (), *, keep_spaces: bool = False) -> Table:
+    """Read a delimited file, Parquet, JSON Lines or a JSON list.
+
+    `expected` names help to find the header. Cells lose the whitespace around them, unless `keep_spaces`.
+    """
     if suffix_of(path) == ".parquet":
-        table = _record_table(path, parquet_records(path), MAX_FILE_BYTES)
+        table = _record_table(path, parquet_records(path), MAX_FILE_BYTES, keep_spaces)
     elif re.match(r'\s*(\[\s*)?\{\s*"', text := read_text(path)) or suffix_of(path) in JSON_SUFFIXES:
-        table = _record_table(path, _json_records(path, text), len(text))
+        table = _record_table(path, _json_records(path, text), len(text), keep_spaces)
     else:
-        table = _delimited_table(path, text, {column_key(name) for name in expected if name})
+        table = _delimited_table(path, text, {column_key(name) for name in expected if name}, keep_spaces)
     if not table.lines:
         raise DataError(path, "has no rows of data")
     return table
 
 
-def _delimited_table(path: Path, text: str, expected: set[str]) -> Table:
-    header_line, names, rows = read_delimited(path, text, expected)
+def _delimited_table(path: Path, text: str, expected: set[str], keep_spaces: bool) -> Table:
+    header_line, names, rows = read_delimited(path, text, expected, keep_spaces)
     table = Table(path, {name: [] for name in names if name}, [], header_line)
     seen: dict[str, str] = {}  # Labels and ids repeat, and each is stored once.
     for line, row in rows:
@@ -113,7 +116,7 @@ def _json_records(path: Path, text: str) -> list[tuple[int, Any]]:
     return records
 
 
-def _record_table(path: Path, records: list[tuple[int, Any]], most_cells: int) -> Table:
+def _record_table(path: Path, records: list[tuple[int, Any]], most_cells: int, keep_spaces: bool) -> Table:
     columns: dict[str, list[str]] = {}
     keys: dict[str, str] = {}
     for row, (line, record) in enumerate(records):
@@ -127,13 +130,13 @@ def _record_table(path: Path, records: list[tuple[int, Any]], most_cells: int) -
                 columns[key] = [""] * len(records)
             if columns[key][row]:
                 raise DataError(path, f"two keys are both {key!r}", line)
-            columns[key][row] = _json_cell(value)
+            columns[key][row] = _json_cell(value, keep_spaces)
     lines = [line for line, _ in records]
     return Table(path, columns, lines, lines[0] if lines else 1)
 
 
-def _json_cell(value: Any) -> str:
+def _json_cell(value: Any, keep_spaces: bool) -> str:
     if isinstance(value, str):
-        return value.strip()
+        return value if keep_spaces else value.strip()
     is_missing = value is None or value != value  # pandas writes NaN
     return "" if is_missing else json.dumps(value, ensure_ascii=False, default=str)

@@ -21,7 +21,7 @@ _Row = tuple[int, list[str]]  # a line's number and its fields
 
 
 def _blocks(text: str) -> Iterator[list[_Row]]:
-    """The rows of each sentence, less comments and the marks between documents."""
+    """Yield the rows of each sentence, less comments and the marks between documents."""
     has_tabs = "\t" in text.rstrip()
     block: list[_Row] = []
     for number, line in enumerate([*text.split("\n"), ""], 1):
@@ -36,12 +36,12 @@ def _blocks(text: str) -> Iterator[list[_Row]]:
 
 
 def _is_comment(line: str, fields: list[str]) -> bool:
-    """A sentence may also begin with the word "#", or with a hashtag."""
+    """Return whether a line is a comment, and not a sentence that begins with "#" or with a hashtag."""
     return bool(_COMMENT.match(line)) and not ("=" not in line and ENTITY_TAG.fullmatch(fields[-1]))
 
 
 def looks_like_columns(file: Path) -> bool:
-    """Whether a file has a word on each line, and its tag beside it."""
+    """Return whether a file has a word on each line, and its tag beside it."""
     text = read_text(file)
     if suffix_of(file) in COLUMN_SUFFIXES:
         return True
@@ -73,17 +73,19 @@ def _capitals_share(cells: Sequence[str]) -> float:
 
 
 def has_sentence_breaks(text: str) -> bool:
+    """Return whether a blank line stands between two others."""
     return bool(re.search(r"\S[ \t]*+\n[ \t]*+\n\s*+\S", text))
 
 
 def is_word_list(text: str) -> bool:
-    """Columns without their tags."""
+    """Return whether a text has one word on each line, as columns without their tags do."""
     return has_sentence_breaks(text) and not re.search(r"\S[ \t]++\S", text)
 
 
 def read_columns(
     file: Path, text: str, text_column: str | None, label_column: str | None, labelled: bool
 ) -> list[Located]:
+    """Return the sentences in a file's `text`, with the line of each word."""
     blocks = list(_blocks(text))
     if not blocks:
         return []

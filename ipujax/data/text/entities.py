@@ -16,14 +16,14 @@ class Sentence(NamedTuple):
 
 
 def has_entities(tags: Iterable[str]) -> bool:
-    """Whether most of the tags other than O are of a scheme such as B-PER and I-PER."""
+    """Return whether most of the tags other than O are of a scheme such as B-PER and I-PER."""
     counts = collections.Counter(tags)
     del counts["O"]
     return 2 * sum(count for tag, count in counts.items() if ENTITY_TAG.fullmatch(tag)) > counts.total()
 
 
 def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
-    """Each entity's type, first word, and the word after its last, from IOB1, IOB2, BIOES or BILOU.
+    """Return each entity's type, first word, and the word after its last, from IOB1, IOB2, BIOES or BILOU.
 
     As in the CoNLL script, an I- that follows no tag of its type begins an entity.
     """
@@ -43,7 +43,7 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
 
 
 def entity_scores(sentences: Sequence[Sentence], tags: Sequence[Sequence[str]]) -> dict[str, float]:
-    """`precision`, `recall` and `f1` of whole entities, from 0 to 1 (Tjong Kim Sang and De Meulder, 2003)."""
+    """Return the `precision`, `recall` and `f1` of whole entities (Tjong Kim Sang and De Meulder, 2003)."""
     right = given = shared = 0
     for sentence, predicted in zip(sentences, tags, strict=True):
         if len(predicted) != len(sentence.tags):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ipujax.data.files import RECORD_SUFFIXES, note, split_files, suffix_of
 from ipujax.data.tables.records import json_values, parquet_records
-from ipujax.reading import DataError, PathLike, read_text
+from ipujax.reading import DataError, PathLike, decoding, read_text
 
 _KINDS = {str: "text", list: "a list"}
 
@@ -23,20 +23,23 @@ class Question(NamedTuple):
     answers: tuple[tuple[int, str], ...] = ()
 
 
-def read_questions(path: PathLike, *, labelled: bool = True) -> dict[str, list[Question]]:
-    """The questions of each split. With `labelled=False`, for prediction, answers are not read."""
+def read_questions(
+    path: PathLike, *, labelled: bool = True, encoding: str | None = None
+) -> dict[str, list[Question]]:
+    """Return the questions of each split. With `labelled=False`, for prediction, answers are not read."""
     splits: dict[str, list[Question]] = {}
-    for name, files in split_files(path, RECORD_SUFFIXES).items():
-        for file in files:
-            if labelled and name != "train" and not _has_answers(file):
-                note(file, "has no answers, so it is not scored")
-            else:
-                splits.setdefault(name, []).extend(_read(file, labelled))
+    with decoding(encoding):
+        for name, files in split_files(path, RECORD_SUFFIXES).items():
+            for file in files:
+                if labelled and name != "train" and not _has_answers(file):
+                    note(file, "has no answers, so it is not scored")
+                else:
+                    splits.setdefault(name, []).extend(_read(file, labelled))
     return splits
 
 
 def _values(path: Path) -> tuple[str, list[tuple[int, Any]]]:
-    """A file's text, if it is text, and its values."""
+    """Return a file's text, if it is text, and its values."""
     if suffix_of(path) == ".parquet":
         return "", parquet_records(path)
     text = read_text(path)
@@ -44,7 +47,7 @@ def _values(path: Path) -> tuple[str, list[tuple[int, Any]]]:
 
 
 def _has_answers(path: Path) -> bool:
-    """False for a test file whose answers are withheld. A broken file is left for `_read` to explain."""
+    """Return False for a test file whose answers are withheld. `_read` explains a broken one."""
     values = _values(path)[1]
     try:
         records = (record for _, value in values for _, _, record in _records(value))
@@ -78,7 +81,7 @@ def _read(path: Path, labelled: bool) -> list[Question]:
 
 
 def _line(text: str, record: Any) -> int | None:
-    """The line of a question's id. A SQuAD file is often all on one, so causes also give a path into it."""
+    """Return the line of a question's id. A SQuAD file is often one line, so causes also give a path."""
     name = record.get("id") if isinstance(record, dict) else None
     found = re.search(rf'"id"\s*:\s*{re.escape(json.dumps(name))}\s*[,}}]', text)
     return text.count("\n", 0, found.start()) + 1 if found else None
@@ -109,7 +112,7 @@ def _are_in(context: str, answers: tuple[tuple[int, str], ...]) -> bool:
 
 
 def _placed(context: str, start: int, text: str) -> tuple[int, str]:
-    """An answer whose text or whose start, but not both, takes in the space before its words."""
+    """Mend an answer whose text or whose start, but not both, takes in the space before its words."""
     if context.startswith(text, start):
         return start, text
     after_space = len(context) - len(context[start:].lstrip())
@@ -125,7 +128,7 @@ def _field(record: Any, key: str, kind: type, where: str) -> Any:
 
 
 def _records(value: Any) -> Iterator[tuple[str, str, Any]]:
-    """(place, context, record) for each question."""
+    """Yield the place, the context and the record of each question."""
     if isinstance(value, dict) and "data" in value:
         items = [(f"data[{i}]", item) for i, item in enumerate(_field(value, "data", list, "the file"))]
     elif isinstance(value, list):

@@ -6,7 +6,7 @@ import json
 import re
 from pathlib import Path
 
-from ipujax.data.files import PLAIN_SUFFIXES, RECORD_SUFFIXES, TABLE_SUFFIXES, note, split_files, suffix_of
+from ipujax.data.files import RECORD_SUFFIXES, note, split_files, suffix_of
 from ipujax.data.tables import columns
 from ipujax.data.tables.cells import category, column_key
 from ipujax.data.tables.labels import is_missing, slips
@@ -14,27 +14,35 @@ from ipujax.data.tables.table import Table, read_table
 from ipujax.data.text import conll
 from ipujax.data.text.conll import COLUMN_SUFFIXES, TAG_COLUMNS, WORD_COLUMNS, Located
 from ipujax.data.text.entities import ENTITY_TAG, Sentence, has_entities
+from ipujax.data.text.plain_tables import TEXT_SUFFIXES, is_table
 from ipujax.data.text.words import split_words
-from ipujax.reading import DataError, PathLike, read_text
+from ipujax.reading import DataError, PathLike, decoding, read_text
 
 _SENTENCE_NUMBERS = ("sentence_id", "sent_id", "sentence_idx", "sentence_number", "sentence")
 _WITHHELD = ("-1", "_", "-")
 
 
 def read_sentences(
-    path: PathLike, text_column: str | None = None, label_column: str | None = None, *, labelled: bool = True
+    path: PathLike,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    *,
+    labelled: bool = True,
+    encoding: str | None = None,
 ) -> dict[str, list[Sentence]]:
-    """The sentences of each split.
+    """Return the sentences of each split.
 
     Args:
         text_column, label_column: the columns of words and of tags: by name, or in CoNLL by number, from 1.
         labelled: False, for prediction, reads no tags, and also takes plain sentences, one to a line or row.
+            A blank one gives a sentence with no words.
     """
     splits: dict[str, list[Sentence]] = {}
-    for split, files in split_files(path, (*COLUMN_SUFFIXES, *PLAIN_SUFFIXES, *TABLE_SUFFIXES)).items():
+    for split, files in split_files(path, (*COLUMN_SUFFIXES, *TEXT_SUFFIXES)).items():
         for file in files:
-            found = _read(file, text_column, label_column, labelled)
-            if not found:
+            with decoding(encoding):
+                found = _read(file, text_column, label_column, labelled)
+            if not any(sentence.words for _, sentence in found):
                 raise DataError(file, "has no sentences")
             tags = {tag for _, sentence in found for tag in sentence.tags}
             if labelled and all(tag in _WITHHELD or is_missing(tag) for tag in tags):
@@ -48,18 +56,19 @@ def read_sentences(
 
 
 def _read(file: Path, text: str | None, label: str | None, labelled: bool) -> list[Located]:
-    """Each sentence, with the line of each of its words."""
+    """Return each sentence, with the line of each of its words."""
     suffix = suffix_of(file)
+    names = (*WORD_COLUMNS, *TAG_COLUMNS, *columns.USUAL_NAMES, text, label)
     if suffix not in RECORD_SUFFIXES and suffix != ".csv":
         content = read_text(file)
-        is_table = suffix in TABLE_SUFFIXES and not conll.has_sentence_breaks(content)
-        if conll.looks_like_columns(file) or (labelled and not is_table) or conll.is_word_list(content):
+        has_header = is_table(file, names)
+        has_rows = has_header and not conll.has_sentence_breaks(content)
+        if conll.looks_like_columns(file) or (labelled and not has_rows) or conll.is_word_list(content):
             return conll.read_columns(file, content, text, label, labelled)
-        if suffix not in TABLE_SUFFIXES:
-            lines = enumerate(map(split_words, content.split("\n")), 1)
-            return [([line] * len(words), Sentence(tuple(words))) for line, words in lines if words]
-    table = read_table(file, (*WORD_COLUMNS, *TAG_COLUMNS, *columns.USUAL_NAMES, text, label))
-    return _read_lists(_by_sentence(table), text, label, labelled)
+        if not has_header:
+            lines = enumerate(map(split_words, content.removesuffix("\n").split("\n")), 1)
+            return [([line] * len(words), Sentence(tuple(words))) for line, words in lines]
+    return _read_lists(_by_sentence(read_table(file, names)), text, label, labelled)
 
 
 def _check_tags(file: Path, found: list[Located]) -> None:
@@ -76,12 +85,12 @@ def _check_tags(file: Path, found: list[Located]) -> None:
 
 
 def holds_sentences(table: Table, text_column: str | None) -> bool:
-    """Whether a table has lists of words, or a row for each word."""
+    """Return whether a table has lists of words, or a row for each word."""
     return _word_column(_by_sentence(table), text_column) is not None
 
 
 def _by_sentence(table: Table) -> Table:
-    """A table that has a row for each word, and numbers its sentences, as one of lists. Others stay."""
+    """Turn a table with a row for each word into one with a row of lists for each sentence. Others stay."""
     number, word = table.find(_SENTENCE_NUMBERS), table.find(("word", "words", "token", "tokens"))
     if not (number and word) or _word_column(table, word):
         return table
@@ -102,9 +111,13 @@ def _by_sentence(table: Table) -> Table:
 
 
 def _word_column(table: Table, chosen: str | None) -> str | None:
-    """The column whose cells are lists of words, if there is one."""
+    """Return the column whose cells are lists of words, if there is one."""
     names = [column_key(chosen)] if chosen else WORD_COLUMNS
-    first_cells = {name: table.columns[name][0] for name in names if name in table.columns}
+    first_cells = {
+        name: next((cell for cell in table.columns[name] if cell not in ("", "[]")), "")
+        for name in names
+        if name in table.columns
+    }
     return next((name for name, cell in first_cells.items() if re.match(r"""\[\s*["'].*\]$""", cell)), None)
 
 
@@ -120,18 +133,18 @@ def _read_lists(
         columns.note_unused(table, (words_name, tags_name))
     has_tags = tags_name is not None and any(cell not in ("", "[]") for cell in table.columns[tags_name])
     found = []
-    for row, (line, cell) in enumerate(zip(table.lines, table.filled(words_name))):
+    for row, (line, cell) in enumerate(zip(table.lines, table.columns[words_name])):
         words = _items(table, row, words_name) if listed or tags_name else split_words(cell)
         tags = [category(tag) for tag in _items(table, row, tags_name)] if tags_name else []
         if len(tags) != len(words) and has_tags:
             raise table.error(row, f"there are {len(words)} words and {len(tags)} tags")
-        if words:
+        if words or not labelled:
             found.append(([line] * len(words), Sentence(tuple(words), tuple(tags))))
     return found
 
 
 def _items(table: Table, row: int, name: str) -> list[str]:
-    """A cell that holds a JSON list, or items between spaces."""
+    """Return the items of a cell that holds a JSON list, or items between spaces."""
     cell = table.columns[name][row]
     if not (re.match(r"""\[(["'\d\]-]|null|\s+["'])""", cell) and cell.endswith("]")):
         return cell.split()

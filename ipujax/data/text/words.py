@@ -17,12 +17,12 @@ def _punctuation() -> str:
 
 @functools.cache
 def bert_words() -> re.Pattern[str]:
-    """As BERT splits text: each punctuation mark and each Chinese character stands alone."""
+    """Return the pattern of BERT's words, where each punctuation mark and Chinese character stands alone."""
     alone = _punctuation() + _CJK
     return re.compile(rf"[{alone}]|[^\s{alone}]+")
 
 
 def split_words(text: str) -> list[str]:
-    """As tagged corpora split text: the same, but "3.5" and "Stratford-upon-Avon" stay whole."""
+    """Split text as tagged corpora do: like BERT, but "3.5" and "Stratford-upon-Avon" stay whole."""
     letters = rf"[^\s{_punctuation()}{_CJK}]++"
     return re.findall(rf"{letters}(?:[-.'’_/&@]{letters}|(?<=\d)[,:]\d{{1,3}})*|\S", text)

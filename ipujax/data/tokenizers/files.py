@@ -26,11 +26,20 @@ _NORMALIZER_KEYS = {
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
+# The classes of `transformers` whose rules are those that are written here for each bare vocabulary.
+_CLASSES_OF_FILE = {
+    "vocab.txt": ("Bert", "DistilBert", "Electra", "MobileBert", "SqueezeBert", "ConvBert", "MPNet"),
+    "vocab.json": ("GPT2", "Roberta", "Bart", "Longformer"),
+}
+# These split text in Python, whatever `tokenizer.json` says.
+_CLASSES_WITH_OWN_CODE = (
+    "BertJapanese", "Bertweet", "Phobert", "RoFormer", "RoCBert", "Flaubert", "XLM", "GPTNeoXJapanese",
+)  # fmt: skip
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def read_tokenizer(name_or_path: PathLike) -> tuple[Json, Json]:
-    """The description and the settings of a model, a folder, or one `tokenizer.json` or `vocab.txt`."""
+    """Return the description and the settings of a model, a folder, a `tokenizer.json` or a `vocab.txt`."""
     path = Path(name_or_path).expanduser()
     source = path.parent if path.is_file() else name_or_path
     file = path if path.is_file() else _main_file(source)
@@ -40,7 +49,10 @@ def read_tokenizer(name_or_path: PathLike) -> tuple[Json, Json]:
         added = optional_settings(source, "added_tokens.json")
     else:
         added = {}
+    if template := optional_file(source, "chat_template.jinja"):  # which wins over the key
+        settings["chat_template"] = read_text(template)
     try:
+        _refuse_other_rules(file, settings)
         description = _description(source, file)
         for content, token_id in added.items():
             _add_token(description, token_id, {"content": content, "normalized": True})
@@ -64,6 +76,25 @@ def _main_file(source: PathLike) -> Path:
         raise DataError(source, f"{cause}; transformers' save_pretrained writes the first") from None
 
 
+def _refuse_other_rules(file: Path, settings: Json) -> None:
+    """Refuse the settings under which `transformers` would give other ids than `file` does."""
+    if name := settings.get("tokenizer_class"):
+        stem = name.removesuffix("Fast").removesuffix("Tokenizer")
+        if stem in _CLASSES_WITH_OWN_CODE:
+            raise ValueError(f"its tokenizer_class {name} splits text by code of its own, which is not run")
+        if stem not in _CLASSES_OF_FILE.get(file.name, (stem,)):
+            raise ValueError(
+                f"this file does not give the rules of its tokenizer_class {name}, which needs a "
+                "tokenizer.json; transformers' save_pretrained writes one"
+            )
+    keys = ["split_special_tokens"]
+    if file.name == "vocab.json":  # `tokenizer.json` says for itself what it adds
+        keys += ["add_bos_token", "add_eos_token"]
+    for key in keys:
+        if settings.get(key):
+            raise ValueError(f"its settings have {key}, which is not supported")
+
+
 def _description(source: PathLike, file: Path) -> Json:
     if file.name == "vocab.json":
         merges = read_text(model_file(source, "merges.txt")).split("\n")
@@ -76,6 +107,7 @@ def _description(source: PathLike, file: Path) -> Json:
 
 
 def wordpiece_description(vocab: Sequence[str], lowercase: bool) -> Json:
+    """Return the description of BERT's tokenizer with this vocabulary."""
     return {
         "version": "1.0",
         "normalizer": {
@@ -107,12 +139,25 @@ def _byte_level_description(vocab: Json, merges: Sequence[str]) -> Json:
     }
 
 
+def opening_processor(token: str, token_id: int) -> Json:
+    """Return the last step of a decoder's tokenizer, which begins a text with `token` and leaves it open."""
+    opening = {"SpecialToken": {"id": token, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [opening, first],
+        "pair": [opening, first, second],
+        "special_tokens": {token: {"id": token, "ids": [token_id], "tokens": [token]}},
+    }
+
+
 def is_wordpiece(description: Json) -> bool:
+    """Return whether a description is that of a WordPiece."""
     return "max_input_chars_per_word" in description["model"]  # older files give no type
 
 
 def completed(description: Json, settings: Json) -> tuple[Json, Json]:
-    """The two made to agree, and to name every special token that the vocabulary has."""
+    """Make the two agree, and have them name every special token that the vocabulary has."""
     description |= {"truncation": None, "padding": None}  # rows are cut and padded elsewhere
     description.setdefault("added_tokens", [])
     for token_id, token in settings.get("added_tokens_decoder", {}).items():
@@ -145,7 +190,7 @@ def completed(description: Json, settings: Json) -> tuple[Json, Json]:
 
 
 def _name_special_tokens(description: Json, settings: Json) -> dict[str, int]:
-    """Enters each in both, so that it is one token wherever text spells it out. Returns their ids."""
+    """Enter each special token in both, so that it is one token wherever it is spelled. Return the ids."""
     vocab = description["model"]["vocab"]
     known = vocab if isinstance(vocab, dict) else {token: i for i, (token, _) in enumerate(vocab)}
     known = known | {token["content"]: token["id"] for token in description["added_tokens"]}

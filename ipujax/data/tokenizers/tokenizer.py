@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import tokenizers
 
-from ipujax.data.text import offsets
-from ipujax.data.tokenizers.files import ROLES, Json, is_wordpiece, read_tokenizer
+from ipujax.data.tokenizers import offsets
+from ipujax.data.tokenizers.files import ROLES, Json, is_wordpiece, opening_processor, read_tokenizer
 from ipujax.reading import DataError, PathLike
 
 Text = str | tuple[str, str]  # one text, or a pair
@@ -21,11 +21,12 @@ _CHUNK_TEXTS = 1024
 
 
 def halves(text: Text) -> tuple[str, ...]:
+    """Return the one or two strings of a text."""
     return (text,) if isinstance(text, str) else text
 
 
 def valid_text(text: str) -> str:
-    """Without the halves of surrogate pairs that JSON can hold, as when a tweet was cut inside an emoji."""
+    """Drop the halves of surrogate pairs that JSON can hold, as when a tweet was cut inside an emoji."""
     return text if text.isascii() else text.encode("utf-8", "ignore").decode()
 
 
@@ -38,14 +39,16 @@ class Frame(NamedTuple):
 
     @property
     def texts(self) -> int:
+        """The number of texts that it holds."""
         return len(self.text_types)
 
     @property
     def size(self) -> int:
+        """The number of its special tokens."""
         return sum(map(len, self.specials))
 
     def around(self, *parts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens and the types of a sequence that holds these ids."""
+        """Return the tokens and the types of a sequence that holds these ids."""
         tokens, types = list(self.specials[0]), list(self.special_types[0])
         for index, ids in enumerate(parts):
             tokens += ids.tolist() + self.specials[index + 1]
@@ -63,7 +66,7 @@ def _role(key: str) -> "functools.cached_property[int]":
 
 
 class Tokenizer:
-    """Text to ids. `vocab` lists the tokens by id, and `len` counts them.
+    """Turns text into ids. `vocab` lists the tokens by id, and `len` counts them.
 
     `pad_id`, `unknown_id`, `cls_id`, `sep_id` and `mask_id` are the ids of the special tokens, and
     `special_ids` has those and any others.
@@ -77,14 +80,19 @@ class Tokenizer:
 
     @classmethod
     def load(cls, name_or_path: PathLike) -> Self:
-        """From a Hugging Face model's name, a folder, a `tokenizer.json` or a `vocab.txt`."""
+        """Load one from a Hugging Face model's name, a folder, a `tokenizer.json` or a `vocab.txt`."""
         description, settings = read_tokenizer(name_or_path)
-        tokenizer = cls.__new__(cls)
         try:
-            tokenizer._start(description, settings)
+            return cls.described(description, settings)
         except Exception as error:  # Before 1.0, the library raises this class itself.
             cause = f"tokenizers {tokenizers.__version__} cannot read its tokenizer ({error})"
             raise DataError(name_or_path, cause) from None
+
+    @classmethod
+    def described(cls, description: Json, settings: Json) -> Self:
+        """Make one from the contents of `tokenizer.json` and of `tokenizer_config.json`."""
+        tokenizer = cls.__new__(cls)
+        tokenizer._start(description, settings)
         return tokenizer
 
     def _start(self, description: Json, settings: Json) -> None:
@@ -130,7 +138,7 @@ class Tokenizer:
             Path(folder, name).write_text(text + "\n", encoding="utf-8", newline="\n")
 
     def encode(self, texts: Iterable[Text]) -> list[np.ndarray]:
-        """The int32 ids of each text, with no special token but those it spells out, such as `[MASK]`."""
+        """Return each text's int32 ids, with no special token but those it spells out, such as `[MASK]`."""
         if isinstance(texts, str):
             raise TypeError("texts must be a list of strings, not one string")
         remaining = (valid_text(t) if isinstance(t, str) else tuple(map(valid_text, t)) for t in texts)
@@ -140,20 +148,36 @@ class Tokenizer:
             encoded += [np.array(encoding.ids, np.int32) for encoding in encodings]
         return encoded
 
+    def encode_prompts(self, texts: Iterable[str]) -> list[np.ndarray]:
+        """Return each text's ids as a decoder reads them: after `opening`, unless the text spells it out."""
+        opening = np.array(self.opening, np.int32)
+        return [
+            ids if np.array_equal(ids[: len(opening)], opening) else np.concatenate([opening, ids])
+            for ids in self.encode(texts)
+        ]
+
+    def for_prompts(self) -> "Tokenizer":
+        """Return one that `transformers` can prompt a decoder with. BERT's would end a prompt with [SEP]."""
+        description = json.loads(self._json)
+        if (description.get("post_processor") or {}).get("type") != "BertProcessing":
+            return self
+        description["post_processor"] = opening_processor(self.vocab[self.cls_id], self.cls_id)
+        settings = self._settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        return Tokenizer.described(description, settings)
+
     def encode_words(self, words: Sequence[str]) -> list[np.ndarray]:
-        """The ids of each word, as after a space. Every word has at least one."""
+        """Return the ids of each word, as after a space. Every word has at least one."""
         distinct = list(dict.fromkeys(words))
         encoded = dict(zip(distinct, self.encode(f" {word}" for word in distinct)))
         return [encoded[w] if len(encoded[w]) else np.array([self.unknown_id], np.int32) for w in words]
 
     def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """A text's ids, and `[tokens, 2]` the characters at which each token starts and stops."""
+        """Return a text's ids, and `[tokens, 2]` the characters at which each token starts and stops."""
         text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # replaced, so that the characters keep their places
         encoding = self._library.encode(text, add_special_tokens=False)
         spans = encoding.offsets if hasattr(encoding, "offsets") else self._spans(text, encoding.ids)
-        return np.array(encoding.ids, np.int32), np.array(offsets.tidied(text, spans), np.int32).reshape(
-            -1, 2
-        )
+        places = np.array(offsets.tidied(text, spans), np.int32).reshape(-1, 2)
+        return np.array(encoding.ids, np.int32), places
 
     def _spans(self, text: str, ids: Sequence[int]) -> list[offsets.Span]:
         tokens = [self.vocab[i] for i in ids]
@@ -165,7 +189,7 @@ class Tokenizer:
         return offsets.text_spans(text, pieces, unknown, unknown_is_word=self.is_wordpiece)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Ids back to text."""
+        """Turn ids back into text."""
         return self._library.decode(list(map(int, ids)), skip_special_tokens=False)
 
     @functools.cached_property
@@ -176,9 +200,9 @@ class Tokenizer:
         return list(itertools.takewhile(lambda token: token not in bare, framed.ids)) if len(bare) else []
 
     def frame(self, texts: int = 1) -> Frame:
-        """The special tokens around one text or a pair, found by encoding a token that is in no frame."""
+        """Return the special tokens around one text or a pair."""
         if texts not in self._frames:
-            probe = self.vocab[self.mask_id]
+            probe = self.vocab[self.mask_id]  # a token that is in no frame
             [framed] = self._library.encode_batch([probe if texts == 1 else (probe, probe)])
             places = [at for at, token_id in enumerate(framed.ids) if token_id == self.mask_id]
             gaps = [slice(a + 1, b) for a, b in itertools.pairwise([-1, *places, len(framed.ids)])]

@@ -138,7 +138,7 @@ def _opened(model: RunConfig | str | os.PathLike[str]) -> RunConfig:
 def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> list[np.ndarray]:
     if not texts or not all(isinstance(text, str) for text in texts):
         raise ValueError("prompts must be one or more texts")
-    encoded = [np.array([*tokenizer.opening, *ids], np.int32) for ids in tokenizer.encode(texts)]
+    encoded = tokenizer.encode_prompts(texts)
     for number, ids in enumerate(encoded, 1):
         if not len(ids):
             raise ValueError(f"prompt {number} is empty, and this model needs a token to begin from")

@@ -9,6 +9,7 @@ from ipujax.data import Tokenizer, WordPiece
 from ipujax.data.tables.labels import sorted_classes
 from ipujax.data.text.entities import has_entities
 from ipujax.data.tokenizers.tokenizer import Text
+from ipujax.data.tokenizers.unigram import build_unigram
 from ipujax.models import load_head
 from ipujax.models.text.decoder_files import load_end_ids
 from ipujax.train.config import RunConfig
@@ -33,7 +34,9 @@ def read(config: RunConfig) -> Dataset:
         raise ValueError(f"task {config.task} needs data: the built-in text has no labels")
     if config.task is None:
         columns = config.text_column, config.label_column, config.pair_column
-        config = config.replace(task=data.text_task(config.data, *columns) if config.data else "mlm")
+        config = config.replace(
+            task=data.text_task(config.data, *columns, encoding=config.encoding) if config.data else "mlm"
+        )
     readers = {"mlm": _documents, "span": _questions, "tagging": _sentences}
     dataset = readers.get(config.need("task"), _examples)(config)
     if config.pretrained is not None:
@@ -46,21 +49,26 @@ def _tokenizer(config: RunConfig, texts: Iterable[Text]) -> tuple[RunConfig, Tok
         return config, text_sets.pretrained_tokenizer(config)
     config = config.with_defaults(vocab_size=_BUILT_VOCAB_SIZE)
     vocab = WordPiece.build(texts, config.need("vocab_size")).vocab
-    return config, WordPiece(
-        [*vocab, *(f"[unused{i}]" for i in range(config.need("vocab_size") - len(vocab)))]
-    )
+    unused = (f"[unused{i}]" for i in range(config.need("vocab_size") - len(vocab)))
+    return config, WordPiece([*vocab, *unused], lowercase=False)
 
 
-def _unlabelled(config: RunConfig) -> dict[str, list[str]]:
+def _unlabelled(config: RunConfig, whole_blocks: bool = False) -> dict[str, list[str]]:
     if config.data is None:
         return {"train": data.python_documents()}
-    return data.read_documents(config.data, config.text_column)
+    return data.read_documents(
+        config.data, config.text_column, whole_blocks=whole_blocks, encoding=config.encoding
+    )
 
 
 def _passages(config: RunConfig) -> Dataset:
     """Each document begins as a prompt does, and ends with the token at which generation stops."""
-    splits = _unlabelled(config)
-    config, tokenizer = _tokenizer(config, splits["train"])
+    splits = _unlabelled(config, whole_blocks=True)
+    if config.pretrained is None:
+        config = config.with_defaults(vocab_size=_BUILT_VOCAB_SIZE)
+        tokenizer = build_unigram(splits["train"], config.need("vocab_size"))
+    else:
+        tokenizer = text_sets.pretrained_tokenizer(config)
     config = resolve(config)
     end_ids = load_end_ids(config.pretrained) if config.pretrained else (tokenizer.sep_id,)
     ending = [token for token in end_ids if 0 <= token < config.need("vocab_size")][:1]
@@ -68,7 +76,8 @@ def _passages(config: RunConfig) -> Dataset:
     passages = {}
     for name, texts in splits.items():
         documents = (
-            np.array([*tokenizer.opening, *ids, *ending], np.int32) for ids in tokenizer.encode(texts)
+            ids if len(ids) and ids[-1] in ending else np.array([*ids, *ending], np.int32)
+            for ids in tokenizer.encode_prompts(texts)
         )
         passages[name] = [
             ids[at : at + length + 1] for ids in documents for at in range(0, len(ids) - 1, length)
@@ -109,6 +118,7 @@ def _examples(config: RunConfig) -> Dataset:
         pair_column=config.pair_column,
         pairs=config.pairs,
         regression=config.task == "regression",
+        encoding=config.encoding,
     )
     train = splits["train"]
     config = with_facts(config, outputs=len(train.classes), pairs=not isinstance(train.texts[0], str))
@@ -126,7 +136,9 @@ def _examples(config: RunConfig) -> Dataset:
 
 
 def _sentences(config: RunConfig) -> Dataset:
-    splits = data.read_sentences(config.need("data"), config.text_column, config.label_column)
+    splits = data.read_sentences(
+        config.need("data"), config.text_column, config.label_column, encoding=config.encoding
+    )
     train = splits["train"]
     classes = sorted_classes(tag for sentence in text_sets.joined(splits) for tag in sentence.tags)
     trained = {tag for sentence in train for tag in sentence.tags}
@@ -146,7 +158,7 @@ def _sentences(config: RunConfig) -> Dataset:
 
 
 def _questions(config: RunConfig) -> Dataset:
-    splits = data.read_questions(config.need("data"))
+    splits = data.read_questions(config.need("data"), encoding=config.encoding)
     train = splits["train"]
     config, tokenizer = _tokenizer(config, {text for q in train for text in (q.question, q.context)})
     names = {"unanswerable": any(not question.answers for question in train)}

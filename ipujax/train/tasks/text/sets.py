@@ -74,7 +74,7 @@ class Passages(_Text):
 
     def export(self, folder: Path, module: Any, params: Any) -> None:
         export_decoder(folder, module.config.replace(end_ids=self.end_ids), params)
-        self.tokenizer.save(folder, module.config.max_length)
+        self.tokenizer.for_prompts().save(folder, module.config.max_length)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)

@@ -19,7 +19,7 @@ _BYTES = {chr(byte): byte for byte in range(256)} | {chr(256 + i): b for i, b in
 
 
 def byte_spans(text: str, tokens: Sequence[str], added: Collection[str]) -> list[Span]:
-    """For a byte-level tokenizer, whose tokens have a character for each byte, all but the `added` ones."""
+    """Return the spans of byte-level tokens, which have a character for each byte unless they are `added`."""
     raw = text.encode()
     owners = [at for at, character in enumerate(text) for _ in character.encode()] + [len(text)]
     spans, stop = [], 0
@@ -37,7 +37,7 @@ def _span(owners: Sequence[int], start: int, stop: int) -> Span:
 
 
 def text_spans(text: str, pieces: Sequence[str], unknown: str | None, unknown_is_word: bool) -> list[Span]:
-    """For tokens that are pieces of the normalised text, given without their markers.
+    """Return the spans of tokens that are pieces of the normalised text, given without their markers.
 
     The `unknown` token stands for a whole word, or else for the characters up to the next piece.
     """
@@ -62,7 +62,7 @@ def text_spans(text: str, pieces: Sequence[str], unknown: str | None, unknown_is
 
 
 def _next_piece(plain: str, start: int, piece: str) -> int:
-    """The first place after `start` that holds `piece` or a space."""
+    """Return the first place after `start` that holds `piece` or a space."""
     for at in range(start + 1, len(plain)):
         if plain[at].isspace() or (piece and plain.startswith(piece, at)):
             return at
@@ -84,7 +84,7 @@ def _skip_dropped(plain: str, at: int) -> int:
 
 
 def _spell(plain: str, at: int, piece: str) -> Span | None:
-    """Where `piece` lies, if it comes next."""
+    """Return the span of `piece`, if it comes next."""
     places = []
     for character in piece:
         while at < len(plain) and plain[at] != character and _is_dropped(plain[at]):
@@ -97,7 +97,7 @@ def _spell(plain: str, at: int, piece: str) -> Span | None:
 
 
 def tidied(text: str, spans: Sequence[Span]) -> list[Span]:
-    """Without the spaces around a token, and with the accents that a normaliser took off its end."""
+    """Trim the spaces from each span, and give it back the accents that a normaliser took off its end."""
     result = []
     for (start, stop), (following, _) in zip(spans, [*spans[1:], (len(text), 0)]):
         while start < stop and text[start].isspace():

@@ -1,0 +1,59 @@
+"""Telling a table from prose in a file that is named as plain text."""
+
+import collections
+import csv
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from ipujax.data.files import PLAIN_SUFFIXES, TABLE_SUFFIXES, suffix_of
+from ipujax.data.tables.cells import column_key
+from ipujax.reading import read_text
+
+#: A suffix such as that of CoNLL's `eng.testa` gives the split, and says nothing of the format.
+UNTYPED_SUFFIXES = (*PLAIN_SUFFIXES, ".train", ".dev", ".valid", ".val", ".test", ".testa", ".testb")
+TEXT_SUFFIXES = (*UNTYPED_SUFFIXES, *TABLE_SUFFIXES)
+
+_SAMPLE_CHARS = 2**16
+_ALIKE_SHARE = 0.8  # of a table's lines have its width; the others are titles, or parts of a quoted cell
+_ROWS_FOR_EACH_LABEL = 3
+
+
+def is_table(file: Path, names: Iterable[str | None]) -> bool:
+    """Return whether a file is a table by its suffix, or by a header or records with one of `names`."""
+    if suffix_of(file) in TABLE_SUFFIXES:
+        return True
+    sample = read_text(file)[:_SAMPLE_CHARS]
+    keys = {column_key(name) for name in names if name}
+    if re.match(r'\s*(\[\s*)?\{\s*"', sample):
+        return any(column_key(key) in keys for key in re.findall(r'"([^"\n]*)"\s*:', sample))
+    return any(_is_header(rows[0], keys) for rows in _even_rows(sample))
+
+
+def has_label_column(file: Path) -> bool:
+    """Return whether each line starts or ends with one of a few labels, set off by a separator."""
+    for rows in _even_rows(read_text(file)[:_SAMPLE_CHARS]):
+        distinct_rows = len(set(map(tuple, rows)))
+        for cells in ([row[0] for row in rows], [row[-1] for row in rows]):
+            are_words = all(re.fullmatch(r"[-+\w.]*\w", cell) for cell in cells[1:])
+            if are_words and 2 <= len(set(cells)) <= distinct_rows / _ROWS_FOR_EACH_LABEL:
+                return True
+    return False
+
+
+def _even_rows(sample: str) -> Iterable[list[list[str]]]:
+    """Yield the rows for each separator that cuts most lines into the same number of cells."""
+    lines = [line for line in sample.split("\n") if line.strip()]
+    for separator in "\t,;|":
+        quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+        rows = list(csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True))
+        widths = collections.Counter(len(row) for row in rows if len(row) > 1)
+        for width, count in widths.most_common(1):
+            if count >= max(_ALIKE_SHARE * len(rows), 2):
+                yield [[cell.strip() for cell in row] for row in rows if len(row) == width]
+
+
+def _is_header(row: list[str], keys: Collection[str]) -> bool:
+    """Return whether a row holds only short names, among them one of `keys`."""
+    are_names = all(len(cell.split()) <= 3 and not cell.endswith((".", "?", "!")) for cell in row)
+    return are_names and any(column_key(cell) in keys for cell in row)
