@@ -1,20 +1,46 @@
-"""Finding one file of a pretrained model, in a folder or on the Hugging Face Hub."""
+"""Finding one file of a pretrained model, in a folder or on the Hugging Face Hub.
+
+All files of a model on the Hub come from one revision: the first that this process saw of it.
+"""
 
 import functools
 import re
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from ipujax.data.tables.records import read_json_object
 from ipujax.reading import DataError, PathLike
 
+_OWNED_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)")
+# The first models on the Hub have no owner. Any other single word is a folder.
+_OLD_NAME = re.compile(r"(bert|distilbert|(xlm-|distil)?roberta)-(base|large)[a-z0-9-]*|distilgpt2")
+_OLD_GPT2_NAME = re.compile(r"gpt2(-medium|-large|-xl)?")  # as a command's target, these are presets
+_RUNS = "runs"  # where runs are written by default
+_FILE_SUFFIXES = (".yaml", ".yml", ".json", ".safetensors", ".onnx", ".py")
+
+_revisions: dict[str, str | None] = {}
+
 
 class MissingFile(DataError):
-    """The model may well exist, but this file of it is not to be had."""
+    """The model is known to lack this file. A Hub that gives no answer raises a plain `DataError`."""
+
+
+def is_hub_name(name: PathLike) -> bool:
+    """Return whether this names a model on the Hub, and is neither a local path nor a slip in one."""
+    if not isinstance(name, str) or Path(name).exists():
+        return False
+    if not (match := _OWNED_NAME.fullmatch(name)):
+        return bool(_OLD_NAME.fullmatch(name))
+    owner, model = match.groups()
+    if owner == _RUNS or Path(owner).is_dir() or model.endswith(_FILE_SUFFIXES):
+        return name in _revisions
+    holders = [path.parent.name for path in Path().glob(f"*/{model}")]
+    return not get_close_matches(owner, holders, cutoff=0.75)
 
 
 def model_file(name_or_path: PathLike, filename: str) -> Path:
-    """The local path of the file, downloaded and cached if the model is given by name."""
+    """Return the local path of the file, which is downloaded and cached if the model is given by name."""
     folder = Path(name_or_path).expanduser()
     if (folder / filename).is_file():
         return folder / filename
@@ -24,28 +50,48 @@ def model_file(name_or_path: PathLike, filename: str) -> Path:
         raise MissingFile(folder, f"has no {filename}")
     if folder.exists():
         raise DataError(folder, "is a file; give the model's folder")
-    if not isinstance(name_or_path, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name_or_path):
-        raise DataError(name_or_path, "no such folder")
-    return _download(name_or_path, filename)
+    name = str(name_or_path)
+    if not (is_hub_name(name_or_path) or _OLD_GPT2_NAME.fullmatch(name)):
+        is_like_a_name = isinstance(name_or_path, str) and _OWNED_NAME.fullmatch(name)
+        why = "; it looks like a path here, so Hugging Face was not asked" if is_like_a_name else ""
+        raise DataError(name_or_path, f"no such folder{why}")
+    if (file := _download(name, filename)) is None:
+        raise MissingFile(name, f"has no {filename}")
+    return file
 
 
 @functools.cache  # A run asks for its configuration many times, and each would be a request.
-def _download(name: str, filename: str) -> Path:
+def _download(name: str, filename: str) -> Path | None:
+    """Return the file, or None if the Hub says, or once said, that this revision lacks it."""
     # Slow to import, and most runs never need it.
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+    revision = _revisions.get(name)
     try:
-        return Path(hf_hub_download(name, filename))
+        file = Path(hf_hub_download(name, filename, revision=revision))
+    except LocalEntryNotFoundError as error:  # the Hub gave no answer, and the file is not cached
+        if try_to_load_from_cache(name, filename, revision=revision) is _CACHED_NO_EXIST:
+            return None
+        raise _not_fetched(name, filename, error.__cause__ or error) from None
+    except EntryNotFoundError as error:
+        _revisions[name] = revision or error.response.headers.get("X-Repo-Commit")  # pyright: ignore[reportAttributeAccessIssue]
+        return None
     except Exception as error:  # The client raises its own, its HTTP library's and the system's errors.
-        reason = str(error).strip().partition("\n")[0]
-        cause = f"is no folder, and its {filename} could not be fetched from Hugging Face ({reason})"
-        kind = MissingFile if isinstance(error, EntryNotFoundError) else DataError
-        raise kind(name, cause) from None
+        raise _not_fetched(name, filename, error) from None
+    _revisions[name] = file.parent.name  # the cache keeps a file in its revision's folder
+    return file
+
+
+def _not_fetched(name: str, filename: str, error: BaseException) -> DataError:
+    reason = getattr(error, "server_message", None) or str(error).strip().partition("\n")[0]
+    return DataError(
+        name, f"is no folder, and its {filename} could not be fetched from Hugging Face ({reason})"
+    )
 
 
 def optional_file(name_or_path: PathLike, filename: str) -> Path | None:
-    """The same, for a file that many models lack."""
+    """Return the local path of a file that many models lack, or None if this one does."""
     try:
         return model_file(name_or_path, filename)
     except MissingFile:
@@ -53,6 +99,6 @@ def optional_file(name_or_path: PathLike, filename: str) -> Path | None:
 
 
 def optional_settings(name_or_path: PathLike, filename: str) -> dict[str, Any]:
-    """The object in a JSON file that many models lack."""
+    """Return the object in a JSON file that many models lack, or an empty one if this model does."""
     file = optional_file(name_or_path, filename)
     return read_json_object(file) if file else {}

@@ -1,8 +1,15 @@
 """ResNet-50 v1.5: He et al., 2016, with each stride moved to the 3 × 3 convolution as in MLPerf."""
 
+from typing import TYPE_CHECKING
+
 import flax.linen as nn
 import jax
 from jax.typing import DTypeLike
+
+from ipujax.models.registry import Family, register
+
+if TYPE_CHECKING:
+    from ipujax.train import RunConfig
 
 _STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # (width, blocks)
 
@@ -50,9 +57,9 @@ class _Bottleneck(nn.Module):
 
 
 class ResNet50(nn.Module):
-    """Images `[rows, height, width, 3]` to logits. Training needs `mutable=["batch_stats"]`.
+    """This network maps images `[rows, height, width, 3]` to logits.
 
-    The sixteen bottleneck blocks are `layer_0` to `layer_15`.
+    Training needs `mutable=["batch_stats"]`. The sixteen bottleneck blocks are `layer_0` to `layer_15`.
     """
 
     classes: int = 1000
@@ -71,3 +78,15 @@ class ResNet50(nn.Module):
         return nn.Dense(self.classes, dtype=self.dtype, param_dtype=self.param_dtype, name="head")(
             x.mean((1, 2))
         )
+
+
+class _ResNetFamily(Family):
+    def build(self, config: "RunConfig") -> nn.Module:
+        return ResNet50(config.need("outputs"), self.dtype(config))
+
+
+register(
+    _ResNetFamily(
+        name="ResNet", inputs="image", tasks=("classification",), presets={"resnet50": {"outputs": 1000}}
+    )
+)

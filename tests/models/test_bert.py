@@ -204,9 +204,7 @@ def test_bad_checkpoints_are_refused(tmp_path):
         models.load_bert_params(tmp_path, params)
     assert models.load_bert_config(tmp_path, remat=True) == CONFIG.replace(remat=True)
     (tmp_path / "config.json").write_text('{"model_type": "deberta", "hidden_size": 768}')
-    with pytest.raises(
-        data.DataError, match=r"model_type is 'deberta'.*BERT.*RoBERTa.*XLM-RoBERTa.*DistilBERT"
-    ):
+    with pytest.raises(data.DataError, match=r"model_type is 'deberta'.*BERT.*RoBERTa.*DistilBERT"):
         models.load_bert_config(tmp_path)
     with pytest.raises(data.DataError, match="no such folder"):
         models.load_bert_config(str(tmp_path / "absent"))

@@ -141,7 +141,7 @@ def test_a_tagger_is_not_taken_for_a_classifier(tmp_path):
     [
         ({"hidden_act": "mish"}, "hidden_act is 'mish', and those that work are gelu"),
         ({"position_embedding_type": "relative_key"}, "only 'absolute' is supported"),
-        ({"model_type": "distilbert"}, "has no dim"),
+        ({"hidden_size": None}, "has no hidden_size"),
         ({"pad_token_id": -1}, "pad_id must be an integer from 0"),
     ],
 )

@@ -1,5 +1,4 @@
 import json
-from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ from ipujax.models import Decoder, DecoderConfig, export_decoder, load_decoder_c
 from ipujax.models.text.decoder import RotaryScaling
 from ipujax.reading import DataError
 from ipujax.train import RunConfig, decoding
-from ipujax.train.config import Decoder as DecoderName
 
 SIZES = dict(vocab_size=50, layers=2, hidden=32, heads=4, intermediate=48, max_positions=16, end_ids=(3,))
 CONFIGS = {
@@ -91,7 +89,3 @@ def test_a_preset_has_its_published_number_of_parameters(name, count):
 
     one = parameters(1)
     assert one + (parameters(2) - one) * (DecoderConfig.preset(name).layers - 1) == count
-
-
-def test_every_name_of_a_configuration_is_a_preset():
-    assert all(DecoderConfig.preset(name) for name in get_args(DecoderName) if name != "decoder")

@@ -1,186 +1,201 @@
-"""The BERT class as one encoder, with heads for masked LM, classification, tagging and span prediction.
+"""BERT and the families that have its layers, and differ in their embeddings and heads.
 
-Its families are BERT (Devlin et al., 2019), RoBERTa (Liu et al., 2019), XLM-RoBERTa (Conneau et al., 2020)
-and DistilBERT (Sanh et al., 2019). They have the same layers, and differ in embeddings and classifier.
-
-A batch is a dict of integer arrays `[rows, length]`. Only `tokens` is required.
-
-    tokens      vocabulary ids
-    segments    which sequence of a packed row a token belongs to, from 1; 0 is padding. Default: all 1
-    positions   a token's place in its own sequence. Default: 0, 1, 2, ...
-    types       0 for the first text of a pair, 1 for the second. Default: all 0
-
-A token attends only to its own segment, so packing and padding change no output (Krell et al., 2021).
-Other keys are ignored, which lets labels travel in the same dict.
+They are BERT (Devlin et al., 2019), RoBERTa (Liu et al., 2019), XLM-RoBERTa (Conneau et al., 2020) and
+DistilBERT (Sanh et al., 2019).
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Literal, Self, get_args
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ipujax.models.text.transformer import INIT, MASKED_LOGIT, Attention, Block, TransformerConfig
+from ipujax.models.registry import register
+from ipujax.models.text.encoder import FIXED, BertConfig, EncoderBlock, EncoderFamily, first_tokens
+from ipujax.models.text.spelling import ConfigSpelling, TensorSpelling
+from ipujax.models.text.transformer import Batch
 
-Batch = Mapping[str, Any]
-FamilyName = Literal["bert", "roberta", "xlm-roberta", "distilbert"]
-
-_ROBERTAS = ("roberta", "xlm-roberta")
 # (layers, hidden) from Turc et al., 2019, and Devlin et al., 2019. A head is 64 wide in all of them.
-_PRESETS = {
-    "tiny": (2, 128),
-    "mini": (4, 256),
-    "small": (4, 512),
-    "medium": (8, 512),
-    "base": (12, 768),
-    "large": (24, 1024),
+_SIZES = {
+    "bert": (2, 128),
+    "bert-tiny": (2, 128),
+    "bert-mini": (4, 256),
+    "bert-small": (4, 512),
+    "bert-medium": (8, 512),
+    "bert-base": (12, 768),
+    "bert-large": (24, 1024),
 }
+#: The keys of `config.json` that most encoders take from BERT.
+BERT_KEYS = {
+    "vocab_size": "vocab_size",
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+    "intermediate": "intermediate_size",
+    "max_positions": "max_position_embeddings",
+    "activation": "hidden_act",
+    "hidden_dropout": "hidden_dropout_prob",
+    "attention_dropout": "attention_probs_dropout_prob",
+    "layer_norm_epsilon": "layer_norm_eps",
+    "pad_id": "pad_token_id",
+}
+_CONFIG = ConfigSpelling(
+    keys=BERT_KEYS | {"type_vocab_size": "type_vocab_size", "classifier_dropout": "classifier_dropout"},
+    fixed=FIXED | {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False},
+)
+_EMBEDDINGS_AND_HEADS = [
+    (r"embeddings/(word|position)$", r"embeddings/\1_embeddings/weight"),
+    (r"embeddings/type$", "embeddings/token_type_embeddings/weight"),
+    (r"embeddings/norm", "embeddings/LayerNorm"),
+    (r"^tagger", "classifier"),
+    (r"^span", "qa_outputs"),
+]
+_BERT_NAMES = [
+    *_EMBEDDINGS_AND_HEADS,
+    (r"layer_(\d+)", r"encoder/layer/\1"),
+    (r"attention/(query|key|value)", r"attention/self/\1"),
+    (r"attention/output", "attention/output/dense"),
+    (r"attention_norm", "attention/output/LayerNorm"),
+    (r"expand", "intermediate/dense"),
+    (r"contract", "output/dense"),
+    (r"output_norm", "output/LayerNorm"),
+]
+
+register(
+    EncoderFamily(
+        name="BERT",
+        model_type="bert",
+        class_name="Bert",
+        presets={
+            name: dict(layers=layers, hidden=hidden, heads=hidden // 64, intermediate=4 * hidden)
+            for name, (layers, hidden) in _SIZES.items()
+        },
+        config_spelling=_CONFIG,
+        tensor_spelling=TensorSpelling(
+            prefix="bert",
+            renames=[
+                *_BERT_NAMES,
+                (r"^pooler", "bert/pooler/dense"),
+                (r"^transform/", "cls/predictions/transform/dense/"),
+                (r"^transform_norm", "cls/predictions/transform/LayerNorm"),
+                (r"^vocab_bias", "cls/predictions/bias"),
+            ],
+            tied={
+                "bert.embeddings.word_embeddings.weight": "cls.predictions.decoder.weight",
+                "cls.predictions.bias": "cls.predictions.decoder.bias",
+            },
+        ),
+    )
+)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class BertConfig(TransformerConfig):
-    """An encoder's family, sizes and number types. The defaults are BERT-Base."""
+class RobertaFamily(EncoderFamily):
+    """RoBERTa counts positions from after its padding token, and has heads of its own."""
 
-    family: FamilyName = "bert"
-    type_vocab_size: int = 2  #: DistilBERT has no types, and ignores this
-    pad_id: int = dataclasses.field(default=0, metadata={"least": 0})  #: RoBERTa's positions start after it
+    def position_pad_id(self, config: BertConfig) -> int | None:
+        return config.pad_id
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.family not in get_args(FamilyName):
-            raise ValueError(f"family must be one of {', '.join(get_args(FamilyName))}, not {self.family!r}")
+    def word_features(self, block: EncoderBlock, x: jax.Array) -> jax.Array:
+        x = block.activate(block.dense(x.shape[-1], "transform")(x), "gelu")  # whatever its layers have
+        return block.norm("transform_norm")(x)
 
-    @classmethod
-    def preset(cls, size: str, **fields: Any) -> Self:
-        """One of `tiny`, `mini`, `small`, `medium`, `base` and `large`, with any fields replaced."""
-        if size not in _PRESETS:
-            raise ValueError(f"size must be one of {', '.join(_PRESETS)}, not {size!r}")
-        layers, hidden = _PRESETS[size]
-        sizes: dict[str, Any] = dict(
-            layers=layers, hidden=hidden, heads=hidden // 64, intermediate=4 * hidden
-        )
-        return cls(**sizes | fields)
-
-    @property
-    def max_length(self) -> int:
-        """The most tokens in a row. RoBERTa leaves the first rows of its table of positions unused."""
-        return self.max_positions - (self.pad_id + 1 if self.family in _ROBERTAS else 0)
+    def sequence_features(self, block: EncoderBlock, x: jax.Array, batch: Batch, train: bool) -> jax.Array:
+        x = block.dropout(first_tokens(x, batch), train, block.config.classifier_dropout)
+        return jnp.tanh(block.dense(x.shape[-1], "pooler")(x))
 
 
-class _Part(Block):
-    config: BertConfig  # pyright: ignore[reportIncompatibleVariableOverride]
+def roberta_tensors(prefix: str, *renames: tuple[str, str]) -> TensorSpelling:
+    """Return RoBERTa's names for tensors under another prefix, with `renames` applied first."""
+    return TensorSpelling(
+        prefix=prefix,
+        renames=[
+            *renames,
+            (r"^classifier", "classifier/out_proj"),
+            (r"^pooler", "classifier/dense"),
+            (r"^transform/", "lm_head/dense/"),
+            (r"^transform_norm", "lm_head/layer_norm"),
+            (r"^vocab_bias", "lm_head/bias"),
+            *_BERT_NAMES,
+        ],
+        tied={
+            f"{prefix}.embeddings.word_embeddings.weight": "lm_head.decoder.weight",
+            "lm_head.bias": "lm_head.decoder.bias",
+        },
+    )
 
 
-class _Embeddings(_Part):
-    @nn.compact
-    def __call__(self, batch: Batch, train: bool) -> jax.Array:
-        c, tokens = self.config, batch["tokens"]
-        length = tokens.shape[-1]
-        if length > c.max_length:
-            raise ValueError(f"rows of {length} tokens are longer than max_positions allows ({c.max_length})")
-
-        def table(rows: int, name: str) -> jax.Array:
-            return self.param(name, INIT, (rows, c.hidden), c.param_dtype)
-
-        x = table(c.vocab_size, "word")[tokens]
-        position = table(c.max_positions, "position")[-c.max_length :]
-        x += position[batch["positions"]] if "positions" in batch else position[None, :length]
-        if c.family != "distilbert":
-            kind = table(c.type_vocab_size, "type")
-            has_types = "types" in batch and c.type_vocab_size > 1
-            x += kind[batch["types"]] if has_types else kind[None, :1]
-        return self.dropout(self.norm("norm")(x), train)
-
-
-class _Layer(_Part):
-    @nn.compact
-    def __call__(self, x: jax.Array, segments: jax.Array | None, train: bool) -> jax.Array:
-        # Each layer makes its own mask, so that only the segments cross a pipeline's stages.
-        allowed = None if segments is None else segments[:, :, None] == segments[:, None, :]
-        attended = Attention(self.config, name="attention")(x, allowed, train)
-        x = self.norm("attention_norm")(x + self.dropout(attended, train))
-        return self.norm("output_norm")(x + self.dropout(self.feed_forward(x), train))
+ROBERTA_TOKENS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+_XLM_ROBERTA = register(
+    RobertaFamily(
+        name="XLM-RoBERTa",
+        model_type="xlm-roberta",
+        class_name="XLMRoberta",
+        presets={},
+        config_spelling=dataclasses.replace(_CONFIG, defaults=ROBERTA_TOKENS),
+        tensor_spelling=roberta_tensors("roberta"),
+    )
+)
+register(
+    dataclasses.replace(
+        _XLM_ROBERTA,
+        name="RoBERTa",
+        model_type="roberta",
+        class_name="Roberta",
+        config_spelling=dataclasses.replace(_CONFIG, defaults=ROBERTA_TOKENS | {"vocab_size": 50265}),
+    )
+)
 
 
-class Bert(_Part):
-    """The encoder: a batch to hidden states `[rows, length, hidden]`."""
+class _DistilBertFamily(EncoderFamily):
+    def sequence_features(self, block: EncoderBlock, x: jax.Array, batch: Batch, train: bool) -> jax.Array:
+        return nn.relu(block.dense(x.shape[-1], "pooler")(first_tokens(x, batch)))
 
-    @nn.compact
-    def __call__(self, batch: Batch, train: bool = False) -> jax.Array:
-        c = self.config
-        layer = nn.remat(_Layer, static_argnums=(3,)) if c.remat else _Layer
-        x = _Embeddings(c, name="embeddings")(batch, train)
-        for i in range(c.layers):
-            x = layer(c, name=f"layer_{i}")(x, batch.get("segments"), train)
-        return x
+    def tag_features(self, block: EncoderBlock, x: jax.Array, train: bool) -> jax.Array:
+        return block.dropout(x, train)
 
 
-def _select(x: jax.Array, places: jax.Array) -> jax.Array:
-    """Hidden states `[rows, n, hidden]` at `places` `[rows, n]`, as one lookup of whole rows."""
-    rows, length, hidden = x.shape
-    return x.reshape(-1, hidden)[places + length * jnp.arange(rows)[:, None]]
-
-
-class BertMaskedLM(_Part):
-    """Logits `[rows, n, vocab_size]` at `batch["masked_positions"]` `[rows, n]`, or at every position.
-
-    The output projection is the word embedding, transposed.
-    """
-
-    @nn.compact
-    def __call__(self, batch: Batch, train: bool = False) -> jax.Array:
-        c, bert = self.config, Bert(self.config, name="bert")
-        x = bert(batch, train)
-        if "masked_positions" in batch:
-            x = _select(x, batch["masked_positions"])
-        x = self.dense(c.hidden, "transform")(x)
-        # RoBERTa's head has the exact GELU, whatever its layers have.
-        x = nn.gelu(x, approximate=False) if c.family in _ROBERTAS else self.activate(x)
-        x = self.norm("transform_norm")(x)
-        words = bert.variables["params"]["embeddings"]["word"]
-        bias = self.param("vocab_bias", nn.initializers.zeros, (c.vocab_size,), c.param_dtype)
-        return jnp.einsum("bnh,vh->bnv", x, words.astype(c.dtype)) + bias.astype(c.dtype)[None, None]
-
-
-class BertClassifier(_Part):
-    """Logits `[rows, classes]` from each row's first token. With one class, it is a score for regression.
-
-    For packed rows, `batch["starts"]` `[rows, n]` says where sequences begin, and gives `[rows, n, classes]`.
-    """
-
-    classes: int
-
-    @nn.compact
-    def __call__(self, batch: Batch, train: bool = False) -> jax.Array:
-        c = self.config
-        x = Bert(c, name="bert")(batch, train)
-        x = _select(x, batch["starts"]) if "starts" in batch else x[:, 0]
-        if c.family in _ROBERTAS:
-            x = self.dropout(x, train)
-        x = self.dense(c.hidden, "pooler")(x)
-        pooled = nn.relu(x) if c.family == "distilbert" else jnp.tanh(x)
-        return self.dense(self.classes, "classifier")(self.dropout(pooled, train))
-
-
-class BertTagger(_Part):
-    """Logits `[rows, length, classes]`: a class for each token."""
-
-    classes: int
-
-    @nn.compact
-    def __call__(self, batch: Batch, train: bool = False) -> jax.Array:
-        x = Bert(self.config, name="bert")(batch, train)
-        return self.dense(self.classes, "tagger")(self.dropout(x, train))
-
-
-class BertSpanPredictor(_Part):
-    """Logits `[rows, length]` for the start of an answer, and the same for its end. Padding is masked."""
-
-    @nn.compact
-    def __call__(self, batch: Batch, train: bool = False) -> tuple[jax.Array, jax.Array]:
-        logits = self.dense(2, "span")(Bert(self.config, name="bert")(batch, train))
-        if "segments" in batch:
-            logits = jnp.where(batch["segments"][..., None] > 0, logits, MASKED_LOGIT)
-        return logits[..., 0], logits[..., 1]
+register(
+    _DistilBertFamily(
+        name="DistilBERT",
+        model_type="distilbert",
+        class_name="DistilBert",
+        presets={},
+        config_spelling=ConfigSpelling(
+            keys={
+                "vocab_size": "vocab_size",
+                "layers": "n_layers",
+                "hidden": "dim",
+                "heads": "n_heads",
+                "intermediate": "hidden_dim",
+                "max_positions": "max_position_embeddings",
+                "activation": "activation",
+                "hidden_dropout": "dropout",
+                "attention_dropout": "attention_dropout",
+                "classifier_dropout": "seq_classif_dropout",
+                "span_dropout": "qa_dropout",
+                "pad_id": "pad_token_id",
+            },
+            fixed=FIXED,
+            defaults={"n_layers": 6, "seq_classif_dropout": 0.2, "qa_dropout": 0.1},
+            aliases={"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"},
+        ),
+        tensor_spelling=TensorSpelling(
+            prefix="distilbert",
+            renames=[
+                *_EMBEDDINGS_AND_HEADS,
+                (r"layer_(\d+)", r"transformer/layer/\1"),
+                (r"attention/(q|k|v)\w+", r"attention/\1_lin"),
+                (r"attention/output", "attention/out_lin"),
+                (r"attention_norm", "sa_layer_norm"),
+                (r"expand", "ffn/lin1"),
+                (r"contract", "ffn/lin2"),
+                (r"output_norm", "output_layer_norm"),
+                (r"^pooler", "pre_classifier"),
+                (r"^transform/", "vocab_transform/"),
+                (r"^transform_norm", "vocab_layer_norm"),
+                (r"^vocab_bias", "vocab_projector/bias"),
+            ],
+            tied={"distilbert.embeddings.word_embeddings.weight": "vocab_projector.weight"},
+        ),
+    )
+)

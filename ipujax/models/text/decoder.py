@@ -1,7 +1,6 @@
-"""One causal language model for four families, with or without a cache of keys and values.
+"""One causal language model for every family of decoders, with or without a cache of keys and values.
 
-They are GPT-2 (Radford et al., 2019), GPT-J (Wang and Komatsuzaki, 2021), Llama (Touvron et al., 2023) and
-Qwen2 (Yang et al., 2024). A batch is a dict of integer arrays, of which only `tokens` is always required.
+A batch is a dict of integer arrays, of which only `tokens` is always required.
 
     tokens      `[rows, length]`: vocabulary ids
     positions   `[rows, length]`: a token's place in its own sequence, from 0. Default: 0, 1, 2, ...
@@ -13,8 +12,9 @@ and padding, which has position 0, is seen by no sequence on either side of it.
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Self, get_args
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -22,39 +22,30 @@ import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 
-from ipujax.models.text.transformer import INIT, MASKED_LOGIT, Activation, Block, TransformerConfig
+from ipujax.data.hub import optional_settings
+from ipujax.models.text.family import TRANSFORMER_KEYS, TransformerFamily, write_settings
+from ipujax.models.text.transformer import (
+    INIT,
+    MASKED_LOGIT,
+    Activation,
+    Batch,
+    Block,
+    TransformerConfig,
+    rotary_rates,
+    rotation,
+)
+from ipujax.reading import DataError, PathLike
 
-Batch = Mapping[str, Any]
+if TYPE_CHECKING:
+    from ipujax.train import RunConfig
+
 LayerCache = dict[str, jax.Array]  # `keys` and `values`, each [rows, key heads, slots, head width]
 Cache = dict[str, LayerCache]  # by the layer's name
-FamilyName = Literal["gpt2", "gptj", "llama", "qwen2"]
 
-_LLAMAS = ("llama", "qwen2")
+#: The keys of `config.json` that `transformers` follows in any decoder, and the values that ours computes.
+FIXED = {"is_causal": True, "attention_chunk_size": None}
+_GENERATION_FILE = "generation_config.json"
 _WIDE_MASKED_LOGIT = -1e30  # a decoder's real logits can pass the one that suits float16
-
-_GPT2: dict[str, Any] = dict(family="gpt2")
-_GPTJ: dict[str, Any] = dict(
-    family="gptj", vocab_size=50400, max_positions=2048, rotary_width=64, tied=False, hidden_dropout=0.0
-)
-_LLAMA: dict[str, Any] = dict(
-    family="llama", vocab_size=32000, max_positions=4096, activation="silu", tied=False, hidden_dropout=0.0
-)
-_QWEN2 = _LLAMA | dict(
-    family="qwen2", vocab_size=152064, max_positions=32768, layer_norm_epsilon=1e-6, rotary_base=1e6
-)
-# The sizes are those of each model's published `config.json`. The Llamas are Llama 2.
-_PRESETS: dict[str, dict[str, Any]] = {
-    "gpt2-tiny": _GPT2 | dict(layers=2, hidden=128, heads=2, intermediate=512, hidden_dropout=0.0),
-    "gpt2": _GPT2 | dict(layers=12, hidden=768, heads=12, intermediate=3072),
-    "gpt2-medium": _GPT2 | dict(layers=24, hidden=1024, heads=16, intermediate=4096),
-    "gpt2-large": _GPT2 | dict(layers=36, hidden=1280, heads=20, intermediate=5120),
-    "gpt2-xl": _GPT2 | dict(layers=48, hidden=1600, heads=25, intermediate=6400),
-    "gptj-6b": _GPTJ | dict(layers=28, hidden=4096, heads=16, intermediate=16384),
-    "llama-7b": _LLAMA | dict(layers=32, hidden=4096, heads=32, intermediate=11008),
-    "llama-13b": _LLAMA | dict(layers=40, hidden=5120, heads=40, intermediate=13824),
-    "llama-70b": _LLAMA | dict(layers=80, hidden=8192, heads=64, key_heads=8, intermediate=28672),
-    "qwen2-7b": _QWEN2 | dict(layers=28, hidden=3584, heads=28, key_heads=4, intermediate=18944),
-}
 
 
 class RotaryScaling(NamedTuple):
@@ -70,7 +61,7 @@ class RotaryScaling(NamedTuple):
 class DecoderConfig(TransformerConfig):
     """A decoder's family, sizes and number types. The defaults are GPT-2's."""
 
-    family: FamilyName = "gpt2"
+    family: str = "gpt2"
     vocab_size: int = 50257
     max_positions: int = 1024
     activation: Activation = "gelu_tanh"
@@ -82,19 +73,13 @@ class DecoderConfig(TransformerConfig):
     rotary_scaling: RotaryScaling | None = None
     tied: bool = True  #: the output projection is the word embedding, transposed
     end_ids: tuple[int, ...] = ()  #: tokens that end a text
+    #: a checkpoint's `generation_config.json`, which an export repeats
+    generation: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.family not in get_args(FamilyName):
-            raise ValueError(f"family must be one of {', '.join(get_args(FamilyName))}, not {self.family!r}")
         if self.fused_qkv:
             raise ValueError("a decoder has no fused_qkv: shards cut its three matrices by heads")
-        for name in ("key_heads", "head_width", "rotary_width"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int) and value > 0):
-                raise ValueError(f"{name} must be a positive integer, not {value!r}")
-        if not isinstance(self.tied, bool):
-            raise ValueError(f"tied must be true or false, not {self.tied!r}")
         for value in (self.rotary_base, *(self.rotary_scaling or ())):
             if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
                 raise ValueError(f"the rotary base and scaling must be positive numbers, not {value!r}")
@@ -103,42 +88,43 @@ class DecoderConfig(TransformerConfig):
         if self.heads % self.groups:
             raise ValueError(f"heads ({self.heads}) must be a multiple of key_heads ({self.key_heads})")
         rotated = self.rotary_width or self.width
-        if self.family != "gpt2" and (rotated % 2 or rotated > self.width):
+        if self.traits.is_rotary and (rotated % 2 or rotated > self.width):
             raise ValueError(f"rotary_width ({rotated}) must be even, and at most a head's ({self.width})")
 
     @classmethod
     def preset(cls, name: str, **fields: Any) -> Self:
-        """A published model's sizes, such as `gpt2-xl`, `gptj-6b` or `llama-7b`, with any fields replaced."""
-        if name not in _PRESETS:
-            raise ValueError(f"name must be one of {', '.join(_PRESETS)}, not {name!r}")
-        sizes = _PRESETS[name]
-        return cls(**{"attention_dropout": sizes.get("hidden_dropout", 0.1)} | sizes | fields)
+        """Return a published model's sizes, such as those of `llama-7b`, with any fields replaced."""
+        owners = {preset: family for family in cls.families().values() for preset in family.presets}
+        if name not in owners:
+            raise ValueError(f"name must be one of {', '.join(owners)}, not {name!r}")
+        return owners[name].preset(name, **fields)
+
+    @property
+    def traits(self) -> "DecoderFamily":
+        """The registered family that `family` names."""
+        return self.families()[self.family]
 
     @property
     def groups(self) -> int:
-        """The heads of keys and values."""
+        """The number of heads of keys and values."""
         return self.key_heads or self.heads
 
     @property
     def width(self) -> int:
-        """Of a head."""
+        """The width of a head."""
         return self.head_width or self.hidden // self.heads
 
-    @property
-    def max_length(self) -> int:
-        """The most tokens in a sequence."""
-        return self.max_positions
+    def with_token_ids(self, ids: Mapping[str, int]) -> Self:
+        return super().with_token_ids(ids).replace(end_ids=(ids["eos"],) if "eos" in ids else self.end_ids)
 
     def cache_shapes(self, rows: int, slots: int) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
-        """Of a cache with room for `slots` tokens in each row. An empty one is zeros."""
+        """Return the shapes of a cache with room for `slots` tokens in each row. An empty one is zeros."""
         leaf = jax.ShapeDtypeStruct((rows, self.groups, slots, self.width), self.dtype)
         return {f"layer_{i}": {"keys": leaf, "values": leaf} for i in range(self.layers)}
 
 
 def _radians_per_position(config: DecoderConfig) -> np.ndarray:
-    """For each pair of a head's features (Su et al., 2021)."""
-    width = config.rotary_width or config.width
-    rates = float(config.rotary_base) ** (-np.arange(0, width, 2) / width)
+    rates = rotary_rates(config.rotary_base, config.rotary_width or config.width)
     if (scaling := config.rotary_scaling) is None:
         return rates
     if scaling.original_positions is None:
@@ -154,7 +140,7 @@ class _Part(Block):
     @nn.nowrap
     def normalise(self, x: jax.Array, name: str) -> jax.Array:
         c = self.config
-        if c.family not in _LLAMAS:
+        if not c.traits.has_rms_norms:
             return self.norm(name)(x)
         return nn.RMSNorm(
             c.usable_epsilon,
@@ -173,15 +159,17 @@ class _Attention(_Part):
         c = self.config
         query, key, value = (
             rearrange(
-                self.dense(heads * c.width, name, bias=c.family in ("gpt2", "qwen2"))(x),
+                self.dense(heads * c.width, name, bias=name in c.traits.biased)(x),
                 "b s (h d) -> b s h d",
                 h=heads,
             )
             for name, heads in (("query", c.heads), ("key", c.groups), ("value", c.groups))
         )
-        if c.family != "gpt2":
-            slots = x.shape[1] if cache is None else cache["keys"].shape[2]
-            query, key = self.rotated([query, key], positions, slots)
+        if c.traits.is_rotary:
+            length = x.shape[1] if cache is None else cache["keys"].shape[2]
+            rates = _radians_per_position(c)
+            rotate = rotation(rates, positions, length, c.dtype, interleaved=c.traits.is_interleaved)
+            query, key = rotate(query), rotate(key)
         seen = {"keys": key.swapaxes(1, 2), "values": value.swapaxes(1, 2)}
         if cache is not None:
             seen = cache = {
@@ -198,26 +186,7 @@ class _Attention(_Part):
         weights = self.attention_weights(jnp.where(allowed[:, None, None], logits, masked), train)
         context = jnp.einsum("bgrqk,bgkd->bqgrd", weights, seen["values"])
         joined = rearrange(context, "b q g r d -> b q (g r d)")
-        return self.dense(c.hidden, "output", bias=c.family == "gpt2")(joined), cache
-
-    @nn.nowrap
-    def rotated(self, parts: list[jax.Array], positions: jax.Array, slots: int) -> list[jax.Array]:
-        """Each is `[rows, length, heads, width]`. GPT-J pairs neighbours, and Llama the two halves."""
-        c = self.config
-        # A table, since an IPU computes a sine very slowly.
-        angles = np.arange(slots)[:, None] * _radians_per_position(c)
-        table = jnp.asarray(np.stack([np.cos(angles), np.sin(angles)], 1), c.dtype)
-        cos, sin = rearrange(table[positions], "b s two f -> two b s 1 f")
-        width = 2 * angles.shape[1]
-        pairs = "(f two)" if c.family == "gptj" else "(two f)"
-
-        def rotate(x: jax.Array) -> jax.Array:
-            first, second = rearrange(x[..., :width], f"b s h {pairs} -> two b s h f", two=2)
-            turned = jnp.stack([first * cos - second * sin, second * cos + first * sin])
-            turned = rearrange(turned, f"two b s h f -> b s h {pairs}")
-            return turned if width == c.width else jnp.concatenate([turned, x[..., width:]], -1)
-
-        return list(map(rotate, parts))
+        return self.dense(c.hidden, "output", bias="output" in c.traits.biased)(joined), cache
 
 
 class _Layer(_Part):
@@ -229,9 +198,9 @@ class _Layer(_Part):
         normed = self.normalise(x, "attention_norm")
         attended, cache = _Attention(c, name="attention")(normed, positions, slot, cache, train)
         x += self.dropout(attended, train)
-        if c.family != "gptj":  # whose two halves read one norm
+        if not c.traits.is_parallel:
             normed = self.normalise(x, "feed_forward_norm")
-        fed = self.gated(normed) if c.family in _LLAMAS else self.feed_forward(normed)
+        fed = self.gated(normed) if c.traits.is_gated else self.feed_forward(normed)
         return x + self.dropout(fed, train), cache
 
     @nn.nowrap
@@ -247,13 +216,13 @@ class _Embeddings(_Part):
     def __call__(self, tokens: jax.Array, positions: jax.Array, train: bool) -> jax.Array:
         c = self.config
         x = self.param("word", INIT, (c.vocab_size, c.hidden), c.param_dtype)[tokens]
-        if c.family == "gpt2":
+        if not c.traits.is_rotary:
             x += self.param("position", INIT, (c.max_positions, c.hidden), c.param_dtype)[positions]
-        return self.dropout(x.astype(c.dtype), train)
+        return self.dropout(x.astype(c.dtype), train, c.embedding_dropout)
 
 
 class Decoder(_Part):
-    """Logits `[rows, length, vocab_size]` for the token after each one.
+    """A decoder gives logits `[rows, length, vocab_size]` for the token after each one.
 
     With a `cache`, it gives the last token's logits `[rows, vocab_size]`, and the cache with these tokens in
     it. `slot + length` must be within the cache, which nothing here can check.
@@ -282,5 +251,87 @@ class Decoder(_Part):
             words = embeddings.variables["params"]["word"]
             logits = jnp.einsum("...h,vh->...v", x, words.astype(c.dtype))
         else:
-            logits = self.dense(c.vocab_size, "head", bias=c.family == "gptj")(x)
+            logits = self.dense(c.vocab_size, "head", bias="head" in c.traits.biased)(x)
         return logits if cache is None else (logits, updated)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class DecoderFamily(TransformerFamily[DecoderConfig]):
+    """A family of decoders, and what sets its layers apart."""
+
+    generic_model: ClassVar[str] = "decoder"
+
+    tasks: tuple[str, ...] = ("clm",)
+    keys: tuple[str, ...] = (*TRANSFORMER_KEYS, "cache_length")
+    config_class: type[DecoderConfig] = DecoderConfig
+    biased: tuple[str, ...] = ()  #: which of query, key, value, output and head have a bias
+    is_rotary: bool = True  #: positions turn the queries and keys, and have no learned table
+    is_interleaved: bool = False  #: a rotation pairs neighbouring features, not the two halves of a head
+    is_parallel: bool = False  #: attention and feed-forward read one norm, side by side
+    is_gated: bool = False  #: the feed-forward has a gate and no biases
+    has_rms_norms: bool = False
+
+    def module(self, model: DecoderConfig, config: "RunConfig") -> nn.Module:
+        return Decoder(model)
+
+    def head_settings(self, params: Any, classes: Sequence[str]) -> dict[str, Any]:
+        return {"architectures": [f"{self.class_name}ForCausalLM"]}
+
+    def has_tied_output(self, params: Any) -> bool:
+        return "head" not in params
+
+    def config_fields(self, path: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+        kinds = settings.get("layer_types") or []
+        if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
+            raise DataError(
+                path, "layer_types may hold only 'full_attention': sliding windows are not supported"
+            )
+        return super().config_fields(path, settings) | {"end_ids": _end_ids(path, settings)}
+
+    def load_config(self, source: PathLike) -> DecoderConfig:
+        """Return the architecture, with the further end tokens that `generation_config.json` may name."""
+        model, generation = super().load_config(source), optional_settings(source, _GENERATION_FILE)
+        end_ids = tuple(dict.fromkeys(model.end_ids + _end_ids(source, generation)))
+        return model.replace(generation=generation, end_ids=end_ids)
+
+    def config_settings(self, model: DecoderConfig) -> dict[str, Any]:
+        usual = {
+            "key_heads": model.heads,
+            "head_width": model.hidden // model.heads,
+            "rotary_width": model.width,
+        }
+        model = model.replace(**{key: getattr(model, key) or value for key, value in usual.items()})
+        if "rotary_base" not in self.config_spelling.keys:
+            usual |= {"rotary_base": DecoderConfig.rotary_base, "rotary_scaling": None}
+        for key, value in usual.items():
+            if key not in self.config_spelling.keys and getattr(model, key) != value:
+                raise ValueError(
+                    f"{key} is {getattr(model, key)}, which a checkpoint of {self.name} cannot say"
+                )
+        settings = super().config_settings(model)
+        kept = {*_end_ids("", model.kept_settings), *_end_ids("", model.generation)}
+        return settings if kept == set(model.end_ids) else settings | _end_setting(model)
+
+    def save(self, folder: PathLike, model: DecoderConfig, params: Any, classes: Sequence[str] = ()) -> None:
+        super().save(folder, model, params, classes)
+        generation = dict(model.generation)
+        if not generation:  # `transformers` then takes its settings from `config.json`
+            Path(folder, _GENERATION_FILE).unlink(missing_ok=True)
+            return
+        if set(_end_ids(folder, generation)) != set(model.end_ids):
+            generation |= _end_setting(model)
+        write_settings(Path(folder, _GENERATION_FILE), generation)
+
+
+def _end_ids(path: PathLike, settings: Mapping[str, Any]) -> tuple[int, ...]:
+    given = settings.get("eos_token_id")
+    if given is None:
+        return ()
+    ids = tuple(given) if isinstance(given, list) else (given,)
+    if not all(type(token) is int for token in ids):
+        raise DataError(path, f"eos_token_id must be a token's number or a list of them, not {given!r}")
+    return ids
+
+
+def _end_setting(model: DecoderConfig) -> dict[str, Any]:
+    return {"eos_token_id": model.end_ids[0] if len(model.end_ids) == 1 else list(model.end_ids) or None}

@@ -1,8 +1,11 @@
 """What a checkpoint's head was trained for, and which of its outputs still mean the same on other data."""
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from ipujax.data.hub import model_file
 from ipujax.data.tables.records import read_json_object
@@ -16,6 +19,14 @@ ARCHITECTURES = {
     "tagging": "ForTokenClassification",
     "span": "ForQuestionAnswering",
 }
+# The parameter that tells each head from the others, and the tasks that it serves.
+_HEADS = {
+    "vocab_bias": ("mlm",),
+    "classifier": ("classification", "regression"),
+    "tagger": ("tagging",),
+    "span": ("span",),
+}
+_CLASS_HEADS = ("classifier", "tagger")
 
 
 class Head(NamedTuple):
@@ -29,7 +40,7 @@ class Head(NamedTuple):
     description: str = ""
 
     def outputs_for(self, classes: Sequence[str]) -> list[int | None]:
-        """For each of `classes`, the output of this head that means the same, or None.
+        """Return, for each of `classes`, the output of this head that means the same, or None.
 
         Names match in any case, and `LABEL_3`, which `transformers` gives an unnamed output, matches `3`.
         """
@@ -39,13 +50,37 @@ class Head(NamedTuple):
         loose = {_plain(name): output for name, output in exact.items() if name not in classes}
         return [exact.get(name, loose.get(_plain(name))) for name in classes]
 
+    def usable(self, path: str, stored: np.ndarray | None, fresh: Any, classes: Sequence[str]) -> Any:
+        """Return the new value for a head's parameter `fresh`, or None if `stored` is of no use to it."""
+        part = path.partition("/")[0]
+        if stored is None or part not in _CLASS_HEADS:
+            return stored
+        if self.classes and self.task not in _HEADS[part]:
+            return None  # PyTorch calls both heads "classifier"
+        if not classes:
+            return stored if stored.shape == fresh.shape else None
+        if len(classes) != fresh.shape[-1]:
+            raise ValueError(f"classes has {len(classes)} names, but the head has {fresh.shape[-1]} outputs")
+        outputs = self.outputs_for(classes)
+        is_new = [output is None for output in outputs]
+        if stored.shape[-1] != len(self.classes) or all(is_new):
+            return None
+        chosen = stored[..., [output or 0 for output in outputs]]
+        if not any(is_new):
+            return chosen
+        return (
+            None
+            if isinstance(fresh, jax.ShapeDtypeStruct)
+            else np.where(is_new, fresh, chosen.astype(fresh.dtype))
+        )
+
 
 def _plain(name: str) -> str:
     return re.sub(r"^label_(?=\d+$)", "", name.casefold())
 
 
 def load_head(name_or_path: PathLike) -> Head:
-    """The head of a Hugging Face model or folder. Fetches no weights."""
+    """Return the head of a Hugging Face model or folder. No weights are fetched."""
     path = model_file(name_or_path, "config.json")
     stored = read_json_object(path)
     # The first BERTs name no architecture, and have the heads of pretraining.
@@ -58,9 +93,29 @@ def load_head(name_or_path: PathLike) -> Head:
     names = stored.get("id2label") or {str(i): f"LABEL_{i}" for i in range(stored.get("num_labels", 2))}
     if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
         raise DataError(path, "id2label must name the outputs 0, 1, 2 and so on")
+    if stored.get("num_labels") not in (None, len(names)):
+        raise DataError(path, f"num_labels is {stored['num_labels']!r}, but id2label has {len(names)} names")
     classes = tuple(str(names[str(output)]) for output in range(len(names)))
     if task == "classification" and len(classes) == 1:
         return Head("regression", classes, architecture)
     if (problem := stored.get("problem_type")) in ("multi_label_classification", "regression"):
         return Head(None, classes, f"{architecture} for {problem} with {len(classes)} outputs")
     return Head(task, classes, architecture)
+
+
+def head_settings(class_name: str, params: Mapping[str, Any], classes: Sequence[str]) -> dict[str, Any]:
+    """Return the settings from which `load_head` describes the head that these parameters have."""
+    if "embeddings" in params:
+        return {"architectures": [f"{class_name}Model"]}
+    part = next((part for part in _HEADS if part in params), None)
+    if part is None:
+        raise ValueError(f"params must be the 'params' of a BERT model, but its keys are {sorted(params)}")
+    settings: dict[str, Any] = {"architectures": [class_name + ARCHITECTURES[_HEADS[part][0]]]}
+    if part in _CLASS_HEADS:
+        (count,) = params[part]["bias"].shape
+        names = list(classes) or [f"LABEL_{i}" for i in range(count)]
+        if len(names) != count:
+            raise ValueError(f"classes has {len(names)} names, but the {part} has {count} outputs")
+        settings["id2label"] = dict(enumerate(names))
+        settings["label2id"] = {name: i for i, name in enumerate(names)}
+    return settings
