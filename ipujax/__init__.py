@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ipujax.hardware import system as system
     from ipujax.plan import Plan as Plan
     from ipujax.report import OutOfTileMemory as OutOfTileMemory
+    from ipujax.report import Remedy as Remedy
     from ipujax.report import Report as Report
     from ipujax.transforms import jit as jit
     from ipujax.transforms import pipeline as pipeline
@@ -29,6 +30,7 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "OutOfTileMemory": "report",
+    "Remedy": "report",
     "Plan": "plan",
     "Report": "report",
     "System": "hardware",

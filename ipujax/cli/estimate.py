@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> Output:
     from ipujax.report.text import summary
     from ipujax.train import RunConfig, estimate
     from ipujax.train.estimates import names_function
-    from ipujax.train.tasks.graph.fanouts import fanout_advice
+    from ipujax.train.tasks.graph.fanouts import fanout_remedy
 
     changes = changes_for_target(args)
     options, batch_size = read_saved(args.options) if args.options else (None, None)
@@ -54,6 +54,6 @@ def run(args: argparse.Namespace) -> Output:
         report.save(args.save)
     data: Any = report.to_dict()
     if not report.fits and not names_function(args.target):
-        advice = fanout_advice(RunConfig.named(args.target).replace(**changes))
-        data["advice"] = [advice] if advice else data["advice"]
+        remedy = fanout_remedy(RunConfig.named(args.target).replace(**changes))
+        data["advice"] = [remedy.wording()] if remedy else data["advice"]
     return Output(summary(data), data, 0 if report.fits else 1)

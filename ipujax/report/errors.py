@@ -1,24 +1,38 @@
 """The error for a plan that does not fit."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import numpy as np
 
 from ipujax.plan import Plan
-from ipujax.report.advice import room_remedies, worded
+from ipujax.report.advice import Remedy, room_remedies, worded
 from ipujax.report.units import ipu_name, size
 
 _LISTED = 6
 
 
 class OutOfTileMemory(MemoryError):
-    """A call needs more memory than a tile, or Streaming Memory, has. Nothing has run."""
+    """A call needs more memory than a tile, or Streaming Memory, has. Nothing has run.
+
+    Attributes:
+        shortfall: where the memory ran out, and what filled it.
+        remedies: the changes that would help.
+    """
+
+    def __init__(self, shortfall: str, remedies: Iterable[Remedy] = ()) -> None:
+        self.shortfall, self.remedies = shortfall, tuple(remedies)
+        super().__init__(shortfall + what_would_help(worded(self.remedies)))
+
+    def with_remedies(self, remedies: Iterable[Remedy]) -> Self:
+        """Return the same error with these remedies in place of its own."""
+        return type(self)(self.shortfall, remedies)
 
 
 def require_fit(plan: Plan) -> None:
     if not plan.fits:
-        raise OutOfTileMemory(shortfall(plan) + what_would_help(worded(room_remedies(plan))))
+        raise OutOfTileMemory(shortfall(plan), room_remedies(plan))
 
 
 def what_would_help(advice: Sequence[str]) -> str:

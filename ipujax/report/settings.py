@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import yaml
-
 from ipujax.hardware import PRESETS, System
+from ipujax.reading import dump_yaml
 
 _CODE = "weight", "mesh", "like"  # options that only Python can give
 
@@ -42,9 +41,6 @@ def _flag(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [f"--{'no-' * (not value)}{name}"]
     if isinstance(value, dict):
-        return [
-            f"--{name}",
-            yaml.safe_dump(value, default_flow_style=True, sort_keys=False, width=2**16).strip(),
-        ]
+        return [f"--{name}", dump_yaml(value, one_line=True)]
     text = ",".join(map(str, value)) if isinstance(value, list) else "null" if value is None else str(value)
     return [f"--{name}", text]

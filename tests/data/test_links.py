@@ -8,7 +8,9 @@ import pytest
 from pyarrow import parquet
 
 from ipujax.data import DataError, read_graphs
-from ipujax.data.graphs.links import Links, area_under_curve, draw_negatives
+from ipujax.data.graphs.formats.pairs import read_links
+from ipujax.data.graphs.links import Links, area_under_curve
+from ipujax.data.graphs.sides import Sides
 
 DAY = 86_400
 
@@ -28,7 +30,9 @@ def named_edges(graphs):
 def test_loops_and_repeats_go():
     listed = [pair for pair in pairs(random_links()) if pair[0] != pair[1]]
     assert pairs(random_links().distinct(True)) == sorted(set(listed))
-    assert pairs(random_links().distinct(False)) == sorted({tuple(sorted(pair)) for pair in listed})
+    assert pairs(random_links().distinct(False).ascending()) == sorted(
+        {tuple(sorted(pair)) for pair in listed}
+    )
     again = Links(np.array([0, 1, 0]), np.array([1, 0, 1]), np.array([5.0, 5.0, 6.0]))
     assert again.distinct(False).times.tolist() == [5, 6]
 
@@ -62,11 +66,93 @@ def test_the_latest_links_are_held_out(times, wanted):
 def test_negatives_are_no_edges():
     links = random_links().distinct(True)
     everyone = Links(np.append(links.sources, [20] * 20), np.append(links.targets, np.arange(20)))
-    targets, is_found = draw_negatives(everyone.adjacency(21, True), np.arange(21), 200, np.arange(21))
+    one_side = Sides(np.zeros(21, int), np.array([0, 21]), np.arange(21))
+    ends = np.stack([np.arange(21)] * 2, axis=1)
+    targets, is_found = one_side.draw_negatives(everyone.adjacency(21, True), ends, 200, np.arange(21))
     for source in range(20):
         others = {t for t in range(21) if t != source and (source, t) not in pairs(links)}
         assert set(targets[source, is_found[source]]) == others
     assert not is_found[20].any()
+
+
+def typed_links(sizes, relations, rng):
+    """Random links of each relation, between nodes whose numbers say nothing of their types."""
+    types = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    ends = [
+        [rng.choice(np.flatnonzero(types == end), count) for end in pair] for pair, count in relations.items()
+    ]
+    return types, np.hstack(ends)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "relations", "listing"),
+    [
+        ((400, 40), {(0, 1): 2400}, "directed"),
+        ((400, 40), {(0, 1): 2400}, "undirected"),
+        ((400, 40), {(0, 1): 2400}, "both ways"),
+        ((400, 40), {(0, 1): 1200, (1, 0): 1200}, "directed"),
+        ((400, 400), {(0, 1): 2400, (0, 0): 60}, "both ways"),
+        ((400, 40), {(0, 1): 2400, (0, 0): 2400}, "undirected"),
+        ((400, 100, 20), {(0, 1): 2400, (1, 2): 300}, "directed"),
+        ((400, 100, 20), {(0, 1): 2400, (1, 2): 400, (0, 2): 2000}, "undirected"),
+        ((100, 50, 20), {(0, 1): 500, (1, 2): 300, (2, 0): 300}, "with types"),
+    ],
+)
+def test_a_negative_has_the_type_of_the_end_that_it_replaces(sizes, relations, listing):
+    types, ends = typed_links(sizes, relations, np.random.default_rng(0))
+    if listing in ("both ways", "with types"):
+        ends = np.sort(ends, axis=0)
+    directed = listing == "directed"
+    links = Links(*ends).distinct(directed)
+    sides = Sides.find(links, types if listing == "with types" else np.zeros_like(types), directed)
+    known = links.adjacency(len(types), directed)
+    ends = np.stack([links.sources, links.targets], axis=1)
+    for roots in [ends] if directed else [ends, ends[:, ::-1]]:
+        negatives, is_found = sides.draw_negatives(known, roots, 2, np.arange(len(links)))
+        assert is_found.mean() > 0.99
+        assert (types[negatives] == types[roots[:, 1:]])[is_found].mean() > 0.98
+
+
+@pytest.mark.parametrize("order", [np.sort, np.asarray])
+def test_an_ordinary_graph_has_one_side(order):
+    ends = np.random.default_rng(0).integers(1000, size=(3000, 2))
+    assert not Sides.find(Links(*order(ends).T).distinct(False), np.zeros(1000, int), False).side_of.any()
+
+
+@pytest.mark.parametrize("mark", ["NaN", "nan", "N/A", "NA", "null", "None", "#REF!"])
+def test_a_missing_value_is_no_node(mark, tmp_path):
+    (tmp_path / "edges.csv").write_text(f"source,target\nZA,BW\nZA,{mark}\n")
+    with pytest.raises(DataError, match=r"line 3: 'target' is .* marks a missing value"):
+        read_graphs(tmp_path, task="link")
+    (tmp_path / "nodes.csv").write_text(f"id,area\nZA,1\nBW,2\n{mark},3\n")
+    if mark == "NA":
+        assert named_edges(read_graphs(tmp_path, task="link"))[1] == ("ZA", "NA")
+    else:
+        with pytest.raises(DataError, match=r"line 4: 'id' is .* marks a missing value"):
+            read_graphs(tmp_path, task="link")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "asked", "is_comparable"),
+    [
+        ("2020-01-01", "2024", False),
+        ("2020-01-01", "20240101", False),
+        ("2020", "2024-01-01", False),
+        ("1700000000", "2024", False),
+        ("2020", "2024", True),
+        ("17", "2024", True),
+        ("2020-01-01", "2024/01/01 09:30", True),
+    ],
+)
+def test_times_are_compared_only_in_one_unit(theirs, asked, is_comparable, tmp_path):
+    for name, time in (("graph", theirs), ("asked", asked)):
+        (tmp_path / f"{name}.csv").write_text(f"source,target,time\na,b,{time}\n")
+    graphs = read_graphs(tmp_path / "graph.csv", task="link")
+    if is_comparable:
+        assert read_links(tmp_path / "asked.csv", graphs, None).times > graphs.times
+    else:
+        with pytest.raises(DataError, match=f"line 2: 'time' is '{asked}', but the graph's times are"):
+            read_links(tmp_path / "asked.csv", graphs, None)
 
 
 def test_the_area_is_the_share_of_pairs_in_order():
@@ -116,6 +202,7 @@ def test_times_in_other_forms(tmp_path):
         ("source,target,time\na,b,1\nb,c,\n", "line 3: 'time' is empty"),
         ("source,target,time\na,b,1\nb,c,soon\n", "line 3: 'time' is 'soon'"),
         ("source,target,date,time\na,b,1,2\n", "both 'time' and 'date' could be the time; set time_column"),
+        ("source,target,date\na,b,20240131\nb,c,2024\n", "line 3: 'date' has both 20240131 and 2024"),
         ("user,item\na,b\n", "no column named source"),
     ],
 )

@@ -130,9 +130,10 @@ def test_sparse_features_give_the_packs_of_dense_ones(tmp_path):
         data.read_graphs(path, sparse=s).normalized().with_features(columns) for s in (False, True)
     )
     assert isinstance(kept.nodes, sparse.csr_array)
-    shares = (WORDS / np.maximum(WORDS.sum(1, keepdims=True), 1))[None, :, ::-1]
-    np.testing.assert_array_equal(data.pack_graphs(kept).nodes, shares, strict=True)
-    np.testing.assert_array_equal(data.pack_graphs(dense).nodes, shares, strict=True)
+    scale = max(WORDS[dense.splits.get("train", slice(None))].sum(1).mean(), 1)
+    for graphs in (kept, dense):
+        packed = data.pack_graphs(graphs).nodes
+        np.testing.assert_allclose(packed, WORDS[None, :, ::-1] / scale, rtol=1e-6, strict=True)
 
 
 def test_features_too_wide_to_be_dense_stay_sparse(tmp_path):
@@ -251,9 +252,9 @@ def test_ogb_assays_keep_their_gaps(text, tmp_path):
     with pytest.warns(UserWarning, match="2 columns of whole numbers are read as targets"):
         graphs = data.read_graphs(ogb(tmp_path, MOLECULES | {"graph-label": text}))
     np.testing.assert_array_equal(graphs.labels, [[1, np.nan], [np.nan, np.nan], [np.nan, 0]])
-    pack = data.pack_graphs(graphs, partly_labelled=True)
+    pack = data.pack_graphs(graphs)
     assert pack.target_mask.tolist() == [[[True, False], [False, False], [False, True]]]
-    plain = data.pack_graphs(graphs)  # a loop that knows only label_mask must meet no NaN
+    plain = data.pack_graphs(graphs, partly_labelled=False)  # for a loop that knows only label_mask
     assert not plain.label_mask.any() and not plain.labels.any()
 
 

@@ -1,5 +1,8 @@
 """What published graph files hold reaches training, the scores and prediction."""
 
+import itertools
+import json
+
 import jax
 import numpy as np
 import optax
@@ -106,3 +109,85 @@ def test_a_few_new_nodes_get_the_features_of_training(column, chosen, tmp_path):
         [0.5],
         [1],
     ]
+
+
+def write_table(path, header, rows):
+    path.write_text("\n".join([header, *(",".join(map(str, row)) for row in rows)]))
+
+
+def test_counts_share_one_scale_which_comes_from_the_training_nodes(tmp_path):
+    counts = np.eye(8)[[0, 0, 1, 2]] * [[1], [9], [2], [500]]
+    arrays = dict(x=counts, y=[0, 1, 0, 1], senders=[0], receivers=[1], train=[0, 1, 2], test=[3])
+    np.savez(tmp_path / "g.npz", **arrays)
+    config = RunConfig(model="gcn", data=tmp_path / "g.npz")
+    dataset = graph_data.read(config)
+    np.testing.assert_array_equal(dataset.graphs.nodes, counts / 4)
+    np.savez(tmp_path / "new.npz", **arrays | {"x": 2 * counts})
+    new = graph_data.read_new(dataset.config, dataset.names, tmp_path / "new.npz")
+    np.testing.assert_array_equal(new.graphs.nodes, counts / 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*not read")
+@pytest.mark.parametrize("has_features", [True, False])
+def test_no_cell_of_a_table_is_stored_and_new_files_still_match(has_features, tmp_path):
+    def write(people):
+        rows = [(f"id{i}@x.org", f"own{i}@x.org", f"boss{i % 3}@x.org") for i in people]
+        if has_features:
+            write_table(tmp_path / "nodes.csv", "id,email,boss", rows)
+        write_table(
+            tmp_path / "edges.csv", "source,target", [(a[0], b[0]) for a, b in itertools.pairwise(rows)]
+        )
+
+    write(range(20))
+    dataset = graph_data.read(RunConfig(model="gcn", task="link", data=tmp_path))
+    stored = json.dumps(dataset.names)
+    assert "@" not in stored and "email" not in stored
+    write([7, 12])
+    new = graph_data.read_new(dataset.config, json.loads(stored), tmp_path).graphs
+    trained = [dataset.graphs.ids.index(name) for name in new.ids]
+    np.testing.assert_array_equal(new.nodes, dataset.graphs.nodes[trained])
+    assert (new.nodes[0] != new.nodes[1]).any()
+
+
+def test_a_run_reads_its_data_again_with_the_names_that_it_stored(tmp_path):
+    rows = [(i, f"u{i:02}@x.org", 3, "ab"[i % 2]) for i in range(12)]
+    write_table(tmp_path / "nodes.csv", "id,email,age,label", rows)
+    write_table(tmp_path / "edges.csv", "source,target", [(0, 1)])
+    features = ["age", *(f"email={row[1]}" for row in rows)]
+    names = dict(classes=["-1", "b", "a"], node_features=features, edge_features=[], normalized=True)
+    dataset = graph_data.read(RunConfig(model="gcn", data=tmp_path), names)
+    np.testing.assert_array_equal(dataset.graphs.nodes, np.c_[np.full(12, 3), np.eye(12)] / 4)
+    assert dataset.graphs.labels.tolist() == [2, 1] * 6 and dataset.config.outputs == 3
+    assert "@" not in json.dumps(dataset.names)
+
+
+def test_a_table_keeps_the_rows_that_it_learned(tmp_path):
+    write_table(tmp_path / "edges.csv", "source,target", [("a", "b"), ("b", "NaN")])
+    names = dict(node_features=["constant"], edge_features=[], node_ids=["b", "NaN", "gone", "a"])
+    dataset = graph_data.read(RunConfig(model="gcn", task="link", data=tmp_path, holdout=0), names)
+    assert dict(zip(dataset.graphs.ids, dataset.graphs.nodes)) == {"b": 0, "NaN": 1, "a": 3}
+    assert dataset.config.table_nodes == 4
+
+
+def test_targets_in_a_table_may_be_marked_as_missing(tmp_path):
+    write_table(tmp_path / "nodes.csv", "id,graph", [(i, i // 2) for i in range(6)])
+    write_table(tmp_path / "edges.csv", "source,target", [(0, 1)])
+    write_table(tmp_path / "graphs.csv", "id,a,b", [(0, 1.5, "NA"), (1, "NaN", "NA"), (2, 2.5, 7)])
+    dataset = graph_data.read(RunConfig(model="gin", data=tmp_path, holdout=0))
+    assert (dataset.names["mean"], dataset.splits["train"].tolist()) == ([2, 7], [0, 2])
+
+
+@pytest.mark.parametrize("directed", [True, False])
+def test_telling_buyers_from_goods_earns_no_score(directed, tmp_path):
+    rng = np.random.default_rng(0)
+    orders = [(f"buyer{i}", f"good{j}") for i in range(100) for j in rng.choice(20, 4, replace=False)]
+    write_table(tmp_path / "edges.csv", "source,target", orders)
+    dataset = graph_data.read(RunConfig(model="gcn", task="link", data=tmp_path, directed=directed))
+    is_good = np.char.startswith(dataset.graphs.ids, "good")
+    items = dataset.splits["test"]
+    for rows in (dataset.fixed_rows(items), dataset.rows(items, rng)):
+        batch = rows.make(items)
+        roots = is_good[batch.nodes[0]]
+        logits = (roots[:, :1] != roots[:, 1:]).astype(float)
+        outputs = {"values": logits, "loss": logits, "is_scored": batch.label_mask}
+        assert dataset.metrics(items, rows, outputs)["auc"] == 0.5

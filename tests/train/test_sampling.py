@@ -120,11 +120,9 @@ def test_the_next_batch_is_made_while_this_one_is_in_use():
         next(ahead)
 
 
-def suggested(message):
-    [(fanout, rows)] = re.findall(
-        r"(?:help:\n  -|\n\nTry:) .* --fanout (\S+) --batch-size (\d+) fits$", message
-    )
-    return dict(fanout=fanout, batch_size=rows)
+def suggested(error):
+    [remedy] = error.value.remedies
+    return remedy.options
 
 
 @pytest.mark.slow
@@ -132,13 +130,15 @@ def test_a_graph_that_does_not_fit_gets_a_fanout_that_does(tmp_path, capsys):
     config = RunConfig(model="gcn", data=communities(tmp_path, 3000), system=TINY, steps=1)
     with pytest.raises(ipujax.OutOfTileMemory, match="Out of memory on IPU 0") as error:
         train(config, tmp_path / "run", progress=False)
-    keys = suggested(str(error.value))
+    keys = suggested(error)
     assert estimate(graph_data.read(config.replace(**keys)).config).fits
 
     graph_data.read(config).config.save(tmp_path / "whole.yaml")
     assert main(["estimate", str(tmp_path / "whole.yaml")]) == 1
-    assert suggested(capsys.readouterr().out) == keys
-    assert suggested(tune_config(tmp_path / "whole.yaml", progress=False).obstacle) == keys
+    flags = f"--fanout {','.join(map(str, keys['fanout']))} --batch-size {keys['batch_size']}"
+    assert capsys.readouterr().out.endswith(f"\n\nTry: {flags}: sampled neighbourhoods fit\n")
+    obstacle = tune_config(tmp_path / "whole.yaml", progress=False).obstacle
+    assert obstacle.endswith(f"help:\n  - {error.value.remedies[0].wording()}")
 
 
 @pytest.mark.slow
@@ -148,7 +148,7 @@ def test_a_model_of_a_whole_graph_predicts_a_larger_one_by_sampling(tmp_path, mo
     large = communities(tmp_path, 20_000)
     with pytest.raises(ipujax.OutOfTileMemory) as error:
         predict(tmp_path / "run", large)
-    answers = predict(tmp_path / "run", large, **suggested(str(error.value)))
+    answers = predict(tmp_path / "run", large, **suggested(error))
     assert np.mean([int(x["label"]) for x in answers] == np.load(large)["y"]) > 0.9
 
     sizes = []
@@ -264,7 +264,7 @@ def test_a_table_in_shards_is_suggested_and_learns_the_same(tmp_path):
     np.savez(tmp_path / "ring.npz", senders=ring, receivers=np.roll(ring, 1), y=ring % 2, train=ring[::9])
     config = RunConfig(model="sage", data=tmp_path / "ring.npz", hidden=64, steps=4, decay="constant")
     config = config.replace(system={"base": "bow", "ipus": 4, "tiles": 4, "tile_bytes": 600_000})
-    with pytest.raises(ipujax.OutOfTileMemory, match="--shards 4 fits"):
+    with pytest.raises(ipujax.OutOfTileMemory, match="shards=4: sampled"):
         train(config, tmp_path / "none", progress=False)
 
     config = config.replace(fanout=(2,), batch_size=128)

@@ -1,6 +1,5 @@
 """`tune` and `tune_config`: check the arguments, search one system or a series of them, and sum up."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from ipujax.train import RunConfig, workload
 from ipujax.train.defaults import resolve
 from ipujax.train.estimates import call_function, names_function
 from ipujax.train.resizing import resized
-from ipujax.train.tasks.graph.fanouts import fanout_advice, with_only_remedy
+from ipujax.train.tasks.graph.fanouts import fanout_remedy
 from ipujax.train.workloads import STEP_KEYS, step_options
 from ipujax.transforms import train_step
 from ipujax.transforms.micro_batches import types_of
@@ -84,10 +83,7 @@ def tune_config(
     if names_function(name):
         return _tune([_function_problem(name, given, others)], fixed, smallest, allow_doubtful, keep, budget)
     config = target if isinstance(target, RunConfig) else RunConfig.named(name)
-    tuning = _tune(_run_problems(config, others), fixed, smallest, allow_doubtful, keep, budget)
-    if tuning.obstacle and (advice := fanout_advice(_in_one_micro_batch(config, others))):
-        return dataclasses.replace(tuning, obstacle=with_only_remedy(tuning.obstacle, advice))
-    return tuning
+    return _tune(_run_problems(config, others), fixed, smallest, allow_doubtful, keep, budget)
 
 
 def _function_problem(target: str, given: RunConfig, changes: Mapping[str, Any]) -> Problem:
@@ -160,7 +156,9 @@ def _tune(
     found = tuple(each for each in tried if each.report.fits)
     why = None
     if not found and tried and not budget.ran_out:
-        why = obstacle(tried[0], fixed, layouts.is_marked, smallest)
+        why = obstacle(
+            tried[0], fixed, layouts.is_marked, smallest, first.config and fanout_remedy(first.config)
+        )
     elif not found:
         why = f"The budget of {budget.seconds:g} s was too short to find a configuration that fits."
     notes = (*caution.excuses(found[0].report), *_notes(found[0], layouts, smallest)) if found else ()

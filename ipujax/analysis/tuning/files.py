@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from ipujax.hardware import system
+from ipujax.reading import dump_yaml
 from ipujax.report.settings import plain
 from ipujax.train import RunConfig
 from ipujax.train.schema import read_mapping
@@ -34,7 +33,7 @@ class Saved(NamedTuple):
 def options_yaml(options: Mapping[str, Any], batch_size: int, transform: str = "train_step") -> str:
     values = {"version": VERSION, "batch_size": batch_size, transform: plain(options)}
     header = f"# Options of ipujax.{transform}. ipujax.analysis.tuning.load_options reads them.\n"
-    return header + yaml.safe_dump(values, sort_keys=False, default_flow_style=False)
+    return header + dump_yaml(values)
 
 
 def load_options(path: str | os.PathLike[str]) -> dict[str, Any]:

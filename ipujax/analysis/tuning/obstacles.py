@@ -8,8 +8,10 @@ from ipujax.report.advice import Remedy, room_remedies, worded
 from ipujax.report.errors import shortfall, what_would_help
 
 
-def obstacle(closest: Configuration, fixed: Mapping[str, Any], is_marked: bool, smallest: bool) -> str:
-    """From the report on the most frugal configuration."""
+def obstacle(
+    closest: Configuration, fixed: Mapping[str, Any], is_marked: bool, smallest: bool, sure: Remedy | None
+) -> str:
+    """Say why even the `closest` configuration does not fit. A `sure` remedy replaces all the others."""
     plan = closest.report.plan
     remedies = [Remedy(f"let the tuner choose {', '.join(fixed)}")] * bool(fixed)
     if is_marked:
@@ -20,5 +22,5 @@ def obstacle(closest: Configuration, fixed: Mapping[str, Any], is_marked: bool, 
         remedies.append(Remedy("looks for the smallest system that fits", {"smallest": True}))
     return (
         f"Nothing fits on {plan.system.name}, not even micro-batch {closest.micro_batch_size} with\n"
-        f"  {closest.flags}\n{shortfall(plan)}{what_would_help(worded(remedies))}"
+        f"  {closest.flags}\n{shortfall(plan)}{what_would_help(worded([sure] if sure else remedies))}"
     )

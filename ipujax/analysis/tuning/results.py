@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
-
 from ipujax.analysis.tuning import files, poptorch
 from ipujax.analysis.tuning.budget import Budget
 from ipujax.analysis.tuning.caution import Caution
@@ -90,7 +88,7 @@ class Configuration:
     def to_dict(self) -> dict[str, Any]:
         return {
             "options": settings.plain(self.options),
-            "run_config": self.run_config and yaml.safe_load(self.run_config.to_yaml()),
+            "run_config": self.run_config and self.run_config.to_dict(),
             "micro_batch_size": self.micro_batch_size,
             "ipus": self.ipus,
             "verdict": self.report.verdict,

@@ -37,6 +37,7 @@ class Graphs:
             if the files give none.
         edges, positions: float32 `[edges, features]` and `[nodes, 3]`, or None.
         times: for links, float64 `[edges]` if the files say when each edge was made, or None.
+        dated: whether the files gave dates, so that `times` are seconds since 1970.
         node_features, edge_features: the name of each column of `nodes` and of `edges`.
         ids: the files' own id of each node or graph that `labels` has a row for; empty if they have none.
     """
@@ -55,6 +56,7 @@ class Graphs:
     edge_features: tuple[str, ...] = ()
     ids: tuple[str, ...] = ()
     times: np.ndarray | None = None
+    dated: bool = False
 
     def __len__(self) -> int:
         return len(self.node_counts)
@@ -70,14 +72,19 @@ class Graphs:
         return np.bincount(self.node_graph[self.senders], minlength=len(self))
 
     @functools.cached_property
-    def labelled(self) -> np.ndarray:
-        """Whether each node (for the node task) or graph has a label, or all its targets."""
-        return np.isnan(self.labels).sum(-1) == 0 if self.task == "regression" else self.labels >= 0
+    def node_ids(self) -> tuple[str, ...]:
+        """The id of each node of a node or link task, which is its number if the files give none."""
+        return self.ids or tuple(map(str, range(len(self.node_graph))))
 
     @functools.cached_property
-    def partly_labelled(self) -> np.ndarray:
-        """As `labelled`, but one of a graph's targets is enough."""
-        return (~np.isnan(self.labels)).sum(-1) > 0 if self.task == "regression" else self.labelled
+    def labelled(self) -> np.ndarray:
+        """Whether each node (for the node task) or graph has a label, or any of its targets."""
+        return ~np.isnan(self.labels).all(-1) if self.task == "regression" else self.labels >= 0
+
+    @functools.cached_property
+    def fully_labelled(self) -> np.ndarray:
+        """Whether each node or graph has a label, or all of its targets."""
+        return ~np.isnan(self.labels).any(-1) if self.task == "regression" else self.labelled
 
     @functools.cached_property
     def members(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -90,17 +97,31 @@ class Graphs:
             self.node_graph[self.senders], self.edge_counts
         )
 
-    def normalized(self) -> Self:
-        """With each node's features scaled to sum to 1 if they are sparse counts, as of words."""
-        values = self.nodes.data if sparse.issparse(self.nodes) else self.nodes
-        # Scaling a few dense columns, such as an age and a degree, would erase what they say.
-        if np.count_nonzero(values) > self.nodes.shape[0] * self.nodes.shape[1] / 4:
-            return self
+    def feature_scale(self, nodes: np.ndarray | None = None) -> float:
+        """Return the mean sum of the features of these nodes if they are sparse counts, as of words, else 1.
+
+        One number serves every node, so that a count of 1 and a count of 9 stay as different as they were.
+        """
+        rows = self.nodes if nodes is None else self.nodes[nodes]
+        values = rows.data if sparse.issparse(rows) else rows
+        if np.count_nonzero(values) > rows.shape[0] * rows.shape[1] / 4:
+            return 1.0
         is_counts = (values >= 0).all() and (values == np.round(values)).all()
-        return dataclasses.replace(self, nodes=shares(self.nodes)) if is_counts else self
+        return max(float(values.sum(dtype=np.float64)) / rows.shape[0], 1.0) if is_counts else 1.0
+
+    def normalized(self, scale: float | None = None) -> Self:
+        """Divide the node features by `scale`, which by default is the training nodes' `feature_scale`."""
+        if scale is None:
+            scale = self.feature_scale(self.splits.get("train") if self.task == "node" else None)
+        return self if scale == 1 else dataclasses.replace(self, nodes=self.nodes * np.float32(1 / scale))
+
+    def unlabelled(self) -> Self:
+        """Return the same graphs without their labels and classes."""
+        missing = np.nan if self.task == "regression" else -1
+        return dataclasses.replace(self, labels=np.full_like(self.labels, missing), classes=())
 
     def with_features(self, node_features: Sequence[str], edge_features: Sequence[str] = ()) -> Self:
-        """With the columns that a model was trained on: new files need not show every category again."""
+        """Arrange the columns as a model was trained on them. New files need not show every category."""
         return dataclasses.replace(
             self,
             nodes=_align(self.nodes, self.node_features, node_features, "node"),
@@ -110,15 +131,6 @@ class Graphs:
         )
 
 
-def shares(counts: Any) -> Any:
-    """Each row over its sum, or over 1 if that is more. A sparse array stays sparse."""
-    totals = np.maximum(counts.sum(1), 1)
-    if not sparse.issparse(counts):
-        return counts / totals[:, None]
-    values = counts.data / np.repeat(totals, np.diff(counts.indptr))
-    return sparse.csr_array((values, counts.indices, counts.indptr), shape=counts.shape)
-
-
 def _align(values: Any, have: Sequence[str], want: Sequence[str], what: str) -> Any:
     if list(have) == list(want):
         return values
@@ -126,6 +138,7 @@ def _align(values: Any, have: Sequence[str], want: Sequence[str], what: str) -> 
     columns, place = {name.split("=")[0] for name in have}, {name: i for i, name in enumerate(want)}
     unknown = [name for name in have if name not in place]
     missing = [name for name in want if name.split("=")[0] not in columns]
+    missing = list(dict.fromkeys(name.split("=")[0] for name in missing))
     if unknown or missing or values is None:
         problem = f"was not trained on {unknown[:5]}" if unknown else f"also needs {missing[:5]}"
         raise ValueError(f"these graphs have {len(have)} {what} features, but the model {problem}")
@@ -190,7 +203,7 @@ def pack_graphs(
     indices: ArrayLike | None = None,
     *,
     multiple: int = 1,
-    partly_labelled: bool = False,
+    partly_labelled: bool = True,
 ) -> GraphPack:
     """Packs stacked on a leading axis, as many as are needed, with the graphs in order.
 
@@ -199,8 +212,8 @@ def pack_graphs(
         indices: a split, or any part or shuffle of one; by default everything. These are the graphs to pack
             or, for the node task, the nodes to score, whose graphs are packed whole.
         multiple: empty packs are added until their number is a multiple of this, such as the replicas.
-        partly_labelled: also score graphs that lack some of their targets. Those stay NaN in `labels`, and
-            are false in `target_mask`.
+        partly_labelled: whether to score graphs that lack some of their targets. Those stay NaN in
+            `labels`, and are false in `target_mask`.
     """
     if graphs.task == "link":
         raise ValueError("links are sampled, not packed: see Adjacency.sample")
@@ -217,7 +230,7 @@ def pack_graphs(
     if chosen.ndim != 1 or chosen.dtype.kind not in "iu" or ((chosen < 0) | (chosen >= count)).any():
         raise ValueError(f"indices must be a list of integers from 0 to {count - 1}")
     scored = np.zeros(count, bool)
-    scored[chosen] = (graphs.partly_labelled if partly_labelled else graphs.labelled)[chosen]
+    scored[chosen] = (graphs.labelled if partly_labelled else graphs.fully_labelled)[chosen]
     order = (
         list(dict.fromkeys(graphs.node_graph[chosen].tolist())) if graphs.task == "node" else chosen.tolist()
     )

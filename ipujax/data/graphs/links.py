@@ -1,13 +1,11 @@
-"""Edges as things to predict: their splits, the pairs that they are told from, and the score."""
+"""Edges as things to predict: their splits and their score."""
 
 import dataclasses
 from typing import Self
 
 import numpy as np
 
-from ipujax.data.graphs.neighbourhoods import Adjacency, below, mixed
-
-_DRAWS = 16  # for one negative. Only a node that is joined to most others runs out of them
+from ipujax.data.graphs.neighbourhoods import Adjacency, mixed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,15 +24,20 @@ class Links:
         return type(self)(self.sources[chosen], self.targets[chosen], times)
 
     def distinct(self, directed: bool) -> Self:
-        """Without loops and repeats, in an order of their own. Undirected, a reverse is a repeat."""
-        links = self if directed else type(self)(*self._low_and_high(), self.times)
-        links = links[links.sources != links.targets]
-        keys = [links.sources.astype(np.int64) << 32 | links.targets]
-        keys += [] if links.times is None else [links.times]
+        """Drop loops and repeats, and sort the rest. Undirected, a link's reverse is a repeat of it."""
+        links = self[self.sources != self.targets]
+        keys = [(links if directed else links.ascending())._packed()]
+        if links.times is not None:
+            keys.append(links.times)
         order = np.lexsort(keys)
         is_first = np.ones(len(order), bool)
         is_first[1:] = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
         return links[order[is_first]]
+
+    def ascending(self) -> Self:
+        """Turn each link to run from its lower node to its higher."""
+        ends = self.sources, self.targets
+        return type(self)(np.minimum(*ends), np.maximum(*ends), self.times)
 
     def adjacency(self, nodes: int, directed: bool, *, timed: bool = True) -> Adjacency:
         """For messages to cross these links, which must be distinct."""
@@ -52,8 +55,7 @@ class Links:
         random, and a link stays with its reverse.
         """
         if (ranks := self.times) is None:
-            low, high = self._low_and_high()
-            ranks = mixed(rng.integers(2**63), low.astype(np.int64) << 32 | high)
+            ranks = mixed(rng.integers(2**63), self.ascending()._packed())
         ordered = np.sort(ranks)
         earliest = int(np.searchsorted(ordered, ordered[0], "right"))  # so many are always trained on
         splits = {}
@@ -65,24 +67,9 @@ class Links:
                 left -= len(splits[name])
         return {"train": np.flatnonzero(ranks <= ordered[left - 1])} | dict(reversed(splits.items()))
 
-    def _low_and_high(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.minimum(self.sources, self.targets), np.maximum(self.sources, self.targets)
-
-
-def draw_negatives(
-    known: Adjacency, sources: np.ndarray, count: int, keys: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each source, `count` other nodes to which it has no `known` edge; and whether each was found."""
-    sources = sources[:, None]
-    targets = np.zeros((len(sources), count), np.int32)
-    is_found = np.zeros(targets.shape, bool)
-    for draw in range(_DRAWS):
-        drawn = below(mixed(keys[:, None], draw * count + np.arange(count)), len(known.starts) - 1)
-        targets = np.where(is_found, targets, drawn)
-        is_found = (targets != sources) & (known.find(sources, targets) < 0)
-        if is_found.all():
-            break
-    return targets, is_found
+    def _packed(self) -> np.ndarray:
+        """Return each link's two ends as one number."""
+        return self.sources.astype(np.int64) << 32 | self.targets
 
 
 def area_under_curve(positives: np.ndarray, negatives: np.ndarray) -> float:

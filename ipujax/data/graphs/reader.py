@@ -1,7 +1,7 @@
 """`read_graphs`: picks the reader for a path, then does what is the same for every format."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from pathlib import Path
 from typing import get_args
 
@@ -32,6 +32,7 @@ def read_graphs(
     split: int | str | None = None,
     sparse: bool = False,
     features: Collection[str] = (),
+    known_ids: Container[str] = (),
     time_column: str | None = None,
     encoding: str | None = None,
 ) -> Graphs:
@@ -47,8 +48,9 @@ def read_graphs(
         split: which of several splits to use: the number of a mask, from 0, or the name of OGB's folder. By
             default the first.
         sparse: where the files hold sparse node features, give them as a `scipy.sparse.csr_array`.
-        features: for prediction, the columns of the node table that the model was trained on. They stay
-            features even if they look like masks or names.
+        features: the features that a model was trained on. Their columns stay features even if they look like
+            masks or names, and other columns of text are left out.
+        known_ids: ids that name a node even though they look like a missing value, such as `"NA"`.
         time_column: for links, the column of the edge table that holds the time, if its name is unusual.
         encoding: the code page of tables that are not Unicode, such as `"cp1252"`.
     """
@@ -63,6 +65,7 @@ def read_graphs(
         labelled=labelled,
         split=split,
         features=features,
+        known_ids=known_ids,
         time_column=time_column,
     )
     try:
@@ -100,11 +103,11 @@ def _read(source: Path, request: Request) -> Graphs:
 
 
 def _check_labels(path: Path, graphs: Graphs) -> None:
-    if not graphs.partly_labelled.any():
+    if not graphs.labelled.any():
         raise DataError(path, f"has no labels for the {graphs.task} task")
     if graphs.splits and "train" not in graphs.splits:
         raise DataError(path, f"has a {next(iter(graphs.splits))} split but no train split")
-    if graphs.splits and not graphs.partly_labelled[graphs.splits["train"]].any():
+    if graphs.splits and not graphs.labelled[graphs.splits["train"]].any():
         raise DataError(path, "has no label in its train split")
 
 

@@ -1,7 +1,8 @@
 """What a reader of graphs is asked for, and what it says of the parts that it left."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Collection, Container, Sequence
 from pathlib import Path
 
 from ipujax.data.files import note
@@ -20,9 +21,20 @@ class Request:
     labelled: bool
     split: int | str | None
     features: Collection[str]
+    known_ids: Container[str]
     time_column: str | None
     #: Readers add the arrays and files that they do not understand. A note or a refusal then lists them.
     unread: list[str] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def feature_columns(self) -> set[str]:
+        """The columns behind `features`, where a one-hot feature is named "column=category"."""
+        return {name.partition("=")[0] for name in self.features}
+
+    @functools.cached_property
+    def one_hot_columns(self) -> set[str]:
+        """The columns behind the one-hot `features`."""
+        return {name.partition("=")[0] for name in self.features if "=" in name}
 
     def choose_split(self, path: Path, names: Sequence[str]) -> int:
         """Which of the files' ways to divide the data is wanted."""

@@ -49,10 +49,12 @@ def read_npz(path: Path, request: Request) -> Graphs:
     if (elements := file.take("atomic_numbers", count, index=True)) is not None:
         nodes.append(parts.one_hot(path, "atomic_number", elements))
     labels = _label_fields(file, request, node_graph)
+    dated = "times" in file.arrays and file.arrays["times"].dtype.kind == "M"
     return Graphs(
         senders=senders.astype(np.int32),
         receivers=receivers.astype(np.int32),
         times=_times(file, len(senders), adjacency),
+        dated=dated,
         node_graph=node_graph,
         positions=None if positions is None else positions.astype(np.float32),
         splits=_splits(file, request, len(labels["labels"])),

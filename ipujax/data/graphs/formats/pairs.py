@@ -1,6 +1,6 @@
 """A table of pairs of nodes: a graph that has no table of nodes, or the links that a model is asked about."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,22 +11,38 @@ from ipujax.data.graphs.dataset import Graphs
 from ipujax.data.graphs.formats.edge_lists import RECEIVER, SENDER
 from ipujax.data.graphs.links import Links
 from ipujax.data.graphs.request import Request, listed
-from ipujax.data.graphs.times import read_times, time_column
+from ipujax.data.graphs.times import read_comparable_times, read_times, time_column
 from ipujax.data.tables.cells import column_key
+from ipujax.data.tables.labels import is_missing
 from ipujax.data.tables.table import Table, read_table
+
+_NO_ID = ("None", "NAN", "NaT")  # Each could be a class, so `is_missing` lets them pass.
+
+
+def read_ids(table: Table, column: str, *known: Container[str]) -> list[str]:
+    """Read a column of ids. A mark for a missing value is refused, unless it is among the `known` ids."""
+    ids = table.categories(column)
+    for name in dict.fromkeys(ids):
+        if (is_missing(name) or name in _NO_ID) and not any(name in each for each in known):
+            cause = f"{column!r} is {name!r}, which marks a missing value; delete the row or rename the id"
+            raise table.error(ids.index(name), cause)
+    return ids
 
 
 def read_lone_edges(path: Path, request: Request) -> Graphs:
-    """The nodes are those that the edges name, and have no features."""
+    """Read a graph from its edges alone. The nodes are those that the edges name, and have no features."""
     request.choose_split(path, [])
     table = read_table(path, (*SENDER, *RECEIVER))
-    ids = sorted({name for end in _ends(table) for name in table.categories(end)})
-    links = _links(table, ids, request.time_column)
+    ids = sorted({name for end in _ends(table) for name in read_ids(table, end, request.known_ids)})
+    time = time_column(table, request.time_column)
+    senders, receivers = _pairs(table, ids, time)
+    times, dated = read_times(table, time) if time else (None, False)
     node_graph = np.zeros(len(ids), np.int32)
     return Graphs(
-        senders=links.sources,
-        receivers=links.targets,
-        times=links.times,
+        senders=senders,
+        receivers=receivers,
+        times=times,
+        dated=dated,
         node_graph=node_graph,
         ids=tuple(ids),
         **parts.feature_fields(len(ids), [], []),
@@ -35,17 +51,19 @@ def read_lone_edges(path: Path, request: Request) -> Graphs:
 
 
 def read_links(path: Path, graphs: Graphs, chosen_time: str | None) -> Links:
-    """Pairs of the nodes of `graphs`, in the table's order. The time is optional."""
+    """Read pairs of the nodes of `graphs`, in the table's order. The time is optional."""
     table = read_table(path, (*SENDER, *RECEIVER))
-    ids = graphs.ids or [str(node) for node in range(len(graphs.node_graph))]
-    return _links(table, ids, table.find([column_key(chosen_time)]) if chosen_time else None)
+    time = time_column(table, table.find([column_key(chosen_time)]) if chosen_time else None)
+    sources, targets = _pairs(table, graphs.node_ids, time)
+    return Links(sources, targets, read_comparable_times(table, time, graphs) if time else None)
 
 
 def _ends(table: Table) -> tuple[str, str]:
     return table.require(SENDER), table.require(RECEIVER)
 
 
-def _links(table: Table, ids: Sequence[str], chosen_time: str | None) -> Links:
+def _pairs(table: Table, ids: Sequence[str], time: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the two ends of each row as indices into `ids`, and note the columns that are not read."""
     number_of = {name: number for number, name in enumerate(ids)}
 
     def numbers(column: str) -> np.ndarray:
@@ -56,7 +74,6 @@ def _links(table: Table, ids: Sequence[str], chosen_time: str | None) -> Links:
         return found
 
     source, target = _ends(table)
-    time = time_column(table, chosen_time)
     if others := [name for name in table.columns if name not in (source, target, time)]:
         note(table.path, f"not read: {listed(others)}")
-    return Links(numbers(source), numbers(target), read_times(table, time) if time else None)
+    return numbers(source), numbers(target)

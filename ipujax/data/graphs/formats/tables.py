@@ -2,6 +2,7 @@
 
 A few column names have a meaning: ids, the ends of an edge, labels, splits and positions. Every other column
 of the node and edge tables is a feature, numeric if its cells are numbers and one-hot if they are not.
+Text that few rows share, such as an e-mail address, names its row and is no feature.
 """
 
 import collections
@@ -17,11 +18,12 @@ from ipujax.data.files import TABLE_SUFFIXES, list_files, name_words, note
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Graphs, Task
 from ipujax.data.graphs.formats.edge_lists import RECEIVER, SENDER, plain_edges
+from ipujax.data.graphs.formats.pairs import read_ids
 from ipujax.data.graphs.masks import split_columns, table_splits
 from ipujax.data.graphs.request import Request, listed
 from ipujax.data.graphs.times import read_times, time_column
 from ipujax.data.tables.cells import category, column_key, looks_numeric
-from ipujax.data.tables.labels import class_indices, sorted_classes
+from ipujax.data.tables.labels import class_indices, is_missing, sorted_classes
 from ipujax.data.tables.table import Table, read_table
 from ipujax.reading import DataError
 
@@ -45,6 +47,7 @@ _DESCRIPTIONS = (
     "comments",
     "remarks",
 )
+_COUNTRY = ("NA",)  # A table that lists this as an id means Namibia or North America.
 _NUMBERED_CATEGORIES = ("atomic_number", "type", "z")
 
 
@@ -82,32 +85,40 @@ def _look_up(table: Table, keys: list[Any], index: dict[Any, int], what: str, ho
 
 
 def _features(
-    table: Table, reserved: Collection[str | None], names: Collection[str] = ()
+    table: Table, request: Request, reserved: Collection[str | None], names: Collection[str] = ()
 ) -> list[parts.Features]:
+    """Read the columns that are not `reserved`. Those in `names` are known to hold names."""
     found = []
     described = []
     for name, cells in sorted(table.columns.items()):
         if name in reserved or not any(cells):
             continue
-        if name in (*_DESCRIPTIONS, *names):
+        is_trained = name in request.feature_columns
+        if name in (*_DESCRIPTIONS, *names) and not is_trained:
             described.append(name)
-        elif name not in _NUMBERED_CATEGORIES and _is_numeric(cells):
+        elif name not in (*_NUMBERED_CATEGORIES, *request.one_hot_columns) and _is_numeric(cells):
             found.append((table.numbers(name)[:, None], [name]))
         elif max(map(len, cells)) > 100 or cells[0].startswith(("[", "{")):
             raise table.header_error(
                 f"{name!r} holds lists or long text; give each feature a column of its own"
             )
-        else:
+        elif is_trained or (not request.features and _holds_categories(name, cells)):
             found.append(parts.one_hot(table.path, name, np.array(table.categories(name))))
+        else:
+            described.append(name)
     if described:
         note(table.path, f"not read, since they are names or descriptions: {listed(described)}")
     return found
 
 
+def _holds_categories(name: str, cells: list[str]) -> bool:
+    return name in _NUMBERED_CATEGORIES or not parts.are_names(cells)
+
+
 def _is_numeric(cells: list[str]) -> bool:
-    """By majority, so that one mistyped number is an error and does not turn its column into categories."""
-    counts = collections.Counter(filter(None, cells))
-    return 2 * sum(count for cell, count in counts.items() if looks_numeric(cell)) >= counts.total()
+    """Decide by majority, so that one mistyped number is an error and does not make a column categorical."""
+    counts = {cell: count for cell, count in collections.Counter(cells).items() if not is_missing(cell)}
+    return 2 * sum(count for cell, count in counts.items() if looks_numeric(cell)) >= sum(counts.values())
 
 
 def read_tables(folder: Path, request: Request) -> Graphs:
@@ -128,7 +139,7 @@ def read_tables(folder: Path, request: Request) -> Graphs:
         raise DataError(folder, "has no table of edges, such as edges.csv with columns source and target")
 
     graph_column = nodes.require(_GRAPH_ID) if graphs else nodes.find(_GRAPH_ID)
-    owners = nodes.categories(graph_column) if graph_column else [""] * count
+    owners = read_ids(nodes, graph_column, _COUNTRY) if graph_column else [""] * count
     graph_ids = (
         graphs.categories(graphs.require((*_GRAPH_ID, "id"))) if graphs else list(dict.fromkeys(owners))
     )
@@ -139,17 +150,21 @@ def read_tables(folder: Path, request: Request) -> Graphs:
         raise (graphs or nodes).error(row, f"graph {graph_ids[row]!r} has no node in {nodes.path.name}")
 
     id_column = nodes.require(_NODE_ID) if edges else nodes.find(_NODE_ID)
-    node_ids = nodes.categories(id_column) if id_column else [str(i) for i in range(count)]
+    node_ids = (
+        read_ids(nodes, id_column, _COUNTRY, request.known_ids)
+        if id_column
+        else [str(i) for i in range(count)]
+    )
     senders = receivers = np.zeros(0, np.int32)
     edge_features = []
-    times = None
+    times, dated = None, False
     if edges and not graph_column and not request.time_column and (plain := plain_edges(edges, node_ids)):
         senders, receivers, edge_features = plain
     elif edges:
         table = read_table(edges, expected)
         time = time_column(table, request.time_column) if request.task == "link" else None
-        times = read_times(table, time) if time else None
-        senders, receivers, edge_features = _edges(table, nodes, node_ids, owners, time)
+        times, dated = read_times(table, time) if time else (None, False)
+        senders, receivers, edge_features = _edges(table, nodes, node_ids, owners, time, request)
         parts.check_edges(senders, receivers, node_graph, table.error)
 
     task = request.task or (None if graphs else "node")
@@ -164,27 +179,27 @@ def read_tables(folder: Path, request: Request) -> Graphs:
     else:
         labels = parts.label_fields(task or "graph", None, node_graph)
     reserved = {id_column, graph_column, *axes, *(label_columns if task == "node" else ())}
-    reserved |= _split_columns(nodes) - {*request.features}
+    reserved |= _split_columns(nodes) - request.feature_columns
     if task == "link":
         reserved |= _unused_by_links(nodes, request)
     # A few new nodes cannot show which column holds names. What the model was trained on does.
     names = _LABEL if request.features else _display_names(nodes, numbers_too=True)
-    names = [name for name in names if name not in request.features]
     return Graphs(
         senders=senders,
         receivers=receivers,
         times=times,
+        dated=dated,
         node_graph=node_graph,
         positions=np.stack([nodes.numbers(axis) for axis in axes], axis=1) if axes else None,
         splits=table_splits(owner, request) if owner else {},
         ids=tuple(node_ids if task in ("node", "link") else graph_ids),
-        **parts.feature_fields(count, _features(nodes, reserved, names), edge_features),
+        **parts.feature_fields(count, _features(nodes, request, reserved, names), edge_features),
         **labels,
     )
 
 
 def _edges(
-    edges: Table, nodes: Table, node_ids: list[str], owners: list[str], time: str | None
+    edges: Table, nodes: Table, node_ids: list[str], owners: list[str], time: str | None, request: Request
 ) -> tuple[np.ndarray, np.ndarray, list[parts.Features]]:
     ends = edges.require(SENDER), edges.require(RECEIVER)
     # Where edges name their graph, each graph may number its nodes afresh.
@@ -194,7 +209,7 @@ def _edges(
     if graph_column:
         keys = (list(zip(edges.categories(graph_column), ids)) for ids in keys)
     senders, receivers = (_look_up(edges, ids, index, "node", nodes) for ids in keys)
-    return senders, receivers, _features(edges, (*ends, *_GRAPH_ID, "id", time))
+    return senders, receivers, _features(edges, request, (*ends, *_GRAPH_ID, "id", time))
 
 
 def _unused_by_links(nodes: Table, request: Request) -> set[str]:
@@ -202,7 +217,7 @@ def _unused_by_links(nodes: Table, request: Request) -> set[str]:
     if request.labelled:
         nodes.find((), request.label_column)  # refuses a misspelt one
     labels = _label_columns(nodes, dataclasses.replace(request, labelled=False), "node")
-    unused = {*labels, *_split_columns(nodes)} - {*request.features}
+    unused = {*labels, *_split_columns(nodes)} - request.feature_columns
     request.unread.extend(sorted(unused))
     return unused
 
@@ -226,7 +241,7 @@ def _label_columns(table: Table, request: Request, task: Task | None) -> list[st
     if chosen is not None:
         return []
     names = _display_names(table, numbers_too=task == "node")
-    trained = request.features if task == "node" else ()
+    trained = request.feature_columns if task == "node" else ()
     if column := table.find([name for name in _LABEL if name not in (*names, *trained)]):
         return [column]
     taken = {*_GRAPH_ID, "id", *_DESCRIPTIONS, *names, *_split_columns(table)}
@@ -256,6 +271,8 @@ def _labels(table: Table, columns: list[str], task: Task | None) -> dict[str, An
     is_numeric = _is_numeric(cells)
     fractions = _fractions(cells)
     if task == "regression" or (task is None and is_numeric and (fractions or len(columns) > 1)):
+        known = {name: ["" if is_missing(cell) else cell for cell in table.columns[name]] for name in columns}
+        table = dataclasses.replace(table, columns=known)
         targets = np.stack([table.numbers(name, allow_empty=True) for name in columns], axis=1)
         return {"task": "regression", "labels": targets, "classes": tuple(columns)}
     if len(columns) > 1:

@@ -8,49 +8,50 @@ from ipujax.data.graphs.dataset import PackTooLarge
 from ipujax.train.config import RunConfig, hop_slots
 from ipujax.train.defaults import resolve
 from ipujax.train.tasks.datasets import Dataset
-from ipujax.train.tasks.graph import node_tables
+from ipujax.train.tasks.graph.names import needs_table
 from ipujax.train.tasks.graph.sets import PackedGraphs
 from ipujax.train.workloads import placement_options, workload
 
 _NEIGHBOURS = (15, 10, 5, 3, 2, 1)
 _MOST_TREE_NODES = 2**12
-_REMEDIES = "\nWhat would help:"
 
 
 @contextlib.contextmanager
 def suggesting_fanout(dataset: Dataset, *, is_trained: bool = False) -> Iterator[None]:
-    """Adds `fanout_advice` to an error. Nodes without features get a table, unless the model is trained."""
+    """Give an error for a graph that is too large `fanout_remedy` as its only remedy.
+
+    The usual remedies cut a batch or a model, and neither makes one graph smaller. Nodes without features
+    are planned with a learned table, unless the model `is_trained` already.
+    """
     try:
         yield
     except (ipujax.OutOfTileMemory, PackTooLarge) as error:
         config = dataset.config
-        if not is_trained and isinstance(dataset, PackedGraphs) and node_tables.needs_table(dataset.graphs):
+        if not is_trained and isinstance(dataset, PackedGraphs) and needs_table(dataset.graphs):
             config = config.replace(node_features=None, table_nodes=len(dataset.graphs.node_graph))
-        if (advice := fanout_advice(config)) is None:
+        if (remedy := fanout_remedy(config)) is None:
             raise
-        raise type(error)(with_only_remedy(str(error), advice)) from None
+        if isinstance(error, PackTooLarge):
+            raise PackTooLarge(f"{error}. Try {remedy.wording()}") from None
+        raise error.with_remedies([remedy]) from None
 
 
-def with_only_remedy(message: str, advice: str) -> str:
-    """The usual remedies cut a batch or a model, and neither makes one graph smaller."""
-    return f"{message.partition(_REMEDIES)[0]}{_REMEDIES}\n  - {advice}"
-
-
-def fanout_advice(config: RunConfig) -> str | None:
-    """Flags that were planned and found to fit. `config` has the sizes that the data decides."""
+def fanout_remedy(config: RunConfig) -> ipujax.Remedy | None:
+    """Return a way to sample that was planned and found to fit. `config` has the data's sizes."""
     whole = resolve(config)
     if whole.task != "node" or whole.fanout:
         return None
     for sampled in _candidates(config, whole.need("layers")):
         if workload(sampled).report().fits:
-            flags = f"--fanout {','.join(map(str, sampled.need('fanout')))} --batch-size {sampled.batch_size}"
-            flags += f" --shards {sampled.shards}" if sampled.shards != config.shards else ""
-            return f"sample neighbourhoods: {flags} fits"
+            options = {"fanout": sampled.fanout, "batch_size": sampled.batch_size}
+            if sampled.shards != config.shards:
+                options["shards"] = sampled.shards
+            return ipujax.Remedy("sampled neighbourhoods fit", options)
     return None
 
 
 def _candidates(config: RunConfig, layers: int) -> Iterator[RunConfig]:
-    """With ever fewer neighbours and rows. Neither makes a table smaller, so that is also tried in shards."""
+    """Yield ever fewer neighbours and rows. Neither makes a table smaller, so shards are tried too."""
     most_shards = placement_options(config)["system"].ipus // config.replicas
     for first in range(len(_NEIGHBOURS)):
         fanout = tuple(_NEIGHBOURS[min(first + hop, len(_NEIGHBOURS) - 1)] for hop in range(layers))

@@ -6,29 +6,40 @@ With times they cross only links that are earlier than the row's.
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.special import expit
 
 from ipujax.data import Adjacency, Graphs, Neighbourhoods
-from ipujax.data.graphs.links import Links, area_under_curve, draw_negatives
+from ipujax.data.graphs.links import Links, area_under_curve
 from ipujax.data.graphs.neighbourhoods import below, mixed
+from ipujax.data.graphs.sides import Sides
 from ipujax.train.config import RunConfig
 from ipujax.train.tasks.datasets import LazyRows, Splits, splitting_rng
 from ipujax.train.tasks.graph.sampled import Sampled, without_edges
 
 _TREES, _NEGATIVES, _ENDS = range(3)  # independent random streams of a row
+_TYPE_FEATURES = ("type=", "node_type=", "kind=")
+
+
+class Known(NamedTuple):
+    """What negatives are drawn with: the links that are none, and the sides that those links show."""
+
+    edges: Adjacency
+    sides: Sides
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class SampledLinks(Sampled):
-    links: Links  #: the items
+    """A data set whose items are `links`."""
+
+    links: Links
     messages: Adjacency
-    #: What is no negative in training, which must know nothing of the held-out links, and in evaluation.
-    #: In prediction there are no negatives.
-    trained: Adjacency | None = None
-    known: Adjacency | None = None
+    #: Training knows nothing of the held-out links, evaluation knows all, and prediction draws no negatives.
+    trained: Known | None = None
+    known: Known | None = None
 
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> LazyRows:
         return self._rows(items, rng, self.trained)
@@ -39,11 +50,11 @@ class SampledLinks(Sampled):
     def partitions(self) -> list[Splits]:
         return [self.splits]
 
-    def _rows(self, items: np.ndarray, rng: np.random.Generator, known: Adjacency | None) -> LazyRows:
+    def _rows(self, items: np.ndarray, rng: np.random.Generator, known: Known | None) -> LazyRows:
         sources = self.links.sources, self.links.targets, self.links.times, self.messages.starts
         return self.lazy_rows(items, rng, functools.partial(self._sample, known), *sources)
 
-    def _sample(self, known: Adjacency | None, seed: int, items: np.ndarray) -> Neighbourhoods:
+    def _sample(self, known: Known | None, seed: int, items: np.ndarray) -> Neighbourhoods:
         links = self.links[items]
         roots = ends = np.stack([links.sources, links.targets], axis=1)
         keys = mixed(mixed(seed, links.sources), links.targets)
@@ -53,7 +64,9 @@ class SampledLinks(Sampled):
             if not self.config.directed:  # either end may be the one that is replaced
                 roots = np.where(below(mixed(keys, _ENDS), 2)[:, None], ends, ends[:, ::-1])
             count = self.config.need("negatives")
-            negatives, is_found = draw_negatives(known, roots[:, 0], count, mixed(keys, _NEGATIVES))
+            negatives, is_found = known.sides.draw_negatives(
+                known.edges, roots, count, mixed(keys, _NEGATIVES)
+            )
             roots = np.hstack([roots, negatives])
             label_mask = np.hstack([label_mask, is_found])
         hidden = {"without": ends} if self.messages.times is None else {"before": links.times}
@@ -67,7 +80,8 @@ class SampledLinks(Sampled):
         logits, is_scored = outputs["values"], outputs["is_scored"]
         return {
             "loss": float(outputs["loss"][is_scored].mean(dtype=np.float64)),
-            "auc": area_under_curve(logits[:, 0], logits[:, 1:][is_scored[:, 1:]]),
+            # A link that has no negative is left out, so that both come from the same mix of sides.
+            "auc": area_under_curve(logits[is_scored[:, 1:].any(1), 0], logits[:, 1:][is_scored[:, 1:]]),
         }
 
     def answers(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> list[dict[str, Any]]:
@@ -113,27 +127,35 @@ def split_links(config: RunConfig, graphs: Graphs, notes: list[str]) -> tuple[Li
 def training_links(
     graphs: Graphs, links: Links, *, config: RunConfig, splits: Splits, **fields: Any
 ) -> SampledLinks:
-    nodes = len(graphs.node_graph)
+    """Return the data set of distinct `links`, which run in the direction that the files list them."""
+    nodes, directed, types = len(graphs.node_graph), config.directed, _node_types(graphs)
     train = links[splits["train"]]
-    messages = train.adjacency(nodes, config.directed)
+    messages = train.adjacency(nodes, directed)
+    trained = messages if links.times is None else train.adjacency(nodes, directed, timed=False)
     return SampledLinks(
         config=config,
         splits=splits,
         graphs=without_edges(graphs),
-        links=links,
+        links=links if directed else links.ascending(),
         messages=messages,
-        trained=messages if links.times is None else train.adjacency(nodes, config.directed, timed=False),
-        known=links.adjacency(nodes, config.directed, timed=False),
+        trained=Known(trained, Sides.find(train, types, directed)),
+        known=Known(links.adjacency(nodes, directed, timed=False), Sides.find(links, types, directed)),
         **fields,
     )
+
+
+def _node_types(graphs: Graphs) -> np.ndarray:
+    """Number the nodes by the first column of their table that gives a type. Without one, all are 0."""
+    for prefix in _TYPE_FEATURES:
+        if columns := [i for i, name in enumerate(graphs.node_features) if name.startswith(prefix)]:
+            return sparse.csr_array(graphs.nodes[:, columns]).argmax(axis=1)
+    return np.zeros(len(graphs.node_graph), np.int32)
 
 
 def new_links(graphs: Graphs, asked: Links | None, *, config: RunConfig, **fields: Any) -> SampledLinks:
     """The pairs that are `asked` about, or else the graph's own edges. Messages cross all the others."""
     listed = _listed(graphs)
     links = listed if asked is None else asked
-    if links.times is not None and listed.times is None:
-        raise ValueError("the links have times, but the graph's edges have none to compare them with")
     messages = listed.distinct(config.directed).adjacency(len(graphs.node_graph), config.directed)
     splits = {"new": np.arange(len(links))}
     return SampledLinks(

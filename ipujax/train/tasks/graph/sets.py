@@ -33,7 +33,7 @@ class PackedGraphs(GraphData):
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
         c = self.config
         size = PackSize(c.need("pack_nodes"), c.need("pack_edges"), c.need("pack_graphs"))
-        return data.pack_graphs(self.graphs, size, items, partly_labelled=True)
+        return data.pack_graphs(self.graphs, size, items)
 
     def metrics(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> dict[str, float]:
         metrics = super().metrics(items, rows, outputs)

@@ -1,0 +1,158 @@
+"""What training learns from the data besides the weights, and how it is applied to any graphs.
+
+It is kept as `names`, a dictionary that the export stores:
+
+    classes                        the name of each class or target
+    node_features, edge_features   the name of each column; a one-hot column is "column=DIGEST"
+    node_ids                       the digest of the id of each row of a learned table
+    salt                           what the digests were made with
+    mean, scale                    the mean and the deviation of each target
+    feature_scale                  the number that all node features are divided by
+    normalized                     true if each node's features are divided by their own sum instead
+
+An export may be given to others, so the cells of users' tables are in it only as digests. Those are enough
+to recognise the same cells in a new file.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ipujax.data import Graphs
+from ipujax.data.graphs.parts import NO_FEATURES
+from ipujax.data.graphs.request import listed
+from ipujax.train.config import RunConfig
+
+Names = dict[str, Any]
+_FEATURES = ("node_features", "edge_features")
+
+
+def fit_names(config: RunConfig, graphs: Graphs, items: np.ndarray) -> Names:
+    """Return the names of a new run. Its scales come from the training `items` alone."""
+    names: Names = {key: getattr(graphs, key) for key in _FEATURES}
+    if graphs.task != "link":
+        names["classes"] = graphs.classes
+    if graphs.task == "regression":
+        names |= _target_scales(graphs, items)
+    if graphs.task == "node":
+        names["feature_scale"] = graphs.feature_scale(items)
+    if config.is_sampled and needs_table(graphs):
+        names["node_ids"] = graphs.ids
+    return concealed(names)
+
+
+def apply_names(graphs: Graphs, names: Names) -> Graphs:
+    """Give graphs the columns, scales and classes of a run. With a table, `nodes` holds each node's row."""
+    names = concealed(names)
+    graphs = graphs.with_features(*(_revealed(names, key, getattr(graphs, key)) for key in _FEATURES))
+    if "node_ids" in names:
+        nodes = _table_rows(graphs, names)
+    elif names.get("normalized"):
+        nodes = _over_row_sums(graphs.nodes)
+    else:
+        nodes = graphs.normalized(names.get("feature_scale", 1)).nodes
+    classes = tuple(names.get("classes", ()))
+    labels = _targets(graphs, names) if graphs.task == "regression" else _labels(graphs, classes)
+    return dataclasses.replace(graphs, nodes=nodes, labels=labels, classes=classes)
+
+
+def needs_table(graphs: Graphs) -> bool:
+    """Return whether the nodes have no features, so that sampling gives each a row of a learned table."""
+    return graphs.node_features == NO_FEATURES
+
+
+def concealed(names: Names) -> Names:
+    """Replace the categories and the ids in `names` by digests, unless that has been done."""
+    if "salt" in names:
+        return names
+    # The salt follows from the data, so that the same run always writes the same export.
+    cells = [names.get(key) for key in (*_FEATURES, "node_ids")]
+    salt = hashlib.sha256(json.dumps(cells).encode()).hexdigest()[:32]
+    hidden = {key: [_concealed_feature(name, salt) for name in names[key]] for key in _FEATURES}
+    if "node_ids" in names:
+        hidden["node_ids"] = [_digest(name, salt) for name in names["node_ids"]]
+    return names | hidden | {"salt": salt}
+
+
+class TableIds:
+    """The ids of the nodes that have a row in a run's learned table."""
+
+    def __init__(self, names: Names) -> None:
+        self._names = concealed(names)
+
+    def __contains__(self, name: object) -> bool:
+        return _digest(str(name), self._names["salt"]) in self._names.get("node_ids", ())
+
+
+def _digest(cell: str, salt: str) -> str:
+    return hashlib.sha256((salt + cell).encode(errors="surrogatepass")).hexdigest()[:20]
+
+
+def _concealed_feature(name: str, salt: str) -> str:
+    column, is_one_hot, _ = name.partition("=")
+    return f"{column}={_digest(name, salt)}" if is_one_hot else name
+
+
+def _revealed(names: Names, key: str, found: Sequence[str]) -> list[str]:
+    """Return a run's features, with their own names for those that are `found` in the new graphs."""
+    by_digest = {_concealed_feature(name, names["salt"]): name for name in found}
+    return [by_digest.get(name, name) for name in names[key]]
+
+
+def _table_rows(graphs: Graphs, names: Names) -> np.ndarray:
+    """Return each node's row. New files may list the nodes in another order, or only some of them."""
+    if not names["node_ids"]:  # Training's nodes had only numbers, which are their rows.
+        if not graphs.ids:
+            return np.arange(len(graphs.node_graph), dtype=np.int32)
+        rows = [int(name) if name.isdecimal() and len(name) < 10 else None for name in graphs.ids]
+    else:
+        row_of = {digest: row for row, digest in enumerate(names["node_ids"])}
+        rows = [row_of.get(_digest(name, names["salt"])) for name in graphs.node_ids]
+    refuse_unknown_nodes([name for name, row in zip(graphs.node_ids, rows) if row is None])
+    return np.array(rows, np.int32)
+
+
+def refuse_unknown_nodes(ids: Sequence[str]) -> None:
+    """Raise an error that names these nodes, if there are any."""
+    if ids:
+        raise ValueError(f"the model learned a row for each node in training, and has none for {listed(ids)}")
+
+
+def _over_row_sums(counts: Any) -> Any:
+    totals = np.maximum(counts.sum(1), 1)
+    if not sparse.issparse(counts):
+        return counts / totals[:, None]
+    values = counts.data / np.repeat(totals, np.diff(counts.indptr))
+    return sparse.csr_array((values, counts.indices, counts.indptr), shape=counts.shape)
+
+
+def _target_scales(graphs: Graphs, items: np.ndarray) -> Names:
+    """Return the mean and the scale of each target, over the items that have it."""
+    targets = graphs.labels[items].astype(np.float64)
+    if absent := [name for name, gaps in zip(graphs.classes, np.isnan(targets).T) if gaps.all()]:
+        raise ValueError(f"no training graph has a value for the target {listed(absent)}; remove it")
+    deviation = np.nanstd(targets, 0)
+    return {"mean": np.nanmean(targets, 0).tolist(), "scale": np.where(deviation > 0, deviation, 1).tolist()}
+
+
+def _targets(graphs: Graphs, names: Names) -> np.ndarray:
+    """Return the run's targets, standardised. One that the graphs lack is NaN."""
+    columns = dict(zip(graphs.classes, graphs.labels.T))
+    missing = np.full(len(graphs.labels), np.nan)
+    targets = np.stack([columns.get(name, missing) for name in names["classes"]], axis=1)
+    return ((targets - np.array(names["mean"])) / np.array(names["scale"])).astype(np.float32)
+
+
+def _labels(graphs: Graphs, classes: tuple[str, ...]) -> np.ndarray:
+    """Return the labels as indices into the run's classes."""
+    if graphs.classes == classes:
+        return graphs.labels
+    index = {name: number for number, name in enumerate(classes)}
+    if unknown := [name for name in graphs.classes if name not in index]:
+        raise ValueError(f"the model was not trained on the class {listed(unknown)}")
+    return np.array([*(index[name] for name in graphs.classes), -1], np.int32)[graphs.labels]
