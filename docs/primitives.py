@@ -10,6 +10,7 @@ from ipujax.ops import (
     convolution,
     generic,
     indexing,
+    kernels,
     matmul,
     ragged,
     sequences,
@@ -51,6 +52,7 @@ FAMILIES = [
         ON_TILES,
         ruled_by(sparse.sparse_matmul, sparse.sampled_matmul),
     ),
+    ("[Your own](extending.md#a-kernel), split by its signature", ON_TILES, ruled_by(kernels.user_kernel)),
     ("Gathers, products and scatters, in runs of entries", "as those", sparse_formats.PRODUCTS),
     ("Opened into JAX's own implementations", "as those", sparse_formats.IMPLEMENTED),
     (
@@ -87,7 +89,8 @@ Any other primitive, such as an FFT, a factorisation, `select_and_scatter` or yo
 listed in `report.rough_ops`. It is charged as n log n work spread over the tiles. FFTs, factorisations and
 triangular solves also take the time of their textbook operation counts at the float32 peak. A body that
 cannot be opened, such as a Pallas kernel, is charged for its FLOPs likewise, and for room for its largest
-value.
+value. A Pallas kernel's `cost_estimate` replaces both counts: its FLOPs take their time at the float32 peak,
+each transcendental that of an `exp`, and each 8 bytes accessed one instruction.
 """
 
 

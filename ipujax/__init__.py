@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ipujax.analysis.tuning import tune as tune
     from ipujax.analysis.tuning import tune_inference as tune_inference
     from ipujax.graph.block_sparse import sparse_matmul as sparse_matmul
+    from ipujax.graph.kernels import kernel as kernel
     from ipujax.graph.markers import expected_trips as expected_trips
     from ipujax.graph.markers import pipeline_stage as pipeline_stage
     from ipujax.graph.markers import virtual_graph as virtual_graph
@@ -36,6 +37,7 @@ _HOMES = {
     "System": "hardware",
     "expected_trips": "graph.markers",
     "jit": "transforms",
+    "kernel": "graph.kernels",
     "pipeline": "transforms",
     "pipeline_stage": "graph.markers",
     "quantize": "transforms.float8",

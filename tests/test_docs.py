@@ -19,7 +19,18 @@ def blocks(page, language):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["porting", "pipelines", "serving", "sharding", "tile-code", "numerics", "sparse", "sampling"]
+    "page",
+    [
+        "porting",
+        "pipelines",
+        "serving",
+        "sharding",
+        "tile-code",
+        "numerics",
+        "sparse",
+        "sampling",
+        "extending",
+    ],
 )
 def test_examples_run_and_hold(page):
     code = "".join(blocks(f"docs/{page}.md", "python"))

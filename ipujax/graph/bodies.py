@@ -52,7 +52,8 @@ def _is_jaxs(primitive: core.Primitive) -> bool:
 def sealed(node: Node, bodies: Sequence[Graph]) -> Node:
     """A node whose bodies cannot be opened, such as a Pallas kernel. It runs as it is, but is not free."""
     made = [value for body in bodies for inner in body.walk() for value in inner.outputs]
-    return _with_room(node, made, {"sealed": tuple(bodies), "runs": _runs(node.params)})
+    params = {"sealed": tuple(bodies), "runs": _runs(node.params)}
+    return _with_room(node, made, params | {"cost_estimate": node.params.get("cost_estimate")})
 
 
 def sealed_export(node: Node) -> Node:

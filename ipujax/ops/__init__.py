@@ -1,12 +1,13 @@
 """One registry of operations, and a file for each family of them. Importing a family registers it."""
 
-from ipujax.graph.ir import Node
+from ipujax.graph.ir import Node, Value
 from ipujax.hardware import System
 from ipujax.ops import (  # noqa: F401
     collectives,
     convolution,
     generic,
     indexing,
+    kernels,
     matmul,
     pointwise,
     ragged,
@@ -32,6 +33,7 @@ __all__ = [
     "keeps_terms",
     "shows_operand",
     "traits",
+    "weight_operands",
 ]
 
 
@@ -46,6 +48,12 @@ def describe(node: Node, system: System, partials: str) -> Rule:
 def is_product(node: Node) -> bool:
     """Return whether a node is a matrix product or a convolution."""
     return traits(node).is_product
+
+
+def weight_operands(node: Node) -> list[Value]:
+    """Return the operands that make a node a layer, if one of them is a parameter."""
+    positions = traits(node).weight_operands
+    return [value for position, value in enumerate(node.inputs) if position in positions]
 
 
 def shows_operand(node: Node) -> bool:
@@ -66,5 +74,5 @@ def has_plain_params(node: Node) -> bool:
 
 
 def combines(node: Node) -> bool:
-    """Return whether a node runs a combiner of the user's, which keeps its own types."""
-    return node.name in ("reduce", "reduce_window") or indexing.has_own_combiner(node)
+    """Return whether a node runs a combiner or a kernel of the user's, which keeps its own types."""
+    return node.name in ("kernel", "reduce", "reduce_window") or indexing.has_own_combiner(node)

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ipujax.graph.ir import Node, Value
 from ipujax.hardware import System
 from ipujax.ops.operation_counts import operation_count
+from ipujax.ops.pointwise import float32_slots
 from ipujax.ops.registry import register
 from ipujax.ops.rule import Group, Rule, Traffic, total_itemsize, worker_slots
 from ipujax.ops.tensor import Tensor
 from ipujax.timing import Count, Work
 
+_ACCESS_BYTES = 8  # that one slot loads or stores
 _FALLBACK_SLOTS = 8  # for each element and each doubling of the size, as in an FFT
 
 
@@ -47,7 +49,9 @@ def generic(node: Node, system: System, partials: str, slots: float | None = Non
     shape = max(values, key=lambda value: value.size).shape if values else ()
     is_empty = any(not value.size for value in values)
     rough = slots is None and not is_empty
-    if slots is None:
+    if rough and (estimate := node.params.get("cost_estimate")):
+        slots = _estimated_slots(estimate) / math.prod(shape)
+    elif slots is None:
         slots = _FALLBACK_SLOTS * math.log2(2 + math.prod(shape)) if rough else 1
     factors = tuple(range(len(shape))) if math.prod(shape) else ()
 
@@ -67,6 +71,11 @@ def generic(node: Node, system: System, partials: str, slots: float | None = Non
         rough=rough,
         operations=operation_count(node),
     )
+
+
+def _estimated_slots(estimate: Any) -> float:
+    """Return the slots for a Pallas kernel's memory accesses and its transcendentals, priced as `exp`."""
+    return estimate.bytes_accessed / _ACCESS_BYTES + estimate.transcendentals * float32_slots("exp")
 
 
 class BySize(NamedTuple):

@@ -16,6 +16,8 @@ from ipujax.ops.registry import is_pointwise, traits
 
 def operation_count(node: Node) -> int:
     """Over the whole batch. 0 if it is not known."""
+    if estimate := node.params.get("cost_estimate"):
+        return estimate.flops
     if "sealed" in node.params:
         return node.params["runs"] * sum(map(_in_graph, node.params["sealed"]))
     if node.name == "call_exported":

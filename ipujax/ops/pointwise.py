@@ -230,6 +230,11 @@ def apply_in_chain(node: Node, operands: Sequence[Any], shape: Shape) -> list[An
     return node.apply(*operands)
 
 
+def float32_slots(name: str) -> float:
+    """Return the slots that an elementwise primitive takes for one float32."""
+    return _slots(name)[0]
+
+
 def _slots(name: str) -> tuple[float, float, float]:
     slots = OPERATIONS[name].slots
     assert slots is not None

@@ -3,7 +3,7 @@
 A family's file registers its primitives. Passes ask `traits(node)`, and never look at a name.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class Operation:
 
     # What it does with weights.
     is_product: bool = False  # a matrix product or a convolution
-    weight_operands: tuple[int, ...] = ()  # a parameter that arrives as one of these makes it a layer
+    weight_operands: Container[int] = ()  # a parameter that arrives as one of these makes it a layer
     selects: bool = False  # its result is some of its first operand's elements, each at most once or by index
     is_lookup: bool = False  # it reads only the rows of its first operand that the others name
     is_update: bool = False  # it gives its first operand with some rows changed

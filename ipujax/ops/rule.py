@@ -82,6 +82,10 @@ class Rule:
         """One tile's work before its first turn and after its last, if these operands have to be brought."""
         return Work()
 
+    def scratch_bytes(self, block: Sequence[Count]) -> Count:
+        """Return the bytes that a tile needs while it computes, beside its operands and results."""
+        return 0
+
     def reading(self, storages: Sequence[Storage]) -> "Rule":
         """The rule for operands that lie like this."""
         return self

@@ -36,6 +36,11 @@ def stacking_axis(node: Node) -> int | None:
     return node.params["axis"] if node.name == "stack" else None
 
 
+def regroups_axes(node: Node) -> bool:
+    """Return whether a view may merge or part its operand's axes."""
+    return node.name == "reshape"
+
+
 def changes_only_varying_axes(node: Node) -> bool:
     """Return whether a view changes only its operand's type, for a `shard_map` around the call."""
     return node.name == "pvary"

@@ -39,6 +39,7 @@ def compute_cycles(work: Work, system: System) -> Count:
         + work.split_gathers * system.split_gather_cycles
         + work.scatters * system.scatter_cycles
         + work.scattered_words * system.scatter_word_cycles
+        + work.stated_cycles
     )
 
 

@@ -32,6 +32,7 @@ class Work(NamedTuple):
     split_gathers: Count = 0
     scatters: Count = 0
     scattered_words: Count = 0
+    stated_cycles: Count = 0  # of a user's own kernel
 
     exchange_bytes: Count = 0  # received
     sent_bytes: Count = 0  # a multicast is sent once

@@ -43,14 +43,14 @@ def in_place(fn):
     return run_state(update)
 
 
-def as_kernel(fn, rows=None):
+def as_kernel(fn, rows=None, **given):
     def kernel(x_ref, out_ref):
         out_ref[...] = fn(x_ref[...])
 
     def call(x):
         block = pallas.BlockSpec((rows or len(x), x.shape[1]), lambda i: (i, 0))
         options = {"grid": (len(x) // (rows or len(x)),), "in_specs": [block], "out_specs": block}
-        return pallas.pallas_call(kernel, typed(*x.shape), interpret=True, **options)(x)
+        return pallas.pallas_call(kernel, typed(*x.shape), interpret=True, **options, **given)(x)
 
     return call
 
@@ -77,6 +77,19 @@ def test_a_kernel_runs_and_is_charged_for_its_whole_grid():
     report = ipujax.jit(as_kernel(attend, 512)).report(typed(32768, 64))
     assert report.rough_ops == ("pallas_call",) and report.fits
     assert report.flops == pytest.approx(64 * ipujax.jit(attend).report(typed(512, 64)).flops, rel=0.01)
+
+
+@pytest.mark.parametrize("field", ["flops", "transcendentals", "bytes_accessed"])
+def test_a_kernels_cost_estimate_prices_it(field):
+    def report(count):
+        estimate = pallas.CostEstimate(
+            **{"flops": 0, "transcendentals": 0, "bytes_accessed": 0, field: count}
+        )
+        return ipujax.jit(as_kernel(attend, 512, cost_estimate=estimate)).report(typed(32768, 64))
+
+    once, twice = report(10**11), report(2 * 10**11)
+    assert twice.seconds["compute"] == pytest.approx(2 * once.seconds["compute"], rel=0.01)
+    assert once.flops == (10**11 if field == "flops" else 0)
 
 
 def test_a_kernel_needs_room_for_its_largest_value():

@@ -14,7 +14,7 @@ import numpy as np
 
 from ipujax.graph.ir import Value, total_bytes
 from ipujax.graph.mesh import Axes, Cut, Cuts, ipus_along
-from ipujax.ops import shows_operand, traits
+from ipujax.ops import shows_operand, weight_operands
 from ipujax.ops.dimensions import can_be_cut
 from ipujax.plan.sharding.links import Link, Network
 from ipujax.plan.sharding.propagation import Propagation
@@ -94,8 +94,7 @@ def _uses(network: Network, weights: Collection[Value]) -> Iterator[tuple[Link, 
         if node is None:
             if values[0] in behind:
                 behind.update((value, behind[values[0]]) for value in values if value not in behind)
-        elif positions := traits(node).weight_operands:
-            operands = [node.inputs[position] for position in positions]
+        elif operands := weight_operands(node):
             read = [value for value in operands if value in behind]
             if read:
                 shown = max(reversed(read), key=lambda value: value.size)

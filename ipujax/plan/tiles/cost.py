@@ -72,7 +72,7 @@ def kernel_cost(rule: Rule, split: Split, flows: Flows, budget: Budget) -> Cost:
     outbound, landing_bytes = _outbound(rule, split, flows.outflows, budget.system)
     # A result may take the place of an operand's buffer, unless it has to wait for others.
     overwrites = rule.in_place & (elements(counts, rule.reduced) == 1)
-    computing_bytes = np.where(
+    computing_bytes = rule.scratch_bytes(block) + np.where(
         overwrites,
         np.maximum(inbound.temporary_bytes, outbound.temporary_bytes),
         inbound.temporary_bytes + outbound.temporary_bytes,
