@@ -6,6 +6,7 @@ All files of a model on the Hub come from one revision: the first that this proc
 import functools
 import re
 from difflib import get_close_matches
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ def model_file(name_or_path: PathLike, filename: str) -> Path:
         why = "; it looks like a path here, so Hugging Face was not asked" if is_like_a_name else ""
         raise DataError(name_or_path, f"no such folder{why}")
     if (file := _download(name, filename)) is None:
-        raise MissingFile(name, f"has no {filename}")
+        raise MissingFile(name, f"is no folder, and has no {filename} on Hugging Face")
     return file
 
 
@@ -70,12 +71,14 @@ def _download(name: str, filename: str) -> Path | None:
     revision = _revisions.get(name)
     try:
         file = Path(hf_hub_download(name, filename, revision=revision))
-    except LocalEntryNotFoundError as error:  # the Hub gave no answer, and the file is not cached
-        if try_to_load_from_cache(name, filename, revision=revision) is _CACHED_NO_EXIST:
-            return None
-        raise _not_fetched(name, filename, error.__cause__ or error) from None
     except EntryNotFoundError as error:
-        _revisions[name] = revision or error.response.headers.get("X-Repo-Commit")  # pyright: ignore[reportAttributeAccessIssue]
+        # The client raises this for an outage too. Only a 404 says that the file is absent.
+        cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
+        response: Any = getattr(cause, "response", None)
+        if response is not None and response.status_code == HTTPStatus.NOT_FOUND:
+            _revisions[name] = revision or response.headers.get("X-Repo-Commit")
+        elif try_to_load_from_cache(name, filename, revision=revision) is not _CACHED_NO_EXIST:
+            raise _not_fetched(name, filename, cause or error) from None
         return None
     except Exception as error:  # The client raises its own, its HTTP library's and the system's errors.
         raise _not_fetched(name, filename, error) from None

@@ -23,6 +23,7 @@ NAMES = {
     "distilbert": "distilbert/distilbert-base-uncased",
     "roberta": "FacebookAI/roberta-base",
     "xlm-roberta": "FacebookAI/xlm-roberta-base",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
 }
 TEXTS = [
     "The kettle's  hot, isn't it?",
@@ -112,6 +113,12 @@ def small_config(transformers, family, activation, outputs):
     sizes = dict(vocab_size=30, max_position_embeddings=14, num_labels=outputs)
     if family == "distilbert":
         sizes |= dict(dim=8, n_layers=2, n_heads=2, hidden_dim=12, activation=activation)
+    elif family == "modernbert":
+        sizes |= dict(hidden_size=8, num_hidden_layers=3, num_attention_heads=2, intermediate_size=12)
+        sizes |= dict(
+            hidden_activation=activation, local_attention=4, classifier_pooling="mean", pad_token_id=0
+        )
+        sizes |= dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 2)
     else:
         sizes |= dict(hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=12)
         sizes |= dict(
@@ -129,7 +136,7 @@ def their_outputs(torch, model, batch):
     return np.stack(outputs[:2], -1) if "start_logits" in outputs else outputs[0].numpy()
 
 
-@pytest.mark.parametrize("family", NAMES)
+@pytest.mark.parametrize("family", [*NAMES, "modernbert"])
 @pytest.mark.parametrize(
     ("head", "activation"), list(zip(HEADS, ["gelu", "relu", "gelu_new", "silu", "gelu"]))
 )
@@ -152,6 +159,13 @@ def test_logits_agree_both_ways(family, head, activation, transformers, torch, t
     ours = np.stack(ours, -1) if isinstance(ours, tuple) else np.asarray(ours)
     scored = real if ours.ndim == 3 else ...
     np.testing.assert_allclose(ours[scored], their_outputs(torch, theirs, batch)[scored], atol=1e-4)
+
+    packed = data.pack_sequences([tokens[1, :7], tokens[0, :5]], 12, None) | {"starts": np.int32([[0, 7]])}
+    alone = {"tokens": tokens[:1, :5], "segments": np.ones((1, 5)), "types": np.zeros((1, 5))}
+    second = np.asarray(jax.jit(model.apply)({"params": params}, packed))
+    second = np.moveaxis(second, 0, -1) if "Question" in head else second
+    second = second[:, 1] if "Sequence" in head else second[:, 7:]
+    np.testing.assert_allclose(second, their_outputs(torch, theirs, alone), atol=1e-4)
 
     models.export_bert(tmp_path / "ours", model.config, params)
     reloaded, found = getattr(transformers, head).from_pretrained(tmp_path / "ours", output_loading_info=True)

@@ -53,10 +53,12 @@ class Head(NamedTuple):
     def usable(self, path: str, stored: np.ndarray | None, fresh: Any, classes: Sequence[str]) -> Any:
         """Return the new value for a head's parameter `fresh`, or None if `stored` is of no use to it."""
         part = path.partition("/")[0]
-        if stored is None or part not in _CLASS_HEADS:
+        if stored is None or part not in (*_CLASS_HEADS, "span"):
             return stored
-        if self.classes and self.task not in _HEADS[part]:
-            return None  # PyTorch calls both heads "classifier"
+        if (self.classes or self.task == "span") and self.task not in _HEADS[part]:
+            return None  # PyTorch may call any of the three "classifier"
+        if part == "span":
+            return stored
         if not classes:
             return stored if stored.shape == fresh.shape else None
         if len(classes) != fresh.shape[-1]:
