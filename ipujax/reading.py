@@ -1,4 +1,4 @@
-"""From a user's file to text or to YAML values, with one error type. Every package may import this."""
+"""Reads users' files as text or as YAML, within limits and with one error type. Any package may use it."""
 
 import contextlib
 import contextvars

@@ -11,7 +11,7 @@ _ELEMENTS = (("H", 0.31, -0.1), ("C", 0.76, -0.6), ("N", 0.71, -0.4), ("O", 0.66
 
 
 def python_documents() -> list[str]:
-    """Paragraphs of the language reference that CPython ships for `help()`; they vary with its version."""
+    """Return the paragraphs of the reference that CPython ships for `help()`. They vary with its version."""
     from pydoc_data.topics import topics  # A large module, so it is imported on use.
 
     paragraphs = (part for _, text in sorted(topics.items()) for part in re.split(r"\n\s*\n", text))
@@ -25,7 +25,7 @@ def _splits(count: int, train: float, val: float) -> dict[str, np.ndarray]:
 
 
 def community_graph(nodes: int = 600, classes: int = 4, features: int = 32, seed: int = 0) -> Graphs:
-    """A node task. Features only hint at a node's class; most edges stay inside it, so neighbours help."""
+    """Generate a node task. Features only hint at a class, but most edges stay within one."""
     rng = np.random.default_rng(seed)
     labels = rng.integers(classes, size=nodes, dtype=np.int32)
     centres = rng.normal(size=(classes, features)) * 1.2 / np.sqrt(features)
@@ -46,7 +46,7 @@ def community_graph(nodes: int = 600, classes: int = 4, features: int = 32, seed
 
 
 def toy_molecules(count: int = 512, seed: int = 0) -> Graphs:
-    """A regression task: random chains of 4 to 12 atoms, whose "energy" sums a term for each atom and pair.
+    """Generate a regression task: chains of 4 to 12 atoms, whose "energy" sums over atoms and pairs.
 
     Every pair of atoms is an edge, with one feature that says whether they are bonded. This is no chemistry.
     """

@@ -32,35 +32,37 @@ def check_array(path: Path, what: str, size_bytes: int) -> None:
 
 
 def suffix_of(path: Path) -> str:
-    """The suffix that gives a file's format: `.csv` for `train.CSV.gz`."""
+    """Return the suffix that gives a file's format, such as `.csv` for `train.CSV.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def name_words(path: Path) -> list[str]:
+    """Return the words of a file's name, in small letters."""
     return re.findall("[a-z]+", path.name.lower())
 
 
 def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """A folder's files with those suffixes, in order, less hidden files and Office's lock files."""
+    """List a folder's files that have those suffixes, without hidden files and Office's lock files."""
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
         raise DataError(folder, f"cannot be read ({error.strerror})") from None
-    return [
+    files = {
         p for p in paths if suffix_of(p) in suffixes and not p.name.startswith((".", "~$")) and p.is_file()
-    ]
+    }
+    # `gunzip -k` leaves both copies.
+    return [p for p in paths if p in files and not (p.suffix == ".gz" and p.with_suffix("") in files)]
 
 
 def split_files(
     path: PathLike, suffixes: Collection[str], wanted: Callable[[Path], bool] = lambda file: True
 ) -> dict[str, list[Path]]:
-    """The files of each split. A lone file is `"train"`, as is a folder whose files name no split."""
+    """Return the files of each split. A lone file is `"train"`, as is a folder that names no split."""
     path = Path(path).expanduser()
     if not path.is_dir():
         return {"train": [path]}
     files = [p for p in list_files(path, suffixes) if not re.match(r"(?i)readme|licen[cs]e|notice", p.name)]
-    # `gunzip -k` leaves both copies.
-    files = [p for p in files if wanted(p) and not (p.suffix == ".gz" and p.with_suffix("").is_file())]
+    files = list(filter(wanted, files))
     splits: dict[str, list[Path]] = {}
     for file in files:
         named = {SPLIT_NAMES[word] for word in name_words(file) if word in SPLIT_NAMES}

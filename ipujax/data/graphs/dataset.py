@@ -88,7 +88,7 @@ class Graphs:
 
     @functools.cached_property
     def members(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """The nodes of each graph, and its edges."""
+        """The indices of the nodes of each graph, and those of its edges."""
 
         def grouped(owner: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
             return np.split(np.argsort(owner, kind="stable"), np.cumsum(counts)[:-1])
@@ -156,7 +156,7 @@ class PackTooLarge(ValueError):
 
 
 class PackSize(NamedTuple):
-    """The room in one pack."""
+    """The most nodes, edges and graphs that one pack holds."""
 
     nodes: int
     edges: int
@@ -169,10 +169,10 @@ class GraphPack(NamedTuple):
     nodes: Any  #: float32 `[nodes, features]`
     senders: Any  #: int32 `[edges]`, indices within the pack
     receivers: Any  #: int32 `[edges]`
-    node_graph: Any  #: int32 `[nodes]`, the slot of each node's graph
+    node_graph: Any  #: int32 `[nodes]`, the place in the pack of each node's graph
     node_mask: Any  #: bool `[nodes]`, false for padding
     edge_mask: Any  #: bool `[edges]`
-    graph_ids: Any  #: int32 `[graphs]`, the data set's index of the graph in each slot, or -1
+    graph_ids: Any  #: int32 `[graphs]`, the data set's index of the graph in each place, or -1
     labels: Any  #: int32 `[nodes]` or `[graphs]`, or float32 `[graphs, targets]`; 0 where not scored
     label_mask: Any  #: bool `[nodes]` or `[graphs]`, true for the labels to score
     edges: Any = None  #: float32 `[edges, features]`, or None
@@ -180,21 +180,21 @@ class GraphPack(NamedTuple):
 
     @property
     def target_mask(self) -> Any:
-        """For regression: bool `[graphs, targets]`, true for the targets to score."""
+        """The targets of a regression that are scored, as bool `[graphs, targets]`."""
         return self.label_mask[..., None] & (self.labels == self.labels)
 
 
 def pack_size(graphs: Graphs, graphs_per_pack: int = 1) -> PackSize:
-    """Room for `graphs_per_pack` graphs of the data set, in nearly any draw, and for its largest graph."""
+    """Return a size that holds `graphs_per_pack` graphs in nearly any draw, and the largest graph."""
     if graphs_per_pack < 1:
         raise ValueError(f"graphs_per_pack must be at least 1, not {graphs_per_pack}")
     n = min(graphs_per_pack, len(graphs))
 
-    def room(counts: np.ndarray) -> int:
+    def capacity(counts: np.ndarray) -> int:
         likely = int(np.ceil(n * counts.mean() + 3 * np.sqrt(n) * counts.std()))
         return max(min(likely, int(np.sort(counts)[-n:].sum())), int(counts.max()), 1)
 
-    return PackSize(room(graphs.node_counts), room(graphs.edge_counts), n)
+    return PackSize(capacity(graphs.node_counts), capacity(graphs.edge_counts), n)
 
 
 def pack_graphs(
@@ -205,10 +205,10 @@ def pack_graphs(
     multiple: int = 1,
     partly_labelled: bool = True,
 ) -> GraphPack:
-    """Packs stacked on a leading axis, as many as are needed, with the graphs in order.
+    """Pack the graphs in order, and stack as many packs as that takes on a leading axis.
 
     Args:
-        size: the room in a pack. By default one pack has room for all the graphs.
+        size: the size of a pack. By default one pack has room for all the graphs.
         indices: a split, or any part or shuffle of one; by default everything. These are the graphs to pack
             or, for the node task, the nodes to score, whose graphs are packed whole.
         multiple: empty packs are added until their number is a multiple of this, such as the replicas.
@@ -241,14 +241,14 @@ def pack_graphs(
 
 
 def _group(graphs: Graphs, order: list[int], size: PackSize) -> list[list[int]]:
-    """Next fit: it keeps the order, so a shuffled epoch stays shuffled and predictions stay in file order."""
+    """Group graphs by next fit. It keeps their order, whether that is a shuffle or the file's."""
     groups: list[list[int]] = [[]]
     used = np.zeros(3, int)
     for graph in order:
         need = np.array([graphs.node_counts[graph], graphs.edge_counts[graph], 1])
-        for name, needed, room in zip(size._fields, need, size):
-            if needed > room:
-                raise ValueError(f"graph {graph} has {needed} {name}, but a pack has room for {room}")
+        for name, needed, capacity in zip(size._fields, need, size):
+            if needed > capacity:
+                raise ValueError(f"graph {graph} has {needed} {name}, but a pack has room for {capacity}")
         if (used + need > size).any():
             groups.append([])
             used[:] = 0
@@ -258,13 +258,15 @@ def _group(graphs: Graphs, order: list[int], size: PackSize) -> list[list[int]]:
 
 
 def _fill(graphs: Graphs, group: list[int], size: PackSize, scored: np.ndarray) -> GraphPack:
+    """Return one pack of the graphs in `group`."""
+
     def padded(values: np.ndarray, length: int, fill: int = 0) -> np.ndarray:
         result = np.full((length, *values.shape[1:]), fill, values.dtype)
         result[: len(values)] = values
         return result
 
     def local(ends: np.ndarray) -> np.ndarray:
-        """Node numbers within the pack, for one end of every edge."""
+        """Number one end of every edge within the pack."""
         parts = [start + np.searchsorted(nodes_of[g], ends[edges_of[g]]) for g, start in zip(group, starts)]
         return padded(np.concatenate([none, *parts], dtype=np.int32), size.edges)
 
@@ -274,7 +276,7 @@ def _fill(graphs: Graphs, group: list[int], size: PackSize, scored: np.ndarray) 
     edges = np.concatenate([none, *(edges_of[g] for g in group)])
     counts = graphs.node_counts[members]
     starts = np.cumsum(counts) - counts
-    owners, room = (nodes, size.nodes) if graphs.task == "node" else (members, size.graphs)
+    owners, capacity = (nodes, size.nodes) if graphs.task == "node" else (members, size.graphs)
     labels = graphs.labels[owners]
     labels[~scored[owners]] = 0
     features = graphs.nodes[nodes]
@@ -286,8 +288,8 @@ def _fill(graphs: Graphs, group: list[int], size: PackSize, scored: np.ndarray) 
         node_mask=np.arange(size.nodes) < len(nodes),
         edge_mask=np.arange(size.edges) < len(edges),
         graph_ids=padded(members, size.graphs, -1),
-        labels=padded(labels, room),
-        label_mask=padded(scored[owners], room),
+        labels=padded(labels, capacity),
+        label_mask=padded(scored[owners], capacity),
         edges=None if graphs.edges is None else padded(graphs.edges[edges], size.edges),
         positions=None if graphs.positions is None else padded(graphs.positions[nodes], size.nodes),
     )

@@ -10,7 +10,7 @@ from ipujax.data.graphs.neighbourhoods import Adjacency, mixed
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Links:
-    """Pairs of nodes, perhaps each at a time."""
+    """Links are pairs of nodes, each of which may have a time."""
 
     sources: np.ndarray
     targets: np.ndarray
@@ -40,7 +40,7 @@ class Links:
         return type(self)(np.minimum(*ends), np.maximum(*ends), self.times)
 
     def adjacency(self, nodes: int, directed: bool, *, timed: bool = True) -> Adjacency:
-        """For messages to cross these links, which must be distinct."""
+        """Return the edges along which messages cross these links, which must be distinct."""
         times = self.times if timed else None
         if directed:
             return Adjacency.of(self.sources, self.targets, nodes, times)
@@ -49,7 +49,7 @@ class Links:
         return Adjacency.of(senders, receivers, nodes, None if times is None else np.tile(times, 2))
 
     def split(self, test_share: float, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        """About `test_share` of the links for `"test"`, and half as many for `"val"`; none is empty.
+        """Hold out about `test_share` of the links for `"test"`, and half as many for `"val"`.
 
         With times, the latest are held out, and links of one time stay together. Without, the choice is
         random, and a link stays with its reverse.
@@ -73,7 +73,7 @@ class Links:
 
 
 def area_under_curve(positives: np.ndarray, negatives: np.ndarray) -> float:
-    """The area under the ROC curve: how often a positive outscores a negative, with half for a tie."""
+    """Return how often a positive outscores a negative, with half for a tie. That is the ROC's area."""
     if not len(positives) or not len(negatives):
         return float("nan")
     ordered = np.sort(negatives)

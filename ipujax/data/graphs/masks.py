@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ipujax.data.files import SPLIT_NAMES
-from ipujax.data.graphs.request import Request
+from ipujax.data.graphs.options import ReadOptions
 from ipujax.data.tables.table import Table
 
 _NAMING_COLUMNS = ("set", "subset", "mask", "partition")  # beside "split", these must show it by their cells
@@ -20,7 +20,7 @@ _FLAGS = {
 
 
 def split_columns(table: Table) -> dict[str, list[str]]:
-    """The columns of each way to divide the rows, under the name by which `split` chooses it."""
+    """Return the columns of each way to divide the rows, under the name by which `split` chooses it."""
     found = {name: [name] for name in ("split", *_NAMING_COLUMNS) if _names_splits(table, name)}
     matches = [match for name in table.columns if (match := _MASK.fullmatch(name))]
     masks = [match for match in matches if "mask" in match[0] or _holds_flags(table, match[0])]
@@ -28,17 +28,17 @@ def split_columns(table: Table) -> dict[str, list[str]]:
     splits = {SPLIT_NAMES[match["split"]] for match in masks}
     if "train" not in splits or (len(splits) == 1 and not any(match["before"] for match in masks)):
         masks = [match for match in masks if "mask" in match[0]]
-    numbers = sorted({match["number"] for match in masks} - {""}, key=int)
-    for number in numbers or [""] * bool(masks):
+    numbers = {match["number"] for match in masks}
+    for number in sorted(numbers - {""}, key=int) or numbers:
         # A mask with no number serves every split.
         found[str(int(number or 0))] = [match[0] for match in masks if match["number"] in (number, "")]
     return found
 
 
-def table_splits(table: Table, request: Request) -> dict[str, np.ndarray]:
-    """The rows of each split."""
+def table_splits(table: Table, options: ReadOptions) -> dict[str, np.ndarray]:
+    """Return the rows of each split."""
     choices = split_columns(table)
-    chosen = request.choose_split(table.path, list(choices))
+    chosen = options.choose_split(table.path, list(choices))
     if not choices:
         return {}
     columns = list(choices.values())[chosen]

@@ -33,7 +33,7 @@ class Adjacency:
 
     @classmethod
     def of(cls, senders: np.ndarray, receivers: np.ndarray, nodes: int, times: Any = None) -> Self:
-        """From lists of edges between so many `nodes`."""
+        """Sort lists of edges between so many `nodes` by their receivers."""
         if times is not None:
             order = np.lexsort((senders, times, receivers))
             return cls(np.searchsorted(receivers[order], np.arange(nodes + 1)), senders[order], times[order])
@@ -46,7 +46,7 @@ class Adjacency:
         return cls(starts, pairs.astype(np.int32))
 
     def find(self, senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
-        """The place of each edge among those of its receiver, or -1. The edges must have no times."""
+        """Return the place of each edge among those of its receiver, or -1. The edges must have no times."""
         first = self.starts[receivers]
         stop = self.starts[receivers + 1]
         place = _bisect(self.senders, first, stop, senders)
@@ -62,7 +62,7 @@ class Adjacency:
         before: np.ndarray | None = None,
         without: np.ndarray | None = None,
     ) -> Neighbourhoods:
-        """Trees without labels. No edge is drawn twice for one slot's node, and each is as likely as any.
+        """Draw trees without labels. No edge is drawn twice for one node, and each is as likely as any.
 
         Args:
             features: a row for each node, dense or CSR.
@@ -90,11 +90,11 @@ class Adjacency:
 
     @functools.cached_property
     def _degrees(self) -> np.ndarray:
-        """Most of a sample's time is cache misses. This has half as many as two look-ups in `starts`."""
+        """The degree of each node. Looking it up misses the cache half as often as using `starts`."""
         return np.diff(self.starts).astype(np.int32)
 
     def _visible(self, nodes: np.ndarray, before: Any, without: Any) -> tuple[np.ndarray, np.ndarray]:
-        """How many edges each node has for its row, and the place of the one to step over."""
+        """Return how many edges each node has for its row, and the place of the one to step over."""
         degrees = self._degrees.take(nodes)
         if before is not None:
             first = self.starts.take(nodes)
@@ -109,7 +109,7 @@ class Adjacency:
 
 
 def mixed(keys: Any, counters: Any) -> np.ndarray:
-    """64 random bits for each key and counter, by SplitMix64 (Steele, Lea and Flood, 2014)."""
+    """Return 64 random bits for each key and counter, by SplitMix64 (Steele, Lea and Flood, 2014)."""
     steps = np.atleast_1d(counters).astype(np.uint64) + 1
     bits = np.asarray(keys).astype(np.uint64) + steps * 0x9E3779B97F4A7C15
     bits ^= bits >> 30
@@ -121,12 +121,12 @@ def mixed(keys: Any, counters: Any) -> np.ndarray:
 
 
 def below(bits: np.ndarray, bounds: Any) -> np.ndarray:
-    """Whole numbers from 0 to below `bounds`, which are under 2³¹."""
+    """Turn random bits into whole numbers from 0 to below `bounds`, which are under 2³¹."""
     return ((bits >> 32).view(np.int64) * bounds) >> 32
 
 
 def _draw(degrees: np.ndarray, slots: int, keys: np.ndarray) -> np.ndarray:
-    """Distinct places in each node's edges: the first `slots`, if it has no more than that.
+    """Draw distinct places in each node's edges. A node with at most `slots` edges gets them all.
 
     The edges are cut into equal runs, and one is drawn from each, which costs the same for any degree. The
     runs start at a random edge, so that rounding their lengths favours none.
@@ -144,7 +144,7 @@ def _draw(degrees: np.ndarray, slots: int, keys: np.ndarray) -> np.ndarray:
 
 
 def _bisect(values: Any, first: np.ndarray, stop: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """In each sorted run `values[first:stop]`, the first place that holds `wanted` or more."""
+    """Find the first place that holds `wanted` or more, in each sorted run `values[first:stop]`."""
     for _ in range(int((stop - first).max(initial=0)).bit_length()):
         middle = (first + stop) >> 1
         is_low = (middle < stop) & (_take(values, middle) < wanted)
@@ -154,7 +154,7 @@ def _bisect(values: Any, first: np.ndarray, stop: np.ndarray, wanted: np.ndarray
 
 
 def _take(values: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Places past the end give any value."""
+    """Look up `values`. A place past the end gives any value."""
     return values.take(places, mode="clip") if len(values) else np.zeros(places.shape, values.dtype)
 
 

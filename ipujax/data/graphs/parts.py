@@ -20,7 +20,7 @@ _LEAST_NAMES = 10  # fewer rows may all be of different classes
 
 
 def sparse_one_hot(path: Path, name: str, values: np.ndarray) -> Features:
-    """A column for each category, named `name=category`."""
+    """Return a sparse column for each category, named `name=category`."""
     categories, index = np.unique(values, return_inverse=True)
     if len(categories) > MAX_CATEGORIES:
         raise DataError(
@@ -33,20 +33,20 @@ def sparse_one_hot(path: Path, name: str, values: np.ndarray) -> Features:
 
 
 def one_hot(path: Path, name: str, values: np.ndarray) -> Features:
-    """The columns of `sparse_one_hot`, dense."""
+    """Return the columns of `sparse_one_hot` as a dense array."""
     columns, names = sparse_one_hot(path, name, values)
     check_array(path, f"{name!r} as one-hot features", 4 * len(values) * len(names))
     return columns.toarray(), names
 
 
 def numbered(values: Any) -> Features:
-    """Numeric columns that have no names of their own."""
+    """Name numeric columns by their numbers, from 0."""
     values = (values[:, None] if values.ndim == 1 else values).astype(np.float32, copy=False)
     return values, [str(i) for i in range(values.shape[1])]
 
 
 def feature_fields(count: int, nodes: Sequence[Features], edges: Sequence[Features]) -> dict[str, Any]:
-    """Features side by side. `count` nodes without any get a constant, and are told apart by structure."""
+    """Return the fields of `Graphs` for these features. If there are none, `count` nodes get a constant."""
     nodes = nodes or [(np.ones((count, 1), np.float32), list(NO_FEATURES))]
     return {
         "nodes": _side_by_side([values for values, _ in nodes]),
@@ -65,7 +65,7 @@ def _side_by_side(blocks: list[Any]) -> Any:
 
 
 def label_fields(task: Task, values: np.ndarray | None, node_graph: np.ndarray) -> dict[str, Any]:
-    """Labels from an array of classes or targets, or none at all. NaN marks a missing one."""
+    """Return the fields of `Graphs` for classes or targets, or for none. NaN marks a missing one."""
     if values is None:
         values = np.full(len(node_graph) if task in ("node", "link") else node_graph.max() + 1, np.nan)
     if task == "regression":
@@ -80,26 +80,26 @@ def label_fields(task: Task, values: np.ndarray | None, node_graph: np.ndarray) 
 
 
 def is_fractional(values: np.ndarray) -> bool:
-    """Whether labels must be measurements rather than classes."""
+    """Return whether labels have fractions, and so must be measurements rather than classes."""
     return values.dtype.kind == "f" and bool((abs(values - np.round(values)) > 0).any())
 
 
 def without_withheld(classes: np.ndarray) -> np.ndarray:
-    """With NaN for -1, the usual mark for "no label", except in the two classes -1 and 1."""
+    """Replace -1, the usual mark for "no label", by NaN if the classes are numbered from 0."""
     if classes.dtype.kind in "if" and (classes == 0).any():
         return np.where(classes == -1, np.nan, classes)
     return classes
 
 
 def are_names(labels: Iterable[str]) -> bool:
-    """Whether labels name their rows, as Gephi's do, since most are shared with no other row."""
+    """Return whether cells name their rows, since most of them are shared with no other row."""
     counts = collections.Counter(filter(None, labels))
     lone = sum(count == 1 for count in counts.values())
     return counts.total() >= _LEAST_NAMES and 2 * lone > counts.total()
 
 
 def checked_splits(path: Path, members: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
-    """The splits that are not empty, in their usual order. They index `count` labels, and share none."""
+    """Return the splits that are not empty. Refuse any that overlap or lie outside `count` labels."""
     splits: dict[str, np.ndarray] = {}
     for name in ("train", "val", "test"):
         if (indices := members.get(name)) is None or not len(indices):
@@ -121,7 +121,7 @@ def check_edges(
     error: Callable[[int, str], DataError],
     first_id: int = 0,
 ) -> None:
-    """Every edge joins two nodes of one graph. `error` places a cause at an edge's row in its file."""
+    """Refuse an edge that does not join two nodes of one graph. `error` places a cause at its row."""
     count = len(node_graph)
     for ends in (senders, receivers):
         for row in np.flatnonzero((ends < 0) | (ends >= count))[:1]:

@@ -1,4 +1,4 @@
-"""`read_graphs`: picks the reader for a path, then does what is the same for every format."""
+"""`read_graphs` picks the reader for a path, then does what is the same for every format."""
 
 import dataclasses
 from collections.abc import Collection, Container
@@ -15,7 +15,7 @@ from ipujax.data.graphs.formats.ogb import is_ogb, read_ogb
 from ipujax.data.graphs.formats.pairs import read_lone_edges
 from ipujax.data.graphs.formats.tables import find_tables, read_tables, table_role
 from ipujax.data.graphs.formats.tu import read_tu
-from ipujax.data.graphs.request import Request, listed
+from ipujax.data.graphs.options import ReadOptions, listed
 from ipujax.reading import DataError, PathLike, decoding
 
 _MAX_ATOMS = 4096
@@ -36,7 +36,7 @@ def read_graphs(
     time_column: str | None = None,
     encoding: str | None = None,
 ) -> Graphs:
-    """Graphs from an `.npz` file, or a folder of OGB's files, TU text files, or node and edge tables.
+    """Read graphs from an `.npz` file, or a folder of OGB's files, TU text files, or node and edge tables.
 
     Args:
         label_column: the column of the node or graph table that holds the labels.
@@ -59,7 +59,7 @@ def read_graphs(
     if time_column is not None and task != "link":
         raise ValueError("time_column applies only to task link")
     path = Path(path).expanduser()
-    request = Request(
+    options = ReadOptions(
         label_column=label_column,
         task=task,
         labelled=labelled,
@@ -69,17 +69,17 @@ def read_graphs(
         time_column=time_column,
     )
     try:
-        lone = _lone_edges(path, request) if task == "link" else None
+        lone = _lone_edges(path, options) if task == "link" else None
         with decoding(encoding):
-            graphs = read_lone_edges(lone, request) if lone else _read(_locate(path), request)
+            graphs = read_lone_edges(lone, options) if lone else _read(_locate(path), options)
         if labelled and task != "link":
             _check_labels(path, graphs)
     except DataError as error:
-        if not request.unread or error.line is not None:
+        if not options.unread or error.line is not None:
             raise
-        raise DataError(error.path, f"{error.cause}; not understood: {listed(request.unread)}") from None
-    if request.unread:
-        note(path, f"not read: {listed(request.unread)}")
+        raise DataError(error.path, f"{error.cause}; not understood: {listed(options.unread)}") from None
+    if options.unread:
+        note(path, f"not read: {listed(options.unread)}")
 
     if isinstance(graphs.nodes, csr_array) and not sparse:
         size_bytes = 4 * len(graphs.node_graph) * len(graphs.node_features)
@@ -90,16 +90,16 @@ def read_graphs(
     return graphs if directed or task == "link" else _both_ways(graphs)
 
 
-def _read(source: Path, request: Request) -> Graphs:
+def _read(source: Path, options: ReadOptions) -> Graphs:
     if not source.is_dir() and suffix_of(source) in TABLE_SUFFIXES:
-        return read_tables(source.parent, request)
-    if request.label_column is not None and request.labelled:
-        raise DataError(source, f"has no columns, so label_column={request.label_column!r} cannot apply")
-    if request.time_column is not None and request.labelled:
-        raise DataError(source, f"has no columns, so time_column={request.time_column!r} cannot apply")
+        return read_tables(source.parent, options)
+    if options.label_column is not None and options.labelled:
+        raise DataError(source, f"has no columns, so label_column={options.label_column!r} cannot apply")
+    if options.time_column is not None and options.labelled:
+        raise DataError(source, f"has no columns, so time_column={options.time_column!r} cannot apply")
     if source.is_dir():
-        return read_ogb(source, request)
-    return read_npz(source, request) if source.suffix.lower() == ".npz" else read_tu(source, request)
+        return read_ogb(source, options)
+    return read_npz(source, options) if source.suffix.lower() == ".npz" else read_tu(source, options)
 
 
 def _check_labels(path: Path, graphs: Graphs) -> None:
@@ -111,21 +111,21 @@ def _check_labels(path: Path, graphs: Graphs) -> None:
         raise DataError(path, "has no label in its train split")
 
 
-def _lone_edges(path: Path, request: Request) -> Path | None:
-    """The table of edges that `path` is or holds, if no table of nodes goes with it."""
+def _lone_edges(path: Path, options: ReadOptions) -> Path | None:
+    """Return the table of edges that `path` is or holds, if no table of nodes goes with it."""
     if not path.exists() or is_ogb(folder := path if path.is_dir() else path.parent):
         return None
     tables = list_files(folder, TABLE_SUFFIXES)
     has_nodes = any(table_role(file) == "nodes" for file in tables)
     if path.is_dir():
         has_edges = any(table_role(file) == "edges" for file in tables)
-        return find_tables(path, request)["edges"] if has_edges and not has_nodes else None
+        return find_tables(path, options)["edges"] if has_edges and not has_nodes else None
     is_alone = table_role(path) is None or (table_role(path) == "edges" and not has_nodes)
     return path if path in tables and is_alone else None
 
 
 def _locate(path: Path) -> Path:
-    """The file that decides the format, or the folder of OGB's files."""
+    """Return the file that decides the format, or the folder of OGB's files."""
     if not path.exists():
         raise DataError(path, "no such file or folder")
     folder = path if path.is_dir() else path.parent
@@ -139,7 +139,6 @@ def _locate(path: Path) -> Path:
         or file.name.lower().endswith("_a.txt")
         or (suffix_of(file) in TABLE_SUFFIXES and table_role(file) == "nodes")
     ]
-    found = [file for file in found if not (file.suffix == ".gz" and file.with_suffix("") in found)]
     if len(found) > 1:
         raise DataError(
             path, f"holds several data sets ({', '.join(file.name for file in found[:5])}); name one"
@@ -158,6 +157,7 @@ def _locate(path: Path) -> Path:
 
 
 def _both_ways(graphs: Graphs) -> Graphs:
+    """Add the reverse of each edge that lacks one."""
     senders, receivers = graphs.senders, graphs.receivers
     if not len(senders):
         return graphs
@@ -174,6 +174,7 @@ def _both_ways(graphs: Graphs) -> Graphs:
 
 
 def _join_neighbours(path: Path, graphs: Graphs, positions: np.ndarray, cutoff: float) -> Graphs:
+    """Join the atoms of each graph that are closer than `cutoff`."""
     if (largest := graphs.node_counts.max()) > _MAX_ATOMS:
         raise DataError(
             path, f"a graph has {largest:,} nodes; above {_MAX_ATOMS:,} the files must list its edges"

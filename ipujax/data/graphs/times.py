@@ -13,7 +13,7 @@ TIME_NAMES = ("time", "timestamp", "datetime", "date", "created_at", "ts", "t", 
 
 
 def time_column(table: Table, chosen: str | None) -> str | None:
-    """The column that was `chosen`, or else the only one with a usual name."""
+    """Return the column that was `chosen`, or else the only one with a usual name."""
     usual = [name for name in TIME_NAMES if name in table.columns]
     if chosen is None and len(usual) > 1:
         raise table.header_error(f"both {usual[0]!r} and {usual[1]!r} could be the time; set time_column")

@@ -9,29 +9,29 @@ _REWRITTEN_WHOLE = re.compile(r"-?\d{1,15}[.,]0{1,2}|-?\d([.,]\d+)?[eE]\+\d\d", 
 
 
 def column_key(name: str) -> str:
-    """Names that differ only in case, spaces, hyphens or underscores are the same column."""
+    """Return a column's name in a form that ignores case, spaces, hyphens and underscores."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).strip(" #\"'")
     return re.sub(r"[\s_-]+", "_", words).casefold()
 
 
 def to_number(cell: str) -> float:
-    """The number in a cell, with a decimal point or a decimal comma; NaN if there is none."""
+    """Return the number in a cell, which may have a decimal comma, or NaN if there is none."""
     plain = unicodedata.normalize("NFKC", cell).replace(",", ".").replace("−", "-")
     return float(plain) if _NUMBER.fullmatch(plain) else float("nan")
 
 
 def is_number(cell: str) -> bool:
-    """Whether `to_number` finds a number."""
+    """Return whether `to_number` finds a number in the cell."""
     return (number := to_number(cell)) == number
 
 
 def looks_numeric(cell: str) -> bool:
-    """True also of "1,234.5" and "$5", which must be refused as numbers rather than taken for categories."""
+    """Return whether a cell is meant as a number, as "1,234.5" and "$5" are, even if it will be refused."""
     return is_number(cell) or bool(re.fullmatch(r"[-+−($€£\s]*+\d[\d\s.,'’]*+[-)%$€£\s]*", cell))
 
 
 def category(cell: str) -> str:
-    """A label or an id in the form in which it is compared."""
+    """Return a label or an id in the form in which it is compared."""
     cell = unicodedata.normalize("NFKC" if is_number(cell) else "NFC", cell)
     if _REWRITTEN_WHOLE.fullmatch(cell) and (number := to_number(cell)).is_integer():
         return str(int(number))

@@ -24,7 +24,7 @@ Rows = Iterator[tuple[int, list[str]]]  # each with the line it starts on
 
 
 def _is_quoted(path: Path, text: str, separator: str) -> bool:
-    """Many TSV files, such as GLUE's, use no quoting: a field may begin with a quote that means nothing."""
+    """Return whether quotes enclose fields. In many TSV files, such as GLUE's, they are only text."""
     if separator != "\t" or not (unclosed := _UNCLOSED_QUOTE.search(text)):
         return True
     widths = {line.count("\t") + 1 for line in text.split("\n") if line.strip()}
@@ -41,8 +41,16 @@ def _is_quoted(path: Path, text: str, separator: str) -> bool:
 
 
 def _rows(path: Path, text: str, separator: str, quoted: bool = True, keep_spaces: bool = False) -> Rows:
+    read_chars = 0  # of the row that is being read
+
+    def lines() -> Iterator[str]:
+        nonlocal read_chars
+        for match in re.finditer(r".*\n|.+", text):
+            read_chars += len(match[0])
+            yield match[0]
+
     reader = csv.reader(
-        (match[0] for match in re.finditer(r".*\n|.+", text)),
+        lines(),
         delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=not keep_spaces,
@@ -53,18 +61,18 @@ def _rows(path: Path, text: str, separator: str, quoted: bool = True, keep_space
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
                 yield line, row if keep_spaces else cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        cause = "a quote is never closed"
-        if "field limit" in str(error):
-            cause += f", or a field is over the limit of {csv.field_size_limit():,} characters"
-        elif "end of data" not in str(error):
-            cause += ', or a field goes on after its closing quote; write a quote inside a field as ""'
+            line, read_chars = reader.line_num + 1, 0
+    except csv.Error:
+        cause = "a quote is never closed, or a field "
+        if read_chars > csv.field_size_limit():
+            cause += f"is over the limit of {csv.field_size_limit():,} characters"
+        else:
+            cause += 'goes on after its closing quote; write a quote inside a field as ""'
         raise DataError(path, cause, line) from None
 
 
 def _sample(rows: Rows) -> list[list[str]]:
-    """The first rows, as far as they parse."""
+    """Return the first rows, as far as they parse."""
     sample = []
     try:
         for _, row in itertools.islice(rows, _SAMPLE_ROWS):
@@ -75,7 +83,7 @@ def _sample(rows: Rows) -> list[list[str]]:
 
 
 def _find_header(rows: list[list[str]], expected: Collection[str]) -> tuple[tuple[int, float], int]:
-    """How sure we are, to compare separators by, and the index of the header among `rows`."""
+    """Return a score by which to compare separators, and the index of the header among `rows`."""
     filled = [sum(map(bool, row)) for row in rows]
     known = [len({column_key(cell) for cell in row} & {*expected}) for row in rows[: _MAX_TITLE_ROWS + 1]]
     usual = max(collections.Counter(filled).items(), key=lambda item: item[::-1], default=(0, 0))[0]
@@ -84,7 +92,8 @@ def _find_header(rows: list[list[str]], expected: Collection[str]) -> tuple[tupl
         row, body = rows[index], range(index + 1, len(rows))
         alike = sum(len(rows[i]) == len(row) or filled[i] == filled[index] for i in body) / max(len(body), 1)
         # A title fills fewer cells than the body. pandas leaves one header cell empty, above its index.
-        is_wide = filled[index] >= max(usual - (not row[0]), 2) and alike >= 0.5
+        least = usual if row[0] else usual - 1
+        is_wide = filled[index] >= max(least, 2) and alike >= 0.5
         if names >= 2:
             return (4, alike), index
         if is_wide and all(rank not in (1, 3) for (rank, _), _ in guesses):
@@ -97,7 +106,7 @@ def _find_header(rows: list[list[str]], expected: Collection[str]) -> tuple[tupl
 def read_delimited(
     path: Path, text: str, expected: Collection[str], keep_spaces: bool = False
 ) -> tuple[int, list[str], Rows]:
-    """The header's line, its column keys, and the rows below it. `expected` keys help to find the header."""
+    """Return the header's line, its column keys and the rows below it. `expected` keys help to find it."""
     separators = ",;\t|" if suffix_of(path) == ".csv" else "\t,;|"
     if named := re.match(r'"?sep=([^" \n])"?[,;\t]*(?=\n)', text):  # Excel's own way to name the separator.
         separators, text = named[1], text[named.end() :]

@@ -60,11 +60,12 @@ def parquet_records(path: Path) -> list[tuple[int, Any]]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             metadata = file.schema_arrow.metadata or {}
+            converted = [field.name for field in file.schema_arrow if not _is_plain(field.type)]
             batches = _batches(path, file)
         records = [record for batch in batches for record in batch.to_pylist()]
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(path, f"is not a whole Parquet file ({error})") from None
-    for column in list(records[0]) if records else ():
+    for column in dict.fromkeys(converted):
         try:
             for record in records:
                 record[column] = _plain(record[column])
@@ -98,10 +99,17 @@ def _batches(path: Path, file: Any) -> list[Any]:
     return batches
 
 
+def _is_plain(kind: Any) -> bool:
+    """Return whether Arrow's values of a type, or the items of its lists, are already those of JSON."""
+    from pyarrow import types
+
+    if hasattr(kind, "value_type"):
+        return _is_plain(kind.value_type)
+    return types.is_string(kind) or types.is_integer(kind) or types.is_floating(kind)
+
+
 def _plain(value: Any) -> Any:
     """Turn a value of a type that JSON lacks into the number or the text that a CSV file would hold."""
-    if isinstance(value, str | int | float):
-        return value
     match value:
         case decimal.Decimal():
             return int(value) if value == int(value) else float(value)

@@ -20,7 +20,7 @@ from ipujax.reading import MAX_FILE_BYTES, DataError, read_text
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Columns by `column_key`, and the line on which each row starts."""
+    """A table has its columns by `column_key`, and the line on which each row starts."""
 
     path: Path
     columns: dict[str, list[str]]
@@ -28,16 +28,16 @@ class Table:
     header_line: int
 
     def error(self, row: int, cause: str) -> DataError:
-        """An error at a row."""
+        """Return an error that points at a row."""
         return DataError(self.path, cause, self.lines[row])
 
     def header_error(self, cause: str) -> DataError:
-        """An error about the columns, which it lists."""
+        """Return an error that points at the header, and lists the columns."""
         names = ", ".join(repr(name[:40]) for name in itertools.islice(self.columns, 12))
         return DataError(self.path, f"{cause}; the header has {names}", self.header_line)
 
     def find(self, usual: Sequence[str], chosen: str | None = None) -> str | None:
-        """The column that was `chosen`, else the first of the `usual` names that the table has."""
+        """Return the column that was `chosen`, or else the first of the `usual` names that is there."""
         if chosen is None:
             return next((name for name in usual if name in self.columns), None)
         if (key := column_key(chosen)) in self.columns:
@@ -46,26 +46,26 @@ class Table:
         raise self.header_error(f"no column {chosen!r}" + (f" (did you mean {close[0]!r}?)" if close else ""))
 
     def require(self, usual: Sequence[str]) -> str:
-        """The first of the `usual` names that the table has."""
+        """Return the first of the `usual` names that the table has, or raise an error."""
         if name := self.find(usual):
             return name
         raise self.header_error(f"no column named {' or '.join(usual)}")
 
     def filled(self, name: str) -> list[str]:
-        """A column in which every row must have a value."""
+        """Return a column in which every row must have a value."""
         cells = self.columns[name]
         if "" in cells:
             raise self.error(cells.index(""), f"{name!r} is empty; fill it in or delete the row")
         return cells
 
     def categories(self, name: str, *, allow_empty: bool = False) -> list[str]:
-        """A column of labels or ids."""
+        """Return a column of labels or ids, in the form in which they are compared."""
         cells = self.columns[name] if allow_empty else self.filled(name)
         forms = {cell: category(cell) for cell in set(cells)}
         return [forms[cell] for cell in cells]
 
     def numbers(self, name: str, *, allow_empty: bool = False, dtype: Any = np.float32) -> np.ndarray:
-        """A column of numbers, with NaN for an empty cell if that is allowed."""
+        """Return a column of numbers, with NaN for an empty cell if that is allowed."""
         cells = self.columns[name] if allow_empty else self.filled(name)
         commas = [row for row, cell in enumerate(cells) if "," in cell and is_number(cell)]
         could_be_thousands = all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cells[row]) for row in commas)
@@ -81,7 +81,7 @@ class Table:
 
 
 def read_table(path: Path, expected: Iterable[str | None] = (), *, keep_spaces: bool = False) -> Table:
-    """Read a delimited file, Parquet, JSON Lines or a JSON list.
+    """Read a delimited file, Parquet, JSON Lines or a JSON list. `expected` names help to find the header.
 
     `expected` names help to find the header. Cells lose the whitespace around them, unless `keep_spaces`.
     """

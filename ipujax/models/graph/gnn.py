@@ -41,8 +41,11 @@ class _Convolution(nn.Module):
 
     @nn.nowrap
     def project_mixed(self, x: jax.Array, graph: Graph, mix: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """A linear `mix` of nodes commutes with the product. In trees it leaves far fewer rows to multiply,
-        and in a pack the product makes wide inputs narrow before they move."""
+        """Project and `mix` the nodes, in whichever order is cheaper.
+
+        A linear `mix` commutes with the product. In trees, mixing first leaves far fewer rows to multiply. In
+        a pack, projecting first makes wide inputs narrow before they move.
+        """
         if isinstance(graph, Trees):
             return self.project(mix(x), self.features)
         return mix(self.project(x, self.features))
@@ -108,7 +111,7 @@ class _GINLayer(_Convolution):
 
 
 class _Network(nn.Module):
-    """What the four share: their options, and the way from batches to rows and back."""
+    """The four networks share their options, and the way from batches to rows and back."""
 
     outputs: int
     level: Literal["node", "graph", "link"] = "node"
@@ -140,6 +143,7 @@ class _Network(nn.Module):
 
     @nn.nowrap
     def sampled_logits(self, trees: Neighbourhoods, train: bool) -> jax.Array:
+        """Return the logits of each row's root, or of its links."""
         if self.level == "graph":
             raise ValueError("level 'graph' needs whole graphs in a GraphPack, not Neighbourhoods")
         if len(trees.nodes) != self.layers + 1:
@@ -165,11 +169,12 @@ class _Network(nn.Module):
 
     @nn.nowrap
     def logits(self, x: jax.Array, graph: Graph, train: bool) -> jax.Array:
+        """Apply the layers to the features `x` of all nodes."""
         raise NotImplementedError
 
     @nn.nowrap
     def is_output(self, layer: int) -> bool:
-        """Whether a layer gives the logits itself, as the last one does unless graphs are classified."""
+        """Return whether a layer gives the logits, as the last one does unless graphs are classified."""
         return self.level != "graph" and layer == self.layers - 1
 
     @nn.nowrap
@@ -178,7 +183,7 @@ class _Network(nn.Module):
 
     @nn.nowrap
     def read_out(self, x: jax.Array, graph: Graph, train: bool) -> jax.Array:
-        """The last layer's values as they are, or for graphs a head on the mean of their nodes."""
+        """Return the last layer's values, or for graphs apply a head to the mean of their nodes."""
         if self.level == "graph" and isinstance(graph, Topology):
             return self.head(graph.mean_nodes(x), train)
         return x

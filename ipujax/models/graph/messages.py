@@ -36,7 +36,7 @@ class Topology(NamedTuple):
 
     @classmethod
     def of(cls, pack: GraphPack) -> Self:
-        """From one pack, or from packs stacked on leading axes."""
+        """Join one pack, or packs stacked on leading axes, into one graph."""
         *stack, nodes = pack.node_mask.shape
         packs, graphs = math.prod(stack), pack.graph_ids.shape[-1]
 
@@ -56,54 +56,55 @@ class Topology(NamedTuple):
 
     @property
     def degrees(self) -> jax.Array:
-        """float32 `[nodes, 1]`."""
+        """The number of edges that end at each node, as float32 `[nodes, 1]`."""
         return self.sum_incoming(jnp.ones((len(self.senders), 1), jnp.float32))
 
     def next_layer(self) -> Self:
+        """Return the graph that the next layer reads."""
         return self
 
     def own(self, x: jax.Array) -> jax.Array:
-        """The receivers' values, from those of all nodes."""
+        """Select the receivers' values from those of all nodes."""
         return x
 
     def roots(self, x: jax.Array) -> jax.Array:
-        """The values of the nodes that get an output."""
+        """Select the values of the nodes that get an output."""
         return x
 
     def at_senders(self, x: jax.Array) -> jax.Array:
-        """For each edge, from the values of all nodes."""
+        """Gather each edge's sender from the values of all nodes."""
         return x[self.senders]
 
     def at_receivers(self, x: jax.Array) -> jax.Array:
-        """For each edge, from the values of the receivers."""
+        """Gather each edge's receiver from the values of the receivers."""
         return x[self.receivers]
 
     def mean_incoming(self, messages: jax.Array) -> jax.Array:
-        """For each node, the mean of the messages on the edges that end at it; 0 if there is none."""
+        """Average the messages on the edges that end at each node. A node with none gets 0."""
         total = self.sum_incoming(messages.astype(jnp.float32))
         return (total / jnp.maximum(self.degrees, 1)).astype(messages.dtype)
 
     def sum_incoming(self, messages: jax.Array) -> jax.Array:
-        """For each node, the sum of the messages on the edges that end at it."""
+        """Sum the messages on the edges that end at each node."""
         return jax.ops.segment_sum(_masked(self.edge_mask, messages), self.receivers, len(self.node_mask))
 
     def max_incoming(self, messages: jax.Array) -> jax.Array:
-        """For each node, the largest message on the edges that end at it; -inf if there is none."""
+        """Return the largest message that each node receives, or -inf if there is none."""
         messages = _masked(self.edge_mask, messages, -jnp.inf)
         return jax.ops.segment_max(messages, self.receivers, len(self.node_mask))
 
     def sum_nodes(self, x: jax.Array) -> jax.Array:
-        """For each graph, the sum over its nodes."""
+        """Sum over the nodes of each graph."""
         return jax.ops.segment_sum(_masked(self.node_mask, x), self.node_graph, self.graphs)
 
     def mean_nodes(self, x: jax.Array) -> jax.Array:
-        """For each graph, the mean over its nodes. Summed in float32: float16 cannot count past 2,048."""
+        """Average over the nodes of each graph, in float32, since float16 cannot count past 2,048."""
         count = self.sum_nodes(jnp.ones((len(x), 1), jnp.float32))
         return (self.sum_nodes(x.astype(jnp.float32)) / jnp.maximum(count, 1)).astype(x.dtype)
 
 
 class Trees(NamedTuple):
-    """`Topology` for sampled neighbourhoods. Nodes lie hop after hop, and each slot but a root is an edge.
+    """Trees do for sampled neighbourhoods what `Topology` does for packs. Nodes lie hop after hop.
 
     A sum over the sampled edges is scaled up to the node's degree. It is then an unbiased estimate of the sum
     in the whole graph, and equal to it where the fan-out covers the degree.
@@ -145,7 +146,7 @@ class Trees(NamedTuple):
         return jnp.concatenate([hop.max(1) for hop in self._by_receiver(messages, -jnp.inf)])
 
     def _hops(self) -> list[tuple[jax.Array, int]]:
-        """The degrees of each hop that receives, and its fan-out."""
+        """Return the degrees of each hop that receives, and its fan-out."""
         return [(near, len(far) // len(near)) for near, far in itertools.pairwise(self.hop_degrees)]
 
     def _by_receiver(self, messages: jax.Array, fill: float) -> Iterator[jax.Array]:
@@ -154,7 +155,7 @@ class Trees(NamedTuple):
             yield _masked(_filled(degrees, slots), grouped, fill)
 
     def _scaled_sums(self, messages: jax.Array, times: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """Each receiver's mean, `times` a function of its degree."""
+        """Return the mean of each receiver's messages, `times` a function of its degree."""
         sums = []
         for values, (degrees, slots) in zip(self._by_receiver(messages, 0), self._hops()):
             scale = (times(degrees) / jnp.clip(degrees, 1, slots)).astype(values.dtype)
@@ -172,5 +173,5 @@ def _cut(x: jax.Array, hops: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def rows(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """A feature array of any stack of packs as one matrix."""
+    """Flatten the features of any stack of packs into one matrix."""
     return jnp.asarray(x, dtype).reshape(-1, x.shape[-1])

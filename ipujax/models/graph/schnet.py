@@ -36,7 +36,7 @@ class _Interaction(nn.Module):
 
 
 class SchNet(nn.Module):
-    """A `GraphPack`, or a stack of them, to predictions `[..., graphs, outputs]`: sums over the atoms.
+    """SchNet maps a `GraphPack`, or a stack of them, to sums over atoms, `[..., graphs, outputs]`.
 
     `cutoff` is in the unit of the positions, usually ångströms. Longer edges carry no message.
     """
@@ -63,7 +63,7 @@ class SchNet(nn.Module):
         return per_graph.reshape(*pack.graph_ids.shape, self.outputs)
 
     def _describe_edges(self, pack: GraphPack, graph: Topology) -> tuple[jax.Array, jax.Array | float]:
-        """The input of the filters, and a weight that falls smoothly to zero at the cutoff."""
+        """Return the input of the filters, and a weight that falls smoothly to zero at the cutoff."""
         features = [] if pack.edges is None else [rows(pack.edges, self.dtype)]
         if pack.positions is None:
             if not features:

@@ -69,7 +69,7 @@ _RIVALS = {
 
 
 def _recognise(path: Path, files: list[str]) -> dict[str, str]:
-    """The archive's member for each of our names."""
+    """Return the archive's member for each of our names."""
     members: dict[str, str] = {}
     keys = {member: member.removesuffix(".npy").lower() for member in files}
     for member, key in keys.items():
@@ -84,7 +84,7 @@ def _recognise(path: Path, files: list[str]) -> dict[str, str]:
 
 
 def _for_links(path: Path, members: dict[str, str], files: list[str]) -> dict[str, str]:
-    """With the edges' times, and without labels and splits."""
+    """Add the edges' times to `members`, and take out labels and splits."""
     times = [member for member in files if member.removesuffix(".npy").lower() in _TIMES]
     if len(times) > 1:
         raise DataError(path, f"both {times[0]} and {times[1]} would be 'times'; keep one")
@@ -121,7 +121,7 @@ def _load(path: Path, archive: zipfile.ZipFile, unread: list[str], links: bool) 
 
 
 class Arrays:
-    """The file at `path`. The names of arrays that mean nothing to us are added to `unread`."""
+    """The arrays of the file at `path`. The names of those that mean nothing to us go into `unread`."""
 
     def __init__(self, path: Path, unread: list[str], *, links: bool) -> None:
         self.path = path
@@ -135,7 +135,7 @@ class Arrays:
             raise DataError(path, f"is not a whole .npz file ({error})") from None
 
     def take(self, name: str, rows: int | None = None, *, index: bool = False) -> np.ndarray | None:
-        """A list or a table of numbers; with `index`, a list of whole ones. Labels may be text, or NaN."""
+        """Return an array of numbers, or with `index` a list of whole ones. Labels may be text, or NaN."""
         if (array := self.arrays.get(name)) is None:
             return None
         is_label = name in ("labels", "targets")
@@ -158,11 +158,12 @@ class Arrays:
         return array.astype(np.int64) if index else array
 
     def shape_error(self, name: str, wanted: str) -> DataError:
+        """Return an error that gives an array's shape and the `wanted` one."""
         shape = list(self.arrays[name].shape)
         return DataError(self.path, f"{name!r} has shape {shape}, and must have shape {wanted}")
 
     def matrix(self, name: str) -> sparse.csr_array | None:
-        """The float32 matrix whose CSR arrays are `NAME_data`, `NAME_indices` and so on."""
+        """Return the float32 matrix whose CSR arrays are `NAME_data`, `NAME_indices` and so on."""
         found = [self.take(f"{name}_{part}", index=part != "data") for part in _CSR_PARTS]
         if all(array is None for array in found):
             return None
@@ -192,7 +193,7 @@ class Arrays:
         return matrix
 
     def names(self, name: str, count: int | None = None) -> tuple[str, ...]:
-        """A list of texts, or none."""
+        """Return a list of texts, which is empty if the file has no such array."""
         if (array := self.arrays.get(name)) is None:
             return ()
         if array.ndim != 1 or count not in (None, len(array)):

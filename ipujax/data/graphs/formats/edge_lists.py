@@ -22,7 +22,7 @@ _ROLES = dict.fromkeys(SENDER, "source") | dict.fromkeys(RECEIVER, "target") | {
 
 
 def plain_edges(path: Path, node_ids: Sequence[str]) -> tuple[np.ndarray, np.ndarray, list[Features]] | None:
-    """Senders, receivers and features, from a table of two ends and perhaps a weight. Otherwise None."""
+    """Read senders, receivers and weights from a table that has nothing else, or else return None."""
     import pyarrow.compute  # Slow to import, and most runs never need it.
 
     if suffix_of(path) in RECORD_SUFFIXES or len(set(node_ids)) < len(node_ids):

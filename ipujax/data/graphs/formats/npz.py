@@ -10,18 +10,18 @@ from ipujax.data.files import check_array
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Graphs, Task
 from ipujax.data.graphs.formats.arrays import Arrays
-from ipujax.data.graphs.request import Request
+from ipujax.data.graphs.options import ReadOptions
 from ipujax.reading import DataError
 
 _NODE_BYTES = 32  # of the arrays that even a node without features has
 
 
-def read_npz(path: Path, request: Request) -> Graphs:
-    """The graphs of one file. `docs/files.md` lists its arrays."""
-    file = Arrays(path, request.unread, links=request.task == "link")
+def read_npz(path: Path, options: ReadOptions) -> Graphs:
+    """Read the graphs of one file. The manual lists its arrays."""
+    file = Arrays(path, options.unread, links=options.task == "link")
     adjacency = file.matrix("adj")
     attributes = file.matrix("attr")
-    count = _node_count(file, adjacency, attributes, request.task)
+    count = _node_count(file, adjacency, attributes, options.task)
     graph_of = file.take("node_graph", count, index=True)
     node_graph = np.zeros(count, np.int32)
     if graph_of is not None:
@@ -48,7 +48,7 @@ def read_npz(path: Path, request: Request) -> Graphs:
     nodes = [] if features is None else [parts.numbered(features)]
     if (elements := file.take("atomic_numbers", count, index=True)) is not None:
         nodes.append(parts.one_hot(path, "atomic_number", elements))
-    labels = _label_fields(file, request, node_graph)
+    labels = _label_fields(file, options, node_graph)
     dated = "times" in file.arrays and file.arrays["times"].dtype.kind == "M"
     return Graphs(
         senders=senders.astype(np.int32),
@@ -57,7 +57,7 @@ def read_npz(path: Path, request: Request) -> Graphs:
         dated=dated,
         node_graph=node_graph,
         positions=None if positions is None else positions.astype(np.float32),
-        splits=_splits(file, request, len(labels["labels"])),
+        splits=_splits(file, options, len(labels["labels"])),
         ids=file.names("node_names", count) if labels["task"] in ("node", "link") else (),
         **parts.feature_fields(count, nodes, edges),
         **labels,
@@ -115,12 +115,12 @@ def _as_integers(ends: np.ndarray) -> np.ndarray:
     return ends if ends.dtype.kind == "i" else ends.astype(np.int64)
 
 
-def _label_fields(file: Arrays, request: Request, node_graph: np.ndarray) -> dict[str, Any]:
+def _label_fields(file: Arrays, options: ReadOptions, node_graph: np.ndarray) -> dict[str, Any]:
     if (matrix := file.matrix("labels")) is not None:
         file.arrays["labels"] = _marked_classes(file.path, matrix)
-    task, values = _labels(file, request.task, len(node_graph), node_graph.max() + 1)
+    task, values = _labels(file, options.task, len(node_graph), node_graph.max() + 1)
     is_text = values is not None and values.dtype.kind == "U"
-    if values is not None and is_text and request.labelled and parts.are_names(values):
+    if values is not None and is_text and options.labelled and parts.are_names(values):
         raise DataError(file.path, "'labels' holds names and not classes: most of them appear only once")
     fields = parts.label_fields(task, values, node_graph)
     if task != "regression" and not is_text and (names := file.names("class_names")):
@@ -132,7 +132,7 @@ def _label_fields(file: Arrays, request: Request, node_graph: np.ndarray) -> dic
 
 
 def _marked_classes(path: Path, matrix: sparse.csr_array) -> np.ndarray:
-    """The column that each row marks, or NaN."""
+    """Return the column that each row marks, or NaN."""
     marks = np.diff(matrix.indptr)
     for row in np.flatnonzero(marks > 1)[:1]:
         raise DataError(path, f"row {row} of the matrix 'labels' has {marks[row]} classes, and may have one")
@@ -165,10 +165,10 @@ def _labels(file: Arrays, task: Task | None, nodes: int, graphs: int) -> tuple[T
     return task, parts.without_withheld(values)
 
 
-def _splits(file: Arrays, request: Request, count: int) -> dict[str, np.ndarray]:
+def _splits(file: Arrays, options: ReadOptions, count: int) -> dict[str, np.ndarray]:
     choices = {name: _choices(file, name, count) for name in ("train", "val", "test") if name in file.arrays}
     most = max(map(len, choices.values()), default=0)
-    chosen = request.choose_split(file.path, [str(number) for number in range(most)])
+    chosen = options.choose_split(file.path, [str(number) for number in range(most)])
     members = {}
     for name, rows in choices.items():
         if len(rows) not in (1, most):  # one test mask may serve every split
@@ -179,7 +179,7 @@ def _splits(file: Arrays, request: Request, count: int) -> dict[str, np.ndarray]
 
 
 def _choices(file: Arrays, name: str, count: int) -> np.ndarray:
-    """A row for each split. Several masks are published both as rows and as columns."""
+    """Return a row for each split. Several masks are published both as rows and as columns."""
     array = file.arrays[name]
     if array.ndim != 2 or not array.size:
         return array[None]

@@ -26,7 +26,7 @@ def read_numbers(
     columns: int | None = None,
     gaps: bool = False,
 ) -> np.ndarray:
-    """An array `[rows, columns]`. `of` says what the `rows` are; with `gaps`, an empty cell is NaN."""
+    """Read an array `[rows, columns]`. `of` names what the rows are. With `gaps`, an empty cell is NaN."""
     import pyarrow  # Slow to import, and most runs never need it.
 
     check_file(path, MAX_ARRAY_BYTES)
@@ -50,7 +50,7 @@ def read_numbers(
 
 
 def row_error(path: Path, row: int, cause: str) -> DataError:
-    """An error at the line that holds a row of `read_numbers`."""
+    """Return an error that points at the line which holds a row of `read_numbers`."""
     try:
         line, _ = next(itertools.islice(_lines(path, gaps=False), row, None))
     except (DataError, StopIteration):  # too large to read as text, or the row is all gaps

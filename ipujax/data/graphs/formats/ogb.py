@@ -11,7 +11,7 @@ from ipujax.data.files import SPLIT_NAMES, check_array, list_files, note
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Graphs, Task
 from ipujax.data.graphs.formats.numbers import read_numbers, row_error
-from ipujax.data.graphs.request import Request
+from ipujax.data.graphs.options import ReadOptions
 from ipujax.reading import DataError
 
 _SIGNS = ("num-node-list", "num-node-dict", "triplet-type-list")
@@ -24,23 +24,23 @@ _BOND = ("bond", "stereo", "conjugated")
 
 
 def _files(folder: Path) -> dict[str, Path]:
-    """By name without suffixes. Where `gunzip -k` left both copies, the plain one."""
-    return {file.name.lower().split(".csv")[0]: file for file in reversed(list_files(folder, (".csv",)))}
+    """Return a folder's CSV files by their names without suffixes."""
+    return {file.name.lower().split(".csv")[0]: file for file in list_files(folder, (".csv",))}
 
 
 def is_ogb(raw: Path) -> bool:
-    """Whether a folder holds OGB's files, which have no header, and not node and edge tables."""
+    """Return whether a folder holds OGB's files, which have no header, and not node and edge tables."""
     files = _files(raw) if raw.is_dir() else {}
     is_packed = "edge" in files and files["edge"].suffix == ".gz"
     return any(name in files for name in _SIGNS) or (is_packed and any(name in files for name in _PER_NODE))
 
 
-def read_ogb(raw: Path, request: Request) -> Graphs:
-    """The data set whose `edge.csv.gz` is in the folder `raw`."""
+def read_ogb(raw: Path, options: ReadOptions) -> Graphs:
+    """Read the data set whose `edge.csv.gz` is in the folder `raw`."""
     files = _files(raw)
-    time = next((name for name in _TIMES if name in files), None) if request.task == "link" else None
-    known = (*_GRAPH, time) if request.task == "link" else (*_GRAPH, "node-label", "graph-label")
-    request.unread.extend(sorted(file.name for name, file in files.items() if name not in known))
+    time = next((name for name in _TIMES if name in files), None) if options.task == "link" else None
+    known = (*_GRAPH, time) if options.task == "link" else (*_GRAPH, "node-label", "graph-label")
+    options.unread.extend(sorted(file.name for name, file in files.items() if name not in known))
     if "num-node-dict" in files or "triplet-type-list" in files:
         raise DataError(raw, "holds a graph with several types of node or edge, and only one type is read")
     for name in ("edge", "num-node-list", "num-edge-list"):
@@ -52,14 +52,14 @@ def read_ogb(raw: Path, request: Request) -> Graphs:
     node_graph = np.repeat(np.arange(len(node_counts), dtype=np.int32), node_counts)
     senders, receivers = _edges(files["edge"], node_counts, edge_counts)
     nodes, edges = _features(files, len(node_graph), len(senders))
-    labels = parts.label_fields(*_labels(files, request, len(node_graph), len(node_counts)), node_graph)
+    labels = parts.label_fields(*_labels(files, options, len(node_graph), len(node_counts)), node_graph)
     times = read_numbers(files[time], np.float64, rows=len(senders), of="edges", columns=1) if time else None
     return Graphs(
         senders=senders,
         receivers=receivers,
         times=None if times is None else times[:, 0],
         node_graph=node_graph,
-        splits=_splits(raw, request, len(labels["labels"])),
+        splits=_splits(raw, options, len(labels["labels"])),
         **parts.feature_fields(len(node_graph), nodes, edges),
         **labels,
     )
@@ -107,16 +107,16 @@ def _are_indices(values: np.ndarray, names: tuple[str, ...]) -> bool:
 
 
 def _labels(
-    files: dict[str, Path], request: Request, nodes: int, graphs: int
+    files: dict[str, Path], options: ReadOptions, nodes: int, graphs: int
 ) -> tuple[Task, np.ndarray | None]:
-    task = request.task
+    task = options.task
     if task == "link":
         return task, None
     if task is None and "graph-label" not in files and ("node-label" in files or graphs == 1):
         task = "node"
     kind, other = ("node", "graph") if task == "node" else ("graph", "node")
     if f"{other}-label" in files:
-        request.unread.append(files[f"{other}-label"].name)
+        options.unread.append(files[f"{other}-label"].name)
     if (path := files.get(f"{kind}-label")) is None:
         return task or "graph", None
     values = read_numbers(
@@ -136,16 +136,16 @@ def _labels(
     return task or "graph", parts.without_withheld(values[:, 0])
 
 
-def _splits(raw: Path, request: Request, count: int) -> dict[str, np.ndarray]:
+def _splits(raw: Path, options: ReadOptions, count: int) -> dict[str, np.ndarray]:
     root = raw.resolve().parent if raw.resolve().name == "raw" else raw
-    if request.task == "link":
-        request.unread.extend(folder.name for folder in root.glob("split"))
-        request.choose_split(root, [])
+    if options.task == "link":
+        options.unread.extend(folder.name for folder in root.glob("split"))
+        options.choose_split(root, [])
         return {}
     folders = sorted(path for path in root.glob("split/[!.]*") if path.is_dir())
     if not folders and (root / "split").is_dir():
         folders = [root / "split"]
-    chosen = request.choose_split(root, [folder.name for folder in folders])
+    chosen = options.choose_split(root, [folder.name for folder in folders])
     if not folders:
         return {}
     folder = folders[chosen]
@@ -154,10 +154,10 @@ def _splits(raw: Path, request: Request, count: int) -> dict[str, np.ndarray]:
         if name in SPLIT_NAMES:
             members[SPLIT_NAMES[name]] = read_numbers(file, np.int32, columns=1)[:, 0]
         else:
-            request.unread.append(file.name)
+            options.unread.append(file.name)
     pickles = [file.name for file in list_files(folder, (".pt",))]
-    request.unread.extend(pickles)
-    if pickles and not members and request.labelled:
+    options.unread.extend(pickles)
+    if pickles and not members and options.labelled:
         raise DataError(
             folder, "holds pickles, which are never read; save the indices as train.csv and so on"
         )

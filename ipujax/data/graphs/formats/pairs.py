@@ -10,7 +10,7 @@ from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Graphs
 from ipujax.data.graphs.formats.edge_lists import RECEIVER, SENDER
 from ipujax.data.graphs.links import Links
-from ipujax.data.graphs.request import Request, listed
+from ipujax.data.graphs.options import ReadOptions, listed
 from ipujax.data.graphs.times import read_comparable_times, read_times, time_column
 from ipujax.data.tables.cells import column_key
 from ipujax.data.tables.labels import is_missing
@@ -29,12 +29,12 @@ def read_ids(table: Table, column: str, *known: Container[str]) -> list[str]:
     return ids
 
 
-def read_lone_edges(path: Path, request: Request) -> Graphs:
+def read_lone_edges(path: Path, options: ReadOptions) -> Graphs:
     """Read a graph from its edges alone. The nodes are those that the edges name, and have no features."""
-    request.choose_split(path, [])
+    options.choose_split(path, [])
     table = read_table(path, (*SENDER, *RECEIVER))
-    ids = sorted({name for end in _ends(table) for name in read_ids(table, end, request.known_ids)})
-    time = time_column(table, request.time_column)
+    ids = sorted({name for end in _ends(table) for name in read_ids(table, end, options.known_ids)})
+    time = time_column(table, options.time_column)
     senders, receivers = _pairs(table, ids, time)
     times, dated = read_times(table, time) if time else (None, False)
     node_graph = np.zeros(len(ids), np.int32)

@@ -10,12 +10,12 @@ from ipujax.data.files import list_files
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Graphs
 from ipujax.data.graphs.formats.numbers import read_numbers, row_error
-from ipujax.data.graphs.request import Request
+from ipujax.data.graphs.options import ReadOptions
 from ipujax.reading import DataError
 
 
-def read_tu(adjacency: Path, request: Request) -> Graphs:
-    """The data set whose `NAME_A.txt` is `adjacency`."""
+def read_tu(adjacency: Path, options: ReadOptions) -> Graphs:
+    """Read the data set whose `NAME_A.txt` is `adjacency`."""
     prefix = adjacency.name[: -len("A.txt")]
     files = {
         file.name[len(prefix) : -len(".txt")].lower(): file
@@ -43,9 +43,9 @@ def read_tu(adjacency: Path, request: Request) -> Graphs:
     graph_count = int(node_graph.max()) + 1
     senders, receivers = read_numbers(adjacency, np.int32, columns=2).T - 1
     parts.check_edges(senders, receivers, node_graph, functools.partial(row_error, adjacency), first_id=1)
-    request.choose_split(adjacency.parent, [])
+    options.choose_split(adjacency.parent, [])
 
-    task = request.task
+    task = options.task
     if task is None and "graph_labels" not in files:
         task = "regression" if "graph_attributes" in files else "node" if graph_count == 1 else None
     task = task or "graph"
@@ -57,7 +57,7 @@ def read_tu(adjacency: Path, request: Request) -> Graphs:
         values = None if classes is None else classes[:, 0]
     nodes = features("node", len(node_graph))
     edges = features("edge", len(senders))
-    request.unread.extend(file.name for name, file in files.items() if name != "readme")
+    options.unread.extend(file.name for name, file in files.items() if name != "readme")
     return Graphs(
         senders=senders,
         receivers=receivers,

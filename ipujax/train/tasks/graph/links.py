@@ -96,7 +96,7 @@ class SampledLinks(Sampled):
 
 
 def split_links(config: RunConfig, graphs: Graphs, notes: list[str]) -> tuple[Links, Splits]:
-    """The graph's distinct links, and their splits. `notes` is told what was left out and held out."""
+    """Return the graph's distinct links and their splits, and add to `notes` what was left or held out."""
     if len(graphs) > 1:
         raise ValueError(f"task link takes one graph, and the data has {len(graphs):,}")
     listed = _listed(graphs)
@@ -153,7 +153,7 @@ def _node_types(graphs: Graphs) -> np.ndarray:
 
 
 def new_links(graphs: Graphs, asked: Links | None, *, config: RunConfig, **fields: Any) -> SampledLinks:
-    """The pairs that are `asked` about, or else the graph's own edges. Messages cross all the others."""
+    """Return the pairs that are `asked` about, or else the graph's edges. Messages cross all the others."""
     listed = _listed(graphs)
     links = listed if asked is None else asked
     messages = listed.distinct(config.directed).adjacency(len(graphs.node_graph), config.directed)

@@ -24,8 +24,8 @@ import numpy as np
 from scipy import sparse
 
 from ipujax.data import Graphs
+from ipujax.data.graphs.options import listed
 from ipujax.data.graphs.parts import NO_FEATURES
-from ipujax.data.graphs.request import listed
 from ipujax.train.config import RunConfig
 
 Names = dict[str, Any]

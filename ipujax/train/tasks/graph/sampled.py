@@ -15,10 +15,10 @@ from ipujax.train.tasks.graph.sets import GraphData
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Sampled(GraphData):
-    """`graphs.nodes` holds features, or each node's row of the learned table."""
+    """A data set of sampled trees. `graphs.nodes` holds features, or each node's row of a learned table."""
 
     def lazy_rows(self, items: np.ndarray, rng: np.random.Generator, make: Any, *sources: Any) -> LazyRows:
-        """Rows by `make(seed, items)`, which reads the nodes and `sources`."""
+        """Return rows that `make(seed, items)` draws when they are wanted, from the nodes and `sources`."""
         nodes = self.graphs.nodes
         features = (nodes.data, nodes.indices, nodes.indptr) if sparse.issparse(nodes) else (nodes,)
         return LazyRows(items, functools.partial(make, rng.integers(2**63)), (*features, *sources))
@@ -26,6 +26,8 @@ class Sampled(GraphData):
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class SampledNodes(Sampled):
+    """A data set whose items are nodes, each of which is the root of one tree."""
+
     adjacency: Adjacency
 
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> LazyRows:
@@ -53,12 +55,13 @@ class SampledNodes(Sampled):
 
 
 def sampled_nodes(graphs: Graphs, **fields: Any) -> SampledNodes:
+    """Return the data set of the nodes of `graphs`, with these other `fields`."""
     adjacency = Adjacency.of(graphs.senders, graphs.receivers, len(graphs.node_graph))
     return SampledNodes(graphs=without_edges(graphs), adjacency=adjacency, **fields)
 
 
 def without_edges(graphs: Graphs) -> Graphs:
-    """Frees the lists of edges. Features go row by row, since otherwise each batch would copy them all."""
+    """Free the lists of edges, and lay the features out row by row so that no batch copies them all."""
     none = np.zeros(0, np.int32)
     nodes = graphs.nodes if sparse.issparse(graphs.nodes) else np.ascontiguousarray(graphs.nodes)
     return dataclasses.replace(graphs, nodes=nodes, senders=none, receivers=none)

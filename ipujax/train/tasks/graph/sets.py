@@ -15,10 +15,12 @@ from ipujax.train.tasks.datasets import Answerable
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class GraphData(Answerable):
+    """A data set whose items are the nodes, the links or the graphs of `graphs`."""
+
     graphs: Graphs  #: with regression targets standardised by `names["mean"]` and `names["scale"]`
 
     def id_of(self, item: int) -> str | int:
-        """What the files call a node or a graph."""
+        """Return what the files call a node or a graph."""
         return self.graphs.ids[item] if self.graphs.ids else item
 
     def export(self, folder: Path, module: Any, params: Any) -> None:

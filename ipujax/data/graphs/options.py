@@ -13,8 +13,8 @@ _MOST_LISTED = 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Request:
-    """The arguments of `read_graphs`."""
+class ReadOptions:
+    """The arguments of `read_graphs`, as the reader of each format gets them."""
 
     label_column: str | None
     task: Task | None
@@ -37,7 +37,7 @@ class Request:
         return {name.partition("=")[0] for name in self.features if "=" in name}
 
     def choose_split(self, path: Path, names: Sequence[str]) -> int:
-        """Which of the files' ways to divide the data is wanted."""
+        """Return the index of the wanted one among the files' ways to divide the data."""
         if self.split is None:
             if len(names) > 1 and self.labelled:
                 note(
@@ -50,6 +50,6 @@ class Request:
 
 
 def listed(names: Sequence[str]) -> str:
-    """Names from a user's file, for a message."""
+    """Quote names from a user's file for a message, and shorten a long list."""
     shown = ", ".join(repr(name[:40]) for name in names[:_MOST_LISTED])
     return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED:,} more"

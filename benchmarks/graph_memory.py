@@ -2,26 +2,27 @@
 
 As tables it has one feature, since a table of 64 would pass the limit on a file's size.
 
-Usage: python tests/data/measure_graphs.py npz|csr|ogb|tables NODES
+Usage: python benchmarks/graph_memory.py npz|csr|ogb|tables NODES
 """
 
+import argparse
 import concurrent.futures
 import gzip
 import resource
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow.csv
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from ipujax import data
 
 
-def write_csv(path, columns):
-    """OGB's files are packed, and have no header."""
+def write_csv(path: Path, columns: dict[str, ArrayLike]) -> None:
+    """Write a table. OGB's files are gzipped, and have no header."""
     is_ogb = path.suffix == ".gz"
     with gzip.open(path, "wb", 1) if is_ogb else path.open("wb") as file:
         pyarrow.csv.write_csv(
@@ -29,7 +30,7 @@ def write_csv(path, columns):
         )
 
 
-def write(folder, form, count):
+def write(folder: Path, form: str, count: int) -> None:
     rng = np.random.default_rng(0)
     senders, receivers = rng.integers(count, size=(2, 10 * count))
     features = rng.standard_normal((count, 64), np.float32).round(3)
@@ -56,14 +57,18 @@ def write(folder, form, count):
         write_csv(folder / "edges.csv", ends)
 
 
-def peak_megabytes():
+def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("form", choices=("npz", "csr", "ogb", "tables"))
+    parser.add_argument("nodes", type=int, nargs="?", default=1_000_000)
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         with concurrent.futures.ProcessPoolExecutor(1) as writer:  # so that its memory is not counted
-            writer.submit(write, Path(folder), sys.argv[1], int(sys.argv[2])).result()
+            writer.submit(write, Path(folder), args.form, args.nodes).result()
         before_megabytes = peak_megabytes()
         start_seconds = time.process_time()
         graphs = data.read_graphs(folder, sparse=True)
