@@ -183,9 +183,9 @@ def test_old_names_load_and_a_missing_head_stays_fresh(tmp_path):
     }
     save_file(old | {"classifier.bias": np.zeros(9, np.float32)}, file)
     fresh = random_params(models.BertClassifier(CONFIG, 3), seed=1)
-    jax.tree.map(
-        np.testing.assert_array_equal, models.load_bert_params(tmp_path, fresh), fresh | {"bert": encoder}
-    )
+    with pytest.warns(UserWarning, match="no values for the head"):
+        loaded = models.load_bert_params(tmp_path, fresh)
+    jax.tree.map(np.testing.assert_array_equal, loaded, fresh | {"bert": encoder})
 
 
 def test_bad_checkpoints_are_refused(tmp_path):

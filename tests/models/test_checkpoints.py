@@ -38,7 +38,7 @@ def assert_equal(got, expected):
     jax.tree.map(np.testing.assert_array_equal, got, expected)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "distilbert"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "distilbert", "mpnet"])
 @pytest.mark.parametrize(
     ("task", "build"),
     [
@@ -107,6 +107,7 @@ def test_shards_in_bfloat16_that_keep_the_other_of_two_tied_tensors(tmp_path):
         models.load_bert_params(tmp_path, params)
 
 
+@pytest.mark.filterwarnings("ignore:.*no values for the head")
 @pytest.mark.parametrize(
     ("stored", "classes", "outputs"),
     [
@@ -131,7 +132,8 @@ def test_a_tagger_is_not_taken_for_a_classifier(tmp_path):
     exported(tmp_path, models.BertTagger(CONFIG, 3))
     model = models.BertClassifier(CONFIG, 3)
     fresh = random_params(model, seed=1)
-    assert_equal(models.load_bert_params(tmp_path, fresh)["classifier"], fresh["classifier"])
+    with pytest.warns(UserWarning, match="no values for the head's classifier, pooler"):
+        assert_equal(models.load_bert_params(tmp_path, fresh)["classifier"], fresh["classifier"])
     with pytest.raises(data.DataError, match=r"classifier\.bias is missing"):
         models.load_bert_params(tmp_path, shapes(model))
 
@@ -142,6 +144,19 @@ def test_a_tagger_is_not_taken_for_a_classifier(tmp_path):
         ({"hidden_act": "mish"}, "hidden_act is 'mish', and those that work are gelu"),
         ({"position_embedding_type": "relative_key"}, "only 'absolute' is supported"),
         ({"hidden_size": None}, "has no hidden_size"),
+        ({"is_causal": True}, "is_causal is True"),
+        ({"pruned_heads": {"0": [1]}}, "has a pruned_heads"),
+        ({"transformers_weights": "other.safetensors"}, "has a transformers_weights"),
+        (
+            {"model_type": "mpnet", "relative_attention_num_buckets": 64},
+            "relative_attention_num_buckets is 64",
+        ),
+        ({"model_type": "modernbert", "decoder_bias": False}, "decoder_bias is False"),
+        ({"model_type": "modernbert", "layer_types": ["full_attention"] * 2}, "layer_types must be"),
+        (
+            {"model_type": "modernbert", "rope_parameters": {"full_attention": {"rope_type": "yarn"}}},
+            "rope_parameters is",
+        ),
         ({"pad_token_id": -1}, "pad_id must be an integer from 0"),
     ],
 )
@@ -150,3 +165,59 @@ def test_what_the_encoder_does_not_compute_is_refused(changes, cause, tmp_path):
     change_config(tmp_path, **changes)
     with pytest.raises(data.DataError, match=cause):
         models.load_bert_config(tmp_path)
+
+
+def test_a_tagger_of_two_classes_is_not_taken_for_a_span_predictor_of_the_same_tensors(tmp_path):
+    config = models.family_named("modernbert-base").preset(
+        "modernbert-base", vocab_size=23, layers=1, hidden=8, heads=2
+    )
+    exported(tmp_path, models.BertTagger(config, 2))
+    with pytest.raises(data.DataError, match=r"classifier\.bias is missing"):
+        models.load_bert_params(tmp_path, shapes(models.BertSpanPredictor(config)))
+
+
+def test_tied_tensors_that_differ_are_followed_or_refused(tmp_path):
+    model, file = models.BertMaskedLM(CONFIG), tmp_path / "model.safetensors"
+    words = exported(tmp_path, model)["bert"]["embeddings"]["word"]
+    bias = np.arange(23, dtype=np.float32)
+    save_file(
+        load_file(file) | {"cls.predictions.decoder.bias": bias, "cls.predictions.decoder.weight": words},
+        file,
+    )
+    assert_equal(models.load_bert_params(tmp_path, shapes(model))["vocab_bias"], bias)
+    save_file(load_file(file) | {"cls.predictions.decoder.weight": -words}, file)
+    with pytest.raises(
+        data.DataError, match=r"tie_word_embeddings is true, but cls\.predictions\.decoder\.weight"
+    ):
+        models.load_bert_params(tmp_path, shapes(model))
+    models.load_bert_params(tmp_path, shapes(models.Bert(CONFIG)))  # it has no use for that matrix
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "build"),
+    [
+        ("bert", "classifier_dropout", lambda config: models.BertTagger(config, 2)),
+        ("distilbert", "seq_classif_dropout", lambda config: models.BertClassifier(config, 2)),
+        ("distilbert", "qa_dropout", models.BertSpanPredictor),
+    ],
+)
+def test_a_heads_own_dropout_is_followed_until_the_run_sets_another(family, key, build, tmp_path):
+    def draws(config):
+        model = build(config)
+        forward = jax.make_jaxpr(
+            lambda p, key: model.apply({"params": p}, BATCH, True, rngs={"dropout": key})
+        )
+        return str(forward(shapes(model), jax.random.key(0))).count("name=_bernoulli")
+
+    exported(tmp_path, build(CONFIG.replace(family=family, hidden_dropout=0.0, attention_dropout=0.0)))
+    assert draws(models.load_bert_config(tmp_path)) == 0
+    change_config(tmp_path, **{key: 0.5})
+    config = models.load_bert_config(tmp_path)
+    assert draws(config) == 1 and draws(config.replace(hidden_dropout=0.1).with_dropouts(0.0, 0.0)) == 0
+
+
+def test_labels_that_contradict_their_count_are_refused(tmp_path):
+    exported(tmp_path, models.BertClassifier(CONFIG, 3))
+    change_config(tmp_path, num_labels=2)
+    with pytest.raises(data.DataError, match="num_labels is 2, but id2label has 3 names"):
+        models.load_head(tmp_path)

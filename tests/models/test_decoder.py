@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from ipujax.models import Decoder, DecoderConfig, export_decoder, load_decoder_config, load_decoder_params
 from ipujax.models.text.decoder import RotaryScaling
@@ -65,6 +66,10 @@ def test_an_export_loads_as_it_was(family, tmp_path):
         ({"sliding_window": 4096}, "sliding_window is 4096"),
         ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window is True"),
         ({"model_type": "qwen2", "layer_types": ["sliding_attention"]}, "layer_types"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size is 8"),
+        ({"per_layer_config": {"0": {"hidden_act": "relu"}}}, "per_layer_config"),
+        ({"tie_word_embeddings": None}, "tied must be true or false"),
         ({"attention_bias": True}, "attention_bias is True"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_key_value_heads": 5}, "multiple of key_heads"),
@@ -89,3 +94,40 @@ def test_a_preset_has_its_published_number_of_parameters(name, count):
 
     one = parameters(1)
     assert one + (parameters(2) - one) * (DecoderConfig.preset(name).layers - 1) == count
+
+
+def settings(file):
+    return json.loads(file.read_text())
+
+
+def test_an_export_keeps_the_token_ids_and_the_settings_for_generation(tmp_path):
+    source, copy, params = tmp_path / "source", tmp_path / "copy", random_params(Decoder(CONFIGS["llama"]))
+    export_decoder(source, CONFIGS["llama"], params)
+    assert settings(source / "config.json")["bos_token_id"] is None  # not that of Llama's vocabulary
+    kept = dict(bos_token_id=7, pad_token_id=8, eos_token_id=3, top_k=5)
+    generation = dict(eos_token_id=[9, 3], repetition_penalty=1.2)
+    (source / "config.json").write_text(json.dumps(settings(source / "config.json") | kept))
+    (source / "generation_config.json").write_text(json.dumps(generation))
+    config = load_decoder_config(source)
+    export_decoder(copy, config, params)
+    assert config.end_ids == (3, 9) and kept.items() <= settings(copy / "config.json").items()
+    assert settings(copy / "generation_config.json") == generation
+    export_decoder(copy, config.replace(end_ids=(4,)), params)
+    assert load_decoder_config(copy).end_ids == (4,)
+
+
+def test_a_tied_decoder_with_another_output_matrix_is_refused(tmp_path):
+    params, file = random_params(Decoder(CONFIGS["qwen2"])), tmp_path / "model.safetensors"
+    export_decoder(tmp_path, CONFIGS["qwen2"], params)
+    save_file(load_file(file) | {"lm_head.weight": -params["embeddings"]["word"]}, file)
+    with pytest.raises(DataError, match=r"tie_word_embeddings is true, but lm_head\.weight differs"):
+        load_decoder_params(tmp_path, params)
+
+
+@pytest.mark.parametrize(
+    ("family", "field", "value"),
+    [("gpt2", "key_heads", 2), ("gptj", "rotary_base", 50), ("llama", "rotary_width", 2)],
+)
+def test_an_export_that_would_compute_something_else_is_refused(family, field, value, tmp_path):
+    with pytest.raises(ValueError, match=f"{field} is {value}, which a checkpoint"):
+        export_decoder(tmp_path, CONFIGS[family].replace(**{field: value}), {})
