@@ -1,6 +1,7 @@
 """Use a trained or published model on new input.
 
-It prints one line for each input. A masked LM fills in each [MASK], and a span model needs a --context.
+It prints one line for each input, even a blank one. A masked LM fills in each [MASK], and a span model
+needs a --context.
 """
 
 import argparse
@@ -133,6 +134,8 @@ def _cell(value: Any) -> str:
 
 
 def _words(value: Any) -> str:
+    if value is None:
+        return ""
     if isinstance(value, dict):
         return " ".join(f"{_words(name)}={_words(item)}" for name, item in value.items())
     if isinstance(value, list):

@@ -20,7 +20,8 @@ from ipujax.data.text.detection import text_task
 from ipujax.data.text.documents import read_documents
 from ipujax.data.text.entities import Sentence, entity_scores
 from ipujax.data.text.examples import Examples, read_examples
-from ipujax.data.text.sequences import encode_texts, mask_tokens, pack_sequences, split_documents
+from ipujax.data.text.rows import pack_sequences
+from ipujax.data.text.sequences import encode_texts, mask_tokens, split_documents
 from ipujax.data.text.spans import SpanFeatures, answer_scores, best_answers, span_features
 from ipujax.data.text.squad import Question, read_questions
 from ipujax.data.text.tagged import read_sentences

@@ -50,6 +50,7 @@ _LIMITS = {
     "outputs": 2**24,
     "sequence_length": 2**17,
     "cache_length": 2**20,
+    "pack_texts": 2**17,
     "pack_graphs": 2**20,
     "pack_nodes": 2**24,
     "pack_edges": 2**27,
@@ -117,8 +118,12 @@ class RunConfig:
     pairs: bool | None = _data("whether each text has a second half; from the data")
     label_column: str | None = _data("the table column that holds the label")
     time_column: str | None = _data("the column of the edge table that holds the time, for links")
-    sequence_length: int | None = _data("tokens in a row", within=(lambda x: x >= 8, "at least 8"))
-    packing: bool = _data("put several sequences in a row for a language model", True)
+    sequence_length: int | None = _data(
+        "tokens in a row; by default enough for the longest labelled text",
+        within=(lambda x: x >= 8, "at least 8"),
+    )
+    packing: bool = _data("put several short texts in a row", True)
+    pack_texts: int | None = _data("the most labelled texts or sentences that share a row; from the data")
     mask_rate: float = _data("share of tokens hidden for masked LM", 0.15, _PROPORTION)
     directed: bool = _data("keep edges as listed, without adding their reverses", False)
     split: str | None = _data("which of a graph file's splits to use: a number from 0, or OGB's name")

@@ -7,7 +7,7 @@ from ipujax.train.config import RunConfig
 _TEXT_ONLY = (
     "vocab_size", "attention_dropout", "text_column", "sequence_length", "packing", "mask_rate",
     "recompute_layers", "activation", "fused_qkv", "float32_norms", "pair_column", "pairs",
-    "cache_length",
+    "cache_length", "pack_texts",
 )  # fmt: skip
 _GRAPHS_ONLY = (
     "directed", "pack_graphs", "pack_nodes", "pack_edges", "node_features", "edge_features", "positions",
@@ -25,9 +25,9 @@ _UNUSED_BY_GRAPH_MODEL = {
     "gnn": ("heads",),  # it never stands for GAT
 }
 _UNUSED_BY_TASK = {
-    "mlm": ("outputs", "label_column", "pair_column", "pairs"),
+    "mlm": ("outputs", "label_column", "pair_column", "pairs", "pack_texts"),
     "tagging": ("pair_column", "pairs"),
-    "span": ("outputs", "label_column", "text_column", "pair_column", "pairs"),
+    "span": ("outputs", "label_column", "text_column", "pair_column", "pairs", "packing", "pack_texts"),
     "node": _LINKS_ONLY,
     "link": ("outputs", "split"),
     **dict.fromkeys(("graph", "regression"), ("fanout", *_LINKS_ONLY, *_TABLE)),
@@ -45,8 +45,8 @@ def unused_keys(config: RunConfig) -> dict[str, str]:
         unused |= dict.fromkeys(_TABLE, "a graph without fanout")
     if config.task not in (None, "mlm"):
         unused["mask_rate"] = f"task {config.task}"
-    if config.task not in (None, "mlm", "clm"):
-        unused["packing"] = f"task {config.task}"
+    if not config.packing:
+        unused["pack_texts"] = "a run without packing"
     unused |= dict.fromkeys(_UNUSED_BY_TASK.get(config.task or "", ()), f"task {config.task}")
     if config.is_text:
         by_model = _GRAPHS_ONLY + (_UNUSED_BY_DECODERS if config.is_decoder else ("cache_length",))

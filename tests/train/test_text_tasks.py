@@ -102,7 +102,8 @@ def test_a_tagging_task_that_no_word_solves_alone(tmp_path):
         result.config.task == "tagging" and result.metrics["test_f1"] == result.metrics["test_accuracy"] == 1
     )
     with pytest.warns(UserWarning, match="1 of 3 sentences .* go in parts"):
-        answers = predict(tmp_path / "run", ["in fox now", ["by", "fox", "now"], "now " * 20])
+        texts = ["in fox now", ["by", "fox", "now"], "now " * 20]
+        answers = predict(tmp_path / "run", texts, sequence_length=8)
     assert answers[0] == {"words": ["in", "fox", "now"], "labels": ["O", "B-LOC", "O"]}
     assert answers[1]["labels"] == ["O", "B-PER", "O"] and len(answers[2]["labels"]) == 20
 

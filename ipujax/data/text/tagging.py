@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ipujax.data.text.entities import Sentence
+from ipujax.data.text.rows import Sequences, one_to_a_row
 from ipujax.data.text.sequences import room_for_text
 from ipujax.data.tokenizers.tokenizer import Tokenizer
 
@@ -26,31 +27,37 @@ class TagFeatures(NamedTuple):
 def tag_features(
     tokenizer: Tokenizer, sentences: Sequence[Sentence], classes: Sequence[str], length: int
 ) -> TagFeatures:
-    """At least one row for each sentence that has words. `labels` index `classes`."""
+    """Return at least one row for each sentence that has words. `labels` index `classes`."""
+    sequences, owners = tag_sequences(tokenizer, sentences, classes, length)
+    return TagFeatures(one_to_a_row(sequences, length), owners)
+
+
+def tag_sequences(
+    tokenizer: Tokenizer, sentences: Sequence[Sentence], classes: Sequence[str], length: int
+) -> tuple[Sequences, np.ndarray]:
+    """Return the `tokens`, `labels` and `weights` of each part of a sentence, and the sentence's index."""
     frame = tokenizer.frame()
     room = room_for_text(frame, length)
     index = {name: i for i, name in enumerate(classes)}
     encoded = iter(tokenizer.encode_words([word for sentence in sentences for word in sentence.words]))
-    windows = []
+    sequences: dict[str, list[np.ndarray]] = {"tokens": [], "labels": [], "weights": []}
+    owners = []
     for number, sentence in enumerate(sentences):
         words = [next(encoded)[:room] for _ in sentence.words]
-        labels = [index[tag] for tag in sentence.tags] or [0] * len(words)
-        windows += [(number, words[part], labels[part]) for part in _parts(list(map(len, words)), room)]
-
-    dtypes = {"tokens": np.int32, "segments": np.int32, "labels": np.int32, "weights": np.float32}
-    batch = {name: np.zeros((len(windows), length), dtype) for name, dtype in dtypes.items()}
-    for row, (_, words, labels) in enumerate(windows):
-        tokens, _ = frame.around(np.concatenate(words))
-        firsts = list(itertools.accumulate(map(len, words[:-1]), initial=len(frame.specials[0])))
-        batch["tokens"][row, : len(tokens)] = tokens
-        batch["segments"][row, : len(tokens)] = 1
-        batch["labels"][row, firsts] = labels
-        batch["weights"][row, firsts] = 1
-    return TagFeatures(batch, np.array([window[0] for window in windows], np.int32))
+        tags = [index[tag] for tag in sentence.tags] or [0] * len(words)
+        for part in _parts(list(map(len, words)), room):
+            tokens, _ = frame.around(np.concatenate(words[part]))
+            firsts = list(itertools.accumulate(map(len, words[part][:-1]), initial=len(frame.specials[0])))
+            labels, weights = np.zeros(len(tokens), np.int32), np.zeros(len(tokens), np.float32)
+            labels[firsts], weights[firsts] = tags[part], 1
+            for column, values in zip(sequences.values(), (tokens, labels, weights)):
+                column.append(values)
+            owners.append(number)
+    return sequences, np.array(owners, np.int32)
 
 
 def _parts(sizes: Sequence[int], room: int) -> Iterator[slice]:
-    """Runs of whole words that fit a row."""
+    """Yield runs of whole words that fit a row."""
     start = used = 0
     for at, size in enumerate(sizes):
         if used + size > room:

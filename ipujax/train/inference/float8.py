@@ -1,5 +1,6 @@
 """Prediction in float8, with what it gains in modeled time and what it changes in the answers."""
 
+import math
 import statistics
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import optax
 import ipujax
 from ipujax.train.config import RunConfig
 from ipujax.train.inference.forward import call_rows, pipelined
-from ipujax.train.tasks.datasets import Batches, row_count
+from ipujax.train.tasks.datasets import Batches, row_groups
 from ipujax.train.tasks.objectives import Task
 
 Answers = list[dict[str, Any]]
@@ -94,6 +95,7 @@ class Float8Model:
 
 
 def _evenly_spaced(rows: Any, size: int) -> Any:
-    """A batch from all over the input, which may be sorted."""
-    count = row_count(rows)
-    return Batches(rows, size, np.linspace(0, count - 1, min(size, count)).astype(int)).share(0)
+    """Return a batch from all over the input, which may be sorted."""
+    groups = row_groups(rows)
+    count = min(math.ceil(size / groups.shape[1]), len(groups))
+    return Batches(rows, size, groups[np.linspace(0, len(groups) - 1, count).astype(int)].ravel()).share(0)

@@ -146,6 +146,8 @@ def open_model(run: str | os.PathLike[str]) -> Model:
     config = export.config.replace(pretrained=export.folder if export.config.is_bert else None)
     if config.task == "classification":
         config = config.with_defaults(pairs=False)  # 0.1.0 knew no pairs
+    if config.is_bert:
+        return Model(*text_inputs.trained(config, export.names), export.folder)
     return Model(config, export.names, export.folder)
 
 

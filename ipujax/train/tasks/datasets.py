@@ -60,7 +60,7 @@ class Dataset(abc.ABC):
     def epoch(self, items: np.ndarray, index: int) -> "Batches":
         rng = np.random.default_rng([self.config.seed, _TRAINING, index])
         rows = self.rows(rng.permutation(items), rng)
-        return Batches(rows, self.config.need("batch_size"), rng.permutation(row_count(rows)))
+        return Batches(rows, self.config.need("batch_size"), rng.permutation(row_groups(rows)).ravel())
 
     def partitions(self) -> list[Splits]:
         """The splits of each training run: one, or one for each fold."""
@@ -97,9 +97,10 @@ class LazyRows:
     items: np.ndarray
     make: Callable[[np.ndarray], Any]  #: new arrays, with the rows of these items
     sources: tuple[np.ndarray, ...]  #: all else that the rows depend on
+    group: int = 1  #: so many rows in turn are the folds of one packed row, and must stay together
 
     def padded(self, chosen: np.ndarray, size: int) -> Any:
-        batch = self.make(self.items[np.pad(chosen, (0, size - len(chosen)))])
+        batch = self.make(self.items[np.r_[chosen, np.arange(size - len(chosen)) % self.group]])
         for leaf in jax.tree.leaves(batch):
             leaf[len(chosen) :] = 0
         return batch
@@ -148,6 +149,11 @@ def splitting_rng(config: RunConfig) -> np.random.Generator:
 
 def row_count(rows: Any) -> int:
     return len(rows.items if isinstance(rows, LazyRows) else jax.tree.leaves(rows)[0])
+
+
+def row_groups(rows: Any) -> np.ndarray:
+    """Return the numbers of the rows, with those that must stay together on one line."""
+    return np.arange(row_count(rows)).reshape(-1, rows.group if isinstance(rows, LazyRows) else 1)
 
 
 def one_ahead(batches: Iterator[Any]) -> Generator[Any, None, None]:

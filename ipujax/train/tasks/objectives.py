@@ -15,8 +15,10 @@ import optax
 
 from ipujax import models
 from ipujax.data import GraphPack, Neighbourhoods
+from ipujax.data.text.sequences import masked_count
 from ipujax.train.config import RunConfig
 from ipujax.train.defaults import text_config
+from ipujax.train.tasks.text import packing
 
 _xent = optax.softmax_cross_entropy_with_integer_labels
 
@@ -65,6 +67,10 @@ class Task:
             return models.GAT(heads=c.need("heads"), **sizes)
         return {"gcn": models.GCN, "gin": models.GIN, "sage": models.GraphSAGE}[c.model](**sizes)
 
+    @property
+    def _counts_texts(self) -> bool:
+        return self.config.is_bert and self.config.task in ("classification", "regression", "tagging")
+
     def batch_shapes(self, rows: int) -> Any:
         def array(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((rows, *shape), dtype)
@@ -78,15 +84,21 @@ class Task:
             }
         if c.is_bert:
             length = c.need("sequence_length")
-            batch = {"tokens": ints(length), "segments": ints(length)}
+            count = packing.texts_per_row(c) if self._counts_texts else 1
+            width = length // count
+            batch = {"tokens": ints(width), "segments": ints(width)}
+            if count > 1:
+                batch["positions"] = ints(width)
             if c.task in ("classification", "regression"):
                 batch |= {"labels": ints() if c.task == "classification" else floats(1), "weights": floats()}
-                return batch | {"types": ints(length)} if c.pairs else batch
+                if count > 1:
+                    batch["starts"] = ints()
+                return batch | {"types": ints(width)} if c.pairs else batch
             if c.task == "tagging":
-                return batch | {"labels": ints(length), "weights": floats(length)}
+                return batch | {"labels": ints(width), "weights": floats(width)}
             if c.task == "span":
                 return batch | {"types": ints(length), "labels": ints(2), "weights": floats()}
-            slots = max(round(c.mask_rate * length), 1)
+            slots = masked_count(length, c.mask_rate)
             batch |= {"masked_positions": ints(slots), "labels": ints(slots), "weights": floats(slots)}
             return batch | {"positions": ints(length)} if c.packing else batch
         if c.is_sampled:
@@ -146,7 +158,13 @@ class Task:
 
     def _forward(self, params: Any, piece: Any, key: jax.Array | None) -> jax.Array:
         rngs = None if key is None else {"dropout": key}
-        outputs: Any = self.module.apply({"params": params}, piece, train=key is not None, rngs=rngs)
+        model: Any = functools.partial(
+            self.module.apply, {"params": params}, train=key is not None, rngs=rngs
+        )
+        if self._counts_texts:
+            outputs = packing.apply_unfolded(model, piece, self.config.need("sequence_length"))
+        else:
+            outputs = model(piece)
         return (jnp.stack(outputs, 1) if self.config.task == "span" else outputs).astype(jnp.float32)
 
     def _losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:

@@ -10,25 +10,23 @@ from ipujax.data.tables.labels import sorted_classes
 from ipujax.data.text.entities import has_entities
 from ipujax.data.tokenizers.tokenizer import Text
 from ipujax.data.tokenizers.unigram import build_unigram
-from ipujax.models import load_head
-from ipujax.models.text.decoder_files import load_end_ids
+from ipujax.models import family_of, load_end_ids, load_head
 from ipujax.train.config import RunConfig
-from ipujax.train.defaults import resolve, text_config
+from ipujax.train.defaults import resolve
 from ipujax.train.tasks.datasets import Dataset, with_facts
 from ipujax.train.tasks.text import sets as text_sets
+from ipujax.train.tasks.text.packing import texts_for_training
 
 _BUILT_VOCAB_SIZE = 4096
 _MLM_LENGTH = 64
-# The default row is just long enough for this many.
-_WHOLE_TEXTS_PERCENT = 95
-_WHOLE_SENTENCES_PERCENT = 99
+_LEAST_SPAN_LENGTH = 128
 _LISTED_CLASSES = 6
 
 
 def read(config: RunConfig) -> Dataset:
-    """The configured data, or the Python language reference."""
-    text_config(config)  # a model that cannot be used is refused before any data is read
-    if config.is_decoder:
+    """Read the configured data, or the Python language reference."""
+    text_sets.max_length(config)  # a model that cannot be used is refused before any data is read
+    if family_of(config).task_of(config) == "clm":
         return _passages(config)
     if config.data is None and config.task not in (None, "mlm"):
         raise ValueError(f"task {config.task} needs data: the built-in text has no labels")
@@ -62,7 +60,7 @@ def _unlabelled(config: RunConfig, whole_blocks: bool = False) -> dict[str, list
 
 
 def _passages(config: RunConfig) -> Dataset:
-    """Each document begins as a prompt does, and ends with the token at which generation stops."""
+    """Read a decoder's text. A document begins as a prompt does, and ends where generation stops."""
     splits = _unlabelled(config, whole_blocks=True)
     if config.pretrained is None:
         config = config.with_defaults(vocab_size=_BUILT_VOCAB_SIZE)
@@ -89,14 +87,13 @@ def _passages(config: RunConfig) -> Dataset:
         splits=text_sets.numbered(passages),
         tokenizer=tokenizer,
         passages=text_sets.joined(passages),
-        end_ids=end_ids,
     )
 
 
 def _documents(config: RunConfig) -> Dataset:
     splits = _unlabelled(config)
     config, tokenizer = _tokenizer(config, splits["train"])
-    config = resolve(config.with_defaults(sequence_length=min(_MLM_LENGTH, text_config(config).max_length)))
+    config = resolve(config.with_defaults(sequence_length=min(_MLM_LENGTH, text_sets.max_length(config))))
     length = config.need("sequence_length")
     sequences = {name: data.split_documents(tokenizer, texts, length) for name, texts in splits.items()}
     for name, part in sequences.items():
@@ -108,6 +105,14 @@ def _documents(config: RunConfig) -> Dataset:
         tokenizer=tokenizer,
         sequences=text_sets.joined(sequences),
     )
+
+
+def _for_training(config: RunConfig, sizes: np.ndarray) -> RunConfig:
+    config = resolve(config)
+    if not config.packing or config.pack_texts:
+        return config
+    length, batch_size = config.need("sequence_length"), config.need("batch_size")
+    return config.replace(pack_texts=texts_for_training(sizes, length, batch_size))
 
 
 def _examples(config: RunConfig) -> Dataset:
@@ -123,16 +128,13 @@ def _examples(config: RunConfig) -> Dataset:
     train = splits["train"]
     config = with_facts(config, outputs=len(train.classes), pairs=not isinstance(train.texts[0], str))
     config, tokenizer = _tokenizer(config, train.texts)
-    if config.sequence_length is None:
-        usual = np.percentile(text_sets.text_sizes(tokenizer, train.texts), _WHOLE_TEXTS_PERCENT)
-        config = text_sets.with_length(config, float(usual))
     labels = np.concatenate([part.labels for part in splits.values() if part.labels is not None])
     names: dict = {"classes": list(train.classes)}
     if config.task == "regression":
         targets = labels[: len(train)].astype(np.float64)
         names |= {"mean": float(targets.mean()), "scale": float(targets.std()) or 1.0}
     texts = {name: part.texts for name, part in splits.items()}
-    return text_sets.texts(resolve(config), tokenizer, texts, labels, names)
+    return text_sets.texts(config, tokenizer, texts, labels, names, _for_training)
 
 
 def _sentences(config: RunConfig) -> Dataset:
@@ -146,10 +148,7 @@ def _sentences(config: RunConfig) -> Dataset:
         raise data.DataError(config.need("data"), f"every word has the tag {train[0].tags[0]!r}")
     config = with_facts(config, outputs=len(classes))
     config, tokenizer = _tokenizer(config, (" ".join(sentence.words) for sentence in train))
-    if config.sequence_length is None:
-        usual = np.percentile(text_sets.sentence_sizes(tokenizer, train), _WHOLE_SENTENCES_PERCENT)
-        config = text_sets.with_length(config, float(usual))
-    dataset = text_sets.sentences(resolve(config), tokenizer, splits, {"classes": list(classes)})
+    dataset = text_sets.sentences(config, tokenizer, splits, {"classes": list(classes)}, _for_training)
     if unseen := [tag for tag in classes if tag not in trained]:
         dataset.notes.append(f"These tags are scored, but no training word has them: {_listed(unseen)}.")
     if not has_entities(classes):
@@ -162,11 +161,17 @@ def _questions(config: RunConfig) -> Dataset:
     train = splits["train"]
     config, tokenizer = _tokenizer(config, {text for q in train for text in (q.question, q.context)})
     names = {"unanswerable": any(not question.answers for question in train)}
+    every = text_sets.joined(splits)
+    asked = text_sets.text_sizes(tokenizer, [question.question for question in every])
+    answers = text_sets.text_sizes(tokenizer, [q.answers[0][1] if q.answers else "" for q in every])
+    # A question may take half a row. Windows overlap by half, so one holds an answer of half its length.
+    needed = np.maximum(2 * asked, asked + 2 * answers).max()
+    config = text_sets.with_length(config, max(needed, _LEAST_SPAN_LENGTH))
     return text_sets.questions(resolve(config), tokenizer, splits, names)
 
 
 def _head_notes(config: RunConfig, classes: Sequence[str]) -> list[str]:
-    """What becomes of the pretrained head, unless it is kept whole or was only for pretraining."""
+    """Say what becomes of the pretrained head, unless it is kept whole or was only for pretraining."""
     head = load_head(config.need("pretrained"))
     if head.task != config.task:
         is_expected = config.task != "mlm" and head.task in ("mlm", None) and not head.classes

@@ -1,8 +1,9 @@
 """The rows, metrics and answers of each text task, for training and for prediction."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,19 @@ import jax
 import numpy as np
 
 from ipujax import data
-from ipujax.data import Question, Sentence, SpanFeatures, TagFeatures, Tokenizer
+from ipujax.data import Question, Sentence, SpanFeatures, Tokenizer
 from ipujax.data.text.entities import has_entities
+from ipujax.data.text.sequences import text_sequences
+from ipujax.data.text.tagging import tag_sequences
 from ipujax.data.tokenizers.tokenizer import Text, halves
-from ipujax.models import export_bert, export_decoder, load_bert_params, load_decoder_params
+from ipujax.models import family_of
 from ipujax.train.config import RunConfig
-from ipujax.train.defaults import text_config
-from ipujax.train.tasks.datasets import Answerable, Dataset, number_splits
+from ipujax.train.tasks.datasets import Answerable, Dataset, LazyRows, number_splits
+from ipujax.train.tasks.text.packing import Packer, row_length
 
 Outputs = dict[str, np.ndarray]
+#: Resolves a configuration, with the packing and the batch for sequences of these sizes.
+Shape = Callable[[RunConfig, np.ndarray], RunConfig]
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -26,11 +31,12 @@ class _Text(Dataset):
     tokenizer: Tokenizer
 
     def with_pretrained(self, params: Any) -> Any:
-        return load_bert_params(self.config.need("pretrained"), params, self.names.get("classes", ()))
+        source = self.config.need("pretrained")
+        return family_of(self.config).load_params(source, params, self.names.get("classes", ()))
 
     def export(self, folder: Path, module: Any, params: Any) -> None:
-        export_bert(folder, module.config, params, self.names.get("classes", ()))
-        self.tokenizer.save(folder, module.config.max_length, for_words=self.config.task == "tagging")
+        family_of(self.config).export(folder, self.config, params, self.names.get("classes", ()))
+        self.tokenizer.save(folder, max_length(self.config), for_words=self.config.task == "tagging")
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -53,7 +59,6 @@ class Passages(_Text):
     """Causal LM. A passage has one token more than it takes in a row, since the last is only a label."""
 
     passages: list[np.ndarray]
-    end_ids: tuple[int, ...]
 
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
         def packed(part: slice) -> dict[str, np.ndarray]:
@@ -69,17 +74,18 @@ class Passages(_Text):
         metrics = super().metrics(items, rows, outputs)
         return metrics | {"perplexity": float(np.exp(metrics["loss"]))}
 
-    def with_pretrained(self, params: Any) -> Any:
-        return load_decoder_params(self.config.need("pretrained"), params)
-
     def export(self, folder: Path, module: Any, params: Any) -> None:
-        export_decoder(folder, module.config.replace(end_ids=self.end_ids), params)
-        self.tokenizer.for_prompts().save(folder, module.config.max_length)
+        config, tokenizer = self.config, self.tokenizer
+        token_ids = {}
+        if config.pretrained is None:
+            token_ids = {"bos": tokenizer.opening[0], "eos": tokenizer.sep_id, "pad": tokenizer.pad_id}
+        family_of(config).export(folder, config, params, token_ids=token_ids)
+        tokenizer.for_prompts().save(folder, max_length(config))
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class Texts(_Text, Answerable):
-    """One text or pair a row: classification, and filling in the masks of new text."""
+class Blanks(_Text, Answerable):
+    """Filling in the masks of new texts, one to a row."""
 
     texts: list[Text]
     table: dict[str, np.ndarray]
@@ -88,16 +94,62 @@ class Texts(_Text, Answerable):
         return {name: column[items] for name, column in self.table.items()}
 
     def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
-        asked = (dict(zip(("text", "pair"), halves(self.texts[item]))) for item in items)
-        return [text | self._answer(row, rows, outputs) for row, text in enumerate(asked)]
+        return [
+            {
+                "text": self.texts[item],
+                "tokens": [self.tokenizer.decode([token]) for token in outputs["label"][row, is_blank]],
+                "probabilities": outputs["probability"][row, is_blank].tolist(),
+            }
+            for row, (item, is_blank) in enumerate(zip(items, rows["weights"] > 0))
+        ]
 
-    def _answer(self, row: int, rows: Any, outputs: Outputs) -> dict[str, Any]:
-        label, probability = outputs["label"][row], outputs["probability"][row]
-        if self.config.task == "classification":
-            return {"label": self.names["classes"][label], "probability": float(probability)}
-        is_blank = rows["weights"][row] > 0
-        tokens = [self.tokenizer.decode([token]) for token in label[is_blank]]
-        return {"tokens": tokens, "probabilities": probability[is_blank].tolist()}
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class _Packed(_Text, Answerable):
+    """Data whose short sequences share rows."""
+
+    packer: Packer
+
+    def _packed_rows(self, sequences: np.ndarray) -> LazyRows:
+        entries = self.packer.entries(sequences, self.config)
+        make = functools.partial(self.packer.batch, config=self.config)
+        return LazyRows(entries.ravel(), make, self.packer.contents(sequences), group=entries.shape[1])
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Texts(_Packed):
+    """Classification of texts or pairs."""
+
+    texts: list[Text]
+
+    def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
+        return self._packed_rows(items)
+
+    def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
+        labelled = {"labels": self._labels(items), "weights": np.ones(len(items))}
+        return super().metrics(items, labelled, self._of_items(items, rows, outputs))
+
+    def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
+        answers = []
+        for item, found in zip(items, self._results(self._of_items(items, rows, outputs))):
+            parts = halves(self.texts[item])
+            is_blank = not any(map(str.strip, parts))
+            answers.append(dict(zip(("text", "pair"), parts)) | (dict.fromkeys(found) if is_blank else found))
+        return answers
+
+    def _results(self, outputs: Outputs) -> list[dict[str, Any]]:
+        return [
+            {"label": self.names["classes"][label], "probability": probability}
+            for label, probability in zip(outputs["label"], outputs["probability"].tolist())
+        ]
+
+    def _labels(self, items: np.ndarray) -> np.ndarray:
+        assert self.packer.labels is not None
+        return self.packer.labels[items]
+
+    def _of_items(self, items: np.ndarray, rows: LazyRows, outputs: Outputs) -> Outputs:
+        places = self.packer.places(items, rows.items)
+        return {name: output[places] for name, output in outputs.items()}
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -117,11 +169,13 @@ class _Scores(Texts):
     def export(self, folder: Path, module: Any, params: Any) -> None:
         super().export(folder, module, _rescaled(params, self.names["scale"], self.names["mean"]))
 
-    def _answer(self, row: int, rows: Any, outputs: Outputs) -> dict[str, Any]:
-        return {"score": outputs["values"][row].item() * self.names["scale"] + self.names["mean"]}
+    def _results(self, outputs: Outputs) -> list[dict[str, Any]]:
+        mean, scale = self.names["mean"], self.names["scale"]
+        return [{"score": value * scale + mean} for value in outputs["values"][:, 0].tolist()]
 
     def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
-        given, right = outputs["values"][:, 0].astype(np.float64), rows["labels"][:, 0]
+        given = self._of_items(items, rows, outputs)["values"][:, 0].astype(np.float64)
+        right = self._labels(items)[:, 0]
         return super().metrics(items, rows, outputs) | {
             "mae": float(abs(given - right).mean() * self.names["scale"]),
             "pearson": _correlation(given, right),
@@ -130,7 +184,7 @@ class _Scores(Texts):
 
 
 def _rescaled(params: Any, scale: float, shift: float) -> Any:
-    """With a head that gives `scale * output + shift`. It is float32, since targets may be of any size."""
+    """Make the head give `scale * output + shift`. It becomes float32, since targets may be of any size."""
     head = params["classifier"]
     if isinstance(head["bias"], jax.ShapeDtypeStruct):
         return params | {"classifier": {name: x.update(dtype=np.float32) for name, x in head.items()}}
@@ -139,37 +193,53 @@ def _rescaled(params: Any, scale: float, shift: float) -> Any:
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """0 if either never varies."""
+    """Return Pearson's correlation, or 0 if either never varies."""
     return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Equal values share the mean of their ranks."""
+    """Return each value's rank. Equal values share the mean of their ranks."""
     _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(sizes) - sizes / 2)[groups]
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class _Sentences(_Text, Answerable):
-    """Tagging. A long sentence takes several rows."""
+class _Sentences(_Packed):
+    """Tagging. A sentence that is longer than a row goes in several parts."""
 
     sentences: list[Sentence]
-    features: TagFeatures
+    owners: np.ndarray  #: the sentence of each of the packer's sequences
 
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
-        chosen = np.isin(self.features.sentences, items)
-        return {name: column[chosen] for name, column in self.features.batch.items()}
+        parts = self._parts(items)
+        return self._packed_rows(rng.permutation(parts) if self.config.packing else parts)
 
     def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
-        tags = (self.names["classes"][label] for label in outputs["label"][rows["weights"] > 0])
+        _, of_words = self._of_words(items, rows, outputs)
+        tags = (self.names["classes"][label] for label in of_words["label"])
         found = {}
-        for item in sorted(items):  # as the rows are
+        for item in sorted(items):  # as the words are
             words = self.sentences[item].words
             found[item] = {"words": list(words), "labels": list(itertools.islice(tags, len(words)))}
         return [found[item] for item in items]
 
+    def _parts(self, items: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.owners, items))
+
+    def _of_words(self, items: np.ndarray, rows: LazyRows, outputs: Outputs) -> tuple[Outputs, Outputs]:
+        """Return the labels and the outputs at the first token of each word, in the order of the file."""
+        parts = self._parts(items)
+        labels, weights = (
+            np.concatenate([self.packer.sequences[key][part] for part in parts])
+            for key in ("labels", "weights")
+        )
+        firsts = weights > 0
+        places = self.packer.token_places(parts, rows.items, self.config)[firsts]
+        labelled = {"labels": labels[firsts], "weights": weights[firsts]}
+        return labelled, {name: output.ravel()[places] for name, output in outputs.items()}
+
     def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
-        metrics = super().metrics(items, rows, outputs)
+        metrics = super().metrics(items, *self._of_words(items, rows, outputs))
         if not has_entities(self.names["classes"]):
             return metrics
         tags = [found["labels"] for found in self.answers(items, rows, outputs)]
@@ -208,15 +278,18 @@ class _Questions(_Text, Answerable):
 
 
 def joined(splits: dict[str, list[Any]]) -> list[Any]:
+    """Return the items of all splits, end to end."""
     return list(itertools.chain(*splits.values()))
 
 
 def numbered(splits: dict[str, list[Any]]) -> dict[str, np.ndarray]:
+    """Return the places of each split's items in `joined(splits)`."""
     return number_splits({name: len(items) for name, items in splits.items()})
 
 
 def pretrained_tokenizer(config: RunConfig) -> Tokenizer:
-    vocab_size = text_config(config).vocab_size
+    """Load the tokenizer of `config.pretrained`, and refuse one that is too large for its model."""
+    vocab_size = family_of(config).vocab_size(config)
     tokenizer = Tokenizer.load(config.need("pretrained"))
     if len(tokenizer) > vocab_size:
         cause = f"its tokenizer has {len(tokenizer):,} tokens, but its model has room for {vocab_size:,}"
@@ -224,20 +297,33 @@ def pretrained_tokenizer(config: RunConfig) -> Tokenizer:
     return tokenizer
 
 
-def text_sizes(tokenizer: Tokenizer, texts: Sequence[Text]) -> list[int]:
-    """The tokens that each needs in a row."""
+def text_sizes(tokenizer: Tokenizer, texts: Sequence[Text]) -> np.ndarray:
+    """Return how many tokens each text needs in a row."""
     frames = (tokenizer.frame(len(halves(text))) for text in texts)
-    return [len(ids) + frame.size for ids, frame in zip(tokenizer.encode(texts), frames)]
+    return np.array([len(ids) + frame.size for ids, frame in zip(tokenizer.encode(texts), frames)])
 
 
-def sentence_sizes(tokenizer: Tokenizer, sentences: Sequence[Sentence]) -> list[int]:
-    sizes = map(len, tokenizer.encode_words([word for sentence in sentences for word in sentence.words]))
-    return [sum(itertools.islice(sizes, len(s.words))) + tokenizer.frame().size for s in sentences]
+def max_length(config: RunConfig) -> int:
+    """Return the most tokens that the model can hold."""
+    return family_of(config).max_length(config)
 
 
-def with_length(config: RunConfig, tokens: float) -> RunConfig:
-    """With rows that are just long enough, or the longest that the model takes."""
-    return config.replace(sequence_length=min(8 * np.ceil(tokens / 8), text_config(config).max_length))
+def length_limit(config: RunConfig) -> int:
+    """Return the most tokens that a row may have: the configured length, or all that the model can hold."""
+    return config.sequence_length or max_length(config)
+
+
+def with_length(config: RunConfig, tokens: int) -> RunConfig:
+    """Give the rows room for so many tokens, or for all that the model can hold, unless a length is set."""
+    return config.with_defaults(sequence_length=row_length(tokens, max_length(config)))
+
+
+def cut_notes(config: RunConfig, shortened: int, count: int, kind: str) -> list[str]:
+    """Say how many texts lose their end, if any do."""
+    length = config.need("sequence_length")
+    limit = ", the most that the model holds" if length == max_length(config) else ""
+    note = f"{shortened:,} of {count:,} {kind} lose their end to sequence_length {length}{limit}."
+    return [note] if shortened else []
 
 
 def texts(
@@ -246,54 +332,68 @@ def texts(
     splits: dict[str, list[Text]],
     labels: np.ndarray,
     names: dict[str, Any],
+    shape: Shape,
 ) -> Texts:
-    every, length = joined(splits), config.need("sequence_length")
-    table, shortened = data.encode_texts(tokenizer, every, length)
-    note = f"{shortened:,} of {len(every):,} texts lose their end to sequence_length {length}."
+    """Encode the texts of a classifier or a scorer. `labels` are those of `joined(splits)`."""
+    every = joined(splits)
+    sequences, shortened = text_sequences(tokenizer, every, length_limit(config))
     is_regression = config.task == "regression"
     if is_regression:
         labels = ((labels[:, None].astype(np.float64) - names["mean"]) / names["scale"]).astype(np.float32)
+    packer = Packer(sequences, labels, tokenizer.pad_id)
+    config = shape(with_length(config, packer.sizes.max()), packer.sizes)
     return (_Scores if is_regression else Texts)(
         config=config,
         splits=numbered(splits),
         names=names,
-        notes=[note] if shortened else [],
+        notes=cut_notes(config, shortened, len(every), "texts"),
         strata=None if is_regression else labels,
         tokenizer=tokenizer,
         texts=every,
-        table=table | {"labels": labels, "weights": np.ones(len(every), np.float32)},
+        packer=packer,
     )
 
 
 def sentences(
-    config: RunConfig, tokenizer: Tokenizer, splits: dict[str, list[Sentence]], names: dict[str, Any]
+    config: RunConfig,
+    tokenizer: Tokenizer,
+    splits: dict[str, list[Sentence]],
+    names: dict[str, Any],
+    shape: Shape,
 ) -> Answerable:
-    every, length = joined(splits), config.need("sequence_length")
-    features = data.tag_features(tokenizer, every, names["classes"], length)
-    parted = int((np.bincount(features.sentences) > 1).sum())
+    """Encode the sentences of a tagger."""
+    every, length = joined(splits), length_limit(config)
+    sequences, owners = tag_sequences(tokenizer, every, names["classes"], length)
+    packer = Packer(sequences)
+    parted = int((np.bincount(owners) > 1).sum())
     note = (
         f"{parted:,} of {len(every):,} sentences are longer than sequence_length {length}, and go in parts."
     )
     return _Sentences(
-        config=config,
+        config=shape(with_length(config, length if parted else packer.sizes.max()), packer.sizes),
         splits=numbered(splits),
         names=names,
         notes=[note] if parted else [],
         tokenizer=tokenizer,
         sentences=every,
-        features=features,
+        owners=owners,
+        packer=packer,
     )
 
 
 def questions(
     config: RunConfig, tokenizer: Tokenizer, splits: dict[str, list[Question]], names: dict[str, Any]
 ) -> Answerable:
-    every = joined(splits)
+    """Encode questions with the windows of their contexts."""
+    every, length = joined(splits), config.need("sequence_length")
+    asked = text_sizes(tokenizer, [question.question for question in every])
+    long = [(q.question, q.context) for q, size in zip(every, asked) if 2 * size > length]
     return _Questions(
         config=config,
         splits=numbered(splits),
         names=names,
+        notes=cut_notes(config, int((text_sizes(tokenizer, long) > length).sum()), len(every), "questions"),
         tokenizer=tokenizer,
         questions=every,
-        features=data.span_features(tokenizer, every, config.need("sequence_length")),
+        features=data.span_features(tokenizer, every, length),
     )
