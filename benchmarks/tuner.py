@@ -25,7 +25,9 @@ import optax
 
 import ipujax
 from ipujax.analysis.tuning import tune_config
-from ipujax.analysis.validation import served
+from ipujax.analysis.validation.networks import transformer_programs
+from ipujax.analysis.validation.networks.transformer import Settings
+from ipujax.analysis.validation.networks.transformer import Transformer as Rebuilt
 from ipujax.train import estimate
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -55,8 +57,8 @@ def transformer(marked: bool) -> tuple[Any, ...]:
 
 def gpt_j() -> tuple[Any, ...]:
     """`(loss_fn, optimizer, params, batch, key)`"""
-    model = served.Transformer(4096, 16, 16384, 50400, "float16", served.Serving(parallel=True))
-    logits, params = model.uncached_decoder(28)
+    model = Rebuilt(4096, 16, 16384, 50400, "float16", Settings(checkpoint=True, parallel=True))
+    logits, params = transformer_programs.language_model(model, 28)
 
     def loss(params: Any, tokens: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(logits(params, tokens), tokens).mean()

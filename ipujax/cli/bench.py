@@ -16,10 +16,12 @@ from ipujax.cli.common import Output, table
 if TYPE_CHECKING:
     from ipujax.analysis.bench.table import Table
 
+_PUBLISHED = Path("benchmarks/measurements")
+
 EXAMPLE = """
 ipujax bench residency
 ipujax bench emulator bert-tiles planning
-ipujax bench accuracy --measurements FOLDER --out results
+ipujax bench accuracy --out results
 """
 
 
@@ -29,7 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "parts", metavar="PART", nargs="*", help="only these parts of it; a wrong name lists them"
     )
-    parser.add_argument("--measurements", metavar="FOLDER", help="tables of measurements, for accuracy")
+    parser.add_argument(
+        "--measurements",
+        metavar="FOLDER",
+        help=f"tables of measurements, for accuracy (default: {_PUBLISHED})",
+    )
     parser.add_argument(
         "--out", metavar="FOLDER", default="results", help="where CSV files and plots go (default: results)"
     )
@@ -39,10 +45,12 @@ def run(args: argparse.Namespace) -> Output:
     from ipujax.analysis.bench.table import save
 
     if args.name == "accuracy" and not args.measurements:
-        raise ValueError(
-            "accuracy needs --measurements FOLDER, with measurements of real IPUs. None come with ipujax; "
-            "docs/accuracy.md describes the files"
-        )
+        if not _PUBLISHED.is_dir():
+            raise ValueError(
+                "accuracy needs --measurements FOLDER, with measurements of real IPUs. Or run it from the "
+                f"root of a clone of ipujax, whose {_PUBLISHED} holds published ones"
+            )
+        args.measurements = _PUBLISHED
     if args.name != "accuracy" and args.measurements:
         raise ValueError(f"--measurements applies to accuracy, not to {args.name}")
     Path(args.out).mkdir(parents=True, exist_ok=True)  # a bad folder fails now, not after minutes of work

@@ -1,6 +1,7 @@
-"""Fit the timing model's constants to a folder of times measured on real hardware.
+"""Fit the timing model's constants to folders of times measured on real hardware.
 
-docs/accuracy.md lists the tables that the folder may hold, and their columns.
+docs/accuracy.md lists the tables that a folder may hold, and their columns. Each table is read from the first
+folder that has it. In a clone of the repository, benchmarks/measurements holds published runs.
 """
 
 import argparse
@@ -14,13 +15,13 @@ if TYPE_CHECKING:
     from ipujax.analysis.validation.errors import Errors
 
 EXAMPLE = """
-ipujax calibrate measurements --out my-bow.yaml
+ipujax calibrate measurements benchmarks/measurements --out my-bow.yaml
 ipujax train bert --system my-bow.yaml
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="FOLDER", help="the measurements")
+    parser.add_argument("folders", metavar="FOLDER", nargs="+", help="the measurements")
     parser.add_argument("--out", type=Path, metavar="FILE", help="write the constants to a new system file")
 
 
@@ -32,20 +33,23 @@ def run(args: argparse.Namespace) -> Output:
 
     if args.out and (args.out.exists() or not args.out.parent.is_dir()):
         raise ValueError(f"--out {args.out} must be a new file in a directory that exists")
-    found = calibrate(args.folder, progress=True)
+    found = calibrate(*args.folders, progress=True)
     if args.out and not found.constants:
-        raise ValueError(f"--out writes a system of IPUs, but {args.folder} has measurements of an A100 only")
+        raise ValueError("--out writes a system of IPUs, but these are measurements of an A100 only")
     if args.out:
         args.out.write_text(found.to_yaml(), "utf-8")
     blocks = (
         _constants("constant", found.constants, FITTED),
         _errors("table", found.errors),
         _errors("family of model", found.family_errors),
+        str(found.headline or ""),
         _constants("spread of a range, for time in", found.spreads, SPREADS),
         _constants("constant of the A100", found.a100_constants, A100._asdict()),
         _errors("operation on the A100", found.a100_errors),
     )
     data: dict[str, Any] = {"version": 1, **found._asdict()}
+    data["headline"] = found.headline and found.headline._asdict()
+    del data["predictions"]
     for key in "errors", "family_errors", "a100_errors":
         data[key] = {name: errors._asdict() for name, errors in data[key].items()}
     return Output("\n\n".join(filter(None, blocks)), data)
@@ -62,5 +66,5 @@ def _errors(heading: str, found: Mapping[str, "Errors"]) -> str:
         shares = errors.fitted, errors.cross_validated, errors.worst
         percents = ("-" if share is None else f"{share:.1%}" for share in shares)
         rows.append((name, errors.rows, *percents, errors.refused))
-    header = heading, "rows", "mean error of modeled time", "cross-validated", "worst", "refused"
+    header = heading, "rows", "mean error of modeled time", "when left out", "worst", "refused"
     return table([header, *rows], "<>>>>>") if rows else ""

@@ -1,6 +1,7 @@
 """How far a plan's answers can be trusted: a range for its time, and a verdict on its fit."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +10,17 @@ from ipujax.ops import Rule
 from ipujax.ops.generic import Generic
 from ipujax.ops.sparse import SparseMatmul
 from ipujax.plan import Plan
+from ipujax.reading import read_yaml
 from ipujax.report.schema import Verdict
 from ipujax.timing import KINDS, Work, seconds_by_kind
 
 # A range runs from `seconds / exp(spread)` to `seconds * exp(spread)`, where the spread is the mean of these
-# over the plan's time. [fitted] by `ipujax calibrate`, to the cross-validated errors.
-SPREADS = {"products": 0.15, "other kernels": 0.22, "exchange": 0.16, "off chip": 0.45}
+# over the plan's time.
+SPREADS_FILE = Path(__file__).with_name("spreads.yaml")
+SPREADS = {name: float(value) for name, value in read_yaml(SPREADS_FILE).items()}
+WAITS = "products", "other kernels", "exchange", "off chip"  # what a step's time is shared among
+SPARSE = "sparse products"
 _ROUGH_SPREAD = 1.1  # [assumed] a factor of three, for work that was never compared with hardware
-_SPARSE_SPREAD = 0.29  # [fitted] the 80% quantile of the cross-validated errors of sparse products
 _PRODUCT_WORK = np.array([name.endswith(("_macs", "_blocks", "load_slots")) for name in Work._fields])
 
 
@@ -46,7 +50,7 @@ def tile_shares(plan: Plan) -> tuple[np.ndarray, np.ndarray]:
 
 
 def time_shares(plan: Plan) -> dict[str, float]:
-    """What the step waits for, by the keys of `SPREADS`. In each phase only the slowest IPU counts."""
+    """Return the share of the step in each of `WAITS`. In each phase only the slowest IPU counts."""
     slowest = seconds_by_kind(plan.counts, plan.system).sum(-1).argmax(-1)
     counts = plan.repeats @ plan.counts[np.arange(len(slowest)), slowest]
     seconds = dict(zip(KINDS, seconds_by_kind(counts, plan.system).tolist()))
@@ -54,7 +58,7 @@ def time_shares(plan: Plan) -> dict[str, float]:
     on_chip = products, seconds["compute"] - products, seconds["exchange"] + seconds["sync"]
     total = plan.step_seconds()
     parts = *on_chip, max(total - sum(on_chip), 0)
-    return {name: part / total if total else 0.0 for name, part in zip(SPREADS, parts)}
+    return {name: part / total if total else 0.0 for name, part in zip(WAITS, parts)}
 
 
 def spread(shares: Mapping[str, float], spreads: Mapping[str, float] = SPREADS) -> float:
@@ -65,7 +69,7 @@ def seconds_range(plan: Plan) -> tuple[float, float]:
     rough = _busy_share(plan, lambda rule: isinstance(rule, Generic) and rule.rough)
     sparse = _busy_share(plan, lambda rule: isinstance(rule, SparseMatmul))
     usual = (1 - rough - sparse) * spread(time_shares(plan))
-    factor = float(np.exp(usual + rough * _ROUGH_SPREAD + sparse * _SPARSE_SPREAD))
+    factor = float(np.exp(usual + rough * _ROUGH_SPREAD + sparse * SPREADS[SPARSE]))
     return plan.step_seconds() / factor, plan.step_seconds() * factor
 
 

@@ -109,7 +109,8 @@ def test_json_and_tables_need_no_matplotlib(tmp_path, capsys, monkeypatch):
         (["workloads", "rnn"], "its parts are bert, lstm"),
     ],
 )
-def test_wrong_use_is_explained(arguments, message, tmp_path, capsys):
+def test_wrong_use_is_explained(arguments, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert main(["bench", *arguments, "--out", str(tmp_path)]) == 1
     assert message in capsys.readouterr().err
 

@@ -6,9 +6,16 @@ import pytest
 
 import ipujax
 from ipujax.analysis.bench import accuracy, table
-from ipujax.analysis.validation import rebuilt
+from ipujax.analysis.validation.measurements import read_cases
 
-RUNS = "id,model,chip,n_ipus,layers,hidden,micro_batch,grad_accum,replicas,optimizer,amp,config_extra,value\n"
+RUNS = (
+    "id,model,chip,n_ipus,layers,hidden,micro_batch,grad_accum,replicas,optimizer,amp,config_extra,value,"
+    "heads,vocab,seq_len,mask_tokens,layers_per_ipu,optimizer_state\n"
+)
+BERT = (
+    'a,BERT-Large,Bow,8,2,32,3,8,2,LAMB,0.5,"encoder_start_ipu=1;no_attn_dropout=False;avg_seq_per_pack=2",'
+    '2400,2,64,16,4,"[1,1]",onchip\n'
+)
 MEMORY = "kind,model,chip,n_ipus,precision,config_extra,outcome,metric,value,unit"
 
 
@@ -30,10 +37,10 @@ def test_errors_are_shares_of_the_measured_time(tmp_path):
 
 
 def test_a_run_is_rebuilt_and_other_models_are_left_out(tmp_path):
-    runs = RUNS + "a,SchNet,Bow,2,1,8,4,3,2,Adam,,,2400\nb,GPS++,Bow,2,,,,,,,,,1\n"
+    runs = RUNS + BERT + "b,SchNet,Bow,2,1,8,4,3,2,Adam,,,2400,,,,,,"
     (row,) = tables(tmp_path, end_to_end=runs)["accuracy-models"].rows
-    assert row["measured_ms"] == pytest.approx(1e3 * 4 * 3 * 2 / 2400)
-    assert row["verdict"] == "fits"
+    assert row["measured_ms"] == pytest.approx(1e3 * 3 * 8 * 2 * 2 / 2400)  # two sequences fill a pack
+    assert (row["family"], row["verdict"]) == ("BERT", "fits")
 
 
 @pytest.mark.parametrize(
@@ -43,16 +50,10 @@ def test_a_run_is_rebuilt_and_other_models_are_left_out(tmp_path):
         ("att_ffn_placement=[[1,[1,0]],[3,[1,1]],[0,[0,1]]]", (0, 1, 3, 0)),
     ],
 )
-def test_packed_bert_follows_its_layout_and_counts_the_sequences_in_its_packs(layout, stage_ipus):
-    cells = dict(
-        chip="Bow", n_ipus="8", hidden="32", heads="2", vocab="64", seq_len="16", mask_tokens="4",
-        micro_batch="3", grad_accum="8", replicas="2", layers_per_ipu="[1,1]", optimizer_state="onchip",
-        amp="0.5", config_extra=f"{layout};no_attn_dropout=False",
-    )  # fmt: skip
-    assert rebuilt.packed_bert(cells) is None
-    cells["config_extra"] += ";avg_seq_per_pack=2"
-    run, sequences = rebuilt.packed_bert(cells)
-    assert (run.plan().stage_ipus, sequences) == (stage_ipus, 3 * 8 * 2 * 2)
+def test_packed_bert_follows_its_layout(layout, stage_ipus, tmp_path):
+    (tmp_path / "end_to_end.csv").write_text(RUNS + BERT.replace("encoder_start_ipu=1", layout))
+    (case,) = read_cases([tmp_path])
+    assert case.run.plan().stage_ipus == stage_ipus
 
 
 def test_memory_shows_disagreement_and_never_the_estimator(tmp_path):
@@ -78,10 +79,11 @@ def test_nanogpt_keeps_its_parameters_and_adams_moments(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("a,SchNet,Bow,2,1,8,four,3,2,Adam,,,2400", r"end_to_end.csv.*2.*four"),
-        ("a,SchNet,Bow,2,1,8,4,3,2,Adam,,,0", "not a positive number"),
-        ("a,SchNet,GC2,2,1,8,4,3,2,Adam,,,2400", "GC2"),
-        ("a,GPS++,Bow,2,,,,,,,,,1", "no row that can be rebuilt"),
+        (BERT.replace(",3,8,", ",three,8,"), r"end_to_end.csv.*2.*three"),
+        (BERT.replace("2400", "0"), "not a positive number"),
+        (BERT.replace("Bow", "GC2"), "GC2"),
+        (BERT.replace("[1,1]", "[1,one]"), "layers_per_ipu"),
+        (BERT.replace("avg_seq_per_pack=2", ""), "no row that can be rebuilt"),
     ],
 )
 def test_a_bad_row_is_named(row, message, tmp_path):
@@ -89,15 +91,10 @@ def test_a_bad_row_is_named(row, message, tmp_path):
         tables(tmp_path, end_to_end=RUNS + row)
 
 
-def test_both_spellings_of_a_split_name_the_same_blocks():
-    old, new = '["b1/0/relu","b2/2/relu","b3/3/relu"]', '["stage1/unit1/r","stage2/unit3/r","stage3/unit4/r"]'
-    assert rebuilt._stage_ends(old) == rebuilt._stage_ends(new) == (0, 5, 10)
-
-
 @pytest.mark.slow
-def test_resnet_recomputes_stages_that_share_one_ipu():
-    cells = dict(zip(RUNS.strip().split(","), "a,ResNet-50,Bow,2,,,2,3,2,momentum,[0.2],,1".split(",")))  # noqa: SIM905
-    run, images = rebuilt.resnet(cells | {"config_extra": 'pipeline_splits=["b3/5/relu"]'})
-    report = ipujax.Report(run.plan())
-    assert images == 12 and report.stage_ipus == (0, 0)
-    assert 3.5 < report.flops / images / 8.2e9 < 4.2  # forward, backward, and most of the forward again
+def test_resnet_recomputes_stages_that_share_one_ipu_however_its_splits_are_spelt(tmp_path):
+    row = 'a,ResNet-50,Bow,2,,,2,3,2,momentum,[0.2],"pipeline_splits=[""{}/relu""]",1,,,,,,\n'
+    (tmp_path / "end_to_end.csv").write_text(RUNS + row.format("b3/5") + row.format("stage3/unit6"))
+    report, other = (ipujax.Report(case.run.plan()) for case in read_cases([tmp_path]))
+    assert report.stage_ipus == (0, 0) and report.step_seconds == other.step_seconds
+    assert 3.5 < report.flops / 12 / 8.2e9 < 4.2  # forward, backward, and most of the forward again

@@ -4,7 +4,7 @@ Nothing here imports JAX, so that the command can list them at once.
 """
 
 BENCHMARKS = {
-    "accuracy": "modeled against measured times and memory; needs --measurements",
+    "accuracy": "modeled against measured times and memory, for published runs",
     "models": "BERT and GNN steps across chips and Pods, and batch-1 latency",
     "workloads": "where the IPU wins and loses against an A100",
     "gnn-ops": "matmul, addmm and indexed reductions on an IPU, an A100 and an RDU",

@@ -4,7 +4,6 @@ Every row that can be rebuilt is shown, whether or not the model agrees. The shi
 tables of these kinds, so `ipujax calibrate` has the errors to expect on other work.
 """
 
-import re
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,9 +11,11 @@ from typing import Any
 
 import ipujax
 from ipujax.analysis.bench.table import Row, Table, chosen, progress
-from ipujax.analysis.validation import cells, rebuilt
-from ipujax.analysis.validation.measurements import TABLES, Case, inference_run, read_cases
-from ipujax.analysis.validation.rebuilt import Cells
+from ipujax.analysis.validation import cells
+from ipujax.analysis.validation.measurements import TABLES, Case, read_cases
+from ipujax.analysis.validation.model_runs import inference_run
+from ipujax.analysis.validation.operations import chained_products
+from ipujax.analysis.validation.transformer_runs import nanogpt
 from ipujax.plan import Plan
 from ipujax.plan.tiles.memory import FOREVER
 
@@ -29,27 +30,35 @@ _METRICS: dict[str, Callable[[Plan], float]] = {
 
 
 def run(folder: Path, parts: Sequence[str] = ()) -> list[Table]:
-    """`parts` are the names of files without `.csv`; by default, all that the folder has."""
+    """Compare the tables that `parts` names without `.csv`, or all that the folder has."""
     wanted = chosen(parts, (*TABLES, "memory", "verdicts"))
     present = {path.stem.lower() for path in folder.glob("*.[cC][sS][vV]")}
     missing = [name for name in wanted if name not in present]
     if missing == wanted or (parts and missing):
         names = ", ".join(f"{name}.csv" for name in missing)
         raise ValueError(f"{folder} should hold measurements, but it has none of {names}")
-    cases = [case for name in wanted if name in TABLES for case in read_cases(folder, [name])]
-    times = [_timed(case) for case in progress(cases, "timing tables")]
+    cases = [case for name in wanted if name in TABLES for case in read_cases([folder], [name])]
+    runs = progress(dict.fromkeys(case.run for case in cases), "timing tables")
+    modeled = {run: _modeled(run.plan()) for run in runs}
+    times = [_timed(case, *modeled[case.run]) for case in cases]
     memory = []
     if "memory" in wanted:
-        rows = progress(cells.read_rows(folder, "memory"), "memory")
-        memory += filter(None, (rebuilt.from_cells(row, _memory) for row in rows))
+        rows = progress(cells.read_rows([folder], "memory"), "memory")
+        memory += filter(None, map(_memory, rows))
     if "verdicts" in wanted:
-        memory += map(_verdict, progress(cells.read_rows(folder, "verdicts", "fits"), "verdicts"))
+        memory += map(_verdict, progress(cells.read_rows([folder], "verdicts", "fits"), "verdicts"))
     if not times and not memory:
         raise ValueError(f"{folder} has no row that can be rebuilt; docs/accuracy.md says which can")
     models = [row for row, case in zip(times, cases) if case.is_model]
     tables = [
-        Table("accuracy", "Modeled against measured times", times, plot=_plot, printed=False),
-        Table("accuracy-summary", "Error of modeled time against real IPUs", _summary(times), _SUMMARY_NOTE),
+        Table("accuracy", "Modeled against measured times", times, plot=plot, printed=False),
+        Table(
+            "accuracy-summary",
+            "Error of modeled time against real IPUs",
+            _summary(times, "table"),
+            _SUMMARY_NOTE,
+        ),
+        Table("accuracy-families", "The same by family of model", _summary(models, "family")),
         Table("accuracy-models", "Modeled against measured times of whole models", models),
         Table("accuracy-memory", "Modeled memory against real IPUs", memory, _MEMORY_NOTE),
     ]
@@ -57,7 +66,8 @@ def run(folder: Path, parts: Sequence[str] = ()) -> list[Table]:
 
 
 _SUMMARY_NOTE = (
-    "Calibration reads tables of all these kinds; `ipujax calibrate` gives cross-validated errors. A "
+    "Calibration reads tables of all these kinds; `ipujax calibrate` gives the errors on "
+    "families that a fit has not seen. A "
     "positive bias means that the model is too slow. `refused` counts rows that are said not to fit."
 )
 _MEMORY_NOTE = (
@@ -66,17 +76,21 @@ _MEMORY_NOTE = (
 )
 
 
-def _timed(case: Case) -> Row:
-    report = ipujax.Report(case.plan())
-    low, high = report.step_seconds_range
+def _modeled(plan: Plan) -> tuple[float, float, float, str]:
+    report = ipujax.Report(plan)
+    return report.step_seconds, *report.step_seconds_range, report.verdict
+
+
+def _timed(case: Case, seconds: float, low: float, high: float, verdict: str) -> Row:
     return {
         "table": case.table,
+        "family": case.family,
         "case": case.label,
         "measured_ms": 1e3 * case.seconds,
-        "modeled_ms": 1e3 * report.step_seconds,
-        "error_percent": 100 * (report.step_seconds / case.seconds - 1),
+        "modeled_ms": 1e3 * seconds,
+        "error_percent": 100 * (seconds / case.seconds - 1),
         "in_range": low <= case.seconds <= high,
-        "verdict": report.verdict,
+        "verdict": verdict,
     }
 
 
@@ -95,36 +109,34 @@ def _verdict(row: cells.Row) -> Row:
     return _fit(label, ran, run.plan())
 
 
-def _memory(row: Cells) -> Row | None:
-    if row["kind"] != "hardware":
+def _memory(row: cells.Row) -> Row | None:
+    if row.text("kind") != "hardware":
         return None
-    extras = rebuilt.extras(row)
-    if row["model"].startswith("nanoGPT") and extras.get("attention") == "standard":
-        label, run = f"nanoGPT, length {row['seq_len']}", rebuilt.nanogpt(row)
-    elif row["model"] in ("matmul", "two chained matmuls"):
-        listed = re.findall(r"\[(\d+),(\d+)\]", row["config_extra"])
-        pairs = listed or [(extras["m"], extras["k"]), (extras["k"], extras["n"])]
-        label = f"{row['precision']} {' @ '.join(map('x'.join, pairs))}"
-        run = rebuilt.matmuls(row, [tuple(map(int, pair)) for pair in pairs])
+    row = row.with_pairs("config_extra")
+    model = row.text("model")
+    if model.startswith("nanoGPT") and row.has("attention") and row.text("attention") == "standard":
+        label, run = f"nanoGPT, length {row.count('seq_len')}", nanogpt(row)
+    elif model in ("matmul", "two chained matmuls"):
+        label, run = chained_products(row)
     else:
         return None
     plan = run.plan()
-    found = _fit(label, {"fits": True, "oom": False}[row["outcome"]], plan)
-    if metric := _METRICS.get(row["metric"]):
-        found["metric"] = f"{row['metric']} ({row['unit']})"
-        found["measured"] = float(row["value"])
+    found = _fit(label, row.choice("outcome", ("fits", "oom")) == "fits", plan)
+    if metric := _METRICS.get(row.text("metric")):
+        found["metric"] = f"{row.text('metric')} ({row.name('unit')})"
+        found["measured"] = row.positive("value")
         found["modeled"] = float(metric(plan))
     return found
 
 
-def _by_table(rows: list[Row]) -> dict[str, list[Row]]:
-    return {name: [r for r in rows if r["table"] == name] for name in dict.fromkeys(r["table"] for r in rows)}
+def _grouped(rows: list[Row], column: str) -> dict[str, list[Row]]:
+    return {name: [r for r in rows if r[column] == name] for name in dict.fromkeys(r[column] for r in rows)}
 
 
-def _summary(rows: list[Row]) -> list[Row]:
+def _summary(rows: list[Row], column: str) -> list[Row]:
     return [
         {
-            "table": name,
+            column: name,
             "rows": len(own),
             "mean_error_percent": statistics.fmean(abs(row["error_percent"]) for row in own),
             "bias_percent": statistics.fmean(row["error_percent"] for row in own),
@@ -133,15 +145,15 @@ def _summary(rows: list[Row]) -> list[Row]:
             "doubtful": sum(row["verdict"] == "doubtful" for row in own),
             "refused": sum(row["verdict"] == "does not fit" for row in own),
         }
-        for name, own in _by_table(rows).items()
+        for name, own in _grouped(rows, column).items()
     ]
 
 
-def _plot(figure: Any, rows: list[Row]) -> None:
-    """Over seven decades any model looks close to the diagonal, so the ratio has a panel of its own."""
+def plot(figure: Any, rows: list[Row]) -> None:
+    """Draw modeled against measured times. Any model looks close on that scale, so draw the errors too."""
     figure.set_size_inches(9, 4.2)
     times, ratios = figure.subplots(1, 2, sharex=True)
-    for name, own in _by_table(rows).items():
+    for name, own in _grouped(rows, "table").items():
         measured, modeled = ([row[key] for row in own] for key in ("measured_ms", "modeled_ms"))
         times.loglog(measured, modeled, ".", label=name, alpha=0.7)
         ratios.semilogx(measured, [row["error_percent"] for row in own], ".", alpha=0.7)

@@ -8,7 +8,7 @@ import numpy as np
 
 import ipujax
 from ipujax.analysis.bench.table import Row, Table, chosen, progress
-from ipujax.analysis.validation.products import Product
+from ipujax.analysis.validation.operations import Product
 
 SIDES = 1, 4, 8, 16
 SIZES = 1024, 4096

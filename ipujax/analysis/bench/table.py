@@ -36,10 +36,10 @@ def save(tables: Sequence[Table], folder: Path) -> list[Path]:
     if plotted and not find_spec("matplotlib"):
         warnings.warn("plots need Matplotlib: pip install 'ipujax[bench]'", stacklevel=2)
         return paths
-    return paths + [_draw(table, folder / f"{table.name}.png") for table in plotted]
+    return paths + [draw(table, folder / f"{table.name}.png") for table in plotted]
 
 
-def _draw(table: Table, path: Path) -> Path:
+def draw(table: Table, path: Path) -> Path:
     from matplotlib.figure import Figure  # not pyplot, which would choose a display
 
     assert table.plot is not None

@@ -3,8 +3,7 @@
 The study (ISC 2023, doi:10.1007/978-3-031-40843-4_48) ran them in eager PyTorch, on square float16 matrices.
 """
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from ipujax.analysis import roofline
-from ipujax.analysis.validation.cells import Row, read_rows
+from ipujax.analysis.validation.cells import Folder, Row, read_rows
 from ipujax.analysis.validation.errors import Errors
 from ipujax.hardware.devices import A100, Device
 
@@ -33,7 +32,7 @@ _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indice
 
 
 def function(name: str, axis: int = 0) -> Callable[..., jax.Array]:
-    """One of the `OPERATIONS`. The indexed ones pick rows, or with `axis=1` columns."""
+    """Return one of the `OPERATIONS`. The indexed ones pick rows, or with `axis=1` columns."""
 
     def at(table: jax.Array, indices: jax.Array) -> Any:
         return table.at[:, indices] if axis else table.at[indices]
@@ -71,9 +70,9 @@ def _case(row: Row) -> _Case:
     )
 
 
-def calibrate(folder: str | os.PathLike[str]) -> tuple[dict[str, float], dict[str, Errors]]:
-    """The constants, and errors by operation. Cross-validation leaves out a quarter of the sizes."""
-    cases = [_case(row) for row in read_rows(folder, TABLE)]
+def calibrate(folders: Iterable[Folder]) -> tuple[dict[str, float], dict[str, Errors]]:
+    """Return the constants, and errors by operation. Cross-validation leaves out a quarter of the sizes."""
+    cases = [_case(row) for row in read_rows(folders, TABLE)]
     if not cases:
         return {}, {}
     operations, sides = np.array([case.operation for case in cases]), np.array([case.side for case in cases])

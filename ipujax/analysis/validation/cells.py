@@ -1,12 +1,13 @@
 """One row of a table of measurements. A cell that cannot be read is an error that names its line."""
 
+import dataclasses
 import math
 import os
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -15,7 +16,8 @@ from ipujax.data.files import list_files
 from ipujax.data.tables.cells import to_number
 from ipujax.data.tables.table import Table, read_table
 
-T = TypeVar("T")
+Folder = str | os.PathLike[str]
+T = TypeVar("T", bound=msgspec.Struct)
 
 
 class Row(NamedTuple):
@@ -26,14 +28,14 @@ class Row(NamedTuple):
         return self.table.error(self.row, f"{column!r} is {self.text(column)[:80]!r}, not {expected}")
 
     def has(self, column: str) -> bool:
-        """Whether an optional column is there, and filled in."""
+        """Return whether an optional column is there, and filled in."""
         return column in self.table.columns and bool(self.text(column))
 
     def text(self, column: str) -> str:
         return self.table.columns[self.table.require([column])][self.row].strip()
 
     def name(self, column: str) -> str:
-        """Text that will be printed, on one line."""
+        """Return text that will be printed, on one line."""
         name = " ".join(self.text(column).split())
         if not name or any(unicodedata.category(letter) == "Cc" for letter in name):
             raise self.error(column, "a name without control characters")
@@ -53,7 +55,7 @@ class Row(NamedTuple):
         return to_number(cell)
 
     def proportions(self, column: str) -> float | tuple[float, ...]:
-        """One share of a tile, or one for each IPU."""
+        """Return one share of a tile, or one for each IPU."""
         shares = list(map(to_number, self.text(column).split()))
         if not shares or not all(0 < share <= 1 for share in shares):
             raise self.error(column, "a share like 0.25, or one for each IPU with spaces between")
@@ -72,12 +74,26 @@ class Row(NamedTuple):
             raise self.error(column, "one number")
         return first
 
-    def settings(self, kind: type[T]) -> T:
-        """The JSON object of the optional column `settings`."""
+    def json(self, column: str, kind: Any) -> Any:
         try:
-            return msgspec.json.decode(self.text("settings") if self.has("settings") else "{}", type=kind)
+            return msgspec.json.decode(self.text(column), type=kind)
         except msgspec.DecodeError as error:
+            raise self.error(column, f"the JSON that belongs there ({error})") from None
+
+    def settings(self, defaults: T) -> T:
+        """Return the `defaults`, changed by the JSON object in the optional column `settings`."""
+        given = self.json("settings", dict) if self.has("settings") else {}
+        try:
+            return msgspec.convert(msgspec.structs.asdict(defaults) | given, type(defaults))
+        except msgspec.ValidationError as error:
             raise self.error("settings", f"a JSON object of known settings ({error})") from None
+
+    def with_pairs(self, column: str) -> "Row":
+        """Return the row with a further column for each pair of a cell like `layers=4;hidden=100`."""
+        pairs = (pair.partition("=") for pair in self.text(column).split(";"))
+        columns = {key.strip(): [value] for key, _, value in pairs if value}
+        columns |= {name: [cells[self.row]] for name, cells in self.table.columns.items()}
+        return Row(dataclasses.replace(self.table, columns=columns, lines=[self.table.lines[self.row]]), 0)
 
     def system(self, **fields: int) -> ipujax.System:
         name = self.text("system") if "system" in self.table.columns else "bow"
@@ -87,8 +103,9 @@ class Row(NamedTuple):
             raise self.table.error(self.row, str(error)) from None
 
 
-def read_rows(folder: str | os.PathLike[str], name: str, needed: str = "value") -> list[Row]:
-    """The rows of `name`.csv, or none if the folder lacks it."""
-    paths = (path for path in list_files(Path(folder), [".csv"]) if path.stem.lower() == name)
-    tables = [read_table(path, [needed]) for path in paths]
+def read_rows(folders: Iterable[Folder], name: str, needed: str = "value") -> list[Row]:
+    """Return the rows of `name`.csv in the first folder that has it, or none."""
+    paths = [path for folder in folders for path in list_files(Path(folder), [".csv"])]
+    paths = [path for path in paths if path.stem.lower() == name]
+    tables = [read_table(path, [needed]) for path in paths[:1]]
     return [Row(table, index) for table in tables for index in range(len(table.lines))]

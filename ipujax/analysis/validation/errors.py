@@ -16,7 +16,7 @@ class Errors(NamedTuple):
 
     @classmethod
     def of(cls, fitted: np.ndarray, held_out: np.ndarray | None, refused: int = 0) -> Self:
-        """From ratios of modeled to measured time."""
+        """Sum up ratios of modeled to measured time."""
         return cls(
             rows=len(fitted),
             fitted=float(abs(fitted - 1).mean()),

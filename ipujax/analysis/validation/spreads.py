@@ -17,10 +17,8 @@ _PULL = 0.01  # of the spreads towards each other, since few families tell them 
 def fit_spreads(
     shares: Sequence[Mapping[str, float]], ratios: np.ndarray, weights: np.ndarray
 ) -> dict[str, float]:
-    """A quantile regression of each row's error, in log time, on the shares of its time."""
-    if not shares:
-        return {}
-    table = np.array([[row[name] for name in trust.SPREADS] for row in shares])
+    """Return the quantile regression of each row's error, in log time, on the shares of its time."""
+    table = np.array([[row[name] for name in trust.WAITS] for row in shares])
     errors = abs(np.log(ratios))
 
     def loss(logs: np.ndarray) -> float:
@@ -29,4 +27,4 @@ def fit_spreads(
         return np.average(pinball, weights=weights) + _PULL * logs.var()
 
     logs = minimize(loss, np.full(table.shape[1], np.log(errors.max() + 0.01))).x
-    return {name: float(f"{spread + MARGIN:.2f}") for name, spread in zip(trust.SPREADS, np.exp(logs))}
+    return {name: float(f"{spread + MARGIN:.2f}") for name, spread in zip(trust.WAITS, np.exp(logs))}

@@ -1,0 +1,1 @@
+"""The networks of published runs, rebuilt from their sizes alone. Nothing here has weights, only shapes."""

@@ -1,0 +1,53 @@
+"""`Run`, a program that can be planned, and `Timed`, a run with the time that it took on real IPUs."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ipujax
+from ipujax.analysis.validation.cells import Row
+from ipujax.plan import Plan
+from ipujax.timing import Work
+
+DTYPES = {"fp8": "float8_e4m3fnuz", "fp16": "float16", "fp32": "float32"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """A transformed function that still lacks its system, and the shapes of its arguments."""
+
+    system: ipujax.System
+    transform: Callable[..., Any]
+    args: tuple[Any, ...]
+    updates_per_call: float = 1  # the run's device iterations, which share the cost of a call
+
+    def plan(self, **fields: float) -> Plan:
+        """Plan it, with some fields of its system changed."""
+        plan = self.transform(system=self.system.replace(**fields)).plan(*self.args)
+        counts = plan.counts.copy()
+        counts[..., Work._fields.index("host_calls")] /= self.updates_per_call
+        return dataclasses.replace(plan, counts=counts)
+
+
+class Timed(NamedTuple):
+    label: str
+    family: str  # validation leaves out all the rows of one family, whatever their table
+    seconds: float  # measured
+    run: Run
+
+
+def family_of(row: Row) -> str:
+    """Return the first word of a row's model, so that BERT-Base and BERT-Large are one family."""
+    return re.split(r"[- /]", row.name("model"))[0]
+
+
+def pod_of(row: Row) -> ipujax.System:
+    """Return the system of a row that gives a `chip` and `n_ipus`."""
+    ipus, prefix = row.count("n_ipus"), "bow-" if row.choice("chip", ("bow", "gc200", "mk2")) == "bow" else ""
+    return ipujax.system(f"{prefix}pod{min(256, max(4, 1 << (ipus - 1).bit_length()))}", ipus=ipus)
+
+
+def offload_of(row: Row) -> str | None:
+    place = row.choice("optimizer_state", ("streaming", "onchip", "sram", "offchip"))
+    return "optimizer" if place in ("streaming", "offchip") else None
