@@ -10,8 +10,7 @@ a row's first root with each of the others, plus a learned offset.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import flax.linen as nn
 import jax
@@ -20,94 +19,15 @@ from jax.typing import DTypeLike
 
 from ipujax.data.graphs.dataset import GraphPack
 from ipujax.data.graphs.neighbourhoods import Neighbourhoods
+from ipujax.models.graph.layers import GATLayer, GCNLayer, GINLayer, Graph, SAGELayer
 from ipujax.models.graph.messages import Topology, Trees, rows
+from ipujax.models.registry import Family, family_named, register
 
-Graph = Topology | Trees
+if TYPE_CHECKING:
+    from ipujax.train import RunConfig
 
-
-def _sum_with_own(x: jax.Array, graph: Graph) -> jax.Array:
-    return graph.own(x) + graph.sum_incoming(graph.at_senders(x))
-
-
-class _Convolution(nn.Module):
-    features: int
-    dtype: DTypeLike
-    param_dtype: DTypeLike
-
-    @nn.nowrap
-    def project(self, x: jax.Array, features: int, name: str = "kernel") -> jax.Array:
-        weight = self.param(name, nn.initializers.glorot_uniform(), (x.shape[-1], features), self.param_dtype)
-        return x @ weight.astype(self.dtype)
-
-    @nn.nowrap
-    def project_mixed(self, x: jax.Array, graph: Graph, mix: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """Project and `mix` the nodes, in whichever order is cheaper.
-
-        A linear `mix` commutes with the product. In trees, mixing first leaves far fewer rows to multiply. In
-        a pack, projecting first makes wide inputs narrow before they move.
-        """
-        if isinstance(graph, Trees):
-            return self.project(mix(x), self.features)
-        return mix(self.project(x, self.features))
-
-    @nn.nowrap
-    def add_bias(self, x: jax.Array) -> jax.Array:
-        return (
-            x + self.param("bias", nn.initializers.zeros, x.shape[1:], self.param_dtype).astype(x.dtype)[None]
-        )
-
-
-class _GCNLayer(_Convolution):
-    @nn.compact
-    def __call__(self, x: jax.Array, graph: Graph, scale: jax.Array) -> jax.Array:
-        def mix(x: jax.Array) -> jax.Array:
-            return _sum_with_own(x * scale, graph) * graph.own(scale)
-
-        return self.add_bias(self.project_mixed(x, graph, mix))
-
-
-class _SAGELayer(_Convolution):
-    @nn.compact
-    def __call__(self, x: jax.Array, graph: Graph) -> jax.Array:
-        others = self.project_mixed(x, graph, lambda x: graph.mean_incoming(graph.at_senders(x)))
-        return self.add_bias(self.project(graph.own(x), self.features, "own_kernel") + others)
-
-
-class _GATLayer(_Convolution):
-    heads: int
-    dropout: float
-
-    @nn.compact
-    def __call__(self, x: jax.Array, graph: Graph, train: bool) -> jax.Array:
-        dropout = nn.Dropout(self.dropout, deterministic=not train)
-        x = self.project(x, self.heads * self.features).reshape(len(x), self.heads, self.features)
-        init = nn.initializers.normal(self.features**-0.5)
-        vectors = self.param("attention", init, (2, self.heads, self.features), self.param_dtype)
-        sending, receiving = ((x * vector[None]).sum(-1) for vector in vectors.astype(self.dtype))
-
-        # A softmax over each node's incoming edges and itself. Its largest term is 1, so it needs no epsilon.
-        receiving = graph.own(receiving)
-        own = nn.leaky_relu(graph.own(sending) + receiving, 0.2)
-        edge = nn.leaky_relu(graph.at_senders(sending) + graph.at_receivers(receiving), 0.2)
-        peak = jnp.maximum(jax.lax.stop_gradient(own), graph.max_incoming(jax.lax.stop_gradient(edge)))
-        own = jnp.exp(own - peak)
-        edge = jnp.exp(jnp.where(graph.edge_mask[:, None], edge - graph.at_receivers(peak), 0))
-        total = own + graph.sum_incoming(edge)
-
-        x = dropout(x)
-        kept = dropout(own)[..., None] * graph.own(x)
-        x = kept + graph.sum_incoming(dropout(edge)[..., None] * graph.at_senders(x))
-        return self.add_bias((x / total[..., None]).reshape(len(x), -1))
-
-
-class _GINLayer(_Convolution):
-    @nn.compact
-    def __call__(self, x: jax.Array, graph: Graph) -> jax.Array:
-        x = self.add_bias(self.project_mixed(x, graph, lambda x: _sum_with_own(x, graph)))
-        # No normalisation. The paper's, over the batch, makes a graph's output depend on its pack; a layer
-        # norm erases the size of the sum, which is how GIN counts neighbours.
-        dense = nn.Dense(self.features, dtype=self.dtype, param_dtype=self.param_dtype, name="output")
-        return nn.relu(dense(nn.relu(x)))
+_MODEL_FOR_TASK = {"node": "gcn", "link": "gcn", "graph": "gin", "regression": "schnet"}
+_LINK_WIDTH = 64
 
 
 class _Network(nn.Module):
@@ -202,7 +122,7 @@ class GCN(_Network):
         scale = jax.lax.rsqrt(1 + graph.degrees).astype(self.dtype)
         for i in range(self.layers):
             features = self.outputs if self.is_output(i) else self.hidden
-            layer = _GCNLayer(features, self.dtype, self.param_dtype, name=f"layer_{i}")
+            layer = GCNLayer(features, self.dtype, self.param_dtype, name=f"layer_{i}")
             x = layer(self.drop(x, train) if self.level != "graph" else x, graph, scale)
             x = x if self.is_output(i) else nn.relu(x)
             scale = graph.own(scale)
@@ -220,7 +140,7 @@ class GraphSAGE(_Network):
     def logits(self, x: jax.Array, graph: Graph, train: bool) -> jax.Array:
         for i in range(self.layers):
             features = self.outputs if self.is_output(i) else self.hidden
-            x = _SAGELayer(features, self.dtype, self.param_dtype, name=f"layer_{i}")(x, graph)
+            x = SAGELayer(features, self.dtype, self.param_dtype, name=f"layer_{i}")(x, graph)
             x = x if self.is_output(i) else self.drop(nn.relu(x), train and self.level != "graph")
             graph = graph.next_layer()
         return self.read_out(x, graph, train)
@@ -239,7 +159,7 @@ class GAT(_Network):
         drop_inside = train and self.level != "graph"
         for i in range(self.layers):
             features, heads = (self.outputs, 1) if self.is_output(i) else (self.hidden, self.heads)
-            layer = _GATLayer(features, self.dtype, self.param_dtype, heads, self.dropout, name=f"layer_{i}")
+            layer = GATLayer(features, self.dtype, self.param_dtype, heads, self.dropout, name=f"layer_{i}")
             x = layer(self.drop(x, drop_inside), graph, drop_inside)
             x = x if self.is_output(i) else nn.elu(x)
             graph = graph.next_layer()
@@ -257,10 +177,83 @@ class GIN(_Network):
     def logits(self, x: jax.Array, graph: Graph, train: bool) -> jax.Array:
         states = []
         for i in range(self.layers):
-            x = _GINLayer(self.hidden, self.dtype, self.param_dtype, name=f"layer_{i}")(x, graph)
+            x = GINLayer(self.hidden, self.dtype, self.param_dtype, name=f"layer_{i}")(x, graph)
             states.append(graph.roots(x))
             graph = graph.next_layer()
         x = jnp.concatenate(states, axis=-1)
         if self.level == "graph" and isinstance(graph, Topology):
             x = graph.sum_nodes(x)
         return self.head(x, train)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class _GraphFamily(Family):
+    inputs: str = "graph"
+    tasks: tuple[str, ...] = tuple(_MODEL_FOR_TASK)
+    network: type[nn.Module]
+
+    def resolve(self, config: "RunConfig") -> "RunConfig":
+        if config.task == "link":
+            config = config.with_defaults(hidden=_LINK_WIDTH, dropout=0.0)
+        return super().resolve(config)
+
+    def build(self, config: "RunConfig") -> nn.Module:
+        return self.network(**self.options(config))
+
+    def options(self, config: "RunConfig") -> dict[str, Any]:
+        """Return the arguments of the network. A link is scored from features as wide as a layer."""
+        return dict(
+            outputs=config.need("hidden" if config.task == "link" else "outputs"),
+            level=config.task if config.task in ("node", "link") else "graph",
+            layers=config.layers,
+            hidden=config.hidden,
+            dropout=config.dropout,
+            dtype=self.dtype(config),
+            table=(config.table_nodes, config.table_width) if config.has_table else None,
+            directed=config.directed,
+        )
+
+
+class _GATFamily(_GraphFamily):
+    def resolve(self, config: "RunConfig") -> "RunConfig":
+        if config.task == "node" and config.fanout is None:  # Veličković et al.'s rate, which needs longer
+            config = config.with_defaults(learning_rate=0.005, epochs=None if config.steps else 300)
+        # Its heads together are already as wide as a link needs.
+        return super().resolve(config.with_defaults(hidden=self.presets[config.model]["hidden"]))
+
+    def options(self, config: "RunConfig") -> dict[str, Any]:
+        options = super().options(config) | {"heads": config.need("heads")}
+        if config.task == "link":
+            options["outputs"] *= options["heads"]
+        return options
+
+
+class _SuitedToTask(Family):
+    """`gnn` stands for the network that suits the task."""
+
+    def resolve(self, config: "RunConfig") -> "RunConfig":
+        model = _MODEL_FOR_TASK[config.need("task")]
+        return family_named(model).resolve(config.replace(model=model))
+
+    def build(self, config: "RunConfig") -> nn.Module:
+        config = self.resolve(config)
+        return family_named(config.model).build(config)
+
+
+register(
+    _SuitedToTask(
+        name="graph network",
+        inputs="graph",
+        tasks=tuple(_MODEL_FOR_TASK),
+        presets={"gnn": {}},
+        keys=("layers", "hidden", "dropout", "edge_features", "positions"),
+    )
+)
+register(_GraphFamily(name="GCN", network=GCN, presets={"gcn": dict(layers=2, hidden=16, dropout=0.5)}))
+register(_GATFamily(name="GAT", network=GAT, presets={"gat": dict(layers=2, hidden=8, heads=8, dropout=0.6)}))
+register(_GraphFamily(name="GIN", network=GIN, presets={"gin": dict(layers=4, hidden=32, dropout=0.0)}))
+register(
+    _GraphFamily(
+        name="GraphSAGE", network=GraphSAGE, presets={"sage": dict(layers=2, hidden=64, dropout=0.5)}
+    )
+)

@@ -6,6 +6,7 @@ no positions the features alone are used, so bond graphs work as well as geometr
 
 import functools
 import math
+from typing import TYPE_CHECKING
 
 import flax.linen as nn
 import jax
@@ -14,6 +15,10 @@ from jax.typing import DTypeLike
 
 from ipujax.data.graphs.dataset import GraphPack
 from ipujax.models.graph.messages import Topology, rows
+from ipujax.models.registry import Family, register
+
+if TYPE_CHECKING:
+    from ipujax.train import RunConfig
 
 
 def _shifted_softplus(x: jax.Array) -> jax.Array:
@@ -82,3 +87,20 @@ class SchNet(nn.Module):
         )
         envelope = 0.5 + 0.5 * jnp.cos(jnp.pi * jnp.minimum(distance / self.cutoff, 1))
         return jnp.concatenate([basis.astype(self.dtype), *features], axis=-1), envelope.astype(self.dtype)
+
+
+class _SchNetFamily(Family):
+    def build(self, config: "RunConfig") -> nn.Module:
+        return SchNet(
+            config.need("outputs"), config.need("hidden"), config.need("layers"), dtype=self.dtype(config)
+        )
+
+
+register(
+    _SchNetFamily(
+        name="SchNet",
+        inputs="graph",
+        tasks=("regression", "graph"),
+        presets={"schnet": dict(layers=4, hidden=100, edge_features=0, positions=True)},
+    )
+)

@@ -71,7 +71,7 @@ class ConfigSpelling:
                 if str(value) not in _ACTIVATIONS:
                     known = ", ".join(_ACTIVATIONS)
                     raise DataError(path, f"{self.keys[ours]} is {value!r}, and those that work are {known}")
-                fields[ours] = _ACTIVATIONS[value]
+                fields[ours] = _ACTIVATIONS[str(value)]
         return fields
 
     def settings(self, config: TransformerConfig) -> dict[str, Any]:
