@@ -22,6 +22,7 @@ _LIMITS = {
     "hosts": 2**20,
     "streaming_bytes": 2**60,
 }
+_OUTSIDE = "name", "hosts", "streaming_bytes"  # fields that no program of an IPU depends on
 _MOST_TILES = 2**25  # of all IPUs together: a report has a number for each
 
 
@@ -29,7 +30,7 @@ _MOST_TILES = 2**25  # of all IPUs together: a report has a number for each
 class System:
     """Identical IPUs and what joins them. Make one with `ipujax.system`.
 
-    The integer fields shape a plan. The float fields only price it, and may be JAX tracers in
+    The fields that `structure` names shape a plan. The float fields price it, and may be JAX tracers in
     `Plan.step_seconds`. On-chip figures are per tile and per cycle, so `clock_hz` scales them all.
     `presets.yaml` gives each value's source.
     """
@@ -115,6 +116,17 @@ class System:
     def most_ipus(self) -> int:
         """That a system of such chips may have."""
         return min(_LIMITS["ipus"], _MOST_TILES // self.tiles)
+
+    def structure(self, with_float8: bool) -> list[str]:
+        """Name what shapes a plan: all but the rates and what lies outside the IPUs' programs.
+
+        The float8 unit counts only if asked for, and if its rates are not JAX tracers.
+        """
+        names = [field.name for field in dataclasses.fields(self) if field.name not in (*RATES, *_OUTSIDE)]
+        rates = self.float8_macs_per_cycle, self.float16_macs_per_cycle
+        if with_float8 and all(isinstance(rate, numbers.Real) for rate in rates):
+            names.append("has_float8")
+        return names
 
     def replace(self, **fields: Any) -> "System":
         """A copy with some fields changed. `io_tiles` are taken from `tiles`, unless both are given."""

@@ -46,7 +46,7 @@ _elementwise("div", (10 / 2, 21 / 4, 277))
 _elementwise("max min clamp", (3 / 2, 4 / 4, 7), rounds=False)
 _elementwise("eq lt gt le ge eq_to lt_to le_to is_finite", (14 / 4, 9 / 4, 22 / 4))
 _elementwise("ne", (20 / 4, 11 / 4, 22 / 4))
-_elementwise("select_n", (5, 5, 5), rounds=False, is_linear=True)
+_elementwise("select_n mask_cotangent", (5, 5, 5), rounds=False, is_linear=True)
 _elementwise("neg", _NEGATION, rounds=False)
 _elementwise("square one_minus_square integer_pow conj real imag sign", _NEGATION)
 _elementwise("abs", (5 / 2, 5 / 4, 6), rounds=False)
@@ -90,7 +90,12 @@ def _running_mean(mean: jax.Array, sample: jax.Array, rate: jax.Array) -> jax.Ar
     return jnp.where(rate > 0, moved, wide).astype(mean.dtype)  # a skipped sample may be NaN
 
 
+def _mask_cotangent(x: jax.Array, cotangent: jax.Array) -> jax.Array:
+    return jnp.where(cotangent == 0, jnp.zeros_like(x), x)
+
+
 RUNNING_MEAN = Builtin("running_mean", _running_mean)
+MASK_COTANGENT = Builtin("mask_cotangent", _mask_cotangent)
 
 
 def may_read_unrepeated(node: Node) -> bool:

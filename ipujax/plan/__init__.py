@@ -1,45 +1,46 @@
 """From a job to a `Plan`, for every transform.
 
-shards/      across a mesh: a graph becomes what each of its IPUs runs
-partition/   across IPUs: a job becomes sections with ports
-residency/   across memories: what is streamed, and its copies
-tiles/       on one IPU: a section becomes supersteps with exchanges
-assemble     the passes in order, then memory and time
-fit          the search for decisions under which the plan fits
-verify       the check of the plan that wins
+passes.py    the passes, in order
+fit.py       the search for decisions under which the plan fits
+verify/      the checks of the plan that wins
+jobs/        what each transform asks for
+sharding/    across a mesh: a graph becomes what each of its IPUs runs
+stages/      across IPUs: where a function is cut
+pipeline/    stages become tasks, followed by the update
+offload/     what lives in Streaming Memory, and its copies
+tiles/       on one IPU: a graph becomes supersteps with exchanges
 """
 
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from ipujax.graph.mesh import Axes
+from ipujax.graph.mesh import Axes, ipus_along
+from ipujax.options import Options, TooFewIpus
 from ipujax.plan.fit import fitted
 from ipujax.plan.jobs.job import Job
-from ipujax.plan.options import TooFewIpus
 from ipujax.plan.plan import Plan
 from ipujax.plan.sharding.meshing import described
 from ipujax.plan.verify import verify_plan
 
-__all__ = ["Plan", "make_annotated_plan", "make_plan"]
+__all__ = ["Plan", "followed_mesh", "make_plan"]
 
 
-def make_plan(job: Job) -> Plan:
-    plan = fitted(job)
-    verify_plan(plan)
-    return plan
-
-
-def make_annotated_plan(meshes: Sequence[Axes], job_on: Callable[[Axes], Job]) -> Plan:
-    """On the first of the meshes that a function names, or whole if the system is too small for that."""
-    if not meshes:
-        return make_plan(job_on(()))
-    mesh, *others = meshes
-    notes = [
-        f"A plan has one mesh, so shardings over {described(other)} are not followed." for other in others
-    ]
+def make_plan(meshes: Sequence[Axes], job_on: Callable[[Axes], Job]) -> Plan:
+    """Plan on the first mesh that a function names, or without one if the system is too small for that."""
+    mesh, *others = meshes or [()]
+    notes = [f"A plan has one mesh, so shardings over {described(each)} are not followed." for each in others]
     try:
-        plan = make_plan(job_on(mesh))
+        plan = fitted(job_on(mesh))
     except TooFewIpus as error:
-        plan = make_plan(job_on(()))
+        if not mesh:
+            raise
+        plan = fitted(job_on(()))
         notes = [f"Shardings over the mesh {described(mesh)} are not followed, for lack of IPUs. {error}."]
+    verify_plan(plan)
     return dataclasses.replace(plan, notes=tuple(notes))
+
+
+def followed_mesh(meshes: Sequence[Axes], options: Options) -> Axes:
+    """Return the first mesh that a function names, if every replica has room for it."""
+    has_room = meshes and ipus_along(meshes[0]) * options.replicas <= options.system.ipus
+    return meshes[0] if has_room else ()

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax.plan.assemble import assemble
-from ipujax.plan.jobs.job import Cuts, Job, Partition
+from ipujax.options import PROPORTIONS
+from ipujax.plan.jobs.job import Cuts, Job
 from ipujax.plan.offload.groups import more_to_stream
-from ipujax.plan.options import PROPORTIONS, require_ipus
+from ipujax.plan.passes import Decisions, run_passes
 from ipujax.plan.plan import Plan
 from ipujax.plan.ports import OPTIMIZER_STATE
 from ipujax.plan.stages.splitter import PRICE_OF_AN_IPU, ROLES, Estimate, Setting, best_cuts, role_of
@@ -26,58 +26,39 @@ _DOUBT = (
 StageIpus = tuple[int, ...]
 
 
-class Decisions(NamedTuple):
-    """With the memory proportions, these make one plan of a job."""
-
-    cuts: Cuts | None  # None follows the function's markers
-    streamed: frozenset[Hashable] = frozenset()
-    unrolls_scans: bool = False
-
-
 class Attempt(NamedTuple):
     decisions: Decisions
-    partition: Partition
     plan: Plan
 
     @property
     def excess_bytes(self) -> int:
-        return int(self.plan.excess_bytes.max())
+        return int(self.plan.shortfall_bytes(self.plan.options.memory_margin).max())
 
     @property
     def rank(self) -> tuple[int, float]:
         """The best has the least."""
-        return max(self.excess_bytes, 0), self.plan.step_seconds() * PRICE_OF_AN_IPU**self.partition.ipus
+        return max(self.excess_bytes, 0), self.plan.step_seconds() * PRICE_OF_AN_IPU**self.plan.memory.ipus
 
 
 def fitted(job: Job) -> Plan:
     """A plan that fits, or else the nearest. Optimizer state leaves the chip before any weight does."""
     options = job.options
-    _require_ipus(job, 1)
+    job.require_meshes(1)
     state = frozenset({OPTIMIZER_STATE})
     best = _with_best_cuts(job, state if options.offload == "optimizer" else frozenset())
-    if options.offload != "auto" or job.batching.schedule == "phased":
+    if options.offload != "auto" or not job.can_offload_more:
         return best.plan
-    if job.update and not best.plan.fits:
+    if job.update and best.excess_bytes > 0:
         best = _with_best_cuts(job, state)
-    if job.stacks_gradients and not best.plan.fits:
+    if job.stacks_gradients and best.excess_bytes > 0:
         best = _tightened(job, best.decisions._replace(unrolls_scans=True))
+    partition = job.partition(best.decisions.cuts, best.decisions.unrolls_scans)
     tiles = options.system.tiles
-    while more := more_to_stream(best.partition, best.decisions.streamed, best.plan.excess_bytes, tiles):
+    while more := more_to_stream(
+        partition, best.decisions.streamed, best.plan.shortfall_bytes(options.memory_margin), tiles
+    ):
         best = _tightened(job, best.decisions._replace(streamed=best.decisions.streamed | more))
     return best.plan
-
-
-def _require_ipus(job: Job, meshes: int) -> None:
-    replicas = job.batching.replicas
-    mesh_ipus = job.meshing.ipus
-    if mesh_ipus > 1:
-        counts = {"replicas": replicas, "stages": meshes, "shards": mesh_ipus}
-        why = " x ".join(f"{count} {name}" for name, count in counts.items() if count > 1)
-    elif replicas > 1:
-        why = f"{replicas} replicas of {meshes} IPUs" if meshes > 1 else f"replicas={replicas}"
-    else:
-        why = f"the function is placed on IPUs 0 to {meshes - 1}"
-    require_ipus(replicas * meshes * mesh_ipus, job.options.system, why)
 
 
 def _with_best_cuts(job: Job, streamed: frozenset[Hashable]) -> Attempt:
@@ -85,30 +66,33 @@ def _with_best_cuts(job: Job, streamed: frozenset[Hashable]) -> Attempt:
     if job.is_marked and stages != "auto":
         raise ValueError("stages: the function has markers of its own; remove them, or use stages='auto'")
     if job.is_marked:
-        return _tightened(job, Decisions(None, streamed))
+        return _tightened(job, Decisions(None, streamed=streamed))
     if stages != "auto":
-        return _tightened(job, Decisions(job.cuts_at(stages), streamed))
+        return _tightened(job, Decisions(job.cuts_at(stages), streamed=streamed))
     if cuts := job.fixed_cuts:
-        return _tightened(job, Decisions(cuts, streamed))
+        return _tightened(job, Decisions(cuts, streamed=streamed))
     return _CutSearch(job, streamed).best()
 
 
 def _tightened(job: Job, decisions: Decisions) -> Attempt:
-    """Lower the memory proportion of each IPU that overflows. If nothing fits, give the first plan."""
+    """Lower the memory proportion of each IPU that lacks its margin.
+
+    If no plan keeps the margin, give the first that fits without it, or else the first.
+    """
     options = job.options
-    partition = job.partition(decisions.cuts, decisions.unrolls_scans)
-    ipus = partition.ipus
-    _require_ipus(job, ipus)
-    proportions = np.array(options.proportions(ipus))
-    first = latest = assemble(job, partition, decisions.streamed, tuple(proportions.tolist()))
+    plans = [run_passes(job, decisions)]
     for proportion in PROPORTIONS[1:] if options.memory_proportion is None else ():
-        overflows = latest.excess_bytes > 0
+        latest = plans[-1]
+        is_short = latest.shortfall_bytes(options.memory_margin) > 0
         # Temporaries are the most that tightening can win back.
-        if not overflows.any() or (_bytes_without_temporaries(latest) > options.system.tile_bytes).any():
+        if not is_short.any() or (_bytes_without_temporaries(latest) > options.system.tile_bytes).any():
             break
-        proportions = np.where(overflows, proportion, proportions)
-        latest = assemble(job, partition, decisions.streamed, tuple(proportions.tolist()))
-    return Attempt(decisions, partition, latest if latest.excess_bytes.max() <= 0 else first)
+        proportions = tuple(np.where(is_short, proportion, latest.proportions).tolist())
+        plans.append(run_passes(job, decisions._replace(proportions=proportions)))
+    attempts = [Attempt(decisions, plan) for plan in plans]
+    if attempts[-1].excess_bytes <= 0:
+        return attempts[-1]
+    return next((each for each in attempts if each.plan.excess_bytes.max() <= 0), attempts[0])
 
 
 def _bytes_without_temporaries(plan: Plan) -> np.ndarray:
@@ -147,7 +131,7 @@ class _CutSearch:
 
     def _attempt(self, cuts: Cuts) -> Attempt:
         if cuts not in self.tried:
-            attempt = self.tried[cuts] = _tightened(self.job, Decisions(cuts, self.streamed))
+            attempt = self.tried[cuts] = _tightened(self.job, Decisions(cuts, streamed=self.streamed))
             self.effort += _EFFORT_OF_AN_ATTEMPT + sum(each.program.length for each in attempt.plan.sections)
             self.costly_attempts += not self._is_cheap
         return self.tried[cuts]
@@ -155,8 +139,10 @@ class _CutSearch:
     def _try_proposals(self) -> None:
         job = self.job
         rates = job.update and job.update.rates._replace(is_streamed=OPTIMIZER_STATE in self.streamed)
-        margins = dict.fromkeys(ROLES, _FIRST_MARGIN * job.options.system.tile_bytes)
-        first = Setting(job.options.system, job.batching, margins, rates, job.meshing.ipus)
+        margins = dict.fromkeys(
+            ROLES, (_FIRST_MARGIN + job.options.memory_margin) * job.options.system.tile_bytes
+        )
+        first = Setting(job.options, margins, rates, job.meshing.ipus)
         proposals = self._proposals(first, job.most_ipus)
         settings = dict.fromkeys(proposals, first)
         failures = collections.Counter[StageIpus]()
@@ -168,7 +154,7 @@ class _CutSearch:
             if is_repeated or not self._is_worth_planning(proposal):
                 continue
             plan = self._attempt(cuts).plan
-            if plan.excess_bytes.max() <= 0:
+            if self.tried[cuts].excess_bytes <= 0:
                 self.least_error = min(self.least_error, plan.step_seconds() / (proposal.seconds or 1))
                 continue
             failures[ipus] += 1
@@ -205,9 +191,9 @@ def _rank(proposal: Estimate) -> tuple[float, float]:
 
 def _after_overflow(setting: Setting, proposal: Estimate, plan: Plan) -> Setting:
     """Leave more room on IPUs like those that overflowed: at least enough to rule this proposal out."""
-    tile_bytes = setting.system.tile_bytes
+    tile_bytes = setting.options.system.tile_bytes
     rigid_bytes = _bytes_without_temporaries(plan)
-    overflows = plan.excess_bytes > 0
+    overflows = plan.shortfall_bytes(setting.options.memory_margin) > 0
     # If one could not have fitted anyhow, the others were not tightened, and may be innocent.
     is_culprit = overflows & (rigid_bytes >= min(rigid_bytes[overflows].max(), tile_bytes))
     margins = dict(setting.margin_bytes)

@@ -1,4 +1,4 @@
-"""`Plan`: the one description of a call that is checked, timed and run."""
+"""A plan is the one description of a call that is checked, timed and run."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -11,8 +11,9 @@ import numpy as np
 
 from ipujax.graph.ir import Placement
 from ipujax.hardware import RATES, System
+from ipujax.ops.matmul import Matmul
+from ipujax.options import Options, Transform
 from ipujax.plan import printing
-from ipujax.plan.options import Options
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.ports import Port
 from ipujax.plan.sections import Role, SectionSpec
@@ -21,6 +22,14 @@ from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.peaks import Memory
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.timing import timeline_seconds
+
+# [assumed] Temporaries are the least certain part of a tile, since PopLibs may split an operation otherwise.
+_TEMPORARIES_DOUBT = 2.5
+
+
+def margin_bytes(margin: float, system: System, temporary_bytes: Any) -> Any:
+    """Count the bytes that a margin keeps free on a tile that holds so many of temporaries."""
+    return margin * (system.tile_bytes + _TEMPORARIES_DOUBT * temporary_bytes)
 
 
 class Section(NamedTuple):
@@ -37,7 +46,7 @@ class Section(NamedTuple):
         return self.spec.name
 
     def work(self, step: Superstep) -> np.ndarray:
-        """Of one of its supersteps, with those factors."""
+        """Return the work of one of its supersteps, with those factors."""
         return np.array(step.work, float) * self.waits[list(step.placement)].max(0)
 
 
@@ -48,10 +57,11 @@ class Plan:
     options: Options
     sections: tuple[Section, ...]
     memory: Memory  # of one replica; supersteps are numbered through the sections
-    counts: np.ndarray  # [phase, IPU of a replica, field of Work]; a phase waits for its slowest IPU
-    repeats: np.ndarray  # of each phase
+    counts: np.ndarray  # [interval, IPU of a replica, field of Work]; each waits for its slowest IPU
+    repeats: np.ndarray  # of each interval
     proportions: tuple[float, ...]
     stage_ipus: tuple[int, ...]
+    is_marked: bool  # whether the function's own markers decide its split
     streamed_bytes: Mapping[int, int]  # in Streaming Memory, by IPU
     pipeline: Pipeline | None
     meshing: Meshing  # each IPU above stands for all those of its mesh
@@ -64,16 +74,22 @@ class Plan:
         return self.options.system
 
     @property
+    def transform(self) -> Transform:
+        if self.pipeline is None:
+            return Transform.JIT
+        return Transform.TRAIN_STEP if self.pipeline.is_training else Transform.PIPELINE
+
+    @property
     def replicas(self) -> int:
-        return self.pipeline.batching.replicas if self.pipeline else 1
+        return self.options.replicas
 
     @property
     def ipus(self) -> int:
-        """In use, over all replicas."""
+        """The number of IPUs in use, over all replicas."""
         return self.memory.ipus * self.meshing.ipus * self.replicas
 
     def on_every_ipu(self, rows: np.ndarray) -> np.ndarray:
-        """From a row for each IPU of the plan to one for each IPU in use: a mesh has consecutive numbers."""
+        """Repeat the row of each planned IPU over its mesh, which has consecutive numbers, and replicas."""
         return np.concatenate([np.repeat(rows, self.meshing.ipus, 0)] * self.replicas)
 
     @property
@@ -84,15 +100,9 @@ class Plan:
     def update(self) -> Section | None:
         return next((section for section in self.sections if section.spec.role is Role.UPDATE), None)
 
-    @property
-    def is_marked(self) -> bool:
-        """Whether the function's own markers decide its split."""
-        graphs = (section.spec.graph for section in self.sections)
-        return any(node.scope.is_marked for graph in graphs for node in graph.walk())
-
     @cached_property
     def flops(self) -> int:
-        """In one call, on all IPUs together. Replicas share out the update, and repeat all else."""
+        """The floating-point operations of one call on all IPUs. Replicas share out only the update."""
         total = 0
         for section in self.sections:
             target = section.program.target
@@ -115,6 +125,12 @@ class Plan:
         """By how much each IPU's fullest tile overflows; negative if it has room."""
         return self.memory.peak_bytes.max(1) - self.system.tile_bytes
 
+    def shortfall_bytes(self, margin: float) -> np.ndarray:
+        """Return what each IPU's fullest tile lacks to keep a margin free; negative if it has more."""
+        if not margin:
+            return self.excess_bytes
+        return self.excess_bytes + margin_bytes(margin, self.system, self.memory.peak_temporary_bytes)
+
     @property
     def machine_streaming_bytes(self) -> int:
         """What the fullest machine keeps in its Streaming Memory."""
@@ -130,16 +146,21 @@ class Plan:
         )
 
     def step_seconds(self, system: System | None = None) -> Any:
-        """This plan's modeled time under other rates, which may be JAX tracers."""
+        """Return this plan's modeled time, or its time under other rates, which may be JAX tracers."""
         system = self.system if system is None else system
         if not isinstance(system, System):
             raise TypeError(f"system must be a System, such as ipujax.system('bow'), not {system!r}")
-        for name in ("ipus", "tiles", "tile_bytes", "workers", "amp_units", "io_tiles"):
+        for name in system.structure(with_float8=self._has_float8):
             if (given := getattr(system, name)) != (planned := getattr(self.system, name)):
                 raise ValueError(f"this plan is for {name}={planned}; {name}={given} needs a new plan")
         if any(isinstance(getattr(system, name), jax.Array) for name in RATES):
             return timeline_seconds(self.counts, self.repeats, system, jnp)
         return float(timeline_seconds(self.counts, self.repeats, system))
+
+    @cached_property
+    def _has_float8(self) -> bool:
+        rules = (step.rule for section in self.sections for step, _ in section.program.walk())
+        return any(isinstance(rule, Matmul) and rule.operands[0].itemsize == 1 for rule in rules)
 
     def __str__(self) -> str:
         lines = [f"Plan for {self.system.name}. A layout such as 4x8@16 is 4 x 8 blocks, from tile 16."]

@@ -1,6 +1,8 @@
-"""A program as text."""
+"""Programs as text, and the log of the forms that the passes give."""
 
+import logging
 from collections.abc import Iterator
+from typing import TypeVar
 
 from ipujax.graph.ir import Value
 from ipujax.hardware import System
@@ -9,9 +11,20 @@ from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.timing import ceil_div
 
+_log = logging.getLogger("ipujax.plan")
+Form = TypeVar("Form")
+
+
+def shown(name: str, form: Form) -> Form:
+    """Log what a pass has given, and return it."""
+    if _log.isEnabledFor(logging.DEBUG):
+        text = "\n".join(lines(form, form.target.system)) if isinstance(form, Program) else form
+        _log.debug("after %s:\n%s", name, text)
+    return form
+
 
 def lines(program: Program, system: System, indent: str = "  ") -> Iterator[str]:
-    def shown(value: Value) -> str:
+    def described(value: Value) -> str:
         layout = program.layouts.get(value)
         return " ".join(filter(None, (value.name, repr(value), layout and str(layout))))
 
@@ -21,17 +34,19 @@ def lines(program: Program, system: System, indent: str = "  ") -> Iterator[str]
         yield f"{indent}{number}: {step.name} on IPU {','.join(map(str, step.placement))}  {source}".rstrip()
         if step.is_call:
             first_call = first_calls.setdefault(step.bodies[0], number)
-            yield f"{indent}    of {', '.join(map(shown, step.operands))}"
+            yield f"{indent}    of {', '.join(map(described, step.operands))}"
             if first_call == number:
                 yield f"{indent}    body, whose tiles count from {step.split.first}:"
                 yield from lines(step.bodies[0], system, indent + "      ")
             else:
                 yield f"{indent}    the body of {first_call}, whose tiles count from {step.split.first}"
             continue
-        moves = [(e.direction, f"{indent}    {e.name} {shown(e.value)}{_size(e)}") for e in step.exchanges]
+        moves = [
+            (e.direction, f"{indent}    {e.name} {described(e.value)}{_size(e)}") for e in step.exchanges
+        ]
         yield from (line for direction, line in moves if direction is Direction.IN)
         if step.rule:
-            yield f"{indent}    compute {_split(step, system)} -> {', '.join(map(shown, step.results))}"
+            yield f"{indent}    compute {_split(step, system)} -> {', '.join(map(described, step.results))}"
         for body, trips in zip(step.bodies, step.trips):
             yield f"{indent}    body, charged {trips} times:"
             yield from lines(body, system, indent + "      ")
@@ -39,7 +54,7 @@ def lines(program: Program, system: System, indent: str = "  ") -> Iterator[str]
 
 
 def _size(exchange: Exchange) -> str:
-    """Of a block that a kernel receives or sends."""
+    """Give the size of a block that a kernel receives or sends."""
     blocks = exchange.target if exchange.direction is Direction.IN else exchange.source
     if exchange.direction is Direction.BETWEEN or not isinstance(blocks, Footprint):
         return ""
@@ -53,6 +68,6 @@ def _split(step: Superstep, system: System) -> str:
     split, tensors = step.split, (*step.rule.operands, *step.rule.results)
     vectors = (ceil_div(t.block_elements(split.counts), lanes(t.itemsize)) for t in tensors)
     workers = min(system.workers, max(vectors, default=1))
-    serial_splits = f" in {split.serial} turns" * (split.serial > 1)
+    serial_splits = f" in {split.serial} turns" if split.serial > 1 else ""
     blocks = "x".join(map(str, split.counts)) or 1
     return f"{blocks} blocks on {split.tiles} tiles{serial_splits}, {workers} workers each"

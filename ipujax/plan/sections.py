@@ -1,13 +1,14 @@
-"""What partitioning gives: sections that have their IPUs and their ports, and are not yet tiled."""
+"""A section is a graph that runs as a unit: a call, a pipeline's task, the update, or some transfers."""
 
 import enum
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ipujax.graph.ir import Graph, Placement, Value
 from ipujax.plan.ports import Port
 from ipujax.plan.tiles.exchanges import Exchange
+from ipujax.plan.tiles.program import Program
 
 
 class Role(enum.Enum):
@@ -25,6 +26,8 @@ class Holding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SectionSpec:
+    """A section that has its IPUs and its ports, and is not yet mapped to tiles."""
+
     name: str
     role: Role
     graph: Graph
@@ -32,7 +35,16 @@ class SectionSpec:
     writes: tuple[Port, ...]
     ipu: int = 0  # of a task
     before_task: int | None = None  # of a transfer between phases
+    is_preloaded: bool = False  # of a phase: transfers bring its weights, and it copies its own activations
     transfers: tuple[Exchange, ...] = ()
+    programs: dict[Hashable, Program] = field(default_factory=dict)  # see `SectionContext`
+
+    def __str__(self) -> str:
+        lines = [f"{self.name}:"]
+        lines += (f"  {exchange.name} of {exchange.value.name}" for exchange in self.transfers)
+        if not self.transfers:
+            lines += f"  reads {list(self.reads.values())}", f"  writes {list(self.writes)}", str(self.graph)
+        return "\n".join(lines)
 
     def inputs(self) -> Iterator[Holding]:
         return (Holding(port, value, self.graph.placement(value)) for value, port in self.reads.items())

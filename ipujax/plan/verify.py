@@ -60,7 +60,7 @@ def _verify_transfers(plan: Plan, pipeline: Pipeline) -> None:
 def _needed_for_phases(pipeline: Pipeline) -> Iterator[Exchange]:
     """Nothing stays on the chip from one phase to the next."""
     begun: set[Port] = set()
-    for task in pipeline.tasks if pipeline.schedule.is_phased else ():
+    for task in (task for task in pipeline.tasks if task.is_preloaded):
         for port in {*task.reads.values(), *task.writes}:
             if not isinstance(port, Parameter | Gradient):
                 continue
@@ -82,8 +82,8 @@ def _needed_transfers(pipeline: Pipeline) -> Iterator[tuple[bool, Exchange]]:
         level = Level.LINK if kind is Kind.COPY else Level.REPLICAS
         return Exchange(kind, level, Direction.BETWEEN, 0, value, source, target)
 
-    is_replicated = pipeline.batching.replicas > 1
-    is_sharded = is_replicated and pipeline.batching.shard_optimizer
+    is_replicated = pipeline.options.replicas > 1
+    is_sharded = is_replicated and pipeline.options.shard_optimizer
     users: dict[Port, set[int]] = collections.defaultdict(set)
     for task in pipeline.tasks:
         for port in (*task.reads.values(), *task.writes):

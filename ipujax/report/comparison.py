@@ -4,6 +4,7 @@ import collections
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ipujax.options import Options, Transform
 from ipujax.report import findings
 from ipujax.report.schema import Document
 from ipujax.report.units import duration, per_second, size
@@ -112,6 +113,7 @@ def _totals(data: Document) -> dict[str, Any]:
 def _settings(data: Document) -> dict[str, Any]:
     pipeline = dict(data["pipeline"] or {})
     return {
+        **Options().reported(Transform.TRAIN_STEP),  # for the options that a report lacks
         "micro_batch": pipeline.get("rows"),
         **{key: pipeline.get(key) for key in ("micro_batches", "schedule", "recompute")},
         **{key: data[key] for key in ("replicas", "stage_ipus")},

@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 
 def describe(report: "Report") -> Document:
     plan = report.plan
-    options = {field.name: getattr(plan.options, field.name) for field in dataclasses.fields(plan.options)}
-    system = dataclasses.asdict(options.pop("system"))
+    system = dataclasses.asdict(plan.system)
     strings: dict[str, int] = collections.defaultdict(itertools.count().__next__)
     supersteps, sections = _supersteps(plan, strings)
     return {
@@ -28,7 +27,7 @@ def describe(report: "Report") -> Document:
         "version": VERSION,
         "times": "modeled",
         "system": {name: np.asarray(value).item() for name, value in system.items()},
-        "options": {name: list(v) if isinstance(v, tuple) else v for name, v in options.items()},
+        "options": plan.options.reported(plan.transform),
         "config": dict(report.config or {}),
         "memory_proportions": list(plan.proportions),
         "fits": report.fits,
@@ -71,15 +70,20 @@ def _advice(report: "Report") -> list[str]:
 def _pipeline(plan: Plan) -> Pipeline | None:
     if plan.pipeline is None:
         return None
-    schedule, batching = plan.pipeline.schedule, plan.pipeline.batching
+    pipeline, options, timetable = plan.pipeline, plan.options, plan.pipeline.timetable
     return {
-        "rows": batching.rows,
-        "micro_batches": batching.micro_batches,
-        "training": batching.training,
-        "schedule": batching.schedule,
-        "recompute": batching.recompute,
-        "period": schedule.period,
-        "slots": [{"stage": schedule.stage(k), "ipu": s.ipu} for k, s in enumerate(plan.pipeline.tasks)],
+        "rows": pipeline.rows,
+        "micro_batches": options.micro_batches,
+        "training": pipeline.is_training,
+        "schedule": options.schedule,
+        "recompute": options.recompute,
+        "period": timetable.period,
+        "cyclic": timetable.is_cyclic,
+        "phased": options.scheduler.is_phased,
+        "slots": [
+            {"stage": timetable.stage(number), "ipu": task.ipu, "start": timetable.starts[number]}
+            for number, task in enumerate(pipeline.tasks)
+        ],
         "bubble_seconds": idling.of(plan).bubble_seconds,
     }
 

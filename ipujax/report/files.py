@@ -12,7 +12,9 @@ from typing import Any
 import msgspec
 
 from ipujax.report import page, trace
-from ipujax.report.schema import FORMAT, VERSION, Capacity, Document
+from ipujax.report.schema import FORMAT, VERSION, Capacity, Document, Pipeline
+from ipujax.report.timeline import timetable_of
+from ipujax.schedules import SCHEDULES
 
 _HOW = "report.save('run.json') and `ipujax estimate TARGET --save run.json` write one"
 
@@ -124,14 +126,30 @@ def _faults(data: Document) -> Iterator[str]:
         if any(index + steps["nested"][index] >= stop for index in range(start, stop)):
             yield "`supersteps.nested` runs past the end of a section"
     tasks = data["pipeline"]["slots"] if data["pipeline"] else []
-    if len(tasks) > len(sections) or (data["pipeline"] and data["pipeline"]["period"] > len(tasks)):
-        yield "`pipeline` must have no more tasks than there are sections, and a period within its tasks"
+    if len(tasks) > len(sections):
+        yield "`pipeline` must have no more tasks than there are sections"
+    if data["pipeline"]:
+        yield from _timetable_faults(data["pipeline"])
     if any(section.get("before_slot", 0) > len(tasks) for section in sections):
-        yield "a section's `before_task` is beyond the tasks of `pipeline`"
+        yield "a section's `before_slot` is beyond the tasks of `pipeline`"
     if math.prod(axis["size"] for axis in data.get("mesh", ())) > data["system"]["ipus"]:
         yield "`mesh` has more IPUs than the system"
     if any(ipu >= ipus for ipu in (*data["stage_ipus"], *(task["ipu"] for task in tasks))):
         yield f"a stage is on an IPU beyond the {ipus} of a replica"
+
+
+def _timetable_faults(pipeline: Pipeline) -> Iterator[str]:
+    tasks = pipeline["slots"]
+    is_explicit = "phased" in pipeline and all("start" in task for task in tasks)
+    if not is_explicit and pipeline["schedule"] not in SCHEDULES:
+        yield "`pipeline` must give the ticks of its tasks, since its schedule is not built in"
+    if any(task["stage"] >= len(tasks) for task in tasks):
+        yield "`pipeline` has a stage without a task"
+    timetable = timetable_of(pipeline)
+    if timetable.tasks != len(tasks) or list(timetable.starts) != sorted({0, *timetable.starts}):
+        yield "`pipeline` must have a tick for each task, rising from 0"
+    if pipeline["period"] > len(tasks):
+        yield "`pipeline` must have a period within its tasks"
 
 
 def _column_faults(table: str, columns: dict[str, Any], strings: int, ipus: int) -> Iterator[str]:

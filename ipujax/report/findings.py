@@ -8,7 +8,7 @@ import numpy as np
 
 from ipujax.report import units
 from ipujax.report.schema import Document, Section
-from ipujax.report.timeline import PICOSECONDS, Timeline
+from ipujax.report.timeline import PICOSECONDS, Timeline, is_phased
 from ipujax.report.units import counted, duration, ipu_name, size
 
 
@@ -155,10 +155,6 @@ def ipus_used(data: Document) -> int:
 
 def ipu_names(data: Document) -> list[str]:
     return [ipu_name(ipu, mesh_ipus(data)) for ipu in range(len(data["replica_peak_bytes"]))]
-
-
-def is_phased(data: Document) -> bool:
-    return data["pipeline"] is not None and data["pipeline"]["schedule"] == "phased"
 
 
 def share(part: float, whole: float) -> float:

@@ -49,15 +49,16 @@ def notes(plan: Plan) -> list[str]:
         widening = "" if plan.system.has_float8 else " Here its products are priced as float16, after a cast."
         found.append(f"Only the C600 has float8, as float8_e4m3fnuz and float8_e5m2fnuz.{widening}")
     found += _io_tile_notes(plan)
-    if plan.pipeline and plan.pipeline.batching.overlaps_stages:
-        batching, stages = plan.pipeline.batching, plan.pipeline.schedule.stages
-        least = batching.least_micro_batches(stages)
-        if batching.schedule == "continuous":
+    if plan.pipeline and plan.options.scheduler.overlaps_stages:
+        schedule, timetable = plan.options.scheduler, plan.pipeline.timetable
+        stages = timetable.stages
+        least = schedule.least_micro_batches(stages, plan.pipeline.is_training)
+        if timetable.is_cyclic:
             found.append("The time is that of one among many calls, between which the pipeline never drains.")
-        if batching.micro_batches < least:
+        if not schedule.fills(stages, timetable.micro_batches, plan.pipeline.is_training):
             found.append(
                 f"Graphcore's software needs at least {least} micro-batches for {stages} stages, "
-                f"and would refuse micro_batches={batching.micro_batches}."
+                f"and would refuse micro_batches={timetable.micro_batches}."
             )
     return list(dict.fromkeys(found))
 

@@ -72,6 +72,7 @@ def _view(data: Document) -> dict[str, Any]:
         "rate": findings.rate(data),
         "phases": findings.phases(data),
         "details": findings.details(data),
+        "is_phased": findings.is_phased(data),
         "ipu_names": findings.ipu_names(data),
         "fullest": findings.fullest_tile(data),
         "operations": findings.operations(data),

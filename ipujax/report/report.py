@@ -12,7 +12,7 @@ from ipujax.ops.generic import Generic
 from ipujax.plan import Plan
 from ipujax.report import advice, document, files, notes, page, text, trust
 from ipujax.report.schema import Verdict
-from ipujax.timing import KINDS, lock_step_seconds, seconds_by_kind
+from ipujax.timing import KINDS, lock_step_seconds, seconds_by_kind, timeline_seconds
 
 _NUDGE = 1e-4
 
@@ -83,8 +83,9 @@ class Report:
         """None under `jit`, which does not know which axis is the batch."""
         if self.plan.pipeline is None:
             return None
-        batching = self.plan.pipeline.batching
-        return batching.rows * batching.micro_batches * batching.replicas / self.step_seconds
+        return (
+            self.plan.pipeline.rows * self.plan.options.micro_batches * self.plan.replicas / self.step_seconds
+        )
 
     @cached_property
     def latency_seconds(self) -> float:
@@ -100,7 +101,9 @@ class Report:
         system, seconds = self.plan.system, self.step_seconds or 1.0
         nudged = {name: system.replace(**{name: getattr(system, name) * (1 + _NUDGE)}) for name in RATES}
         slopes = {
-            name: (self.plan.step_seconds(s) - self.step_seconds) / seconds / _NUDGE
+            name: (float(timeline_seconds(self.plan.counts, self.plan.repeats, s)) - self.step_seconds)
+            / seconds
+            / _NUDGE
             for name, s in nudged.items()
         }
         return {

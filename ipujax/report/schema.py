@@ -26,9 +26,10 @@ class Capacity(TypedDict):
     streaming_bytes: Count
 
 
-class Slot(TypedDict):
+class Task(TypedDict):
     stage: Count
     ipu: Count
+    start: NotRequired[Count]  # its first tick. A report without these has one of the built-in schedules
 
 
 class Pipeline(TypedDict):
@@ -38,7 +39,9 @@ class Pipeline(TypedDict):
     schedule: str
     recompute: bool
     period: Positive
-    slots: Annotated[list[Slot], Meta(min_length=1)]
+    cyclic: NotRequired[bool]
+    phased: NotRequired[bool]
+    slots: Annotated[list[Task], Meta(min_length=1)]
     bubble_seconds: Amount
 
 

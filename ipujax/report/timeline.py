@@ -9,7 +9,10 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from ipujax.report.schema import Document, Pipeline
+from ipujax.schedules import SCHEDULES, Timetable
 
 PICOSECONDS = 10**12
 _PHASE_ORDER = "sync", "exchange", "compute"  # of a superstep; transfers come after these
@@ -37,6 +40,28 @@ class Run(NamedTuple):
     folded: int = 0
 
 
+def timetable_of(pipeline: Pipeline) -> Timetable:
+    """Read a report's timetable. One that was saved without its ticks has a built-in schedule."""
+    tasks = pipeline["slots"]
+    stages = 1 + max(task["stage"] for task in tasks)
+    starts = tuple(task["start"] for task in tasks if "start" in task)
+    if not starts:
+        return SCHEDULES[pipeline["schedule"]].timetable(
+            stages, pipeline["micro_batches"], pipeline["training"]
+        )
+    return Timetable(
+        stages, starts, pipeline["period"], pipeline["micro_batches"], pipeline.get("cyclic", False)
+    )
+
+
+def is_phased(data: Document) -> bool:
+    """Whether a report's stages take turns on the same IPUs, with transfers between them."""
+    pipeline = data["pipeline"]
+    if pipeline is None:
+        return False
+    return pipeline["phased"] if "phased" in pipeline else SCHEDULES[pipeline["schedule"]].is_phased
+
+
 class Timeline:
     def __init__(self, data: Document) -> None:
         self._data, steps = data, data["supersteps"]
@@ -52,20 +77,12 @@ class Timeline:
         self.lengths_ps = [max((span.stop_ps for span in spans), default=0) for spans in self.spans]
         self.runs: list[Run] = []
         self._now_ps = 0
-        before_task = collections.defaultdict[int | None, list[int]](list)
+        self._before_task = collections.defaultdict[int | None, list[int]](list)
         for number, section in list(enumerate(data["sections"]))[len(self._tasks) :]:
-            before_task[section.get("before_slot")].append(number)
-        if (pipeline := data["pipeline"]) and pipeline["schedule"] == "phased":
-            for task in range(len(self._tasks)):
-                self._add_once(before_task[task])
-                self._add_phase(task, pipeline["micro_batches"])
-            self._add_once(before_task[len(self._tasks)])
-        elif pipeline and pipeline["schedule"] == "continuous":
-            self._add_round(pipeline["micro_batches"])
-        elif pipeline:
-            self.runs += self._pipeline_runs(pipeline)
-            self._now_ps = max(run.stop_ps for run in self.runs)
-        self._add_once(before_task[None])
+            self._before_task[section.get("before_slot")].append(number)
+        if data["pipeline"]:
+            self._add_pipeline(timetable_of(data["pipeline"]))
+        self._add_once(self._before_task[None])
         self.working_ps = self._now_ps
         # No superstep holds the wait for hosts that cannot keep up, nor the round trip of a `jit` call.
         wait_seconds = data["step_seconds"] - self._now_ps / PICOSECONDS
@@ -79,37 +96,38 @@ class Timeline:
             self.runs += (Run(section, ipu, now, now + stops[ipu]) for ipu in sorted(stops))
             self._now_ps += self.lengths_ps[section]
 
-    def _add_phase(self, task: int, micro_batches: int) -> None:
-        ipu = self._tasks[task]["ipu"]
-        length_ps = self.lengths_ps[task]
-        drawn = min(micro_batches, max(1, _MOST_RUNS // len(self._tasks)))
-        starts = [self._now_ps + micro_batch * length_ps for micro_batch in range(drawn)]
-        self.runs += (
-            Run(task, ipu, start, start + length_ps, micro_batch) for micro_batch, start in enumerate(starts)
-        )
-        self._now_ps += micro_batches * length_ps
-        if micro_batches > drawn:
-            self.runs.append(
-                Run(None, ipu, starts[-1] + length_ps, self._now_ps, folded=micro_batches - drawn)
-            )
+    def _add_pipeline(self, timetable: Timetable) -> None:
+        """Lay out the ticks. Where a long interval repeats one period, its middle is folded."""
+        period = timetable.period
+        most_periods = max(2, _MOST_RUNS // timetable.tasks)
+        first_tasks = {start: task for task, start in enumerate(timetable.starts)}
+        for ticks in timetable.intervals():
+            if ticks.start in first_tasks:
+                self._add_once(self._before_task[first_tasks[ticks.start]])
+            folded = max(0, len(ticks) // period - most_periods)
+            middle = most_periods // 2 * period
+            start_ps, first_run = self._now_ps, len(self.runs)
+            self._add_ticks(timetable, ticks[:middle])
+            if folded:
+                stop_ps = self._now_ps + folded * (self._now_ps - start_ps) // (middle // period)
+                ipus = sorted({run.ipu for run in self.runs[first_run:]})
+                self.runs += (Run(None, ipu, self._now_ps, stop_ps, folded=folded) for ipu in ipus)
+                self._now_ps = stop_ps
+            self._add_ticks(timetable, ticks[middle + folded * period :])
+        self._add_once(self._before_task[timetable.tasks])
 
-    def _add_round(self, micro_batches: int) -> None:
-        """Later tasks begin with micro-batches of the call before."""
-        tasks = len(self._tasks)
-        ticks = max(micro_batches, tasks + 1)
-        drawn = min(ticks, max(tasks + 1, _MOST_RUNS // tasks))
-        for tick in range(drawn):
-            clocks = collections.defaultdict[int, int](lambda: self._now_ps)
-            for task in (task for task in range(tasks) if (tick - task) % ticks < micro_batches):
+    def _add_ticks(self, timetable: Timetable, ticks: range) -> None:
+        """An IPU runs its tasks of a tick in order, and the tick waits for the slowest IPU."""
+        found = [timetable.at(task, np.asarray(ticks, int)) for task in range(timetable.tasks)]
+        is_working, micro_batches = np.moveaxis(found, 0, -1)  # [tick, task]
+        for working, numbers in zip(is_working, micro_batches):
+            clocks: dict[int, int] = {}
+            for task in np.flatnonzero(working).tolist():
                 ipu = self._tasks[task]["ipu"]
-                start = clocks[ipu]
-                clocks[ipu] += self.lengths_ps[task]
-                self.runs.append(Run(task, ipu, start, clocks[ipu], (tick - task) % ticks))
+                start = clocks.get(ipu, self._now_ps)
+                clocks[ipu] = start + self.lengths_ps[task]
+                self.runs.append(Run(task, ipu, start, clocks[ipu], int(numbers[task])))
             self._now_ps = max(clocks.values(), default=self._now_ps)
-        if ticks > drawn:  # the pipeline is full, so all ticks are equal
-            start, self._now_ps = self._now_ps, self._now_ps // drawn * ticks
-            ipus = sorted({task["ipu"] for task in self._tasks})
-            self.runs += (Run(None, ipu, start, self._now_ps, folded=ticks - drawn) for ipu in ipus)
 
     def _spans(self, section: int) -> Iterator[Span]:
         """A task's IPU pays for all its supersteps. Then IPUs work at once; under `jit`, in turn."""
@@ -124,26 +142,3 @@ class Timeline:
                 start = clocks.get(clock, 0)
                 clocks[clock] = start + length
                 yield Span(step, self._tasks[section]["ipu"] if is_task else ipu, start, start + length)
-
-    def _pipeline_runs(self, pipeline: Pipeline) -> Iterator[Run]:
-        """Task `k` takes micro-batch `i` at tick `k + i * period`, and a tick waits for its slowest IPU."""
-        tasks, period = len(self._tasks), pipeline["period"]
-        drawn = min(pipeline["micro_batches"], max(_MOST_RUNS // tasks, tasks // period + 3))
-        folded = pipeline["micro_batches"] - drawn
-        fold_tick = max(tasks - 1, drawn * period // 2) + period  # after a period in which every task works
-        now, skipped, starts = 0, 0, []
-        for tick in range((drawn - 1) * period + tasks):
-            if folded and tick == fold_tick:
-                stop = now + folded * (now - starts[-period])
-                for ipu in sorted({task["ipu"] for task in self._tasks}):
-                    yield Run(None, ipu, now, stop, folded=folded)
-                now, skipped = stop, folded
-            starts.append(now)
-            clocks: dict[int, int] = {}
-            for task in range(tick % period, min(tick + 1, tasks), period):
-                if (micro_batch := (tick - task) // period) < drawn:
-                    ipu = self._tasks[task]["ipu"]
-                    start = clocks.get(ipu, now)
-                    clocks[ipu] = start + self.lengths_ps[task]
-                    yield Run(task, ipu, start, clocks[ipu], micro_batch + skipped)
-            now = max(clocks.values(), default=now)

@@ -5,18 +5,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ipujax.graph.ir import Node, Value
+from ipujax.options import Options
 from ipujax.runtime.rounding import Rounding
-
-EXECUTIONS = "tiles", "fused", "strict"
 
 
 class Mode(NamedTuple):
     execution: str = "tiles"
     rounding: Rounding = Rounding()
 
+    @staticmethod
+    def of(options: Options, rounding_key: Any) -> "Mode":
+        return Mode(options.execution, Rounding.of(rounding_key, options.overflow))
+
     def fold(self, number: Any) -> "Mode":
-        """With random bits of its own for a trip or a micro-batch. None, as in a branch, changes nothing."""
+        """Give a trip random bits of its own. None, as in a branch, changes nothing."""
         return self if number is None else self._replace(rounding=self.rounding.fold(number))
+
+    def for_micro_batch(self, number: Any) -> "Mode":
+        return self._replace(rounding=self.rounding.fold(number)._replace(micro_batch=number))
 
     def inside(self, call: Node) -> "Mode":
         """An outlined function's nodes round by the bits of those that this call of it stands for."""
@@ -24,7 +30,7 @@ class Mode(NamedTuple):
 
 
 def transfer(node: Node, operands: list[Any], mode: Mode) -> list[Any]:
-    """What a node gives that crosses the chip's edge. A collective's sum is rounded like any other."""
+    """Run a node that crosses the chip's edge. A collective's sum is rounded like any other."""
     return mode.rounding.apply(node, operands, lambda wide, arrays: wide.apply(*arrays))
 
 

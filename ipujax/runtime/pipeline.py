@@ -24,7 +24,7 @@ UPDATE_STREAM = 2**31 + 1
 
 
 class Feed(NamedTuple):
-    """What the host gives a replica, with a leading axis of micro-batches. Before that, one of replicas."""
+    """The host gives each replica these arrays, whose leading axes are replicas and micro-batches."""
 
     micro_batches: Sequence[jax.Array]
     weights: jax.Array
@@ -47,7 +47,7 @@ def run_pipeline(
     mode: Mode,
     axis: Hashable | None = None,
 ) -> Outcome:
-    """On one IPU of a mesh, which has its shards of the `parameters`, and gets its shards of the gradients.
+    """Run on one IPU of a mesh, which has its shards of the `parameters` and gets those of the gradients.
 
     The replicas of `feed` run in turn, unless they meet in the loss. With `axis`, further ones run on the
     devices of that mesh axis.
@@ -71,7 +71,7 @@ def run_pipeline(
     def replica(sums: dict[int, jax.Array] | None, feed: Feed) -> tuple[dict[int, jax.Array], Any]:
         replica = _Replica(plan, pipeline, fixed, feed, mode)
         ports = replica.run(state or feed.state)
-        share = replica.weights.sum() / jnp.where(total > 0, total, 1)
+        share = replica.weights.sum() / jnp.where(total == 0, 1, total)
         gradients = _gradients(pipeline, parameters, ports, share)
         results, new_state = (
             [shards.joined(ports[kind(leaf)], pipeline.values[kind(leaf)].sharding) for leaf in range(count)]
@@ -82,8 +82,8 @@ def run_pipeline(
         )
         return (jax.tree.map(jnp.add, sums, gradients) if sums else gradients), (results, new_state)
 
-    if pipeline.batching.axis_name is not None and axis is None:
-        together = jax.vmap(functools.partial(replica, None), axis_name=pipeline.batching.axis_name)
+    if pipeline.options.axis_name is not None and axis is None:
+        together = jax.vmap(functools.partial(replica, None), axis_name=pipeline.options.axis_name)
         terms, stacked = together(feed)
         sums = {leaf: x.sum(0) for leaf, x in terms.items()}
     elif len(feed.weights) == 1:
@@ -104,13 +104,13 @@ def run_pipeline(
     gradients = {}
     for leaf, x in sums.items():
         dtype = parameters[leaf].dtype
-        rounds = dtype == jnp.float16 and terms[leaf] * pipeline.batching.replicas > 1
+        rounds = dtype == jnp.float16 and terms[leaf] * pipeline.options.replicas > 1
         gradients[leaf] = rounding.fold(leaf).narrow(x, x.shape) if rounds else x.astype(dtype)
     return Outcome(gradients, *stacked)
 
 
 def run_update(plan: Plan, operands: Sequence[Any], sharded: int, mode: Mode) -> list[Any]:
-    """On one IPU of a mesh, which already has its shards of so many operands. The results are joined."""
+    """Update on one IPU of a mesh, which already has its shards of so many operands, and join the results."""
     assert plan.update is not None
     graph = plan.update.spec.graph
     others = shards.shards(operands[sharded:], [value.sharding for value in graph.inputs[sharded:]])
@@ -121,13 +121,13 @@ def run_update(plan: Plan, operands: Sequence[Any], sharded: int, mode: Mode) ->
 def _gradients(
     pipeline: Pipeline, parameters: Sequence[jax.Array], ports: dict[Port, Any], share: jax.Array
 ) -> dict[int, jax.Array]:
-    """A replica's share of each leaf's gradient, from the accumulators of its parts on every IPU."""
+    """Gather a replica's share of each leaf's gradient from the accumulators of its parts on every IPU."""
     sums: dict[int, jax.Array] = {}
     for port, tasks in pipeline.contributors.items():
         leaf, _, rows, along = pipeline.parts[port.parameter.part]
         mean = unloaded(ports[port]).astype(accumulator_dtype(pipeline.values[port].dtype))
         # Tasks that share an accumulator leave the mean of their terms in it.
-        term = jnp.where(share > 0, mean * (share * len(tasks)), 0).astype(mean.dtype)
+        term = jnp.where(share == 0, 0, mean * (share * len(tasks))).astype(mean.dtype)
         if rows:
             widths = [(0, 0)] * term.ndim
             widths[along] = rows.start, parameters[leaf].shape[along] - rows.stop
@@ -144,28 +144,18 @@ class _Replica:
     ) -> None:
         self.tasks = plan.tasks
         self.pipeline = pipeline
-        self.schedule = pipeline.schedule
+        self.timetable = pipeline.timetable._replace(is_cyclic=False)  # the emulator drains it in each call
         self.fixed = fixed
         self.feed = feed
         self.mode = mode
         # Replicas that meet in the loss pass cotangents to each other, so those must carry the weights.
-        name = pipeline.batching.axis_name
+        name = pipeline.options.axis_name
         self.weights = feed.weights if name is None else jax.lax.pmean(feed.weights, name)
         self.weight_before = jnp.concatenate([jnp.zeros(1, self.weights.dtype), self.weights.cumsum()])
 
     def run(self, state: Sequence[jax.Array]) -> dict[Port, Any]:
         ports = self._blank_ports() | {State(leaf): array for leaf, array in enumerate(state)}
-        if self.schedule.ticks == 1:
-            return self._tick(jnp.int32(0), ports)
-        if self.schedule.is_phased:
-            return functools.reduce(self._phase, range(self.schedule.tasks), ports)
-
-        def tick(number: jax.Array, held: list[Any]) -> list[Any]:  # a list, since JAX would sort the keys
-            return list(self._tick(number, dict(zip(ports, held))).values())
-
-        return dict(
-            zip(ports, jax.lax.fori_loop(0, jnp.int32(self.schedule.ticks), tick, list(ports.values())))
-        )
+        return functools.reduce(self._run_tasks, self.timetable.overlapping_tasks(), ports)
 
     def _blank_ports(self) -> dict[Port, Any]:
         ports = {}
@@ -179,41 +169,39 @@ class _Replica:
                         loaded(task.program, value, blank, self.mode), self.pipeline.depth(port)
                     )
                 elif isinstance(port, Result):
-                    ports[port] = _ring(blank, self.schedule.micro_batches)
+                    ports[port] = _ring(blank, self.timetable.micro_batches)
         return ports
 
-    def _phase(self, ports: dict[Port, Any], number: int) -> dict[Port, Any]:
-        writes = self.pipeline.tasks[number].writes
+    def _run_tasks(self, ports: dict[Port, Any], tasks: range) -> dict[Port, Any]:
+        """Loop over the ticks of some tasks that overlap. A task alone needs no test of whether it works."""
+        timetable = self.timetable
+        written = list(dict.fromkeys(port for task in tasks for port in self.pipeline.tasks[task].writes))
+        ticks = range(timetable.starts[tasks[0]], timetable.stop(tasks[-1]))
+        if len(tasks) == 1:
+            ticks = ticks[:: timetable.period]
 
-        def work(micro_batch: jax.Array, written: list[Any]) -> list[Any]:
-            return self._work(
-                number, number * self.schedule.micro_batches + micro_batch, micro_batch, ports, written
-            )
+        def run_tick(index: jax.Array, arrays: list[Any]) -> list[Any]:  # JAX would sort a dictionary
+            tick = ticks.start + index * ticks.step
+            now = ports | dict(zip(written, arrays))
+            for task in tasks:
+                writes = self.pipeline.tasks[task].writes
+                is_working, micro_batch = timetable.at(task, tick)
+                work = functools.partial(self._work, task, tick, micro_batch, now)
+                before = [now[port] for port in writes]
+                after = work(before) if len(tasks) == 1 else jax.lax.cond(is_working, work, list, before)
+                now = now | dict(zip(writes, after))
+            return [now[port] for port in written]
 
-        before = [ports[port] for port in writes]
-        return ports | dict(
-            zip(writes, jax.lax.fori_loop(0, jnp.int32(self.schedule.micro_batches), work, before))
-        )
-
-    def _tick(self, tick: jax.Array, ports: dict[Port, Any]) -> dict[Port, Any]:
-        schedule = self.schedule
-        for number, task in enumerate(self.pipeline.tasks):
-            micro_batch, wait = jnp.divmod(tick - number, schedule.period)
-            work = functools.partial(self._work, number, tick, micro_batch, ports)
-            written = [ports[port] for port in task.writes]
-            if schedule.tasks == 1:
-                written = work(written)
-            else:
-                is_busy = (wait == 0) & (micro_batch >= 0) & (micro_batch < schedule.micro_batches)
-                written = jax.lax.cond(is_busy, work, list, written)
-            ports = ports | dict(zip(task.writes, written))
-        return ports
+        arrays = [ports[port] for port in written]
+        if len(ticks) == 1:
+            return ports | dict(zip(written, run_tick(jnp.int32(0), arrays)))
+        return ports | dict(zip(written, jax.lax.fori_loop(0, jnp.int32(len(ticks)), run_tick, arrays)))
 
     def _work(
         self, number: int, tick: jax.Array, micro_batch: jax.Array, ports: dict[Port, Any], written: list[Any]
     ) -> list[Any]:
         task, program, *_ = self.tasks[number]
-        is_training = self.pipeline.batching.training
+        is_training = self.pipeline.is_training
         weight = self.weights[micro_batch]
         own_weight = self.feed.weights[micro_batch]
         ports = ports | dict(zip(task.writes, written))
@@ -246,17 +234,16 @@ class _Replica:
                 return jax.lax.select(own_weight > 0, unloaded(output), ports[port])
             return output
 
-        mode = self.mode.fold(self.feed.numbers[micro_batch])
+        mode = self.mode.for_micro_batch(self.feed.numbers[micro_batch])
         return list(map(write, task.writes, run_on_chip(program, list(map(read, task.reads.values())), mode)))
 
     def _weight_seen(self, tasks: Sequence[int], current: int, tick: jax.Array) -> jax.Array:
-        """The weight that an accumulator holds once this task has added to it. A tick runs tasks in order."""
-        schedule = self.schedule
-        if schedule.is_phased:
-            done = jnp.stack([tick - task * schedule.micro_batches + 1 for task in tasks])
-        else:
-            done = jnp.stack([(tick - task - int(task > current)) // schedule.period + 1 for task in tasks])
-        return self.weight_before[done.clip(0, schedule.micro_batches)].sum()
+        """Sum the weights that an accumulator holds once this task has added to it."""
+        done = []
+        for task in tasks:
+            last_tick = tick - 1 if task > current else tick  # a tick runs its tasks in order
+            done.append(self.timetable.at(task, last_tick)[1] + 1)
+        return self.weight_before[jnp.stack(done).clip(0, self.timetable.micro_batches)].sum()
 
 
 def _ring(blank: Any, depth: int) -> Any:

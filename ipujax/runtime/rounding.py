@@ -16,6 +16,7 @@ import numpy as np
 from ipujax import ops
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.ops.across import shard_index
+from ipujax.ops.pointwise import RUNNING_MEAN
 from ipujax.ops.rule import NARROW
 from ipujax.ops.tensor import Narrow
 
@@ -26,6 +27,7 @@ class Rounding(NamedTuple):
     seed: jax.Array | None = None  # None rounds to nearest
     overflow: str = "inf"
     uids: Mapping[int, int] = {}  # in a call: the node that each of the outlined function's stands for
+    micro_batch: jax.Array | None = None  # the number of the one that a pipeline is working on
 
     @staticmethod
     def of(key: jax.Array | None, overflow: str) -> "Rounding":
@@ -46,8 +48,13 @@ class Rounding(NamedTuple):
     def of_node(self, node: Node) -> "Rounding":
         return self.fold(self.uids.get(node.uid, node.uid))
 
+    def is_stochastic(self, node: Node) -> bool:
+        return self.seed is not None or _is_short_mean(node)
+
     def applies_to(self, node: Node) -> bool:
         """Whether a node's result is narrow arithmetic, which the IPU rounds otherwise than JAX does."""
+        if _is_short_mean(node):
+            return True
         if self.is_jax or not node.outputs or node.outputs[0].dtype not in NARROW:
             return False
         # A combiner's overflow in float8 is a NaN like any other.
@@ -66,6 +73,11 @@ class Rounding(NamedTuple):
 
     def narrow_result(self, node: Node, x: jax.Array, from_finite: Any = False, starts: Any = 0) -> jax.Array:
         """A shard's elements are counted as in the whole tensor."""
+        if self.seed is None and self.micro_batch is not None and _is_short_mean(node):
+            # Without a key, the mean's own bits make each step round differently.
+            bits = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
+            seed = _mix(_mix(bits) + self.micro_batch.astype(jnp.uint32))
+            return self._replace(seed=seed).narrow_result(node, x, from_finite, starts)
         value = node.outputs[0]
         shape = whole_shape(value)
         for dim, cut in enumerate(value.sharding.cuts if value.sharding and self.seed is not None else ()):
@@ -85,7 +97,7 @@ class Rounding(NamedTuple):
         `starts` is then the flat index of each block's first element. An infinite `x` has overflowed only
         where it came `from_finite` operands. Float8 has no infinity, so there any is an overflow.
         """
-        is_float8 = dtype != jnp.float16
+        is_float8 = jnp.dtype(dtype).itemsize == 1
         if is_float8 and self.overflow == "saturate":
             largest = float(jnp.finfo(dtype).max)
             x = jnp.clip(x, -largest, largest)
@@ -96,13 +108,18 @@ class Rounding(NamedTuple):
             narrowed = _stochastic(
                 x.astype(jnp.float32), jnp.broadcast_to(_mix(indices + self.seed), x.shape), dtype
             )
-        if self.overflow == "inf" or is_float8:
+        if self.overflow == "inf" or dtype != jnp.float16:
             return narrowed
         return self.without_infinity(narrowed, jnp.isfinite(x) | from_finite)
 
     def without_infinity(self, x: jax.Array, from_finite: Any) -> jax.Array:
         instead = jnp.copysign(_LARGEST_FLOAT16, x) if self.overflow == "saturate" else jnp.nan
         return jnp.where(jnp.isinf(x) & from_finite, instead, x)
+
+
+def _is_short_mean(node: Node) -> bool:
+    """Whether a node adds to a 16-bit mean of gradients. That would stall if it were rounded to nearest."""
+    return node.primitive is RUNNING_MEAN and node.outputs[0].itemsize == 2
 
 
 def whole_shape(value: Value) -> Shape:
@@ -114,7 +131,8 @@ def widened(node: Node, operands: Sequence[Any]) -> tuple[Node, Sequence[Any]]:
     if not ops.traits(node).rounds:
         return node, operands
     wide = jnp.dtype(jnp.float32)
-    operands = [jnp.asarray(x, wide) if v.dtype in NARROW else x for x, v in zip(operands, node.inputs)]
+    narrow = NARROW | {node.outputs[0].dtype}
+    operands = [jnp.asarray(x, wide) if v.dtype in narrow else x for x, v in zip(operands, node.inputs)]
     params = {key: wide if isinstance(given, np.dtype) else given for key, given in node.params.items()}
     return node.replace(params=params, outputs=(Value(node.outputs[0].shape, wide),)), operands
 

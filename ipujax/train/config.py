@@ -4,8 +4,6 @@
 choices made. This module imports no JAX.
 """
 
-# ruff: noqa: RUF009 (the calls in the defaults are `dataclasses.field`)
-
 import dataclasses
 import itertools
 import operator

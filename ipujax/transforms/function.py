@@ -9,7 +9,9 @@ from typing import Any
 
 import jax
 
-from ipujax.plan import Plan
+from ipujax.graph.constraints import named_meshes
+from ipujax.plan import Plan, followed_mesh
+from ipujax.plan.jobs.job import Job
 from ipujax.report import Report
 from ipujax.transforms.primitive import calls_in
 
@@ -27,15 +29,20 @@ class Function:
         return self._compiled(*args, **kwargs)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
-        """The plan of a call, from arrays or `jax.ShapeDtypeStruct`s. Nothing is allocated or compiled."""
+        """Plan a call, from arrays or `jax.ShapeDtypeStruct`s. Nothing is allocated or compiled."""
         return calls_in(self.trace(*args, **kwargs).jaxpr)[0].plan
 
+    def job(self, /, *args: Any, **kwargs: Any) -> Job:
+        """Trace a call, and return what the planner would be asked. This is for the tuner, not for users."""
+        call = calls_in(self.trace(*args, **kwargs).jaxpr)[0]
+        return call.job(followed_mesh(named_meshes(call.jaxpr), call.options))
+
     def report(self, /, *args: Any, **kwargs: Any) -> Report:
-        """Whether a call fits, and its modeled time. It never raises for lack of room."""
+        """Say whether a call fits, and give its modeled time. It never raises for lack of room."""
         return Report(self.plan(*args, **kwargs))
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        """As for `jax.jit`; so are `lower`, `eval_shape` and `clear_cache`."""
+        """Trace a call. This works as for `jax.jit`, and so do `lower`, `eval_shape` and `clear_cache`."""
         return self._compiled.trace(*args, **kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +68,7 @@ class _Method(functools.partial[Any]):
 
 
 def leaf_names(tree: Any, root: str) -> list[str]:
-    """Paths such as `params/encoder/layer_3/kernel`."""
+    """Name each leaf by its path, such as `params/encoder/layer_3/kernel`."""
     paths = (
         jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(tree)
     )

@@ -4,43 +4,47 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Unpack, overload
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
 
 from ipujax.graph import compat
 from ipujax.graph.constraints import constrained
+from ipujax.options import Options, Transform, shows_options
 from ipujax.report import require_fit
+from ipujax.runtime import Mode
 from ipujax.runtime.strict.emulation import State, emulate
 from ipujax.transforms import annotations, nnx
+from ipujax.transforms.checks import require_callable, require_key
 from ipujax.transforms.function import CLOSED_OVER, IS_INSIDE_JIT, Function, leaf_names
 from ipujax.transforms.primitive import Call
-from ipujax.transforms.settings import Keywords, Settings, require_callable, require_key, settings_from
 
 Numbers = int | Sequence[int] | None
 Names = str | Iterable[str] | None
 
 
-class JitKeywords(Keywords, total=False):
-    static_argnums: Numbers
-    static_argnames: Names
-    donate_argnums: Numbers
-    donate_argnames: Names
-    host_argnums: Numbers
-    in_shardings: Any
-    out_shardings: Any
-    keep_unused: bool  # these three go to `jax.jit` as they are, and do not change the plan
-    inline: bool
-    compiler_options: dict[str, Any]
+# These go to `jax.jit`. The last three do not change the plan.
+_JAX_OPTIONS = (
+    "static_argnums",
+    "static_argnames",
+    "donate_argnums",
+    "donate_argnames",
+    "in_shardings",
+    "out_shardings",
+    "keep_unused",
+    "inline",
+    "compiler_options",
+)
 
 
 @overload
-def jit(fn: Callable[..., Any], /, **options: Unpack[JitKeywords]) -> "Jitted": ...
+def jit(fn: Callable[..., Any], /, *, host_argnums: Numbers = None, **options: Any) -> "Jitted": ...
 @overload
-def jit(**options: Unpack[JitKeywords]) -> Callable[[Callable[..., Any]], "Jitted"]: ...
-def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """`jax.jit` on a virtual IPU: the same results up to rounding, planned within each tile's memory.
+def jit(*, host_argnums: Numbers = None, **options: Any) -> Callable[[Callable[..., Any]], "Jitted"]: ...
+@shows_options(Transform.JIT)
+def jit(fn: Callable[..., Any] | None = None, /, *, host_argnums: Numbers = None, **options: Any) -> Any:
+    """Run a function on a virtual IPU, within each tile's memory, with `jax.jit`'s results up to rounding.
 
     >>> step = ipujax.jit(train_step, system="bow", donate_argnums=0)
     >>> state, loss = step(state, batch)
@@ -52,31 +56,21 @@ def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     the other options.
     """
     if fn is None:
-        return lambda fn: jit(fn, **options)
+        return lambda fn: jit(fn, host_argnums=host_argnums, **options)
     require_callable("fn", fn)
-    from_host = options.pop("host_argnums", None)
-    for_jax = {
-        name: options.pop(name)
-        for name in JitKeywords.__optional_keys__ - Keywords.__optional_keys__
-        if name in options
-    }
+    for_jax = {name: options.pop(name) for name in _JAX_OPTIONS if name in options}
     for_jax |= {name: _as_tuple(v) for name, v in for_jax.items() if "_arg" in name and v is not None}
-    settings = settings_from(Keywords(**options))
-    if settings.options.offload == "optimizer":
-        raise ValueError(
-            "offload='optimizer' needs ipujax.train_step, which knows the optimizer; use offload='auto'"
-        )
-    return Jitted(fn, settings, for_jax, from_host)
+    return Jitted(fn, Options.checked(Transform.JIT, options), for_jax, host_argnums)
 
 
 class Jitted(Function):
     def __init__(
-        self, fn: Callable[..., Any], settings: Settings, for_jax: dict[str, Any], from_host: Numbers
+        self, fn: Callable[..., Any], options: Options, for_jax: dict[str, Any], from_host: Numbers
     ) -> None:
         self._fn = fn
         self._for_jax = for_jax
         self._prepare = functools.partial(
-            _preparer, like=fn, settings=settings, for_jax=for_jax, from_host=from_host
+            _preparer, like=fn, options=options, for_jax=for_jax, from_host=from_host
         )
         self._takes_objects = self._changes_states = False
         super().__init__(self._compile(fn), fn)
@@ -106,6 +100,10 @@ class Jitted(Function):
                     raise
         return nnx.on_state(self._stateful, args, kwargs, write_back=True)
 
+    def clear_cache(self) -> None:
+        self._compiled = self._compile(self._fn)  # the inner jit holds a trace too
+        vars(self).pop("_stateful", None)
+
     def emulate(self, /, *args: Any, **kwargs: Any) -> Iterator[State]:
         """Run a call strictly, and yield the state of the tiles after each superstep.
 
@@ -120,7 +118,7 @@ class Jitted(Function):
             raise TypeError("emulate runs the function, so it needs arrays; plan and report take shapes")
         plan = bound.call.plan
         require_fit(plan)
-        mode = bound.call.settings._replace(execution="strict").mode(bound.rounding_key)
+        mode = Mode.of(bound.call.options.replace(execution="strict"), bound.rounding_key)
         return emulate(plan, list(map(jnp.asarray, bound.operands)), mode)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -140,11 +138,11 @@ class _Prepared(NamedTuple):
 def _preparer(
     fn: Callable[..., Any],
     like: Callable[..., Any],
-    settings: Settings,
+    options: Options,
     for_jax: dict[str, Any],
     from_host: Numbers,
 ) -> Callable[..., _Prepared]:
-    """A function that takes `fn`'s arguments, and traces it."""
+    """Make a function that takes `fn`'s arguments, and traces it."""
     parameters = _Parameters.of(like)
     donates = parameters.chooser(for_jax.get("donate_argnums"), for_jax.get("donate_argnames"))
     streams = parameters.chooser(from_host, None)
@@ -187,7 +185,7 @@ def _preparer(
             for chosen in (donates, streams)
         )
         names = [CLOSED_OVER] * len(closed_over) + [name for _, name in named]
-        call = Call(settings, jaxpr, names, donated, streamed)
+        call = Call(options, jaxpr, names, donated, streamed)
         return _Prepared(call, [*closed_over, *leaves], rounding_key, results)
 
     return prepare
@@ -212,7 +210,7 @@ class _Parameters(NamedTuple):
         return self.positional[key] if key < len(self.positional) else f"args/{key}"
 
     def chooser(self, numbers: Numbers, names: Names) -> Callable[[int | str, int], bool]:
-        """Whether an argument is among these. As in `jax.jit`, numbers imply names, and names numbers."""
+        """Make a test of whether an argument is among these. As in `jax.jit`, numbers imply names."""
         chosen = {*_as_tuple(numbers), *_as_tuple(names)}
         if numbers is None or names is None:
             chosen.update(*(pair for pair in enumerate(self.positional) if chosen.intersection(pair)))

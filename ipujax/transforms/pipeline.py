@@ -2,47 +2,31 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple
 
 import jax
 
 from ipujax.graph import compat
 from ipujax.graph.mesh import Axes
 from ipujax.graph.sharding import replicated
+from ipujax.options import Options, Transform, shows_options
 from ipujax.plan import Plan
 from ipujax.plan.jobs.job import Job
-from ipujax.plan.jobs.pipeline import PipelineJob
-from ipujax.plan.options import Options
+from ipujax.plan.jobs.phased import pipeline_job
 from ipujax.plan.pipeline.pinned import PinnedPlan
-from ipujax.plan.pipeline.schedules import Batching
 from ipujax.plan.stages.assignment import MicroBatchFunction
 from ipujax.runtime import Mode, shards
 from ipujax.runtime.pipeline import run_pipeline
 from ipujax.transforms import annotations, nnx
+from ipujax.transforms.checks import require_callable, require_key
 from ipujax.transforms.function import CLOSED_OVER, Function, leaf_names
 from ipujax.transforms.micro_batches import cut, feed_of, micro_batch_types, rows_per_micro_batch, types_of
 from ipujax.transforms.primitive import Call
-from ipujax.transforms.settings import (
-    Keywords,
-    one_of,
-    positive_count,
-    require_callable,
-    require_key,
-    settings_from,
-)
-
-_SCHEDULES = "grouped", "continuous", "phased"
 
 
+@shows_options(Transform.PIPELINE)
 def pipeline(
-    fn: Callable[..., Any],
-    *,
-    micro_batches: int,
-    replicas: int = 1,
-    schedule: str = "grouped",
-    has_state: bool = False,
-    like: Plan | None = None,
-    **options: Unpack[Keywords],
+    fn: Callable[..., Any], *, has_state: bool = False, like: Plan | None = None, **options: Any
 ) -> Function:
     """Run `fn(params, micro_batch)` on each micro-batch, pipelined over IPUs, and join the outputs.
 
@@ -57,13 +41,9 @@ def pipeline(
     weights and state this one uses where they lie. See docs/serving.md.
     """
     require_callable("fn", fn)
-    settings = settings_from(options)
-    positive_count("replicas", replicas)
-    positive_count("micro_batches", micro_batches)
-    batching = Batching(0, micro_batches, replicas, False, one_of("schedule", schedule, _SCHEDULES))
-    if settings.options.offload == "optimizer":
-        raise ValueError("offload='optimizer' needs ipujax.train_step; a pipeline takes offload='auto'")
-    pinned = None if like is None else _pinned(like, settings.options, batching)
+    checked = Options.checked(Transform.PIPELINE, options)
+    replicas, micro_batches = checked.replicas, checked.micro_batches
+    pinned = None if like is None else _pinned(like, checked)
     stateful = fn if has_state else without_state(fn)
 
     def with_state(params: Any, state: Any, batch: Any, *, rounding_key: jax.Array | None = None) -> Any:
@@ -80,23 +60,16 @@ def pipeline(
     def piped(fn: Callable[..., Any], params: Any, state: Any, batch: Any, key: jax.Array | None) -> Any:
         rows = rows_per_micro_batch(batch, replicas, micro_batches)
         total = replicas * micro_batches
-        micro_batch, closed_over, results = trace_micro_batch(fn, params, state, batch, total)
+        function, closed_over, results = trace_micro_batch(fn, params, state, batch, total)
         weights = [*closed_over, *jax.tree.leaves(params)]
         stacked = jax.tree.leaves(cut((state, batch), total))
 
         def one_by_one(weights: list[Any], stacked: list[Any]) -> list[Any]:
-            return jax.lax.map(lambda own: compat.as_function(micro_batch.jaxpr)(*weights, *own), stacked)
+            return jax.lax.map(lambda own: compat.as_function(function.jaxpr)(*weights, *own), stacked)
 
         # A transform from outside sees the plain loop, and so runs one IPU at a time.
         loop = jax.make_jaxpr(one_by_one)(weights, stacked)
-        call = _PipelineCall(
-            settings,
-            loop,
-            micro_batch.names,
-            micro_batch=micro_batch,
-            batching=batching._replace(rows=rows),
-            pinned=pinned,
-        )
+        call = _PipelineCall(checked, loop, function.names, function=function, rows=rows, pinned=pinned)
         outputs = call.bind([*weights, *stacked], key)
         return results.unflatten(
             x.reshape(total * x.shape[1], *x.shape[2:]) if x.ndim > 1 else x for x in outputs
@@ -118,7 +91,7 @@ class TracedFunction(NamedTuple):
 def trace_micro_batch(
     fn: Callable[..., Any], params: Any, state: Any, batch: Any, micro_batches: int
 ) -> TracedFunction:
-    """Of `fn(params, state, micro_batch)`, for one of so many micro-batches."""
+    """Trace `fn(params, state, micro_batch)` for one of so many micro-batches."""
     rows = rows_per_micro_batch(batch, 1, 1)
     for name, leaf in zip(leaf_names(state, "state"), jax.tree.leaves(state)):
         if leaf.shape[:1] != (rows,):
@@ -151,19 +124,15 @@ def trace_micro_batch(
     )
 
 
-def _pinned(plan: Plan, options: Options, batching: Batching) -> PinnedPlan:
+def _pinned(plan: Plan, options: Options) -> PinnedPlan:
     if not isinstance(plan, Plan) or plan.pipeline is None or plan.update is not None:
         raise TypeError("like must be the plan of a pipeline, as from ipujax.pipeline(...).plan(...)")
-    pairs = {
-        **{name: (plan.options, options) for name in ("system", "shards", "stages")},
-        **{name: (plan.pipeline.batching, batching) for name in ("micro_batches", "replicas")},
-    }
-    for name, pair in pairs.items():
-        theirs, own = (getattr(each, name) for each in pair)
-        if theirs != own:
+    for name in "system", "shards", "stages", "micro_batches", "replicas":  # these decide where tensors lie
+        theirs = getattr(plan.options, name)
+        if theirs != getattr(options, name):
             shown = theirs.name if name == "system" else theirs
             raise ValueError(f"like is a plan with {name}={shown!r}; give this pipeline the same")
-    if plan.pipeline.schedule.is_phased != (batching.schedule == "phased"):
+    if plan.options.scheduler.is_phased != options.scheduler.is_phased:
         raise ValueError("like: either both pipelines have schedule='phased', or neither")
     programs = [section.program for section in plan.sections]
     return PinnedPlan(plan.pipeline, plan.meshing, plan.port_layouts, plan.streamed, programs)
@@ -171,22 +140,22 @@ def _pinned(plan: Plan, options: Options, batching: Batching) -> PinnedPlan:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class _PipelineCall(Call):
-    micro_batch: MicroBatchFunction
-    batching: Batching
+    function: MicroBatchFunction
+    rows: int
     pinned: PinnedPlan | None
 
     def job(self, mesh: Axes) -> Job:
-        return PipelineJob(self.micro_batch, None, self.settings.options, self.batching, mesh, self.pinned)
+        return pipeline_job(self.function, None, self.options, self.rows, mesh, self.pinned)
 
     @property
     def keeps_stage_names(self) -> bool:
         return False  # its modules are inside the loop over micro-batches
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
-        weights = operands[: self.micro_batch.parameters]
-        stacked = operands[self.micro_batch.parameters :]
-        states = self.micro_batch.states
-        feed = feed_of(stacked[states:], self.batching.replicas, state=stacked[:states])
+        weights = operands[: self.function.parameters]
+        stacked = operands[self.function.parameters :]
+        states = self.function.states
+        feed = feed_of(stacked[states:], self.options.replicas, state=stacked[:states])
         meshing = self.plan.meshing
 
         def on_one_ipu() -> list[Any]:

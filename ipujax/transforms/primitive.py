@@ -21,12 +21,13 @@ from ipujax.graph.build import build_graph
 from ipujax.graph.constraints import named_meshes
 from ipujax.graph.mesh import Axes
 from ipujax.graph.sharding import placed_as_planned, replicated, sharded_like
-from ipujax.plan import Plan, make_annotated_plan
+from ipujax.options import Options
+from ipujax.plan import Plan, make_plan
 from ipujax.plan.jobs.call import CallJob
 from ipujax.plan.jobs.job import Job
 from ipujax.report import require_fit
 from ipujax.runtime import Mode, run_call
-from ipujax.transforms.settings import Settings
+from ipujax.transforms.debugging import checked_as_a_whole
 
 
 @contextlib.contextmanager
@@ -43,9 +44,9 @@ def collector_paused() -> Iterator[None]:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Call:
-    """How to plan and run a jaxpr. A subclass may know a better way than as one program."""
+    """A call knows how to plan and run a jaxpr. A subclass may know a better way than as one program."""
 
-    settings: Settings
+    options: Options
     jaxpr: compat.ClosedJaxpr
     names: Sequence[str] = ()
     donated: frozenset[int] = frozenset()
@@ -54,12 +55,12 @@ class Call:
     @functools.cached_property
     def plan(self) -> Plan:
         with collector_paused():
-            return make_annotated_plan(named_meshes(self.jaxpr), self.job)
+            return make_plan(named_meshes(self.jaxpr), self.job)
 
     def job(self, mesh: Axes) -> Job:
-        """`mesh` is the one that the function's annotations name, if they are to be followed."""
+        """Describe the call to the planner, which follows the function's annotations over `mesh`."""
         graph = build_graph(self.jaxpr, self.names, mesh)
-        return CallJob(graph, self.settings.options, self.donated, self.from_host, mesh)
+        return CallJob(graph, self.options, self.donated, self.from_host, mesh)
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
         return run_call(self.plan, operands, mode)
@@ -74,7 +75,7 @@ class Call:
         return call_p.bind(*operands, *keys, jaxpr=self.jaxpr, call=self)
 
     def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Any]:
-        """The function's operands, and the rounding key if there is one."""
+        """Part the function's operands from the rounding key, if there is one."""
         count = len(self.jaxpr.in_avals)
         return operands[:count], operands[count] if len(operands) > count else None
 
@@ -83,21 +84,21 @@ class Call:
     ) -> Any:
         """Call a transform of this function. Unless they have other `names`, its operands are this call's."""
         jaxpr, closed_over, tree = compat.closure_converted(fn, *operands)
-        settings = self.settings
+        options = self.options.for_one_call()
         shift = len(closed_over)
         donated, from_host = (
             frozenset(i + shift for i in some if names is None) for some in (self.donated, self.from_host)
         )
         # The modules that `stages` names are not among other operands.
         if names is not None or not self.keeps_stage_names:
-            settings = settings._replace(options=dataclasses.replace(settings.options, stages="auto"))
+            options = options.replace(stages="auto")
         call = Call(
-            settings, jaxpr, [*[""] * shift, *(self.names if names is None else names)], donated, from_host
+            options, jaxpr, [*[""] * shift, *(self.names if names is None else names)], donated, from_host
         )
         return tree.unflatten(call.bind([*closed_over, *operands], key))
 
     def __repr__(self) -> str:
-        return self.settings.options.system.name
+        return self.options.system.name
 
 
 call_p = Primitive("ipujax_call")
@@ -105,7 +106,7 @@ call_p.multiple_results = True
 
 
 def calls_in(jaxpr: compat.ClosedJaxpr) -> list[Call]:
-    """The calls of a traced wrapper, which may have put them inside a `jit` of its own."""
+    """Find the calls of a traced wrapper, which may have put them inside a `jit` of its own."""
     calls = []
     for eqn in compat.opened(jaxpr)[0].eqns:
         if eqn.primitive is call_p:
@@ -119,17 +120,18 @@ def _plan_check_and_run(*operands: Any, jaxpr: compat.ClosedJaxpr, call: Call) -
     require_fit(call.plan)
     operands, key = call.split(operands)  # pyright: ignore[reportAssignmentType]
     with replicated(operands) as whole:
-        results = placed_as_planned(call.run(whole, call.settings.mode(key)), call.plan.meshing.outputs)
+        results = placed_as_planned(call.run(whole, Mode.of(call.options, key)), call.plan.meshing.outputs)
         return list(map(sharded_like, results, jaxpr.out_avals))
 
 
-def _eagerly(*operands: Any, **params: Any) -> list[Any]:
+def _eagerly(*operands: Any, jaxpr: compat.ClosedJaxpr, call: Call) -> list[Any]:
+    compiled = jax.jit(functools.partial(call_p.bind, jaxpr=jaxpr, call=call))
     with jax.disable_jit(False):
-        return jax.jit(functools.partial(call_p.bind, **params))(*operands)
+        return checked_as_a_whole(lambda: compiled(*operands), jaxpr, call.split(operands)[0])
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: compat.ClosedJaxpr, call: Call) -> Any:
-    """Two calls: the function with its residuals, then the linear map, which `grad` goes on to transpose."""
+    """Make two calls: the function with its residuals, and the linear map that `grad` transposes."""
     primals, key = call.split(primals)
     moving = [i for i in range(len(primals)) if type(tangents[i]) is not ad.Zero]
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,16 @@ from ipujax.graph import compat
 from ipujax.graph.build import build_graph
 from ipujax.graph.mesh import Axes
 from ipujax.ops.collectives import AXIS
+from ipujax.options import Options, Transform
 from ipujax.plan.jobs.call import TileJob
 from ipujax.plan.jobs.job import Job
 from ipujax.runtime import Mode, run_call
+from ipujax.transforms.checks import require_callable, require_key
 from ipujax.transforms.function import Function, leaf_names
 from ipujax.transforms.primitive import Call
-from ipujax.transforms.settings import Keywords, require_callable, require_key, settings_from
 
 
-def tile_map(fn: Callable[..., Any], **options: Unpack[Keywords]) -> Function:
+def tile_map(fn: Callable[..., Any], **options: Any) -> Function:
     """Run `fn` on each tile: row `i` of every argument and result lives on tile `i`, and `fn` sees one row.
 
     The collectives of `jax.lax`, and `axis_index`, work over the axis `"tile"`. Each is an exchange.
@@ -29,8 +30,8 @@ def tile_map(fn: Callable[..., Any], **options: Unpack[Keywords]) -> Function:
     >>> mean = ipujax.tile_map(lambda row: jax.lax.pmean(row, "tile"), system="bow")
     """
     require_callable("fn", fn)
-    settings = settings_from(options)
-    if settings.options.offload or settings.options.stages != "auto" or settings.options.shards > 1:
+    checked = Options.checked(Transform.JIT, options)
+    if checked.offload or checked.stages != "auto" or checked.shards > 1:
         raise ValueError("tile_map runs on one IPU's tiles, and takes neither offload nor stages nor shards")
 
     def traced(*args: Any, rounding_key: jax.Array | None = None) -> Any:
@@ -39,7 +40,7 @@ def tile_map(fn: Callable[..., Any], **options: Unpack[Keywords]) -> Function:
         names = leaf_names(args, "args")
         rows = {name: leaf.shape[0] if leaf.shape else None for name, leaf in zip(names, leaves)}
         tiles = next(iter(rows.values()), None)
-        most = settings.options.system.tiles
+        most = checked.system.tiles
         if not tiles or tiles > most or len(set(rows.values())) > 1:
             raise ValueError(
                 f"tile_map's arguments need one row for each of 1 to {most} tiles, but have {rows}"
@@ -58,7 +59,7 @@ def tile_map(fn: Callable[..., Any], **options: Unpack[Keywords]) -> Function:
             *shared, *leaves
         )
         call = _TileCall(
-            settings, whole, [""] * len(shared) + names, per_tile=per_tile, in_axes=in_axes, tiles=tiles
+            checked, whole, [""] * len(shared) + names, per_tile=per_tile, in_axes=in_axes, tiles=tiles
         )
         return jax.tree.structure(results).unflatten(call.bind([*shared, *leaves], rounding_key))
 
@@ -94,7 +95,7 @@ class _TileCall(Call):
     tiles: int
 
     def job(self, mesh: Axes) -> Job:
-        return TileJob(build_graph(self.per_tile, self.names), self.settings.options, self.tiles)
+        return TileJob(build_graph(self.per_tile, self.names), self.options, self.tiles)
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
         def on_tile(*rows: Any) -> list[Any]:

@@ -1,7 +1,7 @@
-"""Trace the two halves of a training step. Trying other splits and schedules traces nothing again."""
+"""Trace the two halves of a training step: the loss of one micro-batch, and the optimizer's update."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +14,8 @@ from ipujax.plan.pipeline.update import Update
 from ipujax.plan.stages.assignment import MicroBatchFunction
 from ipujax.transforms import annotations, loss_scale, nnx
 from ipujax.transforms.function import CLOSED_OVER, leaf_names
-from ipujax.transforms.micro_batches import Memo, signature, types_of
-
-_losses = Memo(16)
-_updates = Memo(4)
+from ipujax.transforms.micro_batches import signature, types_of
+from ipujax.transforms.trace_cache import TraceCache
 
 
 class Loss(NamedTuple):
@@ -26,16 +24,16 @@ class Loss(NamedTuple):
     fn: Callable[..., Any]
     has_aux: bool
     has_state: bool
-    axes: tuple[tuple[Hashable, int], ...] = ()  # that name the replicas, with their sizes
 
     def __call__(self, params: Any, state: Any, micro_batch: Any, key: Any) -> tuple[Any, Any, Any]:
         args = (params, state, micro_batch) if self.has_state else (params, micro_batch)
         result = self.fn(*args) if key is None else self.fn(*args, key)
-        expected = "(loss" + ", state" * self.has_state + ", aux" * self.has_aux + ")"
-        loss, *rest = result if isinstance(result, tuple | list) and expected != "(loss)" else (result,)
-        if self.has_state and self.has_aux and len(rest) == 1 and isinstance(rest[0], tuple):
+        extras = [name for name, is_given in (("state", self.has_state), ("aux", self.has_aux)) if is_given]
+        loss, *rest = result if extras and isinstance(result, tuple | list) else (result,)
+        if len(extras) == 2 and len(rest) == 1 and isinstance(rest[0], tuple):
             rest = list(rest[0])
-        if len(rest) != self.has_state + self.has_aux or isinstance(loss, tuple | list | dict):
+        if len(rest) != len(extras) or isinstance(loss, tuple | list | dict):
+            expected = f"({', '.join(['loss', *extras])})"
             raise TypeError(
                 f"with has_state={self.has_state} and has_aux={self.has_aux}, loss_fn must return {expected}"
             )
@@ -50,24 +48,30 @@ class Loss(NamedTuple):
 
 
 class TracedLoss(NamedTuple):
-    micro_batch: MicroBatchFunction
+    function: MicroBatchFunction
     loss: jax.ShapeDtypeStruct
     aux: Any  # the tree of the further results
-    fn: Callable[..., Any]  # held so that its id stays its own
-    jaxpr: compat.ClosedJaxpr  # its constants are the micro-batch's last parameters
+    jaxprs: tuple[compat.ClosedJaxpr]  # its constants are the function's last parameters
+    owner: Loss  # held so that the id in the cache's key stays its own
 
 
 class TracedUpdate(NamedTuple):
     update: Update
-    jaxpr: compat.ClosedJaxpr
     state: Any  # the tree of the new optimizer state
-    optimizer: Any
+    jaxprs: tuple[compat.ClosedJaxpr]
+    owner: Any  # likewise
 
 
 def trace_loss(
-    loss: Loss, params: Any, state: Any, micro_batch: Any, key: Any, constraints: annotations.Constraints = ()
+    cache: TraceCache,
+    loss: Loss,
+    params: Any,
+    state: Any,
+    micro_batch: Any,
+    key: Any,
+    constraints: annotations.Constraints = (),
 ) -> TracedLoss:
-    """The arguments are trees of `jax.ShapeDtypeStruct`s. The `constraints` are for their first leaves."""
+    """Trace a loss on trees of `jax.ShapeDtypeStruct`s. The `constraints` are for their first leaves."""
     inputs = {"params": params, "state": state, "batch": micro_batch, "key": key}
 
     def trace() -> TracedLoss:
@@ -79,16 +83,18 @@ def trace_loss(
         opened, constants = compat.with_constants_as_inputs(compat.without_refs(jaxpr), leaves)
         names[leaves:leaves] = [CLOSED_OVER] * len(constants)
         kinds: tuple[Kind, ...] = ("trained",) * leaves + ("constant",) * len(constants)
-        traced = MicroBatchFunction(opened, tuple(names), kinds, len(jax.tree.leaves(state)))
-        return TracedLoss(traced, types_of(value), jax.tree.structure(aux), loss.fn, jaxpr)
+        function = MicroBatchFunction(opened, tuple(names), kinds, len(jax.tree.leaves(state)))
+        return TracedLoss(function, types_of(value), jax.tree.structure(aux), (jaxpr,), loss)
 
-    identity = id(loss.fn), loss.has_aux, loss.has_state, loss.axes, signature(inputs), constraints
-    return _losses.get(identity, trace, lambda traced: [traced.jaxpr])
+    identity = id(loss.fn), loss.has_aux, loss.has_state, signature(inputs), constraints
+    return cache.get(identity, trace)
 
 
 def trace_update(
-    optimizer: Any, scale: float | str | None, params: Any, state: Any, loss: Any
+    cache: TraceCache, optimizer: Any, scale: float | str | None, params: Any, state: Any, loss: Any
 ) -> TracedUpdate:
+    """Trace an optimizer's update, with any loss scaling, on trees of `jax.ShapeDtypeStruct`s."""
+
     def trace() -> TracedUpdate:
         apply = functools.partial(loss_scale.apply, optimizer, scale)
         try:
@@ -106,12 +112,6 @@ def trace_update(
             *leaf_names(state, "opt_state"),
         ]
         update = Update(build_graph(jaxpr, names), len(jax.tree.leaves(params)))
-        return TracedUpdate(update, jaxpr, jax.tree.structure(new_state), optimizer)
+        return TracedUpdate(update, jax.tree.structure(new_state), (jaxpr,), optimizer)
 
-    identity = id(optimizer), scale, signature((params, state, loss))
-    return _updates.get(identity, trace, lambda traced: [traced.jaxpr])
-
-
-def forget_traces() -> None:
-    _losses.clear()
-    _updates.clear()
+    return cache.get((id(optimizer), scale, signature((params, state, loss))), trace)

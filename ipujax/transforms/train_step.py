@@ -2,9 +2,8 @@
 
 import functools
 import math
-import numbers
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Unpack
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +11,21 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ipujax.graph import compat
 from ipujax.graph.constraints import named_meshes
+from ipujax.graph.mesh import Axes
 from ipujax.graph.sharding import placed_as_planned, replicated
 from ipujax.ops.rule import accumulator_dtype
-from ipujax.plan import Plan, make_annotated_plan
-from ipujax.plan.jobs.pipeline import PipelineJob
-from ipujax.plan.pipeline.schedules import SCHEDULES, Batching
+from ipujax.options import Options, Transform, shows_options
+from ipujax.plan import Plan, followed_mesh, make_plan
+from ipujax.plan.jobs.job import Job
+from ipujax.plan.jobs.phased import pipeline_job
 from ipujax.report import require_fit
-from ipujax.runtime import shards
+from ipujax.runtime import Mode, shards
 from ipujax.runtime.pipeline import Feed, run_pipeline, run_update
 from ipujax.transforms import annotations, loss_scale, moments
+from ipujax.transforms.checks import require_callable, require_key
 from ipujax.transforms.devices import Devices
 from ipujax.transforms.function import IS_INSIDE_JIT, Function, leaf_names
 from ipujax.transforms.micro_batches import (
-    Memo,
     cut,
     feed_of,
     micro_batch_types,
@@ -33,34 +34,22 @@ from ipujax.transforms.micro_batches import (
     types_of,
 )
 from ipujax.transforms.primitive import collector_paused
-from ipujax.transforms.settings import (
-    Keywords,
-    Settings,
-    one_of,
-    positive_count,
-    require_callable,
-    require_key,
-    settings_from,
-)
-from ipujax.transforms.tracing import Loss, forget_traces, trace_loss, trace_update
+from ipujax.transforms.trace_cache import TraceCache, cache_for_new_step
+from ipujax.transforms.tracing import Loss, TracedLoss, TracedUpdate, trace_loss, trace_update
+
+T = TypeVar("T")
 
 
+@shows_options(Transform.TRAIN_STEP)
 def train_step(
     loss_fn: Callable[..., Any],
     optimizer: Any,
     *,
-    micro_batches: int = 1,
-    replicas: int = 1,
-    schedule: str = "grouped",
-    recompute: bool = False,
-    shard_optimizer: bool = True,
     weight: Callable[[Any], Any] | None = None,
     has_aux: bool = False,
     has_state: bool = False,
-    loss_scale: float | str | None = None,
-    axis_name: Hashable | None = None,
     mesh: Mesh | None = None,
-    **options: Unpack[Keywords],
+    **options: Any,
 ) -> "TrainStep":
     """Make one update of an Optax optimizer, on the mean of `loss_fn(params, micro_batch)` over a batch.
 
@@ -78,27 +67,9 @@ def train_step(
         )
     if weight is not None:
         require_callable("weight", weight)
-    is_number = isinstance(loss_scale, numbers.Real) and 0 < float(loss_scale) < math.inf
-    if not (loss_scale is None or loss_scale == "auto" or is_number):
-        raise ValueError(f"loss_scale must be None, a positive number or 'auto', not {loss_scale!r}")
-    counts = positive_count("micro_batches", micro_batches), positive_count("replicas", replicas)
-    batching = Batching(
-        0,
-        *counts,
-        training=True,
-        schedule=one_of("schedule", schedule, SCHEDULES),
-        recompute=bool(recompute),
-        shard_optimizer=bool(shard_optimizer),
-        axis_name=axis_name,
-    )
-    if not isinstance(axis_name, Hashable) or isinstance(axis_name, tuple | int):
-        raise TypeError(f"axis_name must be one name, such as 'batch', not {axis_name!r}")
-    loss = Loss(
-        loss_fn, bool(has_aux), bool(has_state), () if axis_name is None else ((axis_name, replicas),)
-    )
-    settings = settings_from(options)
-    devices = None if mesh is None else Devices.of(mesh, batching, settings.options.shards)
-    return TrainStep(loss, optimizer, settings, batching, weight, loss_scale, devices)
+    checked = Options.checked(Transform.TRAIN_STEP, options)
+    devices = None if mesh is None else Devices.of(mesh, checked)
+    return TrainStep(Loss(loss_fn, bool(has_aux), bool(has_state)), optimizer, checked, weight, devices)
 
 
 class _Arguments(NamedTuple):
@@ -109,41 +80,53 @@ class _Arguments(NamedTuple):
     key: Any
 
 
-class _Traced(NamedTuple):
-    plan: Plan
-    aux: Any  # the tree of the loss's further results
-    opt_state: Any  # the tree of the new optimizer state
-    jaxprs: tuple[compat.ClosedJaxpr, compat.ClosedJaxpr]  # of the loss and the update
+class _Traced:
+    """The traces of a step for one signature, and the plan that they lead to."""
+
+    def __init__(
+        self, loss: TracedLoss, update: TracedUpdate, options: Options, rows: int, is_weighted: bool
+    ) -> None:
+        self.loss = loss
+        self.update = update
+        self.options = options
+        self.rows = rows
+        self.function = loss.function.for_step(update.update.frozen_leaves, is_weighted)
+        self.meshes = named_meshes(self.function.jaxpr)
+        self.jaxprs = *loss.jaxprs, *update.jaxprs
+
+    def job(self, mesh: Axes) -> Job:
+        return pipeline_job(self.function, self.update.update, self.options, self.rows, mesh)
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return _while_planning(self.options, lambda: make_plan(self.meshes, self.job))
 
 
 class TrainStep(Function):
-    """`(params, [state,] opt_state, batch, key=None) -> (params, [state,] opt_state, loss)`"""
+    """A function from `(params, [state,] opt_state, batch, key=None)` to the first of those and the loss."""
 
     def __init__(
         self,
         loss: Loss,
         optimizer: Any,
-        settings: Settings,
-        batching: Batching,
+        options: Options,
         weight: Callable[[Any], Any] | None,
-        loss_scale: float | str | None,
         devices: Devices | None,
     ) -> None:
         super().__init__(jax.jit(self._step) if devices else annotations.ShardingJit(self._step), loss.fn)
         del self.__wrapped__  # pyright: ignore[reportAttributeAccessIssue]
         self._loss = loss
         self._optimizer = optimizer
-        self._settings = settings
-        self._batching = batching
+        self._options = options
         self._weight = weight
-        self._loss_scale = loss_scale
         self._devices = devices
-        self._plans = Memo(8)
+        self._traces = cache_for_new_step()
+        self._plans = TraceCache()
 
     def init(self, params: Any) -> Any:
-        """The optimizer's first state, with float32 moments for float16 weights, and any automatic scale."""
-        state = moments.first_state(self._optimizer, params, is_scaled=self._loss_scale is not None)
-        return loss_scale.with_scale(state) if self._loss_scale == "auto" else state
+        """Make the optimizer's first state: float32 moments for float16 weights, and any automatic scale."""
+        state = moments.first_state(self._optimizer, params, is_scaled=self._options.loss_scale is not None)
+        return loss_scale.with_scale(state) if self._options.loss_scale == "auto" else state
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if IS_INSIDE_JIT.get():
@@ -158,7 +141,7 @@ class TrainStep(Function):
 
     def _on_devices(self, devices: Devices, /, *args: Any, **kwargs: Any) -> Any:
         given = self._arguments(*args, **kwargs)
-        rows_per_micro_batch(types_of(given.batch), self._batching.replicas, self._batching.micro_batches)
+        rows_per_micro_batch(types_of(given.batch), self._options.replicas, self._options.micro_batches)
         everywhere = NamedSharding(devices.mesh, PartitionSpec())
         by_rows = NamedSharding(devices.mesh, PartitionSpec(devices.replica_axis))
         shardings = everywhere, everywhere, everywhere, by_rows  # jit copies the keys itself
@@ -167,17 +150,22 @@ class TrainStep(Function):
         return self._compiled(*held, batch, given.key, rounding_key=kwargs.get("rounding_key"))
 
     def _held(self, params: Any, state: Any, opt_state: Any) -> tuple[Any, ...]:
-        """What a step takes first and gives back."""
+        """Return what a step takes first and gives back."""
         return (params, state, opt_state) if self._loss.has_state else (params, opt_state)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         given = self._arguments(*args, **kwargs)
         return self._traced(types_of(given), self._constraints(given)).plan
 
+    def job(self, /, *args: Any, **kwargs: Any) -> Job:
+        given = self._arguments(*args, **kwargs)
+        traced = self._traced(types_of(given), self._constraints(given))
+        return traced.job(followed_mesh(traced.meshes, self._options))
+
     def clear_cache(self) -> None:
         super().clear_cache()
         self._plans.clear()
-        forget_traces()
+        self._traces.clear()
 
     def _arguments(self, *args: Any, rounding_key: Any = None, **kwargs: Any) -> _Arguments:
         names = [name for name in _Arguments._fields if name != "state" or self._loss.has_state]
@@ -193,13 +181,13 @@ class TrainStep(Function):
     def _constraints(self, given: _Arguments) -> annotations.Constraints:
         if self._devices:  # the arguments lie as the emulator wants them, which says nothing of the model
             return ()
-        return annotations.of_micro_batch(given.params, given.state, given.batch, self._batching.replicas)
+        return annotations.of_micro_batch(given.params, given.state, given.batch, self._options.replicas)
 
     def _traced(self, types: _Arguments, constraints: annotations.Constraints) -> _Traced:
-        trace = functools.partial(
-            _with_axes, self._loss.axes, functools.partial(self._trace, types, constraints)
-        )
-        return self._plans.get((signature(types), constraints), trace, lambda traced: traced.jaxprs)
+        def trace() -> _Traced:
+            return _while_planning(self._options, lambda: self._trace(types, constraints))
+
+        return self._plans.get((signature(types), constraints), trace)
 
     def _trace(self, types: _Arguments, constraints: annotations.Constraints) -> _Traced:
         params, state, opt_state, batch, key = types
@@ -208,32 +196,17 @@ class TrainStep(Function):
                 raise TypeError(
                     f"{name} is a random key; pass a key to the step, or keep it in has_state's state"
                 )
-        if self._loss_scale == "auto" and not isinstance(opt_state, loss_scale.ScaledState):
+        options = self._options
+        scale = options.loss_scale
+        if scale == "auto" and not isinstance(opt_state, loss_scale.ScaledState):
             raise TypeError("with loss_scale='auto', opt_state must come from step.init(params)")
-        replicas = self._batching.replicas
-        micro_batches = self._batching.micro_batches
-        batching = self._batching._replace(rows=rows_per_micro_batch(batch, replicas, micro_batches))
-        with jax.disable_jit(False), collector_paused():
-            micro_batch, loss, aux, _, closed = trace_loss(
-                self._loss,
-                params,
-                state,
-                micro_batch_types(batch, replicas * micro_batches),
-                key,
-                constraints,
-            )
-            if (
-                isinstance(self._loss_scale, numbers.Real)
-                and float(self._loss_scale) > jnp.finfo(loss.dtype).max
-            ):
-                raise ValueError(
-                    f"loss_scale={self._loss_scale} overflows a {loss.dtype} loss; return float32"
-                )
-            update = trace_update(self._optimizer, self._loss_scale, params, opt_state, loss)
-            micro_batch = micro_batch.freezing(update.update.frozen_leaves)
-            job = functools.partial(PipelineJob, micro_batch, update.update, self._settings.options, batching)
-            plan = make_annotated_plan(named_meshes(micro_batch.jaxpr), job)
-        return _Traced(plan, aux, update.state, (closed, update.jaxpr))
+        rows = rows_per_micro_batch(batch, options.replicas, options.micro_batches)
+        micro_batch = micro_batch_types(batch, options.replicas * options.micro_batches)
+        loss = trace_loss(self._traces, self._loss, params, state, micro_batch, key, constraints)
+        if isinstance(scale, float) and scale > float(jnp.finfo(loss.loss.dtype).max):
+            raise ValueError(f"loss_scale={scale:g} overflows a {loss.loss.dtype} loss; return float32")
+        update = trace_update(self._traces, self._optimizer, scale, params, opt_state, loss.loss)
+        return _Traced(loss, update, options, rows, is_weighted=self._weight is not None)
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         given = self._arguments(*args, **kwargs)
@@ -249,7 +222,7 @@ class TrainStep(Function):
         names = leaf_names(given.opt_state, "opt_state")
         moments.require_wide_squares(traced.jaxprs[1], len(jax.tree.leaves(given.params)), names)
         require_fit(traced.plan)
-        count = self._batching.replicas * self._batching.micro_batches
+        count = self._options.replicas * self._options.micro_batches
         micro_batches = cut(given.batch, count)
         weights = None if self._weight is None else jax.vmap(self._micro_batch_weight)(micro_batches)
         keys = (
@@ -257,7 +230,7 @@ class TrainStep(Function):
             if given.key is None
             else jax.vmap(jax.random.fold_in, (None, 0))(given.key, jnp.arange(count))
         )
-        feed = feed_of(jax.tree.leaves((micro_batches, keys)), self._batching.replicas, weights)
+        feed = feed_of(jax.tree.leaves((micro_batches, keys)), self._options.replicas, weights)
         run = functools.partial(self._run, traced)
         if self._devices:
             specs = PartitionSpec(), PartitionSpec(self._devices.replica_axis), PartitionSpec()
@@ -274,17 +247,17 @@ class TrainStep(Function):
             raise TypeError(
                 f"weight must return one number for a micro-batch, not an array of shape {weight.shape}"
             )
-        return jnp.maximum(weight, 0)
+        return jnp.where(weight >= 0, weight, jnp.nan)  # as for any invalid input, the step then gives NaN
 
     def _run(self, traced: _Traced, given: _Arguments, feed: Feed, rounding_key: Any) -> Any:
         plan = traced.plan
         assert plan.update is not None
-        mode = self._settings.mode(rounding_key)
+        mode = Mode.of(self._options, rounding_key)
         params, params_tree = jax.tree.flatten(given.params)
         state, state_tree = jax.tree.flatten(given.state)
         loss_dtype = plan.update.program.graph.inputs[-1].dtype
         axis = self._devices.replica_axis if self._devices else None
-        scale = given.opt_state.scale if self._loss_scale == "auto" else self._loss_scale or 1
+        scale = given.opt_state.scale if self._options.loss_scale == "auto" else self._options.loss_scale or 1
         constants = map(jnp.asarray, compat.opened(traced.jaxprs[0])[1])
 
         def on_one_ipu() -> Any:
@@ -292,8 +265,8 @@ class TrainStep(Function):
             outcome = run_pipeline(plan, own, state, feed, jnp.asarray(scale, loss_dtype), mode, axis)
             losses, *aux = (x.reshape(math.prod(x.shape[:2]), *x.shape[2:]) for x in outcome.results)
             weights = (feed.weights if axis is None else jax.lax.all_gather(feed.weights, axis)).ravel()
-            shares = weights / jnp.where(weights.sum() > 0, weights.sum(), 1)
-            loss = jnp.where(weights > 0, shares * losses, 0).sum().astype(loss_dtype)
+            shares = weights / jnp.where(weights.sum() == 0, 1, weights.sum())
+            loss = jnp.where(weights == 0, 0, shares * losses).sum().astype(loss_dtype)
             own = own[: len(params)]
             gradients = (outcome.gradients.get(leaf, jnp.zeros_like(x)) for leaf, x in enumerate(own))
             operands = [*own, *gradients, *jax.tree.leaves(given.opt_state), loss]
@@ -303,17 +276,17 @@ class TrainStep(Function):
         updated, replicas_state, loss, aux = shards.apart(virtual, on_one_ipu)
         if plan.meshing.mesh:
             updated = placed_as_planned(updated, [value.sharding for value in plan.update.spec.graph.outputs])
-        opt_state = traced.opt_state.unflatten(updated[len(params) :])
+        opt_state = traced.update.state.unflatten(updated[len(params) :])
         new_state = map(_mean_over_replicas, replicas_state)
-        if self._loss_scale == "auto":  # a step that overflowed leaves no trace in the state either
+        if self._options.loss_scale == "auto":  # a step that overflowed leaves no trace in the state either
             new_state = (jnp.where(opt_state.skipped, old, new) for old, new in zip(state, new_state))
         new_params = params_tree.unflatten(updated[: len(params)])
         held = self._held(new_params, state_tree.unflatten(new_state), opt_state)
-        return *held, (loss, traced.aux.unflatten(aux)) if self._loss.has_aux else loss
+        return *held, (loss, traced.loss.aux.unflatten(aux)) if self._loss.has_aux else loss
 
 
 def _mean_over_replicas(leaf: jax.Array) -> jax.Array:
-    """Counters and keys are the first replica's."""
+    """Average a float over the replicas. Counters and keys are the first replica's."""
     if len(leaf) == 1 or not jnp.issubdtype(leaf.dtype, jnp.inexact):
         return leaf[0]
     return leaf.mean(0, accumulator_dtype(leaf.dtype)).astype(leaf.dtype)
@@ -325,10 +298,11 @@ def _refuse_derivative(*_: Any) -> Any:
     )
 
 
-def _with_axes(axes: tuple[tuple[Hashable, int], ...], make: Callable[[], _Traced]) -> _Traced:
-    """Whatever `make` traces may use these named axes."""
-    if not axes:
-        return make()
-    made = []
-    jax.make_jaxpr(lambda: made.append(make()), axis_env=axes)()
-    return made[0]
+def _while_planning(options: Options, work: Callable[[], T]) -> T:
+    """Trace or plan. Whatever that traces may use the replicas' named axis."""
+    with jax.disable_jit(False), collector_paused():
+        if options.axis_name is None:
+            return work()
+        made = []
+        jax.make_jaxpr(lambda: made.append(work()), axis_env=[(options.axis_name, options.replicas)])()
+        return made[0]

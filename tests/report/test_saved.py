@@ -159,7 +159,7 @@ def test_a_damaged_report_is_refused(where, value, message, saved):
 
 def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[2] / "docs" / "profiler.md").read_text("utf-8")
-    parts = schema.Document, schema.Pipeline, schema.Slot, schema.Section, schema.Supersteps, schema.Buffers
+    parts = schema.Document, schema.Pipeline, schema.Task, schema.Section, schema.Supersteps, schema.Buffers
     assert not [key for part in parts for key in part.__annotations__ if f"`{key}`" not in manual]
 
 

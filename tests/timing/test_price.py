@@ -83,3 +83,22 @@ def test_dropout_is_priced_as_the_hardware_generator():
 def test_one_window_costs_about_a_pass_over_the_array(fn):
     one_pass, window = (ipujax.jit(f).report(typed(2048, 2048)).step_seconds for f in (lambda x: x[::-1], fn))
     assert window < 5 * one_pass
+
+
+@pytest.mark.parametrize("change", [{"topology": "line"}, {"ipus_per_rack": 4}, {"ipus_per_machine": 2}])
+def test_other_routes_need_a_new_plan(change):
+    system = ipujax.system("bow-pod8")
+    plan = ipujax.jit(jnp.sin, system=system).plan(jnp.ones(4))
+    with pytest.raises(ValueError, match=f"{next(iter(change))}=.* needs a new plan"):
+        plan.step_seconds(system.replace(**change))
+
+
+def test_a_float8_unit_needs_a_new_plan_only_for_float8_products():
+    faster = ipujax.system("bow", float8_macs_per_cycle=128)
+    narrow, wide = (
+        ipujax.jit(jnp.matmul).plan(*[jax.ShapeDtypeStruct((64, 64), dtype)] * 2)
+        for dtype in (jnp.float8_e4m3fnuz, jnp.float16)
+    )
+    assert wide.step_seconds(faster) == wide.step_seconds()
+    with pytest.raises(ValueError, match="has_float8"):
+        narrow.step_seconds(faster)

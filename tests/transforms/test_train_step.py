@@ -591,3 +591,27 @@ def test_python_scalars_stay_weak():
     assert (
         ipujax.pipeline(lambda p, x: x * p, micro_batches=2)(2.0, np.ones(2, np.float16)).dtype == np.float16
     )
+
+
+def test_an_optimizer_with_a_constant_table_runs_on_replicas():
+    rates = jnp.linspace(0.5, 0, 100)
+    optimizer = optax.sgd(lambda count: rates[count], momentum=0.9)
+    params = {name: jnp.ones(size) for name, size in (("a", 200), ("b", 90), ("c", 50))}
+    system = ipujax.system("bow", tiles=8, ipus=4)
+    step = ipujax.train_step(
+        lambda p, x: sum(w.sum() for w in p.values()) * x[0], optimizer, system=system, replicas=4
+    )
+    moved, _, _ = step(params, step.init(params), jnp.ones(4))
+    assert all((leaf == 0.5).all() for leaf in moved.values())
+
+
+@pytest.mark.parametrize("name", ["layer.1", "layer/1", "layer.1.weight"])
+def test_dots_part_the_components_of_a_module_name(name):
+    params = {f"layer.{i}.weight": jnp.ones((8, 8)) for i in (0, 1, 10)}
+
+    def loss(params, x):
+        return (x @ params["layer.0.weight"] @ params["layer.10.weight"] @ params["layer.1.weight"]).mean()
+
+    step = ipujax.train_step(loss, optax.sgd(1.0), system="bow-pod4", micro_batches=4, stages=[name])
+    homes = step.plan(params, step.init(params), jnp.ones((8, 8))).pipeline.homes()
+    assert list(homes.values()) == [0, 1, 0]

@@ -12,6 +12,7 @@ from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.results import Configuration, Tuning
 from ipujax.analysis.tuning.space import SEARCHED, batch_shapes
 from ipujax.hardware import PRESETS, System
+from ipujax.options import Options, Transform, positive_count
 from ipujax.train import RunConfig, workload
 from ipujax.train.defaults import resolve
 from ipujax.train.estimates import call_function, names_function
@@ -19,9 +20,10 @@ from ipujax.train.resizing import resized
 from ipujax.train.tasks.graph.fanouts import fanout_remedy
 from ipujax.train.workloads import STEP_KEYS, step_options
 from ipujax.transforms import train_step
+from ipujax.transforms.checks import require_key
 from ipujax.transforms.micro_batches import types_of
 from ipujax.transforms.primitive import collector_paused
-from ipujax.transforms.settings import Keywords, positive_count, require_key, settings_from
+from ipujax.transforms.trace_cache import shared_traces
 
 _MOST_IPUS = 256  # of the largest Pod
 _COUNTS = SEARCHED[:3]
@@ -119,6 +121,7 @@ def _run_problems(config: RunConfig, changes: Mapping[str, Any]) -> list[Problem
     return problems
 
 
+@shared_traces()
 def _tune(
     problems: Sequence[Problem],
     fixed: dict[str, Any],
@@ -135,7 +138,9 @@ def _tune(
     given = {**first.options, **fixed}
     given.pop("micro_batch_size", None)
     train_step(first.loss_fn, first.optimizer, **given)  # refuses what it would refuse later
-    options = settings_from({k: v for k, v in given.items() if k in Keywords.__annotations__}).options  # pyright: ignore[reportArgumentType]
+    options = Options.checked(
+        Transform.TRAIN_STEP, {k: v for k, v in given.items() if k in Options.names(Transform.JIT)}
+    )
     if options.stages == "auto":
         fixed.pop("stages", None)
     sizes = _sizes_of(options.system) if smallest else [options.system]

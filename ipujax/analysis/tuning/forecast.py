@@ -13,11 +13,10 @@ import numpy as np
 
 from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.problem import Problem
-from ipujax.analysis.tuning.space import Recipe
+from ipujax.analysis.tuning.space import Batching, Recipe
 from ipujax.analysis.tuning.survey import Proposal, Survey
 from ipujax.hardware import System
-from ipujax.plan.options import Options
-from ipujax.plan.pipeline.schedules import Batching
+from ipujax.options import Options
 from ipujax.plan.stages.splitter import PRICE_OF_AN_IPU, ROLES, role_of
 
 _LEAST_MARGIN = 0.02  # of a tile

@@ -14,7 +14,7 @@ from ipujax.analysis.tuning.search import Search
 from ipujax.analysis.tuning.survey import followed_mesh
 from ipujax.graph.mesh import ipus_along
 from ipujax.hardware import System
-from ipujax.plan.options import Options
+from ipujax.options import Options
 from ipujax.plan.stages.assignment import MicroBatchFunction
 
 # Shards meet in every layer. They are tried if no pipeline fits, or if a large model leaves IPUs idle.

@@ -12,9 +12,8 @@ from ipujax.analysis.tuning.budget import Budget
 from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.results import Configuration, reported
-from ipujax.analysis.tuning.space import Recipe, batch_shapes
-from ipujax.plan.options import Options
-from ipujax.plan.pipeline.schedules import Batching
+from ipujax.analysis.tuning.space import Batching, Recipe, batch_shapes
+from ipujax.options import Options
 
 _FIRST_SHARDS = 16  # the vendor's choice for its decoders
 _WORTH_GROWING = 0.97  # of the time: micro-batches stop growing once that gains less

@@ -39,14 +39,14 @@ def settings(plan: Plan, options: Mapping[str, Any], run: RunConfig | None) -> s
         *_reservation(plan),
         *_optimizer(plan, options, run),
         *_left_over(options),
-        f"loader = poptorch.DataLoader(opts, dataset, batch_size={plan.pipeline.batching.rows})",
+        f"loader = poptorch.DataLoader(opts, dataset, batch_size={plan.pipeline.rows})",
     ]
     return "\n".join(lines)
 
 
 def _batch(plan: Plan, options: Mapping[str, Any]) -> Iterator[str]:
     assert plan.pipeline is not None
-    batching = plan.pipeline.batching
+    batching = plan.pipeline.options
     yield f"opts.replicationFactor({batching.replicas})"
     yield f"opts.Training.gradientAccumulation({batching.micro_batches})"
     yield "opts.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)"
@@ -60,7 +60,7 @@ def _memory(plan: Plan) -> Iterator[str]:
     proportions = ", ".join(f'"IPU{ipu}": {share}' for ipu, share in enumerate(plan.proportions))
     yield f"opts.setAvailableMemoryProportion({{{proportions}}})"
     yield f"location = poptorch.TensorLocationSettings().useOnChipStorage({offload is None})"
-    yield f"location.useReplicatedTensorSharding({plan.pipeline.batching.update_shards > 1})"
+    yield f"location.useReplicatedTensorSharding({plan.pipeline.options.update_shards > 1})"
     yield "opts.TensorLocations.setOptimizerLocation(location)"
     if plan.system.io_tiles:
         yield f"opts.TensorLocations.numIOTiles({plan.system.io_tiles})"
@@ -98,12 +98,12 @@ def _precision(plan: Plan, options: Mapping[str, Any], run: RunConfig | None) ->
 
 def _is_pipelined(plan: Plan) -> bool:
     assert plan.pipeline is not None
-    return len(plan.stage_ipus) > 1 and plan.pipeline.batching.schedule in ("grouped", "interleaved")
+    return len(plan.stage_ipus) > 1 and plan.pipeline.options.schedule in ("grouped", "interleaved")
 
 
 def _pipeline(plan: Plan) -> Iterator[str]:
     assert plan.pipeline is not None
-    batching = plan.pipeline.batching
+    batching = plan.pipeline.options
     stages = len(plan.stage_ipus)
     if plan.meshing.ipus > 1:
         yield f"# shards={plan.meshing.ipus} is not carried over. The vendor cuts tensors over IPUs in PopXL."
@@ -141,7 +141,7 @@ def _blocks(plan: Plan) -> Iterator[str]:
 
 def _recomputation(plan: Plan) -> Iterator[str]:
     assert plan.pipeline is not None
-    of_stages = plan.pipeline.batching.recompute and len(plan.stage_ipus) > 1
+    of_stages = plan.pipeline.options.recompute and len(plan.stage_ipus) > 1
     of_layers = any(node.scope.recomputed for slot in plan.pipeline.tasks for node in slot.graph.nodes)
     if of_stages or of_layers:
         mode = "Pipeline" if _is_pipelined(plan) else "Standard"
@@ -150,7 +150,7 @@ def _recomputation(plan: Plan) -> Iterator[str]:
         yield 'opts._Popart.set("autoRecomputation", int(popart.RecomputationType.NoRecompute))'
     if of_layers:
         yield "# Pass the output of each jax.checkpoint through poptorch.recomputationCheckpoint."
-    if plan.pipeline.batching.recompute and not of_stages:
+    if plan.pipeline.options.recompute and not of_stages:
         yield "# recompute=True applies between stages, so with one stage it has no effect."
 
 

@@ -15,6 +15,7 @@ from ipujax.report import Report
 from ipujax.train import RunConfig
 from ipujax.transforms import train_step
 from ipujax.transforms.micro_batches import micro_batch_types, rows_per_micro_batch, types_of
+from ipujax.transforms.trace_cache import cache_for_new_step
 from ipujax.transforms.tracing import Loss, trace_loss, trace_update
 
 
@@ -72,15 +73,24 @@ class Problem:
         micro_batch = micro_batch_types(self.batch, self.batch_size // rows)
         try:
             with jax.disable_jit(False):
-                traced = trace_loss(loss, self.params, self.state, micro_batch, self.key)
+                traced = trace_loss(
+                    cache_for_new_step(), loss, self.params, self.state, micro_batch, self.key
+                )
         except Exception as error:
             error.add_note(
                 f"While tracing a micro-batch of {rows} rows. micro_batch_size= keeps to one size."
             )
             raise
         params, opt_state = types_of((self.params, self.opt_state))
-        update = trace_update(self.optimizer, self.options.get("loss_scale"), params, opt_state, traced.loss)
-        return traced.micro_batch.freezing(update.update.frozen_leaves), update.update
+        update = trace_update(
+            cache_for_new_step(),
+            self.optimizer,
+            self.options.get("loss_scale"),
+            params,
+            opt_state,
+            traced.loss,
+        )
+        return traced.function.for_step(update.update.frozen_leaves, False), update.update
 
     def report(self, options: Mapping[str, Any]) -> Report:
         step = train_step(self.loss_fn, self.optimizer, **{**self.options, **options})

@@ -15,7 +15,7 @@ from ipujax.analysis.tuning.outcome import Outcome, fit_in_words
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.space import Recipe
 from ipujax.hardware import System
-from ipujax.plan.options import Options
+from ipujax.options import Options
 from ipujax.report import Report, settings
 from ipujax.report.units import counted, per_second, throughput
 from ipujax.train import RunConfig
@@ -40,7 +40,7 @@ class Configuration:
     @property
     def micro_batch_size(self) -> int:
         assert self.report.plan.pipeline is not None
-        return self.report.plan.pipeline.batching.rows
+        return self.report.plan.pipeline.rows
 
     @property
     def ipus(self) -> int:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.hardware import System
-from ipujax.plan.pipeline.schedules import Batching, divisors
+from ipujax.options import Options, divisors
+from ipujax.schedules import SCHEDULES
 
 SEARCHED = (
     "micro_batch_size",
@@ -20,6 +21,28 @@ SEARCHED = (
     "shards",
 )
 _PIPELINED = "grouped", "interleaved", "sequential"
+
+
+class Batching(NamedTuple):
+    rows: int
+    micro_batches: int
+    replicas: int
+    training: bool
+    schedule: str = "grouped"
+    recompute: bool = False
+    shard_optimizer: bool = True
+
+    def on(self, options: Options) -> Options:
+        return options.replace(**{k: v for k, v in self._asdict().items() if k in Options.names()})
+
+    def least_micro_batches(self, stages: int) -> int:
+        if self.micro_batches == 1 and not self.training:
+            return 1
+        return SCHEDULES[self.schedule].least_micro_batches(stages, self.training)
+
+    @property
+    def update_shards(self) -> int:
+        return self.replicas if self.shard_optimizer else 1
 
 
 class Recipe(NamedTuple):

@@ -17,10 +17,9 @@ from ipujax.graph.constraints import named_meshes
 from ipujax.graph.mesh import Axes, ipus_along
 from ipujax.graph.top_level import CutPoint
 from ipujax.hardware import System
+from ipujax.options import Options
 from ipujax.plan.jobs.pipeline import layered_flow, micro_batch_costs
-from ipujax.plan.options import Options
 from ipujax.plan.pipeline.local import LocalFunction
-from ipujax.plan.pipeline.schedules import Batching
 from ipujax.plan.pipeline.update import Update, UpdateRates
 from ipujax.plan.stages.assignment import MicroBatchFunction, Staging, by_markers, cuts_by_names
 from ipujax.plan.stages.costs import StageCosts
@@ -57,7 +56,7 @@ class Survey:
             whole = function.top_level(options.stages, _EVERY_CHECKPOINT)
         flow = layered_flow(whole, function.states)
         mesh = followed_mesh(function, options.system)
-        local = LocalFunction(whole, function.states, mesh, options, Batching(rows, 1, 1, update is not None))
+        local = LocalFunction(whole, function, mesh, options, update is not None)
         costs = micro_batch_costs(flow, options, local)
         names = {}
         given = None
@@ -117,7 +116,9 @@ class Survey:
     ) -> list[Proposal]:
         """For some numbers of IPUs, the fastest split that should fit, and that real IPUs would accept."""
         update = self.update and self.update._replace(is_streamed=bool(recipe.offload))
-        found = self.splits(Setting(system, recipe.batching, margins, update, self.mesh_ipus), most_ipus)
+        found = self.splits(
+            Setting(recipe.batching.on(Options(system)), margins, update, self.mesh_ipus), most_ipus
+        )
         least = recipe.batching.least_micro_batches
         found = [
             each for each in found if recipe.batching.micro_batches >= least(len(each.estimate.stage_ipus))
@@ -144,7 +145,7 @@ class Survey:
         stages = self.stages if self.given else tuple(self.names[cut_point] for cut_point in cut_points)
         margins = [setting.margin_bytes[role_of(ipu, found.ipus)] for ipu in range(found.ipus)]
         return Proposal(
-            stages, found, tuple(1 - np.add(found.held_bytes, margins) / setting.system.tile_bytes)
+            stages, found, tuple(1 - np.add(found.held_bytes, margins) / setting.options.system.tile_bytes)
         )
 
 

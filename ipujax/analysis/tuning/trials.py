@@ -12,10 +12,10 @@ import numpy as np
 from ipujax.analysis.tuning.caution import PROPORTIONS, Caution
 from ipujax.analysis.tuning.forecast import Forecast, Guess
 from ipujax.analysis.tuning.survey import followed_mesh
+from ipujax.options import Options
 from ipujax.plan import Plan
 from ipujax.plan.fit import fitted
 from ipujax.plan.jobs.pipeline import PipelineJob
-from ipujax.plan.options import Options
 from ipujax.plan.tiles.memory import code_buffers
 
 _HOPED_ROOM = 0.1  # a first trial errs on the loose side, since trials only ever tighten
@@ -74,7 +74,9 @@ def draft_plan(guess: Guess, proportions: tuple[float, ...], options: Options) -
     options = dataclasses.replace(options, stages=guess.split.stages, memory_proportion=proportions)
     function, _ = recipe.problem.traced(recipe.rows)
     mesh = followed_mesh(function, options.system)
-    return fitted(PipelineJob(function, None, options, recipe.batching, mesh))
+    job = PipelineJob(function, None, recipe.batching.on(options), recipe.rows, mesh)
+    job.is_training = True
+    return fitted(job)
 
 
 def code_bytes_per_parameter(plan: Plan) -> float:

@@ -18,28 +18,58 @@ from ipujax.graph.ir import Graph, Placement, Value
 from ipujax.graph.mesh import Axes
 from ipujax.graph.top_level import CutPoint, Part, TopLevelGraph
 from ipujax.ops import shows_operand, traits
+from ipujax.options import Options
 from ipujax.plan.jobs.job import Cuts, Job, Partition
-from ipujax.plan.options import Options
-from ipujax.plan.pipeline.schedules import Batching
 from ipujax.plan.ports import Argument, Port, Returned
 from ipujax.plan.sections import Role, SectionSpec
-from ipujax.plan.sharding.meshing import Meshing, sharded_call
+from ipujax.plan.sharding.meshing import Meshing, described, sharded_call
 from ipujax.plan.stages.costs import StageCosts, ladder, tally
 from ipujax.plan.stages.names import module_starts, names_module
 from ipujax.plan.stages.placement import place_nodes
 from ipujax.plan.stages.stacks import between_layers, with_stacks_cut
 from ipujax.plan.tiles.exchanges import Level
+from ipujax.plan.tiles.mapping import TileMapper
 from ipujax.plan.tiles.memory import tensor_buffers
 from ipujax.plan.tiles.program import Boundary, Program
-from ipujax.plan.tiles.target import Target
-from ipujax.plan.tiles.tiler import Tiler
 
-_ONCE = Batching(rows=0, micro_batches=1, replicas=1, training=False, schedule="sequential")
 _MOST_SEGMENTS = 128
 
 
-class CallJob(Job):
+@dataclasses.dataclass(frozen=True, eq=False)
+class ShardedCall:
+    """A call as one IPU of its mesh runs it."""
+
+    meshing: Meshing
+    graph: Graph
+
+    def __str__(self) -> str:
+        return f"mesh: {described(self.meshing.mesh) or 'none'}\n{self.graph}"
+
+    @functools.cached_property
+    def whole(self) -> TopLevelGraph:
+        """The same graph, with each argument and each closed-over array as a part that may be placed."""
+        given = tuple(self.graph.given())
+        parts = tuple(Part(leaf, "frozen") for leaf in range(len(given)))
+        cut_points = tuple((node.uid, 0) for node in self.graph.nodes)
+        return TopLevelGraph(self.graph._replace(inputs=given), parts, cut_points, {})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PlacedCall:
+    """A call whose nodes have IPUs, and whose inputs and outputs have ports."""
+
+    graph: Graph
+    reads: Mapping[Value, Port]
+    writes: tuple[Port, ...]
+    follows_markers: bool
+
+    def __str__(self) -> str:
+        return str(self.graph)
+
+
+class CallJob(Job[ShardedCall, PlacedCall]):
     prefers_one_ipu = True
+    section_name = "call"
 
     def __init__(
         self,
@@ -50,53 +80,62 @@ class CallJob(Job):
         annotated: Axes = (),
     ) -> None:
         """`donated` and `from_host` number the graph's inputs."""
-        super().__init__(options, _ONCE, annotated)
-        self._meshing, graph = sharded_call(graph, annotated, options)
-        self.graph = graph
+        super().__init__(options, annotated)
+        self._unsharded = graph
         self.donated = donated
         self.from_host = from_host
-        self._given = graph.given()
-        parts = tuple(Part(leaf, "frozen") for leaf in range(len(self._given)))
-        cut_points = tuple((node.uid, 0) for node in graph.nodes)
-        self._whole = TopLevelGraph(graph._replace(inputs=tuple(self._given)), parts, cut_points, {})
 
-    @property
-    def meshing(self) -> Meshing:
-        return self._meshing
+    def shard(self) -> ShardedCall:
+        return ShardedCall(*sharded_call(self._unsharded, self.annotated, self.options))
 
-    @property
-    def is_marked(self) -> bool:
-        return any(node.scope.ipu is not None for node in self.graph.walk())
+    def assign_stages(self, sharded: ShardedCall, cuts: Cuts | None, unrolls_scans: bool) -> PlacedCall:
+        top_level, output_parts = with_stacks_cut(sharded.whole, cuts.cut_points if cuts else ())
+        graph = top_level.graph
+        arguments = {value: self._argument(part) for value, part in zip(graph.inputs, top_level.parts)}
+        by_part = {port.part: port for port in arguments.values()}
+        writes = []
+        for part, value in zip(output_parts, graph.outputs):
+            donor = by_part.get(part._replace(leaf=self._donors.get(part.leaf, -1)))
+            writes.append(Returned(part, donor, value in arguments))
+        graph = graph._replace(inputs=tuple(value for value in graph.inputs if value.data is None))
+        if cuts is None or cuts.cut_points:
+            values = {port: value for value, port in arguments.items()}
+            returns = {index: values[port.replaces] for index, port in enumerate(writes) if port.replaces}
+            graph = place_nodes(graph, self._homes(top_level, cuts) if cuts else {}, returns)
+        return PlacedCall(graph, arguments, tuple(writes), follows_markers=cuts is None)
 
-    def cuts_at(self, names: Sequence[str]) -> Cuts:
-        starts = module_starts(names, self._whole, self._first_uses(self._whole))
-        return Cuts(tuple(starts), tuple(range(len(starts) + 1)))
-
-    def partition(self, cuts: Cuts | None, unrolls_scans: bool = False) -> Partition:
-        spec = self._spec(cuts)
-        placements = {*spec.graph.placements.values(), *(node.placement for node in spec.graph.walk())}
+    def cut_into_sections(self, staged: PlacedCall) -> Partition:
+        graph = staged.graph
+        spec = SectionSpec(self.section_name, Role.CALL, graph, staged.reads, staged.writes)
+        placements = {*graph.placements.values(), *(node.placement for node in graph.walk())}
         ipus = 1 + max((ipu for placement in placements for ipu in placement), default=0)
-        if cuts is not None:
+        if not staged.follows_markers:
             return Partition((spec,), ipus, tuple(range(ipus)))
-        marks = (node.scope.ipu for node in self.graph.walk() if not node.scope.transposed)
+        marks = (node.scope.ipu for node in self.shard().graph.walk() if not node.scope.transposed)
         stage_ipus = (ipu for ipu, _ in itertools.groupby(mark for mark in marks if mark is not None))
         return Partition((spec,), ipus, tuple(stage_ipus))
 
-    def survey(self) -> StageCosts:
-        """From a plan with an IPU for each segment."""
-        layered, _ = with_stacks_cut(self._whole, between_layers(self._whole))
+    @property
+    def is_marked(self) -> bool:
+        return any(node.scope.ipu is not None for node in self.shard().graph.walk())
+
+    def cuts_at(self, names: Sequence[str]) -> Cuts:
+        starts = module_starts(names, self.shard().whole, self._first_uses(self.shard().whole))
+        return Cuts(tuple(starts), tuple(range(len(starts) + 1)))
+
+    def measure_costs(self) -> StageCosts:
+        """Take the costs from a program that has an IPU for each segment."""
+        layered, _ = with_stacks_cut(self.shard().whole, between_layers(self.shard().whole))
         starts = _segment_starts(self._first_uses(layered)) or [(0, 0)]
-        spec = self._spec(Cuts(tuple(starts[1:]), tuple(range(len(starts)))))
+        spec = self.assign_stages(self.shard(), Cuts(tuple(starts[1:]), tuple(range(len(starts)))), False)
         inputs = {port: value for value, port in spec.reads.items()}
         returns = {index: inputs[port.like] for index, port in enumerate(spec.writes) if port.like}
         donated = frozenset(
             value for port, value in inputs.items() if isinstance(port, Argument) and port.is_donated
         )
         proportions = ladder(self.options)
-        target = Target(
-            self.options.system, proportions[:1] * len(starts), self.options.partials, mesh=self.meshing.mesh
-        )
-        program = Tiler(target).program(spec.graph, Boundary(returns=returns, donated=donated))
+        target = self.target(proportions[:1] * len(starts))
+        program = TileMapper(target).compile(spec.graph, Boundary(returns=returns, donated=donated))
         seconds, working_bytes = tally(
             program, proportions, len(starts), lambda step: step.placement[0], True
         )
@@ -112,36 +151,19 @@ class CallJob(Job):
             crossing_bytes=_crossing_bytes(program, len(starts)),
         )
 
-    def _spec(self, cuts: Cuts | None) -> SectionSpec:
-        top_level, output_parts = with_stacks_cut(self._whole, cuts.cut_points if cuts else ())
-        graph = top_level.graph
-        arguments = {value: self._argument(part) for value, part in zip(graph.inputs, top_level.parts)}
-        by_part = {port.part: port for port in arguments.values()}
-        writes = []
-        for part, value in zip(output_parts, graph.outputs):
-            donor = by_part.get(part._replace(leaf=self._donors.get(part.leaf, -1)))
-            writes.append(Returned(part, donor, value in arguments))
-        graph = graph._replace(inputs=tuple(value for value in graph.inputs if value.data is None))
-        if cuts is None or cuts.cut_points:
-            values = {port: value for value, port in arguments.items()}
-            returns = {index: values[port.replaces] for index, port in enumerate(writes) if port.replaces}
-            graph = place_nodes(graph, self._homes(top_level, cuts) if cuts else {}, returns)
-        reads: dict[Value, Port] = dict(arguments)
-        return SectionSpec("call", Role.CALL, graph, reads, tuple(writes))
-
     def _homes(self, top_level: TopLevelGraph, cuts: Cuts) -> dict[Value, Placement]:
         uses = self._first_uses(top_level)
         return {weight: (cuts.ipus[bisect.bisect(cuts.cut_points, use)],) for weight, use in uses.items()}
 
     def _argument(self, part: Part) -> Argument:
-        value = self._given[part.leaf]
+        value = self.shard().whole.graph.inputs[part.leaf]
         constant = None if value.data is None else value
         return Argument(part, part.leaf in self.donated, part.leaf in self.from_host, constant)
 
     @functools.cached_property
     def _donors(self) -> dict[int, int]:
         """As in XLA, a result takes the place of the first free donated argument of its type."""
-        graph = self.graph
+        graph = self.shard().graph
         passed = set(graph.inputs).intersection(graph.outputs)
         free: dict[object, collections.deque[int]] = collections.defaultdict(collections.deque)
         for leaf, value in enumerate(graph.inputs):
@@ -154,7 +176,7 @@ class CallJob(Job):
         }
 
     def _first_uses(self, top_level: TopLevelGraph) -> dict[Value, CutPoint]:
-        """Of the weights: what products, lookups and layer scans read, and the modules that are named."""
+        """Find the first use of whatever a product, a lookup or a layer scan reads, or `stages` names."""
         names = () if self.options.stages == "auto" else self.options.stages
         layer_scans = {uid for uid, _ in between_layers(top_level)}
         uses: dict[Value, CutPoint] = {}
@@ -186,6 +208,7 @@ class TileJob(CallJob):
     def __init__(self, graph: Graph, options: Options, tiles: int) -> None:
         super().__init__(graph, options)
         self.collective_tiles = tiles
+        self.section_name = f"each of {tiles} tiles"
 
     @property
     def is_marked(self) -> bool:
@@ -195,12 +218,9 @@ class TileJob(CallJob):
     def most_ipus(self) -> int:
         return 1
 
-    def _spec(self, cuts: Cuts | None) -> SectionSpec:
-        return dataclasses.replace(super()._spec(cuts), name=f"each of {self.collective_tiles} tiles")
-
 
 def _segment_starts(first_uses: Mapping[Value, CutPoint]) -> list[CutPoint]:
-    """Where each weight is first used. If those are too many, one for each equal share of the weights."""
+    """Start a segment where each weight is first used or, if that makes too many, at equal shares."""
     sizes = collections.Counter[CutPoint]()
     for weight, use in first_uses.items():
         sizes[use] += weight.nbytes
@@ -213,7 +233,7 @@ def _segment_starts(first_uses: Mapping[Value, CutPoint]) -> list[CutPoint]:
 
 
 def _lasting_bytes(program: Program, ipus: int) -> np.ndarray:
-    """The most that each IPU holds while others work: weights, results, and what waits for a gradient."""
+    """Find the most that each IPU holds while others work, such as what waits for a gradient."""
     steps = [step for step, _ in program.walk()]
     changes = np.zeros((ipus, len(steps) + 2))
     for buffer in tensor_buffers(program):

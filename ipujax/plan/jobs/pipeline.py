@@ -3,6 +3,7 @@
 import collections
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,123 +11,126 @@ from ipujax.graph.ir import Graph, Value
 from ipujax.graph.mesh import Axes, ipus_along
 from ipujax.graph.top_level import TopLevelGraph
 from ipujax.ops import traits
+from ipujax.options import Options
 from ipujax.plan.jobs.job import Cuts, Job, Partition
-from ipujax.plan.options import Options
-from ipujax.plan.pipeline import phases, transfers
+from ipujax.plan.pipeline import transfers
 from ipujax.plan.pipeline.local import LocalFunction
 from ipujax.plan.pipeline.pinned import PinnedPlan
-from ipujax.plan.pipeline.schedules import Batching
 from ipujax.plan.pipeline.tasks import Pipeline, cut_into_tasks
 from ipujax.plan.pipeline.update import Update, update_spec
 from ipujax.plan.sections import Holding, SectionSpec
-from ipujax.plan.sharding.meshing import Meshing
-from ipujax.plan.stages import assignment as stages
-from ipujax.plan.stages.assignment import Dataflow, MicroBatchFunction
+from ipujax.plan.stages.assignment import (
+    Dataflow,
+    MicroBatchFunction,
+    Staging,
+    by_cuts,
+    by_markers,
+    cuts_by_names,
+    layer_by_layer,
+)
 from ipujax.plan.stages.costs import StageCosts, Tail, ladder, tally
 from ipujax.plan.stages.stacks import between_layers, with_scans_cut
+from ipujax.plan.tiles.mapping import TileMapper
 from ipujax.plan.tiles.target import Target
-from ipujax.plan.tiles.tiler import Tiler
 from ipujax.timing import Work, seconds_by_kind
 
 _MOST_BOUNDARIES = 192
 
 
-class PipelineJob(Job):
+@dataclass(frozen=True, eq=False)
+class StagedFunction:
+    """The graph of one micro-batch, with any gradients. Each node knows the equation that it came from."""
+
+    staging: Staging
+    graph: Graph
+
+    def __str__(self) -> str:
+        return f"{self.staging}\n{self.graph}"
+
+
+class PipelineJob(Job[LocalFunction, StagedFunction]):
     def __init__(
         self,
         function: MicroBatchFunction,
         update: Update | None,
         options: Options,
-        batching: Batching,
+        rows: int,
         annotated: Axes = (),
         pinned: PinnedPlan | None = None,
     ) -> None:
-        super().__init__(options, batching, annotated)
+        super().__init__(options, annotated)
         self.function = function
+        self.rows = rows
+        self.is_training = update is not None
         self._whole_update = update
         self._pinned = pinned
 
     @functools.cached_property
-    def _whole(self) -> TopLevelGraph:
-        most = self.most_meshes(max(ipus_along(self.annotated), self.options.shards))
-        is_phased = self.batching.schedule == "phased"
-        return self.function.top_level(self.options.stages, phases.FEWEST if is_phased else max(most, 1))
+    def whole(self) -> TopLevelGraph:
+        return self.function.top_level(self.options.stages, self._likely_stages())
 
-    @functools.cached_property
-    def _local(self) -> LocalFunction:
-        states = self.function.states
-        return LocalFunction(self._whole, states, self.annotated, self.options, self.batching, self._pinned)
+    def _likely_stages(self) -> int:
+        return max(1, self.most_meshes(max(ipus_along(self.annotated), self.options.shards)))
 
-    @property
-    def meshing(self) -> Meshing:
-        return self._local.meshing
-
-    @functools.cached_property
-    def update(self) -> Update | None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return self._whole_update and self._local.update(self._whole_update)
-
-    @property
-    def fixed_cuts(self) -> Cuts | None:
-        if self.batching.schedule != "phased" and self._pinned is None:
-            return None
-        flow = layered_flow(self._whole, self.function.states)
-        if self._pinned:
-            cut_points = tuple(flow.top_level.cut_points[start] for start in self._pinned.stage_starts(flow))
-            return Cuts(cut_points, tuple(task.ipu for task in self._pinned.pipeline.tasks))
-        cut_points = phases.starts(flow, self._local.weight_bytes(flow.top_level), self.options.system)
-        return Cuts(cut_points, (0,) * (len(cut_points) + 1))
-
-    @property
-    def is_marked(self) -> bool:
-        return any(node.scope.is_marked for node in self._whole.graph.nodes)
-
-    @property
-    def stacks_gradients(self) -> bool:
-        return self.update is not None and bool(between_layers(self._whole))
-
-    def cuts_at(self, names: Sequence[str]) -> Cuts:
-        return Cuts(*stages.cuts_by_names(self._whole, self.function.states, names))
-
-    def survey(self) -> StageCosts:
-        flow = layered_flow(self._whole, self.function.states)
-        costs = micro_batch_costs(flow, self.options, self._local)
-        return costs.with_boundaries([flow.cut_before(anchor) for anchor in flow.anchors], _MOST_BOUNDARIES)
-
-    def partition(self, cuts: Cuts | None, unrolls_scans: bool = False) -> Partition:
-        states = self.function.states
-        staging = (
-            stages.by_markers(self._whole, states)
-            if cuts is None
-            else stages.by_cuts(self._whole, states, *cuts)
+    def shard(self) -> LocalFunction:
+        return LocalFunction(
+            self.whole, self.function, self.annotated, self.options, self.is_training, self._pinned
         )
-        is_phased = self.batching.schedule == "phased"
-        if is_phased and all(node.scope.ipu is None for node in self._whole.graph.nodes):
-            staging = staging._replace(ipus=(0,) * len(staging.ipus))
-        if unrolls_scans or is_phased:
-            staging = stages.layer_by_layer(staging, states)
-        flat = self._local.flattened(staging.top_level, staging.stages)
-        pipeline = cut_into_tasks(staging, flat, states, self.batching)
-        if is_phased:
-            pipeline = phases.with_parking(pipeline, self.meshing.mesh)
+
+    def assign_stages(self, sharded: LocalFunction, cuts: Cuts | None, unrolls_scans: bool) -> StagedFunction:
+        states = self.function.states
+        staging = by_markers(self.whole, states) if cuts is None else by_cuts(self.whole, states, *cuts)
+        if unrolls_scans:
+            staging = layer_by_layer(staging, states)
+        return StagedFunction(staging, sharded.flattened(staging.top_level, staging.stages))
+
+    def cut_into_sections(self, staged: StagedFunction) -> Partition:
+        pipeline = self._pipeline(staged)
         specs = [*pipeline.tasks, *transfers.around_phases(pipeline)]
         if self.update:
             specs += transfers.before_update(pipeline)
             specs.append(_update_spec(self.update, pipeline))
             specs += transfers.after_update(pipeline)
         specs += transfers.host_call(pipeline)
-        layouts, streamed = self._pinned.ports_in(pipeline) if self._pinned else ({}, frozenset())
-        return Partition(
-            specs=tuple(specs),
-            ipus=max(staging.ipus) + 1,
-            stage_ipus=staging.ipus,
-            parameters=tuple(
-                Holding(port, pipeline.values[port], (ipu,)) for port, ipu in pipeline.homes().items()
-            ),
-            pipeline=pipeline,
-            streamed=streamed | phases.offload_groups(pipeline),
-            layouts=layouts,
-            other_code=self._pinned.programs if self._pinned else (),
-        )
+        homes = (Holding(port, pipeline.values[port], (ipu,)) for port, ipu in pipeline.homes().items())
+        ipus = staged.staging.ipus
+        partition = Partition(tuple(specs), max(ipus) + 1, ipus, tuple(homes), pipeline)
+        if self._pinned is None:
+            return partition
+        layouts, streamed = self._pinned.ports_in(pipeline)
+        return partition._replace(streamed=streamed, pinned_layouts=layouts, other_code=self._pinned.programs)
+
+    def _pipeline(self, staged: StagedFunction) -> Pipeline:
+        states = self.function.states
+        return cut_into_tasks(staged.staging, staged.graph, states, self.options, self.rows, self.is_training)
+
+    @functools.cached_property
+    def update(self) -> Update | None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return self._whole_update and self.shard().update(self._whole_update)
+
+    @property
+    def fixed_cuts(self) -> Cuts | None:
+        if self._pinned is None:
+            return None
+        flow = layered_flow(self.whole, self.function.states)
+        cut_points = tuple(flow.top_level.cut_points[start] for start in self._pinned.stage_starts(flow))
+        return Cuts(cut_points, tuple(task.ipu for task in self._pinned.pipeline.tasks))
+
+    @property
+    def is_marked(self) -> bool:
+        return any(node.scope.is_marked for node in self.whole.graph.nodes)
+
+    @property
+    def stacks_gradients(self) -> bool:
+        return self.is_training and bool(between_layers(self.whole))
+
+    def cuts_at(self, names: Sequence[str]) -> Cuts:
+        return Cuts(*cuts_by_names(self.whole, self.function.states, names))
+
+    def measure_costs(self) -> StageCosts:
+        flow = layered_flow(self.whole, self.function.states)
+        costs = micro_batch_costs(flow, self.options, self.shard())
+        return costs.with_boundaries([flow.cut_before(anchor) for anchor in flow.anchors], _MOST_BOUNDARIES)
 
 
 def _update_spec(update: Update, pipeline: Pipeline) -> SectionSpec:
@@ -135,7 +139,7 @@ def _update_spec(update: Update, pipeline: Pipeline) -> SectionSpec:
     wholes = {}
     for port, home in pipeline.homes().items():
         ipus[port.leaf].add(home)
-        if pipeline.batching.update_shards == 1 and not pipeline.parts[port.part].rows:
+        if pipeline.options.update_shards == 1 and not pipeline.parts[port.part].rows:
             wholes[port.leaf] = port
     placements = {leaf: tuple(sorted(homes)) for leaf, homes in ipus.items()}
     return update_spec(
@@ -144,19 +148,19 @@ def _update_spec(update: Update, pipeline: Pipeline) -> SectionSpec:
 
 
 def layered_flow(whole: TopLevelGraph, states: int) -> Dataflow:
-    """With each scan over layers cut wherever it may be."""
+    """Follow the data through a function whose scans over layers are cut wherever they may be."""
     return Dataflow(with_scans_cut(whole, between_layers(whole)), states)
 
 
 def micro_batch_costs(flow: Dataflow, options: Options, local: LocalFunction) -> StageCosts:
-    """With a segment for each node of the top-level graph."""
+    """Make the cost table that has a segment for each node of the top-level graph."""
     top_level = flow.top_level
     length = len(top_level.cut_points)
-    is_training = local.batching.training
+    is_training = local.is_training
     flat = local.flattened(top_level, [None] * length)
     proportions = ladder(options)
     target = Target(options.system, proportions[:1], options.partials, mesh=local.meshing.mesh)
-    program = Tiler(target).program(flat)
+    program = TileMapper(target).compile(flat)
     seconds, working_bytes = tally(
         program, proportions, length, lambda s: s.nodes[-1].scope.origin, not is_training
     )
@@ -205,7 +209,7 @@ def _host_seconds(flow: Dataflow, options: Options) -> np.ndarray:
 
 
 def _stashed_bytes(flat: Graph, parts: int, origins: int) -> np.ndarray:
-    """What each equation's backward pass needs of the forward pass."""
+    """Count the bytes that each equation's backward pass needs of the forward pass."""
     stashed = np.zeros(origins)
     varying = set(flat.inputs[parts:])
     forward: set[Value] = set(varying)

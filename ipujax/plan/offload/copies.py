@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 from ipujax.graph.control import is_cond, is_scan, wiring
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Shape, Value, producers
@@ -10,10 +11,22 @@ from ipujax.ops import is_pointwise, is_product, is_view, traits
 from ipujax.plan.offload.casts import with_late_casts
 
 
-def offload(
+class Offloading(NamedTuple):
+    """The inputs and the outputs of a graph that are off the chip, each with its channel."""
+
+    inputs: Mapping[Value, str]
+    outputs: Mapping[int, str]
+    spilled: Container[Shape]
+
+
+def insert_offload_copies(graph: Graph, offloading: Offloading) -> Graph:
+    return _offload(graph, *offloading)
+
+
+def _offload(
     graph: Graph, inputs: Mapping[Value, str], outputs: Mapping[int, str], spilled: Container[Shape] = ()
 ) -> Graph:
-    """`inputs` and `outputs` name a channel each: "host" or "streaming".
+    """Insert the copies for a graph whose given inputs and outputs are at the host or in Streaming Memory.
 
     What comes from the host is sent once. Streaming Memory is read again after each matmul or loop,
     so that a weight does not stay on the chip from its forward to its backward use. Elementwise work
@@ -36,7 +49,7 @@ def offload(
     ) -> OutlinedFunction:
         streamed = {outlined.graph.inputs[index]: "streaming" for index in operands}
         return OutlinedFunction(
-            offload(outlined.graph, streamed, dict.fromkeys(results, "streaming"), spilled)
+            _offload(outlined.graph, streamed, dict.fromkeys(results, "streaming"), spilled)
         )
 
     def load(value: Value, reader: Node) -> Value:
@@ -111,5 +124,5 @@ def _streaming_inside(node: Node, operands: set[int], results: set[Value], spill
         passed = tuple(node.beside(COPY, (value,), copy) for value, copy in copies.items())
         outputs = tuple(v if i in stored else copies.get(v, v) for i, v in enumerate(body.outputs))
         body = body._replace(nodes=body.nodes + passed, outputs=outputs)
-        bodies.append(offload(body, streamed, stored, spilled))
+        bodies.append(_offload(body, streamed, stored, spilled))
     return node.replace(bodies=tuple(bodies))

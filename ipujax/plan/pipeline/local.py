@@ -11,14 +11,15 @@ from ipujax.graph.top_level import TopLevelGraph
 from ipujax.hardware import System
 from ipujax.ops import traits
 from ipujax.ops.rule import is_float
-from ipujax.plan.options import Options
+from ipujax.options import Options
+from ipujax.plan.pipeline.masking import without_weightless_cotangents
 from ipujax.plan.pipeline.pinned import PinnedPlan
-from ipujax.plan.pipeline.schedules import Batching
 from ipujax.plan.pipeline.update import Update
 from ipujax.plan.sharding.links import Network
-from ipujax.plan.sharding.meshing import Meshing, decided
+from ipujax.plan.sharding.meshing import Meshing, decided, described
 from ipujax.plan.sharding.propagation import Propagation, spread_from
 from ipujax.plan.sharding.rewriting import rewritten
+from ipujax.plan.stages.assignment import MicroBatchFunction
 from ipujax.plan.stages.stacks import between_layers, with_scans_cut
 from ipujax.plan.tiles.exchanges import Level
 
@@ -29,35 +30,40 @@ class LocalFunction:
     def __init__(
         self,
         whole: TopLevelGraph,
-        states: int,
+        function: MicroBatchFunction,
         annotated: Axes,
         options: Options,
-        batching: Batching,
+        is_training: bool,
         pinned: PinnedPlan | None = None,
     ) -> None:
         self._whole = whole
-        self._states = states
+        self._states = function.states
+        self._is_weighted = function.is_weighted
         self._annotated = annotated
-        self._system = options.system
-        self._partials = options.partials
-        self.batching = batching
-        self._graphs: dict[
-            int, Graph
-        ] = {}  # by the id of a flat graph, which its top-level graph keeps alive
+        self._options = options
+        self.is_training = is_training
+        self._graphs: dict[int, Graph] = {}  # by the id of a flat graph, which its owner keeps alive
         self._first: tuple[Graph, Propagation] | None = None
         self.meshing = self._decided(options, pinned) if annotated or options.shards > 1 else Meshing()
 
+    def __str__(self) -> str:
+        graph = self.flattened(self._whole, [None] * len(self._whole.cut_points))
+        return f"mesh: {described(self.meshing.mesh) or 'none'}\n{graph}"
+
     def flattened(self, top_level: TopLevelGraph, stages: Sequence[int | None]) -> Graph:
-        """See `TopLevelGraph.flattened`."""
-        flat = top_level.flattened(stages, self.batching.training, self._annotated)
+        """Flatten a top-level graph, with any gradients, and rewrite it as one IPU runs it."""
+        flat = top_level.flattened(stages, self.is_training, self._annotated)
         if id(flat) not in self._graphs:
             local = self._sharded(top_level, flat) if self.meshing.mesh else flat
-            name = self.batching.axis_name
-            self._graphs[id(flat)] = local if name is None else _with_replica_collectives(local, name)
+            if self._options.axis_name is not None:
+                local = _with_replica_collectives(local, self._options.axis_name)
+            if self._options.axis_name is not None and self._is_weighted:
+                local = without_weightless_cotangents(local)
+            self._graphs[id(flat)] = local
         return self._graphs[id(flat)]
 
     def weight_bytes(self, top_level: TopLevelGraph) -> dict[Value, int]:
-        """What one IPU has of each part."""
+        """Count the bytes that one IPU has of each part."""
         weights = top_level.graph.inputs[: len(top_level.parts)]
         if not self.meshing.mesh:
             return {weight: weight.nbytes for weight in weights}
@@ -73,11 +79,11 @@ class LocalFunction:
             return update
         weights = self.meshing.inputs[: update.leaves]
         gradients = tuple(map(self._of_gradient, update.graph.inputs, weights))
-        return _sharded_update(update, weights, gradients, self._system)
+        return _sharded_update(update, weights, gradients, self._options.system)
 
     def _decided(self, options: Options, pinned: PinnedPlan | None) -> Meshing:
         whole = self._whole
-        flat = whole.flattened([None] * len(whole.cut_points), self.batching.training, self._annotated)
+        flat = whole.flattened([None] * len(whole.cut_points), self.is_training, self._annotated)
         weights = flat.inputs[: len(whole.parts)]
         network = self._network(whole, flat)
         if pinned and pinned.meshing.mesh:
@@ -97,7 +103,7 @@ class LocalFunction:
         results = len(top_level.graph.outputs) - self._states
         ties = [*zip(flat.inputs[parts:], flat.outputs[results : results + self._states])]
         ties += zip(flat.inputs, flat.outputs[results + self._states :])
-        return Network(flat, self._system, ties)
+        return Network(flat, self._options.system, ties)
 
     def _sharded(self, top_level: TopLevelGraph, flat: Graph) -> Graph:
         meshing, parts = self.meshing, len(top_level.parts)
@@ -117,16 +123,16 @@ class LocalFunction:
             cuts = spread_from(self._network(top_level, flat), wide, final)
         outputs: list[Sharding | None] = [None] * (len(top_level.graph.outputs) - self._states)
         outputs += inputs[parts : parts + self._states]
-        if self.batching.training:
+        if self.is_training:
             outputs += map(self._of_gradient, flat.inputs, inputs[:parts])
-        return rewritten(flat, cuts, inputs, outputs, self._partials)
+        return rewritten(flat, cuts, inputs, outputs, self._options.partials)
 
     def _of_gradient(self, weight: Value, sharding: Sharding) -> Sharding:
         """Along an axis that cuts only the batch, IPUs add up their gradients once, in the update.
 
         After phases, that has no room to hold them.
         """
-        waits = is_float(weight.dtype) and self.batching.schedule != "phased"
+        waits = is_float(weight.dtype) and not self._options.scheduler.is_phased
         return sharding._replace(partial=self.meshing.data_axes if waits else ())
 
 

@@ -20,7 +20,7 @@ def overlaps(pipeline: Pipeline, tasks: Sequence[Program], system: System) -> np
     of_tasks = np.zeros_like(counts)  # a copy is sited where it arrives, but the task that sends it pays
     np.add.at(of_tasks, [task.ipu for task in pipeline.tasks], works.sum(1))
     factors = np.ones_like(counts)
-    if pipeline.schedule.period == 1:
+    if pipeline.options.scheduler.overlaps_stages and pipeline.timetable.period == 1:
         for (ipu, field), by_target in _sent(pipeline, tasks).items():
             # A tick's copies are made together, so only those to one IPU wait for each other.
             column = Work._fields.index(field)
@@ -28,7 +28,7 @@ def overlaps(pipeline: Pipeline, tasks: Sequence[Program], system: System) -> np
             factors[ipu, column] = 1 - hidden / (of_tasks[ipu, column] or 1)
     host = Work._fields.index("host_bytes")
     # The first micro-batch must still arrive, and the last must leave.
-    factors[counts[:, host] <= io_tile_bytes(system), host] = 1 / pipeline.schedule.micro_batches
+    factors[counts[:, host] <= io_tile_bytes(system), host] = 1 / pipeline.timetable.micro_batches
     return factors
 
 

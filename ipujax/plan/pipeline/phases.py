@@ -19,15 +19,14 @@ from ipujax.plan.sharding.resharding import Resharder, shard_of, sharding_of
 from ipujax.plan.stages.assignment import Dataflow
 from ipujax.plan.tiles.exchanges import Level
 
-FEWEST = 2  # a checkpoint around more than a quarter of the weights is opened, as for so many stages
 _WEIGHTS_SHARE = 1 / 4  # of an IPU: a larger layer is parted, since its gradients need as much again
 _SMALL_LAYER = 1 / 8  # of the median one: such as a norm, which joins the layer before it
 # A path up to its first number, or a stack's rows; failing those, the top module.
 _LAYER = re.compile(r".*(?P<rows>\[[\d:,]+\])$|\D*\d+|[^/]*/?[^/]*")
 
 
-def starts(flow: Dataflow, weight_bytes: Mapping[Value, int], system: System) -> tuple[CutPoint, ...]:
-    """Where each layer after the first begins: at the first use of a numbered module, or a trip of a scan."""
+def layer_starts(flow: Dataflow, weight_bytes: Mapping[Value, int], system: System) -> tuple[CutPoint, ...]:
+    """Find where each later layer begins: at the first use of a numbered module, or at a trip of a scan."""
     most_bytes = _WEIGHTS_SHARE * system.tiles * system.tile_bytes
     layers: dict[int, int] = {}  # the bytes of weights, by the position at which they start
     current = None
@@ -50,13 +49,12 @@ def starts(flow: Dataflow, weight_bytes: Mapping[Value, int], system: System) ->
 
 
 def offload_groups(pipeline: Pipeline) -> frozenset[Hashable]:
-    if not pipeline.schedule.is_phased:
-        return frozenset()
+    """List what waits in Streaming Memory between phases, which is everything."""
     return frozenset({ACTIVATIONS, OPTIMIZER_STATE, *(part.leaf for part in pipeline.parts)})
 
 
 def with_parking(pipeline: Pipeline, mesh: Axes) -> Pipeline:
-    """Each task stores what later ones need of a micro-batch, and loads what it needs itself."""
+    """Let each task store what later ones need of a micro-batch, and load what it needs itself."""
     return pipeline._replace(tasks=tuple(_with_copies(task, mesh) for task in pipeline.tasks))
 
 
@@ -112,4 +110,6 @@ def _with_copies(task: SectionSpec, mesh: Axes) -> SectionSpec:
     placements = {**graph.placements, **dict.fromkeys((*remote.values(), *stored.values()), OFF_CHIP)}
     nodes = (*out.nodes, *stores)
     nodes = tuple(node if node.channel == Level.LINK else node.on((task.ipu,)) for node in nodes)
-    return dataclasses.replace(task, graph=Graph(tuple(reads), nodes, outputs, placements), reads=reads)
+    return dataclasses.replace(
+        task, graph=Graph(tuple(reads), nodes, outputs, placements), reads=reads, is_preloaded=True
+    )

@@ -9,6 +9,7 @@ from ipujax.graph.ir import Placement, Value
 from ipujax.graph.mesh import Sharding
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.ports import Parameter, Port, State
+from ipujax.plan.sections import Holding
 from ipujax.plan.sharding.links import Network
 from ipujax.plan.sharding.meshing import Meshing
 from ipujax.plan.sharding.propagation import Propagation, spread_from
@@ -42,7 +43,7 @@ class PinnedPlan(NamedTuple):
             if len(starts) not in stages and len(starts) + 1 in stages and previous < position:
                 starts.append(position - int(flow.crossing_bytes[position:previous:-1].argmin()))
             previous = position if stages else previous
-        if len(starts) + 1 != self.pipeline.schedule.stages:
+        if len(starts) + 1 != self.pipeline.timetable.stages:
             raise ValueError("like: the two functions do not use their weights and state in the same order")
         return starts
 
@@ -64,7 +65,7 @@ class PinnedPlan(NamedTuple):
         )
         return meshing, cuts
 
-    def ports_in(self, other: Pipeline) -> tuple[dict[tuple[Port, Placement], Layout], frozenset[Hashable]]:
+    def ports_in(self, other: Pipeline) -> tuple[list[tuple[Holding, Layout]], frozenset[Hashable]]:
         """For the ports that another pipeline shares: their layouts, and the streamed offload groups."""
         own = {self.pipeline.values[port].name: port for port in self._kept_ports()}
         layouts = {}
@@ -74,17 +75,16 @@ class PinnedPlan(NamedTuple):
                 value = other.values[port]
                 if (same := own.get(value.name)) is None:
                     continue
-                if repr(self.pipeline.values[same]) != repr(value):
-                    raise ValueError(
-                        f"like: {value.name} is {self.pipeline.values[same]!r} there, not {value!r}"
-                    )
+                theirs = self.pipeline.values[same]
+                if (theirs.shape, theirs.dtype) != (value.shape, value.dtype):
+                    raise ValueError(f"like: {value.name} is {theirs!r} there, not {value!r}")
                 if same.offload_group in self.streamed:
                     streamed.add(port.offload_group)
                 elif (same, (task.ipu,)) in self.layouts:
-                    layouts[port, (task.ipu,)] = self.layouts[same, (task.ipu,)]
+                    layouts[Holding(port, value, (task.ipu,))] = self.layouts[same, (task.ipu,)]
                 elif _path(value) in self._readers():
                     raise ValueError(f"like: {value.name} would have to move to IPU {task.ipu}")
-        return layouts, frozenset(streamed)
+        return list(layouts.items()), frozenset(streamed)
 
     def _kept_ports(self) -> list[Parameter | State]:
         ports = (port for port in self.pipeline.values if isinstance(port, Parameter | State))

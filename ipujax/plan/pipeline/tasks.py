@@ -14,18 +14,21 @@ from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value, total_bytes
 from ipujax.graph.top_level import Part
 from ipujax.ops import is_pointwise, is_product, keeps_terms, traits
 from ipujax.ops.pointwise import RUNNING_MEAN
-from ipujax.plan.pipeline.schedules import Batching, Schedule
+from ipujax.options import Options
 from ipujax.plan.ports import Batch, Gradient, Parameter, Port, Rate, Result, Scale, Stash, State
 from ipujax.plan.sections import Role, SectionSpec
 from ipujax.plan.stages.assignment import Dataflow, Staging, summarises
 from ipujax.plan.stages.placement import is_cheap_view, on_placement
+from ipujax.schedules import Timetable
 
 _FIRST_MEAN_UID = 2**24  # above any node's, so that a running mean rounds by bits of its own
 
 
 class Pipeline(NamedTuple):
-    batching: Batching
-    schedule: Schedule
+    options: Options
+    rows: int  # of one micro-batch
+    is_training: bool
+    timetable: Timetable
     parts: tuple[Part, ...]
     tasks: tuple[SectionSpec, ...]
     values: dict[Port, Value]  # the type of what each port holds
@@ -35,8 +38,8 @@ class Pipeline(NamedTuple):
     def depth(self, port: Port) -> int:
         """How many micro-batches' values a port holds at once."""
         if isinstance(port, Stash):
-            return self.schedule.depth(*self.spans[port])
-        return self.schedule.micro_batches if isinstance(port, State) and not self.batching.training else 1
+            return self.timetable.depth(*self.spans[port])
+        return self.timetable.micro_batches if isinstance(port, State) and not self.is_training else 1
 
     def homes(self) -> dict[Parameter, int]:
         """The IPU of each part: where it is first used, or, if it never is, where its gradient is made."""
@@ -47,17 +50,22 @@ class Pipeline(NamedTuple):
         return homes
 
 
-def cut_into_tasks(staging: Staging, flat: Graph, states: int, batching: Batching) -> Pipeline:
+def cut_into_tasks(
+    staging: Staging, flat: Graph, states: int, options: Options, rows: int, is_training: bool
+) -> Pipeline:
     """`flat` is the staging's top-level graph, flattened."""
-    return _TaskCutter(staging, flat, states, batching).pipeline()
+    return _TaskCutter(staging, flat, states, options, is_training).pipeline(rows)
 
 
 class _TaskCutter:
-    def __init__(self, staging: Staging, flat: Graph, states: int, batching: Batching) -> None:
+    def __init__(
+        self, staging: Staging, flat: Graph, states: int, options: Options, is_training: bool
+    ) -> None:
         top_level = staging.top_level
         self.staging = staging
-        self.batching = batching
-        self.schedule = Schedule.of(batching, len(staging.ipus))
+        self.options = options
+        self.is_training = is_training
+        self.timetable = options.scheduler.timetable(len(staging.ipus), options.micro_batches, is_training)
         inputs, outputs = iter(flat.inputs), iter(flat.outputs)
         self.parameters = tuple(islice(inputs, len(top_level.parts)))
         self.old_state = tuple(islice(inputs, states))
@@ -97,7 +105,7 @@ class _TaskCutter:
         self.with_effects = [index for index, node in enumerate(self.nodes) if node.has_effects]
         primal = flat._replace(outputs=(*self.results, *self.new_state)).pruned()
         self.primal = {value for node in primal.nodes for value in node.outputs}
-        self.wanted: list[dict[Port, Value]] = [{} for _ in range(self.schedule.tasks)]
+        self.wanted: list[dict[Port, Value]] = [{} for _ in range(self.timetable.tasks)]
         self.spans: dict[Stash, tuple[int, int]] = {}
 
     def _assign(self, node: Node) -> None:
@@ -112,7 +120,7 @@ class _TaskCutter:
             self._add(node, self.home_stages.get(leader) if leader and summary else None)
             self.invariant.update((value, value if summary else leader or value) for value in node.outputs)
             return
-        task = 0 if stage is None else self.schedule.backward_task(stage) if scope.backward else stage
+        task = 0 if stage is None else self.timetable.backward_task(stage) if scope.backward else stage
         for value in node.inputs:
             if self.task_of.get(value, task) > task:
                 task = self.task_of[value]
@@ -136,8 +144,8 @@ class _TaskCutter:
         for value in node.outputs:
             self.task_of[value] = task
 
-    def pipeline(self) -> Pipeline:
-        last_stage = self.schedule.stages - 1
+    def pipeline(self, rows: int) -> Pipeline:
+        last_stage = self.timetable.stages - 1
         for index, value in enumerate(self.results):
             task = self.task_of.get(value)
             self.wanted[last_stage if task is None else task][Result(index)] = value
@@ -149,13 +157,15 @@ class _TaskCutter:
                 _require_fresh(value, task, self.first_read[value])
         contributors = self._accumulators()
         # From the last task back, so that each knows what the later ones want of it.
-        tasks = [self._task(number, contributors) for number in reversed(range(self.schedule.tasks))]
+        tasks = [self._task(number, contributors) for number in reversed(range(self.timetable.tasks))]
         values = {port: value for wanted in self.wanted for port, value in wanted.items()}
         values |= {port: value for value, port in self.ports.items()}
         values |= {port: values[port.parameter] for port in contributors}
         return Pipeline(
-            batching=self.batching,
-            schedule=self.schedule,
+            options=self.options,
+            rows=rows,
+            is_training=self.is_training,
+            timetable=self.timetable,
             parts=self.staging.top_level.parts,
             tasks=tuple(reversed(tasks)),
             values=values,
@@ -169,7 +179,7 @@ class _TaskCutter:
         for index, (part, gradient) in enumerate(zip(self.staging.top_level.parts, self.gradients)):
             if part.kind != "trained":
                 continue
-            at_home = self.schedule.backward_task(self.home_stages.get(self.parameters[index], 0))
+            at_home = self.timetable.backward_task(self.home_stages.get(self.parameters[index], 0))
             for task, term in sorted(self._terms(gradient, at_home).items()):
                 port = Gradient(Parameter(index, part.leaf), self._ipu(task))
                 self.wanted[task][port] = term
@@ -177,7 +187,7 @@ class _TaskCutter:
         return contributors
 
     def _ipu(self, task: int) -> int:
-        return self.staging.ipus[self.schedule.stage(task)]
+        return self.staging.ipus[self.timetable.stage(task)]
 
     def _state_task(self, old: Value, new: Value) -> int:
         written = self.task_of.get(new)
@@ -189,7 +199,7 @@ class _TaskCutter:
     def _terms(self, gradient: Value, at_home: int) -> dict[int, Value]:
         """A gradient as a sum with one term for each task, so that no term waits in a ring for another."""
         task = self.task_of.get(gradient)
-        if task is None or self.schedule.stages == 1:
+        if task is None or self.timetable.stages == 1:
             return {at_home if task is None else task: gradient}
         node = self.nodes[self.made_at[gradient]]
         sums = (
@@ -216,9 +226,9 @@ class _TaskCutter:
             return owner > task or self._ipu(owner) == self._ipu(task)
         if is_cheap_view(node):
             return True
-        if not self.batching.training or task != self.schedule.backward_task(owner):
+        if not self.is_training or task != self.timetable.backward_task(owner):
             return False
-        if self.batching.recompute:
+        if self.options.recompute:
             return True
         # A residual such as 1 - y * y is no smaller than the y that it comes from.
         varying = total_bytes({value for value in node.inputs if value not in self.invariant and value.shape})
@@ -256,19 +266,19 @@ class _TaskCutter:
             reads,
             wanted,
             contributors,
-            self.schedule.micro_batches,
+            self.timetable.micro_batches,
         )
 
     def _name(self, task: int) -> str:
-        stage = self.schedule.stage(task)
-        name = f"{'layer' if self.schedule.is_phased else 'stage'} {stage}"
-        if not self.batching.training:
+        stage = self.timetable.stage(task)
+        name = f"{'layer' if self.options.scheduler.is_phased else 'stage'} {stage}"
+        if not self.is_training:
             return name
-        passes = {"forward": stage, "backward": self.schedule.backward_task(stage)}
+        passes = {"forward": stage, "backward": self.timetable.backward_task(stage)}
         return f"{name} {' and '.join(which for which in passes if passes[which] == task)}"
 
     def _stash(self, value: Value, owner: int, reader: int) -> Port:
-        port = Stash(value, self._ipu(reader), self.schedule.is_phased and value.size > 1)
+        port = Stash(value, self._ipu(reader), self.options.scheduler.is_phased and value.size > 1)
         self.spans.setdefault(port, (owner, reader))  # the last reader asks first
         self.wanted[owner][port] = value
         return port

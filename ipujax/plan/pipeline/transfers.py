@@ -23,7 +23,9 @@ def host_call(pipeline: Pipeline) -> list[SectionSpec]:
 def around_phases(pipeline: Pipeline) -> list[SectionSpec]:
     """A phase loads its weights, and any gradients that an earlier one began. It stores its gradients."""
     specs = []
-    for number, task in enumerate(pipeline.tasks if pipeline.schedule.is_phased else ()):
+    for number, task in enumerate(pipeline.tasks):
+        if not task.is_preloaded:
+            continue
         stored = [port for port in task.writes if isinstance(port, Gradient)]
         loaded: list[Port] = [port for port in task.reads.values() if isinstance(port, Parameter)]
         loaded += (port for port in stored if pipeline.contributors[port][0] < number)
@@ -43,7 +45,7 @@ def before_update(pipeline: Pipeline) -> list[SectionSpec]:
         if port.ipu != homes[port.parameter]
     ]
     trained = (port for port in homes if pipeline.parts[port.part].kind == "trained")
-    kind = Kind.REDUCE_SCATTER if pipeline.batching.shard_optimizer else Kind.ALL_REDUCE
+    kind = Kind.REDUCE_SCATTER if pipeline.options.shard_optimizer else Kind.ALL_REDUCE
     reduced = [among_replicas(kind, pipeline.values[port], homes[port]) for port in trained]
     reduced += (
         among_replicas(Kind.ALL_REDUCE, pipeline.values[port], task.ipu)
@@ -51,7 +53,7 @@ def before_update(pipeline: Pipeline) -> list[SectionSpec]:
         for port in task.writes
         if isinstance(port, State)
     )
-    if pipeline.batching.replicas == 1:
+    if pipeline.options.replicas == 1:
         reduced = []
     return _sections({"sum of shared gradients": going_home, "reduction over replicas": reduced})
 
@@ -62,7 +64,7 @@ def after_update(pipeline: Pipeline) -> list[SectionSpec]:
         port: home for port, home in pipeline.homes().items() if pipeline.parts[port.part].kind != "constant"
     }
     gathered = [among_replicas(Kind.ALL_GATHER, pipeline.values[port], home) for port, home in homes.items()]
-    if pipeline.batching.update_shards == 1:
+    if pipeline.options.update_shards == 1:
         gathered = []
     users = dict.fromkeys(
         (port, task.ipu)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ipujax.graph.ir import Graph, Value
 from ipujax.graph.mesh import Axes, Axis, Cuts, Sharding, ipus_along
-from ipujax.plan.options import Options
+from ipujax.options import Options
 from ipujax.plan.sharding.choice import chosen_cuts
 from ipujax.plan.sharding.links import Network
 from ipujax.plan.sharding.propagation import Propagation

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from ipujax.graph.control import is_checkpoint, is_scan, is_while
 from ipujax.graph.ir import Node, Value, total_bytes
 from ipujax.graph.top_level import CutPoint, Kind, TopLevelGraph, top_level
 from ipujax.ops import is_product
-from ipujax.plan.stages.names import module_starts, names_module, require_order
+from ipujax.plan.stages.names import module_and_trip, module_starts, names_module, require_order
 from ipujax.plan.stages.stacks import LAYER, between_layers, with_scans_cut, with_scans_unrolled
 
 _TINY_BYTES = 64
@@ -34,6 +33,7 @@ class MicroBatchFunction:
     names: tuple[str, ...]
     kinds: tuple[Kind, ...]  # of the parameters
     states: int
+    is_weighted: bool = False
     # By the parameters' kinds: each top-level graph, and whether it opened each checkpoint that it met.
     _top_levels: dict[object, list[tuple[TopLevelGraph, list[tuple[Node, bool]]]]] = field(
         default_factory=dict
@@ -43,9 +43,10 @@ class MicroBatchFunction:
     def parameters(self) -> int:
         return len(self.kinds)
 
-    def freezing(self, leaves: Container[int]) -> "MicroBatchFunction":
-        kinds = tuple("frozen" if leaf in leaves else kind for leaf, kind in enumerate(self.kinds))
-        return replace(self, kinds=kinds)
+    def for_step(self, frozen: Container[int], is_weighted: bool) -> "MicroBatchFunction":
+        """Say which leaves need no gradient, and whether the micro-batches have weights of their own."""
+        kinds = tuple("frozen" if leaf in frozen else kind for leaf, kind in enumerate(self.kinds))
+        return replace(self, kinds=kinds, is_weighted=is_weighted)
 
     def top_level(self, stages: str | tuple[str, ...], ipus: int) -> TopLevelGraph:
         """A checkpoint is opened only if a cut may have to go through it."""
@@ -75,10 +76,13 @@ class MicroBatchFunction:
 
 def _lies_among(name: str, paths: Sequence[str]) -> bool:
     """Whether a cut at this name may part some parameters, or the layers of a stacked one."""
-    named, (module, _, layer) = {names_module(path, name) for path in paths}, name.rpartition("/")
+    named = {names_module(path, name) for path in paths}
+    module, layer = module_and_trip(name)
     if True in named:
         return False in named
-    return layer.isdigit() and any(re.search(rf"/{re.escape(module)}(/\D|$)", path) for path in paths)
+    return layer.isdigit() and any(
+        names_module(path, module) and not names_module(path, f"{module}/0") for path in paths
+    )
 
 
 class Staging(NamedTuple):
@@ -86,6 +90,13 @@ class Staging(NamedTuple):
     top_level: TopLevelGraph  # with its scans cut
     stages: tuple[int | None, ...]  # of each node; None for one that goes wherever it is needed
     ipus: tuple[int, ...]  # of each stage
+
+    def __str__(self) -> str:
+        lines = []
+        for stage, ipu in enumerate(self.ipus):
+            nodes = (node for node, own in zip(self.top_level.graph.nodes, self.stages) if own == stage)
+            lines.append(f"stage {stage} on IPU {ipu}: {' '.join(node.name for node in nodes)}")
+        return "\n".join(lines)
 
 
 class Dataflow:

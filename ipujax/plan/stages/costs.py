@@ -14,7 +14,7 @@ import numpy as np
 
 from ipujax.graph.ir import total_bytes
 from ipujax.graph.top_level import CutPoint
-from ipujax.plan.options import PROPORTIONS, Options
+from ipujax.options import PROPORTIONS, Options
 from ipujax.plan.tiles.exchanges import stored_bytes
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.plan.tiles.search import search

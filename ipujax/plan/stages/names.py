@@ -11,7 +11,18 @@ _SHOWN_MODULES = 12
 
 def names_module(path: str, name: str) -> bool:
     """Whether a parameter's path holds a module's name as whole components."""
-    return f"/{name.strip('/')}/" in f"/{path}/"
+    return f"/{_with_slashes(name).strip('/')}/" in f"/{_with_slashes(path)}/"
+
+
+def module_and_trip(name: str) -> tuple[str, str]:
+    """Part a name such as `layers/8` or `layers.8` before its last component."""
+    module, _, trip = _with_slashes(name).rpartition("/")
+    return module, trip
+
+
+def _with_slashes(path: str) -> str:
+    """Let dots part components too, as in PyTorch's names."""
+    return path.replace(".", "/")
 
 
 def module_starts(
@@ -42,7 +53,7 @@ def require_order(names: Sequence[str], starts: Sequence[CutPoint]) -> None:
 def _layer_of_scan(
     name: str, whole: TopLevelGraph, scans: Mapping[int, Mapping[Value, int | None]], weights: Sequence[Value]
 ) -> CutPoint:
-    module, _, layer = name.rpartition("/")
+    module, layer = module_and_trip(name)
     if not layer.isdigit():
         raise _no_such_module(name, weights)
     for index, scanned in scans.items():

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax.hardware import System
+from ipujax.options import Options
 from ipujax.plan import routes
 from ipujax.plan.offload.contention import waits
-from ipujax.plan.pipeline.schedules import Batching, Schedule
 from ipujax.plan.pipeline.update import UpdateRates
 from ipujax.plan.stages.costs import StageCosts, running_total
+from ipujax.schedules import Timetable
 from ipujax.timing import Work, seconds_by_kind
 
 # Of an IPU: those with one role tend to need one margin.
@@ -28,11 +28,13 @@ Boundaries = np.ndarray | int
 
 
 class Setting(NamedTuple):
-    system: System
-    batching: Batching
+    options: Options
     margin_bytes: Mapping[str, float]  # on a tile, by role
-    update: UpdateRates | None = None
+    update: UpdateRates | None = None  # None in inference
     mesh_ipus: int = 1  # that each IPU of a split stands for
+
+    def timetable(self, stages: int) -> Timetable:
+        return self.options.scheduler.timetable(stages, self.options.micro_batches, self.update is not None)
 
 
 class Estimate(NamedTuple):
@@ -74,7 +76,10 @@ def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bo
     start, stop = np.ogrid[: end + 1, : end + 1]
     is_last_boundary = np.arange(end + 1) == end
     # The best way on from each boundary, with the stages that have been added so far.
-    rest = _Score(np.where(is_last_boundary, 0, np.inf), *np.zeros((4, end + 1)))
+    nothing = np.zeros(end + 1)
+    rest = _Score(
+        np.where(is_last_boundary, 0, np.inf), nothing, np.zeros((stages.period, 1, end + 1)), nothing
+    )
     later_stops: list[np.ndarray] = []
     estimates = []
     for ipus in range(1, min(most_ipus, max(end, 1)) + 1):
@@ -82,7 +87,7 @@ def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bo
         if not (tail and ipus == 1):
             first = stages.score(1, end + 1, later, role_of(0, ipus), with_tail).then(rest)
             least_stop = min(tail.first_stop if tail else 1, end)
-            ranks = np.where(stop >= least_stop, first.rank(setting.batching), np.inf)[0]
+            ranks = np.where(stop >= least_stop, first.rank(setting.options), np.inf)[0]
             if np.isfinite(ranks.min()):
                 stops = [int(ranks.argmin())]
                 for choice in reversed(later_stops):
@@ -92,17 +97,16 @@ def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bo
         if ipus < most_ipus:
             role = "last" if ipus == 1 else "middle"
             scores = stages.score(end + 1, end + 1, later, role, with_tail).then(rest)
-            choice = np.where(start < stop, scores.rank(setting.batching), np.inf).argmin(1)
-            rest = _Score._make(
-                np.where(is_last_boundary, np.inf, each[start[:, 0], choice]) for each in scores
-            )
+            choice = np.where(start < stop, scores.rank(setting.options), np.inf).argmin(1)
+            chosen = (each[..., None, start[:, 0], choice] for each in scores)
+            rest = _Score._make(np.where(is_last_boundary, np.inf, each) for each in chosen)
             rest = rest._replace(excess_bytes=np.where(start[:, 0] < choice, rest.excess_bytes, np.inf))
             later_stops.append(choice)
     return estimates
 
 
 def estimate(costs: StageCosts, setting: Setting, cuts: Sequence[int], stage_ipus: Sequence[int]) -> Estimate:
-    """Of any cuts."""
+    """Estimate the time and the memory of any cuts."""
     return _Stages(costs, setting).estimate(cuts, stage_ipus)
 
 
@@ -111,28 +115,25 @@ class _Score(NamedTuple):
 
     excess_bytes: np.ndarray  # the most, or 0
     total_seconds: np.ndarray  # of one micro-batch
-    # The slowest stage's in even and in odd ticks. Unless neighbours alternate, half of it in each.
-    even_seconds: np.ndarray
-    odd_seconds: np.ndarray
+    tick_seconds: np.ndarray  # the slowest stage's, with a leading axis for the ticks of a period
     update_seconds: np.ndarray  # the most
 
     def then(self, rest: "_Score") -> "_Score":
         return _Score(
             np.maximum(self.excess_bytes, rest.excess_bytes),
             self.total_seconds + rest.total_seconds,
-            np.maximum(self.even_seconds, rest.even_seconds),
-            np.maximum(self.odd_seconds, rest.odd_seconds),
+            np.maximum(self.tick_seconds, rest.tick_seconds),
             np.maximum(self.update_seconds, rest.update_seconds),
         )
 
-    def rank(self, batching: Batching) -> np.ndarray:
+    def rank(self, options: Options) -> np.ndarray:
         """The first micro-batch goes all the way through, and each later one waits for the slowest stage.
 
         A byte too many counts for more than any time.
         """
-        through = batching.micro_batches if batching.schedule == "sequential" else 1
-        waiting = batching.micro_batches - through + _BALANCE
-        slowest_seconds = self.even_seconds + self.odd_seconds
+        through = 1 if options.scheduler.overlaps_stages else options.micro_batches
+        waiting = options.micro_batches - through + _BALANCE
+        slowest_seconds = self.tick_seconds.sum(0)
         seconds = through * self.total_seconds + waiting * slowest_seconds + self.update_seconds
         return np.where(self.excess_bytes > 0, 1e9 * (1 + self.excess_bytes), seconds)
 
@@ -141,19 +142,23 @@ class _Stages:
     """Costs of the stages from `start` to `stop`, each with `later` stages after it."""
 
     def __init__(self, costs: StageCosts, setting: Setting) -> None:
-        system, batching, _, update, _ = setting
+        options, _, update, _ = setting
+        system = self.system = options.system
+        self.is_training = update is not None
+        # The ticks in which the stages' loads are told apart. Stages that do not overlap only add up.
+        self.period = setting.timetable(2).period if options.scheduler.overlaps_stages else 1
         self.costs = costs
         self.setting = setting
         self.tiles = system.tiles
-        state_ratio = update.held_ratio / batching.update_shards if update else 0
+        state_ratio = update.held_ratio / options.update_shards if update else 0
         weight_bytes = costs.weight_bytes + costs.trained_bytes * (1 + state_ratio)
-        self.resident = running_total(weight_bytes + costs.state_bytes * batching.micro_batches)
+        self.resident = running_total(weight_bytes + costs.state_bytes * options.micro_batches)
         self.stashed = running_total(costs.stashed_bytes)
         self.trained = running_total(costs.trained_bytes)
         self.leaves = running_total(costs.trained_leaves)
         self.forward = running_total(costs.seconds[:, 0])  # [memory proportion, boundary]
         self.backward = running_total(costs.seconds[:, 1])
-        if batching.micro_batches > 1:
+        if options.micro_batches > 1:
             slots = self.trained / self.tiles * _ACCUMULATION_SLOTS_PER_BYTE
             self.backward += slots / system.clock_hz
         self.sending = self._link_seconds(costs.crossing_bytes)
@@ -171,25 +176,24 @@ class _Stages:
             held = held + self._held(tail.start, len(self.costs), 0, True)
             working = np.maximum(working, self.costs.most_working_bytes[:, tail.start, -1, None, None])
         rung, excess = self._rung(held, working, self.setting.margin_bytes[role])
-        even, odd = self._by_tick(start, stop, later, rung)
+        by_tick = self._by_tick(start, stop, later, rung)
         if tail:
-            tail_even, tail_odd = self._by_tick(tail.start, len(self.costs), 0, rung)
-            even = even + tail_even
-            odd = odd + tail_odd
+            by_tick += self._by_tick(tail.start, len(self.costs), 0, rung)
         return _Score(
-            np.maximum(excess, 0), even + odd, even, odd, self.updating[stop] - self.updating[start]
+            np.maximum(excess, 0), by_tick.sum(0), by_tick, self.updating[stop] - self.updating[start]
         )
 
-    def _by_tick(
-        self, start: Boundaries, stop: Boundaries, later: int, rung: np.ndarray
-    ) -> Sequence[np.ndarray]:
-        forward, backward = self._passes(start, stop, later, rung)
-        if self.setting.batching.schedule != "interleaved":
-            return [(forward + backward) / 2] * 2
-        return (backward, forward) if later % 2 else (forward, backward)
+    def _by_tick(self, start: Boundaries, stop: Boundaries, later: int, rung: np.ndarray) -> np.ndarray:
+        """Spread a stage's seconds over the ticks of a period, counted from the last stage's forward pass."""
+        timetable = self.setting.timetable(later + 2)  # this stage is its second
+        seconds = np.zeros((self.period, *np.shape(rung)))
+        tasks = 1, timetable.backward_task(1)
+        for task, pass_seconds in zip(tasks, self._passes(start, stop, later, rung)):
+            seconds[(timetable.starts[task] - timetable.starts[later + 1]) % self.period] += pass_seconds
+        return seconds
 
     def estimate(self, cuts: Sequence[int], stage_ipus: Sequence[int]) -> Estimate:
-        system, batching, margin_bytes, *_ = self.setting
+        system, margin_bytes = self.system, self.setting.margin_bytes
         ipus = max(stage_ipus) + 1
         bounds = [0, *cuts, len(self.costs)]
         stages = [(bounds[s], bounds[s + 1], len(stage_ipus) - 1 - s) for s in range(len(stage_ipus))]
@@ -202,15 +206,15 @@ class _Stages:
         margins = np.array([margin_bytes[role_of(ipu, ipus)] for ipu in range(ipus)])
         rungs, excess = self._rung(held, working, margins)
 
-        schedule = Schedule.of(batching, len(stage_ipus))
-        is_working, repeats = schedule.phases()
+        timetable = self.setting.timetable(len(stage_ipus))
+        is_working, repeats = timetable.tick_kinds()
 
         def micro_batches_seconds(rungs: np.ndarray) -> float:
-            by_task = np.zeros((schedule.tasks, ipus))
+            by_task = np.zeros((timetable.tasks, ipus))
             for number, (stage, ipu) in enumerate(zip(stages, stage_ipus)):
                 forward, backward = self._passes(*stage, rungs[ipu])
                 by_task[number, ipu] += forward
-                by_task[schedule.backward_task(number), ipu] += backward
+                by_task[timetable.backward_task(number), ipu] += backward
             return float((is_working @ by_task).max(1) @ repeats)
 
         seconds = micro_batches_seconds(rungs)
@@ -228,12 +232,12 @@ class _Stages:
         )
 
     def _held(self, start: Boundaries, stop: Boundaries, later: int, with_tail: bool) -> np.ndarray:
-        batching, crossing = self.setting.batching, self.costs.crossing_bytes
-        schedule = Schedule.of(batching, later + 1)
-        depth = schedule.depth(0, schedule.backward_task(0)) if batching.training else 1
+        options, crossing = self.setting.options, self.costs.crossing_bytes
+        timetable = self.setting.timetable(later + 1)
+        depth = timetable.depth(0, timetable.backward_task(0)) if self.is_training else 1
         stashed = self.stashed[stop] - self.stashed[start]
-        stashed = stashed + crossing[start] * depth if batching.recompute and later else stashed * depth
-        rings = 2 * (crossing[start] + crossing[stop]) if batching.micro_batches > 1 else crossing[start]
+        stashed = stashed + crossing[start] * depth if options.recompute and later else stashed * depth
+        rings = 2 * (crossing[start] + crossing[stop]) if options.micro_batches > 1 else crossing[start]
         held = self.resident[stop] - self.resident[start] + stashed + rings
         if self.costs.tail and not with_tail and not later:
             held = held + self.costs.tail.copy_bytes * (np.asarray(start) > 0)
@@ -243,20 +247,20 @@ class _Stages:
         self, held: np.ndarray, working: np.ndarray, margin_bytes: np.ndarray | float
     ) -> tuple[np.ndarray, ...]:
         """The loosest memory proportion that fits, and the excess on a tile at the tightest."""
-        room = (self.setting.system.tile_bytes - margin_bytes) * self.tiles - held
+        room = (self.system.tile_bytes - margin_bytes) * self.tiles - held
         return (working[:-1] > room).sum(0), (working[-1] - room) / self.tiles
 
     def _passes(
         self, start: Boundaries, stop: Boundaries, later: int, rung: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The seconds of the forward and of the backward slot, each with what it sends."""
-        batching = self.setting.batching
+        options = self.setting.options
         forward = self.forward[rung, stop] - self.forward[rung, start]
         backward = self.backward[rung, stop] - self.backward[rung, start]
-        if batching.recompute and later:
+        if options.recompute and later:
             backward = backward + forward
-        returning = self.sending[start] * batching.training
-        if batching.schedule in ("grouped", "continuous"):  # both copies are made together
+        returning = self.sending[start] if self.is_training else 0
+        if options.scheduler.overlaps_stages and self.period == 1:  # both copies are made together
             returning = np.maximum(returning - self.sending[stop], 0)
         return forward + self.sending[stop], backward + returning
 
@@ -264,28 +268,29 @@ class _Stages:
         update = self.setting.update
         if update is None:
             return np.zeros((len(trained), len(Work._fields)))
-        work = update.work(trained / self.setting.batching.update_shards, leaves, self.tiles)
+        work = update.work(trained / self.setting.options.update_shards, leaves, self.tiles)
         if not with_streaming:  # a machine's IPUs wait for the sum, however it is shared out
             work = work._replace(streaming_bytes=0, streaming_copies=0)
         return _as_counts(work, len(trained))
 
     def _update_seconds(self, trained: np.ndarray, leaves: np.ndarray, has_copy: bool) -> float:
-        system, batching, _, update, mesh_ipus = self.setting
+        options, _, update, mesh_ipus = self.setting
+        system = options.system
         if update is None:
             return 0.0
         counts = self._update_counts(trained, leaves, with_streaming=True)
-        seconds = self._seconds(counts * waits(counts, system, batching.replicas, True, mesh_ipus)).max()
-        if batching.replicas > 1:
-            ring = routes.ring_pass(system, batching.replicas, len(trained), trained.max(), mesh_ipus)
+        seconds = self._seconds(counts * waits(counts, system, options.replicas, True, mesh_ipus)).max()
+        if options.replicas > 1:
+            ring = routes.ring_pass(system, options.replicas, len(trained), trained.max(), mesh_ipus)
             seconds += 2 * self._seconds(np.array(ring, float))
         return float(seconds + has_copy * self.tail_seconds)
 
     def _link_seconds(self, size_bytes: np.ndarray) -> np.ndarray:
-        work = routes.link_copy(self.setting.system, 0, 1, size_bytes, self.setting.mesh_ipus)  # pyright: ignore[reportArgumentType]
+        work = routes.link_copy(self.system, 0, 1, size_bytes, self.setting.mesh_ipus)  # pyright: ignore[reportArgumentType]
         return self._seconds(_as_counts(work, len(size_bytes))) * (size_bytes > 0)
 
     def _seconds(self, counts: np.ndarray) -> np.ndarray:
-        return seconds_by_kind(counts, self.setting.system).sum(-1)
+        return seconds_by_kind(counts, self.system).sum(-1)
 
 
 def _as_counts(work: Work, length: int) -> np.ndarray:

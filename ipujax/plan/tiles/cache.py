@@ -1,10 +1,10 @@
-"""Twins: programs that differ only in their names and their IPU, as the middle stages of a transformer do.
+"""A cache of programs that differ only in their names and their IPU, as a transformer's middle stages do.
 
-The first is tiled. The others copy its supersteps, and so are just what tiling would have made them.
+The first is mapped to tiles. The others copy its supersteps, and so are what mapping would have made them.
 """
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,31 +18,31 @@ from ipujax.plan.tiles.supersteps import Sequencer
 
 
 class ProgramCache:
-    """Remembers the programs that have been tiled."""
+    """The programs that have been mapped to tiles, by all that their mapping depended on."""
 
     def __init__(self) -> None:
         self._originals: dict[Hashable, _Original] = {}
 
-    def build(self, sequencer: Sequencer) -> None:
-        """Give a program its supersteps: a twin's, if it has one."""
+    def build(self, sequencer: Sequencer, fusions: Callable[[], Sequence[Fusion]]) -> None:
+        """Give a program its supersteps: copies of an earlier one's, or else one for each of its fusions."""
         graph = sequencer.program.graph
         placement = _sole_placement(graph)
         if placement is None:
-            sequencer.add_all()
+            sequencer.add_all(fusions())
             return
         start = _start(sequencer, placement)
         original = self._originals.get(start)
         if original and (renaming := original.renaming(graph, placement)):
             _copy(original, renaming, sequencer)
         else:
-            sequencer.add_all()
+            sequencer.add_all(fusions())
             self._originals[start] = _Original(
                 sequencer.program, placement, sequencer.allocator.next_tile[placement]
             )
 
 
 def _sole_placement(graph: Graph) -> Placement | None:
-    """Where all of a graph's work is, apart from what it sends over the links."""
+    """Find where all of a graph's work is, apart from what it sends over the links."""
     placements = {node.placement for node in graph.nodes if node.channel != Level.LINK}
     placements.update(graph.placements.values(), map(graph.placement, graph.inputs))
     placements.discard(OFF_CHIP)
@@ -50,7 +50,7 @@ def _sole_placement(graph: Graph) -> Placement | None:
 
 
 def _start(sequencer: Sequencer, placement: Placement) -> Hashable:
-    """All that tiling depends on, but for the nodes. Those are slow to compare, and so are only counted."""
+    """Collect all that mapping depends on. Nodes are slow to compare, and so are only counted."""
     program = sequencer.program
     graph = program.graph
     inputs = tuple(
@@ -74,15 +74,15 @@ class _Likeness(NamedTuple):
 def _likeness(graph: Graph) -> _Likeness | None:
     if not all(map(is_comparable, graph.nodes)):
         return None
-    form = structural_key(graph.nodes)
-    values = [*form.read, *form.made]
+    key = structural_key(graph.nodes)
+    values = [*key.read, *key.made]
     number_of = {value: number for number, value in enumerate(values)}.get
     traits = [
-        form.structure,
-        form.params,
+        key.structure,
+        key.params,
         [node.scope.recomputed for node in graph.nodes],
         [bool(value.name) for value in values],
-        [(value.data is None, is_zero(value)) for value in form.read],
+        [(value.data is None, is_zero(value)) for value in key.read],
         list(map(number_of, graph.inputs)),
         list(map(number_of, graph.outputs)),
         {number_of(value) for value, placement in graph.placements.items() if placement == OFF_CHIP},
@@ -91,7 +91,7 @@ def _likeness(graph: Graph) -> _Likeness | None:
 
 
 class _Renaming(NamedTuple):
-    """From a program that has been tiled to its twin."""
+    """A map from a program that has its supersteps to another with the same structure."""
 
     values: Mapping[Value, Value]
     nodes: Mapping[Node, Node]
@@ -135,7 +135,7 @@ class _Original:
         return _likeness(self.program.graph)
 
     def renaming(self, graph: Graph, placement: Placement) -> _Renaming | None:
-        """None unless the graph is a twin of this program's."""
+        """Map this program's values and nodes to a graph's, or return None if its structure differs."""
         own = self.likeness
         other = own and _likeness(graph)
         if not own or not other or own.traits != other.traits:

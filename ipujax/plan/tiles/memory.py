@@ -104,9 +104,11 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
     for value in graph.inputs:
         hold(inputs, value, start)
     constants = (value for value in program.layouts if value.data is not None)
-    buffers += (
-        resident("constants", value, program.placements[value], program.layouts[value]) for value in constants
-    )
+    for value in constants:
+        placement, layout = program.placements[value], program.layouts[value]
+        buffers.append(
+            resident("constants", value, placement, layout, replicas=program.target.pooled_replicas)
+        )
     outputs = set() if is_body else set(graph.outputs)
     of_outlined = functools.cache(lambda body: tensor_buffers(body, 0, "activations"))
     for step, begin, end in spans:

@@ -19,6 +19,14 @@ class Memory:
         self.ipus = ipus
         self.tiles = tiles
 
+    def __str__(self) -> str:
+        lines = (
+            f"{b.name}: {b.tile_bytes} B on {b.tiles} tiles from {b.first} of IPU {b.placement}, "
+            + ("always" if b.stop == FOREVER else f"in supersteps {b.start} to {b.stop - 1}")
+            for b in self.buffers
+        )
+        return "\n".join(lines)
+
     def without(self, category: str) -> "Memory":
         others = [buffer for buffer in self.buffers if buffer.category != category]
         return Memory(others, self.ipus, self.tiles)

@@ -27,7 +27,7 @@ from ipujax.plan.tiles.exchanges import (
     store,
     stored_bytes,
 )
-from ipujax.plan.tiles.fuse import Fusion, Views, fuse
+from ipujax.plan.tiles.fuse import Fusion, Views
 from ipujax.plan.tiles.layout import Layout, Split
 from ipujax.plan.tiles.pricing import priced
 from ipujax.plan.tiles.program import Boundary, Program, Superstep
@@ -105,11 +105,8 @@ class Sequencer:
         self.origins = dict(origins)
         self.called: dict[Situation, Program] = {}
 
-    def add_all(self) -> None:
-        graph = self.program.graph
-        donated = self.program.donated
-        lasting = {value for value in graph.inputs if value not in donated or not graph.placement(value)}
-        for fusion in fuse(graph, self.program.views, lasting):
+    def add_all(self, fusions: Sequence[Fusion]) -> None:
+        for fusion in fusions:
             self.add(fusion)
 
     def add(self, fusion: Fusion) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 
+from ipujax import schedules
 from ipujax.graph.control import is_scan
 from ipujax.hardware import with_more_ipus
 from ipujax.ops import is_product
+from ipujax.options import PROPORTIONS, divisors
 from ipujax.plan import Plan
-from ipujax.plan.options import PROPORTIONS
-from ipujax.plan.pipeline.schedules import divisors
 from ipujax.plan.ports import Argument, Parameter
 from ipujax.plan.tiles.memory import Buffer
 from ipujax.report.advice import oversized
@@ -113,11 +113,11 @@ def _smaller_micro_batches(tile: _FullestTile) -> Offers:
             Remedy("activations grow with it", code=f"use a smaller batch{accumulating}"),
         )
         return
-    batching = plan.pipeline.batching
-    if not batching.training:
+    rows = plan.pipeline.rows
+    if not plan.pipeline.is_training:
         reason = "use a smaller batch, or a shorter cache: every row keeps its state"
         yield tile.bytes_of("state") / 2, Remedy(reason)
-    if batching.rows == 1:
+    if rows == 1:
         yield (
             tile.row_bytes / 2,
             Remedy("make each row smaller, as with shorter sequences: a micro-batch has only one"),
@@ -125,9 +125,9 @@ def _smaller_micro_batches(tile: _FullestTile) -> Offers:
         return
     room_bytes = max(tile.row_bytes - plan.excess_bytes[tile.ipu], _LEAST_ROW_SHARE * plan.system.tile_bytes)
     least = max(2, _HEADROOM * tile.row_bytes / room_bytes)
-    factor = next((count for count in divisors(batching.rows) if count >= least), batching.rows)
-    options = {"micro_batches": factor * batching.micro_batches}
-    run = options | {"micro_batch_size": batching.rows // factor}
+    factor = next((count for count in divisors(rows) if count >= least), rows)
+    options = {"micro_batches": factor * plan.options.micro_batches}
+    run = options | {"micro_batch_size": rows // factor}
     yield (
         tile.row_bytes * (1 - 1 / factor),
         Remedy("smaller micro-batches of the same batch", options, run=run),
@@ -151,16 +151,24 @@ def _tightening(tile: _FullestTile) -> Offers:
 
 def _stashing(tile: _FullestTile) -> Offers:
     plan = tile.plan
-    if plan.pipeline is None or not plan.pipeline.batching.training:
+    if plan.pipeline is None or not plan.pipeline.is_training:
         return
-    batching = plan.pipeline.batching
+    options, timetable = plan.options, plan.pipeline.timetable
     stashed_bytes = tile.bytes_of("stashes")
     input_bytes = tile.bytes_of("stashes", where=lambda buffer: buffer.node and buffer.node.channel)
-    if batching.overlaps_stages and batching.micro_batches > 2 and not batching.recompute:
+    if options.scheduler.overlaps_stages and options.micro_batches > 2 and not options.recompute:
         remedy = Remedy("stashes only each stage's inputs", {"recompute": True})
         yield stashed_bytes / 2 - input_bytes, remedy
-    if batching.schedule == "grouped" and batching.micro_batches > plan.pipeline.schedule.stages:
-        yield stashed_bytes / 3, Remedy("stashes about half as much", {"schedule": "interleaved"})
+    leaner = schedules.interleaved.timetable(timetable.stages, options.micro_batches, is_training=True)
+    if options.scheduler.overlaps_stages and _deepest_stash(leaner) < _deepest_stash(timetable):
+        yield (
+            stashed_bytes / 3,
+            Remedy("stashes about half as much", {"schedule": schedules.interleaved.name}),
+        )
+
+
+def _deepest_stash(timetable: schedules.Timetable) -> int:
+    return timetable.depth(0, timetable.backward_task(0))
 
 
 def _rewriting(tile: _FullestTile) -> Offers:
@@ -204,13 +212,15 @@ def _more_ipus(tile: _FullestTile) -> list[Remedy]:
 def _staged_bytes(tile: _FullestTile) -> int:
     """Count what stages would share out: a gradient's activations too, unless micro-batches overlap."""
     pipeline = tile.plan.pipeline
-    has_overlap = pipeline and pipeline.batching.overlaps_stages and pipeline.batching.micro_batches > 1
+    has_overlap = (
+        pipeline and pipeline.options.scheduler.overlaps_stages and pipeline.options.micro_batches > 1
+    )
     saved_bytes = tile.row_bytes if _is_differentiated(tile) and not has_overlap else 0
     return tile.bytes_of(*_RESIDENT, "arguments", "results") + saved_bytes
 
 
 def _is_phased(plan: Plan) -> bool:
-    return plan.pipeline is not None and plan.pipeline.schedule.is_phased
+    return plan.options.scheduler.is_phased
 
 
 def _is_differentiated(tile: _FullestTile) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
+from ipujax import schedules
 from ipujax.ops.matmul import Matmul
 from ipujax.ops.rule import NARROW
+from ipujax.options import PROPORTIONS
 from ipujax.plan import Plan
-from ipujax.plan.options import PROPORTIONS
-from ipujax.plan.pipeline.schedules import Batching
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.tiles.program import Superstep
 from ipujax.report import idling, trust
@@ -26,7 +26,7 @@ def speed_remedies(plan: Plan, seconds: Mapping[str, float]) -> list[Remedy]:
     large = (kind for kind in seconds if seconds[kind] > _WORTH_NAMING * sum(seconds.values()))
     remedies: list[Remedy] = []
     for kind in sorted(large, key=lambda kind: -seconds[kind]):
-        for remedy in _BY_DIRECTION[kind](plan):
+        for remedy in _BY_KIND[kind](plan):
             if not (_is_larger_batch(remedy) and any(map(_is_larger_batch, remedies))):
                 remedies.append(remedy)
     return remedies
@@ -75,20 +75,20 @@ def _larger_micro_batches(plan: Plan) -> Iterator[Remedy]:
     reason = "large operations exchange and sync less for their work"
     if plan.memory.peak_bytes.max() > plan.system.tile_bytes / 2 or _is_held_back(plan):
         return
-    batching = plan.pipeline.batching if plan.pipeline else None
-    if batching and _can_halve_micro_batches(plan, batching):
-        options = {"micro_batches": batching.micro_batches // 2}
-        yield Remedy(reason, options, run=options | {"micro_batch_size": 2 * batching.rows})
+    if plan.pipeline and _can_halve_micro_batches(plan, plan.pipeline):
+        options = {"micro_batches": plan.options.micro_batches // 2}
+        yield Remedy(reason, options, run=options | {"micro_batch_size": 2 * plan.pipeline.rows})
     else:
         yield Remedy(f"{_LARGER_BATCH}: {reason}")
 
 
-def _can_halve_micro_batches(plan: Plan, batching: Batching) -> bool:
-    """That doubles any bubble."""
-    half, odd = divmod(batching.micro_batches, 2)
-    if odd or half < batching.least_micro_batches(len(plan.stage_ipus)):
+def _can_halve_micro_batches(plan: Plan, pipeline: Pipeline) -> bool:
+    """Whether half as many micro-batches still fill the pipeline. They double any bubble."""
+    schedule = plan.options.scheduler
+    half, odd = divmod(plan.options.micro_batches, 2)
+    if odd or not schedule.fills(len(plan.stage_ipus), half, pipeline.is_training):
         return False
-    return not batching.overlaps_stages or idling.of(plan).bubble_seconds < _NOTICEABLE * plan.step_seconds()
+    return not schedule.overlaps_stages or idling.of(plan).bubble_seconds < _NOTICEABLE * plan.step_seconds()
 
 
 def _is_held_back(plan: Plan) -> bool:
@@ -130,7 +130,7 @@ def _host(plan: Plan) -> Iterator[Remedy]:
     yield sending_less
     if (
         plan.pipeline
-        and plan.pipeline.schedule.micro_batches > 1
+        and plan.options.micro_batches > 1
         and not system.io_tiles
         and system.tiles > 8 * _IO_TILES
     ):
@@ -140,15 +140,15 @@ def _host(plan: Plan) -> Iterator[Remedy]:
 
 
 def _streaming(plan: Plan) -> Iterator[Remedy]:
-    batching = plan.pipeline.batching if plan.pipeline else None
-    if batching and batching.schedule == "phased":
+    is_training = plan.update is not None
+    if plan.options.scheduler.is_phased:
         is_checkpointed = any(node.scope.recomputed for s in plan.tasks for node in s.spec.graph.nodes)
-        if batching.training and not batching.recompute and not is_checkpointed:
+        if is_training and not plan.options.recompute and not is_checkpointed:
             yield Remedy("keeps only each layer's inputs in Streaming Memory", {"recompute": True})
-    elif batching and batching.micro_batches > 1:
+    elif plan.options.micro_batches > 1:
         micro_batch = Work._make(np.sum([task.counts.sum(0) for task in plan.tasks], 0))
         if micro_batch.streaming_bytes:
-            options = {"schedule": "phased"} | ({"recompute": True} if batching.training else {})
+            options = {"schedule": schedules.phased.name} | ({"recompute": True} if is_training else {})
             yield Remedy("loads each weight once for all micro-batches", options)
     yield Remedy("use more IPUs, so that less is streamed, or a larger batch for each copy")
 
@@ -157,7 +157,7 @@ def _idle(plan: Plan) -> Iterator[Remedy]:
     if plan.pipeline is None:
         yield Remedy("they keep all the IPUs busy", code="use ipujax.pipeline or ipujax.train_step")
         return
-    if plan.pipeline.batching.schedule == "sequential":
+    if not (plan.options.scheduler.overlaps_stages or plan.options.scheduler.is_phased):
         yield _overlapping(plan.pipeline)
         return
     bubble_seconds, imbalance_seconds = idling.of(plan)
@@ -170,10 +170,12 @@ def _idle(plan: Plan) -> Iterator[Remedy]:
 
 
 def _overlapping(pipeline: Pipeline) -> Remedy:
-    grouped = pipeline.batching._replace(schedule="grouped")
-    if grouped.micro_batches < max(2, grouped.least_micro_batches(pipeline.schedule.stages)):
+    least = schedules.grouped.least_micro_batches(pipeline.timetable.stages, pipeline.is_training)
+    if pipeline.options.micro_batches < max(2, least):
         return Remedy(f"{_LARGER_BATCH}, in more micro-batches: the stages could then run at the same time")
-    return Remedy("runs the stages at the same time, if their stashes fit", {"schedule": "grouped"})
+    return Remedy(
+        "runs the stages at the same time, if their stashes fit", {"schedule": schedules.grouped.name}
+    )
 
 
 def _balancing(plan: Plan) -> Iterator[Remedy]:
@@ -183,7 +185,7 @@ def _balancing(plan: Plan) -> Iterator[Remedy]:
         yield Remedy("lets the planner balance the stages", own_split(plan))
 
 
-_BY_DIRECTION: dict[str, Callable[[Plan], Iterator[Remedy]]] = {
+_BY_KIND: dict[str, Callable[[Plan], Iterator[Remedy]]] = {
     "compute": _compute,
     "exchange": _exchange,
     "sync": _larger_micro_batches,

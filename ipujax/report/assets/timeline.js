@@ -108,11 +108,11 @@ async function showSchedule(chart, controls, report, onSection) {
   );
   const inTasks = spans.filter(({ microBatch }) => microBatch !== null);
   const drained = largest(inTasks.map(({ stop }) => stop));
-  const bubble = pipeline.schedule === "phased" ? [] : bubbleSpans(report, spans);
+  const bubble = report.is_phased ? [] : bubbleSpans(report, spans);
   // A long step opens on its first micro-batches, where the shape of the schedule shows.
   const shown = Math.max(4, Math.ceil((2.5 * pipeline.slots.length) / pipeline.period));
   const opening =
-    pipeline.schedule === "phased"
+    report.is_phased
       ? inTasks.find(({ section }) => section === 4)?.start
       : pipeline.micro_batches > 2 * shown && inTasks.find(({ microBatch }) => microBatch === shown)?.start;
   if (opening) {
@@ -145,7 +145,7 @@ async function showTimeline(parent, report) {
     onchange: () => choose(Number(picker.value)),
   });
   if (pipeline) {
-    const title = pipeline.schedule === "phased" ? "Phases" : "Pipeline";
+    const title = report.is_phased ? "Phases" : "Pipeline";
     parent.append(
       el(
         "div.card",

@@ -146,7 +146,8 @@ class Kernel:
                 results = [distributed(node.apply(keys)[0], Footprint(split, every_axis)).delivered()]
             else:
                 compute = functools.partial(pointwise.apply_in_chain, shape=shape)
-                starts = 0 if self.rounding.seed is None else _first_indices(node.outputs[0], split.counts)
+                is_stochastic = self.rounding.is_stochastic(node)
+                starts = _first_indices(node.outputs[0], split.counts) if is_stochastic else 0
                 results = self.rounding.apply(node, list(map(read, node.inputs)), compute, starts)
             registers.update(zip(node.outputs, results))
         return [registers[value] for value in self.step.results]

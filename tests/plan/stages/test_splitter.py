@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import ipujax
-from ipujax.plan.pipeline.schedules import SCHEDULES, Batching
+from ipujax.options import Options
+from ipujax.plan.pipeline.update import UpdateRates
 from ipujax.plan.stages.costs import StageCosts
 from ipujax.plan.stages.splitter import ROLES, Setting, best_cuts, estimate
 
@@ -28,12 +29,15 @@ def table(seed, segments=9):
     )
 
 
+def training(micro_batches, schedule="grouped", margin_bytes=0):
+    options = Options(SYSTEM.replace(host_call_seconds=0), micro_batches=micro_batches, schedule=schedule)
+    return Setting(options, dict.fromkeys(ROLES, margin_bytes), UpdateRates(0, 0, 0, 0))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_each_number_of_ipus_gets_nearly_its_best_cuts(seed):
     costs = table(seed)
-    setting = Setting(
-        SYSTEM, Batching(1, (1, 4, 64, 9)[seed % 4], 1, True, SCHEDULES[seed % 3]), dict.fromkeys(ROLES, 0)
-    )
+    setting = training((1, 4, 64, 9)[seed % 4], ("grouped", "interleaved", "sequential")[seed % 3])
     found = best_cuts(costs, setting, 4)
     assert [each.ipus for each in found] == [1, 2, 3, 4]
     for best in found:
@@ -46,19 +50,17 @@ def test_each_number_of_ipus_gets_nearly_its_best_cuts(seed):
 
 
 def test_a_full_ipu_is_slower():
-    costs, batching = table(0, 2), Batching(1, 1, 1, True)
+    costs = table(0, 2)
     held_bytes = 2 * costs.weight_bytes.sum() + costs.stashed_bytes.sum()
     margins = 0, SYSTEM.tile_bytes - held_bytes - 50
-    loose, tight = (
-        estimate(costs, Setting(SYSTEM, batching, {"only": margin}), (), (0,)) for margin in margins
-    )
+    loose, tight = (estimate(costs, training(1, margin_bytes=margin), (), (0,)) for margin in margins)
     assert tight.fits and tight.seconds == pytest.approx(1.5 * loose.seconds)
 
 
 def test_merging_segments_changes_no_estimate():
     costs = table(1)
     merged = costs.with_boundaries([2, 5, 7], most=9)
-    setting = Setting(SYSTEM, Batching(1, 8, 1, True), dict.fromkeys(ROLES, 0))
+    setting = training(8)
     before, after = estimate(costs, setting, (2, 7), (0, 1, 2)), estimate(merged, setting, (1, 3), (0, 1, 2))
     assert merged.cut_points == ((0, 0), (2, 0), (5, 0), (7, 0))
     assert (after.seconds, *after.excess_bytes) == pytest.approx((before.seconds, *before.excess_bytes))

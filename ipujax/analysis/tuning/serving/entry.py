@@ -11,6 +11,7 @@ from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.serving.results import Deployment, InferenceTuning, frontier_of
 from ipujax.analysis.tuning.serving.search import Search
 from ipujax.analysis.tuning.serving.service import GOALS, Goal, Service
+from ipujax.options import Options, Transform, one_of, positive_count
 from ipujax.report.advice import room_remedies, worded
 from ipujax.report.errors import shortfall, what_would_help
 from ipujax.report.units import duration
@@ -20,8 +21,8 @@ from ipujax.train.estimates import call_function, names_function
 from ipujax.train.resizing import resized
 from ipujax.train.tasks.objectives import Task
 from ipujax.train.workloads import placement_options
+from ipujax.transforms.checks import require_callable
 from ipujax.transforms.micro_batches import types_of
-from ipujax.transforms.settings import Keywords, one_of, positive_count, require_callable, settings_from
 
 _COUNTS = "batch_size", "micro_batch_size", "micro_batches", "replicas", "shards"
 _SEARCHED = *_COUNTS, "stages", "schedule", "memory_proportion", "offload"
@@ -131,7 +132,7 @@ def _tune(
         fixed["batch_size"] = math.prod(fixed.get(name, 1) for name in _COUNTS[1:4])
     one_of("schedule", service.schedule, ("grouped", "continuous"))  # phases have no stages to search
     keywords = {name: value for name, value in service.options.items() if name != "schedule"}
-    options = settings_from(Keywords(**keywords, shards=fixed.get("shards", 1))).options
+    options = Options.checked(Transform.JIT, dict(keywords, shards=fixed.get("shards", 1)))
     system = options.system
     search = Search(service, options, fixed, goal, budget, caution)
     if not search.sizes() or fixed.get("replicas", 1) * options.shards > system.ipus:

@@ -14,9 +14,9 @@ from ipujax.analysis.tuning.budget import Budget
 from ipujax.analysis.tuning.caution import Caution
 from ipujax.analysis.tuning.serving.results import Deployment
 from ipujax.analysis.tuning.serving.service import Goal, Point, Service
+from ipujax.analysis.tuning.space import Batching
 from ipujax.analysis.tuning.survey import Survey, followed_mesh
-from ipujax.plan.options import Options
-from ipujax.plan.pipeline.schedules import Batching, divisors
+from ipujax.options import Options, divisors
 from ipujax.plan.stages.assignment import MicroBatchFunction
 from ipujax.plan.stages.splitter import ROLES, Setting
 from ipujax.report.units import duration, throughput
@@ -177,7 +177,7 @@ class Search:
         meshes = system.ipus // survey.mesh_ipus
         margins = dict.fromkeys(ROLES, (_MARGIN + self.caution.margin.tile_share) * system.tile_bytes)
         batching = Batching(rows, micro_batches, 1, False, self.service.schedule)
-        setting = Setting(system, batching, margins, None, survey.mesh_ipus)
+        setting = Setting(batching.on(Options(system)), margins, None, survey.mesh_ipus)
         guesses = []
         for stages, estimate, _ in survey.splits(setting, meshes // (replicas or 1)):
             is_filled = micro_batches >= batching.least_micro_batches(len(estimate.stage_ipus))

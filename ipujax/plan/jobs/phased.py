@@ -1,0 +1,57 @@
+"""The job of a phased schedule, whose stages are layers that take turns on the same IPUs."""
+
+from ipujax.graph.mesh import Axes
+from ipujax.options import Options
+from ipujax.plan.jobs.job import Cuts, Partition
+from ipujax.plan.jobs.pipeline import PipelineJob, StagedFunction, layered_flow
+from ipujax.plan.pipeline import phases
+from ipujax.plan.pipeline.local import LocalFunction
+from ipujax.plan.pipeline.pinned import PinnedPlan
+from ipujax.plan.pipeline.tasks import Pipeline
+from ipujax.plan.pipeline.update import Update
+from ipujax.plan.stages.assignment import MicroBatchFunction
+
+_OPENING_STAGES = 2  # so that a checkpoint around more than a quarter of the weights is opened
+
+
+class PhasedJob(PipelineJob):
+    can_offload_more = False
+
+    def _likely_stages(self) -> int:
+        return _OPENING_STAGES
+
+    @property
+    def fixed_cuts(self) -> Cuts | None:
+        if pinned := super().fixed_cuts:
+            return pinned
+        flow = layered_flow(self.whole, self.function.states)
+        starts = phases.layer_starts(flow, self.shard().weight_bytes(flow.top_level), self.options.system)
+        return Cuts(starts, (0,) * (len(starts) + 1))
+
+    def assign_stages(self, sharded: LocalFunction, cuts: Cuts | None, unrolls_scans: bool) -> StagedFunction:
+        staged = super().assign_stages(sharded, cuts, unrolls_scans=True)
+        if any(node.scope.ipu is not None for node in self.whole.graph.nodes):
+            return staged
+        staging = staged.staging
+        return StagedFunction(staging._replace(ipus=(0,) * len(staging.ipus)), staged.graph)
+
+    def _pipeline(self, staged: StagedFunction) -> Pipeline:
+        return phases.with_parking(super()._pipeline(staged), self.meshing.mesh)
+
+    def cut_into_sections(self, staged: StagedFunction) -> Partition:
+        partition = super().cut_into_sections(staged)
+        assert partition.pipeline is not None
+        return partition._replace(streamed=partition.streamed | phases.offload_groups(partition.pipeline))
+
+
+def pipeline_job(
+    function: MicroBatchFunction,
+    update: Update | None,
+    options: Options,
+    rows: int,
+    annotated: Axes = (),
+    pinned: PinnedPlan | None = None,
+) -> PipelineJob:
+    """Make the kind of job that the schedule needs."""
+    kind = PhasedJob if options.scheduler.is_phased else PipelineJob
+    return kind(function, update, options, rows, annotated, pinned)

@@ -1,0 +1,23 @@
+"""Checks of the arguments that transforms take beside their options."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def require_callable(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {value!r}")
+
+
+def require_key(name: str, key: Any) -> None:
+    """Accept one typed or raw random key, or None."""
+    if key is None:
+        return
+    dtype = getattr(key, "dtype", None)
+    shape = getattr(key, "shape", ())
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
+    is_raw = dtype == "uint32" and len(shape) == 1
+    if not (is_typed or is_raw):
+        raise TypeError(f"{name} must be one key, such as jax.random.key(0), not {key!r}")
