@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from ipujax.cli.common import table
 
 if TYPE_CHECKING:
-    from ipujax.train.inference.float8 import Comparison, Cost
+    from ipujax.train.inference.float8 import CallCost, Comparison
 
 
 def as_text(found: "Comparison") -> str:
@@ -29,7 +29,7 @@ def as_text(found: "Comparison") -> str:
     return "\n".join(lines)
 
 
-def _figures(cost: "Cost") -> tuple[float, float, float]:
+def _figures(cost: "CallCost") -> tuple[float, float, float]:
     return 1e6 * cost.seconds, 1e6 * cost.ipu_seconds, cost.weight_bytes / 2**10
 
 
@@ -40,5 +40,5 @@ def as_json(found: "Comparison") -> dict[str, Any]:
         "modeled": {"float16": found.float16._asdict(), "float8": found.float8._asdict()},
         "reference": found.reference,
         **found.change._asdict(),
-        "scales": found.scales,
+        "scales": {path: scales._asdict() for path, scales in found.scales.items()},
     }

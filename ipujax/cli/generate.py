@@ -75,13 +75,13 @@ def run(args: argparse.Namespace) -> Output:
 
 
 def _times(result: "Generation") -> str:
-    from ipujax.report.units import duration, per_second
+    from ipujax.report.units import counted, duration, per_second
 
     report = result.report
     ipus = int(report.peak_bytes.any(1).sum())
     sequences = min(result.batch_size, len(result.generations))
     lines = [
-        f"Modeled on {ipus} IPU{'s' * (ipus > 1)} of {report.plan.system.name}, for a batch of "
+        f"Modeled on {counted(ipus, 'IPU')} of {report.plan.system.name}, for a batch of "
         f"{result.batch_size:,} with a cache of {result.cache_length:,} tokens:",
         f"  first token   {duration(result.modeled_first_token_seconds)}",
         f"  each further  {duration(result.modeled_seconds_per_token)} "

@@ -122,7 +122,7 @@ def _texts(args: argparse.Namespace) -> list[Any]:
 
 
 def _as_table(answers: list[dict[str, Any]]) -> str:
-    """Tab-separated values that a CSV reader or a spreadsheet takes as the same rows of plain text."""
+    """Return tab-separated values that a CSV reader or a spreadsheet takes as the same rows of text."""
     text = io.StringIO()
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(map(_cell, x.values()) for x in answers)
     return text.getvalue().removesuffix("\n")

@@ -50,7 +50,7 @@ def test_chunks_turns_stages_and_shards_give_the_logits_of_whole_passes(run, mon
     work = decoding(RunConfig(pretrained=export, cache_length=8, schedule="continuous", **layout))
     params = models.load_decoder_params(export, work.params)
     ids = [np.arange(10, 10 + length) for length in (5, 1, 3)]
-    plan = cached.planned(work, work.fn, 5)
+    plan = cached.plan_calls(work, work.fn, 5)
     assert plan.steps.chunk == 3 and plan.report.stage_ipus == (0, 2)
 
     whole = jax.jit(work.module.apply)({"params": params}, {"tokens": np.arange(10, 18)[None]})[0]

@@ -3,6 +3,7 @@
 Prompts are padded on the left, so that every row writes its cache at the same slot.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,21 +20,23 @@ _LONGEST_CHUNK = 256
 
 
 class Steps(NamedTuple):
-    """Both take `(params, state, batch)`."""
+    """The two programs of a decoder. Both take `(params, state, batch)`."""
 
     prefill: Any  #: reads `chunk` tokens of each prompt
     decode: Any
     chunk: int
 
 
-class Planned(NamedTuple):
+class PlannedCalls(NamedTuple):
+    """A decoder's programs, with their modeled times."""
+
     steps: Steps
     report: "ipujax.Report"  #: of one further token for every sequence
     first_token_seconds: float
 
 
-def planned(work: Decoding, fn: Callable[..., Any], prompt_length: int) -> Planned:
-    """With the longest chunks that fit beside the weights and the cache."""
+def plan_calls(work: Decoding, fn: Callable[..., Any], prompt_length: int) -> PlannedCalls:
+    """Plan both programs, with the longest chunks that fit beside the weights and the cache."""
     decode = ipujax.pipeline(fn, has_state=True, **work.options)
     report = decode.report(*work.arguments())
     if not report.fits:
@@ -42,13 +45,13 @@ def planned(work: Decoding, fn: Callable[..., Any], prompt_length: int) -> Plann
     if options["schedule"] == "continuous":  # the first token waits for the pipeline to drain
         options["schedule"] = "grouped"
     prefill = ipujax.pipeline(fn, has_state=True, like=report.plan, **options)
-    calls = -(-prompt_length // _LONGEST_CHUNK)
-    while (chunk := -(-prompt_length // calls)) > 1:
+    calls = math.ceil(prompt_length / _LONGEST_CHUNK)
+    while (chunk := math.ceil(prompt_length / calls)) > 1:
         if (reading := prefill.report(*work.arguments(chunk))).fits:
-            seconds = -(-prompt_length // chunk) * reading.step_seconds
-            return Planned(Steps(prefill, decode, chunk), report, seconds)
+            seconds = math.ceil(prompt_length / chunk) * reading.step_seconds
+            return PlannedCalls(Steps(prefill, decode, chunk), report, seconds)
         calls *= 2
-    return Planned(Steps(decode, decode, 1), report, prompt_length * report.step_seconds)
+    return PlannedCalls(Steps(decode, decode, 1), report, prompt_length * report.step_seconds)
 
 
 class Prompts(NamedTuple):
@@ -60,10 +63,11 @@ class Prompts(NamedTuple):
 
     @property
     def length(self) -> int:
+        """The number of tokens in the longest prompt."""
         return max(map(len, self.ids))
 
     def padded(self, chosen: Sequence[int], rows: int) -> dict[str, np.ndarray]:
-        """The `tokens` and `positions` of a batch. Rows beyond the chosen prompts are all padding."""
+        """Return the `tokens` and `positions` of a batch. Rows beyond the chosen prompts are all padding."""
         batch = {name: np.zeros((rows, self.length), np.int32) for name in ("tokens", "positions")}
         for row, ids in enumerate(self.ids[index] for index in chosen):
             batch["tokens"][row, -len(ids) :] = ids
@@ -73,7 +77,7 @@ class Prompts(NamedTuple):
     def continued(
         self, work: Decoding, steps: Steps, params: Any, choose: Choose
     ) -> Iterator[tuple[int, int, np.ndarray]]:
-        """A prompt's index, its next token and the float32 logits that it was chosen from, as they come."""
+        """Yield a prompt's index, its next token and the float32 logits that it was chosen from."""
         rows = work.batch_size
         for start in range(0, len(self.ids), rows):
             live = list(range(start, min(start + rows, len(self.ids))))
@@ -88,20 +92,20 @@ class Prompts(NamedTuple):
                 live = [index for index in live if tokens[index - start, 0] not in self.end_ids]
                 if not live or count == self.new_tokens:
                     break
-                piece = {
+                latest = {
                     "tokens": tokens.copy(),
                     "positions": batch["positions"][:, -1:] + count,
                     "slot": np.full(rows, self.length + count - 1, np.int32),
                 }
-                logits, state = steps.decode(params, state, piece)
+                logits, state = steps.decode(params, state, latest)
 
 
 def _read(steps: Steps, params: Any, state_shapes: Any, prompts: dict[str, np.ndarray]) -> tuple[Any, Any]:
-    """The first logits, and the cache. The last chunk overlaps the one before, so that all have one shape."""
+    """Return the first logits and the cache. The last chunk overlaps the one before, to keep one shape."""
     rows, length = prompts["tokens"].shape
     logits = None
     state = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), state_shapes)
     for slot in [*range(0, length - steps.chunk, steps.chunk), length - steps.chunk]:
-        piece = {name: x[:, slot : slot + steps.chunk] for name, x in prompts.items()}
-        logits, state = steps.prefill(params, state, piece | {"slot": np.full(rows, slot, np.int32)})
+        chunk = {name: x[:, slot : slot + steps.chunk] for name, x in prompts.items()}
+        logits, state = steps.prefill(params, state, chunk | {"slot": np.full(rows, slot, np.int32)})
     return logits, state

@@ -18,8 +18,8 @@ from ipujax.train.tasks.objectives import Task
 Answers = list[dict[str, Any]]
 
 
-class Cost(NamedTuple):
-    """Modeled, for one call."""
+class CallCost(NamedTuple):
+    """The modeled cost of one call."""
 
     seconds: float
     ipu_seconds: float  #: without the host's share, which no precision changes
@@ -27,8 +27,9 @@ class Cost(NamedTuple):
     fits: bool
 
     @staticmethod
-    def of(report: "ipujax.Report", params: Any) -> "Cost":
-        return Cost(
+    def of(report: "ipujax.Report", params: Any) -> "CallCost":
+        """Return the cost of the reported call with these weights."""
+        return CallCost(
             seconds=report.step_seconds,
             ipu_seconds=report.step_seconds - report.seconds["host"],
             weight_bytes=sum(leaf.nbytes for leaf in jax.tree.leaves(params)),
@@ -37,7 +38,7 @@ class Cost(NamedTuple):
 
 
 class Change(NamedTuple):
-    """Between two lists of answers to the same inputs."""
+    """How two lists of answers to the same inputs differ."""
 
     answers: int
     changed_answers: int | None  #: in anything but their real numbers; None if those are all that they give
@@ -45,6 +46,7 @@ class Change(NamedTuple):
 
     @staticmethod
     def between(before: Answers, after: Answers, config: RunConfig) -> "Change":
+        """Compare the answers, one input at a time."""
         changed = 0
         gaps = []
         for old, new in zip(before, after, strict=True):
@@ -59,17 +61,19 @@ class Change(NamedTuple):
 
 
 class Comparison(NamedTuple):
+    """What float8 gains on a system, and what it changes."""
+
     system: "ipujax.System"
     rows: int  #: in a call
-    float16: Cost
-    float8: Cost
+    float16: CallCost
+    float8: CallCost
     reference: str  #: the model's own precision, from which the answers changed
     change: Change
     scales: dict[str, Any]
 
 
 class Float8Model:
-    """Products with weights are float8, and all else is float16, partial sums included."""
+    """A model whose products with weights are float8. All else is float16, partial sums included."""
 
     def __init__(self, config: RunConfig, params: Any, rows: Any) -> None:
         self.config = config.replace(precision="float16", partials="float16")
@@ -80,17 +84,18 @@ class Float8Model:
         self.step = pipelined(self.quantized.wrap(self._infer), self.config)
 
     def compared(self, reference: str, change: Change) -> Comparison:
+        """Price a call in float16 and in float8. `change` is from the answers in `reference`."""
         params = self.quantized.params
         report = self.step.report(params, self._sample)
         in_halves = pipelined(self._infer, self.config).report(self._halves, self._sample)
         return Comparison(
             system=report.plan.system,
             rows=call_rows(self.config),
-            float16=Cost.of(in_halves, self._halves),
-            float8=Cost.of(report, params),
+            float16=CallCost.of(in_halves, self._halves),
+            float8=CallCost.of(report, params),
             reference=reference,
             change=change,
-            scales={path: scales._asdict() for path, scales in self.quantized.scales.items()},
+            scales=self.quantized.scales,
         )
 
 

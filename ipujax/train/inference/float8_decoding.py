@@ -8,20 +8,19 @@ import numpy as np
 from scipy.special import softmax
 
 import ipujax
-from ipujax.models import load_decoder_params
 from ipujax.train.config import RunConfig
-from ipujax.train.inference.cached import Prompts, Steps, planned
-from ipujax.train.inference.decoders import Decoding, decoding
-from ipujax.train.inference.float8 import Answers, Change, Comparison, Cost
+from ipujax.train.inference.cached import Prompts, Steps, plan_calls
+from ipujax.train.inference.decoders import Decoding, decoding, load_params
+from ipujax.train.inference.float8 import Answers, CallCost, Change, Comparison
 
 
 class Float8Decoder:
-    """`work` is in float16. Scales come from its weights, and from a batch of the prompts."""
+    """Quantizes a float16 decoder, with scales from its weights and from a batch of the prompts."""
 
     def __init__(self, work: Decoding, params: Any, prompts: Prompts) -> None:
         self._work = work
         self._prompts = prompts
-        self._in_halves = Cost.of(work.report(), params)
+        self._in_halves = CallCost.of(work.report(), params)
         self._tokens: dict[int, list[int]] = collections.defaultdict(list)
         self._answers: Answers = []
         count = len(prompts.ids)
@@ -29,14 +28,15 @@ class Float8Decoder:
         sample = prompts.padded(spread, len(spread))
         self.quantized = ipujax.quantize(lambda p, x: work.module.apply({"params": p}, x), params, sample)
         narrow = work._replace(params=self.quantized.params)
-        self.plan = planned(narrow, self.quantized.wrap(work.fn), prompts.length)
+        self.plan = plan_calls(narrow, self.quantized.wrap(work.fn), prompts.length)
 
     def note(self, index: int, token: int, logits: np.ndarray) -> None:
+        """Record the token that was chosen for a prompt, and the logits that it came from."""
         self._tokens[index].append(token)
         self._answers.append(_answer(token, logits))
 
     def compared(self, reference: RunConfig) -> Comparison:
-        """The wider model is fed the tokens that were noted, so that one change does not cause the rest."""
+        """Compare with the wider model. It is fed the noted tokens, so that one change causes no others."""
         wide = decoding(reference)._replace(
             cache_length=self._work.cache_length, batch_size=self._work.batch_size
         )
@@ -45,7 +45,7 @@ class Float8Decoder:
         replay = self._prompts.continued(
             wide,
             Steps(step, step, self.plan.steps.chunk),
-            load_decoder_params(reference.need("pretrained"), wide.params),
+            load_params(reference, wide),
             lambda index, _: next(noted[index]),
         )
         before = [_answer(token, logits) for _, token, logits in replay]
@@ -53,10 +53,10 @@ class Float8Decoder:
             system=self.plan.report.plan.system,
             rows=self._work.batch_size,
             float16=self._in_halves,
-            float8=Cost.of(self.plan.report, self.quantized.params),
+            float8=CallCost.of(self.plan.report, self.quantized.params),
             reference=reference.precision,
             change=Change.between(before, self._answers, reference),
-            scales={path: scales._asdict() for path, scales in self.quantized.scales.items()},
+            scales=self.quantized.scales,
         )
 
 

@@ -17,12 +17,12 @@ _MOST_MICRO_BATCHES = 8  # thousands, as training may have, would be nearly all 
 
 
 def over_rows(fn: Forward, config: RunConfig) -> Forward:
-    """`fn(params, piece)` on the configured IPUs, for any number of rows and with one compilation."""
+    """Run `fn(params, micro_batch)` on the configured IPUs, for any number of rows, with one compilation."""
     return in_batches(pipelined(fn, config), call_rows(config))
 
 
 def pipelined(fn: Forward, config: RunConfig) -> Any:
-    """It takes `call_rows` rows."""
+    """Return `fn` as a pipeline on the configured IPUs, which takes `call_rows` rows."""
     options = {
         "micro_batches": _micro_batches(config),
         "offload": "auto" if config.offload == "auto" else None,
@@ -32,10 +32,13 @@ def pipelined(fn: Forward, config: RunConfig) -> Any:
 
 
 def call_rows(config: RunConfig) -> int:
+    """Return how many rows one call of the pipeline takes."""
     return config.need("batch_size") // config.need("micro_batches") * _micro_batches(config)
 
 
 def in_batches(forward: Forward, size: int) -> Forward:
+    """Make a function of `size` rows take any number, by padding the last batch."""
+
     def run(params: Any, rows: Any) -> Any:
         count = row_count(rows)
         batches = one_ahead(iter(Batches(rows, size, np.arange(count))))

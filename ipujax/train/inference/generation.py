@@ -1,20 +1,19 @@
 """`generate`: from a decoder and prompts to text, with the modeled time that it would take."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import ipujax
 from ipujax.data import Tokenizer
-from ipujax.models import load_decoder_config, load_decoder_params
-from ipujax.models.text.decoder_files import load_end_ids
-from ipujax.train.config import Model, RunConfig
-from ipujax.train.defaults import text_config, with_family
-from ipujax.train.inference.cached import Prompts, planned
-from ipujax.train.inference.decoders import decoding
+from ipujax.models import family_of, load_end_ids, model_names
+from ipujax.train.config import RunConfig
+from ipujax.train.inference.cached import Prompts, plan_calls
+from ipujax.train.inference.decoders import decoding, load_params
 from ipujax.train.inference.float8 import Comparison
 from ipujax.train.inference.float8_decoding import Float8Decoder
 from ipujax.train.inference.prediction import is_published
@@ -27,6 +26,8 @@ _CACHE_STEP = 32  # a default cache is a multiple of it, so that like prompts sh
 
 
 class Continuation(NamedTuple):
+    """What a decoder wrote after one prompt."""
+
     prompt: str
     text: str  #: what the model added
     tokens: list[int]  #: of that text
@@ -34,7 +35,7 @@ class Continuation(NamedTuple):
 
 
 class Generation(NamedTuple):
-    """Both times are for a whole batch, and leave out the host's choice of tokens."""
+    """The texts and their modeled times, which are for a batch and leave out the host's choice of tokens."""
 
     generations: list[Continuation]
     modeled_first_token_seconds: float
@@ -79,12 +80,12 @@ def generate(
     asked = Prompts(_encoded(tokenizer, texts), new_tokens, load_end_ids(config.need("pretrained")))
     work = decoding(_with_cache(config, asked), len(texts))
     if is_float8:
-        float8 = Float8Decoder(work, load_decoder_params(config.need("pretrained"), work.params), asked)
+        float8 = Float8Decoder(work, load_params(config, work), asked)
         plan, params = float8.plan, float8.quantized.params
     else:
         float8 = None
-        plan = planned(work, work.fn, asked.length)  # before any weight is fetched
-        params = load_decoder_params(config.need("pretrained"), work.params)
+        plan = plan_calls(work, work.fn, asked.length)  # before any weight is fetched
+        params = load_params(config, work)
 
     # A prompt's draws do not depend on the rest of its batch.
     rngs = [np.random.default_rng([config.seed, index]) for index in range(len(texts))]
@@ -113,16 +114,16 @@ def generate(
 
 
 def _opened(model: RunConfig | str | os.PathLike[str]) -> RunConfig:
-    """The configuration of a decoder whose weights are those of `pretrained`."""
+    """Return the configuration of a decoder whose weights are those of `pretrained`."""
     if isinstance(model, RunConfig):
         config = model
     elif is_published(model):
         config = RunConfig(offload="auto").replace(pretrained=model)
-    elif Path(model).suffix in (".yaml", ".yml") or (model in get_args(Model) and not Path(model).exists()):
+    elif Path(model).suffix in (".yaml", ".yml") or (model in model_names() and not Path(model).exists()):
         config = RunConfig.named(os.fspath(model))
     else:
         export = whole_export(Path(model).expanduser())
-        if not export.config.is_decoder:
+        if export.config.task != "clm":
             raise ValueError(f"{model} is no decoder, and cannot generate; use `ipujax predict`")
         kept = {key: getattr(export.config, key) for key in _KEPT_FROM_A_RUN}
         config = RunConfig(offload="auto").replace(pretrained=export.folder, **kept)
@@ -131,8 +132,8 @@ def _opened(model: RunConfig | str | os.PathLike[str]) -> RunConfig:
             f"model {config.model} has sizes but no weights. Name a Hugging Face model, such as "
             "openai-community/gpt2, or a run; `ipujax estimate --cache-length N` needs no weights"
         )
-    load_decoder_config(config.pretrained)  # to say which families work
-    return with_family(config)
+    load_end_ids(config.pretrained)  # to refuse what is no decoder, and say which families work
+    return config
 
 
 def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> list[np.ndarray]:
@@ -146,7 +147,7 @@ def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> list[np.ndarray]:
 
 
 def _with_cache(config: RunConfig, prompts: Prompts) -> RunConfig:
-    needed, most = prompts.length + prompts.new_tokens, text_config(config).max_length
+    needed, most = prompts.length + prompts.new_tokens, family_of(config).max_length(config)
     if needed > (config.cache_length or most):
         room = (
             f"cache_length is {config.cache_length}" if config.cache_length else f"the model's holds {most}"
@@ -155,7 +156,7 @@ def _with_cache(config: RunConfig, prompts: Prompts) -> RunConfig:
             f"a prompt of {prompts.length} tokens and {prompts.new_tokens} new ones need a cache of "
             f"{needed}, but {room}"
         )
-    return config.with_defaults(cache_length=min(-(-needed // _CACHE_STEP) * _CACHE_STEP, most))
+    return config.with_defaults(cache_length=min(math.ceil(needed / _CACHE_STEP) * _CACHE_STEP, most))
 
 
 class _Draft:
@@ -171,7 +172,7 @@ class _Draft:
         self.ended = False
 
     def add(self, token: int) -> str:
-        """The text that is newly certain."""
+        """Add a token, and return the text that is newly certain."""
         self.ended = token in self._asked.end_ids
         if not self.ended:
             self.tokens.append(token)

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from flax import traverse_util
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
-from ipujax.models.text.decoder_files import is_decoder
-from ipujax.train.config import HUB_NAME, RunConfig
+from ipujax.data.hub import is_hub_name
+from ipujax.models import family_named, family_of
+from ipujax.train.config import RunConfig
 from ipujax.train.defaults import resolve
 from ipujax.train.inference.float8 import Answers, Change, Comparison, Float8Model
 from ipujax.train.inference.forward import Forward, call_rows, in_batches, over_rows
@@ -33,7 +31,7 @@ def predict(
     links: str | os.PathLike[str] | None = None,
     **changes: Any,
 ) -> Answers:
-    """What a trained model says of each input, in order.
+    """Return what a trained model says of each input, in order.
 
     Args:
         run: a run directory, its `export` folder, or a Hugging Face name or folder that has a head.
@@ -54,17 +52,23 @@ class Request(NamedTuple):
     rows: Any
 
     def answers(self) -> Answers:
+        """Return the answers at the configured precision."""
         config = self.dataset.config
         return self._from(over_rows(Task(config).infer, config), self.params)
 
     def float8_model(self) -> Float8Model:
+        """Quantize the model, with scales from this input."""
         return Float8Model(self.dataset.config, self.params, self.rows)
 
     def float8_answers(self, model: Float8Model) -> Answers:
+        """Return the answers of the quantized model."""
         return self._from(in_batches(model.step, call_rows(model.config)), model.quantized.params)
 
     def compared_in_float8(self) -> tuple[Answers, Comparison]:
-        """The model's own answers come from plain JAX, since its wider weights may not fit the IPUs."""
+        """Return the answers in float8, and how they compare with the model's own.
+
+        Those come from plain JAX, since the wider weights may not fit the IPUs.
+        """
         config = self.dataset.config
         model = self.float8_model()
         answers = self.float8_answers(model)
@@ -77,12 +81,12 @@ class Request(NamedTuple):
         return self.dataset.answers(self.dataset.splits["new"], self.rows, outputs)
 
 
-class Model(NamedTuple):
-    """A trained model. The weights of an encoder are those of `config.pretrained`."""
+class Predictor(NamedTuple):
+    """A trained model. Its weights are those of `config.pretrained`, or else those in `folder`."""
 
     config: RunConfig
     names: dict[str, Any]
-    folder: Path | None = None  # of an export
+    folder: Path | None = None  #: an export that is not a Hugging Face checkpoint
 
     def predict(
         self,
@@ -91,6 +95,7 @@ class Model(NamedTuple):
         links: str | os.PathLike[str] | None = None,
         **changes: Any,
     ) -> Answers:
+        """Answer each input, with the arguments of `predict`."""
         is_float8 = changes.get("precision") == "float8"
         if is_float8:
             del changes["precision"]
@@ -102,7 +107,7 @@ class Model(NamedTuple):
     def read(
         self, inputs: Inputs, *, links: str | os.PathLike[str] | None = None, **changes: Any
     ) -> Request | None:
-        """None if there are no inputs."""
+        """Read the inputs and the weights, or return None if there are no inputs."""
         config = self.config.replace(**changes)
         if config.is_sampled and not self.config.is_sampled:  # its batch counted packs, and now counts nodes
             config = config.replace(batch_size=changes.get("batch_size"))
@@ -111,7 +116,8 @@ class Model(NamedTuple):
         source = Path(inputs) if isinstance(inputs, str | os.PathLike) else inputs
         if not source:
             return None
-        if config.is_bert:
+        family = family_of(config)
+        if family.inputs == "text":
             dataset = text_inputs.read_new(config, self.names, source)
         else:
             dataset = graph_data.read_new(
@@ -119,43 +125,34 @@ class Model(NamedTuple):
             )
         for note in dataset.notes:
             warnings.warn(note, stacklevel=4)
-        task = Task(dataset.config)
-        params = dataset.with_pretrained(task.param_shapes()) if config.is_bert else self._graph_params()
+        shapes = Task(dataset.config).param_shapes()
+        params = family.load_params(self.folder, shapes) if self.folder else dataset.with_pretrained(shapes)
         with suggesting_fanout(dataset, is_trained=True):
             rows = dataset.fixed_rows(dataset.splits["new"])
         return Request(dataset, jax.device_put(params), rows)
 
-    def _graph_params(self) -> Any:
-        assert self.folder is not None
-        file = self.folder / "model.safetensors"
-        try:
-            return traverse_util.unflatten_dict(load_file(file), sep=".")
-        except SafetensorError as error:
-            raise ValueError(f"{file} is damaged: {error}") from None
 
-
-def open_model(run: str | os.PathLike[str]) -> Model:
-    """No weights are loaded yet."""
+def open_model(run: str | os.PathLike[str]) -> Predictor:
+    """Open a run, its export or a published model. No weights are loaded yet."""
     if is_published(run):
-        if is_decoder(run):
-            raise ValueError(f"{run} is a decoder; use `ipujax generate`")
-        return Model(*text_inputs.published(os.fspath(run)))
+        _refuse_generators(run, RunConfig().replace(pretrained=run))
+        return Predictor(*text_inputs.published(os.fspath(run)))
     export = whole_export(Path(run).expanduser())
-    if export.config.is_decoder:
-        raise ValueError(f"{run} is a decoder; use `ipujax generate`")
-    config = export.config.replace(pretrained=export.folder if export.config.is_bert else None)
+    config = export.config.replace(pretrained=None)
+    _refuse_generators(run, config)
+    if family_named(config.model).inputs != "text":
+        return Predictor(config, export.names, export.folder)
     if config.task == "classification":
         config = config.with_defaults(pairs=False)  # 0.1.0 knew no pairs
-    if config.is_bert:
-        return Model(*text_inputs.trained(config, export.names), export.folder)
-    return Model(config, export.names, export.folder)
+    return Predictor(*text_inputs.trained(config.replace(pretrained=export.folder), export.names))
+
+
+def _refuse_generators(run: str | os.PathLike[str], config: RunConfig) -> None:
+    if family_of(config).task_of(config) == "clm":
+        raise ValueError(f"{run} is a decoder; use `ipujax generate`")
 
 
 def is_published(run: str | os.PathLike[str]) -> bool:
-    """Whether it names a Hugging Face model or folder, and not a run."""
+    """Return whether this names a Hugging Face model or folder, and not a run."""
     path = Path(run).expanduser()
-    if path.exists():
-        return (path / "config.json").is_file() and not (path / MANIFEST).is_file()
-    # A slip in "runs/name" is not worth a question to the Hub, nor its puzzling answer.
-    is_in_a_folder = len(path.parts) > 1 and path.parent.is_dir()
-    return isinstance(run, str) and bool(HUB_NAME.fullmatch(run)) and not is_in_a_folder
+    return is_hub_name(run) or ((path / "config.json").is_file() and not (path / MANIFEST).is_file())

@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class TokenChoice:
-    """The likeliest token, unless any of these is given. They apply in this order, as in `transformers`."""
+    """Takes the likeliest token, unless a field is given. They apply in this order, as in `transformers`."""
 
     temperature: float | None = None
     top_k: int | None = None
