@@ -191,3 +191,26 @@ def test_telling_buyers_from_goods_earns_no_score(directed, tmp_path):
         logits = (roots[:, :1] != roots[:, 1:]).astype(float)
         outputs = {"values": logits, "loss": logits, "is_scored": batch.label_mask}
         assert dataset.metrics(items, rows, outputs)["auc"] == 0.5
+
+
+def test_a_node_table_s_types_keep_negatives_apart(tmp_path):
+    write_table(tmp_path / "nodes.csv", "id,node_type", [(i, "abc"[i % 3]) for i in range(60)])
+    write_table(tmp_path / "edges.csv", "source,target", np.random.default_rng(0).integers(60, size=(300, 2)))
+    dataset = graph_data.read(RunConfig(model="gcn", task="link", data=tmp_path))
+    items = dataset.splits["test"]
+    roots = dataset.fixed_rows(items).make(items).nodes[0]
+    np.testing.assert_array_equal(roots[:, 1], roots[:, 2])
+
+
+@pytest.mark.slow
+def test_new_files_need_not_be_encoded_like_the_training_data(tmp_path):
+    text = "source,target\nčaj,káva\nkáva,mléko\nmléko,cukr\n"
+    for encoding in ("cp1250", "utf-8"):
+        (tmp_path / f"{encoding}.csv").write_text(text, encoding)
+    keys = dict(task="link", fanout=(1,), batch_size=4, steps=1, holdout=0, encoding="cp1250")
+    train(
+        RunConfig(model="gcn", data=tmp_path / "cp1250.csv", **keys | SMALL), tmp_path / "run", progress=False
+    )
+    answers = predict(tmp_path / "run", tmp_path / "utf-8.csv")
+    assert answers[0]["source"] == "čaj"
+    assert predict(tmp_path / "run", tmp_path / "cp1250.csv", encoding="cp1250") == answers

@@ -79,12 +79,12 @@ class Graphs:
     @functools.cached_property
     def labelled(self) -> np.ndarray:
         """Whether each node (for the node task) or graph has a label, or any of its targets."""
-        return ~np.isnan(self.labels).all(-1) if self.task == "regression" else self.labels >= 0
+        return np.isfinite(self.labels).sum(-1) > 0 if self.task == "regression" else self.labels >= 0
 
     @functools.cached_property
     def fully_labelled(self) -> np.ndarray:
         """Whether each node or graph has a label, or all of its targets."""
-        return ~np.isnan(self.labels).any(-1) if self.task == "regression" else self.labelled
+        return np.isnan(self.labels).sum(-1) == 0 if self.task == "regression" else self.labelled
 
     @functools.cached_property
     def members(self) -> tuple[list[np.ndarray], list[np.ndarray]]:

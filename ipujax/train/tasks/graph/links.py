@@ -9,7 +9,6 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 from scipy.special import expit
 
 from ipujax.data import Adjacency, Graphs, Neighbourhoods
@@ -148,7 +147,7 @@ def _node_types(graphs: Graphs) -> np.ndarray:
     """Number the nodes by the first column of their table that gives a type. Without one, all are 0."""
     for prefix in _TYPE_FEATURES:
         if columns := [i for i, name in enumerate(graphs.node_features) if name.startswith(prefix)]:
-            return sparse.csr_array(graphs.nodes[:, columns]).argmax(axis=1)
+            return (graphs.nodes[:, columns] @ np.arange(len(columns))).astype(np.int32)
     return np.zeros(len(graphs.node_graph), np.int32)
 
 

@@ -101,7 +101,7 @@ def _concealed_feature(name: str, salt: str) -> str:
 def _revealed(names: Names, key: str, found: Sequence[str]) -> list[str]:
     """Return a run's features, with their own names for those that are `found` in the new graphs."""
     by_digest = {_concealed_feature(name, names["salt"]): name for name in found}
-    return [by_digest.get(name, name) for name in names[key]]
+    return [by_digest.get(name) or name for name in names[key]]
 
 
 def _table_rows(graphs: Graphs, names: Names) -> np.ndarray:
