@@ -1,7 +1,7 @@
 """Sequences of tokens in rows of one length: which sequences share a row, and the arrays that hold them.
 
 A batch is a dict of arrays with one leading axis of rows, so `{k: v[rows] for k, v in batch.items()}` takes
-a part of it. `ipujax.models.text.bert` describes the keys.
+a part of it. `ipujax.models.text.encoder` describes the keys.
 """
 
 import bisect

@@ -27,7 +27,7 @@ _WEIGHTS = "model.safetensors"
 
 
 class Export(NamedTuple):
-    """Exports of ipujax 0.1.0 have no position and no digest."""
+    """An export as its manifest describes it. The oldest have no position and no digest."""
 
     folder: Path
     config: RunConfig
@@ -37,12 +37,13 @@ class Export(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
+        """Whether the weights are there, as they were written."""
         weights = self.folder / _WEIGHTS
         return weights.is_file() and self.weights_digest in (None, _digest(weights))
 
 
 def draft_export(run: Path, task: Task, dataset: Dataset, params: Any, position: Position) -> Path:
-    """Write one beside the run's own, which stays as it is."""
+    """Write a new export beside the run's current one, which stays as it is, and return its folder."""
     draft = run / "export.tmp"
     remove(draft)
     draft.mkdir()
@@ -65,11 +66,12 @@ def draft_export(run: Path, task: Task, dataset: Dataset, params: Any, position:
 
 
 def export_folder(run: Path) -> Path | None:
+    """Return the folder of a run's export, or None if it has none."""
     return next((run / name for name in (CURRENT, RETIRED) if (run / name).is_dir()), None)
 
 
 def read_export(run: Path) -> Export:
-    """`run` is a run's directory, or the export itself."""
+    """Read the manifest of an export, given its own folder or its run's."""
     folder = run if (run / MANIFEST).is_file() else export_folder(run)
     if folder is None or not (folder / MANIFEST).is_file():
         if (run / "fold-0").is_dir():
@@ -94,7 +96,7 @@ def read_export(run: Path) -> Export:
 
 
 def whole_export(run: Path) -> Export:
-    """The same, for use: its weights are checked."""
+    """Read an export's manifest, and refuse the export unless its weights are those that were written."""
     export = read_export(run)
     if not export.is_whole:
         raise ValueError(
@@ -110,7 +112,7 @@ def _digest(file: Path) -> str:
 
 
 def _without_paths(config: RunConfig) -> RunConfig:
-    """They tell of the trainer's machine, and mean nothing on another. A system's file is written out."""
+    """Drop the paths, which tell of the trainer's machine. A system's file is replaced by its fields."""
     config = config.replace(data=None, encoding=None)  # new files need not be encoded like the training data
     if config.pretrained is not None and os.path.isabs(config.pretrained):
         config = config.replace(pretrained=None)

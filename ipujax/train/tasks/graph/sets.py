@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flax import traverse_util
-from safetensors.numpy import save_file
 
 from ipujax import data
 from ipujax.data import Graphs, PackSize
+from ipujax.models import family_of
 from ipujax.train.tasks.datasets import Answerable
 
 
@@ -24,8 +23,7 @@ class GraphData(Answerable):
         return self.graphs.ids[item] if self.graphs.ids else item
 
     def export(self, folder: Path, module: Any, params: Any) -> None:
-        leaves: dict[Any, Any] = traverse_util.flatten_dict(params, sep=".")
-        save_file(leaves, folder / "model.safetensors")
+        family_of(self.config).export(folder, self.config, params)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)

@@ -35,7 +35,8 @@ class _Text(Dataset):
         return family_of(self.config).load_params(source, params, self.names.get("classes", ()))
 
     def export(self, folder: Path, module: Any, params: Any) -> None:
-        family_of(self.config).export(folder, self.config, params, self.names.get("classes", ()))
+        token_ids = {} if self.config.pretrained else {"pad": self.tokenizer.pad_id}
+        family_of(self.config).export(folder, self.config, params, self.names.get("classes", ()), token_ids)
         self.tokenizer.save(folder, max_length(self.config), for_words=self.config.task == "tagging")
 
 
