@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ipujax.models.registry import checkpoint_family
-from ipujax.models.text.decoder import DecoderConfig, DecoderFamily
+from ipujax.models.text.decoder import DecoderConfig
+from ipujax.models.text.decoder_family import DecoderFamily
 from ipujax.models.text.encoder import BertConfig, EncoderFamily
 from ipujax.models.weights import flattened
 from ipujax.reading import PathLike

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ipujax.models.registry import register
-from ipujax.models.text.decoder import FIXED, DecoderFamily
+from ipujax.models.text.decoder_family import FIXED, DecoderFamily
 from ipujax.models.text.spelling import PROJECTIONS, ConfigSpelling, TensorSpelling
 
 _KEYS = {
@@ -49,7 +49,9 @@ _TINY = dict(layers=2, hidden=128, heads=2, intermediate=512) | _NO_DROPOUT
 class _GptFamily(DecoderFamily):
     def config_fields(self, path: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
         fields = super().config_fields(path, settings)
-        return {"intermediate": 4 * fields["hidden"]} | fields
+        if isinstance(fields["hidden"], int):
+            fields.setdefault("intermediate", 4 * fields["hidden"])
+        return fields
 
 
 class _Gpt2Family(_GptFamily):

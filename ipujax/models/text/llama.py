@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ipujax.models.registry import register
-from ipujax.models.text.decoder import FIXED, DecoderConfig, DecoderFamily, RotaryScaling
+from ipujax.models.text.decoder import DecoderConfig, RotaryScaling
+from ipujax.models.text.decoder_family import FIXED, DecoderFamily
 from ipujax.models.text.spelling import PROJECTIONS, ConfigSpelling, TensorSpelling
 from ipujax.reading import DataError
 
