@@ -40,7 +40,7 @@ TURN_STEPS = 10
 
 
 def generate(path: str, nodes: int, edges: int) -> None:
-    """Features only hint at a class, and 60% of the edges are drawn within one. A few nodes are hubs."""
+    """Draw a graph with a few hubs. Features only hint at a class, and 60% of the edges stay within one."""
     rng = np.random.default_rng(0)
     labels = np.arange(nodes, dtype=np.int32) % CLASSES
     centres = rng.standard_normal((CLASSES, FEATURES), np.float32) / FEATURES**0.5
@@ -75,7 +75,7 @@ def peak_bytes() -> int:
 
 
 def step_seconds(large: RunConfig, small: RunConfig) -> dict[str, float]:
-    """Medians over turns, which meet the same load. A step lasts from one update's end to the next's."""
+    """Return medians over alternating runs. A step lasts from one update's end to the next's."""
     import jax
 
     from ipujax.train import workload
@@ -119,7 +119,7 @@ def step_seconds(large: RunConfig, small: RunConfig) -> dict[str, float]:
 
 
 def apart(function: Callable[..., Any], *args: Any) -> Any:
-    """In a new process, which has a peak of its own."""
+    """Call a function in a new process, which has a peak of memory of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
 

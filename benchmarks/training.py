@@ -38,7 +38,7 @@ RUNS: dict[str, dict[str, Any]] = {
 
 
 def baselines(result: Result) -> tuple[float, float]:
-    """In nats: the unigram entropy, and the least masked-LM loss of a model that ignores the context.
+    """Return the unigram entropy, and the least masked-LM loss of a model that ignores context, in nats.
 
     The second is lower, because a fifth of the scored tokens show a word, and half of those the right one.
     """
@@ -88,7 +88,7 @@ def run(name: str, folder: Path) -> str:
 
 
 def rounding_cost(repeats: int = 30) -> str:
-    """The Banking77 step with and without a rounding key. They take turns, to meet the same load."""
+    """Time the Banking77 step with and without a rounding key. They alternate, to meet the same load."""
     work = workload(RunConfig(task="classification", outputs=77, sequence_length=40, precision="float16"))
     step, rng, key = work.step(), np.random.default_rng(0), jax.random.key(0)
     params = jax.tree.map(lambda x: jnp.asarray(rng.normal(0, 0.02, x.shape), x.dtype), work.params)

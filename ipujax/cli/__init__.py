@@ -19,7 +19,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ipujax import __version__
-from ipujax.audience import AUDIENCE, Audience
+from ipujax.advice_style import ADVICE_STYLE, AdviceStyle
 from ipujax.cli.cache import use_compilation_cache
 from ipujax.cli.common import Output, Parser, printable, require_destination
 from ipujax.cli.waiting import showing_status
@@ -68,7 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace) -> Output:
-    AUDIENCE.set(Audience(frozenset({*getattr(args, "config_keys", ()), *vars(args)}), writes_code=False))
+    ADVICE_STYLE.set(
+        AdviceStyle(frozenset({*getattr(args, "config_keys", ()), *vars(args)}), writes_code=False)
+    )
     # What a user's own code prints must not mix with the result.
     with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
         warnings.showwarning = lambda message, *_: print(printable(f"note: {message}"), file=sys.stderr)

@@ -14,7 +14,7 @@ from ipujax.analysis.bench import BENCHMARKS
 from ipujax.cli.common import Output, table
 
 if TYPE_CHECKING:
-    from ipujax.analysis.bench.table import Table
+    from ipujax.analysis.bench.table import ResultTable
 
 _PUBLISHED = Path("benchmarks/measurements")
 
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> Output:
     return Output(text, {"version": 1, "tables": data})
 
 
-def _text(result: "Table") -> str:
+def _text(result: "ResultTable") -> str:
     names = list(result.rows[0])
     align = "".join("<" if any(isinstance(row[n], str) for row in result.rows) else ">" for n in names)
     body = table([names, *(list(map(_cell, row.values())) for row in result.rows)], align)

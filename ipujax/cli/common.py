@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
-from ipujax.audience import AUDIENCE, rule_out
+from ipujax.advice_style import ADVICE_STYLE, rule_out
 from ipujax.train.config import KEYS, RunConfig
 from ipujax.train.relevance import refuse_unused_flags, unused_keys
 from ipujax.train.schema import choices_of, suggest
@@ -87,7 +87,7 @@ def changes_for_target(args: argparse.Namespace) -> dict[str, Any]:
 
     changes = config_changes(args)
     if names_function(args.target):
-        AUDIENCE.set(AUDIENCE.get()._replace(writes_code=True))
+        ADVICE_STYLE.set(ADVICE_STYLE.get()._replace(writes_code=True))
         rule_out(set(KEYS).difference(STEP_KEYS))
     else:
         config = with_family(RunConfig.named(args.target).replace(**changes))

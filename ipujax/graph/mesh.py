@@ -25,7 +25,7 @@ def ipus_along(axes: Axes) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-class Cut(NamedTuple):
+class DimSharding(NamedTuple):
     """A dimension is so many `units`, such as heads, which are dealt out in runs of equal length.
 
     If they do not divide, the last shards end in padding, which may hold anything.
@@ -35,9 +35,9 @@ class Cut(NamedTuple):
     units: int
 
     @staticmethod
-    def of(axes: Axes, units: int) -> "Cut":
+    def of(axes: Axes, units: int) -> "DimSharding":
         """Equal for all counts of units that divide."""
-        return Cut(axes, units if units % ipus_along(axes) else ipus_along(axes))
+        return DimSharding(axes, units if units % ipus_along(axes) else ipus_along(axes))
 
     @property
     def is_padded(self) -> bool:
@@ -48,12 +48,12 @@ class Cut(NamedTuple):
         return size // self.units * -(-self.units // ipus_along(self.axes))
 
 
-Cuts = tuple[Cut | None, ...]  # of each dimension
+DimShardings = tuple[DimSharding | None, ...]  # of each dimension
 
 
 class Sharding(NamedTuple):
     shape: Shape  # of the whole tensor
-    cuts: Cuts
+    cuts: DimShardings
     partial: Axes = ()  # along these, IPUs hold terms whose sum is the tensor
 
     @staticmethod
@@ -69,7 +69,7 @@ class Sharding(NamedTuple):
         """Those that cut it."""
         return tuple(axis for cut in self.cuts if cut for axis in cut.axes)
 
-    def with_cut(self, dim: int, cut: Cut | None) -> "Sharding":
+    def with_cut(self, dim: int, cut: DimSharding | None) -> "Sharding":
         return self._replace(cuts=(*self.cuts[:dim], cut, *self.cuts[dim + 1 :]))
 
     def __str__(self) -> str:
@@ -77,4 +77,4 @@ class Sharding(NamedTuple):
             return "+".join(axis.name for axis in axes)
 
         dims = (f"{size}/{named(cut.axes)}" if cut else str(size) for size, cut in zip(self.shape, self.cuts))
-        return f"[{','.join(dims)}]" + f" summed over {named(self.partial)}" * bool(self.partial)
+        return f"[{','.join(dims)}]" + (f" summed over {named(self.partial)}" if self.partial else "")

@@ -1,6 +1,6 @@
 """A plan is the one description of a call that is checked, timed and run."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -124,6 +124,12 @@ class Plan:
     def excess_bytes(self) -> np.ndarray:
         """By how much each IPU's fullest tile overflows; negative if it has room."""
         return self.memory.peak_bytes.max(1) - self.system.tile_bytes
+
+    def walk(self) -> Iterator[tuple[Superstep, int]]:
+        """Yield every superstep, those of loops included, with how often one call runs it."""
+        for section in self.sections:
+            for step, trips in section.program.walk():
+                yield step, section.runs * trips
 
     def shortfall_bytes(self, margin: float) -> np.ndarray:
         """Return what each IPU's fullest tile lacks to keep a margin free; negative if it has more."""

@@ -19,7 +19,7 @@ _ANSWERS = {"fits": "yes", "doubtful": "doubtful", "does not fit": "NO"}
 
 
 def compare(a: Document, b: Document) -> dict[str, Any]:
-    """Versioned data in which every value is a pair, with None where a report has no such thing."""
+    """Return versioned data in which every value is a pair, with None where a report has no such thing."""
     lines = _pairs(findings.seconds_by_line(a), findings.seconds_by_line(b))
     changes = {key: abs((after or 0) - (before or 0)) for key, (before, after) in lines.items()}
     totals = _pairs(_totals(a), _totals(b))
@@ -44,7 +44,7 @@ def compare(a: Document, b: Document) -> dict[str, Any]:
 
 
 def headline(comparison: dict[str, Any]) -> str:
-    """Which is faster, by how much, and whether it can run."""
+    """Say which is faster, by how much, and whether it can run."""
     totals, faster = comparison["totals"], comparison["faster"]
     measure, costs = _costs(totals)
     if faster is None:
@@ -63,7 +63,7 @@ def headline(comparison: dict[str, Any]) -> str:
 
 
 def tables(comparison: dict[str, Any]) -> dict[str, list[Row]]:
-    """A comparison as people read it, by heading. Empty tables are left out."""
+    """Return a comparison as people read it, by heading. Empty tables are left out."""
     phases = (_row(kind, pair, duration) for kind, pair in comparison["seconds"].items() if any(pair))
     found = {
         "Result (times are modeled)": list(_total_rows(comparison["totals"])),
@@ -81,7 +81,7 @@ def tables(comparison: dict[str, Any]) -> dict[str, list[Row]]:
 
 
 def _costs(totals: dict[str, list[Any]]) -> tuple[str, list[float]]:
-    """What speed is judged by, and the seconds of each. Steps may differ in their batch."""
+    """Return what speed is judged by, and the seconds of each. Steps may differ in their batch."""
     if all(rates := totals["samples_per_second"]):
         return "samples/s", [1 / rate for rate in rates]
     return "the time of a step", totals["step_seconds"]
@@ -129,7 +129,7 @@ def _unknown_settings(sides: list[str]) -> str:
 
 
 def _differing_tensors(a: Document, b: Document) -> dict[str, list[Any]]:
-    """What stands for the settings of a function of the user's. Of its inputs, what only one side has."""
+    """Return the inputs that only one side has. They stand for the settings of a user's function."""
     before, after = _tensors(a), _tensors(b)
     whole = {key: [sorted(before[key]), sorted(after[key])] for key in ("float_types", "optimizer_state")}
     own = {key: [sorted(before[key] - after[key]), sorted(after[key] - before[key])] for key in _INPUTS}

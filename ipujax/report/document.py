@@ -10,7 +10,7 @@ import numpy as np
 from ipujax.plan import Plan
 from ipujax.plan.tiles.memory import FOREVER
 from ipujax.report import advice, idling
-from ipujax.report.schema import FORMAT, VERSION, Document, Pipeline, Section
+from ipujax.report.schema import FORMAT, VERSION, Document, SavedPipeline, SavedSection
 from ipujax.timing import KINDS, Work, seconds_by_kind
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _advice(report: "Report") -> list[str]:
     return for_margin + advice.worded(report.remedies)
 
 
-def _pipeline(plan: Plan) -> Pipeline | None:
+def _pipeline(plan: Plan) -> SavedPipeline | None:
     if plan.pipeline is None:
         return None
     pipeline, options, timetable = plan.pipeline, plan.options, plan.pipeline.timetable
@@ -88,7 +88,7 @@ def _pipeline(plan: Plan) -> Pipeline | None:
     }
 
 
-def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[Section]]:
+def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[SavedSection]]:
     rows, sections, works = [], [], []
     for section in plan.sections:
         start = len(rows)
@@ -98,7 +98,7 @@ def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[Section]
                 step.name,
                 node.source if node else "",
                 node.scope.path if node else "",
-                repr(step.results)[1:-1].rstrip(","),
+                ", ".join(map(str, step.results)),
             )
             flops = int(step.rule.flops()) if step.rule else 0
             nested = sum(body.length for body in step.bodies)
@@ -128,7 +128,7 @@ def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[Section]
 def _buffers(plan: Plan, strings: dict[str, int]) -> Any:
     rows = [
         (
-            *(strings[text] for text in (b.name, b.category, repr(b.value) if b.value else "")),
+            *(strings[text] for text in (b.name, b.category, str(b.value) if b.value else "")),
             list(b.placement), b.first, b.tiles, int(b.tile_bytes), b.start,
             None if b.stop == FOREVER else b.stop,
         )

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from ipujax.report import page, trace
-from ipujax.report.schema import FORMAT, VERSION, Capacity, Document, Pipeline
+from ipujax.report.schema import FORMAT, VERSION, Capacity, Document, SavedPipeline
 from ipujax.report.timeline import timetable_of
 from ipujax.schedules import SCHEDULES
 
@@ -36,7 +36,7 @@ def save(path: str | os.PathLike[str], data: Document) -> None:
 
 
 def write(path: str | os.PathLike[str], text: str) -> None:
-    """Whatever happens, the file holds either all of the text or what it held before."""
+    """Write a file so that, whatever happens, it holds all of the text or what it held before."""
     target = Path(os.path.realpath(os.path.expanduser(path)))  # a link stays a link
     draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
@@ -55,12 +55,12 @@ def write(path: str | os.PathLike[str], text: str) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> Document:
-    """A saved report, or the one in a run's directory."""
+    """Read a saved report, or the one in a run's directory."""
     path = Path(path, "report.json") if Path(path).is_dir() else Path(path)
     found = _parse(path)
     if not isinstance(found, dict) or found.get("format") != FORMAT:
         is_trace = isinstance(found, dict) and "traceEvents" in found
-        raise ValueError(f"{path} is {'a trace, ' * is_trace}not an ipujax report; {_HOW}")
+        raise ValueError(f"{path} is {'a trace, ' if is_trace else ''}not an ipujax report; {_HOW}")
     version = found.get("version")
     if type(version) is int and version > VERSION:
         raise ValueError(
@@ -100,7 +100,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _faults(data: Document) -> Iterator[str]:
-    """What types cannot say: that the parts agree. Each check relies on those before it."""
+    """Check that a report's parts agree, which types cannot say. Each check relies on those before it."""
     if data["version"] != VERSION:
         yield f"there is no version {data['version']}"
     if "verdict" in data and data["fits"] == (data["verdict"] == "does not fit"):
@@ -138,7 +138,7 @@ def _faults(data: Document) -> Iterator[str]:
         yield f"a stage is on an IPU beyond the {ipus} of a replica"
 
 
-def _timetable_faults(pipeline: Pipeline) -> Iterator[str]:
+def _timetable_faults(pipeline: SavedPipeline) -> Iterator[str]:
     tasks = pipeline["slots"]
     is_explicit = "phased" in pipeline and all("start" in task for task in tasks)
     if not is_explicit and pipeline["schedule"] not in SCHEDULES:

@@ -7,13 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ipujax.report import units
-from ipujax.report.schema import Document, Section
+from ipujax.report.schema import Document, SavedSection
 from ipujax.report.timeline import PICOSECONDS, Timeline, is_phased
 from ipujax.report.units import counted, duration, ipu_name, size
 
 
-class Operation(NamedTuple):
-    """The supersteps of one name, module, line and stage, over one step and all the IPUs of one replica."""
+class OperationTotal(NamedTuple):
+    """The supersteps of one name, module, line and stage, over one step and all the stages of one replica.
+
+    The IPUs of a mesh run one program together, so they count as one.
+    """
 
     name: str
     scope: str
@@ -25,31 +28,32 @@ class Operation(NamedTuple):
     stage: str
 
 
-class Stage(NamedTuple):
+class StageTotal(NamedTuple):
     number: int
     ipu: int
     peak_bytes: int  # of its IPU's fullest tile
     seconds: float  # for one micro-batch, forward and backward
 
 
-def operations(data: Document) -> list[Operation]:
+def operations(data: Document) -> list[OperationTotal]:
     steps, strings = data["supersteps"], data["strings"]
     tasks = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
-    alike = mesh_ipus(data)
     totals: dict[tuple[str, ...], list[float]] = collections.defaultdict(lambda: [0, 0.0, 0.0, 0.0])
     for number, section in enumerate(data["sections"]):
         sharers = 1 if number < tasks else data["replicas"]  # replicas divide the update among them
         is_apart = 0 < tasks <= number
         unnamed = f"({'copies between phases' if 'before_slot' in section else section['name']})"
-        for step in range(section["start"], section["stop"]):
+        own = range(section["start"], section["stop"])
+        is_call = is_apart and _only_waits_for_the_host(data, own)
+        for step in own[:1] if is_call else own:  # every IPU waits for the same call
             if calls := steps["trips"][step] * section["runs"]:
-                ipus = len(steps["ipus"][step]) * alike
+                ipus = 1 if is_call else len(steps["ipus"][step])
                 spent = {kind: s[step] * calls * ipus for kind, s in steps["seconds"].items()}
                 added = (
                     calls,
                     sum(spent.values()),
                     spent.get("compute", 0.0),
-                    steps["flops"][step] * calls * alike / sharers,
+                    steps["flops"][step] * calls / sharers,
                 )
                 key = (
                     strings[steps["name"][step]],
@@ -59,9 +63,14 @@ def operations(data: Document) -> list[Operation]:
                 )
                 totals[key] = [total + more for total, more in zip(totals[key], added)]
     return [
-        Operation(name, scope, source, int(calls), seconds, compute_seconds, flops, stage)
+        OperationTotal(name, scope, source, int(calls), seconds, compute_seconds, flops, stage)
         for (name, scope, source, stage), (calls, seconds, compute_seconds, flops) in totals.items()
     ]
+
+
+def _only_waits_for_the_host(data: Document, steps: range) -> bool:
+    seconds = data["supersteps"]["seconds"]
+    return not any(column[step] for kind, column in seconds.items() if kind != "host" for step in steps)
 
 
 def _part(data: Document) -> str:
@@ -69,29 +78,29 @@ def _part(data: Document) -> str:
 
 
 def _stage_name(data: Document, section: int, ipus: list[int]) -> str:
-    """Under `jit`, a report knows only where a superstep runs."""
+    """Name the stage of a superstep. Under `jit`, a report knows only its IPU."""
     if data["pipeline"] is None:
         return ipu_name(ipus[0], mesh_ipus(data)) if len(ipus) == 1 else "several IPUs"
     tasks = data["pipeline"]["slots"]
     return f"{_part(data)} {tasks[section]['stage']}" if section < len(tasks) else "the rest of the step"
 
 
-def run_seconds(data: Document, section: Section) -> float:
+def run_seconds(data: Document, section: SavedSection) -> float:
     steps = data["supersteps"]
     span = slice(section["start"], section["stop"])
     trips = steps["trips"][span]
     return sum(s * count for column in steps["seconds"].values() for s, count in zip(column[span], trips))
 
 
-def stages(data: Document) -> list[Stage]:
-    """Of a pipeline; none under `jit`."""
+def stages(data: Document) -> list[StageTotal]:
+    """Return the stages of a pipeline, or none under `jit`."""
     if data["pipeline"] is None:
         return []
     seconds = collections.defaultdict[int, float](float)
     for task, section in zip(data["pipeline"]["slots"], data["sections"]):
         seconds[task["stage"]] += run_seconds(data, section)
     return [
-        Stage(number, ipu, max(data["replica_peak_bytes"][ipu]), seconds[number])
+        StageTotal(number, ipu, max(data["replica_peak_bytes"][ipu]), seconds[number])
         for number, ipu in enumerate(data["stage_ipus"])
     ]
 
@@ -112,7 +121,7 @@ def _slowest_stage(data: Document) -> str:
 
 
 def seconds_by_line(data: Document) -> dict[tuple[str, str], float]:
-    """Busy time by operation and source line, largest first: repeated layers count as one."""
+    """Return busy time by operation and source line, largest first. Repeated layers count as one."""
     totals: dict[tuple[str, str], float] = collections.defaultdict(float)
     for operation in operations(data):
         totals[operation.name, operation.source] += operation.seconds
@@ -120,14 +129,14 @@ def seconds_by_line(data: Document) -> dict[tuple[str, str], float]:
 
 
 def fullest_tile(data: Document) -> tuple[int, int, int]:
-    """Its IPU, its number and its bytes."""
+    """Return the fullest tile's IPU, its number and its bytes."""
     peaks = np.array(data["replica_peak_bytes"])
     ipu, tile = np.unravel_index(peaks.argmax(), peaks.shape)
     return int(ipu), int(tile), int(peaks.max())
 
 
 def overflowing_tiles(data: Document) -> int:
-    """In one replica."""
+    """Count the tiles of one replica that overflow."""
     return int((np.array(data["replica_peak_bytes"]) > data["system"]["tile_bytes"]).sum()) * mesh_ipus(data)
 
 
@@ -140,7 +149,7 @@ def _overflow(data: Document) -> str:
     alike = mesh_ipus(data)
     return (
         f"{overflowing_tiles(data):,} of {counted(excess.size * alike, 'tile')}"
-        f"{' in each replica' * (data['replicas'] > 1)}, by up to {size(excess.max())} a tile "
+        f"{' in each replica' if data['replicas'] > 1 else ''}, by up to {size(excess.max())} a tile "
         f"and {size(excess.sum() * alike)} in all"
     )
 
@@ -162,7 +171,7 @@ def share(part: float, whole: float) -> float:
 
 
 def phases(data: Document) -> list[tuple[str, float]]:
-    """Each phase's share of the step, largest first."""
+    """Return each phase's share of the step, largest first."""
     shares = ((kind, share(seconds, data["step_seconds"])) for kind, seconds in data["seconds"].items())
     return sorted(shares, key=lambda item: -item[1])
 
@@ -184,12 +193,12 @@ def verdict(data: Document) -> str:
 def headline(data: Document) -> str:
     system = data["system"]
     fit = {"fits": "Fits", "doubtful": "DOUBTFUL: may not fit", "does not fit": "DOES NOT FIT"}[verdict(data)]
-    cause = ": Streaming Memory overflows" * (streaming_excess_bytes(data) > 0)
+    cause = ": Streaming Memory overflows" if streaming_excess_bytes(data) else ""
     return f"{fit} on {system['name']}, using {ipus_used(data)} of {counted(system['ipus'], 'IPU')}{cause}"
 
 
 def likely_step(data: Document) -> str:
-    """Empty for a report that was saved without a range."""
+    """Describe the range of the step's time, unless the report was saved without one."""
     if "step_seconds_range" not in data:
         return ""
     low, high = map(duration, data["step_seconds_range"])
@@ -197,7 +206,7 @@ def likely_step(data: Document) -> str:
 
 
 def details(data: Document) -> dict[str, str]:
-    """Labelled facts that apply only to some reports."""
+    """Return labelled facts that apply only to some reports."""
     found = {}
     if overflowing_tiles(data):
         found["Over capacity"] = _overflow(data)
@@ -209,7 +218,7 @@ def details(data: Document) -> dict[str, str]:
         working, waiting = (duration(ps / PICOSECONDS) for ps in (timeline.working_ps, timeline.host_wait_ps))
         found["Host"] = f"the IPUs work for {working}, and wait {waiting} for it"
     if mesh := data.get("mesh"):
-        axes = (f"{a['name']}={a['size']}{' (the batch)' * a['cuts_only_the_batch']}" for a in mesh)
+        axes = (f"{a['name']}={a['size']}{' (the batch)' if a['cuts_only_the_batch'] else ''}" for a in mesh)
         found["Shards"] = f"{' x '.join(axes)}; a stage's {mesh_ipus(data)} IPUs all run one program"
     if pipeline := data["pipeline"]:
         rows, micro_batches, replicas = pipeline["rows"], pipeline["micro_batches"], data["replicas"]
@@ -218,16 +227,16 @@ def details(data: Document) -> dict[str, str]:
             f"{counted(replicas, 'replica')} "
             f"= {rows * micro_batches * replicas:,}"
         )
-        count = len(data["stage_ipus"])
+        count, recomputing = len(data["stage_ipus"]), ", recomputing" if pipeline["recompute"] else ""
         if is_phased(data):
             found["Phases"] = (
                 f"{counted(count, 'layer')} in {counted(len(pipeline['slots']), 'phase')}"
-                f"{', recomputing' * pipeline['recompute']}; weights load once a phase"
+                f"{recomputing}; weights load once a phase"
             )
         elif count > 1:
             bubble = share(pipeline["bubble_seconds"], data["step_seconds"])
             found["Pipeline"] = (
-                f"{count} stages, {pipeline['schedule']}{', recomputing' * pipeline['recompute']}; "
+                f"{count} stages, {pipeline['schedule']}{recomputing}; "
                 f"bubble {'under 0.1%' if 1e-12 < bubble < 0.001 else format(bubble, '.1%')}; "
                 f"a micro-batch takes {duration(data['latency_seconds'])}"
             )

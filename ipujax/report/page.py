@@ -53,7 +53,7 @@ def render(reports: Sequence[Document], names: Sequence[str] = ()) -> str:
 
 
 def framed(data: Document) -> str:
-    """For notebooks: a frame keeps the page's styles and scripts apart from the notebook's."""
+    """Return the page in a frame, which keeps its styles and scripts apart from a notebook's."""
     return (
         f'<iframe title="ipujax profile" sandbox="allow-scripts" srcdoc="{html.escape(render([data]))}" '
         'style="width: 100%; height: 760px; border: 0; resize: vertical"></iframe>'
@@ -61,7 +61,7 @@ def framed(data: Document) -> str:
 
 
 def _view(data: Document) -> dict[str, Any]:
-    """The report, with all that the page would otherwise have to work out a second time."""
+    """Return the report, with all that the page would otherwise have to work out a second time."""
     timeline = Timeline(data)
     return {
         **data,

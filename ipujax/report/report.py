@@ -31,12 +31,12 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
-        """`"fits"`, `"does not fit"`, or `"doubtful"` if it fits by less than the estimate may be off."""
+        """The verdict is `"fits"`, `"does not fit"`, or `"doubtful"` if the margin is within the error."""
         return trust.verdict(self.plan)
 
     @cached_property
     def peak_bytes(self) -> np.ndarray:
-        """`[system.ipus, tiles]`, code and temporaries included."""
+        """Each tile's peak, code and temporaries included, as `[system.ipus, tiles]`."""
         used = self.plan.on_every_ipu(self.plan.memory.peak_bytes)
         return np.pad(used, ((0, self.plan.system.ipus - len(used)), (0, 0)))
 
@@ -65,7 +65,7 @@ class Report:
 
     @property
     def flops(self) -> int:
-        """Floating-point operations in one call, on all IPUs together."""
+        """The floating-point operations of one call, on all IPUs together."""
         return self.plan.flops
 
     @property
@@ -80,7 +80,7 @@ class Report:
 
     @property
     def samples_per_second(self) -> float | None:
-        """None under `jit`, which does not know which axis is the batch."""
+        """The modeled throughput, or None under `jit`, which does not know which axis is the batch."""
         if self.plan.pipeline is None:
             return None
         return (
@@ -112,15 +112,15 @@ class Report:
 
     @cached_property
     def rough_ops(self) -> tuple[str, ...]:
-        """Primitives that were priced by the generic fallback."""
-        steps = (step for section in self.plan.sections for step, _ in section.program.walk())
+        """The primitives that were priced by the generic fallback."""
+        steps = (step for step, _ in self.plan.walk())
         return tuple(
             sorted({step.name for step in steps if isinstance(step.rule, Generic) and step.rule.rough})
         )
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
-        """Assumptions made, and what real IPUs would refuse."""
+        """The assumptions that were made, and what real IPUs would refuse."""
         return tuple(notes.notes(self.plan))
 
     @cached_property
@@ -131,7 +131,7 @@ class Report:
         return tuple(advice.speed_remedies(self.plan, self.seconds))
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything, as versioned JSON data."""
+        """Return the whole report as versioned JSON data."""
         return dict(document.describe(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:

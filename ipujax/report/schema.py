@@ -26,13 +26,13 @@ class Capacity(TypedDict):
     streaming_bytes: Count
 
 
-class Task(TypedDict):
+class SavedTask(TypedDict):
     stage: Count
     ipu: Count
     start: NotRequired[Count]  # its first tick. A report without these has one of the built-in schedules
 
 
-class Pipeline(TypedDict):
+class SavedPipeline(TypedDict):
     rows: Positive
     micro_batches: Positive
     training: bool
@@ -41,11 +41,11 @@ class Pipeline(TypedDict):
     period: Positive
     cyclic: NotRequired[bool]
     phased: NotRequired[bool]
-    slots: Annotated[list[Task], Meta(min_length=1)]
+    slots: Annotated[list[SavedTask], Meta(min_length=1)]
     bubble_seconds: Amount
 
 
-class Section(TypedDict):
+class SavedSection(TypedDict):
     name: str
     runs: Positive
     start: Count
@@ -53,13 +53,13 @@ class Section(TypedDict):
     before_slot: NotRequired[Count]  # of the copies between phases
 
 
-class Axis(TypedDict):
+class SavedAxis(TypedDict):
     name: str
     size: Positive
     cuts_only_the_batch: bool
 
 
-class Supersteps(TypedDict):
+class SavedSupersteps(TypedDict):
     """Columns with an entry for each superstep. A loop's body, `nested` supersteps long, follows it."""
 
     name: list[Text]
@@ -74,7 +74,7 @@ class Supersteps(TypedDict):
     seconds: dict[str, list[Amount]]
 
 
-class Buffers(TypedDict):
+class SavedBuffers(TypedDict):
     """Columns with an entry for each buffer of one replica. A `stop` of None is never freed."""
 
     name: list[Text]
@@ -106,8 +106,8 @@ class Document(TypedDict):
     flops: Count
     stage_ipus: list[Count]
     replicas: Positive
-    mesh: NotRequired[list[Axis]]  # each IPU that the report numbers stands for a whole mesh
-    pipeline: Pipeline | None
+    mesh: NotRequired[list[SavedAxis]]  # each IPU that the report numbers stands for a whole mesh
+    pipeline: SavedPipeline | None
     sensitivity: dict[str, float]
     rough_ops: list[str]
     notes: list[str]
@@ -115,7 +115,7 @@ class Document(TypedDict):
     streaming_bytes: Count
     replica_peak_bytes: Annotated[list[list[Count]], Meta(min_length=1)]
     replica_peak_steps: list[list[Count]]
-    sections: Annotated[list[Section], Meta(min_length=1)]
-    supersteps: Supersteps
-    buffers: Buffers
+    sections: Annotated[list[SavedSection], Meta(min_length=1)]
+    supersteps: SavedSupersteps
+    buffers: SavedBuffers
     strings: list[str]

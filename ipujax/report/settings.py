@@ -20,7 +20,7 @@ def plain(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def plain_system(given: System) -> str | dict[str, Any]:
-    """A preset's name, or the chip that differs least from it with the fields that differ."""
+    """Return a preset's name, or the chip that differs least from it with the fields that differ."""
     if PRESETS.get(given.name) == given:
         return given.name
     fields = dataclasses.asdict(given)
@@ -39,7 +39,7 @@ def flags(options: Mapping[str, Any]) -> list[str]:
 def _flag(name: str, value: Any) -> list[str]:
     name = name.replace("_", "-")
     if isinstance(value, bool):
-        return [f"--{'no-' * (not value)}{name}"]
+        return [f"--{name}" if value else f"--no-{name}"]
     if isinstance(value, dict):
         return [f"--{name}", dump_yaml(value, one_line=True)]
     text = ",".join(map(str, value)) if isinstance(value, list) else "null" if value is None else str(value)

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator
 
 from ipujax.report import findings
-from ipujax.report.schema import Document, Pipeline
+from ipujax.report.schema import Document, SavedPipeline
 from ipujax.report.units import duration, size
 
 _LISTED_STAGES, _LISTED_OPERATIONS, _BAR_WIDTH = 8, 3, 16
@@ -17,7 +17,7 @@ def summary(data: Document) -> str:
     rows = {
         "Fullest tile": f"{size(peak)} of {size(room)} ({peak / room:.0%}), {where}",
         "Modeled step": ", ".join(filter(None, (duration(data["step_seconds"]), *speeds)))
-        + ", if it had room" * (not data["fits"]),
+        + ("" if data["fits"] else ", if it had room"),
         "On real IPUs": findings.likely_step(data),
         "Time by phase": ", ".join(f"{kind} {s:.0%}" for kind, s in findings.phases(data) if s > 0.005),
         **findings.details(data),
@@ -34,33 +34,33 @@ def summary(data: Document) -> str:
 
 
 def printable(lines: Iterable[str]) -> str:
-    """Lines in which no name can act on a terminal."""
+    """Join lines, with whatever could act on a terminal spelled out."""
     return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
 
 
 def _stages(data: Document) -> Iterator[str]:
-    """Of many stages, the slowest and the fullest: those are the ones to change."""
+    """List the stages. Of many, list the slowest and the fullest, which are the ones to change."""
     _, ipus, peaks, seconds = zip(*findings.stages(data))
     slowest, fullest = (sorted(range(len(ipus)), key=lambda stage: -by[stage]) for by in (seconds, peaks))
     listed = list(dict.fromkeys(stage for pair in zip(slowest, fullest) for stage in pair))[:_LISTED_STAGES]
-    yield f"  {'Stage':>5} {'IPU':>4} {'Fullest tile':>13} {'A piece':>9}"
+    yield f"  {'Stage':>5} {'IPU':>4} {'Fullest tile':>13} {'Micro-batch':>12}"
     for stage in sorted(listed):
         bar = "#" * round(_BAR_WIDTH * findings.share(seconds[stage], seconds[slowest[0]]))
         first_ipu = ipus[stage] * findings.mesh_ipus(data)
-        row = f"  {stage:>5} {first_ipu:>4} {size(peaks[stage]):>13} {duration(seconds[stage]):>9}  {bar}"
+        row = f"  {stage:>5} {first_ipu:>4} {size(peaks[stage]):>13} {duration(seconds[stage]):>12}  {bar}"
         yield row.rstrip()
     if rest := len(ipus) - len(listed):
         yield f"  and {rest} more, neither the slowest nor the fullest"
 
 
-def _phases(data: Document, pipeline: Pipeline) -> Iterator[str]:
+def _phases(data: Document, pipeline: SavedPipeline) -> Iterator[str]:
     tasks = len(pipeline["slots"])
     seconds = collections.defaultdict[str, float](float)
     for number, section in enumerate(data["sections"]):
         if number < tasks:
             part = "micro-batches, with their copies of activations"
         elif "before_slot" in section:
-            part = "loading weights" + " and storing gradients" * pipeline["training"]
+            part = "loading weights and storing gradients" if pipeline["training"] else "loading weights"
         else:
             part = "the update" if pipeline["training"] else "the host's call"
         seconds[part] += section["runs"] * findings.run_seconds(data, section)

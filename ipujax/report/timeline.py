@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax.report.schema import Document, Pipeline
+from ipujax.report.schema import Document, SavedPipeline
 from ipujax.schedules import SCHEDULES, Timetable
 
 PICOSECONDS = 10**12
@@ -40,7 +40,7 @@ class Run(NamedTuple):
     folded: int = 0
 
 
-def timetable_of(pipeline: Pipeline) -> Timetable:
+def timetable_of(pipeline: SavedPipeline) -> Timetable:
     """Read a report's timetable. One that was saved without its ticks has a built-in schedule."""
     tasks = pipeline["slots"]
     stages = 1 + max(task["stage"] for task in tasks)

@@ -61,7 +61,7 @@ def _supersteps(data: Document, timeline: Timeline, section: int, run: Run) -> I
 
 
 def _slice(name: str, category: str, ipu: int, start_ps: int, stop_ps: int, args: dict[str, Any]) -> Event:
-    """Perfetto keeps nanoseconds. Rounding both ends to them keeps a slice inside its parent."""
+    """Make a slice in Perfetto's nanoseconds. Rounding both ends keeps it inside its parent."""
     start_ns, stop_ns = start_ps // 1000, stop_ps // 1000
     event = {
         "name": name,

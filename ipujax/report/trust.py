@@ -21,6 +21,8 @@ SPREADS = {name: float(value) for name, value in read_yaml(SPREADS_FILE).items()
 WAITS = "products", "other kernels", "exchange", "off chip"  # what a step's time is shared among
 SPARSE = "sparse products"
 _ROUGH_SPREAD = 1.1  # [assumed] a factor of three, for work that was never compared with hardware
+# [assumed] What a real tile may hold beyond the estimate: gaps between banks, uneven layouts and more code.
+DOUBTFUL_MARGIN = 0.1
 _PRODUCT_WORK = np.array([name.endswith(("_macs", "_blocks", "load_slots")) for name in Work._fields])
 
 
@@ -34,7 +36,7 @@ class Margin(NamedTuple):
         return used + self.tile_share + self.temporaries_share * temporaries - 1
 
     def affordable(self, used: np.ndarray, temporaries: np.ndarray) -> np.ndarray:
-        """The temporaries that would leave no excess."""
+        """Return the temporaries that would leave no excess."""
         return temporaries - self.excess(used, temporaries) / (1 + self.temporaries_share)
 
 
@@ -44,7 +46,7 @@ UNSEEN = Margin(tile_share=0.1, temporaries_share=0.25)
 
 
 def tile_shares(plan: Plan) -> tuple[np.ndarray, np.ndarray]:
-    """Of each IPU's fullest tile: what is used, and what its temporaries take."""
+    """Return the shares of each IPU's fullest tile that are used, and that temporaries take."""
     tile_bytes = plan.system.tile_bytes
     return plan.memory.peak_bytes.max(1) / tile_bytes, plan.memory.peak_temporary_bytes / tile_bytes
 
@@ -76,17 +78,12 @@ def seconds_range(plan: Plan) -> tuple[float, float]:
 def verdict(plan: Plan) -> Verdict:
     if not plan.fits:
         return "does not fit"
-    return "doubtful" if (UNSEEN.excess(*tile_shares(plan)) > 0).any() else "fits"
+    return "doubtful" if (plan.shortfall_bytes(DOUBTFUL_MARGIN) > 0).any() else "fits"
 
 
 def _busy_share(plan: Plan, is_counted: Callable[[Rule | None], bool]) -> float:
-    """Of the IPUs' busy time, in operations with such rules."""
-    works = [
-        step.work.times(section.runs * trips)
-        for section in plan.sections
-        for step, trips in section.program.walk()
-        if is_counted(step.rule)
-    ]
+    """Return the share of the IPUs' busy time that operations with such rules take."""
+    works = [step.work.times(runs) for step, runs in plan.walk() if is_counted(step.rule)]
     if not works:
         return 0.0
     busy_seconds = plan.repeats @ seconds_by_kind(plan.counts, plan.system).sum((1, 2))

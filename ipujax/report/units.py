@@ -15,13 +15,13 @@ def duration(seconds: float) -> str:
 
 
 def ipu_name(ipu: int, mesh_ipus: int) -> str:
-    """An IPU of a plan stands for all those of its mesh."""
+    """Name an IPU of a plan, which stands for all those of its mesh."""
     first = ipu * mesh_ipus
     return f"IPU {first}" if mesh_ipus == 1 else f"IPUs {first}-{first + mesh_ipus - 1}"
 
 
 def per_second(count: float) -> str:
-    """Small rates keep their digits."""
+    """Format a rate. A small one keeps its digits."""
     return f"{count:{',.0f' if count >= 100 else '.3g'}}"
 
 

@@ -11,21 +11,21 @@ from ipujax.plan.sharding.resharding import own_shard, trimmed
 
 
 def on_each(mesh: Axes, fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` for arguments and results that have a leading dimension for each axis of the mesh."""
+    """Map `fn` over arguments and results that have a leading dimension for each axis of the mesh."""
     for axis in reversed(mesh):
         fn = jax.vmap(fn, axis_name=axis.bound_name, axis_size=axis.size)
     return fn
 
 
 def apart(mesh: Axes, fn: Callable[[], Any]) -> Any:
-    """The first IPU's results. `fn` takes its `shard` of each argument, and has each result `joined`."""
+    """Run `fn` on every IPU, and return the first's results. It must use `shard` and `joined` itself."""
     if not mesh:
         return fn()
     return jax.tree.map(lambda x: x[(0,) * len(mesh)], on_each(mesh, fn)())
 
 
 def shard(x: Any, sharding: Sharding | None) -> Any:
-    """What the host gives this IPU. `x` may have further leading dimensions."""
+    """Return what the host gives this IPU. `x` may have further leading dimensions."""
     for dim, cut in enumerate(sharding.cuts if sharding else ()):
         if sharding and cut:
             x = own_shard(x, shard_index(cut.axes), x.ndim - len(sharding.cuts) + dim, cut)
@@ -33,12 +33,12 @@ def shard(x: Any, sharding: Sharding | None) -> Any:
 
 
 def shards(arrays: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[Any]:
-    """With no shardings, there is no mesh."""
+    """Return this IPU's shard of each array, or the arrays themselves if there is no mesh."""
     return list(map(shard, arrays, shardings) if shardings else arrays)
 
 
 def joined(x: Any, sharding: Sharding | None) -> Any:
-    """What the host makes of every IPU's `x`."""
+    """Return what the host makes of every IPU's `x`."""
     for dim, cut in enumerate(sharding.cuts if sharding else ()):
         if sharding and cut:
             place = x.ndim - len(sharding.cuts) + dim

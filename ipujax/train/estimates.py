@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 import ipujax
-from ipujax.audience import AUDIENCE, Audience, rule_out
+from ipujax.advice_style import ADVICE_STYLE, AdviceStyle, rule_out
 from ipujax.train.config import RunConfig
 from ipujax.train.defaults import resolve, with_family
 from ipujax.train.inference.decoders import decoding
@@ -78,7 +78,7 @@ def _estimate_function(target: str, saved: Mapping[str, Any], changes: dict[str,
             if saved:
                 raise ValueError(f"{target} returns a transformed function, which has its own options")
             refuse_all_but()
-            AUDIENCE.set(Audience())  # so advice gives them as arguments
+            ADVICE_STYLE.set(AdviceStyle())  # so advice gives them as arguments
             return fn.report(*args)
         case (fn, (params, *rows)) if callable(fn) and saved:
             step = ipujax.pipeline(fn, **only(*_JIT_KEYS, *_PIPELINE_KEYS))

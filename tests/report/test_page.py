@@ -1,6 +1,7 @@
 """The page and the printed summary, as far as they can be checked without a browser."""
 
 import base64
+import functools
 import gzip
 import json
 from html.parser import HTMLParser
@@ -59,11 +60,31 @@ def test_a_notebook_gets_the_page_in_a_sandbox():
 @pytest.mark.parametrize("kind", [kind for kind in samples.EVERY_KIND if kind != "empty"])
 def test_operations_account_for_all_busy_time_and_flops(kind):
     report = samples.EVERY_KIND[kind]()
-    operations, ipus = findings.operations(report.to_dict()), len(set(report.stage_ipus)) * report.shards
+    operations, ipus = findings.operations(report.to_dict()), len(set(report.stage_ipus))
     busy = (report.step_seconds - report.seconds["idle"]) * ipus
+    busy -= (ipus - 1) * report.plan.system.host_call_seconds if report.plan.pipeline else 0
     assert sum(operation.seconds for operation in operations) == pytest.approx(busy, rel=1e-5)
     assert sum(operation.flops for operation in operations) * report.plan.replicas == pytest.approx(
-        report.flops
+        report.flops / report.shards
+    )
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_call_of_the_host_has_the_same_share_in_the_tables_as_in_the_verdict(shards):
+    system = ipujax.system("bow-pod8", host_bytes_per_second=1e30, host_round_trip_seconds=1e-30)
+    weights = [samples.shape(2048, 2048)] * 4
+    step = ipujax.pipeline(
+        lambda weights, x: functools.reduce(jax.numpy.matmul, weights, x),
+        system=system,
+        shards=shards,
+        stages=["1", "2", "3"],
+        micro_batches=1,
+    )
+    report = step.report(weights, samples.shape(64, 2048))
+    seconds = findings.seconds_by_line(report.to_dict()).values()
+    assert max(seconds) == pytest.approx(system.host_call_seconds, rel=1e-4)
+    assert max(seconds) / sum(seconds) == pytest.approx(
+        report.seconds["host"] / report.step_seconds, rel=0.01
     )
 
 

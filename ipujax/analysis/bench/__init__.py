@@ -1,4 +1,4 @@
-"""The benchmarks behind `ipujax bench`. Each is a module whose `run` returns a list of `Table`s.
+"""The benchmarks behind `ipujax bench`. Each is a module whose `run` returns a list of `ResultTable`s.
 
 Nothing here imports JAX, so that the command can list them at once.
 """

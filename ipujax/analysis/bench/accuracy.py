@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import ipujax
-from ipujax.analysis.bench.table import Row, Table, chosen, progress
+from ipujax.analysis.bench.table import ResultTable, Row, chosen, progress
 from ipujax.analysis.validation import cells
 from ipujax.analysis.validation.measurements import TABLES, Case, read_cases
 from ipujax.analysis.validation.model_runs import inference_run
@@ -18,6 +18,7 @@ from ipujax.analysis.validation.operations import chained_products
 from ipujax.analysis.validation.transformer_runs import nanogpt
 from ipujax.plan import Plan
 from ipujax.plan.tiles.memory import FOREVER
+from ipujax.transforms.trace_cache import shared_traces
 
 # Our figure for each metric of memory.csv, in that metric's unit.
 _METRICS: dict[str, Callable[[Plan], float]] = {
@@ -29,7 +30,7 @@ _METRICS: dict[str, Callable[[Plan], float]] = {
 }
 
 
-def run(folder: Path, parts: Sequence[str] = ()) -> list[Table]:
+def run(folder: Path, parts: Sequence[str] = ()) -> list[ResultTable]:
     """Compare the tables that `parts` names without `.csv`, or all that the folder has."""
     wanted = chosen(parts, (*TABLES, "memory", "verdicts"))
     present = {path.stem.lower() for path in folder.glob("*.[cC][sS][vV]")}
@@ -39,7 +40,8 @@ def run(folder: Path, parts: Sequence[str] = ()) -> list[Table]:
         raise ValueError(f"{folder} should hold measurements, but it has none of {names}")
     cases = [case for name in wanted if name in TABLES for case in read_cases([folder], [name])]
     runs = progress(dict.fromkeys(case.run for case in cases), "timing tables")
-    modeled = {run: _modeled(run.plan()) for run in runs}
+    with shared_traces():
+        modeled = {run: _modeled(run.plan()) for run in runs}
     times = [_timed(case, *modeled[case.run]) for case in cases]
     memory = []
     if "memory" in wanted:
@@ -51,16 +53,16 @@ def run(folder: Path, parts: Sequence[str] = ()) -> list[Table]:
         raise ValueError(f"{folder} has no row that can be rebuilt; docs/accuracy.md says which can")
     models = [row for row, case in zip(times, cases) if case.is_model]
     tables = [
-        Table("accuracy", "Modeled against measured times", times, plot=plot, printed=False),
-        Table(
+        ResultTable("accuracy", "Modeled against measured times", times, plot=plot, printed=False),
+        ResultTable(
             "accuracy-summary",
             "Error of modeled time against real IPUs",
             _summary(times, "table"),
             _SUMMARY_NOTE,
         ),
-        Table("accuracy-families", "The same by family of model", _summary(models, "family")),
-        Table("accuracy-models", "Modeled against measured times of whole models", models),
-        Table("accuracy-memory", "Modeled memory against real IPUs", memory, _MEMORY_NOTE),
+        ResultTable("accuracy-families", "The same by family of model", _summary(models, "family")),
+        ResultTable("accuracy-models", "Modeled against measured times of whole models", models),
+        ResultTable("accuracy-memory", "Modeled memory against real IPUs", memory, _MEMORY_NOTE),
     ]
     return [table for table in tables if table.rows]
 

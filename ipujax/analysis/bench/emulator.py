@@ -14,7 +14,7 @@ import optax
 
 import ipujax
 from ipujax.analysis.bench import host
-from ipujax.analysis.bench.table import Table, chosen, progress
+from ipujax.analysis.bench.table import ResultTable, chosen, progress
 from ipujax.train import RunConfig, Workload, decoding, workload
 
 
@@ -55,7 +55,7 @@ class _Training(NamedTuple):
 
 
 def _arrays(config: RunConfig) -> tuple[Workload, tuple[Any, ...]]:
-    """A workload, and `(params, opt_state, batch, key)` for it."""
+    """Return a workload, and `(params, opt_state, batch, key)` for it."""
     work = workload(config)
     params = host.random_arrays(work.params)
     labels, nodes = config.vocab_size or config.need("outputs"), config.pack_nodes or 1
@@ -65,7 +65,7 @@ def _arrays(config: RunConfig) -> tuple[Workload, tuple[Any, ...]]:
 
 
 def _plain_update(loss_fn: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
-    """One training step as a user would write it."""
+    """Return one training step as a user would write it."""
 
     def update(params: Any, opt_state: Any, *batch: Any) -> Any:
         loss, gradients = jax.value_and_grad(loss_fn)(params, *batch)
@@ -76,7 +76,7 @@ def _plain_update(loss_fn: Callable[..., Any], optimizer: Any) -> Callable[..., 
 
 
 def _updates(config: RunConfig) -> dict[str, Callable[..., Any]]:
-    """Under `jax.jit`, and in each mode of `ipujax.jit`."""
+    """Return a training step under `jax.jit`, and in each mode of `ipujax.jit`."""
     work, args = _arrays(config)
     update = _plain_update(work.loss_fn, work.optimizer)
     steps = {mode: ipujax.jit(update, execution=mode) for mode in ("tiles", "fused", "strict")}
@@ -203,7 +203,7 @@ def _stochastic(sizes: Sizes) -> list[float]:
 
 
 def _token(sizes: Sizes) -> list[float]:
-    """One call of the step that `generate` repeats, in the middle of its cache."""
+    """Return one call of the step that `generate` repeats, in the middle of its cache."""
     work = decoding(sizes.decoder)
     params, state, batch = host.random_arrays(work.arguments(), tokens=work.module.config.vocab_size)
     batch |= {name: batch[name] + work.cache_length // 2 for name in ("positions", "slot")}
@@ -268,7 +268,7 @@ FIGURES = {
 }
 
 
-def run(parts: Sequence[str] = (), sizes: Sizes | None = None) -> list[Table]:
+def run(parts: Sequence[str] = (), sizes: Sizes | None = None) -> list[ResultTable]:
     rows = []
     for name in progress(chosen(parts, FIGURES), "emulator"):
         what, unit, sides = FIGURES[name]
@@ -281,4 +281,4 @@ def run(parts: Sequence[str] = (), sizes: Sizes | None = None) -> list[Table]:
         "Steps and calls are medians after the first; reports and compilations are single runs. "
         "Memory is the peak resident size beyond that after imports, with arguments and compilation."
     )
-    return [Table("emulator", f"The emulator, measured on {host.machine()}", rows, note)]
+    return [ResultTable("emulator", f"The emulator, measured on {host.machine()}", rows, note)]

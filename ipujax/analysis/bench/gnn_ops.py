@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 import ipujax
-from ipujax.analysis.bench.table import Row, Table, chosen, progress
+from ipujax.analysis.bench.table import ResultTable, Row, chosen, progress
 from ipujax.analysis.roofline import roofline
 from ipujax.analysis.validation import a100
 from ipujax.graph.build import build_graph
@@ -28,7 +28,7 @@ class Operation(NamedTuple):
 
 
 def _from_study(name: str, published: str, seconds_by_side: Mapping[int, float]) -> Operation:
-    """The indexed operations pick as many rows as there are."""
+    """Return an operation of the study. The indexed ones pick as many rows as there are."""
     shapes = [a100.arguments(name, side, side) for side in seconds_by_side]
     return Operation(a100.function(name), shapes, published, tuple(seconds_by_side.values()))
 
@@ -47,8 +47,8 @@ OPERATIONS = {
 }
 
 
-def compare(operations: Mapping[str, Operation]) -> Table:
-    """A row for each operation and size."""
+def compare(operations: Mapping[str, Operation]) -> ResultTable:
+    """Return a row for each operation and size."""
     if not operations or not all(operation.shapes for operation in operations.values()):
         raise ValueError("operations must name at least one Operation, each with at least one set of shapes")
     for name, operation in operations.items():
@@ -61,7 +61,7 @@ def compare(operations: Mapping[str, Operation]) -> Table:
         "over the RDU's fused; `published` is the vendor's figure for that."
     )
     title = "Microseconds on a modeled Bow, A100 and RDU, and on a measured A100. The RDU is not calibrated"
-    return Table("gnn-ops", title, [_row(*case) for case in progress(cases, "gnn-ops")], note, _plot)
+    return ResultTable("gnn-ops", title, [_row(*case) for case in progress(cases, "gnn-ops")], note, _plot)
 
 
 def _row(name: str, operation: Operation, size: int) -> Row:
@@ -123,5 +123,5 @@ def _plot(figure: Any, rows: list[Row]) -> None:
     )
 
 
-def run(parts: Sequence[str] = ()) -> list[Table]:
+def run(parts: Sequence[str] = ()) -> list[ResultTable]:
     return [compare({name: OPERATIONS[name] for name in chosen(parts, OPERATIONS)})]

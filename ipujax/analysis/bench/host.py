@@ -25,13 +25,13 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def warm_seconds(*calls: Callable[[], Any], rounds: int) -> list[float]:
-    """Each call's median after its first run. They take turns, so that a busy spell slows them alike."""
+    """Return each call's median after its first run. They alternate, so a busy spell slows them alike."""
     times = [[seconds(call) for call in calls] for _ in range(1 + rounds)]
     return [statistics.median(column) for column in zip(*times[1:])]
 
 
 def peak_bytes() -> int:
-    """The most memory that this process has held."""
+    """Return the most memory that this process has held."""
     if sys.platform == "linux":  # where `getrusage` would count the parent's peak too
         return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     import resource
@@ -40,7 +40,7 @@ def peak_bytes() -> int:
 
 
 def in_fresh_process(fn: Callable[..., T], *args: Any) -> T:
-    """`fn(*args)` where nothing has been traced, planned or compiled, and no cache on disk is read."""
+    """Call `fn(*args)` where nothing has been traced, planned or compiled, and no cache on disk is read."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start) as pool:
         return pool.submit(fn, *args).result()
 
@@ -51,7 +51,7 @@ def _start() -> None:
 
 
 def machine() -> str:
-    """What the figures were measured on."""
+    """Describe the machine that the figures were measured on."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     return (
         f"{platform.system()} {platform.machine()}, {cores} cores, JAX {jax.__version__} "
@@ -60,7 +60,7 @@ def machine() -> str:
 
 
 def random_arrays(shapes: Any, **bounds: int) -> Any:
-    """Seeded arrays for a tree of shapes. An integer leaf lies below the bound of its name, or is 0."""
+    """Make seeded arrays for a tree of shapes. An integer leaf lies below the bound of its name, or is 0."""
     rng = np.random.default_rng(0)
 
     def array(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:

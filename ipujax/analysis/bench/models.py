@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import ipujax
 from ipujax.analysis.bench import networks
-from ipujax.analysis.bench.table import Row, Table, chosen, progress
+from ipujax.analysis.bench.table import ResultTable, Row, chosen, progress
 from ipujax.train import RunConfig, workload
 
 
@@ -17,7 +17,7 @@ class _Model(NamedTuple):
 
 
 def _bert(size: str, rows: int, cuts: Sequence[int], **fields: Any) -> _Model:
-    """Masked LM with LAMB, in the layouts of Graphcore's published runs."""
+    """Configure masked LM with LAMB, in the layouts of Graphcore's published runs."""
     training = networks.bert(
         size, task="mlm", optimizer="lamb", attention_dropout=0, recompute_layers=True, batch_size=65536,
         micro_batch_size=rows, stages=tuple(f"layer_{cut}" for cut in cuts), memory_proportion=0.15, **fields,
@@ -94,7 +94,7 @@ def _plot(figure: Any, rows: list[Row]) -> None:
     axes.legend()
 
 
-def run(parts: Sequence[str] = ()) -> list[Table]:
+def run(parts: Sequence[str] = ()) -> list[ResultTable]:
     names = chosen(parts, MODELS)
     training = [row for name in names for row in _training(name)]
     latency = [row for name in names for row in _latency(name)]
@@ -103,6 +103,6 @@ def run(parts: Sequence[str] = ()) -> list[Table]:
         "is what it would be with enough memory."
     )
     return [
-        Table("models-training", "Modeled float16 training steps", training, note, _plot),
-        Table("models-latency", "Modeled latency of one input from the host", latency),
+        ResultTable("models-training", "Modeled float16 training steps", training, note, _plot),
+        ResultTable("models-latency", "Modeled latency of one input from the host", latency),
     ]

@@ -18,7 +18,7 @@ GIN = RunConfig(
 )  # fmt: skip
 
 
-class Call(NamedTuple):
+class ShapedCall(NamedTuple):
     fn: Callable[..., Any]
     args: tuple[Any, ...]  # the weights come first
 
@@ -28,27 +28,27 @@ class Call(NamedTuple):
 
 
 def bert(size: str, **fields: Any) -> RunConfig:
-    """A float16 classifier of 128 tokens."""
+    """Return a float16 classifier of 128 tokens."""
     defaults: dict[str, Any] = dict(model=f"bert-{size}", task="classification", precision="float16")
     return RunConfig(**defaults | fields)
 
 
-def inference(config: RunConfig, rows: int) -> Call:
+def inference(config: RunConfig, rows: int) -> ShapedCall:
     task = Task(resolve(config))
 
     def predict(params: Any, batch: Any) -> Any:
         return task.module.apply({"params": params}, batch)
 
-    return Call(predict, (task.param_shapes(), task.batch_shapes(rows)))
+    return ShapedCall(predict, (task.param_shapes(), task.batch_shapes(rows)))
 
 
-def gradient(config: RunConfig, rows: int) -> Call:
+def gradient(config: RunConfig, rows: int) -> ShapedCall:
     task = Task(resolve(config))
-    return Call(jax.grad(task.loss), (task.param_shapes(), task.batch_shapes(rows)))
+    return ShapedCall(jax.grad(task.loss), (task.param_shapes(), task.batch_shapes(rows)))
 
 
-def lstm(width: int, steps: int, rows: int) -> Call:
-    """Inference by one float16 layer."""
+def lstm(width: int, steps: int, rows: int) -> ShapedCall:
+    """Return inference by one float16 layer."""
 
     def predict(params: Any, inputs: jax.Array) -> jax.Array:
         def step(state: tuple[jax.Array, jax.Array], projected: jax.Array) -> Any:
@@ -63,12 +63,12 @@ def lstm(width: int, steps: int, rows: int) -> Call:
 
     weight = jax.ShapeDtypeStruct((width, 4 * width), jnp.float16)
     inputs = jax.ShapeDtypeStruct((steps, rows, width), jnp.float16)
-    return Call(predict, ({"input": weight, "recurrent": weight}, inputs))
+    return ShapedCall(predict, ({"input": weight, "recurrent": weight}, inputs))
 
 
-def embedding_bags(table_rows: int, width: int, bags: int, lookups: int) -> Call:
-    """Sums of a float16 table's rows, as a recommender takes them."""
+def embedding_bags(table_rows: int, width: int, bags: int, lookups: int) -> ShapedCall:
+    """Return sums of a float16 table's rows, as a recommender takes them."""
     table = jax.ShapeDtypeStruct((table_rows, width), jnp.float16)
-    return Call(
+    return ShapedCall(
         lambda table, ids: table[ids].sum(1), (table, jax.ShapeDtypeStruct((bags, lookups), jnp.int32))
     )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import ipujax
-from ipujax.analysis.bench.table import Row, Table, chosen, progress
+from ipujax.analysis.bench.table import ResultTable, Row, chosen, progress
 from ipujax.analysis.roofline import roofline
 
 MIB = 2**20
@@ -19,7 +19,7 @@ _SRAM_BYTES = ipujax.system("bow").tiles * ipujax.system("bow").tile_bytes
 
 
 def textbook_speedup(weight_bytes: float) -> float:
-    """A100 time over IPU time, by a common illustration. Its constants are its own; some are not real."""
+    """Return A100 time over IPU time, by a common illustration. Some of its constants are not real."""
     ipu = 1.1 * 2 * weight_bytes / 350e12 + 50e-6 + max(weight_bytes - _SRAM_BYTES, 0) / 38.4e9
     refresh = weight_bytes / 1555e9 if weight_bytes > 40 * MIB else 0
     return max(2 * weight_bytes / 312e12, refresh) / ipu
@@ -30,7 +30,7 @@ def _layers(weights: list[jax.Array], x: jax.Array) -> jax.Array:
 
 
 def compare(weight_mib: int) -> Row:
-    """One vector through square float16 matrices of this size in all."""
+    """Model one vector's way through square float16 matrices of this size in all."""
     width = round(math.sqrt(weight_mib * MIB / 2 / LAYERS))
     matrix, vector = (jax.ShapeDtypeStruct((rows, width), jnp.float16) for rows in (width, 1))
     args = [matrix] * LAYERS, vector
@@ -59,8 +59,8 @@ def _plot(figure: Any, rows: list[Row]) -> None:
     figure.legend(loc="outside lower center", ncols=2)
 
 
-def run(parts: Sequence[str] = ()) -> list[Table]:
+def run(parts: Sequence[str] = ()) -> list[ResultTable]:
     rows = [compare(int(size)) for size in progress(chosen(parts, list(map(str, SIZES_MIB))), "residency")]
     title = f"One vector through {LAYERS} float16 matrices: a modeled Bow against a modeled A100"
     note = "A speed-up is the A100's time over the IPU's. What does not fit SRAM is streamed at each call."
-    return [Table("residency", title, sorted(rows, key=lambda row: row["weight_mib"]), note, _plot)]
+    return [ResultTable("residency", title, sorted(rows, key=lambda row: row["weight_mib"]), note, _plot)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import ipujax
-from ipujax.analysis.bench.table import Row, Table, chosen, progress
+from ipujax.analysis.bench.table import ResultTable, Row, chosen, progress
 from ipujax.analysis.validation.operations import Product
 
 SIDES = 1, 4, 8, 16
@@ -45,7 +45,7 @@ def compare(size: int, side: int, density: float) -> Row:
 
 
 def break_even(rows: list[Row], column: str) -> float | None:
-    """The highest density at which the speed-up is 1, if these rows, densest first, straddle one."""
+    """Return the highest density at which the speed-up is 1, if these rows, densest first, straddle one."""
     points = [(row[column], row["density"]) for row in rows if row[column] is not None]
     first = next((index for index, (speedup, _) in enumerate(points) if speedup >= 1), 0)
     if not first:
@@ -77,8 +77,8 @@ def _plot(figure: Any, rows: list[Row]) -> None:
     figure.legend(loc="outside lower center", ncols=len(SIDES))
 
 
-def run(parts: Sequence[str] = ()) -> list[Table]:
-    """`parts` are sides of blocks."""
+def run(parts: Sequence[str] = ()) -> list[ResultTable]:
+    """Compare sparse and dense products. The `parts` are sides of blocks."""
     sides = sorted(map(int, chosen(parts, list(map(str, SIDES)))))
     rows = [compare(*case) for case in progress(list(itertools.product(SIZES, sides, DENSITIES)), "sparse")]
     crossings = [
@@ -96,6 +96,6 @@ def run(parts: Sequence[str] = ()) -> list[Table]:
     )
     gaps = "Densities from 1/32 to 1/4 were measured. A dash means that sparse wins even at 1/4."
     return [
-        Table("sparse", title, rows, note, _plot),
-        Table("sparse-break-even", "The density below which sparse wins", crossings, gaps),
+        ResultTable("sparse", title, rows, note, _plot),
+        ResultTable("sparse-break-even", "The density below which sparse wins", crossings, gaps),
     ]

@@ -1,4 +1,4 @@
-"""`Table`: what every benchmark gives, and its CSV file and plot."""
+"""`ResultTable`: what every benchmark gives, and its CSV file and plot."""
 
 import csv
 import warnings
@@ -13,7 +13,7 @@ Row = dict[str, Any]
 T = TypeVar("T")
 
 
-class Table(NamedTuple):
+class ResultTable(NamedTuple):
     name: str  # of its files
     title: str  # says whether the figures are modeled or measured
     rows: list[Row]  # with equal keys, which carry the units; None where there is no figure
@@ -22,7 +22,7 @@ class Table(NamedTuple):
     printed: bool = True  # false for hundreds of rows that another table sums up
 
 
-def save(tables: Sequence[Table], folder: Path) -> list[Path]:
+def save(tables: Sequence[ResultTable], folder: Path) -> list[Path]:
     """Write `NAME.csv` for each table, and `NAME.png` for those with a plot. Returns the files."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = []
@@ -39,7 +39,7 @@ def save(tables: Sequence[Table], folder: Path) -> list[Path]:
     return paths + [draw(table, folder / f"{table.name}.png") for table in plotted]
 
 
-def draw(table: Table, path: Path) -> Path:
+def draw(table: ResultTable, path: Path) -> Path:
     from matplotlib.figure import Figure  # not pyplot, which would choose a display
 
     assert table.plot is not None
@@ -50,12 +50,12 @@ def draw(table: Table, path: Path) -> Path:
 
 
 def chosen(parts: Sequence[str], known: Collection[str]) -> list[str]:
-    """The parts of a benchmark that were asked for, or all of them."""
+    """Return the parts of a benchmark that were asked for, or all of them."""
     if unknown := [part for part in parts if part not in known]:
         raise ValueError(f"this benchmark has no part {unknown[0]!r}; its parts are {', '.join(known)}")
     return list(dict.fromkeys(parts or known))
 
 
 def progress(items: Iterable[T], label: str) -> Iterable[T]:
-    """A bar on a terminal, and nothing elsewhere."""
+    """Show a bar on a terminal, and nothing elsewhere."""
     return tqdm(items, label, leave=False, disable=None)

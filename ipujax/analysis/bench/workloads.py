@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import ipujax
 from ipujax.analysis.bench import networks
-from ipujax.analysis.bench.table import Row, Table, chosen, progress
+from ipujax.analysis.bench.table import ResultTable, Row, chosen, progress
 from ipujax.analysis.roofline import roofline
 from ipujax.train import RunConfig, decoding
 
 
 class _Case(NamedTuple):
     label: str
-    call: Callable[[], networks.Call]
+    call: Callable[[], networks.ShapedCall]
     system: str = "bow"
 
-    def planned(self) -> tuple[networks.Call, "ipujax.Report"]:
+    def planned(self) -> tuple[networks.ShapedCall, "ipujax.Report"]:
         call = self.call()
         step = ipujax.jit(call.fn, system=self.system, offload="auto", partials="float16")
         return call, step.report(*call.args)
@@ -28,9 +28,9 @@ class _Token(NamedTuple):
     label: str
     config: RunConfig
 
-    def planned(self) -> tuple[networks.Call, "ipujax.Report"]:
+    def planned(self) -> tuple[networks.ShapedCall, "ipujax.Report"]:
         work = decoding(self.config.replace(precision="float16", partials="float16", cache_length=256))
-        return networks.Call(work.fn, work.arguments()), work.report()
+        return networks.ShapedCall(work.fn, work.arguments()), work.report()
 
 
 def _tokens(title: str, model: str, system: str, rows: int, micro_batches: int) -> list[_Token]:
@@ -98,7 +98,7 @@ def _plot(figure: Any, rows: list[Row]) -> None:
     axes.invert_yaxis()
 
 
-def run(parts: Sequence[str] = ()) -> list[Table]:
+def run(parts: Sequence[str] = ()) -> list[ResultTable]:
     cases = [case for name in chosen(parts, WORKLOADS) for case in WORKLOADS[name]]
     title = "One float16 call on modeled Bows, against one modeled A100"
     note = (
@@ -106,4 +106,6 @@ def run(parts: Sequence[str] = ()) -> list[Table]:
         "its IPU time includes a call from the host. The IPU uses float16 partial sums. "
         "`mostly` is its largest cost, and a speed-up is the A100's time over its own."
     )
-    return [Table("workloads", title, [_row(case) for case in progress(cases, "workloads")], note, _plot)]
+    return [
+        ResultTable("workloads", title, [_row(case) for case in progress(cases, "workloads")], note, _plot)
+    ]

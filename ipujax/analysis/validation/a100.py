@@ -54,18 +54,18 @@ def arguments(name: str, side: int, indices: int, axis: int = 0) -> tuple[jax.Sh
     return ((square,) * 2, (square,) * 3, (square, picks), (square, picks, updates))[OPERATIONS.index(name)]
 
 
-class _Case(NamedTuple):
+class _Timing(NamedTuple):
     operation: str
     side: int
     seconds: float  # measured
     kernels: list[roofline.Kernel]
 
 
-def _case(row: Row) -> _Case:
+def _case(row: Row) -> _Timing:
     name, side = row.choice("op", OPERATIONS), row.count("side")
     axis = int(row.choice("axis", ("0", "1"))) if name.startswith("index") else 0
     args = arguments(name, side, row.count("indices") if name.startswith("index") else 0, axis)
-    return _Case(
+    return _Timing(
         name, side, row.positive("value"), roofline.kernels_of(function(name, axis), args, A100, False)
     )
 
@@ -90,11 +90,11 @@ def calibrate(folders: Iterable[Folder]) -> tuple[dict[str, float], dict[str, Er
     return constants, errors
 
 
-def _ratios(cases: list[_Case], device: Device) -> np.ndarray:
+def _ratios(cases: list[_Timing], device: Device) -> np.ndarray:
     return np.array([roofline.priced(case.kernels, device, False).seconds / case.seconds for case in cases])
 
 
-def _fit(cases: list[_Case]) -> dict[str, float]:
+def _fit(cases: list[_Timing]) -> dict[str, float]:
     starts = np.log(list(CONSTANTS.values()))
 
     def residuals(logs: np.ndarray) -> np.ndarray:

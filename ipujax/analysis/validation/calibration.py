@@ -14,11 +14,12 @@ from ipujax.analysis.validation import a100
 from ipujax.analysis.validation.cells import Folder
 from ipujax.analysis.validation.constants import CONSTANTS
 from ipujax.analysis.validation.errors import Errors
-from ipujax.analysis.validation.fitting import SPARSE_TABLE, Fitter, Planned
+from ipujax.analysis.validation.fitting import SPARSE_TABLE, CountedPlan, Fitter
 from ipujax.analysis.validation.measurements import TABLES, Case, read_cases
 from ipujax.analysis.validation.spreads import COVERAGE, fit_spreads
 from ipujax.hardware import FITTED
 from ipujax.report import trust
+from ipujax.transforms.trace_cache import shared_traces
 
 # In a fit a table of operations weighs 1, but for the one with known layouts and mature software.
 _TABLE_WEIGHTS = {"matmul": 4}
@@ -82,7 +83,8 @@ def calibrate(*folders: Folder, progress: bool = False) -> Calibration:
 def _calibrated(cases: Sequence[Case], progress: bool) -> Calibration:
     runs = dict.fromkeys(case.run for case in cases)
     shown = tqdm(runs, "planning", leave=False, disable=None if progress else True)
-    by_run = {run: Planned.of(run.plan()) for run in shown}
+    with shared_traces():
+        by_run = {run: CountedPlan.of(run.plan()) for run in shown}
     plans = [by_run[case.run] for case in cases]
 
     fitter, weights = Fitter(cases, plans), _weights(cases)

@@ -23,7 +23,7 @@ _STEPS = 300
 _PULL = 0.003  # of the start, against a mean absolute error in log time
 
 
-class Planned(NamedTuple):
+class CountedPlan(NamedTuple):
     """What fitting needs of one plan."""
 
     system: System
@@ -33,14 +33,14 @@ class Planned(NamedTuple):
     shares: dict[str, float]
 
     @classmethod
-    def of(cls, plan: Plan) -> "Planned":
+    def of(cls, plan: Plan) -> "CountedPlan":
         return cls(plan.system, plan.counts, plan.repeats, plan.fits, trust.time_shares(plan))
 
 
 class Fitter:
     """The counts of many plans, stacked so that one gradient covers them all."""
 
-    def __init__(self, cases: Sequence[Case], plans: Sequence[Planned]) -> None:
+    def __init__(self, cases: Sequence[Case], plans: Sequence[CountedPlan]) -> None:
         groups = collections.defaultdict(list)  # of like shapes, so that little of a stack is padding
         for row, plan in enumerate(plans):
             phases, ipus, _ = plan.counts.shape
@@ -90,7 +90,7 @@ class Fitter:
         return jax.lax.fori_loop(0, _STEPS, step, (logs, optimizer.init(logs)))[0]
 
 
-def _stacked(plans: Sequence[Planned]) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+def _stacked(plans: Sequence[CountedPlan]) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
     """Return counts and repeats padded to one shape, and each plan's rates as for a system with one host."""
     counts = np.zeros((len(plans), *np.max([plan.counts.shape for plan in plans], 0)), np.float32)
     repeats = np.zeros(counts.shape[:2], np.float32)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ipujax.analysis.validation import model_runs, operations, transformer_runs
 from ipujax.analysis.validation.cells import Folder, Row, read_rows
-from ipujax.analysis.validation.runs import Run, Timed
+from ipujax.analysis.validation.runs import RebuiltRun, Timed
 
 Rebuild = Callable[[Row], Timed | None]
 
@@ -35,7 +35,7 @@ class Case(NamedTuple):
     label: str
     family: str
     seconds: float
-    run: Run
+    run: RebuiltRun
 
     @property
     def is_model(self) -> bool:

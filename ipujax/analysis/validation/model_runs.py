@@ -16,7 +16,7 @@ from ipujax.analysis.validation.cells import Row
 from ipujax.analysis.validation.networks import dlrm, graphs, resnet, vision
 from ipujax.analysis.validation.networks.layers import Network
 from ipujax.analysis.validation.networks.transformer import activation_dtype
-from ipujax.analysis.validation.runs import DTYPES, Run, Timed, family_of, offload_of, pod_of
+from ipujax.analysis.validation.runs import DTYPES, RebuiltRun, Timed, family_of, offload_of, pod_of
 
 NETWORKS: dict[str, type[Network]] = {
     "cluster_gcn": graphs.ClusterGCN,
@@ -76,7 +76,7 @@ def open_model(row: Row) -> Timed:
         )
         args = params, jax.eval_shape(transform(system=system).init, like_state), network.batch(samples), key
     label = f"{row.name('id')} {network.title}, {task}, {rows} x {micro_batches} x {replicas}"
-    run = Run(system, transform, args, row.count("device_iterations"))
+    run = RebuiltRun(system, transform, args, row.count("device_iterations"))
     return Timed(label, network.title, _step_seconds(row, samples), run)
 
 
@@ -90,7 +90,7 @@ def _step_seconds(row: Row, samples: int) -> float:
     return samples * items / row.positive("value")
 
 
-def inference_run(row: Row) -> tuple[str, Run]:
+def inference_run(row: Row) -> tuple[str, RebuiltRun]:
     """Return a label and a call on one IPU. The host's copies are left out."""
     precision, rows = row.choice("dtype", DTYPES), row.count("batch")
     label = f"{row.name('model')}, {precision}, batch {rows}"
@@ -108,7 +108,7 @@ def inference_run(row: Row) -> tuple[str, Run]:
         memory_proportion=row.proportions("memory_proportion") if row.has("memory_proportion") else None,
     )
     io_tiles = row.count("io_tiles", 0) if row.has("io_tiles") else 0
-    return label, Run(row.system(io_tiles=io_tiles), transform, args)
+    return label, RebuiltRun(row.system(io_tiles=io_tiles), transform, args)
 
 
 def inference(row: Row) -> Timed:
@@ -129,7 +129,7 @@ def end_to_end(row: Row) -> Timed | None:
     return Timed(label, family_of(row), samples / row.positive("value"), run)
 
 
-def _trained_resnet(row: Row) -> tuple[Run, int]:
+def _trained_resnet(row: Row) -> tuple[RebuiltRun, int]:
     """Return one update and its images. As in the runs, the stages share an IPU and are recomputed."""
     rows, micro_batches, replicas = map(row.count, ("micro_batch", "grad_accum", "replicas"))
     loss, variables = resnet.training_loss(_stage_ends(row))
@@ -152,7 +152,7 @@ def _trained_resnet(row: Row) -> tuple[Run, int]:
     args = params, variables["batch_stats"], jax.eval_shape(optimizer.init, params), batch
     # TensorFlow stays on the IPUs for many updates.
     is_looped = row.has("framework") and row.text("framework").startswith("TF")
-    return Run(pod_of(row), transform, args, math.inf if is_looped else 1), images
+    return RebuiltRun(pod_of(row), transform, args, math.inf if is_looped else 1), images
 
 
 def _stage_ends(row: Row) -> tuple[int, ...]:
@@ -204,5 +204,5 @@ def mlp(row: Row) -> Timed | None:
     batch = ShapeDtypeStruct((samples, widths[0]), "float32"), ShapeDtypeStruct((samples,), "int32")
     args = params, jax.eval_shape(optimizer.init, params), batch
     label = f"MLP, state in {row.text('optimizer_state')}, sharded: {sharded}"
-    run = Run(ipujax.system("gc200", ipus=replicas), transform, args)
+    run = RebuiltRun(ipujax.system("gc200", ipus=replicas), transform, args)
     return Timed(label, "MLP", samples / row.positive("value"), run)

@@ -10,7 +10,7 @@ import numpy as np
 
 import ipujax
 from ipujax.analysis.validation.cells import Row
-from ipujax.analysis.validation.runs import DTYPES, Run, Timed, pod_of
+from ipujax.analysis.validation.runs import DTYPES, RebuiltRun, Timed, pod_of
 
 _MOST_CELLS = 2**28  # of a mask, which takes a byte for each
 _INDEXING_FOLDS = 4  # one benchmark has all the gathers, so they are left out by the table's length
@@ -29,10 +29,10 @@ class Product(NamedTuple):
     def __str__(self) -> str:
         return f"{self.dtype} {self.m}x{self.k}x{self.n} on {self.system.name}"
 
-    def dense(self) -> Run:
+    def dense(self) -> RebuiltRun:
         return self._run(jnp.matmul, (self.m, self.k))
 
-    def sparse(self, side: int, density: float) -> Run:
+    def sparse(self, side: int, density: float) -> RebuiltRun:
         """Return the product with a random share of the left operand's blocks."""
         pattern = self.m // side, self.k // side, density
 
@@ -41,9 +41,9 @@ class Product(NamedTuple):
 
         return self._run(product, (int(np.count_nonzero(_random_mask(*pattern))), side, side))
 
-    def _run(self, fn: Any, left: tuple[int, ...]) -> Run:
+    def _run(self, fn: Any, left: tuple[int, ...]) -> RebuiltRun:
         args = tuple(jax.ShapeDtypeStruct(shape, self.dtype) for shape in (left, (self.k, self.n)))
-        return Run(self.system, functools.partial(ipujax.jit, fn, partials=self.partials), args)
+        return RebuiltRun(self.system, functools.partial(ipujax.jit, fn, partials=self.partials), args)
 
 
 @functools.lru_cache(1)  # masks are large, and neighbouring runs share one
@@ -101,7 +101,7 @@ def gather_scatter(row: Row) -> Timed:
     inputs, width, outputs = map(row.count, ("num_inputs", "num_features", "num_outputs"))
     fn = _take if operation == "gather" else functools.partial(jax.ops.segment_sum, num_segments=outputs)
     indices = jax.ShapeDtypeStruct((outputs if operation == "gather" else inputs,), jnp.int32)
-    run = Run(
+    run = RebuiltRun(
         row.system(),
         functools.partial(ipujax.jit, fn),
         (jax.ShapeDtypeStruct((inputs, width), "float32"), indices),
@@ -111,7 +111,7 @@ def gather_scatter(row: Row) -> Timed:
     return Timed(f"{operation} {inputs}x{width} to {outputs}", family, seconds, run)
 
 
-def chained_products(row: Row) -> tuple[str, Run]:
+def chained_products(row: Row) -> tuple[str, RebuiltRun]:
     """Return a label and a product of matrices from left to right, whose partial sums have their type."""
     listed = re.findall(r"\[(\d+),(\d+)\]", row.text("config_extra"))
     shapes = [tuple(map(int, pair)) for pair in listed] or [
@@ -121,4 +121,6 @@ def chained_products(row: Row) -> tuple[str, Run]:
     dtype = DTYPES[precision]
     transform = functools.partial(ipujax.jit, lambda *xs: functools.reduce(jnp.matmul, xs), partials=dtype)
     label = f"{precision} {' @ '.join(f'{rows}x{columns}' for rows, columns in shapes)}"
-    return label, Run(pod_of(row), transform, tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+    return label, RebuiltRun(
+        pod_of(row), transform, tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
+    )

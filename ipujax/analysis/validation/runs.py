@@ -1,4 +1,4 @@
-"""`Run`, a program that can be planned, and `Timed`, a run with the time that it took on real IPUs."""
+"""`RebuiltRun`, a program that can be planned, and `Timed`, a run with the time that it took on real IPUs."""
 
 import dataclasses
 import re
@@ -14,7 +14,7 @@ DTYPES = {"fp8": "float8_e4m3fnuz", "fp16": "float16", "fp32": "float32"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Run:
+class RebuiltRun:
     """A transformed function that still lacks its system, and the shapes of its arguments."""
 
     system: ipujax.System
@@ -34,7 +34,7 @@ class Timed(NamedTuple):
     label: str
     family: str  # validation leaves out all the rows of one family, whatever their table
     seconds: float  # measured
-    run: Run
+    run: RebuiltRun
 
 
 def family_of(row: Row) -> str:

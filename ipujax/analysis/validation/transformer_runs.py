@@ -10,7 +10,7 @@ import ipujax
 from ipujax.analysis.validation.cells import Row
 from ipujax.analysis.validation.networks import transformer_programs as programs
 from ipujax.analysis.validation.networks.transformer import Settings, Transformer
-from ipujax.analysis.validation.runs import DTYPES, Run, Timed, family_of, offload_of, pod_of
+from ipujax.analysis.validation.runs import DTYPES, RebuiltRun, Timed, family_of, offload_of, pod_of
 
 _PRETRAINING = Settings(checkpoint=True, norm_after=True, fused_qkv=True, mask="padding", dropout=True)
 _cross_entropy = optax.softmax_cross_entropy_with_integer_labels
@@ -34,7 +34,7 @@ def pipelined(row: Row) -> Timed:
     return Timed(label, family_of(row), sequences / row.positive("value"), run)
 
 
-def packed_bert(row: Row) -> tuple[Run, float] | None:
+def packed_bert(row: Row) -> tuple[RebuiltRun, float] | None:
     """Return one update and its sequences, or None unless the row says how many fill a pack."""
     if not row.has("avg_seq_per_pack"):
         return None
@@ -67,7 +67,7 @@ def decoding(row: Row) -> Timed:
     """Rebuild a decoder whose `value` is in milliseconds a token."""
     layers, rows, length = row.counts("layers_per_ipu", 0), row.count("batch"), row.count("cache_len")
     fn, args = programs.cached_decoder(_served(row), layers, rows, length)
-    run = Run(row.system(ipus=len(layers)), functools.partial(ipujax.jit, fn), args)
+    run = RebuiltRun(row.system(ipus=len(layers)), functools.partial(ipujax.jit, fn), args)
     label = f"{row.name('model')}, batch {rows}, on {run.system.name}"
     return Timed(label, family_of(row), length * row.positive("value") / 1e3, run)
 
@@ -100,11 +100,14 @@ def streamed(row: Row) -> Timed:
         args = params, jax.eval_shape(optimizer.init, wide), tokens
     label = f"{row.name('model')}, {task}, {shards} shards"
     return Timed(
-        label, "Streamed decoders", row.positive("value"), Run(row.system(ipus=shards), transform, args)
+        label,
+        "Streamed decoders",
+        row.positive("value"),
+        RebuiltRun(row.system(ipus=shards), transform, args),
     )
 
 
-def nanogpt(row: Row) -> Run:
+def nanogpt(row: Row) -> RebuiltRun:
     """Rebuild one float32 AdamW update, without accumulation, recomputation or sharding."""
     model, length = _trained(row, Settings())._replace(dtype="float32"), row.count("seq_len")
     logits, params = programs.language_model(model, row.count("layers"), tied_places=length)
@@ -118,7 +121,9 @@ def nanogpt(row: Row) -> Run:
         shard_optimizer=False,
         memory_proportion=row.proportions("amp"),
     )
-    return Run(pod_of(row), transform, (params, jax.eval_shape(optimizer.init, params), (tokens, tokens)))
+    return RebuiltRun(
+        pod_of(row), transform, (params, jax.eval_shape(optimizer.init, params), (tokens, tokens))
+    )
 
 
 def _training(
@@ -129,7 +134,7 @@ def _training(
     offload: str | None,
     memory_proportion: Any,
     state_dtype: str = "float32",
-) -> tuple[Run, int]:
+) -> tuple[RebuiltRun, int]:
     """Return one update and its sequences. The `counts` are of rows, micro-batches and replicas."""
     rows, micro_batches, replicas = counts
     sequences = rows * micro_batches * replicas
@@ -145,7 +150,7 @@ def _training(
     )
     state = jax.eval_shape(optimizer.init, program.parameters(state_dtype))
     args = program.parameters("float16"), state, program.batch(sequences), jax.random.key(0)
-    return Run(system, transform, args), sequences
+    return RebuiltRun(system, transform, args), sequences
 
 
 def _trained(row: Row, settings: Settings) -> Transformer:

@@ -15,7 +15,7 @@ from ipujax.options import Options
 from ipujax.plan.pipeline.masking import without_weightless_cotangents
 from ipujax.plan.pipeline.pinned import PinnedPlan
 from ipujax.plan.pipeline.update import Update
-from ipujax.plan.sharding.links import Network
+from ipujax.plan.sharding.factor_graph import FactorGraph
 from ipujax.plan.sharding.meshing import Meshing, decided, described
 from ipujax.plan.sharding.propagation import Propagation, spread_from
 from ipujax.plan.sharding.rewriting import rewritten
@@ -85,11 +85,11 @@ class LocalFunction:
         whole = self._whole
         flat = whole.flattened([None] * len(whole.cut_points), self.is_training, self._annotated)
         weights = flat.inputs[: len(whole.parts)]
-        network = self._network(whole, flat)
+        factor_graph = self._factor_graph(whole, flat)
         if pinned and pinned.meshing.mesh:
-            meshing, cuts = pinned.followed(network)
+            meshing, cuts = pinned.followed(factor_graph)
         else:
-            meshing, cuts = decided(network, self._annotated, options, weights)
+            meshing, cuts = decided(factor_graph, self._annotated, options, weights)
         inputs = list(meshing.inputs)
         for part in with_scans_cut(whole, between_layers(whole)).parts:
             if part.rows:  # stages take rows of it
@@ -97,13 +97,13 @@ class LocalFunction:
         self._first = flat, cuts
         return dataclasses.replace(meshing, inputs=tuple(inputs))
 
-    def _network(self, top_level: TopLevelGraph, flat: Graph) -> Network:
+    def _factor_graph(self, top_level: TopLevelGraph, flat: Graph) -> FactorGraph:
         """New state is tied to the old, and a gradient to its parameter."""
         parts = len(top_level.parts)
         results = len(top_level.graph.outputs) - self._states
         ties = [*zip(flat.inputs[parts:], flat.outputs[results : results + self._states])]
         ties += zip(flat.inputs, flat.outputs[results + self._states :])
-        return Network(flat, self._options.system, ties)
+        return FactorGraph(flat, self._options.system, ties)
 
     def _sharded(self, top_level: TopLevelGraph, flat: Graph) -> Graph:
         meshing, parts = self.meshing, len(top_level.parts)
@@ -120,7 +120,7 @@ class LocalFunction:
                 value: tuple(cut and own for cut, own in zip(meshing.wide_cuts[number], final[value]))
                 for value, number in zip(flat.inputs, numbers)
             }
-            cuts = spread_from(self._network(top_level, flat), wide, final)
+            cuts = spread_from(self._factor_graph(top_level, flat), wide, final)
         outputs: list[Sharding | None] = [None] * (len(top_level.graph.outputs) - self._states)
         outputs += inputs[parts : parts + self._states]
         if self.is_training:
@@ -145,7 +145,7 @@ def _sharded_update(
     new_state = graph.outputs[update.leaves :]
     kept = {new: old for old, new in zip(update.state, new_state) if old.shape == new.shape}
     given = {value: sharding.cuts for value, sharding in zip(graph.inputs, (*weights, *gradients))}
-    cuts = spread_from(Network(graph, system, kept.items()), given, {})
+    cuts = spread_from(FactorGraph(graph, system, kept.items()), given, {})
     others = [Sharding(value.shape, cuts.cuts(value)) for value in graph.inputs[2 * update.leaves :]]
     state = [old if new.shape == old.shape else None for old, new in zip(others[:-1], new_state)]
     state += [None] * (len(new_state) - len(state))

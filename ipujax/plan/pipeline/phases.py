@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value
-from ipujax.graph.mesh import Axes, Cut, Sharding, ipus_along
+from ipujax.graph.mesh import Axes, DimSharding, Sharding, ipus_along
 from ipujax.graph.top_level import CutPoint
 from ipujax.hardware import System
 from ipujax.ops.dimensions import can_be_cut
@@ -70,7 +70,7 @@ def _parked_sharding(value: Value, mesh: Axes) -> Sharding:
     if not axes or not free or held.partial or not can_be_cut(value):
         return held
     dim = max(free, key=lambda dim: (held.shape[dim] % ipus_along(axes) == 0, held.shape[dim]))
-    return held.with_cut(dim, Cut.of(axes, held.shape[dim]))
+    return held.with_cut(dim, DimSharding.of(axes, held.shape[dim]))
 
 
 def _with_copies(task: SectionSpec, mesh: Axes) -> SectionSpec:

@@ -10,7 +10,7 @@ from ipujax.graph.mesh import Sharding
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.ports import Parameter, Port, State
 from ipujax.plan.sections import Holding
-from ipujax.plan.sharding.links import Network
+from ipujax.plan.sharding.factor_graph import FactorGraph
 from ipujax.plan.sharding.meshing import Meshing
 from ipujax.plan.sharding.propagation import Propagation, spread_from
 from ipujax.plan.stages.assignment import Dataflow
@@ -47,17 +47,19 @@ class PinnedPlan(NamedTuple):
             raise ValueError("like: the two functions do not use their weights and state in the same order")
         return starts
 
-    def followed(self, network: Network) -> tuple[Meshing, Propagation]:
+    def followed(self, factor_graph: FactorGraph) -> tuple[Meshing, Propagation]:
         """The same mesh and cuts, for the other function's inputs."""
         leaves = 1 + max((part.leaf for part in self.pipeline.parts), default=-1)
         numbers = {
             _path(self.pipeline.values[port]): port.leaf + leaves * isinstance(port, State)
             for port in self._kept_ports()
         }
-        inputs = network.graph.inputs
+        inputs = factor_graph.graph.inputs
         known = {value: numbers[_path(value)] for value in inputs if _path(value) in numbers}
         wide = {value: self.meshing.wide_cuts[number] for value, number in known.items()}
-        cuts = spread_from(network, wide, {value: self.meshing.inputs[n].cuts for value, n in known.items()})
+        cuts = spread_from(
+            factor_graph, wide, {value: self.meshing.inputs[n].cuts for value, n in known.items()}
+        )
         meshing = dataclasses.replace(
             self.meshing,
             inputs=tuple(Sharding(value.shape, cuts.cuts(value)) for value in inputs),

@@ -1,6 +1,6 @@
 """Choose the cuts of `shards=n`: every large matrix is cut, in the way that sends the fewest bytes.
 
-Dimensions that links tie together form a class, such as the heads of one attention or the hidden width of
+Dimensions that edges tie together form a class, such as the heads of one attention or the hidden width of
 a whole model. Cutting a class needs a collective only where it is summed over, or where an operation needs
 it whole. No two classes of one operation can both be cut, so the choice is an independent set of most gain.
 """
@@ -13,10 +13,10 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from ipujax.graph.ir import Value, total_bytes
-from ipujax.graph.mesh import Axes, Cut, Cuts, ipus_along
+from ipujax.graph.mesh import Axes, DimSharding, DimShardings, ipus_along
 from ipujax.ops import shows_operand, weight_operands
 from ipujax.ops.dimensions import can_be_cut
-from ipujax.plan.sharding.links import Link, Network
+from ipujax.plan.sharding.factor_graph import FactorEdge, FactorGraph
 from ipujax.plan.sharding.propagation import Propagation
 
 Dim = tuple[Value, int]
@@ -28,48 +28,50 @@ _ALONE = 3  # times the bytes of its activations: what a matrix would send if it
 
 def chosen_cuts(
     propagation: Propagation, axes: Axes, weights: Collection[Value], large_bytes: int
-) -> tuple[dict[Value, Cuts], dict[Value, Cuts]]:
-    """Seeds that spread through the graph, and seeds for the large tensors that those leave whole.
+) -> tuple[dict[Value, DimShardings], dict[Value, DimShardings]]:
+    """Return seeds that spread through the graph, and seeds for the large tensors that those leave whole.
 
     Any input or output of `large_bytes` is cut, even if it is not among the `weights`.
     """
-    network = propagation.network
+    factor_graph = propagation.factor_graph
     wanting = {
         value: gain_bytes
-        for value, gain_bytes in _large_tensors(network, weights, large_bytes).items()
+        for value, gain_bytes in _large_tensors(factor_graph, weights, large_bytes).items()
         if not propagation.uses(value, axes)
     }
-    classes = _Classes(network)
+    classes = _Classes(factor_graph)
     chosen = _best_set(*_candidates(propagation, classes, wanting, axes))
     wide, alone = {}, {}
     for value in wanting:
         roots = [classes.root((value, dim)) for dim in range(len(value.shape))]
         if not chosen.isdisjoint(roots):
             wide[value] = tuple(
-                Cut.of(axes, classes.units(root)) if root in chosen else None for root in roots
+                DimSharding.of(axes, classes.units(root)) if root in chosen else None for root in roots
             )
         else:
             alone[value] = _by_itself(value, propagation.cuts(value), classes, axes)
     return wide, alone
 
 
-def _by_itself(value: Value, given: Cuts, classes: "_Classes", axes: Axes) -> Cuts:
+def _by_itself(value: Value, given: DimShardings, classes: "_Classes", axes: Axes) -> DimShardings:
     """Cut a tensor's columns, unless they are too few."""
     free = [
         dim for dim, cut in enumerate(given) if not cut and classes.root((value, dim)) not in classes.scanned
     ]
     best = max(free, key=lambda dim: (min(value.shape[dim], 8 * ipus_along(axes)), dim), default=None)
-    return tuple(Cut.of(axes, size) if dim == best else None for dim, size in enumerate(value.shape))
+    return tuple(DimSharding.of(axes, size) if dim == best else None for dim, size in enumerate(value.shape))
 
 
-def _large_tensors(network: Network, weights: Collection[Value], large_bytes: int) -> dict[Value, int]:
-    """Each with the bytes that cutting it with a class would save."""
+def _large_tensors(
+    factor_graph: FactorGraph, weights: Collection[Value], large_bytes: int
+) -> dict[Value, int]:
+    """Return the tensors to cut, each with the bytes that cutting it with a class would save."""
     gains = collections.Counter[Value]()
     matrices: dict[Value, int] = {}
-    for link, weight, shown in _uses(network, weights):
-        others = sum(value.nbytes for value, _ in link.ends if value is not shown)
-        gains[weight] += _ALONE * link.runs * others
-        if link.is_product:
+    for edge, weight, shown in _uses(factor_graph, weights):
+        others = sum(value.nbytes for value, _ in edge.ends if value is not shown)
+        gains[weight] += _ALONE * edge.runs * others
+        if edge.is_product:
             matrices[weight] = shown.size
     least_matrix = _SMALL_MATRIX * statistics.median(matrices.values() or [0])
     least_table = _SMALL_TABLE * max(matrices.values(), default=0)
@@ -78,19 +80,21 @@ def _large_tensors(network: Network, weights: Collection[Value], large_bytes: in
         for weight, gain_bytes in gains.items()
         if (matrices[weight] >= least_matrix if weight in matrices else weight.size >= least_table)
     }
-    graph = network.graph
-    edges = [value for value in (*graph.inputs, *graph.outputs) if can_be_cut(value) and value.data is None]
+    graph = factor_graph.graph
+    boundary = [
+        value for value in (*graph.inputs, *graph.outputs) if can_be_cut(value) and value.data is None
+    ]
     if not large:
-        large_bytes = min(large_bytes, max((value.nbytes for value in edges), default=0))
-    return {value: value.nbytes for value in edges if value.nbytes >= large_bytes} | large
+        large_bytes = min(large_bytes, max((value.nbytes for value in boundary), default=0))
+    return {value: value.nbytes for value in boundary if value.nbytes >= large_bytes} | large
 
 
-def _uses(network: Network, weights: Collection[Value]) -> Iterator[tuple[Link, Value, Value]]:
-    """Each product and lookup of a weight: its link, the weight, and the view or cast of it that is read."""
+def _uses(factor_graph: FactorGraph, weights: Collection[Value]) -> Iterator[tuple[FactorEdge, Value, Value]]:
+    """Yield each product and lookup of a weight: its edge, the weight, and the view or cast that it reads."""
     behind = {weight: weight for weight in weights if can_be_cut(weight)}
-    for link in network.links.values():
-        values = [value for value, _ in link.ends]
-        node = link.node
+    for edge in factor_graph.edges.values():
+        values = [value for value, _ in edge.ends]
+        node = edge.node
         if node is None:
             if values[0] in behind:
                 behind.update((value, behind[values[0]]) for value in values if value not in behind)
@@ -98,25 +102,25 @@ def _uses(network: Network, weights: Collection[Value]) -> Iterator[tuple[Link, 
             read = [value for value in operands if value in behind]
             if read:
                 shown = max(reversed(read), key=lambda value: value.size)
-                yield link, behind[shown], shown
+                yield edge, behind[shown], shown
         elif shows_operand(node) and values[0] in behind:
             behind.update(dict.fromkeys(node.outputs, behind[node.inputs[0]]))
 
 
 class _Classes:
-    """Union and find. A class has as many units as divide all of its dimensions."""
+    """The classes of tied dimensions, by union and find. A class has as many units as divide them all."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, factor_graph: FactorGraph) -> None:
         self._parents: dict[Dim, Dim] = {}
         self._units: dict[Dim, int] = {}
-        for link in network.links.values():
+        for edge in factor_graph.edges.values():
             firsts: dict[int, Dim] = {}
-            for value, factors in link.ends:
+            for value, factors in edge.ends:
                 for dim, factor in enumerate(factors):
                     if factor is not None and value.shape[dim] > 1:
                         self._join(firsts.setdefault(factor, (value, dim)), (value, dim))
         # A scan takes one row at a time, so it would gather a stack that was cut by rows.
-        self.scanned = {self.root((stack, 0)) for stack in network.stacks}
+        self.scanned = {self.root((stack, 0)) for stack in factor_graph.stacks}
 
     def root(self, dim: Dim) -> Dim:
         root = dim
@@ -140,40 +144,45 @@ class _Classes:
 def _candidates(
     propagation: Propagation, classes: _Classes, wanting: dict[Value, int], axes: Axes
 ) -> tuple[dict[Dim, float], set[frozenset[Dim]]]:
-    """The classes that gain, and the groups of them that exclude each other."""
+    """Return the classes that gain, and the groups of them that exclude each other."""
     gains: dict[Dim, float] = collections.defaultdict(float)
     for value, gain_bytes in wanting.items():
         for root in (classes.root((value, dim)) for dim in range(len(value.shape))):
             units = classes.units(root)
             if units > 1:
-                gains[root] += gain_bytes * (1 - Cut.of(axes, units).length(units) / units)
-    for root in (*classes.scanned, *_too_coarse(propagation.network, classes, wanting, ipus_along(axes))):
+                gains[root] += gain_bytes * (1 - DimSharding.of(axes, units).length(units) / units)
+    for root in (
+        *classes.scanned,
+        *_too_coarse(propagation.factor_graph, classes, wanting, ipus_along(axes)),
+    ):
         gains[root] = -math.inf
     groups = set()
-    for link in propagation.network.links.values():
+    for edge in propagation.factor_graph.edges.values():
         factors_of: dict[Dim, set[int]] = collections.defaultdict(set)
-        for number, (value, factors) in enumerate(link.ends):
+        for number, (value, factors) in enumerate(edge.ends):
             roots = [classes.root((value, dim)) for dim in range(len(factors))]
             for root, factor in zip(roots, factors):
                 if root not in gains:
                     continue
-                if roots.count(root) > 1 or propagation.uses(link, axes):
+                if roots.count(root) > 1 or propagation.uses(edge, axes):
                     gains[root] = -math.inf
                 if factor is not None:
                     factors_of[root].add(factor)
-                elif number < len(link.operands):  # it would be gathered
-                    gains[root] -= link.runs * value.nbytes
+                elif number < len(edge.operands):  # it would be gathered
+                    gains[root] -= edge.runs * value.nbytes
             groups.add(frozenset(gains.keys() & roots))
         for root, own in factors_of.items():
             if len(own) > 1:
                 gains[root] = -math.inf
-            elif not own.isdisjoint(link.reduced):
-                gains[root] -= 2 * link.runs * link.results[0][0].nbytes
+            elif not own.isdisjoint(edge.reduced):
+                gains[root] -= 2 * edge.runs * edge.results[0][0].nbytes
         groups.add(frozenset(factors_of))
     return {root: gain for root, gain in gains.items() if gain > 0}, groups
 
 
-def _too_coarse(network: Network, classes: _Classes, weights: Collection[Value], ipus: int) -> list[Dim]:
+def _too_coarse(
+    factor_graph: FactorGraph, classes: _Classes, weights: Collection[Value], ipus: int
+) -> list[Dim]:
     """Return the classes with so few units that each IPU holds less if their weights are cut by themselves.
 
     Their activations are then whole on every IPU, so the weights must save more than all of those take.
@@ -186,7 +195,7 @@ def _too_coarse(network: Network, classes: _Classes, weights: Collection[Value],
     # Views, casts, gradients and rows of the weights shrink with them.
     shapes = {tuple(sorted(weight.shape[first:])) for weight in weights for first in (0, 1)}
     activation_bytes = collections.Counter[Dim]()
-    for value in network.touching if weights_in else ():
+    for value in factor_graph.touching if weights_in else ():
         for root in weights_in.keys() & (classes.root((value, dim)) for dim in range(len(value.shape))):
             if tuple(sorted(value.shape)) not in shapes:
                 activation_bytes[root] += value.nbytes

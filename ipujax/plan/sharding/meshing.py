@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ipujax.graph.ir import Graph, Value
-from ipujax.graph.mesh import Axes, Axis, Cuts, Sharding, ipus_along
+from ipujax.graph.mesh import Axes, Axis, DimShardings, Sharding, ipus_along
 from ipujax.options import Options
 from ipujax.plan.sharding.choice import chosen_cuts
-from ipujax.plan.sharding.links import Network
+from ipujax.plan.sharding.factor_graph import FactorGraph
 from ipujax.plan.sharding.propagation import Propagation
 from ipujax.plan.sharding.resharding import sharding_of
 from ipujax.plan.sharding.rewriting import rewritten
@@ -21,7 +21,9 @@ class Meshing:
     mesh: Axes = ()  # the IPUs of one stage
     data_axes: Axes = ()  # those of its axes that cut only the batch
     inputs: tuple[Sharding, ...] = ()
-    wide_cuts: tuple[Cuts, ...] = ()  # of each input: those of its cuts that spread beyond its own layer
+    wide_cuts: tuple[
+        DimShardings, ...
+    ] = ()  # of each input: those of its cuts that spread beyond its own layer
     outputs: tuple[Sharding, ...] = ()  # of a call
 
     @property
@@ -38,25 +40,25 @@ def described(mesh: Axes) -> str:
 
 
 def sharded_call(graph: Graph, annotated: Axes, options: Options) -> tuple[Meshing, Graph]:
-    """The results stay cut as they are made, and the host joins them."""
+    """Shard the graph of one call. Its results stay cut as they are made, and the host joins them."""
     if not annotated and options.shards == 1:
         return Meshing(), graph
-    meshing, cuts = decided(Network(graph, options.system), annotated, options)
+    meshing, cuts = decided(FactorGraph(graph, options.system), annotated, options)
     local = rewritten(graph, cuts, meshing.inputs, [None] * len(graph.outputs), options.partials)
     return dataclasses.replace(meshing, outputs=tuple(map(sharding_of, local.outputs))), local
 
 
 def decided(
-    network: Network, annotated: Axes, options: Options, weights: Collection[Value] | None = None
+    factor_graph: FactorGraph, annotated: Axes, options: Options, weights: Collection[Value] | None = None
 ) -> tuple[Meshing, Propagation]:
     """Follow the annotations, and then `shards`. Under `jit` nothing says which inputs are `weights`."""
-    graph = network.graph
-    propagation = Propagation(network)
+    graph = factor_graph.graph
+    propagation = Propagation(factor_graph)
     propagation.spread()
     data_axes = tuple(axis for axis in annotated if _cuts_only_the_batch(axis, propagation, weights))
     tensor_axes = tuple(axis for axis in annotated if axis not in data_axes)
     mesh = annotated
-    alone: dict[Value, Cuts] = {}
+    alone: dict[Value, DimShardings] = {}
     if options.shards > 1:
         if not tensor_axes:
             tensor_axes = (
@@ -83,17 +85,17 @@ def decided(
 
 
 def _cuts_only_the_batch(axis: Axis, propagation: Propagation, weights: Collection[Value] | None) -> bool:
-    """Failing `weights`, the batch is what leads the arguments, and the results of the forward layers."""
-    graph: Graph = propagation.network.graph
+    """Return whether an axis cuts no weight or, if none is known, only the rows of arguments and layers."""
+    graph: Graph = propagation.factor_graph.graph
     if weights is not None:
         return not any(_dims_cut_by(axis, propagation.cuts(weight)) for weight in weights)
     dims = {dim for value in graph.inputs for dim in _dims_cut_by(axis, propagation.cuts(value))}
-    for link, cuts in propagation.of_links.items():
-        is_forward_layer = link.is_layer and link.node and not link.node.scope.transposed
+    for edge, cuts in propagation.of_edges.items():
+        is_forward_layer = edge.is_layer and edge.node and not edge.node.scope.transposed
         if is_forward_layer and any(axis in cut.axes for cut in cuts.values()):
-            dims.update(_dims_cut_by(axis, propagation.sharding(link, link.results[0]).cuts) or [-1])
+            dims.update(_dims_cut_by(axis, propagation.sharding(edge, edge.results[0]).cuts) or [-1])
     return dims == {0}
 
 
-def _dims_cut_by(axis: Axis, cuts: Cuts) -> list[int]:
+def _dims_cut_by(axis: Axis, cuts: DimShardings) -> list[int]:
     return [dim for dim, cut in enumerate(cuts) if cut and axis in cut.axes]

@@ -57,7 +57,7 @@ def _counted_from(index: Any, shape: tuple[int, ...], dim: int, dtype: Any) -> j
 
 
 def _random_bits(out: Resharder, node: Node, local: Node) -> Value:
-    """An IPU makes only its own bits. The emulator takes them from the whole, so no mesh changes them."""
+    """Make one IPU's random bits. The emulator takes them from the whole, so no mesh changes them."""
     cuts = sharding_of(local.outputs[0]).cuts
 
     def own_bits(key: Any) -> jax.Array:
@@ -77,7 +77,7 @@ def _permute_rows(out: Resharder, node: Node, local: Node) -> Value:
 
 
 def _starts(out: Resharder, node: Node, table: Value) -> tuple[list[Value], tuple[int, ...]]:
-    """The shard's index for each column of the indices that chooses among cut rows, and those columns."""
+    """Return the shard's index for each column of the indices that picks cut rows, and those columns."""
     lookup = Lookup.of(node)
     cuts = sharding_of(table).cuts
     chosen = {column: cuts[dim] for column, dim in enumerate(lookup.indexed_axes) if dim in lookup.row_axes}
@@ -91,7 +91,7 @@ def _last_starts(lookup: Lookup) -> tuple[int, ...]:
 
 
 def _gather(out: Resharder, node: Node, local: Node) -> Value:
-    """If a table's rows are cut, an IPU serves the indices of its own, and gives zeros for the others."""
+    """Look up the rows that this IPU holds, and give zeros for the others."""
     table, indices = local.inputs
     shards, columns = _starts(out, node, table)
     if not columns:
@@ -114,7 +114,7 @@ def _gather(out: Resharder, node: Node, local: Node) -> Value:
 
 
 def _scatter(out: Resharder, node: Node, local: Node) -> Value:
-    """Likewise an IPU drops the updates of others' rows."""
+    """Update the rows that this IPU holds, and drop the other updates."""
     table, indices, updates = local.inputs
     shards, columns = _starts(out, node, table)
     params = dict(local.params)
@@ -133,7 +133,7 @@ def _scatter(out: Resharder, node: Node, local: Node) -> Value:
 
 
 def _own_indices(indices: Any, *given: Any) -> jax.Array:
-    """Counted from the shard's first row. One outside the table is clipped, or else stays outside."""
+    """Count indices from the shard's first row. One outside the table is clipped, or else stays outside."""
     *shards, columns, lengths, lasts, stays_outside = given
     indices = indices.astype(jnp.int32)
     clipped = jax.lax.clamp(np.int32(0), indices, jnp.broadcast_to(np.int32(lasts), indices.shape))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ipujax.graph.build import Flattener
 from ipujax.graph.ir import Builtin, Node, Value
-from ipujax.graph.mesh import Axes, Cut, Sharding, ipus_along
+from ipujax.graph.mesh import Axes, DimSharding, Sharding, ipus_along
 from ipujax.ops import across
 from ipujax.plan.tiles.exchanges import Level
 
@@ -17,7 +17,7 @@ _UNUSED_UID = 2**24 - 1  # a loop is known by its uid, so what is added beside o
 
 
 def shard_of(value: Value, sharding: Sharding) -> Value:
-    """A new value with the type of one IPU's part."""
+    """Return a new value with the type of one IPU's part."""
     if not sharding.partial and not any(sharding.cuts):
         return Value(sharding.shape, value.dtype, value.name, opaque=value.opaque)
     return Value(sharding.local_shape, value.dtype, value.name, sharding=sharding)
@@ -28,7 +28,7 @@ def sharding_of(value: Value) -> Sharding:
 
 
 class Resharder:
-    """Appends to `nodes`. What it adds is reported under the node that it is `beside`."""
+    """A builder that appends to `nodes`. What it adds is reported under the node that it is `beside`."""
 
     def __init__(self, nodes: list[Node]) -> None:
         self.nodes = nodes
@@ -56,7 +56,7 @@ class Resharder:
         return self.traced(jax.lax.convert_element_type, (x,), (dtype,), x.sharding, beside)
 
     def filled(self, x: Value, dim: int, fill: Any, beside: Node) -> Value:
-        """With `fill` in its padding along a dimension."""
+        """Return a shard with `fill` in its padding along a dimension."""
         sharding = sharding_of(x)
         cut = sharding.cuts[dim]
         if cut is None or not cut.is_padded:
@@ -82,7 +82,7 @@ class Resharder:
         result: Sharding | None,
         beside: Node,
     ) -> Value:
-        """`fn(*operands, *settings)`, which must make a new array."""
+        """Append the nodes of `fn(*operands, *settings)`, which must make a new array."""
         jaxpr = _jaxpr(fn, tuple((value.shape, value.dtype) for value in operands), settings)
         nodes: list[Node] = []
         (made,) = Flattener().inline(jaxpr, operands, nodes, None)
@@ -110,7 +110,7 @@ class Resharder:
         return x
 
     def _joined(self, x: Value, dim: int, wanted: Sharding, beside: Node) -> Value:
-        """Whole along a dimension. If its axis is wanted on another, that is cut in the same exchange."""
+        """Make a dimension whole. If its axis is wanted on another, cut that in the same exchange."""
         held = sharding_of(x)
         cut = held.cuts[dim]
         assert cut is not None
@@ -129,7 +129,7 @@ class Resharder:
             return x
         return self.traced(trimmed, (x,), (dim, held.shape[dim]), padded._replace(shape=held.shape), beside)
 
-    def _padded(self, x: Value, dim: int, cut: Cut, beside: Node) -> Value:
+    def _padded(self, x: Value, dim: int, cut: DimSharding, beside: Node) -> Value:
         return self.traced(_padded, (x,), (dim, cut), sharding_of(x), beside) if cut.is_padded else x
 
 
@@ -139,7 +139,7 @@ def _jaxpr(fn: Callable[..., Any], types: tuple[Any, ...], settings: tuple[Hasha
     return jax.make_jaxpr(lambda *arrays: fn(*arrays, *settings))(*shapes)
 
 
-def own_shard(x: Any, index: Any, dim: int, cut: Cut) -> jax.Array:
+def own_shard(x: Any, index: Any, dim: int, cut: DimSharding) -> jax.Array:
     length = cut.length(x.shape[dim])
     padded = _padded(x, dim, cut) if cut.is_padded else x
     return jax.lax.dynamic_slice_in_dim(padded, index * length, length, dim, allow_negative_indices=False)
@@ -149,7 +149,7 @@ def trimmed(x: Any, dim: int, size: int) -> jax.Array:
     return jax.lax.slice_in_dim(x, 0, size, axis=dim)
 
 
-def _padded(x: Any, dim: int, cut: Cut) -> jax.Array:
+def _padded(x: Any, dim: int, cut: DimSharding) -> jax.Array:
     widths = [(0, 0, 0)] * x.ndim
     widths[dim] = 0, ipus_along(cut.axes) * cut.length(x.shape[dim]) - x.shape[dim], 0
     return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)
@@ -162,5 +162,5 @@ def _filled(x: Any, index: Any, dim: int, size: int, fill: Any) -> jax.Array:
 
 
 def _on_first(x: Any, index: Any) -> jax.Array:
-    """So that a sum over the IPUs counts it once."""
+    """Keep a value on the first IPU alone, so that a sum over the IPUs counts it once."""
     return jax.lax.select(index == 0, x, jnp.zeros_like(x))

@@ -20,7 +20,7 @@ from ipujax.ops import across, keeps_terms, traits
 from ipujax.ops.matmul import has_float16_partials
 from ipujax.ops.reductions import identity, summed_axes
 from ipujax.ops.rule import accumulator_dtype, is_float
-from ipujax.plan.sharding.links import Link
+from ipujax.plan.sharding.factor_graph import FactorEdge
 from ipujax.plan.sharding.operations import add_local
 from ipujax.plan.sharding.propagation import Propagation
 from ipujax.plan.sharding.resharding import Resharder, shard_of, sharding_of
@@ -73,7 +73,7 @@ class _Rewriter:
             if node.bodies:
                 self._control(node)
             else:
-                self._operation(node, self.cuts.network.of_node(node))
+                self._operation(node, self.cuts.factor_graph.of_node(node))
         results = []
         for value, wanted in zip(self.graph.outputs, self.outputs, strict=True):
             held = self._held(value)
@@ -110,21 +110,21 @@ class _Rewriter:
         self.held[value] = _Held(shard, maker)
         return shard
 
-    def _operation(self, node: Node, link: Link) -> None:
-        wanted = [self.cuts.sharding(link, end) for end in link.operands]
-        results = [self.cuts.sharding(link, end) for end in link.results]
+    def _operation(self, node: Node, edge: FactorEdge) -> None:
+        wanted = [self.cuts.sharding(edge, end) for end in edge.operands]
+        results = [self.cuts.sharding(edge, end) for end in edge.results]
         if traits(node).is_addition and self._add_lazily(node, wanted, results[0]):
             return
         if self._keeps_partial_sum(node, wanted):
             self._pass_partial_sum(node, results[0])
             return
         operands = [self._read(value, sharding, node) for value, sharding in zip(node.inputs, wanted)]
-        summed = {f: cut for f, cut in self.cuts.of_links.get(link, {}).items() if f in link.reduced}
+        summed = {f: cut for f, cut in self.cuts.of_edges.get(edge, {}).items() if f in edge.reduced}
         if traits(node).is_constraint:
             made = operands
         elif summed:
             axes = tuple(axis for cut in summed.values() for axis in cut.axes)
-            made = [self._reduction(node, link, operands, results[0]._replace(partial=axes))]
+            made = [self._reduction(node, edge, operands, results[0]._replace(partial=axes))]
         else:
             made = add_local(self.out, node, operands, results)
         self.held.update((value, _Held(shard, node)) for value, shard in zip(node.outputs, made))
@@ -148,12 +148,12 @@ class _Rewriter:
             (shard,) = add_local(self.out, local, [shard], [result])
         self.held[value] = _Held(shard, node)
 
-    def _reduction(self, node: Node, link: Link, operands: list[Value], result: Sharding) -> Value:
-        for place, (value, factors) in enumerate(() if traits(node).is_lookup else link.operands):
+    def _reduction(self, node: Node, edge: FactorEdge, operands: list[Value], result: Sharding) -> Value:
+        for place, (value, factors) in enumerate(() if traits(node).is_lookup else edge.operands):
             fill = identity(node.name, value.dtype) if traits(node).is_reduction else 0
-            for dim in (dim for dim, factor in enumerate(factors) if factor in link.reduced):
+            for dim in (dim for dim, factor in enumerate(factors) if factor in edge.reduced):
                 operands[place] = self.out.filled(operands[place], dim, np.asarray(fill).item(), node)
-        if self._needs_wide_sum(node, link, operands[0], result.partial):
+        if self._needs_wide_sum(node, edge, operands[0], result.partial):
             node = _with_result_type(node, jnp.dtype(jnp.float32))
             if summed_axes(node):
                 operands = [self.out.cast(operands[0], jnp.dtype(jnp.float32), node)]
@@ -165,17 +165,17 @@ class _Rewriter:
             across.ALL_REDUCE, shard, whole, node, axes=result.partial, combine=combine
         )
 
-    def _needs_wide_sum(self, node: Node, link: Link, first: Value, axes: Axes) -> bool:
+    def _needs_wide_sum(self, node: Node, edge: FactorEdge, first: Value, axes: Axes) -> bool:
         """Return whether an operation's own type would round a sum that one IPU keeps in float32."""
         dtype = node.outputs[0].dtype
         if accumulator_dtype(dtype) == dtype or (node.scope.transposed and self.replica_axes >= set(axes)):
             return False
         if summed_axes(node):  # one term on each IPU, as in a `psum`, is not rounded
             return math.prod(first.shape[dim] for dim in node.params["axes"]) > 1
-        return link.is_product and not (dtype == jnp.float16 and has_float16_partials(dtype, self.partials))
+        return edge.is_product and not (dtype == jnp.float16 and has_float16_partials(dtype, self.partials))
 
     def _is_lazy(self, value: Value, wanted: Sharding) -> bool:
-        """Whether a value is a partial sum that only this reader wants, cut as it is."""
+        """Return whether a value is a partial sum that only this reader wants, cut as it is."""
         held = self._held(value).shard.sharding
         if held is None or not held.partial or self.readers[value] > 1:
             return False
@@ -202,23 +202,23 @@ class _Rewriter:
         return True
 
     def _control(self, node: Node) -> None:
-        network, sharding = self.cuts.network, self.cuts.sharding
-        entries = [network.of_operand(node, place) for place in range(len(node.inputs))]
-        exits = [network.of_result(node, place) for place in range(len(node.outputs))]
-        outside = [sharding(link, link.ends[0]) for link in entries]
-        inside = [sharding(link, link.ends[-1]) for link in entries]
+        factor_graph, sharding = self.cuts.factor_graph, self.cuts.sharding
+        entries = [factor_graph.of_operand(node, place) for place in range(len(node.inputs))]
+        exits = [factor_graph.of_result(node, place) for place in range(len(node.outputs))]
+        outside = [sharding(edge, edge.ends[0]) for edge in entries]
+        inside = [sharding(edge, edge.ends[-1]) for edge in entries]
         for place in wiring(node).sliced:
             if stack := self._sliceable(node.inputs[place]):
                 outside[place], inside[place] = stack, Sharding(stack.shape[1:], stack.cuts[1:])
         operands = [self._read(value, wanted, node) for value, wanted in zip(node.inputs, outside)]
-        returned = [sharding(link, link.ends[-1]) for link in exits]
+        returned = [sharding(edge, edge.ends[-1]) for edge in exits]
         bodies = []
         for number, (body, places) in enumerate(zip(node.bodies, wiring(node).operands)):
             predicate = [Sharding.whole(value.shape) for value in body.outputs]
             outputs = returned if gives_results(node, number) else predicate
             given = [inside[place] for place in places]
             bodies.append(rewritten(body, self.cuts, given, outputs, self.partials))
-        results = [shard_of(value, sharding(link, link.ends[0])) for value, link in zip(node.outputs, exits)]
+        results = [shard_of(value, sharding(edge, edge.ends[0])) for value, edge in zip(node.outputs, exits)]
         self.out.nodes.append(
             node.replace(inputs=tuple(operands), outputs=tuple(results), bodies=tuple(bodies))
         )

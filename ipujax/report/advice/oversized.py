@@ -15,7 +15,7 @@ _TRAINED = "parameters", "gradients", "optimizer state"
 
 
 def remedy(plan: Plan, ipu: int, weights: Container[Shape]) -> Remedy | None:
-    """None unless one tensor fills this IPU, with any gradient and optimizer state beside it.
+    """Advise shards if one tensor fills this IPU, with any gradient and optimizer state beside it.
 
     `weights` are their shapes, each sorted.
     """
@@ -32,14 +32,14 @@ def remedy(plan: Plan, ipu: int, weights: Container[Shape]) -> Remedy | None:
     if factor * meshes * plan.meshing.ipus * plan.replicas > system.ipus and plan.options.stages == "auto":
         factor = max(factor, _doublings(ipu_bytes.sum() / usable_bytes))
         meshes = 1
-    on_each = " on each IPU" * (largest.value.sharding is not None)
+    on_each = " on each IPU" if largest.value.sharding else ""
     need = "can" if plan.fits else "must"
     reason = f"{largest.name} takes {size(largest.value.nbytes)}{on_each}, and {need} be cut over more IPUs"
     return more_shards(plan, factor, meshes, reason)
 
 
 def more_shards(plan: Plan, factor: int, meshes: int, reason: str) -> Remedy:
-    """For a replica of so many `meshes`."""
+    """Advise `factor` times the shards, for a replica of so many `meshes`."""
     if plan.meshing.shards > plan.options.shards:
         return Remedy(reason, code=f"make the function's mesh {factor} times as large")
     options: dict[str, object] = {"shards": factor * plan.meshing.shards}
@@ -49,7 +49,7 @@ def more_shards(plan: Plan, factor: int, meshes: int, reason: str) -> Remedy:
 
 
 def _is_cut(buffer: Buffer, weights: Container[Shape]) -> bool:
-    """Most activations stay whole on every IPU, unless they are a weight's gradient or its loaded copy."""
+    """Return whether shards shrink a buffer. Of activations, only those shaped like a weight count."""
     assert buffer.value is not None
     return buffer.category not in ("activations", "stashes") or tuple(sorted(buffer.value.shape)) in weights
 

@@ -27,7 +27,7 @@ Offers = Iterator[tuple[float, Remedy]]  # each with the bytes that it frees
 
 
 def room_remedies(plan: Plan) -> list[Remedy]:
-    """Those that only change options come first, and more hardware last, unless nothing else can do."""
+    """Rank what would free memory: options first, and more hardware last unless nothing else can do."""
     if plan.excess_bytes.max() <= 0 and not plan.fits:
         return [_more_streaming_memory(plan)]
     tile = _FullestTile(plan)
@@ -94,7 +94,8 @@ def _streaming(tile: _FullestTile) -> Offers:
     is_enough = state_bytes >= max(plan.excess_bytes[tile.ipu], 1)
     if plan.options.offload is None:
         reason = "keeps the optimizer's state in Streaming Memory"
-        yield state_bytes + is_enough * weight_bytes, Remedy(reason, {"offload": "optimizer"})
+        rank_bytes = state_bytes + weight_bytes if is_enough else state_bytes  # ahead of streaming all
+        yield rank_bytes, Remedy(reason, {"offload": "optimizer"})
     in_use_bytes = max((b.tile_bytes for b in tile.buffers if b.category in _WEIGHTS), default=0)
     if state_bytes + weight_bytes - in_use_bytes >= plan.excess_bytes[tile.ipu] > 0:
         reason = "keeps what does not fit in Streaming Memory, and is slow"
@@ -107,7 +108,7 @@ def _streaming(tile: _FullestTile) -> Offers:
 def _smaller_micro_batches(tile: _FullestTile) -> Offers:
     plan = tile.plan
     if plan.pipeline is None:
-        accumulating = ", or accumulate with ipujax.train_step" * _is_differentiated(tile)
+        accumulating = ", or accumulate with ipujax.train_step" if _is_differentiated(tile) else ""
         yield (
             tile.row_bytes / 2,
             Remedy("activations grow with it", code=f"use a smaller batch{accumulating}"),
@@ -178,8 +179,10 @@ def _rewriting(tile: _FullestTile) -> Offers:
         reason = "the gradient then recomputes each layer's activations"
         run = {"recompute_layers": True}
         yield tile.row_bytes / 2, Remedy(reason, code="wrap layers in jax.checkpoint", run=run)
-    kept = {repr(b.value) for b in tile.buffers if b.category == "arguments"}
-    replaced_bytes = tile.bytes_of("results", where=lambda b: repr(b.value) in kept)
+    kept = {(b.value.shape, b.value.dtype) for b in tile.buffers if b.value and b.category == "arguments"}
+    replaced_bytes = tile.bytes_of(
+        "results", where=lambda b: b.value and (b.value.shape, b.value.dtype) in kept
+    )
     yield replaced_bytes, Remedy("results then reuse the room of arguments", code="give donate_argnums")
     if not any(is_scan(node) for node in tile.nodes) and tile.bytes_of("code") > tile.total_bytes / 6:
         yield (

@@ -1,4 +1,4 @@
-"""Remedies for a plan that fits, for the phases that take most of its time."""
+"""Remedies for a plan that fits, for the kinds of work that take most of its time."""
 
 import collections
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +11,7 @@ from ipujax.ops.rule import NARROW
 from ipujax.options import PROPORTIONS
 from ipujax.plan import Plan
 from ipujax.plan.pipeline.tasks import Pipeline
+from ipujax.plan.plan import margin_bytes
 from ipujax.plan.tiles.program import Superstep
 from ipujax.report import idling, trust
 from ipujax.report.advice.remedy import Remedy, own_split
@@ -18,8 +19,11 @@ from ipujax.timing import Work, lock_step_seconds, on_chip_cycles
 
 _WORTH_NAMING = 0.15  # of the step's time
 _NOTICEABLE = 0.03
-_LARGER_BATCH = "use a larger batch"  # many phases would gain by it, and it is said once
 _IO_TILES = 32  # the fewest that Graphcore's software takes
+
+
+class _LargerBatch(Remedy):
+    """A remedy that enlarges the batch. Many kinds of time would gain by that, and it is said once."""
 
 
 def speed_remedies(plan: Plan, seconds: Mapping[str, float]) -> list[Remedy]:
@@ -27,13 +31,10 @@ def speed_remedies(plan: Plan, seconds: Mapping[str, float]) -> list[Remedy]:
     remedies: list[Remedy] = []
     for kind in sorted(large, key=lambda kind: -seconds[kind]):
         for remedy in _BY_KIND[kind](plan):
-            if not (_is_larger_batch(remedy) and any(map(_is_larger_batch, remedies))):
+            is_said = isinstance(remedy, _LargerBatch) and _LargerBatch in map(type, remedies)
+            if not is_said:
                 remedies.append(remedy)
     return remedies
-
-
-def _is_larger_batch(remedy: Remedy) -> bool:
-    return remedy.reason.startswith(_LARGER_BATCH)
 
 
 def _compute(plan: Plan) -> Iterator[Remedy]:
@@ -50,28 +51,25 @@ def _compute(plan: Plan) -> Iterator[Remedy]:
 
 
 def _products(plan: Plan) -> Iterator[tuple[Superstep, Matmul]]:
-    steps = (step for section in plan.sections for step, _ in section.program.walk())
-    return ((step, step.rule) for step in steps if isinstance(step.rule, Matmul))
+    return ((step, step.rule) for step, _ in plan.walk() if isinstance(step.rule, Matmul))
 
 
 def _costly_padding(plan: Plan) -> int | None:
-    """The size whose padding costs most, if padding costs much."""
+    """Return the size whose padding costs most, if padding costs much."""
     seconds = collections.Counter[int]()
-    for section in plan.sections:
-        for step, trips in section.program.walk():
-            if isinstance(step.rule, Matmul) and (sizes := step.rule.ragged_sizes()):
-                work = step.work
-                copies = Work(
-                    rearranged_elements=work.rearranged_elements, rearranged_bytes=work.rearranged_bytes
-                )
-                cycles = section.runs * trips * on_chip_cycles(copies, plan.system)
-                seconds[max(sizes)] += cycles / plan.system.clock_hz
+    for step, runs in plan.walk():
+        if isinstance(step.rule, Matmul) and (sizes := step.rule.ragged_sizes()):
+            work = step.work
+            copies = Work(
+                rearranged_elements=work.rearranged_elements, rearranged_bytes=work.rearranged_bytes
+            )
+            seconds[max(sizes)] += runs * on_chip_cycles(copies, plan.system) / plan.system.clock_hz
     is_costly = seconds.total() > _NOTICEABLE * plan.step_seconds() * len(set(plan.stage_ipus))
     return seconds.most_common(1)[0][0] if is_costly else None
 
 
 def _larger_micro_batches(plan: Plan) -> Iterator[Remedy]:
-    """Only while that should fit, and products have room to grow."""
+    """Advise larger micro-batches, if those should fit and products have room to grow."""
     reason = "large operations exchange and sync less for their work"
     if plan.memory.peak_bytes.max() > plan.system.tile_bytes / 2 or _is_held_back(plan):
         return
@@ -79,11 +77,11 @@ def _larger_micro_batches(plan: Plan) -> Iterator[Remedy]:
         options = {"micro_batches": plan.options.micro_batches // 2}
         yield Remedy(reason, options, run=options | {"micro_batch_size": 2 * plan.pipeline.rows})
     else:
-        yield Remedy(f"{_LARGER_BATCH}: {reason}")
+        yield _LargerBatch(f"use a larger batch: {reason}")
 
 
 def _can_halve_micro_batches(plan: Plan, pipeline: Pipeline) -> bool:
-    """Whether half as many micro-batches still fill the pipeline. They double any bubble."""
+    """Return whether the schedule allows half the micro-batches, which doubles any bubble."""
     schedule = plan.options.scheduler
     half, odd = divmod(plan.options.micro_batches, 2)
     if odd or not schedule.fills(len(plan.stage_ipus), half, pipeline.is_training):
@@ -92,7 +90,7 @@ def _can_halve_micro_batches(plan: Plan, pipeline: Pipeline) -> bool:
 
 
 def _is_held_back(plan: Plan) -> bool:
-    """Whether any product is at or near the bound on its temporaries."""
+    """Return whether any product is at or near the bound on its temporaries."""
     bound_bytes = min(plan.proportions) * plan.system.tile_bytes
     return any(step.split.serial > 1 or 2 * step.temporary_bytes > bound_bytes for step, _ in _products(plan))
 
@@ -102,17 +100,20 @@ def _exchange(plan: Plan) -> Iterator[Remedy]:
     if plan.options.memory_proportion is None or not _is_held_back(plan):
         return
     # The largest proportion that leaves the fit beyond doubt.
-    rigid_share = plan.memory.without("temporaries").peak_bytes.max() / plan.system.tile_bytes
-    affordable = trust.UNSEEN.affordable(rigid_share, np.zeros(()))
-    if looser := next((each for each in PROPORTIONS if max(plan.proportions) < each <= affordable), None):
-        yield Remedy("lets temporaries take the room that there is", {"memory_proportion": looser})
+    system = plan.system
+    free_bytes = system.tile_bytes - plan.memory.without("temporaries").peak_bytes.max()
+    for looser in (each for each in PROPORTIONS if each > max(plan.proportions)):
+        temporary_bytes = looser * system.tile_bytes
+        if temporary_bytes + margin_bytes(trust.DOUBTFUL_MARGIN, system, temporary_bytes) <= free_bytes:
+            yield Remedy("lets temporaries take the room that there is", {"memory_proportion": looser})
+            return
 
 
 def _links(plan: Plan) -> Iterator[Remedy]:
     if plan.meshing.shards > 1:
         yield Remedy("use fewer shards, if the model fits: they meet in every layer")
     elif plan.replicas > 1 and plan.update:
-        yield Remedy(f"{_LARGER_BATCH}: replicas meet once for each update")
+        yield _LargerBatch("use a larger batch: replicas meet once for each update")
     else:
         yield Remedy("cut the stages where less crosses the links")
 
@@ -125,7 +126,9 @@ def _host(plan: Plan) -> Iterator[Remedy]:
         return
     sent_bytes = Work._make(np.einsum("p,pif->fi", plan.repeats, plan.counts)).host_bytes.max()
     if plan.pipeline and system.host_call_seconds > sent_bytes / system.host_bytes_per_second:
-        yield Remedy(f"{_LARGER_BATCH}, or on real IPUs more device iterations: each call has a fixed cost")
+        yield _LargerBatch(
+            "use a larger batch, or on real IPUs more device iterations: each call has a fixed cost"
+        )
         return
     yield sending_less
     if (
@@ -166,13 +169,15 @@ def _idle(plan: Plan) -> Iterator[Remedy]:
     if imbalance_seconds > bubble_seconds:
         yield from _balancing(plan)
     else:
-        yield Remedy(f"{_LARGER_BATCH}, in more micro-batches: the pipeline is seldom full")
+        yield _LargerBatch("use a larger batch, in more micro-batches: the pipeline is seldom full")
 
 
 def _overlapping(pipeline: Pipeline) -> Remedy:
     least = schedules.grouped.least_micro_batches(pipeline.timetable.stages, pipeline.is_training)
     if pipeline.options.micro_batches < max(2, least):
-        return Remedy(f"{_LARGER_BATCH}, in more micro-batches: the stages could then run at the same time")
+        return _LargerBatch(
+            "use a larger batch, in more micro-batches: the stages could then run at the same time"
+        )
     return Remedy(
         "runs the stages at the same time, if their stashes fit", {"schedule": schedules.grouped.name}
     )

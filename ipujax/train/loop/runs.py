@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import ipujax
-from ipujax.audience import rule_out
+from ipujax.advice_style import rule_out
 from ipujax.train.config import RunConfig
 from ipujax.train.defaults import default_task, with_family
 from ipujax.train.loop import directory, resuming

@@ -8,7 +8,7 @@ from ipujax.analysis.validation import a100
 from ipujax.analysis.validation.calibration import calibrate
 from ipujax.analysis.validation.constants import CONSTANTS
 from ipujax.analysis.validation.measurements import read_cases
-from ipujax.analysis.validation.runs import Run
+from ipujax.analysis.validation.runs import RebuiltRun
 from ipujax.analysis.validation.spreads import MARGIN, fit_spreads
 from ipujax.hardware import FITTED
 from ipujax.hardware.devices import A100
@@ -126,8 +126,8 @@ def test_each_configuration_is_planned_once_and_the_first_folder_with_a_table_gi
     for name, lines in rows.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "gather_scatter.csv").write_text(HEADER + "\n".join(lines))
-    planned, plan = [], Run.plan
-    monkeypatch.setattr(Run, "plan", lambda run: planned.append(run) or plan(run))
+    planned, plan = [], RebuiltRun.plan
+    monkeypatch.setattr(RebuiltRun, "plan", lambda run: planned.append(run) or plan(run))
     assert calibrate(tmp_path / "mine", tmp_path / "other").errors["gather_scatter"].rows == 3
     assert len(planned) == 2
 

@@ -18,6 +18,7 @@ IMAGE_SHAPE = 224, 224, 3
 BLOCKS = 16
 
 
+@functools.cache  # so that runs with the same stages can share a trace
 def training_loss(stage_ends: tuple[int, ...]) -> tuple[Callable[..., Any], Any]:
     """Return the float16 loss and its variables. Its stages share an IPU, and end after these blocks."""
     model, variables = _model("float16")

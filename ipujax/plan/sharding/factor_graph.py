@@ -1,4 +1,4 @@
-"""A graph as links: each ties together some dimensions of some values, which are best cut alike."""
+"""A graph as edges: each ties together some dimensions of some values, which are best cut alike."""
 
 import collections
 from collections.abc import Collection, Hashable, Iterable, Iterator
@@ -16,7 +16,7 @@ End = tuple[Value, Factors]
 
 
 @dataclass(eq=False, slots=True)
-class Link:
+class FactorEdge:
     """An operation, or a wire between a loop and its bodies, or between an input and an output."""
 
     operands: tuple[End, ...]
@@ -39,59 +39,61 @@ class Link:
         return self.is_product or (self.node is not None and is_indexed(self.node))
 
 
-class Network:
-    """The links of a graph and its bodies, in order. `ties` are values that must end up sharded alike."""
+class FactorGraph:
+    """The edges of a graph and its bodies, in order. `ties` are values that must end up sharded alike."""
 
     def __init__(self, graph: Graph, system: System, ties: Iterable[tuple[Value, Value]] = ()) -> None:
         self.graph = graph
         self._system = system
-        self.links: dict[Hashable, Link] = dict(self._links(graph, 1))
-        self.links.update((pair, _wire(pair, ())) for pair in ties)
+        self.edges: dict[Hashable, FactorEdge] = dict(self._edges(graph, 1))
+        self.edges.update((pair, _wire(pair, ())) for pair in ties)
         self.stacks = [
             node.inputs[place] for node in graph.walk() if node.bodies for place in wiring(node).sliced
         ]
-        self.touching: dict[Value, list[Link]] = collections.defaultdict(list)
-        for link in self.links.values():
-            for value, _ in link.ends:
+        self.touching: dict[Value, list[FactorEdge]] = collections.defaultdict(list)
+        for edge in self.edges.values():
+            for value, _ in edge.ends:
                 if value.size > 1:
-                    self.touching[value].append(link)
+                    self.touching[value].append(edge)
 
-    def of_node(self, node: Node) -> Link:
-        return self.links[node]
+    def of_node(self, node: Node) -> FactorEdge:
+        return self.edges[node]
 
-    def of_operand(self, node: Node, place: int) -> Link:
-        """Of a loop or a branch. Its first end is the operand, and its last is inside."""
-        return self.links[node, "operand", place]
+    def of_operand(self, node: Node, place: int) -> FactorEdge:
+        """Return the edge from an operand of a loop or a branch, its first end, to the inside, its last."""
+        return self.edges[node, "operand", place]
 
-    def of_result(self, node: Node, place: int) -> Link:
-        """Likewise. What a loop carries has one link for both."""
+    def of_result(self, node: Node, place: int) -> FactorEdge:
+        """Return the edge from a result to the inside. What a loop carries shares its operand's edge."""
         carried = wiring(node).carried
         if place < len(carried):
             return self.of_operand(node, carried[place])
-        return self.links[node, "result", place]
+        return self.edges[node, "result", place]
 
-    def _links(self, graph: Graph, runs: int) -> Iterator[tuple[Hashable, Link]]:
+    def _edges(self, graph: Graph, runs: int) -> Iterator[tuple[Hashable, FactorEdge]]:
         for node in graph.nodes:
             if node.bodies:
                 yield from _wires(node)
                 for body in node.bodies:
-                    yield from self._links(body, runs * wiring(node).trips)
+                    yield from self._edges(body, runs * wiring(node).trips)
             else:
                 yield node, self._operation(node, runs)
 
-    def _operation(self, node: Node, runs: int) -> Link:
+    def _operation(self, node: Node, runs: int) -> FactorEdge:
         found = dimensions(node, self._system)
         if found is None:
             operands, results = (
                 tuple((value, (None,) * len(value.shape)) for value in values)
                 for values in (node.inputs, node.outputs)
             )
-            return Link(operands, results, (), node, runs)
+            return FactorEdge(operands, results, (), node, runs)
         operands = tuple(zip(node.inputs, found.operands, strict=True))
-        return Link(operands, tuple(zip(node.outputs, found.results, strict=True)), found.reduced, node, runs)
+        return FactorEdge(
+            operands, tuple(zip(node.outputs, found.results, strict=True)), found.reduced, node, runs
+        )
 
 
-def _wires(node: Node) -> Iterator[tuple[Hashable, Link]]:
+def _wires(node: Node) -> Iterator[tuple[Hashable, FactorEdge]]:
     wires = wiring(node)
     givers = [body for number, body in enumerate(node.bodies) if gives_results(node, number)]
     inside: dict[int, list[Value]] = collections.defaultdict(list)
@@ -109,12 +111,12 @@ def _wires(node: Node) -> Iterator[tuple[Hashable, Link]]:
         yield (node, "result", place), _wire([result, *(body.outputs[place] for body in givers)], stacks)
 
 
-def _wire(values: Collection[Value], stacks: Collection[Value]) -> Link:
-    """A trip of a scan takes one row of each of the `stacks`."""
+def _wire(values: Collection[Value], stacks: Collection[Value]) -> FactorEdge:
+    """Tie some values together. A trip of a scan takes one row of each of the `stacks`."""
     is_cut = all(map(can_be_cut, values))
 
     def factors(value: Value) -> Factors:
         first = -1 if value in stacks else 0
         return tuple(dim if is_cut and dim >= 0 else None for dim in range(first, first + len(value.shape)))
 
-    return Link(tuple((value, factors(value)) for value in values))
+    return FactorEdge(tuple((value, factors(value)) for value in values))
