@@ -123,6 +123,8 @@ class Options:
     micro_batches: int = _option(1, positive_count, Transform.PIPELINE)
     replicas: int = _option(1, positive_count, Transform.PIPELINE)
     schedule: str = _option("grouped", lambda _, name: name, Transform.PIPELINE)
+    device_iterations: int = _option(1, positive_count, Transform.PIPELINE)
+    batch_on_chip: bool = _option(False, _switch, Transform.PIPELINE)
 
     recompute: bool = _option(False, _switch, Transform.TRAIN_STEP)
     shard_optimizer: bool = _option(True, _switch, Transform.TRAIN_STEP)

@@ -10,6 +10,7 @@ from ipujax.reading import read_yaml
 
 SystemLike = System | str | os.PathLike[str]
 FORMAT_VERSION = 1
+_RETIRED = ("update_byte_seconds",)  # fields of stored systems whose cost the model now derives from others
 _IPUS_PER_HOST = 16  # a POD64 has up to four host servers (POD64 datasheet)
 
 
@@ -71,7 +72,11 @@ def _read(path: Path) -> System:
 
 def _parsed(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A number may be in quotes, and a count may be written as `1e6`."""
-    return {key: str(value) if key == "name" else _number(key, value) for key, value in fields.items()}
+    return {
+        key: str(value) if key == "name" else _number(key, value)
+        for key, value in fields.items()
+        if key not in _RETIRED
+    }
 
 
 def _number(key: str, value: Any) -> Any:

@@ -32,7 +32,6 @@ gc200:
   link_hop_seconds: 0.6e-6                # [measured] Citadel, on GC2; not published for this chip
   gateway_bytes_per_second: 25.0e+9       # [spec] Bow-2000 datasheet: 2 x 100 Gbit/s
   gateway_hop_seconds: 5.0e-6             # [assumed] typical of switched Ethernet
-  ipu_sync_seconds: 30.0e-9               # [spec] PopLibs, poplibs_test/Util.cpp
   collective_efficiency: 0.85             # [assumed] the link efficiency in that file
   host_bytes_per_second: 3.3e+9           # [measured] gc-hosttraffictest manual: 26.4 Gbit/s into the tiles
   host_server_bytes_per_second: 12.5e+9   # [assumed] one 100 Gbit/s Ethernet port

@@ -81,9 +81,8 @@ class System:
     link_hop_seconds: float
     gateway_bytes_per_second: float  # between racks, per machine
     gateway_hop_seconds: float
-    ipu_sync_seconds: float  # for each machine that a sync spans
+    ipu_sync_seconds: float  # for each machine beyond the first that a sync spans
     collective_efficiency: float  # share of a link's rate that a ring collective reaches
-    update_byte_seconds: float  # the framework's, for a byte that waits its turn in a pipeline's update
     host_bytes_per_second: float  # per IPU
     host_server_bytes_per_second: float  # per host, shared by the IPUs it feeds
     host_round_trip_seconds: float

@@ -38,8 +38,10 @@ class Section(NamedTuple):
     spec: SectionSpec
     program: Program
     runs: int  # in one call, on each replica
-    waits: np.ndarray  # [IPU, field of Work]: by what factor waiting and overlap multiply its work
+    waits: np.ndarray  # [IPU, field of Work]: by what factor waiting for other IPUs multiplies its work
     counts: np.ndarray  # the same shape: the work of one run, with those factors
+    link_factors: np.ndarray | None = None  # of a task: the factors for its copies to other IPUs
+    stalls: tuple[np.ndarray, ...] = ()  # of a task: the parts of its counts that every IPU waits for
 
     @property
     def name(self) -> str:
@@ -47,6 +49,8 @@ class Section(NamedTuple):
 
     def work(self, step: Superstep) -> np.ndarray:
         """Return the work of one of its supersteps, with those factors."""
+        if self.link_factors is not None and step.is_link_copy:
+            return np.array(step.work, float) * self.link_factors
         return np.array(step.work, float) * self.waits[list(step.placement)].max(0)
 
 

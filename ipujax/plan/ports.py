@@ -130,6 +130,13 @@ class Batch(Port):
 
 
 @dataclass(frozen=True)
+class ResidentBatch(Batch):
+    """A leaf of a batch that stays on the chip, in a ring with a row for each micro-batch."""
+
+    category: ClassVar[str] = "batch"
+
+
+@dataclass(frozen=True)
 class Result(Port):
     leaf: int
 

@@ -7,13 +7,19 @@ import numpy as np
 
 from ipujax.plan.jobs.job import Partition
 from ipujax.plan.offload.contention import waits
-from ipujax.plan.pipeline.overlap import overlaps
+from ipujax.plan.pipeline.copies import exposed_host_shares, link_copies, link_factors
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.plan import Section
 from ipujax.plan.sections import Role, SectionSpec
 from ipujax.plan.tiles.program import Program
 from ipujax.plan.tiles.target import Target
 from ipujax.timing import Work, seconds_by_kind
+
+_IS_HOST_COPY = np.isin(Work._fields, ["host_bytes"])
+_IS_ON_LINKS = np.isin(
+    Work._fields,
+    ["link_bytes", "collective_bytes", "link_hops", "gateway_bytes", "gateway_hops", "synced_machines"],
+)
 
 
 class Timeline(NamedTuple):
@@ -37,11 +43,23 @@ def schedule_sections(partition: Partition, programs: Sequence[Program], target:
     for spec, program in zip(partition.specs[len(sections) :], programs[len(sections) :]):
         own = program.work_by_ipu
         factors = waits(own, target.system, target.replicas, spec.role is not Role.CALL, target.mesh_ipus)
+        if spec.role is Role.CALL:
+            rows = _one_ipu_at_a_time(spec, own * factors)
+        else:
+            factors = factors * _waits_for_links(own)
+            rows = [own * factors]
         sections.append(Section(spec, program, 1, factors, own * factors))
-        rows = _one_ipu_at_a_time(spec, own * factors) if spec.role is Role.CALL else [own * factors]
         intervals += ((row, 1.0) for row in rows)
     counts, repeats = zip(*intervals)
     return Timeline(tuple(sections), np.array(counts), np.array(repeats))
+
+
+def _waits_for_links(counts: np.ndarray) -> np.ndarray:
+    """Around an update, the IPUs of a replica use the links one after another, since each use syncs them all.
+
+    That is PopART's default (`AccumulateOuterFragmentSchedule` in include/popart/sessionoptions.hpp).
+    """
+    return np.divide(counts.sum(0), counts, np.ones_like(counts), where=_IS_ON_LINKS & (counts > 0))
 
 
 def _task_sections(pipeline: Pipeline, programs: Sequence[Program], target: Target) -> list[Section]:
@@ -49,21 +67,36 @@ def _task_sections(pipeline: Pipeline, programs: Sequence[Program], target: Targ
     in_a_tick = np.sum([program.work_by_ipu for program in programs], 0)
     are_concurrent = pipeline.options.scheduler.overlaps_stages
     waiting = waits(in_a_tick, target.system, target.replicas, are_concurrent, target.mesh_ipus)
-    overlapping = overlaps(pipeline, programs, target.system)
+    host_shares = exposed_host_shares(pipeline, programs)
     sections = []
-    for spec, program in zip(pipeline.tasks, programs):
-        factors = waiting * overlapping[spec.ipu]
-        runs = pipeline.timetable.micro_batches
-        sections.append(Section(spec, program, runs, factors, program.work_by_ipu * factors))
+    for spec, program, host_share, linked in zip(
+        pipeline.tasks, programs, host_shares, link_factors(pipeline, programs)
+    ):
+        factors = np.where(_IS_HOST_COPY, host_share, waiting)
+        sent = np.zeros_like(waiting)
+        for step in link_copies(program):
+            sent[step.placement[0]] += step.work
+        counts = (program.work_by_ipu - sent) * factors + sent * linked
+        stalls = counts.sum(0) * _IS_HOST_COPY, sent.sum(0) * linked
+        sections.append(
+            Section(spec, program, pipeline.timetable.micro_batches, factors, counts, linked, stalls)
+        )
     return sections
 
 
 def _ticks(pipeline: Pipeline, tasks: Sequence[Section]) -> list[tuple[np.ndarray, float]]:
-    """Give each kind of tick its work and its count. A task's IPU pays for the copies that it sends."""
-    by_task = np.array([task.counts.sum(0) for task in tasks])
-    on_ipu = np.eye(len(tasks[0].counts))[[task.spec.ipu for task in tasks]]
+    """Give each kind of tick its work and its count. Every IPU waits for the slowest copies of each kind."""
     is_working, ticks = pipeline.timetable.tick_kinds()
-    return list(zip(np.einsum("kt,ti,tf->kif", is_working, on_ipu, by_task, optimize=True), ticks.tolist()))
+    on_ipu = np.eye(len(tasks[0].counts))[[task.spec.ipu for task in tasks]]
+
+    def by_ipu(by_task: Sequence[np.ndarray]) -> np.ndarray:
+        return np.einsum("kt,ti,tf->kif", is_working, on_ipu, np.array(by_task), optimize=True)
+
+    counts = by_ipu([task.counts.sum(0) - sum(task.stalls) for task in tasks])
+    for stall in map(by_ipu, zip(*(task.stalls for task in tasks))):
+        slowest = seconds_by_kind(stall, pipeline.options.system).sum(-1).argmax(1)
+        counts[:, on_ipu.any(0)] += stall[np.arange(len(stall)), slowest, None]
+    return list(zip(counts, ticks.tolist()))
 
 
 def _one_ipu_at_a_time(spec: SectionSpec, counts: np.ndarray) -> list[np.ndarray]:

@@ -81,8 +81,13 @@ def _pipeline(plan: Plan) -> SavedPipeline | None:
         "cyclic": timetable.is_cyclic,
         "phased": options.scheduler.is_phased,
         "slots": [
-            {"stage": timetable.stage(number), "ipu": task.ipu, "start": timetable.starts[number]}
-            for number, task in enumerate(pipeline.tasks)
+            {
+                "stage": timetable.stage(number),
+                "ipu": task.spec.ipu,
+                "start": timetable.starts[number],
+                "stalls": seconds_by_kind(np.array(task.stalls), plan.system).sum(-1).tolist(),
+            }
+            for number, task in enumerate(plan.tasks)
         ],
         "bubble_seconds": idling.of(plan).bubble_seconds,
     }

@@ -9,7 +9,7 @@ from ipujax.graph.ir import Value
 from ipujax.ops.matmul import Matmul
 from ipujax.ops.ragged import Ragged
 from ipujax.plan import Plan
-from ipujax.plan.pipeline.overlap import io_tile_bytes
+from ipujax.plan.pipeline.copies import io_tile_bytes
 from ipujax.timing import Work
 
 

@@ -78,6 +78,7 @@ def _view(data: Document) -> dict[str, Any]:
         "operations": findings.operations(data),
         "timeline": {
             "runs": timeline.runs,
+            "stalls": timeline.stalls,
             "spans": timeline.spans,
             "phases": timeline.phases_ps,
             "working": timeline.working_ps,

@@ -29,6 +29,8 @@ class Capacity(TypedDict):
 class SavedTask(TypedDict):
     stage: Count
     ipu: Count
+    # The seconds of its copies with the host, and with other IPUs.
+    stalls: NotRequired[Annotated[list[Amount], Meta(min_length=2, max_length=2)]]
     start: NotRequired[Count]  # its first tick. A report without these has one of the built-in schedules
 
 

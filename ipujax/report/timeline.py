@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax.report.schema import Document, SavedPipeline
+from ipujax.report.schema import Document, SavedPipeline, SavedTask
 from ipujax.schedules import SCHEDULES, Timetable
 
 PICOSECONDS = 10**12
@@ -40,6 +40,15 @@ class Run(NamedTuple):
     folded: int = 0
 
 
+class Stall(NamedTuple):
+    """An IPU's wait for the copies of others: those with the `"host"`, or those over the `"links"`."""
+
+    ipu: int
+    start_ps: int
+    stop_ps: int
+    kind: str
+
+
 def timetable_of(pipeline: SavedPipeline) -> Timetable:
     """Read a report's timetable. One that was saved without its ticks has a built-in schedule."""
     tasks = pipeline["slots"]
@@ -62,6 +71,12 @@ def is_phased(data: Document) -> bool:
     return pipeline["phased"] if "phased" in pipeline else SCHEDULES[pipeline["schedule"]].is_phased
 
 
+def _parts_ps(task: SavedTask, length_ps: int) -> np.ndarray:
+    """Part a task's time into its own work, its copies with the host, and its copies to other IPUs."""
+    host_ps, links_ps = (round(seconds * PICOSECONDS) for seconds in task.get("stalls", (0, 0)))
+    return np.array([length_ps - host_ps - links_ps, host_ps, links_ps], object)
+
+
 class Timeline:
     def __init__(self, data: Document) -> None:
         self._data, steps = data, data["supersteps"]
@@ -75,6 +90,9 @@ class Timeline:
         }
         self.spans = [list(self._spans(section)) for section in range(len(data["sections"]))]
         self.lengths_ps = [max((span.stop_ps for span in spans), default=0) for spans in self.spans]
+        self._parts_ps = [_parts_ps(task, length) for task, length in zip(self._tasks, self.lengths_ps)]
+        self._ipus = sorted({task["ipu"] for task in self._tasks})
+        self.stalls: list[Stall] = []
         self.runs: list[Run] = []
         self._now_ps = 0
         self._before_task = collections.defaultdict[int | None, list[int]](list)
@@ -117,17 +135,30 @@ class Timeline:
         self._add_once(self._before_task[timetable.tasks])
 
     def _add_ticks(self, timetable: Timetable, ticks: range) -> None:
-        """An IPU runs its tasks of a tick in order, and the tick waits for the slowest IPU."""
+        """An IPU runs its tasks of a tick in order. The tick waits for the slowest in each of its parts."""
         found = [timetable.at(task, np.asarray(ticks, int)) for task in range(timetable.tasks)]
         is_working, micro_batches = np.moveaxis(found, 0, -1)  # [tick, task]
         for working, numbers in zip(is_working, micro_batches):
-            clocks: dict[int, int] = {}
+            parts_ps: dict[int, np.ndarray] = {}  # by IPU
             for task in np.flatnonzero(working).tolist():
                 ipu = self._tasks[task]["ipu"]
-                start = clocks.get(ipu, self._now_ps)
-                clocks[ipu] = start + self.lengths_ps[task]
-                self.runs.append(Run(task, ipu, start, clocks[ipu], int(numbers[task])))
-            self._now_ps = max(clocks.values(), default=self._now_ps)
+                start = self._now_ps + sum(parts_ps.get(ipu, ()))
+                parts_ps[ipu] = parts_ps.get(ipu, 0) + self._parts_ps[task]
+                self.runs.append(Run(task, ipu, start, start + self.lengths_ps[task], int(numbers[task])))
+            if parts_ps:
+                self._end_tick(parts_ps)
+
+    def _end_tick(self, parts_ps: dict[int, np.ndarray]) -> None:
+        """Each IPU waits for the rest of the slowest copies, beyond its own."""
+        slowest = np.max([*parts_ps.values()], 0)
+        for ipu in self._ipus:
+            own = parts_ps.get(ipu, 0 * slowest)
+            start = self._now_ps + sum(own)
+            for kind, wait_ps in zip(("host", "links"), (slowest - own)[1:]):
+                if wait_ps:
+                    self.stalls.append(Stall(ipu, start, start + wait_ps, kind))
+                    start += wait_ps
+        self._now_ps += sum(slowest)
 
     def _spans(self, section: int) -> Iterator[Span]:
         """A task's IPU pays for all its supersteps. Then IPUs work at once; under `jit`, in turn."""

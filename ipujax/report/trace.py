@@ -32,6 +32,8 @@ def events(data: Document) -> dict[str, Any]:
         found.append(_slice(name, "section", run.ipu, run.start_ps, run.stop_ps, args))
         if run.section is not None and (run.micro_batch or 0) < detailed:
             found += _supersteps(data, timeline, run.section, run)
+    for ipu, start_ps, stop_ps, kind in timeline.stalls:
+        found.append(_slice(f"waiting for copies: {kind}", "section", ipu, start_ps, stop_ps, {}))
     start_ps, stop_ps = timeline.working_ps, timeline.working_ps + timeline.host_wait_ps
     for ipu in sorted({run.ipu for run in timeline.runs}):
         found.append(_slice("waiting for the host", "section", ipu, start_ps, stop_ps, {}))

@@ -67,7 +67,6 @@ def seconds_by_kind(counts: np.ndarray, system: System, xp: ModuleType = np) -> 
         + work.link_hops * system.link_hop_seconds
         + work.gateway_bytes / system.gateway_bytes_per_second
         + work.gateway_hops * system.gateway_hop_seconds
-        + work.update_bytes * system.update_byte_seconds
     )
     host = work.host_round_trips * system.host_round_trip_seconds + work.host_calls * system.host_call_seconds
     host = host + work.host_bytes / system.host_bytes_per_second

@@ -67,18 +67,21 @@ def test_bad_files_are_named_with_the_cause(tmp_path, text, message):
 
 def test_successive_ipus_are_neighbours_and_a_rack_is_a_torus():
     pod = ipujax.system("pod64")
-    assert {topology.link_hops(pod, ipu, (ipu + 1) % 64) for ipu in range(64)} == {1}
-    assert topology.link_hops(pod, 0, 3) == 1 and topology.link_hops(pod, 0, 32) == 16
+    assert {len(topology.route(pod, ipu, (ipu + 1) % 64)) for ipu in range(64)} == {1}
+    assert topology.route(pod, 0, 3) == [(0, 3)] and len(topology.route(pod, 0, 32)) == 16
+    assert topology.route(pod, 0, 5) == [(0, 3), (3, 4), (4, 5)]
 
 
 def test_only_traffic_between_racks_uses_the_gateways():
     pod = ipujax.system("pod256")
     assert (
-        routes.link_copy(pod, 0, 63, 100).gateway_bytes
+        routes.link_copy(pod, 0, 63, 100, 65, 1).gateway_bytes
         == 0
-        < routes.link_copy(pod, 63, 64, 100).gateway_bytes
+        < routes.link_copy(pod, 63, 64, 100, 65, 1).gateway_bytes
     )
     assert (
-        routes.ring_pass(pod, 16, 4, 100).gateway_bytes == 0 < routes.ring_pass(pod, 17, 4, 100).gateway_bytes
+        routes.ring_pass(pod, 16, 4, 100, 1).gateway_bytes
+        == 0
+        < routes.ring_pass(pod, 17, 4, 100, 1).gateway_bytes
     )
-    assert routes.ring_pass(pod, 4, 1, 100).collective_bytes == 75
+    assert routes.ring_pass(pod, 4, 1, 100, 1).collective_bytes == 75 / 2

@@ -42,7 +42,10 @@ def test_phases_add_up_to_the_reports(kind):
     phases = slices(report, "phase")
     ipus = len({event["tid"] for event in phases})
     for name, seconds in report.seconds.items():
-        lengths = [event["dur"] * 1e-6 for event in phases if event["name"] == name]
+        waits = [
+            event for event in slices(report, "section") if event["name"] == f"waiting for copies: {name}"
+        ]
+        lengths = [event["dur"] * 1e-6 for event in [*waits, *(e for e in phases if e["name"] == name)]]
         if name != "idle":  # each slice is rounded to a nanosecond
             assert sum(lengths) == pytest.approx(seconds * ipus, rel=1e-5, abs=1e-9 * (len(lengths) + 1))
 

@@ -157,15 +157,6 @@ def training(ipus, replicas=1, rows=64, micro_batches=8, **options):
     return ipujax.train_step(tower, adam, **options).report(params, jax.eval_shape(adam.init, params), batch)
 
 
-def test_a_ticks_copies_are_made_together():
-    """The middle IPU sends forwards and backwards, on different links."""
-    micro_batch_bytes = 4 * 64 * 512
-    for schedule, copies in ("grouped", 1), ("sequential", 2):
-        plan = training(3, schedule=schedule).plan
-        sent = Work._make(plan.repeats @ plan.counts[:, 1])
-        assert sent.link_bytes == pytest.approx(8 * copies * micro_batch_bytes, rel=1e-3)
-
-
 def test_a_call_costs_the_same_however_much_it_does():
     free = ipujax.system("bow-pod64", host_call_seconds=0)
     for micro_batches in 1, 64:
@@ -174,13 +165,6 @@ def test_a_call_costs_the_same_however_much_it_does():
             ipujax.system().host_call_seconds
         )
     assert "each call has a fixed cost" in str(training(1, micro_batches=1))
-
-
-def test_only_replicated_pipelines_pay_the_overhead_of_an_update_and_not_as_streaming():
-    assert total(training(1, 8).plan).update_bytes == total(training(2, 1).plan).update_bytes == 0
-    few, many = (training(2, replicas) for replicas in (4, 16))
-    assert 0 < total(few.plan).update_bytes < total(many.plan).update_bytes
-    assert many.seconds["streaming"] == 0
 
 
 def test_unsharded_state_is_whole_on_every_replica():

@@ -30,6 +30,6 @@ CONSTANTS = {
     ),
     "ipu_copy_bytes_per_second": Constant(7e9, 1, "the rate at which an IPU loads or stores whole tensors"),
     "host_call_seconds": Constant(6e-4, 30, "seconds for each call of a pipeline or training step"),
-    "update_byte_seconds": Constant(1e-11, 1, "seconds for each byte that waits its turn in an update"),
+    "ipu_sync_seconds": Constant(2e-6, 0.3, "seconds that each further machine adds to a sync"),
     "streaming_copy_seconds": Constant(1e-5, 1, "seconds to start a copy to or from Streaming Memory"),
 }

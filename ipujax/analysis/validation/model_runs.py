@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import re
 from typing import Any
 
@@ -76,7 +75,9 @@ def open_model(row: Row) -> Timed:
         )
         args = params, jax.eval_shape(transform(system=system).init, like_state), network.batch(samples), key
     label = f"{row.name('id')} {network.title}, {task}, {rows} x {micro_batches} x {replicas}"
-    run = RebuiltRun(system, transform, args, row.count("device_iterations"))
+    run = RebuiltRun(
+        system, functools.partial(transform, device_iterations=row.count("device_iterations")), args
+    )
     return Timed(label, network.title, _step_seconds(row, samples), run)
 
 
@@ -150,9 +151,9 @@ def _trained_resnet(row: Row) -> tuple[RebuiltRun, int]:
     images, params = rows * micro_batches * replicas, variables["params"]
     batch = ShapeDtypeStruct((images, *resnet.IMAGE_SHAPE), "uint8"), ShapeDtypeStruct((images,), "int32")
     args = params, variables["batch_stats"], jax.eval_shape(optimizer.init, params), batch
-    # TensorFlow stays on the IPUs for many updates.
-    is_looped = row.has("framework") and row.text("framework").startswith("TF")
-    return RebuiltRun(pod_of(row), transform, args, math.inf if is_looped else 1), images
+    if row.has("framework") and row.text("framework").startswith("TF"):
+        transform = functools.partial(transform, device_iterations=100)  # [assumed] it loops on the IPUs
+    return RebuiltRun(pod_of(row), transform, args), images
 
 
 def _stage_ends(row: Row) -> tuple[int, ...]:

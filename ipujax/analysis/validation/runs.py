@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import ipujax
 from ipujax.analysis.validation.cells import Row
 from ipujax.plan import Plan
-from ipujax.timing import Work
 
 DTYPES = {"fp8": "float8_e4m3fnuz", "fp16": "float16", "fp32": "float32"}
 
@@ -20,14 +19,10 @@ class RebuiltRun:
     system: ipujax.System
     transform: Callable[..., Any]
     args: tuple[Any, ...]
-    updates_per_call: float = 1  # the run's device iterations, which share the cost of a call
 
     def plan(self, **fields: float) -> Plan:
         """Plan it, with some fields of its system changed."""
-        plan = self.transform(system=self.system.replace(**fields)).plan(*self.args)
-        counts = plan.counts.copy()
-        counts[..., Work._fields.index("host_calls")] /= self.updates_per_call
-        return dataclasses.replace(plan, counts=counts)
+        return self.transform(system=self.system.replace(**fields)).plan(*self.args)
 
 
 class Timed(NamedTuple):

@@ -131,6 +131,7 @@ class Job(abc.ABC, Generic[Sharded, Staged]):
             partials=self.options.partials,
             replicas=self.options.replicas,
             collective_tiles=self.collective_tiles,
+            device_iterations=self.options.device_iterations,
             mesh=self.meshing.mesh,
         )
 

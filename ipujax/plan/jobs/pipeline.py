@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipujax.graph.ir import Graph, Value
+from ipujax.graph.ir import Graph, Value, total_bytes
 from ipujax.graph.mesh import Axes, ipus_along
 from ipujax.graph.top_level import TopLevelGraph
 from ipujax.ops import traits
@@ -164,7 +164,6 @@ def micro_batch_costs(flow: Dataflow, options: Options, local: LocalFunction) ->
     seconds, working_bytes = tally(
         program, proportions, length, lambda s: s.nodes[-1].scope.origin, not is_training
     )
-    seconds[:, 0] += _host_seconds(flow, options)
 
     weight_bytes, trained_bytes, trained_leaves = np.zeros((3, length))
     for weight, shard, part in zip(top_level.graph.inputs, flat.inputs, top_level.parts):
@@ -177,6 +176,12 @@ def micro_batch_costs(flow: Dataflow, options: Options, local: LocalFunction) ->
     for state, shard in zip(top_level.graph.inputs, flat.inputs):
         if state in flow.state_reads and not is_training:
             state_bytes[flow.state_reads[state]] += shard.nbytes
+    graph = top_level.graph
+    batch_bytes = total_bytes(graph.inputs[len(top_level.parts) + flow.states :])
+    result_bytes = total_bytes(graph.outputs[: len(graph.outputs) - flow.states])
+    if options.batch_on_chip:
+        state_bytes[:1] += batch_bytes
+    copied = Work(host_bytes=result_bytes if options.batch_on_chip else batch_bytes + result_bytes)
     tail = None
     if tied := flow.tied_tail():
         first_use, start = tied
@@ -192,20 +197,8 @@ def micro_batch_costs(flow: Dataflow, options: Options, local: LocalFunction) ->
         crossing_bytes=flow.crossing_bytes[: length + 1],
         tail=tail,
         state_bytes=state_bytes,
+        host_seconds=float(seconds_by_kind(np.array(copied, float), options.system).sum()),
     )
-
-
-def _host_seconds(flow: Dataflow, options: Options) -> np.ndarray:
-    """Each input arrives where it is first read, and each result leaves where it is made."""
-    graph = flow.top_level.graph
-    waiting = set(graph.inputs[len(flow.top_level.parts) + flow.states :])
-    results = set(graph.outputs[: len(graph.outputs) - flow.states])
-    counts = np.zeros((len(graph.nodes), len(Work._fields)))
-    for index, node in enumerate(graph.nodes):
-        moved = waiting.intersection(node.inputs) | results.intersection(node.outputs)
-        counts[index] = Work(host_bytes=sum(value.nbytes for value in moved))
-        waiting -= moved
-    return seconds_by_kind(counts, options.system).sum(-1)
 
 
 def _stashed_bytes(flat: Graph, parts: int, origins: int) -> np.ndarray:

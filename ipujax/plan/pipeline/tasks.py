@@ -15,7 +15,18 @@ from ipujax.graph.top_level import Part
 from ipujax.ops import is_pointwise, is_product, keeps_terms, traits
 from ipujax.ops.pointwise import RUNNING_MEAN
 from ipujax.options import Options
-from ipujax.plan.ports import Batch, Gradient, Parameter, Port, Rate, Result, Scale, Stash, State
+from ipujax.plan.ports import (
+    Batch,
+    Gradient,
+    Parameter,
+    Port,
+    Rate,
+    ResidentBatch,
+    Result,
+    Scale,
+    Stash,
+    State,
+)
 from ipujax.plan.sections import Role, SectionSpec
 from ipujax.plan.stages.assignment import Dataflow, Staging, summarises
 from ipujax.plan.stages.placement import is_cheap_view, on_placement
@@ -39,7 +50,8 @@ class Pipeline(NamedTuple):
         """How many micro-batches' values a port holds at once."""
         if isinstance(port, Stash):
             return self.timetable.depth(*self.spans[port])
-        return self.timetable.micro_batches if isinstance(port, State) and not self.is_training else 1
+        is_ring = isinstance(port, ResidentBatch) or (isinstance(port, State) and not self.is_training)
+        return self.timetable.micro_batches if is_ring else 1
 
     def homes(self) -> dict[Parameter, int]:
         """The IPU of each part: where it is first used, or, if it never is, where its gradient is made."""
@@ -85,7 +97,8 @@ class _TaskCutter:
         self.invariant = {value: value for value in self.ports}
         self.invariant |= {old: old for old, new in zip(self.old_state, self.new_state) if old is new}
         self.ports |= {value: State(i) for i, value in enumerate(self.old_state)}
-        self.ports |= {value: Batch(i) for i, value in enumerate(micro_batch)}
+        batch_port = ResidentBatch if options.batch_on_chip else Batch
+        self.ports |= {value: batch_port(i) for i, value in enumerate(micro_batch)}
 
         self.nodes: list[Node] = []
         self.node_tasks: list[int | None] = []
@@ -303,7 +316,7 @@ def _wired(
     micro_batches: int,
 ) -> SectionSpec:
     """A task's graph, with its copies from the host, its accumulations and its copies over the links."""
-    hosted = {value: value.another() for value, port in reads.items() if isinstance(port, Batch)}
+    hosted = {value: value.another() for value, port in reads.items() if type(port) is Batch}
     inputs = {hosted.get(value, value): port for value, port in reads.items()}
     made_by = {value: node for node in nodes for value in node.outputs}
     nodes = [*(Node(COPY, (source,), (value,), channel="host") for value, source in hosted.items()), *nodes]

@@ -44,6 +44,7 @@ class StageCosts:
     crossing_bytes: np.ndarray  # [boundary]
     tail: Tail | None = None
     state_bytes: np.ndarray | float = 0  # that every micro-batch keeps from call to call
+    host_seconds: float = 0  # of one micro-batch's copies
 
     def __len__(self) -> int:
         return len(self.cut_points)
@@ -66,6 +67,7 @@ class StageCosts:
             seconds=time * self.seconds,
             working_bytes=min(size, 1) * self.working_bytes,  # a search keeps larger ones within the bound
             stashed_bytes=size * self.stashed_bytes,
+            host_seconds=size * self.host_seconds,
             state_bytes=size * self.state_bytes,
             crossing_bytes=size * self.crossing_bytes,
         )

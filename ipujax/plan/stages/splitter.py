@@ -224,7 +224,7 @@ class _Stages:
         return Estimate(
             cuts=tuple(cuts),
             stage_ipus=tuple(stage_ipus),
-            micro_batches_seconds=seconds + (system.host_call_seconds if self.setting.update else 0),
+            micro_batches_seconds=seconds + self._host_seconds(),
             tightening_seconds=seconds - micro_batches_seconds(0 * rungs) if rungs.any() else 0.0,
             update_seconds=self._update_seconds(trained, leaves, has_copy),
             held_bytes=tuple(held / system.tiles),
@@ -281,12 +281,22 @@ class _Stages:
         counts = self._update_counts(trained, leaves, with_streaming=True)
         seconds = self._seconds(counts * waits(counts, system, options.replicas, True, mesh_ipus)).max()
         if options.replicas > 1:
-            ring = routes.ring_pass(system, options.replicas, len(trained), trained.max(), mesh_ipus)
+            collectives = leaves.sum() if options.shard_optimizer else len(trained)
+            ring = routes.ring_pass(
+                system, options.replicas, len(trained), trained.sum(), mesh_ipus, collectives
+            )
             seconds += 2 * self._seconds(np.array(ring, float))
         return float(seconds + has_copy * self.tail_seconds)
 
+    def _host_seconds(self) -> float:
+        """Every stage waits for the host's copies, however the function is cut."""
+        options = self.setting.options
+        call_seconds = self.system.host_call_seconds / options.device_iterations if self.is_training else 0
+        exposed = 1 / options.device_iterations if self.system.io_tiles else options.micro_batches
+        return call_seconds + exposed * self.costs.host_seconds
+
     def _link_seconds(self, size_bytes: np.ndarray) -> np.ndarray:
-        work = routes.link_copy(self.system, 0, 1, size_bytes, self.setting.mesh_ipus)  # pyright: ignore[reportArgumentType]
+        work = routes.link_copy(self.system, 0, 1, size_bytes, 2, self.setting.mesh_ipus)
         return self._seconds(_as_counts(work, len(size_bytes))) * (size_bytes > 0)
 
     def _seconds(self, counts: np.ndarray) -> np.ndarray:

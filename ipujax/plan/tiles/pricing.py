@@ -8,7 +8,7 @@ from ipujax import ops
 from ipujax.graph.control import wiring
 from ipujax.graph.ir import Placement, Shape
 from ipujax.graph.mesh import ipus_along
-from ipujax.hardware import System
+from ipujax.hardware import System, topology
 from ipujax.plan import routes
 from ipujax.plan.tiles.cost import Cost, Flows, Inflow, Outflow, kernel_cost
 from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint, Held, Kind, Level, stored_bytes
@@ -29,7 +29,7 @@ def cost_of(step: Superstep, target: Target) -> Cost:
     if step.rule:
         split = step.split  # where its tiles are costs nothing
         moves = tuple(map(_move, step.exchanges))
-        pool = target.tiles(step.placement), target.pooled_ipus(step.placement)
+        pool = target.tiles(step.placement), target.pooled_ipus(step.placement), target.spanned_ipus
         return _kernel_cost(step.rule, split.parallel, split.serial_splits, moves, target.system, *pool)
     if step.bodies:
         return Cost(Work() if step.is_call else _control_work(step), 0)
@@ -65,13 +65,16 @@ def _kernel_cost(
     system: System,
     tiles: int,
     ipus: int,
+    spanned_ipus: int,
 ) -> Cost:
     """Among so many `tiles`, which so many `ipus` have pooled."""
     split = Split(parallel, serial_splits, ())
     work, temporary_bytes = kernel_cost(rule, split, _flows(moves), Budget(system, tiles, 0))
     work = Work._make(map(float, work))
     if work.exchanges and ipus > 1 and split.tiles > 1:
-        work = work.plus(routes.across_pool(system, ipus, _bytes_laid_out_anew(rule, split, moves) / ipus))
+        work = work.plus(
+            routes.across_pool(system, _bytes_laid_out_anew(rule, split, moves) / ipus, spanned_ipus)
+        )
     for kind, _, _, size_bytes in moves:
         if kind is Kind.COPY:
             own_bytes = size_bytes / ipus
@@ -133,6 +136,8 @@ def _collective_cost(exchange: Exchange, step: Superstep, target: Target) -> Cos
     )
     # Round a ring both ways, a fragment for any one member goes a quarter of the way on average.
     legs = rounds * max(1, members / 4) if kind is Kind.ALL_TO_ALL else rounds
+    if kind is not Kind.PERMUTE:
+        legs /= topology.ring_directions(target.system, members, apart_ipus)
     links = routes.ring_rounds(target.system, members, apart_ipus, rounds, legs * fragment_bytes)
     return Cost(on_chip.plus(links), int(2 * tile_bytes))
 
@@ -169,7 +174,7 @@ def _transfer_work(step: Superstep, target: Target) -> Work:
     for exchange in step.exchanges:
         size_bytes = exchange.value.nbytes
         if exchange.kind is Kind.HOST_CALL:
-            work = work.plus(Work(host_calls=1))
+            work = work.plus(Work(host_calls=1 / target.device_iterations))
         elif exchange.level is Level.HOST:
             work = work.plus(_host_copy(size_bytes, target))
         elif exchange.level is Level.STREAMING:
@@ -185,12 +190,21 @@ def _transfer_work(step: Superstep, target: Target) -> Work:
         if kind is Kind.COPY:
             work = work.plus(
                 routes.link_copy(
-                    system, source_placement[0], target_placement[0], size_bytes, target.mesh_ipus
+                    system,
+                    source_placement[0],
+                    target_placement[0],
+                    size_bytes,
+                    target.ipus,
+                    target.mesh_ipus,
                 )
             )
         else:
-            passes = 2 if kind is Kind.ALL_REDUCE else 1
-            ring = routes.ring_pass(system, target.replicas, target.ipus, size_bytes, target.mesh_ipus)
+            # An all-reduce is a reduce-scatter and an all-gather, of all its tensors as one. Tensors that
+            # stay sharded are each padded and cut on their own, and PopART does not merge their collectives.
+            passes, collectives = (2, 1) if kind is Kind.ALL_REDUCE else (1, len(step.exchanges))
+            ring = routes.ring_pass(
+                system, target.replicas, target.ipus, size_bytes, target.mesh_ipus, collectives
+            )
             work = work.plus(ring.times(passes))
     return work
 

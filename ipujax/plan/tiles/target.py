@@ -22,6 +22,7 @@ class Target(NamedTuple):
     replicas: int = 1
     pooled_replicas: int = 1  # that put their tiles together, as for an update
     collective_tiles: int = 0  # for hand-written tile code: how many tiles run what is planned for one
+    device_iterations: int = 1  # the steps that share one call of the host
     mesh: Axes = ()  # each IPU of the program stands for these, which run it on their own shards
 
     @property
@@ -32,6 +33,11 @@ class Target(NamedTuple):
     @property
     def mesh_ipus(self) -> int:
         return ipus_along(self.mesh)
+
+    @property
+    def spanned_ipus(self) -> int:
+        """The number of IPUs that run a program together, and so sync with each other."""
+        return self.ipus * self.mesh_ipus * self.pooled_replicas
 
     def pooled_ipus(self, placement: Placement) -> int:
         """How many IPUs put their tiles together for what runs on a placement."""

@@ -56,7 +56,16 @@ function scheduleSpans({ timeline, sections, pipeline: { slots, training } }) {
     ];
     return training && first === last ? "forward and backward" : slot === first ? "forward" : "backward";
   });
-  return timeline.runs
+  const stalls = timeline.stalls.map(([ipu, start, stop, kind]) => ({
+    section: null,
+    ipu,
+    start,
+    stop,
+    microBatch: null,
+    kind: "waiting for copies",
+    label: `waiting for copies: ${kind}`,
+  }));
+  const runs = timeline.runs
     .filter(([, , start, stop]) => stop > start)
     .map(([section, ipu, start, stop, microBatch, folded]) => ({
       section,
@@ -67,13 +76,16 @@ function scheduleSpans({ timeline, sections, pipeline: { slots, training } }) {
       kind: folded ? "more of the same" : (kinds[section] ?? kindOfTransfer(sections[section])),
       label: folded ? `${whole(folded)} more micro-batches` : String(microBatch ?? sections[section].name),
     }));
+  return [...runs, ...stalls].sort((a, b) => a.start - b.start);
 }
 
 /** The waits of the busiest IPU until the last micro-batch is through: what the verdict counts as the bubble. */
 function bubbleSpans({ pipeline, timeline }, spans) {
   const work = new Map();
+  const stalled = (slot) => (pipeline.slots[slot].stalls ?? []).reduce((a, b) => a + b, 0) / PICOSECOND;
+  const ownPicoseconds = (slot) => (timeline.spans[slot].at(-1)?.[3] ?? 0) - stalled(slot);
   pipeline.slots.forEach(({ ipu }, slot) =>
-    work.set(ipu, (work.get(ipu) ?? 0) + (timeline.spans[slot].at(-1)?.[3] ?? 0)),
+    work.set(ipu, (work.get(ipu) ?? 0) + ownPicoseconds(slot)),
   );
   const [[ipu]] = [...work].sort(([, a], [, b]) => b - a);
   const microBatches = spans.filter(({ section, microBatch }) => microBatch !== null || section === null);

@@ -3,13 +3,15 @@ import jax.numpy as jnp
 from oracle import typed
 
 from ipujax.graph.build import build_graph
-from ipujax.plan.offload.copies import offload
+from ipujax.plan.offload.copies import Offloading, insert_offload_copies
 
 
 def copies(fn, *args, channel="streaming", outputs=()):
     """With the first argument off the chip."""
     graph = build_graph(jax.make_jaxpr(fn)(*args))
-    graph = offload(graph, {graph.inputs[0]: channel}, dict.fromkeys(outputs, channel))
+    graph = insert_offload_copies(
+        graph, Offloading({graph.inputs[0]: channel}, dict.fromkeys(outputs, channel), ())
+    )
     return [(node.name, str(node.outputs[0])) for node in graph.walk() if node.channel]
 
 

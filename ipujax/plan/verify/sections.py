@@ -1,4 +1,4 @@
-"""Check a plan before anything believes it: each program, and then what passes between them."""
+"""Check what passes between the sections of a plan."""
 
 import collections
 from collections.abc import Iterator
@@ -7,28 +7,14 @@ from ipujax.graph.ir import OFF_CHIP, Placement
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.pipeline.transfers import CALL
 from ipujax.plan.plan import Plan
-from ipujax.plan.ports import Gradient, Parameter, Port, Result, Returned, State
+from ipujax.plan.ports import Gradient, Parameter, Port, State
 from ipujax.plan.sections import Role
-from ipujax.plan.sharding.verify import verify_shards, verify_whole
 from ipujax.plan.tiles.exchanges import Direction, Exchange, Held, Kind, Level
 from ipujax.plan.tiles.layout import Layout
-from ipujax.plan.tiles.verify import InvalidPlan, verify_program
+from ipujax.plan.tiles.verify import InvalidPlan
 
 
-def verify_plan(plan: Plan) -> None:
-    for section in plan.sections:
-        verify_program(section.program)
-    for spec in (section.spec for section in plan.sections) if plan.meshing.mesh else ():
-        verify_shards(spec.graph)
-        verify_whole(
-            value for port, value, _ in spec.outputs() if isinstance(port, Result | Returned | State)
-        )
-    _verify_ports(plan)
-    if plan.pipeline:
-        _verify_transfers(plan, plan.pipeline)
-
-
-def _verify_ports(plan: Plan) -> None:
+def verify_ports(plan: Plan) -> None:
     """Sections that share a port on an IPU must look for it on the same tiles."""
     layouts: dict[tuple[Port, Placement], Layout] = {}
     for spec, program, *_ in plan.sections:
@@ -39,7 +25,7 @@ def _verify_ports(plan: Plan) -> None:
                 raise InvalidPlan(f"{spec.name} has {value.name or value} on other tiles than its port")
 
 
-def _verify_transfers(plan: Plan, pipeline: Pipeline) -> None:
+def verify_transfers(plan: Plan, pipeline: Pipeline) -> None:
     made = collections.Counter[tuple[bool, Exchange]]()
     is_updated = False
     for spec, program, *_ in plan.sections:
@@ -74,7 +60,7 @@ def _needed_for_phases(pipeline: Pipeline) -> Iterator[Exchange]:
 
 
 def _needed_transfers(pipeline: Pipeline) -> Iterator[tuple[bool, Exchange]]:
-    """Each with whether it follows the update."""
+    """List the transfers around an update, each with whether it follows the update."""
 
     def exchange(kind: Kind, port: Port, *ipus: int) -> Exchange:
         value = pipeline.values[port]
