@@ -56,6 +56,14 @@ def test_a_table_named_txt_is_a_table(separator, tmp_path):
         data.text_task(table(path, REVIEWS, separator))
 
 
+@pytest.mark.parametrize("title", ["Reviews\nof March\nby shop\n\n", "Reviews\t\n\t\n"])
+def test_a_table_named_txt_may_have_a_title(title, tmp_path):
+    (tmp_path / "a.txt").write_text(f"{title}text\tlabel\nfine\t1\nso so\t0\nfair\t0\nbad\t−1\n", "utf-8")
+    assert data.text_task(tmp_path / "a.txt") == "classification"
+    with pytest.warns(UserWarning, match="label -1 is common"):
+        assert data.read_examples(tmp_path / "a.txt")["train"].classes == ("-1", "0", "1")
+
+
 def test_records_named_txt_are_a_table(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(json.dumps({"text": a, "label": b}) for a, b in REVIEWS))
     assert data.text_task(tmp_path / "a.txt") == "classification"
@@ -98,6 +106,13 @@ def test_a_minus_one_as_common_as_the_classes_is_one(others, tmp_path):
     assert len(examples) == 5 + 5 * len(others) and examples.classes[0] == "-1"
     with pytest.warns(UserWarning, match="5 of .* rows are left out"):
         assert len(data.read_examples(path, classes=examples.classes[1:])["train"]) == 5 * len(others)
+
+
+def test_a_test_file_of_minus_ones_is_withheld_even_where_that_is_a_class(tmp_path):
+    with_labels(tmp_path, [-1, 1]).rename(tmp_path / "train.csv")
+    with_labels(tmp_path, [-1, -1]).rename(tmp_path / "test.csv")
+    with pytest.warns(UserWarning, match="so it is not scored"):
+        assert list(data.read_examples(tmp_path)) == ["train"]
 
 
 def test_given_classes_are_taken_as_they_are(tmp_path):
@@ -153,3 +168,9 @@ def test_a_chat_template_is_saved_again(tmp_path):
 def test_rules_that_are_not_followed_are_refused_by_name(key, value, tmp_path):
     with pytest.raises(data.DataError, match=key):
         data.Tokenizer.load(write_wordpiece(tmp_path, **{key: value}))
+
+
+def test_a_tokenizer_class_in_the_models_configuration_counts_too(tmp_path):
+    (write_wordpiece(tmp_path) / "config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
+    with pytest.raises(data.DataError, match="BertJapaneseTokenizer"):
+        data.Tokenizer.load(tmp_path)

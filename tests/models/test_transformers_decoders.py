@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ipujax import data, models
+from ipujax.data.tokenizers.unigram import build_unigram
 
 pytestmark = pytest.mark.transformers
 
@@ -65,5 +66,13 @@ def test_a_prompts_ids_agree(name, tmp_path):
     load = importlib.import_module("transformers").AutoTokenizer.from_pretrained
     ours = data.Tokenizer.load(name)
     ours.save(tmp_path)
-    ids = [[*ours.opening, *part] for part in ours.encode(TEXTS)]
+    ids = [part.tolist() for part in ours.encode_prompts(TEXTS)]
     assert ids == load(name)(TEXTS)["input_ids"] == load(tmp_path)(TEXTS)["input_ids"]
+
+
+@pytest.mark.parametrize("build", [build_unigram, data.WordPiece.build])
+def test_a_built_vocabulary_prompts_alike(build, tmp_path):
+    ours = build(TEXTS, 600)
+    ours.for_prompts().save(tmp_path)
+    theirs = importlib.import_module("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    assert theirs(TEXTS)["input_ids"] == [ids.tolist() for ids in ours.encode_prompts(TEXTS)]

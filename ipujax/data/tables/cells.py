@@ -32,7 +32,9 @@ def looks_numeric(cell: str) -> bool:
 
 def category(cell: str) -> str:
     """Return a label or an id in the form in which it is compared."""
-    cell = unicodedata.normalize("NFKC" if is_number(cell) else "NFC", cell)
+    if is_number(cell):
+        cell = unicodedata.normalize("NFKC", cell).replace("−", "-")
+    cell = unicodedata.normalize("NFC", cell)
     if _REWRITTEN_WHOLE.fullmatch(cell) and (number := to_number(cell)).is_integer():
         return str(int(number))
     return cell

@@ -128,11 +128,16 @@ def _labelled(table: Table, wanted: Wanted, training: _Labelled | None) -> _Labe
     else:
         usual = [] if wanted.label else filter(columns.is_usual_label, table.columns)
         label = table.find([training.label, *usual])
-        if label is None or all(map(is_missing, table.columns[label])):
+        if label is None or _are_withheld(table.categories(label, allow_empty=True)):
             note(table.path, f"has no labels in a column {training.label!r}, so it is not scored")
             return None
     columns.note_unused(table, (*names, label))
     return _Labelled(table, _texts(*map(table.filled, names)), label)
+
+
+def _are_withheld(labels: list[str]) -> bool:
+    """Return whether a test file hides its labels, which it may do with -1 even where that is a class."""
+    return all(map(is_missing, labels)) or (len(labels) > 1 and {*labels} == {"-1"})
 
 
 def _with_targets(parts: dict[str, list[_Labelled]]) -> dict[str, Examples]:
@@ -140,10 +145,7 @@ def _with_targets(parts: dict[str, list[_Labelled]]) -> dict[str, Examples]:
     splits = {}
     for split, members in parts.items():
         targets = np.concatenate([part.table.numbers(part.label) for part in members])
-        if split != "train" and len(targets) > 1 and (targets == -1).all():
-            note(members[0].table.path, f"every {name!r} is -1, which means withheld, so it is not scored")
-        else:
-            splits[split] = Examples([text for part in members for text in part.texts], targets, (name,))
+        splits[split] = Examples([text for part in members for text in part.texts], targets, (name,))
     return splits
 
 

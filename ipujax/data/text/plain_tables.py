@@ -1,8 +1,9 @@
 """Telling a table from prose in a file that is named as plain text."""
 
-import collections
 import csv
+import itertools
 import re
+import statistics
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -15,7 +16,8 @@ UNTYPED_SUFFIXES = (*PLAIN_SUFFIXES, ".train", ".dev", ".valid", ".val", ".test"
 TEXT_SUFFIXES = (*UNTYPED_SUFFIXES, *TABLE_SUFFIXES)
 
 _SAMPLE_CHARS = 2**16
-_ALIKE_SHARE = 0.8  # of a table's lines have its width; the others are titles, or parts of a quoted cell
+_MOST_TITLE_ROWS = 10
+_ALIKE_SHARE = 0.8  # so that a table with a few broken rows is refused, and not taken for prose
 _ROWS_FOR_EACH_LABEL = 3
 
 
@@ -27,7 +29,7 @@ def is_table(file: Path, names: Iterable[str | None]) -> bool:
     keys = {column_key(name) for name in names if name}
     if re.match(r'\s*(\[\s*)?\{\s*"', sample):
         return any(column_key(key) in keys for key in re.findall(r'"([^"\n]*)"\s*:', sample))
-    return any(_is_header(rows[0], keys) for rows in _even_rows(sample))
+    return any(_is_header(row, keys) for rows in _even_rows(sample) for row in rows[: _MOST_TITLE_ROWS + 1])
 
 
 def has_label_column(file: Path) -> bool:
@@ -42,18 +44,20 @@ def has_label_column(file: Path) -> bool:
 
 
 def _even_rows(sample: str) -> Iterable[list[list[str]]]:
-    """Yield the rows for each separator that cuts most lines into the same number of cells."""
+    """Yield the rows for each way of parsing that gives most lines the same number of cells."""
     lines = [line for line in sample.split("\n") if line.strip()]
-    for separator in "\t,;|":
-        quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    if not lines:
+        return
+    for separator, quoting in itertools.product("\t,;|", (csv.QUOTE_NONE, csv.QUOTE_MINIMAL)):
         rows = list(csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True))
-        widths = collections.Counter(len(row) for row in rows if len(row) > 1)
-        for width, count in widths.most_common(1):
-            if count >= max(_ALIKE_SHARE * len(rows), 2):
-                yield [[cell.strip() for cell in row] for row in rows if len(row) == width]
+        widths = [len(row) for row in rows]
+        width = statistics.mode(widths)
+        title_rows = min(widths.index(width), _MOST_TITLE_ROWS)
+        if width > 1 and widths.count(width) >= max(_ALIKE_SHARE * (len(rows) - title_rows), 2):
+            yield [[cell.strip() for cell in row] for row in rows if len(row) == width]
 
 
 def _is_header(row: list[str], keys: Collection[str]) -> bool:
     """Return whether a row holds only short names, among them one of `keys`."""
     are_names = all(len(cell.split()) <= 3 and not cell.endswith((".", "?", "!")) for cell in row)
-    return are_names and any(column_key(cell) in keys for cell in row)
+    return are_names and len(set(row) - {""}) > 1 and any(column_key(cell) in keys for cell in row)

@@ -52,7 +52,11 @@ def read_tokenizer(name_or_path: PathLike) -> tuple[Json, Json]:
     if template := optional_file(source, "chat_template.jinja"):  # which wins over the key
         settings["chat_template"] = read_text(template)
     try:
-        _refuse_other_rules(file, settings)
+        # Older checkpoints name the tokenizer's class in the model's configuration.
+        name = settings.get("tokenizer_class") or optional_settings(source, "config.json").get(
+            "tokenizer_class"
+        )
+        _refuse_other_rules(file, name, settings)
         description = _description(source, file)
         for content, token_id in added.items():
             _add_token(description, token_id, {"content": content, "normalized": True})
@@ -76,9 +80,9 @@ def _main_file(source: PathLike) -> Path:
         raise DataError(source, f"{cause}; transformers' save_pretrained writes the first") from None
 
 
-def _refuse_other_rules(file: Path, settings: Json) -> None:
-    """Refuse the settings under which `transformers` would give other ids than `file` does."""
-    if name := settings.get("tokenizer_class"):
+def _refuse_other_rules(file: Path, name: str | None, settings: Json) -> None:
+    """Refuse a class or settings under which `transformers` would give other ids than `file` does."""
+    if name:
         stem = name.removesuffix("Fast").removesuffix("Tokenizer")
         if stem in _CLASSES_WITH_OWN_CODE:
             raise ValueError(f"its tokenizer_class {name} splits text by code of its own, which is not run")
