@@ -22,7 +22,7 @@ from ipujax.hardware.devices import A100, DEVICES, Device
 from ipujax.ops import indexing, pointwise
 from ipujax.ops.lookups import Lookup
 from ipujax.plan.tiles.fuse import Fusion, Views, expose_broadcasts, fuse
-from ipujax.plan.tiles.simplify import simplified
+from ipujax.plan.tiles.simplify import simplify
 
 _LOAD_BYTES = 16  # the widest load, which needs rows of a multiple of this
 _LEAST_OCCUPANCY = 0.5  # below it, libraries turn to smaller blocks
@@ -117,7 +117,7 @@ def _as_pipeline(graph: Graph, kernels: list[Kernel]) -> Kernel:
 
 
 def _kernels(graph: Graph, device: Device, fused: bool) -> Iterator[Kernel]:
-    graph = expose_broadcasts(simplified(graph)).pruned()
+    graph = expose_broadcasts(simplify(graph)).pruned()
     views = Views(graph.nodes)
     alone = (Fusion((node,), node.inputs, node.outputs) for node in graph.nodes if not ops.is_view(node))
     for fusion in fuse(graph, views, set(graph.inputs)) if fused else alone:

@@ -36,7 +36,7 @@ _entered = functools.lru_cache(2**12)(Scope.enter)  # JAX makes equal name stack
 
 
 def build_graph(jaxpr: compat.ClosedJaxpr, names: Sequence[str] = (), mesh: Axes = ()) -> Graph:
-    """The graph of a jaxpr whose inputs have these names. Equal equations are never merged.
+    """The graph of a jaxpr whose inputs have these names. Equal equations stay apart.
 
     What the function says of its shardings over `mesh` stays, as `constraint` nodes.
     """
@@ -144,9 +144,12 @@ class _CallOpener(Builder):
 
     def with_bodies(self, node: Node) -> Node:
         jaxprs = _own_bodies(node)
-        return (
-            node.replace(bodies=tuple(self.graph(body, caller=node) for body in jaxprs)) if jaxprs else node
-        )
+        if not jaxprs:
+            return node
+        caller = node
+        if node.name == "while":  # it takes the first of the expected trips
+            caller = node.replace(scope=node.scope._replace(trips=node.scope.trips[1:]))
+        return node.replace(bodies=tuple(self.graph(body, caller=caller) for body in jaxprs))
 
 
 class _Retraceable(_CallOpener):

@@ -1,14 +1,14 @@
 """How the operands and results of `scan`, `while` and `cond` meet those of their bodies, and how they run."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ipujax.graph import compat
-from ipujax.graph.ir import Graph, Node, Value
+from ipujax.graph.ir import Graph, Node, Placement, Value
 
 RunBody = Callable[[int, jax.Array | None, list[Any]], Sequence[Any]]
 
@@ -52,7 +52,7 @@ def wiring(node: Node) -> Wiring:
     if node.name == "while":
         first = node.params["cond_nconsts"]
         carried = range(first + node.params["body_nconsts"], count)
-        trips = 1 if node.scope.trips is None else node.scope.trips
+        trips = node.scope.trips[0] if node.scope.trips else 1
         return Wiring(((*range(first), *carried), tuple(range(first, count))), carried, range(0), trips)
     return Wiring((tuple(range(1, count)),) * len(node.bodies), range(0), range(0), 1)
 
@@ -60,6 +60,69 @@ def wiring(node: Node) -> Wiring:
 def gives_results(node: Node, body_index: int) -> bool:
     """False only for the predicate of a `while` loop."""
     return node.name != "while" or body_index == 1
+
+
+def with_fixed_operands(loop: Node, number: int, body: Graph, operands: Mapping[Value, Value]) -> Node:
+    """Return a loop with a new body at this number, which also takes these inputs from these operands."""
+    params = dict(loop.params)
+    if is_scan(loop):
+        fixed, carried = compat.scan_arity(params)
+        params |= {"num_consts": fixed + len(operands), "num_carry": carried}
+    else:
+        params["body_nconsts" if gives_results(loop, number) else "cond_nconsts"] += len(operands)
+    start = params["cond_nconsts"] if number else 0
+    bodies = list(loop.bodies)
+    bodies[number] = body._replace(inputs=(*operands, *body.inputs))
+    inputs = (*loop.inputs[:start], *operands.values(), *loop.inputs[start:])
+    return loop.replace(inputs=inputs, params=params, bodies=tuple(bodies))
+
+
+class Carry(NamedTuple):
+    """What a loop carries: as its operand, before and after a trip, and as its result."""
+
+    first: Value
+    before: Value
+    after: Value
+    last: Value
+
+
+class Scan:
+    """A scan taken apart, so that operands and results can be added or dropped. `node` joins it again."""
+
+    def __init__(self, loop: Node) -> None:
+        wires, (body,) = wiring(loop), loop.bodies
+        start, stop = wires.carried.start, wires.carried.stop
+        self._loop = loop
+        self.nodes = list(body.nodes)
+        self.fixed = dict(zip(body.inputs[:start], loop.inputs))  # operands, by the body's input
+        self.sliced = dict(zip(body.inputs[stop:], loop.inputs[stop:]))
+        ends = loop.inputs[start:stop], body.inputs[start:stop], body.outputs, loop.outputs
+        self.carried = list(map(Carry, *ends))
+        self.stacked = dict(
+            zip(loop.outputs[stop - start :], body.outputs[stop - start :])
+        )  # rows, by result
+
+    def placement(self, inner: Value) -> Placement:
+        """Return where one of the body's inputs lives. One that has been added is with the loop."""
+        (body,) = self._loop.bodies
+        return body.placement(inner) if inner in body.inputs else self._loop.placement
+
+    def body(self) -> Graph:
+        """Return the body, with only the nodes that its results need."""
+        (old,) = self._loop.bodies
+        inputs = (*self.fixed, *(carry.before for carry in self.carried), *self.sliced)
+        outputs = (*(carry.after for carry in self.carried), *self.stacked.values())
+        added = dict.fromkeys(set(inputs).difference(old.inputs), self._loop.placement)
+        return Graph(inputs, tuple(self.nodes), outputs, {**old.placements, **added}).pruned()
+
+    def node(self) -> Node:
+        """Return the scan as it now is. Only `run_control` can run it, since its jaxpr is the old one."""
+        return self._loop.replace(
+            inputs=(*self.fixed.values(), *(carry.first for carry in self.carried), *self.sliced.values()),
+            outputs=(*(carry.last for carry in self.carried), *self.stacked),
+            params={**self._loop.params, "num_consts": len(self.fixed), "num_carry": len(self.carried)},
+            bodies=(self.body(),),
+        )
 
 
 def forwarded(graph: Graph) -> list[Value]:

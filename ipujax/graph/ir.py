@@ -136,6 +136,12 @@ class Node:
     def reading(self, inputs: tuple[Value, ...]) -> "Node":
         return self if inputs == self.inputs else self._moved(inputs, self.placement)
 
+    def substituted(self, replacements: Mapping[Value, Value]) -> "Node":
+        """Return this node, reading each replacement in place of its key."""
+        if replacements.keys().isdisjoint(self.inputs):
+            return self
+        return self._moved(tuple([replacements.get(value, value) for value in self.inputs]), self.placement)
+
     def on(self, placement: Placement) -> "Node":
         return self if placement == self.placement else self._moved(self.inputs, placement)
 
@@ -173,6 +179,12 @@ class Graph(NamedTuple):
             for body in node.bodies:
                 yield from body.walk()
 
+    def substituted(self, replacements: Mapping[Value, Value]) -> "Graph":
+        """Return the graph whose nodes read each replacement in place of its key. Its outputs stay."""
+        if not replacements:
+            return self
+        return self._replace(nodes=tuple([node.substituted(replacements) for node in self.nodes]))
+
     def pruned(self) -> "Graph":
         """Without the nodes that neither an output nor an effect needs."""
         needed, kept = set(self.outputs), []
@@ -181,6 +193,30 @@ class Graph(NamedTuple):
                 needed.update(node.inputs)
                 kept.append(node)
         return self._replace(nodes=tuple(reversed(kept)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Folded:
+    """The data of a constant that some nodes compute from others. Only running a plan works it out."""
+
+    nodes: tuple[Node, ...]
+    result: Value
+
+    def evaluate(self) -> Any:
+        """Return the constant's array."""
+        arrays: dict[Value, Any] = {}
+        for node in Graph((), self.nodes, (self.result,)).pruned().nodes:
+            operands = (arrays[value] if value.data is None else constant(value) for value in node.inputs)
+            arrays.update(zip(node.outputs, node.apply(*operands)))
+        return arrays[self.result]
+
+
+def constant(value: Value) -> Any:
+    """Return the array of a value that has `data`."""
+    if isinstance(value.data, Folded):
+        return value.data.evaluate()
+    is_scalar = isinstance(value.data, bool | int | float | complex)
+    return np.asarray(value.data, value.dtype) if is_scalar else value.data
 
 
 def producers(nodes: Iterable[Node]) -> dict[Value, Node]:

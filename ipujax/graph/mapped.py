@@ -176,9 +176,11 @@ def _scope_names(scope: Scope) -> Iterator[str]:
     """Undoes `Scope.enter`."""
     if scope.path:
         yield scope.path
-    for field in ("ipu", "stage", "origin", "trips"):
+    for field in ("ipu", "stage", "origin"):
         if (number := getattr(scope, field)) is not None:
             yield tag(field, number)
+    if scope.trips:
+        yield tag("trips", *scope.trips)
     if scope.backward:
         yield tag("backward", scope.backward)
     if scope.transposed:

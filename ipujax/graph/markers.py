@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 TRANSPOSED = "transpose()"
-_TAG = re.compile(r"ipujax_(ipu|stage|origin|backward|trips)_(\d+)")
+_TAG = re.compile(r"ipujax_(ipu|stage|origin|backward|trips)_(\d+(?:_\d+)*)")
 
 
 def virtual_graph(ipu: int) -> AbstractContextManager[Any]:
@@ -24,14 +24,17 @@ def pipeline_stage(stage: int) -> AbstractContextManager[Any]:
     return jax.named_scope(tag("stage", _index("pipeline_stage", stage)))
 
 
-def expected_trips(trips: int) -> AbstractContextManager[Any]:
-    """Price the `while` loops inside the `with` block for so many trips. They still run their real ones."""
-    return jax.named_scope(tag("trips", _index("expected_trips", trips)))
+def expected_trips(trips: int, *inner: int) -> AbstractContextManager[Any]:
+    """Price the outermost `while` loops inside the `with` block for so many trips.
+
+    Each further number is for the loops one level deeper. All of them still run their real trips.
+    """
+    return jax.named_scope(tag("trips", *(_index("expected_trips", count) for count in (trips, *inner))))
 
 
-def tag(field: str, number: int) -> str:
-    """The scope name that sets one field of `Scope`."""
-    return f"ipujax_{field}_{number}"
+def tag(field: str, *values: int) -> str:
+    """Return the scope name that sets one field of `Scope`."""
+    return f"ipujax_{field}_{'_'.join(map(str, values))}"
 
 
 class Scope(NamedTuple):
@@ -44,14 +47,15 @@ class Scope(NamedTuple):
     backward: int = 0  # 1 in the backward pass of a pipelined function
     transposed: bool = False  # in any backward pass
     recomputed: bool = False
-    trips: int | None = None  # that a `while` loop is expected to make
+    trips: tuple[int, ...] = ()  # that a `while` loop is expected to make, then those nested in it
 
     def enter(self, names: tuple[str, ...]) -> "Scope":
         """The scope of an equation nested in this one. The innermost marker wins."""
         fields, path = {}, []
         for name in names:
             if found := _TAG.fullmatch(name):
-                fields[found[1]] = int(found[2])
+                values = tuple(map(int, found[2].split("_")))
+                fields[found[1]] = values if found[1] == "trips" else values[0]
             elif name == "rematted_computation":
                 fields["recomputed"] = True
             elif name == TRANSPOSED:

@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -88,10 +89,14 @@ class _Printer:
 
 
 def _is_number(value: "Value") -> bool:
-    """Random keys and an outer trace's values are constants too, but have nothing to show."""
-    return (
-        value.is_literal and isinstance(value.dtype, np.dtype) and not isinstance(value.data, jax.core.Tracer)
-    )
+    """Random keys, folded constants and an outer trace's values have no number to show."""
+    if (
+        not value.is_literal
+        or not isinstance(value.dtype, np.dtype)
+        or isinstance(value.data, jax.core.Tracer)
+    ):
+        return False
+    return isinstance(value.data, numbers.Number) or hasattr(value.data, "__array__")
 
 
 def _is_telling(key: str, param: Any) -> bool:

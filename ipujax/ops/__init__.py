@@ -1,6 +1,7 @@
 """One registry of operations, and a file for each family of them. Importing a family registers it."""
 
 from ipujax.graph.ir import Node, Value
+from ipujax.graph.outlined import CALL
 from ipujax.hardware import System
 from ipujax.ops import (  # noqa: F401
     collectives,
@@ -29,6 +30,7 @@ __all__ = [
     "has_plain_params",
     "is_pointwise",
     "is_product",
+    "is_pure",
     "is_view",
     "keeps_terms",
     "shows_operand",
@@ -65,6 +67,13 @@ def shows_operand(node: Node) -> bool:
 def keeps_terms(node: Node) -> bool:
     """Return whether a node can be applied to each term of a sum for what it costs on the total."""
     return traits(node).is_linear and len(node.inputs) == 1 and node.inputs[0].size == node.outputs[0].size
+
+
+def is_pure(node: Node) -> bool:
+    """Return whether a node is plain work on one IPU, which may be moved or shared with an equal one."""
+    operation = traits(node)
+    is_bound = operation.is_callback or operation.is_collective or operation.is_stateful
+    return not (is_bound or node.has_effects or node.channel or node.bodies or node.primitive is CALL)
 
 
 def has_plain_params(node: Node) -> bool:

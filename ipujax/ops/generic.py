@@ -89,6 +89,6 @@ class BySize(NamedTuple):
 
 # Keys stand for seeds of the hardware generator, which cost next to nothing.
 register("random_fold_in random_seed random_split rng_bit_generator", rule=BySize(1))
-register("rng_uniform", rule=BySize(2))
+register("rng_uniform", rule=BySize(2), is_stateful=True)
 register("random_gamma random_poisson", rule=BySize(100))
 register("debug_callback debug_print io_callback pure_callback", is_callback=True)

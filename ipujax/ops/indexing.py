@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax.graph.ir import Node, Shape
+from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
 from ipujax.ops.dimensions import covered_by_window
 from ipujax.ops.lookups import Lookup, gather_on_tile, holds_numbers, joined_tables, scatter_on_tile
@@ -142,6 +142,15 @@ class Slice(Scatter):
 def has_own_combiner(node: Node) -> bool:
     """Return whether a node is a scatter that applies a function of the user's."""
     return node.name == "scatter" and node.params["update_jaxpr"] is not None
+
+
+def row_starts(node: Node) -> Sequence[Value] | None:
+    """Return the starts of a dynamic slice or its update, if its window is one whole row of the table."""
+    if node.name not in ("dynamic_slice", "dynamic_update_slice"):
+        return None
+    table, *others = node.inputs
+    window = others.pop(0) if traits(node).is_update else node.outputs[0]
+    return others if window.shape == (1, *table.shape[1:]) else None
 
 
 def is_indexed(node: Node) -> bool:

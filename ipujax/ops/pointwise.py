@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from ipujax.graph.ir import Builtin, Node, Shape, Value
 from ipujax.hardware import System
 from ipujax.ops.dimensions import alike
-from ipujax.ops.registry import OPERATIONS, Dimensions, Operation, register, traits
+from ipujax.ops.registry import OPERATIONS, Dimensions, Operation, is_pointwise, is_view, register, traits
 from ipujax.ops.rule import Group, Rule, accumulator_dtype, is_float, lanes
 from ipujax.ops.tensor import Tensor, Types, types
 from ipujax.timing import Count, Work, ceil_div
@@ -76,6 +76,7 @@ _elementwise("acospi asinpi atanpi atan2pi", (312, 325, 312))
 _elementwise("bessel_i0e bessel_i1e digamma lgamma polygamma zeta", (312, 325, 312))
 _elementwise("igamma igammac igamma_grad_a random_gamma_grad regularized_incomplete_beta", (2304, 2304, 2304))
 
+_MOST_CHEAP_SLOTS = 16
 # How JAX shapes raw bits into a distribution. The IPU's generator does that itself.
 _SHAPING = frozenset({
     "add", "bitcast_convert_type", "convert_element_type", "erf_inv", "lt", "max", "mul", "or",
@@ -96,6 +97,16 @@ def _mask_cotangent(x: jax.Array, cotangent: jax.Array) -> jax.Array:
 
 RUNNING_MEAN = Builtin("running_mean", _running_mean)
 MASK_COTANGENT = Builtin("mask_cotangent", _mask_cotangent)
+
+
+def element_slots(node: Node) -> float:
+    """Return the slots that an elementwise node would take for one element, as a kernel of its own."""
+    return _slots(node.name)[_kind(node.outputs[0].dtype)]
+
+
+def is_cheap(node: Node) -> bool:
+    """Return whether a node is a view, or elementwise work that is quicker to do again than to keep."""
+    return is_view(node) or (is_pointwise(node) and element_slots(node) <= _MOST_CHEAP_SLOTS)
 
 
 def may_read_unrepeated(node: Node) -> bool:

@@ -56,6 +56,7 @@ class Operation:
     joins_cotangents: bool = False  # JAX adds it where a value has several uses
     is_positional: bool = False  # an element depends on its place in the whole tensor
     is_random: bool = False
+    is_stateful: bool = False  # it gives another result each time, though JAX records no effect
 
     # A collective acts along a named axis: of IPUs, or of tiles under `tile_map`.
     is_collective: bool = False

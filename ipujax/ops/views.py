@@ -2,15 +2,21 @@
 
 import functools
 import math
+from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ipujax.graph.ir import Builtin, Node, Shape
+from ipujax.graph.ir import Builtin, Node, Shape, Value
 from ipujax.hardware import System
 from ipujax.ops.dimensions import alike, covered_by_window, every
 from ipujax.ops.registry import Dimensions, register
 
-WITH_UNIT_AXES = Builtin("with_unit_axes", lambda x, shape: jnp.reshape(x, shape))
+_WITH_UNIT_AXES = Builtin("with_unit_axes", lambda x, shape: jnp.reshape(x, shape))
+_BROADCAST = Builtin("broadcast_in_dim", jax.lax.broadcast_in_dim)
+_CONCATENATE = Builtin("concatenate", lambda *parts, dimension: jax.lax.concatenate(parts, dimension))
+_SLICE_ROWS = Builtin("slice", jax.lax.slice_in_dim)
 
 
 def source_axes(node: Node) -> tuple[int | None, ...] | None:
@@ -36,6 +42,22 @@ def stacking_axis(node: Node) -> int | None:
     return node.params["axis"] if node.name == "stack" else None
 
 
+def padding(node: Node) -> tuple[int, int] | None:
+    """Return the axis and the start of the operand in a node's result, if it only pads one axis's ends."""
+    if node.name != "pad":
+        return None
+    padded = [(axis, widths) for axis, widths in enumerate(node.params["padding_config"]) if any(widths)]
+    if len(padded) != 1:
+        return None
+    ((axis, (before, after, between)),) = padded
+    return (axis, int(before)) if min(before, after) >= 0 and not between else None
+
+
+def changes_only_unit_axes(node: Node) -> bool:
+    """Return whether a view only adds or drops axes of length one."""
+    return not node.channel and permutation(node) is None and source_axes(node) is not None
+
+
 def regroups_axes(node: Node) -> bool:
     """Return whether a view may merge or part its operand's axes."""
     return node.name == "reshape"
@@ -49,6 +71,50 @@ def changes_only_varying_axes(node: Node) -> bool:
 def reinterprets(node: Node) -> bool:
     """Return whether a view's elements are not its operand's, but their bits regrouped, or none at all."""
     return node.name in ("bitcast_convert_type", "empty", "empty2", "random_unwrap", "random_wrap")
+
+
+def with_unit_axes(operand: Value, result: Value, beside: Node) -> Node:
+    """Return a view that adds or drops axes of length one."""
+    return beside.beside(_WITH_UNIT_AXES, (operand,), result, params={"shape": result.shape})
+
+
+def broadcast(scalar: Value, result: Value, beside: Node) -> Node:
+    """Return a view that repeats a scalar."""
+    params = {"shape": result.shape, "broadcast_dimensions": ()}
+    return beside.beside(_BROADCAST, (scalar,), result, params=params)
+
+
+def take_rows(table: Value, rows: range, beside: Node, nodes: list[Node]) -> Value:
+    """Append the views that show these rows of a table, and return their result."""
+    ascending = rows if rows.step > 0 else rows[::-1]
+    if len(rows) < table.shape[0]:
+        taken = Value((len(rows), *table.shape[1:]), table.dtype)
+        params = {"start_index": ascending[0], "limit_index": ascending[-1] + 1, "stride": ascending.step}
+        nodes.append(beside.beside(_SLICE_ROWS, (table,), taken, params=params))
+        table = taken
+    if rows.step < 0:
+        nodes.append(beside.beside(jax.lax.rev_p, (table,), table.another(), params={"dimensions": (0,)}))
+        (table,) = nodes[-1].outputs
+    return table
+
+
+def concatenate(parts: Mapping[int, Value], axis: int, beside: Node, nodes: list[Node]) -> Value:
+    """Append views that put parts at their starts along an axis of a node's result, with zeros between."""
+    whole = beside.outputs[0].another()
+    zero = Value((), whole.dtype, data=np.zeros((), whole.dtype))
+    operands = []
+    filled = 0
+    for start, part in (*parts.items(), (whole.shape[axis], None)):
+        if start > filled:
+            operands.append(
+                Value((*whole.shape[:axis], start - filled, *whole.shape[axis + 1 :]), whole.dtype)
+            )
+            nodes.append(broadcast(zero, operands[-1], beside))
+        if part is not None:
+            operands.append(part)
+            filled = start + part.shape[axis]
+    nodes.append(beside.beside(_CONCATENATE, tuple(operands), whole, params={"dimension": axis}))
+    return whole
 
 
 @functools.lru_cache(2**12)
@@ -105,7 +171,7 @@ _selection("slice", dimensions=covered_by_window)
 _selection("squeeze", dimensions=_reshape)
 _selection("transpose", dimensions=_transpose)
 _view("broadcast_in_dim", dimensions=_broadcast, shape_param="shape", is_broadcast=True)
-_view("concatenate", dimensions=lambda node, _: alike(node, but=[node.params["dimension"]]))
+_view("concatenate", is_linear=True, dimensions=lambda node, _: alike(node, but=[node.params["dimension"]]))
 _view("pad", dimensions=_pad, is_linear=True)
 _view("pvary", dimensions=alike)
 _view("rev", dimensions=lambda node, _: alike(node, but=node.params["dimensions"]))

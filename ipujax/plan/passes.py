@@ -14,7 +14,7 @@ from ipujax.plan.plan import Plan
 from ipujax.plan.port_layouts import PortLayouts
 from ipujax.plan.printing import shown
 from ipujax.plan.tiles.mapping import fuse_graph, map_to_tiles
-from ipujax.plan.tiles.simplify import simplified
+from ipujax.plan.tiles.simplify import simplify
 from ipujax.plan.tiles.supersteps import transfer_program
 from ipujax.plan.timeline import schedule_sections
 
@@ -44,7 +44,7 @@ def run_passes(job: Job, decisions: Decisions) -> Plan:
             program = transfer_program(spec.transfers, target)
         elif (program := context.earlier_program) is None:
             graph = shown("offload", insert_offload_copies(spec.graph, context.offloading))
-            graph = shown("simplify", simplified(graph))
+            graph = shown("simplify", simplify(graph))
             fused = shown("fuse", fuse_graph(graph, context.boundary))
             program = shown("map to tiles", map_to_tiles(fused, context.mapper))
         ports.record(spec, context, program)

@@ -20,7 +20,7 @@ def notes(plan: Plan) -> list[str]:
             if step.bodies and is_while(step.nodes[0]):
                 expected = step.nodes[0].scope.trips
                 trips = (
-                    "1 trip; ipujax.expected_trips says more" if expected is None else f"{expected:,} trips"
+                    "1 trip; ipujax.expected_trips says more" if not expected else f"{expected[0]:,} trips"
                 )
                 found.append(f"The while loop at {step.nodes[0].source} is priced for {trips}.")
             elif step.bodies and is_cond(step.nodes[0]):

@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ipujax.graph.ir import Node, Value
+from ipujax.graph.ir import Node
 from ipujax.options import Options
 from ipujax.runtime.rounding import Rounding
 
@@ -32,8 +30,3 @@ class Mode(NamedTuple):
 def transfer(node: Node, operands: list[Any], mode: Mode) -> list[Any]:
     """Run a node that crosses the chip's edge. A collective's sum is rounded like any other."""
     return mode.rounding.apply(node, operands, lambda wide, arrays: wide.apply(*arrays))
-
-
-def constant(value: Value) -> Any:
-    is_scalar = isinstance(value.data, bool | int | float | complex)
-    return np.asarray(value.data, value.dtype) if is_scalar else value.data

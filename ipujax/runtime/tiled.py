@@ -13,11 +13,11 @@ import jax
 
 from ipujax import ops
 from ipujax.graph.control import run_control
-from ipujax.graph.ir import Value
+from ipujax.graph.ir import Value, constant
 from ipujax.ops import matmul, pointwise
 from ipujax.ops.views import permutation
 from ipujax.plan.tiles.program import Program, Superstep
-from ipujax.runtime.mode import Mode, constant, transfer
+from ipujax.runtime.mode import Mode, transfer
 
 
 def run(program: Program, inputs: Sequence[Any], mode: Mode) -> list[Any]:

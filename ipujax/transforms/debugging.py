@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ipujax.graph import compat
 from ipujax.graph.build import build_graph
-from ipujax.runtime.mode import constant
+from ipujax.graph.ir import constant
 
 
 def checked_as_a_whole(

@@ -8,7 +8,8 @@ moves around them:
 2. It sinks to its first reader, and joins that one's chain, if its operands take no more room than
    its results. So masks and casts are made where they are used.
 3. A chain whose results would wait for later chains is run again there, if its operands are half
-   the size. So GELU keeps only its input for the backward pass, as a fused kernel does.
+   the size. So GELU keeps only its input for the backward pass, as a fused kernel does. Dear
+   work is never run again for several readers, and the dearest not even for one.
 4. Anything that frees as much as it allocates runs as soon as it can.
 """
 
@@ -19,10 +20,11 @@ from typing import NamedTuple
 
 from ipujax.graph.ir import COPY, Graph, Node, Placement, Shape, Value, producers, total_bytes
 from ipujax.ops import is_pointwise, is_product, is_view, traits
-from ipujax.ops.pointwise import may_read_unrepeated
-from ipujax.ops.views import WITH_UNIT_AXES
+from ipujax.ops.pointwise import element_slots, is_cheap, may_read_unrepeated
+from ipujax.ops.views import with_unit_axes
 
 _TINY_BYTES = 256
+_MOST_REPEATED_SLOTS = 64  # of one operation, for an element: an `erf` is run again, but not a sine
 Position = tuple[float, ...]
 
 
@@ -80,7 +82,7 @@ def expose_broadcasts(graph: Graph) -> Graph:
                 sizes = dict(zip(maker.params["broadcast_dimensions"], source.shape))
                 shape = tuple(sizes.get(axis, 1) for axis in range(len(value.shape)))
                 thin[value] = Value(shape, value.dtype)
-                nodes.append(maker.beside(WITH_UNIT_AXES, (source,), thin[value], params={"shape": shape}))
+                nodes.append(with_unit_axes(source, thin[value], maker))
         return thin[value]
 
     for node in graph.nodes:
@@ -294,7 +296,12 @@ def _repeat_in_readers(
         if total_bytes(saved) <= _TINY_BYTES:
             continue
         size = group.writes[0].size
-        reads = {value for value in _operands(group.chain(saved).values()) if value not in lasting}
+        repeated = group.chain(saved).values()
+        if max(map(element_slots, repeated)) > _MOST_REPEATED_SLOTS:
+            continue
+        if len(waiting) > 1 and not all(map(is_cheap, repeated)):
+            continue
+        reads = {value for value in _operands(repeated) if value not in lasting}
         if total_bytes(saved) < 1.9 * total_bytes(value for value in reads if value.size == size):
             continue
         for reader, values in waiting.items():

@@ -11,7 +11,7 @@ from ipujax.plan.tiles.calls import leaders
 from ipujax.plan.tiles.fuse import Fusion, Views, expose_broadcasts, fuse
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.program import Boundary, Program
-from ipujax.plan.tiles.simplify import simplified
+from ipujax.plan.tiles.simplify import simplify
 from ipujax.plan.tiles.supersteps import Sequencer
 from ipujax.plan.tiles.target import Target
 from ipujax.plan.tiles.weight_stationary import weight_stationary_layouts
@@ -54,7 +54,7 @@ class TileMapper:
 
     def compile(self, graph: Graph, boundary: Boundary = _NO_BOUNDARY) -> Program:
         """Take a graph that is no section, such as a loop's body, through the passes that tile one."""
-        return map_to_tiles(fuse_graph(simplified(graph), boundary), self)
+        return map_to_tiles(fuse_graph(simplify(graph), boundary), self)
 
 
 def map_to_tiles(fused: FusedGraph, mapper: TileMapper) -> Program:

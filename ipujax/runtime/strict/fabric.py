@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax.graph.ir import OFF_CHIP, Node, Shape, Value
+from ipujax.graph.ir import OFF_CHIP, Node, Shape, Value, constant
 from ipujax.ops.tensor import Halo
 from ipujax.plan.tiles.cost import early_stages
 from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Kind, Level
 from ipujax.plan.tiles.layout import Split
 from ipujax.plan.tiles.program import Program
-from ipujax.runtime.mode import constant
 from ipujax.runtime.strict.stores import (
     Store,
     Undelivered,

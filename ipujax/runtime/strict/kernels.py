@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax import ops
-from ipujax.graph.ir import Node, Shape, Value
+from ipujax.graph.ir import Node, Shape, Value, constant
 from ipujax.ops import pointwise
 from ipujax.ops.tensor import Tensor, Tile
 from ipujax.plan.tiles.exchanges import Footprint
 from ipujax.plan.tiles.layout import Layout, block_shape
 from ipujax.plan.tiles.program import Superstep
-from ipujax.runtime.mode import constant
 from ipujax.runtime.rounding import Rounding, whole_shape, widened
 from ipujax.runtime.strict.fabric import Inbox, distributed, gathered
 from ipujax.runtime.strict.stores import is_stored, positions, take

@@ -8,12 +8,12 @@ import jax
 
 from ipujax import ops
 from ipujax.graph.control import is_cond, is_scan, is_while, run_control, wiring
-from ipujax.graph.ir import OFF_CHIP, Placement, Shape, Value
+from ipujax.graph.ir import OFF_CHIP, Placement, Shape, Value, constant
 from ipujax.ops.tensor import Tensor
 from ipujax.ops.views import changes_only_varying_axes, source_axes
 from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint, Kind, Level
 from ipujax.plan.tiles.program import Program, Superstep
-from ipujax.runtime.mode import Mode, constant, transfer
+from ipujax.runtime.mode import Mode, transfer
 from ipujax.runtime.strict.fabric import Fabric, Inbox, gathered, require_kind
 from ipujax.runtime.strict.kernels import Kernel
 from ipujax.runtime.strict.stores import Store, Undelivered, is_stored, loaded, rows_at, split_addresses, take
