@@ -97,3 +97,10 @@ def test_parquet_cells_are_those_of_the_same_csv(tmp_path):
     (tmp_path / "a.csv").write_text("price,day,text\n1.25,2024-01-31,čaj\n3,,\n", "utf-8")
     with pytest.warns(UserWarning, match="'image' is not read, since it holds bytes"):
         assert read_table(tmp_path / "a.parquet").columns == read_table(tmp_path / "a.csv").columns
+
+
+def test_points_between_semicolons_may_mark_thousands(tmp_path):
+    (path := tmp_path / "a.csv").write_text("price;share\n950;1.250\n453.958;0.125\n")
+    assert read_table(path).numbers("share").tolist() == [1.25, 0.125]
+    with pytest.raises(DataError, match=r"line 3: 'price' is '453\.958', where the point could mark"):
+        read_table(path).numbers("price")

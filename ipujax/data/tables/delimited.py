@@ -105,8 +105,8 @@ def _find_header(rows: list[list[str]], expected: Collection[str]) -> tuple[tupl
 
 def read_delimited(
     path: Path, text: str, expected: Collection[str], keep_spaces: bool = False
-) -> tuple[int, list[str], Rows]:
-    """Return the header's line, its column keys and the rows below it. `expected` keys help to find it."""
+) -> tuple[str, int, list[str], Rows]:
+    """Return the separator, the header's line, its keys and the rows. `expected` keys help to find it."""
     separators = ",;\t|" if suffix_of(path) == ".csv" else "\t,;|"
     if named := re.match(r'"?sep=([^" \n])"?[,;\t]*(?=\n)', text):  # Excel's own way to name the separator.
         separators, text = named[1], text[named.end() :]
@@ -142,4 +142,4 @@ def read_delimited(
                 path, "the last row looks like a sum; delete it, or move it up if it is data", line
             )
 
-    return header_line, names, checked()
+    return separator, header_line, names, checked()

@@ -26,6 +26,7 @@ class Table:
     columns: dict[str, list[str]]
     lines: list[int]
     header_line: int
+    separator: str | None = None
 
     def error(self, row: int, cause: str) -> DataError:
         """Return an error that points at a row."""
@@ -72,6 +73,13 @@ class Table:
         if commas and (could_be_thousands or any("." in cell and is_number(cell) for cell in cells)):
             cause = f"{name!r} is {cells[commas[0]]!r}, where the comma could mark decimals or thousands"
             raise self.error(commas[0], f"{cause}; write numbers like 1234.5")
+        # Spreadsheets save with semicolons where the comma marks decimals, and there a point marks thousands.
+        points = [row for row, cell in enumerate(cells) if "." in cell] if self.separator == ";" else []
+        if points and all(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cells[row]) for row in points):
+            cause = f"{name!r} is {cells[points[0]]!r}, where the point could mark decimals or thousands"
+            raise self.error(
+                points[0], f"{cause}; write thousands as 1234, or save with commas as separators"
+            )
         values = np.fromiter(map(to_number, cells), float, len(cells))
         for row in np.flatnonzero(~(abs(values) <= np.finfo(np.float32).max)).tolist():
             if cells[row]:
@@ -81,7 +89,7 @@ class Table:
 
 
 def read_table(path: Path, expected: Iterable[str | None] = (), *, keep_spaces: bool = False) -> Table:
-    """Read a delimited file, Parquet, JSON Lines or a JSON list. `expected` names help to find the header.
+    """Read a delimited file, Parquet, JSON Lines or a JSON list.
 
     `expected` names help to find the header. Cells lose the whitespace around them, unless `keep_spaces`.
     """
@@ -97,8 +105,8 @@ def read_table(path: Path, expected: Iterable[str | None] = (), *, keep_spaces: 
 
 
 def _delimited_table(path: Path, text: str, expected: set[str], keep_spaces: bool) -> Table:
-    header_line, names, rows = read_delimited(path, text, expected, keep_spaces)
-    table = Table(path, {name: [] for name in names if name}, [], header_line)
+    separator, header_line, names, rows = read_delimited(path, text, expected, keep_spaces)
+    table = Table(path, {name: [] for name in names if name}, [], header_line, separator)
     seen: dict[str, str] = {}  # Labels and ids repeat, and each is stored once.
     for line, row in rows:
         table.lines.append(line)
