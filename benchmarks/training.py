@@ -1,10 +1,12 @@
 """Training on real data: accuracy, and what float16 and stochastic rounding do to it.
 
-    python benchmarks/training.py ../shared/data                 # every run
-    python benchmarks/training.py ../shared/data banking77-float16 banking77-float16-sr
+    python benchmarks/training.py DATA                 # every run
+    python benchmarks/training.py DATA banking77-float16 banking77-float16-sr
 
-DATA holds the folders `banking77`, `cora`, `mutag` and `tinyshakespeare`. Each run is `ipujax train` with the
-keys below and all else at its default. Wall times are measured on this host; IPU rates are modeled.
+DATA holds the folders `banking77`, `cora`, `mutag` and `tinyshakespeare`, in any format that docs/files.md
+lists. They are published at github.com/PolyAI-LDN/task-specific-datasets, github.com/kimiyoung/planetoid,
+github.com/ysig/GraKeL and github.com/karpathy/char-rnn. Each run is `ipujax train` with the keys below and
+all else at its default. Wall times are measured on this host; IPU rates are modeled.
 """
 
 import argparse

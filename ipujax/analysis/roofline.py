@@ -36,7 +36,7 @@ class Roofline(NamedTuple):
     off_chip_bytes: int
 
 
-class Kernel(NamedTuple):
+class DeviceKernel(NamedTuple):
     """Counts of work, without the figures that calibration fits."""
 
     read_bytes: Mapping[Value, int]  # of each stored value
@@ -51,7 +51,7 @@ class Kernel(NamedTuple):
 
 
 def seconds_on(device: str, fn: Callable[..., Any], *args: Any, fused: bool = True) -> float:
-    """The modeled time of one call of `fn` on another accelerator.
+    """Return the modeled time of one call of `fn` on another accelerator.
 
     Args:
         device: `"a100"`, which is calibrated on four float16 operations, or `"rdu"`, which is not calibrated.
@@ -69,19 +69,21 @@ def seconds_on(device: str, fn: Callable[..., Any], *args: Any, fused: bool = Tr
 
 
 def roofline(fn: Callable[..., Any], *args: Any, device: Device = A100, fused: bool = True) -> Roofline:
-    """As `seconds_on`, for any `Device`, with the counts behind the time."""
+    """Model a call on any `Device`, as `seconds_on` does, and return the counts behind the time too."""
     if not isinstance(device, Device):
         raise TypeError(f"device must be a Device, such as ipujax.hardware.devices.A100, not {device!r}")
     return priced(kernels_of(fn, args, device, fused), device, fused)
 
 
-def kernels_of(fn: Callable[..., Any], args: Sequence[Any], device: Device, fused: bool) -> list[Kernel]:
+def kernels_of(
+    fn: Callable[..., Any], args: Sequence[Any], device: Device, fused: bool
+) -> list[DeviceKernel]:
     graph = build_graph(jax.make_jaxpr(fn)(*args))
     kernels = list(_kernels(graph, device, fused))
     return [_as_pipeline(graph, kernels)] if fused and device.dataflow else kernels
 
 
-def priced(kernels: Sequence[Kernel], device: Device, fused: bool) -> Roofline:
+def priced(kernels: Sequence[DeviceKernel], device: Device, fused: bool) -> Roofline:
     start_seconds = device.launch_seconds + (0 if fused else device.dispatch_seconds)
     seconds, traffic = 0.0, 0
     for kernel in kernels:
@@ -99,7 +101,7 @@ def priced(kernels: Sequence[Kernel], device: Device, fused: bool) -> Roofline:
     return Roofline(seconds, sum(kernel.runs for kernel in kernels), traffic)
 
 
-def _as_pipeline(graph: Graph, kernels: list[Kernel]) -> Kernel:
+def _as_pipeline(graph: Graph, kernels: list[DeviceKernel]) -> DeviceKernel:
     read = collections.Counter[Value]()
     for kernel in kernels:
         read.update(kernel.read_bytes)
@@ -108,15 +110,15 @@ def _as_pipeline(graph: Graph, kernels: list[Kernel]) -> Kernel:
         if node.bodies:  # its kernels know their operands under other names
             read.update(_read_bytes(dict.fromkeys(node.inputs), views))
     given = {*graph.inputs, *(value for value in read if value.data is not None)}
-    work = (name for name in Kernel._fields if name.endswith(("_seconds", "_elements")))
-    return Kernel(
+    work = (name for name in DeviceKernel._fields if name.endswith(("_seconds", "_elements")))
+    return DeviceKernel(
         read_bytes={value: min(read[value], value.nbytes) for value in given},
         written_bytes=total_bytes(set(graph.outputs) - given),
         **{name: sum(kernel.runs * getattr(kernel, name) for kernel in kernels) for name in work},
     )
 
 
-def _kernels(graph: Graph, device: Device, fused: bool) -> Iterator[Kernel]:
+def _kernels(graph: Graph, device: Device, fused: bool) -> Iterator[DeviceKernel]:
     graph = expose_broadcasts(simplify(graph)).pruned()
     views = Views(graph.nodes)
     alone = (Fusion((node,), node.inputs, node.outputs) for node in graph.nodes if not ops.is_view(node))
@@ -132,7 +134,7 @@ def _kernels(graph: Graph, device: Device, fused: bool) -> Iterator[Kernel]:
         yield from (kernel._replace(runs=kernel.runs * trips) for body in bodies for kernel in body)
 
 
-def _kernel(fusion: Fusion, views: Views, device: Device) -> Kernel:
+def _kernel(fusion: Fusion, views: Views, device: Device) -> DeviceKernel:
     node = fusion.nodes[0]
     if ops.is_pointwise(node):
         flops = pointwise.fused(fusion.nodes, fusion.operands, fusion.results, in_turns=False).flops()
@@ -140,7 +142,9 @@ def _kernel(fusion: Fusion, views: Views, device: Device) -> Kernel:
         flops = ops.describe(node, system(), "float32").flops()  # the count depends on neither
     operation = ops.traits(node)
     limits: dict[Value, int | None] = dict.fromkeys(fusion.operands)
-    kernel = Kernel({}, total_bytes(fusion.results), vector_seconds=flops / device.vector_flops_per_second)
+    kernel = DeviceKernel(
+        {}, total_bytes(fusion.results), vector_seconds=flops / device.vector_flops_per_second
+    )
     if ops.is_product(node):
         kernel = _as_product(kernel, node, flops, device)
     elif operation.is_lookup and not indexing.is_indexed(node):
@@ -161,8 +165,8 @@ def _kernel(fusion: Fusion, views: Views, device: Device) -> Kernel:
     return kernel._replace(read_bytes=_read_bytes(limits, views))
 
 
-def _as_product(kernel: Kernel, node: Node, flops: int, device: Device) -> Kernel:
-    """The last wave of blocks leaves the chip partly idle, and rows of odd lengths need narrow loads."""
+def _as_product(kernel: DeviceKernel, node: Node, flops: int, device: Device) -> DeviceKernel:
+    """Count a product. Its last wave of blocks leaves the chip part idle, and odd rows need narrow loads."""
     factors = node.inputs[:2]
     itemsize = max(value.itemsize for value in factors)
     rate = device.half_flops_per_second if itemsize <= 2 else device.single_flops_per_second
@@ -180,7 +184,7 @@ def _as_product(kernel: Kernel, node: Node, flops: int, device: Device) -> Kerne
 
 
 def _run_elements(table: Value, slice_sizes: Sequence[int]) -> int:
-    """How many elements of a slice lie side by side in memory."""
+    """Return how many elements of a slice lie side by side in memory."""
     run = 1
     for size, taken in zip(reversed(table.shape), reversed(slice_sizes)):
         run *= taken
@@ -190,7 +194,7 @@ def _run_elements(table: Value, slice_sizes: Sequence[int]) -> int:
 
 
 def _read_bytes(limits: Mapping[Value, int | None], views: Views) -> dict[Value, int]:
-    """Through a broadcast a kernel reads what is repeated, and through a slice only that slice."""
+    """Return the bytes that a kernel reads: of a broadcast what is repeated, and of a slice only that."""
     read = collections.Counter[Value]()
     for value, limit in limits.items():
         for root in views.roots(value):

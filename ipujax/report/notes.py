@@ -15,29 +15,25 @@ from ipujax.timing import Work
 
 def notes(plan: Plan) -> list[str]:
     found = list(plan.notes)
-    for section in plan.sections:
-        for step, _ in section.program.walk():
-            if step.bodies and is_while(step.nodes[0]):
-                expected = step.nodes[0].scope.trips
-                trips = (
-                    "1 trip; ipujax.expected_trips says more" if not expected else f"{expected[0]:,} trips"
-                )
-                found.append(f"The while loop at {step.nodes[0].source} is priced for {trips}.")
-            elif step.bodies and is_cond(step.nodes[0]):
-                found.append(
-                    f"The cond at {step.nodes[0].source} is priced for its slowest branch, "
-                    f"{step.trips.index(1)}."
-                )
-            elif isinstance(step.rule, Matmul) and step.rule.mode == "scalar":
-                found.append(
-                    f"The {step.nodes[0].inputs[0].dtype} product at {step.nodes[0].source} misses the "
-                    "matrix unit, which takes only floats, and is many times slower for it."
-                )
-            elif isinstance(step.rule, Ragged):
-                found.append(
-                    f"The ragged product at {step.nodes[0].source} is priced for groups of equal size. Tiles "
-                    "are sent their part of every group, since an IPU's exchanges are fixed in advance."
-                )
+    for step, _ in plan.walk():
+        if step.bodies and is_while(step.nodes[0]):
+            expected = step.nodes[0].scope.trips
+            trips = "1 trip; ipujax.expected_trips says more" if not expected else f"{expected[0]:,} trips"
+            found.append(f"The while loop at {step.nodes[0].source} is priced for {trips}.")
+        elif step.bodies and is_cond(step.nodes[0]):
+            found.append(
+                f"The cond at {step.nodes[0].source} is priced for its slowest branch, {step.trips.index(1)}."
+            )
+        elif isinstance(step.rule, Matmul) and step.rule.mode == "scalar":
+            found.append(
+                f"The {step.nodes[0].inputs[0].dtype} product at {step.nodes[0].source} misses the "
+                "matrix unit, which takes only floats, and is many times slower for it."
+            )
+        elif isinstance(step.rule, Ragged):
+            found.append(
+                f"The ragged product at {step.nodes[0].source} is priced for groups of equal size. Tiles "
+                "are sent their part of every group, since an IPU's exchanges are fixed in advance."
+            )
     dtypes = {str(dtype) for dtype in {value.dtype for value in _values(plan)}}
     if "bfloat16" in dtypes:
         found.append("IPUs have no bfloat16. It is priced as float16.")
@@ -78,6 +74,5 @@ def _io_tile_notes(plan: Plan) -> Iterator[str]:
 
 
 def _values(plan: Plan) -> list[Value]:
-    steps = (step for section in plan.sections for step, _ in section.program.walk())
-    made = [value for step in steps for node in step.nodes for value in node.outputs]
+    made = [value for step, _ in plan.walk() for node in step.nodes for value in node.outputs]
     return made + [value for section in plan.sections for value in section.program.graph.inputs]

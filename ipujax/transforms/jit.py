@@ -14,7 +14,7 @@ from ipujax.graph.constraints import constrained
 from ipujax.options import Options, Transform, shows_options
 from ipujax.report import require_fit
 from ipujax.runtime import Mode
-from ipujax.runtime.strict.emulation import State, emulate
+from ipujax.runtime.strict.emulation import ChipState, emulate
 from ipujax.transforms import annotations, nnx
 from ipujax.transforms.checks import require_callable, require_key
 from ipujax.transforms.function import CLOSED_OVER, IS_INSIDE_JIT, Function, leaf_names
@@ -104,7 +104,7 @@ class Jitted(Function):
         self._compiled = self._compile(self._fn)  # the inner jit holds a trace too
         vars(self).pop("_stateful", None)
 
-    def emulate(self, /, *args: Any, **kwargs: Any) -> Iterator[State]:
+    def emulate(self, /, *args: Any, **kwargs: Any) -> Iterator[ChipState]:
         """Run a call strictly, and yield the state of the tiles after each superstep.
 
         >>> for state in step.emulate(x, w):

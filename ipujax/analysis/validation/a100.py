@@ -58,7 +58,7 @@ class _Timing(NamedTuple):
     operation: str
     side: int
     seconds: float  # measured
-    kernels: list[roofline.Kernel]
+    kernels: list[roofline.DeviceKernel]
 
 
 def _case(row: Row) -> _Timing:

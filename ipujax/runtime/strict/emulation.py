@@ -27,7 +27,7 @@ from ipujax.runtime.strict.supersteps import Chip, initial_stores
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class State:
+class ChipState:
     """The tiles after one superstep."""
 
     name: str  # the superstep's
@@ -37,7 +37,7 @@ class State:
     _mesh: Axes
 
     def blocks(self, ipu: int, tile: int) -> dict[str, Any]:
-        """The block of each tensor that a tile holds, by name. Padding reads as zero."""
+        """Return the block of each tensor that a tile holds, by name. Padding reads as zero."""
         if not (0 <= ipu < len(self.held_bytes) and 0 <= tile < self.held_bytes.shape[1]):
             ipus, tiles = self.held_bytes.shape
             raise IndexError(f"there is no tile {tile} on IPU {ipu}: the system has {ipus} x {tiles} tiles")
@@ -54,8 +54,8 @@ class State:
         return f"<State after {self.name}: a tile received up to {self.received_bytes.max():,} bytes>"
 
 
-def emulate(plan: Plan, operands: Sequence[Any], mode: Mode) -> Iterator[State]:
-    """The supersteps of a loop's body come once for each trip, and then the loop's own."""
+def emulate(plan: Plan, operands: Sequence[Any], mode: Mode) -> Iterator[ChipState]:
+    """Yield the state after each superstep. A loop's own comes after those of all its trips."""
     (section,) = plan.sections
     meshing = plan.meshing
     inputs = shards.on_each(
@@ -73,7 +73,7 @@ class _Emulator:
 
     def program(
         self, program: Program, inputs: Sequence[Any], mode: Mode, outer: Mapping[str, Store], path: str
-    ) -> Generator[State, None, Chip]:
+    ) -> Generator[ChipState, None, Chip]:
         chip = Chip(program, self._initial_stores(program, inputs), mode)
         names = {value: value.name or f"given {path}{i}" for i, value in enumerate(chip.stores)}
         last_reads = {root: i for i, step in enumerate(program.supersteps) for root in _roots(program, step)}
@@ -114,7 +114,7 @@ class _Emulator:
             forget(list(chip.stores), number)
             stores = visible()
             held_bytes = self._on_every_ipu(_held_bytes(program, stores, len(self._mesh)))
-            yield State(step.name, self._received[id(step)], held_bytes, stores, self._mesh)
+            yield ChipState(step.name, self._received[id(step)], held_bytes, stores, self._mesh)
         return chip
 
     def _initial_stores(self, program: Program, inputs: Sequence[Any]) -> dict[Value, Any]:
@@ -129,7 +129,7 @@ class _Emulator:
         return dict(zip(values, loaded))
 
     def _on_each(self, chip: Chip, method: Callable[..., Any], step: Superstep, *arrays: Any) -> Any:
-        """A chip's method, on each IPU of the mesh."""
+        """Call a chip's method on each IPU of the mesh."""
 
         def call(stores: list[Any], *own: Any) -> Any:
             return method(Chip(chip.program, dict(zip(chip.stores, stores)), chip.mode), step, *own)
@@ -159,11 +159,13 @@ class _Emulator:
 
     def _control(
         self, step: Superstep, operands: list[Any], mode: Mode, outer: Mapping[str, Store], path: str
-    ) -> Generator[State, None, list[Any]]:
+    ) -> Generator[ChipState, None, list[Any]]:
         node = step.nodes[0]
         wires = wiring(step.nodes[0])
 
-        def run_body(number: int, trip: int | None, changing: list[Any]) -> Generator[State, None, list[Any]]:
+        def run_body(
+            number: int, trip: int | None, changing: list[Any]
+        ) -> Generator[ChipState, None, list[Any]]:
             fixed = [
                 operands[position] for position in wires.operands[number] if position < wires.carried.start
             ]

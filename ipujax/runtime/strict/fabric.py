@@ -57,7 +57,7 @@ class Fabric:
         self._read: dict[tuple[Value, Held], Any] = {}
 
     def read(self, value: Value, source: Held) -> Any:
-        """A value, from the tiles of the stored values behind it."""
+        """Read a value from the tiles of the stored values behind it."""
         if (value, source) not in self._read:
             self._read[value, source] = self._assemble(value, source)
         return self._read[value, source]
@@ -85,7 +85,7 @@ class Fabric:
         return node.apply(*operands)
 
     def write(self, value: Value, array: Any, target: Held) -> Any:
-        """A value, on the tiles of its target."""
+        """Put a value on the tiles of its target."""
         (layout,) = target.layouts
         if layout is None or not is_stored(value):
             return array
@@ -141,18 +141,18 @@ def require_kind(exchange: Exchange, kind: Kind, crosses: bool = True) -> None:
 
 
 def distributed(array: Any, footprint: Footprint) -> Inbox:
-    """A tensor as the blocks that a kernel's tiles work on."""
+    """Return a tensor as the blocks that a kernel's tiles work on."""
     return Inbox(_blocks(array, footprint), _block_numbers(footprint))
 
 
 def gathered(inbox: Inbox, footprint: Footprint) -> jax.Array:
-    """The inverse, for an operation that runs whole."""
+    """Join a kernel's blocks into a tensor, for an operation that runs whole."""
     _, firsts = np.unique(_block_numbers(footprint), return_index=True)
     return _whole(take(inbox.blocks, inbox.rows[firsts]), footprint)
 
 
 def _block_numbers(footprint: Footprint) -> np.ndarray:
-    """Which of `_blocks` each of a kernel's blocks works on."""
+    """Return which of `_blocks` each of a kernel's blocks works on."""
     counts = footprint.split.counts
     tensor = footprint.tensor
     places = positions(counts)
@@ -168,7 +168,7 @@ def _block_numbers(footprint: Footprint) -> np.ndarray:
 
 
 def _blocks(array: Any, footprint: Footprint) -> jax.Array:
-    """`[block, *its shape]`: each different block that some tile wants, with its halos."""
+    """Return each different block that some tile wants, with its halos, as `[block, *its shape]`."""
     counts = footprint.split.counts
     tensor = footprint.tensor
     array = jnp.reshape(array, tensor.shape)
@@ -183,7 +183,7 @@ def _blocks(array: Any, footprint: Footprint) -> jax.Array:
 
 
 def _with_halos(array: jax.Array, axis: int, halo: Halo, cuts: int, window_cuts: int) -> jax.Array:
-    """An axis as its overlapping blocks end to end, with zeros wherever the value has no element."""
+    """Lay out an axis as its overlapping blocks end to end, with zeros where the value has no element."""
     block, window_block = positions((cuts, window_cuts))
     starts = halo.start(cuts, block, window_cuts, window_block)
     index, between = np.divmod(
@@ -194,7 +194,7 @@ def _with_halos(array: jax.Array, axis: int, halo: Halo, cuts: int, window_cuts:
 
 
 def _whole(blocks: jax.Array, footprint: Footprint) -> jax.Array:
-    """The inverse of `_blocks`, if they do not overlap."""
+    """Undo `_blocks`, if the blocks do not overlap."""
     counts = footprint.split.counts
     tensor = footprint.tensor
     if blocks.shape[1:] != tensor.block_shape(counts):
@@ -208,7 +208,7 @@ def _whole(blocks: jax.Array, footprint: Footprint) -> jax.Array:
 
 
 def _by_block(computed: jax.Array, footprint: Footprint) -> jax.Array:
-    """`[tile that has a part, turn that adds to it, block of the result, *its shape]`"""
+    """Arrange partial results as `[tile that has a part, serial split, block of the result, *its shape]`."""
     split, tensor = footprint
     grid: Shape = tuple(count for pair in zip(split.serial_splits, split.parallel) for count in pair)
     own = [factor for factor in (*tensor.picking_factors, *tensor.axes) if factor is not None]
@@ -223,7 +223,7 @@ def _by_block(computed: jax.Array, footprint: Footprint) -> jax.Array:
 
 
 def _joined_in_groups(partials: Any, groups: int, sharing: Shape, join: Join) -> Any:
-    """One early stage of a reduction. Tile `i` is in group `i % groups`, so some groups have one more."""
+    """Run an early stage of a reduction. Tile `i` is in group `i % groups`, so some groups have one more."""
     holders = sharing[-1]
     larger = len(jax.tree.leaves(partials)[0]) - groups * holders
     even = jax.tree.map(lambda x: x[: groups * holders].reshape(holders, groups, *x.shape[1:]), partials)

@@ -23,7 +23,7 @@ from ipujax.runtime.strict.stores import is_stored, positions, take
 _CACHE_BYTES = 2**22  # of operands: running so many tiles at once keeps their copies in the host's cache
 
 
-class Kernel:
+class TileKernel:
     """A superstep's. An operand is an `Inbox`, or what every tile knows, such as a literal."""
 
     def __init__(self, step: Superstep, rule: ops.Rule, rounding: Rounding) -> None:
@@ -34,7 +34,7 @@ class Kernel:
         self.is_on_tiles = rule.runs_on_tiles(self.node)
 
     def run(self, operands: Sequence[Any]) -> list[Any]:
-        """Each result as `[block of the split, *its shape]`. It has still to be joined and finished."""
+        """Return each result as `[block of the split, *its shape]`. It is not yet joined or finished."""
         if isinstance(self.rule, pointwise.Pointwise):
             return self._chain(operands)
         return self._on_tiles(operands) if self.is_on_tiles else self._whole(operands)
@@ -46,7 +46,7 @@ class Kernel:
         return self.rounding.without_infinity(joined, jnp.isfinite(partials).all(0))
 
     def finish(self, value: Value, partial: Any, layout: Layout) -> jax.Array:
-        """A result from its joined blocks, which lie in this layout."""
+        """Make a result from its joined blocks, which lie in this layout."""
         if not self.is_on_tiles:
             return partial
         if not self.rounding.applies_to(self.node) or value is not self.node.outputs[0]:
@@ -63,7 +63,7 @@ class Kernel:
         return self.rounding.overflow != "inf" and self.rounding.applies_to(self.node)
 
     def _on_tiles(self, operands: Sequence[Any]) -> list[Any]:
-        """The tiles run in waves. A tile's turns do not depend on each other, so they may share one."""
+        """Run the tiles in waves. A tile's serial splits are independent, so they may share a wave."""
         counts = self.step.split.counts
         inboxes = {place: inbox for place, inbox in enumerate(operands) if isinstance(inbox, Inbox)}
 
@@ -105,7 +105,7 @@ class Kernel:
         return [first, *others]
 
     def _whole(self, operands: Sequence[Any]) -> list[Any]:
-        """The blocks still arrive and leave by their exchanges, but what they send each other is not run."""
+        """Run an operation whole. Its blocks still arrive and leave by their exchanges."""
         split = self.step.split
         rule = self.rule
         arrays = [
@@ -121,7 +121,7 @@ class Kernel:
         ]
 
     def _chain(self, operands: Sequence[Any]) -> list[Any]:
-        """Elementwise work treats the axis of tiles like any other, and needs no map."""
+        """Run elementwise work, which treats the axis of tiles like any other and needs no map."""
         split = self.step.split
         sizes = self.rule.sizes
         shape = math.prod(split.counts), *block_shape(sizes, split.counts)
@@ -160,7 +160,7 @@ def _iota(node: Node, shape: Shape, counts: Shape) -> jax.Array:
 
 
 def _first_indices(value: Value, counts: Shape) -> np.ndarray:
-    """The flat index of each block's first element, with axes to broadcast over the block."""
+    """Return the flat index of each block's first element, with axes to broadcast over the block."""
     shape = whole_shape(value)
     block = block_shape(value.shape, counts)
     steps = [size * math.prod(shape[axis + 1 :]) for axis, size in enumerate(block)]

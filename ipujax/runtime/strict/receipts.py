@@ -23,7 +23,7 @@ from ipujax.runtime.strict.stores import Store, is_stored, split_addresses
 
 
 def received_bytes(program: Program, step: Superstep, stores: Mapping[Value, Any]) -> np.ndarray:
-    """`[ipus, tiles]`, from the stores as they are before the superstep."""
+    """Return the bytes that reach `[ipus, tiles]`, from the stores as they are before the superstep."""
     system = program.target.system
     received = np.zeros((system.ipus, system.tiles), np.int64)
     for exchange in step.exchanges:
@@ -78,7 +78,7 @@ class _Numbered(Fabric):
 
 
 def _from_memory(program: Program, exchange: Exchange, origin: _Origin, placement: Placement) -> np.ndarray:
-    """The bytes that each tile receives. An element that a broadcast repeats in a block arrives once."""
+    """Return the bytes that each tile receives. What a broadcast repeats in a block arrives once."""
     tiles = program.target.tiles(placement)
     # By number: the tile that has the element, or `tiles` for none here; and its bytes.
     owners = [np.full(1, tiles)]
@@ -116,7 +116,7 @@ def _from_memory(program: Program, exchange: Exchange, origin: _Origin, placemen
 
 
 def _from_kernel(program: Program, step: Superstep, exchange: Exchange) -> np.ndarray:
-    """The same for a result. Each partial result carries the number of the tile that has it, from 1 up."""
+    """Return the bytes of a result that each tile receives. Each part carries its tile, from 1 up."""
     assert step.rule is not None
     tiles = program.target.tiles(step.placement)
     split, tensor = exchange.footprint
@@ -130,7 +130,7 @@ def _from_kernel(program: Program, step: Superstep, exchange: Exchange) -> np.nd
         received[:] += np.bincount(receivers[(sent != receivers) & (sent > 0)], minlength=tiles + 1)
 
     def join(partials: jax.Array, sharing: Shape) -> np.ndarray:
-        """Each element goes to one of its group's tiles, which are dealt the elements in turn."""
+        """Send each element to one of its group's tiles, which take the elements in turn."""
         member = np.arange(math.prod(block)).reshape(block) // math.prod(sharing[:-1]) % sharing[-1]
         holders = np.take_along_axis(np.asarray(partials), np.broadcast_to(member, partials.shape)[:1], 0)
         count(partials, holders)

@@ -48,13 +48,13 @@ class Store:
         return layout_addresses(self.layout, self.tiles)
 
     def on(self, placement: Placement, addresses: np.ndarray, block: Shape) -> jax.Array:
-        """The block that each of these tiles holds."""
+        """Return the block that each of these tiles holds."""
         if placement != self.placement or self.blocks.shape[1:] != block:
             raise Undelivered(f"IPU {placement} holds no blocks of shape {block} of this value")
         return take(self.blocks, rows_at(self.addresses, addresses))
 
     def viewed(self, shape: Shape, axes: Sequence[int | None]) -> "Store":
-        """With the axes of each block in this order, and a new one of length one for each None."""
+        """Put the axes of each block in this order, with a new one of length one for each None."""
         kept = [axis for axis in axes if axis is not None]
         dropped = [axis for axis in range(len(self.shape)) if axis not in kept]
         block = [1 if axis is None else self.blocks.shape[1 + axis] for axis in axes]
@@ -66,7 +66,7 @@ class Store:
         return Store(take(blocks, rows), shape, self.placement, layout, self.tiles)
 
     def read(self, placement: Placement, layout: Layout | None) -> jax.Array:
-        """The value, for a reader who believes that it lies in this layout."""
+        """Return the value, for a reader who believes that it lies in this layout."""
         if layout is None or len(layout.counts) != len(self.shape) or min(layout.counts, default=1) < 1:
             raise Undelivered(f"a value in the layout {self.layout!r} is read as if in {layout!r}")
         addresses = layout_addresses(layout, self.tiles)
@@ -76,12 +76,12 @@ class Store:
 
 
 def is_stored(value: Value) -> bool:
-    """Tokens and empty arrays have nothing to put on a tile."""
+    """Return whether a value lies on tiles. Tokens and empty arrays do not."""
     return value.size > 0 and not value.opaque
 
 
 def loaded(program: Program, value: Value, given: Any) -> Any:
-    """An array as the host would put it on the tiles. It stays whole if the plan gives it no layout."""
+    """Put an array on the tiles as the host would. It stays whole if the plan gives it no layout."""
     layout = program.layouts.get(value)
     if layout is None or isinstance(given, Store) or not is_stored(value):
         return given
@@ -94,7 +94,7 @@ def unloaded(held: Any) -> Any:
 
 
 def positions(counts: Shape) -> np.ndarray:
-    """`[axis, block]`: where each block of a grid lies, in row-major order."""
+    """Return where each block of a grid lies, in row-major order, as `[axis, block]`."""
     return np.indices(counts, np.int32).reshape(len(counts), math.prod(counts))
 
 
@@ -105,17 +105,17 @@ def layout_addresses(layout: Layout, tiles: int) -> np.ndarray:
 
 @functools.lru_cache(2**12)
 def split_addresses(split: Split, tiles: int) -> np.ndarray:
-    """`turn * tiles + tile` for each of a kernel's blocks, in row-major order."""
+    """Return `serial split * tiles + tile` for each of a kernel's blocks, in row-major order."""
     serial_splits, places = np.divmod(positions(split.counts), np.array(split.parallel, int)[:, None])
-    turn = np.ravel_multi_index(tuple(serial_splits), split.serial_splits) if split.serial_splits else 0
-    addresses = turn * tiles + _tile_numbers(places, split.strides, split.first, tiles)
+    serial = np.ravel_multi_index(tuple(serial_splits), split.serial_splits) if split.serial_splits else 0
+    addresses = serial * tiles + _tile_numbers(places, split.strides, split.first, tiles)
     if len(np.unique(addresses)) < len(addresses):
         raise Undelivered(f"the split {split!r} gives one tile several blocks at once")
     return addresses
 
 
 def _tile_numbers(places: np.ndarray, strides: Sequence[int], first: int, tiles: int) -> np.ndarray:
-    """A run of tiles may wrap around the chip, but no more than once."""
+    """Number a run of tiles. It may wrap around the chip, but no more than once."""
     offsets = np.array(strides, int) @ places
     if not 0 <= first < tiles or offsets.max() >= tiles:
         raise Undelivered(f"blocks from tile {first}, at strides of {strides}, run off a chip of {tiles}")
@@ -123,7 +123,7 @@ def _tile_numbers(places: np.ndarray, strides: Sequence[int], first: int, tiles:
 
 
 def rows_at(held: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Which of the `held` addresses each `wanted` one is. A block that nobody takes is a fault too."""
+    """Find each `wanted` address among those `held`. A block that nobody takes is a fault too."""
     order = held.argsort()
     rows = order[held.searchsorted(wanted, sorter=order).clip(max=len(held) - 1)]
     if (missing := wanted[held[rows] != wanted]).size:
@@ -134,7 +134,7 @@ def rows_at(held: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def take(blocks: Any, rows: Any) -> jax.Array:
-    """`blocks[rows]`, with no copy if the rows are known to be all of them in order."""
+    """Return `blocks[rows]`, with no copy if the rows are known to be all of them in order."""
     if isinstance(rows, np.ndarray) and np.array_equal(rows, np.arange(len(blocks))):
         return blocks
     if len(blocks) == 1:
@@ -143,7 +143,7 @@ def take(blocks: Any, rows: Any) -> jax.Array:
 
 
 def cut(array: Any, counts: Shape) -> jax.Array:
-    """`[block, *its shape]` in row-major order, padded with zeros."""
+    """Cut an array into `[block, *its shape]` in row-major order, padded with zeros."""
     rank = len(counts)
     grid = stacked(jnp.asarray(array), counts)
     blocks = grid.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2))
@@ -151,7 +151,7 @@ def cut(array: Any, counts: Shape) -> jax.Array:
 
 
 def paste(blocks: jax.Array, shape: Shape, counts: Shape, starts: Shape | None = None) -> jax.Array:
-    """The inverse of `cut`. With `starts`, the array begins so far into the first block."""
+    """Undo `cut`. With `starts`, the array begins so far into the first block."""
     rank = len(shape)
     grid = blocks.reshape((*counts, *blocks.shape[1:]))
     padded = grid.transpose([axis + half for axis in range(rank) for half in (0, rank)])

@@ -15,7 +15,7 @@ from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint, Kind, Le
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.mode import Mode, transfer
 from ipujax.runtime.strict.fabric import Fabric, Inbox, gathered, require_kind
-from ipujax.runtime.strict.kernels import Kernel
+from ipujax.runtime.strict.kernels import TileKernel
 from ipujax.runtime.strict.stores import Store, Undelivered, is_stored, loaded, rows_at, split_addresses, take
 
 
@@ -72,7 +72,7 @@ class Chip:
         return outputs
 
     def _as_it_is(self, value: Value) -> Any:
-        """Its store. Failing that its elements, which only a later exchange may put on a tile."""
+        """Return a value's store, or else its elements, which only a later exchange may put on a tile."""
         if value in self.stores:
             return self.stores[value]
         if value.data is not None:
@@ -80,7 +80,7 @@ class Chip:
         return self.fabric.read(value, self.program.held(value, OFF_CHIP))
 
     def _in_place(self, value: Value) -> Store:
-        """A value as the tiles can read it with no exchange: stored, or seen through a view of each block."""
+        """Return a value as the tiles can read it with no exchange: stored, or as a view of each block."""
         view = self.program.views.nodes.get(value)
         if view is None and isinstance(store := self.stores[value], Store):
             return store
@@ -99,7 +99,7 @@ class Chip:
             require_kind(between, Kind(kind))
             if {between.source, between.target} != {Footprint(step.split, rule.results[0])}:
                 raise Undelivered(f"the blocks of {step.name} do not reach each other")
-        kernel = Kernel(step, rule, self.mode.rounding)
+        kernel = TileKernel(step, rule, self.mode.rounding)
         return [
             self._result(kernel, position, computed) for position, computed in enumerate(kernel.run(operands))
         ]
@@ -121,7 +121,7 @@ class Chip:
             raise Undelivered(f"{step.name} wants blocks of shape {block}, and has {inbox.blocks.shape[1:]}")
         return inbox
 
-    def _result(self, kernel: Kernel, position: int, computed: Any) -> Any:
+    def _result(self, kernel: TileKernel, position: int, computed: Any) -> Any:
         step = kernel.step
         value = kernel.step.results[position]
         tiles = self.program.target.tiles(step.placement)
@@ -180,7 +180,7 @@ class Chip:
         return [self.fabric.write(copy.value, array, copy.memories[1]) for copy, array in results]
 
     def _call(self, step: Superstep) -> list[Any]:
-        """No block moves: the body counts tiles from the call's first."""
+        """Run an outlined function. No block moves, since its body counts tiles from the call's first."""
         (body,) = step.bodies
         operands = [
             _renumbered(self._handed(value, step, inner in body.layouts), -step.split.first)
@@ -200,7 +200,7 @@ class Chip:
         return self.control_results(step, run_control(step.nodes[0], self.control_operands(step), run_body))
 
     def control_operands(self, step: Superstep) -> list[Any]:
-        """What a loop or a branch hands to its bodies."""
+        """Return what a loop or a branch hands to its bodies."""
         wires = wiring(step.nodes[0])
         inner = {
             position: body.layouts.get(value)
@@ -220,13 +220,13 @@ class Chip:
         return operands
 
     def _handed(self, value: Value, step: Superstep, has_layout: bool) -> Any:
-        """To a body: as its blocks if it has a layout there, and otherwise whole."""
+        """Hand a value to a body: as its blocks if it has a layout there, and otherwise whole."""
         if has_layout and is_stored(value):
             return self._in_place(value)
         return self.fabric.read(value, self.program.held(value, step.placement))
 
     def body_outputs(self, step: Superstep, number: int) -> list[Any]:
-        """What this program, the body of a loop or a branch, hands back."""
+        """Return what this program, the body of a loop or a branch, hands back."""
         values = self.program.graph.outputs
         outputs = self.outputs()
         if is_while(step.nodes[0]) and number == 0:
@@ -249,7 +249,7 @@ class Chip:
         return stored
 
     def _predicate(self, step: Superstep, value: Value) -> Any:
-        """Every tile must be told, since they all take the same way."""
+        """Read a predicate. Every tile must be told it, since they all take the same way."""
         exchange = _required(step, Direction.BETWEEN, 0, value)
         told = exchange._replace(direction=Direction.IN)
         if not told.held.values:
@@ -258,7 +258,7 @@ class Chip:
 
 
 def _renumbered(held: Any, by_tiles: int) -> Any:
-    """A value that is held whole has no tiles to count."""
+    """Count a store's tiles from another first tile. A value that is held whole has none."""
     if not isinstance(held, Store):
         return held
     return dataclasses.replace(held, layout=held.layout.shifted(by_tiles, held.tiles))
