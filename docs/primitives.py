@@ -8,12 +8,14 @@ from ipujax.ops import (
     OPERATIONS,
     Operation,
     convolution,
+    fourier,
     generic,
     indexing,
     kernels,
     matmul,
     ragged,
     sequences,
+    solvers,
     sparse,
     windows,
 )
@@ -69,6 +71,12 @@ FAMILIES = [
     ("One window, exchanged at run time", "**whole**", {"dynamic_slice", "dynamic_update_slice"}),
     ("Along each block, then a carry between blocks", "**whole**", ruled_by(sequences.along_axis) - SORTS),
     ("A bitonic network across tiles", "**whole**", SORTS),
+    (
+        "Steps that each wait for the last, on the tiles of each matrix",
+        "**whole**",
+        named(lambda op: isinstance(op.rule, solvers.Stepwise)),
+    ),
+    ("A pass for each prime factor, with transpositions across tiles", "**whole**", ruled_by(fourier.fft)),
     ("The hardware generator", "**whole**", named(lambda op: isinstance(op.rule, generic.BySize))),
     ("Bodies planned once, and charged for each trip", "as their bodies", {"cond", *build.BODIES}),
     (
@@ -85,9 +93,9 @@ NOTES = """\
 An operation that runs whole still gets and gives its blocks by the plan's exchanges.
 What its blocks send each other meanwhile is priced, but not run.
 
-Any other primitive, such as an FFT, a factorisation, `select_and_scatter` or your own, runs whole and is
-listed in `report.rough_ops`. It is charged as n log n work spread over the tiles. FFTs, factorisations and
-triangular solves also take the time of their textbook operation counts at the float32 peak. A body that
+Any other primitive, such as `eig`, `select_and_scatter` or your own, runs whole and is listed in
+`report.rough_ops`. It is charged as n log n work spread over the tiles. `eig`, `schur` and their like
+also take the time of their textbook operation counts at the float32 peak. A body that
 cannot be opened, such as a Pallas kernel, is charged for its FLOPs likewise, and for room for its largest
 value. A Pallas kernel's `cost_estimate` replaces both counts: its FLOPs take their time at the float32 peak,
 each transcendental that of an `exp`, and each 8 bytes accessed one instruction.

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ipujax.graph.kernels import kernel as kernel
     from ipujax.graph.markers import expected_trips as expected_trips
     from ipujax.graph.markers import pipeline_stage as pipeline_stage
+    from ipujax.graph.markers import skewed_indices as skewed_indices
     from ipujax.graph.markers import virtual_graph as virtual_graph
     from ipujax.hardware import System as System
     from ipujax.hardware import system as system
@@ -42,6 +43,7 @@ _HOMES = {
     "pipeline_stage": "graph.markers",
     "quantize": "transforms.float8",
     "seconds_on": "analysis.roofline",
+    "skewed_indices": "graph.markers",
     "sparse_matmul": "graph.block_sparse",
     "system": "hardware",
     "tile_map": "transforms",

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import jax
 
 TRANSPOSED = "transpose()"
-_TAG = re.compile(r"ipujax_(ipu|stage|origin|backward|trips)_(\d+(?:_\d+)*)")
+SKEW_UNITS = 10**6  # a scope counts a share in these
+_TAG = re.compile(r"ipujax_(ipu|stage|origin|backward|trips|skew)_(\d+(?:_\d+)*)")
 
 
 def virtual_graph(ipu: int) -> AbstractContextManager[Any]:
@@ -32,6 +33,18 @@ def expected_trips(trips: int, *inner: int) -> AbstractContextManager[Any]:
     return jax.named_scope(tag("trips", *(_index("expected_trips", count) for count in (trips, *inner))))
 
 
+def skewed_indices(share: float) -> AbstractContextManager[Any]:
+    """Price the gathers and scatters inside the `with` block as if this share of their indices named one row.
+
+    That is what padding does. One worker then adds all those updates. The backward pass is priced likewise.
+    """
+    if isinstance(share, bool) or not isinstance(share, numbers.Real):
+        raise TypeError(f"skewed_indices takes a Python number, not {share!r}")
+    if not 0 <= float(share) <= 1:
+        raise ValueError(f"skewed_indices takes a share from 0 to 1, not {share}")
+    return jax.named_scope(tag("skew", round(float(share) * SKEW_UNITS)))
+
+
 def tag(field: str, *values: int) -> str:
     """Return the scope name that sets one field of `Scope`."""
     return f"ipujax_{field}_{'_'.join(map(str, values))}"
@@ -48,6 +61,7 @@ class Scope(NamedTuple):
     transposed: bool = False  # in any backward pass
     recomputed: bool = False
     trips: tuple[int, ...] = ()  # that a `while` loop is expected to make, then those nested in it
+    skew: int = 0  # the share of a lookup's indices that name one row, in `SKEW_UNITS`
 
     def enter(self, names: tuple[str, ...]) -> "Scope":
         """The scope of an equation nested in this one. The innermost marker wins."""

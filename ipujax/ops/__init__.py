@@ -6,6 +6,7 @@ from ipujax.hardware import System
 from ipujax.ops import (  # noqa: F401
     collectives,
     convolution,
+    fourier,
     generic,
     indexing,
     kernels,
@@ -14,6 +15,7 @@ from ipujax.ops import (  # noqa: F401
     ragged,
     reductions,
     sequences,
+    solvers,
     sparse,
     views,
     windows,

@@ -1,44 +1,121 @@
-"""Convolutions: a matrix product whose rows are output positions, with halos between blocks."""
+"""Convolutions: a matrix product whose rows are output positions, with halos between blocks.
 
+As in PopLibs (poplin/ConvModel.cpp), one runs in either of two ways:
+
+- **directly:** a tile gets its block of the image with a halo, and a kernel slides the window over it. It
+  skips padding and the zeros of a dilation, but starts afresh on each segment of a row;
+- **expanded:** each position's window is copied out as further channels, which leaves a plain product. That
+  suits a weight's gradient, which has few positions and a window as large as an image.
+"""
+
+import dataclasses
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
+from ipujax.ops import product_kernels
 from ipujax.ops.dimensions import from_rule
 from ipujax.ops.matmul import Matmul, amp_groups, amp_mode, products_per_rounding, register_product
-from ipujax.ops.rule import Group, Rule, accumulator_dtype, sum_in_chain
+from ipujax.ops.product_kernels import SLIDING_WIDTH, Block
+from ipujax.ops.rule import Group, Rule, accumulator_dtype, elements, sum_in_chain
 from ipujax.ops.tensor import Halo, Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
 _BATCH, _GROUPS, _INNER, _COLUMNS, _POSITIONS = range(5)  # factors; the window's follow the positions'
+_COPY_SLOTS = 1.25  # to rearrange an element (PopLibs, `addTransformCycleEstimate` in poplin/ConvModel.cpp)
+
+
+class _Axis(NamedTuple):
+    """An axis of the image that has a halo."""
+
+    halo: Halo
+    positions: int  # the factor
+    window: int  # likewise
+    length: int
+
+    @property
+    def is_outgrown(self) -> bool:
+        """Whether the window is over twice as long, as in the gradient of one that covers its input."""
+        return self.halo.window > 2 * self.length * self.halo.dilation
+
+    def useful_share(self, sizes: Sequence[Count]) -> Count:
+        """Return the share of a block's products that meet the image, not its dilation or wide padding."""
+        reach = np.maximum(sizes[self.positions], sizes[self.window])
+        return np.minimum(1 / self.halo.dilation, self.length / reach)
 
 
 @dataclass(frozen=True)
 class Convolution(Matmul):
-    useful_share: float = 1.0  # of the products; the rest would meet the zeros of a dilated input
+    """The expanded form, from which the direct one is derived."""
 
     kernel: ClassVar[str] = "convolution"
+    is_expanded: ClassVar[bool] = True
 
-    def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
-        batch, inner, columns, rows = block
-        inner = ceil_div(inner * self.useful_share, 1)
-        return super().work((batch, inner, columns, rows), cuts, system)
+    def variants(self) -> tuple[Rule, ...]:
+        if all(axis.halo.window == axis.halo.dilation == 1 for axis in self._axes):
+            return super().variants()
+        return self._direct, *super().variants()
+
+    def operand_bytes(self, operand: int, counts: Sequence[Count]) -> Count:
+        if operand == 1 or not self.is_expanded:
+            return super().operand_bytes(operand, counts)
+        image = self.operands[0]
+        return math.prod(ceil_div(self.sizes[f], counts[f]) for f in image.factors) * image.itemsize
 
     def preparation(self, moving: Collection[int], tiles: int) -> Work:
-        return super().preparation(moving, tiles).plus(Work(convolutions=1))
-
-    def _channels(self, group: Group) -> int:
-        """A window's positions do not make up for missing channels."""
-        return super()._channels(group._replace(factors=(_INNER,)) if _INNER in group.factors else group)
+        """Channels lie in groups, so a copy moves whole vectors. One copy of a tensor serves every need."""
+        work = Work(products=1, convolutions=1)
+        for position, passes in enumerate(self._passes(moving)):
+            tensor = (*self.operands, *self.results)[position]
+            share = math.prod(tensor.shape) / tiles if passes else 0
+            if position == 0 and self._axes and self.is_expanded:
+                share = elements(self.sizes, tuple(tensor.factors)) / tiles
+            work = work.plus(Work(vector_slots=share * _COPY_SLOTS, rearranged_bytes=share * tensor.itemsize))
+        return work
 
     def flops(self) -> int:
-        return round(super().flops() * self.useful_share)
+        return round(super().flops() * math.prod(axis.useful_share(self.sizes) for axis in self._axes))
+
+    def _is_ragged(self, group: Group) -> bool:
+        """Groups of fewer channels than a vector share one, and need no padding."""
+        return self._channels(group) >= SLIDING_WIDTH and super()._is_ragged(group)
+
+    @property
+    def _has_vector(self) -> bool:
+        return False
+
+    @functools.cached_property
+    def _axes(self) -> list[_Axis]:
+        image = self.operands[0]
+        return [
+            _Axis(halo, factor, halo.window_factor, length)
+            for halo, factor, length in zip(image.halos, image.axes, image.shape)
+            if halo and factor is not None and halo.window_factor is not None
+        ]
+
+    @functools.cached_property
+    def _direct(self) -> "DirectConvolution":
+        """The positions along an outgrown axis become columns, since each has weights of its own.
+
+        A window is cut over tiles only if it outnumbers the rows.
+        """
+        groups, _, columns, rows = self.groups
+        outgrown = tuple(axis.positions for axis in self._axes if axis.is_outgrown)
+        rows = rows._replace(factors=tuple(factor for factor in rows.factors if factor not in outgrown))
+        window = [axis.window for axis in self._axes if not axis.is_outgrown]
+        is_cut = elements(self.sizes, window) > elements(self.sizes, rows.factors)
+        inner = self.groups[1]._replace(factors=(_INNER, *window) if is_cut else (_INNER,))
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        fields["groups"] = groups, inner, columns._replace(factors=(_COLUMNS, *outgrown)), rows
+        return DirectConvolution(**fields)
 
     def on_tile(self, node: Node, blocks: Sequence[Any], tile: Tile) -> list[Any]:
         """The image's block comes with its halo, padding and dilation, so the tile needs none of its own."""
@@ -86,6 +163,36 @@ class Convolution(Matmul):
         return [sum_in_chain(on_tile if rounds else products, counts[_INNER]).astype(dtype)]
 
 
+@dataclass(frozen=True)
+class DirectConvolution(Convolution):
+    """The form in which a kernel slides the window over the image."""
+
+    is_expanded: ClassVar[bool] = False
+
+    def variants(self) -> tuple[Rule, ...]:
+        return (self,)
+
+    def block_work(self, sizes: Sequence[Count], parallel: Sequence[Count], system: System) -> Work:
+        groups, _, columns, rows = (elements(sizes, group.factors) for group in self.groups)
+        sliding = [axis for axis in self._axes if not axis.is_outgrown]
+        lengths = [sizes[axis.positions] for axis in sliding]
+        window = product_kernels.Sliding(
+            sides=[axis.length if axis.is_outgrown else sizes[axis.window] for axis in self._axes],
+            # The positions along axes without a halo make one long row with the batch.
+            row_length=functools.reduce(np.maximum, lengths, rows / math.prod(lengths)),
+            dilation=math.prod(axis.halo.dilation for axis in sliding),
+            is_narrow=min(self.sizes[_INNER], self.sizes[_COLUMNS]) <= SLIDING_WIDTH,
+        )
+        useful_rows = ceil_div(rows * math.prod(axis.useful_share(sizes) for axis in sliding), 1)
+        block = Block(groups, sizes[_INNER], columns, useful_rows)
+        kernels = product_kernels.with_window(block, window, self.mode, self._itemsize, system)
+        return self._on_fastest(kernels, block, system)
+
+    def _is_ragged(self, group: Group) -> bool:
+        """Up to four rows of the window make up for missing input channels."""
+        return super()._is_ragged(Group((_INNER,), group.grain // 4) if _INNER in group.factors else group)
+
+
 def conv_general_dilated(node: Node, system: System, partials: str) -> Rule:
     (image, kernel), result, params = node.inputs, node.outputs[0], node.params
     image_spec, kernel_spec, result_spec = params["dimension_numbers"]
@@ -119,7 +226,6 @@ def conv_general_dilated(node: Node, system: System, partials: str) -> Rule:
         reduced=(_INNER, *window),
         mode=mode,
         products_per_rounding=products_per_rounding(mode, result.dtype, partials),
-        useful_share=1 / math.prod(params["lhs_dilation"]),
     )
 
 

@@ -2,7 +2,8 @@
 
 Indices are unknown when planning, so the table's rows, their width and the lookups are cut as PopLibs
 cuts them (popops/DynamicSlice.cpp): a tile scans its lookups and serves those in its rows, and a
-reduction joins the results. Indices are taken to be uniform.
+reduction joins the results. Indices are taken to be uniform, unless `skewed_indices` says that some of
+them name one row.
 """
 
 import functools
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax.graph.ir import Node, Shape, Value
+from ipujax.graph.markers import SKEW_UNITS
 from ipujax.hardware import System
 from ipujax.ops.dimensions import covered_by_window
 from ipujax.ops.lookups import Lookup, gather_on_tile, holds_numbers, joined_tables, scatter_on_tile
@@ -32,11 +34,25 @@ _ROUNDING_SCATTERS = {
 # Slots to look at an index, and to serve it beside its elements (PopLibs, popops/PerformanceEstimation.cpp).
 _GATHER_SCAN_SLOTS, _SCATTER_SCAN_SLOTS = 8, 5
 _GATHER_HIT_SLOTS, _SCATTER_HIT_SLOTS = 11, 3
+_SUBWORD_SLOTS = 20  # for each element of a row that is no whole number of 4-byte words
+_CAST_SLOTS = 1 / 2
 
 
 @dataclass(frozen=True)
-class Gather(Rule):
+class Indexed(Rule):
     """Groups: independent tables, rows, lookups, row width."""
+
+    repeats: int = 0  # how many lookups name one row. They lie together, as padding does
+
+    def hits(self, lookups: Count, share: Count) -> Count:
+        """Return the most that fall in a share of the rows, among so many lookups."""
+        repeats = np.minimum(lookups, self.repeats)
+        return repeats + (lookups - repeats) * share
+
+
+@dataclass(frozen=True)
+class Gather(Indexed):
+    """Each worker takes some of the tile's lookups."""
 
     kernel: ClassVar[str] = "gather"
 
@@ -44,7 +60,7 @@ class Gather(Rule):
         tables, _, lookups, width = block
         words = ceil_div(width * self.results[0].itemsize, 4)
         scanned = worker_slots(tables * lookups, system)
-        hits = worker_slots(ceil_div(tables * lookups, cuts[1]), system)
+        hits = worker_slots(tables * self.hits(lookups, 1 / cuts[1]), system)
         split = cuts[1] > 1
         return Work(
             gathers=1,
@@ -62,8 +78,11 @@ class Gather(Rule):
 
 
 @dataclass(frozen=True)
-class Scatter(Rule):
-    """Groups as for `Gather`. Each worker owns some of the tile's rows, and scans all its indices."""
+class Scatter(Indexed):
+    """Each worker owns some of the tile's rows, and scans all its indices.
+
+    If several tiles add to one row, they do so in float32, and updates are cast before they are sent.
+    """
 
     adds: bool = False
 
@@ -72,15 +91,33 @@ class Scatter(Rule):
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         tables, rows, lookups, width = block
-        itemsize = self.results[0].itemsize
-        words = ceil_div(width * itemsize, 4)
-        hits = tables * lookups / cuts[1] * worker_slots(rows, system) / rows
+        itemsize = self._summing_itemsize(cuts[2])
+        row_bytes = width * itemsize
+        adding_slots = np.where(row_bytes % 4 > 0, _SUBWORD_SLOTS * width, 3 * row_bytes / 4)
+        own_share = ceil_div(rows, system.workers) / (rows * cuts[1])
+        hits = tables * self.hits(lookups, own_share) * system.workers
+        is_cast = itemsize > self.results[0].itemsize
         return Work(
             scatters=1,
             scan_slots=tables * lookups * system.workers * _SCATTER_SCAN_SLOTS,
-            indexed_slots=hits * (_SCATTER_HIT_SLOTS + 3 * words),
-            scattered_words=tables * rows * width * itemsize / 4,
+            indexed_slots=hits * (_SCATTER_HIT_SLOTS + adding_slots),
+            scattered_words=tables * rows * row_bytes / 4,
+            launches=2 * is_cast,
+            vector_slots=is_cast * tables * width * (lookups / cuts[1] + 2 * rows / cuts[2]) * _CAST_SLOTS,
         )
+
+    def operand_bytes(self, operand: int, counts: Sequence[Count]) -> Count:
+        if operand != 2 or not self.reduced:
+            return super().operand_bytes(operand, counts)
+        itemsize = self._summing_itemsize(elements(counts, self.reduced))
+        return self.operands[operand].block_elements(counts) * itemsize
+
+    def partial_itemsize(self, result: int = 0) -> int:
+        itemsize = super().partial_itemsize(result)
+        return max(itemsize, 4) if self.adds and self.reduced else itemsize
+
+    def _summing_itemsize(self, lookup_cuts: Count) -> Count:
+        return np.where(lookup_cuts > 1, self.partial_itemsize(), self.results[0].itemsize)
 
     def flops(self) -> int:
         return math.prod(self.operands[2].shape) if self.adds else 0
@@ -159,12 +196,12 @@ def is_indexed(node: Node) -> bool:
 
 
 def gather(node: Node, system: System, partials: str) -> Rule:
-    factors = _Factors(Lookup.of(node))
+    factors = _Factors(Lookup.of(node), node.scope.skew)
     return factors.reading(Tensor.of(node.inputs[1], (*factors.index_axes, None)))
 
 
 def scatter(node: Node, system: System, partials: str) -> Rule:
-    factors = _Factors(Lookup.of(node))
+    factors = _Factors(Lookup.of(node), node.scope.skew)
     operands = Tensor.of(node.inputs[1], (*factors.index_axes, None)), factors.rows
     return factors.writing(*operands, adds=traits(node).rounds and is_float(node.inputs[0].dtype))
 
@@ -187,7 +224,7 @@ class _Factors:
     starts, each element of a shorter window is a lookup of its own.
     """
 
-    def __init__(self, lookup: Lookup) -> None:
+    def __init__(self, lookup: Lookup, skew: int = 0) -> None:
         table, rows, batching = lookup.table, lookup.rows, lookup.batching
         window_axes = lookup.windows.values()
         sizes, width, axes = list(table.shape), [], []
@@ -209,22 +246,33 @@ class _Factors:
         self.indexed = tuple(axis for axis in every if axis not in (*width, *tables))
         self.lookups = tuple(range(len(every), len(sizes)))
         self.sizes, self.table, self.rows = tuple(sizes), Tensor.of(table, every), Tensor.of(rows, axes)
+        self.repeats = elements(sizes, self.lookups) * skew // SKEW_UNITS
         self.groups = (
             Group(tables),
             Group(self.indexed),
             Group(self.lookups, serial=True),
-            Group(tuple(width)),
+            Group(tuple(width), max(8 // table.itemsize, 1)),
         )
 
     def reading(self, *others: Tensor) -> Rule:
         if self.has_one_start:
             return self._slice(others, self.rows, adds=False)
-        return Gather(self.sizes, (self.table, *others), (self.rows,), self.groups, self.indexed)
+        return Gather(
+            self.sizes, (self.table, *others), (self.rows,), self.groups, self.indexed, repeats=self.repeats
+        )
 
     def writing(self, *others: Tensor, adds: bool = False) -> Rule:
         if self.has_one_start:
             return self._slice(others, self.table, adds)
-        return Scatter(self.sizes, (self.table, *others), (self.table,), self.groups, self.lookups, adds=adds)
+        return Scatter(
+            self.sizes,
+            (self.table, *others),
+            (self.table,),
+            self.groups,
+            self.lookups,
+            repeats=self.repeats,
+            adds=adds,
+        )
 
     def _slice(self, others: Sequence[Tensor], result: Tensor, adds: bool) -> Rule:
         every = tuple(range(len(self.sizes)))

@@ -1,8 +1,4 @@
-"""Matrix products on the tile's matrix unit (AMP).
-
-The cycle counts follow PopLibs' estimator (poplin/PerformanceEstimation.hpp): the supervisor loads a
-block of weights, then the workers stream rows through it.
-"""
+"""Matrix products: their factors, the copies around them, and their values."""
 
 import dataclasses
 import functools
@@ -12,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-import numpy as np
 
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
-from ipujax.ops import partial_sums, rearranging
+from ipujax.ops import partial_sums, product_kernels, rearranging
 from ipujax.ops.dimensions import from_rule
+from ipujax.ops.product_kernels import DEPTH, Block, amp_units
 from ipujax.ops.rearranging import Origin, Storage
 from ipujax.ops.registry import register
 from ipujax.ops.rule import (
@@ -27,16 +23,10 @@ from ipujax.ops.rule import (
     accumulator_dtype,
     elements,
     is_float,
-    lanes,
-    worker_slots,
 )
 from ipujax.ops.tensor import Narrow, Tensor, Tile, Types, types
-from ipujax.timing import Count, Work, ceil_div
+from ipujax.timing import Count, Work
 
-DEPTH = {"float32": 8, "mixed": 16, "float16": 16, "float8": 32, "scalar": 1}  # inputs of a block
-_DOT_PRODUCT_SLOTS = 9  # to start one dot product outside the matrix unit
-SCALAR_MAC_SLOTS = 7
-_FLOAT8_BLOCK_SLOTS = 161  # more than the float16 kernel takes over a block
 _WIDENING_SLOTS = 0.5  # [assumed] for a float8 element, on a chip without the unit
 
 
@@ -90,21 +80,32 @@ class Matmul(Rule):
         return _with_storages(self, tuple(storages))
 
     def may_stay(self, operand: int) -> bool:
-        """Weights and caches can, as the operand that the matrix unit holds."""
-        return operand != self.streamed and self._storages[operand].origin is not Origin.COMPUTED
+        """Weights and caches can stay in the matrix unit's hold. On the right they can also stream.
+
+        PopLibs streams the right operand unless it rearranges both (poplin/ConvModel.cpp).
+        """
+        has_its_role = operand != self.streamed or operand == 1
+        return has_its_role and self._storages[operand].origin is not Origin.COMPUTED
 
     def preparation(self, moving: Collection[int], tiles: int) -> Work:
         batch = elements(self.sizes, self.groups[0].factors)
-        passes = self._transposing_passes()
-        for place in self._padded_tensors():
-            passes[place] += place in moving or place == len(self.operands)  # one that stays lies padded
         work = Work(products=int(not self._has_vector))
-        for place, (tensor, storage) in enumerate(zip((*self.operands, *self.results), self._storages)):
+        tensors = zip((*self.operands, *self.results), self._storages, self._passes(moving))
+        for position, (tensor, storage, passes) in enumerate(tensors):
             is_regrouped = storage.origin is not Origin.ARGUMENT and not self._has_vector
-            passes[place] += is_regrouped and batch > 1
-            work = work.plus(rearranging.copies(tensor, storage, passes[place], tiles))
-            work = work.plus(Work(rearrangements=int(is_regrouped and place < len(self.operands))))
+            if is_regrouped and batch > 1:
+                passes += 1
+            if passes or (is_regrouped and position < len(self.operands)):
+                work = work.plus(rearranging.copies(tensor, storage, passes, tiles))
         return work
+
+    def _passes(self, moving: Collection[int]) -> list[float]:
+        """Count the copies that transpose and pad each tensor. An operand that stays already lies padded."""
+        passes = self._transposing_passes()
+        for position in self._padded_tensors():
+            if position in moving or position == len(self.operands):
+                passes[position] += 1
+        return passes
 
     def ragged_sizes(self) -> list[int]:
         """The counts of channels that must be padded."""
@@ -160,35 +161,22 @@ class Matmul(Rule):
         return passes
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
-        batch, inner, columns, rows = block
-        itemsize = max(operand.itemsize for operand in self.operands)
-        mac_slots = SCALAR_MAC_SLOTS if self.mode == "scalar" else 1 / lanes(itemsize)
-        plain_slots = worker_slots(batch * columns * rows, system) * (inner * mac_slots + _DOT_PRODUCT_SLOTS)
-        if self.mode == "scalar":
-            return Work(launches=1, vector_slots=plain_slots)
+        own = Block(*block)
+        kernels = [product_kernels.as_dot_products(own, self.mode, self._itemsize, system)]
+        if self.mode != "scalar":
+            kernels.append(product_kernels.on_matrix_unit(own, self.mode, self._itemsize, system))
+        return self._on_fastest(kernels, own, system)
 
-        depth, units = DEPTH[self.mode], amp_units(self.mode, system)
-        passes = batch * ceil_div(columns, units)
-        blocks = passes * ceil_div(inner, depth) * max(1, itemsize // 4) ** 2
-        is_widened = itemsize == 1 and self.mode != "float8"
-        widening_slots = batch * inner * (columns + rows) * _WIDENING_SLOTS if is_widened else 0
-        rows = worker_slots(rows, system)
-        macs = blocks * rows * depth * units
-        load_slots = 4 * units + (_FLOAT8_BLOCK_SLOTS if self.mode == "float8" else 0)
-        is_float32 = self.mode == "float32"
-        block_cycles = system.amp_block_cycles + load_slots + is_float32 * system.float32_block_cycles
-        # Thin products, such as a batch of dot products, do better without the matrix unit.
-        rate = getattr(system, f"{self.mode}_macs_per_cycle")
-        on_amp = macs / rate + blocks * block_cycles < plain_slots
-        zeroing_slots = passes * rows * units / 2 if is_float32 else 0
-        return Work(
-            launches=1,
-            amp_blocks=on_amp * blocks,
-            float32_blocks=on_amp * blocks if is_float32 else 0,
-            load_slots=on_amp * (blocks * load_slots + zeroing_slots),
-            vector_slots=np.logical_not(on_amp) * plain_slots + widening_slots,
-            **{f"{self.mode}_macs": on_amp * macs},
-        )
+    def _on_fastest(self, kernels: Sequence[Work], block: Block, system: System) -> Work:
+        """Launch the fastest of these kernels, after widening float8 on a chip that cannot multiply it."""
+        widening_slots = 0
+        if self._itemsize == 1 and self.mode not in ("float8", "scalar"):
+            widening_slots = block.batch * block.inner * (block.columns + block.rows) * _WIDENING_SLOTS
+        return product_kernels.fastest(kernels, system).plus(Work(launches=1, vector_slots=widening_slots))
+
+    @property
+    def _itemsize(self) -> int:
+        return max(operand.itemsize for operand in self.operands)
 
     def flops(self) -> int:
         return 0 if self.mode == "scalar" else 2 * math.prod(self.sizes)
@@ -258,10 +246,6 @@ def _product(tensors: Types, numbers: Any, mode: str, products_per_rounding: int
         mode=mode,
         products_per_rounding=products_per_rounding,
     )
-
-
-def amp_units(mode: str, system: System) -> int:
-    return {"mixed": min(8, system.amp_units), "scalar": 1}.get(mode, system.amp_units)
 
 
 def register_product(name: str, **fields: Any) -> None:

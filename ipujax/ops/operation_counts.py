@@ -27,17 +27,15 @@ def operation_count(node: Node) -> int:
     if node.name == "fft":
         return _fft(node)
     if node.name in _PRODUCTS:
-        return 2 * _PRODUCTS[node.name](node) * _real_per_complex(node)
+        return 2 * _PRODUCTS[node.name](node) * real_per_complex(node)
     if node.name in _ON_MATRICES:
         matrix = node.inputs[_MATRIX_OPERAND.get(node.name, 0)]
         *batch, rows, columns = matrix.shape
-        return round(
-            math.prod(batch) * _ON_MATRICES[node.name](rows, columns, node) * _real_per_complex(node)
-        )
+        return round(math.prod(batch) * _ON_MATRICES[node.name](rows, columns, node) * real_per_complex(node))
     return 0
 
 
-def _real_per_complex(node: Node) -> int:
+def real_per_complex(node: Node) -> int:
     """A complex multiply-add is four real ones."""
     return 4 if jnp.issubdtype(node.inputs[0].dtype, jnp.complexfloating) else 1
 

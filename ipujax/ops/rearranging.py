@@ -39,14 +39,15 @@ class Storage(NamedTuple):
 
 
 def copies(tensor: Tensor, storage: Storage, passes: float, tiles: int) -> Work:
-    """So many passes over a tensor that is spread over the tiles."""
+    """Count one rearrangement that makes so many passes over a tensor, which is spread over the tiles."""
     if not passes:
-        return Work()
+        return Work(rearrangements=1)
     row_bytes = (
         _VECTOR_BYTES if storage.minor_axis is None else tensor.shape[storage.minor_axis] * tensor.itemsize
     )
     share = math.prod(tensor.shape) / tiles
     return Work(
+        rearrangements=1,
         rearranged_elements=passes * share * (_RAGGED_FACTOR if row_bytes % _VECTOR_BYTES else 1),
         rearranged_bytes=share * tensor.itemsize,
     )

@@ -29,6 +29,7 @@ from ipujax.timing import Count, Work, ceil_div
 
 _SEARCHES = "argmax", "argmin"
 _ROW_SLOTS = 12  # to start one contiguous row (PopLibs, popops/reduction/CycleEstimationFunctions.cpp)
+_SETUP_SLOTS = 45  # beyond a launch, for a worker to read its list of regions (the same)
 _SCALAR_SLOTS = 7  # for an element of integer work
 _SEARCH_SLOTS = 3  # for an element of a search for an index (PopLibs, popnn/popnnCycleEstimators.cpp)
 
@@ -75,7 +76,7 @@ class Reduction(Rule):
             slots = worker_slots(outputs, system) * _ROW_SLOTS + outputs * ceil_div(length, lanes(itemsize))
         else:
             slots = column_slots(outputs, length, itemsize, system)
-        return Work(launches=1, reduce_slots=slots)
+        return Work(launches=1, reduce_slots=system.workers * _SETUP_SLOTS + slots)
 
     def flops(self) -> int:
         return math.prod(self.sizes) * self.vectorised

@@ -78,6 +78,16 @@ class Rule:
         """One tile's work on `block[g]` elements of each group, when the group is cut in `cuts[g]`."""
         raise NotImplementedError
 
+    def block_work(self, sizes: Sequence[Count], parallel: Sequence[Count], system: System) -> Work:
+        """Count the same from each factor's size and cuts. Override this if the block's shape matters."""
+        block = [elements(sizes, group.factors) for group in self.groups]
+        return self.work(block, [elements(parallel, group.factors) for group in self.groups], system)
+
+    def operand_bytes(self, operand: int, counts: Sequence[Count]) -> Count:
+        """Return the size of an operand's block in the form that the kernel reads."""
+        tensor = self.operands[operand]
+        return tensor.block_elements(counts) * tensor.itemsize
+
     def preparation(self, moving: Collection[int], tiles: int) -> Work:
         """One tile's work before its first turn and after its last, if these operands have to be brought."""
         return Work()
@@ -107,6 +117,10 @@ class Rule:
 
     def flops(self) -> int:
         return 0
+
+    def distinct_kernels(self, launches: float) -> float:
+        """Return how many of its launches have code of their own, and are not a loop's repeats."""
+        return launches
 
     def table_bytes(self, counts: Shape, turns: Shape) -> int:
         """Of tables that are compiled into a tile's code."""
@@ -210,7 +224,13 @@ def worker_slots(vectors: Count, system: System) -> Count:
     return ceil_div(vectors, system.workers) * system.workers
 
 
-def elements(sizes: Shape, factors: Sequence[int]) -> int:
+def worker_segments(rows: Count, system: System) -> Count:
+    """Return how many pieces of rows the busiest worker gets, when all take equal shares of the elements."""
+    is_even = (rows % system.workers == 0) | (system.workers % rows == 0)
+    return ceil_div(rows, system.workers) + np.logical_not(is_even)
+
+
+def elements(sizes: Sequence[Count], factors: Sequence[int]) -> int:
     return math.prod(map(sizes.__getitem__, factors))
 
 

@@ -18,13 +18,11 @@ from ipujax.graph.pattern import Pattern
 from ipujax.hardware import System
 from ipujax.ops import dealing, rearranging
 from ipujax.ops.matmul import (
-    DEPTH,
-    SCALAR_MAC_SLOTS,
     amp_mode,
-    amp_units,
     has_float16_partials,
     register_product,
 )
+from ipujax.ops.product_kernels import DEPTH, SCALAR_MAC_SLOTS, amp_units
 from ipujax.ops.rearranging import Storage
 from ipujax.ops.rule import Group, Rule, lanes, sum_in_chain, worker_slots
 from ipujax.ops.tensor import Narrow, Tensor, Tile

@@ -1,40 +1,77 @@
-"""Pooling and its derivatives. A tile's block comes with the halo that its windows reach into."""
+"""Pooling and its derivatives. A tile's block comes with the halo that its windows reach into.
+
+The counts follow PopLibs (popnn/PerformanceEstimation.hpp and PoolPlan.cpp). Workers share a block's
+positions, and each starts afresh on every piece of a row, element of the window and vector of channels.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 
 from ipujax.graph.ir import Node, Value
 from ipujax.hardware import System
 from ipujax.ops.dimensions import from_rule
 from ipujax.ops.reductions import identity
 from ipujax.ops.registry import register
-from ipujax.ops.rule import Group, Rule, lanes, worker_slots
+from ipujax.ops.rule import Group, Rule, elements, lanes, worker_segments
 from ipujax.ops.tensor import Halo, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
 
 _GRADIENT = "select_and_scatter_add"
-_COMBINE_SLOTS = 2  # load and combine
-_SELECT_SLOTS = 5  # compare and add too
+_WORKER_SLOTS = 50  # to start a worker
+_ROW_SLOTS = 15  # to start a piece of a row
+_WINDOW_SLOTS = 25  # to start on one element of the window in it
+_CHANNEL_VECTORS = 4  # that the planner keeps together, as the next convolution wants them
+
+
+class Slots(NamedTuple):
+    """What a kernel takes for one vector of channels and one element of the window."""
+
+    to_start: int
+    per_position: int
+
+
+_COMBINING = Slots(4, 3)
+_SELECTING = Slots(5, 5)  # it compares and adds
 
 
 @dataclass(frozen=True)
 class Window(Rule):
     """Groups: the axes that are pooled, and the others."""
 
-    slots_per_vector: int = 0
+    slots: Slots = _COMBINING
     reads_per_position: int = 1
+    compares_results: bool = False  # a maximum's gradient reads the pooled image beside its cotangent
 
     kernel: ClassVar[str] = "pooling"
 
-    def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
-        positions, channels = block
-        vectors = positions * ceil_div(channels, lanes(self.operands[0].itemsize))
-        reads = worker_slots(vectors, system) * self.reads_per_position
-        return Work(launches=1, vector_slots=reads * self.slots_per_vector)
+    def block_work(self, sizes: Sequence[Count], parallel: Sequence[Count], system: System) -> Work:
+        pooled, others = (group.factors for group in self.groups)
+        vectors = ceil_div(elements(sizes, others), lanes(self.operands[0].itemsize))
+        positions = ceil_div(elements(sizes, pooled), system.workers)
+        pieces = np.minimum(worker_segments(elements(sizes, pooled[:-1]), system), positions)
+        starts = pieces * (_WINDOW_SLOTS + vectors * self.slots.to_start)
+        reads = self.reads_per_position * (starts + vectors * positions * self.slots.per_position)
+        filling = vectors * positions * math.prod(self.results[0].shape) / math.prod(self.sizes)
+        slots = _WORKER_SLOTS + filling + pieces * _ROW_SLOTS + reads
+        return Work(launches=1, vector_slots=system.workers * slots)
+
+    def operand_bytes(self, operand: int, counts: Sequence[Count]) -> Count:
+        copies = 2 if self.compares_results and operand == 0 else 1
+        return copies * super().operand_bytes(operand, counts)
+
+    def preparation(self, moving: Collection[int], tiles: int) -> Work:
+        """The image is grouped for the kernel, and a cotangent is copied to lie like the pooled image."""
+        if not self.compares_results:
+            return Work(rearrangements=1)
+        cotangent = self.operands[0]
+        return Work(
+            rearrangements=2, rearranged_bytes=math.prod(cotangent.shape) * cotangent.itemsize / tiles
+        )
 
     def flops(self) -> int:
         return math.prod(self.sizes) * self.reads_per_position
@@ -85,8 +122,8 @@ def pool(node: Node, system: System, partials: str) -> Rule:
         sizes=shape,
         operands=tuple(_tensor(value, halos if value.shape else ()) for value in node.inputs),
         results=tuple(_tensor(value, ()) for value in node.outputs),
-        groups=_groups(halos),
-        slots_per_vector=_SELECT_SLOTS if node.name == "select_and_gather_add" else _COMBINE_SLOTS,
+        groups=_groups(halos, node.inputs[0]),
+        slots=_SELECTING if node.name == "select_and_gather_add" else _COMBINING,
         reads_per_position=math.prod(params["window_dimensions"]),
     )
 
@@ -120,8 +157,9 @@ def pool_gradient(node: Node, system: System, partials: str) -> Rule:
         sizes=tuple(sizes),
         operands=(_tensor(cotangent, of_cotangent), _tensor(image, of_image)),
         results=(_tensor(node.outputs[0], of_result),),
-        groups=_groups(of_result),
-        slots_per_vector=_SELECT_SLOTS,
+        groups=_groups(of_result, image),
+        slots=_SELECTING,
+        compares_results=True,
         reads_per_position=math.prod(params["window_dimensions"]),
     )
 
@@ -136,9 +174,10 @@ def _tensor(value: Value, halos: Sequence[Halo | None]) -> Tensor:
     return Tensor.of(value, range(len(value.shape)))._replace(halos=tuple(halos) if any(halos) else ())
 
 
-def _groups(halos: Sequence[Halo | None]) -> tuple[Group, Group]:
+def _groups(halos: Sequence[Halo | None], image: Value) -> tuple[Group, Group]:
     pooled = tuple(axis for axis, halo in enumerate(halos) if halo)
-    return Group(pooled), Group(tuple(axis for axis in range(len(halos)) if axis not in pooled))
+    others = tuple(axis for axis in range(len(halos)) if axis not in pooled)
+    return Group(pooled), Group(others, _CHANNEL_VECTORS * lanes(image.itemsize))
 
 
 def _fills(node: Node, blocks: Sequence[Any]) -> Sequence[Any]:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ipujax.ops import Rule
+from ipujax.ops.fourier import Fourier
 from ipujax.ops.generic import Generic
+from ipujax.ops.solvers import Solver
 from ipujax.ops.sparse import SparseMatmul
 from ipujax.plan import Plan
 from ipujax.reading import read_yaml
@@ -68,7 +70,7 @@ def spread(shares: Mapping[str, float], spreads: Mapping[str, float] = SPREADS) 
 
 
 def seconds_range(plan: Plan) -> tuple[float, float]:
-    rough = _busy_share(plan, lambda rule: isinstance(rule, Generic) and rule.rough)
+    rough = _busy_share(plan, _is_unmeasured)
     sparse = _busy_share(plan, lambda rule: isinstance(rule, SparseMatmul))
     usual = (1 - rough - sparse) * spread(time_shares(plan))
     factor = float(np.exp(usual + rough * _ROUGH_SPREAD + sparse * SPREADS[SPARSE]))
@@ -79,6 +81,10 @@ def verdict(plan: Plan) -> Verdict:
     if not plan.fits:
         return "does not fit"
     return "doubtful" if (plan.shortfall_bytes(DOUBTFUL_MARGIN) > 0).any() else "fits"
+
+
+def _is_unmeasured(rule: Rule | None) -> bool:
+    return isinstance(rule, Fourier | Solver) or (isinstance(rule, Generic) and rule.rough)
 
 
 def _busy_share(plan: Plan, is_counted: Callable[[Rule | None], bool]) -> float:

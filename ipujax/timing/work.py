@@ -3,6 +3,8 @@
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 Count = Any  # a number, or a NumPy array with one entry for each candidate of a search
 
 
@@ -45,7 +47,6 @@ class Work(NamedTuple):
     gateway_bytes: Count = 0
     gateway_hops: Count = 0
     synced_machines: Count = 0
-    update_bytes: Count = 0
     host_calls: Count = 0
     host_bytes: Count = 0
     io_tile_bytes: Count = 0  # that I/O tiles move to or from the host, while the others compute
@@ -62,6 +63,12 @@ class Work(NamedTuple):
     def times(self, factor: Count) -> "Work":
         # Most counts are zero, and a search should not make an array of each.
         return Work._make([0 if type(count) is int and not count else count * factor for count in self])
+
+    def where(self, condition: Count, otherwise: "Work") -> "Work":
+        """Return this work for the candidates that meet the condition, and the other for the rest."""
+        if not np.ndim(condition):
+            return self if condition else otherwise
+        return Work._make([a if a is b else np.where(condition, a, b) for a, b in zip(self, otherwise)])
 
 
 def ceil_div(a: Count, b: Count) -> Count:

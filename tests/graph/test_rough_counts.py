@@ -1,4 +1,4 @@
-"""What the fallback prices reports its textbook FLOPs, and never beats the chip's peak."""
+"""Linear algebra and what the fallback prices report their textbook FLOPs, and never beat the chip's peak."""
 
 import functools
 
@@ -43,7 +43,8 @@ def test_textbook_counts(name, batch):
         args = [typed(batch, *x.shape, dtype=x.dtype) for x in args]
     system = ipujax.system("bow")
     report = ipujax.jit(fn, system=system).report(*args)
-    assert report.rough_ops and report.flops == pytest.approx(flops, rel=0.01)
+    assert report.flops == pytest.approx(flops, rel=0.01)
+    assert bool(report.rough_ops) == (name in ("eig", "schur", "scaled_dot"))
     assert report.step_seconds > flops / (2 * system.float32_macs_per_cycle * system.tiles * system.clock_hz)
 
 

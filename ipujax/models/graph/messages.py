@@ -17,7 +17,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from ipujax import skewed_indices
 from ipujax.data.graphs.dataset import GraphPack
+
+_PADDING_SHARE = 0.1  # [assumed] of a pack for several graphs. All its padding names the first node or graph
 
 
 def _masked(mask: jax.Array, x: jax.Array, fill: float = 0) -> jax.Array:
@@ -33,6 +36,7 @@ class Topology(NamedTuple):
     node_graph: jax.Array
     node_mask: jax.Array
     graphs: int
+    skew: float  # the share of all indices that name one row
 
     @classmethod
     def of(cls, pack: GraphPack) -> Self:
@@ -52,6 +56,7 @@ class Topology(NamedTuple):
             joined(pack.node_graph, graphs),
             jnp.ravel(pack.node_mask),
             packs * graphs,
+            _PADDING_SHARE / packs if graphs > 1 else 0,
         )
 
     @property
@@ -73,11 +78,13 @@ class Topology(NamedTuple):
 
     def at_senders(self, x: jax.Array) -> jax.Array:
         """Gather each edge's sender from the values of all nodes."""
-        return x[self.senders]
+        with skewed_indices(self.skew):
+            return x[self.senders]
 
     def at_receivers(self, x: jax.Array) -> jax.Array:
         """Gather each edge's receiver from the values of the receivers."""
-        return x[self.receivers]
+        with skewed_indices(self.skew):
+            return x[self.receivers]
 
     def mean_incoming(self, messages: jax.Array) -> jax.Array:
         """Average the messages on the edges that end at each node. A node with none gets 0."""
@@ -86,16 +93,19 @@ class Topology(NamedTuple):
 
     def sum_incoming(self, messages: jax.Array) -> jax.Array:
         """Sum the messages on the edges that end at each node."""
-        return jax.ops.segment_sum(_masked(self.edge_mask, messages), self.receivers, len(self.node_mask))
+        with skewed_indices(self.skew):
+            return jax.ops.segment_sum(_masked(self.edge_mask, messages), self.receivers, len(self.node_mask))
 
     def max_incoming(self, messages: jax.Array) -> jax.Array:
         """Return the largest message that each node receives, or -inf if there is none."""
         messages = _masked(self.edge_mask, messages, -jnp.inf)
-        return jax.ops.segment_max(messages, self.receivers, len(self.node_mask))
+        with skewed_indices(self.skew):
+            return jax.ops.segment_max(messages, self.receivers, len(self.node_mask))
 
     def sum_nodes(self, x: jax.Array) -> jax.Array:
         """Sum over the nodes of each graph."""
-        return jax.ops.segment_sum(_masked(self.node_mask, x), self.node_graph, self.graphs)
+        with skewed_indices(self.skew):
+            return jax.ops.segment_sum(_masked(self.node_mask, x), self.node_graph, self.graphs)
 
     def mean_nodes(self, x: jax.Array) -> jax.Array:
         """Average over the nodes of each graph, in float32, since float16 cannot count past 2,048."""

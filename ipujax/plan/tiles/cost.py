@@ -65,7 +65,7 @@ def kernel_cost(rule: Rule, split: Split, flows: Flows, budget: Budget) -> Cost:
     block = [elements(sizes, group.factors) for group in rule.groups]
     cuts = [elements(split.parallel, group.factors) for group in rule.groups]
     inbound = _inbound(rule, split, cuts, flows.inflows, budget)
-    work = rule.work(block, cuts, budget.system).plus(inbound.work)
+    work = rule.block_work(sizes, split.parallel, budget.system).plus(inbound.work)
     if flows.is_coupled:
         traffic = rule.coupling_traffic(block, cuts)
         work = work.plus(Work(exchange_bytes=traffic.tile_bytes, exchanges=traffic.rounds))
@@ -77,6 +77,11 @@ def kernel_cost(rule: Rule, split: Split, flows: Flows, budget: Budget) -> Cost:
         np.maximum(inbound.temporary_bytes, outbound.temporary_bytes),
         inbound.temporary_bytes + outbound.temporary_bytes,
     )
+    if not rule.in_place:  # a result that is made apart takes its own place only after the kernel
+        result_bytes = sum(math.prod(tensor.shape) * tensor.itemsize for tensor in rule.results)
+        is_late = (serial_splits == 1) & (outbound.temporary_bytes > 0)
+        spare_bytes = np.minimum(result_bytes // budget.tiles, outbound.temporary_bytes)
+        computing_bytes = computing_bytes - np.where(is_late, spare_bytes, 0)
     joining_bytes = outbound.temporary_bytes + landing_bytes
     preparation = rule.preparation([inflow.operand for inflow in flows.inflows], budget.tiles)
     work = work.times(serial_splits).plus(outbound.work).plus(preparation)
@@ -103,8 +108,7 @@ def _inbound(
     counts = split.counts
     buffer_bytes = received_bytes = 0
     for operand, stored_bytes in inflows:
-        tensor = rule.operands[operand]
-        block_bytes = tensor.block_elements(counts) * tensor.itemsize
+        block_bytes = rule.operand_bytes(operand, counts)
         buffer_bytes = buffer_bytes + block_bytes
         bus_share = 1 - rule.shares_bus(operand, cuts) / 2
         received_bytes = received_bytes + np.minimum(block_bytes, stored_bytes) * bus_share
@@ -132,10 +136,12 @@ def _outbound(rule: Rule, split: Split, outflows: Sequence[Outflow], system: Sys
         outputs = tensor.block_elements(counts)
         leaves = outflow.happens if outflow else False
         narrows = itemsize > tensor.itemsize
-        own_bytes = own_bytes + (leaves | narrows) * outputs * itemsize
-        copied_slots = copied_slots + (depth == 1) * (narrows | (serial_splits > 1)) * outputs / lanes(
-            itemsize
-        )
+        if narrows and rule.in_place:  # only partial results are kept in the wider type
+            narrows = elements(counts, rule.reduced) > 1
+        own_itemsize = np.where(narrows, itemsize, min(itemsize, tensor.itemsize))
+        own_bytes = own_bytes + (leaves | narrows) * outputs * own_itemsize
+        is_copied = (depth == 1) & (narrows | (serial_splits > 1))
+        copied_slots = copied_slots + is_copied * outputs / lanes(itemsize)
         if outflow and outflow.target_elements:
             joined = _join(rule, split, outflow, outputs, system)
             work = work.plus(joined.work.times(1 * leaves))

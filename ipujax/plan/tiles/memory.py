@@ -212,5 +212,6 @@ def _own_code_bytes(step: Superstep) -> int:
     if step.rule is None:
         return _OPERATION_BYTES
     first_bytes = _MULTICAST_BYTES if len(step.rule.groups) > 2 else _OPERATION_BYTES
-    further_bytes = _OPERATION_BYTES * max(0, round(step.work.launches / step.split.serial) - 1)
+    kernels = step.rule.distinct_kernels(step.work.launches / step.split.serial)
+    further_bytes = _OPERATION_BYTES * max(0, round(kernels) - 1)
     return first_bytes + further_bytes + step.rule.table_bytes(step.split.counts, step.split.serial_splits)

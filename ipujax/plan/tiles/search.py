@@ -7,7 +7,7 @@ operations share one cached search.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ from ipujax.timing import Count, ceil_div, on_chip_cycles
 
 _MOST_UNEVEN = 1.12  # of the room on a tile that an evenly spread weight would take
 _MOST_ANCHORS = 32  # each is costed over all the operands, and a chain may have thousands
+_AS_FAST = 1.03  # the model cannot tell such splits from the fastest, so the smallest of them is taken
 _NEAR_FASTEST = 1.25  # turns are first tried within this factor of the fastest split, which is mostly enough
 _SERIAL_SPLITS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
@@ -55,12 +56,26 @@ class _Candidates(NamedTuple):
 
 @functools.lru_cache(2**14)
 def choose(
-    rule: Rule, held: tuple[Layout | None, ...], stored_bytes: tuple[int, ...], budget: Budget
+    rule: Rule,
+    held: tuple[Layout | None, ...],
+    pinned: tuple[Layout | None, ...],
+    stored_bytes: tuple[int, ...],
+    budget: Budget,
 ) -> Choice:
     """The best of staying where an operand lies and moving to the best split.
 
     `stored_bytes` bounds what a tile can receive of each operand: a broadcast has little behind it.
     """
+
+    def costed(variant: Rule, split: Split, anchor: int | None) -> Choice:
+        def is_there(layout: Layout | None, tensor: Tensor) -> bool:
+            return anchor is not None and layout is not None and layout == split.layout(tensor)
+
+        moving = [i for i, at in enumerate(held) if not is_there(at, variant.operands[i])]
+        leaving = [i for i, at in enumerate(pinned) if at and not is_there(at, variant.results[i])]
+        cycles, temporary_bytes = _estimate(variant, split, moving, stored_bytes, budget, leaving)
+        return Choice(variant, split, anchor, float(cycles), int(temporary_bytes))
+
     choices = []
     tried = set()
     for variant, (anchor, layout) in itertools.product(rule.variants(), enumerate(held)):
@@ -68,37 +83,43 @@ def choose(
             continue
         if len(tried) < _MOST_ANCHORS and (split := _around(variant, variant.operands[anchor], layout)):
             tried.add((variant, layout))
-            moving = [i for i, at in enumerate(held) if at is None or at != split.layout(variant.operands[i])]
-            cycles, temporary_bytes = _estimate(variant, split, moving, stored_bytes, budget)
-            choices.append(Choice(variant, split, anchor, float(cycles), int(temporary_bytes)))
+            choices.append(costed(variant, split, anchor))
     if not (choices and rule.must_stay):
-        choices.append(search(rule, stored_bytes, budget))
+        moved = search(rule, stored_bytes, budget)
+        choices.append(costed(moved.rule, moved.split, None) if choices and any(pinned) else moved)
     return _best(choices, budget)
 
 
 @functools.lru_cache(2**12)
 def weight_stationary_layout(rule: Rule, operand: int, budget: Budget) -> Layout | None:
     """The layout in which an operand should lie for the operation to run there, if that beats bringing it."""
-    tensor = rule.operands[operand]
-    variant = next((variant for variant in rule.variants() if variant.may_stay(operand)), None)
-    if variant is None or not _can_anchor(rule, tensor):
-        return None
-    parallel = _parallel_candidates(variant, budget.tiles)
-    even_elements = block_elements(tensor.shape, spread(tensor.shape, tensor.itemsize, budget.tiles).counts)
-    is_unshared = parallel[list(tensor.factors)].prod(0) == parallel.prod(0)
-    parallel = parallel[
-        :, is_unshared & (tensor.block_elements(tuple(parallel)) <= _MOST_UNEVEN * even_elements)
-    ]
-    if not parallel.size:
+    if not _can_anchor(rule, rule.operands[operand]):
         return None
     stored_bytes = tuple(math.prod(other.shape) * other.itemsize for other in rule.operands)
-    moving = [other for other in range(len(rule.operands)) if other != operand]
-    cycles, temporary_bytes = _estimate(variant, _in_one_turn(parallel), moving, stored_bytes, budget)
-    cycles = np.where(temporary_bytes <= budget.temporary_bytes, cycles, np.inf)
-    if cycles.min() >= search(rule, stored_bytes, budget).cycles:
+    variants = (variant for variant in rule.variants() if variant.may_stay(operand))
+    stays = [stay for variant in variants if (stay := _best_stay(variant, operand, stored_bytes, budget))]
+    if not stays or min(stays)[0] >= search(rule, stored_bytes, budget).cycles:
         return None
-    counts = tensor.counts(parallel[:, cycles.argmin()].tolist())
+    _, counts = min(stays)
     return Layout(counts, row_major(counts))
+
+
+def _best_stay(
+    rule: Rule, operand: int, stored_bytes: tuple[int, ...], budget: Budget
+) -> tuple[float, Shape] | None:
+    """Return the cycles and the operand's counts of the fastest split that leaves it evenly spread."""
+    tensor = rule.operands[operand]
+    parallel = _parallel_candidates(rule, budget.tiles)
+    even_elements = block_elements(tensor.shape, spread(tensor.shape, tensor.itemsize, budget.tiles).counts)
+    is_unshared = parallel[list(tensor.factors)].prod(0) == parallel.prod(0)
+    is_even = tensor.block_elements(tuple(parallel)) <= _MOST_UNEVEN * even_elements
+    parallel = parallel[:, is_unshared & is_even]
+    if not parallel.size:
+        return None
+    moving = [other for other in range(len(rule.operands)) if other != operand]
+    cycles, temporary_bytes = _estimate(rule, _in_one_turn(parallel), moving, stored_bytes, budget)
+    cycles = np.where(temporary_bytes <= budget.temporary_bytes, cycles, np.inf)
+    return cycles.min(), tensor.counts(parallel[:, cycles.argmin()].tolist())
 
 
 def search(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> Choice:
@@ -144,7 +165,8 @@ def _best_split(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> Ch
     # Like PopLibs, loosen a bound that cannot be met, and let the memory check have the last word.
     least_bytes = choices[-1].temporary_bytes
     bound = budget.temporary_bytes if least_bytes <= budget.temporary_bytes else 1.25 * least_bytes
-    return next(choice for choice in choices if choice.temporary_bytes <= bound)
+    fastest = next(choice for choice in choices if choice.temporary_bytes <= bound)
+    return [choice for choice in choices if choice.cycles <= _AS_FAST * fastest.cycles][-1]
 
 
 @functools.lru_cache(2**12)
@@ -203,14 +225,19 @@ def _unbeaten(rule: Rule, candidates: _Candidates, most_cycles: float) -> list[C
 
 
 def _estimate(
-    rule: Rule, split: Split, moving: Sequence[int], stored_bytes: Sequence[int], budget: Budget
+    rule: Rule,
+    split: Split,
+    moving: Sequence[int],
+    stored_bytes: Sequence[int],
+    budget: Budget,
+    leaving: Collection[int] = (),
 ) -> tuple[Count, Count]:
     """Cycles and temporary bytes, if results that cannot stay are spread in the usual way."""
     has_fabric = budget.tiles > 1
     inflows = tuple(Inflow(operand, stored_bytes[operand] * has_fabric) for operand in moving)
     outflows = []
     for result, tensor in enumerate(rule.results):
-        if np.any(leaves := must_leave(rule, split, result)):
+        if np.any(leaves := result in leaving or must_leave(rule, split, result)):
             home = spread(tensor.shape, tensor.itemsize, budget.tiles)
             outflows.append(Outflow(result, block_elements(tensor.shape, home.counts) * has_fabric, leaves))
     work, temporary_bytes = kernel_cost(rule, split, Flows(inflows, tuple(outflows), True), budget)

@@ -33,6 +33,7 @@ from ipujax.plan.tiles.pricing import priced
 from ipujax.plan.tiles.program import Boundary, Program, Superstep
 from ipujax.plan.tiles.search import choose
 from ipujax.plan.tiles.target import Target
+from ipujax.plan.tiles.weight_stationary import accumulator_layouts
 from ipujax.timing import on_chip_cycles
 
 
@@ -148,9 +149,10 @@ class Sequencer:
         tiles = budget.tiles
         sources = [program.held(value, placement) for value in fusion.operands]
         layouts = list(map(program.layout, fusion.operands))
-        relative, firsts = _relative(layouts)
+        relative, firsts = _relative([*layouts, *map(self.pins.get, fusion.results)])
+        held, pinned = relative[: len(layouts)], relative[len(layouts) :]
         sizes = tuple(map(stored_bytes, fusion.operands, sources))
-        choice = choose(self._rule(fusion, sources), relative, sizes, budget)
+        choice = choose(self._rule(fusion, sources), held, pinned, sizes, budget)
         rule = choice.rule
         is_anchored = choice.anchor is not None
         first = (
@@ -274,7 +276,8 @@ class Sequencer:
 
     def _control(self, node: Node) -> Superstep:
         """Bodies are planned once. What is carried returns to one layout, and so do a branch's results."""
-        results = [self._lay_out(value) for value in node.outputs]
+        summed = self._accumulators(node)
+        results = [self._lay_out(value, summed.get(value)) for value in node.outputs]
         bodies = self._bodies(node, [held.layouts[0] for held in results])
         split = Split.everywhere(self.target.tiles(node.placement))
         exchanges = self._control_exchanges(node, bodies, results, split)
@@ -290,6 +293,18 @@ class Sequencer:
             bodies=bodies,
             trips=self._trips(node, bodies),
         )
+
+    def _accumulators(self, node: Node) -> dict[Value, Layout]:
+        """Lay out each result of a loop that adds up products where those are made."""
+        wires, body = wiring(node), node.bodies[-1]
+        inputs = dict(zip(wires.operands[-1], body.inputs))
+        results = {inputs[position]: result for position, result in zip(wires.carried, node.outputs)}
+        layouts = accumulator_layouts(body, list(results), self.target)
+        return {
+            results[value]: self.allocator.home(value, node.placement, layout)
+            for value, layout in layouts.items()
+            if self.program.placements[results[value]] == node.placement
+        }
 
     def _bodies(self, node: Node, homes: Sequence[Layout | None]) -> tuple[Program, ...]:
         wires = wiring(node)
