@@ -83,11 +83,9 @@ def read_examples(
             if part := _labelled(table, wanted, first):
                 parts.setdefault(split, []).append(part)
                 wanted = wanted._replace(pairs=not isinstance(part.texts[0], str))
-        return (
-            _with_targets(parts)
-            if regression
-            else _with_classes(parts, classes, is_chosen=label_column is not None)
-        )
+    if regression:
+        return _with_targets(parts)
+    return _with_classes(parts, classes, is_chosen=label_column is not None)
 
 
 def _tables(path: PathLike, wanted: Wanted) -> Iterator[tuple[str, Table]]:
@@ -96,14 +94,7 @@ def _tables(path: PathLike, wanted: Wanted) -> Iterator[tuple[str, Table]]:
     labels = label_files(path)
     candidates = list_files(path, TEXT_SUFFIXES) if path.is_dir() else [path]
     by_line = any(labels_of(file, labels) for file in candidates if suffix_of(file) in PLAIN_SUFFIXES)
-    if by_line:
-        suffixes = PLAIN_SUFFIXES
-    elif path.is_dir() and any(
-        suffix_of(f) in UNTYPED_SUFFIXES and is_table(f, wanted.names) for f in candidates
-    ):
-        suffixes = TEXT_SUFFIXES
-    else:
-        suffixes = TABLE_SUFFIXES
+    suffixes = PLAIN_SUFFIXES if by_line else _table_suffixes(candidates, wanted)
     unread = set(labels)
     for split, files in split_files(path, suffixes, lambda file: file not in labels).items():
         for file in files:
@@ -112,6 +103,15 @@ def _tables(path: PathLike, wanted: Wanted) -> Iterator[tuple[str, Table]]:
             yield split, line_table(file, labels_file) if by_line else read_table(file, wanted.names)
     if names := sorted(file.name for file in unread):
         note(path, f"labels not read, since no plain text matches them: {', '.join(names[:10])}")
+
+
+def _table_suffixes(files: Sequence[Path], wanted: Wanted) -> Sequence[str]:
+    """Return the suffixes of a folder's tables. Plain text counts only if there are no others but JSON."""
+    typed = {suffix_of(file) for file in files}.intersection(TABLE_SUFFIXES) - {".json"}
+    untyped = (file for file in files if suffix_of(file) in UNTYPED_SUFFIXES)
+    if not typed and any(is_table(file, wanted.names) for file in untyped):
+        return TEXT_SUFFIXES
+    return TABLE_SUFFIXES
 
 
 def _texts(*halves: list[str]) -> list[Text]:

@@ -5,7 +5,7 @@ a part of it. `ipujax.models.text.encoder` describes the keys.
 """
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ Sequences = Mapping[str, Sequence[np.ndarray]]
 _MOST_OPEN_ROWS = 16
 
 
-def lay_out(sequences: Sequences, rows: Sequence[Sequence[int]], length: int, pad_id: int = 0) -> Batch:
+def lay_out(sequences: Sequences, rows: Sequence[Iterable[int]], length: int, pad_id: int = 0) -> Batch:
     """Put the sequences that each of `rows` lists end to end, and add their `segments` and `positions`."""
     shape = len(rows), length
     batch = {
