@@ -62,11 +62,11 @@ def whole_run(config: RunConfig) -> dict[str, float]:
 
 
 def graph_bytes(config: RunConfig) -> int:
-    from ipujax.train.tasks.graph import loading as graph_data
+    from ipujax.train.loading import load
 
     before = peak_bytes()
-    dataset = graph_data.read(config.replace(batch_size=1))
-    dataset.epoch(dataset.splits["train"], 0).share(0)
+    dataset = load(config.replace(batch_size=1))[0]
+    dataset.epoch(0).share(0)
     return peak_bytes() - before
 
 
@@ -79,11 +79,11 @@ def step_seconds(large: RunConfig, small: RunConfig) -> dict[str, float]:
     import jax
 
     from ipujax.train import workload
+    from ipujax.train.loading import load
     from ipujax.train.loop.devices import Devices
     from ipujax.train.tasks.datasets import one_ahead
-    from ipujax.train.tasks.graph import loading as graph_data
 
-    datasets = [graph_data.read(config) for config in (large, small)]
+    datasets = [load(config)[0] for config in (large, small)]
     work = workload(datasets[0].config)
     step = work.step()
     devices = Devices(1)
@@ -93,7 +93,7 @@ def step_seconds(large: RunConfig, small: RunConfig) -> dict[str, float]:
 
     def batches(dataset: Any) -> Iterator[Any]:
         for epoch in itertools.count():
-            yield from dataset.epoch(dataset.splits["train"], epoch)
+            yield from dataset.epoch(epoch)
 
     def timed(source: Iterator[Any]) -> float:
         ends = []

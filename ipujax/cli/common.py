@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 from ipujax.advice_style import ADVICE_STYLE, rule_out
 from ipujax.train.config import KEYS, RunConfig
-from ipujax.train.relevance import refuse_unused_flags, unused_keys
 from ipujax.train.schema import choices_of, suggest
 
 # Control characters but for tabs and line ends, and those that reverse the text around them.
@@ -81,8 +80,8 @@ def config_changes(args: argparse.Namespace) -> dict[str, Any]:
 
 def changes_for_target(args: argparse.Namespace) -> dict[str, Any]:
     """`config_changes`, refusing those that mean nothing for the model that `args.target` names."""
-    from ipujax.train.defaults import with_family
     from ipujax.train.estimates import names_function
+    from ipujax.train.relevance import refuse_unused_flags, unused_keys
     from ipujax.train.workloads import STEP_KEYS
 
     changes = config_changes(args)
@@ -90,7 +89,7 @@ def changes_for_target(args: argparse.Namespace) -> dict[str, Any]:
         ADVICE_STYLE.set(ADVICE_STYLE.get()._replace(writes_code=True))
         rule_out(set(KEYS).difference(STEP_KEYS))
     else:
-        config = with_family(RunConfig.named(args.target).replace(**changes))
+        config = RunConfig.named(args.target).replace(**changes)
         refuse_unused_flags(config, changes)
         rule_out(unused_keys(config))
     return changes

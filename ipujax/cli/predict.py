@@ -14,7 +14,6 @@ from typing import Any
 
 from ipujax.cli import float8
 from ipujax.cli.common import Output, add_config_flags, config_changes, printable
-from ipujax.train.relevance import refuse_unused_flags
 
 EXAMPLE = """
 ipujax predict runs/intents --text "Where is my card?"
@@ -91,10 +90,12 @@ def run(args: argparse.Namespace) -> Output:
             raise ValueError(f"--{key.replace('_', '-')} applies to an INPUT file, not to --text")
 
     from ipujax.train.inference.prediction import open_model
+    from ipujax.train.relevance import refuse_unused_flags
+    from ipujax.train.tasks.registry import task_of
 
     model = open_model(args.directory)
     refuse_unused_flags(model.config.replace(**changes), changes)
-    if model.config.task == "tagging" and (args.context or args.pair):
+    if task_of(model.config).takes_word_lists and (args.context or args.pair):
         raise ValueError("this model tags the words of one text, and takes no --pair or --context")
     request = model.read(inputs, links=args.links, **changes)
     if not (request and is_float8):

@@ -1,6 +1,6 @@
 """The run configuration. Each field is a YAML key, a command-line flag and a Python argument of one name.
 
-`None` leaves a choice to the data or to `defaults.resolve`, and a run keeps the configuration with those
+`None` leaves a choice to the data or to the task's `resolve`, and a run keeps the configuration with those
 choices made. This module imports no JAX.
 """
 
@@ -8,30 +8,18 @@ import dataclasses
 import itertools
 import operator
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 import ipujax
 from ipujax.reading import dump_yaml
-from ipujax.train.schema import coerce, read_mapping, refuse_unknown, suggest
+from ipujax.schedules import SCHEDULES
+from ipujax.train.schema import coerce, read_mapping, refuse_unknown, require_choice, suggest
 
 FORMAT_VERSION = 1
 UNFINISHED = "unfinished.yaml"  # in a run's directory, the configuration of a resume that has not ended
 
-# Hugging Face's OWNER/MODEL, or one of the old names that have no owner.
-HUB_NAME = re.compile(
-    r"(\w[\w.-]*/\w|bert-(base|large)-\w|(distilbert|(xlm-|distil)?roberta)-(base|large))[\w.-]*"
-)
-
-Bert = Literal["bert", "bert-tiny", "bert-mini", "bert-small", "bert-medium", "bert-base", "bert-large"]
-Decoder = Literal[
-    "decoder", "gpt2-tiny", "gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "gptj-6b", "llama-7b",
-    "llama-13b", "llama-70b", "qwen2-7b",
-]  # fmt: skip
-Model = Literal[Bert, Decoder, "gnn", "gcn", "gat", "gin", "sage", "schnet"]
-Task = Literal["mlm", "clm", "classification", "tagging", "span", "node", "link", "graph", "regression"]
 Precision = Literal["float32", "float16", "float16-sr", "mixed"]
 
 # Each range is a test and its wording.
@@ -59,8 +47,8 @@ _LIMITS = {
 _MOST_TREE_NODES = 2**20
 
 
-def hop_slots(fanout: Sequence[int], roots: int = 1) -> list[int]:
-    """The nodes at each hop of a row's sampled trees, from the roots outwards."""
+def nodes_by_hop(fanout: Sequence[int], roots: int = 1) -> list[int]:
+    """Return the number of nodes at each hop of a row's sampled trees, from the roots outwards."""
     return list(itertools.accumulate(fanout, operator.mul, initial=roots))
 
 
@@ -88,13 +76,16 @@ _model, _data, _shape, _optimizer, _length, _ipu = map(
 class RunConfig:
     """Everything that decides a run. `ipujax train --help` explains each field."""
 
-    model: Model = _model(
-        "`bert` and `decoder` are tiny, or the pretrained model; `gnn` suits itself to the task", "bert"
+    model: str = _model(
+        "such as bert-base, gpt2, llama-7b, gcn, gat, gin, sage or schnet; `bert` and `decoder` are tiny, "
+        "or the pretrained model, and `gnn` suits itself to the task",
+        "bert",
     )
-    task: Task | None = _model("by default it follows from the data")
-    pretrained: str | None = _model(
-        "a Hugging Face name or folder: BERT, RoBERTa, XLM-RoBERTa, DistilBERT, GPT-2, GPT-J, Llama or Qwen2"
+    task: str | None = _model(
+        "such as mlm, clm, classification, regression, tagging, span, node, link or graph; by default it "
+        "follows from the data"
     )
+    pretrained: str | None = _model("the Hugging Face name or folder of an encoder or a decoder")
     layers: int | None = _model("number of layers")
     hidden: int | None = _model("width of a layer")
     heads: int | None = _model("attention heads of a transformer or GAT")
@@ -165,8 +156,9 @@ class RunConfig:
         "round as the tiles would, run each operation whole, or keep every tile's data apart", "tiles"
     )
     shards: int = _ipu("IPUs over which each stage's tensors are cut", 1)
-    schedule: Literal["grouped", "interleaved", "sequential", "phased", "continuous"] = _ipu(
-        "the pipeline's schedule; phased streams one layer at a time, and continuous is for decoding",
+    schedule: str = _ipu(
+        f"{', '.join(SCHEDULES)}: the pipeline's schedule; phased streams one layer at a time, and "
+        "continuous is for decoding",
         "grouped",
     )
     stages: Literal["auto"] | tuple[str, ...] = _ipu(
@@ -177,7 +169,11 @@ class RunConfig:
     memory_proportion: float | tuple[float, ...] | None = _ipu(
         "share of a tile for an operation's temporaries, or one for each IPU", within=_PROPORTION
     )
+    memory_margin: float = _ipu("share of a tile's memory that the planner tries to leave free", 0.0, _SHARE)
     offload: Literal["optimizer", "auto"] | None = _ipu("what lives in Streaming Memory")
+    shard_optimizer: bool = _ipu("give each replica only its share of the optimizer's state", True)
+    device_iterations: int = _ipu("steps that share one call of the host; it changes modeled times alone", 1)
+    batch_on_chip: bool | None = _ipu("keep the batch in SRAM, with no copy; by default for one whole graph")
     precision: Precision = _ipu("-sr rounds stochastically; mixed keeps float32 weights", "float32")
     partials: Literal["float32", "float16"] = _ipu("accumulator type of float16 matmuls", "float32")
     overflow: Literal["inf", "saturate", "nan"] = _ipu("what a float16 overflow gives", "inf")
@@ -198,16 +194,19 @@ class RunConfig:
                 raise ValueError(f"{key} must be at most {limit:,}, not {getattr(self, key):,}")
         if self.fanout is not None and not 0 < len(self.fanout) <= _LIMITS["layers"]:
             raise ValueError(f"fanout must have from 1 to {_LIMITS['layers']:,} numbers, as in 15,10")
-        if self.fanout and sum(hop_slots(self.fanout)) > _MOST_TREE_NODES:
+        if self.fanout and sum(nodes_by_hop(self.fanout)) > _MOST_TREE_NODES:
             raise ValueError(f"fanout must reach at most {_MOST_TREE_NODES:,} nodes over all its hops")
         if self.pair_column is not None and self.pairs is False:
             raise ValueError(f"pair_column is {self.pair_column!r}, but pairs is false")
         if self.epochs and self.steps:
             raise ValueError(f"give epochs ({self.epochs}) or steps ({self.steps}), not both")
+        require_choice("schedule", self.schedule, SCHEDULES)
+        if self.model != RunConfig.model or self.task is not None:
+            _check_registered(self)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """From a YAML file, or from a run's directory: the configuration of its latest checkpoint."""
+        """Read a YAML file or, given a run's directory, the configuration of its latest checkpoint."""
         path = Path(path).expanduser()
         if path.is_dir():
             path /= UNFINISHED if (path / UNFINISHED).is_file() else "config.yaml"
@@ -225,13 +224,16 @@ class RunConfig:
 
     @classmethod
     def named(cls, target: str) -> Self:
-        """What a command's argument means: a model, a YAML file, a run directory, or a pretrained model."""
-        path, names = Path(target).expanduser(), get_args(Model)
+        """Interpret a command's argument: a model, a YAML file, a run directory, or a pretrained model."""
+        from ipujax.data.hub import is_hub_name
+        from ipujax.models import model_names
+
+        path, names = Path(target).expanduser(), model_names()
         if target in names:
             return cls().replace(model=target)
         if path.is_file() or path.suffix in (".yaml", ".yml") or (path / "config.yaml").is_file():
             return cls.load(path)
-        if "/" in target or path.is_dir() or HUB_NAME.fullmatch(target):
+        if "/" in target or path.is_dir() or is_hub_name(target):
             return cls(pretrained=target)
         raise ValueError(
             f"{target!r} is not a YAML file, a Hugging Face name such as google-bert/bert-base-uncased, "
@@ -240,25 +242,28 @@ class RunConfig:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
+        """Make a configuration from the values that `to_dict` gives."""
         if str(version := values.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
             raise ValueError(f"version is {version!r}, and this ipujax reads version {FORMAT_VERSION}")
         refuse_unknown(values, ["version", *KEYS])
         return cls(**{key: value for key, value in values.items() if key != "version"})
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values for YAML or JSON, without the choices left open."""
+        """Return plain values for YAML or JSON, without the choices left open."""
         values = {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
         lists = {key: list(value) for key, value in values.items() if isinstance(value, tuple)}
         return {"version": FORMAT_VERSION} | values | lists
 
     def to_yaml(self) -> str:
+        """Return the text of a file that `load` reads."""
         return dump_yaml(self.to_dict())
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the configuration as YAML."""
         Path(path).write_text(self.to_yaml(), encoding="utf-8")
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with `changes`. A field that they make redundant is dropped, the batch size last of all."""
+        """Return a copy with `changes`. A field that they make redundant is dropped, the batch size last."""
         refuse_unknown(changes, KEYS)
         values = dataclasses.asdict(self) | changes
         for rivals in (("epochs", "steps"), ("micro_batch_size", "micro_batches", "batch_size")):
@@ -269,11 +274,11 @@ class RunConfig:
         return type(self)(**values)
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """A copy with `defaults` in the fields left open."""
+        """Return a copy with `defaults` in the fields left open."""
         return dataclasses.replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
     def need(self, key: str) -> Any:
-        """A field that must not be open."""
+        """Return a field's value, and raise an error if it is still open."""
         if (value := getattr(self, key)) is None:
             raise ValueError(
                 f"{key} is not set. Set it, or use a run's config.yaml, which has it from the data"
@@ -281,32 +286,19 @@ class RunConfig:
         return value
 
     @property
-    def is_bert(self) -> bool:
-        return self.model.startswith("bert")
-
-    @property
-    def is_decoder(self) -> bool:
-        """For a pretrained model, this is known after `defaults.with_family`."""
-        return self.model in get_args(Decoder)
-
-    @property
-    def is_text(self) -> bool:
-        return self.is_bert or self.is_decoder
-
-    @property
-    def is_sampled(self) -> bool:
-        """Whether a row is sampled neighbourhoods, and not a pack of whole graphs."""
-        return self.task == "link" or (self.task == "node" and self.fanout is not None)
-
-    @property
     def has_table(self) -> bool:
-        """Whether the nodes' features are learned."""
-        return self.is_sampled and self.table_nodes is not None and self.node_features is None
-
-    @property
-    def row_slots(self) -> list[int]:
-        """The nodes at each hop of a sampled row. A link's has both its ends and its negatives."""
-        return hop_slots(self.need("fanout"), 2 + self.need("negatives") if self.task == "link" else 1)
+        """Whether the nodes of sampled neighbourhoods have learned features, and none of their own."""
+        return self.fanout is not None and self.table_nodes is not None and self.node_features is None
 
 
 KEYS = tuple(field.name for field in dataclasses.fields(RunConfig))
+
+
+def _check_registered(config: RunConfig) -> None:
+    """Refuse an unknown model or task. The registries import JAX, so they are not loaded with this module."""
+    from ipujax.models import family_named
+    from ipujax.train.tasks.registry import all_tasks
+
+    family_named(config.model)
+    if config.task is not None:
+        require_choice("task", config.task, dict.fromkeys(task.name for task in all_tasks()))

@@ -12,29 +12,18 @@ import jax
 
 import ipujax
 from ipujax.advice_style import ADVICE_STYLE, AdviceStyle, rule_out
+from ipujax.options import Transform
 from ipujax.train.config import RunConfig
-from ipujax.train.defaults import resolve, with_family
 from ipujax.train.inference.decoders import decoding
 from ipujax.train.resizing import resized
-from ipujax.train.workloads import STEP_KEYS, step_options, with_config, workload
-
-_JIT_KEYS = (
-    "system",
-    "shards",
-    "execution",
-    "stages",
-    "memory_proportion",
-    "offload",
-    "partials",
-    "overflow",
-)
-_PIPELINE_KEYS = "micro_batches", "replicas", "schedule", "batch_size"
+from ipujax.train.tasks.registry import resolve, task_of
+from ipujax.train.workloads import option_keys, step_options, with_config, workload
 
 
 def estimate(
     target: RunConfig | str, *, options: Mapping[str, Any] | None = None, **changes: Any
 ) -> "ipujax.Report":
-    """The report for `target`, with `changes` to its configuration.
+    """Return the report for `target`, with `changes` to its configuration.
 
     A string is a YAML file, a run directory, a model such as `bert-large`, a Hugging Face model, or
     `module:function`. That function takes no arguments, and returns `(fn, args)` for one call of `fn`, or
@@ -49,7 +38,7 @@ def estimate(
         )
     if isinstance(target, RunConfig):
         config = target.replace(**changes)
-        is_generating = config.cache_length and with_family(config).is_decoder
+        is_generating = config.cache_length and task_of(config).generates
         work = decoding(config) if is_generating else workload(config)
         return with_config(work.report(), resolve(config.with_defaults(batch_size=work.batch_size)))
     if names_function(target):
@@ -59,7 +48,7 @@ def estimate(
 
 def _estimate_function(target: str, saved: Mapping[str, Any], changes: dict[str, Any]) -> "ipujax.Report":
     config = RunConfig().replace(**changes)
-    options = step_options(config.with_defaults(micro_batches=1))
+    options = step_options(config)
 
     def refuse_all_but(*keys: str) -> None:
         if unused := [key for key in changes if key not in keys]:
@@ -81,25 +70,28 @@ def _estimate_function(target: str, saved: Mapping[str, Any], changes: dict[str,
             ADVICE_STYLE.set(AdviceStyle())  # so advice gives them as arguments
             return fn.report(*args)
         case (fn, (params, *rows)) if callable(fn) and saved:
-            step = ipujax.pipeline(fn, **only(*_JIT_KEYS, *_PIPELINE_KEYS))
+            step = ipujax.pipeline(fn, **only(*option_keys(Transform.PIPELINE), "batch_size"))
             return step.report(params, *(resized(each, config.batch_size) for each in rows))
         case (fn, (*args,)) if callable(fn):
-            return ipujax.jit(fn, **only(*_JIT_KEYS)).report(*args)
+            return ipujax.jit(fn, **only(*option_keys(Transform.JIT))).report(*args)
         case (loss_fn, optimizer, params, batch, *key) if callable(loss_fn) and len(key) < 2:
-            step = ipujax.train_step(loss_fn, optimizer, **only(*STEP_KEYS, "batch_size"))
+            step = ipujax.train_step(
+                loss_fn, optimizer, **only(*option_keys(Transform.TRAIN_STEP), "batch_size")
+            )
             opt_state = jax.eval_shape(step.init, params)
             return step.report(params, opt_state, resized(batch, config.batch_size), *key)
     raise ValueError(f"{target} must return (fn, args) or (loss_fn, optimizer, params, batch[, key])")
 
 
 def names_function(target: str) -> bool:
-    """Whether a command's argument is `module:function` or `file.py:function`."""
+    """Return whether a command's argument is `module:function` or `file.py:function`."""
     if target.endswith(".py"):
         raise ValueError(f"name the function that builds the model too, as in {target}:build")
     return ":" in target and target.rpartition(":")[2].isidentifier() and not os.path.exists(target)
 
 
 def call_function(target: str) -> Any:
+    """Import the function that `module:function` or `file.py:function` names, and return its result."""
     module, _, name = target.rpartition(":")
     # As `python -m` and `python FILE` do, so that the user's module finds its neighbours.
     sys.path.insert(0, str(Path(module).parent.resolve() if module.endswith(".py") else Path.cwd()))

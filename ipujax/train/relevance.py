@@ -1,62 +1,31 @@
-"""Which keys of a configuration mean nothing for its model or its task. This module imports no JAX."""
+"""Which keys of a configuration mean nothing for its model or its task."""
 
 from collections.abc import Iterable
 
+from ipujax.models import family_of
 from ipujax.train.config import RunConfig
-
-_TEXT_ONLY = (
-    "vocab_size", "attention_dropout", "text_column", "sequence_length", "packing", "mask_rate",
-    "recompute_layers", "activation", "fused_qkv", "float32_norms", "pair_column", "pairs",
-    "cache_length", "pack_texts",
-)  # fmt: skip
-_GRAPHS_ONLY = (
-    "directed", "pack_graphs", "pack_nodes", "pack_edges", "node_features", "edge_features", "positions",
-    "split", "fanout", "negatives", "time_column", "table_nodes", "table_width",
-)  # fmt: skip
-_LINKS_ONLY = ("negatives", "time_column")
-_TABLE = ("table_nodes", "table_width")
-_PACKS = ("pack_graphs", "pack_nodes", "pack_edges")
-_UNUSED_BY_GRAPH_MODEL = {
-    "gcn": ("heads", "edge_features", "positions"),
-    "gat": ("edge_features", "positions"),
-    "gin": ("heads", "edge_features", "positions"),
-    "sage": ("heads", "edge_features", "positions"),
-    "schnet": ("heads", "dropout", "fanout", *_LINKS_ONLY, *_TABLE),
-    "gnn": ("heads",),  # it never stands for GAT
-}
-_UNUSED_BY_TASK = {
-    "mlm": ("outputs", "label_column", "pair_column", "pairs", "pack_texts"),
-    "tagging": ("pair_column", "pairs"),
-    "span": ("outputs", "label_column", "text_column", "pair_column", "pairs", "packing", "pack_texts"),
-    "node": _LINKS_ONLY,
-    "link": ("outputs", "split"),
-    **dict.fromkeys(("graph", "regression"), ("fanout", *_LINKS_ONLY, *_TABLE)),
-}
-_UNUSED_BY_DECODERS = ("fused_qkv", "mask_rate", *_UNUSED_BY_TASK["mlm"])
+from ipujax.train.tasks.registry import all_tasks, task_of
 
 
 def unused_keys(config: RunConfig) -> dict[str, str]:
-    """Each key that has no effect, and what it does not apply to. An open task rules nothing out."""
+    """Return each key that has no effect, with what it does not apply to. An open task rules nothing out."""
+    family = family_of(config)
+    possible = [task for task in all_tasks() if task.inputs == family.inputs and task.name in family.tasks]
+    of_any_task = {key for task in all_tasks() for key in task.keys}
+    of_this_model = {key for task in possible for key in task.keys}
     unused = {"holdout": "cross-validation"} if config.folds else {}
-    if config.is_sampled:
-        unused |= dict.fromkeys(_PACKS, "sampled neighbourhoods")
-        unused |= dict.fromkeys(_TABLE if config.node_features else (), "nodes that have features")
-    elif config.task == "node":
-        unused |= dict.fromkeys(_TABLE, "a graph without fanout")
-    if config.task not in (None, "mlm"):
-        unused["mask_rate"] = f"task {config.task}"
-    if not config.packing:
-        unused["pack_texts"] = "a run without packing"
-    unused |= dict.fromkeys(_UNUSED_BY_TASK.get(config.task or "", ()), f"task {config.task}")
-    if config.is_text:
-        by_model = _GRAPHS_ONLY + (_UNUSED_BY_DECODERS if config.is_decoder else ("cache_length",))
-    else:
-        by_model = _TEXT_ONLY + _UNUSED_BY_GRAPH_MODEL.get(config.model, ())
-    return unused | dict.fromkeys(by_model, f"model {config.model}")
+    if config.task is not None:
+        task = task_of(config)
+        unused |= task.unused_keys(config)
+        unused |= dict.fromkeys(sorted(of_this_model.difference(task.keys)), f"task {task.name}")
+    model = config.model if config.pretrained is None else family.name
+    return unused | dict.fromkeys(
+        sorted(of_any_task - of_this_model | family.unused_keys()), f"model {model}"
+    )
 
 
 def refuse_unused_flags(config: RunConfig, flags: Iterable[str]) -> None:
-    """`flags` are the keys that were given on the command line."""
+    """Raise an error if one of the keys that were given on the command line has no effect."""
     unused = unused_keys(config)
     for key in flags:
         if key in unused and getattr(config, key) is not None:
@@ -64,7 +33,7 @@ def refuse_unused_flags(config: RunConfig, flags: Iterable[str]) -> None:
 
 
 def unused_notes(config: RunConfig) -> list[str]:
-    """A file may be shared between models, and a stored run must still open, so these are not refused."""
+    """Name the keys that are set to no effect. They are not refused: a file may serve several models."""
     usual = RunConfig()
     return [
         f"{key} does not apply to {what}, and has no effect."

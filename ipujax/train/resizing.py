@@ -7,7 +7,10 @@ import jax.numpy as jnp
 
 
 def resized(batch: Any, batch_size: int | None) -> Any:
-    """A leaf that has several entries for each row keeps that ratio."""
+    """Return the batch's shapes with `batch_size` rows.
+
+    A leaf that has several entries for each row keeps that ratio.
+    """
     shapes = list(map(jnp.shape, jax.tree.leaves(batch)))
     rows = min((shape[0] for shape in shapes if shape), default=1)
     if rows == 0:

@@ -29,11 +29,12 @@ _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}  # as YAML 1.1 
 
 
 def choices_of(kind: Any) -> tuple[Any, ...]:
-    """The alternatives of a union, or the one type."""
+    """Return the alternatives of a union, or else the one type."""
     return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
 
 
 def describe(kind: Any) -> str:
+    """Put a type into the words of an error message."""
     if get_origin(kind) is Literal:
         return ", ".join(get_args(kind))
     if get_origin(kind) is tuple:
@@ -42,7 +43,7 @@ def describe(kind: Any) -> str:
 
 
 def coerce(name: str, value: Any, kind: Any) -> Any:
-    """`value` as an instance of `kind`. Text, as from a flag, means what it would in a file."""
+    """Convert `value` to an instance of `kind`. Text, as from a flag, means what it would in a file."""
     if value is None and NoneType in choices_of(kind):
         return None
     for choice in choices_of(kind):
@@ -51,6 +52,12 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
                 return _convert(value, choice)
     words = [word for k in choices_of(kind) if get_origin(k) is Literal for word in get_args(k)]
     raise ValueError(f"{name} must be {describe(kind)}, not {value!r}.{suggest(value, words)}")
+
+
+def require_choice(name: str, value: str, choices: Collection[str]) -> None:
+    """Refuse a value that is not among the names in a registry."""
+    if value not in choices:
+        raise ValueError(f"{name} must be {', '.join(choices)}, not {value!r}.{suggest(value, choices)}")
 
 
 def _convert(value: Any, kind: Any) -> Any:
@@ -71,11 +78,13 @@ def _convert(value: Any, kind: Any) -> Any:
 
 
 def suggest(word: Any, known: Iterable[str]) -> str:
+    """Return a sentence that names the closest known word, or nothing if none is close."""
     close = get_close_matches(str(word).lower().replace("-", "_"), list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def refuse_unknown(keys: Iterable[Any], known: Collection[str]) -> None:
+    """Raise an error, with a suggestion, for the first key that is not known."""
     for key in keys:
         if key not in known:
             hint = suggest(key, known) or " `ipujax train --help` lists the keys."
@@ -83,7 +92,7 @@ def refuse_unknown(keys: Iterable[Any], known: Collection[str]) -> None:
 
 
 def read_mapping(path: Path, known: Collection[str]) -> dict[str, Any]:
-    """A YAML mapping whose keys are known; errors carry the file and line."""
+    """Read a YAML mapping whose keys must be known. Errors carry the file and the line."""
     values = read_yaml(path)
     for key in values:
         try:

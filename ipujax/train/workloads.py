@@ -8,22 +8,25 @@ import jax
 import optax
 
 import ipujax
-from ipujax.train.config import RunConfig
-from ipujax.train.defaults import resolve
+from ipujax.options import Options, Transform
+from ipujax.train.config import KEYS, RunConfig
 from ipujax.train.loop.optimizers import optimizer
-from ipujax.train.tasks.objectives import Task
+from ipujax.train.objective import Objective
+from ipujax.train.tasks.registry import resolve
 
-_PLACEMENT = (
-    "replicas", "micro_batches", "shards", "execution", "stages", "memory_proportion", "partials", "overflow",
-)  # fmt: skip
-_TRAINING = ("schedule", "recompute", "offload", "loss_scale")
-STEP_KEYS = ("system", *_PLACEMENT, *_TRAINING)
+
+def option_keys(transform: Transform) -> tuple[str, ...]:
+    """Return the keys of a configuration that are options of this transform."""
+    return tuple(name for name in Options.names(transform) if name in KEYS)
+
+
+STEP_KEYS = option_keys(Transform.TRAIN_STEP)
 
 
 class Workload(NamedTuple):
-    """`ipujax.train_step(loss_fn, optimizer, **options)` and the shapes that it is called on."""
+    """The arguments of `ipujax.train_step(loss_fn, optimizer, **options)`, and the shapes it is called on."""
 
-    loss_fn: Callable[..., jax.Array]  #: `(params, piece, key)`
+    loss_fn: Callable[..., jax.Array]  #: `(params, micro_batch, key)`
     optimizer: optax.GradientTransformation
     params: Any
     batch: Callable[[int], Any]  #: the shapes of a batch of so many rows
@@ -31,35 +34,36 @@ class Workload(NamedTuple):
     batch_size: int
 
     def step(self, **options: Any) -> Any:
-        """The training step, with any options replaced."""
+        """Return the training step, with any options replaced."""
         return ipujax.train_step(self.loss_fn, self.optimizer, **self.options | options)
 
     def arguments(self, step: Any) -> tuple[Any, Any, Any, Any]:
-        """The shapes of `(params, opt_state, batch, key)`."""
+        """Return the shapes of `(params, opt_state, batch, key)`."""
         opt_state, key = jax.eval_shape(step.init, self.params), jax.eval_shape(jax.random.key, 0)
         return self.params, opt_state, self.batch(self.batch_size), key
 
     def report(self, **options: Any) -> "ipujax.Report":
+        """Plan the step, with any options replaced, and return its report."""
         step = self.step(**options)
         return step.report(*self.arguments(step))
 
 
 def workload(config: RunConfig, steps: int | None = None) -> Workload:
-    """What `config` would train. `steps` is the length of the rate's schedule, and changes no cost."""
+    """Return what `config` would train. `steps` is the length of the rate's schedule, and changes no cost."""
     config = resolve(config)
-    task = Task(config)
+    objective = Objective(config)
     return Workload(
-        loss_fn=task.loss,
+        loss_fn=objective.loss,
         optimizer=optimizer(config, steps or config.steps or 1000),
-        params=task.param_shapes(),
-        batch=task.batch_shapes,
-        options=step_options(config) | {"weight": task.weight},
+        params=objective.param_shapes(),
+        batch=objective.batch_shapes,
+        options=step_options(config) | {"weight": objective.weight},
         batch_size=config.need("batch_size"),
     )
 
 
 def with_config(report: "ipujax.Report", config: RunConfig) -> "ipujax.Report":
-    """The report with the run's settings, but for those that it has anyway. Reports name no directories."""
+    """Add the run's settings to a report, but for those that it has anyway. It names no directory."""
     known = ("version", "system", "micro_batch_size")
     values = {key: value for key, value in config.to_dict().items() if key not in known}
     if config.data:
@@ -69,12 +73,20 @@ def with_config(report: "ipujax.Report", config: RunConfig) -> "ipujax.Report":
     return ipujax.Report(report.plan, values)
 
 
-def placement_options(config: RunConfig) -> dict[str, Any]:
-    """The options that training and inference share."""
+def system_of(config: RunConfig) -> "ipujax.System":
+    """Return the system that a configuration names or describes."""
     fields = dict(config.system) if isinstance(config.system, dict) else {"base": config.system}
-    system = ipujax.system(fields.pop("base", "bow"), **fields)
-    return {"system": system} | {key: getattr(config, key) for key in _PLACEMENT}
+    return ipujax.system(fields.pop("base", "bow"), **fields)
 
 
-def step_options(config: RunConfig) -> dict[str, Any]:
-    return placement_options(config) | {key: getattr(config, key) for key in _TRAINING}
+def step_options(config: RunConfig, transform: Transform = Transform.TRAIN_STEP) -> dict[str, Any]:
+    """Return the configuration's options for a transform. Those that it leaves open have their defaults."""
+    values = {key: getattr(config, key) for key in option_keys(transform)}
+    values = {key: getattr(Options, key) if value is None else value for key, value in values.items()}
+    return values | {"system": system_of(config)}
+
+
+def placement_options(config: RunConfig) -> dict[str, Any]:
+    """Return the options of a pipeline, but for two whose values differ between training and inference."""
+    options = step_options(config, Transform.PIPELINE)
+    return {key: value for key, value in options.items() if key not in ("schedule", "offload")}

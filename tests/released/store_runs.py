@@ -13,10 +13,9 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-import ipujax.train.runs
 import numpy as np
-from ipujax.train.datasets import Dataset
 
+import ipujax
 from ipujax.train import RunConfig, predict, train
 
 SMALL = {"system": {"base": "bow", "tiles": 8}, "execution": "fused", "holdout": 0.25, "steps": 3}
@@ -104,6 +103,8 @@ def write_graphs(rng):
 
 
 def store(name, keys):
+    from ipujax.train.datasets import Dataset  # where the releases have it
+
     held_out = []
 
     def partitions(dataset):
@@ -129,7 +130,7 @@ def anonymous(entry):
 
 if __name__ == "__main__":
     archive = Path(sys.argv[1]).resolve()
-    ipujax.train.runs._with_absolute_paths = lambda config: config
+    sys.modules[train.__module__]._with_absolute_paths = lambda config: config
     runs = IN_BOTH | IN_THE_SECOND if hasattr(ipujax.train, "generate") else IN_BOTH
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_texts(random.Random(0))

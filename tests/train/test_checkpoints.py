@@ -14,7 +14,7 @@ import ipujax
 from ipujax.train import RunConfig, predict, train
 from ipujax.train.loop.checkpoints import Checkpoints
 from ipujax.train.loop.trainer import Trainer
-from ipujax.train.tasks.objectives import Task
+from ipujax.train.objective import Objective
 
 
 @pytest.fixture
@@ -87,13 +87,13 @@ def test_resuming_a_finished_run_trains_nothing(config, unbroken, copied):
 
 
 def test_the_first_loss_that_is_not_finite_is_shown(config, copied, monkeypatch):
-    loss = Task.loss
+    loss = Objective.loss
 
     def overflowing(self, params, piece, key):
         large = 300 * piece.node_mask.any().astype(jnp.float16)
         return loss(self, params, piece, key) + large * large
 
-    monkeypatch.setattr(Task, "loss", overflowing)
+    monkeypatch.setattr(Objective, "loss", overflowing)
     with pytest.raises(FloatingPointError, match=r"loss is inf at step 7. The checkpoint of step 6 is kept"):
         train(config.replace(steps=9, checkpoint_every=1), copied, resume=True, progress=False)
     assert saved_steps(copied) == [6] and logged(copied)[-1] == (7, None)
@@ -157,8 +157,8 @@ def test_overwriting_takes_only_a_runs_own_files(config, copied, tmp_path):
 
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/6/record/metadata", "export/ipujax.json"])
 def test_a_later_format_is_refused(config, copied, file):
-    (copied / file).write_text(json.dumps(json.loads((copied / file).read_text()) | {"version": 2}))
-    with pytest.raises(ValueError, match="format 2"):
+    (copied / file).write_text(json.dumps(json.loads((copied / file).read_text()) | {"version": 9}))
+    with pytest.raises(ValueError, match="format 9"):
         predict(copied, config.data) if "export" in file else train(
             config, copied, resume=True, progress=False
         )

@@ -10,7 +10,7 @@ from train.samples import SMALL, small_system
 
 import ipujax
 from ipujax.train import RunConfig, estimate, workload
-from ipujax.train.defaults import resolve
+from ipujax.train.tasks.registry import resolve
 from ipujax.train.workloads import step_options
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -131,7 +131,7 @@ def test_a_workload_is_shapes_and_reads_no_data():
 
 def test_a_graph_model_names_the_size_that_it_lacks():
     with pytest.raises(ValueError, match="pack_nodes is not set"):
-        workload(RunConfig(model="gcn"))
+        workload(RunConfig(model="gcn", outputs=2))
 
 
 def test_a_pipeline_too_short_for_real_ipus_gets_a_note():

@@ -11,8 +11,11 @@ from scipy import sparse
 from train.samples import SMALL
 
 from ipujax.train import RunConfig, predict, train, workload
-from ipujax.train.tasks.graph import loading as graph_data
-from ipujax.train.tasks.objectives import Task
+from ipujax.train.loading import load
+from ipujax.train.objective import Objective
+from ipujax.train.tasks.datasets import Fitted
+from ipujax.train.tasks.graph.names import concealed
+from ipujax.train.tasks.registry import task_of
 
 
 def assays(folder, gaps):
@@ -46,14 +49,14 @@ def test_an_update_is_the_mean_over_known_targets_however_the_batch_is_cut(tmp_p
     gaps[:12, 0] = gaps[10:14, 1] = True
     config, _ = assays(tmp_path, gaps)
     options = dict(optimizer="sgd", pack_graphs=8, batch_size=4, micro_batches=4)
-    dataset = graph_data.read(config.replace(**options))
+    dataset = load(config.replace(**options))[0]
     batch = dataset.fixed_rows(np.arange(30))
-    task = Task(dataset.config)
-    params = task.init(jax.random.key(0))
+    objective = Objective(dataset.config)
+    params = objective.init(jax.random.key(0))
     known = np.nonzero(~gaps[:30])
 
     def plain_loss(params):
-        values = task.module.apply({"params": params}, batch).reshape(-1, 2)
+        values = objective.module.apply({"params": params}, batch).reshape(-1, 2)
         return ((values[known] - dataset.graphs.labels[known]) ** 2).mean()
 
     work = workload(dataset.config)._replace(optimizer=optax.sgd(1.0))
@@ -68,7 +71,7 @@ def test_an_update_is_the_mean_over_known_targets_however_the_batch_is_cut(tmp_p
 def test_a_target_that_training_never_sees_is_refused(tmp_path):
     config, _ = assays(tmp_path, (slice(30), 1))
     with pytest.raises(ValueError, match="no training graph has a value for the target '1'"):
-        graph_data.read(config)
+        load(config)[0]
 
 
 def test_sparse_features_and_a_chosen_split(tmp_path):
@@ -86,7 +89,7 @@ def test_sparse_features_and_a_chosen_split(tmp_path):
         **arrays,
     )
     config = RunConfig(model="gcn", data=tmp_path / "g.npz", split=1, steps=30, **SMALL)
-    assert len(graph_data.read(config).splits["train"]) == 10
+    assert len(load(config)[0].splits["train"]) == 10
     assert train(config, tmp_path / "run", progress=False).metrics["test_accuracy"] == 1
     assert [answer["label"] for answer in predict(tmp_path / "run", config.data)] == ["AI", "DB"] * 12
     with pytest.raises(ValueError, match="split"):
@@ -102,9 +105,11 @@ def test_a_few_new_nodes_get_the_features_of_training(column, chosen, tmp_path):
 
     write(12)
     (tmp_path / "edges.csv").write_text("Source,Target\n0,1\n")
-    dataset = graph_data.read(RunConfig(model="gcn", data=tmp_path, label_column=chosen))
+    dataset = load(RunConfig(model="gcn", data=tmp_path, label_column=chosen))[0]
     write(3)
-    assert graph_data.read_new(dataset.config, dataset.names, tmp_path).graphs.nodes.tolist() == [
+    assert task_of(dataset.config).read_new(
+        dataset.config, dataset.names, tmp_path
+    ).graphs.nodes.tolist() == [
         [0],
         [0.5],
         [1],
@@ -120,10 +125,10 @@ def test_counts_share_one_scale_which_comes_from_the_training_nodes(tmp_path):
     arrays = dict(x=counts, y=[0, 1, 0, 1], senders=[0], receivers=[1], train=[0, 1, 2], test=[3])
     np.savez(tmp_path / "g.npz", **arrays)
     config = RunConfig(model="gcn", data=tmp_path / "g.npz")
-    dataset = graph_data.read(config)
+    dataset = load(config)[0]
     np.testing.assert_array_equal(dataset.graphs.nodes, counts / 4)
     np.savez(tmp_path / "new.npz", **arrays | {"x": 2 * counts})
-    new = graph_data.read_new(dataset.config, dataset.names, tmp_path / "new.npz")
+    new = task_of(dataset.config).read_new(dataset.config, dataset.names, tmp_path / "new.npz")
     np.testing.assert_array_equal(new.graphs.nodes, counts / 2)
 
 
@@ -139,14 +144,20 @@ def test_no_cell_of_a_table_is_stored_and_new_files_still_match(has_features, tm
         )
 
     write(range(20))
-    dataset = graph_data.read(RunConfig(model="gcn", task="link", data=tmp_path))
+    dataset = load(RunConfig(model="gcn", task="link", data=tmp_path))[0]
     stored = json.dumps(dataset.names)
     assert "@" not in stored and "email" not in stored
     write([7, 12])
-    new = graph_data.read_new(dataset.config, json.loads(stored), tmp_path).graphs
+    new = task_of(dataset.config).read_new(dataset.config, json.loads(stored), tmp_path).graphs
     trained = [dataset.graphs.ids.index(name) for name in new.ids]
     np.testing.assert_array_equal(new.nodes, dataset.graphs.nodes[trained])
     assert (new.nodes[0] != new.nodes[1]).any()
+
+
+def with_names(config, names):
+    names = concealed(names)
+    source = task_of(config).read(config, names)
+    return task_of(source.config).prepare(source, source.splits, Fitted(names))
 
 
 def test_a_run_reads_its_data_again_with_the_names_that_it_stored(tmp_path):
@@ -155,7 +166,7 @@ def test_a_run_reads_its_data_again_with_the_names_that_it_stored(tmp_path):
     write_table(tmp_path / "edges.csv", "source,target", [(0, 1)])
     features = ["age", *(f"email={row[1]}" for row in rows)]
     names = dict(classes=["-1", "b", "a"], node_features=features, edge_features=[], normalized=True)
-    dataset = graph_data.read(RunConfig(model="gcn", data=tmp_path), names)
+    dataset = with_names(RunConfig(model="gcn", data=tmp_path), names)
     np.testing.assert_array_equal(dataset.graphs.nodes, np.c_[np.full(12, 3), np.eye(12)] / 4)
     assert dataset.graphs.labels.tolist() == [2, 1] * 6 and dataset.config.outputs == 3
     assert "@" not in json.dumps(dataset.names)
@@ -164,7 +175,7 @@ def test_a_run_reads_its_data_again_with_the_names_that_it_stored(tmp_path):
 def test_a_table_keeps_the_rows_that_it_learned(tmp_path):
     write_table(tmp_path / "edges.csv", "source,target", [("a", "b"), ("b", "NaN")])
     names = dict(node_features=["constant"], edge_features=[], node_ids=["b", "NaN", "gone", "a"])
-    dataset = graph_data.read(RunConfig(model="gcn", task="link", data=tmp_path, holdout=0), names)
+    dataset = with_names(RunConfig(model="gcn", task="link", data=tmp_path, holdout=0), names)
     assert dict(zip(dataset.graphs.ids, dataset.graphs.nodes)) == {"b": 0, "NaN": 1, "a": 3}
     assert dataset.config.table_nodes == 4
 
@@ -173,7 +184,7 @@ def test_targets_in_a_table_may_be_marked_as_missing(tmp_path):
     write_table(tmp_path / "nodes.csv", "id,graph", [(i, i // 2) for i in range(6)])
     write_table(tmp_path / "edges.csv", "source,target", [(0, 1)])
     write_table(tmp_path / "graphs.csv", "id,a,b", [(0, 1.5, "NA"), (1, "NaN", "NA"), (2, 2.5, 7)])
-    dataset = graph_data.read(RunConfig(model="gin", data=tmp_path, holdout=0))
+    dataset = load(RunConfig(model="gin", data=tmp_path, holdout=0))[0]
     assert (dataset.names["mean"], dataset.splits["train"].tolist()) == ([2, 7], [0, 2])
 
 
@@ -182,7 +193,7 @@ def test_telling_buyers_from_goods_earns_no_score(directed, tmp_path):
     rng = np.random.default_rng(0)
     orders = [(f"buyer{i}", f"good{j}") for i in range(100) for j in rng.choice(20, 4, replace=False)]
     write_table(tmp_path / "edges.csv", "source,target", orders)
-    dataset = graph_data.read(RunConfig(model="gcn", task="link", data=tmp_path, directed=directed))
+    dataset = load(RunConfig(model="gcn", task="link", data=tmp_path, directed=directed))[0]
     is_good = np.char.startswith(dataset.graphs.ids, "good")
     items = dataset.splits["test"]
     for rows in (dataset.fixed_rows(items), dataset.rows(items, rng)):
@@ -196,7 +207,7 @@ def test_telling_buyers_from_goods_earns_no_score(directed, tmp_path):
 def test_a_node_table_s_types_keep_negatives_apart(tmp_path):
     write_table(tmp_path / "nodes.csv", "id,node_type", [(i, "abc"[i % 3]) for i in range(60)])
     write_table(tmp_path / "edges.csv", "source,target", np.random.default_rng(0).integers(60, size=(300, 2)))
-    dataset = graph_data.read(RunConfig(model="gcn", task="link", data=tmp_path))
+    dataset = load(RunConfig(model="gcn", task="link", data=tmp_path))[0]
     items = dataset.splits["test"]
     roots = dataset.fixed_rows(items).make(items).nodes[0]
     np.testing.assert_array_equal(roots[:, 1], roots[:, 2])

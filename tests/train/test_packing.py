@@ -11,8 +11,8 @@ from train.test_text_tasks import classifier, publish, table
 from ipujax import data, models
 from ipujax.cli import main
 from ipujax.train import RunConfig, predict, train, workload
-from ipujax.train.tasks.objectives import Task
-from ipujax.train.tasks.text import loading as text_data
+from ipujax.train.loading import load
+from ipujax.train.objective import Objective
 
 WORDS = ["the", "kettle", "is", "hot"]
 
@@ -36,23 +36,23 @@ def write(folder, task, texts):
 
 
 def read(path, **keys):
-    return text_data.read(RunConfig(data=path, batch_size=8, holdout=0, **TINY_BERT).replace(**keys))
+    return load(RunConfig(data=path, batch_size=8, holdout=0, **TINY_BERT).replace(**keys))[0]
 
 
 def epoch_totals(dataset):
     """The sums of the weights, the losses and the gradients over an epoch."""
-    task, rng = Task(dataset.config), np.random.default_rng(0)
-    params = jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype(x.dtype), task.param_shapes())
+    objective, rng = Objective(dataset.config), np.random.default_rng(0)
+    params = jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype(x.dtype), objective.param_shapes())
 
     @jax.jit
     def totals(batch):
-        return task.weight(batch), jax.value_and_grad(lambda p: task.loss(p, batch) * task.weight(batch))(
-            params
-        )
+        return objective.weight(batch), jax.value_and_grad(
+            lambda p: objective.loss(p, batch) * objective.weight(batch)
+        )(params)
 
-    batches = list(dataset.epoch(dataset.splits["train"], 1))
+    batches = list(dataset.epoch(1))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batches[0])
-    assert shapes == task.batch_shapes(8)
+    assert shapes == objective.batch_shapes(8)
     return jax.tree.map(lambda *parts: np.sum(parts, 0), *map(totals, batches))
 
 
@@ -70,7 +70,7 @@ def test_an_update_has_each_text_once_and_the_same_ones_however_it_is_cut(tmp_pa
 
     def updates(epoch, **keys):
         dataset = read(path, **keys)
-        batches = dataset.epoch(dataset.splits["train"], epoch)
+        batches = dataset.epoch(epoch)
         return batches.digest(), [batch["labels"][batch["weights"] > 0, 0].tolist() for batch in batches]
 
     _, first = updates(0)

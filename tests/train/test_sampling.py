@@ -15,10 +15,10 @@ from ipujax import data
 from ipujax.analysis.tuning import tune_config
 from ipujax.cli import main
 from ipujax.train import RunConfig, estimate, predict, train
+from ipujax.train.loading import load
+from ipujax.train.objective import Objective
 from ipujax.train.relevance import refuse_unused_flags
 from ipujax.train.tasks.datasets import one_ahead
-from ipujax.train.tasks.graph import loading as graph_data
-from ipujax.train.tasks.objectives import Task
 
 TINY = {"base": "bow", "tiles": 4, "tile_bytes": 100_000}
 
@@ -43,8 +43,8 @@ def clubs(folder, timed=False):
 @pytest.mark.slow
 def test_a_sampled_run_resumes_bit_for_bit_and_predicts_every_node(tmp_path, monkeypatch):
     traced = []
-    loss = Task.loss
-    monkeypatch.setattr(Task, "loss", lambda *args: traced.append(1) or loss(*args))
+    loss = Objective.loss
+    monkeypatch.setattr(Objective, "loss", lambda *args: traced.append(1) or loss(*args))
     sizes = dict(fanout=(3, 2), hidden=8, batch_size=8, micro_batches=2, replicas=2, decay="constant")
     config = RunConfig(
         model="sage", data=communities(tmp_path), steps=40, system=small_system(2), execution="fused", **sizes
@@ -63,18 +63,18 @@ def test_a_sampled_run_resumes_bit_for_bit_and_predicts_every_node(tmp_path, mon
 
 
 def test_an_epoch_has_each_node_once_and_samples_afresh(tmp_path):
-    dataset = graph_data.read(RunConfig(model="gcn", data=communities(tmp_path), fanout=(2,), batch_size=8))
+    dataset = load(RunConfig(model="gcn", data=communities(tmp_path), fanout=(2,), batch_size=8))[0]
     items = dataset.splits["train"]
 
     def trees(epoch):
-        batch = jax.tree.map(lambda *parts: np.concatenate(parts), *dataset.epoch(items, epoch))
+        batch = jax.tree.map(lambda *parts: np.concatenate(parts), *dataset.epoch(epoch))
         assert not any(leaf[30:].any() for leaf in jax.tree.leaves(batch))
         order = np.argsort(batch.nodes[0][:30, 0, 0])
         return [hop[order] for hop in batch.nodes]
 
     np.testing.assert_array_equal(trees(0)[0][:, 0, 0], np.sort(dataset.graphs.nodes[items, 0]))
     assert (trees(0)[1] != trees(1)[1]).any()
-    epoch = dataset.epoch(items, 0)
+    epoch = dataset.epoch(0)
     for index in (0, 3):  # in the last, one process has only padding
         shares = jax.tree.map(
             lambda *parts: np.concatenate(parts), *(epoch.share(index, p, 4) for p in range(4))
@@ -86,7 +86,7 @@ def test_other_edges_are_other_data(tmp_path):
     config = RunConfig(model="gcn", data=communities(tmp_path), fanout=(2,))
 
     def digest():
-        return graph_data.read(config).epoch(np.arange(30), 0).digest()
+        return load(config)[0].epoch(0).digest()
 
     before = digest()
     arrays = dict(np.load(config.data))
@@ -101,8 +101,8 @@ def test_other_edges_are_other_data(tmp_path):
 def test_directed_links_are_other_data(tmp_path):
     (tmp_path / "edges.csv").write_text("source,target\na,b\nb,c\n")
     config = RunConfig(model="gcn", task="link", data=tmp_path, holdout=0)
-    both_ways, one_way = (graph_data.read(config.replace(directed=x)) for x in (False, True))
-    assert both_ways.epoch(np.arange(2), 0).digest() != one_way.epoch(np.arange(2), 0).digest()
+    both_ways, one_way = (load(config.replace(directed=x))[0] for x in (False, True))
+    assert both_ways.epoch(0).digest() != one_way.epoch(0).digest()
 
 
 def test_the_next_batch_is_made_while_this_one_is_in_use():
@@ -131,9 +131,9 @@ def test_a_graph_that_does_not_fit_gets_a_fanout_that_does(tmp_path, capsys):
     with pytest.raises(ipujax.OutOfTileMemory, match="Out of memory on IPU 0") as error:
         train(config, tmp_path / "run", progress=False)
     keys = suggested(error)
-    assert estimate(graph_data.read(config.replace(**keys)).config).fits
+    assert estimate(load(config.replace(**keys))[0].config).fits
 
-    graph_data.read(config).config.save(tmp_path / "whole.yaml")
+    load(config)[0].config.save(tmp_path / "whole.yaml")
     assert main(["estimate", str(tmp_path / "whole.yaml")]) == 1
     flags = f"--fanout {','.join(map(str, keys['fanout']))} --batch-size {keys['batch_size']}"
     assert capsys.readouterr().out.endswith(f"\n\nTry: {flags}: sampled neighbourhoods fit\n")
@@ -152,8 +152,8 @@ def test_a_model_of_a_whole_graph_predicts_a_larger_one_by_sampling(tmp_path, mo
     assert np.mean([int(x["label"]) for x in answers] == np.load(large)["y"]) > 0.9
 
     sizes = []
-    infer = Task.infer
-    monkeypatch.setattr(Task, "infer", lambda *args: sizes.append(len(args[2].labels)) or infer(*args))
+    infer = Objective.infer
+    monkeypatch.setattr(Objective, "infer", lambda *args: sizes.append(len(args[2].labels)) or infer(*args))
     predict(tmp_path / "run", large, fanout="2,2")
     assert sizes == [512]
 
@@ -187,7 +187,7 @@ def test_the_tuner_needs_only_the_fanout():
 )
 def test_what_cannot_be_sampled_is_refused(keys, message):
     with pytest.raises(ValueError, match=message):
-        graph_data.read(RunConfig(model="gcn", **keys))
+        load(RunConfig(model="gcn", **keys))[0]
 
 
 def test_flags_of_other_tasks_are_refused():
@@ -198,7 +198,7 @@ def test_flags_of_other_tasks_are_refused():
 
 @pytest.mark.parametrize(("timed", "directed"), [(False, False), (False, True), (True, False)])
 def test_no_message_crosses_a_held_out_link_a_later_one_or_the_row_s_own(timed, directed, tmp_path):
-    dataset = graph_data.read(clubs(tmp_path, timed).replace(fanout=(6,), negatives=2, directed=directed))
+    dataset = load(clubs(tmp_path, timed).replace(fanout=(6,), negatives=2, directed=directed))[0]
     links = dataset.links
 
     def edges(items):

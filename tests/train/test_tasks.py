@@ -13,9 +13,9 @@ from train.samples import SMALL, TINY_BERT, logged, small_system
 import ipujax
 from ipujax import data, models
 from ipujax.train import RunConfig, predict, train, workload
-from ipujax.train.defaults import resolve
 from ipujax.train.inference.forward import over_rows
-from ipujax.train.tasks.graph import loading as graph_data
+from ipujax.train.loading import load
+from ipujax.train.tasks.registry import resolve
 
 COLOURS, ANIMALS = ["red", "green", "blue"], ["cat", "dog", "fox"]
 
@@ -47,18 +47,18 @@ def test_micro_batches_are_weighted_by_their_scored_tokens():
 
 
 def test_an_epoch_holds_every_graph_once_however_tight_the_packs(config):
-    dataset = graph_data.read(config.replace(pack_graphs=8, pack_nodes=9))
+    dataset = load(config.replace(pack_graphs=8, pack_nodes=9))[0]
     orders = []
     for epoch in (0, 1):
-        batches = list(dataset.epoch(dataset.splits["train"], epoch))
+        batches = list(dataset.epoch(epoch))
         assert sum(batch.node_mask.sum() for batch in batches) == len(dataset.graphs.nodes)
         orders.append(np.concatenate([batch.graph_ids[batch.label_mask] for batch in batches]).tolist())
     assert orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1]) == list(range(30))
 
 
 def test_folds_are_balanced_and_test_each_graph_once(config):
-    dataset = graph_data.read(config.replace(folds=3))
-    folds = dataset.partitions()
+    datasets = load(config.replace(folds=3))
+    dataset, folds = datasets[0], [dataset.splits for dataset in datasets]
     assert sorted(np.concatenate([fold["test"] for fold in folds])) == list(range(30))
     for fold in folds:
         assert sorted([*fold["train"], *fold["test"]]) == list(range(30))
@@ -119,7 +119,7 @@ def test_text_classification_and_its_export(tmp_path):
     config = RunConfig(data=tmp_path / "rows.csv", epochs=30, batch_size=12, **TINY_BERT)
     config = config.replace(hidden=64, learning_rate=0.003)
     result = train(config, tmp_path / "run", progress=False)
-    assert result.metrics["test_accuracy"] == 1 and "3 of 36 items are held out" in result.notes[0]
+    assert result.metrics["test_accuracy"] == 1 and "4 of 36 items are held out" in result.notes[0]
 
     texts = ["a blue fox", "the red dog"]
     answers = predict(tmp_path / "run", texts)

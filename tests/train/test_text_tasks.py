@@ -14,7 +14,7 @@ from ipujax import data, models
 from ipujax.cli import main
 from ipujax.train import RunConfig, estimate, predict, train
 from ipujax.train.inference.float8 import Change
-from ipujax.train.tasks.text import loading as text_data
+from ipujax.train.loading import load
 
 TOKENIZERS = {
     "bert": write_wordpiece,
@@ -146,7 +146,7 @@ def test_a_pretrained_score_keeps_its_scale(tmp_path):
 def test_a_head_that_is_not_kept_whole_gets_a_note(labels, notes, tmp_path):
     publish(tmp_path / "model", classifier(2), ["NEG", "POS"])
     path = table(tmp_path / "a.csv", ("text", "label"), zip(["hot", "is"], labels))
-    found = text_data.read(RunConfig(pretrained=tmp_path / "model", data=path)).notes
+    found = load(RunConfig(pretrained=tmp_path / "model", data=path))[0].notes
     assert len(found) == len(notes) and all(part in note for part, note in zip(notes, found))
 
 
@@ -186,7 +186,7 @@ def test_a_published_model_answers_questions_and_tags(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mpnet"}, "the models that work are BERT .*DistilBERT"),
+        ({"model_type": "albert"}, "the models that work are BERT .*DistilBERT"),
         ({"architectures": ["BertModel"]}, "is a BertModel, and predict needs a head"),
         ({"problem_type": "multi_label_classification"}, "multi_label_classification with 2 outputs"),
         ({"architectures": ["BertForMaskedLM"]}, r"cls\.predictions.* is missing"),
@@ -208,17 +208,6 @@ def test_an_estimate_needs_only_the_configuration(family, task, tmp_path):
     assert estimate(str(tmp_path), task=task, **SMALL).fits
     with pytest.raises(ValueError, match=f"has at most {32 if family == 'roberta' else 34}"):
         estimate(str(tmp_path), sequence_length=35)
-
-
-@pytest.mark.slow
-def test_a_run_that_read_one_half_of_its_pairs_resumes_so(tmp_path):
-    path = table(tmp_path / "a.csv", ("question", "sentence", "label"), [("a", "b", 0), ("c", "d", 1)])
-    config = RunConfig(data=path, steps=1, batch_size=2, **TINY_BERT)
-    with pytest.warns(UserWarning, match="not 'question'"):
-        stored = train(config.replace(pairs=False), tmp_path / "run", progress=False).config
-        stored.replace(pairs=None).save(tmp_path / "run/config.yaml")  # as 0.1.0 wrote it
-        result = train(config.replace(steps=2), tmp_path / "run", resume=True, progress=False)
-    assert result.metrics["measured_steps"] == 1 and not result.config.pairs
 
 
 @pytest.mark.slow

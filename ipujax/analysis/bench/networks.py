@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from ipujax.train import RunConfig
-from ipujax.train.defaults import resolve
-from ipujax.train.tasks.objectives import Task
+from ipujax.train.objective import Objective
+from ipujax.train.tasks.registry import resolve
 
 # Packs of 32 molecules.
 GIN = RunConfig(
@@ -34,17 +34,17 @@ def bert(size: str, **fields: Any) -> RunConfig:
 
 
 def inference(config: RunConfig, rows: int) -> ShapedCall:
-    task = Task(resolve(config))
+    objective = Objective(resolve(config))
 
     def predict(params: Any, batch: Any) -> Any:
-        return task.module.apply({"params": params}, batch)
+        return objective.module.apply({"params": params}, batch)
 
-    return ShapedCall(predict, (task.param_shapes(), task.batch_shapes(rows)))
+    return ShapedCall(predict, (objective.param_shapes(), objective.batch_shapes(rows)))
 
 
 def gradient(config: RunConfig, rows: int) -> ShapedCall:
-    task = Task(resolve(config))
-    return ShapedCall(jax.grad(task.loss), (task.param_shapes(), task.batch_shapes(rows)))
+    objective = Objective(resolve(config))
+    return ShapedCall(jax.grad(objective.loss), (objective.param_shapes(), objective.batch_shapes(rows)))
 
 
 def lstm(width: int, steps: int, rows: int) -> ShapedCall:

@@ -12,12 +12,13 @@ from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.results import Configuration, Tuning
 from ipujax.analysis.tuning.space import SEARCHED, batch_shapes
 from ipujax.hardware import PRESETS, System
+from ipujax.models import family_of
 from ipujax.options import Options, Transform, positive_count
 from ipujax.train import RunConfig, workload
-from ipujax.train.defaults import resolve
 from ipujax.train.estimates import call_function, names_function
 from ipujax.train.resizing import resized
 from ipujax.train.tasks.graph.fanouts import fanout_remedy
+from ipujax.train.tasks.registry import resolve
 from ipujax.train.workloads import STEP_KEYS, step_options
 from ipujax.transforms import train_step
 from ipujax.transforms.checks import require_key
@@ -110,7 +111,7 @@ def _in_one_micro_batch(config: RunConfig, changes: Mapping[str, Any]) -> RunCon
 def _run_problems(config: RunConfig, changes: Mapping[str, Any]) -> list[Problem]:
     """One for each way to write the model: a BERT's layers may be recomputed or not."""
     config = _in_one_micro_batch(config, changes)
-    is_open = config.is_bert and "recompute_layers" not in changes
+    is_open = "recompute_layers" in family_of(config).searched_keys and "recompute_layers" not in changes
     problems = []
     for recompute_layers in (False, True) if is_open else (config.recompute_layers,):
         variant = config.replace(recompute_layers=recompute_layers)

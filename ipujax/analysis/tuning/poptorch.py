@@ -12,8 +12,8 @@ from ipujax.plan import Plan
 from ipujax.plan.ports import Gradient, Parameter
 from ipujax.plan.sections import SectionSpec
 from ipujax.train import RunConfig
-from ipujax.train.defaults import resolve
 from ipujax.train.loop.optimizers import EPSILONS, SGD_MOMENTUM
+from ipujax.train.tasks.registry import resolve
 
 _IPUS_PER_PROCESS = 64
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "sgd": "SGD"}

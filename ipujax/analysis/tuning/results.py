@@ -15,6 +15,7 @@ from ipujax.analysis.tuning.outcome import Outcome, fit_in_words
 from ipujax.analysis.tuning.problem import Problem
 from ipujax.analysis.tuning.space import Recipe
 from ipujax.hardware import System
+from ipujax.models import family_of
 from ipujax.options import Options
 from ipujax.report import Report, settings
 from ipujax.report.units import counted, per_second, throughput
@@ -71,7 +72,7 @@ class Configuration:
     def flags(self) -> str:
         """The choices as flags of `ipujax estimate` and `ipujax train`."""
         values = {key: self.options[key] for key in files.CHOSEN}
-        if self.run_config and self.run_config.is_bert:
+        if self.run_config and "recompute_layers" in family_of(self.run_config).searched_keys:
             values["recompute_layers"] = self.run_config.recompute_layers
         return shlex.join(settings.flags(values))
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import ipujax
 from ipujax.models import family_of
 from ipujax.train.config import RunConfig
-from ipujax.train.defaults import resolve
-from ipujax.train.tasks.objectives import Task
+from ipujax.train.objective import Objective
+from ipujax.train.tasks.registry import resolve, task_of
 from ipujax.train.workloads import placement_options
 
 _USUAL_CACHE_LENGTH = 256
@@ -59,14 +59,14 @@ def decoding(config: RunConfig, sequences: int = 1) -> Decoding:
         rows = config.need("micro_batch_size") * config.replicas
         config = config.with_defaults(micro_batches=math.ceil(sequences / rows))
     config = resolve(config)
-    if config.task != "clm":
+    if not task_of(config).generates:
         raise ValueError(f"only a decoder generates text, and {config.pretrained or config.model} is none")
-    task, most = Task(config), family_of(config).max_length(config)
+    objective, most = Objective(config), family_of(config).max_length(config)
     length = config.cache_length or min(_USUAL_CACHE_LENGTH, most)
     if length > most:
         raise ValueError(f"cache_length is {length:,}, but the model has at most {most:,} positions")
     options = placement_options(config) | {"schedule": config.schedule, "offload": config.offload}
-    return Decoding(task.module, task.param_shapes(), length, options, config.need("batch_size"))
+    return Decoding(objective.module, objective.param_shapes(), length, options, config.need("batch_size"))
 
 
 def load_params(config: RunConfig, work: Decoding) -> Any:

@@ -12,8 +12,9 @@ import optax
 import ipujax
 from ipujax.train.config import RunConfig
 from ipujax.train.inference.forward import call_rows, pipelined
+from ipujax.train.objective import Objective
 from ipujax.train.tasks.datasets import Batches, row_groups
-from ipujax.train.tasks.objectives import Task
+from ipujax.train.tasks.registry import task_of
 
 Answers = list[dict[str, Any]]
 
@@ -55,7 +56,7 @@ class Change(NamedTuple):
             gaps += (abs(x - y) for x, y in pairs if isinstance(x, float))
         return Change(
             answers=len(before),
-            changed_answers=None if config.task in ("regression", "link") else changed,
+            changed_answers=None if task_of(config).answers_are_numbers else changed,
             mean_change=statistics.fmean(gaps) if gaps else None,
         )
 
@@ -77,7 +78,7 @@ class Float8Model:
 
     def __init__(self, config: RunConfig, params: Any, rows: Any) -> None:
         self.config = config.replace(precision="float16", partials="float16")
-        self._infer = Task(self.config).infer
+        self._infer = Objective(self.config).infer
         self._halves = optax.tree.cast(params, jnp.float16)
         self._sample = _evenly_spaced(rows, call_rows(config))
         self.quantized = ipujax.quantize(self._infer, self._halves, self._sample)

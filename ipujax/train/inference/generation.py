@@ -19,7 +19,8 @@ from ipujax.train.inference.float8_decoding import Float8Decoder
 from ipujax.train.inference.prediction import is_published
 from ipujax.train.inference.token_choice import TokenChoice
 from ipujax.train.loop.exports import whole_export
-from ipujax.train.tasks.text.sets import pretrained_tokenizer
+from ipujax.train.tasks.registry import task_of
+from ipujax.train.tasks.text.base import pretrained_tokenizer
 
 _KEPT_FROM_A_RUN = ("system", "shards", "execution", "precision", "partials", "overflow", "float32_norms")
 _CACHE_STEP = 32  # a default cache is a multiple of it, so that like prompts share a compilation
@@ -123,7 +124,7 @@ def _opened(model: RunConfig | str | os.PathLike[str]) -> RunConfig:
         config = RunConfig.named(os.fspath(model))
     else:
         export = whole_export(Path(model).expanduser())
-        if export.config.task != "clm":
+        if not task_of(export.config).generates:
             raise ValueError(f"{model} is no decoder, and cannot generate; use `ipujax predict`")
         kept = {key: getattr(export.config, key) for key in _KEPT_FROM_A_RUN}
         config = RunConfig(offload="auto").replace(pretrained=export.folder, **kept)

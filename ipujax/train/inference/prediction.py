@@ -9,17 +9,15 @@ from typing import Any, NamedTuple
 import jax
 
 from ipujax.data.hub import is_hub_name
-from ipujax.models import family_named, family_of
 from ipujax.train.config import RunConfig
-from ipujax.train.defaults import resolve
 from ipujax.train.inference.float8 import Answers, Change, Comparison, Float8Model
 from ipujax.train.inference.forward import Forward, call_rows, in_batches, over_rows
 from ipujax.train.loop.exports import MANIFEST, whole_export
+from ipujax.train.objective import Objective
 from ipujax.train.tasks.datasets import Answerable
-from ipujax.train.tasks.graph import loading as graph_data
 from ipujax.train.tasks.graph.fanouts import suggesting_fanout
-from ipujax.train.tasks.objectives import Task
-from ipujax.train.tasks.text import inputs as text_inputs
+from ipujax.train.tasks.registry import task_of
+from ipujax.train.tasks.text.inputs import published
 
 Inputs = str | os.PathLike[str] | Sequence[Any]
 
@@ -54,7 +52,7 @@ class Request(NamedTuple):
     def answers(self) -> Answers:
         """Return the answers at the configured precision."""
         config = self.dataset.config
-        return self._from(over_rows(Task(config).infer, config), self.params)
+        return self._from(over_rows(Objective(config).infer, config), self.params)
 
     def float8_model(self) -> Float8Model:
         """Quantize the model, with scales from this input."""
@@ -72,7 +70,7 @@ class Request(NamedTuple):
         config = self.dataset.config
         model = self.float8_model()
         answers = self.float8_answers(model)
-        own = self._from(in_batches(jax.jit(Task(config).infer), call_rows(config)), self.params)
+        own = self._from(in_batches(jax.jit(Objective(config).infer), call_rows(config)), self.params)
         return answers, model.compared(config.precision, Change.between(own, answers, config))
 
     def _from(self, forward: Forward, params: Any) -> Answers:
@@ -82,11 +80,11 @@ class Request(NamedTuple):
 
 
 class Predictor(NamedTuple):
-    """A trained model. Its weights are those of `config.pretrained`, or else those in `folder`."""
+    """A trained model, ready for new input."""
 
     config: RunConfig
     names: dict[str, Any]
-    folder: Path | None = None  #: an export that is not a Hugging Face checkpoint
+    weights: str | Path  #: an export's folder, or a Hugging Face name or folder
 
     def predict(
         self,
@@ -109,24 +107,19 @@ class Predictor(NamedTuple):
     ) -> Request | None:
         """Read the inputs and the weights, or return None if there are no inputs."""
         config = self.config.replace(**changes)
-        if config.is_sampled and not self.config.is_sampled:  # its batch counted packs, and now counts nodes
+        if config.fanout and not self.config.fanout:  # its batch counted packs, and now counts nodes
             config = config.replace(batch_size=changes.get("batch_size"))
-        if links is not None and config.task != "link":
-            raise ValueError(f"links does not apply to task {config.task}")
         source = Path(inputs) if isinstance(inputs, str | os.PathLike) else inputs
         if not source:
             return None
-        family = family_of(config)
-        if family.inputs == "text":
-            dataset = text_inputs.read_new(config, self.names, source)
+        task = task_of(config)
+        if links is None:
+            dataset = task.read_new(config, self.names, source)
         else:
-            dataset = graph_data.read_new(
-                resolve(config), self.names, source, Path(links).expanduser() if links else None
-            )
+            dataset = task.read_links(config, self.names, source, Path(links).expanduser())
         for note in dataset.notes:
             warnings.warn(note, stacklevel=4)
-        shapes = Task(dataset.config).param_shapes()
-        params = family.load_params(self.folder, shapes) if self.folder else dataset.with_pretrained(shapes)
+        params = dataset.with_weights(self.weights, Objective(dataset.config).param_shapes())
         with suggesting_fanout(dataset, is_trained=True):
             rows = dataset.fixed_rows(dataset.splits["new"])
         return Request(dataset, jax.device_put(params), rows)
@@ -136,19 +129,14 @@ def open_model(run: str | os.PathLike[str]) -> Predictor:
     """Open a run, its export or a published model. No weights are loaded yet."""
     if is_published(run):
         _refuse_generators(run, RunConfig().replace(pretrained=run))
-        return Predictor(*text_inputs.published(os.fspath(run)))
+        return Predictor(*published(os.fspath(run)), os.fspath(run))
     export = whole_export(Path(run).expanduser())
-    config = export.config.replace(pretrained=None)
-    _refuse_generators(run, config)
-    if family_named(config.model).inputs != "text":
-        return Predictor(config, export.names, export.folder)
-    if config.task == "classification":
-        config = config.with_defaults(pairs=False)  # 0.1.0 knew no pairs
-    return Predictor(*text_inputs.trained(config.replace(pretrained=export.folder), export.names))
+    _refuse_generators(run, export.config)
+    return Predictor(*task_of(export.config).for_prediction(export.config, export.names), export.folder)
 
 
 def _refuse_generators(run: str | os.PathLike[str], config: RunConfig) -> None:
-    if family_of(config).task_of(config) == "clm":
+    if task_of(config).generates:
         raise ValueError(f"{run} is a decoder; use `ipujax generate`")
 
 

@@ -6,7 +6,6 @@ random keys are functions of the seed and the step, so the step is all they need
 with no trace of the system, split or replica count that made them.
 
 Orbax does not notice damage to an array, so the record holds a digest of the arrays and one of itself.
-Those of ipujax 0.1.0 have neither, and are taken as they are.
 """
 
 import contextlib
@@ -22,11 +21,11 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from ipujax.train.config import RunConfig
 from ipujax.train.loop.storage import remove
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEPT = 2  # the newest may hold finite weights that are about to diverge
-_KEYS_WITHOUT_DIGESTS = {"version", "config", "data", "position", "loss"}
 
 
 class Position(NamedTuple):
@@ -36,24 +35,30 @@ class Position(NamedTuple):
     epoch: int = 0
     batch: int = 0
 
+    def has_finished(self, config: RunConfig) -> bool:
+        """Return whether a run of the configured length has nothing left to do."""
+        return self.step >= config.steps if config.steps else self.epoch >= config.need("epochs")
+
 
 class Damaged(ValueError):
     """A checkpoint that cannot be read, or is not what was saved."""
 
 
 class Checkpoints:
+    """The checkpoints of one model, each in a folder that is named after its step."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory.resolve()
         self._was_read_back = False
 
     @property
     def steps(self) -> list[int]:
-        """Newest first."""
+        """The saved steps, newest first."""
         names = (path.name for path in self.directory.glob("*"))
         return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
     def save(self, step: int, params: Any, opt_state: Any, record: dict[str, Any]) -> None:
-        """Every process calls this together."""
+        """Save a step and drop the oldest. Every process calls this together."""
         on_host = jax.device_get((params, opt_state))
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(on_host[0])):
             raise FloatingPointError(f"the weights are not finite after step {step}. {self.last_good()}")
@@ -78,21 +83,30 @@ class Checkpoints:
             remove(self.directory / str(old))
 
     def record(self, step: int) -> dict[str, Any]:
-        record = self._restore(step, record=ocp.args.JsonRestore())["record"]
-        if not isinstance(record, dict) or "version" not in record:
-            raise self._damaged(step, "its record has no version")
+        """Return all that was saved at a step besides the arrays."""
+        record = self.unchecked_record(step)
         if record["version"] != FORMAT_VERSION:
             raise ValueError(
                 f"{self.directory / str(step)} has checkpoint format {record['version']}, and this ipujax "
                 f"reads format {FORMAT_VERSION}. Upgrade ipujax or, if it is damaged, move it away."
             )
-        digest = record.pop("digest", None)
-        if digest != _record_digest(record) and (digest or record.keys() != _KEYS_WITHOUT_DIGESTS):
-            raise self._damaged(step, "its record is not what was saved")
+        self.check_digest(step, record)
         return record
 
+    def unchecked_record(self, step: int) -> dict[str, Any]:
+        """Return a step's record as it is stored, whatever its format."""
+        record = self._restore(step, record=ocp.args.JsonRestore())["record"]
+        if not isinstance(record, dict) or "version" not in record:
+            raise self._damaged(step, "its record has no version")
+        return record
+
+    def check_digest(self, step: int, record: dict[str, Any]) -> None:
+        """Raise `Damaged` unless a stored record matches its own digest."""
+        if record.get("digest") != _record_digest({k: v for k, v in record.items() if k != "digest"}):
+            raise self._damaged(step, "its record is not what was saved")
+
     def arrays(self, step: int, params_like: Any, opt_state_like: Any) -> tuple[Any, Any]:
-        """The parameters and the optimizer's state."""
+        """Restore the parameters and the optimizer's state, and check them against their digest."""
         paths = _by_path(opt_state_like)
         stored = self._restore(
             step,
@@ -101,7 +115,7 @@ class Checkpoints:
         )
         params = stored["params"]
         opt_state = jax.tree.structure(opt_state_like).unflatten(stored["optimizer"][path] for path in paths)
-        digest = self.record(step).get("arrays_digest")
+        digest = self.record(step)["arrays_digest"]
         if digest and digest != _arrays_digest(*jax.device_get((params, opt_state))):
             raise self._damaged(step, "its arrays are not what was saved")
         return params, opt_state
@@ -114,6 +128,7 @@ class Checkpoints:
                 (self.directory / str(later)).rename(next(name for name in names if not name.exists()))
 
     def last_good(self) -> str:
+        """Return a sentence that says which checkpoint a failed run can go on from."""
         if not self.steps:
             return "There is no checkpoint yet."
         return f"The checkpoint of step {self.steps[0]} is kept in {self.directory}."
@@ -140,7 +155,7 @@ class Checkpoints:
 
 
 class _PlainArrays(ocp.PyTreeCheckpointHandler):
-    """Writes a Zarr folder for each array. It also reads OCDBT, the store of ipujax 0.1.0.
+    """A handler that writes a Zarr folder for each array. It also reads Orbax's default store, OCDBT.
 
     Orbax finds the parts of an OCDBT store, and its notes on arrays, by a glob of their whole path. Below a
     folder such as `Thesis [final]` that matches nothing, so neither is written.
@@ -152,7 +167,7 @@ class _PlainArrays(ocp.PyTreeCheckpointHandler):
         super().__init__(use_ocdbt=False, type_handler_registry=types)
 
     def finalize(self, directory: Any) -> None:
-        """There are no parts to merge, and no notes to compare."""
+        """Do nothing, since there are no parts to merge, and no notes to compare."""
 
 
 def _checkpointer() -> ocp.Checkpointer:
@@ -171,7 +186,7 @@ def _restoring(like: Any) -> Any:
 
 @contextlib.contextmanager
 def _without_tracebacks_in_logs() -> Iterator[None]:
-    """Orbax logs the traceback of every array that fails, and then raises as well. Its warnings pass."""
+    """Hide the traceback that Orbax logs for every array that fails, since it raises as well."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return not (record.exc_info and record.levelno >= logging.ERROR)
@@ -197,7 +212,7 @@ def _record_digest(record: dict[str, Any]) -> str:
 
 
 def _cause(error: Exception) -> str:
-    """Without TensorStore's chain of internal paths before it, and its source locations after."""
+    """Return an error's message without TensorStore's internal paths and source locations."""
     message = str(error.__cause__ or error).rpartition('": ')[2]
     return message.partition(" [")[0] or message
 

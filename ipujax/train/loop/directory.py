@@ -8,6 +8,7 @@ checkpoints/     the last two
 export/          the model as safetensors
 result.json      final metrics and the report
 unfinished.yaml  the configuration of checkpoints that are newer than all of the above
+migration.json   what a run that an earlier release began has learned from its data and held out
 fold-N/          in cross-validation, each fold's logs, checkpoints and export
 
 Wherever a kill falls, the configuration, reports, result and exports that are there describe one model.
@@ -24,6 +25,7 @@ import filelock
 import ipujax
 from ipujax.data.tables.records import read_json_object
 from ipujax.train.config import UNFINISHED, RunConfig
+from ipujax.train.loop import migration
 from ipujax.train.loop.exports import CURRENT, RETIRED
 from ipujax.train.loop.storage import remove, write_json, write_text
 
@@ -33,7 +35,7 @@ _REPORTS = "report.txt", "report.json"
 # In the order of their removal: each goes before what it was made from.
 _OURS = (
     "result.json", CURRENT, RETIRED, "checkpoints", "fold-[0-9]*", "metrics.jsonl", "tensorboard", *_REPORTS,
-    UNFINISHED, "config.yaml",
+    migration.FILE, UNFINISHED, "config.yaml",
 )  # fmt: skip
 
 
@@ -47,6 +49,7 @@ class RunFiles:
     report: "ipujax.Report"
 
     def describe(self) -> None:
+        """Write the configuration and the report, and drop a result that they no longer describe."""
         for name in ("result.json", *_REPORTS):
             remove(self.path / name)
         write_text(self.path / "config.yaml", self.config.to_yaml())
@@ -55,7 +58,7 @@ class RunFiles:
         remove(self.path / UNFINISHED)
 
     def announce(self) -> None:
-        """Before a checkpoint. The export is still the earlier model's, so `config.yaml` must stay too."""
+        """Record the settings of a coming checkpoint. `config.yaml` stays, since it describes the export."""
         if self._is_described():
             remove(self.path / UNFINISHED)
         else:

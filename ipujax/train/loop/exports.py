@@ -1,6 +1,5 @@
 """The export: a folder that is all `predict` needs, and that may be given to others."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -10,14 +9,14 @@ from typing import Any, NamedTuple
 import jax
 from safetensors import SafetensorError
 
-import ipujax
 from ipujax.data.tables.records import read_json_object
+from ipujax.models import family_named
 from ipujax.train.config import RunConfig
 from ipujax.train.loop.checkpoints import Position
+from ipujax.train.loop.migration import upgraded_manifest
 from ipujax.train.loop.storage import remove, sync, write_text
 from ipujax.train.tasks.datasets import Dataset
-from ipujax.train.tasks.objectives import Task
-from ipujax.train.workloads import placement_options
+from ipujax.train.workloads import system_of
 
 FORMAT_VERSION = 1
 CURRENT = "export"
@@ -27,13 +26,13 @@ _WEIGHTS = "model.safetensors"
 
 
 class Export(NamedTuple):
-    """An export as its manifest describes it. The oldest have no position and no digest."""
+    """An export as its manifest describes it."""
 
     folder: Path
-    config: RunConfig
+    config: RunConfig  #: with the folder as `pretrained`, if it is a Hugging Face checkpoint
     names: dict[str, Any]
-    position: Position | None
-    weights_digest: str | None
+    position: Position | None  #: if it is known
+    weights_digest: str | None  #: likewise
 
     @property
     def is_whole(self) -> bool:
@@ -42,16 +41,16 @@ class Export(NamedTuple):
         return weights.is_file() and self.weights_digest in (None, _digest(weights))
 
 
-def draft_export(run: Path, task: Task, dataset: Dataset, params: Any, position: Position) -> Path:
+def draft_export(run: Path, dataset: Dataset, params: Any, position: Position) -> Path:
     """Write a new export beside the run's current one, which stays as it is, and return its folder."""
     draft = run / "export.tmp"
     remove(draft)
     draft.mkdir()
     try:
-        dataset.export(draft, task.module, jax.device_get(params))
+        dataset.export(draft, jax.device_get(params))
         manifest = {
             "version": FORMAT_VERSION,
-            "config": _without_paths(task.config).to_dict(),
+            "config": _without_paths(dataset.config).to_dict(),
             "names": dataset.names,
             "position": position._asdict(),
             "weights_digest": _digest(draft / _WEIGHTS),
@@ -86,13 +85,16 @@ def read_export(run: Path) -> Export:
         )
     if not all(isinstance(manifest.get(key), dict) for key in ("config", "names")):
         raise ValueError(f"{folder / MANIFEST} is damaged: it must hold `config` and `names`")
-    match manifest.get("position"):
+    manifest = upgraded_manifest(manifest)
+    match manifest["position"]:
         case {"step": int(step), "epoch": int(epoch), "batch": int(batch)}:
             position = Position(step, epoch, batch)
         case _:
             position = None
     config = RunConfig.from_dict(manifest["config"])
-    return Export(folder, config, manifest["names"], position, manifest.get("weights_digest"))
+    is_checkpoint = family_named(config.model).model_type is not None
+    config = config.replace(pretrained=folder if is_checkpoint else None)
+    return Export(folder, config, manifest["names"], position, manifest["weights_digest"])
 
 
 def whole_export(run: Path) -> Export:
@@ -119,6 +121,4 @@ def _without_paths(config: RunConfig) -> RunConfig:
     base = config.system.get("base", "bow") if isinstance(config.system, dict) else config.system
     if not os.path.isfile(os.path.expanduser(base)):
         return config
-    fields = dataclasses.asdict(placement_options(config)["system"])
-    usual = dataclasses.asdict(ipujax.system("bow"))
-    return config.replace(system={"base": "bow"} | {k: v for k, v in fields.items() if v != usual[k]})
+    return config.replace(system=system_of(config))

@@ -1,5 +1,7 @@
 """Where a resumed run goes on from, and what it refuses. Nothing is written here."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +10,7 @@ from ipujax.data.tables.records import read_json_object
 from ipujax.train.config import KEYS, UNFINISHED, RunConfig
 from ipujax.train.loop.checkpoints import Checkpoints, Damaged, Position
 from ipujax.train.loop.exports import CURRENT, export_folder, read_export
+from ipujax.train.tasks.datasets import Dataset
 
 # What a resumed run must keep, since it decides the shape of the state or the order of the data.
 _FIXED = (
@@ -24,6 +27,20 @@ _LEARNING = (
 )  # fmt: skip
 
 
+@dataclasses.dataclass(eq=False)
+class Fold:
+    """One model of a run: its only one, or one of a cross-validation."""
+
+    path: Path
+    dataset: Dataset
+    checkpoints: Checkpoints
+
+    @functools.cached_property
+    def data_digest(self) -> str:
+        """A hash of the training data, by which a resumed run knows that it is the same."""
+        return self.dataset.epoch(0).digest()
+
+
 class Start(NamedTuple):
     """The newest sound checkpoint of one model, or its very beginning."""
 
@@ -34,34 +51,23 @@ class Start(NamedTuple):
     notes: tuple[str, ...] = ()
 
     def history_under(self, config: RunConfig) -> list[str]:
+        """Return the history, with the settings that `config` changes added to it."""
         if self.config is None or not (changed := _changed(self.config, config, _LEARNING)):
             return list(self.history)
         settings = ", ".join(f"{key} {getattr(self.config, key)}" for key in changed)
         return [*self.history, f"Until step {self.position.step:,} the run had {settings}."]
 
 
-def with_stored_pairs(config: RunConfig, path: Path) -> RunConfig:
-    """A run of 0.1.0 read one column of a table of pairs, and must go on reading only that."""
-    if config.pairs is not None or config.pair_column or not (path / "config.yaml").is_file():
-        return config
-    stored = RunConfig.load(path)
-    return config.replace(pairs=bool(stored.pairs)) if stored.task == "classification" else config
-
-
-def is_finished(config: RunConfig, at: Position) -> bool:
-    return at.step >= config.steps if config.steps else at.epoch >= config.need("epochs")
-
-
-def find_start(path: Path, config: RunConfig, data_digest: str, shapes: tuple[Any, Any]) -> Start:
-    """`shapes` are those of the parameters and the optimizer's state."""
-    checkpoints = Checkpoints(path / "checkpoints")
+def find_start(fold: Fold, shapes: tuple[Any, Any]) -> Start:
+    """Find where a model goes on from. `shapes` are those of the parameters and the optimizer's state."""
+    path, config, checkpoints = fold.path, fold.dataset.config, fold.checkpoints
     damage = []
     for step in checkpoints.steps:
         try:
             record = checkpoints.record(step)
             before = RunConfig.from_dict(record["config"])
             _require_same_model(path, before, config)
-            if record["data"] != data_digest:
+            if record["data"] != fold.data_digest:
                 raise ValueError(
                     f"cannot resume {path}: the training data differs from {before.data or 'its own'}"
                 )
@@ -72,7 +78,7 @@ def find_start(path: Path, config: RunConfig, data_digest: str, shapes: tuple[An
         position = Position(**record["position"])
         _require_no_less_than_export(path, config, position)
         notes = (f"{' '.join(damage)} Going on from step {step}.",) if damage else ()
-        return Start(position, before, record["loss"], tuple(record.get("history", ())), notes)
+        return Start(position, before, record["loss"], tuple(record["history"]), notes)
     if damage:
         raise ValueError(
             f"cannot resume {path}: {' '.join(damage)} There is no earlier checkpoint. "
@@ -87,12 +93,12 @@ def find_start(path: Path, config: RunConfig, data_digest: str, shapes: tuple[An
 
 
 def config_in_force(path: Path, config: RunConfig, starts: Sequence[Start]) -> tuple[RunConfig, list[str]]:
-    """What the models will have been trained with, and a note if that is not `config`."""
-    finished = [start for start in starts if is_finished(config, start.position)]
+    """Return what the models will have been trained with, and a note if that is not `config`."""
+    finished = [start for start in starts if start.position.has_finished(config)]
     for start in finished:
         before = start.config
         assert before is not None
-        if not is_finished(before, start.position):
+        if not start.position.has_finished(before):
             length = f"{before.steps} steps" if before.steps else f"{before.epochs} epochs"
             raise ValueError(
                 f"cannot resume {path}: it is already at step {start.position.step} of {length}, "
@@ -115,7 +121,7 @@ def config_in_force(path: Path, config: RunConfig, starts: Sequence[Start]) -> t
 
 
 def is_described(path: Path, folds: Sequence[Path], starts: Sequence[Start]) -> bool:
-    """Whether the exports and the result are already those of these checkpoints."""
+    """Return whether the exports and the result are already those of these checkpoints."""
     if (path / UNFINISHED).exists() or _result_steps(path) != sum(start.position.step for start in starts):
         return False
     try:
@@ -126,7 +132,7 @@ def is_described(path: Path, folds: Sequence[Path], starts: Sequence[Start]) -> 
 
 
 def exported_position(path: Path) -> Position:
-    """How far the export was trained, as far as can be told."""
+    """Return how far the export was trained, as far as can be told."""
     try:
         return read_export(path).position or Position(step=_result_steps(path))
     except ValueError:  # there is none, or none that could be used
@@ -161,7 +167,6 @@ def _require_same_model(path: Path, before: RunConfig, now: RunConfig) -> None:
 
 
 def _changed(before: RunConfig, now: RunConfig, keys: Sequence[str]) -> list[str]:
-    before, now = (config.with_defaults(pairs=False) for config in (before, now))  # 0.1.0 knew no pairs
     return [key for key in keys if getattr(before, key) != getattr(now, key)]
 
 

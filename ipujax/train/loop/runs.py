@@ -14,18 +14,20 @@ from typing import Any, NamedTuple
 import ipujax
 from ipujax.advice_style import rule_out
 from ipujax.train.config import RunConfig
-from ipujax.train.defaults import default_task, with_family
+from ipujax.train.loading import load
 from ipujax.train.loop import directory, resuming
+from ipujax.train.loop.checkpoints import Checkpoints
 from ipujax.train.loop.devices import Devices
 from ipujax.train.loop.logs import finite
+from ipujax.train.loop.migration import Migration
+from ipujax.train.loop.resuming import Fold
 from ipujax.train.loop.signals import deferring_signals
 from ipujax.train.loop.storage import write_json
 from ipujax.train.loop.trainer import Trainer
 from ipujax.train.relevance import refuse_unused_flags, unused_keys, unused_notes
-from ipujax.train.tasks.datasets import Dataset, Splits
-from ipujax.train.tasks.graph import loading as graph_data
+from ipujax.train.tasks.datasets import Dataset
 from ipujax.train.tasks.graph.fanouts import suggesting_fanout
-from ipujax.train.tasks.text import loading as text_data
+from ipujax.train.tasks.registry import task_of
 
 _SUMMED = ("steps", "measured_steps")
 
@@ -40,6 +42,7 @@ class Result(NamedTuple):
     report: "ipujax.Report"
 
     def to_dict(self) -> dict[str, Any]:
+        """Return what `result.json` holds."""
         about = {"directory": str(self.directory), "config": self.config.to_dict(), "notes": self.notes}
         metrics = finite(self.metrics)
         return {"version": directory.FORMAT_VERSION, **metrics, **about, "report": self.report.to_dict()}
@@ -74,22 +77,24 @@ def train(
         )
     if out is not None:
         directory.check_directory(Path(out).expanduser(), resume=resume, overwrite=overwrite)
-        if resume:
-            config = resuming.with_stored_pairs(config, Path(out).expanduser())
-    config = with_family(config)
-    default_task(config)
+    config = _with_absolute_paths(config)
+    task_of(config)  # refuses a task that the model cannot do
     if config.cache_length and "cache_length" in flags:
         raise ValueError("--cache-length does not apply to training, whose rows have --sequence-length")
     refuse_unused_flags(config, flags)
-    dataset = (text_data if config.is_text else graph_data).read(_with_absolute_paths(config))
+    migration = None
+    if out is not None and resume:
+        _require_same_folds(Path(out).expanduser(), config)
+        migration = Migration.of(Path(out).expanduser(), config, flags)
+    datasets = migration.load(config) if migration else load(config)
+    dataset = datasets[0]
     refuse_unused_flags(dataset.config, flags)  # the data may have decided the task
     rule_out(unused_keys(dataset.config))
     dataset.notes.extend(unused_notes(dataset.config))
-    partitions = dataset.partitions()
     with suggesting_fanout(dataset):
-        trainer = _trainer(dataset, partitions[0], devices, progress and devices.is_first)
+        trainer = _trainer(dataset, devices, progress and devices.is_first)
     if not resume:
-        trainer.initial_params  # noqa: B018 (a bad pretrained file must not cost an earlier run)
+        trainer.initial_params(dataset)  # a bad pretrained file must not cost an earlier run
 
     path = directory.new_directory(dataset.config.model) if out is None else Path(out).expanduser()
     advice = f"To go on: ipujax train {shlex.quote(str(path))} --resume"
@@ -100,38 +105,52 @@ def train(
             stack.enter_context(directory.owning(path, resume=resume, overwrite=overwrite))
         devices.any(False)
         try:
-            return _train_in(path, trainer, partitions, resume)
+            return _train_in(path, trainer, datasets, resume, migration)
         except KeyboardInterrupt as error:
             raise KeyboardInterrupt(f"{str(error) or 'Interrupted.'} {advice}") from None
 
 
-def _trainer(dataset: Dataset, splits: Splits, devices: Devices, progress: bool) -> Trainer:
-    first = dataset.epoch(splits["train"], 0)
+def _trainer(dataset: Dataset, devices: Devices, progress: bool) -> Trainer:
+    first = dataset.epoch(0)
     if len(first.order) < first.size:
         dataset.notes.append(
             f"The data fills {len(first.order)} of a batch's {first.size} rows; the rest is padding."
         )
     _say(dataset.notes, progress)
     config = dataset.config
-    return Trainer(dataset, devices, config.steps or config.need("epochs") * len(first), progress)
+    return Trainer(config, devices, config.steps or config.need("epochs") * len(first), progress)
 
 
-def _train_in(path: Path, trainer: Trainer, partitions: Sequence[Splits], resume: bool) -> Result:
-    """The directory is held."""
+def _train_in(
+    path: Path, trainer: Trainer, datasets: Sequence[Dataset], resume: bool, migration: Migration | None
+) -> Result:
+    """Train each fold in a directory that this run already holds."""
     devices, config = trainer.devices, trainer.config
-    folds = [path / f"fold-{fold}" for fold in range(config.folds)] if config.folds else [path]
-    starts = _starts(path, folds, trainer, partitions) if resume else [resuming.Start()] * len(folds)
+    paths = [path / f"fold-{fold}" for fold in range(config.folds)] if config.folds else [path]
+    folds = []
+    for number, (own, dataset) in enumerate(zip(paths, datasets, strict=True)):
+        folder = own / "checkpoints"
+        folds.append(
+            Fold(own, dataset, migration.checkpoints(folder, number) if migration else Checkpoints(folder))
+        )
+    starts = [
+        resuming.find_start(fold, trainer.state_shapes) if resume else resuming.Start() for fold in folds
+    ]
     config, notes = resuming.config_in_force(path, config, starts)
     notes += [note for start in starts for note in start.notes]
     _say(notes, devices.is_first)  # even without progress: this is not what was asked for
     if config != trainer.config:
-        trainer = dataclasses.replace(trainer, dataset=dataclasses.replace(trainer.dataset, config=config))
+        trainer = dataclasses.replace(trainer, config=config)
+        for fold in folds:
+            fold.dataset = dataclasses.replace(fold.dataset, config=config)
     history = dict.fromkeys(line for start in starts for line in start.history_under(config))
 
-    is_finished = all(resuming.is_finished(config, start.position) for start in starts)
+    is_finished = all(start.position.has_finished(config) for start in starts)
+    if migration and devices.is_first and not is_finished:
+        migration.save(path)
     files = None
-    if devices.is_first and not (is_finished and resuming.is_described(path, folds, starts)):
-        files = directory.RunFiles(path, folds, config, trainer.report)
+    if devices.is_first and not (is_finished and resuming.is_described(path, paths, starts)):
+        files = directory.RunFiles(path, paths, config, trainer.report)
     with deferring_signals() as interrupted:
 
         def must_stop() -> bool:
@@ -140,13 +159,13 @@ def _train_in(path: Path, trainer: Trainer, partitions: Sequence[Splits], resume
         if files and not any(start.position.step for start in starts):
             files.describe()
         runs = []
-        for fold, splits, start in zip(folds, partitions, starts):
+        for fold, start in zip(folds, starts):
             if must_stop():
                 raise KeyboardInterrupt
-            runs.append(trainer.fit(fold, splits, start, files, must_stop))
+            runs.append(trainer.fit(fold, start, files, must_stop))
         metrics = _over_folds(runs) if config.folds else runs[0]
         metrics["modeled_samples_per_second"] = float(trainer.report.samples_per_second or 0)
-        result = Result(path, config, metrics, [*trainer.dataset.notes, *notes, *history], trainer.report)
+        result = Result(path, config, metrics, [*datasets[0].notes, *notes, *history], trainer.report)
         if files:
             write_json(path / "result.json", result.to_dict())
         if must_stop():  # the caller may have more runs to start
@@ -154,17 +173,10 @@ def _train_in(path: Path, trainer: Trainer, partitions: Sequence[Splits], resume
     return result
 
 
-def _starts(
-    path: Path, folds: Sequence[Path], trainer: Trainer, partitions: Sequence[Splits]
-) -> list[resuming.Start]:
-    config = trainer.config
+def _require_same_folds(path: Path, config: RunConfig) -> None:
     # A kill may have come before the first configuration was written.
     if (path / "config.yaml").exists() and (before := RunConfig.load(path).folds) != config.folds:
         raise ValueError(f"cannot resume {path}: folds was {before} and is now {config.folds}")
-    return [
-        resuming.find_start(fold, config, trainer.data_digest(splits), trainer.state_shapes)
-        for fold, splits in zip(folds, partitions)
-    ]
 
 
 def _say(notes: Sequence[str], aloud: bool) -> None:
@@ -173,7 +185,7 @@ def _say(notes: Sequence[str], aloud: bool) -> None:
 
 
 def _with_absolute_paths(config: RunConfig) -> RunConfig:
-    """So that the run resumes from any working directory."""
+    """Make the paths absolute, so that the run resumes from any working directory."""
     named = {
         key: Path(value).expanduser()
         for key in ("data", "pretrained", "system")

@@ -8,86 +8,97 @@ run is all the random state there is.
 import abc
 import dataclasses
 import hashlib
+import math
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from ipujax.models import family_of
+from ipujax.reading import PathLike
 from ipujax.train.config import RunConfig
-from ipujax.train.tasks.objectives import labels_and_weights
+from ipujax.train.tasks.holdout import Splits
 
-Splits = dict[str, np.ndarray]
-_SPLITTING, _EVALUATION, _TRAINING = range(3)  # independent random streams
+#: What a run keeps of its data for `predict`, such as classes, features and scales. The export stores it.
+Names = dict[str, Any]
+Outputs = dict[str, np.ndarray]  #: those of `Objective.infer`, for all rows
+
+_EVALUATION, _TRAINING = 1, 2  # random streams, apart from that of `holdout`
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Source:
+    """The items that the files hold, before any is held out or anything is learned from them."""
+
+    config: RunConfig  #: with its task, and with what the files decide
+    items: Any  #: in a form that only their task knows
+    splits: Splits  #: those that the files give
+    strata: np.ndarray | None = None  #: each item's class, to balance the holdout
+    names: Names = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)  #: whatever was held out or ignored
+
+
+class Fitted(NamedTuple):
+    """All that a run learns from its training items, besides the weights."""
+
+    names: Names
+    tokenizer: Any = None  #: a `Tokenizer`, for text
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Dataset(abc.ABC):
+    """The encoded items of one model, which a task makes from a `Source`."""
+
     config: RunConfig  #: resolved, with the sizes that the data decides
-    splits: Splits  #: the items of each split that the files give
-    names: dict[str, Any] = dataclasses.field(default_factory=dict)  #: classes and features, for `predict`
-    notes: list[str] = dataclasses.field(default_factory=list)  #: whatever was cut, held out or ignored
-    strata: np.ndarray | None = None  #: each item's class, to balance folds
+    splits: Splits
+    names: Names = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)  #: whatever was cut
 
     @abc.abstractmethod
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
-        """The rows that hold these items: a pytree of arrays with one leading axis, or `LazyRows`."""
+        """Return the rows that hold these items: a pytree of arrays with one leading axis, or `LazyRows`."""
 
-    @abc.abstractmethod
-    def export(self, folder: Path, module: Any, params: Any) -> None:
-        """Write the model as safetensors."""
+    def export(self, folder: Path, params: Any) -> None:
+        """Write the trained model into a folder."""
+        classes = self.names.get("classes", ())
+        family_of(self.config).export(folder, self.config, params, classes, self.token_ids())
 
-    def with_pretrained(self, params: Any) -> Any:
-        """`params`, or their shapes, with the values of `config.pretrained` put in."""
-        raise NotImplementedError
+    def token_ids(self) -> dict[str, int]:
+        """Return the special tokens, by role, of a vocabulary that the run built."""
+        return {}
 
-    def metrics(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> dict[str, float]:
-        labels, weights = labels_and_weights(rows)
-        scores = {"loss": outputs["loss"]}
-        if "label" in outputs:
-            scores["accuracy"] = outputs["label"] == labels
-        return {name: float(score[weights > 0].mean(dtype=np.float64)) for name, score in scores.items()}
+    def with_weights(self, source: PathLike, params: Any) -> Any:
+        """Return `params`, which may be shapes, with the values of a checkpoint or an export put in."""
+        return family_of(self.config).load_params(source, params, self.names.get("classes", ()))
+
+    def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
+        """Score the outputs for the rows of these items."""
+        return label_metrics(rows["labels"], rows["weights"], outputs)
 
     def fixed_rows(self, items: np.ndarray) -> Any:
-        """The same rows at every evaluation."""
+        """Return rows that are the same at every evaluation."""
         return self.evaluation_rows(items, np.random.default_rng([self.config.seed, _EVALUATION]))
 
     def evaluation_rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
+        """Return the rows to score. They are those of training, unless a task draws them otherwise."""
         return self.rows(items, rng)
 
-    def epoch(self, items: np.ndarray, index: int) -> "Batches":
+    def epoch(self, index: int) -> "Batches":
+        """Return the shuffled batches of one pass over the training items."""
         rng = np.random.default_rng([self.config.seed, _TRAINING, index])
-        rows = self.rows(rng.permutation(items), rng)
+        rows = self.rows(rng.permutation(self.splits["train"]), rng)
         return Batches(rows, self.config.need("batch_size"), rng.permutation(row_groups(rows)).ravel())
-
-    def partitions(self) -> list[Splits]:
-        """The splits of each training run: one, or one for each fold."""
-        config, pool = self.config, self.splits["train"]
-        order = splitting_rng(config).permutation(pool)
-        if self.strata is not None:
-            order = order[np.argsort(self.strata[order], kind="stable")]
-        if config.folds:
-            if config.folds > len(pool):
-                raise ValueError(f"folds is {config.folds}, but there are only {len(pool)} training items")
-            if len(self.splits) > 1:
-                self.notes.append("Cross-validation uses the training split alone.")
-            tests = [order[fold :: config.folds] for fold in range(config.folds)]
-        elif len(self.splits) == 1 and (held := int(config.holdout * len(pool))):
-            self.notes.append(f"The data has no test split, so {held:,} of {len(pool):,} items are held out.")
-            tests = [order[(2 * np.arange(held) + 1) * len(pool) // (2 * held)]]
-        else:
-            return [self.splits]
-        return [{"train": np.setdiff1d(pool, test), "test": np.sort(test)} for test in tests]
 
 
 class Answerable(Dataset):
     """Data whose items can be told apart in the rows, as prediction needs."""
 
     @abc.abstractmethod
-    def answers(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-        """What the model says of each item, from the outputs of `Task.infer` on its rows."""
+    def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
+        """Return what the model says of each item, from the outputs for their rows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +111,7 @@ class LazyRows:
     group: int = 1  #: so many rows in turn are the folds of one packed row, and must stay together
 
     def padded(self, chosen: np.ndarray, size: int) -> Any:
+        """Make the chosen rows, followed by rows of zeros up to `size`."""
         batch = self.make(self.items[np.r_[chosen, np.arange(size - len(chosen)) % self.group]])
         for leaf in jax.tree.leaves(batch):
             leaf[len(chosen) :] = 0
@@ -115,10 +127,10 @@ class Batches:
     order: np.ndarray
 
     def __len__(self) -> int:
-        return -(-len(self.order) // self.size)
+        return math.ceil(len(self.order) / self.size)
 
     def share(self, index: int, process: int = 0, processes: int = 1) -> Any:
-        """One process's rows of a batch."""
+        """Return one process's rows of a batch."""
         size = self.size // processes
         chosen = self.order[index * self.size + process * size :][:size]
         if isinstance(self.rows, LazyRows):
@@ -135,7 +147,7 @@ class Batches:
         return map(self.share, range(len(self)))
 
     def digest(self) -> str:
-        """Changes if the data does."""
+        """Return a hash that changes if the data does."""
         digest = hashlib.sha256()
         is_lazy = isinstance(self.rows, LazyRows)
         for leaf in jax.tree.leaves((self.rows.items, self.rows.sources) if is_lazy else self.rows):
@@ -143,11 +155,16 @@ class Batches:
         return digest.hexdigest()
 
 
-def splitting_rng(config: RunConfig) -> np.random.Generator:
-    return np.random.default_rng([config.seed, _SPLITTING])
+def label_metrics(labels: np.ndarray, weights: np.ndarray, outputs: Outputs) -> dict[str, float]:
+    """Return the mean loss of the labels that have a weight, and the accuracy if they are classes."""
+    scores = {"loss": outputs["loss"]}
+    if "label" in outputs:
+        scores["accuracy"] = outputs["label"] == labels
+    return {name: float(score[weights > 0].mean(dtype=np.float64)) for name, score in scores.items()}
 
 
 def row_count(rows: Any) -> int:
+    """Return the number of rows, whether they are arrays or lazy."""
     return len(rows.items if isinstance(rows, LazyRows) else jax.tree.leaves(rows)[0])
 
 
@@ -157,7 +174,7 @@ def row_groups(rows: Any) -> np.ndarray:
 
 
 def one_ahead(batches: Iterator[Any]) -> Generator[Any, None, None]:
-    """The same batches. Each is made on another thread while the one before is in use."""
+    """Yield the batches, making each on another thread while the one before is in use."""
     with ThreadPoolExecutor(1, "ipujax-batches") as pool:
         coming = pool.submit(next, batches, None)
         while (batch := coming.result()) is not None:
@@ -165,13 +182,8 @@ def one_ahead(batches: Iterator[Any]) -> Generator[Any, None, None]:
             yield batch
 
 
-def number_splits(sizes: dict[str, int]) -> Splits:
-    """Item numbers for splits that are laid end to end."""
-    return dict(zip(sizes, np.split(np.arange(sum(sizes.values())), np.cumsum(list(sizes.values()))[:-1])))
-
-
 def with_facts(config: RunConfig, **facts: Any) -> RunConfig:
-    """With what the data decides. A configuration that says otherwise is refused."""
+    """Fill in what the data decides, and refuse a configuration that says otherwise."""
     for key, value in facts.items():
         if getattr(config, key) not in (None, value):
             raise ValueError(f"{key} is {getattr(config, key)}, but the data has {value}")

@@ -16,10 +16,10 @@ from ipujax.report.advice import room_remedies, worded
 from ipujax.report.errors import shortfall, what_would_help
 from ipujax.report.units import duration
 from ipujax.train import RunConfig, decoding
-from ipujax.train.defaults import resolve
 from ipujax.train.estimates import call_function, names_function
+from ipujax.train.objective import Objective
 from ipujax.train.resizing import resized
-from ipujax.train.tasks.objectives import Task
+from ipujax.train.tasks.registry import resolve, task_of
 from ipujax.train.workloads import placement_options
 from ipujax.transforms.checks import require_callable
 from ipujax.transforms.micro_batches import types_of
@@ -112,11 +112,11 @@ def _function_service(target: str, options: dict[str, Any]) -> Service:
 
 def _config_service(config: RunConfig, options: dict[str, Any]) -> Service:
     options = _unsearched(placement_options(config)) | options
-    if (resolved := resolve(config)).is_decoder:
+    if task_of(resolved := resolve(config)).generates:
         step = decoding(config)
         return Service(step.fn, step.params, step.state, step.batch, options, config)
-    task = Task(resolved)
-    return Service(task.infer, task.param_shapes(), None, task.batch_shapes, options, config)
+    objective = Objective(resolved)
+    return Service(objective.infer, objective.param_shapes(), None, objective.batch_shapes, options, config)
 
 
 def _unsearched(options: Mapping[str, Any]) -> dict[str, Any]:

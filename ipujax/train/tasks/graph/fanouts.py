@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import ipujax
 from ipujax.data.graphs.dataset import PackTooLarge
-from ipujax.train.config import RunConfig, hop_slots
-from ipujax.train.defaults import resolve
+from ipujax.train.config import RunConfig, nodes_by_hop
 from ipujax.train.tasks.datasets import Dataset
 from ipujax.train.tasks.graph.names import needs_table
-from ipujax.train.tasks.graph.sets import PackedGraphs
-from ipujax.train.workloads import placement_options, workload
+from ipujax.train.tasks.graph.packed import PackedGraphs
+from ipujax.train.tasks.registry import resolve, task_of
+from ipujax.train.workloads import system_of, workload
 
 _NEIGHBOURS = (15, 10, 5, 3, 2, 1)
 _MOST_TREE_NODES = 2**12
@@ -39,7 +39,7 @@ def suggesting_fanout(dataset: Dataset, *, is_trained: bool = False) -> Iterator
 def fanout_remedy(config: RunConfig) -> ipujax.Remedy | None:
     """Return a way to sample that was planned and found to fit. `config` has the data's sizes."""
     whole = resolve(config)
-    if whole.task != "node" or whole.fanout:
+    if "fanout" not in task_of(whole).keys or whole.fanout:
         return None
     for sampled in _candidates(config, whole.need("layers")):
         if workload(sampled).report().fits:
@@ -52,12 +52,14 @@ def fanout_remedy(config: RunConfig) -> ipujax.Remedy | None:
 
 def _candidates(config: RunConfig, layers: int) -> Iterator[RunConfig]:
     """Yield ever fewer neighbours and rows. Neither makes a table smaller, so shards are tried too."""
-    most_shards = placement_options(config)["system"].ipus // config.replicas
+    most_shards = system_of(config).ipus // config.replicas
     for first in range(len(_NEIGHBOURS)):
         fanout = tuple(_NEIGHBOURS[min(first + hop, len(_NEIGHBOURS) - 1)] for hop in range(layers))
-        if sum(hop_slots(fanout)) > _MOST_TREE_NODES:
+        if sum(nodes_by_hop(fanout)) > _MOST_TREE_NODES:
             continue
-        usual = resolve(config.replace(fanout=fanout, batch_size=None, micro_batch_size=None))
+        usual = resolve(
+            config.replace(fanout=fanout, batch_size=None, micro_batch_size=None, batch_on_chip=None)
+        )
         pieces = usual.need("micro_batches") * usual.replicas
         rows = usual.need("batch_size") // pieces
         for fewer in dict.fromkeys(max(rows >> halvings, 1) for halvings in (0, 3, 6)):

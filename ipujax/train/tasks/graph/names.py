@@ -26,29 +26,19 @@ from scipy import sparse
 from ipujax.data import Graphs
 from ipujax.data.graphs.options import listed
 from ipujax.data.graphs.parts import NO_FEATURES
-from ipujax.train.config import RunConfig
+from ipujax.train.tasks.datasets import Names
 
-Names = dict[str, Any]
 _FEATURES = ("node_features", "edge_features")
 
 
-def fit_names(config: RunConfig, graphs: Graphs, items: np.ndarray) -> Names:
-    """Return the names of a new run. Its scales come from the training `items` alone."""
-    names: Names = {key: getattr(graphs, key) for key in _FEATURES}
-    if graphs.task != "link":
-        names["classes"] = graphs.classes
-    if graphs.task == "regression":
-        names |= _target_scales(graphs, items)
-    if graphs.task == "node":
-        names["feature_scale"] = graphs.feature_scale(items)
-    if config.is_sampled and needs_table(graphs):
-        names["node_ids"] = graphs.ids
-    return concealed(names)
+def fit_names(graphs: Graphs, *, has_table: bool = False) -> Names:
+    """Return the names of a new run's columns and classes. A task adds its scales to them."""
+    names: Names = {key: getattr(graphs, key) for key in (*_FEATURES, "classes")}
+    return concealed(names | {"node_ids": graphs.ids} if has_table else names)
 
 
 def apply_names(graphs: Graphs, names: Names) -> Graphs:
     """Give graphs the columns, scales and classes of a run. With a table, `nodes` holds each node's row."""
-    names = concealed(names)
     graphs = graphs.with_features(*(_revealed(names, key, getattr(graphs, key)) for key in _FEATURES))
     if "node_ids" in names:
         nodes = _table_rows(graphs, names)
@@ -57,7 +47,7 @@ def apply_names(graphs: Graphs, names: Names) -> Graphs:
     else:
         nodes = graphs.normalized(names.get("feature_scale", 1)).nodes
     classes = tuple(names.get("classes", ()))
-    labels = _targets(graphs, names) if graphs.task == "regression" else _labels(graphs, classes)
+    labels = _targets(graphs, names) if "mean" in names else _labels(graphs, classes)
     return dataclasses.replace(graphs, nodes=nodes, labels=labels, classes=classes)
 
 
@@ -83,7 +73,7 @@ class TableIds:
     """The ids of the nodes that have a row in a run's learned table."""
 
     def __init__(self, names: Names) -> None:
-        self._names = concealed(names)
+        self._names = names
 
     def __contains__(self, name: object) -> bool:
         return _digest(str(name), self._names["salt"]) in self._names.get("node_ids", ())
@@ -129,15 +119,6 @@ def _over_row_sums(counts: Any) -> Any:
         return counts / totals[:, None]
     values = counts.data / np.repeat(totals, np.diff(counts.indptr))
     return sparse.csr_array((values, counts.indices, counts.indptr), shape=counts.shape)
-
-
-def _target_scales(graphs: Graphs, items: np.ndarray) -> Names:
-    """Return the mean and the scale of each target, over the items that have it."""
-    targets = graphs.labels[items].astype(np.float64)
-    if absent := [name for name, gaps in zip(graphs.classes, np.isnan(targets).T) if gaps.all()]:
-        raise ValueError(f"no training graph has a value for the target {listed(absent)}; remove it")
-    deviation = np.nanstd(targets, 0)
-    return {"mean": np.nanmean(targets, 0).tolist(), "scale": np.where(deviation > 0, deviation, 1).tolist()}
 
 
 def _targets(graphs: Graphs, names: Names) -> np.ndarray:

@@ -1,16 +1,28 @@
-"""The node task on sampled neighbourhoods. A row is one node's tree, drawn when its batch is wanted."""
+"""What the tasks share whose row is a few sampled trees, drawn when their batch is wanted."""
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from ipujax.data import Adjacency, Graphs, Neighbourhoods
-from ipujax.data.graphs.neighbourhoods import mixed
-from ipujax.train.tasks.datasets import LazyRows
-from ipujax.train.tasks.graph.sets import GraphData
+from ipujax.data import Graphs, Neighbourhoods
+from ipujax.data.files import MAX_ARRAY_BYTES
+from ipujax.train.config import RunConfig, nodes_by_hop
+from ipujax.train.tasks.datasets import Fitted, LazyRows, Names, Source, with_facts
+from ipujax.train.tasks.graph.base import GraphData, GraphTask
+from ipujax.train.tasks.graph.names import (
+    fit_names,
+    needs_table,
+)
+from ipujax.train.tasks.task import batch_arrays
+
+TABLE_KEYS = ("table_nodes", "table_width")
+_LEAST_STEPS = 300  # so that a few labels get more epochs
+_MOST_ROWS = 512
+_USUAL_BATCH_BYTES = 2**26  # a default batch halves until its features take no more
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -24,40 +36,70 @@ class Sampled(GraphData):
         return LazyRows(items, functools.partial(make, rng.integers(2**63)), (*features, *sources))
 
 
-@dataclasses.dataclass(kw_only=True, eq=False)
-class SampledNodes(Sampled):
-    """A data set whose items are nodes, each of which is the root of one tree."""
+class SampledTask(GraphTask):
+    """A task on sampled neighbourhoods."""
 
-    adjacency: Adjacency
+    keys = (*GraphTask.keys, "fanout", *TABLE_KEYS)
 
-    def rows(self, items: np.ndarray, rng: np.random.Generator) -> LazyRows:
-        edges = self.adjacency.starts, self.adjacency.senders
-        return self.lazy_rows(items, rng, self._sample, *edges, self.graphs.labels[items])
+    def roots(self, config: RunConfig) -> int:
+        """Return the number of trees in a row."""
+        return 1
 
-    def _sample(self, seed: int, items: np.ndarray) -> Neighbourhoods:
-        fanout = self.config.need("fanout")
-        trees = self.adjacency.sample(self.graphs.nodes, items[:, None], fanout, mixed(seed, items))
-        return trees._replace(labels=self.graphs.labels[items], label_mask=np.ones(len(items), bool))
+    def unused_keys(self, config: RunConfig) -> dict[str, str]:
+        return dict.fromkeys(TABLE_KEYS, "nodes that have features") if config.node_features else {}
 
-    def metrics(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> dict[str, float]:
-        return {
-            "loss": float(outputs["loss"].mean(dtype=np.float64)),
-            "accuracy": float((outputs["label"] == self.graphs.labels[items]).mean()),
-        }
+    def resolve(self, config: RunConfig) -> RunConfig:
+        hops = len(config.need("fanout"))
+        if config.layers not in (None, hops):
+            raise ValueError(f"layers is {config.layers}, so fanout needs as many numbers, and it has {hops}")
+        if config.has_table:  # L2 would wipe out the rows that a batch leaves alone
+            config = config.with_defaults(table_width=32, optimizer="adamw", learning_rate=0.01)
+        elif config.data is None:  # an estimate from the fan-out alone
+            config = config.with_defaults(node_features=64)
+        return super().resolve(config.with_defaults(layers=hops, decay="linear"))
 
-    def answers(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-        classes = self.names["classes"]
-        found = zip(items.tolist(), outputs["label"].tolist(), outputs["probability"].tolist())
-        return [
-            {"id": self.id_of(item), "label": classes[label], "probability": probability}
-            for item, label, probability in found
-        ]
+    def usual_batch_size(self, config: RunConfig) -> int:
+        rows = max(_USUAL_BATCH_BYTES // self._row_bytes(config), 1)
+        return min(2 ** (rows.bit_length() - 1), _MOST_ROWS)
 
+    def batch_shapes(self, config: RunConfig, rows: int) -> Any:
+        ints, floats, flags = batch_arrays(rows)
+        counts = nodes_by_hop(config.need("fanout"), self.roots(config))
+        nodes = (ints(n) if config.has_table else floats(n, config.need("node_features")) for n in counts)
+        return Neighbourhoods(tuple(nodes), tuple(map(ints, counts)), labels=ints(), label_mask=flags())
 
-def sampled_nodes(graphs: Graphs, **fields: Any) -> SampledNodes:
-    """Return the data set of the nodes of `graphs`, with these other `fields`."""
-    adjacency = Adjacency.of(graphs.senders, graphs.receivers, len(graphs.node_graph))
-    return SampledNodes(graphs=without_edges(graphs), adjacency=adjacency, **fields)
+    def fit(self, source: Source, items: np.ndarray) -> Fitted:
+        return Fitted(fit_names(source.items, has_table=needs_table(source.items)))
+
+    def shaped(self, source: Source, graphs: Graphs, names: Names) -> RunConfig:
+        """Resolve the configuration for sampling from these graphs, with enough epochs for the items."""
+        config = source.config
+        if not needs_table(graphs):
+            config = with_facts(config, node_features=graphs.nodes.shape[1])
+        elif config.node_features not in (None, 1):
+            raise ValueError(
+                f"node_features is {config.node_features}, but the data has none; set table_width"
+            )
+        else:
+            rows = len(names["node_ids"]) or len(graphs.node_graph)
+            config = with_facts(config.replace(node_features=None), table_nodes=rows)
+        if not config.steps:
+            batches = math.ceil(len(source.splits["train"]) / self.resolve(config).need("batch_size"))
+            config = config.with_defaults(epochs=max(math.ceil(_LEAST_STEPS / batches), self.epochs))
+        return self.within_host(self.resolve(config))
+
+    def within_host(self, config: RunConfig) -> RunConfig:
+        """Return the configuration, unless one batch would be too large for the host."""
+        if (batch_bytes := config.need("batch_size") * self._row_bytes(config)) > MAX_ARRAY_BYTES:
+            raise ValueError(
+                f"the features of a sampled batch would take {batch_bytes:,} bytes, and the limit is "
+                f"{MAX_ARRAY_BYTES:,}. Lower batch_size or fanout"
+            )
+        return config
+
+    def _row_bytes(self, config: RunConfig) -> int:
+        width = config.table_width if config.has_table else config.node_features
+        return 4 * sum(nodes_by_hop(config.need("fanout"), self.roots(config))) * (width or 1)
 
 
 def without_edges(graphs: Graphs) -> Graphs:

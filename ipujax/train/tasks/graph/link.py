@@ -1,4 +1,4 @@
-"""The link task. A row is the trees of a link's two ends, and of the negatives for the first.
+"""Link prediction. A row is the trees of a link's two ends, and of the negatives for the first.
 
 Messages cross training links only, and never the row's own: a model that saw it would learn to look for it.
 With times they cross only links that are earlier than the row's.
@@ -6,18 +6,30 @@ With times they cross only links that are earlier than the row's.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
+import jax
 import numpy as np
+import optax
 from scipy.special import expit
 
+from ipujax import data
 from ipujax.data import Adjacency, Graphs, Neighbourhoods
+from ipujax.data.graphs.formats.pairs import read_links
 from ipujax.data.graphs.links import Links, area_under_curve
 from ipujax.data.graphs.neighbourhoods import below, mixed
 from ipujax.data.graphs.sides import Sides
+from ipujax.reading import decoding
 from ipujax.train.config import RunConfig
-from ipujax.train.tasks.datasets import LazyRows, Splits, splitting_rng
-from ipujax.train.tasks.graph.sampled import Sampled, without_edges
+from ipujax.train.tasks.datasets import Answerable, Dataset, Fitted, LazyRows, Names, Outputs, Source
+from ipujax.train.tasks.graph.names import (
+    apply_names,
+)
+from ipujax.train.tasks.graph.sampled import Sampled, SampledTask, without_edges
+from ipujax.train.tasks.holdout import Splits, splitting_rng, without_trained_groups
+from ipujax.train.tasks.registry import register
+from ipujax.train.tasks.task import NewInput, batch_arrays
 
 _TREES, _NEGATIVES, _ENDS = range(3)  # independent random streams of a row
 _TYPE_FEATURES = ("type=", "node_type=", "kind=")
@@ -46,9 +58,6 @@ class SampledLinks(Sampled):
     def evaluation_rows(self, items: np.ndarray, rng: np.random.Generator) -> LazyRows:
         return self._rows(items, rng, self.known)
 
-    def partitions(self) -> list[Splits]:
-        return [self.splits]
-
     def _rows(self, items: np.ndarray, rng: np.random.Generator, known: Known | None) -> LazyRows:
         sources = self.links.sources, self.links.targets, self.links.times, self.messages.starts
         return self.lazy_rows(items, rng, functools.partial(self._sample, known), *sources)
@@ -75,7 +84,7 @@ class SampledLinks(Sampled):
         labels[:, 0] = 1
         return trees._replace(labels=labels, label_mask=label_mask)
 
-    def metrics(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> dict[str, float]:
+    def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
         logits, is_scored = outputs["values"], outputs["is_scored"]
         return {
             "loss": float(outputs["loss"][is_scored].mean(dtype=np.float64)),
@@ -83,7 +92,7 @@ class SampledLinks(Sampled):
             "auc": area_under_curve(logits[is_scored[:, 1:].any(1), 0], logits[:, 1:][is_scored[:, 1:]]),
         }
 
-    def answers(self, items: np.ndarray, rows: Any, outputs: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+    def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
         links = self.links[items]
         probabilities = expit(outputs["values"][:, 0].astype(np.float64))
         return [
@@ -94,7 +103,103 @@ class SampledLinks(Sampled):
         ]
 
 
-def split_links(config: RunConfig, graphs: Graphs, notes: list[str]) -> tuple[Links, Splits]:
+@dataclasses.dataclass(kw_only=True, eq=False)
+class LinkSource(Source):
+    """One graph, with the distinct `links` that the splits count."""
+
+    links: Links
+
+
+@register
+class LinkPrediction(SampledTask):
+    """The task `link`."""
+
+    name = "link"
+    keys = (*SampledTask.keys, "negatives", "time_column")
+    defaults: ClassVar[dict[str, Any]] = dict(
+        optimizer="adamw", learning_rate=0.003, decay="linear", warmup=0.0, weight_decay=0.0
+    )
+    answers_are_numbers = True
+
+    def resolve(self, config: RunConfig) -> RunConfig:
+        if config.folds:
+            raise ValueError("folds does not apply to task link: holdout sets the share of edges to test on")
+        fanout = (10, *[5] * ((config.layers or 2) - 1))
+        return super().resolve(config.with_defaults(fanout=fanout, negatives=1))
+
+    def roots(self, config: RunConfig) -> int:
+        return 2 + config.need("negatives")
+
+    def batch_shapes(self, config: RunConfig, rows: int) -> Any:
+        ints, _, flags = batch_arrays(rows)
+        pairs = self.roots(config) - 1
+        return super().batch_shapes(config, rows)._replace(labels=ints(pairs), label_mask=flags(pairs))
+
+    def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        return optax.sigmoid_binary_cross_entropy(logits, labels)
+
+    def outputs(self, logits: jax.Array, batch: Any) -> dict[str, jax.Array]:
+        return {"values": logits, "is_scored": batch.label_mask}
+
+    def generated(self) -> Graphs:
+        return dataclasses.replace(data.community_graph().unlabelled(), task="link")
+
+    def reader_options(self, config: RunConfig, *, labelled: bool) -> dict[str, Any]:
+        return {"time_column": config.time_column}
+
+    def source(self, config: RunConfig, graphs: Graphs, notes: list[str]) -> Source:
+        links, splits = _split_links(config, graphs, notes)
+        return LinkSource(config=config, items=graphs, links=links, splits=splits, notes=notes)
+
+    def partitions(self, source: Any) -> list[Splits]:
+        """Score no pair that training has at an earlier time, since a model need only remember it."""
+        if source.links.times is None:
+            return [source.splits]
+        links = source.links if source.config.directed else source.links.ascending()
+        pairs = links.sources.astype(np.int64) << 32 | links.targets
+        return [without_trained_groups(source.splits, pairs, source.notes)]
+
+    def prepare(self, source: Any, splits: Splits, fitted: Fitted) -> Dataset:
+        graphs, links = apply_names(source.items, fitted.names), source.links
+        config = self.shaped(source, graphs, fitted.names)
+        nodes, directed, types = len(graphs.node_graph), config.directed, _node_types(graphs)
+        train = links[splits["train"]]
+        messages = train.adjacency(nodes, directed)
+        trained = messages if links.times is None else train.adjacency(nodes, directed, timed=False)
+        return SampledLinks(
+            config=config,
+            splits=splits,
+            names=fitted.names,
+            graphs=without_edges(graphs),
+            links=links if directed else links.ascending(),
+            messages=messages,
+            trained=Known(trained, Sides.find(train, types, directed)),
+            known=Known(links.adjacency(nodes, directed, timed=False), Sides.find(links, types, directed)),
+        )
+
+    def read_new(self, config: RunConfig, names: Names, source: NewInput) -> Answerable:
+        return self.read_links(config, names, source, None)
+
+    def read_links(self, config: RunConfig, names: Names, source: NewInput, links: Path | None) -> Answerable:
+        """Score the pairs in `links`, or else the graph's own edges. Messages cross all the other edges."""
+        config = self.within_host(self.resolve(config))
+        graphs, notes = self.new_graphs(config, names, source)
+        with decoding(config.encoding):
+            asked = read_links(links, graphs, config.time_column) if links else _listed(graphs)
+        return SampledLinks(
+            config=config,
+            splits={"new": np.arange(len(asked))},
+            names=names,
+            notes=notes,
+            graphs=without_edges(graphs),
+            links=asked,
+            messages=_listed(graphs)
+            .distinct(config.directed)
+            .adjacency(len(graphs.node_graph), config.directed),
+        )
+
+
+def _split_links(config: RunConfig, graphs: Graphs, notes: list[str]) -> tuple[Links, Splits]:
     """Return the graph's distinct links and their splits, and add to `notes` what was left or held out."""
     if len(graphs) > 1:
         raise ValueError(f"task link takes one graph, and the data has {len(graphs):,}")
@@ -123,43 +228,12 @@ def split_links(config: RunConfig, graphs: Graphs, notes: list[str]) -> tuple[Li
     return links, splits
 
 
-def training_links(
-    graphs: Graphs, links: Links, *, config: RunConfig, splits: Splits, **fields: Any
-) -> SampledLinks:
-    """Return the data set of distinct `links`, which run in the direction that the files list them."""
-    nodes, directed, types = len(graphs.node_graph), config.directed, _node_types(graphs)
-    train = links[splits["train"]]
-    messages = train.adjacency(nodes, directed)
-    trained = messages if links.times is None else train.adjacency(nodes, directed, timed=False)
-    return SampledLinks(
-        config=config,
-        splits=splits,
-        graphs=without_edges(graphs),
-        links=links if directed else links.ascending(),
-        messages=messages,
-        trained=Known(trained, Sides.find(train, types, directed)),
-        known=Known(links.adjacency(nodes, directed, timed=False), Sides.find(links, types, directed)),
-        **fields,
-    )
-
-
 def _node_types(graphs: Graphs) -> np.ndarray:
     """Number the nodes by the first column of their table that gives a type. Without one, all are 0."""
     for prefix in _TYPE_FEATURES:
         if columns := [i for i, name in enumerate(graphs.node_features) if name.startswith(prefix)]:
             return (graphs.nodes[:, columns] @ np.arange(len(columns))).astype(np.int32)
     return np.zeros(len(graphs.node_graph), np.int32)
-
-
-def new_links(graphs: Graphs, asked: Links | None, *, config: RunConfig, **fields: Any) -> SampledLinks:
-    """Return the pairs that are `asked` about, or else the graph's edges. Messages cross all the others."""
-    listed = _listed(graphs)
-    links = listed if asked is None else asked
-    messages = listed.distinct(config.directed).adjacency(len(graphs.node_graph), config.directed)
-    splits = {"new": np.arange(len(links))}
-    return SampledLinks(
-        config=config, splits=splits, graphs=without_edges(graphs), links=links, messages=messages, **fields
-    )
 
 
 def _listed(graphs: Graphs) -> Links:

@@ -1,0 +1,60 @@
+"""A model with its task's loss and batch shapes, from a resolved configuration alone. No data is read here.
+
+The loss is a weighted mean and `weight` is its denominator, so an update does not depend on how its batch is
+cut into micro-batches.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ipujax.models import family_of
+from ipujax.train.config import RunConfig
+from ipujax.train.tasks.registry import task_of
+
+
+class Objective:
+    """The functions of the parameters and a batch that training and inference put on the IPUs."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self.config = config
+        self.task = task_of(config)
+        self.module = family_of(config).build(config)
+
+    def batch_shapes(self, rows: int) -> Any:
+        """Return the shapes of a batch of so many rows."""
+        return self.task.batch_shapes(self.config, rows)
+
+    def init(self, key: jax.Array) -> Any:
+        """Draw random parameters. That is done in float32, so that every precision starts from the same."""
+        row = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.batch_shapes(1))
+        params = self.module.init(key, row)["params"]
+        return optax.tree.cast(params, jnp.float16 if self.config.precision.startswith("float16") else None)
+
+    def param_shapes(self) -> Any:
+        """Return the shapes of the parameters, without allocating them."""
+        return jax.eval_shape(lambda: self.init(jax.random.key(0)))
+
+    def weight(self, batch: Any) -> jax.Array:
+        """Return the total weight of a batch's labels."""
+        return self.task.targets(batch)[1].sum(dtype=jnp.float32)
+
+    def loss(self, params: Any, batch: Any, key: jax.Array | None = None) -> jax.Array:
+        """Return the weighted mean loss, with dropout if there is a `key`."""
+        labels, weights = self.task.targets(batch)
+        losses = self.task.losses(self._logits(params, batch, key), labels)
+        return (losses * weights).sum() / jnp.maximum(self.weight(batch), 1)
+
+    def infer(self, params: Any, batch: Any) -> dict[str, jax.Array]:
+        """Return each label's `loss`, and the task's other outputs."""
+        logits = self._logits(params, batch, None)
+        loss = self.task.losses(logits, self.task.targets(batch)[0])
+        return {"loss": loss} | self.task.outputs(logits, batch)
+
+    def _logits(self, params: Any, batch: Any, key: jax.Array | None) -> jax.Array:
+        rngs = None if key is None else {"dropout": key}
+        model = functools.partial(self.module.apply, {"params": params}, train=key is not None, rngs=rngs)
+        return self.task.logits(self.config, model, batch).astype(jnp.float32)

@@ -1,0 +1,21 @@
+"""Classification of whole graphs."""
+
+from typing import Any, ClassVar
+
+from ipujax.data import Graphs
+from ipujax.train.tasks.graph.packed import PackedTask
+from ipujax.train.tasks.registry import register
+
+
+@register
+class GraphClassification(PackedTask):
+    """The task `graph`."""
+
+    name = "graph"
+    defaults: ClassVar[dict[str, Any]] = dict(
+        optimizer="adamw", learning_rate=0.01, decay="linear", warmup=0.0, weight_decay=0.0
+    )
+    epochs = 100
+
+    def generated(self) -> Graphs:
+        raise ValueError("task graph needs data: the built-in graphs are for the other tasks")
