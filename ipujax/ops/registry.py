@@ -41,7 +41,8 @@ class Operation:
     # What it does with weights.
     is_product: bool = False  # a matrix product or a convolution
     weight_operands: Container[int] = ()  # a parameter that arrives as one of these makes it a layer
-    selects: bool = False  # its result is some of its first operand's elements, each at most once or by index
+    selects: bool = False  # its one result is some of its first operand's elements
+    divides: bool = False  # its results are the parts of its operand
     is_lookup: bool = False  # it reads only the rows of its first operand that the others name
     is_update: bool = False  # it gives its first operand with some rows changed
     is_cast: bool = False

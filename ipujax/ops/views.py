@@ -174,9 +174,10 @@ _view("broadcast_in_dim", dimensions=_broadcast, shape_param="shape", is_broadca
 _view("concatenate", is_linear=True, dimensions=lambda node, _: alike(node, but=[node.params["dimension"]]))
 _view("pad", dimensions=_pad, is_linear=True)
 _view("pvary", dimensions=alike)
-_view("rev", dimensions=lambda node, _: alike(node, but=node.params["dimensions"]))
-_view("split", dimensions=lambda node, _: alike(node, but=[node.params["axis"]]))
-_view("stack unstack", dimensions=_stacking)
+_view("rev", selects=True, dimensions=lambda node, _: alike(node, but=node.params["dimensions"]))
+_view("split", divides=True, dimensions=lambda node, _: alike(node, but=[node.params["axis"]]))
+_view("stack", dimensions=_stacking)
+_view("unstack", divides=True, dimensions=_stacking)
 _view("tile", dimensions=covered_by_window)
 _view("after_all create_token empty empty2 random_unwrap random_wrap with_unit_axes")
 

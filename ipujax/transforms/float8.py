@@ -17,8 +17,8 @@ import numpy as np
 
 from ipujax.graph import compat
 from ipujax.graph.scaled import scaled_cast, scaled_product
-from ipujax.graph.weight_uses import Follower, Weight, apply, summed_channels
 from ipujax.transforms.checks import require_callable
+from ipujax.transforms.weight_uses import Follower, Weight, apply, summed_channels
 
 _FLOAT8 = jnp.float8_e4m3fnuz  # for weights and inputs alike, as in the vendor's PopRT examples
 _LEAST_SCALE, _MOST_SCALE = -32, 31  # six bits (Poplar's QuarterFloat.hpp)

@@ -13,14 +13,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from ipujax.graph.control import wiring
 from ipujax.graph.ir import Graph, Placement, Value
 from ipujax.graph.mesh import Axes
 from ipujax.graph.top_level import CutPoint, Part, TopLevelGraph
-from ipujax.ops import shows_operand, traits
+from ipujax.ops import traits
 from ipujax.options import Options
 from ipujax.plan.jobs.job import Cuts, Job, Partition
 from ipujax.plan.ports import Argument, Port, Returned
+from ipujax.plan.provenance import WeightFlow
 from ipujax.plan.sections import Role, SectionSpec
 from ipujax.plan.sharding.meshing import Meshing, described, sharded_call
 from ipujax.plan.stages.costs import StageCosts, ladder, tally
@@ -179,26 +179,15 @@ class CallJob(Job[ShardedCall, PlacedCall]):
         """Find the first use of whatever a product, a lookup or a layer scan reads, or `stages` names."""
         names = () if self.options.stages == "auto" else self.options.stages
         layer_scans = {uid for uid, _ in between_layers(top_level)}
+        graph = top_level.graph
+        cut_points = dict(zip(graph.nodes, top_level.cut_points))
         uses: dict[Value, CutPoint] = {}
-
-        def visit(graph: Graph, cut_points: Sequence[CutPoint], behind: dict[Value, Value]) -> None:
-            for node, where in zip(graph.nodes, cut_points):
-                read = [behind[value] for value in node.inputs if value in behind]
-                if read and shows_operand(node):
-                    behind.update(dict.fromkeys(node.outputs, read[0]))
-                    continue
-                if node.bodies and node.uid not in layer_scans:
-                    for body, operands in zip(node.bodies, wiring(node).operands):
-                        passed = ((inner, node.inputs[index]) for inner, index in zip(body.inputs, operands))
-                        inside = {inner: behind[outer] for inner, outer in passed if outer in behind}
-                        visit(body, [(inner.uid, 0) for inner in body.nodes], inside)
-                    continue
-                is_layer = bool(traits(node).weight_operands or node.bodies)
-                for weight in read:
-                    if is_layer or any(names_module(weight.name, name) for name in names):
-                        uses.setdefault(weight, where)
-
-        visit(top_level.graph, top_level.cut_points, {value: value for value in top_level.graph.inputs})
+        for node, _, weight, _ in WeightFlow(
+            graph, graph.inputs, enters=lambda n: n.uid not in layer_scans
+        ).uses:
+            is_layer = bool(traits(node).weight_operands or node.bodies)
+            if is_layer or any(names_module(weight.name, name) for name in names):
+                uses.setdefault(weight, cut_points.get(node, (node.uid, 0)))
         return uses
 
 

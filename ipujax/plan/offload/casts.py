@@ -6,13 +6,15 @@ from ipujax.graph.control import wiring
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.ops import is_product, is_view, traits
 from ipujax.ops.rule import is_float
+from ipujax.plan.provenance import WeightFlow
 
 
 def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
     """A cast is made again after each product or loop, as a streamed weight is loaded again."""
-    weights = {value for value in streamed if not value.opaque and is_float(value.dtype)}
-    if not weights:
+    floats = [value for value in streamed if not value.opaque and is_float(value.dtype)]
+    if not floats:
         return graph
+    weights = WeightFlow(graph, floats, passes=lambda node: traits(node).selects and is_view(node)).aliases
     casts: dict[Value, Node] = {}
     made: dict[Value, Value] = {}
     nodes = []
@@ -21,8 +23,6 @@ def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
         if traits(node).is_cast and node.inputs[0] in weights:
             if is_float(node.outputs[0].dtype):
                 casts[node.outputs[0]] = node
-        elif selects and is_view(node) and node.inputs[0] in weights:
-            weights.update(node.outputs)
         elif selects and (cast := casts.get(node.inputs[0])):
             uncast = Value(node.outputs[0].shape, cast.inputs[0].dtype)
             nodes.append(node.replace(inputs=(*cast.inputs, *node.inputs[1:]), outputs=(uncast,)))

@@ -27,8 +27,9 @@ from ipujax.plan.ports import (
     Stash,
     State,
 )
+from ipujax.plan.provenance import Sources, is_derived, parameter_sources, parameters_read, summarises
 from ipujax.plan.sections import Role, SectionSpec
-from ipujax.plan.stages.assignment import Dataflow, Staging, summarises
+from ipujax.plan.stages.assignment import Dataflow, Staging
 from ipujax.plan.stages.placement import is_cheap_view, on_placement
 from ipujax.schedules import Timetable
 
@@ -93,9 +94,9 @@ class _TaskCutter:
             value: Parameter(i, parts[value].leaf) for i, value in enumerate(parts)
         }
         self.ports |= dict.fromkeys(scales, Scale())
-        # Values that are the same for every micro-batch, each with the parameter that it mostly comes from.
-        self.invariant = {value: value for value in self.ports}
-        self.invariant |= {old: old for old, new in zip(self.old_state, self.new_state) if old is new}
+        unchanged = (old for old, new in zip(self.old_state, self.new_state) if old is new)
+        # Values that are the same for every micro-batch.
+        self.invariant = parameter_sources(flat, (*self.ports, *unchanged), self._is_layer)
         self.ports |= {value: State(i) for i, value in enumerate(self.old_state)}
         batch_port = ResidentBatch if options.batch_on_chip else Batch
         self.ports |= {value: batch_port(i) for i, value in enumerate(micro_batch)}
@@ -121,19 +122,21 @@ class _TaskCutter:
         self.wanted: list[dict[Port, Value]] = [{} for _ in range(self.timetable.tasks)]
         self.spans: dict[Stash, tuple[int, int]] = {}
 
+    def _stage(self, node: Node) -> int | None:
+        """Return the stage of the equation that a node derives from, unless it follows its operands."""
+        if node.scope.origin is None or traits(node).joins_cotangents or node.channel:
+            return None
+        return self.staging.stages[node.scope.origin]
+
     def _assign(self, node: Node) -> None:
-        scope = node.scope
-        follows_operands = traits(node).joins_cotangents or node.channel
-        stage = None if scope.origin is None or follows_operands else self.staging.stages[scope.origin]
-        leaders = [self.invariant.get(value) for value in node.inputs if value.data is None]
-        if all(leaders) and not node.has_effects and not self._is_layer(node, stage, leaders):
-            leader = max(filter(None, leaders), key=lambda v: (v in self.weights, v.size), default=None)
+        if is_derived(node, self.invariant):
             # A norm of a weight is made beside the weight, and sent to any other IPU that wants it.
-            summary = summarises(node) and not scope.backward
-            self._add(node, self.home_stages.get(leader) if leader and summary else None)
-            self.invariant.update((value, value if summary else leader or value) for value in node.outputs)
+            summed = parameters_read(node, self.invariant) if summarises(node) else ()
+            largest = max(summed, key=lambda value: (value in self.weights, value.size), default=None)
+            self._add(node, self.home_stages.get(largest) if largest else None)
             return
-        task = 0 if stage is None else self.timetable.backward_task(stage) if scope.backward else stage
+        stage = self._stage(node)
+        task = 0 if stage is None else self.timetable.backward_task(stage) if node.scope.backward else stage
         for value in node.inputs:
             if self.task_of.get(value, task) > task:
                 task = self.task_of[value]
@@ -142,9 +145,11 @@ class _TaskCutter:
             if self.first_read.get(value, task) >= task:
                 self.first_read[value] = task
 
-    def _is_layer(self, node: Node, stage: int | None, leaders: Sequence[Value | None]) -> bool:
-        is_forward_product = is_product(node) and stage is not None and not node.scope.backward
-        return is_forward_product and sum(leader in self.weights for leader in leaders) < 2
+    def _is_layer(self, node: Node, sources: Sources) -> bool:
+        """Return whether a node is a forward product of a stage, other than one of two weights."""
+        if not is_product(node) or node.scope.backward or self._stage(node) is None:
+            return False
+        return sum(not self.weights.isdisjoint(sources.get(value, ())) for value in node.inputs) < 2
 
     def _add(self, node: Node, task: int | None) -> None:
         for value in node.outputs:

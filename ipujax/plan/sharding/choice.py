@@ -14,8 +14,9 @@ import numpy as np
 
 from ipujax.graph.ir import Value, total_bytes
 from ipujax.graph.mesh import Axes, DimSharding, DimShardings, ipus_along
-from ipujax.ops import shows_operand, weight_operands
+from ipujax.ops import weight_operands
 from ipujax.ops.dimensions import can_be_cut
+from ipujax.plan.provenance import WeightFlow
 from ipujax.plan.sharding.factor_graph import FactorEdge, FactorGraph
 from ipujax.plan.sharding.propagation import Propagation
 
@@ -91,20 +92,11 @@ def _large_tensors(
 
 def _uses(factor_graph: FactorGraph, weights: Collection[Value]) -> Iterator[tuple[FactorEdge, Value, Value]]:
     """Yield each product and lookup of a weight: its edge, the weight, and the view or cast that it reads."""
-    behind = {weight: weight for weight in weights if can_be_cut(weight)}
-    for edge in factor_graph.edges.values():
-        values = [value for value, _ in edge.ends]
-        node = edge.node
-        if node is None:
-            if values[0] in behind:
-                behind.update((value, behind[values[0]]) for value in values if value not in behind)
-        elif operands := weight_operands(node):
-            read = [value for value in operands if value in behind]
-            if read:
-                shown = max(reversed(read), key=lambda value: value.size)
-                yield edge, behind[shown], shown
-        elif shows_operand(node) and values[0] in behind:
-            behind.update(dict.fromkeys(node.outputs, behind[node.inputs[0]]))
+    flow = WeightFlow(factor_graph.graph, filter(can_be_cut, weights))
+    for node in dict.fromkeys(use.node for use in flow.uses):
+        if read := [value for value in weight_operands(node) if value in flow.aliases]:
+            shown = max(reversed(read), key=lambda value: value.size)
+            yield factor_graph.of_node(node), flow.aliases[shown].weight, shown
 
 
 class _Classes:

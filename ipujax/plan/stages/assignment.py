@@ -14,10 +14,9 @@ from ipujax.graph.control import is_checkpoint, is_scan, is_while
 from ipujax.graph.ir import Node, Value, total_bytes
 from ipujax.graph.top_level import CutPoint, Kind, TopLevelGraph, top_level
 from ipujax.ops import is_product
+from ipujax.plan.provenance import Sources, is_derived, parameter_sources, parameters_read
 from ipujax.plan.stages.names import module_and_trip, module_starts, names_module, require_order
 from ipujax.plan.stages.stacks import LAYER, between_layers, with_scans_cut, with_scans_unrolled
-
-_TINY_BYTES = 64
 
 
 def _is_heavy(node: Node) -> bool:
@@ -107,27 +106,24 @@ class Dataflow:
         self.states = states
         graph = top_level.graph
         parts = len(top_level.parts)
-        self.is_roaming: list[bool] = []  # a node of parameters alone runs wherever it is needed
-        self.uses: dict[Value, list[int]] = {}  # of each parameter, by the nodes that do not roam
-        behind: dict[Value, tuple[Value, ...]] = {value: (value,) for value in graph.inputs[:parts]}
         constants = {value for value, part in zip(graph.inputs, top_level.parts) if part.kind == "constant"}
+
+        def is_layer(node: Node, sources: Sources) -> bool:
+            """A product of a weight with data that the function closes over is a layer like any other."""
+            return _is_heavy(node) and any(constants.issuperset(sources.get(v, ())) for v in node.inputs)
+
+        sources = parameter_sources(graph, graph.inputs[:parts], is_layer)
+        self.is_roaming = [is_derived(node, sources) for node in graph.nodes]  # runs wherever it is needed
+        self.uses: dict[Value, list[int]] = {}  # of each parameter, by the nodes that do not roam
         spans: dict[Value, list[int]] = {}
         old_state = dict.fromkeys(graph.inputs[parts : parts + states])
         self.state_reads: dict[Value, int] = {}  # the first of each leaf
         for index, node in enumerate(graph.nodes):
             for value in filter(old_state.__contains__, node.inputs):
                 self.state_reads.setdefault(value, index)
-            weights = tuple(
-                dict.fromkeys(weight for value in node.inputs for weight in behind.get(value, ()))
-            )
-            fixed = all(value in behind or value.data is not None for value in node.inputs)
-            # A product of a weight with data that the function closes over is a layer like any other.
-            is_layer = _is_heavy(node) and any(constants.issuperset(behind.get(v, ())) for v in node.inputs)
-            self.is_roaming.append(fixed and not is_layer and not node.has_effects)
-            if self.is_roaming[-1]:  # a penalty on the weights is no use of them
-                behind.update(dict.fromkeys(node.outputs, () if summarises(node) else weights))
+            if self.is_roaming[index]:
                 continue
-            for weight in weights:
+            for weight in parameters_read(node, sources):
                 self.uses.setdefault(weight, []).append(index)
             for value in node.inputs:
                 spans.get(value, [0, 0])[1] = index
@@ -174,11 +170,6 @@ class Dataflow:
         _, first, last = max(ends)
         cut = self.cut_before(last)
         return (first, cut) if np.isfinite(self.crossing_bytes[cut]) else None
-
-
-def summarises(node: Node) -> bool:
-    """Whether a node boils tensors down to a few numbers, which are cheaper to keep than to make again."""
-    return total_bytes(node.outputs) <= _TINY_BYTES < total_bytes(node.inputs)
 
 
 def by_cuts(whole: TopLevelGraph, states: int, cuts: Sequence[CutPoint], ipus: Sequence[int]) -> Staging:

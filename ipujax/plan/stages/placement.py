@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from ipujax.graph.control import gives_results, is_cond, wiring
 from ipujax.graph.ir import COPY, FIRST_IPU, Graph, Node, Placement, Value, producers, total_bytes
-from ipujax.ops import is_product, is_view, shows_operand
+from ipujax.ops import is_product, is_view
+from ipujax.plan.provenance import WeightFlow
 
 
 def place_nodes(
@@ -83,7 +84,7 @@ class _Assignment:
     def __init__(self, graph: Graph, homes: Mapping[Value, Placement], default: Placement) -> None:
         self.nodes = list(graph.nodes)
         self._known = dict(homes)
-        self._weights = set(homes)  # with their views and casts
+        self._weights = WeightFlow(graph, homes, enters=lambda node: False).aliases.keys()
         # Where a value was multiplied with a weight of some size. That weight's gradient belongs there.
         self._met: dict[tuple[Value, int], Placement] = {}
         undecided = [index for index in range(len(self.nodes)) if not self._follow_operands(index)]
@@ -107,8 +108,6 @@ class _Assignment:
                 self._met.update(
                     ((value, weight.size), placement) for weight in weights for value in node.inputs
                 )
-            if shows_operand(node):
-                self._weights.update(node.outputs)
         if placement:
             self._settle(index, placement)
         return bool(placement)

@@ -19,6 +19,7 @@ from ipujax.graph.ir import Builtin, Graph, Node, Value, producers
 from ipujax.graph.top_level import CutPoint, Part, TopLevelGraph
 from ipujax.ops import is_pointwise, is_product, traits, views
 from ipujax.ops.reductions import summed_axes
+from ipujax.plan.provenance import is_derived, parameter_sources
 from ipujax.timing import ceil_div
 
 LAYER = "layer"  # the name of one trip of a scan, run as a call
@@ -121,11 +122,8 @@ class _Stacks:
     def __init__(self, top_level: TopLevelGraph) -> None:
         graph = top_level.graph
         self.parts = dict(zip(graph.inputs, top_level.parts))
-        varying = set(graph.inputs[len(self.parts) :])
-        for node in graph.nodes:
-            if not varying.isdisjoint(node.inputs):
-                varying.update(node.outputs)
-        self.made_by = {value: node for value, node in producers(graph.nodes).items() if value not in varying}
+        derived = parameter_sources(graph, self.parts)
+        self.made_by = producers(node for node in graph.nodes if is_derived(node, derived))
         self.sources = functools.cache(self._sources)
 
     def operand_axes(self, value: Value, axis: int) -> list[int | None] | None:

@@ -164,6 +164,21 @@ def test_loops_do_once_what_no_trip_changes():
     assert [found[name] for name in ("sin", "cos", "exp", "tanh", "dot_general")] == [1, 1, 1, 30, 31]
 
 
+@pytest.mark.parametrize("execution", ["tiles", "strict"])
+def test_the_rewrites_hold_across_ipus(execution):
+    def fn(weights, x):
+        with ipujax.virtual_graph(0):
+            table = jnp.sin(lax.iota("float32", 4)) * (jnp.float32(2) + 1)
+            x = lax.fori_loop(0, 3, lambda i, x: jnp.tanh(x @ weights[i] @ (weights[0] @ weights[1])), x)
+        with ipujax.virtual_graph(1):
+            return x @ weights[0] @ weights[2] * table
+
+    args = normal(3, 4, 4), normal(2, 4)
+    step = ipujax.jit(with_gradient(fn), system=chip(3, ipus=2), execution=execution)
+    assert_close(step(*args), jax.jit(with_gradient(fn))(*args))
+    assert counts(fn, *args, system="bow-pod4")["dot_general"] == 3 * 2 + 1 + 2
+
+
 def test_a_large_cheap_value_stays_in_its_loop():
     def fn(x, row):
         return lax.fori_loop(0, 3, lambda _, x: x @ (row[:, None] - row), x)

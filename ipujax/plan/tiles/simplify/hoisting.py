@@ -2,8 +2,9 @@
 
 from ipujax import ops
 from ipujax.graph.control import is_cond, is_scan, wiring, with_fixed_operands
-from ipujax.graph.ir import Graph, Node, Value, total_bytes
+from ipujax.graph.ir import Graph, Node, total_bytes
 from ipujax.ops.pointwise import is_cheap
+from ipujax.plan.provenance import is_derived, parameter_sources
 from ipujax.plan.tiles.fuse import Views
 
 
@@ -27,7 +28,8 @@ def _hoisted(loop: Node, number: int, before: list[Node]) -> Node:
         for inner, position in zip(body.inputs, wires.operands[number])
         if position < wires.carried.start and body.placement(inner) == loop.placement
     }
-    invariant = _invariant_nodes(loop, body, set(outer))
+    fixed = parameter_sources(body, outer, lambda node, _: not _may_leave(node, loop, body))
+    invariant = [node for node in body.nodes if is_derived(node, fixed)]
     views = Views(invariant)
     leaving = {node for node in invariant if _gains(node, views)}
     if not leaving:
@@ -42,20 +44,11 @@ def _hoisted(loop: Node, number: int, before: list[Node]) -> Node:
     return with_fixed_operands(loop, number, staying, {value: outer[value] for value in given})
 
 
-def _invariant_nodes(loop: Node, body: Graph, fixed: set[Value]) -> list[Node]:
-    """Return the nodes that read only fixed operands, constants and each other, and that may move."""
-    nodes = []
-    for node in body.nodes:
-        if not all(value in fixed or value.data is not None for value in node.inputs):
-            continue
-        is_checkpointed = node.scope.recomputed and not loop.scope.recomputed
-        stays_put = node.placement != loop.placement or any(
-            value in body.placements for value in node.outputs
-        )
-        if ops.is_pure(node) and not is_checkpointed and not stays_put:
-            nodes.append(node)
-            fixed.update(node.outputs)
-    return nodes
+def _may_leave(node: Node, loop: Node, body: Graph) -> bool:
+    """Return whether a node is plain work on the loop's own IPU, which no checkpoint repeats on purpose."""
+    is_checkpointed = node.scope.recomputed and not loop.scope.recomputed
+    placements = {node.placement, *(body.placements.get(value, node.placement) for value in node.outputs)}
+    return ops.is_pure(node) and not is_checkpointed and placements == {loop.placement}
 
 
 def _gains(node: Node, views: Views) -> bool:

@@ -34,7 +34,8 @@ def join_padded_terms(graph: Graph) -> Graph:
                 padded[node.outputs[0]] = _Padded(axis, {start: node.inputs[0]})
         elif padded and traits(node).is_addition and all(value in padded for value in node.inputs):
             (result,) = node.outputs
-            if result not in graph.placements and (both := _joined(*map(padded.__getitem__, node.inputs))):
+            is_local = graph.placements.get(result, node.placement) == node.placement
+            if is_local and (both := _joined(*map(padded.__getitem__, node.inputs))):
                 padded[result], sums[result] = both, node
     if not sums:
         return graph

@@ -11,13 +11,8 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from ipujax.graph import compat
-
-_PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
-# Each gives elements of its first operand, whatever their type.
-_VIEWS = frozenset({
-    "broadcast_in_dim", "copy", "dynamic_slice", "name", "reshape", "reshard", "rev", "sharding_constraint",
-    "slice", "split", "squeeze", "stop_gradient", "transpose", "unstack",
-})  # fmt: skip
+from ipujax.graph.build import IDENTITIES
+from ipujax.ops import OPERATIONS, Operation
 
 
 @dataclass(frozen=True)
@@ -69,15 +64,16 @@ class Follower(abc.ABC):
 
     def _equation(self, eqn: core.JaxprEqn, operands: list[Any], memo: dict[Any, Any]) -> Sequence[Any]:
         name = eqn.primitive.name
+        operation = OPERATIONS.get(name, Operation())
         places = [place for place, x in enumerate(operands) if isinstance(x, Weight)]
         if not places:
             return apply(eqn, operands)
-        if name == "convert_element_type" and jnp.issubdtype(eqn.params["new_dtype"], jnp.floating):
+        if operation.is_cast and jnp.issubdtype(eqn.params["new_dtype"], jnp.floating):
             return operands
-        if name in _VIEWS and places == [0]:
+        if places == [0] and _gives_elements(eqn, operation):
             weight, *others = operands
             return [Weight(weight.name, array) for array in apply(eqn, [weight.array, *others])]
-        if name in _PRODUCTS and len(places) == 1:
+        if operation.is_product and "dimension_numbers" in eqn.params and len(places) == 1:
             return [self.product(eqn, operands, places[0], memo)]
         if name in compat.CALLS and (callee := compat.callee(eqn.params)) is not None:
             return self._run(callee, operands)
@@ -115,6 +111,14 @@ class Follower(abc.ABC):
             lambda carry: self._arrays(eqn.params["body_jaxpr"], [*operands[tested:fixed], *carry]),
             self._plainly(operands[fixed:], eqn.invars[fixed:]),
         )
+
+
+def _gives_elements(eqn: core.JaxprEqn, operation: Operation) -> bool:
+    """Return whether an equation only picks among its first operand's elements, whatever their type."""
+    if eqn.primitive.name in IDENTITIES:
+        return len(eqn.invars) == 1
+    is_layer = bool(operation.weight_operands)  # a gather, which may also give a fill value
+    return operation.is_broadcast or operation.divides or (operation.selects and not is_layer)
 
 
 def apply(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
