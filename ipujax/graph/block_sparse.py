@@ -21,7 +21,7 @@ _RUN_ELEMENTS = 2**22  # of the rows that are taken at once, which bounds the ho
 
 
 def sparse_matmul(blocks: Any, mask: np.ndarray, x: Any) -> jax.Array:
-    """`W @ x`, for a matrix `W` of square blocks in a fixed pattern. It also works outside ipujax.
+    """Return `W @ x`, for a matrix `W` of square blocks in a fixed pattern. It also works outside ipujax.
 
     Args:
         blocks: `[mask.sum(), side, side]`, in the mask's row-major order. The rest of `W` is zero.
@@ -66,7 +66,7 @@ def _pattern(mask: Any) -> Pattern:
 
 
 def multiplied(blocks: Any, x: Any, rows: Any, columns: Any, height: int) -> jax.Array:
-    """The sums for `height` rows, in a wide type. An entry whose row is beyond them is left out."""
+    """Return the sums for `height` rows, in a wide type. An entry whose row is beyond them is left out."""
 
     def add(total: jax.Array, run: Sequence[jax.Array]) -> jax.Array:
         own_blocks, own_rows, own_columns = run
@@ -84,7 +84,7 @@ def multiplied(blocks: Any, x: Any, rows: Any, columns: Any, height: int) -> jax
 
 
 def sampled(y: Any, x: Any, rows: Any, columns: Any) -> jax.Array:
-    """The blocks of `y @ x.T` at these places, in a wide type."""
+    """Return the blocks of `y @ x.T` at these rows and columns, in a wide type."""
 
     def of(run: Sequence[jax.Array]) -> jax.Array:
         taken = (jnp.take(dense, places, 0, mode="clip") for dense, places in zip((y, x), run))
@@ -98,7 +98,7 @@ def sampled(y: Any, x: Any, rows: Any, columns: Any) -> jax.Array:
 
 
 def _in_runs(arrays: Sequence[Any], entry_elements: int) -> tuple[list[Any], list[Any]]:
-    """Equal runs of entries on a new leading axis, if one is not enough; and the entries after them."""
+    """Return equal runs of entries on a new leading axis, if one is not enough, and the entries left over."""
     length = max(1, _RUN_ELEMENTS // entry_elements)
     stop = (len(arrays[0]) - 1) // length * length
     runs = [array[:stop].reshape(-1, length, *array.shape[1:]) for array in arrays] if stop else []

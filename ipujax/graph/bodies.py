@@ -21,6 +21,7 @@ _TENSOR_TYPE = re.compile(r"tensor<((?:\d+x)+)[a-z<]+(1|8|16|32|64)(?!\d)")  # a
 
 
 def held_jaxprs(node: Node) -> list[compat.ClosedJaxpr]:
+    """Return the jaxprs among a node's parameters, unless they only say how two scalars combine."""
     if node.name in _COMBINERS or node.name.startswith(("scatter-", "scatter_")):
         return []
     params = [item for param in node.params.values() for item in (param if type(param) is tuple else [param])]
@@ -28,7 +29,7 @@ def held_jaxprs(node: Node) -> list[compat.ClosedJaxpr]:
 
 
 def called(node: Node, jaxprs: Sequence[compat.ClosedJaxpr]) -> compat.ClosedJaxpr | None:
-    """The jaxpr that takes a node's operands to its results, if the node is not a loop or a branch."""
+    """Return the jaxpr that takes a node's operands to its results, if the node only calls it."""
 
     def match(variables: Sequence[Any], values: Sequence[Value]) -> bool:
         types = [Value.of(variable.aval) for variable in variables]
@@ -50,14 +51,14 @@ def _is_jaxs(primitive: core.Primitive) -> bool:
 
 
 def sealed(node: Node, bodies: Sequence[Graph]) -> Node:
-    """A node whose bodies cannot be opened, such as a Pallas kernel. It runs as it is, but is not free."""
+    """Return a node that runs as it is but is priced by its bodies, such as a Pallas kernel."""
     made = [value for body in bodies for inner in body.walk() for value in inner.outputs]
     params = {"sealed": tuple(bodies), "runs": _runs(node.params)}
     return _with_room(node, made, params | {"cost_estimate": node.params.get("cost_estimate")})
 
 
 def sealed_export(node: Node) -> Node:
-    """Likewise a function from `jax.export`. Its body is StableHLO, whose FLOPs only XLA can count."""
+    """Seal a function from `jax.export`. Its body is StableHLO, whose FLOPs only XLA can count."""
     exported = node.params["exported"]
     made = []
     for sizes, bits in dict.fromkeys(_TENSOR_TYPE.findall(exported.mlir_module())):
@@ -72,7 +73,7 @@ def sealed_export(node: Node) -> Node:
 
 
 def _with_room(node: Node, made: Sequence[Value], params: Mapping[str, Any]) -> Node:
-    """One more result, which nothing reads, holds room for the largest value that is made inside."""
+    """Give a node one more result, which holds room for the largest value that is made inside it."""
     largest = max(made, key=lambda value: value.nbytes, default=None)
     room = []
     if largest is not None and largest.size:
@@ -86,7 +87,7 @@ def _with_room(node: Node, made: Sequence[Value], params: Mapping[str, Any]) -> 
 
 
 def _runs(params: Mapping[str, Any]) -> int:
-    """The size of a kernel's grid. A bound that is known only at run time counts as 1."""
+    """Return the size of a kernel's grid. A bound that is known only at run time counts as 1."""
     grid = getattr(params.get("grid_mapping"), "grid", None)
     if grid is None:
         meshes = params.get("meshes") or [params.get("mesh")]

@@ -36,7 +36,7 @@ _entered = functools.lru_cache(2**12)(Scope.enter)  # JAX makes equal name stack
 
 
 def build_graph(jaxpr: compat.ClosedJaxpr, names: Sequence[str] = (), mesh: Axes = ()) -> Graph:
-    """The graph of a jaxpr whose inputs have these names. Equal equations stay apart.
+    """Return the graph of a jaxpr whose inputs have these names. Equal equations stay apart.
 
     What the function says of its shardings over `mesh` stays, as `constraint` nodes.
     """
@@ -49,7 +49,7 @@ def is_identity(node: Node) -> bool:
 
 
 class Builder:
-    """Copies a jaxpr's equations into nodes. A subclass's `emit` decides which ones to open."""
+    """A builder copies a jaxpr's equations into nodes. A subclass's `emit` decides which ones to open."""
 
     def __init__(self) -> None:
         self._uids = itertools.count()
@@ -59,6 +59,7 @@ class Builder:
     def graph(
         self, jaxpr: compat.ClosedJaxpr, names: Sequence[str] = (), caller: Node | None = None
     ) -> Graph:
+        """Return the graph of a jaxpr, in the scope of the node that holds it."""
         inputs = tuple(Value.of(var.aval) for var in compat.opened(jaxpr)[0].invars)
         for value, name in zip(inputs, names):
             value.name = name
@@ -101,17 +102,19 @@ class Builder:
         return list(_operands(jaxpr.outvars, values))
 
     def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
+        """Append the nodes for one equation, and return its results."""
         nodes.append(node)
         return node.outputs
 
     def scope(self, outer: Scope, name_stack: Any) -> Scope:
+        """Return the scope of an equation with this name stack inside an outer scope."""
         if id(name_stack) not in self._names:  # the entry keeps the stack alive, and so its id unique
             self._names[id(name_stack)] = compat.scope_names(name_stack), name_stack
         return _entered(outer, self._names[id(name_stack)][0])
 
 
 class _CallOpener(Builder):
-    """Opens every call. That drops custom derivative rules, so its graphs are never differentiated."""
+    """This builder opens every call. That drops custom derivatives, so no graph of it is differentiated."""
 
     def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
         name, params, operands = node.name, node.params, node.inputs
@@ -138,11 +141,12 @@ class _CallOpener(Builder):
         return self.emit_operation(_unsharded(node), eqn, nodes)
 
     def emit_operation(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
-        """For a node that is not a call."""
+        """Append the nodes for an equation that is not a call, and return its results."""
         nodes.append(self.with_bodies(node))
         return node.outputs
 
     def with_bodies(self, node: Node) -> Node:
+        """Return a loop, a branch or a map with the graphs of its bodies, or any other node as it is."""
         jaxprs = _own_bodies(node)
         if not jaxprs:
             return node
@@ -153,14 +157,14 @@ class _CallOpener(Builder):
 
 
 class _Retraceable(_CallOpener):
-    """Builds bodies that will be traced again, so their scopes start from the node that holds them."""
+    """This builder's bodies will be traced again, so their scopes start from the node that holds them."""
 
     def with_bodies(self, node: Node) -> Node:
         return super().with_bodies(node.replace(scope=Scope())).replace(scope=node.scope)
 
 
 class Flattener(_CallOpener):
-    """Leaves only what a plan can hold: operations, loops, branches and sealed kernels."""
+    """This builder leaves only what a plan can hold: operations, loops, branches and sealed kernels."""
 
     def __init__(self, mesh: Axes = ()) -> None:
         super().__init__()
@@ -199,7 +203,7 @@ class Flattener(_CallOpener):
 
 
 class _MeshFlattener(Flattener):
-    """Also keeps what each equation says of its shardings."""
+    """This flattener also keeps what each equation says of its shardings."""
 
     def emit(self, node: Node, eqn: core.JaxprEqn, nodes: list[Node]) -> Sequence[Value]:
         operands = self._constrained(node.inputs, constraints.of_operands(eqn), node, nodes)
@@ -214,12 +218,14 @@ class _MeshFlattener(Flattener):
         nodes: list[Node],
     ) -> tuple[Value, ...]:
         results = list(values)
-        for place, constraint in enumerate(given):
-            if constraint and values[place].size > 1:
-                results[place] = values[place].another()
+        for position, constraint in enumerate(given):
+            if constraint and values[position].size > 1:
+                results[position] = values[position].another()
                 params = {"constraint": constraint.within(self._mesh)}
                 nodes.append(
-                    node.beside(constraints.constraint_p, (values[place],), results[place], params=params)
+                    node.beside(
+                        constraints.constraint_p, (values[position],), results[position], params=params
+                    )
                 )
         return tuple(results)
 
@@ -245,7 +251,7 @@ def _unsharded(node: Node) -> Node:
 
 
 def _own_bodies(node: Node) -> Sequence[compat.ClosedJaxpr]:
-    """The jaxprs that become a node's `bodies`."""
+    """Return the jaxprs that become a node's `bodies`."""
     if node.name == "cond":
         return node.params["branches"]
     if node.name == "shard_map":
@@ -254,7 +260,7 @@ def _own_bodies(node: Node) -> Sequence[compat.ClosedJaxpr]:
 
 
 def _maps_opaque_equations(node: Node) -> bool:
-    """Those may hold collectives, so they are expanded with the `shard_map` that binds their axes."""
+    """Return whether a `shard_map` holds opaque equations, whose collectives need it to bind their axes."""
     if node.name != "shard_map":
         return False
     mesh = node.params["mesh"].abstract_mesh
@@ -262,7 +268,7 @@ def _maps_opaque_equations(node: Node) -> bool:
 
 
 def _is_mapped_loop(eqn: core.JaxprEqn) -> bool:
-    """A `while` under `vmap`. One with collectives stays as it is, since their axes are not bound here."""
+    """Return whether this is a `while` under `vmap` with no collectives, whose axes are not bound here."""
     if eqn.primitive.name != "while" or any(map(_is_axis_use, eqn.effects)):
         return False
     return bool(eqn.params["cond_jaxpr"].out_avals[0].shape)

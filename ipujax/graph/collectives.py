@@ -33,7 +33,7 @@ CASTS = frozenset({
 
 
 def axis_names(node: Node) -> tuple[Any, ...]:
-    """Those that a collective acts along. A `vmap` around it leaves numbers of dimensions among them."""
+    """Return the axes that a collective acts along. A `vmap` leaves numbers of dimensions among them."""
     names = node.params.get("axis_name", ())
     if node.name in CASTS or node.name in _REDUCERS:
         names = node.params.get("axes", names)
@@ -41,7 +41,7 @@ def axis_names(node: Node) -> tuple[Any, ...]:
 
 
 def run_collective(node: Node, operands: list[Any], mesh: Axes) -> list[Any]:
-    """One device's results. `mesh` has the axes that are mapped here."""
+    """Return one device's results of a collective. `mesh` has the axes that are mapped here."""
     names = axis_names(node)
     axes = {name: mesh[name] for name in names if name in mesh}
     dims = tuple(name for name in names if type(name) is int)
@@ -63,18 +63,18 @@ def run_collective(node: Node, operands: list[Any], mesh: Axes) -> list[Any]:
 
 
 def _groups(node: Node, axes: Axes) -> np.ndarray:
-    """The devices of each group that communicates, one group a row."""
+    """Return the devices of each group that communicates, one group a row."""
     return np.array(node.params.get("axis_index_groups") or [range(devices.count(axes))])
 
 
 def _by_group(x: Any, groups: np.ndarray, axes: Axes) -> jax.Array:
-    """Every device's `x`, as [group, member, ...]."""
+    """Return every device's `x`, as `[group, member, ...]`."""
     rows = _taken(devices.gathered(x, axes), groups.ravel())
     return rows.reshape(*groups.shape, *jnp.shape(x))
 
 
 def _to_members(results: jax.Array, groups: np.ndarray, axes: Axes) -> jax.Array:
-    """Undoes `_by_group`."""
+    """Give each device its own entry of an array that `_by_group` has arranged."""
     rows = jax.lax.collapse(results, 0, 2)
     return devices.own_row(_taken(rows, np.argsort(groups.ravel())), axes)
 
@@ -86,7 +86,7 @@ def _taken(rows: jax.Array, indices: np.ndarray) -> jax.Array:
 
 
 def _within_groups(node: Node, x: Any, axes: Axes, combine: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """What `combine` makes of the rows of a device's group."""
+    """Return what `combine` makes of the rows of a device's group."""
     rows = devices.gathered(x, axes)
     groups = node.params.get("axis_index_groups")
     if groups is None:
@@ -151,7 +151,7 @@ def _ragged_all_to_all(node: Node, axes: Axes, *operands: Any) -> jax.Array:
     members = _groups(node, axes).shape[1]
 
     def received(numbers: jax.Array) -> jax.Array:
-        """The senders' numbers for the slices that come here, as [sender, slice]."""
+        """Return the senders' numbers for the slices that come here, as `[sender, slice]`."""
         groups = _groups(node, axes)
         by_receiver = _by_group(numbers.reshape(members, -1), groups, axes)
         return _to_members(by_receiver.swapaxes(1, 2), groups, axes)

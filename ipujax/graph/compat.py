@@ -21,7 +21,7 @@ CALLS = frozenset({
 
 
 def callee(params: Mapping[str, Any]) -> ClosedJaxpr | None:
-    """The jaxpr of one of those. Its parameter's name depends on the primitive and the version."""
+    """Return the jaxpr of one of `CALLS`. Its parameter's name depends on the primitive and the version."""
     for key in "call_jaxpr", "jaxpr", "call", "callee", "fwd_jaxpr":
         if key in params:
             return params[key]
@@ -29,11 +29,12 @@ def callee(params: Mapping[str, Any]) -> ClosedJaxpr | None:
 
 
 def opened(jaxpr: ClosedJaxpr) -> tuple[core.Jaxpr, Sequence[Any]]:
-    """A jaxpr, open or closed, and the values of its constant variables."""
+    """Return the open form of any jaxpr, and the values of its constant variables."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
 def as_function(jaxpr: ClosedJaxpr) -> Callable[..., list[Any]]:
+    """Return a function that evaluates a jaxpr on flat operands."""
     inner, consts = opened(jaxpr)
     return lambda *operands: jax.core.eval_jaxpr(inner, consts, *operands)
 
@@ -66,6 +67,7 @@ def without_refs(closed: ClosedJaxpr) -> ClosedJaxpr:
 
 
 def with_constants_as_inputs(closed: ClosedJaxpr, position: int = 0) -> tuple[ClosedJaxpr, list[Any]]:
+    """Return a jaxpr that takes its constants as inputs from this position, and those constants."""
     jaxpr, consts = opened(closed)
     if consts:
         inputs = [*jaxpr.invars[:position], *jaxpr.constvars, *jaxpr.invars[position:]]
@@ -77,7 +79,7 @@ def with_constants_as_inputs(closed: ClosedJaxpr, position: int = 0) -> tuple[Cl
 
 
 def rewritten(closed: ClosedJaxpr, rewrite: Callable[[core.JaxprEqn], core.JaxprEqn]) -> ClosedJaxpr:
-    """A jaxpr with each equation, however deep, replaced by one with the same variables."""
+    """Return a jaxpr with each equation, however deep, replaced by one with the same variables."""
 
     def inside(param: Any) -> Any:
         if isinstance(param, core.Jaxpr | core.ClosedJaxpr):
@@ -92,7 +94,7 @@ def rewritten(closed: ClosedJaxpr, rewrite: Callable[[core.JaxprEqn], core.Jaxpr
 
 
 def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
+    """Return how many of a scan's operands are constants, and how many are carried."""
     if "num_carry" in params:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
@@ -100,7 +102,7 @@ def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
 
 
 def expanded(eqn: core.JaxprEqn) -> ClosedJaxpr:
-    """A `call_hi_primitive` equation, which is opaque, or one that holds some, as ordinary primitives."""
+    """Return an opaque `call_hi_primitive` equation, or one that holds some, as ordinary primitives."""
 
     def call(*operands: Any) -> Any:
         return list(eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params)))
@@ -109,16 +111,17 @@ def expanded(eqn: core.JaxprEqn) -> ClosedJaxpr:
 
 
 def keep_whole(primitive: Any) -> None:
-    """JAX 0.12 would ask a primitive to expand the opaque equations in its jaxpr. A graph does that later."""
+    """Stop JAX 0.12 from asking a primitive to expand its opaque equations. A graph does that later."""
     primitive.is_high = lambda *_, **__: False
 
 
 def abstract(aval: Any) -> jax.ShapeDtypeStruct:
+    """Return the shape and type of an abstract value, without its sharding."""
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=getattr(aval, "weak_type", False))
 
 
 def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
-    """Inside a `shard_map`, each cast to vary along every axis that any does."""
+    """Inside a `shard_map`, cast each array to vary along every axis that any of them does."""
     own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     every = frozenset().union(*own)
     return [
@@ -128,7 +131,7 @@ def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
 
 
 def name_stack(eqn: core.JaxprEqn, in_checkpoint: bool) -> Any:
-    """An equation's own. JAX gives the backward pass of an outermost checkpoint its scopes twice over."""
+    """Return an equation's name stack. JAX repeats it in the backward pass of an outermost checkpoint."""
     names = eqn.source_info.name_stack
     if eqn.primitive.name == "remat2" and eqn.params["differentiated"] and not in_checkpoint:
         for length in range(len(names.stack) // 2, 0, -1):
@@ -138,13 +141,13 @@ def name_stack(eqn: core.JaxprEqn, in_checkpoint: bool) -> Any:
 
 
 def scope_names(name_stack: Any) -> tuple[str, ...]:
-    """The scopes of a name stack. Of the transforms that wrap them, only transposition is kept."""
+    """Return the scopes of a name stack. Of the transforms that wrap them, only transposition is kept."""
     names = (entry.name + "()" * (type(entry).__name__ == "Transform") for entry in name_stack.stack)
     return tuple(name for name in names if name == TRANSPOSED or not name.endswith("()"))
 
 
 def platform_branch(params: dict[str, Any]) -> ClosedJaxpr | None:
-    """The branch that lowering would keep, if this `cond` chooses by platform."""
+    """Return the branch that lowering would keep, if this `cond` chooses by platform."""
     backend = jax.default_backend()
     wanted = {"cuda", "rocm"} if backend == "gpu" else {backend}
     for platforms, branch in zip(params.get("branches_platforms") or (), params["branches"]):
@@ -154,7 +157,7 @@ def platform_branch(params: dict[str, Any]) -> ClosedJaxpr | None:
 
 
 def define_checkify(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
-    """`rule(checked, *operands, **params)` calls `checked(jaxpr, *operands)` for (error, results)."""
+    """Register `rule(checked, *operands, **params)`, where `checked(jaxpr, *xs)` gives (error, results)."""
     try:
         from jax._src.checkify import Error, checkify_jaxpr, error_checks  # JAX has no public way
     except ImportError:
@@ -178,5 +181,5 @@ def define_checkify(primitive: core.Primitive, rule: Callable[..., Any]) -> None
 
 
 def define_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
-    """The rule is also told of the mapped axis. If JAX has moved that table, only `vmap` of it fails."""
+    """Register a rule that is also told of the mapped axis. Without JAX's table, only `vmap` fails."""
     getattr(batching, "fancy_primitive_batchers", {})[primitive] = rule

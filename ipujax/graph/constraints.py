@@ -13,12 +13,14 @@ from ipujax.graph.mesh import Axes, Axis, ipus_along
 
 
 class Constraint(NamedTuple):
+    """A constraint says which axes of a mesh cut each dimension of a value."""
+
     dims: tuple[Axes, ...]  # the axes that cut each dimension
     closed: Axes  # the axes that it speaks for. Any other may still cut a dimension that is free
 
     @staticmethod
     def of(sharding: Any, rank: int) -> "Constraint | None":
-        """None unless it is a `NamedSharding` over several devices."""
+        """Return the constraint of a `NamedSharding` over several devices, or None for anything else."""
         if not isinstance(sharding, NamedSharding):
             return None
         mesh = sharding.mesh
@@ -33,24 +35,29 @@ class Constraint(NamedTuple):
 
     @staticmethod
     def on_rows(axis: Axis, rank: int) -> "Constraint":
+        """Return the constraint that cuts only the first dimension, along one axis."""
         return Constraint(((axis,), *[()] * (rank - 1)), (axis,))
 
     def within(self, mesh: Axes) -> "Constraint":
+        """Return the constraint without the axes that a mesh lacks."""
+
         def kept(axes: Axes) -> Axes:
             return tuple(axis for axis in axes if axis in mesh)
 
         return Constraint(tuple(map(kept, self.dims)), kept(self.closed))
 
     def with_new_dim(self, dim: int) -> "Constraint":
+        """Return the constraint of a value that has gained an uncut dimension."""
         return self._replace(dims=(*self.dims[:dim], (), *self.dims[dim:]))
 
 
 def constrained(x: Any, constraint: Constraint | None) -> Any:
+    """Return `x`, marked with a constraint if there is one."""
     return x if constraint is None else constraint_p.bind(x, constraint=constraint)
 
 
 def permuted(rows: Any, axis: Axis, sources: Sequence[int | None]) -> Any:
-    """Row `i` is `rows[sources[i]]`, or zeros for None. Each IPU along the axis has one row."""
+    """Return `rows[sources[i]]` as row `i`, or zeros for None. Each IPU along the axis has one row."""
     return permute_p.bind(rows, constraint=Constraint.on_rows(axis, rows.ndim), sources=tuple(sources))
 
 
@@ -76,12 +83,13 @@ permute_p = _identity_typed("permute_rows")
 
 
 def of_operands(eqn: core.JaxprEqn) -> Sequence[Constraint | None]:
-    """Empty if the equation says nothing of them."""
+    """Return the constraint that an equation puts on each operand, or nothing if it puts none."""
     given = eqn.params["in_shardings"] if eqn.primitive.name == "jit" else ()
     return _paired(given, eqn.invars)
 
 
 def of_results(eqn: core.JaxprEqn) -> Sequence[Constraint | None]:
+    """Return the constraint that an equation puts on each result, or nothing if it puts none."""
     name = eqn.primitive.name
     if eqn.primitive is constraint_p:
         return [eqn.params["constraint"]]
@@ -103,7 +111,7 @@ def _paired(shardings: Sequence[Any], variables: Sequence[Any]) -> list[Constrai
 
 
 def of_type(aval: Any) -> Constraint | None:
-    """A type speaks only for explicit axes."""
+    """Return the constraint in a type, which speaks only for explicit axes."""
     sharding = getattr(aval, "sharding", None)
     constraint = Constraint.of(sharding, len(getattr(aval, "shape", ())))
     if sharding is None or constraint is None:
@@ -114,7 +122,7 @@ def of_type(aval: Any) -> Constraint | None:
 
 
 def named_meshes(jaxpr: compat.ClosedJaxpr) -> list[Axes]:
-    """The meshes that a function is annotated for, largest first, without the axes that cut nothing."""
+    """Return the meshes that a function is annotated for, largest first, without axes that cut nothing."""
     found = dict.fromkeys(_constraints_in(compat.opened(jaxpr)[0], set()))
     cutting = {axis for constraint in found for dim in constraint.dims for axis in dim}
     meshes = dict.fromkeys(tuple(axis for axis in each.closed if axis in cutting) for each in found)
@@ -139,7 +147,7 @@ def _constraints_in(jaxpr: core.Jaxpr, seen: set[int]) -> Iterator[Constraint]:
 
 
 def taken_rows(rows: Any, *, constraint: Constraint, sources: Sequence[int | None]) -> Any:
-    """What `permuted` means on one IPU."""
+    """Compute `permuted` on one IPU, which has all the rows."""
     dim = next(dim for dim, axes in enumerate(constraint.dims) if axes)
     parts = [jax.lax.slice_in_dim(rows, row or 0, (row or 0) + 1, axis=dim) for row in sources]
     parts = [jax.lax.full_like(part, 0) if row is None else part for part, row in zip(parts, sources)]

@@ -14,7 +14,7 @@ RunBody = Callable[[int, jax.Array | None, list[Any]], Sequence[Any]]
 
 
 class Wiring(NamedTuple):
-    """The last body gives the node's results; a `cond`'s other branches give them too."""
+    """A wiring says which of a loop's or a branch's operands each of its bodies takes, and how."""
 
     operands: tuple[tuple[int, ...], ...]  # for each body, the operand behind each of its inputs
     carried: range  # operands that the first results replace after each trip
@@ -58,7 +58,7 @@ def wiring(node: Node) -> Wiring:
 
 
 def gives_results(node: Node, body_index: int) -> bool:
-    """False only for the predicate of a `while` loop."""
+    """Return whether a body's outputs are the node's results, as all are but a `while` loop's predicate."""
     return node.name != "while" or body_index == 1
 
 
@@ -78,7 +78,7 @@ def with_fixed_operands(loop: Node, number: int, body: Graph, operands: Mapping[
 
 
 class Carry(NamedTuple):
-    """What a loop carries: as its operand, before and after a trip, and as its result."""
+    """A loop carries one value: as its operand, before and after a trip, and as its result."""
 
     first: Value
     before: Value
@@ -87,7 +87,7 @@ class Carry(NamedTuple):
 
 
 class Scan:
-    """A scan taken apart, so that operands and results can be added or dropped. `node` joins it again."""
+    """This is a scan taken apart, so that operands and results can be added or dropped. `node` rejoins it."""
 
     def __init__(self, loop: Node) -> None:
         wires, (body,) = wiring(loop), loop.bodies
@@ -126,7 +126,7 @@ class Scan:
 
 
 def forwarded(graph: Graph) -> list[Value]:
-    """A graph's outputs, with each that scans only pass along replaced by the value that went in."""
+    """Return a graph's outputs, with each that scans only pass along replaced by the value that went in."""
     sources: dict[Value, Value] = {}
     for node in graph.nodes:
         if node.name == "scan":
@@ -138,7 +138,7 @@ def forwarded(graph: Graph) -> list[Value]:
 
 
 def run_control(node: Node, operands: Sequence[Any], run_body: RunBody) -> list[Any]:
-    """The results of a loop or a branch, whose bodies run as `run_body(body_index, trip, inputs)`.
+    """Run a loop or a branch, whose bodies run as `run_body(body_index, trip, inputs)`.
 
     `trip` counts from zero as a uint32, and is None in a `cond`. A value may be any tree of arrays, but
     the index of a `cond`, a predicate, and what a scan slices or stacks are plain arrays.

@@ -29,11 +29,12 @@ def on_each(axes: Axes, fn: Callable[[], list[Any]]) -> list[Any]:
 
 
 def count(axes: Axes) -> int:
+    """Return the number of devices along these axes."""
     return math.prod(axes.values())
 
 
 def gathered(x: Any, axes: Axes) -> jax.Array:
-    """Every device's `x`, one a row."""
+    """Return every device's `x`, one a row."""
     shape = jnp.shape(x)
     for axis in reversed(long_axes(axes)):
         x = _gather_p.bind(x, axis=axis)
@@ -41,7 +42,7 @@ def gathered(x: Any, axes: Axes) -> jax.Array:
 
 
 def own_row(rows: Any, axes: Axes) -> jax.Array:
-    """Undoes `gathered`. The rows must be the same on every device."""
+    """Return this device's row, which undoes `gathered`. The rows must be the same on every device."""
     rows = jax.lax.reshape(rows, (*(axis.size for axis in long_axes(axes)), *rows.shape[1:]))
     for axis in long_axes(axes):
         rows = _own_row_p.bind(rows, axis=axis)
@@ -49,47 +50,49 @@ def own_row(rows: Any, axes: Axes) -> jax.Array:
 
 
 def of_first(x: Any, axes: Axes) -> jax.Array:
-    """The first device's `x`."""
+    """Return the first device's `x`."""
     for axis in long_axes(axes):
         x = _of_first_p.bind(x, axis=axis)
     return x
 
 
 def on_all(x: Any, axes: Axes) -> jax.Array:
-    """Says that every device has the whole of `x`."""
+    """Mark that every device has the whole of `x`."""
     return constrained(x, Constraint(((),) * jnp.ndim(x), long_axes(axes)))
 
 
 def joined(x: Any, dim: int, axes: Axes) -> jax.Array:
-    """Every device's `x`, end to end along a dimension."""
+    """Return every device's `x`, end to end along a dimension."""
     if count(axes) == 1:
         return x
     return jax.lax.collapse(jnp.moveaxis(gathered(x, axes), 0, dim), dim, dim + 2)
 
 
 def own_block(x: Any, dim: int, axes: Axes) -> jax.Array:
-    """Undoes `joined`."""
+    """Return this device's block along a dimension, which undoes `joined`."""
     if count(axes) == 1:
         return x
     return own_row(blocks_as_rows(x, dim, count(axes)), axes)
 
 
 def blocks_as_rows(x: Any, dim: int, blocks: int) -> jax.Array:
+    """Cut a dimension into equal blocks, and stack them on a new leading axis."""
     shape = (*x.shape[:dim], blocks, x.shape[dim] // blocks, *x.shape[dim + 1 :])
     return jnp.moveaxis(jax.lax.reshape(x, shape), dim, 0)
 
 
 def long_axes(axes: Axes) -> tuple[Axis, ...]:
+    """Return the axes that have more than one device."""
     return tuple(Axis(str(name), size) for name, size in axes.items() if size > 1)
 
 
 def _vmap_name(axis: Axis) -> str:
-    """It differs from the mesh's, which a map outside may have bound."""
+    """Return the name of an axis's `vmap`. It differs from the mesh's, which a map outside may have bound."""
     return f"ipujax_devices_{axis.name}"
 
 
 def _primitive(name: str, added_dims: int, across: Callable[..., tuple[Any, int | None]]) -> Primitive:
-    """One that adds or drops a leading dimension. `across(x, dim, axis)` is its rule for its own `vmap`."""
+    """Make a primitive that adds or drops a leading dimension. `across` is its rule under its own `vmap`."""
     primitive = Primitive(name)
 
     def result_type(aval: Any, *, axis: Axis) -> Any:

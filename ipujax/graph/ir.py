@@ -25,7 +25,7 @@ OFF_CHIP: Placement = ()
 
 
 class Value:
-    """A tensor. Constants have `data`; arguments have a `name`. Tokens and refs are `opaque`.
+    """A value is a tensor. Constants have `data`; arguments have a `name`. Tokens and refs are `opaque`.
 
     One with a `sharding` is a shard: what each IPU of a mesh has of a larger tensor.
     """
@@ -53,6 +53,7 @@ class Value:
 
     @staticmethod
     def of(aval: Any, data: Any = None) -> "Value":
+        """Return a new value of an abstract value's type."""
         if type(aval) is ShapedArray:
             dtype = aval.dtype
             is_float0 = not dtype.itemsize
@@ -62,7 +63,7 @@ class Value:
         )
 
     def another(self) -> "Value":
-        """Of the same type and name."""
+        """Return a new value of the same type and name."""
         return Value(self.shape, self.dtype, self.name, opaque=self.opaque, sharding=self.sharding)
 
     def __repr__(self) -> str:
@@ -70,7 +71,7 @@ class Value:
 
 
 class Builtin(NamedTuple):
-    """An operation that a pass adds. It stands in for a JAX primitive."""
+    """A builtin stands in for a JAX primitive, in an operation that a pass adds."""
 
     name: str
     bind: Callable[..., Any]
@@ -86,7 +87,7 @@ _TOP_LEVEL = Scope()
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Node:
-    """Never changed once made. It is no tuple, since every pass reads its fields, and slots are quicker."""
+    """A node is one operation, and never changes. It has slots, since every pass reads its fields."""
 
     primitive: Any
     inputs: tuple[Value, ...]
@@ -107,6 +108,7 @@ class Node:
 
     @property
     def source(self) -> str:
+        """Return the user's line that made this node, as `file.py:line`."""
         return source_line(self.traceback)
 
     def apply(self, *operands: Any, **changed_params: Any) -> list[Any]:
@@ -121,7 +123,7 @@ class Node:
         return list(results) if self.primitive.multiple_results else [results]
 
     def beside(self, primitive: Any, inputs: tuple[Value, ...], output: Value, **fields: Any) -> "Node":
-        """A new node that is reported under this one's source line."""
+        """Return a new node that is reported under this one's source line."""
         inherited = {
             "scope": self.scope,
             "traceback": self.traceback,
@@ -131,9 +133,11 @@ class Node:
         return Node(primitive, inputs, (output,), **inherited | fields)
 
     def replace(self, **changes: Any) -> "Node":
+        """Return a copy with these fields changed."""
         return dataclasses.replace(self, **changes)
 
     def reading(self, inputs: tuple[Value, ...]) -> "Node":
+        """Return this node with other inputs."""
         return self if inputs == self.inputs else self._moved(inputs, self.placement)
 
     def substituted(self, replacements: Mapping[Value, Value]) -> "Node":
@@ -143,10 +147,11 @@ class Node:
         return self._moved(tuple([replacements.get(value, value) for value in self.inputs]), self.placement)
 
     def on(self, placement: Placement) -> "Node":
+        """Return this node on another placement."""
         return self if placement == self.placement else self._moved(self.inputs, placement)
 
     def _moved(self, inputs: tuple[Value, ...], placement: Placement) -> "Node":
-        """Nearly every node is moved, and `replace` takes five times as long."""
+        """Copy the node by hand, since nearly every node is moved and `replace` takes five times as long."""
         return Node(
             self.primitive, inputs, self.outputs, self.params, self.scope, self.traceback, self.uid,
             placement, self.channel, self.bodies, self.has_effects, self.context,
@@ -165,15 +170,16 @@ class Graph(NamedTuple):
         return graph_text(self)
 
     def placement(self, value: Value) -> Placement:
+        """Return the IPUs where a value lives."""
         return self.placements.get(value, FIRST_IPU)
 
     def given(self) -> list[Value]:
-        """The inputs, then the arrays that the function closes over, in order of use."""
+        """Return the inputs, then the arrays that the function closes over, in order of use."""
         read = (value for node in self.nodes for value in node.inputs)
         return [*self.inputs, *dict.fromkeys(v for v in read if v.data is not None and v.shape)]
 
     def walk(self) -> Iterator[Node]:
-        """Every node, those of loops and branches included."""
+        """Yield every node, those of loops and branches included."""
         for node in self.nodes:
             yield node
             for body in node.bodies:
@@ -186,7 +192,7 @@ class Graph(NamedTuple):
         return self._replace(nodes=tuple([node.substituted(replacements) for node in self.nodes]))
 
     def pruned(self) -> "Graph":
-        """Without the nodes that neither an output nor an effect needs."""
+        """Return the graph without the nodes that neither an output nor an effect needs."""
         needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
             if node.has_effects or not needed.isdisjoint(node.outputs):
@@ -197,7 +203,7 @@ class Graph(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Folded:
-    """The data of a constant that some nodes compute from others. Only running a plan works it out."""
+    """This is the data of a constant that some nodes compute. Only running a plan works it out."""
 
     nodes: tuple[Node, ...]
     result: Value
@@ -220,10 +226,12 @@ def constant(value: Value) -> Any:
 
 
 def producers(nodes: Iterable[Node]) -> dict[Value, Node]:
+    """Return the node that makes each value."""
     return {value: node for node in nodes for value in node.outputs}
 
 
 def total_bytes(values: Iterable[Value]) -> int:
+    """Return the bytes that these values take together."""
     total = 0
     for value in values:
         total += value.nbytes

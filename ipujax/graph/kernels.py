@@ -38,7 +38,7 @@ def kernel(
     scratch = None if temporary_bytes is None else Formula.of("temporary_bytes", temporary_bytes, parsed)
 
     def decorate(fn: Function) -> Function:
-        definition = Kernel(fn, parsed, timing, scratch)
+        definition = KernelDefinition(fn, parsed, timing, scratch)
 
         @functools.wraps(fn)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -56,7 +56,7 @@ def kernel(
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """A user's function from a block's sizes to its cycles or its bytes."""
+    """A formula is a user's function from a block's sizes to its cycles or its bytes."""
 
     title: str
     fn: Callable[..., Any]
@@ -92,8 +92,8 @@ class Formula:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Kernel:
-    """What a user has said of a function."""
+class KernelDefinition:
+    """A definition holds a function with all that its user has said of it."""
 
     fn: Callable[..., Any]
     signature: Signature
@@ -144,7 +144,7 @@ def _row_type(aval: Any) -> Any:
     return aval.update(shape=aval.shape[1:], sharding=sharding)
 
 
-def _run(*operands: Any, kernel: Kernel, mapped: Mapped, weak: Sequence[bool]) -> list[Any]:
+def _run(*operands: Any, kernel: KernelDefinition, mapped: Mapped, weak: Sequence[bool]) -> list[Any]:
     def run(*arrays: Any) -> list[Any]:
         jaxpr, _ = kernel.traced(list(map(jax.typeof, arrays)), weak)
         return compat.as_function(jaxpr)(*arrays)

@@ -27,13 +27,13 @@ _ONE_DEVICE_AT_A_TIME = frozenset({"ffi_call", "pure_callback", "ragged_dot_gene
 
 
 def run_whole(node: Node, *operands: Any) -> list[Any]:
-    """The results of a node with bodies, whose own nodes have scopes that start from it."""
+    """Run a node with bodies, whose own nodes have scopes that start from it."""
     with source_info_util.user_context(node.traceback):
         return _run_node(node, list(operands), {})
 
 
 class Repeats:
-    """Remembers which results of maps are one block repeated, so that a later map can share it again.
+    """This remembers which results of maps are one block repeated, so that a later map can share it again.
 
     That is how a weight which all devices share reaches the backward pass.
     """
@@ -42,13 +42,13 @@ class Repeats:
         self._axes: dict[tuple[Value, Any, Any], tuple[Any, ...]] = {}
 
     def marked(self, node: Node) -> Node:
-        """A `shard_map` that lists, for each operand, the axes along which its blocks are equal."""
+        """Return a `shard_map` that lists, for each operand, the axes along which its blocks are equal."""
         mesh = tuple(node.params["mesh"].shape.items())
         keys = ((value, spec, mesh) for value, spec in zip(node.inputs, node.params["in_specs"]))
         return node.replace(params={**node.params, "repeats": [self._axes.get(key, ()) for key in keys]})
 
     def remember(self, node: Node, results: Sequence[Value]) -> None:
-        """The values that stand for the results of a `marked` map."""
+        """Note the axes along which each result of a `marked` map repeats one block."""
         mesh = tuple(node.params["mesh"].shape.items())
         body = node.bodies[0]
         operands = zip(body.inputs, node.params["in_specs"], node.params["repeats"])
@@ -106,7 +106,7 @@ def _run_shard_map(node: Node, operands: list[Any], outer: Axes) -> list[Any]:
 
 
 def _cuts(spec: Any) -> list[tuple[Any, ...]]:
-    """For each dimension, the axes that cut it."""
+    """Return the axes that cut each dimension."""
     return [
         entry if isinstance(entry, tuple) else () if entry is None else (entry,) for entry in spec.partitions
     ]
@@ -117,12 +117,12 @@ def _names(spec: Any) -> set[Any]:
 
 
 def _unreduced(spec: Any, axes: Axes) -> Axes:
-    """The axes along which devices hold terms of a sum."""
+    """Return the axes along which devices hold terms of a sum."""
     return {name: size for name, size in axes.items() if name in spec.unreduced and size > 1}
 
 
 def _shard(x: Any, spec: Any, axes: Axes) -> Any:
-    """One device's part of an operand."""
+    """Return one device's part of an operand."""
     for dim, cut in enumerate(_cuts(spec)):
         x = devices.own_block(x, dim, {name: axes[name] for name in cut})
     if terms := _unreduced(spec, axes):
@@ -132,7 +132,7 @@ def _shard(x: Any, spec: Any, axes: Axes) -> Any:
 
 
 def _whole(x: Any, spec: Any, axes: Axes) -> Any:
-    """A result, from every device's part of it."""
+    """Join every device's part of a result."""
     for dim, cut in enumerate(_cuts(spec)):
         x = devices.joined(x, dim, {name: axes[name] for name in cut})
     if terms := _unreduced(spec, axes):
@@ -165,7 +165,7 @@ def _run_graph(graph: Graph, inputs: Sequence[Any], mesh: Axes) -> list[Any]:
 
 @contextlib.contextmanager
 def _traced_as(node: Node) -> Iterator[None]:
-    """What is traced meanwhile gets this node's scope and source line."""
+    """Give whatever is traced meanwhile this node's scope and source line."""
     names = source_info_util.current_name_stack()
     names = functools.reduce(lambda stack, name: stack.extend(name), _scope_names(node.scope), names)
     with source_info_util.user_context(node.traceback, name_stack=names):
@@ -173,7 +173,7 @@ def _traced_as(node: Node) -> Iterator[None]:
 
 
 def _scope_names(scope: Scope) -> Iterator[str]:
-    """Undoes `Scope.enter`."""
+    """Yield the names from which `Scope.enter` would make this scope."""
     if scope.path:
         yield scope.path
     for field in ("ipu", "stage", "origin"):

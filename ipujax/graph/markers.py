@@ -21,7 +21,7 @@ def virtual_graph(ipu: int) -> AbstractContextManager[Any]:
 
 
 def pipeline_stage(stage: int) -> AbstractContextManager[Any]:
-    """Give the operations inside the `with` block this time slot of a pipeline."""
+    """Put the operations inside the `with` block in this stage of a pipeline."""
     return jax.named_scope(tag("stage", _index("pipeline_stage", stage)))
 
 
@@ -51,7 +51,7 @@ def tag(field: str, *values: int) -> str:
 
 
 class Scope(NamedTuple):
-    """What an equation's name stack says about it."""
+    """A scope is what an equation's name stack says about it."""
 
     path: str = ""  # the user's own scopes, such as Linen's module names
     ipu: int | None = None
@@ -64,7 +64,7 @@ class Scope(NamedTuple):
     skew: int = 0  # the share of a lookup's indices that name one row, in `SKEW_UNITS`
 
     def enter(self, names: tuple[str, ...]) -> "Scope":
-        """The scope of an equation nested in this one. The innermost marker wins."""
+        """Return the scope of an equation nested in this one. The innermost marker wins."""
         fields, path = {}, []
         for name in names:
             if found := _TAG.fullmatch(name):
@@ -83,6 +83,7 @@ class Scope(NamedTuple):
 
     @property
     def is_marked(self) -> bool:
+        """Return whether the user has given an IPU or a stage."""
         return self.ipu is not None or self.stage is not None
 
 

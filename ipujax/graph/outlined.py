@@ -11,6 +11,8 @@ CALL = core.Primitive("outlined")
 
 @dataclass(frozen=True, eq=False)
 class OutlinedFunction:
+    """An outlined function holds the graph that its calls share."""
+
     graph: Graph
 
     def call(self, alike: Graph) -> Node:

@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True, repr=False)
 class Pattern:
-    """A mask, packed so that it is immutable, small and hashable. An *entry* is one block of the matrix."""
+    """A pattern is a mask, packed to be immutable, small and hashable. An *entry* is one of its blocks."""
 
     shape: tuple[int, int]  # in blocks
     entries: int
@@ -23,7 +23,7 @@ class Pattern:
 
     @property
     def packed(self) -> np.ndarray:
-        """`[row, byte]`"""
+        """Return the mask's bits, as `[row, byte]`."""
         return np.frombuffer(self.bits, np.uint8).reshape(self.shape[0], -(-self.shape[1] // 8))
 
     @property
@@ -32,11 +32,11 @@ class Pattern:
 
     @functools.cached_property
     def transposed(self) -> "Pattern":
-        """The same entries, in the same order, with rows and columns exchanged."""
+        """Return the same entries, in the same order, with rows and columns exchanged."""
         return Pattern.of(self.mask.T, not self.is_transposed)
 
     def coordinates(self) -> tuple[np.ndarray, np.ndarray]:
-        """The row and the column of each entry, in the order in which they are stored."""
+        """Return the row and the column of each entry, in the order in which they are stored."""
         if self.is_transposed:
             columns, rows = np.nonzero(self.mask.T)
         else:

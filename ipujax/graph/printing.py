@@ -21,11 +21,12 @@ _BODY_TITLES = {"scan": ("body",), "while": ("condition", "body")}
 
 
 def graph_text(graph: "Graph") -> str:
+    """Return a graph as text, with a line for each node."""
     return "\n".join(_Printer().lines(graph, "graph", ""))
 
 
 class _Printer:
-    """Numbers values as it meets them, through all the bodies."""
+    """A printer numbers values as it meets them, through all the bodies."""
 
     def __init__(self) -> None:
         self._numbers: dict[Value, int] = {}
@@ -89,7 +90,7 @@ class _Printer:
 
 
 def _is_number(value: "Value") -> bool:
-    """Random keys, folded constants and an outer trace's values have no number to show."""
+    """Return whether a value has a number to show, which keys, folded constants and tracers have not."""
     if (
         not value.is_literal
         or not isinstance(value.dtype, np.dtype)
@@ -105,7 +106,7 @@ def _is_telling(key: str, param: Any) -> bool:
 
 
 def _is_plain(param: Any) -> bool:
-    """Functions, jaxprs and other objects print at length, or with their addresses."""
+    """Return whether a parameter prints briefly, which functions, jaxprs and other objects do not."""
     if isinstance(param, tuple | list):
         return all(map(_is_plain, param))
     return param is None or isinstance(param, int | float | str | enum.Enum | np.number | np.dtype)

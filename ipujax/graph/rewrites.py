@@ -20,7 +20,7 @@ _LARGE_WINDOW = 256  # elements
 
 
 def rewrite(node: Node) -> Callable[..., Any] | None:
-    """A function of the node's operands that takes its place, if one should."""
+    """Return a function of the node's operands that replaces it, if one should."""
     params = node.params
     if node.name == "broadcast_in_dim" and list(axes := params["broadcast_dimensions"]) != sorted(axes):
         return lambda x: jax.lax.broadcast_in_dim(
@@ -54,7 +54,7 @@ def _pooled_by_reduction(node: Node, x: jax.Array) -> jax.Array:
 
 
 def _has_ragged_batch(node: Node) -> bool:
-    """Then the groups make no difference."""
+    """Return whether the ragged axis is a batch axis, so that the groups make no difference."""
     numbers = node.params["ragged_dot_dimension_numbers"]
     _, (batch, _) = numbers.dot_dimension_numbers
     return len(node.inputs) == 3 and numbers.lhs_ragged_dimensions[0] in batch

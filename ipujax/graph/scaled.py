@@ -17,19 +17,19 @@ from ipujax.graph.ir import Builtin, Node
 
 
 def scaled_cast(x: Any, dtype: Any, log2_scale: int) -> jax.Array:
-    """`x * 2**log2_scale` in this type. It saturates."""
+    """Return `x * 2**log2_scale` in this type, saturating."""
     largest = float(jnp.finfo(dtype).max)
     return _cast_p.bind(x, new_dtype=jnp.dtype(dtype), log2_scale=log2_scale, largest=largest)
 
 
 def scaled_product(product: Primitive, operands: Sequence[Any], log2_scale: int, **params: Any) -> jax.Array:
-    """A matmul or convolution with these parameters, times `2**log2_scale`, in float16."""
+    """Return a matmul or convolution with these parameters, times `2**log2_scale`, in float16."""
     params |= {"precision": None, "preferred_element_type": jnp.dtype(jnp.float16)}
     return _product_p.bind(*operands, product=product, log2_scale=log2_scale, **params)
 
 
 def as_plain(node: Node) -> Node:
-    """One of these under the name of the operation that it scales. Any other node is left alone."""
+    """Give a scaled cast or product the name of the plain operation. Any other node is left alone."""
     if node.primitive is _cast_p:
         return node.replace(primitive=Builtin("convert_element_type", _cast))
     if node.primitive is _product_p:
@@ -52,7 +52,7 @@ def _product(
 
 
 def _primitive(name: str, run: Callable[..., jax.Array]) -> Primitive:
-    """JAX's transforms see through it, to the operations that it stands for."""
+    """Make a primitive that JAX's transforms see through, to the operations that it stands for."""
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
         return jax.jvp(functools.partial(run, **params), primals, tuple(map(ad.instantiate_zeros, tangents)))

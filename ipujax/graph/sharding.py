@@ -12,7 +12,7 @@ from ipujax.graph.mesh import Sharding
 
 @contextlib.contextmanager
 def replicated(tree: Any) -> Iterator[Any]:
-    """A tree with no array split over an explicit mesh axis, since blocks are cut without regard to one.
+    """Yield a tree with no array split over an explicit mesh axis, since blocks are cut regardless of one.
 
     New arrays join its mesh meanwhile.
     """
@@ -31,12 +31,13 @@ def replicated(tree: Any) -> Iterator[Any]:
 
 
 def sharded_like(x: Any, aval: Any) -> Any:
+    """Return `x` sharded as an abstract value is."""
     sharding = getattr(aval, "sharding", None)
     return jax.sharding.reshard(x, sharding) if sharding and any(sharding.spec) else x
 
 
 def placed_as_planned(arrays: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[Any]:
-    """Results on real devices stay cut as on the virtual IPUs, so that the next call finds them so."""
+    """Cut results on real devices as on the virtual IPUs, so that the next call finds them so."""
 
     def placed(x: Any, sharding: Sharding | None) -> Any:
         mesh = jax.typeof(x).sharding.mesh if isinstance(x, jax.Array) else None
@@ -56,7 +57,7 @@ def placed_as_planned(arrays: Sequence[Any], shardings: Sequence[Sharding | None
 
 
 def without_shardings(params: Mapping[str, Any]) -> Mapping[str, Any]:
-    """An equation's parameters, for operands that are `replicated`."""
+    """Return an equation's parameters for operands that are `replicated`."""
     for key in ("out_sharding", "out_shardings", "sharding"):
         if params.get(key) is not None:
             params = {**params, key: None}
@@ -64,7 +65,7 @@ def without_shardings(params: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def unsharded_type(aval: Any) -> Any:
-    """The type of an operand that is `replicated`. Inside a `shard_map` it still says where it varies."""
+    """Return the type of a `replicated` operand. Inside a `shard_map` it still says where it varies."""
     sharding = getattr(aval, "sharding", None)
     if sharding is not None and sharding.mesh.manual_axes:
         return aval.update(sharding=sharding.update(spec=jax.P()))

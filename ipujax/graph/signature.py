@@ -11,7 +11,7 @@ _TENSOR = re.compile(r"(\.\.\.)?[A-Za-z]*")
 
 
 class Signature(NamedTuple):
-    """A letter for each axis of each tensor, after `...` if the tensor has leading batch axes."""
+    """A signature has a letter for each axis of each tensor, after `...` if it has leading batch axes."""
 
     operands: tuple[str, ...]
     results: tuple[str, ...]
@@ -40,7 +40,7 @@ class Signature(NamedTuple):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The letters, in order of first use."""
+        """Return the letters, in order of first use."""
         return tuple(dict.fromkeys("".join(map(letters, (*self.operands, *self.results)))))
 
     def batch_rank(self, shapes: Sequence[Shape]) -> int:

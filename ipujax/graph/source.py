@@ -26,7 +26,7 @@ def _kind(filename: str) -> str:
 
 
 def source_line(traceback: Any) -> str:
-    """`file.py:line` of the innermost frame of the user's, or else of a library such as Optax.
+    """Return `file.py:line` of the user's innermost frame, or else of a library such as Optax.
 
     Tracebacks are private to JAX. If they change, reports lose their source lines and nothing else.
     """
@@ -47,7 +47,7 @@ def source_line(traceback: Any) -> str:
 
 
 def is_users(jaxpr: Any) -> bool:
-    """Whether a jaxpr was traced from the user's function.
+    """Return whether a jaxpr was traced from the user's function.
 
     JAX caches the jaxprs of its own functions, so their tracebacks are those of the first caller.
     """

@@ -26,7 +26,7 @@ _MOST_RUNS = 64
 
 
 def opened(node: Node) -> Callable[..., Any] | None:
-    """A function of the node's operands that takes its place, if it is one of these."""
+    """Return a function that replaces a primitive of JAX's sparse formats, or None for any other node."""
     if node.name in IMPLEMENTED:
         return functools.partial(node.primitive.impl, **node.params)
     if node.name in _OLDER_PRODUCTS:
@@ -38,7 +38,7 @@ def opened(node: Node) -> Callable[..., Any] | None:
 
 
 def _runs(entries: int, elements: int) -> list[slice]:
-    """Of entries that select so many elements in all."""
+    """Cut entries that select so many elements in all into runs, to bound the memory that they take."""
     count = max(1, min(math.ceil(elements / _RUN_ELEMENTS), _MOST_RUNS, entries))
     length = math.ceil(entries / count)
     return [slice(run * length, (run + 1) * length) for run in range(count)]
@@ -55,7 +55,7 @@ def _compressed_product(node: Node, data: Any, columns: Any, row_starts: Any, de
 
 
 def _older_product(node: Node, data: Any, first: Any, second: Any, dense: Any) -> jax.Array:
-    """Of a `COO`, which gives rows and columns; or of a `CSR`, which gives columns and where rows start."""
+    """Multiply by a `COO`, which gives rows and columns, or a `CSR`, which gives columns and row starts."""
     indices = [first, second] if node.name.startswith("coo") else [_rows(first, second), first]
     inner = 0 if node.params["transpose"] else 1
     params = {"dimension_numbers": (((inner,), (0,)), ((), ()))}
@@ -88,22 +88,22 @@ def _indexed_product(node: Node, data: Any, indices: Sequence[Any], dense: Any) 
     for run in _runs(entries, entries * math.prod((*batch_shape, *block, *width))):
         values = data[(slice(None),) * rank + (run,)].astype(result.dtype)
         shape = *batch_shape, values.shape[rank]
-        places = [jax.lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(rank)]
-        places += [jnp.broadcast_to(index[..., run], shape) for index in indices]
+        coordinates = [jax.lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(rank)]
+        coordinates += [jnp.broadcast_to(index[..., run], shape) for index in indices]
         # A padding entry has indices past the end.
-        rows = dense.at[tuple(places[axis] for axis in (*batch, *inner))].get(mode="fill", fill_value=0)
+        rows = dense.at[tuple(coordinates[axis] for axis in (*batch, *inner))].get(mode="fill", fill_value=0)
         rows = jnp.expand_dims(rows.astype(result.dtype), range(-len(block) - len(width), -len(width)))
         products = jnp.expand_dims(values, range(-len(width), 0)) * rows
         products = jnp.broadcast_to(products, (*shape, *block, *width))
         if kept:
-            total = total.at[tuple(places[axis] for axis in kept)].add(products, mode="drop")
+            total = total.at[tuple(coordinates[axis] for axis in kept)].add(products, mode="drop")
         else:
             total += products.sum(range(len(shape)), result.dtype)
     return total
 
 
 def _sampled(node: Node, left: Any, right: Any, indices: Any) -> jax.Array:
-    """The gradient of a matrix's values. JAX takes rows of two matrices, and anything else densely."""
+    """Return the gradient of a matrix's values. JAX takes rows of two matrices, and anything else densely."""
     sample = functools.partial(node.primitive.impl, left, right, **node.params)
     (inner, _), (batch, _) = node.params["dimension_numbers"]
     if (left.ndim, right.ndim, len(inner), len(batch), indices.shape[1:]) != (2, 2, 1, 0, (2,)):

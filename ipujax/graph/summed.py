@@ -14,11 +14,14 @@ from ipujax.graph.ir import Graph, Node, Value, producers
 
 
 class SummedProducts(NamedTuple):
+    """These are the products of a body that are only summed over devices, and their sums."""
+
     products: dict[Value, Axes]  # results of products that are only summed, and over which axes
     sums: set[Value]  # results of those sums
 
 
 def summed_products(graph: Graph, mesh: Axes) -> SummedProducts:
+    """Find the products whose only use is a sum over some axes of the mesh."""
     uses = collections.Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
     makers = producers(graph.nodes)
     found = SummedProducts(products={}, sums=set())
@@ -39,6 +42,7 @@ def summed_products(graph: Graph, mesh: Axes) -> SummedProducts:
 
 
 def product_of_all(node: Node, axes: Axes, left: Any, right: Any) -> jax.Array:
+    """Return the sum of every device's product, as one product that also contracts over the devices."""
     if devices.count(axes) == 1:
         return node.apply(left, right)[0]
     inner, batch = node.params["dimension_numbers"]

@@ -31,7 +31,7 @@ _MOST_UNROLLED_TRIPS = 64
 
 
 class Part(NamedTuple):
-    """A parameter, or the rows of a stacked one that some layers of a scan use."""
+    """A part is a parameter, or the rows of a stacked one that some layers of a scan use."""
 
     leaf: int
     kind: Kind
@@ -41,6 +41,8 @@ class Part(NamedTuple):
 
 @dataclass(eq=False)
 class TopLevelGraph:
+    """A top-level graph has a node for each equation, with checkpoints and custom derivatives still whole."""
+
     graph: Graph  # its first inputs are the parts
     parts: tuple[Part, ...]
     cut_points: tuple[CutPoint, ...]  # of the nodes, ascending
@@ -48,7 +50,7 @@ class TopLevelGraph:
     _flat: dict[object, Graph] = field(default_factory=dict)
 
     def flattened(self, stages: Sequence[int | None], differentiate: bool, mesh: Axes = ()) -> Graph:
-        """The flat graph, with an opened checkpoint wrapped again around its nodes of each stage.
+        """Return the flat graph, with an opened checkpoint wrapped again around its nodes of each stage.
 
         With `differentiate`, the first output is a loss. Its cotangent is one more input, and the
         gradients of the parts are further outputs: zeros, for those that are not trained.
@@ -84,7 +86,7 @@ class TopLevelGraph:
 
 
 def _shared_checkpoints(nodes: Sequence[Node]) -> dict[int, Callable[..., list[Any]]]:
-    """By position. Layers that call one checkpoint share a `jit` of it, which JAX differentiates once."""
+    """Give layers that call one checkpoint, by position, one `jit` of it, which JAX differentiates once."""
     positions = collections.defaultdict(list)
     for position, node in enumerate(nodes):
         if node.name == "remat2":
@@ -183,7 +185,7 @@ class _TopLevelBuilder(Builder):
         return super().emit(node, eqn, nodes)
 
     def marks(self, jaxpr: core.Jaxpr) -> list[Scope]:
-        """The distinct markers anywhere inside a jaxpr."""
+        """Return the distinct markers anywhere inside a jaxpr."""
         if id(jaxpr) not in self._marks:
             self._marks[id(jaxpr)] = list(dict.fromkeys(self._find_marks(jaxpr)))
         return self._marks[id(jaxpr)]

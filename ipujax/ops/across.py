@@ -12,7 +12,7 @@ _COMBINERS = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
 def shard_index(axes: Axes) -> jax.Array:
-    """This IPU's place along some axes of the mesh, in row-major order."""
+    """Return this IPU's position along some axes of the mesh, in row-major order."""
     index = jnp.int32(0)
     for axis in axes:
         index = index * axis.size + jax.lax.axis_index(axis.bound_name)
@@ -20,13 +20,14 @@ def shard_index(axes: Axes) -> jax.Array:
 
 
 def all_gather(x: Any, axes: Axes, dim: int) -> jax.Array:
+    """Join every IPU's shard along a dimension."""
     for axis in reversed(axes):
         x = jax.lax.all_gather(x, axis.bound_name, axis=dim, tiled=True)
     return x
 
 
 def _all_reduce(x: Any, axes: Axes, combine: str) -> jax.Array:
-    """Not `psum`, which JAX 0.12.1 cannot lower under `vmap` inside an explicit mesh."""
+    """Gather and combine, since JAX 0.12.1 cannot lower `psum` under `vmap` inside an explicit mesh."""
     for axis in axes:
         x = _COMBINERS[combine](jax.lax.all_gather(x, axis.bound_name), 0).astype(x.dtype)
     return x
@@ -44,7 +45,7 @@ def _all_to_all(x: Any, axes: Axes, split_dim: int, joined_dim: int) -> jax.Arra
 
 
 def _permute(x: Any, axes: Axes, sources: tuple[int | None, ...]) -> jax.Array:
-    """Under `vmap`, JAX's own takes only whole permutations."""
+    """Fill in the missing pairs, since under `vmap` JAX's `ppermute` takes only whole permutations."""
     (axis,) = axes
     idle = (source for source in range(axis.size) if source not in sources)
     pairs = [(next(idle) if source is None else source, target) for target, source in enumerate(sources)]

@@ -20,6 +20,8 @@ AXIS = "tile"
 
 @dataclass(frozen=True)
 class Collective(Rule):
+    """A collective of tile code is one exchange, and any additions that it needs."""
+
     exchange: str | None = None
     tiles: int = 1
     received_bytes: int = 0
@@ -45,6 +47,7 @@ class Collective(Rule):
 
 
 def collective(node: Node, tiles: int) -> Collective:
+    """Return the rule of a collective among so many tiles."""
     exchange = traits(node).tile_exchange if tiles > 1 else None
     if exchange and "reduce" in exchange:
         received = sum(ceil_div(value.size, tiles) * tiles * value.itemsize for value in node.inputs)

@@ -14,14 +14,14 @@ from ipujax.timing import Count, ceil_div
 
 
 class Load(NamedTuple):
-    """The most that any share has."""
+    """A load is the most entries and columns that any share has."""
 
     entries: Count
     columns: Count
 
 
 class Deal(NamedTuple):
-    """Tables `[band, share, slot]`. A slot that a share does not fill holds an index past the end."""
+    """A deal is tables `[band, share, slot]`. An unfilled slot holds an index past the end."""
 
     entries: np.ndarray  # which of the pattern's
     rows: np.ndarray  # of each entry, within its band
@@ -41,7 +41,7 @@ class _Shares(NamedTuple):
 
 
 def load(pattern: Pattern, height: Count, shares: Count) -> Load:
-    """For bands of so many rows. A search's arrays get a quick estimate of the columns."""
+    """Return the load for bands of so many rows. A search's arrays get a quick estimate of the columns."""
     if not np.ndim(height) and not np.ndim(shares):
         return _exact_load(pattern, int(height), int(shares))
     heights, which = np.unique(height, return_inverse=True)
@@ -49,11 +49,12 @@ def load(pattern: Pattern, height: Count, shares: Count) -> Load:
     fullest = np.array([np.diff(before[:-1:rows], append=before[-1]).max() for rows in heights])
     entries = ceil_div(fullest[which], shares)
     columns = np.interp(height, *_band_columns(pattern)) / shares
-    return Load(entries, np.minimum(entries, np.ceil(columns).astype(int) + (shares > 1)))
+    return Load(entries, np.minimum(entries, np.ceil(columns).astype(int) + np.where(shares > 1, 1, 0)))
 
 
 @functools.lru_cache(2**4)
 def deal(pattern: Pattern, height: int, shares: int) -> Deal:
+    """Deal out a pattern's entries to so many shares of each band."""
     cut = _shares(pattern, height, shares)
     rows, columns = pattern.coordinates()
     cells = (rows // height).astype(np.int64) * pattern.shape[1] + columns
@@ -69,18 +70,18 @@ def deal(pattern: Pattern, height: int, shares: int) -> Deal:
     return Deal(
         entries=runs(order, cut.starts, cut.entries, pattern.entries),
         rows=band_rows,
-        ranks=_ranks(band_rows) * (band_rows < height),
+        ranks=np.where(band_rows < height, _ranks(band_rows), 0),
         places=(cell_numbers - cut.first_cells[..., None]).astype(np.int32),
         columns=runs(cut.cells % pattern.shape[1], cut.first_cells, cut.columns, pattern.shape[1]),
     )
 
 
 def _ranks(table: np.ndarray) -> np.ndarray:
-    """How many equal numbers come before each, along the last axis."""
+    """Count the equal numbers that come before each, along the last axis."""
     order = table.argsort(kind="stable")
     slots = np.arange(table.shape[-1], dtype=np.int32)
     is_first = np.diff(np.take_along_axis(table, order, -1), prepend=-1) > 0
-    ranks = slots - np.maximum.accumulate(slots * is_first, -1)
+    ranks = slots - np.maximum.accumulate(np.where(is_first, slots, 0), -1)
     return np.take_along_axis(ranks, order.argsort(), -1)
 
 
@@ -100,7 +101,9 @@ def _shares(pattern: Pattern, height: int, shares: int) -> _Shares:
     entries = np.diff(bounds)
     first_cells = cell_stops.searchsorted(starts, "right")
     last_cells = cell_stops.searchsorted(starts + entries - 1, "right")
-    return _Shares(cells, starts, entries, first_cells, (entries > 0) * (last_cells - first_cells + 1))
+    return _Shares(
+        cells, starts, entries, first_cells, np.where(entries > 0, last_cells - first_cells + 1, 0)
+    )
 
 
 def _in_bands(rows: np.ndarray, height: int) -> np.ndarray:
@@ -109,13 +112,13 @@ def _in_bands(rows: np.ndarray, height: int) -> np.ndarray:
 
 @functools.lru_cache(2**4)
 def _entries_before(pattern: Pattern) -> np.ndarray:
-    """Each row, and the end."""
+    """Count the entries before each row, and before the end."""
     return np.append(0, np.bitwise_count(pattern.packed).sum(1, int).cumsum())
 
 
 @functools.lru_cache(2**4)
 def _band_columns(pattern: Pattern) -> tuple[list[int], list[int]]:
-    """Heights that double, and the most columns that a band of each occupies."""
+    """Return heights that double, and the most columns that a band of each occupies."""
     bands = [pattern.packed]
     while len(bands[-1]) > 1:
         bands.append(np.bitwise_or.reduce(_in_bands(bands[-1], 2), 1))

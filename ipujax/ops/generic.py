@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from ipujax.graph.ir import Node, Value
 from ipujax.hardware import System
 from ipujax.ops.operation_counts import operation_count
@@ -20,7 +22,7 @@ _FALLBACK_SLOTS = 8  # for each element and each doubling of the size, as in an 
 
 @dataclass(frozen=True)
 class Generic(Rule):
-    """Spreads the largest tensor over the tiles, and the others with it."""
+    """This rule spreads the largest tensor over the tiles, and the others with it."""
 
     slots_per_element: float = 0.0
     rough: bool = False
@@ -39,8 +41,8 @@ class Generic(Rule):
         return self.operations
 
     def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
-        shuffles = self.rough * (cuts[0] > 1)
-        return Traffic(shuffles * block[0] * total_itemsize(self.results), shuffles)
+        rounds = np.where(self.rough & (cuts[0] > 1), 1, 0)
+        return Traffic(rounds * block[0] * total_itemsize(self.results), rounds)
 
 
 def generic(node: Node, system: System, partials: str, slots: float | None = None) -> Rule:
@@ -79,7 +81,7 @@ def _estimated_slots(estimate: Any) -> float:
 
 
 class BySize(NamedTuple):
-    """The rule of an operation that takes so many slots for each element."""
+    """This gives the rule of an operation that takes so many slots for each element."""
 
     slots: float
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ipujax.graph.build import build_graph
 from ipujax.graph.ir import Graph, Node, Shape, Value, total_bytes
-from ipujax.graph.kernels import Kernel, Mapped, unbatched
+from ipujax.graph.kernels import KernelDefinition, Mapped, unbatched
 from ipujax.graph.signature import letters
 from ipujax.hardware import System
 from ipujax.ops.dimensions import dimensions, from_rule
@@ -25,9 +25,9 @@ from ipujax.timing import Count, Work
 
 @dataclass(frozen=True, kw_only=True)
 class UserKernel(Rule):
-    """Groups: the batch axes together, then each letter that may be cut."""
+    """This rule's groups are the batch axes together, then each letter that may be cut."""
 
-    definition: Kernel
+    definition: KernelDefinition
     cut: tuple[str, ...]  # the letter of each group after the first
     constant_bytes: int  # of the arrays that the function closes over, which every tile has
 
@@ -65,7 +65,7 @@ class _Body(NamedTuple):
 
 def user_kernel(node: Node, system: System, partials: str) -> Rule:
     """Return the rule of a kernel, which may cut its batch axes and the letters that `_inspected` allows."""
-    definition: Kernel = node.params["kernel"]
+    definition: KernelDefinition = node.params["kernel"]
     mapped: Mapped = node.params["mapped"]
     signature = definition.signature
     types = unbatched([jax.core.ShapedArray(value.shape, value.dtype) for value in node.inputs], mapped)
@@ -99,7 +99,9 @@ def user_kernel(node: Node, system: System, partials: str) -> Rule:
 
 
 @functools.lru_cache(2**8)
-def _inspected(definition: Kernel, types: tuple[Any, ...], weak: tuple[bool, ...], system: System) -> _Body:
+def _inspected(
+    definition: KernelDefinition, types: tuple[Any, ...], weak: tuple[bool, ...], system: System
+) -> _Body:
     """Return the letters that may be cut, and the bytes of the function's constants.
 
     Those are the letters of an operand and of every result, unless the function is seen to need all of one.

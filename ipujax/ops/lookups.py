@@ -18,7 +18,7 @@ _Mode = jax.lax.GatherScatterMode
 
 
 class Lookup(NamedTuple):
-    """The dimension numbers of a gather or a scatter, under one set of names."""
+    """A lookup holds the dimension numbers of a gather or a scatter, under one set of names."""
 
     table: Value
     rows: Value  # a gather's result, or a scatter's updates
@@ -56,18 +56,18 @@ class Lookup(NamedTuple):
 
     @property
     def window_shape(self) -> Shape:
-        """The part of the table that one lookup takes."""
+        """Return the shape of the part of the table that one lookup takes."""
         axes = range(len(self.table.shape))
         return tuple(self.rows.shape[self.windows[axis]] if axis in self.windows else 1 for axis in axes)
 
     @property
     def lookup_axes(self) -> tuple[int, ...]:
-        """The axes of the rows that come from the indices."""
+        """Return the axes of the rows that come from the indices."""
         return tuple(axis for axis in range(len(self.rows.shape)) if axis not in self.windows.values())
 
 
 class _Lookups:
-    """Where each of a tile's lookups falls in its block of the table.
+    """This works out where each of a tile's lookups falls in its block of the table.
 
     The axes of the width are taken whole. The arrays here have the other axes of the rows.
     """
@@ -107,16 +107,16 @@ class _Lookups:
             self.places.append(jnp.broadcast_to(place, self.shape))
 
     def index(self, axis: int) -> jax.Array:
-        """Of each lookup along an axis of all the rows."""
+        """Return each lookup's index along an axis of all the rows."""
         return self._tile.indices(self._rows, axis).squeeze(self.rows_width)
 
     def is_real(self) -> jax.Array:
-        """False for a lookup that only pads the block."""
+        """Return False for each lookup that only pads the block."""
         inside = (self.index(axis) < self._rows.shape[axis] for axis in self.axes)
         return functools.reduce(jnp.logical_and, inside, jnp.bool_(True))
 
     def number(self) -> jax.Array:
-        """Of each lookup among those of all the tiles."""
+        """Return each lookup's number among those of all the tiles."""
         number = jnp.zeros(self.shape, jnp.int32)
         for axis in self.axes:
             number = number * self._rows.shape[axis] + self.index(axis)
@@ -127,12 +127,12 @@ class _Lookups:
 
 
 def holds_numbers(node: Node) -> bool:
-    """Random keys cannot be added up, which is how tiles join what they have served."""
+    """Return whether a table can be added up, as tiles do to join what they serve. Random keys cannot."""
     return not jnp.issubdtype(node.inputs[0].dtype, jax.dtypes.prng_key)
 
 
 def gather_on_tile(rule: Rule, node: Node, blocks: Sequence[jax.Array], tile: Tile) -> jax.Array:
-    """The rows that this tile has, and zeros for the others."""
+    """Return the rows that this tile has, and zeros for the others."""
     table, indices = blocks
     lookups = _Lookups(node, rule.operands[0], rule.results[0], indices, tile)
     table = _width_last(table, lookups.table_width)[None]
@@ -148,7 +148,7 @@ def gather_on_tile(rule: Rule, node: Node, blocks: Sequence[jax.Array], tile: Ti
 
 
 def scatter_on_tile(rule: Rule, node: Node, blocks: Sequence[jax.Array], tile: Tile) -> Any:
-    """The table after this tile's updates. One that is overwritten comes with the number of each writer."""
+    """Return the table after this tile's updates. An overwritten one comes with each writer's number."""
     table, indices, updates = blocks
     lookups = _Lookups(node, rule.operands[0], rule.operands[2], indices, tile)
     is_served = lookups.is_here & lookups.is_real()
@@ -171,6 +171,7 @@ def scatter_on_tile(rule: Rule, node: Node, blocks: Sequence[jax.Array], tile: T
 
 
 def joined_tables(node: Node, partials: Any) -> Any:
+    """Join the tables that tiles have updated, which are stacked on a leading axis."""
     if node.name == "scatter":  # the last writer wins
         tables, writers = partials
         last = writers.argmax(0, keepdims=True)

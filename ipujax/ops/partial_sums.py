@@ -14,6 +14,8 @@ from ipujax.ops.tensor import Narrow, Tensor
 
 
 class Operand(NamedTuple):
+    """An operand of a product is an array, with the roles of its axes and the order in which it lies."""
+
     array: jax.Array
     tensor: Tensor
     minor_axis: int | None  # behind any transposition
@@ -33,7 +35,7 @@ class Operand(NamedTuple):
         return self.array.ndim - 1 in self.inner
 
     def matrices(self, stored: jax.Array, counts: Shape, position: Mapping[int, Any]) -> jax.Array:
-        """One block of the `stored` array, as `[*batch, free, inner]` or `[*batch, inner, free]`."""
+        """Return one block of the `stored` array, as `[*batch, free, inner]` or `[*batch, inner, free]`."""
         tensor = self.tensor._replace(axes=tuple(self.tensor.axes[axis] for axis in self.stored_order))
         block = block_at(stored, tensor, counts, position).transpose(np.argsort(self.stored_order).tolist())
         sides = (self.free, self.inner) if self.is_inner_last else (self.inner, self.free)
@@ -43,7 +45,7 @@ class Operand(NamedTuple):
 
 
 def in_wide(node: Node, left: Operand, right: Operand, counts: Shape, minor_axis: int | None) -> jax.Array:
-    """The sum in the accumulator's type. `minor_axis` is that of the result where it is next read.
+    """Add up partial products in the accumulator's type. `minor_axis` is the result's, where it is read.
 
     XLA folds transpositions and reshapes into a product, but not into a loop of them. So the loop reads
     operands as they are stored, and adds plain matrices that lie as the result will.
@@ -61,7 +63,7 @@ def in_wide(node: Node, left: Operand, right: Operand, counts: Shape, minor_axis
     stored = jax.lax.optimization_barrier([each.array.transpose(each.stored_order) for each in operands])
 
     def partial_sums(index: Any) -> jax.Array:
-        """Those of all the tiles that hold one block of the contraction."""
+        """Return the partial sums of all the tiles that hold one block of the contraction."""
         position = block_position(index, reduced, counts)
         matrices = (each.matrices(array, counts, position) for each, array in zip(operands, stored))
         return node.apply(
@@ -79,7 +81,7 @@ def in_float16(node: Node, operands: Sequence[Any], depths: Shape, length: int, 
     inner_axes, batch_axes = node.params["dimension_numbers"]
 
     def in_runs(x: jax.Array, inner: Sequence[int], batch: Sequence[int]) -> jax.Array:
-        """[tile, run, product, *batch, *free]"""
+        """Arrange an operand as `[tile, run, product, *batch, *free]`."""
         order = [*inner, *batch, *(axis for axis in range(x.ndim) if axis not in (*inner, *batch))]
         x, rank = x.astype(jnp.float32).transpose(order), len(inner)
         rest = x.shape[rank:]

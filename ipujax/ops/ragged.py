@@ -27,6 +27,8 @@ _DOT = Builtin("dot_general", jax.lax.dot_general)
 
 @dataclass(frozen=True, kw_only=True)
 class Ragged(Rule):
+    """A ragged product takes its values from a masked product, and its work from one group's."""
+
     masked: Rule  # of every row by every group, with zeros. It has the same factors, and gives the values
     product: Rule  # of one group, which gives the work
     axis: int  # the ragged one, of the left operand
@@ -48,7 +50,7 @@ class Ragged(Rule):
         return self.product.preparation(moving, tiles)
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
-        """A product for each group that the tile's block meets."""
+        """Charge a product for each group that the tile's block meets."""
         factor = self.operands[0].axes[self.axis]
         place = next(i for i, group in enumerate(self.groups) if factor in group.factors)
         rows = block[place]
@@ -81,7 +83,7 @@ class Ragged(Rule):
         return self._groups_first(*self.masked.compute(_masked(node), [left, right], counts, narrow))
 
     def _by_group(self, left: jax.Array, sizes: jax.Array, first_row: Any) -> jax.Array:
-        """With a leading axis of groups, and zeros outside each group's rows."""
+        """Give the left operand a leading axis of groups, with zeros outside each group's rows."""
         rows = first_row + jax.lax.broadcasted_iota(jnp.int32, (1, *left.shape), 1 + self.axis)
         sizes = jnp.expand_dims(sizes.astype(jnp.int32), range(1, rows.ndim))
         stops = sizes.cumsum(0)
@@ -93,6 +95,7 @@ class Ragged(Rule):
 
 
 def ragged_dot_general(node: Node, system: System, partials: str) -> Rule:
+    """Return the rule of a ragged product, or a rough one if it has a batch of group sizes."""
     if len(node.inputs) != 3 or len(node.inputs[2].shape) != 1:
         return generic.generic(node, system, partials)
     masked = matmul.dot_general(_masked(node), system, partials)
@@ -124,7 +127,7 @@ def _without_groups(factors: Sequence[int]) -> tuple[int, ...]:
 
 
 def _masked(node: Node) -> Node:
-    """The product whose left operand has a leading axis of groups. If the right has one, they contract."""
+    """Return the product whose left operand has an axis of groups. If the right has one, they contract."""
     left, right, sizes = node.inputs
     numbers = node.params["ragged_dot_dimension_numbers"]
     (left_inner, right_inner), (left_batch, right_batch) = numbers.dot_dimension_numbers

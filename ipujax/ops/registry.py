@@ -16,7 +16,7 @@ Factors = tuple[int | None, ...]  # the factor of each dimension of a tensor; on
 
 
 class Dimensions(NamedTuple):
-    """The dimensions that can be cut over IPUs, so that each IPU runs an operation on its own shards."""
+    """These dimensions can be cut over IPUs, so that each IPU runs an operation on its own shards."""
 
     operands: tuple[Factors, ...]
     results: tuple[Factors, ...]
@@ -25,7 +25,7 @@ class Dimensions(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Operation:
-    """What the compiler knows of a primitive. The defaults describe one that it has never seen."""
+    """An operation is all that the compiler knows of a primitive. The defaults describe an unknown one."""
 
     # How it is planned. With none of the first three, it runs whole and is priced roughly.
     rule: Callable[[Node, System, str], Rule] | None = None  # from a node, a system and the type of partials

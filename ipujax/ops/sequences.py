@@ -38,15 +38,15 @@ class Cumulative(Rule):
     coupling: ClassVar[str] = "multicast"
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
-        (length, rows), split = block, cuts[0] > 1
-        return Work(
-            launches=1 + split,
-            vector_slots=worker_slots(rows, system) * _STEP_SLOTS * (length + split * (length + cuts[0])),
-        )
+        length, rows = block
+        is_cut = cuts[0] > 1
+        steps = np.where(is_cut, 2 * length + cuts[0], length)
+        slots = worker_slots(rows, system) * _STEP_SLOTS * steps
+        return Work(launches=np.where(is_cut, 2, 1), vector_slots=slots)
 
     def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
-        is_cut = cuts[0] > 1
-        return Traffic(is_cut * cuts[0] * block[1] * self.operands[0].itemsize, 1 * is_cut)
+        rounds = np.where(cuts[0] > 1, 1, 0)
+        return Traffic(rounds * cuts[0] * block[1] * self.operands[0].itemsize, rounds)
 
     def flops(self) -> int:
         return math.prod(self.sizes)
@@ -70,7 +70,7 @@ class Cumulative(Rule):
 
 @dataclass(frozen=True)
 class Sort(Rule):
-    """A bitonic network. Comparisons further apart than a block need an exchange."""
+    """A sort is a bitonic network. Comparisons further apart than a block need an exchange."""
 
     kernel: ClassVar[str] = "sort"
     coupling: ClassVar[str] = "all_to_all"
@@ -79,7 +79,9 @@ class Sort(Rule):
         length, rows = block
         kept_levels, levels = self._levels()
         # Top-k sorts runs of k, then merges them in pairs, on half as many elements each time.
-        steps = kept_levels * (kept_levels + 1) / 2 + (levels > kept_levels) * 2 * (kept_levels + 1)
+        steps = kept_levels * (kept_levels + 1) / 2
+        if levels > kept_levels:
+            steps += 2 * (kept_levels + 1)
         swaps = worker_slots(ceil_div(length * rows, 2), system) * steps
         return Work(launches=1 + steps, vector_slots=swaps * _SWAP_SLOTS[len(self.results) > 1])
 
@@ -92,12 +94,13 @@ class Sort(Rule):
         return Traffic(rounds * kept * rows * total_itemsize(self.results), rounds)
 
     def _levels(self) -> tuple[int, int]:
-        """Of the networks for the elements that are kept, and for all of them."""
+        """Return the levels of the networks for the elements that are kept, and for all of them."""
         (axis,) = self.coupled
         return math.ceil(math.log2(self.results[0].shape[axis])), math.ceil(math.log2(self.sizes[axis]))
 
 
 def along_axis(node: Node, system: System, partials: str) -> Rule:
+    """Return the rule of a cumulative operation, a sort or a top-k."""
     shape, params = node.inputs[0].shape, node.params
     axis = params.get("axis", params.get("dimension", params.get("reduction_dimension", -1))) % len(shape)
     every = range(len(shape))

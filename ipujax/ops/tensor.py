@@ -16,12 +16,12 @@ Types = tuple[tuple[Shape, int], ...]  # each tensor's shape and itemsize
 
 
 def types(values: Sequence[Value]) -> Types:
-    """As a key under which equal operations share one rule."""
+    """Return the values' shapes and itemsizes, as a key under which equal operations share one rule."""
     return tuple([(value.shape, value.itemsize) for value in values])
 
 
 class Halo(NamedTuple):
-    """An axis that a window slides along, so that the blocks of neighbouring tiles overlap.
+    """A halo describes an axis that a window slides along, so that neighbouring tiles' blocks overlap.
 
     Position `p` reads element `p * stride + w * gap - padding` for each `w` in the window. Elements are
     counted after `dilation - 1` zeros have been put between them.
@@ -39,7 +39,7 @@ class Halo(NamedTuple):
         return 1 if self.window_factor is None else counts[self.window_factor]
 
     def reach(self, cuts: Count, window_cuts: Count) -> Count:
-        """The length that one block of positions reads through one block of the window."""
+        """Return the length that one block of positions reads through one block of the window."""
         last_position = ceil_div(self.positions, cuts) - 1
         last_in_window = ceil_div(self.window, window_cuts) - 1
         return last_position * self.stride + last_in_window * self.gap + 1
@@ -51,24 +51,24 @@ class Halo(NamedTuple):
 
 
 class Picks(Protocol):
-    """A first axis of which each block has its own choice of elements, fixed when planning."""
+    """Along a first axis with picks, each block has its own choice of elements, fixed when planning."""
 
     @property
     def factors(self) -> tuple[int, ...]:
-        """There is a choice for each block of these."""
+        """Return the factors for each of whose blocks there is a choice."""
         ...
 
     def length(self, counts: Sequence[Count]) -> Count:
-        """Of the longest choice."""
+        """Return the length of the longest choice."""
         ...
 
     def indices(self, counts: Shape) -> np.ndarray:
-        """The choices end to end, each padded with indices past the end of the axis."""
+        """Return the choices end to end, each padded with indices past the end of the axis."""
         ...
 
 
 class Tensor(NamedTuple):
-    """The methods take `counts`, the number of blocks along each factor."""
+    """A tensor gives each axis a factor. Its methods take `counts`, the blocks along each factor."""
 
     shape: Shape
     itemsize: int
@@ -84,7 +84,7 @@ class Tensor(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether its blocks are those of some layout of the value."""
+        """Return whether its blocks are those of some layout of the value."""
         return not self.halos and not self.is_reshaped and not self.picks
 
     @property
@@ -100,7 +100,7 @@ class Tensor(NamedTuple):
         return self.halos[axis] if self.halos else None
 
     def counts(self, counts: Sequence[Count]) -> Shape:
-        """Into how many blocks each axis is cut."""
+        """Return the number of blocks along each axis."""
         cuts = tuple(1 if factor is None else counts[factor] for factor in self.axes)
         return (math.prod(counts[factor] for factor in self.picks.factors), *cuts[1:]) if self.picks else cuts
 
@@ -116,7 +116,7 @@ class Tensor(NamedTuple):
         )
 
     def block_elements(self, counts: Sequence[Count]) -> Count:
-        """Those that take room. The zeros of a dilation, and padding beyond the whole axis, do not."""
+        """Count a block's elements that take room. A dilation's zeros, and padding past the axis, do not."""
         block = self.block_shape(counts)
         if not self.halos:
             return math.prod(block)
@@ -127,14 +127,14 @@ class Tensor(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """What a kernel knows of where its blocks lie."""
+    """A tile is what a kernel knows of where its blocks lie."""
 
     counts: Shape
     position: Sequence[Any]  # which block it has along each factor
     narrow: Narrow
 
     def start(self, tensor: Tensor, axis: int) -> Any:
-        """The index, in the whole tensor, of the block's first element along an axis."""
+        """Return the index, in the whole tensor, of the block's first element along an axis."""
         factor = tensor.axes[axis]
         cuts = tensor.counts(self.counts)[axis]
         block = 0 if factor is None else self.position[factor]
@@ -144,13 +144,13 @@ class Tile(NamedTuple):
         return block * ceil_div(tensor.shape[axis], cuts)
 
     def indices(self, tensor: Tensor, axis: int) -> jax.Array:
-        """The same for each of its elements, in a shape that broadcasts to the block's."""
+        """Return each element's index along an axis, in a shape that broadcasts to the block's."""
         block = tensor.block_shape(self.counts)
         shape = [length if other == axis else 1 for other, length in enumerate(block)]
         return jax.lax.broadcasted_iota(jnp.int32, shape, axis) + self.start(tensor, axis)
 
     def is_real(self, tensor: Tensor, axis: int) -> Any:
-        """False where the block is padded along an axis."""
+        """Return False where the block is padded along an axis."""
         size = tensor.shape[axis]
         if halo := tensor.halo(axis):
             index, between = jnp.divmod(self.indices(tensor, axis), halo.dilation)
@@ -160,12 +160,12 @@ class Tile(NamedTuple):
         return self.indices(tensor, axis) < size
 
     def filled(self, block: jax.Array, tensor: Tensor, factors: Sequence[int], fill: Any) -> jax.Array:
-        """A block with `fill` in its padding along these factors, which may otherwise hold anything."""
+        """Return a block with `fill` in its padding along these factors, where anything may lie."""
         for axis, factor in enumerate(tensor.axes):
             if factor in factors and (is_real := self.is_real(tensor, axis)) is not True:
                 block = jnp.where(is_real, block, jnp.asarray(fill, block.dtype))
         return block
 
     def is_first(self, factors: Sequence[int]) -> Any:
-        """Whether it has the first block along all these factors."""
+        """Return whether the tile has the first block along all these factors."""
         return sum(self.position[factor] for factor in factors) == 0

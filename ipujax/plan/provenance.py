@@ -13,7 +13,7 @@ _SUMMARY_BYTES = 64
 
 
 class Alias(NamedTuple):
-    """A value that is still a weight: viewed, cast, or passed into a loop or a branch."""
+    """An alias is a value that is still a weight: viewed, cast, or passed into a loop or a branch."""
 
     weight: Value
     # The weight's axis behind each of its own, as long as it has the weight's blocks, where they lie.
@@ -28,7 +28,7 @@ class Alias(NamedTuple):
 
 
 class Use(NamedTuple):
-    """An alias as the operand of a node that does more than show it."""
+    """A use is an alias as the operand of a node that does more than show it."""
 
     node: Node
     position: int
@@ -37,7 +37,7 @@ class Use(NamedTuple):
 
 
 class WeightFlow:
-    """Follows weights through the nodes that it `passes`, and into the loops and branches that it `enters`.
+    """A flow follows weights through the nodes that it `passes`, and into the loops that it `enters`.
 
     It finds their `aliases`, the weights themselves included, and their `uses` in program order.
     """

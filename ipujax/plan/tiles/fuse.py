@@ -29,13 +29,15 @@ Position = tuple[float, ...]
 
 
 class Fusion(NamedTuple):
+    """A fusion is the nodes that run as one kernel: an elementwise chain, or one other operation."""
+
     nodes: tuple[Node, ...]
     operands: tuple[Value, ...]
     results: tuple[Value, ...]
 
 
 class Views:
-    """The views of a graph, and the stored values behind each."""
+    """This holds the views of a graph, and knows the stored values behind each."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.nodes: dict[Value, Node] = {}
@@ -47,9 +49,11 @@ class Views:
                     self.nodes[value], self._roots[value] = node, roots
 
     def roots(self, value: Value) -> tuple[Value, ...]:
+        """Return the stored values behind a value, which is its own unless it is a view or a literal."""
         return () if value.is_literal else self._roots.get(value, (value,))
 
     def all_roots(self, values: Iterable[Value]) -> list[Value]:
+        """Return the stored values behind each of some values."""
         roots: list[Value] = []
         for value in values:
             if value in self._roots:
@@ -59,7 +63,7 @@ class Views:
         return roots
 
     def behind_views(self, values: Iterable[Value]) -> tuple[Value, ...]:
-        """The roots of those values that are views."""
+        """Return the roots of those values that are views."""
         roots: tuple[Value, ...] = ()
         for value in values:
             roots += self._roots.get(value, ())
@@ -106,7 +110,7 @@ _Kind = tuple[Shape, Placement] | None  # of an elementwise chain. Only equal on
 
 class _Group:
     def __init__(self, node: Node, kind: _Kind, position: Position, light: bool) -> None:
-        self.members: dict[int, Node] = {}  # by their place in the graph
+        self.members: dict[int, Node] = {}  # by their position in the graph
         self.kind = kind
         self.position = position
         self.light = light
@@ -120,7 +124,7 @@ class _Group:
         self.pinned = node.has_effects or node.scope.recomputed  # never moved earlier
 
     def chain(self, results: Iterable[Value]) -> dict[int, Node]:
-        """The members that these results need, by their place in the graph."""
+        """Return the members that these results need, by their position in the graph."""
         needed = set(results)
         kept = []
         for index in sorted(self.members, reverse=True):
@@ -135,7 +139,7 @@ _position = operator.attrgetter("position")
 
 
 def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Fusion]:
-    """`lasting` values keep their room to the end, so reading them later costs nothing."""
+    """Return a graph's fusions in order. `lasting` values keep their room, so reading them late is free."""
     made_in: dict[Value, _Group] = {}
     groups = _start_early(graph, views, made_in)
     readers: dict[Value, dict[_Group, None]] = {}
@@ -251,7 +255,7 @@ def _sink(
 
 
 def _first_reader(group: _Group, readers: Mapping[Value, Iterable[_Group]]) -> _Group | None:
-    """Not counting a store, which follows whatever it stores."""
+    """Return a group's first reader, not counting a store, which follows whatever it stores."""
     first = None
     for value in group.writes:
         for reader in readers.get(value, ()):

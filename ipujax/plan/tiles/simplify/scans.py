@@ -33,7 +33,7 @@ def scan_indexed_rows(graph: Graph) -> Graph:
 
 
 class _RowRewriter:
-    """Rewrites one scan. It adds what it learns of the scan's stacked results to `known`."""
+    """This rewrites one scan, and adds what it learns of the scan's stacked results to `known`."""
 
     def __init__(self, loop: Node, outer_makers: Mapping[Value, Node], known: Known) -> None:
         self.loop = loop

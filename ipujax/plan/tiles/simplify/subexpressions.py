@@ -99,7 +99,7 @@ def _is_same(first: Node, node: Node, graph: Graph) -> bool:
 
 
 class _Lifetimes:
-    """How long each value lives, counted in the products and loops that come before its last reader."""
+    """This knows how long each value lives, counted in the products and loops before its last reader."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -114,7 +114,7 @@ class _Lifetimes:
 
     @functools.cached_property
     def _ends(self) -> dict[Value, int]:
-        """The position after each value's last reader, which may read it through views."""
+        """Return the position after each value's last reader, which may read it through views."""
         nodes = self._graph.nodes
         ends = dict.fromkeys(self._graph.outputs, len(nodes))
         for index in reversed(range(len(nodes))):

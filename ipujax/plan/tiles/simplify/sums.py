@@ -17,7 +17,7 @@ PLUS_ZERO = Builtin("copy", lambda x: jnp.where(x == 0, jnp.zeros_like(x), x))
 
 
 class _Padded(NamedTuple):
-    """An array that is zero but for some parts along one axis."""
+    """A padded array is zero but for some parts along one axis."""
 
     axis: int
     parts: dict[int, Value]  # by where they start
