@@ -12,7 +12,7 @@ from typing import Any
 import ipujax
 from ipujax.analysis.bench.table import ResultTable, Row, chosen, progress
 from ipujax.analysis.validation import cells
-from ipujax.analysis.validation.measurements import TABLES, Case, read_cases
+from ipujax.analysis.validation.measurements import OPERATION_TABLES, TABLES, Case, read_cases
 from ipujax.analysis.validation.model_runs import inference_run
 from ipujax.analysis.validation.operations import chained_products
 from ipujax.analysis.validation.transformer_runs import nanogpt
@@ -156,9 +156,10 @@ def plot(figure: Any, rows: list[Row]) -> None:
     figure.set_size_inches(9, 4.2)
     times, ratios = figure.subplots(1, 2, sharex=True)
     for name, own in _grouped(rows, "table").items():
+        marker = "." if name in OPERATION_TABLES else "x"
         measured, modeled = ([row[key] for row in own] for key in ("measured_ms", "modeled_ms"))
-        times.loglog(measured, modeled, ".", label=name, alpha=0.7)
-        ratios.semilogx(measured, [row["error_percent"] for row in own], ".", alpha=0.7)
+        times.loglog(measured, modeled, marker, label=name, alpha=0.7)
+        ratios.semilogx(measured, [row["error_percent"] for row in own], marker, alpha=0.7)
     ends = [choose(row["measured_ms"] for row in rows) for choose in (min, max)]
     times.plot(ends, ends, color="black", linewidth=0.6)
     ratios.axhline(0, color="black", linewidth=0.6)

@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 from ipujax.analysis.validation import a100
 from ipujax.analysis.validation.cells import Folder
-from ipujax.analysis.validation.constants import CONSTANTS
+from ipujax.analysis.validation.constants import CONSTANTS, SPARSE_TABLE
 from ipujax.analysis.validation.errors import Errors
-from ipujax.analysis.validation.fitting import SPARSE_TABLE, CountedPlan, Fitter
+from ipujax.analysis.validation.fitting import CountedPlan, Fitter
 from ipujax.analysis.validation.measurements import TABLES, Case, read_cases
 from ipujax.analysis.validation.spreads import COVERAGE, fit_spreads
 from ipujax.hardware import FITTED
@@ -35,18 +35,18 @@ class Prediction(NamedTuple):
 
 
 class Headline(NamedTuple):
-    """How well whole models are predicted when their family is left out of the fit."""
+    """How well whole models are predicted when their family is left out. Each family counts once."""
 
     families: int
     rows: int
-    mean_error: float  # each family counting once
-    rows_in_range: int
+    mean_error: float
+    in_range: float  # the share of runs whose measured time lies in their range
 
     def __str__(self) -> str:
         return (
-            f"On {self.families} families of models, each left out of the fit in turn and counting once, the "
-            f"mean error of modeled time is {self.mean_error:.0%}. The range that those errors set holds "
-            f"{self.rows_in_range} of their {self.rows} runs."
+            f"On {self.rows} runs of {self.families} families of models, each left out of the fit in turn "
+            f"and counting once, the mean error of modeled time is {self.mean_error:.0%}. The range that "
+            f"those errors set holds {self.in_range:.0%} of the runs, weighted likewise."
         )
 
 
@@ -118,8 +118,8 @@ def _calibrated(cases: Sequence[Case], progress: bool) -> Calibration:
         shares = [plan.shares for plan, case in zip(plans, cases) if case.is_model]
         spreads = fit_spreads(shares, left_out[is_model], weights[is_model])
         in_range = misses[is_model] <= [trust.spread(own, spreads) for own in shares]
-        mean_error = float(np.average(abs(left_out - 1)[is_model], weights=weights[is_model]))
-        headline = Headline(len(found.family_errors), len(shares), mean_error, int(in_range.sum()))
+        means = np.average([abs(left_out - 1)[is_model], in_range], 1, weights[is_model])
+        headline = Headline(len(found.family_errors), len(shares), *means.tolist())
         found = found._replace(headline=headline)
     if SPARSE_TABLE in tables:
         spreads[trust.SPARSE] = round(float(np.quantile(misses[tables == SPARSE_TABLE], COVERAGE)), 2)

@@ -9,16 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ipujax.analysis.validation.constants import CONSTANTS
+from ipujax.analysis.validation.constants import CONSTANTS, SPARSE_TABLE
 from ipujax.analysis.validation.measurements import Case
 from ipujax.hardware import PRESETS, RATES, System
 from ipujax.plan import Plan
 from ipujax.report import trust
 from ipujax.timing import timeline_seconds
 
-# Sparse rows are mostly ratios to a modeled dense time, so they bear on no constant that dense products have.
-SPARSE_TABLE = "sparse_matmul"
-_SPARSE_CONSTANTS = "sparse_block_cycles", "sparse_slot_cycles"
 _STEPS = 300
 _PULL = 0.003  # of the start, against a mean absolute error in log time
 
@@ -45,10 +42,8 @@ class Fitter:
         for row, plan in enumerate(plans):
             phases, ipus, _ = plan.counts.shape
             groups[phases > 1, ipus > 1, ipus > 8].append(row)
-        is_sparse = np.array([case.table == SPARSE_TABLE for case in cases])
-        self._stacks = [
-            (*_stacked([plans[row] for row in rows]), is_sparse[rows]) for rows in groups.values()
-        ]
+        moves = _may_move(np.array([case.table for case in cases]))
+        self._stacks = [(*_stacked([plans[row] for row in rows]), moves[rows]) for rows in groups.values()]
         self._order = np.argsort(np.concatenate(list(groups.values())))
         self._measured = np.array([case.seconds for case in cases])
         self._descend, self._compiled_ratios = jax.jit(self._descent), jax.jit(self._ratios)
@@ -62,10 +57,10 @@ class Fitter:
         return {name: float(f"{value:.3g}") for name, value in zip(CONSTANTS, np.exp(self._descend(weights)))}
 
     def _ratios(self, constants: Mapping[str, Any]) -> jax.Array:
-        def seconds(counts: Any, repeats: Any, rates: dict[str, Any], is_sparse: Any) -> jax.Array:
+        def seconds(counts: Any, repeats: Any, rates: dict[str, Any], moves: Any) -> jax.Array:
             own = {
-                name: jnp.where(is_sparse & (name not in _SPARSE_CONSTANTS), jax.lax.stop_gradient(x), x)
-                for name, x in constants.items()
+                name: jnp.where(may, constants[name], jax.lax.stop_gradient(constants[name]))
+                for name, may in zip(CONSTANTS, moves)
             }
             return timeline_seconds(counts, repeats, PRESETS["bow"].replace(**{**rates, **own}), jnp)
 
@@ -88,6 +83,19 @@ class Fitter:
 
         logs = jnp.asarray(starts, jnp.float32)
         return jax.lax.fori_loop(0, _STEPS, step, (logs, optimizer.init(logs)))[0]
+
+
+def _may_move(tables: np.ndarray) -> np.ndarray:
+    """Return whether each row, by its table, may move each constant.
+
+    A constant that a table measures directly follows that table alone, or whole models would bend it to make
+    up for what the model lacks. Sparse rows are mostly ratios to a modeled dense time, so they move no other.
+    """
+    columns = (
+        tables == constant.table if constant.table in set(tables) else tables != SPARSE_TABLE
+        for constant in CONSTANTS.values()
+    )
+    return np.stack(list(columns), 1)
 
 
 def _stacked(plans: Sequence[CountedPlan]) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:

@@ -118,7 +118,17 @@ def test_a_family_is_predicted_by_a_fit_that_saw_none_of_its_rows(tmp_path):
     assert errors["Ant"].cross_validated == pytest.approx(0.25, abs=0.02)
     assert errors["Bee"].cross_validated == pytest.approx(0.2, abs=0.02)
     each_once = (errors["Ant"].cross_validated + errors["Bee"].cross_validated) / 2
-    assert found.headline == (2, 3, pytest.approx(each_once), 3)
+    assert found.headline == (2, 3, pytest.approx(each_once), 1)
+
+
+def test_whole_models_do_not_bend_a_constant_that_a_table_of_operations_measures(tmp_path):
+    (tmp_path / "gather_scatter.csv").write_text(HEADER + "gather,16,64,32,2000")
+    alone = calibrate(tmp_path).constants
+    rows = (f"{model},bow,fp16,1,1,32,2,64,50,16,,1000\n" for model in ("Ant", "Bee", "Cat"))  # far too slow
+    (tmp_path / "inference.csv").write_text(INFERENCE + "".join(rows))
+    together = calibrate(tmp_path).constants
+    assert together["product_cycles"] > 2 * alone["product_cycles"]
+    assert together["gather_cycles"] < 1.2 * alone["gather_cycles"]
 
 
 def test_each_configuration_is_planned_once_and_the_first_folder_with_a_table_gives_it(tmp_path, monkeypatch):
