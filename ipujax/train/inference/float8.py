@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -70,7 +71,7 @@ class Comparison(NamedTuple):
     float8: CallCost
     reference: str  #: the model's own precision, from which the answers changed
     change: Change
-    scales: dict[str, Any]
+    scales: Mapping[str, Any]  #: of each quantized weight, by its path
 
 
 class Float8Model:
