@@ -118,7 +118,9 @@ class Matmul(Rule):
         return [place for place, is_padded in pads.items() if is_padded]
 
     def _is_ragged(self, group: Group) -> bool:
-        return not self._has_vector and self._channels(group) % group.grain > 0
+        channels = self._channels(group)
+        fills_half = group == self.groups[2] and channels == product_kernels.HALF_UNITS
+        return not self._has_vector and not fills_half and channels % group.grain > 0
 
     def _channels(self, group: Group) -> int:
         return elements(self.sizes, group.factors)
@@ -162,7 +164,9 @@ class Matmul(Rule):
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         own = Block(*block)
-        kernels = [product_kernels.as_dot_products(own, self.mode, self._itemsize, system)]
+        # Decoding on hardware leaves no time for a product with a vector to set its workers up.
+        setup_slots = 0 if self._has_vector else product_kernels.DOT_SETUP_SLOTS
+        kernels = [product_kernels.as_dot_products(own, self.mode, self._itemsize, system, setup_slots)]
         if self.mode != "scalar":
             kernels.append(product_kernels.on_matrix_unit(own, self.mode, self._itemsize, system))
         return self._on_fastest(kernels, own, system)

@@ -8,7 +8,7 @@ also has kernels of its own: softmax multiplies by a reciprocal, and dropout mas
 import functools
 import itertools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -109,6 +109,13 @@ def is_cheap(node: Node) -> bool:
     return is_view(node) or (is_pointwise(node) and element_slots(node) <= _MOST_CHEAP_SLOTS)
 
 
+def is_square(node: Node) -> bool:
+    """Return whether a node multiplies a value by itself, however that is spelt."""
+    if node.name == "mul":
+        return node.inputs[0] is node.inputs[1] and node.inputs[0].dtype == node.outputs[0].dtype
+    return node.name == "square" or (node.name == "integer_pow" and node.params["y"] == 2)
+
+
 def may_read_unrepeated(node: Node) -> bool:
     """Return whether an elementwise node means the same when an operand lacks its broadcast axes."""
     operation = traits(node)
@@ -174,8 +181,6 @@ def _chain_rule(
 
 def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]:
     """Slots and floating-point operations for an element, and kernels. The chain's own loads are left out."""
-    maskings = {node.outputs[0]: node for node in nodes if node.name == "select_n" and _is_masking(node)}
-    masked = {value for node in maskings.values() for value in (*node.inputs[1:], *node.outputs)}
     random: set[Value] = set()
     slots, flops, kernels = 0.0, 0, 0
     can_join = False
@@ -187,9 +192,9 @@ def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]
             slots += _slots("random_bits")[0] * (name in ("random_bits", "erf_inv"))
             continue
         dtype = node.inputs[-1 if name == "select_n" else 0].dtype if node.inputs else jnp.dtype("int32")
-        is_product = result in maskings or (name == "div" and _shares_reciprocal(node, masked))
+        is_product = _is_masking(node) if name == "select_n" else name == "div" and _shares_reciprocal(node)
         own_slots, own_flops, is_alone = _counts(name, is_product, dtype, result.dtype, len(node.inputs))
-        slots += own_slots
+        slots += _power_slots(node.params["y"], dtype) if name == "integer_pow" else own_slots
         flops += own_flops
         for value in node.inputs:
             is_alone |= 1 < value.size < result.size  # a broadcast
@@ -226,13 +231,17 @@ def is_zero(value: Value) -> bool:
     return value.is_literal and is_float(value.dtype) and not value.data
 
 
-def _shares_reciprocal(division: Node, masked: Container[Value]) -> bool:
-    """Whether one reciprocal serves many elements, so that they are only multiplied."""
-    (dividend, divisor), (quotient,) = division.inputs, division.outputs
-    is_dropout = dividend in masked or quotient in masked
-    return (
-        is_float(quotient.dtype) and divisor.size < quotient.size and (is_dropout or not divisor.is_literal)
-    )
+def _shares_reciprocal(division: Node) -> bool:
+    """Return whether one reciprocal serves many elements, so that they are only multiplied."""
+    divisor, quotient = division.inputs[1], division.outputs[0]
+    return is_float(quotient.dtype) and divisor.size < quotient.size
+
+
+def _power_slots(exponent: int, dtype: Any) -> float:
+    """Return the slots of repeated squaring, and of a reciprocal if the exponent is negative."""
+    products = max(abs(exponent).bit_length() + abs(exponent).bit_count() - 2, 1)
+    slots = products * _arithmetic_slots("square", dtype, dtype, 1)
+    return slots + _arithmetic_slots("div", dtype, dtype, 2) if exponent < 0 else slots
 
 
 def _is_float8(dtype: Any) -> bool:

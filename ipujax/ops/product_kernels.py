@@ -18,6 +18,7 @@ from ipujax.timing import Count, Work, ceil_div, compute_cycles
 DEPTH = {"float32": 8, "mixed": 16, "float16": 16, "float8": 32, "scalar": 1}  # inputs of a block of weights
 SCALAR_MAC_SLOTS = 7
 DOT_SETUP_SLOTS = 50  # for a worker to zero its sums and read its list of work
+HALF_UNITS = 8  # the matrix unit can work on only so many columns, and then loads no more
 SLIDING_WIDTH = 4  # the channels, and the elements of a window, that the sliding kernel takes at once
 
 _FLOAT8_BLOCK_SLOTS = 161  # more than the float16 kernel takes over a block
@@ -61,10 +62,11 @@ def on_matrix_unit(block: Block, mode: str, itemsize: int, system: System, segme
     passes = block.batch * ceil_div(block.columns, units)
     blocks = passes * ceil_div(block.inner, depth) * max(1, itemsize // 4) ** 2
     rows = worker_slots(block.rows, system)
-    load_slots = 4 * units + (_FLOAT8_BLOCK_SLOTS if mode == "float8" else 0)
+    loaded_units = np.where(block.columns <= HALF_UNITS, min(units, HALF_UNITS), units)
+    load_slots = 4 * loaded_units + (_FLOAT8_BLOCK_SLOTS if mode == "float8" else 0)
     slots = blocks * (load_slots + segments * system.workers * _SEGMENT_SLOTS)
     if mode == "float32":  # its sums are zeroed first
-        slots = slots + passes * rows * units / 2
+        slots = slots + passes * rows * loaded_units / 2
     return Work(
         amp_blocks=blocks,
         float32_blocks=blocks if mode == "float32" else 0,
@@ -73,12 +75,14 @@ def on_matrix_unit(block: Block, mode: str, itemsize: int, system: System, segme
     )
 
 
-def as_dot_products(block: Block, mode: str, itemsize: int, system: System) -> Work:
+def as_dot_products(
+    block: Block, mode: str, itemsize: int, system: System, setup_slots: int = DOT_SETUP_SLOTS
+) -> Work:
     """Each worker takes whole dot products, which suits thin operands and any type."""
     mac_slots = SCALAR_MAC_SLOTS if mode == "scalar" else 1 / lanes(itemsize)
     products = worker_slots(block.batch * block.columns * block.rows, system)
-    setup_slots = system.workers * DOT_SETUP_SLOTS
-    return Work(vector_slots=setup_slots + products * (block.inner * mac_slots + _DOT_PRODUCT_SLOTS))
+    product_slots = block.inner * mac_slots + _DOT_PRODUCT_SLOTS
+    return Work(vector_slots=system.workers * setup_slots + products * product_slots)
 
 
 def with_window(block: Block, window: Sliding, mode: str, itemsize: int, system: System) -> list[Work]:

@@ -29,12 +29,14 @@ from ipujax.timing import Count, Work, ceil_div
 
 _SEARCHES = "argmax", "argmin"
 _ROW_SLOTS = 12  # to start one contiguous row (PopLibs, popops/reduction/CycleEstimationFunctions.cpp)
-_SETUP_SLOTS = 45  # beyond a launch, for a worker to read its list of regions (the same)
+_SETUP_SLOTS = 45  # for a worker to read its list of regions, unless they are such rows (the same)
 _SCALAR_SLOTS = 7  # for an element of integer work
 _SEARCH_SLOTS = 3  # for an element of a search for an index (PopLibs, popnn/popnnCycleEstimators.cpp)
 
 # The tile's instructions add float16 in float32, so such a sum needs no wide copy of its operand.
 WIDE_SUM = Builtin("reduce_sum", lambda x, axes, **_: jax.lax.reduce_sum(x.astype(jnp.float32), axes))
+# They can also square each term as they add it (PopLibs' SQUARE_ADD).
+SQUARE_SUM = Builtin("reduce_sum", lambda x, axes, **_: jax.lax.reduce_sum(_squares(x), axes))
 
 
 def identity(name: str, dtype: Any) -> Any:
@@ -75,8 +77,8 @@ class Reduction(Rule):
         elif len(self.sizes) - 1 in self.reduced:
             slots = worker_slots(outputs, system) * _ROW_SLOTS + outputs * ceil_div(length, lanes(itemsize))
         else:
-            slots = column_slots(outputs, length, itemsize, system)
-        return Work(launches=1, reduce_slots=system.workers * _SETUP_SLOTS + slots)
+            slots = system.workers * _SETUP_SLOTS + column_slots(outputs, length, itemsize, system)
+        return Work(launches=1, reduce_slots=slots)
 
     def flops(self) -> int:
         return math.prod(self.sizes) * self.vectorised
@@ -89,6 +91,7 @@ class Reduction(Rule):
 
     def on_tile(self, node: Node, blocks: Sequence[Any], tile: Tile) -> list[Any]:
         tensor = self.operands[0]
+        node, blocks = _without_squaring(node, blocks)
         if node.name == "reduce":
             block, initial = blocks
             return node.apply(tile.filled(block, tensor, self.reduced, initial), initial)
@@ -104,7 +107,7 @@ class Reduction(Rule):
             combine = jnp.vectorize(lambda *pair: compat.as_function(node.params["jaxpr"])(*pair)[0])
             return functools.reduce(combine, partials)
         if node.name not in _SEARCHES:
-            return _reduced(node, partials, (0,))
+            return _reduced(_without_squaring(node, ())[0], partials, (0,))
         extremes, indices = partials
         extreme, _ = _extreme(node, extremes, 0)
         is_tied = (extremes == extreme) | (extremes != extremes)  # a NaN always wins
@@ -116,6 +119,7 @@ class Reduction(Rule):
     def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
         if all(counts[axis] == 1 for axis in self.reduced):
             return node.apply(*operands)
+        node, operands = _without_squaring(node, operands)
         cuts = tuple(count if axis in self.reduced else 1 for axis, count in enumerate(counts))
         within = tuple(2 * axis + 1 for axis in self.reduced)
         remaining = [axis for axis in range(2 * len(cuts)) if axis not in within]
@@ -156,6 +160,17 @@ def _reduction(name: str, axes: Shape, dtype: Any, operands: Types, results: Typ
     )
 
 
+def _squares(x: jax.Array) -> jax.Array:
+    return jnp.square(x.astype(jnp.float32))
+
+
+def _without_squaring(node: Node, operands: Sequence[Any]) -> tuple[Node, Sequence[Any]]:
+    """Return a sum of squares as a plain sum, with its operands squared. Leave any other reduction alone."""
+    if node.primitive is not SQUARE_SUM:
+        return node, operands
+    return node.replace(primitive=WIDE_SUM), list(map(_squares, operands))
+
+
 def _reduced(node: Node, array: jax.Array, axes: Shape) -> jax.Array:
     (result,) = node.apply(array, axes=axes)
     if node.name in ("reduce_max", "reduce_min") and is_float(array.dtype):
@@ -180,7 +195,9 @@ def _index_of_extreme(node: Node, blocks: jax.Array, within: int) -> jax.Array:
 
 def summed_axes(node: Node) -> Shape:
     """Return the axes that a node adds its operand up along. Only a plain sum has any."""
-    return tuple(node.params["axes"]) if node.name == "reduce_sum" else ()
+    return (
+        tuple(node.params["axes"]) if node.name == "reduce_sum" and node.primitive is not SQUARE_SUM else ()
+    )
 
 
 _register = functools.partial(register, rule=reduction, dimensions=from_rule, is_reduction=True)

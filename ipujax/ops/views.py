@@ -32,6 +32,17 @@ def source_axes(node: Node) -> tuple[int | None, ...] | None:
     return _past_unit_axes(node.inputs[0].shape, node.outputs[0].shape)
 
 
+def intact_axes(node: Node) -> tuple[int | None, ...] | None:
+    """Return `source_axes`, or for a reshape the same with None for each axis that it merges or parts.
+
+    Its blocks stay intact too, if only the other axes are cut.
+    """
+    axes = source_axes(node)
+    if axes is None and node.name == "reshape" and node.params.get("dimensions") is None:
+        return _unchanged_axes(node.inputs[0].shape, node.outputs[0].shape)
+    return axes
+
+
 def permutation(node: Node) -> tuple[int, ...] | None:
     """Return the order in which a transposition puts its operand's axes, or None for any other node."""
     return tuple(node.params["permutation"]) if node.name == "transpose" else None
@@ -123,6 +134,12 @@ def _past_unit_axes(before: Shape, after: Shape) -> tuple[int | None, ...] | Non
         return None
     kept = (axis for axis, size in enumerate(before) if size != 1)
     return tuple(None if size == 1 else next(kept) for size in after)
+
+
+@functools.lru_cache(2**12)
+def _unchanged_axes(before: Shape, after: Shape) -> tuple[int | None, ...]:
+    sources = {(math.prod(before[:axis]), size): axis for axis, size in enumerate(before) if size > 1}
+    return tuple(sources.get((math.prod(after[:axis]), size)) for axis, size in enumerate(after))
 
 
 def _broadcast(node: Node, system: System) -> Dimensions:

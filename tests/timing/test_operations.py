@@ -194,3 +194,51 @@ def test_skewed_indices_slow_a_scatter_in_either_pass_and_change_no_value():
 def test_a_skew_is_a_share(share, error):
     with pytest.raises(error, match="skewed_indices takes"):
         ipujax.skewed_indices(share)
+
+
+def test_a_loops_weights_stay_though_they_are_cast_for_it():
+    def recur(w, x):
+        return lax.fori_loop(0, 8, lambda _, h: jnp.tanh(h @ w.astype(h.dtype)), x)
+
+    products = (
+        [step for step in steps(recur, w, half(16, 2048)) if step.name == "dot_general"]
+        for w in (typed(2048, 2048), half(2048, 2048))
+    )
+    (cast,), (given,) = products
+    assert cast.work == given.work
+    assert_matches_jax(recur, random(24, 24), random(2, 24).astype("float16"), tolerance=0.05)
+
+
+def test_a_biass_gradient_is_one_reduction():
+    names = [
+        step.name for step in steps(jax.grad(lambda b, x: jnp.sin(x + b).sum()), typed(96), typed(64, 96))
+    ]
+    assert names.count("reduce_sum") == 1
+
+
+@pytest.mark.parametrize("square", [jnp.square, lambda x: x * x, lambda x: x**2])
+def test_a_float32_sum_squares_its_own_terms(square):
+    def power(x):
+        return square(x.astype("float32")).sum(0)
+
+    assert [step.name for step in steps(power, half(512, 768))] == ["reduce_sum"]
+    assert_matches_jax(power, (300 * random(101, 3)).astype("float16"))
+    assert_matches_jax(lambda x: (square(x).sum(), square(x).sum(1), square(x)), random(101, 3))
+
+
+def test_a_power_costs_its_products_and_a_division_by_a_number_is_one():
+    def slots(fn):
+        return total(fn, typed(4096, 1024)).vector_slots
+
+    assert slots(lambda x: x**2) < slots(lambda x: x**7) < slots(lambda x: x**-2)
+    assert slots(lambda x: x / 3) == slots(lambda x: x * 3)
+
+
+def test_a_reshape_of_axes_that_are_not_cut_needs_no_exchange():
+    def grouped(x):
+        return jnp.tanh(jnp.exp(x).reshape(len(x), 4, -1)).reshape(x.shape) + x
+
+    assert not any(step.exchanges for step in steps(grouped, half(1472 * 4, 64)))
+    assert any(step.exchanges for step in steps(grouped, half(3, 40_000)))
+    for shape in ((70, 8), (2, 400)):
+        assert_matches_jax(grouped, random(*shape))

@@ -64,7 +64,7 @@ def test_softmax_and_dropout_are_priced_as_the_vendors_kernels():
 
     assert 2 < cycles(jax.nn.softmax) < 3.5
     assert cycles(lambda x, key: jnp.where(jax.random.bernoulli(key, 0.9, x.shape), x / 0.9, 0), KEY) < 1.6
-    assert cycles(lambda x: x / 0.9) > 4
+    assert cycles(lambda x: 0.9 / x) > 4
 
 
 def test_a_broadcast_ends_a_fused_kernel():

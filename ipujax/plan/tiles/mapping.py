@@ -4,7 +4,9 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ipujax.graph.control import wiring
 from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Value
+from ipujax.ops import is_pointwise
 from ipujax.plan.tiles.allocator import TileAllocator
 from ipujax.plan.tiles.cache import ProgramCache
 from ipujax.plan.tiles.calls import leaders
@@ -68,6 +70,7 @@ def map_to_tiles(fused: FusedGraph, mapper: TileMapper) -> Program:
         for index, like in boundary.returns.items()
         if (layout := program.layouts.get(like) if isinstance(like, Value) else like)
     }
+    pins = _loop_weights(program, mapper.allocator) | pins
     sequencer = Sequencer(program, pins, boundary.origins, mapper.allocator, mapper.compile)
     mapper.cache.build(sequencer, lambda: fused.fusions)
     return program
@@ -91,6 +94,27 @@ def _lay_out_inputs(program: Program, given: Mapping[Value, Layout | None], allo
             layout = allocator.home(value, placement, weight_stationary.get(value))
         if layout:
             program.layouts[value] = layout
+
+
+def _loop_weights(program: Program, allocator: TileAllocator) -> dict[Value, Layout]:
+    """Lay out the weights that are computed for a loop, such as casts, where its products will read them."""
+    graph = program.graph
+    read = {
+        root
+        for node in graph.nodes
+        if node.bodies and (wires := wiring(node)).trips > 1
+        for position, value in enumerate(node.inputs)
+        if position not in wires.carried and position not in wires.sliced
+        for root in program.views.roots(value)
+    }
+    if not read:
+        return {}
+    made = {
+        v: node.placement for node in graph.nodes if is_pointwise(node) for v in node.outputs if v in read
+    }
+    placed = graph._replace(placements={**made, **graph.placements})
+    layouts = weight_stationary_layouts(placed, list(made), program.target)
+    return {value: allocator.home(value, made[value], layout) for value, layout in layouts.items()}
 
 
 def _with_own_returns(graph: Graph, boundary: Boundary) -> Graph:

@@ -13,7 +13,7 @@ from ipujax.graph.ir import Graph, Node, Placement, Value
 from ipujax.graph.outlined import CALL
 from ipujax.ops import Rule
 from ipujax.ops.rearranging import Origin
-from ipujax.ops.views import source_axes
+from ipujax.ops.views import intact_axes
 from ipujax.plan.tiles.exchanges import Exchange, Held, Level
 from ipujax.plan.tiles.fuse import Views
 from ipujax.plan.tiles.layout import Layout, Split
@@ -89,7 +89,7 @@ class Program:
         node = self.views.nodes.get(value)
         if node is None:
             return self.layouts.get(value)
-        axes = source_axes(node)
+        axes = intact_axes(node)
         layout = None if axes is None else self.layout(node.inputs[0])
         if axes is None or layout is None:
             return None

@@ -313,6 +313,8 @@ class Sequencer:
         ]
         wanted[wires.carried.start : wires.carried.stop] = homes[: len(wires.carried)]
         origins = [self._storage(value).origin for value in node.inputs]
+        if wires.trips > 1:  # what every trip reads is rearranged once, beforehand
+            origins = [origin if i in wires.sliced else Origin.ARGUMENT for i, origin in enumerate(origins)]
         origins[wires.carried.start : wires.carried.stop] = [Origin.KEPT] * len(wires.carried)
         bodies = []
         for number, (body, operands) in enumerate(zip(node.bodies, wires.operands)):

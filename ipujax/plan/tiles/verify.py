@@ -13,7 +13,7 @@ from ipujax import ops
 from ipujax.graph.control import gives_results, is_cond, is_scan, wiring
 from ipujax.graph.ir import OFF_CHIP, Placement, Shape, Value, total_bytes
 from ipujax.ops.tensor import Tensor
-from ipujax.ops.views import source_axes
+from ipujax.ops.views import intact_axes
 from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint, Held, Kind, Level
 from ipujax.plan.tiles.layout import Split
 from ipujax.plan.tiles.pricing import cost_of
@@ -98,7 +98,7 @@ def _where_it_lies(program: Program, value: Value) -> _Arrangement | None:
     view = program.views.nodes.get(value)
     if view is None:
         return program.layouts.get(value)
-    axes = source_axes(view)
+    axes = intact_axes(view)
     behind = None if axes is None else _where_it_lies(program, view.inputs[0])
     if axes is None or behind is None:
         return None

@@ -54,11 +54,13 @@ class Store:
         return take(self.blocks, rows_at(self.addresses, addresses))
 
     def viewed(self, shape: Shape, axes: Sequence[int | None]) -> "Store":
-        """Put the axes of each block in this order, with a new one of length one for each None."""
-        kept = [axis for axis in axes if axis is not None]
-        dropped = [axis for axis in range(len(self.shape)) if axis not in kept]
-        block = [1 if axis is None else self.blocks.shape[1 + axis] for axis in axes]
-        blocks = self.blocks.transpose(0, *(1 + axis for axis in (*kept, *dropped))).reshape(-1, *block)
+        """Return it with each block's axes in this order. A None stands for a whole axis of a reshape."""
+        if any(count > 1 and axis not in axes for axis, count in enumerate(self.layout.counts)):
+            raise Undelivered(f"no tile can reshape a value in the layout {self.layout!r} to {shape}")
+        kept = [1 + axis for axis in axes if axis is not None]
+        blocks = self.blocks.transpose(0, *kept) if len(kept) == len(self.shape) else self.blocks
+        block = [size if axis is None else self.blocks.shape[1 + axis] for size, axis in zip(shape, axes)]
+        blocks = blocks.reshape(len(blocks), *block)
         counts = tuple(1 if axis is None else self.layout.counts[axis] for axis in axes)
         strides = tuple(0 if axis is None else self.layout.strides[axis] for axis in axes)
         layout = Layout(counts, strides, self.layout.first)

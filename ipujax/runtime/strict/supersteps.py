@@ -10,7 +10,7 @@ from ipujax import ops
 from ipujax.graph.control import is_cond, is_scan, is_while, run_control, wiring
 from ipujax.graph.ir import OFF_CHIP, Placement, Shape, Value, constant
 from ipujax.ops.tensor import Tensor
-from ipujax.ops.views import changes_only_varying_axes, source_axes
+from ipujax.ops.views import changes_only_varying_axes, intact_axes
 from ipujax.plan.tiles.exchanges import Direction, Exchange, Footprint, Kind, Level
 from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.runtime.mode import Mode, transfer
@@ -84,7 +84,7 @@ class Chip:
         view = self.program.views.nodes.get(value)
         if view is None and isinstance(store := self.stores[value], Store):
             return store
-        axes = view and source_axes(view)
+        axes = view and intact_axes(view)
         if view is None or axes is None:
             raise Undelivered(f"no exchange brings {value} to the tiles that read it")
         store = self._in_place(view.inputs[0]).viewed(value.shape, axes)

@@ -3,6 +3,7 @@
 from ipujax.graph.ir import Graph
 from ipujax.plan.tiles.simplify.constants import fold_scalars, fold_tables
 from ipujax.plan.tiles.simplify.hoisting import hoist_invariants
+from ipujax.plan.tiles.simplify.reductions import drop_trivial_reductions, fold_squares
 from ipujax.plan.tiles.simplify.scans import prune_scans, scan_indexed_rows
 from ipujax.plan.tiles.simplify.subexpressions import share_subexpressions
 from ipujax.plan.tiles.simplify.sums import join_padded_terms, widen_sums
@@ -21,5 +22,7 @@ def simplify(graph: Graph) -> Graph:
     graph = share_subexpressions(graph)
     graph = fold_tables(graph)
     graph = join_padded_terms(graph)
+    graph = drop_trivial_reductions(graph)
+    graph = fold_squares(graph)
     graph = widen_sums(graph)
     return graph.pruned()
