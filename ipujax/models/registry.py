@@ -41,6 +41,11 @@ class Family(abc.ABC):
     searched_keys: tuple[str, ...] = ()  #: switches that change no result, which the tuner tries both ways
     model_type: str | None = None  #: its name in a Hugging Face `config.json`, if it reads such checkpoints
 
+    @property
+    def takes_pretrained(self) -> bool:
+        """Whether an export can stand as `pretrained`. A text model's holds its vocabulary too."""
+        return self.inputs == "text"
+
     @abc.abstractmethod
     def build(self, config: "RunConfig") -> nn.Module:
         """Return the module for a resolved configuration's task. It is called on `(batch, train=...)`."""
@@ -158,6 +163,6 @@ def family_of(config: "RunConfig") -> Family:
     named = family_named(config.model)
     if config.pretrained is None:
         return named
-    if named.model_type is None:
-        raise ValueError(f"pretrained applies to BERT and decoders, not to model {config.model}")
-    return checkpoint_family(config.pretrained)
+    if not named.takes_pretrained:
+        raise ValueError(f"pretrained applies to text models, not to model {config.model}")
+    return checkpoint_family(config.pretrained) if named.model_type else named

@@ -1,6 +1,6 @@
 """ResNet-50 v1.5: He et al., 2016, with each stride moved to the 3 × 3 convolution as in MLPerf."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
 import jax
@@ -80,9 +80,16 @@ class ResNet50(nn.Module):
         )
 
 
+class _OnBatches(ResNet50):
+    """This is the same network on a run's batch, whose `images` are bytes."""
+
+    def __call__(self, batch: Any, train: bool = False) -> jax.Array:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return super().__call__(batch["images"].astype(self.dtype) / 255, train)
+
+
 class _ResNetFamily(Family):
     def build(self, config: "RunConfig") -> nn.Module:
-        return ResNet50(config.need("outputs"), self.dtype(config))
+        return _OnBatches(config.need("outputs"), self.dtype(config))
 
 
 register(

@@ -31,7 +31,16 @@ class Objective:
     def init(self, key: jax.Array) -> Any:
         """Draw random parameters. That is done in float32, so that every precision starts from the same."""
         row = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.batch_shapes(1))
-        params = self.module.init(key, row)["params"]
+        params = {}
+
+        def initialize(batch: Any, mutable: Any = False) -> Any:
+            outputs, variables = self.module.init_with_output(key, batch)
+            params.update(variables["params"])
+            return (outputs, variables) if mutable else outputs
+
+        self.task.logits(
+            self.config, initialize, row
+        )  # so that the module sees the batch as it will in a step
         return optax.tree.cast(params, jnp.float16 if self.config.precision.startswith("float16") else None)
 
     def param_shapes(self) -> Any:

@@ -6,12 +6,13 @@ import sys
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from ipujax import models
 from ipujax.models import registry
-from ipujax.train import RunConfig
+from ipujax.train import RunConfig, predict, train
 
 
 class Linear(models.Family):
@@ -96,3 +97,32 @@ def test_a_preset_has_its_published_number_of_parameters(name, millions):
     config = models.family_named(name).preset(name)
     one = parameters(1)
     assert round((one + (parameters(2) - one) * (config.layers - 1)) / 1e6) == millions
+
+
+class BagOfWords(nn.Module):
+    vocab_size: int
+    outputs: int
+
+    @nn.compact
+    def __call__(self, batch, train=False):
+        scores = nn.Embed(self.vocab_size, self.outputs)(batch["tokens"])
+        if "starts" not in batch:
+            return (scores * batch["segments"][..., None]).sum(1)
+        owners = jnp.take_along_axis(batch["segments"], batch["starts"], 1)
+        return (owners[:, :, None] == batch["segments"][:, None]).astype(scores.dtype) @ scores
+
+
+class BagFamily(models.Family):
+    def build(self, config):
+        return BagOfWords(config.vocab_size, config.outputs)
+
+
+@pytest.mark.slow
+def test_a_text_family_from_outside_trains_and_predicts(tmp_path):
+    models.register(BagFamily(name="bag", inputs="text", tasks=("classification",), presets={"bag": {}}))
+    (tmp_path / "a.csv").write_text("text,label\nred fox,warm\nblue fox,cold\nred sea,warm\nblue sea,cold\n")
+    config = RunConfig(
+        model="bag", data=tmp_path / "a.csv", steps=40, learning_rate=0.1, holdout=0, batch_size=2
+    )
+    train(config, tmp_path / "run", progress=False)
+    assert [answer["label"] for answer in predict(tmp_path / "run", ["red", "blue"])] == ["warm", "cold"]

@@ -2,6 +2,7 @@ import jax
 import pytest
 
 from ipujax import models
+from ipujax.train import RunConfig, workload
 
 
 def test_parameters_and_work_are_those_of_version_1_5():
@@ -18,3 +19,11 @@ def test_parameters_and_work_are_those_of_version_1_5():
         e.outvars[0].aval.size * e.invars[1].aval.size // e.invars[1].aval.shape[-1] for e in convolutions
     )
     assert products == pytest.approx(4.09e9, rel=0.005)
+
+
+def test_its_name_gives_a_training_step_on_bytes():
+    work = workload(RunConfig.named("resnet50").replace(outputs=10, precision="float16"))
+    batch = work.batch(2)
+    assert (batch["images"].shape, batch["images"].dtype) == ((2, 224, 224, 3), "uint8")
+    assert work.params["head"]["kernel"].shape == (2048, 10)
+    assert jax.eval_shape(work.loss_fn, work.params, batch, jax.random.key(0)).shape == ()

@@ -29,7 +29,7 @@ class Export(NamedTuple):
     """An export as its manifest describes it."""
 
     folder: Path
-    config: RunConfig  #: with the folder as `pretrained`, if it is a Hugging Face checkpoint
+    config: RunConfig  #: with the folder as `pretrained`, if its family takes one
     names: dict[str, Any]
     position: Position | None  #: if it is known
     weights_digest: str | None  #: likewise
@@ -92,8 +92,7 @@ def read_export(run: Path) -> Export:
         case _:
             position = None
     config = RunConfig.from_dict(manifest["config"])
-    is_checkpoint = family_named(config.model).model_type is not None
-    config = config.replace(pretrained=folder if is_checkpoint else None)
+    config = config.replace(pretrained=folder if family_named(config.model).takes_pretrained else None)
     return Export(folder, config, manifest["names"], position, manifest["weights_digest"])
 
 
