@@ -159,8 +159,14 @@ def _trained(row: Row, settings: Settings) -> Transformer:
 
 
 def _served(row: Row, defaults: Settings = Settings()) -> Transformer:  # noqa: B008
-    sizes = *map(row.count, ("hidden", "heads", "ffn")), row.count("vocab", 0)
-    return Transformer(*sizes, DTYPES[row.choice("dtype", DTYPES)], row.settings(defaults))
+    return Transformer(
+        hidden=row.count("hidden"),
+        heads=row.count("heads"),
+        ffn=row.count("ffn"),
+        vocab=row.count("vocab", 0),
+        dtype=DTYPES[row.choice("dtype", DTYPES)],
+        settings=row.settings(defaults),
+    )
 
 
 def _dtype(row: Row, column: str) -> str | None:

@@ -52,7 +52,7 @@ class PackedSchNet(Network):
             label_mask=energies != 0,
             positions=positions,
         )
-        sizes = {name: self.row.count(name) for name in ("hidden", "layers", "gaussians")}
+        sizes: dict[str, Any] = {name: self.row.count(name) for name in ("hidden", "layers", "gaussians")}
         predicted = SchNet(**sizes, cutoff=_CUTOFF, dtype=self.dtype, param_dtype=self.dtype)(pack)
         return optax.squared_error(predicted, pack.labels).sum() / pack.label_mask.sum()
 

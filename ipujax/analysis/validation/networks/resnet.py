@@ -70,7 +70,7 @@ def inference(dtype: str, matrix_dtype: str) -> tuple[Callable[..., Any], Any]:
         with nn.intercept_methods(folded):
             return model.apply({"params": params}, images)
 
-    def stored(path: tuple[str, ...], weight: Any) -> Any:
+    def stored(path: tuple[Any, ...], weight: Any) -> Any:
         if path[-1] == "scale":
             return None
         is_narrow = path[-1] == "kernel" and path[0] not in ("stem", "head")
