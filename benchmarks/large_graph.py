@@ -80,13 +80,13 @@ def step_seconds(large: RunConfig, small: RunConfig) -> dict[str, float]:
 
     from ipujax.train import workload
     from ipujax.train.loading import load
-    from ipujax.train.loop.devices import Devices
+    from ipujax.train.loop.devices import ReplicaDevices
     from ipujax.train.tasks.datasets import one_ahead
 
     datasets = [load(config)[0] for config in (large, small)]
     work = workload(datasets[0].config)
     step = work.step()
-    devices = Devices(1)
+    devices = ReplicaDevices(1)
     key = jax.random.key(0)
     params = jax.tree.map(lambda x: 0.1 * jax.random.normal(key, x.shape), work.params)
     opt_state = step.init(params)

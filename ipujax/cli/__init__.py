@@ -78,6 +78,7 @@ def _run(args: argparse.Namespace) -> Output:
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of all commands, without importing JAX."""
     parser = Parser(
         prog="ipujax",
         description="Train and size JAX models on virtual Graphcore IPUs.",
@@ -121,7 +122,7 @@ def _show(output: Output, destination: str | None) -> None:
 
 
 def _explain(error: Exception, command: str) -> str:
-    """A message for a user's mistake, and the traceback for one of ours."""
+    """Return a message for a user's mistake, or the traceback for one of ours."""
     place = _users_line(error)
     if os.environ.get("IPUJAX_TRACEBACK") or not (place or isinstance(error, _EXPECTED)):
         return "".join(traceback.format_exception(error)).rstrip()
@@ -132,7 +133,7 @@ def _explain(error: Exception, command: str) -> str:
 
 
 def _users_line(error: Exception) -> str:
-    """Where the user's own code raised, if a command ran any: the last line outside the libraries."""
+    """Say where the user's own code raised, if a command ran any: at the last line outside the libraries."""
     libraries = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
     if isinstance(error, SyntaxError):
         return f"{error.filename}:{error.lineno}: SyntaxError: "

@@ -24,7 +24,7 @@ class Output(NamedTuple):
 
 
 class Parser(argparse.ArgumentParser):
-    """Short errors with a suggestion. Flags are never abbreviated, so adding one breaks no script."""
+    """A parser with short errors that suggest a flag. It takes no abbreviations, which a new flag breaks."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
@@ -51,7 +51,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_config_flags(parser: argparse.ArgumentParser, keys: Collection[str] = KEYS) -> None:
-    """Values stay text here: `RunConfig` parses and checks them as it does those of YAML."""
+    """Add a flag for each key. Values stay text, which `RunConfig` parses and checks as it does YAML's."""
     parser.set_defaults(config_keys=tuple(keys))
     groups: dict[str, Any] = {}
     for field in dataclasses.fields(RunConfig):
@@ -74,12 +74,12 @@ def add_config_flags(parser: argparse.ArgumentParser, keys: Collection[str] = KE
 
 
 def config_changes(args: argparse.Namespace) -> dict[str, Any]:
-    """The configuration flags that were given. `null` opens a choice again, as in YAML."""
+    """Return the configuration flags that were given. `null` opens a choice again, as in YAML."""
     return {key: None if value == "null" else value for key, value in vars(args).items() if key in KEYS}
 
 
 def changes_for_target(args: argparse.Namespace) -> dict[str, Any]:
-    """`config_changes`, refusing those that mean nothing for the model that `args.target` names."""
+    """Return `config_changes`, and refuse any that mean nothing for the model that `args.target` names."""
     from ipujax.train.estimates import names_function
     from ipujax.train.relevance import refuse_unused_flags, unused_keys
     from ipujax.train.workloads import STEP_KEYS
@@ -96,7 +96,7 @@ def changes_for_target(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def printable(text: str) -> str:
-    """With whatever a terminal would obey spelled out, as in `\\x1b`."""
+    """Spell out whatever a terminal would obey, as in `\\x1b`."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -107,7 +107,7 @@ def require_destination(flag: str, path: str | None) -> None:
 
 
 def table(rows: Sequence[Sequence[Any]], align: str) -> str:
-    """Columns aligned by `<` or `>` each."""
+    """Lay out rows as text. `align` has a `<` or a `>` for each column."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join(

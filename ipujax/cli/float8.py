@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 
 def as_text(found: "Comparison") -> str:
+    """Return the comparison as a table, with a line for each change in the answers."""
     rows: list[tuple[str, ...]] = [("", "call, us", "without the host, us", "weights, KiB", "")]
     for name, cost in ("float16", found.float16), ("float8", found.float8):
         rows.append((name, *(f"{x:,.1f}" for x in _figures(cost)), "" if cost.fits else "does not fit"))
@@ -34,6 +35,7 @@ def _figures(cost: "CallCost") -> tuple[float, float, float]:
 
 
 def as_json(found: "Comparison") -> dict[str, Any]:
+    """Return the comparison as `--json` gives it."""
     return {
         "system": found.system.name,
         "rows": found.rows,

@@ -66,6 +66,6 @@ def run(args: argparse.Namespace) -> Output:
 
 
 def _unless_abandoned_write(unraisable: Any) -> None:
-    """When a save fails, each write still under way would print a traceback beside the real message."""
+    """Hide the traceback that each write still under way would print when a save fails."""
     if str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)

@@ -46,7 +46,7 @@ class Status:
         self._shown = ""
 
     def watching(self, stream: TextIO) -> Any:
-        """The same stream, whose writes put off the status."""
+        """Wrap a stream so that each write to it puts off the status."""
         return _Watched(stream, self)
 
     def write(self, stream: TextIO, text: str) -> int:
@@ -58,11 +58,13 @@ class Status:
             return stream.write(text)
 
     def erase(self) -> None:
+        """Remove the status from a terminal."""
         if self._shown and self._stream.isatty():
             print(_ERASE, end="", file=self._stream, flush=True)
             self._shown = ""
 
     def show(self, activity: str) -> None:
+        """Show the activity, if nothing has been written for long enough."""
         with self._lock:
             now = monotonic()
             is_repeat = activity == self._shown and not self._stream.isatty()
@@ -93,6 +95,7 @@ class _Watched:
 
 @contextlib.contextmanager
 def showing_status(is_quiet: bool) -> Iterator[Status]:
+    """Watch this thread from another, and show its activity on standard error while it is silent."""
     status = Status(sys.stderr)
     is_done = threading.Event()
     worker = threading.get_ident()

@@ -1,4 +1,4 @@
-"""Store a run of every task with a release: `OLD_PYTHON tests/released/store_runs.py ARCHIVE.tar.xz`.
+"""Store runs with a release: `OLD_PYTHON tests/released/store_runs.py ARCHIVE [RUN ...]`.
 
 The archive holds the generated data, the runs, and `expected.json`, which says what each run held out and
 predicted. Paths stay relative. Reports and TensorBoard's logs are left out, being large or naming the host.
@@ -13,6 +13,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import ipujax
@@ -37,6 +38,12 @@ IN_THE_SECOND = {
     "tagging": TEXT | {"data": "tags.jsonl"},
     "sampled-node": GRAPH | {"data": "shoppers", "fanout": (2,), "batch_size": 8},
     "link": GRAPH | {"data": "messages.csv", "task": "link", "fanout": (2,), "batch_size": 8},
+}
+CORRECTED = {
+    "cut": TEXT | {"data": "long.csv"},
+    "cp1252": TEXT | {"data": "western.csv"},
+    "emails": GRAPH | {"data": "users"},
+    "indented": SMALL | {"pretrained": "gpt", "data": "notes.txt", "sequence_length": 32, "batch_size": 4},
 }
 NEW_INPUT = {
     "mlm": ["the [MASK] is hot"],
@@ -102,6 +109,32 @@ def write_graphs(rng):
     np.savez("targets.npz", targets=rng.normal(50, 9, (16, 2)), **graphs)
 
 
+def write_corrected(rng):
+    """Write what today's readers read otherwise, and a decoder whose tokens show indentation."""
+    import tokenizers
+
+    from ipujax import models
+
+    texts = [" ".join(rng.choices(WORDS, k=3 if i else 40)) for i in range(40)]
+    write_table("long.csv", "text,label", [(text, "ab"[i % 2]) for i, text in enumerate(texts)])
+    Path("western.csv").write_text(
+        "text,label\n" + "".join(f"café {i},{i % 2}\n" for i in range(12)), "cp1252"
+    )
+    write_table(
+        "users/nodes.csv", "id,email,age,label", [(i, f"u{i}@example.com", i, i % 2) for i in range(16)]
+    )
+    write_table("users/edges.csv", "source,target", [(i, i + 1) for i in range(15)])
+    config = models.DecoderConfig(
+        vocab_size=257, layers=1, hidden=4, heads=1, intermediate=4, max_positions=32
+    )
+    params = models.Decoder(config).init(jax.random.key(0), {"tokens": np.zeros((1, 8), np.int32)})["params"]
+    models.export_decoder("gpt", config.replace(end_ids=(256,)), params)
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.ByteLevelBPETokenizer({letter: i for i, letter in enumerate(letters)}, [])
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    tokenizer.save("gpt/tokenizer.json")
+
+
 def store(name, keys):
     from ipujax.train.datasets import Dataset  # where the releases have it
 
@@ -135,6 +168,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_texts(random.Random(0))
         write_graphs(np.random.default_rng(0))
+        if sys.argv[2:]:
+            write_corrected(random.Random(0))
+            runs = {name: CORRECTED[name] for name in sys.argv[2:]}
         Path("expected.json").write_text(json.dumps({name: store(name, keys) for name, keys in runs.items()}))
         with tarfile.open(archive, "w:xz") as packed:
             for entry in sorted(Path().iterdir()):

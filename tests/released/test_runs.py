@@ -10,9 +10,10 @@ import tarfile
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
-from released.store_runs import IN_BOTH, IN_THE_SECOND, NEW_INPUT
+from released.store_runs import CORRECTED, IN_BOTH, IN_THE_SECOND, NEW_INPUT
 
 from ipujax.data import Tokenizer
 from ipujax.train import RunConfig, predict, train
@@ -27,8 +28,9 @@ def stored(tmp_path, monkeypatch):
     """Unpack a run and the data, and return what the release found."""
 
     def unpack(release, name):
-        with tarfile.open(Path(__file__).parent / release / "tasks.tar.xz") as archive:
-            others = (IN_BOTH | IN_THE_SECOND).keys() - {name}
+        file = "corrected.tar.xz" if name in CORRECTED else "tasks.tar.xz"
+        with tarfile.open(Path(__file__).parent / release / file) as archive:
+            others = (IN_BOTH | IN_THE_SECOND | CORRECTED).keys() - {name}
             wanted = [entry for entry in archive if entry.name.split("/")[0] not in others]
             archive.extractall(tmp_path, wanted, filter="data")
         monkeypatch.chdir(tmp_path)
@@ -77,19 +79,57 @@ def test_a_run_scores_and_predicts_as_it_did_and_goes_on(stored, release, name):
     if name != "link":  # its negatives were corrected
         assert metrics["test_loss"] == pytest.approx(scores["test_loss"], rel=1e-4)
     assert {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()} == before
-    for now, then in (
-        zip(predict(name, NEW_INPUT[name]), expected["predictions"]) if name in NEW_INPUT else ()
-    ):
-        assert now == {key: pytest.approx(value, rel=1e-4) for key, value in then.items()}
+    if name in NEW_INPUT:
+        leaves = map(jax.tree.leaves, (predict(name, NEW_INPUT[name]), expected["predictions"]))
+        for now, then in zip(*leaves, strict=True):
+            assert now == (pytest.approx(then, rel=1e-4) if isinstance(then, float) else then)
 
-    folds = scores["config"].get("folds", 1)
-    assert resume(name, steps=4).metrics["measured_steps"] == folds
-    recorded = Path(name, "migration.json").read_text()
-    original = RunConfig(**(IN_BOTH | IN_THE_SECOND)[name]).replace(steps=5)
-    assert train(original, name, resume=True, progress=False).metrics["measured_steps"] == folds
-    assert Path(name, "migration.json").read_text() == recorded
-    if vocabulary := json.loads(recorded)["vocabulary"]:
+    original = RunConfig(**(IN_BOTH | IN_THE_SECOND)[name]).replace(steps=4)
+    metrics = train(original, name, resume=True, progress=False).metrics
+    assert metrics["measured_steps"] == (original.folds or 1)
+    if vocabulary := json.loads(Path(name, "migration.json").read_text())["vocabulary"]:
         assert list(Tokenizer.load(f"{name}/export").vocab) == vocabulary
+
+
+def test_further_steps_read_the_texts_that_the_release_cut(stored):
+    [held_out] = stored("0.2.0", "cut")["held_out"]
+    length = RunConfig.load("cut").sequence_length
+    [dataset] = migrated("cut", steps=4)[1]
+    assert length < dataset.packer.sizes.max() == dataset.packer.sizes[0] <= dataset.config.sequence_length
+    assert dataset.splits["test"].tolist() == held_out
+    assert migrated("cut")[1][0].config.sequence_length == length  # it has finished
+    asked = Migration.of(Path("cut"), RunConfig.load("cut").replace(steps=4), flags=["sequence_length"])
+    assert asked.settings["sequence_length"] == length
+
+
+@pytest.mark.parametrize("name", ["cp1252", "emails"])
+def test_a_run_keeps_its_code_page_and_its_columns(stored, name):
+    expected = stored("0.2.0", name)
+    migration, [dataset] = migrated(name, steps=4)
+    assert not migration.notes and [dataset.splits["test"].tolist()] == expected["held_out"]
+    assert "@example" not in json.dumps(dataset.names)
+
+
+def test_a_decoder_sees_its_indentation_and_holds_out_the_same_parts_of_its_documents(stored):
+    [held_out] = stored("0.2.0", "indented")["held_out"]
+    migration, [dataset] = migrated("indented", steps=4)
+    documents = Path("notes.txt").read_text().strip().split("\n\n")
+    old, new = (  # a token for each character, and 32 to a row
+        np.repeat(range(16), [-(-len(text.replace("\n    ", indentation)) // 32) for text in documents])
+        for indentation in ("\n", "\n    ")
+    )
+    assert len(old) < len(new) == len(dataset.passages) and not migration.notes
+    assert set(new[dataset.splits["test"]]) == set(old[held_out])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cut", "emails"])
+def test_a_run_whose_data_is_now_read_otherwise_goes_on_twice(stored, name):
+    stored("0.2.0", name)
+    assert resume(name, steps=6).metrics["measured_steps"] == 3
+    recorded = Path(name, "migration.json").read_text()
+    assert resume(name, steps=7).metrics["measured_steps"] == 1
+    assert Path(name, "migration.json").read_text() == recorded
 
 
 def test_changed_data_is_refused(stored):

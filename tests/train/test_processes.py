@@ -109,8 +109,9 @@ def test_eight_devices_give_the_one_device_result(config, tmp_path):
     config = config.replace(system=small_system(8), replicas=8, batch_size=8, holdout=0.2)
     config.save(tmp_path / "run.yaml")
     script = (
-        "from ipujax.cli import main; from ipujax.train.loop.devices import Devices;"
-        "assert Devices(8).mesh.size == 8; raise SystemExit(main(['train', 'run.yaml', '--out', 'run']))"
+        "from ipujax.cli import main; from ipujax.train.loop.devices import ReplicaDevices;"
+        "assert ReplicaDevices(8).mesh.size == 8;"
+        "raise SystemExit(main(['train', 'run.yaml', '--out', 'run']))"
     )
     code, _, err = finish(start("-c", script, cwd=tmp_path, JAX_NUM_CPU_DEVICES="8"))
     assert code == 0, err

@@ -41,7 +41,9 @@ def join_processes(coordinator: str, processes: int, process_id: int) -> None:
     )
 
 
-class Devices:
+class ReplicaDevices:
+    """The JAX devices that the replicas run on, in this process and any others."""
+
     def __init__(self, replicas: int) -> None:
         processes = jax.process_count()
         if replicas % processes:
@@ -56,26 +58,28 @@ class Devices:
             self._by_rows = NamedSharding(self.mesh, PartitionSpec("replica"))
 
     def replicate(self, tree: Any) -> Any:
+        """Put a copy of these arrays on every device."""
         return jax.make_array_from_process_local_data(self.everywhere, jax.device_get(tree))
 
     def replicated_shapes(self, tree: Any) -> Any:
+        """Return the shapes of these arrays, with the sharding that `replicate` gives them."""
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.everywhere), tree)
 
     def feed(self, own_rows: Any) -> Any:
-        """The batch that every process's rows make up."""
+        """Return the batch that every process's rows make up."""
         return jax.make_array_from_process_local_data(self._by_rows, own_rows)
 
     def local(self, tree: Any) -> Any:
-        """This process's own copy of replicated arrays."""
+        """Return this process's own copy of replicated arrays."""
         return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
     def any(self, flag: bool) -> bool:
-        """Whether any process says so. It waits for them all."""
+        """Return whether any process's flag is set. This waits for them all."""
         return flag if self.alone else bool(multihost_utils.process_allgather(np.array(flag)).any())
 
     @contextlib.contextmanager
     def watching_peers(self, advice: str) -> Iterator[None]:
-        """Explains the failed collective by which a process learns that another has died."""
+        """Explain the failed collective by which a process learns that another has died."""
         try:
             yield
         except (jax.errors.JaxRuntimeError, OSError, ValueError) as error:

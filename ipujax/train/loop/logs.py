@@ -18,12 +18,12 @@ from ipujax.train.loop.storage import write_text
 
 
 def finite(metrics: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN, so such a value becomes null."""
+    """Replace each metric that is not finite by None, since JSON has no NaN."""
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
 
 
 class MetricsLog:
-    """What an earlier attempt logged after step `start` is dropped, since those steps are run again."""
+    """The logs of one model. An earlier attempt's steps after `start` are dropped, since they run again."""
 
     def __init__(self, folder: Path, start: int) -> None:
         from tensorboardX.record_writer import RecordWriter  # slow to import
@@ -44,12 +44,14 @@ class MetricsLog:
         self._event(step=start + 1, session_log={"status": "START"})  # hides those of the earlier attempt
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
+        """Add a step's metrics to both logs."""
         values = [{"tag": tag, "simple_value": x} for tag, x in metrics.items() if math.isfinite(x)]
         with self._explaining():
             self._lines.write(json.dumps({"step": step} | finite(metrics)) + "\n")
             self._event(step=step, summary={"value": values})
 
     def flush(self) -> None:
+        """Wait until both logs hold all that was written."""
         with self._explaining():
             os.fsync(self._lines.fileno())
             self._events.flush()

@@ -26,7 +26,7 @@ from ipujax.train.tasks.graph.names import concealed
 from ipujax.train.tasks.holdout import Splits, is_split_at_random, partition
 from ipujax.train.tasks.registry import task_of
 from ipujax.train.tasks.text.base import TextTask, padded_wordpiece
-from ipujax.train.tasks.text.documents import DocumentTask, Part
+from ipujax.train.tasks.text.documents import DocumentPart, DocumentTask
 from ipujax.train.tasks.text.packed import PackedData, PackedTask
 from ipujax.train.tasks.text.tagging import Sentences
 
@@ -237,7 +237,7 @@ def _held_out(source: Source, fitted: Fitted, digest: str) -> tuple[list[list[in
     if isinstance(task, DocumentTask) and not is_same:
         documents = task.texts_of(source, source.splits["train"])
         for strip in _STRIPPINGS:
-            parts = [Part(number, strip(document)) for number, document in enumerate(documents)]
+            parts = [DocumentPart(number, strip(document)) for number, document in enumerate(documents)]
             old = task.prepare(
                 dataclasses.replace(source, items=parts), {"train": np.arange(len(parts))}, fitted
             )

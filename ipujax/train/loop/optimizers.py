@@ -19,7 +19,7 @@ EPSILONS = {"adamw": 1e-8, "adam": 1e-8, "lamb": 1e-6}  # the defaults of Optax
 
 
 def learning_rate(config: RunConfig, steps: int) -> optax.Schedule:
-    """A linear rise over the `warmup` share of the steps, then the decay to zero."""
+    """Return a schedule that rises over the `warmup` share of the steps, and then decays."""
     peak = config.need("learning_rate")
     rising = min(round(config.need("warmup") * steps), steps - 1)
     decay = {
@@ -34,7 +34,7 @@ def learning_rate(config: RunConfig, steps: int) -> optax.Schedule:
 
 
 def optimizer(config: RunConfig, steps: int) -> optax.GradientTransformation:
-    """Its state has one structure whatever the rates, so that a resumed run may change them."""
+    """Return the optimizer. Its state has one structure at any rates, so a resumed run may change them."""
     rate, decay = learning_rate(config, steps), config.need("weight_decay")
     l2 = optax.add_decayed_weights(decay, _matrices)
     update = {
@@ -48,7 +48,7 @@ def optimizer(config: RunConfig, steps: int) -> optax.GradientTransformation:
 
 
 def _matrices(params: Any) -> Any:
-    """Biases and normalisation scales do not decay."""
+    """Mark the parameters that decay, which are all but the biases and the norms' scales."""
     return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
 
 

@@ -17,7 +17,7 @@ from ipujax.train.config import RunConfig
 from ipujax.train.loading import load
 from ipujax.train.loop import directory, resuming
 from ipujax.train.loop.checkpoints import Checkpoints
-from ipujax.train.loop.devices import Devices
+from ipujax.train.loop.devices import ReplicaDevices
 from ipujax.train.loop.logs import finite
 from ipujax.train.loop.migration import Migration
 from ipujax.train.loop.resuming import Fold
@@ -70,7 +70,7 @@ def train(
         FloatingPointError: at the first loss that is not finite. Checkpoints are kept.
         KeyboardInterrupt: on Ctrl-C or SIGTERM, after saving.
     """
-    devices = Devices(config.replicas)
+    devices = ReplicaDevices(config.replicas)
     if out is None and (resume or not devices.alone):
         raise ValueError(
             f"{'resuming' if resume else 'a run of several processes'} needs its directory: give --out"
@@ -110,7 +110,7 @@ def train(
             raise KeyboardInterrupt(f"{str(error) or 'Interrupted.'} {advice}") from None
 
 
-def _trainer(dataset: Dataset, devices: Devices, progress: bool) -> Trainer:
+def _trainer(dataset: Dataset, devices: ReplicaDevices, progress: bool) -> Trainer:
     first = dataset.epoch(0)
     if len(first.order) < first.size:
         dataset.notes.append(

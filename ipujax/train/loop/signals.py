@@ -10,7 +10,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def deferring_signals() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM set the event, so the step can finish and be saved. A second acts at once."""
+    """Give an event that Ctrl-C and SIGTERM set, so that the step can finish. A second acts at once."""
     received, times = threading.Event(), list[float]()
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
 

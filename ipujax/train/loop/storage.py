@@ -8,6 +8,7 @@ from typing import Any
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace a file's contents in one step, by way of a draft beside it."""
     draft = _draft_of(path)
     try:
         draft.write_text(text, encoding="utf-8")
@@ -19,6 +20,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Replace a file's contents by a value as JSON, in one step."""
     write_text(path, json.dumps(value) + "\n")
 
 
@@ -29,7 +31,7 @@ def sync(file: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """If it is there. A folder loses its name first, so that half of one is never taken for the whole."""
+    """Remove a file or folder if it exists. A folder is renamed first, so half is never taken for all."""
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
     elif path.suffix == ".tmp":

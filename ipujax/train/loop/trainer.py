@@ -16,7 +16,7 @@ from tqdm import tqdm
 from ipujax.train.config import RunConfig
 from ipujax.train.inference.forward import over_rows
 from ipujax.train.loop.checkpoints import Position
-from ipujax.train.loop.devices import Devices
+from ipujax.train.loop.devices import ReplicaDevices
 from ipujax.train.loop.directory import RunFiles
 from ipujax.train.loop.exports import draft_export
 from ipujax.train.loop.logs import MetricsLog
@@ -37,7 +37,7 @@ class Trainer:
     """The compiled programs of a run, which the folds of a cross-validation share."""
 
     config: RunConfig
-    devices: Devices
+    devices: ReplicaDevices
     steps: int  #: in the learning-rate schedule; the run's own, give or take the packing of later epochs
     progress: bool
 

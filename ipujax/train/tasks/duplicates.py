@@ -4,6 +4,7 @@ To join two items wrongly costs little, since they only end up on one side of th
 duplicate flatters a score. So these functions lean towards joining.
 """
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -25,9 +26,10 @@ _DISTANCE_DECIMALS = 3
 
 def same_texts(texts: Iterable[str]) -> np.ndarray:
     """Group texts that differ only in case, spacing, accents, character width or punctuation."""
-    numbers: dict[str, int] = {}
+    numbers: dict[bytes, int] = {}
     plain = (_IGNORED.sub("", unicodedata.normalize("NFKD", text).casefold()) for text in texts)
-    return np.array([numbers.setdefault(text, len(numbers)) for text in plain], np.int64)
+    digests = (hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in plain)
+    return np.array([numbers.setdefault(digest, len(numbers)) for digest in digests], np.int64)
 
 
 def same_pairs(pairs: Sequence[Sequence[str]], *, by_halves: bool) -> np.ndarray:

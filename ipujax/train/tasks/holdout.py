@@ -14,6 +14,7 @@ _SPLITTING = 0  # the random stream, apart from those of `datasets`
 
 
 def splitting_rng(config: RunConfig) -> np.random.Generator:
+    """Return the generator that chooses a run's held-out items."""
     return np.random.default_rng([config.seed, _SPLITTING])
 
 

@@ -47,7 +47,7 @@ class Task(abc.ABC):
         return self
 
     def unused_keys(self, config: RunConfig) -> dict[str, str]:
-        """Return those of `keys` that have no effect here, each with what it does not apply to."""
+        """Return the keys that have no effect in this configuration, each with what it does not apply to."""
         return {}
 
     def resolve(self, config: RunConfig) -> RunConfig:

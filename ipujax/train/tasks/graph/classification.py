@@ -3,12 +3,12 @@
 from typing import Any, ClassVar
 
 from ipujax.data import Graphs
-from ipujax.train.tasks.graph.packed import PackedTask
+from ipujax.train.tasks.graph.packed import WholeGraphTask
 from ipujax.train.tasks.registry import register
 
 
 @register
-class GraphClassification(PackedTask):
+class GraphClassification(WholeGraphTask):
     """The task `graph`."""
 
     name = "graph"

@@ -57,12 +57,10 @@ def _candidates(config: RunConfig, layers: int) -> Iterator[RunConfig]:
         fanout = tuple(_NEIGHBOURS[min(first + hop, len(_NEIGHBOURS) - 1)] for hop in range(layers))
         if sum(nodes_by_hop(fanout)) > _MOST_TREE_NODES:
             continue
-        usual = resolve(
-            config.replace(fanout=fanout, batch_size=None, micro_batch_size=None, batch_on_chip=None)
-        )
-        pieces = usual.need("micro_batches") * usual.replicas
-        rows = usual.need("batch_size") // pieces
+        usual = resolve(config.replace(fanout=fanout, batch_size=None, micro_batch_size=None))
+        micro_batches = usual.need("micro_batches") * usual.replicas
+        rows = usual.need("batch_size") // micro_batches
         for fewer in dict.fromkeys(max(rows >> halvings, 1) for halvings in (0, 3, 6)):
-            yield usual.replace(batch_size=fewer * pieces)
+            yield usual.replace(batch_size=fewer * micro_batches)
             if usual.has_table and most_shards > usual.shards:
-                yield usual.replace(batch_size=fewer * pieces, shards=most_shards)
+                yield usual.replace(batch_size=fewer * micro_batches, shards=most_shards)

@@ -25,7 +25,7 @@ from ipujax.train.tasks.datasets import (
 from ipujax.train.tasks.duplicates import same_nodes
 from ipujax.train.tasks.graph.base import GraphTask
 from ipujax.train.tasks.graph.names import apply_names
-from ipujax.train.tasks.graph.packed import PACK_KEYS, PackedGraphs, PackedTask
+from ipujax.train.tasks.graph.packed import PACK_KEYS, PackedGraphs, WholeGraphTask
 from ipujax.train.tasks.graph.sampled import TABLE_KEYS, Sampled, SampledTask, without_edges
 from ipujax.train.tasks.holdout import Splits
 from ipujax.train.tasks.registry import register
@@ -84,10 +84,10 @@ class _NodeTask(GraphTask):
 
 
 @register
-class NodeClassification(_NodeTask, PackedTask):
+class NodeClassification(_NodeTask, WholeGraphTask):
     """The task `node`, on whole graphs."""
 
-    keys = (*PackedTask.keys, "fanout", *TABLE_KEYS)
+    keys = (*WholeGraphTask.keys, "fanout", *TABLE_KEYS)
     epochs = 200
     batch_size = 1
     dataset = PackedNodes

@@ -53,7 +53,7 @@ class PackedGraphs(GraphData):
         return rows.graph_ids >= 0, rows.graph_ids[rows.graph_ids >= 0]
 
 
-class PackedTask(GraphTask):
+class WholeGraphTask(GraphTask):
     """A task on whole graphs. As it stands, each graph has a class."""
 
     keys = (*GraphTask.keys, "outputs", "split", *PACK_KEYS)

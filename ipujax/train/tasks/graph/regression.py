@@ -15,7 +15,7 @@ from ipujax.train.tasks.datasets import Fitted, Outputs, Source
 from ipujax.train.tasks.graph.names import (
     fit_names,
 )
-from ipujax.train.tasks.graph.packed import PackedGraphs, PackedTask
+from ipujax.train.tasks.graph.packed import PackedGraphs, WholeGraphTask
 from ipujax.train.tasks.registry import register
 
 
@@ -33,7 +33,7 @@ class GraphTargets(PackedGraphs):
 
 
 @register
-class GraphRegression(PackedTask):
+class GraphRegression(WholeGraphTask):
     """The task `regression` on graphs."""
 
     name = "regression"

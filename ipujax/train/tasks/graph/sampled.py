@@ -46,12 +46,14 @@ class SampledTask(GraphTask):
         return 1
 
     def unused_keys(self, config: RunConfig) -> dict[str, str]:
-        return dict.fromkeys(TABLE_KEYS, "nodes that have features") if config.node_features else {}
+        unused = dict.fromkeys(TABLE_KEYS, "nodes that have features") if config.node_features else {}
+        return unused | {"batch_on_chip": "sampled neighbourhoods"}
 
     def resolve(self, config: RunConfig) -> RunConfig:
         hops = len(config.need("fanout"))
         if config.layers not in (None, hops):
             raise ValueError(f"layers is {config.layers}, so fanout needs as many numbers, and it has {hops}")
+        config = config.replace(batch_on_chip=None)  # no batch is like the last
         if config.has_table:  # L2 would wipe out the rows that a batch leaves alone
             config = config.with_defaults(table_width=32, optimizer="adamw", learning_rate=0.01)
         elif config.data is None:  # an estimate from the fan-out alone

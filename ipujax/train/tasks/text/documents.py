@@ -25,7 +25,7 @@ from ipujax.train.tasks.text.base import (
 _LEAST_PART = 200  # characters
 
 
-class Part(NamedTuple):
+class DocumentPart(NamedTuple):
     """A document, or some of one that is too long to be held out whole."""
 
     document: int
@@ -33,7 +33,7 @@ class Part(NamedTuple):
 
 
 class DocumentTask(TextTask):
-    """A task without labels. The items of its `Source` are `Part`s, and of its data set, sequences."""
+    """A task without labels. It reads `DocumentPart`s, and its data set's items are sequences of tokens."""
 
     keys = (*TextTask.keys, "text_column", "packing")
 
@@ -46,11 +46,11 @@ class DocumentTask(TextTask):
         longest, size = _cutting(config, splits["train"])
         if not is_split_at_random(config, numbered(splits)):
             longest = math.inf
-        parts: dict[str, list[Part]] = {name: [] for name in splits}
+        parts: dict[str, list[DocumentPart]] = {name: [] for name in splits}
         for name, documents in splits.items():
             for number, document in enumerate(documents):
                 texts = _cut(document, size) if len(document) > longest else [document]
-                parts[name] += (Part(number, text) for text in texts)
+                parts[name] += (DocumentPart(number, text) for text in texts)
         return Source(config=config, items=joined(parts), splits=numbered(parts))
 
     def documents(self, config: RunConfig, names: Names) -> dict[str, list[str]]:

@@ -33,7 +33,7 @@ _LEAST_LENGTH = 128
 
 
 @register
-class Span(TextTask):
+class SpanPrediction(TextTask):
     """The task `span`. Its items are `Question`s."""
 
     name = "span"
