@@ -6,7 +6,7 @@ code is 1 unless the tuner's best is at least as fast as that layout, in at most
 If that layout is doubtful, it is held against a search that may be so too.
 
     bert        ipujax's own BERT, as in configs/bert-large-pod16.yaml
-    marked      the transformer of ../shared/acceptance, whose markers fix the split
+    marked      BERT-Large in plain JAX, whose markers fix the split
     unmarked    the same without its markers
     gpt-j       GPT-J on a Pod16 with 128 sequences of 1,024 tokens, against 16 shards in phases
 """
@@ -26,8 +26,7 @@ import optax
 import ipujax
 from ipujax.analysis.tuning import tune_config
 from ipujax.analysis.validation.networks import transformer_programs
-from ipujax.analysis.validation.networks.transformer import Settings
-from ipujax.analysis.validation.networks.transformer import Transformer as Rebuilt
+from ipujax.analysis.validation.networks.transformer import Settings, Transformer
 from ipujax.train import estimate
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -43,21 +42,22 @@ GPT_J_PUBLISHED: dict[str, Any] = dict(shards=16, micro_batches=128, schedule="p
 
 
 def transformer(marked: bool) -> tuple[Any, ...]:
-    """`(loss_fn, optimizer, params, batch, key)`"""
-    sys.path.insert(0, str(ROOT.parent / "shared" / "acceptance"))
-    from transformer import Transformer  # pyright: ignore[reportMissingImports]
-
+    """Return `(loss_fn, optimizer, params, batch, key)` for BERT-Large in plain JAX."""
     if not marked:  # this process does nothing else
-        ipujax.virtual_graph = lambda ipu: contextlib.nullcontext()
-    model = Transformer((3, 7, 7, 7), hidden=1024, heads=16, vocab=30400, seq_len=128)
+        transformer_programs.virtual_graph = lambda ipu: contextlib.nullcontext()
+    settings = Settings(checkpoint=True, norm_after=True, fused_qkv=True, mask="padding", dropout=True)
+    layers = Transformer(1024, 16, 4096, 30400, "float16", settings)
+    model = transformer_programs.Pipelined(
+        layers, transformer_programs.branch_ipus([3, 7, 7, 7]), 128, "tied", 20
+    )
     lamb = optax.lamb(1e-3)
     lamb = lamb._replace(init=lambda params, init=lamb.init: init(optax.tree.cast(params, "float32")))
-    return model.loss, lamb, model.params(), model.batch(BATCH_SIZE), jax.random.key(0)
+    return model.loss, lamb, model.parameters("float16"), model.batch(BATCH_SIZE), jax.random.key(0)
 
 
 def gpt_j() -> tuple[Any, ...]:
-    """`(loss_fn, optimizer, params, batch, key)`"""
-    model = Rebuilt(4096, 16, 16384, 50400, "float16", Settings(checkpoint=True, parallel=True))
+    """Return `(loss_fn, optimizer, params, batch, key)` for GPT-J."""
+    model = Transformer(4096, 16, 16384, 50400, "float16", Settings(checkpoint=True, parallel=True))
     logits, params = transformer_programs.language_model(model, 28)
 
     def loss(params: Any, tokens: jax.Array) -> jax.Array:

@@ -22,7 +22,8 @@ ipujax generate openai-community/gpt2 --text "Tea is" --precision float8 --syste
 """
 _KEYS = (
     "cache_length", "batch_size", "micro_batch_size", "micro_batches", "replicas", "seed", "system",
-    "execution", "shards", "schedule", "stages", "memory_proportion", "offload", "partials", "overflow",
+    "execution", "shards", "schedule", "stages", "memory_proportion", "memory_margin", "offload", "partials",
+    "overflow",
 )  # fmt: skip
 
 

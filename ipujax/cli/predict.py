@@ -41,6 +41,7 @@ _KEYS = (
     "schedule",
     "offload",
     "memory_proportion",
+    "memory_margin",
 )
 _FOR_INFERENCE = {"schedule": ("grouped", "phased"), "offload": ("auto",)}
 _FORMULA = re.compile(r"[=@]|[-+](?!\d*\.?\d+(e[-+]?\d+)?$)")  # to a spreadsheet; a signed number is none

@@ -12,6 +12,7 @@ token for every sequence. A function then returns (fn, (params, batch)) or (fn, 
 """
 
 import argparse
+import functools
 
 from ipujax.cli.common import Output, add_config_flags, changes_for_target, require_destination
 
@@ -53,38 +54,18 @@ def run(args: argparse.Namespace) -> Output:
         if getattr(args, name) not in (None, False):
             needs = "does not go with" if args.inference else "needs"
             raise ValueError(f"--{name.replace('_', '-')} {needs} --inference")
-    return _for_inference(args) if args.inference else _for_training(args)
-
-
-def _for_inference(args: argparse.Namespace) -> Output:
-    from ipujax.analysis.tuning import tune_inference_config
-    from ipujax.analysis.tuning.serving.results import require_page
+    from ipujax.analysis.tuning import tune_config, tune_inference_config
+    from ipujax.analysis.tuning.results import require_page
 
     if args.plot:
         require_page(args.plot)
-    tuning = tune_inference_config(
+    if args.inference:
+        goal = args.goal or "throughput"
+        search = functools.partial(tune_inference_config, goal=goal, latency_seconds=args.latency_seconds)
+    else:
+        search = functools.partial(tune_config, smallest=args.smallest)
+    tuning = search(
         args.target,
-        goal=args.goal or "throughput",
-        latency_seconds=args.latency_seconds,
-        allow_doubtful=args.allow_doubtful,
-        keep=args.keep,
-        budget_seconds=args.budget_seconds,
-        progress=not args.quiet,
-        **changes_for_target(args),
-    )
-    if args.plot:
-        tuning.plot(args.plot)
-    if tuning.configurations and args.save:
-        tuning.best.save(args.save)
-    return Output(str(tuning), tuning.to_dict(), 0 if tuning.configurations else 1)
-
-
-def _for_training(args: argparse.Namespace) -> Output:
-    from ipujax.analysis.tuning import tune_config
-
-    tuning = tune_config(
-        args.target,
-        smallest=args.smallest,
         allow_doubtful=args.allow_doubtful,
         keep=args.keep,
         budget_seconds=args.budget_seconds,
@@ -92,6 +73,8 @@ def _for_training(args: argparse.Namespace) -> Output:
         **changes_for_target(args),
     )
     text = str(tuning)
+    if args.plot:
+        tuning.plot(args.plot)
     if tuning.configurations and args.poptorch:
         text += f"\n\n# The fastest, in PopTorch\n{tuning.best.poptorch}"
     if tuning.configurations and args.save:

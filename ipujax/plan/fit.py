@@ -1,7 +1,7 @@
 """Make a plan fit: first by the cuts, then by tighter memory proportions, and last by Streaming Memory."""
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +14,15 @@ from ipujax.plan.plan import Plan
 from ipujax.plan.ports import OPTIMIZER_STATE
 from ipujax.plan.stages.splitter import PRICE_OF_AN_IPU, ROLES, Estimate, Setting, best_cuts, role_of
 
-_FIRST_MARGIN = 0.03  # of a tile
+FIRST_MARGIN = 0.03  # of a tile, for what the splitter's table misses, until a plan shows more
+# A ladder, and not any number, so that plans share their searches for each operation's split.
+_FINE_PROPORTIONS = 0.45, 0.35, 0.3, 0.25, 0.2, 0.15, 0.1, 0.07, 0.05, PROPORTIONS[-1]
 _ATTEMPTS = 4  # for each number of IPUs while plans are cheap, and in all after that
 # Effort is counted in planned supersteps.
 _CHEAP_EFFORT = 5000
 _EFFORT_OF_AN_ATTEMPT = 150  # for its traces and searches
-_DOUBT = (
-    0.15  # while plans are cheap: how much too slow, or by what share of a tile too full, an estimate may be
-)
+# While plans are cheap: how much too slow, or by what share of a tile too full, an estimate may be.
+_DOUBT = 0.15
 
 StageIpus = tuple[int, ...]
 
@@ -36,12 +37,12 @@ class Attempt(NamedTuple):
 
     @property
     def rank(self) -> tuple[int, float]:
-        """The best has the least."""
+        """A key that sorts the best attempt first."""
         return max(self.excess_bytes, 0), self.plan.step_seconds() * PRICE_OF_AN_IPU**self.plan.memory.ipus
 
 
 def fitted(job: Job) -> Plan:
-    """A plan that fits, or else the nearest. Optimizer state leaves the chip before any weight does."""
+    """Find a plan that fits, or else the nearest. Optimizer state leaves the chip before any weight does."""
     options = job.options
     job.require_meshes(1)
     state = frozenset({OPTIMIZER_STATE})
@@ -79,15 +80,8 @@ def _tightened(job: Job, decisions: Decisions) -> Attempt:
 
     If no plan keeps the margin, give the first that fits without it, or else the first.
     """
-    options = job.options
     plans = [run_passes(job, decisions)]
-    for proportion in PROPORTIONS[1:] if options.memory_proportion is None else ():
-        latest = plans[-1]
-        is_short = latest.shortfall_bytes(options.memory_margin) > 0
-        # Temporaries are the most that tightening can win back.
-        if not is_short.any() or (_bytes_without_temporaries(latest) > options.system.tile_bytes).any():
-            break
-        proportions = tuple(np.where(is_short, proportion, latest.proportions).tolist())
+    while job.options.memory_proportion is None and (proportions := _tighter(plans[-1])):
         plans.append(run_passes(job, decisions._replace(proportions=proportions)))
     attempts = [Attempt(decisions, plan) for plan in plans]
     if attempts[-1].excess_bytes <= 0:
@@ -95,8 +89,33 @@ def _tightened(job: Job, decisions: Decisions) -> Attempt:
     return next((each for each in attempts if each.plan.excess_bytes.max() <= 0), attempts[0])
 
 
-def _bytes_without_temporaries(plan: Plan) -> np.ndarray:
-    """On each IPU's fullest tile."""
+def _tighter(plan: Plan) -> tuple[float, ...] | None:
+    """Choose the next memory proportions for a plan that lacks room, or return None if none would help.
+
+    Without a margin they are halved, which tends to leave some room. With one, they take all that it allows.
+    """
+    margin, tile_bytes = plan.options.memory_margin, plan.system.tile_bytes
+    is_short = plan.shortfall_bytes(margin) > 0
+    # Temporaries are the most that tightening can win back.
+    if not is_short.any() or (bytes_without_temporaries(plan) > tile_bytes).any():
+        return None
+    current = np.array(plan.proportions)
+    ladder, most = PROPORTIONS, current
+    if margin:
+        ladder, most = _FINE_PROPORTIONS, plan.affordable_temporary_bytes(margin) / tile_bytes
+        most[plan.memory.peak_temporary_bytes > current * tile_bytes] = 0  # already as small as they get
+        if plan.fits and (most[is_short] < ladder[-1]).any():
+            return None
+    lower = [
+        next((rung for rung in ladder if rung < own and rung <= limit), ladder[-1])
+        for own, limit in zip(current, most)
+    ]
+    proportions = tuple(np.where(is_short, lower, current).tolist())
+    return None if proportions == plan.proportions else proportions
+
+
+def bytes_without_temporaries(plan: Plan) -> np.ndarray:
+    """Count what each IPU's fullest tile would hold if no operation needed temporaries."""
     return plan.memory.without("temporaries").peak_bytes.max(1)
 
 
@@ -139,9 +158,7 @@ class _CutSearch:
     def _try_proposals(self) -> None:
         job = self.job
         rates = job.update and job.update.rates._replace(is_streamed=OPTIMIZER_STATE in self.streamed)
-        margins = dict.fromkeys(
-            ROLES, (_FIRST_MARGIN + job.options.memory_margin) * job.options.system.tile_bytes
-        )
+        margins = dict.fromkeys(ROLES, FIRST_MARGIN * job.options.system.tile_bytes)
         first = Setting(job.options, margins, rates, job.meshing.ipus)
         proposals = self._proposals(first, job.most_ipus)
         settings = dict.fromkeys(proposals, first)
@@ -158,7 +175,8 @@ class _CutSearch:
                 self.least_error = min(self.least_error, plan.step_seconds() / (proposal.seconds or 1))
                 continue
             failures[ipus] += 1
-            settings[ipus] = _after_overflow(settings[ipus], proposal, plan)
+            raised = with_room_for(settings[ipus].margin_bytes, proposal, plan)
+            settings[ipus] = first._replace(margin_bytes=raised)
             if not self._is_cheap:
                 settings = dict.fromkeys(settings, settings[ipus])
                 proposals = self._proposals(settings[ipus], job.most_ipus)
@@ -180,25 +198,25 @@ class _CutSearch:
             return True
         if not self._is_cheap:
             return proposal.fits and not fitting
-        hoped_seconds = (proposal.seconds - proposal.tightening_seconds) * self.least_error * (1 - _DOUBT)
+        least_seconds = (proposal.seconds - proposal.tightening_seconds) * self.least_error * (1 - _DOUBT)
         could_fit = max(proposal.excess_bytes) <= _DOUBT * self.job.options.system.tile_bytes
-        return could_fit and hoped_seconds < min(fitting, default=np.inf)
+        return could_fit and least_seconds < min(fitting, default=np.inf)
 
 
 def _rank(proposal: Estimate) -> tuple[float, float]:
     return max(*proposal.excess_bytes, 0), proposal.seconds * PRICE_OF_AN_IPU**proposal.ipus
 
 
-def _after_overflow(setting: Setting, proposal: Estimate, plan: Plan) -> Setting:
-    """Leave more room on IPUs like those that overflowed: at least enough to rule this proposal out."""
-    tile_bytes = setting.options.system.tile_bytes
-    rigid_bytes = _bytes_without_temporaries(plan)
-    overflows = plan.shortfall_bytes(setting.options.memory_margin) > 0
+def with_room_for(margins: Mapping[str, float], proposal: Estimate, plan: Plan) -> dict[str, float]:
+    """Raise the splitter's margins for IPUs like those that overflowed, enough to rule the proposal out."""
+    margin = plan.options.memory_margin
+    rigid_bytes = bytes_without_temporaries(plan)
+    overflows = plan.shortfall_bytes(margin) > 0
     # If one could not have fitted anyhow, the others were not tightened, and may be innocent.
-    is_culprit = overflows & (rigid_bytes >= min(rigid_bytes[overflows].max(), tile_bytes))
-    margins = dict(setting.margin_bytes)
-    for ipu in np.flatnonzero(is_culprit[: proposal.ipus]):
+    guilty_bytes = min(rigid_bytes[overflows].max(initial=0), (1 - margin) * plan.system.tile_bytes)
+    raised = dict(margins)
+    for ipu in np.flatnonzero((overflows & (rigid_bytes >= guilty_bytes))[: proposal.ipus]):
         role = role_of(int(ipu), proposal.ipus)
-        ruling_out = setting.margin_bytes[role] - proposal.excess_bytes[ipu] + 1
-        margins[role] = max(margins[role], ruling_out, rigid_bytes[ipu] - proposal.held_bytes[ipu])
-    return setting._replace(margin_bytes=margins)
+        ruling_out = proposal.margin_bytes[ipu] - proposal.excess_bytes[ipu] + 1
+        raised[role] = max(raised.get(role, 0), ruling_out, rigid_bytes[ipu] - proposal.held_bytes[ipu])
+    return raised

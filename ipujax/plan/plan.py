@@ -141,6 +141,11 @@ class Plan:
             return self.excess_bytes
         return self.excess_bytes + margin_bytes(margin, self.system, self.memory.peak_temporary_bytes)
 
+    def affordable_temporary_bytes(self, margin: float) -> np.ndarray:
+        """Return the temporaries with which each IPU's fullest tile would just keep a margin free."""
+        saving = self.shortfall_bytes(margin) / (1 + _TEMPORARIES_DOUBT * margin)
+        return self.memory.peak_temporary_bytes - saving
+
     @property
     def machine_streaming_bytes(self) -> int:
         """What the fullest machine keeps in its Streaming Memory."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -26,31 +25,6 @@ _ROUGH_SPREAD = 1.1  # [assumed] a factor of three, for work that was never comp
 # [assumed] What a real tile may hold beyond the estimate: gaps between banks, uneven layouts and more code.
 DOUBTFUL_MARGIN = 0.1
 _PRODUCT_WORK = np.array([name.endswith(("_macs", "_blocks", "load_slots")) for name in Work._fields])
-
-
-class Margin(NamedTuple):
-    """What must stay free. Arguments and results are shares of each IPU's fullest tile."""
-
-    tile_share: float = 0.0
-    temporaries_share: float = 0.0
-
-    def excess(self, used: np.ndarray, temporaries: np.ndarray) -> np.ndarray:
-        return used + self.tile_share + self.temporaries_share * temporaries - 1
-
-    def affordable(self, used: np.ndarray, temporaries: np.ndarray) -> np.ndarray:
-        """Return the temporaries that would leave no excess."""
-        return temporaries - self.excess(used, temporaries) / (1 + self.temporaries_share)
-
-
-# [assumed] What a real tile may hold beyond the estimate: a share of its size, for gaps between banks, uneven
-# layouts and more code; and a share of the temporaries, since PopLibs may split an operation differently.
-UNSEEN = Margin(tile_share=0.1, temporaries_share=0.25)
-
-
-def tile_shares(plan: Plan) -> tuple[np.ndarray, np.ndarray]:
-    """Return the shares of each IPU's fullest tile that are used, and that temporaries take."""
-    tile_bytes = plan.system.tile_bytes
-    return plan.memory.peak_bytes.max(1) / tile_bytes, plan.memory.peak_temporary_bytes / tile_bytes
 
 
 def time_shares(plan: Plan) -> dict[str, float]:

@@ -12,7 +12,7 @@ from oracle import typed
 
 import ipujax
 from ipujax.analysis.tuning import load_options
-from ipujax.analysis.tuning.survey import Survey
+from ipujax.analysis.tuning.cost_table import CostTable
 from ipujax.cli import build_parser, main
 from ipujax.train import RunConfig
 
@@ -91,10 +91,10 @@ def test_where_all_is_doubtful_the_fastest_still_wins(monkeypatch):
         "stages": [],
     }
     bold = tune(**options, allow_doubtful=True)
-    monkeypatch.setattr(Survey, "of", survey := Mock(wraps=Survey.of))
+    monkeypatch.setattr(CostTable, "measure", measure := Mock(wraps=CostTable.measure))
     cautious = tune(**options)
-    surveyed_rows = [call.args[-1] for call in survey.call_args_list]
-    assert surveyed_rows and sorted(surveyed_rows) == sorted(set(surveyed_rows))
+    measured_rows = [call.args[0].rows for call in measure.call_args_list]
+    assert measured_rows and sorted(measured_rows) == sorted(set(measured_rows))
     assert cautious.best.samples_per_second == bold.best.samples_per_second
     assert cautious.best.ipus == 4 and "beyond doubt" in cautious.notes[0]
 

@@ -77,7 +77,7 @@ def tuning():
 @pytest.mark.slow
 def test_the_best_is_as_fast_as_trying_everything(tuning):
     reports = list(every_report(SMALL, (4, 8, 16)))
-    # Drafts only estimate the update's code, so they may miss a plan that fits by a few bytes.
+    # The tuner always leaves a few bytes free.
     fastest = min(found.step_seconds for found in reports if found.peak_bytes.max() < SMALL.tile_bytes - 200)
     assert min(found.step_seconds for found in reports) < 0.9 * fastest, "memory should decide"
     assert tune(allow_doubtful=True).best.report.step_seconds <= 1.02 * fastest
@@ -151,6 +151,18 @@ def test_given_options_are_held_fixed():
     assert 'opts.setAvailableMemoryProportion({"IPU0": 0.1, "IPU1": 0.1, "IPU2": 0.1, "IPU3": 0.1})' in lines
     assert "RecomputationType.Pipeline" in found.poptorch and "no interleaved schedule" in found.poptorch
     assert lines[-1].endswith("batch_size=4)")
+
+
+def test_options_that_are_not_searched_are_carried_saved_and_translated(tmp_path):
+    given = dict(device_iterations=8, batch_on_chip=True, shard_optimizer=False, memory_margin=0.3)
+    roomy = SMALL.replace(ipus=2, tile_bytes=2**18)
+    best = tune(system=roomy, micro_batch_size=8, keep=1, **given).best
+    best.save(tmp_path / "options.yaml")
+    saved = load_options(tmp_path / "options.yaml")
+    assert given.items() <= saved.items()
+    assert_same(report(**saved), best.report)
+    assert best.report.peak_bytes.max() <= 0.7 * roomy.tile_bytes
+    assert "opts.deviceIterations(8)" in best.poptorch and "register_buffer" in best.poptorch
 
 
 def test_stashes_that_overflow_are_recomputed_or_interleaved():
@@ -263,7 +275,7 @@ def test_when_nothing_fits_it_says_what_is_in_the_way():
 
 def test_more_ipus_are_not_advised_for_one_huge_tensor():
     tuning = tune(lambda w, x: (x @ w).mean(), shape(WIDTH, 4096), shape(1, WIDTH))
-    assert "shards=8" in tuning.obstacle and "a split over" not in tuning.obstacle
+    assert "must be cut over more IPUs" in tuning.obstacle and "a split over" not in tuning.obstacle
 
 
 def test_a_table_larger_than_an_ipu_gets_shards():
@@ -313,15 +325,15 @@ def test_a_functions_own_mesh_is_kept():
 @pytest.mark.parametrize("seconds", [1, 25, 45])
 def test_the_budget_is_honoured(monkeypatch, capsys, seconds):
     """On a clock that only the search's own steps advance."""
-    now, spending = [0.0], budget.Budget.spending
+    now, spending = [0.0], budget.SearchBudget.spending
 
     def costly(self, step):
         with spending(self, step):
             yield
-            now[0] += {"trace": 5, "draft": 1, "report": 6, "automatic split": 15}[step]
+            now[0] += {"TRACE": 5, "REPORT": 6, "AUTOMATIC_SPLIT": 15}[step.name]
 
     monkeypatch.setattr(budget, "monotonic", lambda: now[0])
-    monkeypatch.setattr(budget.Budget, "spending", budget.contextlib.contextmanager(costly))
+    monkeypatch.setattr(budget.SearchBudget, "spending", budget.contextlib.contextmanager(costly))
     tuning = tune(budget_seconds=seconds, progress=True)
     assert tuning.search_seconds <= max(seconds, 5), "nothing can predict the first step"
     assert bool(tuning.configurations) == (seconds > 1)
@@ -332,7 +344,7 @@ def test_the_budget_is_honoured(monkeypatch, capsys, seconds):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        (dict(micro_batch_size=7), ValueError, "micro_batch_size=7, no micro_batch_size x"),
+        (dict(micro_batch_size=7), ValueError, "no layout .* has batch_size=64, micro_batch_size=7"),
         (dict(replicas=8), ValueError, "on the 4 IPUs"),
         (dict(replicas=1.5), TypeError, "replicas must be a whole number"),
         (dict(batch_size=0), ValueError, "batch_size must be at least 1"),

@@ -1,33 +1,34 @@
-"""`tune` and `tune_config`: check the arguments, search one system or a series of them, and sum up."""
+"""The tuner's public functions, which turn their arguments into problems and a request for a search."""
 
+import dataclasses
+import functools
+import itertools
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ipujax.analysis.tuning.budget import Budget
-from ipujax.analysis.tuning.caution import Caution
-from ipujax.analysis.tuning.layouts import Layouts
-from ipujax.analysis.tuning.obstacles import obstacle
-from ipujax.analysis.tuning.problem import Problem
-from ipujax.analysis.tuning.results import Configuration, Tuning
-from ipujax.analysis.tuning.space import SEARCHED, batch_shapes
-from ipujax.hardware import PRESETS, System
-from ipujax.models import family_of
-from ipujax.options import Options, Transform, positive_count
-from ipujax.train import RunConfig, workload
-from ipujax.train.estimates import call_function, names_function
-from ipujax.train.resizing import resized
-from ipujax.train.tasks.graph.fanouts import fanout_remedy
-from ipujax.train.tasks.registry import resolve
-from ipujax.train.workloads import STEP_KEYS, step_options
-from ipujax.transforms import train_step
-from ipujax.transforms.checks import require_key
-from ipujax.transforms.micro_batches import types_of
-from ipujax.transforms.primitive import collector_paused
-from ipujax.transforms.trace_cache import shared_traces
+import jax
 
-_MOST_IPUS = 256  # of the largest Pod
-_COUNTS = SEARCHED[:3]
+from ipujax.analysis.tuning.budget import require_seconds
+from ipujax.analysis.tuning.problem import FASTEST_UPDATE, SERVING_GOALS, Goal, Problem
+from ipujax.analysis.tuning.results import Tuning, searched_model_keys
+from ipujax.analysis.tuning.search import Request, search
+from ipujax.analysis.tuning.space import COUNTS, SEARCHED
+from ipujax.options import Transform, one_of, positive_count
+from ipujax.schedules import SCHEDULES
+from ipujax.train import RunConfig, decoding, workload
+from ipujax.train.estimates import call_function, names_function
+from ipujax.train.objective import Objective
+from ipujax.train.resizing import resized
+from ipujax.train.tasks.registry import resolve, task_of
+from ipujax.train.workloads import option_keys, step_options
+from ipujax.transforms import pipeline, train_step
+from ipujax.transforms.checks import require_callable, require_key
+from ipujax.transforms.micro_batches import rows_per_micro_batch, types_of
+
+_SETTINGS = "micro_batch_size", *SEARCHED  # which the user may hold fixed
+_DEFAULTS = {key: getattr(RunConfig, key) for key in ("batch_size", *_SETTINGS)}
 
 
 def tune(
@@ -57,14 +58,39 @@ def tune(
     search is on the fewest IPUs of the system's kind that fit. A doubtful configuration is returned only if
     there is no other, or with `allow_doubtful`. See docs/tuning.md.
     """
-    require_key("key", key)
+    request = Request(FASTEST_UPDATE, keep, allow_doubtful, budget_seconds, progress, smallest)
     if state is not None and not options.setdefault("has_state", True):
         raise ValueError("state is given, but has_state is False")
-    fixed = {name: options.pop(name) for name in SEARCHED if name in options}
-    params, state, opt_state, batch, key = types_of((params, state, opt_state, batch, key))
-    batch = resized(batch, None if batch_size is None else positive_count("batch_size", batch_size))
-    problem = Problem(loss_fn, optimizer, params, state, batch, key, options, given_opt_state=opt_state)
-    return _tune([problem], fixed, smallest, allow_doubtful, keep, Budget(budget_seconds, progress))
+    batch = resized(types_of(batch), None if batch_size is None else positive_count("batch_size", batch_size))
+    problem = _training(loss_fn, optimizer, params, batch, key, _unsearched(options), state, opt_state)
+    return search([problem], _fixed(options), request)
+
+
+def tune_inference(
+    fn: Callable[..., Any],
+    params: Any,
+    batch: Any,
+    *,
+    state: Any = None,
+    goal: str = "throughput",
+    latency_seconds: float | None = None,
+    allow_doubtful: bool = False,
+    keep: int = 3,
+    budget_seconds: float | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Tuning:
+    """Find the best batch and options of `pipeline` for `fn`, from shapes alone.
+
+    >>> tuning = ipujax.tune_inference(model.apply, params, batch, system="bow-pod4", latency_seconds=0.01)
+    >>> predict = ipujax.pipeline(model.apply, **tuning.best.options)  # for tuning.best.batch_size rows
+
+    `batch`, and any `state`, are samples with any number of rows. The `goal` is the most "throughput", the
+    least "latency" or the fewest "ipus", among layouts whose call takes at most `latency_seconds`. `options`
+    are those of `pipeline`, `batch_size` and `micro_batch_size`, and are held fixed. See docs/serving.md.
+    """
+    request = Request(_goal(goal, latency_seconds), keep, allow_doubtful, budget_seconds, progress)
+    return _serve(_function_for_inference(fn, params, state, batch, _unsearched(options)), options, request)
 
 
 def tune_config(
@@ -77,138 +103,155 @@ def tune_config(
     progress: bool = True,
     **changes: Any,
 ) -> Tuning:
-    """`tune` for whatever `ipujax estimate` takes. `changes` are held fixed, and a file's keys are not."""
-    budget = Budget(budget_seconds, progress)
-    given = RunConfig().replace(**changes)  # parses the values, which may be text
-    fixed = {name: getattr(given, name) for name in SEARCHED if name in changes}
-    others = {name: value for name, value in changes.items() if name not in fixed}
-    name = "" if isinstance(target, RunConfig) else os.fspath(target)
-    if names_function(name):
-        return _tune([_function_problem(name, given, others)], fixed, smallest, allow_doubtful, keep, budget)
-    config = target if isinstance(target, RunConfig) else RunConfig.named(name)
-    return _tune(_run_problems(config, others), fixed, smallest, allow_doubtful, keep, budget)
-
-
-def _function_problem(target: str, given: RunConfig, changes: Mapping[str, Any]) -> Problem:
-    if unused := [name for name in changes if name not in (*STEP_KEYS, "batch_size")]:
-        raise ValueError(f"{', '.join(unused)} cannot apply to what {target} returns; set it in that code")
-    match call_function(target):
-        case (loss_fn, optimizer, params, batch, *more) if callable(loss_fn) and len(more) < 2:
-            require_key("key", key := more[0] if more else None)
-            options = {name: value for name, value in step_options(given).items() if name in changes}
-            batch = resized(types_of(batch), given.batch_size)
-            return Problem(loss_fn, optimizer, types_of(params), None, batch, types_of(key), options)
-    raise ValueError(f"to be tuned, {target} must return (loss_fn, optimizer, params, batch[, key])")
-
-
-def _in_one_micro_batch(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
-    """With the batch that `estimate` would give it. The usual one depends on the task and the fan-out."""
-    config = config.replace(**changes)
+    """Tune whatever `ipujax estimate` takes. `changes` are held fixed, and a file's keys are not."""
+    request = Request(FASTEST_UPDATE, keep, allow_doubtful, budget_seconds, progress, smallest)
+    changes = _parsed(changes)
+    if not isinstance(target, RunConfig) and names_function(name := os.fspath(target)):
+        options = _function_options(name, changes, Transform.TRAIN_STEP)
+        match call_function(name):
+            case (loss_fn, optimizer, params, batch, *key) if callable(loss_fn) and len(key) < 2:
+                batch = resized(types_of(batch), changes.get("batch_size"))
+                problem = _training(loss_fn, optimizer, params, batch, key[0] if key else None, options)
+                return search([problem], _fixed(changes), request)
+        raise ValueError(f"to be tuned, {name} must return (loss_fn, optimizer, params, batch[, key])")
+    config = _config_of(target).replace(**{key: changes[key] for key in changes.keys() - set(_SETTINGS)})
+    # The usual batch depends on the task and the fan-out, and a file may give it as a product of counts.
     batch_size = config.batch_size or resolve(config).batch_size
-    return config.replace(batch_size=batch_size, micro_batch_size=None, micro_batches=1, replicas=1, shards=1)
-
-
-def _run_problems(config: RunConfig, changes: Mapping[str, Any]) -> list[Problem]:
-    """One for each way to write the model: a BERT's layers may be recomputed or not."""
-    config = _in_one_micro_batch(config, changes)
-    is_open = "recompute_layers" in family_of(config).searched_keys and "recompute_layers" not in changes
+    config = config.replace(**_DEFAULTS | {"batch_size": batch_size, "micro_batches": 1})
+    switches = [key for key in searched_model_keys(config) if key not in changes]
     problems = []
-    for recompute_layers in (False, True) if is_open else (config.recompute_layers,):
-        variant = config.replace(recompute_layers=recompute_layers)
+    for values in itertools.product((False, True), repeat=len(switches)):
+        variant = config.replace(**dict(zip(switches, values)))
         work = workload(variant)
         params, _, batch, key = work.arguments(work.step())
-        options = {name: value for name, value in work.options.items() if name not in SEARCHED}
-        problems.append(Problem(work.loss_fn, work.optimizer, params, None, batch, key, options, variant))
-    return problems
+        problem = _training(work.loss_fn, work.optimizer, params, batch, key, _unsearched(work.options))
+        problems.append(dataclasses.replace(problem, config=variant))
+    return search(problems, _fixed(changes), request)
 
 
-@shared_traces()
-def _tune(
-    problems: Sequence[Problem],
-    fixed: dict[str, Any],
-    smallest: bool,
-    allow_doubtful: bool,
-    keep: int,
-    budget: Budget,
+def tune_inference_config(
+    target: RunConfig | str | os.PathLike[str],
+    *,
+    goal: str = "throughput",
+    latency_seconds: float | None = None,
+    allow_doubtful: bool = False,
+    keep: int = 3,
+    budget_seconds: float | None = None,
+    progress: bool = True,
+    **changes: Any,
 ) -> Tuning:
-    first = problems[0]
-    keep = positive_count("keep", keep)
-    # Where None or "auto" leaves the choice to the planner, it leaves it to the tuner.
-    fixed = {name: value for name, value in fixed.items() if value is not None or name == "offload"}
-    fixed |= {name: positive_count(name, fixed[name]) for name in _COUNTS if name in fixed}
-    given = {**first.options, **fixed}
-    given.pop("micro_batch_size", None)
-    train_step(first.loss_fn, first.optimizer, **given)  # refuses what it would refuse later
-    options = Options.checked(
-        Transform.TRAIN_STEP, {k: v for k, v in given.items() if k in Options.names(Transform.JIT)}
-    )
-    if options.stages == "auto":
-        fixed.pop("stages", None)
-    sizes = _sizes_of(options.system) if smallest else [options.system]
-    systems = [system for system in sizes if system.ipus >= options.shards]
-    _require_a_shape(first, systems[-1], fixed)
-
-    def search(caution: Caution) -> tuple[Layouts, System, list[Configuration]]:
-        layouts = Layouts(problems, options, fixed, budget, caution, keep)
-        with collector_paused():
-            return layouts, *layouts.on_the_first(systems, smallest)
-
-    caution = Caution(allow_doubtful)
-    layouts, system, tried = search(caution)
-    if caution.refused_all(each.report for each in tried) and not budget.ran_out:
-        budget.say("nothing fits beyond doubt")
-        layouts, system, tried = search(Caution(allows_doubtful=True))
-
-    found = tuple(each for each in tried if each.report.fits)
-    why = None
-    if not found and tried and not budget.ran_out:
-        why = obstacle(
-            tried[0], fixed, layouts.is_marked, smallest, first.config and fanout_remedy(first.config)
-        )
-    elif not found:
-        why = f"The budget of {budget.seconds:g} s was too short to find a configuration that fits."
-    notes = (*caution.excuses(found[0].report), *_notes(found[0], layouts, smallest)) if found else ()
-    return Tuning(system, first.batch_size, found, why, notes, budget.elapsed_seconds)
+    """Tune whatever `ipujax estimate` takes for inference. Only `changes` are held fixed."""
+    request = Request(_goal(goal, latency_seconds), keep, allow_doubtful, budget_seconds, progress)
+    changes = _parsed(changes)
+    if not isinstance(target, RunConfig) and names_function(name := os.fspath(target)):
+        options = _function_options(name, changes, Transform.PIPELINE)
+        match call_function(name):
+            case (fn, (params, *state, batch)) if callable(fn) and len(state) < 2:
+                problem = _function_for_inference(fn, params, state[0] if state else None, batch, options)
+                return _serve(problem, changes, request)
+        raise ValueError(f"for inference, {name} must return (fn, (params, [state,] batch))")
+    config = _config_of(target).replace(**changes | _DEFAULTS)
+    options = _unsearched(step_options(config, Transform.PIPELINE))
+    if task_of(resolved := resolve(config)).generates:
+        step = decoding(config)
+        problem = _inference(step.fn, step.params, step.state, step.batch, options)
+    else:
+        objective = Objective(resolved)
+        problem = _inference(objective.infer, objective.param_shapes(), None, objective.batch_shapes, options)
+    return _serve(dataclasses.replace(problem, config=config), changes, request)
 
 
-def _notes(best: Configuration, layouts: Layouts, smallest: bool) -> Iterator[str]:
-    system = best.report.plan.system
-    problem = layouts.problems[0]
-    budget = layouts.budget
-    yield from layouts.caution.regrets(best.report, problem.batch_size)
-    if smallest:
-        yield f"{system.name} is the smallest system of this kind on which the tuner found a fit."
-    if len({shape[0] for shape in batch_shapes(problem, system.ipus, layouts.fixed)}) > 1:
-        yield (
-            "Another micro-batch size changes batch statistics: batch norm, and a loss that compares rows, "
-            "see one micro-batch at a time. "
-            + "This model has state, so its results will probably change. "
-            * bool(best.options.get("has_state"))
-            + "Set micro_batch_size to keep yours."
-        )
-    if layouts.is_marked:
-        yield "The split is that of the function's markers. Without them the tuner would choose it."
-    if budget.ran_out:
-        yield f"The budget of {budget.seconds:g} s ended the search, so a faster configuration may exist."
-    yield from best.report.notes
+def _training(
+    loss_fn: Callable[..., Any],
+    optimizer: Any,
+    params: Any,
+    batch: Any,
+    key: Any,
+    options: Mapping[str, Any],
+    state: Any = None,
+    opt_state: Any = None,
+) -> Problem:
+    require_key("key", key)
+    make_step = functools.partial(train_step, loss_fn, optimizer)
+    if opt_state is None:
+        opt_state = jax.eval_shape(make_step(loss_scale=options.get("loss_scale")).init, types_of(params))
+    held = (params, state, opt_state) if options.get("has_state") else (params, opt_state)
+    arguments = types_of((*held, batch, key))
+    most = math.gcd(*(leaf.shape[0] if leaf.shape else 1 for leaf in jax.tree.leaves(batch)))
+    try:
+        rows_per_micro_batch(batch, 1, most)
+    except ValueError:  # it cannot be cut, such as one GraphsTuple
+        most = 1
+    facts = rows_per_micro_batch(batch, 1, 1), most, bool(jax.tree.leaves(opt_state))
+    return Problem(Transform.TRAIN_STEP, make_step, lambda _: arguments, options, None, *facts)
 
 
-def _require_a_shape(problem: Problem, system: System, fixed: Mapping[str, Any]) -> None:
-    if not batch_shapes(problem, system.ipus // fixed.get("shards", 1), fixed):
-        given = ", ".join(f"{name}={fixed[name]}" for name in (*_COUNTS, "shards") if name in fixed)
-        raise ValueError(
-            f"with {given}, no micro_batch_size x micro_batches x replicas makes a batch of "
-            f"{problem.batch_size:,} on the {system.ipus} IPU{'s' * (system.ipus > 1)} of {system.name}. "
-            "Change batch_size, or leave one of them to the tuner"
-        )
+def _inference(
+    fn: Callable[..., Any],
+    params: Any,
+    state: Callable[[int], Any] | None,
+    batch: Callable[[int], Any],
+    options: dict[str, Any],
+) -> Problem:
+    """Make the problem of a pipeline, whose `state` and `batch` give the shapes for so many rows."""
+    make_step = functools.partial(pipeline, fn)
+    if state is None:
+        return Problem(Transform.PIPELINE, make_step, lambda rows: (params, batch(rows)), options)
+    # Calls that pass state on follow each other, and need not wait for the pipeline to drain.
+    options = options | {"has_state": True, "schedule": "continuous"}
+    return Problem(Transform.PIPELINE, make_step, lambda rows: (params, state(rows), batch(rows)), options)
 
 
-def _sizes_of(system: System) -> Iterator[System]:
-    """Systems of the same chips and links with 1, 2, 4, ... IPUs, under a preset's name if they are one."""
-    for ipus in (2**n for n in range(max(_MOST_IPUS, system.ipus).bit_length())):
-        hosts = PRESETS[f"pod{min(max(ipus, 4), _MOST_IPUS)}"].hosts
-        sized = system.replace(ipus=ipus, hosts=hosts)
-        presets = [preset for name, preset in PRESETS.items() if preset == sized.replace(name=name)]
-        one = system.replace(ipus=1, hosts=1)
-        kind = next((name for name, chip in PRESETS.items() if chip == one.replace(name=name)), system.name)
-        yield presets[-1] if presets else sized.replace(name=f"{kind}-x{ipus}")
+def _function_for_inference(
+    fn: Callable[..., Any], params: Any, state: Any, batch: Any, options: dict[str, Any]
+) -> Problem:
+    require_callable("fn", fn)
+    if options.pop("has_state", state is not None) != (state is not None):
+        raise ValueError("has_state needs a sample of the state, as state=")
+    params, state, batch = types_of((params, state, batch))
+    states = None if state is None else functools.partial(resized, state)
+    return _inference(fn, params, states, functools.partial(resized, batch), options)
+
+
+def _serve(problem: Problem, settings: Mapping[str, Any], request: Request) -> Tuning:
+    if settings.get("schedule") is not None:  # phases have no stages to search
+        staged = [name for name, each in SCHEDULES.items() if each.serves and not each.is_phased]
+        one_of("schedule", settings["schedule"], staged)
+    batch_size = settings.get("batch_size")
+    if batch_size is None and request.goal.name != "throughput":  # the least batch is the quickest
+        batch_size = math.prod(positive_count(name, settings[name]) for name in COUNTS if settings.get(name))
+    if batch_size is not None:
+        problem = dataclasses.replace(problem, batch_size=positive_count("batch_size", batch_size))
+    return search([problem], _fixed(settings), request)
+
+
+def _goal(name: str, latency_seconds: float | None) -> Goal:
+    require_seconds("latency_seconds", latency_seconds)
+    goal = SERVING_GOALS[one_of("goal", name, list(SERVING_GOALS))]
+    return goal._replace(most_seconds=latency_seconds or math.inf)
+
+
+def _fixed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: settings[name] for name in _SETTINGS if name in settings}
+
+
+def _unsearched(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _DEFAULTS}
+
+
+def _parsed(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Check changes to a configuration, and parse those that are text."""
+    given = RunConfig().replace(**changes)
+    return {**changes, **{key: getattr(given, key) for key in _DEFAULTS if key in changes}}
+
+
+def _config_of(target: RunConfig | str | os.PathLike[str]) -> RunConfig:
+    return target if isinstance(target, RunConfig) else RunConfig.named(os.fspath(target))
+
+
+def _function_options(target: str, changes: Mapping[str, Any], transform: Transform) -> dict[str, Any]:
+    """Return the options that `changes` give to a user's function, which has no other keys."""
+    if unused := [key for key in _unsearched(changes) if key not in option_keys(transform)]:
+        raise ValueError(f"{', '.join(unused)} cannot apply to what {target} returns; set it in that code")
+    options = step_options(RunConfig().replace(**changes), transform)
+    return {name: options[name] for name in _unsearched(changes)}

@@ -12,17 +12,6 @@ from ipujax.train import RunConfig
 from ipujax.train.schema import read_mapping
 
 VERSION = 1
-CHOSEN = (
-    "system",
-    "replicas",
-    "micro_batches",
-    "stages",
-    "schedule",
-    "recompute",
-    "memory_proportion",
-    "offload",
-    "shards",
-)
 
 
 class Saved(NamedTuple):
@@ -30,14 +19,14 @@ class Saved(NamedTuple):
     batch_size: int | None  # that they were tuned for. Older files lack it
 
 
-def options_yaml(options: Mapping[str, Any], batch_size: int, transform: str = "train_step") -> str:
+def options_yaml(options: Mapping[str, Any], batch_size: int, transform: str) -> str:
     values = {"version": VERSION, "batch_size": batch_size, transform: plain(options)}
     header = f"# Options of ipujax.{transform}. ipujax.analysis.tuning.load_options reads them.\n"
     return header + dump_yaml(values)
 
 
 def load_options(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The options of `train_step`, or of `pipeline`, that the tuner saved for a function of your own."""
+    """Read the options of `train_step` or `pipeline` that the tuner saved for a function of your own."""
     return read_saved(path).options
 
 

@@ -1,102 +1,114 @@
-"""A model to tune, as shapes: its traces for each size of micro-batch, and its real reports."""
+"""What is tuned: a model as shapes, and the goal by which its configurations are ranked."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 
 from ipujax.graph.ir import Value, total_bytes
-from ipujax.plan.pipeline.update import Update
-from ipujax.plan.stages.assignment import MicroBatchFunction
+from ipujax.options import Options, Transform
+from ipujax.plan.jobs.pipeline import PipelineJob
 from ipujax.report import Report
 from ipujax.train import RunConfig
-from ipujax.transforms import train_step
-from ipujax.transforms.micro_batches import micro_batch_types, rows_per_micro_batch, types_of
-from ipujax.transforms.trace_cache import cache_for_new_step
-from ipujax.transforms.tracing import Loss, trace_loss, trace_update
+from ipujax.transforms.function import Function
+
+# Without a limit, a larger batch always gains a little. Twice the latency must buy this much throughput.
+_GAIN_FOR_TWICE_THE_LATENCY = 1.02
+_GAIN_FOR_TWICE_THE_IPUS = 1.01
+
+Rank = tuple[float, ...]  # sorts the best first
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Problem:
-    loss_fn: Callable[..., Any]
-    optimizer: Any
-    params: Any
-    state: Any
-    batch: Any  # of one update
-    key: Any
-    options: Mapping[str, Any]  # of `train_step`, which the search passes on untouched
-    config: RunConfig | None = None  # that all this was made from
-    given_opt_state: Any = None
+    """A function that `train_step` or `pipeline` can plan, with any options and from shapes alone."""
+
+    transform: Transform
+    make_step: Callable[..., Function]  # takes the transform's keywords
+    arguments: Callable[[int], tuple[Any, ...]]  # gives the step's arguments for a batch of so many rows
+    keywords: Mapping[str, Any]  # the user's, which the search passes on
+    config: RunConfig | None = None  # the run that all this was made from
+    batch_size: int | None = None  # None leaves it to the search
+    most_micro_batches: int | None = None  # if it is not the batch size; every possible count divides it
+    has_optimizer_state: bool = False
+    jobs: dict[int, PipelineJob] = field(default_factory=dict)  # those traced so far, by micro-batch size
 
     @property
-    def shards_optimizer(self) -> bool:
-        return bool(self.options.get("shard_optimizer", True))
+    def is_training(self) -> bool:
+        return self.transform is Transform.TRAIN_STEP
 
-    @functools.cached_property
-    def batch_size(self) -> int:
-        return rows_per_micro_batch(self.batch, 1, 1)
-
-    @functools.cached_property
-    def most_micro_batches(self) -> int:
-        """Any number of micro-batches that the batch can be cut into divides this."""
-        micro_batches = math.gcd(
-            *(leaf.shape[0] if leaf.shape else 1 for leaf in jax.tree.leaves(self.batch))
-        )
-        try:
-            rows_per_micro_batch(self.batch, 1, micro_batches)
-        except ValueError:  # such as one GraphsTuple
-            return 1
-        return micro_batches
-
-    @functools.cached_property
-    def opt_state(self) -> Any:
-        if self.given_opt_state is not None:
-            return self.given_opt_state
-        step = train_step(self.loss_fn, self.optimizer, loss_scale=self.options.get("loss_scale"))
-        return jax.eval_shape(step.init, self.params)
-
-    @functools.cached_property
-    def state_ratio(self) -> float:
-        """Bytes of optimizer state for each byte of parameters."""
-        return _bytes(self.opt_state) / max(1, _bytes(self.params))
-
-    @functools.cached_property
+    @property
     def parameter_bytes(self) -> int:
-        return _bytes(self.params)
+        params = self.arguments(self.batch_size or 1)[0]
+        return total_bytes(map(Value.of, jax.tree.leaves(params)))
 
-    def traced(self, rows: int) -> tuple[MicroBatchFunction, Update]:
-        """The traces that `train_step` will find in its caches."""
-        loss = Loss(self.loss_fn, bool(self.options.get("has_aux")), bool(self.options.get("has_state")))
-        micro_batch = micro_batch_types(self.batch, self.batch_size // rows)
-        try:
-            with jax.disable_jit(False):
-                traced = trace_loss(
-                    cache_for_new_step(), loss, self.params, self.state, micro_batch, self.key
-                )
-        except Exception as error:
-            error.add_note(
-                f"While tracing a micro-batch of {rows} rows. micro_batch_size= keeps to one size."
-            )
-            raise
-        params, opt_state = types_of((self.params, self.opt_state))
-        update = trace_update(
-            cache_for_new_step(),
-            self.optimizer,
-            self.options.get("loss_scale"),
-            params,
-            opt_state,
-            traced.loss,
-        )
-        return traced.function.for_step(update.update.frozen_leaves, False), update.update
+    def report(self, keywords: Mapping[str, Any], batch_size: int) -> Report:
+        return self.make_step(**keywords).report(*self.arguments(batch_size))
 
-    def report(self, options: Mapping[str, Any]) -> Report:
-        step = train_step(self.loss_fn, self.optimizer, **{**self.options, **options})
-        state = [self.state] * bool(self.options.get("has_state"))
-        return step.report(self.params, *state, self.opt_state, self.batch, self.key)
+    def job(self, rows: int, options: Options) -> PipelineJob:
+        """Trace a micro-batch of so many rows, for one replica without shards. Nothing is planned."""
+        if rows not in self.jobs:
+            batch_size = self.batch_size or rows
+            keywords = {name: value for name, value in self.keywords.items() if name != "mesh"}
+            keywords |= {"system": options.system, "micro_batches": batch_size // rows}
+            try:
+                job = self.make_step(**keywords).job(*self.arguments(batch_size))
+            except Exception as error:
+                error.add_note(f"While tracing a micro-batch of {rows} rows. Try setting micro_batch_size.")
+                raise
+            assert isinstance(job, PipelineJob)
+            self.jobs[rows] = job
+        return self.jobs[rows]
 
 
-def _bytes(tree: Any) -> int:
-    return total_bytes(map(Value.of, jax.tree.leaves(tree)))
+class Point(NamedTuple):
+    """The speed and the size of a configuration, whether estimated or reported."""
+
+    latency_seconds: float  # of one call, which in training is one update
+    batch_size: int
+    ipus: int
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.batch_size / self.latency_seconds
+
+    def slowed(self, factor: float) -> "Point":
+        return self._replace(latency_seconds=factor * self.latency_seconds)
+
+
+class Goal(NamedTuple):
+    """What counts as better: the least `cost`, among the points within a limit on latency."""
+
+    name: str
+    heading: str
+    cost: Callable[[Point], Rank]
+    most_seconds: float = math.inf
+
+    def is_met(self, point: Point) -> bool:
+        return point.latency_seconds <= self.most_seconds
+
+    def rank(self, point: Point) -> Rank:
+        """Rank a point. Those that are too slow come last, the nearest to the limit first."""
+        return (0, *self.cost(point)) if self.is_met(point) else (1, point.latency_seconds)
+
+
+def _priced_latency(point: Point) -> float:
+    return point.latency_seconds * _GAIN_FOR_TWICE_THE_IPUS ** math.log2(point.ipus)
+
+
+def _priced_sample_seconds(point: Point) -> float:
+    waiting = _GAIN_FOR_TWICE_THE_LATENCY ** math.log2(point.latency_seconds)
+    return waiting * _priced_latency(point) / point.batch_size
+
+
+FASTEST_UPDATE = Goal("update", "Fastest", lambda point: (point.latency_seconds, point.ipus))
+SERVING_GOALS = {
+    goal.name: goal
+    for goal in (
+        Goal("throughput", "Most throughput", lambda point: (_priced_sample_seconds(point),)),
+        Goal("latency", "Least latency", lambda point: (_priced_latency(point),)),
+        Goal("ipus", "Fewest IPUs", lambda point: (point.ipus, point.latency_seconds)),
+    )
+}

@@ -1,42 +1,45 @@
-"""What the tuner returns: configurations, each with its real report, and how they read."""
+"""What the tuner returns, for training and for serving alike: configurations, each with its real report."""
 
-import dataclasses
+import math
 import os
 import shlex
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ipujax.analysis.tuning import files, poptorch
-from ipujax.analysis.tuning.budget import Budget
-from ipujax.analysis.tuning.caution import Caution
-from ipujax.analysis.tuning.outcome import Outcome, fit_in_words
-from ipujax.analysis.tuning.problem import Problem
-from ipujax.analysis.tuning.space import Recipe
+from ipujax.analysis.tuning.problem import FASTEST_UPDATE, Goal, Point
+from ipujax.analysis.tuning.space import SEARCHED
 from ipujax.hardware import System
 from ipujax.models import family_of
-from ipujax.options import Options
+from ipujax.plan.ports import OPTIMIZER_STATE
 from ipujax.report import Report, settings
-from ipujax.report.units import counted, per_second, throughput
+from ipujax.report.units import counted, duration, per_second, throughput
 from ipujax.train import RunConfig
 
-FORMAT = "ipujax-tuning"
-VERSION = 1
+VERSION = 1  # of the JSON
+_FIGURES = (
+    "batch_size", "micro_batch_size", "ipus", "latency_seconds", "samples_per_second",
+    "ipu_seconds_per_sample", "idle_share", "flags",
+)  # fmt: skip
+
+
+def searched_model_keys(config: RunConfig | None) -> dict[str, Any]:
+    """Return the values of those keys of a run's model that the tuner tries both ways."""
+    return {key: getattr(config, key) for key in family_of(config).searched_keys} if config else {}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Configuration:
-    """One way to run the update. `ipujax.train_step(loss_fn, optimizer, **options)` gives `report` again."""
+    """One way to run a model. `train_step` or `pipeline` gives `report` again with these `options`."""
 
     options: dict[str, Any]
     report: Report
     run_config: RunConfig | None = None  # the whole run, if a run configuration was tuned
 
-    @classmethod
-    def of(cls, problem: Problem, options: Mapping[str, Any]) -> Self:
-        config = problem.config and problem.config.replace(**settings.plain(options))
-        return cls({**problem.options, **options}, problem.report(options), config)
+    @property
+    def is_training(self) -> bool:
+        return self.report.plan.update is not None
 
     @property
     def micro_batch_size(self) -> int:
@@ -44,19 +47,27 @@ class Configuration:
         return self.report.plan.pipeline.rows
 
     @property
+    def batch_size(self) -> int:
+        return self.micro_batch_size * self.options["micro_batches"] * self.options["replicas"]
+
+    @property
     def ipus(self) -> int:
-        """In use, over all replicas."""
+        """The number of IPUs in use, over all replicas."""
         return self.report.plan.ipus
 
     @property
-    def family(self) -> tuple[int, int, int]:
-        """Only the best of a family is kept, so that the runners-up differ in something that matters."""
-        return self.micro_batch_size, self.report.plan.replicas, self.report.shards
+    def latency_seconds(self) -> float:
+        """The modeled time of one call. For a decoder, that is the time of each token."""
+        return self.report.step_seconds
+
+    @property
+    def point(self) -> Point:
+        return Point(self.latency_seconds, self.batch_size, self.ipus)
 
     @property
     def samples_per_second(self) -> float:
-        """Modeled."""
-        return self.report.samples_per_second or 0.0
+        """The modeled throughput."""
+        return self.point.samples_per_second
 
     @property
     def ipu_seconds_per_sample(self) -> float:
@@ -64,112 +75,148 @@ class Configuration:
         return self.ipus / self.samples_per_second
 
     @property
-    def poptorch(self) -> str:
-        """The nearest settings for real IPUs, as Python source."""
-        return poptorch.settings(self.report.plan, self.options, self.run_config)
+    def idle_share(self) -> float:
+        return self.report.seconds["idle"] / self.latency_seconds
+
+    @property
+    def layout(self) -> str:
+        """The batch and the IPUs, in words."""
+        plan = self.report.plan
+        count = counted(plan.options.micro_batches, "micro-batch", "es")
+        replicas = f"{counted(plan.replicas, 'replica')} of {counted(self.ipus // plan.replicas, 'IPU')}"
+        text = f"micro-batch {self.micro_batch_size} x {count} x {replicas}"
+        if self.report.shards > 1:
+            text += f", {self.report.shards} shards to a stage"
+        if plan.streamed - {OPTIMIZER_STATE}:
+            text += ", streaming weights"
+        return text
 
     @property
     def flags(self) -> str:
-        """The choices as flags of `ipujax estimate` and `ipujax train`."""
-        values = {key: self.options[key] for key in files.CHOSEN}
-        if self.run_config and "recompute_layers" in family_of(self.run_config).searched_keys:
-            values["recompute_layers"] = self.run_config.recompute_layers
-        return shlex.join(settings.flags(values))
+        """The choices as flags of `estimate` and `train`, or for serving of `predict` and `generate`."""
+        names = "system", *SEARCHED, *(["memory_margin"] if self.options.get("memory_margin") else [])
+        values = {name: self.options[name] for name in names if name in self.options}
+        more = searched_model_keys(self.run_config) if self.is_training else {"batch_size": self.batch_size}
+        return shlex.join(settings.flags(values | more))
+
+    @property
+    def poptorch(self) -> str:
+        """The nearest settings for training on real IPUs, as Python source."""
+        if not self.is_training:
+            raise ValueError("the PopTorch settings are written for training, not for inference")
+        return poptorch.settings(self.report.plan, self.options, self.run_config)
 
     def to_yaml(self) -> str:
         if self.run_config:
             return self.run_config.to_yaml()
-        batch_size = self.micro_batch_size * self.options["micro_batches"] * self.options["replicas"]
-        return files.options_yaml(self.options, batch_size)
+        return files.options_yaml(
+            self.options, self.batch_size, "train_step" if self.is_training else "pipeline"
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write YAML: the whole run for `ipujax train`, or else the options for `load_options`."""
+        """Write YAML: the whole run if one was tuned, or else the options for `load_options`."""
         Path(path).write_text(self.to_yaml(), encoding="utf-8")
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "options": settings.plain(self.options),
             "run_config": self.run_config and self.run_config.to_dict(),
-            "micro_batch_size": self.micro_batch_size,
-            "ipus": self.ipus,
+            **{name: getattr(self, name) for name in _FIGURES},
             "verdict": self.report.verdict,
             "step_seconds": self.report.step_seconds,
             "step_seconds_range": list(self.report.step_seconds_range),
-            "samples_per_second": self.samples_per_second,
-            "ipu_seconds_per_sample": self.ipu_seconds_per_sample,
             "fullest_tile_bytes": int(self.report.peak_bytes.max()),
-            "poptorch": self.poptorch,
+            "poptorch": self.poptorch if self.is_training else None,
         }
+
+    def __str__(self) -> str:
+        report = self.report
+        call = "" if self.is_training else f"{duration(self.latency_seconds)} a call, "
+        fastest, slowest = (self.batch_size / seconds for seconds in report.step_seconds_range)
+        fit = "fits" if report.verdict == "fits" else "DOUBTFUL: it may not fit"
+        return (
+            f"{call}{throughput(self.samples_per_second)} on {counted(self.ipus, 'IPU')}, "
+            f"{self.ipu_seconds_per_sample:.3g} IPU-seconds a sample, "
+            f"fullest tile {report.peak_bytes.max() / report.plan.system.tile_bytes:.0%}\n"
+            f"    on real IPUs likely {per_second(slowest)} to {throughput(fastest)}; "
+            f"idle {self.idle_share:.0%} of the time; {fit}\n    {self.layout}\n    {self.flags}"
+        )
 
     def __repr__(self) -> str:
         return f"<Configuration of {per_second(self.samples_per_second)} modeled samples/s: {self.flags}>"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tuning(Outcome[Configuration]):
-    """The fastest configurations found that fit, fastest first. If there is none, `obstacle` says why."""
+class Tuning:
+    """The best configurations found, the best first. If there is none, `obstacle` says why."""
 
     system: System
-    batch_size: int
+    batch_size: int | None  # None if it was searched too
     configurations: tuple[Configuration, ...]
     obstacle: str | None
     notes: tuple[str, ...]
-    search_seconds: float
+    search_seconds: float  # measured, by the wall clock
+    goal: Goal = FASTEST_UPDATE
+    frontier: tuple[Point, ...] = ()  # the estimates that no other beats in both latency and throughput
+
+    @property
+    def best(self) -> Configuration:
+        if not self.configurations:
+            raise ValueError(self.obstacle)
+        return self.configurations[0]
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Write latency against throughput, as a page that works offline."""
+        from plotly import graph_objects  # slow to import
+
+        require_page(path)
+        figure = graph_objects.Figure()
+        reported = [each.point for each in self.configurations]
+        for name, points, mode, size in (
+            ("estimates", self.frontier, "lines+markers", 5),
+            ("reports", reported, "markers", 12),
+        ):
+            figure.add_scatter(
+                name=name,
+                x=[point.samples_per_second for point in points],
+                y=[1e3 * point.latency_seconds for point in points],
+                text=[f"a batch of {point.batch_size:,} on {counted(point.ipus, 'IPU')}" for point in points],
+                mode=mode,
+                marker_size=size,
+            )
+        figure.update_xaxes(title="modeled samples/s", type="log")
+        figure.update_yaxes(title="modeled latency, ms", type="log")
+        figure.update_layout(title="Latency against throughput", template="plotly_white")
+        figure.write_html(path)
 
     def to_dict(self) -> dict[str, Any]:
-        """Versioned JSON data."""
-        return self._data(FORMAT, VERSION, batch_size=self.batch_size)
+        """Return versioned JSON data."""
+        return {
+            "format": "ipujax-tuning" if self.goal is FASTEST_UPDATE else "ipujax-inference-tuning",
+            "version": VERSION,
+            "times": "modeled",
+            "system": settings.plain_system(self.system),
+            "batch_size": self.batch_size,
+            "goal": self.goal.name,
+            "latency_limit_seconds": None if math.isinf(self.goal.most_seconds) else self.goal.most_seconds,
+            "frontier": [point._asdict() for point in self.frontier],
+            "configurations": [found.to_dict() for found in self.configurations],
+            "obstacle": self.obstacle,
+            "notes": list(self.notes),
+            "search_seconds": self.search_seconds,
+        }
 
-    def _ranking(self) -> list[str]:
-        lines = [f"Fastest on {self.system.name} for a batch of {self.batch_size:,} (modeled):"]
-        for rank, found in enumerate(self.configurations, 1):
-            options = found.options
-            replicas = options["replicas"]
-            full = found.report.peak_bytes.max() / self.system.tile_bytes
-            slowest, fastest = (
-                self.batch_size / seconds for seconds in found.report.step_seconds_range[::-1]
-            )
-            lines += [
-                f"{rank:>2}. {throughput(found.samples_per_second)} on {counted(found.ipus, 'IPU')}, "
-                f"{found.ipu_seconds_per_sample:.3g} IPU-seconds a sample, fullest tile {full:.0%}",
-                f"    on real IPUs likely {per_second(slowest)} to {throughput(fastest)}; "
-                + fit_in_words(found.report),
-                f"    micro-batch {found.micro_batch_size} x {options['micro_batches']} "
-                f"micro-batch{'es' * (options['micro_batches'] > 1)} x "
-                f"{counted(replicas, 'replica')} of {counted(found.ipus // replicas, 'IPU')}",
-                f"    {found.flags}",
-            ]
-        return lines
-
-
-def reported(recipe: Recipe, options: Options, budget: Budget, caution: Caution, step: str) -> Configuration:
-    """Make a real report, as this `step` of a search. The planner tightens memory only until a plan fits."""
-    found = _reported(recipe, options, budget, step)
-    while options.memory_proportion is None and (proportion := caution.tighter(found.report)):
-        if not budget.allows(step, is_needed=True):
-            break
-        found = _reported(recipe, dataclasses.replace(options, memory_proportion=proportion), budget, step)
-    return found
+    def __repr__(self) -> str:
+        heading = f"{self.goal.heading} on {self.system.name}"
+        if self.batch_size:
+            heading += f" for a batch of {self.batch_size:,}"
+        if not math.isinf(self.goal.most_seconds):
+            heading += f" within {duration(self.goal.most_seconds)}"
+        ranking = (f"{rank:>2}. {found}" for rank, found in enumerate(self.configurations, 1))
+        notes = (f"Note: {note}" for note in self.notes)
+        return "\n".join([self.obstacle or f"{heading} (modeled):", *ranking, *notes])
 
 
-def _reported(recipe: Recipe, options: Options, budget: Budget, step: str) -> Configuration:
-    chosen = {name: getattr(options, name) for name in ("stages", "memory_proportion", "shards")}
-    with budget.spending(step):
-        found = Configuration.of(recipe.problem, {"system": options.system, **recipe.options(), **chosen})
-    layout = describe(recipe, options.shards, found.report.plan.memory.ipus)
-    rate = f"{throughput(found.samples_per_second)}, " * found.report.fits
-    budget.say(f"report  {layout}: {rate}{found.report.verdict}")
-    return found
-
-
-def describe(recipe: Recipe, shards: int, ipus: int | None = None) -> str:
-    """A recipe in a line of progress. Without `ipus`, only what a trace depends on."""
-    batching = recipe.batching
-    config = recipe.problem.config
-    words = [f"micro-batch {recipe.rows}"] + ["recompute layers"] * bool(config and config.recompute_layers)
-    words += [f"{shards} shards"] * (shards > 1)
-    if ipus:
-        words += [f"{batching.replicas} x {counted(ipus * shards, 'IPU')}"]
-        words += [batching.schedule] * (ipus > 1 or batching.schedule == "phased")
-        words += ["recompute"] * batching.recompute + [f"offload {recipe.offload}"] * bool(recipe.offload)
-    return ", ".join(words)
+def require_page(path: str | os.PathLike[str]) -> None:
+    if Path(path).suffix.lower() != ".html":
+        raise ValueError(f"the plot is a page, so {path} must end in .html")

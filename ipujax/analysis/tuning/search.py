@@ -1,280 +1,242 @@
-"""Best first: whatever now looks fastest is made one step more certain.
-
-A guess at a size not yet seen gets a trace. Any other guess gets drafts, tightened until one fits. A
-draft gets a real report, and only those are returned. Each plan corrects the remaining guesses. While
-the budget lasts, further rounds give the guesses that lost more benefit of the doubt.
-"""
+"""One search: which strategies run, on which system, and what is said of the outcome."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ipujax.analysis.tuning import space
-from ipujax.analysis.tuning.budget import Budget
-from ipujax.analysis.tuning.forecast import Forecast, Guess
-from ipujax.analysis.tuning.frugal import last_resort
-from ipujax.analysis.tuning.problem import Problem
-from ipujax.analysis.tuning.results import Configuration, describe, reported
-from ipujax.analysis.tuning.space import Recipe
-from ipujax.analysis.tuning.trials import (
-    Trial,
-    code_bytes_per_parameter,
-    draft_plan,
-    first_proportions,
-    needed,
-    trial_of,
-)
-from ipujax.hardware import System
-from ipujax.plan import Plan
-from ipujax.report.units import throughput
+from ipujax.analysis.tuning import strategies
+from ipujax.analysis.tuning.budget import SearchBudget, SearchStep
+from ipujax.analysis.tuning.estimator import Estimator
+from ipujax.analysis.tuning.evaluator import Evaluator
+from ipujax.analysis.tuning.problem import Goal, Point, Problem
+from ipujax.analysis.tuning.results import Configuration, Tuning
+from ipujax.analysis.tuning.space import COUNTS, Candidate, SearchSpace
+from ipujax.hardware import PRESETS, System
+from ipujax.options import Options, TooFewIpus, positive_count
+from ipujax.report.advice import Remedy, room_remedies, worded
+from ipujax.report.errors import shortfall, what_would_help
+from ipujax.report.trust import DOUBTFUL_MARGIN
+from ipujax.report.units import counted, duration, throughput
+from ipujax.train.tasks.graph.fanouts import fanout_remedy
+from ipujax.transforms.primitive import collector_paused
+from ipujax.transforms.trace_cache import shared_traces
 
-_FIRST_ROWS = 8
-_HOPES = 0.97, 0.9, 0.8  # in each round, a guess is tried if it would win in this share of its time
+_LEAST_MARGIN = 0.001  # the planner uses all the room that it has only if it is given some margin
+_MOST_IPUS = 256  # of the largest Pod
+# Shards exchange in every layer, so training tries them only if a large model leaves many IPUs idle.
+_LARGE_SHARE = 1 / 4  # of an IPU's memory
+_BUSY_SHARE = 1 / 2
+_NEARLY_FITS = 1.1  # up to this load of weights, streaming only what overflows may be faster than phases
+_WORTH_A_NOTE = 1.05  # times as fast
 
 
-class Search:
-    """The search on one system. The forecast and the budget may be shared with those on others."""
+class Request(NamedTuple):
+    """What the user asks of a search, besides the model and its options."""
 
-    def __init__(
-        self,
-        problems: Sequence[Problem],
-        system: System,
-        fixed: Mapping[str, Any],
-        forecast: Forecast,
-        budget: Budget,
-        keep: int,
-    ) -> None:
-        self.system = system
-        self.fixed = fixed
-        self.forecast = forecast
-        self.caution = forecast.caution
-        self.budget = budget
-        self.keep = keep
-        self.options = dataclasses.replace(forecast.options, system=system)
-        self.recipes = space.recipes(problems, system, fixed, self.options.shards)
-        self._found: dict[object, Configuration] = {}  # the best of each family
-        self._confirmed: list[Trial] = []
-        self._waiting: list[Trial] = []  # drafts that fit
-        self._tried: set[object] = set()
-        self._drafts: dict[object, Plan] = {}
-        self._wants_winners = False  # after the first round, nothing less is worth the effort
-        self._least_error = 1.0  # true over estimated time
+    goal: Goal
+    keep: int
+    allow_doubtful: bool
+    budget_seconds: float | None
+    progress: bool
+    smallest: bool = False
 
-    def run(self) -> list[Configuration]:
-        """Configurations that fit, with their weights on the chip."""
-        for problem in dict.fromkeys(recipe.problem for recipe in self.recipes):
-            self._start(problem)
-        for hope in _HOPES:
-            self._wants_winners = hope < _HOPES[0]
-            if not self.budget.is_cheap:  # hope no further than estimates have yet been wrong
-                hope = max(hope, _HOPES[0] * self._least_error)
-            while self._step(hope):
-                pass
-            self.forecast.relax()
-        return list(self._found.values())
 
-    def run_frugally(self, stream_weights: bool, is_largest: bool) -> list[Configuration]:
-        """Configurations that fit, or else the one that came closest."""
-        # If markers need more IPUs than the largest system has, the planner's refusal says so best.
-        if not self.recipes or not (is_largest or self._has_enough_ipus()):
-            return []
-        closest = last_resort(self.recipes, self._attempt, self.caution, stream_weights)
-        return [closest] if closest else list(self._found.values())
+def search(problems: Sequence[Problem], fixed: Mapping[str, Any], request: Request) -> Tuning:
+    """Find the best configurations of some ways to write a model, holding the `fixed` settings."""
+    positive_count("keep", request.keep)
+    estimator, budget = Estimator(), SearchBudget(request.budget_seconds, request.progress)
+    spaces = _spaces(problems, fixed, request.smallest)
+    with shared_traces(), collector_paused():
+        margin = _LEAST_MARGIN if request.allow_doubtful else DOUBTFUL_MARGIN
+        space, evaluator = _on_first_that_fits(spaces, margin, request, estimator, budget)
+        fitting = evaluator.fitting()
+        if fitting and not (evaluator.best or request.allow_doubtful or budget.ran_out):
+            budget.say("nothing fits beyond doubt")
+            space, evaluator = _on_first_that_fits(spaces, _LEAST_MARGIN, request, estimator, budget)
+    # A plan that lacks its margin is better than none.
+    fitting = [evaluator.results[each] for each in evaluator.leaders()] or fitting
+    fitting.sort(key=lambda each: request.goal.rank(each.point))
+    found = tuple(each for each in fitting if request.goal.is_met(each.point))[: request.keep]
+    return Tuning(
+        system=space.options.system,
+        batch_size=problems[0].batch_size,
+        configurations=found,
+        obstacle=None if found else _obstacle(fitting, space, evaluator, request),
+        notes=tuple(_notes(found[0], space, evaluator, request)) if found else (),
+        search_seconds=budget.elapsed_seconds,
+        goal=request.goal,
+        frontier=_frontier([each.point for each in estimator.proposed.values() if each.fills_pipeline]),
+    )
 
-    def _start(self, problem: Problem) -> None:
-        """Draft at a middling size first. Until a plan has shown the margins, huge sizes look best."""
-        own = [recipe for recipe in self.recipes if recipe.problem is problem]
-        first = min(own, key=lambda recipe: abs(math.log(recipe.rows / _FIRST_ROWS)))
-        if not self.forecast.is_traced(first) and self._allows("trace", *["report"] * bool(self._waiting)):
-            self._trace(first)
-        if not self.forecast.is_traced(first):
-            self.recipes = [recipe for recipe in self.recipes if recipe.problem is not problem]
-            return
-        self.budget.fit_to(self.forecast.surveys[problem, first.rows].nodes)
-        if guess := self._best_guess([recipe for recipe in own if recipe.rows == first.rows], 1):
-            self._draft(guess)
 
-    def _step(self, hope: float) -> bool:
-        self._waiting = [
-            trial for trial in self._waiting if trial.seconds < self._bar(trial.guess.recipe, self._confirmed)
-        ]
-        draft = min(self._waiting, key=lambda trial: trial.seconds, default=None)
-        can_trace = self._can_explore("trace", "draft")
-        open_ = [recipe for recipe in self.recipes if can_trace or self.forecast.is_traced(recipe)]
-        guess = self._best_guess(open_, hope) if can_trace or self._can_explore("draft") else None
-        if guess and not (draft and draft.seconds <= guess.seconds * hope):
-            if self.forecast.is_traced(guess.recipe):
-                self._draft(guess)
-            elif self._can_explore("trace", "draft"):
-                self._trace(guess.recipe)
-        elif draft and self.budget.allows("report", is_needed=len(self._found) < self.keep):
-            self._waiting = [trial for trial in self._waiting if trial is not draft]
-            self._confirm(draft)
-        else:
-            return False
-        return True
-
-    def _has_enough_ipus(self) -> bool:
-        ipus = max(survey.least_ipus for survey in self.forecast.surveys.values())
-        ipus *= self.forecast.mesh_ipus
-        return ipus * min(recipe.batching.replicas for recipe in self.recipes) <= self.system.ipus
-
-    def _allows(self, *steps: str) -> bool:
-        return self.budget.allows(*steps, is_needed=not self._found)
-
-    def _can_explore(self, *steps: str) -> bool:
-        """Leave enough for a report on the best draft."""
-        return self.budget.allows(*steps, "report")
-
-    def _bar(self, recipe: Recipe, trials: Sequence[Trial]) -> float:
-        """The time to beat: that of its own family, and of the last family that would be kept."""
-        best: dict[object, float] = {}
-        for trial in sorted(trials, key=lambda trial: -trial.seconds):
-            best[trial.guess.recipe.family] = trial.seconds
-        return min([best.get(recipe.family, math.inf), *sorted(best.values())[self.keep - 1 :]])
-
-    def _best_guess(self, recipes: Sequence[Recipe], hope: float) -> Guess | None:
-        best = None
-        trials = self._confirmed + self._waiting
-        best_seconds = min((t.seconds / hope for t in trials if self._wants_winners), default=math.inf)
-        bounds = self.forecast.least_seconds(recipes, self.system)
-        for recipe in sorted(recipes, key=bounds.__getitem__):
-            if bounds[recipe] >= best_seconds:
-                break
-            if bounds[recipe] >= (bar := min(self._bar(recipe, trials) / hope, best_seconds)):
-                continue
-            if not self.budget.allows("report", is_needed=True):  # on a large Pod, even guesses take a while
-                return None
-            guess = next(
-                (g for g in self.forecast.guesses(recipe, self.system) if self._is_new(g, trials)), None
-            )
-            if guess and guess.seconds < bar:
-                best = guess
-                best_seconds = guess.seconds
-        return best
-
-    def _is_new(self, guess: Guess, trials: Sequence[Trial]) -> bool:
-        """Not if it has been tried, or only saves memory for a split that had all the room it wanted."""
-        return _identity(guess) not in self._tried and not any(
-            trial.guess.seconds <= guess.seconds
-            and min(trial.proportions) >= max(first_proportions(guess, self.options))
-            and trial.guess.recipe.family == guess.recipe.family
-            and trial.guess.recipe.problem is guess.recipe.problem
-            and trial.guess.split.stages == guess.split.stages
-            for trial in trials
+def _spaces(problems: Sequence[Problem], fixed: Mapping[str, Any], smallest: bool) -> list[SearchSpace]:
+    """Check the settings, and make the space of each system that may be tried, from the smallest."""
+    problem = problems[0]
+    # Where None or "auto" leaves a choice to the planner, it leaves it to the tuner.
+    fixed = {name: value for name, value in fixed.items() if value is not None or name == "offload"}
+    fixed |= {name: positive_count(name, fixed[name]) for name in COUNTS if name in fixed}
+    keywords = {**problem.keywords, **fixed}
+    keywords.pop("micro_batch_size", None)
+    problem.make_step(**keywords)  # refuses now what it would refuse later
+    given = {name: keywords[name] for name in Options.names() if name in keywords}
+    options = Options.checked(problem.transform, given)
+    if options.stages == "auto":
+        fixed.pop("stages", None)
+    may_stream = options.offload == "auto" if smallest or "offload" in fixed else True
+    may_stream &= options.system.streaming_bytes > 0
+    if options.offload == "auto":
+        options = options.replace(offload=None)
+    systems = _systems_like(options.system) if smallest else [options.system]
+    spaces = [SearchSpace(problems, options.replace(system=each), fixed, may_stream) for each in systems]
+    possible = [each for each in spaces if each.batch_shapes(each.options.system.ipus // options.shards)]
+    if not possible:
+        system = spaces[-1].options.system
+        counts = {"batch_size": problem.batch_size} | {name: fixed.get(name) for name in (*COUNTS, "shards")}
+        raise ValueError(
+            f"no layout on the {counted(system.ipus, 'IPU')} of {system.name} has "
+            f"{', '.join(f'{name}={count}' for name, count in counts.items() if count)}. A batch is "
+            f"{' x '.join(COUNTS)}, so change batch_size, or leave one of them to the tuner"
         )
+    return possible
 
-    def _trace(self, recipe: Recipe) -> None:
-        self.budget.say(f"trace   {describe(recipe, self.options.shards)}")
-        with self.budget.spending("trace"):
-            self.forecast.trace(recipe.problem, recipe.rows)
 
-    def _draft(self, guess: Guess) -> None:
-        def plan(proportions: tuple[float, ...]) -> Plan | None:
-            key = _draft_key(guess, proportions)
-            is_new = opens_checkpoint and proportions is first
-            step = "draft of a new gradient" if is_new else "draft"
-            if key not in self._drafts and self._can_explore(step):
-                with self.budget.spending(step):
-                    self._drafts[key] = draft_plan(guess, proportions, self.options)
-            return self._drafts.get(key)
+def _systems_like(system: System) -> Iterator[System]:
+    """Yield systems of the same chips and links with 1, 2, 4, ... IPUs, as presets where there are such."""
+    one = system.replace(ipus=1, hosts=1)
+    kind = next((name for name, chip in PRESETS.items() if chip == one.replace(name=name)), system.name)
+    for ipus in (2**n for n in range(max(_MOST_IPUS, system.ipus).bit_length())):
+        sized = system.replace(ipus=ipus, hosts=PRESETS[f"pod{min(max(ipus, 4), _MOST_IPUS)}"].hosts)
+        presets = [preset for name, preset in PRESETS.items() if preset == sized.replace(name=name)]
+        yield presets[-1] if presets else sized.replace(name=f"{kind}-x{ipus}")
 
-        self._tried.add(_identity(guess))
-        first = first_proportions(guess, self.options)
-        micro_batch = guess.recipe.problem.traced(guess.recipe.rows)[0]
-        opens_checkpoint = guess.split.stages != self.options.stages and bool(
-            micro_batch.top_level(guess.split.stages, 1).checkpoints
+
+def _on_first_that_fits(
+    spaces: Sequence[SearchSpace], margin: float, request: Request, estimator: Estimator, budget: SearchBudget
+) -> tuple[SearchSpace, Evaluator]:
+    """Search each system in turn until something fits with the margin, or else stop at the last."""
+    for space in spaces:
+        is_last = space is spaces[-1]
+        options = space.options.replace(memory_margin=max(margin, space.options.memory_margin))
+        space = dataclasses.replace(space, options=options)
+        if not (is_last or space.may_stream_weights) and space.weight_load() > 1:
+            continue
+        if request.smallest:
+            budget.say(f"trying {options.system.name}")
+        evaluator = Evaluator(request.goal, request.keep, estimator, budget)
+        try:
+            (_search_training if space.problems[0].is_training else _search_serving)(space, evaluator)
+        except TooFewIpus:  # for the function's markers, which a larger system may have
+            if is_last:
+                raise
+        if is_last or evaluator.best or budget.ran_out:
+            return space, evaluator
+    raise AssertionError("the last system always returns")
+
+
+def _search_training(space: SearchSpace, evaluator: Evaluator) -> None:
+    """Try pipelines, then pipelines of shards, then phases, and last the planner's own split."""
+    if space.options.scheduler.is_phased:
+        evaluator.run(strategies.phased_descent(space, evaluator))
+        return
+    evaluator.run(strategies.best_first_in_rounds(space.pipelined(space.options.shards), evaluator))
+    for shards in space.shard_counts()[1:] if space.weight_load() <= 1 else ():
+        before = evaluator.best
+        if before and not _leaves_ipus_idle(evaluator.results[before], before.problem):
+            break
+        evaluator.run(strategies.best_first_in_rounds(space.pipelined(shards), evaluator))
+        if before and evaluator.best is before:
+            break
+    if evaluator.best:
+        return
+    if space.may_stream_weights and "schedule" not in space.fixed:
+        evaluator.run(strategies.phased_descent(space, evaluator))
+    phased = evaluator.best
+    if not phased or space.weight_load() < _NEARLY_FITS:
+        _fall_back(space.pipelined(space.options.shards), evaluator)
+        if evaluator.best is phased:
+            _fall_back(space.streamed(space.options.shards), evaluator)
+
+
+def _search_serving(space: SearchSpace, evaluator: Evaluator) -> None:
+    """Try pipelines with ever more shards, then the planner's own split, and last streamed weights."""
+    evaluator.run(strategies.climb_then_best_first(space, evaluator))
+    if not evaluator.fitting():
+        _fall_back(space.pipelined(space.options.shards), evaluator)
+    if not evaluator.fitting():
+        _fall_back(space.streamed(space.shard_counts()[-1]), evaluator)
+
+
+def _fall_back(candidates: Sequence[Candidate], evaluator: Evaluator) -> None:
+    evaluator.run(strategies.fallback(candidates, evaluator), SearchStep.AUTOMATIC_SPLIT)
+
+
+def _leaves_ipus_idle(best: Configuration, problem: Problem) -> bool:
+    system = best.report.plan.system
+    is_large = problem.parameter_bytes > _LARGE_SHARE * system.tiles * system.tile_bytes
+    return is_large and best.ipus * (1 - best.idle_share) <= _BUSY_SHARE * system.ipus
+
+
+def _frontier(points: Sequence[Point]) -> tuple[Point, ...]:
+    """Keep the points that no other beats in both latency and throughput."""
+    kept: list[Point] = []
+    for point in sorted(points):
+        if not kept or point.samples_per_second > kept[-1].samples_per_second:
+            kept.append(point)
+    return tuple(kept)
+
+
+def _notes(best: Configuration, space: SearchSpace, evaluator: Evaluator, request: Request) -> Iterator[str]:
+    system = space.options.system
+    if not request.allow_doubtful:
+        if best.report.verdict == "doubtful":
+            yield "Nothing was found that fits beyond doubt, so this may run out of memory on real IPUs."
+        to_beat = request.goal.rank(best.point.slowed(1 / _WORTH_A_NOTE))
+        doubtful = (each.point for each in evaluator.results.values() if each.report.verdict == "doubtful")
+        if faster := [point for point in doubtful if request.goal.rank(point) < to_beat]:
+            rate = throughput(min(faster, key=request.goal.rank).samples_per_second)
+            (remedy,) = worded([Remedy("lets such plans win", {"allow_doubtful": True})])
+            yield f"A doubtful plan, which may not fit real IPUs, would reach about {rate}. {remedy}."
+    if request.smallest:
+        yield f"{system.name} is the smallest system of this kind on which the tuner found a fit."
+    if best.is_training and len({rows for rows, *_ in space.batch_shapes(system.ipus)}) > 1:
+        has_state = best.options.get("has_state")
+        warning = "This model has state, so its results will probably change. " if has_state else ""
+        yield (
+            "Another micro-batch size changes batch statistics: batch norm, and a loss that compares rows, "
+            f"see one micro-batch at a time. {warning}Set micro_batch_size to keep yours."
         )
-        bar = self._bar(guess.recipe, self._confirmed + self._waiting)
-        trial = self._tightened(guess, plan, first, bar, is_draft=True)
-        if trial:
-            self._least_error = min(self._least_error, trial.seconds / (guess.seconds or 1))
-            rate = f"about {throughput(guess.recipe.problem.batch_size / trial.seconds)}"
-            verdict = rate if trial.fits else "too slow" if trial.seconds >= bar else "too full"
-            layout = describe(guess.recipe, self.options.shards, len(trial.used))
-            self.budget.say(f"draft   {layout}: {verdict}")
-            self._waiting += [trial] * trial.fits
+    if best.report.plan.is_marked:
+        yield "The split is that of the function's markers. Without them the tuner would choose it."
+    if evaluator.budget.ran_out:
+        yield f"The budget of {request.budget_seconds:g} s ended the search, so there may be a better one."
+    yield from best.report.notes
 
-    def _confirm(self, draft: Trial) -> None:
-        guess = draft.guess
-        tried = []
 
-        def plan(proportions: tuple[float, ...]) -> Plan | None:
-            if tried and not self.budget.allows("report", is_needed=not self._found):
-                return None
-            proportion = proportions[0] if len(set(proportions)) == 1 else proportions
-            has_one_ipu = self.system.ipus // guess.recipe.batching.replicas // self.forecast.mesh_ipus == 1
-            stages = self.options.stages if has_one_ipu else guess.split.stages
-            tried.append(self._report(guess.recipe, "report", stages, proportion))
-            return tried[-1].report.plan
-
-        self._tightened(guess, plan, draft.proportions, math.inf, is_draft=False)
-        self.forecast.update_code_bytes = code_bytes_per_parameter(tried[0].report.plan)
-        if self.caution.accepts(report := tried[-1].report):
-            self._confirmed.append(
-                draft._replace(seconds=report.step_seconds, proportions=report.plan.proportions)
-            )
-        update_seconds = tried[0].report.step_seconds - self._draft_of(draft).step_seconds()
-        self.forecast.learn_update(guess, update_seconds)
-        self._waiting = [
-            trial._replace(seconds=trial_of(self._draft_of(trial), trial.guess, self.forecast).seconds)
-            for trial in self._waiting
-        ]
-
-    def _draft_of(self, trial: Trial) -> Plan:
-        return self._drafts[_draft_key(trial.guess, trial.proportions)]
-
-    def _tightened(
-        self,
-        guess: Guess,
-        plan: Callable[[tuple[float, ...]], Plan | None],
-        first: tuple[float, ...],
-        bar: float,
-        is_draft: bool,
-    ) -> Trial | None:
-        """Tighten until the plan fits, cannot fit, or is slower than `bar`."""
-        trials = []
-        proportions = first
-        can_tighten = self.options.memory_proportion is None
-        while proportions and (planned := plan(proportions)):
-            trials.append(trial := trial_of(planned, guess, self.forecast))
-            if not trial.fits and trial.used.max() <= 1:
-                self.caution.refuse(trial.seconds)
-            proportions = trial.tighter() if can_tighten and not trial.fits and trial.seconds < bar else None
-        if trials and (is_draft or not trials[-1].fits):
-            needed_bytes = needed(trials, can_tighten) * self.system.tile_bytes
-            self.forecast.learn(guess, needed_bytes, shared=is_draft)
-        return trials[-1] if trials else None
-
-    def _report(self, recipe: Recipe, step: str, stages: Any, proportion: Any) -> Configuration:
-        options = dataclasses.replace(self.options, stages=stages, memory_proportion=proportion)
-        found = reported(recipe, options, self.budget, self.caution, step)
-        report = found.report
-        best = self._found.get(recipe.family)
-        if self.caution.accepts(report) and (best is None or report.step_seconds < best.report.step_seconds):
-            self._found[recipe.family] = found
-        return found
-
-    def _attempt(self, recipe: Recipe, proportion: float | None) -> Configuration | None:
-        """A report with the planner's own split."""
-        if not self._allows("automatic split"):
-            return None
-        if not self._found:  # the search has spent its effort, and the last resort starts afresh
-            self.budget.effort = 0.0
-        given = self.options.memory_proportion
-        return self._report(
-            recipe, "automatic split", self.options.stages, proportion if given is None else given
+def _obstacle(
+    too_slow: Sequence[Configuration], space: SearchSpace, evaluator: Evaluator, request: Request
+) -> str:
+    """Say why nothing was found, from the configuration that came closest."""
+    if too_slow:
+        return (
+            f"Nothing answers within {duration(request.goal.most_seconds)}. The quickest found takes a "
+            f"modeled {duration(too_slow[0].latency_seconds)}, with {too_slow[0].layout}."
         )
-
-
-def _draft_key(guess: Guess, proportions: tuple[float, ...]) -> object:
-    """Only the update knows about offloading."""
-    return guess.recipe._replace(offload=None), guess.split.stages, proportions
-
-
-def _identity(guess: Guess) -> object:
-    """Schedule and recomputation mean nothing to a single stage."""
-    recipe = guess.recipe
-    is_whole = guess.split.stages == ()
-    return (recipe.problem, recipe.family, recipe.offload) if is_whole else (recipe, guess.split.stages)
+    if evaluator.budget.ran_out:
+        return f"The budget of {request.budget_seconds:g} s was too short to find a configuration that fits."
+    if not evaluator.results:
+        return f"The function's markers and shardings need more IPUs than {space.options.system.name} has."
+    closest = min(evaluator.results.values(), key=lambda each: each.report.peak_bytes.max())
+    plan, config = closest.report.plan, space.problems[0].config
+    remedies = [Remedy(f"let the tuner choose {', '.join(space.fixed)}")] if space.fixed else []
+    if plan.is_marked:
+        remedies.append(Remedy("the tuner can then choose the split", code="remove the function's markers"))
+    # On this system, the search has tried every option that it was free to.
+    remedies += (each for each in room_remedies(plan) if not each.options or "system" in each.options)
+    if closest.is_training and not request.smallest:
+        remedies.append(Remedy("looks for the smallest system that fits", {"smallest": True}))
+    if closest.is_training and config and (sampling := fanout_remedy(config)):
+        remedies = [sampling]  # which is known to fit
+    return (
+        f"Nothing fits on {plan.system.name}, not even micro-batch {closest.micro_batch_size} with\n"
+        f"  {closest.flags}\n{shortfall(plan)}{what_would_help(worded(remedies))}"
+    )

@@ -31,7 +31,7 @@ class Tail(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StageCosts:
-    """The last axis of each array is the segments. Bytes are for a whole IPU."""
+    """What each segment adds to a stage. Segments are each array's last axis, and bytes are an IPU's."""
 
     cut_points: tuple[CutPoint, ...]  # where each segment starts
     # [memory proportion from the loosest, forward or backward, segment]
@@ -49,19 +49,28 @@ class StageCosts:
     def __len__(self) -> int:
         return len(self.cut_points)
 
-    @property
+    @functools.cached_property
     def micro_batch_seconds(self) -> float:
         return float(self.seconds[0].sum())
 
     @functools.cached_property
+    def slowest_segment_seconds(self) -> float:
+        return float(self.seconds[0].sum(0).max(initial=0))
+
+    def held_bytes(self, state_ratio: float, micro_batches: int) -> float:
+        """Count the least that all stages hold together, with so much optimizer state for a trained byte."""
+        weights = self.weight_bytes + self.trained_bytes * (1 + state_ratio)
+        return float((weights + self.stashed_bytes + self.state_bytes * micro_batches).sum())
+
+    @functools.cached_property
     def most_working_bytes(self) -> np.ndarray:
-        """`[memory proportion, start, stop]`, over the segments between two boundaries."""
+        """The most working bytes between two boundaries, as `[memory proportion, start, stop]`."""
         start, segment = np.ogrid[: len(self) + 1, : len(self)]
         running = np.maximum.accumulate(np.where(segment >= start, self.working_bytes[:, None], 0), -1)
         return np.pad(running, ((0, 0), (0, 0), (1, 0)))
 
     def scaled(self, size: float, time: float) -> Self:
-        """Roughly, for a micro-batch of `size` times the rows that takes `time` times as long."""
+        """Guess the costs of a micro-batch of `size` times the rows that takes `time` times as long."""
         return dataclasses.replace(
             self,
             seconds=time * self.seconds,
@@ -103,12 +112,12 @@ class StageCosts:
 
 
 def running_total(amounts: np.ndarray) -> np.ndarray:
-    """At each boundary, along the last axis."""
+    """Sum the amounts before each boundary, along the last axis."""
     return np.concatenate([np.zeros((*amounts.shape[:-1], 1)), amounts.cumsum(-1)], -1)
 
 
 def ladder(options: Options) -> tuple[float, ...]:
-    """The memory proportions that a stage may get, from the loosest."""
+    """List the memory proportions that a stage may get, from the loosest."""
     given = options.memory_proportion
     return PROPORTIONS if given is None else (float(np.mean(given)),)
 
@@ -120,7 +129,7 @@ def tally(
     segment_of: Callable[[Superstep], int | None],
     counts_results: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`StageCosts.seconds` and `working_bytes`, from a program planned for the first proportion.
+    """Work out `StageCosts.seconds` and `working_bytes`, from a program planned for the first proportion.
 
     Unless `counts_results`, the room of a superstep's results is counted among the stashes.
     """

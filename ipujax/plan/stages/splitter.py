@@ -18,7 +18,7 @@ from ipujax.plan.stages.costs import StageCosts, running_total
 from ipujax.schedules import Timetable
 from ipujax.timing import Work, seconds_by_kind
 
-# Of an IPU: those with one role tend to need one margin.
+# An IPU's place in a pipeline. Those with the same role tend to need the same margin.
 ROLES: tuple[str, ...] = "only", "first", "middle", "last"
 PRICE_OF_AN_IPU = 1.005  # as a factor of the time: another must earn its place
 _ACCUMULATION_SLOTS_PER_BYTE = 0.5
@@ -29,7 +29,7 @@ Boundaries = np.ndarray | int
 
 class Setting(NamedTuple):
     options: Options
-    margin_bytes: Mapping[str, float]  # on a tile, by role
+    margin_bytes: Mapping[str, float]  # for what the table misses on a tile, by role
     update: UpdateRates | None = None  # None in inference
     mesh_ipus: int = 1  # that each IPU of a split stands for
 
@@ -40,10 +40,11 @@ class Setting(NamedTuple):
 class Estimate(NamedTuple):
     cuts: tuple[int, ...]  # boundaries
     stage_ipus: tuple[int, ...]
-    micro_batches_seconds: float  # with a training step's call from the host
+    micro_batches_seconds: float  # with the host's call and copies
     update_seconds: float
     tightening_seconds: float  # the part of the micro-batches' that is due to lack of room
     held_bytes: tuple[float, ...]  # on a tile of each IPU, without temporaries and margin
+    margin_bytes: tuple[float, ...]  # that was assumed for each
     excess_bytes: tuple[float, ...]  # with both, at the tightest proportion; negative if there is room
 
     @property
@@ -66,7 +67,7 @@ def role_of(ipu: int, ipus: int) -> str:
 
 
 def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bool = False) -> list[Estimate]:
-    """For each number of IPUs, the fastest cuts that should fit, or else those that overflow least.
+    """For each number of IPUs, find the fastest cuts that should fit, or else those that overflow least.
 
     `with_tail` adds a last stage, on IPU 0, from the table's tail.
     """
@@ -111,7 +112,7 @@ def estimate(costs: StageCosts, setting: Setting, cuts: Sequence[int], stage_ipu
 
 
 class _Score(NamedTuple):
-    """Of a run of stages. Each field has an entry for each way to choose the first."""
+    """The cost of a run of stages. Each field has an entry for each way to choose the first."""
 
     excess_bytes: np.ndarray  # the most, or 0
     total_seconds: np.ndarray  # of one micro-batch
@@ -167,7 +168,7 @@ class _Stages:
         self.updating = self._seconds(self._update_counts(self.trained, self.leaves, with_streaming=False))
 
     def score(self, starts: int, stops: int, later: int, role: str, with_tail: bool) -> _Score:
-        """`[start, stop]`, for so many of the first boundaries."""
+        """Score the stages between so many of the first boundaries, as arrays `[start, stop]`."""
         start, stop = np.arange(starts)[:, None], np.arange(stops)[None]
         held = self._held(start, stop, later, with_tail)
         working = self.costs.most_working_bytes[:, :starts, :stops]
@@ -228,6 +229,7 @@ class _Stages:
             tightening_seconds=seconds - micro_batches_seconds(0 * rungs) if rungs.any() else 0.0,
             update_seconds=self._update_seconds(trained, leaves, has_copy),
             held_bytes=tuple(held / system.tiles),
+            margin_bytes=tuple(margins),
             excess_bytes=tuple(excess),
         )
 
@@ -246,14 +248,15 @@ class _Stages:
     def _rung(
         self, held: np.ndarray, working: np.ndarray, margin_bytes: np.ndarray | float
     ) -> tuple[np.ndarray, ...]:
-        """The loosest memory proportion that fits, and the excess on a tile at the tightest."""
-        room = (self.system.tile_bytes - margin_bytes) * self.tiles - held
+        """Find the loosest memory proportion that fits, and the excess on a tile at the tightest."""
+        usable_bytes = (1 - self.setting.options.memory_margin) * self.system.tile_bytes
+        room = (usable_bytes - margin_bytes) * self.tiles - held
         return (working[:-1] > room).sum(0), (working[-1] - room) / self.tiles
 
     def _passes(
         self, start: Boundaries, stop: Boundaries, later: int, rung: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The seconds of the forward and of the backward slot, each with what it sends."""
+        """Return the seconds of the forward and of the backward task, each with what it sends."""
         options = self.setting.options
         forward = self.forward[rung, stop] - self.forward[rung, start]
         backward = self.backward[rung, stop] - self.backward[rung, start]
@@ -291,7 +294,7 @@ class _Stages:
     def _host_seconds(self) -> float:
         """Every stage waits for the host's copies, however the function is cut."""
         options = self.setting.options
-        call_seconds = self.system.host_call_seconds / options.device_iterations if self.is_training else 0
+        call_seconds = self.system.host_call_seconds / options.device_iterations
         exposed = 1 / options.device_iterations if self.system.io_tiles else options.micro_batches
         return call_seconds + exposed * self.costs.host_seconds
 
@@ -304,7 +307,7 @@ class _Stages:
 
 
 def _as_counts(work: Work, length: int) -> np.ndarray:
-    """`[entry, field of Work]`, of work whose counts are arrays of that length, or numbers."""
+    """Turn work whose counts are numbers or arrays of a length into `[entry, field of Work]`."""
     counts = np.empty((length, len(work)))
     for field, count in enumerate(work):
         counts[:, field] = count

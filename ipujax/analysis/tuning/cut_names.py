@@ -1,4 +1,4 @@
-"""Names for the places where a pipeline can be cut, in the form that `stages=` takes."""
+"""Names for the points where a pipeline can be cut, in the form that `stages=` takes."""
 
 import collections
 import itertools
@@ -11,7 +11,7 @@ _FEW_MATRICES = 8  # with fewer, even a cut between a matrix and its bias is wor
 
 
 def cut_names(flow: Dataflow) -> dict[int, str]:
-    """The briefest name of each position that has one: those before a parameter's first use."""
+    """Give the briefest name of each position that has one. Those come before a parameter's first use."""
     first_uses: dict[str, int] = {}  # of each run of path components
     for weight, uses in flow.uses.items():
         parts = _path(weight.name)
@@ -37,12 +37,12 @@ def cut_names(flow: Dataflow) -> dict[int, str]:
 
 
 def _path(name: str) -> list[str]:
-    """`params/layers/w[3:6]` is `layers`, `w`."""
+    """Split a name such as `params/layers/w[3:6]` into `layers` and `w`."""
     return name.partition("[")[0].split("/")[1:]
 
 
 def _names(parts: list[str]) -> Iterator[str]:
-    """Outer modules first, each under its shortest name first. A number alone would be cryptic."""
+    """Yield a path's names, outer modules and short names first. A number alone would be cryptic."""
     for stop in range(1, len(parts) + 1):
         for start in reversed(range(stop)):
             # `dense` names every layer's, so it serves only the first, and would mislead.

@@ -1,0 +1,125 @@
+"""The planner's table of costs for one size of micro-batch, cut only where `stages=` can say so.
+
+From it, the planner's splitter estimates the best split for any other options in milliseconds.
+"""
+
+import bisect
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from ipujax.analysis.tuning.cut_names import cut_names
+from ipujax.graph.top_level import CutPoint
+from ipujax.options import Options
+from ipujax.plan.jobs.pipeline import PipelineJob, layered_flow, micro_batch_costs
+from ipujax.plan.pipeline.local import LocalFunction
+from ipujax.plan.pipeline.update import UpdateRates
+from ipujax.plan.stages.assignment import Staging, by_markers, cuts_by_names
+from ipujax.plan.stages.costs import StageCosts
+from ipujax.plan.stages.splitter import Estimate, Setting, best_cuts, estimate
+
+_MOST_BOUNDARIES = 96
+_OPEN_EVERY_CHECKPOINT = 2**20  # as if for so many stages, since a cut inside a layer evens them out
+
+
+@dataclass(frozen=True, eq=False)
+class CostTable:
+    costs: StageCosts
+    update: UpdateRates | None  # None in inference
+    mesh_ipus: int  # that each IPU of a split stands for
+    equations: int  # at the top level, which measures the effort that a plan takes
+    names: Mapping[CutPoint, str]  # of the points at which the tuner may cut
+    given: tuple[Sequence[int], Sequence[int]] | None  # or else the user's boundaries and the stages' IPUs
+
+    @classmethod
+    def measure(cls, job: PipelineJob, options: Options) -> Self:
+        function = job.function
+        whole = function.top_level(options.stages, 1)
+        is_marked = any(node.scope.is_marked for node in whole.graph.nodes)
+        if not is_marked:
+            whole = function.top_level(options.stages, _OPEN_EVERY_CHECKPOINT)
+        flow = layered_flow(whole, function.states)
+        local = LocalFunction(whole, function, job.annotated, options, job.is_training)
+        costs = micro_batch_costs(flow, options, local)
+        names, given = {}, None
+        if is_marked or options.stages != "auto":
+            if is_marked:
+                starts, ipus = _stage_starts(by_markers(whole, function.states))
+            else:
+                starts, ipus = cuts_by_names(whole, function.states, options.stages)
+            costs = costs.with_boundaries(_boundaries(costs, starts), len(costs))
+            given = _boundaries(costs, starts), ipus
+        else:
+            named = cut_names(flow)
+            names = {costs.cut_points[boundary]: name for boundary, name in named.items()}
+            outermost_first = sorted(named, key=lambda boundary: named[boundary].count("/"))
+            costs = costs.with_boundaries(outermost_first, _MOST_BOUNDARIES)
+        rates = job.update and job.update.rates
+        return cls(costs, rates, local.meshing.ipus, len(flow.top_level.cut_points), names, given)
+
+    def scaled(self, size: float, time: float) -> Self:
+        """Guess the table of a micro-batch that has `size` times the rows and takes `time` times as long."""
+        return dataclasses.replace(self, costs=self.costs.scaled(size, time))
+
+    def most_ipus(self, options: Options) -> int:
+        """Count the IPUs that a replica's split may use, taking a mesh as one."""
+        most = options.system.ipus // options.replicas // self.mesh_ipus
+        given = options.memory_proportion
+        return min(most, len(given)) if isinstance(given, tuple) else most
+
+    def least_seconds(self, options: Options, margin_bytes: float) -> float | None:
+        """Bound the time of every split from below, or return None if none can fit. This takes no search."""
+        system, costs = options.system, self.costs
+        ipus = min(self.most_ipus(options), max(self.given[1]) + 1 if self.given else len(costs))
+        state_ratio = (
+            self.update.state_ratio / options.update_shards if self.update and not options.offload else 0
+        )
+        usable_bytes = (1 - options.memory_margin) * system.tile_bytes - margin_bytes
+        if (
+            not ipus
+            or costs.held_bytes(state_ratio, options.micro_batches) > ipus * system.tiles * usable_bytes
+        ):
+            return None
+        busy_ipus = ipus if options.scheduler.overlaps_stages else 1
+        slowest = max(costs.micro_batch_seconds / busy_ipus, costs.slowest_segment_seconds)
+        if options.scheduler.is_cyclic:
+            seconds = max(costs.micro_batch_seconds, options.micro_batches * slowest)
+        else:  # the first micro-batch goes all the way through, and the others wait for the slowest stage
+            seconds = costs.micro_batch_seconds + (options.micro_batches - 1) * slowest
+        return seconds + system.host_call_seconds / options.device_iterations
+
+    def splits(self, options: Options, margins: Mapping[str, float]) -> list[tuple[Options, Estimate]]:
+        """Find the fastest split that should fit on each number of IPUs, with the options that ask for it."""
+        update = self.update and self.update._replace(is_streamed=bool(options.offload))
+        setting = Setting(options, margins, update, self.mesh_ipus)
+        most = self.most_ipus(options)
+        if self.given:
+            found = [estimate(self.costs, setting, *self.given)]
+        elif self.costs.tail:  # given names, the planner always brings a tied head back to IPU 0
+            found = best_cuts(self.costs, setting, 1) + best_cuts(self.costs, setting, most, with_tail=True)
+        else:
+            found = best_cuts(self.costs, setting, most)
+        return [
+            (options if self.given or most == 1 else options.replace(stages=self._stage_names(each)), each)
+            for each in found
+            if each.fits and each.ipus <= most
+        ]
+
+    def _stage_names(self, split: Estimate) -> tuple[str, ...]:
+        return tuple(self.names[self.costs.cut_points[cut]] for cut in split.cuts[: split.ipus - 1])
+
+
+def _boundaries(costs: StageCosts, cut_points: Sequence[CutPoint]) -> list[int]:
+    return [bisect.bisect_left(costs.cut_points, cut_point) for cut_point in cut_points]
+
+
+def _stage_starts(staging: Staging) -> tuple[list[CutPoint], tuple[int, ...]]:
+    """Find where the later stages start, and each stage's IPU. Interleaved stages make this approximate."""
+    cut_points = staging.top_level.cut_points
+    staged = [(stage, cut_point) for stage, cut_point in zip(staging.stages, cut_points) if stage is not None]
+    starts = [
+        next((cut_point for stage, cut_point in staged if stage >= later), cut_points[-1])
+        for later in range(1, len(staging.ipus))
+    ]
+    return starts, staging.ipus
