@@ -128,6 +128,6 @@ def apply(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 def summed_channels(eqn: core.JaxprEqn) -> int:
     """Return the number of channels that a product sums over."""
-    shape, numbers = eqn.invars[1].aval.shape, eqn.params["dimension_numbers"]
+    shape, numbers = compat.abstract(eqn.invars[1].aval).shape, eqn.params["dimension_numbers"]
     axes = numbers[0][1] if eqn.primitive.name == "dot_general" else numbers.rhs_spec[1:2]
     return math.prod(shape[axis] for axis in axes)

@@ -101,13 +101,15 @@ def test_a_checkpoint_still_recomputes_even_what_its_loop_does_not_change():
     assert counts(jax.value_and_grad(looped), *args)["tanh"] == 10
 
 
-def test_a_dear_chain_is_not_run_again_for_a_late_reader():
-    def fn(x, w, wave):
-        return sum(((x @ w) @ w) * part for part in (wave(x), wave(x + 1)))
+def test_a_dear_chain_is_not_run_again_for_each_late_reader():
+    def runs(make, name):
+        def fn(x, w):
+            table = make(x)
+            return layers(x @ w, w, lambda: table)
 
-    args = typed(512, 512), typed(512, 512)
-    assert counts(lambda x, w: jax.vjp(lambda x: jnp.sin(x) @ w, x)[1](x @ w), *args)["cos"] == 1
-    assert counts(lambda x, w: fn(x, w, jnp.sin), *args)["sin"] == 2
+        return counts(fn, typed(512, 512), typed(512, 512))[name]
+
+    assert (runs(jnp.sin, "sin"), runs(lax.erf, "erf"), runs(jnp.abs, "abs")) == (1, 1, 4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
