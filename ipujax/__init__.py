@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from ipujax.graph.markers import virtual_graph as virtual_graph
     from ipujax.hardware import System as System
     from ipujax.hardware import system as system
+    from ipujax.numerics.autocast import autocast as autocast
+    from ipujax.numerics.findings import Numerics as Numerics
     from ipujax.plan import Plan as Plan
     from ipujax.report import OutOfTileMemory as OutOfTileMemory
     from ipujax.report import Remedy as Remedy
@@ -31,11 +33,13 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 _HOMES = {
+    "Numerics": "numerics.findings",
     "OutOfTileMemory": "report",
     "Remedy": "report",
     "Plan": "plan",
     "Report": "report",
     "System": "hardware",
+    "autocast": "numerics.autocast",
     "expected_trips": "graph.markers",
     "jit": "transforms",
     "kernel": "graph.kernels",

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ipujax.graph import compat
 from ipujax.graph.ir import Graph, Node, Placement, Value
 
-RunBody = Callable[[int, jax.Array | None, list[Any]], Sequence[Any]]
+RunBody = Callable[[int, jax.Array | None, list[Any], Callable[[], Any]], Sequence[Any]]
 
 
 class Wiring(NamedTuple):
@@ -138,19 +138,26 @@ def forwarded(graph: Graph) -> list[Value]:
 
 
 def run_control(node: Node, operands: Sequence[Any], run_body: RunBody) -> list[Any]:
-    """Run a loop or a branch, whose bodies run as `run_body(body_index, trip, inputs)`.
+    """Run a loop or a branch, whose bodies run as `run_body(body_index, trip, inputs, is_taken)`.
 
     `trip` counts from zero as a uint32, and is None in a `cond`. A value may be any tree of arrays, but
-    the index of a `cond`, a predicate, and what a scan slices or stacks are plain arrays.
+    the index of a `cond`, a predicate, and what a scan slices or stacks are plain arrays. Under `vmap` a
+    body also runs for elements that do not take it, and `is_taken()` is false for those.
     """
     if node.name == "cond":
-        branches = [functools.partial(run_body, index, None) for index in range(len(node.bodies))]
+
+        def branch(index: int, inputs: list[Any]) -> Sequence[Any]:
+            return run_body(index, None, inputs, lambda: operands[0] == index)
+
+        branches = [functools.partial(branch, index) for index in range(len(node.bodies))]
         return list(jax.lax.switch(operands[0], branches, list(operands[1:])))
     wires = wiring(node)
 
-    def run_trip(body_index: int, trip: jax.Array, changing: Sequence[Any]) -> list[Any]:
+    def run_trip(
+        body_index: int, trip: jax.Array, changing: Sequence[Any], is_taken: Any = True
+    ) -> list[Any]:
         fixed = [operands[i] for i in wires.operands[body_index] if i < wires.carried.start]
-        return list(run_body(body_index, trip, [*fixed, *changing]))
+        return list(run_body(body_index, trip, [*fixed, *changing], lambda: is_taken))
 
     carried = [operands[i] for i in wires.carried]
     if node.name == "while":
@@ -176,21 +183,22 @@ def _run_while(carried: list[Any], run_trip: Callable[..., Any]) -> list[Any]:
     That needs plain arrays, so `build.py` traces such a loop once through here, which makes it a plain one.
     """
 
-    def tested(trip: jax.Array, values: list[Any]) -> Any:
-        (is_going,) = run_trip(0, trip, values)
+    def tested(trip: jax.Array, values: list[Any], was_going: Any = True) -> Any:
+        (is_going,) = run_trip(0, trip, values, was_going)
         return trip, values, jnp.asarray(is_going)
 
     def step(state: Any) -> Any:
         trip, before, is_going = state
-        after = run_trip(1, trip, before)
+        after = run_trip(1, trip, before, is_going)
         if is_going.ndim:
-            after = [_where_going(is_going, new, old) for new, old in zip(after, before)]
-        return tested(trip + 1, after)
+            after = [where_going(is_going, new, old) for new, old in zip(after, before)]
+        return tested(trip + 1, after, is_going)
 
     _, last, _ = jax.lax.while_loop(lambda state: state[2].any(), step, tested(jnp.uint32(0), carried))
     return last
 
 
-def _where_going(is_going: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+def where_going(is_going: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    """Return the new value for the elements of a mapped loop that go on, and the old for the others."""
     mask = jax.lax.broadcast_in_dim(is_going, old.shape, tuple(range(is_going.ndim)))
     return jax.lax.select(mask, new, old)

@@ -70,7 +70,7 @@ def _run_node(node: Node, operands: list[Any], mesh: Axes) -> list[Any]:
     if node.name == "shard_map":
         return _run_shard_map(node, operands, mesh)
     if node.bodies:
-        return run_control(node, operands, lambda index, _, xs: _run_graph(node.bodies[index], xs, mesh))
+        return run_control(node, operands, lambda index, _, xs, __: _run_graph(node.bodies[index], xs, mesh))
     if any(name in mesh or type(name) is int for name in collectives.axis_names(node)):
         return collectives.run_collective(node, operands, mesh)
     if devices.count(mesh) > 1 and operands and not _can_be_mapped(node):

@@ -4,6 +4,7 @@ A plan sees each as the plain operation, so a scale costs nothing, and partial s
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +36,13 @@ def as_plain(node: Node) -> Node:
     if node.primitive is _product_p:
         return node.replace(primitive=Builtin(node.params["product"].name, _product))
     return node
+
+
+def without_saturation(node: Node) -> Node | None:
+    """Return a scaled cast as it would be with no largest number, or None for any other node."""
+    if node.primitive.bind is not _cast:
+        return None
+    return node.replace(params={**node.params, "largest": math.inf})
 
 
 def _cast(x: Any, *, new_dtype: Any, log2_scale: int, largest: float) -> jax.Array:

@@ -51,6 +51,7 @@ class Operation:
 
     # Its arithmetic.
     rounds: bool = False  # it computes or converts, as opposed to moving data
+    stays_narrow: bool = False  # it is cheap and safe, so `autocast` runs it in its float16 operands' type
     is_reduction: bool = False
     is_linear: bool = False  # applied to the terms of sums, it gives the terms of its result
     is_addition: bool = False

@@ -190,7 +190,8 @@ def _fills(node: Node, blocks: Sequence[Any]) -> Sequence[Any]:
     return 0, identity(name, blocks[1].dtype)
 
 
-register("reduce_window reduce_window_max reduce_window_min", rule=pool, dimensions=from_rule)
+register("reduce_window", rule=pool, dimensions=from_rule)
+register("reduce_window_max reduce_window_min", rule=pool, dimensions=from_rule, stays_narrow=True)
 register("reduce_window_sum", rule=pool, dimensions=from_rule, rounds=True)
 register("select_and_gather_add", rule=pool, dimensions=from_rule)
 register(_GRADIENT, rule=pool_gradient, dimensions=from_rule, rounds=True)

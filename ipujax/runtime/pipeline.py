@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ipujax.graph.ir import Builtin, Node
+from ipujax.graph.markers import Scope
 from ipujax.ops.rule import accumulator_dtype
 from ipujax.plan import Plan
 from ipujax.plan.pipeline.tasks import Pipeline
@@ -106,6 +108,8 @@ def run_pipeline(
         dtype = parameters[leaf].dtype
         rounds = dtype == jnp.float16 and terms[leaf] * pipeline.options.replicas > 1
         gradients[leaf] = rounding.fold(leaf).narrow(x, x.shape) if rounds else x.astype(dtype)
+        if rounds and rounding.watch:
+            rounding.mark(_sum_of_gradients(plan, leaf), x, gradients[leaf], from_finite=False)
     return Outcome(gradients, *stacked)
 
 
@@ -114,8 +118,19 @@ def run_update(plan: Plan, operands: Sequence[Any], sharded: int, mode: Mode) ->
     assert plan.update is not None
     graph = plan.update.spec.graph
     others = shards.shards(operands[sharded:], [value.sharding for value in graph.inputs[sharded:]])
-    results = run_program(plan.update.program, [*operands[:sharded], *others], mode.fold(UPDATE_STREAM))
+    replaced = (value.name for value in (*graph.inputs[: sharded // 2], *graph.inputs[sharded:]))
+    mode = mode.fold(UPDATE_STREAM).watching(
+        lambda watch: watch.in_update(dict(zip(graph.outputs, replaced)))
+    )
+    results = run_program(plan.update.program, [*operands[:sharded], *others], mode)
     return [shards.joined(x, value.sharding) for x, value in zip(results, graph.outputs)]
+
+
+def _sum_of_gradients(plan: Plan, leaf: int) -> Node:
+    """Describe the sum of a leaf's gradient over stages and replicas, which no program has a node for."""
+    assert plan.update is not None
+    weight = plan.update.spec.graph.inputs[leaf]
+    return Node(Builtin("sum of gradients", sum), (), (weight,), scope=Scope(weight.name, transposed=True))
 
 
 def _gradients(
@@ -235,6 +250,7 @@ class _Replica:
             return output
 
         mode = self.mode.for_micro_batch(self.feed.numbers[micro_batch])
+        mode = mode.watching(lambda watch: watch.in_task(number).where(own_weight > 0))
         return list(map(write, task.writes, run_on_chip(program, list(map(read, task.reads.values())), mode)))
 
     def _weight_seen(self, tasks: Sequence[int], current: int, tick: jax.Array) -> jax.Array:

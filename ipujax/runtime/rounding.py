@@ -15,10 +15,12 @@ import numpy as np
 
 from ipujax import ops
 from ipujax.graph.ir import Node, Shape, Value
+from ipujax.graph.scaled import without_saturation
 from ipujax.ops.across import shard_index
 from ipujax.ops.pointwise import RUNNING_MEAN
 from ipujax.ops.rule import NARROW
 from ipujax.ops.tensor import Narrow
+from ipujax.runtime.watch import Watch
 
 _LARGEST_FLOAT16 = 65504.0
 
@@ -28,14 +30,26 @@ class Rounding(NamedTuple):
     overflow: str = "inf"
     uids: Mapping[int, int] = {}  # in a call: the node that each of the outlined function's stands for
     micro_batch: jax.Array | None = None  # the number of the one that a pipeline is working on
+    watch: Watch | None = None
 
     @staticmethod
-    def of(key: jax.Array | None, overflow: str) -> "Rounding":
-        return Rounding(None if key is None else jax.random.bits(key, (), jnp.uint32), overflow)
+    def of(key: jax.Array | None, overflow: str, watch: Watch | None = None) -> "Rounding":
+        seed = None if key is None else jax.random.bits(key, (), jnp.uint32)
+        return Rounding(seed, overflow, watch=watch)
 
     @property
     def is_jax(self) -> bool:
-        return self.seed is None and self.overflow == "inf"
+        """Whether JAX's own narrow arithmetic will do."""
+        return self.seed is None and not self.finds_overflows
+
+    @property
+    def finds_overflows(self) -> bool:
+        """Whether an overflow must be told from an infinity that an operand had."""
+        return self.overflow != "inf" or self.watch is not None
+
+    def watching(self, change: Callable[[Watch], Watch]) -> "Rounding":
+        """Move the watch, if there is one."""
+        return self if self.watch is None else self._replace(watch=change(self.watch))
 
     def fold(self, number: Any) -> "Rounding":
         """Independent bits for one operation, trip or micro-batch."""
@@ -67,9 +81,18 @@ class Rounding(NamedTuple):
         if not self.applies_to(node):
             return compute(node, operands)
         finite = (jnp.isfinite(x) if ops.is_pointwise(node) else jnp.isfinite(x).all() for x in operands)
-        from_finite = self.overflow != "inf" and functools.reduce(jnp.logical_and, finite)
+        from_finite = self.finds_overflows and functools.reduce(jnp.logical_and, finite)
         result, *others = compute(*widened(node, operands))
-        return [self.narrow_result(node, result, from_finite, starts), *others]
+        narrowed = self.narrow_result(node, result, from_finite, starts)
+        if self.watch and (unsaturated := without_saturation(node)):
+            (result,) = compute(*widened(unsaturated, operands))
+        self.mark(node, result, narrowed, from_finite)
+        return [narrowed, *others]
+
+    def mark(self, node: Node, wide: jax.Array, narrowed: jax.Array, from_finite: Any) -> None:
+        """Show a result to the watch, if there is one."""
+        if self.watch and narrowed.dtype in NARROW:
+            self.watch.result(node, wide, narrowed, from_finite)
 
     def narrow_result(self, node: Node, x: jax.Array, from_finite: Any = False, starts: Any = 0) -> jax.Array:
         """A shard's elements are counted as in the whole tensor."""
@@ -86,8 +109,17 @@ class Rounding(NamedTuple):
                 starts = starts + shard_index(cut.axes).astype(jnp.uint32) * step
         return self.of_node(node).narrow(x, shape, from_finite, starts, value.dtype)
 
-    def of_partial_sums(self, node: Node) -> Narrow:
-        return lambda x, number: self.of_node(node).fold(number).narrow(x, node.outputs[0].shape)
+    def of_partial_sums(self, node: Node, tile: Any = None) -> Narrow:
+        """Return the function that rounds the running sums of a whole product, or of one tile's block."""
+
+        def narrow(x: jax.Array, number: Any) -> jax.Array:
+            own = self.of_node(node) if tile is None else self.of_node(node).fold(tile)
+            narrowed = own.fold(number).narrow(x, node.outputs[0].shape if tile is None else x.shape)
+            if self.watch:
+                self.watch.partial_sums(node, x, narrowed)
+            return narrowed
+
+        return narrow
 
     def narrow(
         self, x: jax.Array, shape: Shape, from_finite: Any = False, starts: Any = 0, dtype: Any = jnp.float16

@@ -45,8 +45,8 @@ class _Running:
         return self._arrays[value]
 
     def run(self, step: Superstep) -> None:
-        def run_body(number: int, trip: jax.Array | None, inputs: list[Any]) -> list[Any]:
-            return run(step.bodies[number], inputs, self.mode.fold(trip))
+        def run_body(number: int, trip: jax.Array | None, inputs: list[Any], is_taken: Any) -> list[Any]:
+            return run(step.bodies[number], inputs, self.mode.in_body(step.nodes[0], trip, is_taken))
 
         operands = list(map(self.read, step.operands))
         if isinstance(step.rule, pointwise.Pointwise):

@@ -52,6 +52,11 @@ class ShardingJit:
         for compiled in (self._plain, *self._placed.values()):
             compiled.clear_cache()
 
+    def around(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> "ShardingJit":
+        """Compile a wrapping of the function, which has other results and leaves its arguments alone."""
+        static = {name: given for name, given in self._options.items() if name.startswith("static")}
+        return ShardingJit(wrap(self._fn), **static)
+
     def _call(self, method: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:
         placements = _unless_none(tuple(map(_of_leaf, jax.tree.leaves((args, kwargs)))))
         if not placements:

@@ -21,3 +21,9 @@ def require_key(name: str, key: Any) -> None:
     is_raw = dtype == "uint32" and len(shape) == 1
     if not (is_typed or is_raw):
         raise TypeError(f"{name} must be one key, such as jax.random.key(0), not {key!r}")
+
+
+def require_arrays(method: str, arguments: Any) -> None:
+    """Refuse shapes in place of arrays, for a method that runs the function."""
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(arguments)):
+        raise TypeError(f"{method} runs the function, so it needs arrays; plan and report take shapes")

@@ -17,8 +17,9 @@ import numpy as np
 
 from ipujax.graph import compat
 from ipujax.graph.scaled import scaled_cast, scaled_product
+from ipujax.numerics.walk import apply
 from ipujax.transforms.checks import require_callable
-from ipujax.transforms.weight_uses import Follower, Weight, apply, summed_channels
+from ipujax.transforms.weight_uses import Follower, Weight, summed_channels
 
 _FLOAT8 = jnp.float8_e4m3fnuz  # for weights and inputs alike, as in the vendor's PopRT examples
 _LEAST_SCALE, _MOST_SCALE = -32, 31  # six bits (Poplar's QuarterFloat.hpp)
@@ -54,7 +55,7 @@ class Quantized:
             types = {
                 path: jax.typeof(leaves[path]).update(dtype=dtype) for path, dtype in self._dtypes.items()
             }
-            return _Converter(self.scales).call(
+            return _Converter(self.scales).follow(
                 lambda weights: fn(_replaced(params, weights), *args, **kwargs), types, leaves
             )
 
@@ -80,7 +81,7 @@ def quantize(fn: Callable[..., Any], params: Any, *sample: Any, keep: Collection
 
     def run(weights: dict[str, Any]) -> Any:
         types = {path: jax.typeof(x) for path, x in weights.items()}
-        return survey.call(lambda own: fn(_replaced(params, own), *sample), types, weights)
+        return survey.follow(lambda own: fn(_replaced(params, own), *sample), types, weights)
 
     # As constants, the sample's arrays would be worked on by the compiler, which is very slow.
     jaxpr, closed_over, _ = compat.closure_converted(run, weights)

@@ -10,10 +10,15 @@ from typing import Any
 import jax
 
 from ipujax.graph.constraints import named_meshes
+from ipujax.numerics.findings import Numerics
+from ipujax.numerics.recording import Recording
+from ipujax.numerics.tensors import tensors_of
 from ipujax.plan import Plan, followed_mesh
 from ipujax.plan.jobs.job import Job
 from ipujax.report import Report
+from ipujax.transforms.checks import require_arrays
 from ipujax.transforms.primitive import calls_in
+from ipujax.transforms.watching import recorded
 
 CLOSED_OVER = "a closed-over array"  # in reports, in place of a path
 IS_INSIDE_JIT = contextvars.ContextVar("IS_INSIDE_JIT", default=False)  # while `ipujax.jit` traces
@@ -41,6 +46,18 @@ class Function:
         """Say whether a call fits, and give its modeled time. It never raises for lack of room."""
         return Report(self.plan(*args, **kwargs))
 
+    def numerics(self, /, *args: Any, **kwargs: Any) -> Numerics:
+        """Run a call once, and say which of its float16 and float8 results overflowed or were lost."""
+        require_arrays("numerics", (args, kwargs))
+        return Numerics(tensors_of(self._record(*args, **kwargs)))
+
+    def _record(self, /, *args: Any, **kwargs: Any) -> Recording:
+        return self._recorder(*args, **kwargs)
+
+    @functools.cached_property
+    def _recorder(self) -> Any:
+        return self._compiled.around(recorded)
+
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
         """Trace a call. This works as for `jax.jit`, and so do `lower`, `eval_shape` and `clear_cache`."""
         return self._compiled.trace(*args, **kwargs)
@@ -53,6 +70,7 @@ class Function:
 
     def clear_cache(self) -> None:
         self._compiled.clear_cache()
+        vars(self).pop("_recorder", None)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -63,7 +81,7 @@ class _Method(functools.partial[Any]):
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.func, name)
-        takes_arguments = name in ("emulate", "eval_shape", "lower", "plan", "report", "trace")
+        takes_arguments = name in ("emulate", "eval_shape", "lower", "numerics", "plan", "report", "trace")
         return types.MethodType(found, self.args[0]) if takes_arguments else found
 
 

@@ -11,14 +11,16 @@ import jax.numpy as jnp
 
 from ipujax.graph import compat
 from ipujax.graph.constraints import constrained
+from ipujax.numerics.recording import Recording
 from ipujax.options import Options, Transform, shows_options
 from ipujax.report import require_fit
 from ipujax.runtime import Mode
 from ipujax.runtime.strict.emulation import ChipState, emulate
 from ipujax.transforms import annotations, nnx
-from ipujax.transforms.checks import require_callable, require_key
+from ipujax.transforms.checks import require_arrays, require_callable, require_key
 from ipujax.transforms.function import CLOSED_OVER, IS_INSIDE_JIT, Function, leaf_names
 from ipujax.transforms.primitive import Call
+from ipujax.transforms.watching import recorded
 
 Numbers = int | Sequence[int] | None
 Names = str | Iterable[str] | None
@@ -102,7 +104,8 @@ class Jitted(Function):
 
     def clear_cache(self) -> None:
         self._compiled = self._compile(self._fn)  # the inner jit holds a trace too
-        vars(self).pop("_stateful", None)
+        for name in "_stateful", "_recorder", "_stateful_recorder":
+            vars(self).pop(name, None)
 
     def emulate(self, /, *args: Any, **kwargs: Any) -> Iterator[ChipState]:
         """Run a call strictly, and yield the state of the tiles after each superstep.
@@ -114,8 +117,7 @@ class Jitted(Function):
             bound = nnx.on_state(self._prepare(nnx.purified(self._fn)), args, kwargs, write_back=False)
         else:
             bound = self._prepare(self._fn)(*args, **kwargs)
-        if any(isinstance(operand, jax.ShapeDtypeStruct) for operand in bound.operands):
-            raise TypeError("emulate runs the function, so it needs arrays; plan and report take shapes")
+        require_arrays("emulate", bound.operands)
         plan = bound.call.plan
         require_fit(plan)
         mode = Mode.of(bound.call.options.replace(execution="strict"), bound.rounding_key)
@@ -126,6 +128,16 @@ class Jitted(Function):
             with contextlib.suppress(nnx.HasObjects):
                 return super().trace(*args, **kwargs)
         return nnx.on_state(self._stateful.trace, args, kwargs, write_back=False)
+
+    def _record(self, /, *args: Any, **kwargs: Any) -> Recording:
+        if not nnx.holds_objects((args, kwargs)):
+            with contextlib.suppress(nnx.HasObjects):
+                return super()._record(*args, **kwargs)
+        return nnx.on_state(self._stateful_recorder, args, kwargs, write_back=False)
+
+    @functools.cached_property
+    def _stateful_recorder(self) -> Any:
+        return self._stateful.around(recorded)
 
 
 class _Prepared(NamedTuple):

@@ -14,7 +14,7 @@ from ipujax.transforms import moments
 _HIGH = 65504 / 8
 _HIGH_SHARE = 1e-7
 _FIRST_SCALE = 2.0**10
-_LEAST_SCALE = 2.0**-14
+LEAST_SCALE = 2.0**-14
 _PATIENCE_STEPS = 200  # an overflow may lie in activations, which the rule cannot see: wait before doubling
 
 
@@ -60,7 +60,7 @@ def apply(
     waiting_steps = jnp.where(finite, jnp.maximum(state.waiting_steps - 1, 0), _PATIENCE_STEPS)
     new = _unscaled_step(optimizer, params, grads, state.inner, loss, state.scale)
     params, inner = jax.tree.map(lambda new, old: jnp.where(finite, new, old), new, (params, state.inner))
-    return params, ScaledState(inner, scale.clip(_LEAST_SCALE, largest_scale(loss.dtype)), waiting_steps)
+    return params, ScaledState(inner, scale.clip(LEAST_SCALE, largest_scale(loss.dtype)), waiting_steps)
 
 
 def _unscaled_step(

@@ -27,6 +27,7 @@ from ipujax.plan.jobs.call import CallJob
 from ipujax.plan.jobs.job import Job
 from ipujax.report import require_fit
 from ipujax.runtime import Mode, run_call
+from ipujax.runtime.watch import Watch
 from ipujax.transforms.debugging import checked_as_a_whole
 
 
@@ -64,6 +65,15 @@ class Call:
 
     def run(self, operands: Sequence[Any], mode: Mode) -> list[Any]:
         return run_call(self.plan, operands, mode)
+
+    def check_and_run(self, operands: Sequence[Any], watch: Watch | None = None) -> list[Any]:
+        """Run the plan on the primitive's operands, or raise if it does not fit."""
+        require_fit(self.plan)
+        arguments, key = self.split(operands)
+        with replicated(arguments) as whole:
+            results = self.run(whole, Mode.of(self.options, key, watch))
+            placed = placed_as_planned(results, self.plan.meshing.outputs)
+            return list(map(sharded_like, placed, self.jaxpr.out_avals))
 
     @property
     def keeps_stage_names(self) -> bool:
@@ -117,11 +127,7 @@ def calls_in(jaxpr: compat.ClosedJaxpr) -> list[Call]:
 
 
 def _plan_check_and_run(*operands: Any, jaxpr: compat.ClosedJaxpr, call: Call) -> list[Any]:
-    require_fit(call.plan)
-    operands, key = call.split(operands)  # pyright: ignore[reportAssignmentType]
-    with replicated(operands) as whole:
-        results = placed_as_planned(call.run(whole, Mode.of(call.options, key)), call.plan.meshing.outputs)
-        return list(map(sharded_like, results, jaxpr.out_avals))
+    return call.check_and_run(operands)
 
 
 def _eagerly(*operands: Any, jaxpr: compat.ClosedJaxpr, call: Call) -> list[Any]:

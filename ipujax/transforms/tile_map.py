@@ -17,6 +17,7 @@ from ipujax.options import Options, Transform
 from ipujax.plan.jobs.call import TileJob
 from ipujax.plan.jobs.job import Job
 from ipujax.runtime import Mode, run_call
+from ipujax.transforms.annotations import ShardingJit
 from ipujax.transforms.checks import require_callable, require_key
 from ipujax.transforms.function import Function, leaf_names
 from ipujax.transforms.primitive import Call
@@ -63,7 +64,7 @@ def tile_map(fn: Callable[..., Any], **options: Any) -> Function:
         )
         return jax.tree.structure(results).unflatten(call.bind([*shared, *leaves], rounding_key))
 
-    return Function(jax.jit(traced), fn)
+    return Function(ShardingJit(traced), fn)
 
 
 def _for_vmap(tiles: int, eqn: JaxprEqn) -> JaxprEqn:

@@ -13,6 +13,9 @@ from ipujax.graph import compat
 from ipujax.graph.constraints import named_meshes
 from ipujax.graph.mesh import Axes
 from ipujax.graph.sharding import placed_as_planned, replicated
+from ipujax.numerics.advice import LossScaling
+from ipujax.numerics.findings import Numerics
+from ipujax.numerics.recording import record
 from ipujax.ops.rule import accumulator_dtype
 from ipujax.options import Options, Transform, shows_options
 from ipujax.plan import Plan, followed_mesh, make_plan
@@ -21,6 +24,7 @@ from ipujax.plan.jobs.phased import pipeline_job
 from ipujax.report import require_fit
 from ipujax.runtime import Mode, shards
 from ipujax.runtime.pipeline import Feed, run_pipeline, run_update
+from ipujax.runtime.watch import Watch
 from ipujax.transforms import annotations, loss_scale, moments
 from ipujax.transforms.checks import require_callable, require_key
 from ipujax.transforms.devices import Devices
@@ -99,7 +103,7 @@ class _Traced:
 
     @functools.cached_property
     def plan(self) -> Plan:
-        return _while_planning(self.options, lambda: make_plan(self.meshes, self.job))
+        return while_planning(self.options, lambda: make_plan(self.meshes, self.job))
 
 
 class TrainStep(Function):
@@ -162,6 +166,29 @@ class TrainStep(Function):
         traced = self._traced(types_of(given), self._constraints(given))
         return traced.job(followed_mesh(traced.meshes, self._options))
 
+    def numerics(self, /, *args: Any, **kwargs: Any) -> Numerics:
+        given = self._arguments(*args, **kwargs)
+        found = super().numerics(*args, **kwargs)
+        most = loss_scale.largest_scale(
+            self._traced(types_of(given), self._constraints(given)).loss.loss.dtype
+        )
+        return Numerics(found.tensors, LossScaling(float(self._scale(given)), loss_scale.LEAST_SCALE, most))
+
+    @functools.cached_property
+    def _recorder(self) -> Any:
+        """A `mesh` changes no result, so the watched step runs without one."""
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            return record(lambda: self._step(*args, is_watched=True, **kwargs))
+
+        if self._devices:
+            return TrainStep(self._loss, self._optimizer, self._options, self._weight, None)._recorder
+        return annotations.ShardingJit(watched)
+
+    def _scale(self, given: _Arguments) -> Any:
+        scale = self._options.loss_scale
+        return given.opt_state.scale if scale == "auto" else scale or 1
+
     def clear_cache(self) -> None:
         super().clear_cache()
         self._plans.clear()
@@ -185,7 +212,7 @@ class TrainStep(Function):
 
     def _traced(self, types: _Arguments, constraints: annotations.Constraints) -> _Traced:
         def trace() -> _Traced:
-            return _while_planning(self._options, lambda: self._trace(types, constraints))
+            return while_planning(self._options, lambda: self._trace(types, constraints))
 
         return self._plans.get((signature(types), constraints), trace)
 
@@ -208,17 +235,17 @@ class TrainStep(Function):
         update = trace_update(self._traces, self._optimizer, scale, params, opt_state, loss.loss)
         return _Traced(loss, update, options, rows, is_weighted=self._weight is not None)
 
-    def _step(self, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, *args: Any, is_watched: bool = False, **kwargs: Any) -> Any:
         given = self._arguments(*args, **kwargs)
         constraints = self._constraints(given)
         with replicated(given) as whole:
-            results = self._update(
-                self._traced(types_of(whole), constraints), whole, kwargs.get("rounding_key")
-            )
+            traced = self._traced(types_of(whole), constraints)
+            watch = Watch(traced.plan.meshing.mesh) if is_watched else None
+            results = self._update(traced, whole, kwargs.get("rounding_key"), watch)
             held = self._held(given.params, given.state, given.opt_state)
             return *map(annotations.typed_like, results, held), results[-1]
 
-    def _update(self, traced: _Traced, given: _Arguments, rounding_key: Any) -> Any:
+    def _update(self, traced: _Traced, given: _Arguments, rounding_key: Any, watch: Watch | None) -> Any:
         names = leaf_names(given.opt_state, "opt_state")
         moments.require_wide_squares(traced.jaxprs[1], len(jax.tree.leaves(given.params)), names)
         require_fit(traced.plan)
@@ -231,7 +258,7 @@ class TrainStep(Function):
             else jax.vmap(jax.random.fold_in, (None, 0))(given.key, jnp.arange(count))
         )
         feed = feed_of(jax.tree.leaves((micro_batches, keys)), self._options.replicas, weights)
-        run = functools.partial(self._run, traced)
+        run = functools.partial(self._run, traced, watch)
         if self._devices:
             specs = PartitionSpec(), PartitionSpec(self._devices.replica_axis), PartitionSpec()
             mesh = self._devices.for_plan(traced.plan.meshing)
@@ -249,15 +276,17 @@ class TrainStep(Function):
             )
         return jnp.where(weight >= 0, weight, jnp.nan)  # as for any invalid input, the step then gives NaN
 
-    def _run(self, traced: _Traced, given: _Arguments, feed: Feed, rounding_key: Any) -> Any:
+    def _run(
+        self, traced: _Traced, watch: Watch | None, given: _Arguments, feed: Feed, rounding_key: Any
+    ) -> Any:
         plan = traced.plan
         assert plan.update is not None
-        mode = Mode.of(self._options, rounding_key)
+        mode = Mode.of(self._options, rounding_key, watch)
         params, params_tree = jax.tree.flatten(given.params)
         state, state_tree = jax.tree.flatten(given.state)
         loss_dtype = plan.update.program.graph.inputs[-1].dtype
         axis = self._devices.replica_axis if self._devices else None
-        scale = given.opt_state.scale if self._options.loss_scale == "auto" else self._options.loss_scale or 1
+        scale = self._scale(given)
         constants = map(jnp.asarray, compat.opened(traced.jaxprs[0])[1])
 
         def on_one_ipu() -> Any:
@@ -298,7 +327,7 @@ def _refuse_derivative(*_: Any) -> Any:
     )
 
 
-def _while_planning(options: Options, work: Callable[[], T]) -> T:
+def while_planning(options: Options, work: Callable[[], T]) -> T:
     """Trace or plan. Whatever that traces may use the replicas' named axis."""
     with jax.disable_jit(False), collector_paused():
         if options.axis_name is None:

@@ -30,7 +30,7 @@ def run(graph, inputs):
         operands = [read(value) for value in node.inputs]
         if node.bodies:
 
-            def run_body(index, trip, trees, node=node):
+            def run_body(index, trip, trees, is_taken, node=node):
                 assert trip is None if node.name == "cond" else trip.dtype == jnp.uint32
                 return [halves(x) for x in run(node.bodies[index], trees)]
 

@@ -32,12 +32,17 @@ class TileKernel:
         self.node = step.nodes[0]
         self.rounding = rounding
         self.is_on_tiles = rule.runs_on_tiles(self.node)
+        self._from_finite: Any = False  # known only in a watched run
 
     def run(self, operands: Sequence[Any]) -> list[Any]:
         """Return each result as `[block of the split, *its shape]`. It is not yet joined or finished."""
         if isinstance(self.rule, pointwise.Pointwise):
             return self._chain(operands)
-        return self._on_tiles(operands) if self.is_on_tiles else self._whole(operands)
+        if not self.is_on_tiles:
+            return self._whole(operands)
+        if self.rounding.watch and self.rounding.applies_to(self.node):
+            self._from_finite = jnp.stack([jnp.isfinite(x).all() for x in self._gathered(operands)]).all()
+        return self._on_tiles(operands)
 
     def join(self, partials: Any, sharing: Shape) -> Any:
         joined = self.rule.join(self._widened_node, partials)
@@ -52,7 +57,19 @@ class TileKernel:
         if not self.rounding.applies_to(self.node) or value is not self.node.outputs[0]:
             return self.rule.finish(self.node.replace(outputs=(value,)), partial)
         wide = self.rule.finish(self._widened_node, partial)
-        return self.rounding.narrow_result(self.node, wide, starts=_first_indices(value, layout.counts))
+        starts = _first_indices(value, layout.counts)
+        narrowed = self.rounding.narrow_result(self.node, wide, self._from_finite, starts)
+        self._in_blocks(layout.counts).mark(self.node, wide, narrowed, self._from_finite)
+        return narrowed
+
+    def _in_blocks(self, counts: Shape) -> Rounding:
+        return self.rounding.watching(lambda watch: watch.in_blocks(counts))
+
+    def _gathered(self, operands: Sequence[Any]) -> list[Any]:
+        return [
+            gathered(operand, Footprint(self.step.split, tensor)) if isinstance(operand, Inbox) else operand
+            for operand, tensor in zip(operands, self.rule.operands)
+        ]
 
     @functools.cached_property
     def _widened_node(self) -> Node:
@@ -60,7 +77,9 @@ class TileKernel:
 
     @property
     def _guards_overflow(self) -> bool:
-        return self.rounding.overflow != "inf" and self.rounding.applies_to(self.node)
+        """Whether each tile replaces its own infinities. A watch must see them first."""
+        rounding = self.rounding
+        return rounding.overflow != "inf" and rounding.watch is None and rounding.applies_to(self.node)
 
     def _on_tiles(self, operands: Sequence[Any]) -> list[Any]:
         """Run the tiles in waves. A tile's serial splits are independent, so they may share a wave."""
@@ -88,10 +107,7 @@ class TileKernel:
         return jax.tree.map(lambda x: x.reshape(total, *x.shape[2:]), results)
 
     def _on_tile(self, number: jax.Array, position: Sequence[jax.Array], blocks: Sequence[Any]) -> list[Any]:
-        def narrow(x: jax.Array, run: Any) -> jax.Array:
-            return self.rounding.of_node(self.node).fold(number).fold(run).narrow(x, x.shape)
-
-        tile = Tile(self.step.split.counts, position, narrow)
+        tile = Tile(self.step.split.counts, position, self.rounding.of_partial_sums(self.node, number))
         if not self.rounding.applies_to(self.node):
             return self.rule.on_tile(self.node, blocks, tile)
         first, *others = self.rule.on_tile(*widened(self.node, blocks), tile)
@@ -108,13 +124,9 @@ class TileKernel:
         """Run an operation whole. Its blocks still arrive and leave by their exchanges."""
         split = self.step.split
         rule = self.rule
-        arrays = [
-            gathered(operand, Footprint(split, tensor)) if isinstance(operand, Inbox) else operand
-            for operand, tensor in zip(operands, rule.operands)
-        ]
         narrow = self.rounding.of_partial_sums(self.node)
         compute = functools.partial(rule.compute, counts=(1,) * len(rule.sizes), narrow=narrow)
-        results = self.rounding.apply(self.node, arrays, compute)
+        results = self.rounding.apply(self.node, self._gathered(operands), compute)
         return [
             distributed(array, Footprint(split, tensor)).delivered() if is_stored(value) else array
             for array, value, tensor in zip(results, self.step.results, rule.results)
@@ -147,7 +159,9 @@ class TileKernel:
                 compute = functools.partial(pointwise.apply_in_chain, shape=shape)
                 is_stochastic = self.rounding.is_stochastic(node)
                 starts = _first_indices(node.outputs[0], split.counts) if is_stochastic else 0
-                results = self.rounding.apply(node, list(map(read, node.inputs)), compute, starts)
+                results = self._in_blocks(split.counts).apply(
+                    node, list(map(read, node.inputs)), compute, starts
+                )
             registers.update(zip(node.outputs, results))
         return [registers[value] for value in self.step.results]
 

@@ -190,9 +190,9 @@ class Chip:
         return [_renumbered(held, step.split.first) for held in results]
 
     def _control(self, step: Superstep) -> list[Any]:
-        def run_body(number: int, trip: jax.Array | None, inputs: list[Any]) -> list[Any]:
+        def run_body(number: int, trip: jax.Array | None, inputs: list[Any], is_taken: Any) -> list[Any]:
             body = step.bodies[number]
-            chip = Chip(body, initial_stores(body, inputs), self.mode.fold(trip))
+            chip = Chip(body, initial_stores(body, inputs), self.mode.in_body(step.nodes[0], trip, is_taken))
             for inner in body.supersteps:
                 chip.run(inner)
             return chip.body_outputs(step, number)

@@ -1,0 +1,118 @@
+"""What to try when float16 fails: modules to keep in float32, or a loss scale."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ipujax.numerics.tensors import NarrowTensor
+from ipujax.report import Remedy
+
+_HEADROOM = 8  # as in PopART's automatic scale, gradients stay below an eighth of the range
+_NOTABLE_LOSS = 1e-3  # the share of the backward pass's values that may round to zero without a word
+_IN_FLOAT32 = {"precision": "float32"}
+
+
+class LossScaling(NamedTuple):
+    """The loss scale with which a step ran, and the limits of any other."""
+
+    used: float
+    least: float
+    most: float
+
+
+def best_loss_scale(tensors: Sequence[NarrowTensor], scaling: LossScaling) -> float:
+    """Return the largest power of two that leaves the largest gradient its headroom."""
+    room = _room(tensors)
+    if any(tensor.overflows or tensor.invalid for tensor in tensors):  # what followed was not seen
+        is_too_high = any(tensor.overflows for tensor in _backward(tensors))
+        room = min(room, 1 / _HEADROOM if is_too_high else 1)
+    return min(max(2.0 ** math.floor(math.log2(scaling.used * room)), scaling.least), scaling.most)
+
+
+def lost_gradients(tensors: Sequence[NarrowTensor]) -> tuple[int, int]:
+    """Count the values of the backward pass that were rounded to zero, and all its values."""
+    backward = _backward(tensors)
+    return sum(tensor.underflows for tensor in backward), sum(tensor.size for tensor in backward)
+
+
+def modules_to_keep(tensors: Sequence[NarrowTensor]) -> list[str]:
+    """Name the forward pass from its first failure on, since too large a value may reach any of it."""
+    forward = [tensor for tensor in tensors if tensor.phase == "forward"]
+    first = next((tensor for tensor in forward if tensor.overflows or tensor.invalid), None)
+    if first is None:
+        return []
+    loop = first.site.within[:1]  # its next trip reads the value too
+    start = next(i for i, t in enumerate(forward) if t is first or (loop and t.site.within[:1] == loop))
+    healthy = {prefix for tensor in forward[:start] for prefix in _prefixes(tensor.module)}
+    names = (
+        next((prefix for prefix in _prefixes(tensor.module) if prefix not in healthy), _name(tensor))
+        for tensor in forward[start:]
+    )
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def remedies(
+    tensors: Sequence[NarrowTensor], first: NarrowTensor | None, scaling: LossScaling | None
+) -> Iterator[Remedy]:
+    """Yield what to try against the first failure, or else against lost gradients."""
+    if first is None:
+        lost, size = lost_gradients(tensors)
+        if lost > _NOTABLE_LOSS * size and _room(tensors) >= 2:
+            yield from _rescaled(tensors, scaling, "lifts the gradients that are rounded to zero")
+    elif first.site.is_partial_sum:
+        yield Remedy("a running sum overflows, though the whole sum may not", {"partials": "float32"})
+    elif first.phase == "update":
+        code = "keep the parameters in float32, or lower the learning rate"
+        yield Remedy("the optimizer's new values leave the range", code=code, run={"precision": "mixed"})
+    elif first.phase == "backward":
+        if first.overflows:
+            reason = "brings the gradients that were seen within range; check again for those after them"
+            yield from _rescaled(tensors, scaling, reason)
+        yield _kept([_name(first)], "computes that gradient in float32")
+    elif first.dtype != "float16":
+        code = "give ipujax.quantize a sample with such values, or name that weight in its keep"
+        yield Remedy("float8 has too small a range here", code=code, run={"precision": "float16"})
+    else:
+        keep = modules_to_keep(tensors)
+        yield _kept(keep, "computes in float32 from there on, and no loss scale helps a forward pass")
+        if keep != [_name(first)] and _name(first):
+            yield Remedy("is enough if its own results fit float16", code=_autocast([_name(first)]))
+
+
+def _kept(names: Sequence[str], reason: str) -> Remedy:
+    return Remedy(reason, code=_autocast(names), run=_IN_FLOAT32)
+
+
+def _autocast(names: Sequence[str]) -> str:
+    return f"ipujax.autocast(fn, keep={list(filter(None, names))})"
+
+
+def _rescaled(tensors: Sequence[NarrowTensor], scaling: LossScaling | None, reason: str) -> Iterator[Remedy]:
+    """A function that takes its own gradient must also scale its own loss."""
+    own = scaling or LossScaling(1, 2.0**-14, 2.0**15)
+    scale = best_loss_scale(tensors, own)
+    if scale == own.used:
+        return
+    shown = int(scale) if scale >= 1 else scale
+    if scaling:
+        yield Remedy(reason, {"loss_scale": shown})
+    else:
+        yield Remedy(reason, code=f"multiply the loss by {shown}, and divide the gradients by it in float32")
+
+
+def _room(tensors: Sequence[NarrowTensor]) -> float:
+    """Return the factor by which all gradients could grow, and still have their headroom."""
+    return min((t.limit / _HEADROOM / t.largest for t in _backward(tensors) if t.largest), default=1.0)
+
+
+def _backward(tensors: Sequence[NarrowTensor]) -> list[NarrowTensor]:
+    return [tensor for tensor in tensors if tensor.phase == "backward"]
+
+
+def _name(tensor: NarrowTensor) -> str:
+    return tensor.module or tensor.source
+
+
+def _prefixes(module: str) -> list[str]:
+    return list(itertools.accumulate(module.split("/"), "{}/{}".format)) if module else []

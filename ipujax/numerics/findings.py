@@ -1,0 +1,101 @@
+"""What `step.numerics(...)` returns: a record of each narrow result, and what to make of them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ipujax.numerics import advice, page
+from ipujax.numerics.tensors import NarrowTensor
+from ipujax.report import Remedy
+from ipujax.report.advice.remedy import worded
+from ipujax.report.files import write
+from ipujax.report.text import printable
+from ipujax.report.units import counted
+
+_WORST_SHOWN = 8
+
+
+@dataclass(frozen=True, repr=False)
+class Numerics:
+    """The float16 and float8 results of one call. `print` it, or `save` it as a page."""
+
+    tensors: tuple[NarrowTensor, ...]  #: in program order
+    scaling: advice.LossScaling | None = None  #: of a training step
+
+    @property
+    def first_overflow(self) -> NarrowTensor | None:
+        """The first result that overflowed from finite operands."""
+        return next((tensor for tensor in self.tensors if tensor.overflows), None)
+
+    @property
+    def first_failure(self) -> NarrowTensor | None:
+        """The first result that overflowed, or that became NaN, from finite operands."""
+        return next((tensor for tensor in self.tensors if tensor.overflows or tensor.invalid), None)
+
+    @property
+    def loss_scale(self) -> float | None:
+        """The power of two that loses fewest gradients with room to spare. Only `train_step` has one."""
+        return self.scaling and advice.best_loss_scale(self.tensors, self.scaling)
+
+    @property
+    def keep(self) -> list[str]:
+        """The modules to add to `autocast`'s `keep`, so that the forward pass stays within range."""
+        return advice.modules_to_keep(self.tensors)
+
+    @property
+    def remedies(self) -> list[Remedy]:
+        """What to try, the surest first."""
+        return list(advice.remedies(self.tensors, self.first_failure, self.scaling))
+
+    @property
+    def headline(self) -> str:
+        """The first failure in a sentence, or else how much was lost."""
+        if not self.tensors:
+            return "Nothing is computed in float16 or float8."
+        if first := self.first_failure:
+            return first.failure()
+        lost, size = advice.lost_gradients(self.tensors)
+        losses = (
+            f" In the backward pass, {lost / size:.2%} of the values were rounded to zero." if lost else ""
+        )
+        return f"Nothing overflowed in {counted(len(self.tensors), 'narrow result')}.{losses}"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a page with each tensor's exponents against its type's range. It needs no network."""
+        if Path(path).suffix.lower() != ".html":
+            raise ValueError(f"path must end in .html, not {os.fspath(path)!r}")
+        write(path, page.render(self.headline, worded(self.remedies), self.tensors, self.first_failure))
+
+    def __str__(self) -> str:
+        lines = [self.headline]
+        if worst := self._worst():
+            lines += ["", *_table(worst)]
+        if remedies := worded(self.remedies):
+            lines += ["", "What to try:", *(f"  - {remedy}" for remedy in remedies)]
+        return printable(lines)
+
+    def __repr__(self) -> str:
+        return f"<Numerics: {printable([self.headline])}>"
+
+    def _worst(self) -> list[NarrowTensor]:
+        """List the failures in program order, and then the tensors that lost the largest share."""
+        failed = [tensor for tensor in self.tensors if tensor.overflows or tensor.invalid]
+        lossy = [tensor for tensor in self.tensors if tensor.underflows and tensor not in failed]
+        lossy.sort(key=lambda tensor: -tensor.underflows / tensor.size)
+        return [*failed, *lossy][:_WORST_SHOWN]
+
+
+def _table(tensors: Sequence[NarrowTensor]) -> list[str]:
+    words = [("module", "line", "pass", "operation")]
+    words += [(t.module or "-", t.source or "-", t.phase, t.operation) for t in tensors]
+    numbers = [("values", "overflows", "NaNs", "underflows", "largest")]
+    numbers += [
+        (*(f"{count:,}" for count in (t.size, t.overflows, t.invalid, t.underflows)), f"{t.largest:.3g}")
+        for t in tensors
+    ]
+    left, right = ([max(map(len, column)) for column in zip(*rows)] for rows in (words, numbers))
+    return [
+        "  " + "  ".join([*map(str.ljust, own_words, left), *map(str.rjust, own_numbers, right)])
+        for own_words, own_numbers in zip(words, numbers)
+    ]
