@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from ipujax.transforms import train_step as train_step
     from ipujax.transforms.float8 import quantize as quantize
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Numerics": "numerics.findings",

@@ -88,7 +88,7 @@ def test_a_collective_is_priced_by_its_bytes_and_has_buffers():
 
     small, large = report(512), report(1024)
     system = large.plan.system
-    ring_bytes = 2 * 3 / 4 * 512 * 1024 * 4
+    ring_bytes = 2 * 3 / 4 * 512 * 1024 * 4 / 2  # it runs both ways
     rate = system.link_bytes_per_second * system.collective_efficiency
     assert large.seconds["links"] - small.seconds["links"] == pytest.approx(ring_bytes / rate)
     (step,) = (step for step, _ in large.plan.sections[0].program.walk() if step.name == "shards all_reduce")
