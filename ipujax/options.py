@@ -178,6 +178,11 @@ class Options:
         """The number of replicas among which the update and the optimizer's state are shared out."""
         return self.replicas if self.shard_optimizer else 1
 
+    def most_meshes(self, mesh_ipus: int) -> int:
+        """Count the meshes of so many IPUs over which one replica may be split."""
+        most = self.system.ipus // self.replicas // mesh_ipus
+        return min(most, len(self.memory_proportion)) if isinstance(self.memory_proportion, tuple) else most
+
     def proportions(self, ipus: int) -> tuple[float, ...]:
         """Return the memory proportion that each IPU of a replica starts from."""
         given = PROPORTIONS[0] if self.memory_proportion is None else self.memory_proportion

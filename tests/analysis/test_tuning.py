@@ -165,6 +165,20 @@ def test_options_that_are_not_searched_are_carried_saved_and_translated(tmp_path
     assert "opts.deviceIterations(8)" in best.poptorch and "register_buffer" in best.poptorch
 
 
+def test_a_loss_may_name_the_replicas():
+    def synchronised(w, x):
+        return jnp.square(x @ w - jax.lax.pmean((x @ w).mean(), "batch")).mean()
+
+    args = synchronised, shape(8, 8), shape(4, 8)
+    best = tune(*args, axis_name="batch", micro_batch_size=2, keep=1).best
+    assert_same(report(*args, **best.options), best.report)
+
+
+def test_a_margin_that_cannot_be_kept_is_noted():
+    tuning = tune(lambda w, x: (x @ w).mean(), shape(8, 8), shape(1, 8), memory_margin=0.999, keep=1)
+    assert tuning.best.report.fits and "keeps memory_margin=0.999" in tuning.notes[0]
+
+
 def test_stashes_that_overflow_are_recomputed_or_interleaved():
     def widening(params, x):
         for i in range(LAYERS):

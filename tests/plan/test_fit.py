@@ -149,3 +149,20 @@ def test_a_streamed_scan_fits_where_the_same_layers_unrolled_do():
     for loss, params in ((unrolled, [one] * 8), (looped, stack)):
         step = ipujax.train_step(loss, optax.sgd(0.1), system=system, offload="auto", micro_batches=4)
         assert step.report(params, jax.eval_shape(step.init, params), typed(16, 256)).fits
+
+
+def test_a_margin_is_kept_and_the_room_beside_it_is_used():
+    args = typed(8, 256, 256), typed(512, 256)
+
+    def layers(weights, x):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights)[0].mean()
+
+    def report(**options):
+        system = ipujax.system("bow", tiles=64, tile_bytes=128 * 1024)
+        step = ipujax.train_step(layers, ADAM, system=system, schedule="phased", recompute=True, **options)
+        return step.report(args[0], jax.eval_shape(step.init, args[0]), args[1])
+
+    kept = report(memory_margin=0.1)
+    assert (report().verdict, kept.verdict) == ("doubtful", "fits")
+    assert kept.step_seconds <= report(memory_proportion=0.15).step_seconds
+    assert report(memory_margin=0.9).fits, "a margin that cannot be kept must not cost the fit"

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from ipujax.analysis.tuning.cut_names import cut_names
 from ipujax.graph.top_level import CutPoint
 from ipujax.options import Options
 from ipujax.plan.jobs.pipeline import PipelineJob, layered_flow, micro_batch_costs
@@ -17,7 +16,8 @@ from ipujax.plan.pipeline.local import LocalFunction
 from ipujax.plan.pipeline.update import UpdateRates
 from ipujax.plan.stages.assignment import Staging, by_markers, cuts_by_names
 from ipujax.plan.stages.costs import StageCosts
-from ipujax.plan.stages.splitter import Estimate, Setting, best_cuts, estimate
+from ipujax.plan.stages.cut_names import cut_names
+from ipujax.plan.stages.splitter import Estimate, Setting, best_cuts, estimate, least_seconds
 
 _MOST_BOUNDARIES = 96
 _OPEN_EVERY_CHECKPOINT = 2**20  # as if for so many stages, since a cut inside a layer evens them out
@@ -62,38 +62,15 @@ class CostTable:
         """Guess the table of a micro-batch that has `size` times the rows and takes `time` times as long."""
         return dataclasses.replace(self, costs=self.costs.scaled(size, time))
 
-    def most_ipus(self, options: Options) -> int:
-        """Count the IPUs that a replica's split may use, taking a mesh as one."""
-        most = options.system.ipus // options.replicas // self.mesh_ipus
-        given = options.memory_proportion
-        return min(most, len(given)) if isinstance(given, tuple) else most
-
-    def least_seconds(self, options: Options, margin_bytes: float) -> float | None:
-        """Bound the time of every split from below, or return None if none can fit. This takes no search."""
-        system, costs = options.system, self.costs
-        ipus = min(self.most_ipus(options), max(self.given[1]) + 1 if self.given else len(costs))
-        state_ratio = (
-            self.update.state_ratio / options.update_shards if self.update and not options.offload else 0
-        )
-        usable_bytes = (1 - options.memory_margin) * system.tile_bytes - margin_bytes
-        if (
-            not ipus
-            or costs.held_bytes(state_ratio, options.micro_batches) > ipus * system.tiles * usable_bytes
-        ):
-            return None
-        busy_ipus = ipus if options.scheduler.overlaps_stages else 1
-        slowest = max(costs.micro_batch_seconds / busy_ipus, costs.slowest_segment_seconds)
-        if options.scheduler.is_cyclic:
-            seconds = max(costs.micro_batch_seconds, options.micro_batches * slowest)
-        else:  # the first micro-batch goes all the way through, and the others wait for the slowest stage
-            seconds = costs.micro_batch_seconds + (options.micro_batches - 1) * slowest
-        return seconds + system.host_call_seconds / options.device_iterations
+    def least_seconds(self, options: Options, margins: Mapping[str, float]) -> float | None:
+        """Bound the time of every split from below, or return None if none can fit."""
+        most = max(self.given[1]) + 1 if self.given else len(self.costs)
+        ipus = min(most, options.most_meshes(self.mesh_ipus))
+        return least_seconds(self.costs, self._setting(options, margins), ipus)
 
     def splits(self, options: Options, margins: Mapping[str, float]) -> list[tuple[Options, Estimate]]:
         """Find the fastest split that should fit on each number of IPUs, with the options that ask for it."""
-        update = self.update and self.update._replace(is_streamed=bool(options.offload))
-        setting = Setting(options, margins, update, self.mesh_ipus)
-        most = self.most_ipus(options)
+        setting, most = self._setting(options, margins), options.most_meshes(self.mesh_ipus)
         if self.given:
             found = [estimate(self.costs, setting, *self.given)]
         elif self.costs.tail:  # given names, the planner always brings a tied head back to IPU 0
@@ -105,6 +82,10 @@ class CostTable:
             for each in found
             if each.fits and each.ipus <= most
         ]
+
+    def _setting(self, options: Options, margins: Mapping[str, float]) -> Setting:
+        update = self.update and self.update._replace(is_streamed=bool(options.offload))
+        return Setting(options, margins, update, self.mesh_ipus)
 
     def _stage_names(self, split: Estimate) -> tuple[str, ...]:
         return tuple(self.names[self.costs.cut_points[cut]] for cut in split.cuts[: split.ipus - 1])

@@ -182,8 +182,8 @@ def _training(
         rows_per_micro_batch(batch, 1, most)
     except ValueError:  # it cannot be cut, such as one GraphsTuple
         most = 1
-    facts = rows_per_micro_batch(batch, 1, 1), most, bool(jax.tree.leaves(opt_state))
-    return Problem(Transform.TRAIN_STEP, make_step, lambda _: arguments, options, None, *facts)
+    rows, has_state = rows_per_micro_batch(batch, 1, 1), bool(jax.tree.leaves(opt_state))
+    return Problem(Transform.TRAIN_STEP, make_step, lambda _: arguments, options, None, rows, most, has_state)
 
 
 def _inference(

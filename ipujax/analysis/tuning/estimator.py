@@ -16,6 +16,7 @@ from ipujax.analysis.tuning.space import Candidate
 from ipujax.plan import Plan
 from ipujax.plan.fit import FIRST_MARGIN, bytes_without_temporaries, with_room_for
 from ipujax.plan.stages.splitter import ROLES, Estimate, role_of
+from ipujax.transforms.train_step import while_planning
 
 # What is known at one size is scaled to others as a power of the rows. The powers are optimistic, since a
 # promising estimate leads to a trace, which then tells the truth.
@@ -56,6 +57,8 @@ class Proposal(NamedTuple):
 
 
 class Estimator:
+    """The cost tables of one tuning, and what its plans have shown of their errors."""
+
     def __init__(self) -> None:
         self.tables: dict[Size, CostTable] = {}
         self.proposed: dict[Candidate, Proposal] = {}  # the latest of each, from a traced size
@@ -67,7 +70,8 @@ class Estimator:
     def trace(self, candidate: Candidate) -> CostTable:
         options = candidate.options.replace(replicas=1)
         job = candidate.problem.job(candidate.rows, options)
-        table = self.tables[Size.of(candidate)] = CostTable.measure(job, options)
+        table = while_planning(options, lambda: CostTable.measure(job, options))
+        self.tables[Size.of(candidate)] = table
         self._scaled.clear()
         return table
 
@@ -81,13 +85,13 @@ class Estimator:
     def bound(self, candidate: Candidate) -> Point | None:
         """Return a point that none of a candidate's proposals can beat, or None if it has none."""
         table, options = self._table(Size.of(candidate)), candidate.options
-        seconds = table.least_seconds(options, min(self._margins_of(candidate).values()))
+        seconds = table.least_seconds(options, self._margins_of(candidate))
         if seconds is None:
             return None
         batch_size = candidate.batch_size
         if candidate.spreads:  # at best, every mesh is always busy
-            micro_batches = table.most_ipus(options) * seconds / (table.costs.micro_batch_seconds or seconds)
-            batch_size = max(batch_size, math.ceil(micro_batches * candidate.rows))
+            each = seconds / (table.costs.micro_batch_seconds or seconds) * candidate.rows
+            batch_size = max(batch_size, math.ceil(each * options.system.ipus / table.mesh_ipus))
         return Point(seconds, batch_size, table.mesh_ipus * options.replicas)
 
     def proposals(self, candidate: Candidate) -> list[Proposal]:
@@ -97,13 +101,12 @@ class Estimator:
         if key not in self._proposals:
             self._proposals[key] = []
             for options, split in table.splits(candidate.options, margins):
+                ipus = split.ipus * table.mesh_ipus  # of a replica
                 if candidate.spreads:
-                    options = options.replace(replicas=options.system.ipus // table.mesh_ipus // split.ipus)
+                    options = options.replace(replicas=options.system.ipus // ipus)
                 decided = Candidate(candidate.problem, candidate.rows, options)
-                ipus = split.ipus * table.mesh_ipus * options.replicas
-                self._proposals[key].append(
-                    Proposal(decided, Point(split.seconds, decided.batch_size, ipus), split)
-                )
+                point = Point(split.seconds, decided.batch_size, ipus * options.replicas)
+                self._proposals[key].append(Proposal(decided, point, split))
             if self.is_traced(candidate):
                 self.proposed |= {each.candidate: each for each in self._proposals[key]}
         return self._proposals[key]

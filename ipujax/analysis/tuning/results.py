@@ -109,9 +109,8 @@ class Configuration:
     def to_yaml(self) -> str:
         if self.run_config:
             return self.run_config.to_yaml()
-        return files.options_yaml(
-            self.options, self.batch_size, "train_step" if self.is_training else "pipeline"
-        )
+        transform = "train_step" if self.is_training else "pipeline"
+        return files.options_yaml(self.options, self.batch_size, transform)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write YAML: the whole run if one was tuned, or else the options for `load_options`."""

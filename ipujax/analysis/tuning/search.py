@@ -1,6 +1,6 @@
 """One search: which strategies run, on which system, and what is said of the outcome."""
 
-import dataclasses
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -47,16 +47,18 @@ def search(problems: Sequence[Problem], fixed: Mapping[str, Any], request: Reque
     estimator, budget = Estimator(), SearchBudget(request.budget_seconds, request.progress)
     spaces = _spaces(problems, fixed, request.smallest)
     with shared_traces(), collector_paused():
-        margin = _LEAST_MARGIN if request.allow_doubtful else DOUBTFUL_MARGIN
-        space, evaluator = _on_first_that_fits(spaces, margin, request, estimator, budget)
-        fitting = evaluator.fitting()
-        if fitting and not (evaluator.best or request.allow_doubtful or budget.ran_out):
-            budget.say("nothing fits beyond doubt")
-            space, evaluator = _on_first_that_fits(spaces, _LEAST_MARGIN, request, estimator, budget)
+        for margin in (_LEAST_MARGIN,) if request.allow_doubtful else (DOUBTFUL_MARGIN, _LEAST_MARGIN):
+            space, evaluator = _on_first_that_fits(spaces, margin, request, estimator, budget)
+            is_users = spaces[0].options.memory_margin >= margin
+            if evaluator.best or is_users or budget.ran_out or not evaluator.fitting():
+                break
+            budget.say("nothing fits with room to spare")
+    goal = request.goal
+    fitting = sorted(evaluator.fitting(), key=lambda each: goal.rank(each.point))
+    leaders = [evaluator.results[each] for each in evaluator.leaders()]
+    in_time = ([each for each in group if goal.is_met(each.point)] for group in (leaders, fitting))
     # A plan that lacks its margin is better than none.
-    fitting = [evaluator.results[each] for each in evaluator.leaders()] or fitting
-    fitting.sort(key=lambda each: request.goal.rank(each.point))
-    found = tuple(each for each in fitting if request.goal.is_met(each.point))[: request.keep]
+    found = tuple(next(filter(None, in_time), [])[: request.keep])
     return Tuning(
         system=space.options.system,
         batch_size=problems[0].batch_size,
@@ -64,7 +66,7 @@ def search(problems: Sequence[Problem], fixed: Mapping[str, Any], request: Reque
         obstacle=None if found else _obstacle(fitting, space, evaluator, request),
         notes=tuple(_notes(found[0], space, evaluator, request)) if found else (),
         search_seconds=budget.elapsed_seconds,
-        goal=request.goal,
+        goal=goal,
         frontier=_frontier([each.point for each in estimator.proposed.values() if each.fills_pipeline]),
     )
 
@@ -114,30 +116,28 @@ def _on_first_that_fits(
     spaces: Sequence[SearchSpace], margin: float, request: Request, estimator: Estimator, budget: SearchBudget
 ) -> tuple[SearchSpace, Evaluator]:
     """Search each system in turn until something fits with the margin, or else stop at the last."""
-    for space in spaces:
-        is_last = space is spaces[-1]
-        options = space.options.replace(memory_margin=max(margin, space.options.memory_margin))
-        space = dataclasses.replace(space, options=options)
-        if not (is_last or space.may_stream_weights) and space.weight_load() > 1:
-            continue
-        if request.smallest:
-            budget.say(f"trying {options.system.name}")
-        evaluator = Evaluator(request.goal, request.keep, estimator, budget)
-        try:
-            (_search_training if space.problems[0].is_training else _search_serving)(space, evaluator)
-        except TooFewIpus:  # for the function's markers, which a larger system may have
-            if is_last:
-                raise
-        if is_last or evaluator.best or budget.ran_out:
-            return space, evaluator
-    raise AssertionError("the last system always returns")
+    *smaller, largest = (space.with_margin(margin) for space in spaces)
+    for space in (each for each in smaller if each.may_stream_weights or each.weight_load() <= 1):
+        budget.say(f"trying {space.options.system.name}")
+        with contextlib.suppress(TooFewIpus):  # for the function's markers
+            evaluator = _explored(space, Evaluator(request.goal, request.keep, estimator, budget))
+            if evaluator.best or budget.ran_out:
+                return space, evaluator
+    return largest, _explored(largest, Evaluator(request.goal, request.keep, estimator, budget))
+
+
+def _explored(space: SearchSpace, evaluator: Evaluator) -> Evaluator:
+    if not space.problems[0].is_training:
+        _search_serving(space, evaluator)
+    elif space.options.scheduler.is_phased:
+        evaluator.run(strategies.phased_descent(space, evaluator))
+    else:
+        _search_training(space, evaluator)
+    return evaluator
 
 
 def _search_training(space: SearchSpace, evaluator: Evaluator) -> None:
     """Try pipelines, then pipelines of shards, then phases, and last the planner's own split."""
-    if space.options.scheduler.is_phased:
-        evaluator.run(strategies.phased_descent(space, evaluator))
-        return
     evaluator.run(strategies.best_first_in_rounds(space.pipelined(space.options.shards), evaluator))
     for shards in space.shard_counts()[1:] if space.weight_load() <= 1 else ():
         before = evaluator.best
@@ -187,6 +187,8 @@ def _frontier(points: Sequence[Point]) -> tuple[Point, ...]:
 
 def _notes(best: Configuration, space: SearchSpace, evaluator: Evaluator, request: Request) -> Iterator[str]:
     system = space.options.system
+    if not evaluator.best and (margin := space.problems[0].keywords.get("memory_margin")):
+        yield f"Nothing was found that keeps memory_margin={margin} free."
     if not request.allow_doubtful:
         if best.report.verdict == "doubtful":
             yield "Nothing was found that fits beyond doubt, so this may run out of memory on real IPUs."

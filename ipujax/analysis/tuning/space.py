@@ -1,8 +1,8 @@
 """The candidates that the tuner chooses from, less whatever the user holds fixed."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ipujax.analysis.tuning.problem import Problem
@@ -46,7 +46,7 @@ class Candidate(NamedTuple):
         return self._replace(options=self.options.replace(**changes))
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class SearchSpace:
     """Every candidate on one system. Its problems are ways to write one model, such as with checkpoints."""
 
@@ -54,6 +54,10 @@ class SearchSpace:
     options: Options  # with the fixed values, and defaults for the rest
     fixed: Mapping[str, Any]  # of `SEARCHED`, and `micro_batch_size`
     may_stream_weights: bool
+
+    def with_margin(self, least: float) -> "SearchSpace":
+        margin = max(least, self.options.memory_margin)
+        return dataclasses.replace(self, options=self.options.replace(memory_margin=margin))
 
     def batch_shapes(self, most_replicas: int) -> list[tuple[int, int, int]]:
         """List the values of `COUNTS`, from the smallest micro-batch."""

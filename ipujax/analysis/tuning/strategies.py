@@ -144,6 +144,8 @@ def climb_then_best_first(space: SearchSpace, evaluator: Evaluator) -> Iterator[
             estimate_size(candidates)
     evaluator.budget.effort = 0.0  # the climb ends by itself, so only the reports count
     yield from best_first(list(ranks), evaluator)
+    evaluator.estimator.relax_margins()
+    yield from best_first(list(ranks), evaluator, seeks_winner=True)
 
 
 def _by_size(candidates: Iterable[Candidate]) -> list[list[Candidate]]:

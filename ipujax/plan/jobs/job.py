@@ -112,12 +112,7 @@ class Job(abc.ABC, Generic[Sharded, Staged]):
     @property
     def most_ipus(self) -> int:
         """The most IPUs that one replica may have, counting a mesh as one."""
-        return self.most_meshes(self.meshing.ipus)
-
-    def most_meshes(self, mesh_ipus: int) -> int:
-        most = self.options.system.ipus // self.options.replicas // mesh_ipus
-        given = self.options.memory_proportion
-        return min(most, len(given)) if isinstance(given, tuple) else most
+        return self.options.most_meshes(self.meshing.ipus)
 
     def partition(self, cuts: Cuts | None, unrolls_scans: bool) -> Partition:
         """Run only the first passes, for a search that wants to know what it could offload."""

@@ -70,7 +70,7 @@ class PipelineJob(Job[LocalFunction, StagedFunction]):
         return self.function.top_level(self.options.stages, self._likely_stages())
 
     def _likely_stages(self) -> int:
-        return max(1, self.most_meshes(max(ipus_along(self.annotated), self.options.shards)))
+        return max(1, self.options.most_meshes(max(ipus_along(self.annotated), self.options.shards)))
 
     def shard(self) -> LocalFunction:
         return LocalFunction(

@@ -57,10 +57,9 @@ class StageCosts:
     def slowest_segment_seconds(self) -> float:
         return float(self.seconds[0].sum(0).max(initial=0))
 
-    def held_bytes(self, state_ratio: float, micro_batches: int) -> float:
-        """Count the least that all stages hold together, with so much optimizer state for a trained byte."""
-        weights = self.weight_bytes + self.trained_bytes * (1 + state_ratio)
-        return float((weights + self.stashed_bytes + self.state_bytes * micro_batches).sum())
+    def resident_bytes(self, state_ratio: float, micro_batches: int) -> np.ndarray:
+        """Count what each segment keeps on the chip, with so much optimizer state for a trained byte."""
+        return self.weight_bytes + self.trained_bytes * (1 + state_ratio) + self.state_bytes * micro_batches
 
     @functools.cached_property
     def most_working_bytes(self) -> np.ndarray:

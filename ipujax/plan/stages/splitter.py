@@ -33,6 +33,21 @@ class Setting(NamedTuple):
     update: UpdateRates | None = None  # None in inference
     mesh_ipus: int = 1  # that each IPU of a split stands for
 
+    @property
+    def usable_bytes(self) -> float:
+        """The bytes of a tile that the options allow a plan to fill."""
+        return (1 - self.options.memory_margin) * self.options.system.tile_bytes
+
+    def resident_bytes(self, costs: StageCosts) -> np.ndarray:
+        state_ratio = self.update.held_ratio / self.options.update_shards if self.update else 0
+        return costs.resident_bytes(state_ratio, self.options.micro_batches)
+
+    def host_seconds(self, costs: StageCosts) -> float:
+        """Return the time of the host's call and copies, which every stage waits for however it is cut."""
+        options, system = self.options, self.options.system
+        exposed = 1 / options.device_iterations if system.io_tiles else options.micro_batches
+        return system.host_call_seconds / options.device_iterations + exposed * costs.host_seconds
+
     def timetable(self, stages: int) -> Timetable:
         return self.options.scheduler.timetable(stages, self.options.micro_batches, self.update is not None)
 
@@ -111,6 +126,21 @@ def estimate(costs: StageCosts, setting: Setting, cuts: Sequence[int], stage_ipu
     return _Stages(costs, setting).estimate(cuts, stage_ipus)
 
 
+def least_seconds(costs: StageCosts, setting: Setting, ipus: int) -> float | None:
+    """Bound the time of any cuts over so many IPUs from below, at once. Return None if none can fit."""
+    options = setting.options
+    budget_bytes = ipus * options.system.tiles * (setting.usable_bytes - min(setting.margin_bytes.values()))
+    if not ipus or (setting.resident_bytes(costs) + costs.stashed_bytes).sum() > budget_bytes:
+        return None
+    through = costs.micro_batch_seconds
+    slowest = (
+        max(through / ipus, costs.slowest_segment_seconds) if options.scheduler.overlaps_stages else through
+    )
+    if options.scheduler.is_cyclic:  # the pipeline is already full
+        return max(through, options.micro_batches * slowest) + setting.host_seconds(costs)
+    return through + (options.micro_batches - 1) * slowest + setting.host_seconds(costs)
+
+
 class _Score(NamedTuple):
     """The cost of a run of stages. Each field has an entry for each way to choose the first."""
 
@@ -151,9 +181,7 @@ class _Stages:
         self.costs = costs
         self.setting = setting
         self.tiles = system.tiles
-        state_ratio = update.held_ratio / options.update_shards if update else 0
-        weight_bytes = costs.weight_bytes + costs.trained_bytes * (1 + state_ratio)
-        self.resident = running_total(weight_bytes + costs.state_bytes * options.micro_batches)
+        self.resident = running_total(setting.resident_bytes(costs))
         self.stashed = running_total(costs.stashed_bytes)
         self.trained = running_total(costs.trained_bytes)
         self.leaves = running_total(costs.trained_leaves)
@@ -225,7 +253,7 @@ class _Stages:
         return Estimate(
             cuts=tuple(cuts),
             stage_ipus=tuple(stage_ipus),
-            micro_batches_seconds=seconds + self._host_seconds(),
+            micro_batches_seconds=seconds + self.setting.host_seconds(self.costs),
             tightening_seconds=seconds - micro_batches_seconds(0 * rungs) if rungs.any() else 0.0,
             update_seconds=self._update_seconds(trained, leaves, has_copy),
             held_bytes=tuple(held / system.tiles),
@@ -249,8 +277,7 @@ class _Stages:
         self, held: np.ndarray, working: np.ndarray, margin_bytes: np.ndarray | float
     ) -> tuple[np.ndarray, ...]:
         """Find the loosest memory proportion that fits, and the excess on a tile at the tightest."""
-        usable_bytes = (1 - self.setting.options.memory_margin) * self.system.tile_bytes
-        room = (usable_bytes - margin_bytes) * self.tiles - held
+        room = (self.setting.usable_bytes - margin_bytes) * self.tiles - held
         return (working[:-1] > room).sum(0), (working[-1] - room) / self.tiles
 
     def _passes(
@@ -290,13 +317,6 @@ class _Stages:
             )
             seconds += 2 * self._seconds(np.array(ring, float))
         return float(seconds + has_copy * self.tail_seconds)
-
-    def _host_seconds(self) -> float:
-        """Every stage waits for the host's copies, however the function is cut."""
-        options = self.setting.options
-        call_seconds = self.system.host_call_seconds / options.device_iterations
-        exposed = 1 / options.device_iterations if self.system.io_tiles else options.micro_batches
-        return call_seconds + exposed * self.costs.host_seconds
 
     def _link_seconds(self, size_bytes: np.ndarray) -> np.ndarray:
         work = routes.link_copy(self.system, 0, 1, size_bytes, 2, self.setting.mesh_ipus)

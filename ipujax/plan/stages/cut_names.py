@@ -1,4 +1,4 @@
-"""Names for the points where a pipeline can be cut, in the form that `stages=` takes."""
+"""From the points where a pipeline can be cut to names that `stages=` takes: the inverse of `names`."""
 
 import collections
 import itertools
