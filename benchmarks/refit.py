@@ -39,7 +39,7 @@ def rewrite_manual(found: Calibration) -> None:
     families = dict(sorted(found.family_errors.items(), key=lambda item: item[1].cross_validated or 0))
     parts = {
         "families": f"{found.headline}\n\n{error_table('Family', families)}",
-        "tables": error_table("ResultTable", {f"`{name}`": errors for name, errors in found.errors.items()}),
+        "tables": error_table("Table", {f"`{name}`": errors for name, errors in found.errors.items()}),
         "spreads": markdown("Time in, Spread", found.spreads.items()),
     }
     page = ROOT / "docs/accuracy.md"

@@ -19,21 +19,29 @@ from ipujax.timing import KINDS, Work, seconds_by_kind
 # over the plan's time.
 SPREADS_FILE = Path(__file__).with_name("spreads.yaml")
 SPREADS = {name: float(value) for name, value in read_yaml(SPREADS_FILE).items()}
-WAITS = "products", "other kernels", "exchange", "off chip"  # what a step's time is shared among
+WAITS = "products", "gathers and scatters", "other kernels", "exchange", "off chip"  # the parts of a step
 SPARSE = "sparse products"
 _ROUGH_SPREAD = 1.1  # [assumed] a factor of three, for work that was never compared with hardware
 # [assumed] What a real tile may hold beyond the estimate: gaps between banks, uneven layouts and more code.
 DOUBTFUL_MARGIN = 0.1
 _PRODUCT_WORK = np.array([name.endswith(("_macs", "_blocks", "load_slots")) for name in Work._fields])
+_INDEXING_WORK = np.isin(
+    Work._fields, ("scan_slots", "indexed_slots", "gathers", "split_gathers", "scatters", "scattered_words")
+)
+_ON_CHIP_WORK = np.arange(len(Work._fields)) < Work._fields.index("link_bytes")
 
 
 def time_shares(plan: Plan) -> dict[str, float]:
     """Return the share of the step in each of `WAITS`. In each phase only the slowest IPU counts."""
     slowest = seconds_by_kind(plan.counts, plan.system).sum(-1).argmax(-1)
     counts = plan.repeats @ plan.counts[np.arange(len(slowest)), slowest]
-    seconds = dict(zip(KINDS, seconds_by_kind(counts, plan.system).tolist()))
-    products = float(seconds_by_kind(counts * _PRODUCT_WORK, plan.system).sum())
-    on_chip = products, seconds["compute"] - products, seconds["exchange"] + seconds["sync"]
+    seconds = dict(zip(KINDS, seconds_by_kind(counts * _ON_CHIP_WORK, plan.system).tolist()))
+    products, indexing = (
+        float(seconds_by_kind(counts * fields, plan.system).sum())
+        for fields in (_PRODUCT_WORK, _INDEXING_WORK)
+    )
+    others = seconds["compute"] - products - indexing
+    on_chip = products, indexing, others, seconds["exchange"] + seconds["sync"]
     total = plan.step_seconds()
     parts = *on_chip, max(total - sum(on_chip), 0)
     return {name: part / total if total else 0.0 for name, part in zip(WAITS, parts)}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import ipujax
-from ipujax.report import comparison, files, page, text
+from ipujax.report import comparison, files, page, text, trust
 
 X = jax.ShapeDtypeStruct((2048, 2048), "float16")
 
@@ -31,6 +31,13 @@ def test_the_range_is_wider_for_work_that_was_validated_less():
     rough = width(jnp.fft.fft, jax.ShapeDtypeStruct(X.shape, "complex64"))
     assert 1.1 < product < from_host < rough
     assert rough == pytest.approx(9, rel=0.05)
+
+
+def test_gathers_and_scatters_have_their_own_share_of_the_range():
+    indices = jax.ShapeDtypeStruct((2048,), "int32")
+    shares = trust.time_shares(ipujax.jit(lambda x, ids: jax.ops.segment_sum(x, ids, 512)).plan(X, indices))
+    assert shares["gathers and scatters"] > 0.3 and sum(shares.values()) == pytest.approx(1)
+    assert trust.time_shares(ipujax.jit(jnp.matmul).plan(X, X))["gathers and scatters"] == 0
 
 
 def test_a_call_without_work_has_a_range_of_nothing():

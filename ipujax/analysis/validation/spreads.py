@@ -11,7 +11,7 @@ COVERAGE = 0.8
 # Added to each spread. The model's structure was chosen with these rows in view, so even their
 # cross-validated errors flatter it.
 MARGIN = 0.03
-_PULL = 0.01  # of the spreads towards each other, since few families tell them apart
+_PULL = 0.003  # of the spreads towards each other, since few families tell them apart
 
 
 def fit_spreads(
