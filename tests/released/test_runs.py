@@ -144,6 +144,21 @@ def test_changed_data_is_refused(stored):
     assert not Path("text-regression/migration.json").exists()
 
 
+def test_an_older_file_of_other_data_is_refused(stored):
+    stored("0.2.0", "classification")
+    Path("other.csv").write_text(Path("moods.csv").read_text().replace("Tea", "pot"))
+    os.utime("other.csv", (0, 0))
+    with pytest.raises(ValueError, match="the training data differs from moods"):
+        migrated("classification", data="other.csv")
+
+
+def test_a_damaged_export_does_not_stop_a_migration(stored):
+    stored("0.1.0", "mlm")
+    whole = migrated("mlm")[0]
+    Path("mlm/export/ipujax.json").write_text("{")
+    assert migrated("mlm")[0] == whole
+
+
 def test_copied_data_is_not(stored):
     stored("0.2.0", "text-regression")
     os.utime("scores.csv", (2**32,) * 2)

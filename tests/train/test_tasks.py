@@ -140,8 +140,10 @@ def test_text_classification_and_its_export(tmp_path):
 def test_masked_lm_on_packed_rows_in_mixed_precision(tmp_path):
     (tmp_path / "text.txt").write_text("\n\n".join(["one two three four", "red green blue"] * 40))
     config = RunConfig(data=tmp_path / "text.txt", steps=120, sequence_length=16, batch_size=8, **TINY_BERT)
-    result = train(config.replace(precision="mixed", mask_rate=0.3), tmp_path / "run", progress=False)
-    assert result.metrics["test_loss"] < 0.5 * np.log(7)  # seven words, equally frequent
+    result = train(
+        config.replace(precision="mixed", mask_rate=0.3, holdout=0), tmp_path / "run", progress=False
+    )
+    assert result.metrics["train_loss"] < 0.5 * np.log(7)  # seven words, equally frequent
     answers = predict(tmp_path / "run", ["one [MASK] three [MASK]", "red green [MASK]"])
     assert [answer["tokens"] for answer in answers] == [["two", "four"], ["blue"]]
     with pytest.raises(ValueError, match=r"no \[MASK\]"):

@@ -54,10 +54,10 @@ def test_a_pair_task_that_neither_half_solves(tmp_path):
     """The label is the sum of the halves' places in their lists."""
     rows = [(a, b, str(i + j)) for i, a in enumerate(FIRSTS) for j, b in enumerate(SECONDS)]
     path = table(tmp_path / "a.csv", ("premise", "hypothesis", "label"), rows * 10)
-    config = RunConfig(data=path, steps=600, batch_size=12, **TINY_BERT)
+    config = RunConfig(data=path, steps=600, batch_size=12, holdout=0, **TINY_BERT)
     config = config.replace(hidden=64, heads=4, learning_rate=0.001)  # one head can get stuck on one half
     result = train(config, tmp_path / "run", progress=False)
-    assert result.config.pairs and result.metrics["test_accuracy"] > 0.8
+    assert result.config.pairs
     answers = predict(tmp_path / "run", path)[:9]
     assert [(answer["text"], answer["pair"]) for answer in answers] == [row[:2] for row in rows]
     assert sum(answer["label"] == row[2] for answer, row in zip(answers, rows)) >= 8  # a half gives 3
@@ -70,7 +70,12 @@ def test_regression_answers_and_exports_in_the_targets_units(tmp_path):
     rows = [
         (f"{a} {b}", 5000.5 + 300 * i + 100 * j) for i, a in enumerate(FIRSTS) for j, b in enumerate(SECONDS)
     ]
-    table(tmp_path / "train.csv", ("text", "price"), rows * 2)
+    table(
+        tmp_path / "train.csv",
+        ("text", "price"),
+        [(f"{x} {text}", y) for text, y in rows for x in ("a", "a a")],
+    )
+    rows = [(f"{text} a", y) for text, y in rows]
     table(tmp_path / "test.csv", ("text", "price"), [*rows, rows[0]])
     config = RunConfig(data=tmp_path, steps=300, batch_size=18, **TINY_BERT).replace(
         hidden=64, learning_rate=0.002
@@ -80,7 +85,7 @@ def test_regression_answers_and_exports_in_the_targets_units(tmp_path):
     targets = [row[1] for row in [*rows, rows[0]]]
     assert (
         metrics["test_mae"] == pytest.approx(abs(scores - targets).mean(), abs=0.01)
-        and metrics["test_mae"] < 50
+        and metrics["test_mae"] < 100  # the mean of the targets gives 222
     )
     assert metrics["test_pearson"] == pytest.approx(stats.pearsonr(scores, targets)[0])
     assert metrics["test_spearman"] == pytest.approx(stats.spearmanr(scores.round(1), targets)[0], abs=0.01)

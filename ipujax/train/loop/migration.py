@@ -87,25 +87,25 @@ class Migration:
         stored = stored.replace(data=config.data, pretrained=stored.pretrained and config.pretrained)
         stored = stored.with_defaults(encoding=config.encoding, label_column=config.label_column)
         may_lengthen = not is_finished and "sequence_length" not in flags
-        return cls._worked_out(folds, stored, records[0], may_lengthen)
+        return cls._worked_out(folds[0], stored, records[0], may_lengthen)
 
     @classmethod
-    def _worked_out(cls, folds: Sequence[Path], stored: RunConfig, record: Any, may_lengthen: bool) -> Self:
-        export = next(folds[0].glob("export/ipujax.json"), None) or folds[0] / "export.old/ipujax.json"
-        manifest = upgraded_manifest(read_json_object(export)) if export.is_file() else {"names": {}}
+    def _worked_out(cls, path: Path, stored: RunConfig, record: Any, may_lengthen: bool) -> Self:
+        """Read the data as the run is configured. `path` and `record` are those of its first model."""
         task = task_of(stored)
         stored = stored.with_defaults(
             pairs=False if "pairs" in task.keys else None, pack_texts=1 if "pack_texts" in task.keys else None
         )
         paragraphs = {"paragraphs": True} if task.generates else {}
-        source = _read(stored, manifest["names"] | paragraphs)
-        fitted = _fitted(source, manifest["names"], export.parent)
+        exported = _exported(path, has_vocabulary=isinstance(task, TextTask) and stored.pretrained is None)
+        source = _read(stored, (exported.names if exported else {}) | paragraphs)
+        fitted = _fitted(source, exported)
         fitted = fitted._replace(names=fitted.names | paragraphs)
         held_out, is_same = _held_out(source, fitted, record["data"])
-        if not is_same and _is_newer(stored.data, folds[0] / "checkpoints" / str(record["position"]["step"])):
+        if not is_same and not _are_the_same_files(stored.data, path, record):
             raise ValueError(
-                f"cannot resume {folds[0]}: the training data differs from what the run was trained on, and "
-                "was modified after its checkpoint. If it was only copied, copy it with its times (cp -p)"
+                f"cannot resume {path}: the training data differs from {record['config'].get('data')} as "
+                "it was at the checkpoint. If it was only copied, keep its name and its times (cp -p)"
             )
         config = _uncut(source, fitted) if may_lengthen and isinstance(task, PackedTask) else source.config
         is_built = fitted.tokenizer is not None and stored.pretrained is None
@@ -212,18 +212,29 @@ def _read(config: RunConfig, names: Names) -> Source:
     return dataclasses.replace(source, config=source.config.with_defaults(outputs=config.outputs))
 
 
-def _fitted(source: Source, names: Names, export: Path) -> Fitted:
-    """Return what the run's export holds, or else learn it again as the releases did."""
+def _exported(path: Path, *, has_vocabulary: bool) -> Fitted | None:
+    """Return what the export holds, or None if the run was killed before it wrote one, or it is damaged."""
+    for folder in (path / "export", path / "export.old"):
+        with contextlib.suppress(OSError, KeyError, ValueError):
+            names = upgraded_manifest(read_json_object(folder / "ipujax.json"))["names"]
+            return Fitted(names, WordPiece.load(folder) if has_vocabulary else None)
+    return None
+
+
+def _fitted(source: Source, exported: Fitted | None) -> Fitted:
+    """Return what the run learned. Whatever no export holds is learned again, as the releases did it."""
     task, config, items = task_of(source.config), source.config, source.splits["train"]
+    if exported and exported.tokenizer is not None:
+        return exported
     fitted = task.fit(source, items)
+    if exported:
+        return fitted._replace(names=exported.names)
     if isinstance(task, TextTask) and config.pretrained is None:
-        size = config.need("vocab_size")
-        if export.is_dir():
-            return Fitted(names, WordPiece.load(export))
-        return fitted._replace(tokenizer=padded_wordpiece(task.texts_of(source, items), size, lowercase=True))
-    if not names and "feature_scale" in fitted.names:  # They divided sparse counts by each node's own sum.
-        names = fitted.names | {"feature_scale": 1, "normalized": source.items.feature_scale() > 1}
-    return fitted._replace(names=names or fitted.names)
+        texts, size = task.texts_of(source, items), config.need("vocab_size")
+        return fitted._replace(tokenizer=padded_wordpiece(texts, size, lowercase=True))
+    if "feature_scale" in fitted.names:  # They divided sparse counts by each node's own sum.
+        return Fitted(fitted.names | {"feature_scale": 1, "normalized": source.items.feature_scale() > 1})
+    return fitted
 
 
 def _held_out(source: Source, fitted: Fitted, digest: str) -> tuple[list[list[int]], bool]:
@@ -234,29 +245,37 @@ def _held_out(source: Source, fitted: Fitted, digest: str) -> tuple[list[list[in
     dataset = task.prepare(source, source.splits, fitted)
     partitions = _partitions(dataset, source)
     is_same = _old_digest(dataset, partitions[0]) == digest
-    if isinstance(task, DocumentTask) and not is_same:
-        documents = task.texts_of(source, source.splits["train"])
-        for strip in _STRIPPINGS:
-            parts = [DocumentPart(number, strip(document)) for number, document in enumerate(documents)]
-            old = task.prepare(
-                dataclasses.replace(source, items=parts), {"train": np.arange(len(parts))}, fitted
+    if not is_same and isinstance(task, DocumentTask):
+        stripped = _stripped_partitions(task, source, fitted, digest)
+        partitions, is_same = stripped or partitions, stripped is not None
+    if not is_split_at_random(config, source.splits):
+        return [], is_same
+    return [splits["test"].tolist() for splits in partitions if "test" in splits], is_same
+
+
+def _stripped_partitions(
+    task: DocumentTask, source: Source, fitted: Fitted, digest: str
+) -> list[Splits] | None:
+    """Return the partitions of a run whose tokens lacked the indentation, or None if that is not why."""
+    documents = task.texts_of(source, source.splits["train"])
+    for strip in _STRIPPINGS:
+        stripped = list(map(strip, documents))
+        parts = dataclasses.replace(source, items=list(map(DocumentPart._make, enumerate(stripped))))
+        old = task.prepare(parts, {"train": np.arange(len(stripped))}, fitted)
+        partitions = (
+            _partitions(old, source) if is_split_at_random(source.config, source.splits) else [old.splits]
+        )
+        if _old_digest(old, partitions[0]) == digest:
+            new_counts, old_counts = (
+                [len(task.sequences(old.config, fitted.tokenizer, [text])) for text in texts]
+                for texts in (documents, stripped)
             )
-            old_partitions = _partitions(dataclasses.replace(old, splits=dataset.splits | old.splits), source)
-            if is_same := _old_digest(old, old_partitions[0]) == digest:
-                new_counts, old_counts = (
-                    [len(task.sequences(dataset.config, fitted.tokenizer, [text])) for text in texts]
-                    for texts in (documents, [part.text for part in parts])
-                )
-                origins = _origins(new_counts, old_counts)
-                partitions = [
-                    {name: np.flatnonzero(np.isin(origins, items)) for name, items in splits.items()}
-                    for splits in old_partitions
-                ]
-                break
-    is_drawn = is_split_at_random(config, source.splits)
-    return [
-        splits["test"].tolist() for splits in partitions if is_drawn and len(splits.get("test", ()))
-    ], is_same
+            origins = _origins(new_counts, old_counts)
+            return [
+                {name: np.flatnonzero(np.isin(origins, items)) for name, items in splits.items()}
+                for splits in partitions
+            ]
+    return None
 
 
 def _partitions(dataset: Dataset, source: Source) -> list[Splits]:
@@ -293,8 +312,10 @@ def _uncut(source: Source, fitted: Fitted) -> RunConfig:
     return whole.config if config.sequence_length == chosen < sizes.max() else config
 
 
-def _is_newer(data: str | None, checkpoint: Path) -> bool:
-    """Return whether any of the data's files was modified after the checkpoint was saved."""
+def _are_the_same_files(data: str | None, path: Path, record: dict[str, Any]) -> bool:
+    """Return whether the data has the name that the checkpoint gives it, and no file modified since."""
+    checkpoint = path / "checkpoints" / str(record["position"]["step"])
     saved = read_json_object(checkpoint / "_CHECKPOINT_METADATA")["commit_timestamp_nsecs"]
-    paths = [Path(data), *Path(data).rglob("*")] if data else []
-    return any(path.is_file() and path.stat().st_mtime_ns > saved for path in paths)
+    files = [file for file in (Path(data), *Path(data).rglob("*")) if file.is_file()] if data else []
+    is_named_alike = Path(data or "").name == Path(record["config"].get("data", "")).name
+    return is_named_alike and all(file.stat().st_mtime_ns <= saved for file in files)
