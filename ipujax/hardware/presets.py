@@ -35,7 +35,7 @@ PRESETS, FITTED = _load_presets()
 
 
 def system(name_or_path: SystemLike = "bow", **fields: Any) -> System:
-    """A preset by name, or a YAML file, with any fields changed.
+    """Return a preset by name, or the system of a YAML file, with any fields changed.
 
     >>> system("bow", tiles=64)
     System('bow', ipus=1, tiles=64, tile_bytes=638976)
@@ -90,7 +90,7 @@ def _number(key: str, value: Any) -> Any:
 
 
 def with_more_ipus(given: System, ipus: int) -> System:
-    """The next Pod of the same chips, or else just so many of them."""
+    """Return the next Pod of the same chips, or else just so many of them."""
     pod = max(4, 1 << (ipus - 1).bit_length())
     chip = given.replace(name="chip", ipus=1, hosts=1)
     for preset in (PRESETS.get(f"{prefix}pod{pod}") for prefix in ("", "bow-")):

@@ -113,7 +113,7 @@ class System:
 
     @property
     def most_ipus(self) -> int:
-        """That a system of such chips may have."""
+        """The most IPUs that a system of such chips may have."""
         return min(_LIMITS["ipus"], _MOST_TILES // self.tiles)
 
     def structure(self, with_float8: bool) -> list[str]:
@@ -128,7 +128,7 @@ class System:
         return names
 
     def replace(self, **fields: Any) -> "System":
-        """A copy with some fields changed. `io_tiles` are taken from `tiles`, unless both are given."""
+        """Return a copy with some fields changed. `io_tiles` come out of `tiles`, unless both are given."""
         known = [field.name for field in dataclasses.fields(self)]
         for name in fields.keys() - known:
             close = difflib.get_close_matches(str(name), known, 1)

@@ -24,7 +24,7 @@ from ipujax.hardware import System
 from ipujax.ops import product_kernels
 from ipujax.ops.dimensions import from_rule
 from ipujax.ops.matmul import Matmul, amp_groups, amp_mode, products_per_rounding, register_product
-from ipujax.ops.product_kernels import SLIDING_WIDTH, Block
+from ipujax.ops.product_kernels import SLIDING_WIDTH, ProductBlock
 from ipujax.ops.rule import Group, Rule, accumulator_dtype, elements, sum_in_chain
 from ipujax.ops.tensor import Halo, Narrow, Tensor, Tile
 from ipujax.timing import Count, Work, ceil_div
@@ -62,7 +62,13 @@ class Convolution(Matmul):
     def variants(self) -> tuple[Rule, ...]:
         if all(axis.halo.window == axis.halo.dilation == 1 for axis in self._axes):
             return super().variants()
-        return self._direct, *super().variants()
+        window, positions = zip(*((axis.window, axis.positions) for axis in self._axes))
+        if elements(self.sizes, window) <= elements(self.sizes, positions):
+            return self._direct, self
+        # With so few positions, sliding pays only for narrow groups, or if channels alone fill the kernel.
+        may_slide = self.sizes[_COLUMNS] <= SLIDING_WIDTH or self.sizes[_INNER] >= self.groups[1].grain
+        may_slide |= any(axis.is_outgrown for axis in self._axes)
+        return (self._direct, *super().variants()) if may_slide else super().variants()
 
     def operand_bytes(self, operand: int, counts: Sequence[Count]) -> Count:
         if operand == 1 or not self.is_expanded:
@@ -184,7 +190,7 @@ class DirectConvolution(Convolution):
             is_narrow=min(self.sizes[_INNER], self.sizes[_COLUMNS]) <= SLIDING_WIDTH,
         )
         useful_rows = ceil_div(rows * math.prod(axis.useful_share(sizes) for axis in sliding), 1)
-        block = Block(groups, sizes[_INNER], columns, useful_rows)
+        block = ProductBlock(groups, sizes[_INNER], columns, useful_rows)
         kernels = product_kernels.with_window(block, window, self.mode, self._itemsize, system)
         return self._on_fastest(kernels, block, system)
 
@@ -232,7 +238,7 @@ def conv_general_dilated(node: Node, system: System, partials: str) -> Rule:
 def _halo(
     params: Mapping[str, Any], number: int, length: int, positions: int, window: int, window_factor: int
 ) -> Halo | None:
-    """Of one spatial axis. None if each position reads just its own element."""
+    """Return the halo of one spatial axis, or None if each position reads just its own element."""
     halo = Halo(
         positions=positions,
         stride=params["window_strides"][number],
@@ -267,7 +273,7 @@ def _tensor(
 
 
 def _merged_shape(block: Shape, tensor: Tensor) -> Shape:
-    """With the groups and their channels on one axis again."""
+    """Return a block's shape with the groups and their channels on one axis again."""
     if not tensor.is_reshaped:
         return block
     axis = tensor.axes.index(_GROUPS)
@@ -281,7 +287,7 @@ def _merged(block: jax.Array, tensor: Tensor) -> jax.Array:
 def _channel_blocks(
     x: jax.Array, axis: int, groups: int, tiles: int, width: int, runs: int, run_width: int
 ) -> jax.Array:
-    """Each group's channels cut into `tiles * runs` blocks, which become a leading axis."""
+    """Cut each group's channels into `tiles * runs` blocks, which become a leading axis."""
     x = jnp.moveaxis(x, axis, -1)
     rest = x.shape[:-1]
     x = x.reshape(-1, groups, x.shape[-1] // groups)

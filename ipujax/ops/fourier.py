@@ -59,7 +59,7 @@ def _radices(length: int) -> list[int]:
 
 
 def fft(node: Node, system: System, partials: str) -> Rule:
-    """The factors are the axes of the complex side. That of a real signal is half as long."""
+    """Return the rule whose factors are the axes of the side with fewer elements, which is complex."""
     (signal,), (result,), lengths = node.inputs, node.outputs, node.params["fft_lengths"]
     sizes = min(signal.shape, result.shape, key=math.prod)
     every = tuple(range(len(sizes)))

@@ -169,7 +169,7 @@ class Slice(Scatter):
 
     @property
     def _writes_one_row(self) -> bool:
-        """Then every tile that might take the row is brought it as an operand."""
+        """Whether it writes one row, which every tile that might take it is then brought as an operand."""
         return self.window_elements == 1 and self.results[0] == self.operands[0]
 
     def _window_bytes(self, block: Sequence[Count]) -> Count:
@@ -241,7 +241,8 @@ class _Factors:
             elif axis in window_axes:
                 width.append(factor)
             axes.append(factor)
-            self.index_axes += [factor] * (axis not in window_axes)
+            if axis not in window_axes:
+                self.index_axes.append(factor)
         tables, every = tuple(batching.values()), tuple(range(len(table.shape)))
         self.indexed = tuple(axis for axis in every if axis not in (*width, *tables))
         self.lookups = tuple(range(len(every), len(sizes)))

@@ -13,7 +13,7 @@ from ipujax.graph.ir import Node, Shape, Value
 from ipujax.hardware import System
 from ipujax.ops import partial_sums, product_kernels, rearranging
 from ipujax.ops.dimensions import from_rule
-from ipujax.ops.product_kernels import DEPTH, Block, amp_units
+from ipujax.ops.product_kernels import DEPTH, ProductBlock, amp_units
 from ipujax.ops.rearranging import Origin, Storage
 from ipujax.ops.registry import register
 from ipujax.ops.rule import (
@@ -31,7 +31,7 @@ _WIDENING_SLOTS = 0.5  # [assumed] for a float8 element, on a chip without the u
 
 
 def amp_mode(dtype: Any, result_dtype: Any, partials: str, system: System) -> str:
-    """Which of the chip's matmul rates applies."""
+    """Return which of the chip's matmul rates applies."""
     if not jnp.issubdtype(dtype, jnp.inexact):
         return "scalar"
     if not is_float(dtype) or dtype.itemsize >= 4:
@@ -46,14 +46,14 @@ def has_float16_partials(result_dtype: Any, partials: str) -> bool:
 
 
 def products_per_rounding(mode: str, result_dtype: Any, partials: str) -> int:
-    """Float16 partial sums are stored, and so rounded, once a block. 0 if they are kept in float32."""
+    """Return how many products are added before a float16 partial sum is stored, or 0 if it is float32."""
     return (
         DEPTH[mode] if mode in ("float16", "float8") and has_float16_partials(result_dtype, partials) else 0
     )
 
 
 def amp_groups(mode: str, system: System, *factors: Sequence[int]) -> tuple[Group, ...]:
-    """The groups of a product, from its batch, contracted, column and row factors."""
+    """Return the groups of a product, from its batch, contracted, column and row factors."""
     batch, inner, columns, rows = map(tuple, factors)
     grains = DEPTH[mode], amp_units(mode, system), system.workers
     return Group(batch, serial=True), *(
@@ -108,14 +108,14 @@ class Matmul(Rule):
         return passes
 
     def ragged_sizes(self) -> list[int]:
-        """The counts of channels that must be padded."""
+        """Return the counts of channels that must be padded."""
         return [self._channels(group) for group in self.groups[1:3] if self._is_ragged(group)]
 
     def _padded_tensors(self) -> list[int]:
-        """Counting the result after the operands."""
+        """Return the positions of the tensors that must be padded. The result follows the operands."""
         pads_inner, pads_columns = map(self._is_ragged, self.groups[1:3])
         pads = {self.streamed: pads_inner, 1 - self.streamed: pads_inner or pads_columns, 2: pads_columns}
-        return [place for place, is_padded in pads.items() if is_padded]
+        return [position for position, is_padded in pads.items() if is_padded]
 
     def _is_ragged(self, group: Group) -> bool:
         channels = self._channels(group)
@@ -132,13 +132,15 @@ class Matmul(Rule):
 
     @property
     def _storages(self) -> tuple[Storage, ...]:
-        """Of the operands, then of the result."""
+        """How the operands lie, and then the result."""
         operands = self.storages or (Storage.plain(tensor.shape) for tensor in self.operands)
         return *operands, Storage.plain(self.results[0].shape)
 
     def _transposing_passes(self) -> list[float]:
-        """For each tensor. If both operands run along the contraction, the smaller turns. If neither does,
-        as in a weight's gradient, PopLibs rearranges both.
+        """Count the passes that transpose each tensor.
+
+        If both operands run along the contraction, the smaller is transposed. If neither does, as in a
+        weight's gradient, PopLibs rearranges both.
 
         Against a vector, a matrix must run along it, unless it is an argument and so may lie either way.
         """
@@ -148,8 +150,8 @@ class Matmul(Rule):
             1 - self.streamed: elements(self.sizes, columns.factors),
         }
         across = [
-            place
-            for place, (tensor, storage) in enumerate(zip(self.operands, self._storages))
+            position
+            for position, (tensor, storage) in enumerate(zip(self.operands, self._storages))
             if storage.minor_axis is None or tensor.axes[storage.minor_axis] not in inner.factors
         ]
         if self._has_vector:
@@ -157,13 +159,13 @@ class Matmul(Rule):
         else:
             turning = {0: [min(sides, key=sides.__getitem__)], 1: [], 2: across}[len(across)]
         passes = [0.0] * 3
-        for place in turning:
+        for position in turning:
             depth = elements(self.sizes, inner.factors)
-            passes[place] = rearranging.transposing_passes(self.operands[place], depth, sides[place])
+            passes[position] = rearranging.transposing_passes(self.operands[position], depth, sides[position])
         return passes
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
-        own = Block(*block)
+        own = ProductBlock(*block)
         # Decoding on hardware leaves no time for a product with a vector to set its workers up.
         setup_slots = 0 if self._has_vector else product_kernels.DOT_SETUP_SLOTS
         kernels = [product_kernels.as_dot_products(own, self.mode, self._itemsize, system, setup_slots)]
@@ -171,7 +173,7 @@ class Matmul(Rule):
             kernels.append(product_kernels.on_matrix_unit(own, self.mode, self._itemsize, system))
         return self._on_fastest(kernels, own, system)
 
-    def _on_fastest(self, kernels: Sequence[Work], block: Block, system: System) -> Work:
+    def _on_fastest(self, kernels: Sequence[Work], block: ProductBlock, system: System) -> Work:
         """Launch the fastest of these kernels, after widening float8 on a chip that cannot multiply it."""
         widening_slots = 0
         if self._itemsize == 1 and self.mode not in ("float8", "scalar"):

@@ -15,7 +15,7 @@ from ipujax.ops.registry import is_pointwise, traits
 
 
 def operation_count(node: Node) -> int:
-    """Over the whole batch. 0 if it is not known."""
+    """Return a node's operations over the whole batch, or 0 if they are not known."""
     if estimate := node.params.get("cost_estimate"):
         return estimate.flops
     if "sealed" in node.params:
@@ -36,7 +36,7 @@ def operation_count(node: Node) -> int:
 
 
 def real_per_complex(node: Node) -> int:
-    """A complex multiply-add is four real ones."""
+    """Return how many real multiply-adds each of a node's takes: four if they are complex."""
     return 4 if jnp.issubdtype(node.inputs[0].dtype, jnp.complexfloating) else 1
 
 
@@ -101,7 +101,7 @@ def _householder_qr(m: int, n: int, node: Node) -> float:
 
 
 def _forming_q(m: int, n: int, reflectors: int) -> float:
-    """Backward accumulation of n columns."""
+    """Count the backward accumulation of n columns."""
     return 4 * m * n * reflectors - 2 * (m + n) * reflectors**2 + 4 * reflectors**3 / 3
 
 
@@ -115,7 +115,7 @@ def _applying_q(m: int, n: int, node: Node) -> float:
 
 
 def _svd(m: int, n: int, node: Node) -> float:
-    """The cheaper of Golub-Reinsch and R-SVD."""
+    """Count the cheaper of Golub-Reinsch and R-SVD."""
     m, n = max(m, n), min(m, n)
     if not node.params["compute_uv"]:
         return min(4 * m * n**2 - 4 * n**3 / 3, 2 * m * n**2 + 2 * n**3)

@@ -1,4 +1,4 @@
-"""Elementwise operations. A chain of them is one superstep, and needs no room for its intermediates.
+"""Elementwise operations. A chain of them is one superstep, and needs no memory for its intermediates.
 
 It is priced as the kernels that PopLibs would run. That fuses neighbouring operations, but not one that reads
 a broadcast other than a scalar (`analyseExpr` in popops/ExpressionGenerator.cpp), nor a cast of float8. It
@@ -147,16 +147,16 @@ class Pointwise(Rule):
 
 
 def fused(
-    nodes: Sequence[Node], operands: Sequence[Value], results: Sequence[Value], in_turns: bool
+    nodes: Sequence[Node], operands: Sequence[Value], results: Sequence[Value], is_serial: bool
 ) -> Pointwise:
-    """The rule of a chain of elementwise nodes of one shape. `in_turns` lets a tile take several blocks."""
+    """Return the rule of an elementwise chain of one shape. `is_serial` lets a tile take several blocks."""
     shape = nodes[0].outputs[0].shape
-    return _chain_rule(shape, types(operands), types(results), _chain_counts(nodes, shape), in_turns)
+    return _chain_rule(shape, types(operands), types(results), _chain_counts(nodes, shape), is_serial)
 
 
 @functools.lru_cache(2**12)
 def _chain_rule(
-    shape: Shape, operands: Types, results: Types, counts: tuple[float, int, int], in_turns: bool
+    shape: Shape, operands: Types, results: Types, counts: tuple[float, int, int], is_serial: bool
 ) -> Pointwise:
     slots, flops, kernels = counts
     # One store shares its slot with a load.
@@ -172,7 +172,7 @@ def _chain_rule(
         sizes=shape,
         operands=tuple(itertools.starmap(tensor, operands)),
         results=tuple(itertools.starmap(tensor, results)),
-        groups=(Group(tuple(range(len(shape))), serial=in_turns),),
+        groups=(Group(tuple(range(len(shape))), serial=is_serial),),
         slots_per_element=slots,
         flops_per_element=flops,
         kernels=kernels,
@@ -180,7 +180,7 @@ def _chain_rule(
 
 
 def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]:
-    """Slots and floating-point operations for an element, and kernels. The chain's own loads are left out."""
+    """Count an element's slots and floating-point operations, and the kernels, but not the chain's loads."""
     random: set[Value] = set()
     slots, flops, kernels = 0.0, 0, 0
     can_join = False
@@ -189,7 +189,8 @@ def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]
         result = node.outputs[0]
         if name == "random_bits" or (random and _shapes_bits(node, shape, random)):
             random.update(node.outputs)
-            slots += _slots("random_bits")[0] * (name in ("random_bits", "erf_inv"))
+            if name in ("random_bits", "erf_inv"):
+                slots += _slots("random_bits")[0]
             continue
         dtype = node.inputs[-1 if name == "select_n" else 0].dtype if node.inputs else jnp.dtype("int32")
         is_product = _is_masking(node) if name == "select_n" else name == "div" and _shares_reciprocal(node)
@@ -199,7 +200,8 @@ def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]
         for value in node.inputs:
             is_alone |= 1 < value.size < result.size  # a broadcast
         if is_alone or not can_join:
-            slots += result.itemsize / 8 * (kernels > 0)  # it loads what the last kernel stored
+            if kernels:  # it loads what the last kernel stored
+                slots += result.itemsize / 8
             kernels += 1
         can_join = not is_alone
     return slots, flops, max(kernels, 1)
@@ -209,7 +211,7 @@ def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]
 def _counts(
     name: str, is_product: bool, dtype: Any, result_dtype: Any, arity: int
 ) -> tuple[float, int, bool]:
-    """One operation's slots and floating-point operations, and whether its types need a kernel to itself."""
+    """Count one operation's slots and floating-point operations, and say if it needs its own kernel."""
     slots = _arithmetic_slots("mul" if is_product else name, dtype, result_dtype, arity)
     flops = counts_as_arithmetic(OPERATIONS[name]) and _kind(dtype) < 2
     return slots, flops, _is_float8(dtype) or _is_float8(result_dtype)
@@ -221,13 +223,13 @@ def _shapes_bits(node: Node, shape: Shape, random: set[Value]) -> bool:
 
 
 def _is_masking(selection: Node) -> bool:
-    """Whether it chooses between a float and zero, which is a product with the mask."""
+    """Return whether a selection is between a float and zero, which is a product with the mask."""
     choices = selection.inputs[1:] if is_float(selection.outputs[0].dtype) else ()
     return len(choices) == 2 and any(map(is_zero, choices))
 
 
 def is_zero(value: Value) -> bool:
-    """Whether it is a literal zero of a float type. That is all that a rule may ask of a literal."""
+    """Return whether a value is a literal float zero. That is all that a rule may ask of a literal."""
     return value.is_literal and is_float(value.dtype) and not value.data
 
 
@@ -249,7 +251,7 @@ def _is_float8(dtype: Any) -> bool:
 
 
 def apply_in_chain(node: Node, operands: Sequence[Any], shape: Shape) -> list[Any]:
-    """One node of a chain. Operands may lack axes that the plan broadcasts."""
+    """Run one node of a chain. Operands may lack axes that the plan broadcasts."""
     if node.name not in _BROADCASTING or all(jnp.shape(operand) != shape for operand in operands):
         operands = [x if jnp.shape(x) == shape else jnp.broadcast_to(x, shape) for x in operands]
     return node.apply(*operands)
@@ -274,7 +276,7 @@ def _kind(dtype: Any) -> int:
 
 
 def _arithmetic_slots(name: str, dtype: Any, result_dtype: Any, arity: int) -> float:
-    """A kernel's slots without its loads, which a fused chain makes only at its edges."""
+    """Count a kernel's slots without its loads, which a fused chain makes only at its edges."""
     if name == "convert_element_type":
         return _slots(name)[2 if 2 in (_kind(dtype), _kind(result_dtype)) else 0] / 2
     if dtype == jnp.bool_:

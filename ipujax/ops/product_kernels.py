@@ -30,7 +30,7 @@ _VERTICAL_SEGMENT_SLOTS = 13
 _VERTICAL_OUTPUT_SLOTS = 5  # to zero a vector of sums for a worker, and to add it to the others'
 
 
-class Block(NamedTuple):
+class ProductBlock(NamedTuple):
     """One tile's share of a product: `batch` times `[rows, inner] @ [inner, columns]`."""
 
     batch: Count
@@ -53,7 +53,9 @@ def amp_units(mode: str, system: System) -> int:
     return {"mixed": min(8, system.amp_units), "scalar": 1}.get(mode, system.amp_units)
 
 
-def on_matrix_unit(block: Block, mode: str, itemsize: int, system: System, segments: Count = 0) -> Work:
+def on_matrix_unit(
+    block: ProductBlock, mode: str, itemsize: int, system: System, segments: Count = 0
+) -> Work:
     """The supervisor loads a block of weights, then the workers stream rows through it.
 
     With a window, a worker's rows are so many `segments`, and it starts afresh on each.
@@ -76,7 +78,7 @@ def on_matrix_unit(block: Block, mode: str, itemsize: int, system: System, segme
 
 
 def as_dot_products(
-    block: Block, mode: str, itemsize: int, system: System, setup_slots: int = DOT_SETUP_SLOTS
+    block: ProductBlock, mode: str, itemsize: int, system: System, setup_slots: int = DOT_SETUP_SLOTS
 ) -> Work:
     """Each worker takes whole dot products, which suits thin operands and any type."""
     mac_slots = SCALAR_MAC_SLOTS if mode == "scalar" else 1 / lanes(itemsize)
@@ -85,7 +87,7 @@ def as_dot_products(
     return Work(vector_slots=system.workers * setup_slots + products * product_slots)
 
 
-def with_window(block: Block, window: Sliding, mode: str, itemsize: int, system: System) -> list[Work]:
+def with_window(block: ProductBlock, window: Sliding, mode: str, itemsize: int, system: System) -> list[Work]:
     """Return the work of each kernel that can slide a window. `block.inner` counts channels alone."""
     by_element = block._replace(batch=block.batch * math.prod(window.sides))
     kernels = [as_dot_products(by_element, mode, itemsize, system)]
@@ -105,7 +107,7 @@ def with_window(block: Block, window: Sliding, mode: str, itemsize: int, system:
     return kernels
 
 
-def _sliding(block: Block, window: Sliding, segments: Count, mode: str, system: System) -> Work:
+def _sliding(block: ProductBlock, window: Sliding, segments: Count, mode: str, system: System) -> Work:
     """The matrix unit slides a run of float16 weights along a row (SLIC). It cannot skip a dilation."""
     runs = math.prod(window.sides[:-1]) * ceil_div(window.sides[-1], SLIDING_WIDTH)
     groups_at_once = np.maximum(SLIDING_WIDTH // np.maximum(block.inner, block.columns), 1)
@@ -120,7 +122,7 @@ def _sliding(block: Block, window: Sliding, segments: Count, mode: str, system: 
     )
 
 
-def _vertical(block: Block, window: Sliding, system: System) -> Work:
+def _vertical(block: ProductBlock, window: Sliding, system: System) -> Work:
     """Each lane of a float16 vector sums for another group, as in the gradient of depthwise weights."""
     outputs = ceil_div(block.batch, lanes(2)) * block.columns * block.rows
     segments = worker_slots(outputs * block.inner * math.prod(window.sides[:-1]), system)

@@ -52,12 +52,12 @@ class Ragged(Rule):
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         """Charge a product for each group that the tile's block meets."""
         factor = self.operands[0].axes[self.axis]
-        place = next(i for i, group in enumerate(self.groups) if factor in group.factors)
-        rows = block[place]
-        all_rows = elements(self.sizes, self.groups[place].factors)
+        position = next(i for i, group in enumerate(self.groups) if factor in group.factors)
+        rows = block[position]
+        all_rows = elements(self.sizes, self.groups[position].factors)
         groups = self.sizes[_GROUPS]
         met = np.minimum(ceil_div(groups * rows, all_rows) + 1, np.minimum(groups, rows))
-        part = [*block[:place], ceil_div(rows, met), *block[place + 1 :]]
+        part = [*block[:position], ceil_div(rows, met), *block[position + 1 :]]
         return self.product.work(part, cuts, system).times(met)
 
     def flops(self) -> int:

@@ -40,7 +40,7 @@ SQUARE_SUM = Builtin("reduce_sum", lambda x, axes, **_: jax.lax.reduce_sum(_squa
 
 
 def identity(name: str, dtype: Any) -> Any:
-    """The element that changes no result of the reduction or cumulative operation of this name."""
+    """Return the element that changes no result of the reduction or cumulative operation of this name."""
     if name.endswith(("sum", "or")):
         return 0
     if name.endswith("prod"):
@@ -58,7 +58,7 @@ def identity(name: str, dtype: Any) -> Any:
 
 
 def column_slots(outputs: Count, depth: Count, itemsize: int, system: System) -> Count:
-    """Slots to add `depth` rows of `outputs` elements (PopLibs, poplin/PerformanceEstimation.hpp)."""
+    """Count the slots to add `depth` rows of `outputs` (PopLibs, poplin/PerformanceEstimation.hpp)."""
     return (2 * depth + 6) * worker_slots(ceil_div(outputs, 2 * lanes(itemsize)), system)
 
 
@@ -180,7 +180,7 @@ def _reduced(node: Node, array: jax.Array, axes: Shape) -> jax.Array:
 
 
 def _extreme(node: Node, array: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
-    """The element that a search finds along an axis, and its index."""
+    """Return the element that a search finds along an axis, and its index."""
     (index,) = node.apply(array, axes=(axis,))
     return jnp.take_along_axis(array, jnp.expand_dims(index, axis), axis).squeeze(axis), index
 

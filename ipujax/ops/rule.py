@@ -71,11 +71,11 @@ class Rule:
 
     @functools.cached_property
     def largest_elements(self) -> int:
-        """Of any operand or result."""
+        """The size of the largest operand or result."""
         return max(math.prod(tensor.shape) for tensor in (*self.operands, *self.results))
 
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
-        """One tile's work on `block[g]` elements of each group, when the group is cut in `cuts[g]`."""
+        """Count one tile's work on `block[g]` elements of each group, which is cut in `cuts[g]`."""
         raise NotImplementedError
 
     def block_work(self, sizes: Sequence[Count], parallel: Sequence[Count], system: System) -> Work:
@@ -89,7 +89,7 @@ class Rule:
         return tensor.block_elements(counts) * tensor.itemsize
 
     def preparation(self, moving: Collection[int], tiles: int) -> Work:
-        """One tile's work before its first turn and after its last, if these operands have to be brought."""
+        """Count a tile's work before and after all its serial splits, if these operands must be brought."""
         return Work()
 
     def scratch_bytes(self, block: Sequence[Count]) -> Count:
@@ -97,22 +97,22 @@ class Rule:
         return 0
 
     def reading(self, storages: Sequence[Storage]) -> "Rule":
-        """The rule for operands that lie like this."""
+        """Return the rule for operands that lie like this, or plainly if no storages are given."""
         return self
 
     def may_stay(self, operand: int) -> bool:
-        """Whether it may run where this operand already lies."""
+        """Return whether the operation may run where this operand already lies."""
         return True
 
     def coupling_kind(self, counts: Shape) -> str | None:
-        """The exchange that blocks make among themselves under this cut, if any."""
+        """Return the exchange that blocks make among themselves under this cut, if any."""
         return self.coupling if any(counts[factor] > 1 for factor in self.coupled) else None
 
     def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
         return Traffic()
 
     def variants(self) -> tuple["Rule", ...]:
-        """Equivalent ways to run the operation."""
+        """Return the equivalent ways to run the operation."""
         return (self,)
 
     def flops(self) -> int:
@@ -122,41 +122,41 @@ class Rule:
         """Return how many of its launches have code of their own, and are not a loop's repeats."""
         return launches
 
-    def table_bytes(self, counts: Shape, turns: Shape) -> int:
-        """Of tables that are compiled into a tile's code."""
+    def table_bytes(self, counts: Shape, serial_splits: Shape) -> int:
+        """Return the size of the tables that are compiled into a tile's code."""
         return 0
 
     def partial_itemsize(self, result: int = 0) -> int:
-        """Of a result as a tile computes it, before it is joined or narrowed."""
+        """Return the itemsize of a result as a tile computes it, before it is joined or narrowed."""
         return self.results[result].itemsize
 
     def shares_bus(self, operand: int, cuts: Sequence[Count]) -> Count:
-        """Whether neighbouring tiles want the same block of an operand, and so receive at twice the rate."""
+        """Return whether neighbouring tiles want one block of an operand, and so get it at twice the rate."""
         return False
 
     def compute(self, node: Node, operands: Sequence[Any], counts: Shape, narrow: Narrow) -> list[Any]:
-        """The results of all the tiles together, when each factor is cut in so many blocks."""
+        """Return the results of all the tiles together, when each factor is cut in so many blocks."""
         return node.apply(*operands)
 
     def runs_on_tiles(self, node: Node) -> bool:
-        """Whether `on_tile` can run this node. If not, strict execution runs it whole."""
+        """Return whether `on_tile` can run this node. If not, strict execution runs it whole."""
         return False
 
     def on_tile(self, node: Node, blocks: Sequence[Any], tile: Tile) -> list[Any]:
-        """One tile's block of each result. If a factor is reduced, that is a partial result: any pytree."""
+        """Return one tile's block of each result. If a factor is reduced, that is partial, and any pytree."""
         raise NotImplementedError
 
     def join(self, node: Node, partials: Any) -> Any:
-        """Partial results, stacked on a leading axis in any order, as one."""
+        """Combine partial results, which are stacked on a leading axis in any order."""
         return partials.sum(0, partials.dtype)
 
     def finish(self, node: Node, partial: Any) -> jax.Array:
-        """The result that a partial result stands for, once all are joined."""
+        """Return the result that a partial result stands for, once all are joined."""
         return partial.astype(node.outputs[0].dtype)
 
 
 def stacked(array: jax.Array, counts: Shape, fill: Any = 0) -> jax.Array:
-    """Each axis as two: which block, and where in the block. The last is padded with `fill`."""
+    """Part each axis in two: which block, and where in the block. The last block is padded with `fill`."""
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         data = stacked(jax.random.key_data(array), (*counts, 1)).squeeze(-2)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
@@ -168,7 +168,7 @@ def stacked(array: jax.Array, counts: Shape, fill: Any = 0) -> jax.Array:
 
 
 def block_position(index: Any, factors: Sequence[int], counts: Shape) -> dict[int, Any]:
-    """Of block number `index`, in row-major order. Each division costs XLA a kernel to compile."""
+    """Locate block number `index`, in row-major order. Each division costs XLA a kernel to compile."""
     first, *others = (factor for factor in factors if counts[factor] > 1)
     position = {}
     for factor in reversed(others):
@@ -178,7 +178,7 @@ def block_position(index: Any, factors: Sequence[int], counts: Shape) -> dict[in
 
 
 def block_at(array: jax.Array, tensor: Tensor, counts: Shape, position: Mapping[int, Any]) -> jax.Array:
-    """The blocks of an unpadded array that lie at this position along some factors.
+    """Return the blocks of an unpadded array that lie at this position along some factors.
 
     A last block that would overhang is taken from further back, with zeros over what is not its own.
     That costs less than padding the whole array.
@@ -196,7 +196,7 @@ def block_at(array: jax.Array, tensor: Tensor, counts: Shape, position: Mapping[
 
 
 def sum_in_chain(partial: Callable[[Any], jax.Array], count: int) -> jax.Array:
-    """`partial(0) + partial(1) + ...`, in a loop. XLA compiles and runs that faster than an unrolled sum."""
+    """Add `partial(0) + partial(1) + ...` in a loop, which XLA compiles and runs faster than unrolled."""
     if count == 1:
         return partial(0)
     partial = jax.jit(partial, inline=True)  # traced once for both its uses
@@ -205,7 +205,7 @@ def sum_in_chain(partial: Callable[[Any], jax.Array], count: int) -> jax.Array:
 
 
 def accumulator_dtype(dtype: Any) -> Any:
-    """Sums of narrow floats are kept in float32, as on the IPU."""
+    """Return the type in which sums are kept: float32 for narrow floats, as on the IPU."""
     return jnp.dtype(jnp.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
@@ -215,12 +215,12 @@ def is_float(dtype: Any) -> bool:
 
 
 def lanes(itemsize: int) -> int:
-    """Elements in one 64-bit vector."""
+    """Return how many elements fill one 64-bit vector."""
     return min(max(8 // max(itemsize, 1), 1), 4)
 
 
 def worker_slots(vectors: Count, system: System) -> Count:
-    """A tile is as slow as its busiest worker, so a short loop still takes a turn of each."""
+    """Round vectors up to a multiple of the workers, since a tile is as slow as its busiest one."""
     return ceil_div(vectors, system.workers) * system.workers
 
 

@@ -30,7 +30,7 @@ _REFLECTION_SLOTS = 7 / 2  # the same in QR's update of a column
 _SCALAR_STEP_SLOTS = 20  # [assumed] for one step of a scalar recurrence
 
 
-class Steps(NamedTuple):
+class SolverSteps(NamedTuple):
     """What one matrix takes in all."""
 
     supersteps: int = 0  # each is an exchange and a kernel
@@ -48,7 +48,7 @@ class Steps(NamedTuple):
 class Solver(Rule):
     """Groups: the matrices of a batch, and the two axes of each."""
 
-    steps: Steps = Steps()
+    steps: SolverSteps = SolverSteps()
     operations: int = 0
 
     kernel: ClassVar[str] = "solver"
@@ -82,7 +82,7 @@ class Solver(Rule):
         return self.operations
 
 
-def _cholesky(node: Node, rows: int, columns: int, macs: float) -> Steps:
+def _cholesky(node: Node, rows: int, columns: int, macs: float) -> SolverSteps:
     """One worker factorises each block of the diagonal and inverts it, and two products update the rest."""
     blocks = ceil_div(rows, _CHOLESKY_BLOCK)
     last = rows - (blocks - 1) * _CHOLESKY_BLOCK
@@ -94,7 +94,7 @@ def _cholesky(node: Node, rows: int, columns: int, macs: float) -> Steps:
         return 6 * n**3 + 264 * n**2 + 78 * n - 120
 
     slots = (blocks - 1) * (factorising(_CHOLESKY_BLOCK) + inverting(_CHOLESKY_BLOCK)) + factorising(last)
-    return Steps(
+    return SolverSteps(
         supersteps=2 * blocks,
         products=2 * (blocks - 1),
         worker_slots=slots * real_per_complex(node),
@@ -105,7 +105,7 @@ def _cholesky(node: Node, rows: int, columns: int, macs: float) -> Steps:
     )
 
 
-def _triangular_solve(node: Node, rows: int, columns: int, macs: float) -> Steps:
+def _triangular_solve(node: Node, rows: int, columns: int, macs: float) -> SolverSteps:
     """Both the matrix and the right-hand sides are halved until a block is left, to be substituted.
 
     One worker solves a block for a single column. For several, each row is a product of its own.
@@ -118,7 +118,7 @@ def _triangular_solve(node: Node, rows: int, columns: int, macs: float) -> Steps
         updates += blocks * halves
         blocks *= 2 * halves
         sides = ceil_div(sides, 2)
-    common = Steps(supersteps=3, products=updates, product_macs=macs, spread_elements=macs / block)
+    common = SolverSteps(supersteps=3, products=updates, product_macs=macs, spread_elements=macs / block)
     if sides > 1:
         return common._replace(
             products=updates + blocks * (block - 1),
@@ -135,10 +135,10 @@ def _triangular_solve(node: Node, rows: int, columns: int, macs: float) -> Steps
     )
 
 
-def _reflections(node: Node, rows: int, columns: int, macs: float) -> Steps:
+def _reflections(node: Node, rows: int, columns: int, macs: float) -> SolverSteps:
     """Each column is copied, squared, summed in two stages and made a reflection, which all others get."""
     count = min(rows, columns)
-    return Steps(
+    return SolverSteps(
         supersteps=6 * count,
         spread_slots=macs * _REFLECTION_SLOTS,
         broadcast_elements=count * (rows - count / 2),
@@ -146,10 +146,10 @@ def _reflections(node: Node, rows: int, columns: int, macs: float) -> Steps:
     )
 
 
-def _lu(node: Node, rows: int, columns: int, macs: float) -> Steps:
+def _lu(node: Node, rows: int, columns: int, macs: float) -> SolverSteps:
     """Each column's pivot is found in two stages, its row swapped, and the rest of the matrix updated."""
     count = min(rows, columns)
-    return Steps(
+    return SolverSteps(
         supersteps=4 * count,
         spread_slots=macs * _SCALED_ADD_SLOTS,
         broadcast_elements=count * (rows - count / 2),
@@ -157,7 +157,7 @@ def _lu(node: Node, rows: int, columns: int, macs: float) -> Steps:
     )
 
 
-def _jacobi(node: Node, rows: int, columns: int, macs: float) -> Steps:
+def _jacobi(node: Node, rows: int, columns: int, macs: float) -> SolverSteps:
     """Each round pairs off the columns, finds an angle for each pair, rotates it, and passes it on.
 
     A sweep meets every pair, and about log2(n) sweeps are needed (Golub and Van Loan, "Matrix Computations").
@@ -165,7 +165,7 @@ def _jacobi(node: Node, rows: int, columns: int, macs: float) -> Steps:
     side, length = sorted((rows, columns))
     rounds = (side - 1) * (math.ceil(math.log2(side)) + 1)
     rotated = side * (length + side * (len(node.outputs) > 1))  # with the vectors, if they are wanted
-    return Steps(
+    return SolverSteps(
         supersteps=3 * rounds,
         spread_slots=rounds * 2 * (side * length + rotated) * _SCALED_ADD_SLOTS * real_per_complex(node),
         spread_elements=rounds * rotated,
@@ -173,15 +173,17 @@ def _jacobi(node: Node, rows: int, columns: int, macs: float) -> Steps:
     )
 
 
-def _recurrence(node: Node, rows: int, columns: int, macs: float) -> Steps:
+def _recurrence(node: Node, rows: int, columns: int, macs: float) -> SolverSteps:
     """One worker goes along the rows, and other workers take other columns."""
-    return Steps(supersteps=1, worker_slots=rows * _SCALAR_STEP_SLOTS, spread_slots=macs * _SCALED_ADD_SLOTS)
+    return SolverSteps(
+        supersteps=1, worker_slots=rows * _SCALAR_STEP_SLOTS, spread_slots=macs * _SCALED_ADD_SLOTS
+    )
 
 
 class Stepwise(NamedTuple):
     """The rule of an operation with these steps. Its factors are the axes of the operand at `matrix`."""
 
-    steps: Callable[[Node, int, int, float], Steps]  # from a matrix's rows, columns and multiply-adds
+    steps: Callable[[Node, int, int, float], SolverSteps]  # from a matrix's rows, columns and multiply-adds
     matrix: int = 0
 
     def __call__(self, node: Node, system: System, partials: str) -> Rule:

@@ -36,13 +36,13 @@ _LEAST_UNITS = 4  # of the matrix unit's, that a pass uses
 
 
 def _cut(pattern: Pattern, counts: Sequence[Count]) -> tuple[Count, Count]:
-    """The height of a band, and its shares. As along any factor, the last blocks may be empty."""
+    """Return the height of a band, and its shares. As along any factor, the last blocks may be empty."""
     rows, columns = pattern.shape
     return ceil_div(rows, counts[_ROWS]), ceil_div(columns, ceil_div(columns, counts[_SHARES]))
 
 
 def _table(pattern: Pattern, counts: Shape, name: str, beyond: int) -> np.ndarray:
-    """One of a deal's, for every block of the split."""
+    """Return one of a deal's tables, for every block of the split."""
     table = getattr(dealing.deal(pattern, *_cut(pattern, counts)), name)
     empty = (0, counts[_ROWS] - table.shape[0]), (0, counts[_SHARES] - table.shape[1]), (0, 0)
     return np.pad(table, empty, constant_values=beyond)
@@ -92,7 +92,7 @@ class SparseMatmul(Rule):
             return work.plus(by_elements)
         by_blocks = self._by_blocks(entries, width, system)
         on_amp = on_chip_cycles(by_blocks, system) < on_chip_cycles(by_elements, system)
-        return work.plus(by_blocks.times(1 * on_amp)).plus(by_elements.times(1 - on_amp))
+        return work.plus(by_blocks.where(on_amp, by_elements))
 
     def _by_elements(self, entries: Count, width: Count, system: System) -> Work:
         """Each element fetches its offset, then scales the dense row, a vector at a time."""
@@ -113,10 +113,12 @@ class SparseMatmul(Rule):
             **{f"{self.mode}_macs": passes * worker_slots(width, system) * depth * units},
         )
 
-    def table_bytes(self, counts: Shape, turns: Shape) -> int:
+    def table_bytes(self, counts: Shape, serial_splits: Shape) -> int:
         height, shares = _cut(self.pattern, counts)
         entries = dealing.load(self.pattern, height, shares).entries
-        return turns[_ROWS] * turns[_SHARES] * (entries + min(entries, height)) * _OFFSET_BYTES
+        return (
+            serial_splits[_ROWS] * serial_splits[_SHARES] * (entries + min(entries, height)) * _OFFSET_BYTES
+        )
 
     def flops(self) -> int:
         return 0 if self.mode == "scalar" else 2 * self.pattern.entries * self.side**2 * self.sizes[_WIDTH]
@@ -145,7 +147,7 @@ class SparseMatmul(Rule):
         rows, columns = (np.append(at, np.int32(height))[deal.entries] for at in self.pattern.coordinates())
 
         def partial_sums(share: Any) -> jax.Array:
-            """Those of all the tiles that have this share of their band."""
+            """Add up the products of all the tiles that have this share of their band."""
             tables = deal.entries, rows, columns, deal.ranks
             entries, *places = (jnp.asarray(table)[:, share].ravel() for table in tables)
 
@@ -199,7 +201,7 @@ class SampledMatmul(SparseMatmul):
 
 
 def _own(pattern: Pattern, tile: Tile, name: str) -> jax.Array:
-    """A tile's row of a table, which is part of its code."""
+    """Return a tile's row of a table, which is part of its code."""
     height, _ = _cut(pattern, tile.counts)
     table = _table(pattern, tile.counts, name, height)
     return jnp.asarray(table)[tile.position[_ROWS], tile.position[_SHARES]]
@@ -213,7 +215,7 @@ def _rounded_samples(dense: Sequence[Any], places: Sequence[Any], narrow: Narrow
 
 
 def _running_sum(term: Callable[[Any], jax.Array], count: int, narrow: Narrow) -> jax.Array:
-    """Kept in float16, and given in float32."""
+    """Return, in float32, a sum that was kept in float16."""
     start = jnp.zeros(jax.eval_shape(term, 0).shape, jnp.float16)
     return jax.lax.fori_loop(0, count, lambda run, total: narrow(total + term(run), run), start).astype(
         jnp.float32

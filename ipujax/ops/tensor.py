@@ -116,7 +116,7 @@ class Tensor(NamedTuple):
         )
 
     def block_elements(self, counts: Sequence[Count]) -> Count:
-        """Count a block's elements that take room. A dilation's zeros, and padding past the axis, do not."""
+        """Count the elements that a block stores: not a dilation's zeros, nor padding past the axis."""
         block = self.block_shape(counts)
         if not self.halos:
             return math.prod(block)

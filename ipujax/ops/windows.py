@@ -96,13 +96,13 @@ class Window(Rule):
 
 
 def _start_within(outer: Tensor, inner: Tensor, axis: int) -> int:
-    """Where a block of `inner` starts in the same tile's block of `outer`."""
+    """Return where a block of `inner` starts in the same tile's block of `outer`."""
     outer_halo, inner_halo = outer.halo(axis), inner.halo(axis)
     return outer_halo.padding - inner_halo.padding if outer_halo and inner_halo else 0
 
 
 def pool(node: Node, system: System, partials: str) -> Rule:
-    """The factors are the result's axes."""
+    """Return the rule of a pooling, whose factors are the result's axes."""
     params = node.params
     shape = node.outputs[0].shape
     halos = [
@@ -181,7 +181,7 @@ def _groups(halos: Sequence[Halo | None], image: Value) -> tuple[Group, Group]:
 
 
 def _fills(node: Node, blocks: Sequence[Any]) -> Sequence[Any]:
-    """What lies outside each operand that has windows."""
+    """Return what lies outside each operand that has windows."""
     if node.name == "reduce_window":
         return blocks[len(node.outputs) :]
     if "select_prim" not in node.params:

@@ -49,7 +49,7 @@ def exchange_cycles(work: Work, system: System) -> Count:
 
 
 def on_chip_cycles(work: Work, system: System) -> Count:
-    """What the planner minimises when it splits an operation.
+    """Return the cycles that the planner minimises when it splits an operation.
 
     The fixed cost of a split gather is left out. Measurements show that PopLibs' planner splits where
     that loses, and the hardware runs what PopLibs chooses.
@@ -59,7 +59,7 @@ def on_chip_cycles(work: Work, system: System) -> Count:
 
 
 def seconds_by_kind(counts: np.ndarray, system: System, xp: ModuleType = np) -> Count:
-    """From `counts[..., field of Work]` to `seconds[..., kind of KINDS]`."""
+    """Turn `counts[..., field of Work]` into `seconds[..., kind of KINDS]`."""
     work = Work._make(np.moveaxis(counts, -1, 0))
     links = (
         (work.link_bytes + work.collective_bytes / system.collective_efficiency)
@@ -96,7 +96,7 @@ def lock_step_seconds(counts: np.ndarray, repeats: np.ndarray, system: System, x
 
 
 def timeline_seconds(counts: np.ndarray, repeats: np.ndarray, system: System, xp: ModuleType = np) -> Count:
-    """A whole call. Hosts prefetch and I/O tiles copy while the IPUs work, so they matter only if slower."""
+    """Time a whole call. Hosts prefetch and I/O tiles copy beside the IPUs' work, so count only if slower."""
     totals = Work._make(np.moveaxis((counts * repeats[..., None, None]).sum(-3), -1, 0))
     serving = totals.host_server_bytes.sum(-1) / system.hosts / system.host_server_bytes_per_second
     copying = totals.io_tile_bytes.max(-1) / system.host_bytes_per_second

@@ -1,7 +1,8 @@
 """The work and the temporary bytes of a kernel with its exchanges on the chip.
 
 The search calls these formulas with an array for each count, one entry for each candidate. A plan calls
-them with the numbers in its exchanges.
+them with the numbers in its exchanges. So a condition that differs between candidates is a mask, which
+multiplies the counts that depend on it.
 """
 
 import math
@@ -59,7 +60,7 @@ class Stage(NamedTuple):
 
 
 def kernel_cost(rule: Rule, split: Split, flows: Flows, budget: Budget) -> Cost:
-    """One tile's, over all its turns: receive, compute, then join or store the results."""
+    """Count what one tile takes in all its serial splits to receive, compute, and join or store results."""
     counts, serial_splits = split.counts, split.serial
     sizes = tuple(map(ceil_div, rule.sizes, counts))
     block = [elements(sizes, group.factors) for group in rule.groups]
@@ -89,7 +90,7 @@ def kernel_cost(rule: Rule, split: Split, flows: Flows, budget: Budget) -> Cost:
 
 
 def early_stages(depth: Count) -> list[Stage]:
-    """The stages of a reduction before the last, which ends on the tiles where the result will lie."""
+    """Return the stages of a reduction before the last, which ends where the result will lie."""
     left = 1 + (depth >= _TWO_STAGE_DEPTH) + (depth >= _THREE_STAGE_DEPTH)
     stages = []
     for _ in range(int(np.max(left)) - 1):
@@ -104,7 +105,7 @@ def early_stages(depth: Count) -> list[Stage]:
 def _inbound(
     rule: Rule, split: Split, cuts: Sequence[Count], inflows: Sequence[Inflow], budget: Budget
 ) -> Cost:
-    """For one turn. All the operands arrive after one sync."""
+    """Count the receiving for one serial split. All the operands arrive after one sync."""
     counts = split.counts
     buffer_bytes = received_bytes = 0
     for operand, stored_bytes in inflows:
@@ -122,7 +123,7 @@ def _inbound(
 
 
 def _outbound(rule: Rule, split: Split, outflows: Sequence[Outflow], system: System) -> tuple[Cost, Count]:
-    """For all turns. Also the bytes in which other tiles' partial results land."""
+    """Count the results' way out for all serial splits, and the bytes where others' partial results land."""
     counts, serial_splits = split.counts, split.serial
     depth = elements(split.parallel, rule.reduced)
     by_result = {outflow.result: outflow for outflow in outflows}
@@ -189,7 +190,7 @@ def _join(rule: Rule, split: Split, outflow: Outflow, outputs: Count, system: Sy
 
 
 def must_leave(rule: Rule, split: Split, result: int) -> Count:
-    """Whether a result cannot stay on the tiles that compute it."""
+    """Return whether a result cannot stay on the tiles that compute it."""
     tensor = rule.results[result]
     blocks = math.prod(tensor.counts(split.counts))
     return (not tensor.is_plain) | (split.serial > 1) | (blocks != split.tiles)

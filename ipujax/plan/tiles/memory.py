@@ -59,18 +59,18 @@ class Buffer(NamedTuple):
 def resident(
     category: str, value: Value, placement: Placement, layout: Layout, copies: int = 1, replicas: int = 1
 ) -> Buffer:
-    """A value's buffer, for good."""
+    """Return a buffer that holds a value for the whole plan."""
     size = block_bytes(value, layout.counts) * copies
     return Buffer(category, placement, *_dealt_out(layout, len(placement) * replicas), size, value=value)
 
 
 def _dealt_out(run: Layout | Split, ipus: int) -> tuple[int, int]:
-    """The first tile and the count of tiles on each of the IPUs that a run of tiles spans."""
+    """Return the first tile and the count of tiles on each of the IPUs that a run of tiles spans."""
     return run.first // ipus, ceil_div(run.tiles, ipus)
 
 
 def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") -> list[Buffer]:
-    """The buffers of a program whose first superstep is number `start`."""
+    """Return the buffers of a program whose first superstep is number `start`."""
     graph, stop = program.graph, start + program.length
     starts = list(itertools.accumulate((step.length for step in program.supersteps), initial=start))
     spans = list(zip(program.supersteps, starts, starts[1:]))
@@ -132,7 +132,7 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
 
 
 def _called(buffers: Iterable[Buffer], call: Superstep, start: int, target: Target) -> list[Buffer]:
-    """The buffers of an outlined function's body, on the tiles and at the time of one call."""
+    """Move the buffers of an outlined function's body to the tiles and the time of one call."""
     shift, _ = _dealt_out(call.split, target.pooled_ipus(call.placement))
     tiles = target.system.tiles
     return [
@@ -144,7 +144,7 @@ def _called(buffers: Iterable[Buffer], call: Superstep, start: int, target: Targ
 
 
 def _made_late(step: Superstep) -> int:
-    """How many of the first results are counted only afterwards, since they reuse room counted here."""
+    """Return how many of the first results are counted only afterwards, since they reuse memory."""
     if step.is_call:
         return 0
     if step.bodies and is_scan(step.nodes[0]):
@@ -170,7 +170,7 @@ def _temporary_bytes(program: Program, step: Superstep, stops: Mapping[Value, in
 
 @functools.lru_cache(2**12)
 def _block_bytes(rule: Rule, parallel: Shape, serial_splits: Shape) -> list[list[int]]:
-    """Of each operand, and of each result."""
+    """Return the size of each operand's block, and of each result's."""
     counts = Split(parallel, serial_splits, ()).counts
     return [
         [tensor.block_elements(counts) * tensor.itemsize for tensor in tensors]
@@ -179,7 +179,7 @@ def _block_bytes(rule: Rule, parallel: Shape, serial_splits: Shape) -> list[list
 
 
 def code_buffers(programs: Iterable[Program], tiles: int) -> list[Buffer]:
-    """Equal operations on an IPU share their code, and each use adds a call."""
+    """Return the buffers of code. Equal operations on an IPU share theirs, and each use adds a call."""
     totals: dict[tuple[Placement, int, int], int] = collections.defaultdict(int)
     seen: set[object] = set()
     for program in programs:
@@ -191,8 +191,9 @@ def code_buffers(programs: Iterable[Program], tiles: int) -> list[Buffer]:
                 kernel = step.rule.kernel if step.rule else "control"
                 for ipu in step.placement:
                     for key, shared in ((ipu, _RESERVED_BYTES), ((ipu, kernel), _KERNEL_BYTES)):
-                        totals[(ipu,), 0, tiles] += shared * (key not in seen)
-                        seen.add(key)
+                        if key not in seen:
+                            totals[(ipu,), 0, tiles] += shared
+                            seen.add(key)
             ipus = program.target.pooled_ipus(step.placement)
             first, count = _dealt_out(step.split, ipus)
             totals[step.placement, (first + shift // ipus) % program.target.system.tiles, count] += size
@@ -200,7 +201,7 @@ def code_buffers(programs: Iterable[Program], tiles: int) -> list[Buffer]:
 
 
 def _with_shifts(program: Program, shift: int = 0) -> Iterator[tuple[Superstep, int]]:
-    """Every superstep that has code, and the tile from which a call runs it."""
+    """Yield every superstep that has code, and the tile from which a call runs it."""
     for step in program.supersteps:
         if not step.is_call:
             yield step, shift

@@ -40,7 +40,7 @@ def cost_of(step: Superstep, target: Target) -> Cost:
 
 
 # All that a kernel's cost needs of an exchange, so that equal kernels are priced once: its kind, phase and
-# place, and then its size. That is the bytes that it streams or can send, or the elements of a stored block.
+# position, and then its size: the bytes that it streams or can send, or the elements of a stored block.
 _Move = tuple[Kind, Direction, int, int]
 
 
@@ -67,7 +67,7 @@ def _kernel_cost(
     ipus: int,
     spanned_ipus: int,
 ) -> Cost:
-    """Among so many `tiles`, which so many `ipus` have pooled."""
+    """Count a kernel's cost among so many `tiles`, which so many `ipus` have pooled."""
     split = Split(parallel, serial_splits, ())
     work, temporary_bytes = kernel_cost(rule, split, _flows(moves), Budget(system, tiles, 0))
     work = Work._make(map(float, work))
@@ -89,18 +89,18 @@ def _flows(moves: Sequence[_Move]) -> Flows:
     outflows = []
     is_coupled = False
     for kind, direction, position, size in moves:
-        crosses = kind not in (Kind.LOCAL, Kind.COPY)
+        crossing_size = 0 if kind in (Kind.LOCAL, Kind.COPY) else size
         if direction is Direction.IN:
-            inflows.append(Inflow(position, crosses * size))
+            inflows.append(Inflow(position, crossing_size))
         elif direction is Direction.OUT:
-            outflows.append(Outflow(position, crosses * size))
+            outflows.append(Outflow(position, crossing_size))
         else:
             is_coupled = True
     return Flows(tuple(inflows), tuple(outflows), is_coupled)
 
 
 def _bytes_laid_out_anew(rule: ops.Rule, split: Split, moves: Sequence[_Move]) -> int:
-    """When several IPUs pool their tiles, these cross the links too."""
+    """Return the bytes that cross the links too when several IPUs pool their tiles."""
     tensors = {Direction.IN: rule.operands, Direction.OUT: rule.results}
     moved = (
         tensors[direction][position]
@@ -127,7 +127,7 @@ def _collective_cost(exchange: Exchange, step: Superstep, target: Target) -> Cos
     rounds = {Kind.ALL_REDUCE: 2 * (members - 1), Kind.PERMUTE: 1}.get(kind, members - 1)
     fragment_bytes = whole_bytes if kind is Kind.PERMUTE else whole_bytes / members
     tile_bytes = ceil_div(fragment_bytes, target.system.tiles)
-    added_bytes = (members - 1) * tile_bytes * (kind in (Kind.ALL_REDUCE, Kind.REDUCE_SCATTER))
+    added_bytes = (members - 1) * tile_bytes if kind in (Kind.ALL_REDUCE, Kind.REDUCE_SCATTER) else 0
     on_chip = Work(
         launches=1,
         vector_slots=added_bytes * _SLOTS_TO_ADD_A_BYTE,
@@ -143,7 +143,7 @@ def _collective_cost(exchange: Exchange, step: Superstep, target: Target) -> Cos
 
 
 def _control_work(step: Superstep) -> Work:
-    """Of a loop or a branch itself, without its bodies."""
+    """Count the work of a loop or a branch itself, without its bodies."""
     trips = wiring(step.nodes[0]).trips
     received_bytes = 0
     syncs: dict[Direction, int] = {}
@@ -210,7 +210,7 @@ def _transfer_work(step: Superstep, target: Target) -> Work:
 
 
 def _host_copy(size_bytes: int, target: Target) -> Work:
-    """I/O tiles take the bytes from the host, and the others fetch them from there."""
+    """Count a copy with the host. Any I/O tiles make it, and the other tiles fetch from them."""
     work = Work(host_bytes=size_bytes, host_server_bytes=size_bytes * target.replicas * target.mesh_ipus)
     if io_tiles := target.system.io_tiles:
         work = work.plus(Work(io_tile_bytes=size_bytes, exchange_bytes=size_bytes / io_tiles, exchanges=1))

@@ -30,10 +30,10 @@ from ipujax.plan.tiles.layout import (
 from ipujax.plan.tiles.target import Budget
 from ipujax.timing import Count, ceil_div, on_chip_cycles
 
-_MOST_UNEVEN = 1.12  # of the room on a tile that an evenly spread weight would take
+_MOST_UNEVEN = 1.12  # of the memory on a tile that an evenly spread weight would take
 _MOST_ANCHORS = 32  # each is costed over all the operands, and a chain may have thousands
 _AS_FAST = 1.03  # the model cannot tell such splits from the fastest, so the smallest of them is taken
-_NEAR_FASTEST = 1.25  # turns are first tried within this factor of the fastest split, which is mostly enough
+_NEAR_FASTEST = 1.25  # serial splits are first tried within this factor of the fastest, which mostly does
 _SERIAL_SPLITS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
 
@@ -62,8 +62,9 @@ def choose(
     stored_bytes: tuple[int, ...],
     budget: Budget,
 ) -> Choice:
-    """The best of staying where an operand lies and moving to the best split.
+    """Return the best of staying where an operand lies and moving to the best split.
 
+    `held` says where each operand lies, and `pinned` where each result must end up, if anywhere.
     `stored_bytes` bounds what a tile can receive of each operand: a broadcast has little behind it.
     """
 
@@ -92,7 +93,7 @@ def choose(
 
 @functools.lru_cache(2**12)
 def weight_stationary_layout(rule: Rule, operand: int, budget: Budget) -> Layout | None:
-    """The layout in which an operand should lie for the operation to run there, if that beats bringing it."""
+    """Return where an operand should lie for the operation to run there, if that beats bringing it."""
     if not _can_anchor(rule, rule.operands[operand]):
         return None
     stored_bytes = tuple(math.prod(other.shape) * other.itemsize for other in rule.operands)
@@ -109,7 +110,7 @@ def _best_stay(
 ) -> tuple[float, Shape] | None:
     """Return the cycles and the operand's counts of the fastest split that leaves it evenly spread."""
     tensor = rule.operands[operand]
-    parallel = _parallel_candidates(rule, budget.tiles)
+    parallel = _parallel_candidates(rule.reading(()), budget.tiles)
     even_elements = block_elements(tensor.shape, spread(tensor.shape, tensor.itemsize, budget.tiles).counts)
     is_unshared = parallel[list(tensor.factors)].prod(0) == parallel.prod(0)
     is_even = tensor.block_elements(tuple(parallel)) <= _MOST_UNEVEN * even_elements
@@ -117,18 +118,18 @@ def _best_stay(
     if not parallel.size:
         return None
     moving = [other for other in range(len(rule.operands)) if other != operand]
-    cycles, temporary_bytes = _estimate(rule, _in_one_turn(parallel), moving, stored_bytes, budget)
+    cycles, temporary_bytes = _estimate(rule, _all_parallel(parallel), moving, stored_bytes, budget)
     cycles = np.where(temporary_bytes <= budget.temporary_bytes, cycles, np.inf)
     return cycles.min(), tensor.counts(parallel[:, cycles.argmin()].tolist())
 
 
 def search(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> Choice:
-    """The best split if every operand has to be brought."""
+    """Return the best split if every operand has to be brought."""
     return _best([_best_split(variant, stored_bytes, budget) for variant in rule.variants()], budget)
 
 
 def _best(choices: Sequence[Choice], budget: Budget) -> Choice:
-    """The fastest within the bound, or else the nearest to it."""
+    """Return the fastest choice within the budget, or else the nearest to it."""
     return min(
         choices, key=lambda choice: (max(choice.temporary_bytes, budget.temporary_bytes), choice.cycles)
     )
@@ -139,7 +140,7 @@ def _can_anchor(rule: Rule, tensor: Tensor) -> bool:
 
 
 def _around(rule: Rule, tensor: Tensor, layout: Layout) -> Split | None:
-    """The split that reads an operand where it lies, if it is one of the operation's largest."""
+    """Return the split that reads an operand where it lies, if it is one of the operation's largest."""
     if not _can_anchor(rule, tensor):
         return None
     parallel = [1] * len(rule.sizes)
@@ -154,6 +155,20 @@ def _around(rule: Rule, tensor: Tensor, layout: Layout) -> Split | None:
 
 
 def _best_split(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> Choice:
+    """Search as if the operands lay plainly. How they do lie adds the same cycles to every split."""
+    plain = rule.reading(())
+    choice = _best_plain_split(plain, stored_bytes, budget)
+    if plain is rule:
+        return choice
+    further_cycles = _preparation_cycles(rule, budget) - _preparation_cycles(plain, budget)
+    return choice._replace(rule=rule, cycles=choice.cycles + further_cycles)
+
+
+def _preparation_cycles(rule: Rule, budget: Budget) -> float:
+    return on_chip_cycles(rule.preparation(range(len(rule.operands)), budget.tiles), budget.system)
+
+
+def _best_plain_split(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> Choice:
     any_budget = budget._replace(temporary_bytes=0)
     choices = _frontier(rule, stored_bytes, any_budget)
     if choices[0].temporary_bytes > budget.temporary_bytes and any(group.serial for group in rule.groups):
@@ -171,7 +186,7 @@ def _best_split(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> Ch
 
 @functools.lru_cache(2**12)
 def _frontier(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> list[Choice]:
-    """From the fastest split on, each that needs less room than all before it. They serve every bound."""
+    """Return the fastest split, then each that needs less memory than all before. They serve any budget."""
     return _unbeaten(rule, _without_serial_splits(rule, stored_bytes, budget), math.inf)
 
 
@@ -179,23 +194,24 @@ def _frontier(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> list
 def _frontier_with_serial_splits(
     rule: Rule, stored_bytes: tuple[int, ...], budget: Budget, most_cycles: float
 ) -> list[Choice]:
-    """The same, of the candidates that keep most tiles busy, as far as `most_cycles`."""
+    """Return the frontier of the candidates that keep most tiles busy, as far as `most_cycles`."""
     parallel, _, cycles, _ = _without_serial_splits(rule, stored_bytes, budget)
     used = parallel.prod(0)
-    busy = parallel[:, (used >= 0.75 * used.max()) & (cycles <= most_cycles)]  # turns only add to the cycles
+    # Serial splits only add to the cycles.
+    busy = parallel[:, (used >= 0.75 * used.max()) & (cycles <= most_cycles)]
     if not busy.size:
         return []
     return _unbeaten(rule, _costed(rule, *_with_serial_splits(rule, busy), stored_bytes, budget), most_cycles)
 
 
-@functools.lru_cache(4)  # turns are tried at once, if at all
+@functools.lru_cache(4)  # serial splits are tried at once, if at all
 def _without_serial_splits(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> _Candidates:
     parallel = _parallel_candidates(rule, budget.tiles)
     return _costed(rule, parallel, np.ones_like(parallel), stored_bytes, budget)
 
 
-def _in_one_turn(parallel: np.ndarray) -> Split:
-    """From `parallel[factor, candidate]`."""
+def _all_parallel(parallel: np.ndarray) -> Split:
+    """Return the candidates `parallel[factor, candidate]` as one split, with no serial splits."""
     return Split(tuple(parallel), (1,) * len(parallel), ())
 
 
@@ -208,7 +224,7 @@ def _costed(
 
 
 def _as_count(counts: np.ndarray) -> Count:
-    """One number if all the candidates agree, so that what follows from it is worked out once."""
+    """Return one number if all the candidates agree, so that what follows from it is worked out once."""
     return int(counts[0]) if counts.min() == counts.max() else counts
 
 
@@ -232,20 +248,23 @@ def _estimate(
     budget: Budget,
     leaving: Collection[int] = (),
 ) -> tuple[Count, Count]:
-    """Cycles and temporary bytes, if results that cannot stay are spread in the usual way."""
+    """Return cycles and temporary bytes, if results that leave their tiles are spread in the usual way."""
     has_fabric = budget.tiles > 1
-    inflows = tuple(Inflow(operand, stored_bytes[operand] * has_fabric) for operand in moving)
+    inflows = tuple(Inflow(operand, stored_bytes[operand] if has_fabric else 0) for operand in moving)
     outflows = []
     for result, tensor in enumerate(rule.results):
         if np.any(leaves := result in leaving or must_leave(rule, split, result)):
             home = spread(tensor.shape, tensor.itemsize, budget.tiles)
-            outflows.append(Outflow(result, block_elements(tensor.shape, home.counts) * has_fabric, leaves))
+            outflows.append(
+                Outflow(result, block_elements(tensor.shape, home.counts) if has_fabric else 0, leaves)
+            )
     work, temporary_bytes = kernel_cost(rule, split, Flows(inflows, tuple(outflows), True), budget)
     return on_chip_cycles(work, budget.system), temporary_bytes
 
 
+@functools.lru_cache(8)  # an operand that may stay is tried just before the search
 def _parallel_candidates(rule: Rule, tiles: int) -> np.ndarray:
-    """Every combination for the leading groups; the last takes all the tiles left, or a part of them."""
+    """List each way to cut the leading groups. The last takes all the tiles left, or a part of them."""
     if len(rule.groups) == 1:
         itemsize = max((tensor.itemsize for tensor in (*rule.operands, *rule.results)), default=1)
         return np.array(spread(rule.sizes, itemsize, tiles).counts, int).reshape(-1, 1)
@@ -273,7 +292,7 @@ def _group_cuttings(rule: Rule, group: Group, most_blocks: int) -> Cuttings:
 
 @functools.lru_cache(2**12)
 def _shrinking_cuttings(shape: Shape, grain: int, most_blocks: int) -> Cuttings:
-    """Those that shrink the block even after the kernel has rounded it up."""
+    """Return the cuttings that shrink the block even after the kernel has rounded it up."""
     ways = cuttings(shape, most_blocks)
     grains = np.minimum.accumulate(ceil_div(ways.elements, grain))
     # Blocks thinner than a grain waste the kernel's time, but may be the only ones that fit.
@@ -282,7 +301,7 @@ def _shrinking_cuttings(shape: Shape, grain: int, most_blocks: int) -> Cuttings:
 
 
 def _with_serial_splits(rule: Rule, busy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """These candidates again, with up to three groups also cut in time; and the turns of each."""
+    """Repeat these candidates with up to three groups also cut in time, and give each's serial splits."""
     groups = [group for group in rule.groups if group.serial and elements(rule.sizes, group.factors) > 1]
     plans = [{}, *({group: count} for group in groups for count in _SERIAL_SPLITS)]
     plans += [
@@ -299,7 +318,7 @@ def _with_serial_splits(rule: Rule, busy: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _dealt(counts: np.ndarray, blocks: np.ndarray) -> np.ndarray:
-    """Each count of turns over the factors of `blocks[factor, candidate]`: the longest side is cut first.
+    """Deal each count of serial splits to the factors of `blocks[factor, candidate]`, longest first.
 
     The result has axes `[factor, count, candidate]`.
     """
@@ -308,8 +327,7 @@ def _dealt(counts: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     candidates = np.arange(blocks.shape[1])
     for factors in np.argsort(-blocks, axis=0, kind="stable"):
         side = blocks[factors, candidates]
-        serial_splits[factors, :, candidates] = ceil_div(
-            side, ceil_div(side, left)
-        ).T  # no turn is left empty
+        length = ceil_div(side, left)
+        serial_splits[factors, :, candidates] = ceil_div(side, length).T  # so that none is empty
         left = np.where(left > side, left // side, 1)
     return serial_splits

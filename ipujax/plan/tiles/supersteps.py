@@ -38,7 +38,7 @@ from ipujax.timing import on_chip_cycles
 
 
 def transfer_program(exchanges: Sequence[Exchange], target: Target) -> Program:
-    """One superstep for the exchanges of one kind between two IPUs."""
+    """Return a program with one superstep for the exchanges of each kind between two IPUs."""
     by_route: dict[object, list[Exchange]] = collections.defaultdict(list)
     for exchange in exchanges:
         source, destination = exchange.memories
@@ -53,7 +53,7 @@ def transfer_program(exchanges: Sequence[Exchange], target: Target) -> Program:
 
 
 def _relative(layouts: Sequence[Layout | None]) -> tuple[tuple[Layout | None, ...], list[int]]:
-    """With their first tiles numbered from 0, and the first tile that each number stands for.
+    """Number the layouts' first tiles from 0, and return the first tile that each number stands for.
 
     Only whether first tiles agree matters, and leaving them out lets equal operations share a search.
     """
@@ -221,7 +221,7 @@ class Sequencer:
         return behind._replace(minor_axis=axes.index(behind.minor_axis))
 
     def _transfer(self, node: Node) -> Superstep:
-        """A copy across the chip's edge, which may select rows; or a round trip to the host."""
+        """Plan a copy across the chip's edge, which may select rows, or a round trip to the host."""
         level = Level(node.channel or Level.HOST)
         exchanges = []
         for position, value in enumerate(node.inputs):

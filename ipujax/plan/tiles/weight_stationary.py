@@ -17,7 +17,7 @@ Axes = tuple[int | None, ...]  # a tensor's axis behind each axis of a view of i
 def weight_stationary_layouts(
     graph: Graph, arguments: Sequence[Value], target: Target
 ) -> dict[Value, Layout]:
-    """Of those arguments that gain by it, from tile 0."""
+    """Lay out each argument, from tile 0, where its first product reads it or is added to it, if faster."""
     layouts = {}
     unread = {value for value in arguments if len(value.shape) > 1}
     for node, position, argument, axes in WeightFlow(graph, unread).uses:
