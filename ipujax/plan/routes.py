@@ -9,8 +9,8 @@ from ipujax.timing import Count, Work, ceil_div
 
 
 def further_machines(system: System, ipus: int) -> int:
-    """Count the machines beyond the first that so many consecutive IPUs span."""
-    return ceil_div(ipus, system.ipus_per_machine) - 1
+    """Count the machines beyond the first that so many IPUs span in a rack. Racks sync side by side."""
+    return ceil_div(min(ipus, system.ipus_per_rack), system.ipus_per_machine) - 1
 
 
 def link_copy(

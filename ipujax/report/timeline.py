@@ -142,7 +142,7 @@ class Timeline:
             parts_ps: dict[int, np.ndarray] = {}  # by IPU
             for task in np.flatnonzero(working).tolist():
                 ipu = self._tasks[task]["ipu"]
-                start = self._now_ps + sum(parts_ps.get(ipu, ()))
+                start = self._now_ps + int(sum(parts_ps.get(ipu, ())))
                 parts_ps[ipu] = parts_ps.get(ipu, 0) + self._parts_ps[task]
                 self.runs.append(Run(task, ipu, start, start + self.lengths_ps[task], int(numbers[task])))
             if parts_ps:
@@ -153,12 +153,12 @@ class Timeline:
         slowest = np.max([*parts_ps.values()], 0)
         for ipu in self._ipus:
             own = parts_ps.get(ipu, 0 * slowest)
-            start = self._now_ps + sum(own)
+            start = self._now_ps + int(sum(own))
             for kind, wait_ps in zip(("host", "links"), (slowest - own)[1:]):
                 if wait_ps:
                     self.stalls.append(Stall(ipu, start, start + wait_ps, kind))
                     start += wait_ps
-        self._now_ps += sum(slowest)
+        self._now_ps += int(sum(slowest))
 
     def _spans(self, section: int) -> Iterator[Span]:
         """A task's IPU pays for all its supersteps. Then IPUs work at once; under `jit`, in turn."""
