@@ -47,12 +47,12 @@ def search(problems: Sequence[Problem], fixed: Mapping[str, Any], request: Reque
     estimator, budget = Estimator(), SearchBudget(request.budget_seconds, request.progress)
     spaces = _spaces(problems, fixed, request.smallest)
     with shared_traces(), collector_paused():
-        for margin in (_LEAST_MARGIN,) if request.allow_doubtful else (DOUBTFUL_MARGIN, _LEAST_MARGIN):
-            space, evaluator = _on_first_that_fits(spaces, margin, request, estimator, budget)
-            is_users = spaces[0].options.memory_margin >= margin
-            if evaluator.best or is_users or budget.ran_out or not evaluator.fitting():
-                break
-            budget.say("nothing fits with room to spare")
+        margin = _LEAST_MARGIN if request.allow_doubtful else DOUBTFUL_MARGIN
+        space, evaluator = _on_first_that_fits(spaces, margin, request, estimator, budget)
+        can_relax = spaces[0].options.memory_margin < margin == DOUBTFUL_MARGIN and not budget.ran_out
+        if can_relax and evaluator.fitting() and not evaluator.best:
+            budget.say("nothing fits beyond doubt")
+            space, evaluator = _on_first_that_fits(spaces, _LEAST_MARGIN, request, estimator, budget)
     goal = request.goal
     fitting = sorted(evaluator.fitting(), key=lambda each: goal.rank(each.point))
     leaders = [evaluator.results[each] for each in evaluator.leaders()]
