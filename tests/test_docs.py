@@ -24,11 +24,8 @@ def blocks(page, language):
         "porting",
         "pipelines",
         "serving",
-        "sharding",
-        "tile-code",
         "numerics",
-        "sparse",
-        "sampling",
+        "operations",
         "extending",
     ],
 )
@@ -38,21 +35,43 @@ def test_examples_run_and_hold(page):
     exec(compile(code, f"{page}.md", "exec"), {"__name__": __name__})
 
 
-@pytest.mark.parametrize("page", ["architecture", "strict"])
+@pytest.mark.parametrize("page", ["architecture", "operations"])
 def test_a_page_prints_what_it_shows(page, capsys):
     exec(compile(blocks(f"docs/{page}.md", "python")[0], "example.py", "exec"), {})
     assert capsys.readouterr().out == blocks(f"docs/{page}.md", "text")[0]
 
 
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)", prose):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text("utf-8").partition("## Manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
+
+
+@pytest.mark.slow
+def test_the_example_of_sampling_runs():
+    (code,) = (block for block in blocks("docs/models.md", "python") if "Adjacency" in block)
+    exec(code, {})
 
 
 def test_the_table_of_primitives_is_current():
-    assert (ROOT / "docs/primitives.md").read_text("utf-8") == TABLE["page"]()
+    assert (ROOT / "docs/operations.md").read_text("utf-8") == TABLE["page"]()
 
 
 def test_only_unusual_primitives_of_jax_lack_a_rule():
