@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from ipujax.graph.markers import virtual_graph as virtual_graph
     from ipujax.hardware import System as System
     from ipujax.hardware import system as system
+    from ipujax.importers.entry import from_onnx as from_onnx
+    from ipujax.importers.entry import from_torch as from_torch
     from ipujax.numerics.autocast import autocast as autocast
     from ipujax.numerics.findings import Numerics as Numerics
     from ipujax.plan import Plan as Plan
@@ -41,6 +43,8 @@ _HOMES = {
     "System": "hardware",
     "autocast": "numerics.autocast",
     "expected_trips": "graph.markers",
+    "from_onnx": "importers.entry",
+    "from_torch": "importers.entry",
     "jit": "transforms",
     "kernel": "graph.kernels",
     "pipeline": "transforms",

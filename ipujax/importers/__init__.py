@@ -1,0 +1,1 @@
+"""Models from elsewhere as JAX functions. PyTorch modules and Hugging Face models come by way of ONNX."""

@@ -1,0 +1,135 @@
+"""Any architecture that `transformers` has, built from its configuration with no weights."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import transformers
+
+from ipujax.data.hub import model_file
+from ipujax.data.tables.records import read_json_object
+from ipujax.importers.torch.model import TorchModel
+from ipujax.reading import DataError
+
+_ROWS = 2
+_USUAL_TOKENS = 128
+_USUAL_IMAGE_SIZE = 224
+_USUAL_SAMPLES = 16_000  # a second of speech
+
+Size = Callable[[str, int], int]  # from a size's name and its default to its value
+
+
+def architecture(name: str, sizes: Mapping[str, int], is_training: bool) -> tuple[TorchModel, dict[str, int]]:
+    """Import a Hugging Face model or folder as shapes, and return it with the sizes of its inputs.
+
+    Only `config.json` is read. Code that a repository brings is never run.
+    """
+    module = _built(name)
+    used: dict[str, int] = {}
+    inputs = _inputs(module, lambda key, default: used.setdefault(key, sizes.get(key, default)))
+    if unknown := sizes.keys() - used.keys():
+        raise ValueError(f"{name} has no size {min(unknown)!r}; it has {', '.join(used)}")
+    module.train(is_training)
+    for part in module.modules():
+        # These skip layers or mask audio at random, in Python. A plan must hold every layer.
+        if (
+            hasattr(part, "layerdrop")
+            or hasattr(part, "masked_spec_embed")
+            or hasattr(part, "pos_conv_embed")
+        ):
+            part.training = False
+    return TorchModel(module, (), inputs), used
+
+
+def _built(name: str) -> Any:
+    path = model_file(name, "config.json")
+    settings = read_json_object(path)
+    if (kind := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+        raise DataError(
+            name,
+            f"its model_type is {kind!r}, which transformers {transformers.__version__} cannot build. A "
+            "repository's own code is never run; if you trust it, build the module and use ipujax.from_torch",
+        )
+    try:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        for each in config, *(getattr(config, key, None) for key in config.sub_configs):
+            if hasattr(each, "use_cache"):
+                each.use_cache = False  # pyright: ignore[reportOptionalMemberAccess]
+        with torch.device("meta"):
+            return _model_class(config)(config).float()
+    except Exception as error:  # A configuration's values reach any code of transformers.
+        raise DataError(
+            name, f"transformers cannot build it ({str(error).strip().splitlines()[0]})"
+        ) from error
+
+
+def _model_class(config: Any) -> Any:
+    """Return the class that the configuration names, which has the model's head, or else the bare model's."""
+    for name in config.architectures or ():
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    return lambda config: transformers.AutoModel.from_config(config, trust_remote_code=False)
+
+
+def _inputs(module: Any, size: Size) -> dict[str, torch.Tensor]:
+    """Make an example of each input that the model cannot do without."""
+    config, accepted = module.config, inspect.signature(module.forward).parameters
+    main = module.main_input_name
+    names = [main] if isinstance(main, str) else list(main)
+    if "input_ids" in names:  # a model of both text and images calls only the first its main input
+        names += [name for name in ("attention_mask", "pixel_values") if name in accepted]
+        names = [name for name in names if name != "pixel_values" or not module.can_generate()]
+    if config.is_encoder_decoder and "decoder_input_ids" in accepted:
+        names.append("decoder_input_ids")
+    if unknown := [name for name in names if name not in _INPUTS]:
+        raise ValueError(
+            f"{type(module).__name__} takes {unknown[0]}, whose shape ipujax does not know; "
+            "give ipujax.from_torch an example of it"
+        )
+    return {name: _INPUTS[name](config, size) for name in names}
+
+
+def _setting(config: Any, key: str, default: Any) -> Any:
+    """Return a setting of the model or of one of its parts."""
+    parts = config, *(getattr(config, name, None) for name in config.sub_configs)
+    return next(filter(None, (getattr(part, key, None) for part in parts)), default)
+
+
+def _example(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.empty(_ROWS, *shape, dtype=dtype, device="meta")
+
+
+def _tokens(name: str, limit_key: str) -> Callable[[Any, Size], torch.Tensor]:
+    def make(config: Any, size: Size) -> torch.Tensor:
+        limit = _setting(config, limit_key, 0)
+        return _example(
+            size(name, min(limit, _USUAL_TOKENS) if limit > 0 else _USUAL_TOKENS), dtype=torch.int64
+        )
+
+    return make
+
+
+def _pixels(config: Any, size: Size) -> torch.Tensor:
+    usual = _setting(config, "image_size", _USUAL_IMAGE_SIZE)
+    height, width = (usual, usual) if isinstance(usual, int) else usual
+    frames = [size("frames", count)] if (count := _setting(config, "num_frames", 0)) else []
+    return _example(
+        *frames, _setting(config, "num_channels", 3), size("height", height), size("width", width)
+    )
+
+
+def _spectrogram(config: Any, size: Size) -> torch.Tensor:
+    frames = size("frames", 2 * _setting(config, "max_source_positions", 1500))
+    return _example(_setting(config, "num_mel_bins", 80), frames)
+
+
+_INPUTS: dict[str, Callable[[Any, Size], torch.Tensor]] = {
+    "input_ids": _tokens("sequence_length", "max_position_embeddings"),
+    "attention_mask": _tokens("sequence_length", "max_position_embeddings"),
+    "decoder_input_ids": _tokens("decoder_length", "max_target_positions"),
+    "pixel_values": _pixels,
+    "input_features": _spectrogram,
+    "input_values": lambda _, size: _example(size("samples", _USUAL_SAMPLES)),
+}
