@@ -10,6 +10,7 @@ from train.samples import SMALL, small_system
 
 import ipujax
 from ipujax.train import RunConfig, estimate, workload
+from ipujax.train.loading import load
 from ipujax.train.tasks.registry import resolve
 from ipujax.train.workloads import step_options
 
@@ -168,3 +169,12 @@ def test_a_system_is_taken_as_it_is_and_survives_yaml(tmp_path, name):
     system = ipujax.system(name, tiles=16, clock_hz=1.25e9)
     RunConfig(system=system).save(tmp_path / "run.yaml")
     assert workload(RunConfig.load(tmp_path / "run.yaml").replace(layers=1)).options["system"] == system
+
+
+def test_only_one_whole_graph_stays_on_the_chip(tmp_path):
+    sizes = RunConfig(model="gcn", outputs=2, node_features=4, pack_nodes=8, pack_edges=8, pack_graphs=1)
+    assert workload(sizes).options["batch_on_chip"] and load(RunConfig(model="gcn"))[0].config.batch_on_chip
+    assert not workload(resolve(sizes).replace(fanout=(2, 2))).options["batch_on_chip"]
+    edges = dict(senders=[0, 2], receivers=[1, 3], node_graph=[0, 0, 1, 1])
+    np.savez(tmp_path / "two.npz", features=np.eye(4), labels=[0, 1, 0, 1], **edges)
+    assert not load(RunConfig(model="gcn", data=tmp_path / "two.npz", pack_graphs=1))[0].config.batch_on_chip

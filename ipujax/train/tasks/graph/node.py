@@ -98,13 +98,18 @@ class NodeClassification(_NodeTask, WholeGraphTask):
     def unused_keys(self, config: RunConfig) -> dict[str, str]:
         return dict.fromkeys(TABLE_KEYS, "a graph without fanout")
 
+    def resolve(self, config: RunConfig) -> RunConfig:
+        if config.data is None and config.pack_graphs == 1:  # an estimate for one whole graph
+            config = config.with_defaults(batch_on_chip=True)
+        return super().resolve(config)
+
     def prepare(self, source: Source, splits: Splits, fitted: Fitted) -> Dataset:
         if len(source.items) == 1:  # every step has the same batch
             source = dataclasses.replace(source, config=source.config.with_defaults(batch_on_chip=True))
         return super().prepare(source, splits, fitted)
 
     def for_prediction(self, config: RunConfig, names: Names) -> tuple[RunConfig, Names]:
-        return config.replace(batch_on_chip=None), names
+        return config.replace(batch_on_chip=False), names
 
     def label_shape(self, config: RunConfig) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((config.need("pack_nodes"),), jnp.int32)
