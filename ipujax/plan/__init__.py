@@ -1,4 +1,4 @@
-"""From a job to a `Plan`, for every transform.
+"""The planner turns the job of any transform into a `Plan`.
 
 passes.py    the passes, in order
 fit.py       the search for decisions under which the plan fits
@@ -41,6 +41,6 @@ def make_plan(meshes: Sequence[Axes], job_on: Callable[[Axes], Job]) -> Plan:
 
 
 def followed_mesh(meshes: Sequence[Axes], options: Options) -> Axes:
-    """Return the first mesh that a function names, if every replica has room for it."""
-    has_room = meshes and ipus_along(meshes[0]) * options.replicas <= options.system.ipus
-    return meshes[0] if has_room else ()
+    """Return the first mesh that a function names, if every replica has enough IPUs for it."""
+    is_large_enough = meshes and ipus_along(meshes[0]) * options.replicas <= options.system.ipus
+    return meshes[0] if is_large_enough else ()

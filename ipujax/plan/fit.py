@@ -15,7 +15,7 @@ from ipujax.plan.ports import OPTIMIZER_STATE
 from ipujax.plan.stages.splitter import PRICE_OF_AN_IPU, ROLES, Estimate, Setting, best_cuts, role_of
 
 FIRST_MARGIN = 0.03  # of a tile, for what the splitter's table misses, until a plan shows more
-# A ladder, and not any number, so that plans share their searches for each operation's split.
+# These are fixed steps, and not any number, so that plans share their searches for each operation's split.
 _FINE_PROPORTIONS = 0.45, 0.35, 0.3, 0.25, 0.2, 0.15, 0.1, 0.07, 0.05, PROPORTIONS[-1]
 _ATTEMPTS = 4  # for each number of IPUs while plans are cheap, and in all after that
 # Effort is counted in planned supersteps.
@@ -28,6 +28,8 @@ StageIpus = tuple[int, ...]
 
 
 class Attempt(NamedTuple):
+    """An attempt is a plan with the decisions that gave it."""
+
     decisions: Decisions
     plan: Plan
 
@@ -90,9 +92,9 @@ def _tightened(job: Job, decisions: Decisions) -> Attempt:
 
 
 def _tighter(plan: Plan) -> tuple[float, ...] | None:
-    """Choose the next memory proportions for a plan that lacks room, or return None if none would help.
+    """Choose the next memory proportions for a plan that lacks memory, or return None if none would help.
 
-    Without a margin they are halved, which tends to leave some room. With one, they take all that it allows.
+    Without a margin they are halved, which tends to leave some slack. With one, they take all it allows.
     """
     margin, tile_bytes = plan.options.memory_margin, plan.system.tile_bytes
     is_short = plan.shortfall_bytes(margin) > 0
@@ -100,14 +102,14 @@ def _tighter(plan: Plan) -> tuple[float, ...] | None:
     if not is_short.any() or (bytes_without_temporaries(plan) > tile_bytes).any():
         return None
     current = np.array(plan.proportions)
-    ladder, most = PROPORTIONS, current
+    steps, most = PROPORTIONS, current
     if margin:
-        ladder, most = _FINE_PROPORTIONS, plan.affordable_temporary_bytes(margin) / tile_bytes
+        steps, most = _FINE_PROPORTIONS, plan.affordable_temporary_bytes(margin) / tile_bytes
         most[plan.memory.peak_temporary_bytes > current * tile_bytes] = 0  # already as small as they get
-        if plan.fits and (most[is_short] < ladder[-1]).any():
+        if plan.fits and (most[is_short] < steps[-1]).any():
             return None
     lower = [
-        next((rung for rung in ladder if rung < own and rung <= limit), ladder[-1])
+        next((step for step in steps if step < own and step <= limit), steps[-1])
         for own, limit in zip(current, most)
     ]
     proportions = tuple(np.where(is_short, lower, current).tolist())
@@ -120,7 +122,7 @@ def bytes_without_temporaries(plan: Plan) -> np.ndarray:
 
 
 class _CutSearch:
-    """Plans the splitter's proposals in earnest, the most promising first, and learns from each overflow.
+    """This plans the splitter's proposals, the most promising first, and learns from each overflow.
 
     While plans are cheap, each number of IPUs learns on its own and is tried unless it clearly loses. What
     a system finds, a larger one then finds too. After that all learn together, and the first fit wins.
@@ -152,7 +154,8 @@ class _CutSearch:
         if cuts not in self.tried:
             attempt = self.tried[cuts] = _tightened(self.job, Decisions(cuts, streamed=self.streamed))
             self.effort += _EFFORT_OF_AN_ATTEMPT + sum(each.program.length for each in attempt.plan.sections)
-            self.costly_attempts += not self._is_cheap
+            if not self._is_cheap:
+                self.costly_attempts += 1
         return self.tried[cuts]
 
     def _try_proposals(self) -> None:
@@ -175,7 +178,7 @@ class _CutSearch:
                 self.least_error = min(self.least_error, plan.step_seconds() / (proposal.seconds or 1))
                 continue
             failures[ipus] += 1
-            raised = with_room_for(settings[ipus].margin_bytes, proposal, plan)
+            raised = raised_margins(settings[ipus].margin_bytes, proposal, plan)
             settings[ipus] = first._replace(margin_bytes=raised)
             if not self._is_cheap:
                 settings = dict.fromkeys(settings, settings[ipus])
@@ -207,7 +210,7 @@ def _rank(proposal: Estimate) -> tuple[float, float]:
     return max(*proposal.excess_bytes, 0), proposal.seconds * PRICE_OF_AN_IPU**proposal.ipus
 
 
-def with_room_for(margins: Mapping[str, float], proposal: Estimate, plan: Plan) -> dict[str, float]:
+def raised_margins(margins: Mapping[str, float], proposal: Estimate, plan: Plan) -> dict[str, float]:
     """Raise the splitter's margins for IPUs like those that overflowed, enough to rule the proposal out."""
     margin = plan.options.memory_margin
     rigid_bytes = bytes_without_temporaries(plan)

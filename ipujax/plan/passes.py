@@ -1,6 +1,6 @@
 """The passes that turn a job into a plan, in order.
 
-To read the form that each pass gives, set the logger `ipujax.plan` to `logging.DEBUG`.
+To read what each pass gives, set the logger `ipujax.plan` to `logging.DEBUG`.
 """
 
 from collections.abc import Hashable

@@ -28,7 +28,7 @@ _TEMPORARIES_DOUBT = 2.5
 
 
 def margin_bytes(margin: float, system: System, temporary_bytes: Any) -> Any:
-    """Count the bytes that a margin keeps free on a tile that holds so many of temporaries."""
+    """Count the bytes that a margin keeps free on a tile with so many bytes of temporaries."""
     return margin * (system.tile_bytes + _TEMPORARIES_DOUBT * temporary_bytes)
 
 
@@ -126,7 +126,7 @@ class Plan:
 
     @property
     def excess_bytes(self) -> np.ndarray:
-        """By how much each IPU's fullest tile overflows; negative if it has room."""
+        """The bytes by which each IPU's fullest tile overflows, which are negative if it fits."""
         return self.memory.peak_bytes.max(1) - self.system.tile_bytes
 
     def walk(self) -> Iterator[tuple[Superstep, int]]:
@@ -148,7 +148,7 @@ class Plan:
 
     @property
     def machine_streaming_bytes(self) -> int:
-        """What the fullest machine keeps in its Streaming Memory."""
+        """The bytes that the fullest machine keeps in its Streaming Memory."""
         by_ipu = self.on_every_ipu(
             np.array([self.streamed_bytes.get(ipu, 0) for ipu in range(self.memory.ipus)])
         )

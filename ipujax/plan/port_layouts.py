@@ -22,7 +22,7 @@ PlacedPort = tuple[Port, Placement]
 
 
 class SectionContext(NamedTuple):
-    """All that the rest of a plan has decided for one section."""
+    """A context holds all that the rest of a plan has decided for one section."""
 
     offloading: Offloading
     boundary: Boundary
@@ -89,7 +89,7 @@ class PortLayouts:
 
         inputs = {value: found for value, port in spec.reads.items() if (found := level(port))}
         outputs = {index: found for index, port in enumerate(spec.writes) if (found := level(port))}
-        # A step that waits for a norm is as large as the weight, and so has no more room on the chip.
+        # A step that waits for a norm is as large as the weight, and so fits on the chip no better.
         spilled = {value.shape for value in inputs if isinstance(spec.reads[value], Share)}
         return Offloading(inputs, outputs, spilled)
 

@@ -1,4 +1,4 @@
-"""Ports: where a section's input comes from, or its output goes. Sections that name one port share it."""
+"""A port is where a section's input comes from, or its output goes. Sections that name one port share it."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -13,7 +13,9 @@ ACTIVATIONS = "activations"
 
 @dataclass(frozen=True)
 class Port:
-    category: ClassVar[str | None] = None  # of its buffer, if it has room of its own between sections
+    """Each kind of port says whether it has a buffer, where it may be offloaded, and what it lies like."""
+
+    category: ClassVar[str | None] = None  # of its buffer, if it has memory of its own between sections
     has_layout: ClassVar[bool] = True  # if not, each reader must have it brought
 
     @property
@@ -33,7 +35,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Argument(Port):
-    """Of `jit`. The call itself accounts for its room."""
+    """This is an argument of `jit`. The call itself accounts for its memory."""
 
     part: Part
     is_donated: bool = False
@@ -70,6 +72,8 @@ class Returned(Port):
 
 @dataclass(frozen=True)
 class Parameter(Port):
+    """This is a leaf of the parameters, or some rows of one."""
+
     part: int
     leaf: int
 
@@ -137,7 +141,9 @@ class ResidentBatch(Batch):
 
 
 @dataclass(frozen=True)
-class Result(Port):
+class HostResult(Port):
+    """This is a result of one micro-batch, which goes to the host."""
+
     leaf: int
 
     @property
@@ -163,7 +169,7 @@ class Scale(Port):
 
 @dataclass(frozen=True)
 class Share(Port):
-    """A replica's share of a leaf, or of its gradient, in the update. The tasks' ports have its room."""
+    """This is a replica's share of a leaf or of its gradient, in the update. The tasks' ports hold it."""
 
     leaf: int
     is_gradient: bool
@@ -194,4 +200,6 @@ class Moment(Port):
 
 @dataclass(frozen=True)
 class MeanLoss(Port):
+    """This is the loss over all micro-batches, which the update may read."""
+
     pass

@@ -1,4 +1,4 @@
-"""Programs as text, and the log of the forms that the passes give."""
+"""Print programs, and log what each pass gives."""
 
 import logging
 from collections.abc import Iterator
@@ -12,18 +12,20 @@ from ipujax.plan.tiles.program import Program, Superstep
 from ipujax.timing import ceil_div
 
 _log = logging.getLogger("ipujax.plan")
-Form = TypeVar("Form")
+Given = TypeVar("Given")
 
 
-def shown(name: str, form: Form) -> Form:
+def shown(name: str, given: Given) -> Given:
     """Log what a pass has given, and return it."""
     if _log.isEnabledFor(logging.DEBUG):
-        text = "\n".join(lines(form, form.target.system)) if isinstance(form, Program) else form
+        text = "\n".join(lines(given, given.target.system)) if isinstance(given, Program) else given
         _log.debug("after %s:\n%s", name, text)
-    return form
+    return given
 
 
 def lines(program: Program, system: System, indent: str = "  ") -> Iterator[str]:
+    """Yield the lines that describe a program's supersteps and their exchanges."""
+
     def described(value: Value) -> str:
         layout = program.layouts.get(value)
         return " ".join(filter(None, (value.name, repr(value), layout and str(layout))))

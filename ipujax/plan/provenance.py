@@ -1,4 +1,4 @@
-"""Where weights flow: which values still show one, who reads those, and what parameters alone determine."""
+"""Follow weights through a graph: which values still show one, who reads those, and what they determine."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple

@@ -12,13 +12,17 @@ from ipujax.plan.tiles.program import Program
 
 
 class Role(enum.Enum):
-    CALL = enum.auto()  # runs once, on one IPU at a time, and accounts for the room of its own ports
+    """A role says how often a section runs, and on which IPUs."""
+
+    CALL = enum.auto()  # runs once, on one IPU at a time, and accounts for the memory of its own ports
     TASK = enum.auto()  # runs for each micro-batch, on one IPU, when the schedule says
     UPDATE = enum.auto()  # runs once, on all IPUs together; each replica takes a shard of every tensor
     TRANSFER = enum.auto()  # runs once, on all IPUs together, and only exchanges
 
 
 class Holding(NamedTuple):
+    """A holding is a port with the value that it holds and the IPUs that hold it."""
+
     port: Port
     value: Value
     placement: Placement

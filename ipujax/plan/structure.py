@@ -1,4 +1,4 @@
-"""The form of some nodes: what they compute, whatever their values are called. Repeated work has one form."""
+"""A structural key says what some nodes compute, whatever their values are called."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -17,11 +17,12 @@ class StructuralKey(NamedTuple):
 
 
 def is_comparable(node: Node) -> bool:
+    """Return whether a node has no effects, and has parameters that `==` can compare."""
     return (has_plain_params(node) or bool(node.channel)) and not node.has_effects
 
 
 def structural_key(nodes: Iterable[Node]) -> StructuralKey:
-    """Of nodes that are comparable."""
+    """Return the key of some nodes, which must all be comparable."""
     structure: list[Hashable] = []
     params = []
     read = []

@@ -13,7 +13,7 @@ from ipujax.graph.markers import Scope
 from ipujax.ops.rule import accumulator_dtype
 from ipujax.plan import Plan
 from ipujax.plan.pipeline.tasks import Pipeline
-from ipujax.plan.ports import Batch, Gradient, Parameter, Port, Rate, Result, Scale, Stash, State
+from ipujax.plan.ports import Batch, Gradient, HostResult, Parameter, Port, Rate, Scale, Stash, State
 from ipujax.runtime import shards
 from ipujax.runtime.mode import Mode
 from ipujax.runtime.program import loaded, part_of, run_on_chip, run_program
@@ -78,7 +78,7 @@ def run_pipeline(
         results, new_state = (
             [shards.joined(ports[kind(leaf)], pipeline.values[kind(leaf)].sharding) for leaf in range(count)]
             for kind, count in (
-                (Result, sum(isinstance(port, Result) for port in ports)),
+                (HostResult, sum(isinstance(port, HostResult) for port in ports)),
                 (State, states),
             )
         )
@@ -183,7 +183,7 @@ class _Replica:
                     ports[port] = _ring(
                         loaded(task.program, value, blank, self.mode), self.pipeline.depth(port)
                     )
-                elif isinstance(port, Result):
+                elif isinstance(port, HostResult):
                     ports[port] = _ring(blank, self.timetable.micro_batches)
         return ports
 
@@ -241,7 +241,7 @@ class _Replica:
             return ports[port] if port in ports else self.fixed[port]
 
         def write(port: Port, output: Any) -> Any:
-            if isinstance(port, Stash | Result):
+            if isinstance(port, Stash | HostResult):
                 return jax.tree.map(with_row, ports[port], output)
             if isinstance(port, State) and not is_training:
                 return with_row(ports[port], unloaded(output))

@@ -14,7 +14,7 @@ from ipujax.analysis.tuning.cost_table import CostTable
 from ipujax.analysis.tuning.problem import Point, Problem
 from ipujax.analysis.tuning.space import Candidate
 from ipujax.plan import Plan
-from ipujax.plan.fit import FIRST_MARGIN, bytes_without_temporaries, with_room_for
+from ipujax.plan.fit import FIRST_MARGIN, bytes_without_temporaries, raised_margins
 from ipujax.plan.stages.splitter import ROLES, Estimate, role_of
 from ipujax.transforms.train_step import while_planning
 
@@ -116,7 +116,7 @@ class Estimator:
         if candidate not in self.proposed:
             return
         size, split = Size.of(candidate), self.proposed[candidate].split
-        margins = self._margins[size] = with_room_for(self._margins.get(size, {}), split, plan)
+        margins = self._margins[size] = raised_margins(self._margins.get(size, {}), split, plan)
         for ipu, (needed, counted) in enumerate(zip(bytes_without_temporaries(plan), split.held_bytes)):
             role = role_of(ipu, split.ipus)
             margins[role] = max(margins.get(role, 0), needed - counted)

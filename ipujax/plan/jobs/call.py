@@ -1,4 +1,4 @@
-"""The job of `jit` and `tile_map`: one section, run once.
+"""The job of `jit` and `tile_map` has one section, which runs once.
 
 Nothing says which arguments are parameters, nor where a backward pass starts. So a cut gives each weight
 an IPU, and work follows the weights.
@@ -23,7 +23,7 @@ from ipujax.plan.ports import Argument, Port, Returned
 from ipujax.plan.provenance import WeightFlow
 from ipujax.plan.sections import Role, SectionSpec
 from ipujax.plan.sharding.meshing import Meshing, described, sharded_call
-from ipujax.plan.stages.costs import StageCosts, ladder, tally
+from ipujax.plan.stages.costs import StageCosts, proportions_to_try, segment_costs
 from ipujax.plan.stages.names import module_starts, names_module
 from ipujax.plan.stages.placement import place_nodes
 from ipujax.plan.stages.stacks import between_layers, with_stacks_cut
@@ -68,6 +68,8 @@ class PlacedCall:
 
 
 class CallJob(Job[ShardedCall, PlacedCall]):
+    """This job plans one call of a function, on more IPUs only if one is not enough."""
+
     prefers_one_ipu = True
     section_name = "call"
 
@@ -79,7 +81,7 @@ class CallJob(Job[ShardedCall, PlacedCall]):
         from_host: Collection[int] = (),
         annotated: Axes = (),
     ) -> None:
-        """`donated` and `from_host` number the graph's inputs."""
+        """Take the graph of a call. `donated` and `from_host` number its inputs."""
         super().__init__(options, annotated)
         self._unsharded = graph
         self.donated = donated
@@ -127,17 +129,18 @@ class CallJob(Job[ShardedCall, PlacedCall]):
         """Take the costs from a program that has an IPU for each segment."""
         layered, _ = with_stacks_cut(self.shard().whole, between_layers(self.shard().whole))
         starts = _segment_starts(self._first_uses(layered)) or [(0, 0)]
-        spec = self.assign_stages(self.shard(), Cuts(tuple(starts[1:]), tuple(range(len(starts)))), False)
-        inputs = {port: value for value, port in spec.reads.items()}
-        returns = {index: inputs[port.like] for index, port in enumerate(spec.writes) if port.like}
+        cuts = Cuts(tuple(starts[1:]), tuple(range(len(starts))))
+        placed = self.assign_stages(self.shard(), cuts, False)
+        inputs = {port: value for value, port in placed.reads.items()}
+        returns = {index: inputs[port.like] for index, port in enumerate(placed.writes) if port.like}
         donated = frozenset(
             value for port, value in inputs.items() if isinstance(port, Argument) and port.is_donated
         )
-        proportions = ladder(self.options)
+        proportions = proportions_to_try(self.options)
         target = self.target(proportions[:1] * len(starts))
-        program = TileMapper(target).compile(spec.graph, Boundary(returns=returns, donated=donated))
-        seconds, working_bytes = tally(
-            program, proportions, len(starts), lambda step: step.placement[0], True
+        program = TileMapper(target).compile(placed.graph, Boundary(returns=returns, donated=donated))
+        seconds, working_bytes = segment_costs(
+            program, proportions, len(starts), lambda step: step.placement[0], counts_results=True
         )
         nothing = np.zeros(len(starts))
         return StageCosts(
@@ -162,7 +165,7 @@ class CallJob(Job[ShardedCall, PlacedCall]):
 
     @functools.cached_property
     def _donors(self) -> dict[int, int]:
-        """As in XLA, a result takes the place of the first free donated argument of its type."""
+        """Pair each result with the first free donated argument of its type, as XLA does."""
         graph = self.shard().graph
         passed = set(graph.inputs).intersection(graph.outputs)
         free: dict[object, collections.deque[int]] = collections.defaultdict(collections.deque)
@@ -192,7 +195,7 @@ class CallJob(Job[ShardedCall, PlacedCall]):
 
 
 class TileJob(CallJob):
-    """Hand-written tile code: `graph` is what each of the first `tiles` tiles runs."""
+    """This job plans hand-written tile code. Its `graph` is what each of the first `tiles` tiles runs."""
 
     def __init__(self, graph: Graph, options: Options, tiles: int) -> None:
         super().__init__(graph, options)
@@ -234,11 +237,11 @@ def _lasting_bytes(program: Program, ipus: int) -> np.ndarray:
     working = np.array([*(-1 if step.nodes[0].channel else step.placement[0] for step in steps), -2])
     # During a copy over the links the sender is still at work.
     is_idle = (working != np.arange(ipus)[:, None]) & (working != -1)
-    return (live * is_idle).max(1)
+    return np.where(is_idle, live, 0).max(1)
 
 
 def _crossing_bytes(program: Program, ipus: int) -> np.ndarray:
-    """A value crosses each boundary between its IPU and its furthest reader's once."""
+    """Count the bytes that cross each boundary. A value goes once to its furthest reader."""
     spans: dict[Value, tuple[int, int, int]] = {}
     for step, runs in program.walk():
         for exchange in (exchange for exchange in step.exchanges if exchange.level is Level.LINK):

@@ -19,6 +19,8 @@ from ipujax.plan.tiles.target import Target
 
 
 class Cuts(NamedTuple):
+    """Cuts say where the stages start, and on which IPUs they run."""
+
     cut_points: tuple[CutPoint, ...] = ()  # where each stage after the first starts
     ipus: tuple[int, ...] = (0,)  # of each stage
 
@@ -40,6 +42,8 @@ class Partition(NamedTuple):
 
 
 class HasMeshing(Protocol):
+    """Any sharded function says which mesh it runs on."""
+
     @property
     def meshing(self) -> Meshing: ...
 
@@ -49,12 +53,14 @@ Staged = TypeVar("Staged", bound=Hashable)
 
 
 class Job(abc.ABC, Generic[Sharded, Staged]):
+    """A job supplies the passes that shard a function, assign its stages and cut it into sections."""
+
     prefers_one_ipu = False  # whether more IPUs are used only if one is not enough
     can_offload_more = True  # whether anything that could be streamed may still be on the chip
     collective_tiles = 0  # see `Target`
 
     def __init__(self, options: Options, annotated: Axes = ()) -> None:
-        """The function's own shardings are followed over the mesh that it is `annotated` for."""
+        """Start a job that follows the function's own shardings over the `annotated` mesh."""
         self.options = options
         self.annotated = annotated
         # Plans that differ only in their use of memory come one after another, and share these passes.

@@ -1,4 +1,4 @@
-"""The job of a phased schedule, whose stages are layers that take turns on the same IPUs."""
+"""The job of a phased schedule has a stage for each layer, and they all run on the same IPUs."""
 
 from ipujax.graph.mesh import Axes
 from ipujax.options import Options
@@ -15,6 +15,8 @@ _OPENING_STAGES = 2  # so that a checkpoint around more than a quarter of the we
 
 
 class PhasedJob(PipelineJob):
+    """This job cuts a function into layers, and keeps all but the running one in Streaming Memory."""
+
     can_offload_more = False
 
     def _likely_stages(self) -> int:

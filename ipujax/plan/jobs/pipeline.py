@@ -1,4 +1,4 @@
-"""The job of `pipeline` and `train_step`: a section for each task, and then those of the update."""
+"""The job of `pipeline` and `train_step` has a section for each task, and then those of the update."""
 
 import collections
 import functools
@@ -28,7 +28,7 @@ from ipujax.plan.stages.assignment import (
     cuts_by_names,
     layer_by_layer,
 )
-from ipujax.plan.stages.costs import StageCosts, Tail, ladder, tally
+from ipujax.plan.stages.costs import StageCosts, Tail, proportions_to_try, segment_costs
 from ipujax.plan.stages.stacks import between_layers, with_scans_cut
 from ipujax.plan.tiles.mapping import TileMapper
 from ipujax.plan.tiles.target import Target
@@ -49,6 +49,8 @@ class StagedFunction:
 
 
 class PipelineJob(Job[LocalFunction, StagedFunction]):
+    """This job plans a function of one micro-batch as a pipeline, with any update after it."""
+
     def __init__(
         self,
         function: MicroBatchFunction,
@@ -134,7 +136,7 @@ class PipelineJob(Job[LocalFunction, StagedFunction]):
 
 
 def _update_spec(update: Update, pipeline: Pipeline) -> SectionSpec:
-    """A leaf whose rows lie on several IPUs is updated over all their tiles."""
+    """Place the update. A leaf whose rows lie on several IPUs is updated over all their tiles."""
     ipus: dict[int, set[int]] = collections.defaultdict(set)
     wholes = {}
     for port, home in pipeline.homes().items():
@@ -142,9 +144,8 @@ def _update_spec(update: Update, pipeline: Pipeline) -> SectionSpec:
         if pipeline.options.update_shards == 1 and not pipeline.parts[port.part].rows:
             wholes[port.leaf] = port
     placements = {leaf: tuple(sorted(homes)) for leaf, homes in ipus.items()}
-    return update_spec(
-        update, placements, {leaf: port for leaf, port in wholes.items() if len(placements[leaf]) == 1}
-    )
+    wholes = {leaf: port for leaf, port in wholes.items() if len(placements[leaf]) == 1}
+    return update_spec(update, placements, wholes)
 
 
 def layered_flow(whole: TopLevelGraph, states: int) -> Dataflow:
@@ -158,11 +159,11 @@ def micro_batch_costs(flow: Dataflow, options: Options, local: LocalFunction) ->
     length = len(top_level.cut_points)
     is_training = local.is_training
     flat = local.flattened(top_level, [None] * length)
-    proportions = ladder(options)
+    proportions = proportions_to_try(options)
     target = Target(options.system, proportions[:1], options.partials, mesh=local.meshing.mesh)
     program = TileMapper(target).compile(flat)
-    seconds, working_bytes = tally(
-        program, proportions, length, lambda s: s.nodes[-1].scope.origin, not is_training
+    seconds, working_bytes = segment_costs(
+        program, proportions, length, lambda step: step.nodes[-1].scope.origin, counts_results=not is_training
     )
 
     weight_bytes, trained_bytes, trained_leaves = np.zeros((3, length))

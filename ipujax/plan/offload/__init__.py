@@ -1,1 +1,1 @@
-"""Across memories: what stays on the chip, and the copies for what does not."""
+"""This package decides what stays on the chip, and inserts the copies for what does not."""

@@ -10,7 +10,7 @@ from ipujax.plan.provenance import WeightFlow
 
 
 def with_late_casts(graph: Graph, streamed: Iterable[Value]) -> Graph:
-    """A cast is made again after each product or loop, as a streamed weight is loaded again."""
+    """Cast each streamed weight anew after each product or loop, since it is loaded anew too."""
     floats = [value for value in streamed if not value.opaque and is_float(value.dtype)]
     if not floats:
         return graph
@@ -49,12 +49,14 @@ def _casting_inside(node: Node, casts: Mapping[Value, Node]) -> Node:
     }
     for body, operands in zip(node.bodies, wires.operands):
         inputs, first, placements = list(body.inputs), [], dict(body.placements)
-        for place, (value, index) in enumerate(zip(body.inputs, operands)):
+        for position, (value, index) in enumerate(zip(body.inputs, operands)):
             if cast := moved.get(index):
-                inputs[place] = Value(value.shape, cast.inputs[0].dtype)
-                placements[inputs[place]] = body.placement(value)
+                inputs[position] = Value(value.shape, cast.inputs[0].dtype)
+                placements[inputs[position]] = body.placement(value)
                 first.append(
-                    cast.replace(inputs=(inputs[place],), outputs=(value,), placement=body.placement(value))
+                    cast.replace(
+                        inputs=(inputs[position],), outputs=(value,), placement=body.placement(value)
+                    )
                 )
         bodies.append(Graph(tuple(inputs), (*first, *body.nodes), body.outputs, placements))
     inputs = (moved[i].inputs[0] if i in moved else value for i, value in enumerate(node.inputs))

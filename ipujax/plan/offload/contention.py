@@ -1,6 +1,6 @@
 """The IPUs of a machine share its Streaming Memory, so one that streams also waits for the others.
 
-They start together and take equal turns. So each waits for as much of every other's traffic as it has
+They start together and get equal shares. So each waits for as much of every other's traffic as it has
 itself: the busiest for the machine's whole sum, and one that streams next to nothing for next to nothing.
 """
 
@@ -15,9 +15,9 @@ _SHARED = [Work._fields.index(name) for name in ("streaming_bytes", "streaming_c
 def waits(
     counts: np.ndarray, system: System, replicas: int, are_concurrent: bool, mesh_ipus: int = 1
 ) -> np.ndarray:
-    """By what factor waiting multiplies `counts[IPU of a replica, field of Work]`.
+    """Return the factors by which waiting multiplies `counts[IPU of a replica, field of Work]`.
 
-    Replicas always work at the same time, and so does a mesh. The other IPUs of one replica may take turns.
+    Replicas always work at the same time, and so does a mesh. A replica's stages do if they `are_concurrent`.
     """
     factors = np.ones_like(counts)
     own = counts[:, _SHARED]

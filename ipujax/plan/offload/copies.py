@@ -9,6 +9,7 @@ from ipujax.graph.ir import COPY, OFF_CHIP, Graph, Node, Shape, Value, producers
 from ipujax.graph.outlined import CALL, OutlinedFunction
 from ipujax.ops import is_pointwise, is_product, is_view, traits
 from ipujax.plan.offload.casts import with_late_casts
+from ipujax.plan.tiles.exchanges import Level
 
 
 class Offloading(NamedTuple):
@@ -20,26 +21,23 @@ class Offloading(NamedTuple):
 
 
 def insert_offload_copies(graph: Graph, offloading: Offloading) -> Graph:
-    return _offload(graph, *offloading)
-
-
-def _offload(
-    graph: Graph, inputs: Mapping[Value, str], outputs: Mapping[int, str], spilled: Container[Shape] = ()
-) -> Graph:
     """Insert the copies for a graph whose given inputs and outputs are at the host or in Streaming Memory.
 
     What comes from the host is sent once. Streaming Memory is read again after each matmul or loop,
     so that a weight does not stay on the chip from its forward to its backward use. Elementwise work
-    and reductions use it directly, a slice at a time, so an update needs little room. What elementwise
+    and reductions use it directly, a slice at a time, so an update needs little memory. What elementwise
     work or a branch makes from it goes back there, if its shape is among the `spilled`.
     """
+    inputs, outputs, spilled = offloading
     if not inputs and not outputs:
         return graph
-    graph = with_late_casts(graph, {value for value, channel in inputs.items() if channel == "streaming"})
+    graph = with_late_casts(graph, {value for value, channel in inputs.items() if channel == Level.STREAMING})
     remote, placements, nodes = dict(inputs), {**graph.placements, **dict.fromkeys(inputs, OFF_CHIP)}, []
-    loaded: dict[str, dict[tuple[Value, object], Value]] = {"host": {}, "streaming": {}}
-    only_stored = {graph.outputs[index] for index, channel in outputs.items() if channel == "streaming"}
-    only_stored -= {value for index, value in enumerate(graph.outputs) if outputs.get(index) != "streaming"}
+    loaded: dict[str, dict[tuple[Value, object], Value]] = {Level.HOST: {}, Level.STREAMING: {}}
+    only_stored = {graph.outputs[index] for index, channel in outputs.items() if channel == Level.STREAMING}
+    only_stored -= {
+        value for index, value in enumerate(graph.outputs) if outputs.get(index) != Level.STREAMING
+    }
     readers = [node for node in graph.nodes if not only_stored.isdisjoint(node.inputs)]
     only_stored -= {value for node in readers if not is_pointwise(node) for value in node.inputs}
 
@@ -47,10 +45,9 @@ def _offload(
     def streaming_in(
         outlined: OutlinedFunction, operands: tuple[int, ...], results: tuple[int, ...]
     ) -> OutlinedFunction:
-        streamed = {outlined.graph.inputs[index]: "streaming" for index in operands}
-        return OutlinedFunction(
-            _offload(outlined.graph, streamed, dict.fromkeys(results, "streaming"), spilled)
-        )
+        streamed = {outlined.graph.inputs[index]: Level.STREAMING for index in operands}
+        inside = Offloading(streamed, dict.fromkeys(results, Level.STREAMING), spilled)
+        return OutlinedFunction(insert_offload_copies(outlined.graph, inside))
 
     def load(value: Value, reader: Node) -> Value:
         if value not in remote:
@@ -69,13 +66,13 @@ def _offload(
         ):
             nodes.append(node)
             continue
-        streamed = [i for i, value in enumerate(node.inputs) if remote.get(value) == "streaming"]
+        streamed = [i for i, value in enumerate(node.inputs) if remote.get(value) == Level.STREAMING]
         if streamed == [0] and is_view(node) and len(node.inputs) == 1:
-            remote.update(dict.fromkeys(node.outputs, "streaming"))
+            remote.update(dict.fromkeys(node.outputs, Level.STREAMING))
         elif streamed == [0] and traits(node).is_lookup:  # fetches only the rows it needs
             operands = node.inputs[0], *(load(value, node) for value in node.inputs[1:])
-            node = node.replace(inputs=operands, channel="streaming")
-        elif node.channel == "link" and node.inputs[0] in remote:
+            node = node.replace(inputs=operands, channel=Level.STREAMING)
+        elif node.channel == Level.LINK and node.inputs[0] in remote:
             node = node.replace(channel=remote[node.inputs[0]])
         else:
             left = set(streamed) if is_pointwise(node) or traits(node).is_reduction else set()
@@ -93,11 +90,11 @@ def _offload(
                 left = set(streamed).difference(wiring(node).carried)
                 node = _streaming_inside(node, left, stored, spilled)
             node = node.reading(tuple(v if i in left else load(v, node) for i, v in enumerate(node.inputs)))
-            remote.update(dict.fromkeys(stored, "streaming"))
+            remote.update(dict.fromkeys(stored, Level.STREAMING))
             placements.update(dict.fromkeys(stored, OFF_CHIP))
         nodes.append(node)
         if is_product(node) or node.bodies:
-            loaded["streaming"].clear()
+            loaded[Level.STREAMING].clear()
 
     results, made_by = list(graph.outputs), producers(nodes)
     for index, value in enumerate(results):
@@ -115,14 +112,14 @@ def _offload(
 
 
 def _streaming_inside(node: Node, operands: set[int], results: set[Value], spilled: Container[Shape]) -> Node:
-    """A loop reads one layer of stacked weights at a time. Loops and branches store results as they go."""
-    stored = {index: "streaming" for index, value in enumerate(node.outputs) if value in results}
+    """Let a loop stream one layer of its weights at a time, and let bodies store results as they go."""
+    stored = {index: Level.STREAMING for index, value in enumerate(node.outputs) if value in results}
     bodies = []
     for body, wires in zip(node.bodies, wiring(node).operands):
-        streamed = {value: "streaming" for value, index in zip(body.inputs, wires) if index in operands}
+        streamed = {value: Level.STREAMING for value, index in zip(body.inputs, wires) if index in operands}
         copies = {v: v.another() for i, v in enumerate(body.outputs) if v in streamed and i not in stored}
         passed = tuple(node.beside(COPY, (value,), copy) for value, copy in copies.items())
         outputs = tuple(v if i in stored else copies.get(v, v) for i, v in enumerate(body.outputs))
         body = body._replace(nodes=body.nodes + passed, outputs=outputs)
-        bodies.append(_offload(body, streamed, stored, spilled))
+        bodies.append(insert_offload_copies(body, Offloading(streamed, stored, spilled)))
     return node.replace(bodies=tuple(bodies))

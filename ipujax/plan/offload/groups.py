@@ -17,7 +17,7 @@ _LEAST_PROGRESS = 0.1  # of what is left, in a later round, so that few rounds s
 def streamed_bytes(
     partition: Partition, streamed: Collection[Hashable], update_shards: int
 ) -> dict[int, int]:
-    """By IPU."""
+    """Count the bytes that each IPU keeps in Streaming Memory."""
     by_ipu = collections.Counter[int]()
     for port, value, placement in _holdings(partition) if streamed else ():
         if port.offload_group in streamed and isinstance(port, Stash) and partition.pipeline:
@@ -31,7 +31,7 @@ def streamed_bytes(
 def more_to_stream(
     partition: Partition, streamed: Collection[Hashable], excess_bytes: np.ndarray, tiles: int
 ) -> frozenset[Hashable]:
-    """On each IPU that overflows, the largest offload groups that would cover it and make room to load one.
+    """Choose the largest offload groups that would cover each IPU's overflow, with space to load one.
 
     `excess_bytes` is that of each IPU's fullest tile.
     """
@@ -63,13 +63,13 @@ def more_to_stream(
 
 
 def _holdings(partition: Partition) -> Iterator[Holding]:
-    """Once for each port and placement that takes room of its own."""
+    """Yield each port that takes memory of its own, once for each placement."""
     seen = set()
     sections = (spec for spec in partition.specs if spec.role is not Role.TRANSFER)
     every = (holding for spec in sections for holding in (*spec.inputs(), *spec.outputs()))
     for holding in (*partition.parameters, *every):
         port = holding.port
-        shares_room = isinstance(port, Share) or (port.like and not port.category)
-        if (port, holding.placement) not in seen and not shares_room:
+        shares_memory = isinstance(port, Share) or (port.like and not port.category)
+        if (port, holding.placement) not in seen and not shares_memory:
             seen.add((port, holding.placement))
             yield holding

@@ -1,4 +1,4 @@
-"""A pipelined function, and its update, as one IPU of a stage runs them: on shards, with collectives."""
+"""One IPU of a stage runs a pipelined function and its update on shards, with collectives."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ from ipujax.plan.tiles.exchanges import Level
 
 
 class LocalFunction:
-    """The cuts of the inputs are decided once, on the `whole` graph, so that every split agrees on them."""
+    """This is a function as one IPU runs it. Its inputs are sharded once, so that all splits agree."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class LocalFunction:
         return dataclasses.replace(meshing, inputs=tuple(inputs))
 
     def _factor_graph(self, top_level: TopLevelGraph, flat: Graph) -> FactorGraph:
-        """New state is tied to the old, and a gradient to its parameter."""
+        """Build the factor graph, with new state tied to the old and each gradient to its parameter."""
         parts = len(top_level.parts)
         results = len(top_level.graph.outputs) - self._states
         ties = [*zip(flat.inputs[parts:], flat.outputs[results : results + self._states])]
@@ -128,9 +128,9 @@ class LocalFunction:
         return rewritten(flat, cuts, inputs, outputs, self._options.partials)
 
     def _of_gradient(self, weight: Value, sharding: Sharding) -> Sharding:
-        """Along an axis that cuts only the batch, IPUs add up their gradients once, in the update.
+        """Shard a gradient. Along an axis that cuts only the batch, it stays partial until the update.
 
-        After phases, that has no room to hold them.
+        A phased schedule has no memory to hold such terms, and adds them up at once.
         """
         waits = is_float(weight.dtype) and not self._options.scheduler.is_phased
         return sharding._replace(partial=self.meshing.data_axes if waits else ())
@@ -140,7 +140,7 @@ class LocalFunction:
 def _sharded_update(
     update: Update, weights: tuple[Sharding, ...], gradients: tuple[Sharding, ...], system: System
 ) -> Update:
-    """The optimizer's state follows its parameter."""
+    """Shard an update, in which the optimizer's state follows its parameter."""
     graph = update.graph
     new_state = graph.outputs[update.leaves :]
     kept = {new: old for old, new in zip(update.state, new_state) if old.shape == new.shape}

@@ -1,4 +1,4 @@
-"""Phased execution: one layer is on the chip at a time, and all else waits in Streaming Memory."""
+"""In phased execution one layer is on the chip at a time, and all else waits in Streaming Memory."""
 
 import dataclasses
 import re
@@ -63,7 +63,7 @@ def _is_parked(port: Port) -> bool:
 
 
 def _parked_sharding(value: Value, mesh: Axes) -> Sharding:
-    """IPUs that have the same value each keep a part, and gather it again."""
+    """Shard a stored value further, so that IPUs that have the same value each keep a part."""
     held = sharding_of(value)
     axes = tuple(axis for axis in mesh if axis not in (*held.axes, *held.partial))
     free = [dim for dim, cut in enumerate(held.cuts) if cut is None and held.shape[dim] >= ipus_along(axes)]

@@ -19,7 +19,7 @@ from ipujax.plan.tiles.program import Program
 
 
 class PinnedPlan(NamedTuple):
-    """Tensors are matched by their paths, since the two functions may close over different arrays."""
+    """This is what a second function must follow of a plan. Their tensors are matched by path."""
 
     pipeline: Pipeline
     meshing: Meshing
@@ -28,7 +28,7 @@ class PinnedPlan(NamedTuple):
     programs: Sequence[Program]  # whose code stays on the tiles too
 
     def stage_starts(self, flow: Dataflow) -> list[int]:
-        """The positions at which the other function must be cut, for each tensor to stay in its stage."""
+        """Find the positions at which to cut the other function, so that each tensor keeps its stage."""
         parts = dict(zip(flow.top_level.graph.inputs, flow.top_level.parts))
         reads = [(use, weight) for weight, uses in flow.uses.items() for use in uses]
         reads += ((read, state) for state, read in flow.state_reads.items())
@@ -48,10 +48,10 @@ class PinnedPlan(NamedTuple):
         return starts
 
     def followed(self, factor_graph: FactorGraph) -> tuple[Meshing, Propagation]:
-        """The same mesh and cuts, for the other function's inputs."""
+        """Give the other function's inputs this plan's mesh and shardings."""
         leaves = 1 + max((part.leaf for part in self.pipeline.parts), default=-1)
         numbers = {
-            _path(self.pipeline.values[port]): port.leaf + leaves * isinstance(port, State)
+            _path(self.pipeline.values[port]): port.leaf + (leaves if isinstance(port, State) else 0)
             for port in self._kept_ports()
         }
         inputs = factor_graph.graph.inputs
@@ -68,7 +68,7 @@ class PinnedPlan(NamedTuple):
         return meshing, cuts
 
     def ports_in(self, other: Pipeline) -> tuple[list[tuple[Holding, Layout]], frozenset[Hashable]]:
-        """For the ports that another pipeline shares: their layouts, and the streamed offload groups."""
+        """Return the layouts and the streamed offload groups of the ports that another pipeline shares."""
         own = {self.pipeline.values[port].name: port for port in self._kept_ports()}
         layouts = {}
         streamed = set()
@@ -93,7 +93,7 @@ class PinnedPlan(NamedTuple):
         return [port for port in ports if self.pipeline.values[port].name.startswith(("params", "state"))]
 
     def _readers(self) -> dict[str, list[tuple[range | None, int]]]:
-        """By path: the stages that read it, each with the rows that it has of a stack."""
+        """Map each path to the stages that read it, each with the rows that it has of a stack."""
         readers = collections.defaultdict(list)
         kept = set(self._kept_ports())
         for stage, task in enumerate(self.pipeline.tasks):
@@ -104,5 +104,5 @@ class PinnedPlan(NamedTuple):
 
 
 def _path(value: Value) -> str:
-    """Without the rows of a stack."""
+    """Return a value's name without the rows of a stack."""
     return value.name.partition("[")[0]

@@ -18,11 +18,11 @@ from ipujax.options import Options
 from ipujax.plan.ports import (
     Batch,
     Gradient,
+    HostResult,
     Parameter,
     Port,
     Rate,
     ResidentBatch,
-    Result,
     Scale,
     Stash,
     State,
@@ -37,6 +37,8 @@ _FIRST_MEAN_UID = 2**24  # above any node's, so that a running mean rounds by bi
 
 
 class Pipeline(NamedTuple):
+    """A pipeline is the tasks of one micro-batch, with their timetable and the ports between them."""
+
     options: Options
     rows: int  # of one micro-batch
     is_training: bool
@@ -48,14 +50,14 @@ class Pipeline(NamedTuple):
     contributors: dict[Gradient, tuple[int, ...]]  # the tasks that add to each accumulator
 
     def depth(self, port: Port) -> int:
-        """How many micro-batches' values a port holds at once."""
+        """Count the micro-batches whose values a port holds at once."""
         if isinstance(port, Stash):
             return self.timetable.depth(*self.spans[port])
         is_ring = isinstance(port, ResidentBatch) or (isinstance(port, State) and not self.is_training)
         return self.timetable.micro_batches if is_ring else 1
 
     def homes(self) -> dict[Parameter, int]:
-        """The IPU of each part: where it is first used, or, if it never is, where its gradient is made."""
+        """Give each part the IPU that first uses it or, if none does, the one that makes its gradient."""
         homes = {Parameter(index, part.leaf): self.tasks[0].ipu for index, part in enumerate(self.parts)}
         homes.update((port.parameter, port.ipu) for port in self.contributors)
         for task in reversed(self.tasks):
@@ -66,7 +68,7 @@ class Pipeline(NamedTuple):
 def cut_into_tasks(
     staging: Staging, flat: Graph, states: int, options: Options, rows: int, is_training: bool
 ) -> Pipeline:
-    """`flat` is the staging's top-level graph, flattened."""
+    """Cut `flat`, which is the staging's top-level graph flattened, into a pipeline's tasks."""
     return _TaskCutter(staging, flat, states, options, is_training).pipeline(rows)
 
 
@@ -104,9 +106,7 @@ class _TaskCutter:
         self.nodes: list[Node] = []
         self.node_tasks: list[int | None] = []
         self.made_at: dict[Value, int] = {}
-        self.task_of: dict[
-            Value, int
-        ] = {}  # that makes each value which differs from micro-batch to micro-batch
+        self.task_of: dict[Value, int] = {}  # that makes each value which varies with the micro-batch
         self.first_read: dict[Value, int] = {}
         uses = Dataflow(top_level, states).uses
         self.home_stages = {
@@ -166,7 +166,7 @@ class _TaskCutter:
         last_stage = self.timetable.stages - 1
         for index, value in enumerate(self.results):
             task = self.task_of.get(value)
-            self.wanted[last_stage if task is None else task][Result(index)] = value
+            self.wanted[last_stage if task is None else task][HostResult(index)] = value
         for index, (old, new) in enumerate(zip(self.old_state, self.new_state)):
             if old is not new:
                 self.wanted[self._state_task(old, new)][State(index)] = new
@@ -192,7 +192,7 @@ class _TaskCutter:
         )
 
     def _accumulators(self) -> dict[Gradient, tuple[int, ...]]:
-        """Ask each task for its terms of the gradients. Returns `Pipeline.contributors`."""
+        """Ask each task for its terms of the gradients, and return `Pipeline.contributors`."""
         contributors: dict[Gradient, tuple[int, ...]] = {}
         for index, (part, gradient) in enumerate(zip(self.staging.top_level.parts, self.gradients)):
             if part.kind != "trained":
@@ -215,7 +215,7 @@ class _TaskCutter:
         return self.first_read[old]
 
     def _terms(self, gradient: Value, at_home: int) -> dict[int, Value]:
-        """A gradient as a sum with one term for each task, so that no term waits in a ring for another."""
+        """Split a gradient into one term for each task, so that no term waits in a ring for another."""
         task = self.task_of.get(gradient)
         if task is None or self.timetable.stages == 1:
             return {at_home if task is None else task: gradient}
@@ -277,15 +277,8 @@ class _TaskCutter:
             else:
                 reads[value] = self._stash(value, owner, number)
         nodes = [self.nodes[index] for index in sorted(included)]
-        return _wired(
-            self._name(number),
-            self._ipu(number),
-            nodes,
-            reads,
-            wanted,
-            contributors,
-            self.timetable.micro_batches,
-        )
+        name, ipu = self._name(number), self._ipu(number)
+        return _wired(name, ipu, nodes, reads, wanted, contributors, self.timetable.micro_batches)
 
     def _name(self, task: int) -> str:
         stage = self.timetable.stage(task)
@@ -320,7 +313,7 @@ def _wired(
     contributors: dict[Gradient, tuple[int, ...]],
     micro_batches: int,
 ) -> SectionSpec:
-    """A task's graph, with its copies from the host, its accumulations and its copies over the links."""
+    """Make a task's section, with its copies from the host, accumulations and copies over the links."""
     hosted = {value: value.another() for value, port in reads.items() if type(port) is Batch}
     inputs = {hosted.get(value, value): port for value, port in reads.items()}
     made_by = {value: node for node in nodes for value in node.outputs}

@@ -1,4 +1,4 @@
-"""What moves around the update: gradients meet, and new weights go back out."""
+"""Transfers surround the update: gradients meet before it, and new weights go back out after it."""
 
 import dataclasses
 
@@ -14,14 +14,14 @@ CALL = Value((), np.dtype(bool), "call")
 
 
 def host_call(pipeline: Pipeline) -> list[SectionSpec]:
-    """What the framework spends on starting the IPUs and on hearing that they have finished."""
+    """Plan the host's call, which starts the IPUs and hears that they have finished."""
     held = (_on(ipu, CALL) for ipu in sorted({task.ipu for task in pipeline.tasks}))
     calls = [Exchange(Kind.HOST_CALL, Level.HOST, Direction.BETWEEN, 0, CALL, each, each) for each in held]
     return _sections({"host's call": calls})
 
 
 def around_phases(pipeline: Pipeline) -> list[SectionSpec]:
-    """A phase loads its weights, and any gradients that an earlier one began. It stores its gradients."""
+    """Plan each phase's loads of weights and of unfinished gradients, and its stores of gradients."""
     specs = []
     for number, task in enumerate(pipeline.tasks):
         if not task.is_preloaded:
@@ -37,7 +37,7 @@ def around_phases(pipeline: Pipeline) -> list[SectionSpec]:
 
 
 def before_update(pipeline: Pipeline) -> list[SectionSpec]:
-    """Gradients of shared weights go home. Then replicas sum them, and average their state."""
+    """Send the gradients of shared weights home. Then sum gradients and average state over replicas."""
     homes = pipeline.homes()
     going_home = [
         over_link(pipeline.values[port.parameter], port.ipu, homes[port.parameter])
@@ -59,7 +59,7 @@ def before_update(pipeline: Pipeline) -> list[SectionSpec]:
 
 
 def after_update(pipeline: Pipeline) -> list[SectionSpec]:
-    """Replicas all-gather their shards of the weights. Then shared ones are copied to their other users."""
+    """Gather the replicas' shards of the weights. Then copy shared weights to their other users."""
     homes = {
         port: home for port, home in pipeline.homes().items() if pipeline.parts[port.part].kind != "constant"
     }
@@ -81,23 +81,26 @@ def after_update(pipeline: Pipeline) -> list[SectionSpec]:
 
 
 def over_link(value: Value, source_ipu: int, target_ipu: int) -> Exchange:
+    """Describe the copy of a value from one IPU to another."""
     return Exchange(
         Kind.COPY, Level.LINK, Direction.BETWEEN, 0, value, _on(source_ipu, value), _on(target_ipu, value)
     )
 
 
 def streamed(value: Value, ipu: int, is_load: bool) -> Exchange:
+    """Describe the load of a value from Streaming Memory, or its store there."""
     ends = [_on(ipu, value), Held.off_chip(value)]
     source, target = reversed(ends) if is_load else ends
     return Exchange(Kind.COPY, Level.STREAMING, Direction.BETWEEN, 0, value, source, target)
 
 
 def among_replicas(kind: Kind, value: Value, ipu: int) -> Exchange:
+    """Describe a collective among the replicas of one IPU."""
     return Exchange(kind, Level.REPLICAS, Direction.BETWEEN, 0, value, _on(ipu, value), _on(ipu, value))
 
 
 def _on(ipu: int, value: Value) -> Held:
-    """The layouts are those of the ports, which no program of this section holds."""
+    """Describe an IPU's end of an exchange. It has no layout, since a transfer holds no port."""
     return Held((ipu,), (value,), (None,))
 
 

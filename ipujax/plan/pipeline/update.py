@@ -1,4 +1,4 @@
-"""The optimizer's update, which follows the last micro-batch."""
+"""The optimizer's update follows the last micro-batch."""
 
 import functools
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _BYTES_PER_LOAD = 8
 
 
 class UpdateRates(NamedTuple):
-    """Enough of an update to estimate it for any share of the parameters, without planning it."""
+    """These rates estimate an update for any share of the parameters, without planning it."""
 
     state_ratio: float  # bytes of state for each byte of trained parameters
     slots_per_byte: float
@@ -30,20 +30,21 @@ class UpdateRates(NamedTuple):
         return 0 if self.is_streamed else self.state_ratio
 
     def work(self, trained_bytes: Count, leaves: Count, tiles: int) -> Work:
-        """Of an IPU."""
-        streamed_bytes = 2 * trained_bytes * self.state_ratio * self.is_streamed
+        """Estimate the work of one IPU that updates so many bytes and leaves."""
+        passes = 2 if self.is_streamed else 0  # the state is loaded, and stored again
+        streamed_bytes = passes * trained_bytes * self.state_ratio
         return Work(
             launches=leaves * self.supersteps_per_leaf,
             vector_slots=trained_bytes / tiles * self.slots_per_byte,
             own_streaming_bytes=streamed_bytes,
             streaming_bytes=streamed_bytes,
-            streaming_copies=2 * leaves * self.moments_per_leaf * self.is_streamed,
+            streaming_copies=passes * leaves * self.moments_per_leaf,
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    """(parameters, gradients, optimizer state, loss) -> (parameters, optimizer state)"""
+    """An update maps (parameters, gradients, optimizer state, loss) to (parameters, optimizer state)."""
 
     graph: Graph
     leaves: int  # of the parameters
@@ -58,7 +59,7 @@ class Update:
 
     @functools.cached_property
     def frozen_leaves(self) -> frozenset[int]:
-        """Those whose gradients the optimizer never reads."""
+        """The leaves whose gradients the optimizer never reads."""
         read = {value for node in self.graph.nodes for value in node.inputs}.union(self.graph.outputs)
         gradients = self.graph.inputs[self.leaves : 2 * self.leaves]
         return frozenset(leaf for leaf, gradient in enumerate(gradients) if gradient not in read)
@@ -87,7 +88,7 @@ class Update:
 def update_spec(
     update: Update, placements: Mapping[int, Placement], wholes: Mapping[int, Parameter]
 ) -> SectionSpec:
-    """Each leaf is updated on its `placements`. Where it is all of one parameter, `wholes` names that."""
+    """Update each leaf on its `placements`. `wholes` names the leaves that are all of one parameter."""
     return _spec(update, tuple(placements.items()), tuple(wholes.items()))
 
 

@@ -1,4 +1,4 @@
-"""A graph as edges: each ties together some dimensions of some values, which are best cut alike."""
+"""A factor graph's edges each tie together some dimensions of some values, which are best cut alike."""
 
 import collections
 from collections.abc import Collection, Hashable, Iterable, Iterator
@@ -48,7 +48,7 @@ class FactorGraph:
         self.edges: dict[Hashable, FactorEdge] = dict(self._edges(graph, 1))
         self.edges.update((pair, _wire(pair, ())) for pair in ties)
         self.stacks = [
-            node.inputs[place] for node in graph.walk() if node.bodies for place in wiring(node).sliced
+            node.inputs[position] for node in graph.walk() if node.bodies for position in wiring(node).sliced
         ]
         self.touching: dict[Value, list[FactorEdge]] = collections.defaultdict(list)
         for edge in self.edges.values():
@@ -59,16 +59,16 @@ class FactorGraph:
     def of_node(self, node: Node) -> FactorEdge:
         return self.edges[node]
 
-    def of_operand(self, node: Node, place: int) -> FactorEdge:
+    def of_operand(self, node: Node, position: int) -> FactorEdge:
         """Return the edge from an operand of a loop or a branch, its first end, to the inside, its last."""
-        return self.edges[node, "operand", place]
+        return self.edges[node, "operand", position]
 
-    def of_result(self, node: Node, place: int) -> FactorEdge:
+    def of_result(self, node: Node, position: int) -> FactorEdge:
         """Return the edge from a result to the inside. What a loop carries shares its operand's edge."""
         carried = wiring(node).carried
-        if place < len(carried):
-            return self.of_operand(node, carried[place])
-        return self.edges[node, "result", place]
+        if position < len(carried):
+            return self.of_operand(node, carried[position])
+        return self.edges[node, "result", position]
 
     def _edges(self, graph: Graph, runs: int) -> Iterator[tuple[Hashable, FactorEdge]]:
         for node in graph.nodes:
@@ -97,18 +97,21 @@ def _wires(node: Node) -> Iterator[tuple[Hashable, FactorEdge]]:
     wires = wiring(node)
     givers = [body for number, body in enumerate(node.bodies) if gives_results(node, number)]
     inside: dict[int, list[Value]] = collections.defaultdict(list)
-    for body, places in zip(node.bodies, wires.operands):
-        for value, place in zip(body.inputs, places):
-            inside[place].append(value)
-    for index, place in enumerate(wires.carried):
-        inside[place] += node.outputs[index], givers[0].outputs[index]
-    for place, operand in enumerate(node.inputs):
-        stacks = [operand] if place in wires.sliced else []
-        yield (node, "operand", place), _wire([operand, *inside[place]], stacks)
-    for place in range(len(wires.carried), len(node.outputs)):
-        result = node.outputs[place]
+    for body, positions in zip(node.bodies, wires.operands):
+        for value, position in zip(body.inputs, positions):
+            inside[position].append(value)
+    for index, position in enumerate(wires.carried):
+        inside[position] += node.outputs[index], givers[0].outputs[index]
+    for position, operand in enumerate(node.inputs):
+        stacks = [operand] if position in wires.sliced else []
+        yield (node, "operand", position), _wire([operand, *inside[position]], stacks)
+    for position in range(len(wires.carried), len(node.outputs)):
+        result = node.outputs[position]
         stacks = [result] if is_scan(node) else []
-        yield (node, "result", place), _wire([result, *(body.outputs[place] for body in givers)], stacks)
+        yield (
+            (node, "result", position),
+            _wire([result, *(body.outputs[position] for body in givers)], stacks),
+        )
 
 
 def _wire(values: Collection[Value], stacks: Collection[Value]) -> FactorEdge:

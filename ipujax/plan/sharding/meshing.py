@@ -18,12 +18,12 @@ _LARGE_SHARE = 1 / 4  # of an IPU's memory: any such argument or result is cut, 
 
 @dataclass(frozen=True)
 class Meshing:
+    """A meshing is a job's mesh with the shardings of its inputs and outputs."""
+
     mesh: Axes = ()  # the IPUs of one stage
     data_axes: Axes = ()  # those of its axes that cut only the batch
     inputs: tuple[Sharding, ...] = ()
-    wide_cuts: tuple[
-        DimShardings, ...
-    ] = ()  # of each input: those of its cuts that spread beyond its own layer
+    wide_cuts: tuple[DimShardings, ...] = ()  # of each input: those that spread beyond its own layer
     outputs: tuple[Sharding, ...] = ()  # of a call
 
     @property
@@ -36,6 +36,7 @@ class Meshing:
 
 
 def described(mesh: Axes) -> str:
+    """Write a mesh as its axes and their sizes, such as `data=2 x model=4`."""
     return " x ".join(f"{axis.name}={axis.size}" for axis in mesh)
 
 
@@ -61,9 +62,8 @@ def decided(
     alone: dict[Value, DimShardings] = {}
     if options.shards > 1:
         if not tensor_axes:
-            tensor_axes = (
-                Axis("shards" if all(a.name != "shards" for a in mesh) else "shards'", options.shards),
-            )
+            name = "shards'" if any(axis.name == "shards" for axis in mesh) else "shards"
+            tensor_axes = (Axis(name, options.shards),)
             mesh += tensor_axes
         if ipus_along(tensor_axes) != options.shards:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""One operation as each IPU runs it, on its own shards of the operands."""
+"""Rewrite one operation as each IPU runs it, on its own shards of the operands."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,7 +27,7 @@ def add_local(
         out.nodes.append(local)
         return local.outputs
     local = local.replace(params={**node.params, **_local_sizes(node, local)})
-    if special := _special_form(node):
+    if special := _local_builder(node):
         return [special(out, node, local)]
     out.nodes.append(local)
     return local.outputs
@@ -155,7 +155,7 @@ def _own_rows(
     )
 
 
-def _special_form(node: Node) -> Callable[[Resharder, Node, Node], Value] | None:
+def _local_builder(node: Node) -> Callable[[Resharder, Node, Node], Value] | None:
     """Return how an IPU runs an operation that has to know which shard it has."""
     operation = traits(node)
     if is_indexed(node):

@@ -11,7 +11,7 @@ from ipujax.plan.sharding.factor_graph import End, FactorEdge, FactorGraph
 
 
 class Propagation:
-    """An edge's cuts decide how its operation runs. A value's own only guide the edges that are undecided."""
+    """This spreads shardings. An edge's decide how it runs, and a value's only guide undecided edges."""
 
     def __init__(self, factor_graph: FactorGraph) -> None:
         self.factor_graph = factor_graph

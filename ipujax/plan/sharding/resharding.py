@@ -1,4 +1,4 @@
-"""The nodes that take a value from one sharding to another, on the graph that each IPU runs."""
+"""Build the nodes that take a value from one sharding to another, in the graph that each IPU runs."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -24,6 +24,7 @@ def shard_of(value: Value, sharding: Sharding) -> Value:
 
 
 def sharding_of(value: Value) -> Sharding:
+    """Return a value's sharding, which is whole if it has none."""
     return value.sharding or Sharding.whole(value.shape)
 
 
@@ -140,12 +141,14 @@ def _jaxpr(fn: Callable[..., Any], types: tuple[Any, ...], settings: tuple[Hasha
 
 
 def own_shard(x: Any, index: Any, dim: int, cut: DimSharding) -> jax.Array:
+    """Slice the shard of one IPU from a whole array, padding the last."""
     length = cut.length(x.shape[dim])
     padded = _padded(x, dim, cut) if cut.is_padded else x
     return jax.lax.dynamic_slice_in_dim(padded, index * length, length, dim, allow_negative_indices=False)
 
 
 def trimmed(x: Any, dim: int, size: int) -> jax.Array:
+    """Drop the padding beyond `size` along a dimension."""
     return jax.lax.slice_in_dim(x, 0, size, axis=dim)
 
 

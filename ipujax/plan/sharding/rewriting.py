@@ -1,4 +1,4 @@
-"""From the whole graph and its cuts to the graph that each IPU runs, with collectives.
+"""Rewrite a whole graph, given its shardings, as the graph that each IPU runs, with collectives.
 
 A partial sum stays partial through additions and views for as long as nothing else reads it. So the
 gradients that queries, keys and values send back are added first, and reduced once. It has the type of the
@@ -149,10 +149,10 @@ class _Rewriter:
         self.held[value] = _Held(shard, node)
 
     def _reduction(self, node: Node, edge: FactorEdge, operands: list[Value], result: Sharding) -> Value:
-        for place, (value, factors) in enumerate(() if traits(node).is_lookup else edge.operands):
+        for position, (value, factors) in enumerate(() if traits(node).is_lookup else edge.operands):
             fill = identity(node.name, value.dtype) if traits(node).is_reduction else 0
             for dim in (dim for dim, factor in enumerate(factors) if factor in edge.reduced):
-                operands[place] = self.out.filled(operands[place], dim, np.asarray(fill).item(), node)
+                operands[position] = self.out.filled(operands[position], dim, np.asarray(fill).item(), node)
         if self._needs_wide_sum(node, edge, operands[0], result.partial):
             node = _with_result_type(node, jnp.dtype(jnp.float32))
             if summed_axes(node):
@@ -190,33 +190,33 @@ class _Rewriter:
         if not lazy:
             return False
         shard, _, waiting = self.held[lazy[0]]
-        place = 1 - node.inputs.index(lazy[0])
-        other = node.inputs[place]
+        position = 1 - node.inputs.index(lazy[0])
+        other = node.inputs[position]
         if other in lazy and _are_alike(self.held[other].shard, shard):
             total = shard.another()
             self.out.nodes.append(node.replace(inputs=(shard, self.held[other].shard), outputs=(total,)))
             self.held[node.outputs[0]] = _Held(total, node, waiting + self.held[other].waiting)
         else:
-            term = self._read(other, wanted[place], node)
+            term = self._read(other, wanted[position], node)
             self.held[node.outputs[0]] = _Held(shard, node, (*waiting, (node, term)))
         return True
 
     def _control(self, node: Node) -> None:
         factor_graph, sharding = self.cuts.factor_graph, self.cuts.sharding
-        entries = [factor_graph.of_operand(node, place) for place in range(len(node.inputs))]
-        exits = [factor_graph.of_result(node, place) for place in range(len(node.outputs))]
+        entries = [factor_graph.of_operand(node, position) for position in range(len(node.inputs))]
+        exits = [factor_graph.of_result(node, position) for position in range(len(node.outputs))]
         outside = [sharding(edge, edge.ends[0]) for edge in entries]
         inside = [sharding(edge, edge.ends[-1]) for edge in entries]
-        for place in wiring(node).sliced:
-            if stack := self._sliceable(node.inputs[place]):
-                outside[place], inside[place] = stack, Sharding(stack.shape[1:], stack.cuts[1:])
+        for position in wiring(node).sliced:
+            if stack := self._sliceable(node.inputs[position]):
+                outside[position], inside[position] = stack, Sharding(stack.shape[1:], stack.cuts[1:])
         operands = [self._read(value, wanted, node) for value, wanted in zip(node.inputs, outside)]
         returned = [sharding(edge, edge.ends[-1]) for edge in exits]
         bodies = []
-        for number, (body, places) in enumerate(zip(node.bodies, wiring(node).operands)):
+        for number, (body, positions) in enumerate(zip(node.bodies, wiring(node).operands)):
             predicate = [Sharding.whole(value.shape) for value in body.outputs]
             outputs = returned if gives_results(node, number) else predicate
-            given = [inside[place] for place in places]
+            given = [inside[position] for position in positions]
             bodies.append(rewritten(body, self.cuts, given, outputs, self.partials))
         results = [shard_of(value, sharding(edge, edge.ends[0])) for value, edge in zip(node.outputs, exits)]
         self.out.nodes.append(

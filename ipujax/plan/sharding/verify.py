@@ -12,6 +12,7 @@ from ipujax.plan.tiles.verify import InvalidPlan
 
 
 def verify_shards(graph: Graph) -> None:
+    """Check that each node of a graph treats its shards and its partial sums rightly."""
     for outlined in {node.params["outlined"] for node in graph.nodes if node.primitive is CALL}:
         verify_shards(outlined.graph)
     for node in graph.walk():
@@ -29,16 +30,14 @@ def verify_shards(graph: Graph) -> None:
             raise _fault(node, "takes a partial sum for the whole")
         if is_pointwise(node):
             cuts = {v.sharding.cuts for v in node.inputs if v.sharding and v.shape == node.outputs[0].shape}
-            if (
-                len({tuple(zip(each, node.outputs[0].shape)) for each in cuts}) > 1
-                and 1 not in node.outputs[0].shape
-            ):
+            if len(cuts) > 1 and 1 not in node.outputs[0].shape:
                 raise _fault(node, "combines shards that are cut differently")
         for body in node.bodies:
             verify_whole(body.outputs)
 
 
 def verify_whole(results: Iterable[Value]) -> None:
+    """Check that no result is still a partial sum."""
     for value in results:
         if _partial([value]):
             raise InvalidPlan(f"the result {value} is a sum that its IPUs have not added up")
@@ -67,11 +66,9 @@ def _summed_axes(node: Node) -> set[Axis]:
         if left != right:
             raise _fault(node, "multiplies shards that are cut differently")
         return left
-    return (
-        _cutting(node.inputs[0], node.params["axes"])
-        if traits(node).is_reduction and "axes" in node.params
-        else set()
-    )
+    if traits(node).is_reduction and "axes" in node.params:
+        return _cutting(node.inputs[0], node.params["axes"])
+    return set()
 
 
 def _verify_collective(node: Node) -> None:

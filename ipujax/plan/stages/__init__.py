@@ -1,1 +1,1 @@
-"""Cutting a function into stages, and placing them on IPUs."""
+"""This package cuts a function into stages, and places them on IPUs."""

@@ -48,7 +48,7 @@ class MicroBatchFunction:
         return replace(self, kinds=kinds, is_weighted=is_weighted)
 
     def top_level(self, stages: str | tuple[str, ...], ipus: int) -> TopLevelGraph:
-        """A checkpoint is opened only if a cut may have to go through it."""
+        """Build the top-level graph, opening a checkpoint only if a cut may have to go through it."""
         avals = [var.aval for var in compat.opened(self.jaxpr)[0].invars[: self.parameters]]
         share_bytes = total_bytes(map(Value.of, avals)) / (2 * ipus)
         names = set(self.names[: self.parameters])
@@ -74,7 +74,7 @@ class MicroBatchFunction:
 
 
 def _lies_among(name: str, paths: Sequence[str]) -> bool:
-    """Whether a cut at this name may part some parameters, or the layers of a stacked one."""
+    """Return whether a cut at this name may part some parameters, or the layers of a stacked one."""
     named = {names_module(path, name) for path in paths}
     module, layer = module_and_trip(name)
     if True in named:
@@ -85,6 +85,8 @@ def _lies_among(name: str, paths: Sequence[str]) -> bool:
 
 
 class Staging(NamedTuple):
+    """A staging gives each top-level node a stage, and each stage an IPU."""
+
     whole: TopLevelGraph
     top_level: TopLevelGraph  # with its scans cut
     stages: tuple[int | None, ...]  # of each node; None for one that goes wherever it is needed
@@ -99,7 +101,7 @@ class Staging(NamedTuple):
 
 
 class Dataflow:
-    """How parameters and values run through a top-level graph. Position `p` lies just before node `p`."""
+    """This follows parameters and values through a top-level graph. Position `p` is just before node `p`."""
 
     def __init__(self, top_level: TopLevelGraph, states: int) -> None:
         self.top_level = top_level
@@ -109,7 +111,7 @@ class Dataflow:
         constants = {value for value, part in zip(graph.inputs, top_level.parts) if part.kind == "constant"}
 
         def is_layer(node: Node, sources: Sources) -> bool:
-            """A product of a weight with data that the function closes over is a layer like any other."""
+            """Count a product of a weight with closed-over data as a layer like any other."""
             return _is_heavy(node) and any(constants.issuperset(sources.get(v, ())) for v in node.inputs)
 
         sources = parameter_sources(graph, graph.inputs[:parts], is_layer)
@@ -141,7 +143,7 @@ class Dataflow:
 
     @functools.cached_property
     def anchors(self) -> list[int]:
-        """Nodes worth a cut before them: products, loops, and the users of parameters."""
+        """The nodes that are worth a cut before them: products, loops, and the users of parameters."""
         heavy = (
             index
             for index, node in enumerate(self.top_level.graph.nodes)
@@ -150,14 +152,14 @@ class Dataflow:
         return sorted({*heavy, *itertools.chain(*self.uses.values())})
 
     def cut_before(self, index: int) -> int:
-        """The position, since the anchor before this node, that the fewest bytes cross."""
+        """Find the position that the fewest bytes cross, between this node and the anchor before it."""
         earlier = bisect.bisect_left(self.anchors, index)
         if not earlier:
             return 0
         return index - int(self.crossing_bytes[index : self.anchors[earlier - 1] : -1].argmin())
 
     def tied_tail(self) -> tuple[int, int] | None:
-        """For a large weight that both ends use: its first use, and the cut before its last."""
+        """Return the first use of a large weight that both ends use, and the cut before its last use."""
         ends = [
             (weight.nbytes, uses[0], uses[-1])
             for weight, uses in self.uses.items()
@@ -173,6 +175,7 @@ class Dataflow:
 
 
 def by_cuts(whole: TopLevelGraph, states: int, cuts: Sequence[CutPoint], ipus: Sequence[int]) -> Staging:
+    """Start a stage at each cut point, on the given IPUs."""
     cut = with_scans_cut(whole, cuts)
     is_roaming = Dataflow(cut, states).is_roaming
     stages = (
@@ -183,7 +186,7 @@ def by_cuts(whole: TopLevelGraph, states: int, cuts: Sequence[CutPoint], ipus: S
 
 
 def layer_by_layer(staging: Staging, states: int) -> Staging:
-    """The same stages, with each layer of a scan on its own, so that no gradient of a whole stack exists."""
+    """Keep the stages but run each layer of a scan alone, so that no whole stack has a gradient."""
     cut = with_scans_unrolled(staging.whole)
     staged = {
         cut_point: stage
@@ -201,7 +204,7 @@ def layer_by_layer(staging: Staging, states: int) -> Staging:
 def cuts_by_names(
     whole: TopLevelGraph, states: int, names: Sequence[str]
 ) -> tuple[tuple[CutPoint, ...], tuple[int, ...]]:
-    """Places and IPUs. A weight that ties the first stage to the last brings its last use to IPU 0."""
+    """Return the stages' cut points and IPUs. The last use of a tied weight goes back to IPU 0."""
     flow = Dataflow(whole, states)
     first_uses = {weight: whole.cut_points[uses[0]] for weight, uses in flow.uses.items()}
     cuts = [
@@ -219,7 +222,7 @@ def cuts_by_names(
 
 
 def _module_start(name: str, first_use: CutPoint, flow: Dataflow) -> CutPoint:
-    """Linen also names the equations of a module, and those may start before its first parameter."""
+    """Find where a module starts. Linen names equations too, which may precede its first parameter."""
     top_level = flow.top_level
     if first_use not in top_level.cut_points:  # a later trip of a scan
         return first_use
@@ -230,7 +233,7 @@ def _module_start(name: str, first_use: CutPoint, flow: Dataflow) -> CutPoint:
 
 
 def by_markers(whole: TopLevelGraph, states: int) -> Staging:
-    """An unmarked equation stays in the stage before it, or follows a later operand."""
+    """Follow the markers. An unmarked equation stays in the stage before it, or follows a later operand."""
     nodes, is_roaming = whole.graph.nodes, Dataflow(whole, states).is_roaming
     fixed = [node for node, roams in zip(nodes, is_roaming) if not roams]
     numbers = sorted({node.scope.stage for node in fixed if node.scope.stage is not None})

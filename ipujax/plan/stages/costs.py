@@ -1,4 +1,4 @@
-"""`StageCosts`: a function as a row of segments, each with what it would add to a stage.
+"""`StageCosts` describes a function as a row of segments, each with what it would add to a stage.
 
 The function is planned once, as if memory were unbounded. A stage is then a run of segments, and its
 time and bytes are sums over them. Boundary `b` lies before segment `b`.
@@ -115,13 +115,13 @@ def running_total(amounts: np.ndarray) -> np.ndarray:
     return np.concatenate([np.zeros((*amounts.shape[:-1], 1)), amounts.cumsum(-1)], -1)
 
 
-def ladder(options: Options) -> tuple[float, ...]:
+def proportions_to_try(options: Options) -> tuple[float, ...]:
     """List the memory proportions that a stage may get, from the loosest."""
     given = options.memory_proportion
     return PROPORTIONS if given is None else (float(np.mean(given)),)
 
 
-def tally(
+def segment_costs(
     program: Program,
     proportions: tuple[float, ...],
     segments: int,
@@ -130,7 +130,7 @@ def tally(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Work out `StageCosts.seconds` and `working_bytes`, from a program planned for the first proportion.
 
-    Unless `counts_results`, the room of a superstep's results is counted among the stashes.
+    Unless `counts_results`, a superstep's results are counted among the stashes.
     """
     system = program.target.system
     seconds = np.zeros((len(proportions), 2, segments))
@@ -142,11 +142,11 @@ def tally(
     ]
     counts = np.array([step.work for _, step, _, _ in steps], float).reshape(-1, len(Work._fields))
     for (owner, step, runs, segment), loosest in zip(steps, seconds_by_kind(counts, system).sum(-1)):
-        result_bytes = counts_results * total_bytes(step.results) * (step.rule is not None)
+        result_bytes = total_bytes(step.results) if counts_results and step.rule else 0
         step_seconds, temporary_bytes = loosest, step.temporary_bytes
-        for rung, proportion in enumerate(proportions):
+        for tightness, proportion in enumerate(proportions):
             bound = int(proportion * system.tile_bytes)
-            if rung and step.rule and temporary_bytes > bound:
+            if tightness and step.rule and temporary_bytes > bound:
                 stored = tuple(
                     stored_bytes(value, owner.held(value, step.placement)) for value in step.operands
                 )
@@ -156,7 +156,7 @@ def tally(
                 if choice.temporary_bytes < temporary_bytes:
                     step_seconds = loosest * max(1, choice.cycles / on_chip_cycles(step.work, system))
                     temporary_bytes = choice.temporary_bytes
-            seconds[rung, step.nodes[-1].scope.backward, segment] += runs * step_seconds
+            seconds[tightness, 1 if step.nodes[-1].scope.backward else 0, segment] += runs * step_seconds
             held_bytes = result_bytes + temporary_bytes * system.tiles
-            working_bytes[rung, segment] = max(working_bytes[rung, segment], held_bytes)
+            working_bytes[tightness, segment] = max(working_bytes[tightness, segment], held_bytes)
     return seconds, working_bytes

@@ -1,4 +1,4 @@
-"""From the points where a pipeline can be cut to names that `stages=` takes: the inverse of `names`."""
+"""Name the points where a pipeline can be cut as `stages=` takes them. This is the inverse of `names`."""
 
 import collections
 import itertools

@@ -1,4 +1,4 @@
-"""From the module names of `stages=` to places in a function."""
+"""Find the cut points that the module names of `stages=` stand for."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,7 @@ _SHOWN_MODULES = 12
 
 
 def names_module(path: str, name: str) -> bool:
-    """Whether a parameter's path holds a module's name as whole components."""
+    """Return whether a parameter's path holds a module's name as whole components."""
     return f"/{_with_slashes(name).strip('/')}/" in f"/{_with_slashes(path)}/"
 
 
@@ -28,7 +28,7 @@ def _with_slashes(path: str) -> str:
 def module_starts(
     names: Sequence[str], whole: TopLevelGraph, first_uses: Mapping[Value, CutPoint]
 ) -> list[CutPoint]:
-    """Where a parameter of each module is first used. `"layers/8"` may be a trip of a scan."""
+    """Find where a parameter of each module is first used. `"layers/8"` may be a trip of a scan."""
     scans = stacked_weights(whole)
     # A parameter that the function itself stacks for a scan is first used on its own trip.
     first_uses = dict(first_uses)
@@ -45,6 +45,7 @@ def module_starts(
 
 
 def require_order(names: Sequence[str], starts: Sequence[CutPoint]) -> None:
+    """Refuse names whose stages would be repeated or out of order."""
     if list(starts) != sorted(set(starts)):
         ordered = list(dict(sorted(zip(starts, names))).values())
         raise ValueError(f"stages={list(names)} are repeated or out of order; stages={ordered} would work")

@@ -14,7 +14,7 @@ def place_nodes(
     returns: Mapping[int, Value | Placement],
     default: Placement = FIRST_IPU,
 ) -> Graph:
-    """Markers come first. Then work follows the inputs that have `homes`, then its largest operand.
+    """Place each node by its marker, or else by its inputs that have `homes`, or by its largest operand.
 
     Other inputs live where they are first used. `returns` are outputs that must end up on a placement,
     or beside an input.
@@ -58,17 +58,17 @@ def place_nodes(
 
 
 def _has_remote_operand(node: Node, placements: Mapping[Value, Placement]) -> bool:
-    """Or one that has no placement yet."""
+    """Return whether a node has an operand that lies elsewhere, or has no placement yet."""
     return any(placements.get(value) != node.placement for value in node.inputs if not value.is_literal)
 
 
 def is_cheap_view(node: Node) -> bool:
-    """A view with no more behind it than it shows, so that it is better made again than kept or sent."""
+    """Return whether a view has no more behind it than it shows, and so is better remade than kept."""
     return is_view(node) and len(node.outputs) == 1 and total_bytes(node.inputs) <= node.outputs[0].nbytes
 
 
 def on_placement(graph: Graph, placement: Placement) -> Graph:
-    """A graph whose nodes, loops included, all run on one placement."""
+    """Run all of a graph's nodes, loops included, on one placement."""
     nodes = (
         node.replace(placement=placement, bodies=tuple(on_placement(b, placement) for b in node.bodies))
         if node.bodies
@@ -79,7 +79,7 @@ def on_placement(graph: Graph, placement: Placement) -> Graph:
 
 
 class _Assignment:
-    """Decides each node's placement, in the order of the graph."""
+    """This decides each node's placement, in the order of the graph."""
 
     def __init__(self, graph: Graph, homes: Mapping[Value, Placement], default: Placement) -> None:
         self.nodes = list(graph.nodes)
@@ -128,14 +128,12 @@ class _Assignment:
         )
 
     def _placement_of_largest_operand(self, node: Node) -> Placement | None:
-        """None if that has no placement yet."""
-        size = 0
-        for value in node.inputs:
-            size = value.size if value.size > size else size
+        """Return the placement of a node's largest operand, or None if that has none yet."""
+        size = max([value.size for value in node.inputs], default=0)
         return self._placement_of_largest(node.inputs, size)
 
     def _placement_of_largest(self, values: Sequence[Value], least_size: int = 0) -> Placement | None:
-        """Of those that have a placement."""
+        """Return the placement of the largest value that has one, among those of at least `least_size`."""
         placement = None
         for value in values:
             if value.size >= least_size and value in self._known and not value.is_literal:
@@ -154,11 +152,10 @@ class _Assignment:
             self._known[value] = placement
 
     def _settle_bodies(self, index: int) -> None:
-        """A loop whose weights are all on one IPU runs there, and has its other operands brought once."""
+        """Place a loop. If all its weights are on one IPU it runs there, and the rest is brought once."""
         node = self.nodes[index]
-        has_one_home = {self._known[value] for value in node.inputs if value in self._weights} == {
-            node.placement
-        }
+        homes = {self._known[value] for value in node.inputs if value in self._weights}
+        has_one_home = homes == {node.placement}
         node = self.nodes[index] = _with_placed_bodies(node, {} if has_one_home else self._known)
         wanted, given = _placements_around(node)
         for value, where in zip(node.inputs, wanted):
@@ -176,7 +173,7 @@ def _marked_placement(node: Node) -> Placement | None:
 
 
 def _with_placed_bodies(node: Node, known: Mapping[Value, Placement]) -> Node:
-    """Inside, work follows the operands that already have a place. The largest body decides the rest."""
+    """Place a node's bodies by the operands that have a placement. The largest body decides the rest."""
     wires, bodies = wiring(node), list(node.bodies)
     operand_placements = {
         i: known[value] for i, value in enumerate(node.inputs) if value in known and value.size > 1
@@ -201,7 +198,7 @@ def _with_placed_bodies(node: Node, known: Mapping[Value, Placement]) -> Node:
 
 
 def _placements_around(node: Node) -> tuple[list[Placement], list[Placement]]:
-    """Where a node wants its operands, and where it leaves its results."""
+    """Return where a node wants its operands, and where it leaves its results."""
     wanted, given = [node.placement] * len(node.inputs), [node.placement] * len(node.outputs)
     if node.bodies:
         wires = wiring(node)

@@ -1,6 +1,6 @@
-"""The splitter: the best cuts for each number of IPUs, by dynamic programming over a `StageCosts`.
+"""The splitter finds the best cuts for each number of IPUs, by dynamic programming over a `StageCosts`.
 
-A stage with little room for temporaries is slower, so cuts and memory proportions are weighed together.
+A stage with little memory for temporaries is slower, so cuts and memory proportions are weighed together.
 Memory is only estimated. What the table misses, such as code, is a margin, which callers learn from
 real plans.
 """
@@ -28,6 +28,8 @@ Boundaries = np.ndarray | int
 
 
 class Setting(NamedTuple):
+    """A setting holds all that the splitter needs besides the cost table."""
+
     options: Options
     margin_bytes: Mapping[str, float]  # for what the table misses on a tile, by role
     update: UpdateRates | None = None  # None in inference
@@ -53,14 +55,16 @@ class Setting(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """An estimate is some cuts with the time and the memory that the cost table predicts for them."""
+
     cuts: tuple[int, ...]  # boundaries
     stage_ipus: tuple[int, ...]
     micro_batches_seconds: float  # with the host's call and copies
     update_seconds: float
-    tightening_seconds: float  # the part of the micro-batches' that is due to lack of room
+    tightening_seconds: float  # the part of the micro-batches' that is due to lack of memory
     held_bytes: tuple[float, ...]  # on a tile of each IPU, without temporaries and margin
     margin_bytes: tuple[float, ...]  # that was assumed for each
-    excess_bytes: tuple[float, ...]  # with both, at the tightest proportion; negative if there is room
+    excess_bytes: tuple[float, ...]  # with both, at the tightest proportion; negative if it fits
 
     @property
     def seconds(self) -> float:
@@ -76,13 +80,14 @@ class Estimate(NamedTuple):
 
 
 def role_of(ipu: int, ipus: int) -> str:
+    """Return which of the `ROLES` an IPU has in a pipeline of so many."""
     if ipus == 1:
         return "only"
     return {0: "first", ipus - 1: "last"}.get(ipu, "middle")
 
 
 def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bool = False) -> list[Estimate]:
-    """For each number of IPUs, find the fastest cuts that should fit, or else those that overflow least.
+    """Find, for each number of IPUs, the fastest cuts that should fit, or those that overflow least.
 
     `with_tail` adds a last stage, on IPU 0, from the table's tail.
     """
@@ -99,7 +104,7 @@ def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bo
     later_stops: list[np.ndarray] = []
     estimates = []
     for ipus in range(1, min(most_ipus, max(end, 1)) + 1):
-        later = ipus - 1 + bool(tail)
+        later = ipus if tail else ipus - 1
         if not (tail and ipus == 1):
             first = stages.score(1, end + 1, later, role_of(0, ipus), with_tail).then(rest)
             least_stop = min(tail.first_stop if tail else 1, end)
@@ -158,7 +163,7 @@ class _Score(NamedTuple):
         )
 
     def rank(self, options: Options) -> np.ndarray:
-        """The first micro-batch goes all the way through, and each later one waits for the slowest stage.
+        """Return a key to minimise. Each micro-batch after the first waits for the slowest stage.
 
         A byte too many counts for more than any time.
         """
@@ -170,7 +175,7 @@ class _Score(NamedTuple):
 
 
 class _Stages:
-    """Costs of the stages from `start` to `stop`, each with `later` stages after it."""
+    """This costs the stages from `start` to `stop`, each with `later` stages after it."""
 
     def __init__(self, costs: StageCosts, setting: Setting) -> None:
         options, _, update, _ = setting
@@ -204,20 +209,20 @@ class _Stages:
         if tail:
             held = held + self._held(tail.start, len(self.costs), 0, True)
             working = np.maximum(working, self.costs.most_working_bytes[:, tail.start, -1, None, None])
-        rung, excess = self._rung(held, working, self.setting.margin_bytes[role])
-        by_tick = self._by_tick(start, stop, later, rung)
+        tightness, excess = self._tightness(held, working, self.setting.margin_bytes[role])
+        by_tick = self._by_tick(start, stop, later, tightness)
         if tail:
-            by_tick += self._by_tick(tail.start, len(self.costs), 0, rung)
+            by_tick += self._by_tick(tail.start, len(self.costs), 0, tightness)
         return _Score(
             np.maximum(excess, 0), by_tick.sum(0), by_tick, self.updating[stop] - self.updating[start]
         )
 
-    def _by_tick(self, start: Boundaries, stop: Boundaries, later: int, rung: np.ndarray) -> np.ndarray:
+    def _by_tick(self, start: Boundaries, stop: Boundaries, later: int, tightness: np.ndarray) -> np.ndarray:
         """Spread a stage's seconds over the ticks of a period, counted from the last stage's forward pass."""
         timetable = self.setting.timetable(later + 2)  # this stage is its second
-        seconds = np.zeros((self.period, *np.shape(rung)))
+        seconds = np.zeros((self.period, *np.shape(tightness)))
         tasks = 1, timetable.backward_task(1)
-        for task, pass_seconds in zip(tasks, self._passes(start, stop, later, rung)):
+        for task, pass_seconds in zip(tasks, self._passes(start, stop, later, tightness)):
             seconds[(timetable.starts[task] - timetable.starts[later + 1]) % self.period] += pass_seconds
         return seconds
 
@@ -233,20 +238,20 @@ class _Stages:
             working.T, list(stage_ipus), self.costs.most_working_bytes[:, bounds[:-1], bounds[1:]].T
         )
         margins = np.array([margin_bytes[role_of(ipu, ipus)] for ipu in range(ipus)])
-        rungs, excess = self._rung(held, working, margins)
+        tightness, excess = self._tightness(held, working, margins)
 
         timetable = self.setting.timetable(len(stage_ipus))
         is_working, repeats = timetable.tick_kinds()
 
-        def micro_batches_seconds(rungs: np.ndarray) -> float:
+        def micro_batches_seconds(tightness: np.ndarray) -> float:
             by_task = np.zeros((timetable.tasks, ipus))
             for number, (stage, ipu) in enumerate(zip(stages, stage_ipus)):
-                forward, backward = self._passes(*stage, rungs[ipu])
+                forward, backward = self._passes(*stage, tightness[ipu])
                 by_task[number, ipu] += forward
                 by_task[timetable.backward_task(number), ipu] += backward
             return float((is_working @ by_task).max(1) @ repeats)
 
-        seconds = micro_batches_seconds(rungs)
+        seconds = micro_batches_seconds(tightness)
         trained, leaves = (
             np.bincount(stage_ipus, np.diff(x[bounds]), ipus) for x in (self.trained, self.leaves)
         )
@@ -254,7 +259,9 @@ class _Stages:
             cuts=tuple(cuts),
             stage_ipus=tuple(stage_ipus),
             micro_batches_seconds=seconds + self.setting.host_seconds(self.costs),
-            tightening_seconds=seconds - micro_batches_seconds(0 * rungs) if rungs.any() else 0.0,
+            tightening_seconds=seconds - micro_batches_seconds(np.zeros_like(tightness))
+            if tightness.any()
+            else 0.0,
             update_seconds=self._update_seconds(trained, leaves, has_copy),
             held_bytes=tuple(held / system.tiles),
             margin_bytes=tuple(margins),
@@ -270,23 +277,23 @@ class _Stages:
         rings = 2 * (crossing[start] + crossing[stop]) if options.micro_batches > 1 else crossing[start]
         held = self.resident[stop] - self.resident[start] + stashed + rings
         if self.costs.tail and not with_tail and not later:
-            held = held + self.costs.tail.copy_bytes * (np.asarray(start) > 0)
+            held = held + np.where(start > 0, self.costs.tail.copy_bytes, 0)
         return held
 
-    def _rung(
+    def _tightness(
         self, held: np.ndarray, working: np.ndarray, margin_bytes: np.ndarray | float
     ) -> tuple[np.ndarray, ...]:
-        """Find the loosest memory proportion that fits, and the excess on a tile at the tightest."""
-        room = (self.setting.usable_bytes - margin_bytes) * self.tiles - held
-        return (working[:-1] > room).sum(0), (working[-1] - room) / self.tiles
+        """Find the index of the loosest proportion that fits, and a tile's excess at the tightest."""
+        free_bytes = (self.setting.usable_bytes - margin_bytes) * self.tiles - held
+        return (working[:-1] > free_bytes).sum(0), (working[-1] - free_bytes) / self.tiles
 
     def _passes(
-        self, start: Boundaries, stop: Boundaries, later: int, rung: np.ndarray
+        self, start: Boundaries, stop: Boundaries, later: int, tightness: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the seconds of the forward and of the backward task, each with what it sends."""
         options = self.setting.options
-        forward = self.forward[rung, stop] - self.forward[rung, start]
-        backward = self.backward[rung, stop] - self.backward[rung, start]
+        forward = self.forward[tightness, stop] - self.forward[tightness, start]
+        backward = self.backward[tightness, stop] - self.backward[tightness, start]
         if options.recompute and later:
             backward = backward + forward
         returning = self.sending[start] if self.is_training else 0
@@ -316,11 +323,11 @@ class _Stages:
                 system, options.replicas, len(trained), trained.sum(), mesh_ipus, collectives
             )
             seconds += 2 * self._seconds(np.array(ring, float))
-        return float(seconds + has_copy * self.tail_seconds)
+        return float(seconds + self.tail_seconds if has_copy else seconds)
 
     def _link_seconds(self, size_bytes: np.ndarray) -> np.ndarray:
         work = routes.link_copy(self.system, 0, 1, size_bytes, 2, self.setting.mesh_ipus)
-        return self._seconds(_as_counts(work, len(size_bytes))) * (size_bytes > 0)
+        return np.where(size_bytes > 0, self._seconds(_as_counts(work, len(size_bytes))), 0)
 
     def _seconds(self, counts: np.ndarray) -> np.ndarray:
         return seconds_by_kind(counts, self.system).sum(-1)

@@ -30,7 +30,7 @@ _cut_top_levels = weakref.WeakKeyDictionary[TopLevelGraph, dict[tuple[CutPoint, 
 
 
 def stacked_weights(top_level: TopLevelGraph) -> dict[int, dict[Value, int | None]]:
-    """For each scan over layers, by its position: the parameters that it takes a row of on each trip.
+    """Map the position of each scan over layers to the parameters that each trip takes a row of.
 
     One that the function itself stacks with others has the trip that reads it.
     """
@@ -47,14 +47,14 @@ def stacked_weights(top_level: TopLevelGraph) -> dict[int, dict[Value, int | Non
 
 
 def between_layers(top_level: TopLevelGraph) -> list[CutPoint]:
-    """The places where scans over layers may be cut. Long scans have only some."""
+    """List the points where scans over layers may be cut. Long scans have only some."""
     scans = (top_level.graph.nodes[index] for index in stacked_weights(top_level))
     lengths = {node.uid: node.params["length"] for node in scans}
     return [(uid, trip) for uid, n in lengths.items() for trip in range(0, n, ceil_div(n, _MOST_CUTS) or 1)]
 
 
 def with_scans_cut(whole: TopLevelGraph, cuts: Sequence[CutPoint]) -> TopLevelGraph:
-    """Each scan over layers as several, one starting at each cut."""
+    """Replace each scan over layers by several, one starting at each cut."""
     inside = tuple(sorted({cut for cut in cuts if cut[1]}))
     if not inside:
         return whole
@@ -65,16 +65,14 @@ def with_scans_cut(whole: TopLevelGraph, cuts: Sequence[CutPoint]) -> TopLevelGr
 
 
 def with_scans_unrolled(whole: TopLevelGraph) -> TopLevelGraph:
-    """Each layer of a scan as a call of its own, so that no stack of rows or of their gradients exists."""
+    """Make each layer of a scan a call of its own, so that no rows or gradients are stacked."""
     scans = [whole.graph.nodes[index] for index in stacked_weights(whole)]
     cut = with_scans_cut(whole, [(scan.uid, trip) for scan in scans for trip in range(scan.params["length"])])
     uids = {scan.uid for scan in scans if scan.params["length"]}
     nodes = tuple(_one_trip(node) if is_scan(node) and node.uid in uids else node for node in cut.graph.nodes)
-    return (
-        TopLevelGraph(cut.graph._replace(nodes=nodes), cut.parts, cut.cut_points, cut.checkpoints)
-        if uids
-        else whole
-    )
+    if not uids:
+        return whole
+    return TopLevelGraph(cut.graph._replace(nodes=nodes), cut.parts, cut.cut_points, cut.checkpoints)
 
 
 def _one_trip(scan: Node) -> Node:
@@ -88,12 +86,12 @@ def _one_trip(scan: Node) -> Node:
 
 
 def with_stacks_cut(whole: TopLevelGraph, cuts: Sequence[CutPoint]) -> tuple[TopLevelGraph, list[Part]]:
-    """The same for a whole call, which may hold a backward pass and an update too.
+    """Cut the scans of a whole call, which may hold a backward pass and an update too.
 
-    So every scan over a cut weight is cut at the same rows, and results that have those rows stay in parts.
-    Also returns the part of a result that each output is.
+    Every scan over a cut weight is cut at the same rows, and results that have those rows stay in parts.
+    Also return which part of a result each output is.
     """
-    inside = _with_twins(whole, {cut for cut in cuts if cut[1]})
+    inside = _with_matching_cuts(whole, {cut for cut in cuts if cut[1]})
     if not inside:
         return whole, [Part(leaf, "frozen") for leaf in range(len(whole.graph.outputs))]
     cutter = _ScanCutter(whole, sorted(inside))
@@ -103,19 +101,20 @@ def with_stacks_cut(whole: TopLevelGraph, cuts: Sequence[CutPoint]) -> tuple[Top
     return cutter.top_level([value for _, value in outputs]), [part for part, _ in outputs]
 
 
-def _with_twins(whole: TopLevelGraph, cuts: set[CutPoint]) -> set[CutPoint]:
+def _with_matching_cuts(whole: TopLevelGraph, cuts: set[CutPoint]) -> set[CutPoint]:
+    """Add cuts at the same rows to every other scan over the same weights, such as the backward one."""
     scans = [
         (whole.graph.nodes[index], weights)
         for index, weights in (stacked_weights(whole) if cuts else {}).items()
     ]
-    twins = set(cuts)
+    matching = set(cuts)
     for (scan, weights), (other, others) in itertools.permutations(scans, 2):
         length = scan.params["length"]
         if length == other.params["length"] and not weights.keys().isdisjoint(others):
             is_opposed = scan.params["reverse"] != other.params["reverse"]
             trips = (trip for uid, trip in cuts if uid == scan.uid)
-            twins.update((other.uid, length - trip if is_opposed else trip) for trip in trips)
-    return twins
+            matching.update((other.uid, length - trip if is_opposed else trip) for trip in trips)
+    return matching
 
 
 class _Stacks:
@@ -127,7 +126,7 @@ class _Stacks:
         self.sources = functools.cache(self._sources)
 
     def operand_axes(self, value: Value, axis: int) -> list[int | None] | None:
-        """If each row of a value is made from the same row of its operands: their axes that hold the rows."""
+        """Return the operands' axes that hold a value's rows, if each row is made from that row alone."""
         node = self.made_by.get(value)
         if node is None or len(node.outputs) > 1 or traits(node).is_positional:
             return None
@@ -142,13 +141,13 @@ class _Stacks:
         return node if node and views.stacking_axis(node) == axis else None
 
     def repeater(self, value: Value, axis: int) -> Node | None:
-        """The broadcast that gives a value equal rows, if one does."""
+        """Return the broadcast that gives a value equal rows, if one does."""
         node = self.made_by.get(value)
         is_broadcast = node and traits(node).is_broadcast
         return node if node and is_broadcast and axis not in node.params["broadcast_dimensions"] else None
 
     def _sources(self, value: Value, axis: int | None) -> dict[tuple[Value, int | None], int]:
-        """The parameters behind a value's rows: each with the axis of its own rows, or the row it fills."""
+        """Find the parameters behind a value's rows, each with its axis of rows or the row that it fills."""
         if value in self.parts:
             return {(value, axis): 0}
         if axis is None:  # one whole row
@@ -200,7 +199,7 @@ class _ScanCutter:
         )
 
     def in_parts(self, leaf: int, value: Value) -> list[tuple[Part, Value]]:
-        """A result, by its rows if those come from different parts of a scan."""
+        """Split a result by its rows, if those come from different parts of a scan."""
         for axis in range(len(value.shape)):
             if runs := self._runs_of(value, axis):
                 cut_point, reader = self.placed[-1]
@@ -221,7 +220,7 @@ class _ScanCutter:
         self._cut_rows |= dict.fromkeys(stacks, tuple(spans.values()))
 
     def _runs_of(self, value: Value, axis: int) -> tuple[range, ...]:
-        """Empty unless a value's rows along this axis come from those of something that is cut."""
+        """Return the runs in which a value's rows are cut along an axis, or nothing if they are whole."""
         if (value, axis) not in self._cut_rows:
             axes = self.stacks.operand_axes(value, axis) or ()
             operands = zip(self.stacks.made_by[value].inputs, axes) if axes else ()
@@ -263,7 +262,7 @@ class _ScanCutter:
         return None
 
     def _rows(self, value: Value, axis: int, rows: range, reader: Node, cut_point: CutPoint) -> Value:
-        """Some rows of a value, made from as little as possible."""
+        """Make some rows of a value from as little as possible."""
         if (value, axis, rows) in self._taken:
             return self._taken[value, axis, rows]
         some = self._taken[value, axis, rows] = Value(

@@ -1,1 +1,1 @@
-"""On one IPU: fusions, their splits over the tiles, their exchanges and their memory."""
+"""This package plans one IPU: its fusions, their splits over the tiles, their exchanges and their memory."""

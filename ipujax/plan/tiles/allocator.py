@@ -1,4 +1,4 @@
-"""Deal out first tiles in turn, so that small tensors and their kernels do not pile up."""
+"""Allocate tiles round the chip, so that small tensors and their kernels do not pile up."""
 
 import collections
 
@@ -10,6 +10,8 @@ _NEARLY_ALL = 0.9  # of the tiles: such layouts all start at tile 0, so that the
 
 
 class TileAllocator:
+    """This chooses where each layout starts, going round the tiles of each placement."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self.next_tile: dict[Placement, int] = collections.defaultdict(int)
@@ -23,12 +25,12 @@ class TileAllocator:
         return first
 
     def home(self, value: Value, placement: Placement, layout: Layout | None = None) -> Layout:
-        """A fresh place for a layout: by default one that spreads the value as thinly as is worthwhile."""
+        """Give a layout the next free tiles. By default it spreads the value as thinly as is worthwhile."""
         layout = layout or self._spread(value, placement)
         return layout.from_tile(self.first_tile(placement, layout.tiles))
 
     def beside(self, value: Value, placement: Placement, other: Layout) -> Layout:
-        """A place that starts where another does, and so takes no turn."""
+        """Spread a value from the first tile of another layout, without advancing the allocator."""
         return self._spread(value, placement).shifted(other.first, self._target.tiles(placement))
 
     def _spread(self, value: Value, placement: Placement) -> Layout:

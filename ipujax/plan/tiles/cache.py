@@ -1,4 +1,4 @@
-"""A cache of programs that differ only in their names and their IPU, as a transformer's middle stages do.
+"""Share programs that differ only in their names and their IPU, as a transformer's middle stages do.
 
 The first is mapped to tiles. The others copy its supersteps, and so are what mapping would have made them.
 """
@@ -14,7 +14,7 @@ from ipujax.plan.structure import is_comparable, structural_key
 from ipujax.plan.tiles.exchanges import Exchange, Footprint, Held, Level
 from ipujax.plan.tiles.fuse import Fusion
 from ipujax.plan.tiles.program import Program, Superstep
-from ipujax.plan.tiles.supersteps import Sequencer
+from ipujax.plan.tiles.supersteps import SuperstepBuilder
 
 
 class ProgramCache:
@@ -23,21 +23,21 @@ class ProgramCache:
     def __init__(self) -> None:
         self._originals: dict[Hashable, _Original] = {}
 
-    def build(self, sequencer: Sequencer, fusions: Callable[[], Sequence[Fusion]]) -> None:
+    def build(self, builder: SuperstepBuilder, fusions: Callable[[], Sequence[Fusion]]) -> None:
         """Give a program its supersteps: copies of an earlier one's, or else one for each of its fusions."""
-        graph = sequencer.program.graph
+        graph = builder.program.graph
         placement = _sole_placement(graph)
         if placement is None:
-            sequencer.add_all(fusions())
+            builder.add_all(fusions())
             return
-        start = _start(sequencer, placement)
+        start = _start(builder, placement)
         original = self._originals.get(start)
         if original and (renaming := original.renaming(graph, placement)):
-            _copy(original, renaming, sequencer)
+            _copy(original, renaming, builder)
         else:
-            sequencer.add_all(fusions())
+            builder.add_all(fusions())
             self._originals[start] = _Original(
-                sequencer.program, placement, sequencer.allocator.next_tile[placement]
+                builder.program, placement, builder.allocator.next_tile[placement]
             )
 
 
@@ -49,17 +49,17 @@ def _sole_placement(graph: Graph) -> Placement | None:
     return placements.pop() if len(placements) == 1 else None
 
 
-def _start(sequencer: Sequencer, placement: Placement) -> Hashable:
+def _start(builder: SuperstepBuilder, placement: Placement) -> Hashable:
     """Collect all that mapping depends on. Nodes are slow to compare, and so are only counted."""
-    program = sequencer.program
+    program = builder.program
     graph = program.graph
     inputs = tuple(
-        (program.layouts.get(v), sequencer.origins.get(v), v in program.donated) for v in graph.inputs
+        (program.layouts.get(v), builder.origins.get(v), v in program.donated) for v in graph.inputs
     )
-    outputs = tuple(map(sequencer.pins.get, graph.outputs))
+    outputs = tuple(map(builder.pins.get, graph.outputs))
     return (
-        sequencer.budget(placement),
-        sequencer.allocator.next_tile[placement],
+        builder.budget(placement),
+        builder.allocator.next_tile[placement],
         inputs,
         outputs,
         len(graph.nodes),
@@ -144,9 +144,9 @@ class _Original:
         return _Renaming(dict(zip(own.values, other.values)), nodes, placement)
 
 
-def _copy(original: _Original, renaming: _Renaming, sequencer: Sequencer) -> None:
-    """Only what goes over the links is planned again, since it takes another route."""
-    program = sequencer.program
+def _copy(original: _Original, renaming: _Renaming, builder: SuperstepBuilder) -> None:
+    """Copy a program's supersteps. Only copies over the links are planned again, as their routes differ."""
+    program = builder.program
     for value, placement in original.program.placements.items():
         if placement in (original.placement, OFF_CHIP) and (own := renaming.values.get(value)):
             program.placements[own] = renaming.placement if placement else OFF_CHIP
@@ -154,7 +154,7 @@ def _copy(original: _Original, renaming: _Renaming, sequencer: Sequencer) -> Non
                 program.layouts[own] = layout
     for step in original.program.supersteps:
         if step.is_link_copy:
-            sequencer.add(renaming.fusion(step))
+            builder.add(renaming.fusion(step))
         else:
             program.supersteps.append(renaming.superstep(step))
-    sequencer.allocator.next_tile[renaming.placement] = original.next_tile
+    builder.allocator.next_tile[renaming.placement] = original.next_tile

@@ -10,7 +10,7 @@ from ipujax.plan.tiles.program import Boundary, Program
 
 
 class Situation(NamedTuple):
-    """All that the body of a call depends on."""
+    """A situation holds all that the body of a call depends on."""
 
     outlined: OutlinedFunction
     placement: Placement
@@ -39,7 +39,7 @@ class Situation(NamedTuple):
 
 
 def situation_of(call: Node, program: Program, pins: Mapping[Value, Layout]) -> tuple[Situation, int]:
-    """And the call's first tile. Scalars are exchanged wherever they lie, so they set no calls apart."""
+    """Return a call's situation and first tile. Scalars are always exchanged, wherever they lie."""
     tiles = program.target.tiles(call.placement)
     inputs = [program.layout(value) if value.size > 1 else None for value in call.inputs]
     outputs = [pins.get(value) for value in call.outputs]
@@ -55,9 +55,9 @@ def situation_of(call: Node, program: Program, pins: Mapping[Value, Layout]) -> 
 
 
 def leaders(graph: Graph) -> dict[Value, Value]:
-    """For each array that is an input and that a call reads, the first of its shape: a moment's parameter.
+    """Map each input that a call reads to the first of its shape, such as a moment to its parameter.
 
-    Each should start on its leader's first tile. Dealt out in turn, they would lie differently in every call.
+    Each should start on its leader's first tile. Otherwise they would lie differently in every call.
     """
     positions = {value: position for position, value in enumerate(graph.inputs) if value.size > 1}
     found = {}

@@ -1,4 +1,4 @@
-"""The work and the temporary bytes of a kernel with its exchanges on the chip.
+"""Count the work and the temporary bytes of a kernel with its exchanges on the chip.
 
 The search calls these formulas with an array for each count, one entry for each candidate. A plan calls
 them with the numbers in its exchanges. So a condition that differs between candidates is a mask, which
@@ -25,11 +25,15 @@ _THREE_STAGE_DEPTH = 125
 
 
 class Inflow(NamedTuple):
+    """An inflow brings an operand to a kernel's tiles."""
+
     operand: int
     stored_bytes: int  # that the tiles hold of it; 0 if it does not cross the fabric
 
 
 class Outflow(NamedTuple):
+    """An outflow takes a result from a kernel's tiles."""
+
     result: int
     target_elements: int  # of a block where it will lie; 0 if it does not cross the fabric
     happens: Count = True
@@ -44,6 +48,8 @@ class Flows(NamedTuple):
 
 
 class Cost(NamedTuple):
+    """A cost is the work and the temporary memory of one tile."""
+
     work: Work
     temporary_bytes: Count
 

@@ -1,4 +1,4 @@
-"""`Exchange`: one movement of a value. Its price, its buffers and its strict execution follow from it."""
+"""An `Exchange` is one movement of a value. Its price, buffers and strict execution follow from it."""
 
 import enum
 from typing import NamedTuple
@@ -10,6 +10,8 @@ from ipujax.plan.tiles.layout import Layout, Split
 
 
 class Kind(enum.StrEnum):
+    """A kind says which tiles or IPUs an exchange connects, and whether it adds on the way."""
+
     LOCAL = "local"  # nothing leaves a tile: there is only one, or the value is a repeated literal
     ALL_TO_ALL = "all_to_all"  # each block goes to one tile
     MULTICAST = "multicast"  # a block goes to several
@@ -34,6 +36,8 @@ class Level(enum.StrEnum):
 
 
 class Direction(enum.StrEnum):
+    """A direction says whether an exchange comes before, within or after its kernel."""
+
     IN = "in"  # an operand, before the kernel
     BETWEEN = "between"  # among the kernel's blocks; or all that a transfer does
     OUT = "out"  # a result, after the kernel
@@ -62,6 +66,8 @@ class Footprint(NamedTuple):
 
 
 class Exchange(NamedTuple):
+    """An exchange moves one value from a source to a target."""
+
     kind: Kind
     level: Level
     direction: Direction
@@ -121,5 +127,5 @@ def store(
 
 
 def stored_bytes(value: Value, source: Held) -> int:
-    """The most that the tiles can send of a value: a broadcast has little behind it."""
+    """Count the most bytes that the tiles can send of a value. A broadcast has little behind it."""
     return 0 if source.placement == OFF_CHIP else min(value.nbytes, total_bytes(source.values))

@@ -5,7 +5,7 @@ moves around them:
 
 1. It starts as soon as its operands exist, joining the chain that made the last of them. So a
    gradient is accumulated, and a weight updated, at once. A recomputation never starts early.
-2. It sinks to its first reader, and joins that one's chain, if its operands take no more room than
+2. It sinks to its first reader, and joins that one's chain, if its operands take no more memory than
    its results. So masks and casts are made where they are used.
 3. A chain whose results would wait for later chains is run again there, if its operands are half
    the size. So GELU keeps only its input for the backward pass, as a fused kernel does. Dear
@@ -71,7 +71,7 @@ class Views:
 
 
 def expose_broadcasts(graph: Graph) -> Graph:
-    """Let elementwise nodes read what a broadcast repeats, and give outputs that are views their own room."""
+    """Let elementwise nodes read what a broadcast repeats, and copy the outputs that are views."""
     views = producers(node for node in graph.nodes if is_view(node) and not node.channel)
     broadcasts = {value: node for value, node in views.items() if traits(node).is_broadcast}
     nodes = []
@@ -96,8 +96,8 @@ def expose_broadcasts(graph: Graph) -> Graph:
         nodes.append(node)
     stored = {}
     for value in graph.outputs:
-        needs_budget = value.size and not value.opaque and value not in stored
-        if needs_budget and (maker := views.get(value)):
+        needs_memory = value.size and not value.opaque and value not in stored
+        if needs_memory and (maker := views.get(value)):
             stored[value] = value.another()
             nodes.append(maker.beside(COPY, (unrepeated(value),), stored[value]))
     return graph._replace(
@@ -139,7 +139,7 @@ _position = operator.attrgetter("position")
 
 
 def fuse(graph: Graph, views: Views, lasting: set[Value]) -> list[Fusion]:
-    """Return a graph's fusions in order. `lasting` values keep their room, so reading them late is free."""
+    """Return a graph's fusions in order. `lasting` values stay allocated, so may be read late."""
     made_in: dict[Value, _Group] = {}
     groups = _start_early(graph, views, made_in)
     readers: dict[Value, dict[_Group, None]] = {}
@@ -330,7 +330,7 @@ def _free_early(
     waiting = {group: len(made_in.keys() & group.reads) for group in groups}
     unread = {value: len(groups) for value, groups in readers.items()}
 
-    def costs_no_budget(group: _Group) -> bool:
+    def costs_no_memory(group: _Group) -> bool:
         gained_bytes = 0
         for value in group.reads:
             if unread[value] == 1 and value not in lasting:
@@ -353,6 +353,6 @@ def _free_early(
             for value in group.writes:
                 for reader in readers.get(value, ()):
                     waiting[reader] -= 1
-                    if not waiting[reader] and costs_no_budget(reader):
+                    if not waiting[reader] and costs_no_memory(reader):
                         ready.append(reader)
     return list(order)

@@ -1,8 +1,9 @@
-"""Where the blocks of a tensor, or of an operation, lie."""
+"""A layout says where the blocks of a tensor lie, and a split says the same of an operation."""
 
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,8 +31,13 @@ class Layout(NamedTuple):
         return self if first == self.first else Layout(self.counts, self.strides, first)
 
     def shifted(self, by_tiles: int, tiles: int) -> "Layout":
-        """Further round a chip of so many `tiles`."""
+        """Move the layout further round a chip of so many `tiles`."""
         return self.from_tile((self.first + by_tiles) % tiles)
+
+    def viewed(self, axes: Sequence[int | None]) -> "Layout":
+        """Return the layout of a view, each of whose axes is one of these or a new one of a single block."""
+        counts = tuple(1 if axis is None else self.counts[axis] for axis in axes)
+        return Layout(counts, tuple(0 if axis is None else self.strides[axis] for axis in axes), self.first)
 
     def __str__(self) -> str:
         return f"{'x'.join(map(str, self.counts)) or 1}@{self.first}"
@@ -40,7 +46,7 @@ class Layout(NamedTuple):
 class Split(NamedTuple):
     """A split cuts each factor over `parallel` tiles, each of which takes `serial_splits` blocks in turn.
 
-    Along a factor, block `i` is the turn `i // parallel` of the tile `i % parallel`. The tiles are then
+    Along a factor, block `i` is serial split `i // parallel` of tile `i % parallel`. The tiles are then
     numbered as a layout's are.
     """
 
@@ -51,7 +57,7 @@ class Split(NamedTuple):
 
     @staticmethod
     def everywhere(tiles: int) -> "Split":
-        """For a superstep that all the tiles take part in, and that has no factors to cut."""
+        """Return the split of a superstep that runs on all the tiles, and has no factors to cut."""
         return Split((tiles,), (1,), row_major((tiles,)))
 
     @property
@@ -65,14 +71,14 @@ class Split(NamedTuple):
 
     @property
     def serial(self) -> int:
-        """The turns of each tile."""
+        """The number of blocks that each tile computes, one after another."""
         return math.prod(self.serial_splits)
 
     def from_tile(self, first: int) -> "Split":
         return self if first == self.first else Split(self.parallel, self.serial_splits, self.strides, first)
 
     def layout(self, tensor: Tensor) -> Layout | None:
-        """Where the tiles need a tensor to be. None if several need one block, or one needs several."""
+        """Return where the tiles need a tensor, or None if several need one block or one needs several."""
         counts = tensor.counts(self.parallel)
         if not tensor.is_plain or self.serial > 1 or math.prod(counts) != self.tiles:
             return None
@@ -80,33 +86,36 @@ class Split(NamedTuple):
 
 
 def row_major(counts: Shape) -> Shape:
-    return tuple(math.prod(counts[axis + 1 :]) * (count > 1) for axis, count in enumerate(counts))
+    """Return the strides that number blocks row by row. An axis that is not cut has a stride of 0."""
+    return tuple(math.prod(counts[axis + 1 :]) if count > 1 else 0 for axis, count in enumerate(counts))
 
 
 def block_shape(shape: Shape, counts: Shape) -> Shape:
-    """Blocks are equal: the last along an axis is padded."""
+    """Return the shape of a block. Blocks are equal, since the last along an axis is padded."""
     return tuple(map(ceil_div, shape, counts))
 
 
 @functools.lru_cache(2**16)
 def block_elements(shape: Shape, counts: Shape) -> int:
+    """Count the elements of one block of a shape that is cut into `counts` blocks."""
     return math.prod(block_shape(shape, counts))
 
 
 def block_bytes(value: Value, counts: Shape) -> int:
+    """Count the bytes of one block of a value that is cut into `counts` blocks."""
     return block_elements(value.shape, counts) * value.itemsize
 
 
 @functools.lru_cache(2**14)
 def spread(shape: Shape, itemsize: int, tiles: int) -> Layout:
-    """The layout with the smallest blocks, from tile 0."""
+    """Return the layout with the smallest blocks, from tile 0."""
     most = min(tiles, ceil_div(math.prod(shape) * itemsize, _LEAST_BLOCK_BYTES))
     counts = tuple(cuttings(shape, most).counts[-1].tolist()) if most > 1 else (1,) * len(shape)
     return Layout(counts, row_major(counts))
 
 
 class Cuttings(NamedTuple):
-    """Ways to cut a shape, from the fewest blocks to the most."""
+    """Cuttings are ways to cut a shape, from the fewest blocks to the most."""
 
     blocks: np.ndarray
     elements: np.ndarray  # in a block
@@ -121,15 +130,15 @@ class Cuttings(NamedTuple):
 
 @functools.lru_cache(2**12)
 def cuttings(shape: Shape, most_blocks: int) -> Cuttings:
-    """Every way to cut a shape that no way with fewer blocks beats."""
+    """List every way to cut a shape that no way with fewer blocks beats."""
     if not shape:
         return Cuttings(np.ones(1, int), np.ones(1, int), np.ones((1, 0), int))
-    return _extended(shape, most_blocks, _ROW_OVERHEAD_ELEMENTS * (len(shape) > 1))
+    return _extended(shape, most_blocks, _ROW_OVERHEAD_ELEMENTS if len(shape) > 1 else 0)
 
 
 @functools.lru_cache(2**12)
 def _extended(shape: Shape, most_blocks: int, overhead: int) -> Cuttings:
-    """The cuttings of all axes but the last, each with every useful count for the last."""
+    """Extend each cutting of all axes but the last by every useful count for the last."""
     *leading, size = shape
     before = _extended(tuple(leading), most_blocks, 0) if leading else cuttings((), 1)
     options = _useful_counts(size, most_blocks)
@@ -144,7 +153,7 @@ def _extended(shape: Shape, most_blocks: int, overhead: int) -> Cuttings:
 
 
 def records(costs: np.ndarray) -> np.ndarray:
-    """Whether each is less than all before it."""
+    """Mark each cost that is less than all before it."""
     is_record = np.ones(len(costs), bool)
     is_record[1:] = costs[1:] < np.minimum.accumulate(costs[:-1])
     return is_record
@@ -152,7 +161,7 @@ def records(costs: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(2**12)
 def _useful_counts(size: int, most: int) -> np.ndarray:
-    """The fewest blocks for each block size. Large counts are sampled about 1% apart."""
+    """List the fewest blocks for each block size. Large counts are sampled about 1% apart."""
     top = min(size, most)
     sampled = np.geomspace(1, top, int(100 * math.log(top)) + 1).astype(int)
     round_ones = np.concatenate([most // np.arange(1, 65), size // 2 ** np.arange(24), 2 ** np.arange(24)])

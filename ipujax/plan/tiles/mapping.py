@@ -14,7 +14,7 @@ from ipujax.plan.tiles.fuse import Fusion, Views, expose_broadcasts, fuse
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.program import Boundary, Program
 from ipujax.plan.tiles.simplify import simplify
-from ipujax.plan.tiles.supersteps import Sequencer
+from ipujax.plan.tiles.supersteps import SuperstepBuilder
 from ipujax.plan.tiles.target import Target
 from ipujax.plan.tiles.weight_stationary import weight_stationary_layouts
 
@@ -42,12 +42,13 @@ class FusedGraph:
 
 
 def fuse_graph(graph: Graph, boundary: Boundary) -> FusedGraph:
+    """Prepare a graph for fusion, with a copy for each output that needs memory of its own."""
     graph = expose_broadcasts(_with_own_returns(graph, boundary))
     return FusedGraph(graph, Views(graph.nodes), boundary)
 
 
 class TileMapper:
-    """What the programs that share some IPUs have in common: the tile allocator, and the program cache."""
+    """This holds what the programs on the same IPUs share: the tile allocator and the program cache."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -71,8 +72,8 @@ def map_to_tiles(fused: FusedGraph, mapper: TileMapper) -> Program:
         if (layout := program.layouts.get(like) if isinstance(like, Value) else like)
     }
     pins = _loop_weights(program, mapper.allocator) | pins
-    sequencer = Sequencer(program, pins, boundary.origins, mapper.allocator, mapper.compile)
-    mapper.cache.build(sequencer, lambda: fused.fusions)
+    builder = SuperstepBuilder(program, pins, boundary.origins, mapper.allocator, mapper.compile)
+    mapper.cache.build(builder, lambda: fused.fusions)
     return program
 
 
@@ -118,7 +119,7 @@ def _loop_weights(program: Program, allocator: TileAllocator) -> dict[Value, Lay
 
 
 def _with_own_returns(graph: Graph, boundary: Boundary) -> Graph:
-    """An output that must lie in a given layout needs a copy, if the value is also someone else's."""
+    """Copy each output that must lie in a given layout, if its value is also used elsewhere."""
     outputs = list(graph.outputs)
     nodes = list(graph.nodes)
     taken = set(graph.inputs)

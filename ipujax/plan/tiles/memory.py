@@ -1,4 +1,4 @@
-"""What each tile holds at each superstep.
+"""Find what each tile holds at each superstep.
 
 Every tensor, temporary and block of code is a `Buffer`: some bytes on a run of tiles, for a run of
 supersteps. A loop's body follows the loop on the same time axis.
@@ -31,6 +31,8 @@ _CALL_BYTES = 24  # control code of each use: one add
 
 
 class Buffer(NamedTuple):
+    """A buffer is some bytes on each of a run of tiles, for a run of supersteps."""
+
     category: str
     placement: Placement
     first: int
@@ -46,11 +48,9 @@ class Buffer(NamedTuple):
         """The parameter's path, or the line that made the tensor."""
         if self.value is not None and self.value.name:
             return self.value.name
-        return (
-            self.category
-            if self.node is None
-            else f"{self.node.name} at {self.node.source or 'an unknown line'}"
-        )
+        if self.node is None:
+            return self.category
+        return f"{self.node.name} at {self.node.source or 'an unknown line'}"
 
     def is_on(self, ipu: int, tile: int, tiles: int) -> bool:
         return ipu in self.placement and (tile - self.first) % tiles < self.tiles
@@ -61,10 +61,10 @@ def resident(
 ) -> Buffer:
     """Return a buffer that holds a value for the whole plan."""
     size = block_bytes(value, layout.counts) * copies
-    return Buffer(category, placement, *_dealt_out(layout, len(placement) * replicas), size, value=value)
+    return Buffer(category, placement, *_per_ipu(layout, len(placement) * replicas), size, value=value)
 
 
-def _dealt_out(run: Layout | Split, ipus: int) -> tuple[int, int]:
+def _per_ipu(run: Layout | Split, ipus: int) -> tuple[int, int]:
     """Return the first tile and the count of tiles on each of the IPUs that a run of tiles spans."""
     return run.first // ipus, ceil_div(run.tiles, ipus)
 
@@ -85,7 +85,8 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
             stops[root] = end
     is_body = inputs == "activations"
     lasting = (*graph.outputs, *(value for value in graph.inputs if value not in program.donated))
-    stops.update((root, stop + (not is_body)) for value in lasting for root in program.views.roots(value))
+    last = stop if is_body else stop + 1
+    stops.update((root, last) for value in lasting for root in program.views.roots(value))
 
     pooled_ipus = program.target.pooled_ipus
     buffers = []
@@ -93,13 +94,10 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
     def hold(category: str, value: Value, begin: int, node: Node | None = None) -> None:
         if (layout := program.layouts.get(value)) and value not in program.external:
             placement = program.placements[value]
-            first, tiles = _dealt_out(layout, pooled_ipus(placement))
+            first, tiles = _per_ipu(layout, pooled_ipus(placement))
             size = block_bytes(value, layout.counts)
-            buffers.append(
-                Buffer(
-                    category, placement, first, tiles, size, begin, stops.get(value, begin + 1), value, node
-                )
-            )
+            end = stops.get(value, begin + 1)
+            buffers.append(Buffer(category, placement, first, tiles, size, begin, end, value, node))
 
     for value in graph.inputs:
         hold(inputs, value, start)
@@ -117,7 +115,7 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
             category = "results" if value in outputs else "activations"
             hold(category, value, end if index < late else begin, step.nodes[-1])
         if size := _temporary_bytes(program, step, stops, end):
-            first, tiles = _dealt_out(step.split, pooled_ipus(step.placement))
+            first, tiles = _per_ipu(step.split, pooled_ipus(step.placement))
             buffers.append(
                 Buffer("temporaries", step.placement, first, tiles, size, begin, end, node=step.nodes[-1])
             )
@@ -133,7 +131,7 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
 
 def _called(buffers: Iterable[Buffer], call: Superstep, start: int, target: Target) -> list[Buffer]:
     """Move the buffers of an outlined function's body to the tiles and the time of one call."""
-    shift, _ = _dealt_out(call.split, target.pooled_ipus(call.placement))
+    shift, _ = _per_ipu(call.split, target.pooled_ipus(call.placement))
     tiles = target.system.tiles
     return [
         Buffer(
@@ -153,7 +151,7 @@ def _made_late(step: Superstep) -> int:
 
 
 def _temporary_bytes(program: Program, step: Superstep, stops: Mapping[Value, int], end: int) -> int:
-    """In place, results overwrite exchange buffers and dying operands, and need only what those lack."""
+    """Count a superstep's temporaries. In place, results reuse exchange buffers and dying operands."""
     if not (step.rule and step.rule.in_place):
         return step.temporary_bytes
     received = [exchange.position for exchange in step.exchanges if exchange.direction is Direction.IN]
@@ -195,7 +193,7 @@ def code_buffers(programs: Iterable[Program], tiles: int) -> list[Buffer]:
                             totals[(ipu,), 0, tiles] += shared
                             seen.add(key)
             ipus = program.target.pooled_ipus(step.placement)
-            first, count = _dealt_out(step.split, ipus)
+            first, count = _per_ipu(step.split, ipus)
             totals[step.placement, (first + shift // ipus) % program.target.system.tiles, count] += size
     return [Buffer("code", *where, size) for where, size in totals.items()]
 

@@ -1,4 +1,4 @@
-"""The most that each tile holds, and when."""
+"""Find the most that each tile holds, and when."""
 
 import functools
 from collections.abc import Sequence
@@ -41,12 +41,12 @@ class Memory:
 
     @functools.cached_property
     def _peaks(self) -> np.ndarray:
-        """`[bytes or superstep, ipu, tile]`"""
+        """The peaks and their supersteps, as `[bytes or superstep, ipu, tile]`."""
         return np.stack([_peaks(_Spans.of(buffers), self.tiles) for buffers in self._by_ipu], 1)
 
     @property
     def peak_bytes(self) -> np.ndarray:
-        """`[ipu, tile]`"""
+        """The most that each tile holds, as `[ipu, tile]`."""
         return self._peaks[0]
 
     @property
@@ -56,12 +56,12 @@ class Memory:
 
     @functools.cached_property
     def peak_temporary_bytes(self) -> np.ndarray:
-        """On each IPU's fullest tile, when it is fullest."""
+        """The temporaries on each IPU's fullest tile, when it is fullest."""
         held = (self.at_peak(ipu, tile) for ipu, tile in enumerate(self.peak_bytes.argmax(1).tolist()))
         return np.array([sum(b.tile_bytes for b in each if b.category == "temporaries") for each in held])
 
     def at_peak(self, ipu: int, tile: int) -> list[Buffer]:
-        """What a tile holds when it is fullest, largest first."""
+        """List what a tile holds when it is fullest, largest first."""
         step = int(self.peak_steps[ipu, tile])
         held = (b for b in self._by_ipu[ipu] if b.start <= step < b.stop and b.is_on(ipu, tile, self.tiles))
         return sorted(held, key=lambda buffer: -buffer.tile_bytes)
@@ -85,7 +85,7 @@ class _Spans(NamedTuple):
         return _Spans._make(field[is_kept] for field in self)
 
     def live_bytes(self, steps: np.ndarray, tiles: int) -> np.ndarray:
-        """`[step, tile]`, for ascending steps. Each buffer is a rectangle, and only its corners are drawn."""
+        """Count the bytes at ascending steps, as `[step, tile]`, from the corners of each buffer."""
         corners = np.zeros((len(steps) + 1, tiles), np.int64)
         wraps, end = np.divmod(self.first + self.tiles, tiles)
         for step, size in ((self.start, self.tile_bytes), (self.stop, -self.tile_bytes)):
@@ -96,13 +96,13 @@ class _Spans(NamedTuple):
         return corners[:-1].cumsum(1).cumsum(0)
 
     def total_bytes(self, steps: np.ndarray) -> np.ndarray:
-        """At each step, as if all lay on one tile."""
+        """Count the bytes at each step, as if all the buffers lay on one tile."""
         piled = self._replace(first=np.zeros_like(self.first), tiles=np.ones_like(self.tiles))
         return piled.live_bytes(steps, 1)[:, 0]
 
 
 def _peaks(spans: _Spans, tiles: int) -> np.ndarray:
-    """Of one IPU: `[bytes or superstep, tile]`."""
+    """Find the peaks of one IPU, as `[bytes or superstep, tile]`."""
     is_resident = (spans.start == 0) & (spans.stop == FOREVER)
     passing = spans.where(~is_resident)
     peaks, peak_steps = result = np.zeros((2, tiles), np.int64)

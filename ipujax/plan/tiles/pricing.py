@@ -1,4 +1,4 @@
-"""A superstep's work and temporary bytes, counted from its rule and its exchanges and nothing else."""
+"""Count a superstep's work and temporary bytes from its rule and its exchanges, and nothing else."""
 
 import collections
 import functools
@@ -21,11 +21,13 @@ _SLOTS_TO_ADD_A_BYTE = 3 / 8  # two loads and a store for 64 bits
 
 
 def priced(step: Superstep, target: Target) -> Superstep:
+    """Return a superstep with its work and its temporary bytes filled in."""
     work, temporary_bytes = cost_of(step, target)
     return step._replace(work=work, temporary_bytes=temporary_bytes)
 
 
 def cost_of(step: Superstep, target: Target) -> Cost:
+    """Count the cost of a kernel, a loop, a collective or a transfer."""
     if step.rule:
         split = step.split  # where its tiles are costs nothing
         moves = tuple(map(_move, step.exchanges))
@@ -39,7 +41,7 @@ def cost_of(step: Superstep, target: Target) -> Cost:
     return Cost(_transfer_work(step, target).plus(Work(host_round_trips=int(is_callback))), 0)
 
 
-# All that a kernel's cost needs of an exchange, so that equal kernels are priced once: its kind, phase and
+# All that a kernel's cost needs of an exchange, so equal kernels are priced once: its kind, direction and
 # position, and then its size: the bytes that it streams or can send, or the elements of a stored block.
 _Move = tuple[Kind, Direction, int, int]
 
@@ -111,7 +113,7 @@ def _bytes_laid_out_anew(rule: ops.Rule, split: Split, moves: Sequence[_Move]) -
 
 
 def _collective_cost(exchange: Exchange, step: Superstep, target: Target) -> Cost:
-    """A ring moves one fragment a round. Tiles keep two: one that arrives, and one that is being added."""
+    """Count a ring that moves one fragment a round. Tiles keep one that arrives and one being added."""
     if exchange.level is Level.SHARDS:
         members = ipus_along(exchange.axes)
         last = max(
@@ -188,16 +190,8 @@ def _transfer_work(step: Superstep, target: Target) -> Work:
             merged[exchange.kind, source.placement, destination.placement] += size_bytes
     for (kind, source_placement, target_placement), size_bytes in merged.items():
         if kind is Kind.COPY:
-            work = work.plus(
-                routes.link_copy(
-                    system,
-                    source_placement[0],
-                    target_placement[0],
-                    size_bytes,
-                    target.ipus,
-                    target.mesh_ipus,
-                )
-            )
+            ends = source_placement[0], target_placement[0]
+            work = work.plus(routes.link_copy(system, *ends, size_bytes, target.ipus, target.mesh_ipus))
         else:
             # An all-reduce is a reduce-scatter and an all-gather, of all its tensors as one. Tensors that
             # stay sharded are each padded and cut on their own, and PopART does not merge their collectives.

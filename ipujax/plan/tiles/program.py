@@ -1,7 +1,6 @@
-"""A BSP program: supersteps, each of which syncs, exchanges and computes."""
+"""A BSP program is a list of supersteps, each of which syncs, exchanges and computes."""
 
 import collections
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -50,10 +49,10 @@ class Superstep(NamedTuple):
 
     @property
     def length(self) -> int:
-        """With the supersteps of its bodies. A call takes no time of its own."""
+        """The number of supersteps, with those of its bodies. A call takes no time of its own."""
         if not self.bodies:
             return 1
-        return sum(body.length for body in self.bodies) + (not self.is_call)
+        return sum(body.length for body in self.bodies) + (0 if self.is_call else 1)
 
     @property
     def name(self) -> str:
@@ -62,22 +61,24 @@ class Superstep(NamedTuple):
         if self.nodes[0].channel:
             return f"{self.nodes[0].channel} {self.nodes[0].name}"
         names = list(dict.fromkeys(node.name for node in self.nodes))
-        return "+".join(names[:3]) + "+..." * (len(names) > 3)
+        return "+".join([*names[:3], "..."] if len(names) > 3 else names)
 
 
 @dataclass(eq=False)
 class Program:
+    """A program holds a graph's supersteps, and where each of its values lies."""
+
     graph: Graph
     views: Views
     target: Target
     supersteps: list[Superstep] = field(default_factory=list)
     layouts: dict[Value, Layout] = field(default_factory=dict)  # a value without one must be exchanged
     placements: dict[Value, Placement] = field(default_factory=dict)
-    donated: frozenset[Value] = frozenset()  # inputs whose room is reused after their last reader
-    external: frozenset[Value] = frozenset()  # inputs and outputs whose room someone else accounts for
+    donated: frozenset[Value] = frozenset()  # inputs whose memory is reused after their last reader
+    external: frozenset[Value] = frozenset()  # inputs and outputs whose memory someone else accounts for
 
     def held(self, value: Value, reader: Placement) -> Held:
-        """Where a value is stored. A repeated literal is stored nowhere, and is made by its reader."""
+        """Return where a value is stored. A repeated literal is stored nowhere, and its reader makes it."""
         if value in self.layouts:
             return Held(self.placements[value], (value,), (self.layouts[value],))
         roots = self.views.roots(value)
@@ -85,7 +86,7 @@ class Program:
         return Held(placement, roots, tuple(map(self.layouts.get, roots)))
 
     def layout(self, value: Value) -> Layout | None:
-        """Where a value lies. A view that keeps blocks intact lies where its operand does."""
+        """Return where a value lies. A view that keeps blocks intact lies where its operand does."""
         node = self.views.nodes.get(value)
         if node is None:
             return self.layouts.get(value)
@@ -93,12 +94,11 @@ class Program:
         layout = None if axes is None else self.layout(node.inputs[0])
         if axes is None or layout is None:
             return None
-        counts = tuple(1 if axis is None else layout.counts[axis] for axis in axes)
-        strides = tuple(0 if axis is None else layout.strides[axis] for axis in axes)
-        return Layout(counts, strides, layout.first) if math.prod(counts) == layout.tiles else None
+        viewed = layout.viewed(axes)
+        return viewed if viewed.tiles == layout.tiles else None
 
     def walk(self) -> Iterator[tuple[Superstep, int]]:
-        """Every superstep and how often it is charged. A loop precedes its body, and a call is left out."""
+        """Yield each superstep but calls, with how often it is charged. A loop precedes its body."""
         return ((step, runs) for _, step, runs in self.walk_with_owners())
 
     def walk_with_owners(self, runs: int = 1) -> Iterator[tuple["Program", Superstep, int]]:
@@ -114,7 +114,7 @@ class Program:
 
     @cached_property
     def work_by_ipu(self) -> np.ndarray:
-        """`[ipu, field of Work]`"""
+        """The work of one run, as `[ipu, field of Work]`."""
         counts = np.zeros((self.target.ipus, len(Work._fields)))
         works: dict[Placement, list[Work]] = collections.defaultdict(list)
         for step in self.supersteps:
@@ -130,7 +130,7 @@ class Program:
 
 
 class Boundary(NamedTuple):
-    """What a program's surroundings have already decided."""
+    """A boundary holds what a program's surroundings have already decided."""
 
     layouts: Mapping[Value, Layout | None] = {}  # of inputs; None for one that must be exchanged
     returns: Mapping[int, Value | Layout] = {}  # outputs that must lie like an input, or in a layout

@@ -38,6 +38,8 @@ _SERIAL_SPLITS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
 
 class Choice(NamedTuple):
+    """A choice is a variant of a rule with its split, and what that is estimated to cost."""
+
     rule: Rule
     split: Split
     anchor: int | None  # the operand on whose tiles it runs, if any

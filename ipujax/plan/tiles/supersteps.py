@@ -74,7 +74,7 @@ class _Blocks(NamedTuple):
 
 @functools.lru_cache(2**12)
 def _blocks(rule: ops.Rule, split: Split) -> _Blocks:
-    """Only the layouts' counts and strides are used, since each kernel has its own first tile."""
+    """Find where a split has its blocks. Only counts and strides matter, since first tiles differ."""
     coupling = rule.coupling_kind(split.counts)
     cut = {factor for factor, count in enumerate(split.parallel) if count > 1}
     return _Blocks(
@@ -86,8 +86,8 @@ def _blocks(rule: ops.Rule, split: Split) -> _Blocks:
     )
 
 
-class Sequencer:
-    """Appends a superstep for each fusion. `pins` are results that must lie in a given layout."""
+class SuperstepBuilder:
+    """This appends a superstep for each fusion. `pins` are results that must lie in a given layout."""
 
     def __init__(
         self,
@@ -206,7 +206,7 @@ class Sequencer:
         return rule
 
     def _storage(self, value: Value) -> Storage:
-        """Only a view that keeps blocks intact can show another axis than its last to be the minor one."""
+        """Describe how a value is stored. Only a view that keeps blocks intact can change its minor axis."""
         view = self.program.views.nodes.get(value)
         if view is None:
             is_argument = bool(value.name) or value.data is not None
@@ -243,7 +243,7 @@ class Sequencer:
         return Superstep((node,), node.placement, split, node.inputs, node.outputs, tuple(exchanges))
 
     def _collective(self, node: Node) -> Superstep:
-        """A result of the operand's shape lies where that does, so that what follows needs no exchange."""
+        """Plan a collective. A result of the operand's shape lies where the operand does."""
         (operand,), (result,) = node.inputs, node.outputs
         level = Level(node.channel)
         exchange = Exchange(
@@ -275,7 +275,7 @@ class Sequencer:
         )
 
     def _control(self, node: Node) -> Superstep:
-        """Bodies are planned once. What is carried returns to one layout, and so do a branch's results."""
+        """Plan a loop or a branch, and each body once. Carries and results return to one layout."""
         summed = self._accumulators(node)
         results = [self._lay_out(value, summed.get(value)) for value in node.outputs]
         bodies = self._bodies(node, [held.layouts[0] for held in results])
@@ -363,7 +363,7 @@ class Sequencer:
         return exchanges
 
     def _trips(self, node: Node, bodies: Sequence[Program]) -> tuple[int, ...]:
-        """A branch is charged for its slowest body."""
+        """Return how often each body is charged. A branch is charged for its slowest body."""
         if not is_cond(node):
             return (wiring(node).trips,) * len(bodies)
         system = self.target.system

@@ -1,4 +1,4 @@
-"""What a program is planned for."""
+"""A target describes what a program is planned for."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from ipujax.hardware import System
 
 
 class Budget(NamedTuple):
-    """What one operation may use."""
+    """A budget holds what one operation may use."""
 
     system: System
     tiles: int
@@ -16,6 +16,8 @@ class Budget(NamedTuple):
 
 
 class Target(NamedTuple):
+    """A target is the IPUs of one replica, with the options that bear on mapping to tiles."""
+
     system: System
     proportions: tuple[float, ...]  # of a tile, for one operation's temporaries, on each IPU of a replica
     partials: str = "float32"
@@ -27,7 +29,7 @@ class Target(NamedTuple):
 
     @property
     def ipus(self) -> int:
-        """Of one replica, counting a mesh as one."""
+        """The number of IPUs in one replica, counting a mesh as one."""
         return len(self.proportions)
 
     @property
@@ -40,7 +42,7 @@ class Target(NamedTuple):
         return self.ipus * self.mesh_ipus * self.pooled_replicas
 
     def pooled_ipus(self, placement: Placement) -> int:
-        """How many IPUs put their tiles together for what runs on a placement."""
+        """Count the IPUs that put their tiles together for what runs on a placement."""
         return len(placement) * self.pooled_replicas
 
     def tiles(self, placement: Placement) -> int:

@@ -23,10 +23,11 @@ _Arrangement = tuple[Shape, Shape, int]  # each axis' count and stride, and the 
 
 
 class InvalidPlan(AssertionError):
-    """A fault of ipujax's own, never of the user's."""
+    """This reports a fault of ipujax's own, never of the user's."""
 
 
 def verify_program(program: Program) -> None:
+    """Check a program's layouts, the order of its supersteps, and each superstep and body."""
     for value, layout in program.layouts.items():
         tiles = _tiles(program, program.placements[value])
         if len(layout.counts) != len(value.shape) or not _is_one_to_one(*layout, tiles):
@@ -46,6 +47,7 @@ def verify_program(program: Program) -> None:
 
 
 def verify_superstep(program: Program, step: Superstep) -> None:
+    """Check that a superstep has exactly the exchanges that it needs, and is charged for them."""
     if step.rule:
         _verify_kernel(program, step, step.rule)
     elif step.is_call:
@@ -67,7 +69,7 @@ def _require(condition: object, step: Superstep, fault: str, value: Value | None
 
 
 def _require_exchanges(step: Superstep, needed: Sequence[Exchange]) -> None:
-    """The superstep has these and no others."""
+    """Check that a superstep has these exchanges and no others."""
     if list(step.exchanges) == needed:
         return
     for exchange in needed:
@@ -75,14 +77,14 @@ def _require_exchanges(step: Superstep, needed: Sequence[Exchange]) -> None:
     _require(len(step.exchanges) == len(needed), step, "has an exchange that moves nothing it needs")
 
 
-def _tiles(program: Program, placement: _Arrangement) -> int:
+def _tiles(program: Program, placement: Placement) -> int:
     target = program.target
     return 1 if target.collective_tiles else target.system.tiles * len(placement) * target.pooled_replicas
 
 
 @functools.lru_cache(2**14)
 def _is_one_to_one(counts: Shape, strides: Shape, first: int, tiles: int) -> bool:
-    """Whether the blocks fill a run of tiles, one on each: every stride must step over the lesser ones."""
+    """Return whether blocks fill a run of tiles, one on each. Each stride must step over the lesser ones."""
     if len(counts) != len(strides):
         return False
     run = 1
@@ -94,7 +96,7 @@ def _is_one_to_one(counts: Shape, strides: Shape, first: int, tiles: int) -> boo
 
 
 def _where_it_lies(program: Program, value: Value) -> _Arrangement | None:
-    """None if only an exchange can read the value."""
+    """Return a value's arrangement, or None if only an exchange can read it."""
     view = program.views.nodes.get(value)
     if view is None:
         return program.layouts.get(value)
@@ -113,7 +115,7 @@ def _picked(numbers: Shape, axes: Sequence[int | None], otherwise: int) -> Shape
 
 
 def _memory_of(program: Program, step: Superstep, value: Value, placement: Placement | None = None) -> Held:
-    """Where a value is stored, which must be one place."""
+    """Return where a value is stored, and check that it is one place."""
     if value in program.layouts:
         return Held(program.placements[value], (value,), (program.layouts[value],))
     roots = program.views.roots(value)
@@ -123,7 +125,7 @@ def _memory_of(program: Program, step: Superstep, value: Value, placement: Place
 
 
 class _Use(NamedTuple):
-    """How a kernel's tiles use an operand or a result, wherever the first of them is."""
+    """A use says how a kernel's tiles read an operand or write a result, wherever the first of them is."""
 
     tensor: Tensor
     is_shared: bool  # whether several tiles want one block
@@ -140,7 +142,7 @@ class _Uses(NamedTuple):
 
 @functools.lru_cache(2**12)
 def _uses(rule: ops.Rule, parallel: Shape, serial_splits: Shape, strides: Shape) -> _Uses:
-    counts = tuple(count * turn for count, turn in zip(parallel, serial_splits))
+    counts = tuple(count * serial for count, serial in zip(parallel, serial_splits))
 
     def use(tensor: Tensor) -> _Use:
         is_shared = math.prod(parallel[factor] for factor in tensor.factors) < math.prod(parallel)
@@ -181,7 +183,7 @@ def _verify_kernel(program: Program, step: Superstep, rule: ops.Rule) -> None:
 
 
 def _crossings(program: Program, step: Superstep, direction: Direction, uses: _Uses) -> list[Exchange]:
-    """The exchanges that a kernel's operands need, or its results. The kind follows from the two ends."""
+    """List the exchanges that a kernel's operands or results need. Their kinds follow from their ends."""
     is_inbound = direction is Direction.IN
     values, own_uses = (step.operands, uses.operands) if is_inbound else (step.results, uses.results)
     _require(len(values) == len(own_uses), step, "has other tensors than its rule")
@@ -216,7 +218,7 @@ def _crossings(program: Program, step: Superstep, direction: Direction, uses: _U
 
 
 def _verify_cover(step: Superstep, uses: _Uses) -> None:
-    """Whatever the formulas say, a tile needs room for its blocks, and time for their bytes."""
+    """Check that a tile has memory for its blocks and time for their bytes, whatever the formulas say."""
     inbound_bytes = outbound_bytes = moved_bytes = streamed_bytes = 0
     for exchange in step.exchanges:
         if exchange.direction is Direction.IN:
@@ -248,7 +250,7 @@ def _verify_cover(step: Superstep, uses: _Uses) -> None:
 
 
 def _least_block_elements(tensor: Tensor, counts: Shape) -> int:
-    """Not counting halos."""
+    """Count the elements of a block, without its halos."""
     elements = 1
     for axis, (size, factor) in enumerate(zip(tensor.shape, tensor.axes)):
         cuts = 1 if factor is None else counts[factor]
@@ -306,18 +308,12 @@ def _verify_transfer(program: Program, step: Superstep) -> None:
 def _verify_collective(program: Program, step: Superstep, level: Level) -> None:
     (node,), (operand,), (result,) = step.nodes, step.operands, step.results
     ends = _memory_of(program, step, operand), _memory_of(program, step, result)
-    _require(
-        {end.placement for end in ends} == {step.placement},
-        step,
-        "touches memory that is not its IPU's",
-        result,
-    )
+    is_local = all(end.placement == step.placement for end in ends)
+    _require(is_local, step, "touches memory that is not its IPU's", result)
     axes = node.params["axes"] if level is Level.SHARDS else ()
     _require(set(axes) <= set(program.target.mesh), step, "goes along an axis that the mesh lacks", result)
-    _require_exchanges(
-        step,
-        [Exchange(Kind(ops.traits(node).ipu_exchange), level, Direction.BETWEEN, 0, result, *ends, axes)],
-    )
+    kind = Kind(ops.traits(node).ipu_exchange)
+    _require_exchanges(step, [Exchange(kind, level, Direction.BETWEEN, 0, result, *ends, axes)])
     if axes and result.nbytes:
         _require(
             step.work.collective_bytes + step.work.link_bytes > 0, step, "uses the links for nothing", result
@@ -326,7 +322,7 @@ def _verify_collective(program: Program, step: Superstep, level: Level) -> None:
 
 
 def _verify_call(program: Program, step: Superstep) -> None:
-    """The body must look for each value where the caller has it, counting from the call's first tile."""
+    """Check that a body looks for each value where the caller has it, from the call's first tile."""
     tiles = _tiles(program, step.placement)
     first = step.split.first
     _require_every_tile(program, step._replace(split=step.split._replace(first=0)))
@@ -371,25 +367,19 @@ def _verify_control(program: Program, step: Superstep) -> None:
     for number, (body, positions) in enumerate(zip(step.bodies, wires.operands, strict=True)):
         for inner, position in zip(body.graph.inputs, positions, strict=True):
             outer, placement = step.operands[position], body.placements[inner]
-            _require(
-                _memory_of(program, step, outer, placement).placement == placement,
-                step,
-                "reads another IPU's memory",
-                outer,
-            )
+            held = _memory_of(program, step, outer, placement)
+            _require(held.placement == placement, step, "reads another IPU's memory", outer)
             expected = body.layouts.get(inner)
             _require(
                 expected in (None, entering[position]), step, "looks for an operand on the wrong tiles", outer
             )
-        kept = len(wires.carried) if is_scan(node) else len(step.results) * gives_results(node, number)
+        if not gives_results(node, number):
+            continue
+        kept = len(wires.carried) if is_scan(node) else len(step.results)
         for inner, outer in zip(body.graph.outputs, step.results[:kept]):
             is_in_place = body.layouts.get(inner) == program.layouts.get(outer)
-            _require(
-                is_in_place or outer.opaque or not outer.size,
-                step,
-                "leaves a result on the wrong tiles",
-                outer,
-            )
+            has_blocks = outer.size and not outer.opaque
+            _require(is_in_place or not has_blocks, step, "leaves a result on the wrong tiles", outer)
 
     first_body = step.bodies[0]
     if not is_scan(node):
@@ -401,12 +391,6 @@ def _verify_control(program: Program, step: Superstep) -> None:
     for position in range(len(wires.carried), len(step.results) if is_scan(node) else 0):
         row, stack = first_body.graph.outputs[position], _memory_of(program, step, step.results[position])
         if stack.placement != OFF_CHIP:
-            need(
-                Kind.ALL_TO_ALL,
-                Direction.OUT,
-                position,
-                step.results[position],
-                _memory_of(first_body, step, row),
-                stack,
-            )
+            source = _memory_of(first_body, step, row)
+            need(Kind.ALL_TO_ALL, Direction.OUT, position, step.results[position], source, stack)
     _require_exchanges(step, needed)

@@ -1,4 +1,4 @@
-"""Weights that stay: an argument is laid out for the first product that reads it, if that gains."""
+"""Keep weights stationary: lay out an argument for the first product that reads it, if that gains."""
 
 from collections.abc import Collection, Sequence
 
@@ -31,7 +31,7 @@ def weight_stationary_layouts(
         rule = ops.describe(node, target.system, target.partials).reading(storages)
         if layout := weight_stationary_layout(rule, position, target.budget(node.placement)):
             own = [axes.index(axis) if axis in axes else None for axis in range(len(argument.shape))]
-            layouts[argument] = _viewed(layout, own)
+            layouts[argument] = layout.viewed(own)
     return layouts | accumulator_layouts(graph, unread, target)
 
 
@@ -53,7 +53,7 @@ def accumulator_layouts(graph: Graph, values: Collection[Value], target: Target)
                 products[node.outputs[0]] = made
                 for value in waiting.intersection(node.inputs):
                     if value.shape == node.outputs[0].shape and (layout := _result_layout(product, target)):
-                        layouts[value] = _viewed(layout, axes)
+                        layouts[value] = layout.viewed(axes)
         waiting.difference_update(node.inputs)
     return layouts
 
@@ -64,8 +64,3 @@ def _result_layout(product: Node, target: Target) -> Layout | None:
     stored_bytes = tuple(value.nbytes for value in product.inputs)
     choice = search(rule, stored_bytes, target.budget(product.placement))
     return choice.split.layout(rule.results[0])
-
-
-def _viewed(layout: Layout, axes: Sequence[int | None]) -> Layout:
-    counts = tuple(1 if axis is None else layout.counts[axis] for axis in axes)
-    return Layout(counts, tuple(0 if axis is None else layout.strides[axis] for axis in axes))

@@ -1,4 +1,4 @@
-"""Check that a plan's memory has room for what its ports and its supersteps hold."""
+"""Check that a plan's memory covers what its ports and its supersteps hold."""
 
 import collections
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from ipujax.plan.tiles.verify import InvalidPlan
 
 
 def verify_memory(plan: Plan) -> None:
+    """Check that the buffers cover the ports, the code and each IPU's largest kernel."""
     needed = collections.Counter[tuple[int, str]]()
     streamed_bytes = 0.0
     for (port, _, placement), size_bytes in _port_bytes(plan):
@@ -42,7 +43,7 @@ def verify_memory(plan: Plan) -> None:
 
 
 def _port_bytes(plan: Plan) -> Iterator[tuple[Holding, int]]:
-    """List each port that has room of its own, with the bytes that one replica needs for it."""
+    """List each port that has memory of its own, with the bytes that one replica needs for it."""
     holdings = (
         each for section in plan.sections for each in (*section.spec.inputs(), *section.spec.outputs())
     )

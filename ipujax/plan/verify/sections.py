@@ -15,7 +15,7 @@ from ipujax.plan.tiles.verify import InvalidPlan
 
 
 def verify_ports(plan: Plan) -> None:
-    """Sections that share a port on an IPU must look for it on the same tiles."""
+    """Check that sections that share a port on an IPU look for it on the same tiles."""
     layouts: dict[tuple[Port, Placement], Layout] = {}
     for spec, program, *_ in plan.sections:
         for value, port in (*spec.reads.items(), *zip(program.graph.outputs, spec.writes)):
@@ -26,6 +26,7 @@ def verify_ports(plan: Plan) -> None:
 
 
 def verify_transfers(plan: Plan, pipeline: Pipeline) -> None:
+    """Check that a plan has exactly the transfers that its update, phases and host's call need."""
     made = collections.Counter[tuple[bool, Exchange]]()
     is_updated = False
     for spec, program, *_ in plan.sections:

@@ -13,6 +13,7 @@ _FIRST_OFF_CHIP = Work._fields.index("link_bytes")  # from here on, waiting and 
 
 
 def verify_timeline(plan: Plan) -> None:
+    """Check that the intervals add up to the supersteps' work, and cover every tick."""
     needed = np.zeros((plan.memory.ipus, len(Work._fields)))
     for spec, program, *_ in plan.sections:
         is_task = spec.role is Role.TASK

@@ -10,7 +10,7 @@ from ipujax.ops import scalars
 from ipujax.ops.pointwise import is_cheap
 from ipujax.ops.rule import NARROW
 
-# A constant takes its room for good. [assumed] These are 3 and 712 bytes on each of an IPU's tiles.
+# A constant takes its memory for good. [assumed] These are 3 and 712 bytes on each of an IPU's tiles.
 _MOST_CHEAP_BYTES = 2**12
 _MOST_DEAR_BYTES = 2**20
 

@@ -1,4 +1,4 @@
-"""Reductions that need less than JAX traces: a sum squares its own terms, and one of one term is a view."""
+"""Simplify reductions: a sum squares its own terms, and a reduction of one term is a view."""
 
 import collections
 

@@ -33,7 +33,7 @@ def share_subexpressions(graph: Graph) -> Graph:
                 for own, other in zip(node.outputs, earlier.outputs):
                     shared[own] = other
                     lifetimes.extend(other, own)
-                    if own in outputs:  # which needs room of its own
+                    if own in outputs:  # which needs memory of its own
                         nodes.append(node if is_cheap(node) else node.beside(COPY, (other,), own))
                 continue
             latest[first] = node

@@ -1,4 +1,4 @@
-"""Sums that need less than JAX traces for them."""
+"""Simplify the sums that need less work than JAX traces for them."""
 
 from itertools import pairwise
 from typing import NamedTuple
