@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from pathlib import Path
+from typing import is_typeddict
 
 import numpy as np
 import optax
@@ -159,7 +160,8 @@ def test_a_damaged_report_is_refused(where, value, message, saved):
 
 def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[2] / "docs" / "profiler.md").read_text("utf-8")
-    parts = schema.Document, schema.Pipeline, schema.Task, schema.Section, schema.Supersteps, schema.Buffers
+    parts = [part for part in vars(schema).values() if is_typeddict(part) and part is not schema.Capacity]
+    assert schema.SavedTask in parts
     assert not [key for part in parts for key in part.__annotations__ if f"`{key}`" not in manual]
 
 
