@@ -12,21 +12,26 @@ all else at its default. Wall times are measured on this host; IPU rates are mod
 import argparse
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+import ipujax
 from ipujax import data
 from ipujax.train import Result, RunConfig, predict, train, workload
+from ipujax.train.objective import Objective
 
 _BANKING = dict(data="banking77", pretrained="google/bert_uncased_L-2_H-128_A-2", epochs=2)
 RUNS: dict[str, dict[str, Any]] = {
     "banking77": _BANKING,
     "banking77-float16": _BANKING | dict(precision="float16"),
     "banking77-float16-sr": _BANKING | dict(precision="float16-sr"),
+    "banking77-autocast": _BANKING | dict(loss_scale="auto"),  # the float32 model under `ipujax.autocast`
     "banking77-float8": _BANKING,  # trained alike, then tested in float8 too
     "banking77-pod4": _BANKING | dict(system="bow-pod4", micro_batches=8),
     "banking77-shards": _BANKING | dict(system="bow-pod4", shards=2),
@@ -79,7 +84,9 @@ def in_float8(result: Result) -> str:
 
 def run(name: str, folder: Path) -> str:
     config = RunConfig(**RUNS[name] | {"data": folder / RUNS[name]["data"]})
-    with tempfile.TemporaryDirectory() as out:
+    converted = {method: ipujax.autocast(getattr(Objective, method)) for method in ("loss", "infer")}
+    casting = mock.patch.multiple(Objective, **converted) if name.endswith("autocast") else nullcontext()
+    with casting, tempfile.TemporaryDirectory() as out:
         began = time.perf_counter()
         result = train(config, out, progress=False)
         narrow = in_float8(result) if name.endswith("float8") else ""

@@ -87,7 +87,7 @@ def changes_for_target(args: argparse.Namespace) -> dict[str, Any]:
     changes = config_changes(args)
     if names_function(args.target):
         ADVICE_STYLE.set(ADVICE_STYLE.get()._replace(writes_code=True))
-        rule_out(set(KEYS).difference(STEP_KEYS))
+        rule_out(set(KEYS).difference(STEP_KEYS, ["precision"]))
     else:
         config = RunConfig.named(args.target).replace(**changes)
         refuse_unused_flags(config, changes)

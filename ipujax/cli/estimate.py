@@ -5,7 +5,8 @@ The step is one of training, or with --cache-length one token of a decoder's gen
 
 In MODULE:FUNCTION, the function takes no arguments and returns (fn, args) for one call of fn, or
 (loss_fn, optimizer, params, batch) for a training step, and then a key if the loss takes one. Arrays
-may be jax.ShapeDtypeStruct.
+may be jax.ShapeDtypeStruct. --precision mixed puts the function under ipujax.autocast, and --precision
+float16 also stores its parameters in float16.
 """
 
 import argparse
@@ -46,9 +47,8 @@ def run(args: argparse.Namespace) -> Output:
     from ipujax.train.tasks.graph.fanouts import fanout_remedy
 
     changes = changes_for_target(args)
-    options, batch_size = read_saved(args.options) if args.options else (None, None)
-    if batch_size:
-        changes.setdefault("batch_size", batch_size)
+    options, tuned_for = read_saved(args.options) if args.options else (None, {})
+    changes = tuned_for | changes
     report = estimate(args.target, options=options, **changes)
     if args.save:
         report.save(args.save)

@@ -6,10 +6,11 @@ Ctrl-C saves a checkpoint.
 
 import argparse
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ipujax.cli.common import Output, add_config_flags, config_changes, table
+from ipujax.cli.common import Output, add_config_flags, config_changes, require_destination, table
 from ipujax.train import RunConfig
 
 EXAMPLE = """
@@ -21,6 +22,7 @@ ipujax train bert --pretrained google/bert_uncased_L-2_H-128_A-2 --data reviews.
 ipujax train distilbert/distilgpt2 --data letters.txt --system bow-pod4 --shards 4 --micro-batches 8
 ipujax train run.yaml --system bow-pod4 --micro-batches 8
 ipujax train runs/cora --resume
+ipujax train gnn --model gin --precision float16 --check-numerics --page numerics.html
 """
 
 
@@ -33,6 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--resume", action="store_true", help="go on from the last sound checkpoint")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in --out")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.add_argument(
+        "--check-numerics", action="store_true", help="say what overflows in the first step, and do not train"
+    )
+    parser.add_argument(
+        "--page", metavar="FILE", help="with --check-numerics, also save its findings as .html"
+    )
     add_config_flags(parser)
     group = parser.add_argument_group("several processes", "Run the same command in each; they share --out.")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
@@ -43,6 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Output:
     changes = config_changes(args)
     config = RunConfig.named(args.target).replace(**changes)
+    if args.check_numerics:
+        return _check_numerics(args, config, changes)
+    if args.page:
+        raise ValueError("--page needs --check-numerics")
     out = args.out or (args.target if args.resume and Path(args.target).is_dir() else None)
     if args.resume and not out:
         raise ValueError(f"{args.target} is not a run's directory to resume; name one, or give --out")
@@ -63,6 +75,22 @@ def run(args: argparse.Namespace) -> Output:
     numbers = {name: value for name, value in result.metrics.items() if isinstance(value, int | float)}
     rows = [(name, f"{value:,.0f}" if value >= 1000 else f"{value:.4g}") for name, value in numbers.items()]
     return Output(f"{result.report}\n\n{table(rows, '<>')}\n\nSaved in {result.directory}", result.to_dict())
+
+
+def _check_numerics(args: argparse.Namespace, config: RunConfig, flags: Collection[str]) -> Output:
+    if args.resume or args.coordinator:
+        raise ValueError(
+            "--check-numerics looks at a first step in one process; drop --resume and --coordinator"
+        )
+    if args.page and not args.page.lower().endswith(".html"):
+        raise ValueError(f"--page must end in .html, not {args.page!r}")
+    require_destination("--page", args.page)
+    from ipujax.train import check_numerics
+
+    found = check_numerics(config, flags=flags)
+    if args.page:
+        found.save(args.page)
+    return Output(str(found), found.to_dict(), 1 if found.first_failure else 0)
 
 
 def _unless_abandoned_write(unraisable: Any) -> None:

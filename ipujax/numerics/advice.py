@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ipujax.numerics.tensors import NarrowTensor
@@ -10,24 +10,46 @@ from ipujax.report import Remedy
 
 _HEADROOM = 8  # as in PopART's automatic scale, gradients stay below an eighth of the range
 _NOTABLE_LOSS = 1e-3  # the share of the backward pass's values that may round to zero without a word
+_PROBING_FACTOR = 2**10
+_FLOAT16_SCALES = 2.0**-14, 2.0**15
 _IN_FLOAT32 = {"precision": "float32"}
+
+Limits = tuple[float, float]  # the least and the largest loss scale
 
 
 class LossScaling(NamedTuple):
-    """The loss scale with which a step ran, and the limits of any other."""
+    """The loss scale with which a step ran, and the best one."""
 
     used: float
-    least: float
-    most: float
+    best: float
 
 
-def best_loss_scale(tensors: Sequence[NarrowTensor], scaling: LossScaling) -> float:
+def search_loss_scale(
+    watch: Callable[[float], Sequence[NarrowTensor]],
+    seen: Sequence[NarrowTensor],
+    used: float,
+    limits: Limits,
+) -> LossScaling:
+    """Find the best scale. An overflow hides the gradients after it, so `watch` then tries a lower one."""
+    scale = used
+    while _has_overflowing_gradients(seen) and scale > limits[0]:
+        scale = max(_best_scale(seen, scale, limits) / _PROBING_FACTOR, limits[0])
+        seen = watch(scale)
+    return LossScaling(used, _best_scale(seen, scale, limits))
+
+
+def _best_scale(tensors: Sequence[NarrowTensor], used: float, limits: Limits) -> float:
     """Return the largest power of two that leaves the largest gradient its headroom."""
     room = _room(tensors)
-    if any(tensor.overflows or tensor.invalid for tensor in tensors):  # what followed was not seen
-        is_too_high = any(tensor.overflows for tensor in _backward(tensors))
-        room = min(room, 1 / _HEADROOM if is_too_high else 1)
-    return min(max(2.0 ** math.floor(math.log2(scaling.used * room)), scaling.least), scaling.most)
+    if _has_overflowing_gradients(tensors):
+        room = min(room, 1 / _HEADROOM)
+    elif any(tensor.overflows or tensor.invalid for tensor in tensors if tensor.phase == "forward"):
+        room = min(room, 1)  # the gradients may not be the true ones
+    return min(max(2.0 ** math.floor(math.log2(used * room)), limits[0]), limits[1])
+
+
+def _has_overflowing_gradients(tensors: Sequence[NarrowTensor]) -> bool:
+    return any(tensor.overflows for tensor in _backward(tensors))
 
 
 def lost_gradients(tensors: Sequence[NarrowTensor]) -> tuple[int, int]:
@@ -67,8 +89,7 @@ def remedies(
         yield Remedy("the optimizer's new values leave the range", code=code, run={"precision": "mixed"})
     elif first.phase == "backward":
         if first.overflows:
-            reason = "brings the gradients that were seen within range; check again for those after them"
-            yield from _rescaled(tensors, scaling, reason)
+            yield from _rescaled(tensors, scaling, "brings the gradients within range")
         yield _kept([_name(first)], "computes that gradient in float32")
     elif first.dtype != "float16":
         code = "give ipujax.quantize a sample with such values, or name that weight in its keep"
@@ -90,15 +111,15 @@ def _autocast(names: Sequence[str]) -> str:
 
 def _rescaled(tensors: Sequence[NarrowTensor], scaling: LossScaling | None, reason: str) -> Iterator[Remedy]:
     """A function that takes its own gradient must also scale its own loss."""
-    own = scaling or LossScaling(1, 2.0**-14, 2.0**15)
-    scale = best_loss_scale(tensors, own)
-    if scale == own.used:
+    used, best = scaling or (1, _best_scale(tensors, 1, _FLOAT16_SCALES))
+    if best == used:
         return
-    shown = int(scale) if scale >= 1 else scale
+    shown = int(best) if best >= 1 else best
     if scaling:
         yield Remedy(reason, {"loss_scale": shown})
     else:
-        yield Remedy(reason, code=f"multiply the loss by {shown}, and divide the gradients by it in float32")
+        code = f"multiply the loss by {shown}, divide the gradients by it in float32, and check again"
+        yield Remedy(reason, code=code)
 
 
 def _room(tensors: Sequence[NarrowTensor]) -> float:

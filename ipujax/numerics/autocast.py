@@ -27,7 +27,7 @@ def autocast(
     dtype: Any = "float16",
     keep: Collection[str] = (),
     *,
-    widen_arguments: bool = False,
+    narrow_params: bool = False,
 ) -> Callable[..., Any]:
     """Return `fn` with its products and convolutions, and the cheap work between them, in `dtype`.
 
@@ -38,7 +38,7 @@ def autocast(
 
     Args:
         keep: modules that stay in float32, such as `"layer_3/attention"`, or lines, such as `"model.py:40"`.
-        widen_arguments: let `fn` take its 16-bit arguments for float32, so that weights can be stored narrow.
+        narrow_params: the first argument's weights are stored in 16 bits, though `fn` expects float32.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {fn!r}")
@@ -50,7 +50,7 @@ def autocast(
 
     @functools.wraps(fn, updated=())
     def converted(*args: Any, **kwargs: Any) -> Any:
-        traced, operands, results = _trace(fn, args, kwargs, widen_arguments)
+        traced, operands, results = _trace(fn, args, kwargs, narrow_params)
         caster = _Caster(jnp.dtype(dtype), names)
         arrays = caster.run(traced, operands)
         caster.require_kept()
@@ -60,16 +60,17 @@ def autocast(
     return converted
 
 
-def _trace(fn: Callable[..., Any], args: Any, kwargs: Any, widen: bool) -> tuple[Any, list[Any], Any]:
+def _trace(fn: Callable[..., Any], args: Any, kwargs: Any, narrow_params: bool) -> tuple[Any, list[Any], Any]:
     """Return a call's jaxpr, its operands and the types of its results.
 
     Most arguments are closed over, so that flags and sizes stay Python's own. NumPy's arrays cannot be, since
     NumPy would work on them out of the trace's sight.
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
+    stored_narrow = len(jax.tree.leaves(args[:1])) if narrow_params else 0
     types = {}
     for place, x in enumerate(leaves):
-        if widen and isinstance(x, np.ndarray | jax.Array) and x.dtype in _HALVES:
+        if place < stored_narrow and isinstance(x, np.ndarray | jax.Array) and x.dtype in _HALVES:
             types[place] = jax.typeof(x).update(dtype=_WIDE)
         elif isinstance(x, np.ndarray):
             types[place] = jax.typeof(x)
@@ -196,7 +197,8 @@ class _Caster(Walk):
 
 
 def _names(name: str, module: str, line: str) -> bool:
-    return name == line or f"/{name.strip('/')}/" in f"/{module}/"
+    """Return whether a name in `keep` is this line, or some whole steps of this path. Dots part steps too."""
+    return name == line or f"/{name.strip('/')}/".replace(".", "/") in f"/{module}/".replace(".", "/")
 
 
 def _only_moves(eqn: core.JaxprEqn, operation: Operation) -> bool:

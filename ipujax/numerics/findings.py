@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from ipujax.numerics import advice, page
 from ipujax.numerics.tensors import NarrowTensor
@@ -36,7 +37,7 @@ class Numerics:
     @property
     def loss_scale(self) -> float | None:
         """The power of two that loses fewest gradients with room to spare. Only `train_step` has one."""
-        return self.scaling and advice.best_loss_scale(self.tensors, self.scaling)
+        return self.scaling.best if self.scaling else None
 
     @property
     def keep(self) -> list[str]:
@@ -60,6 +61,16 @@ class Numerics:
             f" In the backward pass, {lost / size:.2%} of the values were rounded to zero." if lost else ""
         )
         return f"Nothing overflowed in {counted(len(self.tensors), 'narrow result')}.{losses}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the findings as JSON data, without the histograms."""
+        shown = [field.name for field in fields(NarrowTensor) if field.repr]
+        return {
+            "headline": self.headline,
+            "advice": worded(self.remedies),
+            "loss_scale": self.loss_scale,
+            "tensors": [{name: getattr(tensor, name) for name in shown} for tensor in self.tensors],
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a page with each tensor's exponents against its type's range. It needs no network."""

@@ -28,6 +28,9 @@ def _elementwise(names: str, slots: tuple[float, float, float], **fields: Any) -
     register(names, slots=slots, **{"dimensions": alike, "rounds": True} | fields)
 
 
+_cheap = functools.partial(_elementwise, stays_narrow=True)
+
+
 def _bitcast_dimensions(node: Node, system: System) -> Dimensions | None:
     return alike(node) if node.inputs[0].shape == node.outputs[0].shape else None
 
@@ -38,30 +41,33 @@ def _bitcast_dimensions(node: Node, system: System) -> Dimensions | None:
 _ADDITION = 3 / 2, 3 / 4, 7
 _NEGATION = 2 / 2, 2 / 4, 6
 _MOVE = 1 / 2, 1 / 4, 1 / 2
-_elementwise("add", _ADDITION, is_linear=True, is_addition=True)
-_elementwise("add_any", _ADDITION, is_linear=True, is_addition=True, joins_cotangents=True)
-_elementwise("sub mul fma fmuladd complex", _ADDITION)
+_cheap("add", _ADDITION, is_linear=True, is_addition=True)
+_cheap("add_any", _ADDITION, is_linear=True, is_addition=True, joins_cotangents=True)
+_cheap("sub mul", _ADDITION)
+_elementwise("fma fmuladd complex", _ADDITION)
 _elementwise("running_mean", (2, 1, 26 / 3), is_linear=True)
-_elementwise("div", (10 / 2, 21 / 4, 277))
-_elementwise("max min clamp", (3 / 2, 4 / 4, 7), rounds=False)
-_elementwise("eq lt gt le ge eq_to lt_to le_to is_finite", (14 / 4, 9 / 4, 22 / 4))
-_elementwise("ne", (20 / 4, 11 / 4, 22 / 4))
-_elementwise("select_n mask_cotangent", (5, 5, 5), rounds=False, is_linear=True)
-_elementwise("neg", _NEGATION, rounds=False)
+_cheap("div", (10 / 2, 21 / 4, 277))
+_cheap("max min clamp", (3 / 2, 4 / 4, 7), rounds=False)
+_cheap("eq lt gt le ge eq_to lt_to le_to is_finite", (14 / 4, 9 / 4, 22 / 4))
+_cheap("ne", (20 / 4, 11 / 4, 22 / 4))
+_cheap("select_n mask_cotangent", (5, 5, 5), rounds=False, is_linear=True)
+_cheap("neg", _NEGATION, rounds=False)
 _elementwise("square one_minus_square integer_pow conj real imag sign", _NEGATION)
-_elementwise("abs", (5 / 2, 5 / 4, 6), rounds=False)
+_cheap("abs", (5 / 2, 5 / 4, 6), rounds=False)
 _elementwise("pow", (312, 325, 32))
 _elementwise("rem", (133 / 2, 300 / 4, 292))
 _elementwise("and or xor not shift_left shift_right_logical shift_right_arithmetic", (7, 7, 7))
 _elementwise("clz population_count mulhi", (7, 7, 7))
 _elementwise("nextafter", (7, 7, 7), rounds=False)
 _elementwise("exp exp2", (6 / 2, 4 / 4, 6))
-_elementwise("log log2 tanh", (12 / 2, 4 / 4, 12))
+_elementwise("log log2", (12 / 2, 4 / 4, 12))
+_cheap("tanh", (12 / 2, 4 / 4, 12))
 _elementwise("log1p expm1 log2p1 exp2m1", (22 / 2, 22 / 4, 22))
-_elementwise("logistic", (12 / 2, 6 / 4, 12))
+_cheap("logistic", (12 / 2, 6 / 4, 12))
 _elementwise("sqrt", (10 / 2, 23 / 4, 10))
 _elementwise("rsqrt", (8 / 2, 19 / 4, 8))
-_elementwise("erf erfc erf_inv polynomial", (41, 13, 41))
+_cheap("erf erfc", (41, 13, 41))
+_elementwise("erf_inv polynomial", (41, 13, 41))
 _elementwise("sin cos tan sinpi cospi tanpi", (2304, 25, 2304))
 _elementwise("floor ceil round reduce_precision", (6 / 2, 6 / 4, 6))
 _elementwise("convert_element_type", (1 / 2, 1 / 2, 2), is_cast=True, is_linear=True)

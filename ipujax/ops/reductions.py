@@ -203,6 +203,6 @@ def summed_axes(node: Node) -> Shape:
 _register = functools.partial(register, rule=reduction, dimensions=from_rule, is_reduction=True)
 _register("reduce_sum", joined_by="sum", rounds=True)
 _register("reduce_prod", rounds=True)
-_register("reduce_max reduce_or", joined_by="max")
-_register("reduce_min reduce_and", joined_by="min")
+_register("reduce_max reduce_or", joined_by="max", stays_narrow=True)
+_register("reduce_min reduce_and", joined_by="min", stays_narrow=True)
 _register("argmax argmin reduce reduce_xor")

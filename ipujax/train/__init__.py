@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ipujax.train.inference.generation import Generation, generate
     from ipujax.train.inference.prediction import predict
     from ipujax.train.loop.devices import join_processes
-    from ipujax.train.loop.runs import Result, train
+    from ipujax.train.loop.runs import Result, check_numerics, train
     from ipujax.train.workloads import Workload, workload
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Result",
     "RunConfig",
     "Workload",
+    "check_numerics",
     "decoding",
     "estimate",
     "generate",
@@ -40,7 +41,7 @@ _HOMES = {
     "estimates": ("estimate",),
     "inference.generation": ("Generation", "generate"),
     "inference.prediction": ("predict",),
-    "loop.runs": ("Result", "train"),
+    "loop.runs": ("Result", "check_numerics", "train"),
     "workloads": ("Workload", "workload"),
 }
 

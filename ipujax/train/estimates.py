@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 import ipujax
 from ipujax.advice_style import ADVICE_STYLE, AdviceStyle, rule_out
@@ -29,6 +30,7 @@ def estimate(
     `module:function`. That function takes no arguments, and returns `(fn, args)` for one call of `fn`, or
     `(loss_fn, optimizer, params, batch)` for a training step, and then a key if the loss takes one.
     Arrays may be `jax.ShapeDtypeStruct`s. `options` are those that the tuner saved for such a function.
+    A `precision` puts it under `ipujax.autocast`, with float16 parameters unless that is `mixed`.
 
     A decoder with a `cache_length` is estimated as it generates one token, and without as it trains.
     """
@@ -57,12 +59,12 @@ def _estimate_function(target: str, saved: Mapping[str, Any], changes: dict[str,
             )
 
     def only(*keys: str) -> dict[str, Any]:
-        refuse_all_but(*keys)
+        refuse_all_but(*keys, "precision")
         rule_out(options.keys() - keys)
         given = {key: value for key, value in options.items() if key in keys}
         return given | {key: value for key, value in saved.items() if key not in changes}
 
-    match call_function(target):
+    match in_precision(call_function(target), config.precision):
         case (fn, (*args,)) if callable(getattr(fn, "report", None)):
             if saved:
                 raise ValueError(f"{target} returns a transformed function, which has its own options")
@@ -81,6 +83,33 @@ def _estimate_function(target: str, saved: Mapping[str, Any], changes: dict[str,
             opt_state = jax.eval_shape(step.init, params)
             return step.report(params, opt_state, resized(batch, config.batch_size), *key)
     raise ValueError(f"{target} must return (fn, args) or (loss_fn, optimizer, params, batch[, key])")
+
+
+def in_precision(built: Any, precision: str) -> Any:
+    """Convert what a user's builder returned. Its function is autocast, and its weights may be narrowed."""
+
+    def converted(fn: Any, params: Any) -> tuple[Any, Any]:
+        narrows = precision != "mixed" and any(map(is_wide, jax.tree.leaves(params)))
+        if narrows:
+            params = jax.tree.map(lambda x: narrowed(x) if is_wide(x) else x, params)
+        return ipujax.autocast(fn, narrow_params=narrows), params
+
+    def is_wide(x: Any) -> bool:
+        return getattr(x, "dtype", None) == jnp.float32
+
+    def narrowed(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, jnp.float16, sharding=getattr(x, "sharding", None))
+
+    if precision == "float32":
+        return built
+    match built:
+        case (fn, (params, *others)) if callable(fn) and not hasattr(fn, "report"):
+            fn, params = converted(fn, params)
+            return fn, (params, *others)
+        case (loss_fn, optimizer, params, *others) if callable(loss_fn):
+            loss_fn, params = converted(loss_fn, params)
+            return loss_fn, optimizer, params, *others
+    return built
 
 
 def names_function(target: str) -> bool:

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ipujax.graph import compat
 from ipujax.graph.constraints import named_meshes
 from ipujax.graph.mesh import Axes
 from ipujax.graph.sharding import placed_as_planned, replicated
-from ipujax.numerics.advice import LossScaling
+from ipujax.numerics.advice import search_loss_scale
 from ipujax.numerics.findings import Numerics
-from ipujax.numerics.recording import record
+from ipujax.numerics.recording import Recording, record
+from ipujax.numerics.tensors import NarrowTensor, tensors_of
 from ipujax.ops.rule import accumulator_dtype
 from ipujax.options import Options, Transform, shows_options
 from ipujax.plan import Plan, followed_mesh, make_plan
@@ -26,7 +28,7 @@ from ipujax.runtime import Mode, shards
 from ipujax.runtime.pipeline import Feed, run_pipeline, run_update
 from ipujax.runtime.watch import Watch
 from ipujax.transforms import annotations, loss_scale, moments
-from ipujax.transforms.checks import require_callable, require_key
+from ipujax.transforms.checks import require_arrays, require_callable, require_key
 from ipujax.transforms.devices import Devices
 from ipujax.transforms.function import IS_INSIDE_JIT, Function, leaf_names
 from ipujax.transforms.micro_batches import (
@@ -167,23 +169,32 @@ class TrainStep(Function):
         return traced.job(followed_mesh(traced.meshes, self._options))
 
     def numerics(self, /, *args: Any, **kwargs: Any) -> Numerics:
+        require_arrays("numerics", (args, kwargs))
         given = self._arguments(*args, **kwargs)
-        found = super().numerics(*args, **kwargs)
-        most = loss_scale.largest_scale(
-            self._traced(types_of(given), self._constraints(given)).loss.loss.dtype
-        )
-        return Numerics(found.tensors, LossScaling(float(self._scale(given)), loss_scale.LEAST_SCALE, most))
+        loss_dtype = self._traced(types_of(given), self._constraints(given)).loss.loss.dtype
+
+        def watch(scale: float) -> tuple[NarrowTensor, ...]:
+            return tensors_of(self._record(*args, watched_scale=np.float32(scale), **kwargs))
+
+        used = float(self._scale(given))
+        tensors = watch(used)
+        limits = loss_scale.LEAST_SCALE, loss_scale.largest_scale(loss_dtype)
+        return Numerics(tensors, search_loss_scale(watch, tensors, used, limits))
 
     @functools.cached_property
     def _recorder(self) -> Any:
-        """A `mesh` changes no result, so the watched step runs without one."""
+        def watched(*args: Any, **kwargs: Any) -> Recording:
+            return record(lambda: self._step(*args, **kwargs))
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            return record(lambda: self._step(*args, is_watched=True, **kwargs))
+        return jax.jit(watched) if self._devices else annotations.ShardingJit(watched)
 
-        if self._devices:
-            return TrainStep(self._loss, self._optimizer, self._options, self._weight, None)._recorder
-        return annotations.ShardingJit(watched)
+    def _record(self, /, *args: Any, **kwargs: Any) -> Recording:
+        """A `mesh` changes no result, so each of its devices runs the whole of a watched step."""
+        if self._devices is None:
+            return self._recorder(*args, **kwargs)
+        with jax.set_mesh(self._devices.mesh):
+            args, kwargs = jax.device_put((args, kwargs), NamedSharding(self._devices.mesh, PartitionSpec()))
+            return self._recorder(*args, **kwargs)
 
     def _scale(self, given: _Arguments) -> Any:
         scale = self._options.loss_scale
@@ -235,17 +246,17 @@ class TrainStep(Function):
         update = trace_update(self._traces, self._optimizer, scale, params, opt_state, loss.loss)
         return _Traced(loss, update, options, rows, is_weighted=self._weight is not None)
 
-    def _step(self, *args: Any, is_watched: bool = False, **kwargs: Any) -> Any:
+    def _step(self, *args: Any, watched_scale: Any = None, **kwargs: Any) -> Any:
+        """With a `watched_scale`, the step is watched and its loss has that scale."""
         given = self._arguments(*args, **kwargs)
         constraints = self._constraints(given)
         with replicated(given) as whole:
             traced = self._traced(types_of(whole), constraints)
-            watch = Watch(traced.plan.meshing.mesh) if is_watched else None
-            results = self._update(traced, whole, kwargs.get("rounding_key"), watch)
+            results = self._update(traced, whole, kwargs.get("rounding_key"), watched_scale)
             held = self._held(given.params, given.state, given.opt_state)
             return *map(annotations.typed_like, results, held), results[-1]
 
-    def _update(self, traced: _Traced, given: _Arguments, rounding_key: Any, watch: Watch | None) -> Any:
+    def _update(self, traced: _Traced, given: _Arguments, rounding_key: Any, watched_scale: Any) -> Any:
         names = leaf_names(given.opt_state, "opt_state")
         moments.require_wide_squares(traced.jaxprs[1], len(jax.tree.leaves(given.params)), names)
         require_fit(traced.plan)
@@ -258,14 +269,19 @@ class TrainStep(Function):
             else jax.vmap(jax.random.fold_in, (None, 0))(given.key, jnp.arange(count))
         )
         feed = feed_of(jax.tree.leaves((micro_batches, keys)), self._options.replicas, weights)
-        run = functools.partial(self._run, traced, watch)
-        if self._devices:
-            specs = PartitionSpec(), PartitionSpec(self._devices.replica_axis), PartitionSpec()
+        run = functools.partial(self._run, traced)
+        if self._devices and watched_scale is None:
+            specs = (
+                PartitionSpec(),
+                PartitionSpec(self._devices.replica_axis),
+                PartitionSpec(),
+                PartitionSpec(),
+            )
             mesh = self._devices.for_plan(traced.plan.meshing)
             run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
         run = jax.custom_jvp(run)
         run.defjvp(_refuse_derivative)
-        return run(given._replace(batch=None), feed, rounding_key)
+        return run(given._replace(batch=None), feed, rounding_key, watched_scale)
 
     def _micro_batch_weight(self, micro_batch: Any) -> jax.Array:
         assert self._weight is not None
@@ -277,16 +293,18 @@ class TrainStep(Function):
         return jnp.where(weight >= 0, weight, jnp.nan)  # as for any invalid input, the step then gives NaN
 
     def _run(
-        self, traced: _Traced, watch: Watch | None, given: _Arguments, feed: Feed, rounding_key: Any
+        self, traced: _Traced, given: _Arguments, feed: Feed, rounding_key: Any, watched_scale: Any
     ) -> Any:
         plan = traced.plan
         assert plan.update is not None
+        watch = None if watched_scale is None else Watch(plan.meshing.mesh)
         mode = Mode.of(self._options, rounding_key, watch)
         params, params_tree = jax.tree.flatten(given.params)
         state, state_tree = jax.tree.flatten(given.state)
         loss_dtype = plan.update.program.graph.inputs[-1].dtype
-        axis = self._devices.replica_axis if self._devices else None
-        scale = self._scale(given)
+        devices = None if watch else self._devices
+        axis = devices.replica_axis if devices else None
+        scale = watched_scale if watch else self._scale(given)
         constants = map(jnp.asarray, compat.opened(traced.jaxprs[0])[1])
 
         def on_one_ipu() -> Any:
@@ -301,7 +319,7 @@ class TrainStep(Function):
             operands = [*own, *gradients, *jax.tree.leaves(given.opt_state), loss]
             return run_update(plan, operands, 2 * len(own), mode), outcome.state, loss, aux
 
-        virtual = self._devices.virtual_axes(plan.meshing) if self._devices else plan.meshing.mesh
+        virtual = devices.virtual_axes(plan.meshing) if devices else plan.meshing.mesh
         updated, replicas_state, loss, aux = shards.apart(virtual, on_one_ipu)
         if plan.meshing.mesh:
             updated = placed_as_planned(updated, [value.sharding for value in plan.update.spec.graph.outputs])

@@ -53,7 +53,7 @@ def test_keeping_the_named_modules_gives_float32s_result(exponents, overflow, is
 
 
 @pytest.mark.slow
-@settings(max_examples=5)
+@settings(max_examples=6)
 @given(st.lists(st.integers(-2, 3), min_size=3, max_size=3), st.integers(-34, -24) | st.integers(17, 22))
 def test_the_advised_loss_scale_gives_float32s_gradients(exponents, loss_exponent):
     def loss(params, x):
@@ -64,15 +64,12 @@ def test_the_advised_loss_scale_gives_float32s_gradients(exponents, loss_exponen
         return ipujax.train_step(ipujax.autocast(loss), optax.trace(0), loss_scale=scale, execution="fused")
 
     params, x = weights(exponents), normal(16, WIDTH)
-    args, scale = (params, step(None).init(params), x), None
-    for _ in range(3):  # gradients that come after an overflow are seen only once it is gone
-        found = step(scale).numerics(*args)
-        if not found.remedies:
-            break
-        assert found.remedies[0].options == {"loss_scale": found.loss_scale}
-        scale = found.loss_scale
-    assert scale and found.first_failure is None
-    assert error(step(scale)(*args)[1].trace, jax.grad(loss)(params, x)) < 0.01
+    args = params, step(None).init(params), x
+    found = step(None).numerics(*args)
+    assert found.remedies[0].options == {"loss_scale": found.loss_scale}
+    mended = step(found.loss_scale)
+    assert not mended.numerics(*args).remedies
+    assert error(mended(*args)[1].trace, jax.grad(loss)(params, x)) < 0.01
 
 
 def test_a_loop_is_kept_whole_since_its_next_trip_reads_the_large_value():

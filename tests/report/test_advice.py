@@ -54,7 +54,7 @@ def overflowing(draw):
 def followed(remedy, kind, weights, batch, options):
     if remedy.options:
         return report_of(kind, weights, batch, **options | remedy.options)
-    if remedy.code == "use float16":
+    if remedy.code.startswith("use float16"):
         weights, batch = jax.tree.map(lambda x: typed(*x.shape, dtype=jnp.float16), (weights, batch))
         return report_of(kind, weights, batch, **options)
     assume(remedy.code.startswith("use a smaller batch") or "each row smaller" in remedy.reason)

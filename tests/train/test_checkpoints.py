@@ -48,10 +48,10 @@ def test_ctrl_c_saves_and_the_resumed_run_is_bit_exact(config, unbroken, tmp_pat
     update = Trainer._update
     handler = signal.getsignal(signal.SIGINT)
 
-    def interrupted(self, params, opt_state, batch, step):
-        if step == 3:
+    def interrupted(self, call):
+        if call.number == 3:
             signal.raise_signal(signal.SIGINT)
-        return update(self, params, opt_state, batch, step)
+        return update(self, call)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match=r"step 3.*--resume"):
         patch.setattr(Trainer, "_update", interrupted)

@@ -105,7 +105,7 @@ def test_a_resume_that_trains_nothing_writes_nothing(run, saved_twice):
 def test_a_resume_that_fails_leaves_the_description_alone(run, monkeypatch):
     described = ["config.yaml", "report.json", "result.json", "export/ipujax.json"]
     before = [(run / name).read_bytes() for name in described]
-    monkeypatch.setattr(Trainer, "_update", lambda self, params, state, *_: (params, state, np.inf))
+    monkeypatch.setattr(Trainer, "_update", lambda self, call: (call.params, call.opt_state, np.inf))
     with pytest.raises(FloatingPointError):
         resume(run, steps=9, learning_rate=50, micro_batches=2)
     assert [(run / name).read_bytes() for name in described] == before and RunConfig.load(run).steps == 6

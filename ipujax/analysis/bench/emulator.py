@@ -202,6 +202,13 @@ def _stochastic(sizes: Sizes) -> list[float]:
     return host.warm_seconds(stochastic, nearest, rounds=sizes.rounds)
 
 
+def _numerics(model: str, sizes: Sizes) -> list[float]:
+    work, (params, _, *batch) = _arrays(getattr(sizes, model).replace(precision="float16"))
+    step = work.step()
+    calls = (functools.partial(fn, params, step.init(params), *batch) for fn in (step.numerics, step))
+    return host.warm_seconds(*calls, rounds=sizes.rounds)
+
+
 def _token(sizes: Sizes) -> list[float]:
     """Return one call of the step that `generate` repeats, in the middle of its cache."""
     work = decoding(sizes.decoder)
@@ -265,6 +272,10 @@ FIGURES = {
     "shards": _Figure("step over four shards over one IPU", "s", [_sharded]),
     "generate": _Figure("a token of GPT-2, tiles, over jax.jit", "ms", [_token]),
     "stochastic-rounding": _Figure("float16 step, stochastic over nearest", "s", [_stochastic]),
+    **{
+        f"{model}-numerics": _Figure("step.numerics over a float16 step", "s", [_with(_numerics, model)])
+        for model in ("bert", "gcn")
+    },
 }
 
 

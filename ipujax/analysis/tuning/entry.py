@@ -18,7 +18,7 @@ from ipujax.analysis.tuning.space import COUNTS, SEARCHED
 from ipujax.options import Transform, one_of, positive_count
 from ipujax.schedules import SCHEDULES
 from ipujax.train import RunConfig, decoding, workload
-from ipujax.train.estimates import call_function, names_function
+from ipujax.train.estimates import call_function, in_precision, names_function
 from ipujax.train.objective import Objective
 from ipujax.train.resizing import resized
 from ipujax.train.tasks.registry import resolve, task_of
@@ -108,11 +108,12 @@ def tune_config(
     changes = _parsed(changes)
     if not isinstance(target, RunConfig) and names_function(name := os.fspath(target)):
         options = _function_options(name, changes, Transform.TRAIN_STEP)
-        match call_function(name):
+        precision = changes.get("precision", "float32")
+        match in_precision(call_function(name), precision):
             case (loss_fn, optimizer, params, batch, *key) if callable(loss_fn) and len(key) < 2:
                 batch = resized(types_of(batch), changes.get("batch_size"))
                 problem = _training(loss_fn, optimizer, params, batch, key[0] if key else None, options)
-                return search([problem], _fixed(changes), request)
+                return search([dataclasses.replace(problem, precision=precision)], _fixed(changes), request)
         raise ValueError(f"to be tuned, {name} must return (loss_fn, optimizer, params, batch[, key])")
     config = _config_of(target).replace(**{key: changes[key] for key in changes.keys() - set(_SETTINGS)})
     # The usual batch depends on the task and the fan-out, and a file may give it as a product of counts.
@@ -145,10 +146,11 @@ def tune_inference_config(
     changes = _parsed(changes)
     if not isinstance(target, RunConfig) and names_function(name := os.fspath(target)):
         options = _function_options(name, changes, Transform.PIPELINE)
-        match call_function(name):
+        precision = changes.get("precision", "float32")
+        match in_precision(call_function(name), precision):
             case (fn, (params, *state, batch)) if callable(fn) and len(state) < 2:
                 problem = _function_for_inference(fn, params, state[0] if state else None, batch, options)
-                return _serve(problem, changes, request)
+                return _serve(dataclasses.replace(problem, precision=precision), changes, request)
         raise ValueError(f"for inference, {name} must return (fn, (params, [state,] batch))")
     config = _config_of(target).replace(**changes | _DEFAULTS)
     options = _unsearched(step_options(config, Transform.PIPELINE))
@@ -251,7 +253,8 @@ def _config_of(target: RunConfig | str | os.PathLike[str]) -> RunConfig:
 
 def _function_options(target: str, changes: Mapping[str, Any], transform: Transform) -> dict[str, Any]:
     """Return the options that `changes` give to a user's function, which has no other keys."""
-    if unused := [key for key in _unsearched(changes) if key not in option_keys(transform)]:
+    given = [key for key in _unsearched(changes) if key != "precision"]
+    if unused := [key for key in given if key not in option_keys(transform)]:
         raise ValueError(f"{', '.join(unused)} cannot apply to what {target} returns; set it in that code")
     options = step_options(RunConfig().replace(**changes), transform)
-    return {name: options[name] for name in _unsearched(changes)}
+    return {name: options[name] for name in given}

@@ -37,7 +37,7 @@ def evaluate(candidate: Candidate, pins_proportions: bool = False) -> Configurat
         chosen |= margin
     sized = {} if problem.is_training else {"batch_size": candidate.batch_size}
     config = problem.config and problem.config.replace(**settings.plain(chosen), **sized)
-    return Configuration({**problem.keywords, **chosen}, report, config)
+    return Configuration({**problem.keywords, **chosen}, report, config, problem.precision)
 
 
 class Evaluator:

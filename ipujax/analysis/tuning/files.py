@@ -12,15 +12,17 @@ from ipujax.train import RunConfig
 from ipujax.train.schema import read_mapping
 
 VERSION = 1
+_TUNED_FOR = "batch_size", "precision"
 
 
 class Saved(NamedTuple):
     options: dict[str, Any]
-    batch_size: int | None  # that they were tuned for. Older files lack it
+    tuned_for: dict[str, Any]  # the batch size and the precision, where the file has them
 
 
-def options_yaml(options: Mapping[str, Any], batch_size: int, transform: str) -> str:
-    values = {"version": VERSION, "batch_size": batch_size, transform: plain(options)}
+def options_yaml(options: Mapping[str, Any], batch_size: int, precision: str, transform: str) -> str:
+    narrow = {} if precision == "float32" else {"precision": precision}
+    values = {"version": VERSION, "batch_size": batch_size, **narrow, transform: plain(options)}
     header = f"# Options of ipujax.{transform}. ipujax.analysis.tuning.load_options reads them.\n"
     return header + dump_yaml(values)
 
@@ -31,7 +33,7 @@ def load_options(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_saved(path: str | os.PathLike[str]) -> Saved:
-    values = read_mapping(Path(path), ["version", "batch_size", "train_step", "pipeline"])
+    values = read_mapping(Path(path), ["version", *_TUNED_FOR, "train_step", "pipeline"])
     if "train_step" in values and "pipeline" in values:
         raise ValueError(f"{path} has options under both `train_step:` and `pipeline:`; keep one")
     options = values.get("train_step", values.get("pipeline"))
@@ -39,7 +41,8 @@ def read_saved(path: str | os.PathLike[str]) -> Saved:
         raise ValueError(f"{path}: expected `version: {VERSION}`, and the options under `train_step:`")
     if isinstance(fields := options.get("system"), dict):
         options["system"] = system(fields.pop("base", "bow"), **fields)
+    given = {key: values[key] for key in _TUNED_FOR if values.get(key) is not None}
     try:
-        return Saved(options, RunConfig(batch_size=values.get("batch_size")).batch_size)
+        return Saved(options, {key: getattr(RunConfig(**given), key) for key in given})
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

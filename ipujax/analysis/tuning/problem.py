@@ -30,6 +30,7 @@ class Problem:
     arguments: Callable[[int], tuple[Any, ...]]  # gives the step's arguments for a batch of so many rows
     keywords: Mapping[str, Any]  # the user's, which the search passes on
     config: RunConfig | None = None  # the run that all this was made from
+    precision: str = "float32"  # to which a user's function was converted
     batch_size: int | None = None  # None leaves it to the search
     most_micro_batches: int | None = None  # if it is not the batch size; every possible count divides it
     has_optimizer_state: bool = False

@@ -36,6 +36,7 @@ class Configuration:
     options: dict[str, Any]
     report: Report
     run_config: RunConfig | None = None  # the whole run, if a run configuration was tuned
+    precision: str = "float32"  # to which a user's function was converted
 
     @property
     def is_training(self) -> bool:
@@ -97,7 +98,8 @@ class Configuration:
         names = "system", *SEARCHED, *(["memory_margin"] if self.options.get("memory_margin") else [])
         values = {name: self.options[name] for name in names if name in self.options}
         more = searched_model_keys(self.run_config) if self.is_training else {"batch_size": self.batch_size}
-        return shlex.join(settings.flags(values | more))
+        converted = {} if self.precision == "float32" else {"precision": self.precision}
+        return shlex.join(settings.flags(values | more | converted))
 
     @property
     def poptorch(self) -> str:
@@ -110,7 +112,7 @@ class Configuration:
         if self.run_config:
             return self.run_config.to_yaml()
         transform = "train_step" if self.is_training else "pipeline"
-        return files.options_yaml(self.options, self.batch_size, transform)
+        return files.options_yaml(self.options, self.batch_size, self.precision, transform)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write YAML: the whole run if one was tuned, or else the options for `load_options`."""

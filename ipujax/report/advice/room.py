@@ -174,7 +174,8 @@ def _deepest_stash(timetable: schedules.Timetable) -> int:
 
 def _rewriting(tile: _FullestTile) -> Offers:
     wide_bytes = tile.bytes_of(*_WEIGHTS, where=lambda b: b.value and b.value.dtype == jnp.float32)
-    yield wide_bytes / 2, Remedy("halves the weights", code="use float16", run={"precision": "float16"})
+    code = "use float16 weights, with the function in ipujax.autocast(fn, narrow_params=True)"
+    yield wide_bytes / 2, Remedy("halves the weights", code=code, run={"precision": "float16"})
     if _is_differentiated(tile) and not any(node.scope.recomputed for node in tile.nodes):
         reason = "the gradient then recomputes each layer's activations"
         run = {"recompute_layers": True}

@@ -40,7 +40,8 @@ def speed_remedies(plan: Plan, seconds: Mapping[str, float]) -> list[Remedy]:
 def _compute(plan: Plan) -> Iterator[Remedy]:
     products = list(_products(plan))
     if any(rule.mode == "float32" for _, rule in products):
-        yield Remedy("its products are twice as fast", code="use float16", run={"precision": "float16"})
+        code = "use float16, by wrapping the function in ipujax.autocast"
+        yield Remedy("its products are twice as fast", code=code, run={"precision": "float16"})
     has_wide_partials = any(
         rule.mode == "mixed" and step.results[0].dtype in NARROW for step, rule in products
     )

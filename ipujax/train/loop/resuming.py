@@ -49,6 +49,7 @@ class Start(NamedTuple):
     loss: float = float("nan")
     history: tuple[str, ...] = ()  # the settings of earlier steps, in words
     notes: tuple[str, ...] = ()
+    skipped_updates: int = 0
 
     def history_under(self, config: RunConfig) -> list[str]:
         """Return the history, with the settings that `config` changes added to it."""
@@ -78,7 +79,8 @@ def find_start(fold: Fold, shapes: tuple[Any, Any]) -> Start:
         position = Position(**record["position"])
         _require_no_less_than_export(path, config, position)
         notes = (f"{' '.join(damage)} Going on from step {step}.",) if damage else ()
-        return Start(position, before, record["loss"], tuple(record["history"]), notes)
+        skipped = record.get("skipped_updates", 0)  # earlier releases did not count them
+        return Start(position, before, record["loss"], tuple(record["history"]), notes, skipped)
     if damage:
         raise ValueError(
             f"cannot resume {path}: {' '.join(damage)} There is no earlier checkpoint. "

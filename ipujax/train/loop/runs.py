@@ -29,7 +29,7 @@ from ipujax.train.tasks.datasets import Dataset
 from ipujax.train.tasks.graph.fanouts import suggesting_fanout
 from ipujax.train.tasks.registry import task_of
 
-_SUMMED = ("steps", "measured_steps")
+_SUMMED = ("steps", "measured_steps", "skipped_updates")
 
 
 class Result(NamedTuple):
@@ -67,7 +67,7 @@ def train(
         flags: keys that are refused, and not merely noted, if they do not apply to the model or the task.
 
     Raises:
-        FloatingPointError: at the first loss that is not finite. Checkpoints are kept.
+        FloatingPointError: at the first loss that is not finite, with what overflowed. Checkpoints are kept.
         KeyboardInterrupt: on Ctrl-C or SIGTERM, after saving.
     """
     devices = ReplicaDevices(config.replicas)
@@ -88,11 +88,7 @@ def train(
         migration = Migration.of(Path(out).expanduser(), config, flags)
     datasets = migration.load(config) if migration else load(config)
     dataset = datasets[0]
-    refuse_unused_flags(dataset.config, flags)  # the data may have decided the task
-    rule_out(unused_keys(dataset.config))
-    dataset.notes.extend(unused_notes(dataset.config))
-    with suggesting_fanout(dataset):
-        trainer = _trainer(dataset, devices, progress and devices.is_first)
+    trainer = _trainer(dataset, devices, flags, progress and devices.is_first)
     if not resume:
         trainer.initial_params(dataset)  # a bad pretrained file must not cost an earlier run
 
@@ -110,15 +106,27 @@ def train(
             raise KeyboardInterrupt(f"{str(error) or 'Interrupted.'} {advice}") from None
 
 
-def _trainer(dataset: Dataset, devices: ReplicaDevices, progress: bool) -> Trainer:
+def check_numerics(config: RunConfig, *, flags: Collection[str] = ()) -> "ipujax.Numerics":
+    """Watch the float16 results of a run's first step. Nothing is trained or written."""
+    config = _with_absolute_paths(config)
+    task_of(config)
+    dataset = load(config)[0]
+    return _trainer(dataset, ReplicaDevices(config.replicas), flags, False).first_step_numerics(dataset)
+
+
+def _trainer(dataset: Dataset, devices: ReplicaDevices, flags: Collection[str], progress: bool) -> Trainer:
+    config = dataset.config
+    refuse_unused_flags(config, flags)  # the data may have decided the task
+    rule_out(unused_keys(config))
+    dataset.notes.extend(unused_notes(config))
     first = dataset.epoch(0)
     if len(first.order) < first.size:
         dataset.notes.append(
             f"The data fills {len(first.order)} of a batch's {first.size} rows; the rest is padding."
         )
     _say(dataset.notes, progress)
-    config = dataset.config
-    return Trainer(config, devices, config.steps or config.need("epochs") * len(first), progress)
+    with suggesting_fanout(dataset):
+        return Trainer(config, devices, config.steps or config.need("epochs") * len(first), progress)
 
 
 def _train_in(
@@ -162,7 +170,10 @@ def _train_in(
         for fold, start in zip(folds, starts):
             if must_stop():
                 raise KeyboardInterrupt
-            runs.append(trainer.fit(fold, start, files, must_stop))
+            scores, findings = trainer.fit(fold, start, files, must_stop)
+            _say(findings, devices.is_first)
+            runs.append(scores)
+            notes += findings
         metrics = _over_folds(runs) if config.folds else runs[0]
         metrics["modeled_samples_per_second"] = float(trainer.report.samples_per_second or 0)
         result = Result(path, config, metrics, [*datasets[0].notes, *notes, *history], trainer.report)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 from tqdm import tqdm
 
+import ipujax
 from ipujax.train.config import RunConfig
 from ipujax.train.inference.forward import over_rows
 from ipujax.train.loop.checkpoints import Position
@@ -20,6 +21,7 @@ from ipujax.train.loop.devices import ReplicaDevices
 from ipujax.train.loop.directory import RunFiles
 from ipujax.train.loop.exports import draft_export
 from ipujax.train.loop.logs import MetricsLog
+from ipujax.train.loop.monitor import Monitor, StepCall
 from ipujax.train.loop.optimizers import learning_rate
 from ipujax.train.loop.resuming import Fold, Start, exported_position
 from ipujax.train.objective import Objective
@@ -62,12 +64,32 @@ class Trainer:
 
     def fit(
         self, fold: Fold, start: Start, files: RunFiles | None, must_stop: Callable[[], bool]
+    ) -> tuple[dict[str, Any], list[str]]:
+        """Train a model, and return its metrics and notes. Without `files`, only checkpoints are written."""
+        monitor = Monitor(self.step, self.config, start.skipped_updates)
+        try:
+            metrics = self._fit(fold, start, files, must_stop, monitor)
+        except FloatingPointError as error:
+            raise FloatingPointError(f"{error}{monitor.divergence()}") from None
+        return metrics | {"skipped_updates": monitor.skipped_updates}, monitor.notes(metrics["steps"])
+
+    def first_step_numerics(self, dataset: Dataset) -> "ipujax.Numerics":
+        """Watch the first step that `fit` would take."""
+        at, batch = next(self._batches(dataset, Position()))
+        return self._call(*self._initial_state(dataset), batch, at.step).to(self.step.numerics)
+
+    def _fit(
+        self,
+        fold: Fold,
+        start: Start,
+        files: RunFiles | None,
+        must_stop: Callable[[], bool],
+        monitor: Monitor,
     ) -> dict[str, Any]:
-        """Train one model, and return its final metrics. Without `files`, only checkpoints are written."""
         config, path, dataset, checkpoints = self.config, fold.path, fold.dataset, fold.checkpoints
         at, loss = start.position, start.loss
         params, opt_state = self._first_state(fold, at)
-        record = {
+        record: dict[str, Any] = {
             "config": config.to_dict(),
             "data": fold.data_digest,
             "history": start.history_under(config),
@@ -81,9 +103,12 @@ class Trainer:
         ):
             for at, batch in batches:
                 began = time.perf_counter()
-                params, opt_state, loss = self._update(params, opt_state, batch, at.step)
+                call = self._call(params, opt_state, batch, at.step)
+                params, opt_state, loss = self._update(call)
                 seconds.append(time.perf_counter() - began)
-                log.write(at.step, {"loss": loss, "learning_rate": float(self._rate(at.step - 1))})
+                scaling = monitor.follow(call, opt_state)
+                del call  # it holds the old state
+                log.write(at.step, {"loss": loss, "learning_rate": float(self._rate(at.step - 1)), **scaling})
                 if not math.isfinite(loss):
                     kept = checkpoints.last_good()
                     raise FloatingPointError(f"the loss is {loss} at step {at.step}. {kept}")
@@ -92,14 +117,15 @@ class Trainer:
                 if config.eval_every and at.step % config.eval_every == 0 and not last:
                     watched = ["val"] if "val" in dataset.splits else dataset.splits
                     log.write(at.step, self._evaluate(params, dataset, watched))
+                if last or len(seconds) == 1 or at.step % config.checkpoint_every == 0:
+                    monitor.look_for_saturation()
                 stopping = must_stop()
                 if stopping or last or at.step % config.checkpoint_every == 0:
                     log.flush()  # first, so that a checkpoint never has steps that the logs lack
                     if files:
                         files.announce()
-                    checkpoints.save(
-                        at.step, params, opt_state, record | {"position": at._asdict(), "loss": loss}
-                    )
+                    record.update(position=at._asdict(), loss=loss, skipped_updates=monitor.skipped_updates)
+                    checkpoints.save(at.step, params, opt_state, record)
                     stopping = must_stop()  # a signal may have come during the save
                 if stopping:
                     # After a damaged checkpoint, the export may still be ahead.
@@ -135,7 +161,10 @@ class Trainer:
     def _first_state(self, fold: Fold, at: Position) -> tuple[Any, Any]:
         if at.step:
             return fold.checkpoints.arrays(at.step, *self.state_shapes)
-        params = self.initial_params(fold.dataset)
+        return self._initial_state(fold.dataset)
+
+    def _initial_state(self, dataset: Dataset) -> tuple[Any, Any]:
+        params = self.initial_params(dataset)
         return self.devices.replicate((params, self._init_opt_state(params)))
 
     def _initial_params(self, dataset: Dataset) -> Any:
@@ -155,12 +184,15 @@ class Trainer:
                 if at.has_finished(self.config):
                     return
 
-    def _update(self, params: Any, opt_state: Any, batch: Any, step: int) -> tuple[Any, Any, float]:
+    def _call(self, params: Any, opt_state: Any, batch: Any, step: int) -> StepCall:
         key, rounding_key = self._keys(self.config.seed, step)
-        rounding = {"rounding_key": rounding_key} if self.config.precision == "float16-sr" else {}
-        params, opt_state, loss = jax.block_until_ready(
-            self.step(params, opt_state, self.devices.feed(batch), key, **rounding)
+        is_stochastic = self.config.precision == "float16-sr"
+        return StepCall(
+            step, params, opt_state, self.devices.feed(batch), key, rounding_key if is_stochastic else None
         )
+
+    def _update(self, call: StepCall) -> tuple[Any, Any, float]:
+        params, opt_state, loss = jax.block_until_ready(call.to(self.step))
         return params, opt_state, float(loss)
 
     def _evaluate(self, params: Any, dataset: Dataset, splits: Iterable[str]) -> dict[str, float]:
