@@ -1,4 +1,4 @@
-"""What the machines are: `System`, its presets, and the routes between IPUs. Imports no JAX."""
+"""Describe the machines: `System`, its presets, and the routes between IPUs. No JAX is imported."""
 
 from ipujax.hardware.presets import FITTED, PRESETS, SystemLike, system, with_more_ipus
 from ipujax.hardware.spec import RATES, System

@@ -1,4 +1,4 @@
-"""Other accelerators, as the few figures that `ipujax.seconds_on` needs.
+"""Describe other accelerators by the few figures that `ipujax.seconds_on` needs.
 
 Marks are those of presets.yaml. Six of the A100's are [fitted] by `ipujax calibrate`, to the float16
 measurements of Hosseini, Simini and Vishwanath (github.com/ryienh/gnn-ops-benchmark). Nothing of the
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Device(NamedTuple):
-    """The fields with defaults say how far real kernels fall short of the peaks. By default they do not."""
+    """A device has peak rates, and defaults that say how far real kernels fall short of them."""
 
     name: str
     half_flops_per_second: float  # products of 16-bit and narrower numbers

@@ -1,4 +1,4 @@
-"""Named systems, and users' own from YAML."""
+"""Look up named systems, and read users' own from YAML."""
 
 import os
 from collections.abc import Mapping
@@ -71,7 +71,7 @@ def _read(path: Path) -> System:
 
 
 def _parsed(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A number may be in quotes, and a count may be written as `1e6`."""
+    """Convert a file's fields, in which a number may be in quotes and a count may be `1e6`."""
     return {
         key: str(value) if key == "name" else _number(key, value)
         for key, value in fields.items()

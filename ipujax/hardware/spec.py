@@ -1,4 +1,4 @@
-"""`System`: one immutable description of a chip, a machine or a Pod."""
+"""A `System` is one immutable description of a chip, a machine or a Pod."""
 
 import dataclasses
 import difflib
@@ -28,7 +28,7 @@ _MOST_TILES = 2**25  # of all IPUs together: a report has a number for each
 
 @dataclass(frozen=True, repr=False)
 class System:
-    """Identical IPUs and what joins them. Make one with `ipujax.system`.
+    """A system is some identical IPUs and what joins them. Make one with `ipujax.system`.
 
     The fields that `structure` names shape a plan. The float fields price it, and may be JAX tracers in
     `Plan.step_seconds`. On-chip figures are per tile and per cycle, so `clock_hz` scales them all.
@@ -96,7 +96,8 @@ class System:
         if self.topology not in ("ladder", "line"):
             raise ValueError(f"topology must be 'ladder' or 'line', not {self.topology!r}")
         for name in COUNTS:
-            value, least = getattr(self, name), int(name not in ("streaming_bytes", "io_tiles"))
+            value = getattr(self, name)
+            least = 0 if name in ("streaming_bytes", "io_tiles") else 1
             if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
                 raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
             if int(value) > _LIMITS[name]:
@@ -147,7 +148,7 @@ class System:
 
     @functools.cached_property
     def _hash(self) -> int:
-        """Every superstep asks for it. Numbers, unlike text, hash alike in every process."""
+        """The hash, which every superstep asks for. Numbers, unlike text, hash alike in every process."""
         return hash(tuple(getattr(self, name) for name in (*COUNTS, *RATES)))
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""How far apart two IPUs are.
+"""Find how far apart two IPUs are.
 
 IPUs are numbered in the vendor's "snake" order (0, 1, 3, 2, 4, ... on the ladder), in which each is
 one link from the next. A replica takes consecutive numbers.
@@ -12,6 +12,7 @@ Link = tuple[int, int]  # one way, between neighbouring IPUs
 
 
 def rack_of(system: System, ipu: int) -> int:
+    """Return the number of an IPU's rack."""
     return ipu // system.ipus_per_rack
 
 
@@ -27,7 +28,7 @@ def route(system: System, source: int, target: int) -> list[Link]:
         distance += rungs if distance < 0 else -rungs
     step = 1 if distance > 0 else -1
     passed = (rung % rungs for rung in range(source // 2, source // 2 + distance + step, step))
-    ipus = [2 * rung + (_rail(2 * rung) != _rail(source)) for rung in passed]
+    ipus = [2 * rung if _rail(2 * rung) == _rail(source) else 2 * rung + 1 for rung in passed]
     return list(itertools.pairwise(ipus if ipus[-1] == target else [*ipus, target]))
 
 
@@ -42,7 +43,7 @@ def ring_directions(system: System, members: int, apart_ipus: int) -> int:
 
 
 def _is_torus(system: System) -> bool:
-    """Whether a full rack closes its ladder."""
+    """Return whether a full rack closes its ladder."""
     return system.ipus >= system.ipus_per_rack
 
 

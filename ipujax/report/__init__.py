@@ -1,4 +1,4 @@
-"""What a plan means for its user: fit, time, and what to try next."""
+"""A report says what a plan means for its user: fit, time, and what to try next."""
 
 from ipujax.report.advice import Remedy
 from ipujax.report.errors import OutOfTileMemory, require_fit

@@ -1,4 +1,4 @@
-"""What changed between two reports."""
+"""Find what changed between two reports."""
 
 import collections
 from collections.abc import Callable, Iterator
@@ -64,10 +64,10 @@ def headline(comparison: dict[str, Any]) -> str:
 
 def tables(comparison: dict[str, Any]) -> dict[str, list[Row]]:
     """Return a comparison as people read it, by heading. Empty tables are left out."""
-    phases = (_row(kind, pair, duration) for kind, pair in comparison["seconds"].items() if any(pair))
+    kinds = (_row(kind, pair, duration) for kind, pair in comparison["seconds"].items() if any(pair))
     found = {
         "Result (times are modeled)": list(_total_rows(comparison["totals"])),
-        "Time by phase": list(phases),
+        "Time by phase": list(kinds),
         "Settings that differ": [
             (key, _setting(before), _setting(after), "")
             for key, (before, after) in comparison["settings"].items()

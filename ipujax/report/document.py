@@ -1,4 +1,4 @@
-"""A report as plain data: the one source of its text, its JSON, its page and its trace."""
+"""Turn a report into plain data, which is the one source of its text, its JSON, its page and its trace."""
 
 import collections
 import dataclasses
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def describe(report: "Report") -> Document:
+    """Return a report as the data that is saved."""
     plan = report.plan
     system = dataclasses.asdict(plan.system)
     strings: dict[str, int] = collections.defaultdict(itertools.count().__next__)
@@ -60,10 +61,10 @@ def describe(report: "Report") -> Document:
 
 
 def _advice(report: "Report") -> list[str]:
-    for_room = advice.worded(advice.room_remedies(report.plan)) if report.verdict != "fits" else []
+    for_memory = advice.worded(advice.room_remedies(report.plan)) if report.verdict != "fits" else []
     if not report.fits:
-        return for_room
-    for_margin = [f"for more margin, {remedy}" for remedy in for_room[:1]]
+        return for_memory
+    for_margin = [f"for more margin, {remedy}" for remedy in for_memory[:1]]
     return for_margin + advice.worded(report.remedies)
 
 
@@ -107,16 +108,8 @@ def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[SavedSec
             )
             flops = int(step.rule.flops()) if step.rule else 0
             nested = sum(body.length for body in step.bodies)
-            rows.append(
-                (
-                    *(strings[text] for text in texts),
-                    list(step.placement),
-                    step.split.tiles,
-                    trips,
-                    nested,
-                    flops,
-                )
-            )
+            numbers = [strings[text] for text in texts]
+            rows.append((*numbers, list(step.placement), step.split.tiles, trips, nested, flops))
             works.append(section.work(step))
         sections.append({"name": section.name, "runs": section.runs, "start": start, "stop": len(rows)})
         if section.spec.before_task is not None:

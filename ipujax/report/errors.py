@@ -1,4 +1,4 @@
-"""The error for a plan that does not fit."""
+"""Refuse a plan that does not fit, and say why."""
 
 import collections
 from collections.abc import Iterable, Sequence
@@ -31,20 +31,24 @@ class OutOfTileMemory(MemoryError):
 
 
 def require_fit(plan: Plan) -> None:
+    """Raise `OutOfTileMemory`, with remedies, unless a plan fits."""
     if not plan.fits:
         raise OutOfTileMemory(shortfall(plan), room_remedies(plan))
 
 
 def what_would_help(advice: Sequence[str]) -> str:
+    """List advice under a heading, for the end of an error's message."""
     return "".join(["\nWhat would help:", *(f"\n  - {line}" for line in advice)]) if advice else ""
 
 
 def fullest_tile(plan: Plan) -> tuple[int, int]:
+    """Return the IPU and the number of a plan's fullest tile."""
     ipu, tile = np.unravel_index(plan.memory.peak_bytes.argmax(), plan.memory.peak_bytes.shape)
     return int(ipu), int(tile)
 
 
 def shortfall(plan: Plan) -> str:
+    """Say where a plan runs out of memory, and what fills it."""
     system, peaks = plan.system, plan.memory.peak_bytes
     if plan.excess_bytes.max() <= 0:
         return (

@@ -1,4 +1,4 @@
-"""Saving a report, whole or not at all, and reading one back."""
+"""Save a report, whole or not at all, and read one back."""
 
 import itertools
 import json
@@ -20,6 +20,7 @@ _HOW = "report.save('run.json') and `ipujax estimate TARGET --save run.json` wri
 
 
 def save(path: str | os.PathLike[str], data: Document) -> None:
+    """Write a report's data, page or trace, as the file's suffix asks."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file's name, such as 'run.html', not {path!r}")
     name = Path(path).name.lower()

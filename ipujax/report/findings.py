@@ -1,4 +1,4 @@
-"""What a report's data says, worked out once for the text, the page and comparisons."""
+"""Work out what a report's data says, once for the text, the page and comparisons."""
 
 import collections
 import math
@@ -29,6 +29,8 @@ class OperationTotal(NamedTuple):
 
 
 class StageTotal(NamedTuple):
+    """This is a stage's IPU, memory and time."""
+
     number: int
     ipu: int
     peak_bytes: int  # of its IPU's fullest tile
@@ -36,6 +38,7 @@ class StageTotal(NamedTuple):
 
 
 def operations(data: Document) -> list[OperationTotal]:
+    """Add up the supersteps of each name, module, source line and stage."""
     steps, strings = data["supersteps"], data["strings"]
     tasks = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
     totals: dict[tuple[str, ...], list[float]] = collections.defaultdict(lambda: [0, 0.0, 0.0, 0.0])
@@ -44,7 +47,7 @@ def operations(data: Document) -> list[OperationTotal]:
         is_apart = 0 < tasks <= number
         unnamed = f"({'copies between phases' if 'before_slot' in section else section['name']})"
         own = range(section["start"], section["stop"])
-        is_call = is_apart and _only_waits_for_the_host(data, own)
+        is_call = is_apart and only_waits_for_the_host(data, section)
         for step in own[:1] if is_call else own:  # every IPU waits for the same call
             if calls := steps["trips"][step] * section["runs"]:
                 ipus = 1 if is_call else len(steps["ipus"][step])
@@ -68,7 +71,9 @@ def operations(data: Document) -> list[OperationTotal]:
     ]
 
 
-def _only_waits_for_the_host(data: Document, steps: range) -> bool:
+def only_waits_for_the_host(data: Document, section: SavedSection) -> bool:
+    """Return whether all of a section's time is the host's, as in the call that starts a pipeline."""
+    steps = range(section["start"], section["stop"])
     seconds = data["supersteps"]["seconds"]
     return not any(column[step] for kind, column in seconds.items() if kind != "host" for step in steps)
 
@@ -86,6 +91,7 @@ def _stage_name(data: Document, section: int, ipus: list[int]) -> str:
 
 
 def run_seconds(data: Document, section: SavedSection) -> float:
+    """Return the time of one run of a section."""
     steps = data["supersteps"]
     span = slice(section["start"], section["stop"])
     trips = steps["trips"][span]
@@ -141,6 +147,7 @@ def overflowing_tiles(data: Document) -> int:
 
 
 def streaming_excess_bytes(data: Document) -> int:
+    """Return the bytes by which Streaming Memory overflows, or 0."""
     return max(0, data["streaming_bytes"] - data["system"]["streaming_bytes"])
 
 
@@ -155,42 +162,50 @@ def _overflow(data: Document) -> str:
 
 
 def mesh_ipus(data: Document) -> int:
+    """Count the IPUs that each IPU of a report stands for."""
     return math.prod(axis["size"] for axis in data.get("mesh", ()))
 
 
 def ipus_used(data: Document) -> int:
+    """Count the IPUs in use, over all replicas."""
     return len(data["replica_peak_bytes"]) * mesh_ipus(data) * data["replicas"]
 
 
 def ipu_names(data: Document) -> list[str]:
+    """Name each IPU, or mesh, of one replica."""
     return [ipu_name(ipu, mesh_ipus(data)) for ipu in range(len(data["replica_peak_bytes"]))]
 
 
 def share(part: float, whole: float) -> float:
+    """Divide a part by its whole, giving 0 if the whole is 0."""
     return part / whole if whole else 0.0
 
 
-def phases(data: Document) -> list[tuple[str, float]]:
-    """Return each phase's share of the step, largest first."""
+def kind_shares(data: Document) -> list[tuple[str, float]]:
+    """Return the share of the step that each kind of time takes, largest first."""
     shares = ((kind, share(seconds, data["step_seconds"])) for kind, seconds in data["seconds"].items())
     return sorted(shares, key=lambda item: -item[1])
 
 
 def rate(data: Document) -> str:
+    """Format the modeled floating-point operations per second."""
     teraflops = share(data["flops"], data["step_seconds"]) / 1e12
     return f"{units.per_second(teraflops)} TFLOP/s"
 
 
 def throughput(data: Document) -> str:
+    """Format the samples per second, or return nothing if the report has no batch."""
     samples = data["samples_per_second"]
     return "" if samples is None else units.throughput(samples)
 
 
 def verdict(data: Document) -> str:
+    """Return a report's verdict. One that was saved without it only fits or does not."""
     return data.get("verdict", "fits" if data["fits"] else "does not fit")
 
 
 def headline(data: Document) -> str:
+    """Say in one line whether the plan fits, and on how many IPUs."""
     system = data["system"]
     fit = {"fits": "Fits", "doubtful": "DOUBTFUL: may not fit", "does not fit": "DOES NOT FIT"}[verdict(data)]
     cause = ": Streaming Memory overflows" if streaming_excess_bytes(data) else ""

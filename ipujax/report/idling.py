@@ -1,4 +1,4 @@
-"""Why the IPUs of a pipeline wait for each other."""
+"""Find why the IPUs of a pipeline wait for each other."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,14 @@ from ipujax.timing import seconds_by_kind
 
 
 class Idling(NamedTuple):
+    """A pipeline idles while it fills and drains, and because its stages differ."""
+
     bubble_seconds: float  # that filling and draining add to the work of the busiest IPU
     imbalance_seconds: float  # by which that work exceeds the mean
 
 
 def of(plan: Plan) -> Idling:
+    """Work out the bubble and the imbalance of a pipeline's plan."""
     other_sections = len(plan.sections) - len(plan.tasks)
     ticks = plan.counts[: len(plan.counts) - other_sections]
     seconds = seconds_by_kind(ticks, plan.system).sum(-1)

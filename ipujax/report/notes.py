@@ -1,4 +1,4 @@
-"""What a report's reader should know: assumptions made, and what real IPUs would refuse."""
+"""Note the assumptions that a plan makes, and what real IPUs would refuse."""
 
 from collections.abc import Iterator
 
@@ -14,6 +14,7 @@ from ipujax.timing import Work
 
 
 def notes(plan: Plan) -> list[str]:
+    """List each note on a plan once."""
     found = list(plan.notes)
     for step, _ in plan.walk():
         if step.bodies and is_while(step.nodes[0]):

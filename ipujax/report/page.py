@@ -1,4 +1,4 @@
-"""One report, or two side by side, as a page that needs no network.
+"""Render one report, or two side by side, as a page that needs no network.
 
 Plotly and the data travel as gzip in base64, which the browser inflates. That keeps the page small, and
 no name of the user's is ever part of its markup.
@@ -33,6 +33,7 @@ _SCRIPTS = (
 
 
 def render(reports: Sequence[Document], names: Sequence[str] = ()) -> str:
+    """Return the HTML of one report, or of two with their comparison."""
     compared = comparison.compare(*reports) if len(reports) == 2 else None
     content = {
         "reports": [_view(data) for data in reports],
@@ -70,17 +71,18 @@ def _view(data: Document) -> dict[str, Any]:
         "likely_step": findings.likely_step(data),
         "throughput": findings.throughput(data),
         "rate": findings.rate(data),
-        "phases": findings.phases(data),
+        "shares": findings.kind_shares(data),
         "details": findings.details(data),
         "is_phased": findings.is_phased(data),
         "ipu_names": findings.ipu_names(data),
         "fullest": findings.fullest_tile(data),
+        "host_calls": [findings.only_waits_for_the_host(data, section) for section in data["sections"]],
         "operations": findings.operations(data),
         "timeline": {
             "runs": timeline.runs,
             "stalls": timeline.stalls,
             "spans": timeline.spans,
-            "phases": timeline.phases_ps,
+            "kinds": timeline.phases_ps,
             "working": timeline.working_ps,
             "host_wait": timeline.host_wait_ps,
         },

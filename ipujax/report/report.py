@@ -1,4 +1,4 @@
-"""`Report`: a plan's answers to "does it fit?" and "how fast is it?"."""
+"""A `Report` answers "does it fit?" and "how fast is it?" for a plan."""
 
 import os
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _NUDGE = 1e-4
 
 
 class Report:
-    """Fit, memory on each tile, and modeled time. No time here is measured."""
+    """A report gives a plan's fit, the memory on each tile, and modeled time. No time here is measured."""
 
     def __init__(self, plan: Plan, config: Mapping[str, Any] | None = None) -> None:
         self.plan = plan
@@ -26,7 +26,7 @@ class Report:
 
     @property
     def fits(self) -> bool:
-        """Whether every tile has room. If not, times are what they would be with enough SRAM."""
+        """Whether every tile has enough memory. If not, times are what they would be with enough."""
         return self.plan.fits
 
     @property
@@ -36,7 +36,7 @@ class Report:
 
     @cached_property
     def peak_bytes(self) -> np.ndarray:
-        """Each tile's peak, code and temporaries included, as `[system.ipus, tiles]`."""
+        """The peak of each tile, code and temporaries included, as `[system.ipus, tiles]`."""
         used = self.plan.on_every_ipu(self.plan.memory.peak_bytes)
         return np.pad(used, ((0, self.plan.system.ipus - len(used)), (0, 0)))
 
@@ -46,12 +46,12 @@ class Report:
 
     @cached_property
     def step_seconds_range(self) -> tuple[float, float]:
-        """Where the time on real IPUs should lie in four cases of five. Less validated work widens it."""
+        """The range that should hold the time on real IPUs in four cases of five."""
         return trust.seconds_range(self.plan)
 
     @cached_property
     def seconds(self) -> dict[str, float]:
-        """Where the time goes: means over the IPUs in use, which add up to `step_seconds`."""
+        """The time of each kind, as means over the IPUs in use, which add up to `step_seconds`."""
         by_ipu = np.einsum(
             "p,pik->ik", self.plan.repeats, seconds_by_kind(self.plan.counts, self.plan.system)
         )
@@ -59,9 +59,8 @@ class Report:
         working = float(lock_step_seconds(self.plan.counts, self.plan.repeats, self.plan.system))
         idle = working - busy.sum()
         busy[KINDS.index("host")] += self.step_seconds - working  # waiting for hosts that cannot keep up
-        return dict(zip(KINDS, busy.tolist())) | {
-            "idle": float(idle) if idle > 1e-9 * self.step_seconds else 0.0
-        }
+        is_idle = idle > 1e-9 * self.step_seconds
+        return dict(zip(KINDS, busy.tolist()), idle=float(idle) if is_idle else 0.0)
 
     @property
     def flops(self) -> int:
@@ -83,13 +82,12 @@ class Report:
         """The modeled throughput, or None under `jit`, which does not know which axis is the batch."""
         if self.plan.pipeline is None:
             return None
-        return (
-            self.plan.pipeline.rows * self.plan.options.micro_batches * self.plan.replicas / self.step_seconds
-        )
+        samples = self.plan.pipeline.rows * self.plan.options.micro_batches * self.plan.replicas
+        return samples / self.step_seconds
 
     @cached_property
     def latency_seconds(self) -> float:
-        """One micro-batch's time through an empty pipeline; under `jit`, the call's."""
+        """The time of one micro-batch through an empty pipeline or, under `jit`, of the call."""
         if self.plan.pipeline is None:
             return self.step_seconds
         counts = [task.counts.sum(0) for task in self.plan.tasks]
@@ -100,12 +98,8 @@ class Report:
         """The share by which the time changes for a share of change in each rate, largest effect first."""
         system, seconds = self.plan.system, self.step_seconds or 1.0
         nudged = {name: system.replace(**{name: getattr(system, name) * (1 + _NUDGE)}) for name in RATES}
-        slopes = {
-            name: (float(timeline_seconds(self.plan.counts, self.plan.repeats, s)) - self.step_seconds)
-            / seconds
-            / _NUDGE
-            for name, s in nudged.items()
-        }
+        times = {name: timeline_seconds(self.plan.counts, self.plan.repeats, s) for name, s in nudged.items()}
+        slopes = {name: (float(time) - self.step_seconds) / seconds / _NUDGE for name, time in times.items()}
         return {
             name: slopes[name] for name in sorted(slopes, key=lambda name: -abs(slopes[name])) if slopes[name]
         }
@@ -125,7 +119,7 @@ class Report:
 
     @cached_property
     def remedies(self) -> tuple[advice.Remedy, ...]:
-        """What would make it fit, or else make it faster. Each has a `reason`, and `options` or `code`."""
+        """The changes that would make it fit, or faster. Each has a `reason`, and `options` or `code`."""
         if not self.fits:
             return tuple(advice.room_remedies(self.plan))
         return tuple(advice.speed_remedies(self.plan, self.seconds))

@@ -1,4 +1,4 @@
-"""The saved form of a report. `docs/profiler.md` says what each key means.
+"""These types describe a saved report. The manual's page on the profiler says what each key means.
 
 A later release may add keys without a new version; changing or removing one needs a new version.
 """
@@ -27,6 +27,8 @@ class Capacity(TypedDict):
 
 
 class SavedTask(TypedDict):
+    """This is one task of a saved pipeline."""
+
     stage: Count
     ipu: Count
     # The seconds of its copies with the host, and with other IPUs.
@@ -35,6 +37,8 @@ class SavedTask(TypedDict):
 
 
 class SavedPipeline(TypedDict):
+    """This is a saved pipeline's batch, schedule and tasks."""
+
     rows: Positive
     micro_batches: Positive
     training: bool
@@ -48,6 +52,8 @@ class SavedPipeline(TypedDict):
 
 
 class SavedSection(TypedDict):
+    """This is a saved section, whose supersteps run from `start` to `stop`."""
+
     name: str
     runs: Positive
     start: Count
@@ -56,6 +62,8 @@ class SavedSection(TypedDict):
 
 
 class SavedAxis(TypedDict):
+    """This is one axis of a saved mesh."""
+
     name: str
     size: Positive
     cuts_only_the_batch: bool
@@ -91,6 +99,8 @@ class SavedBuffers(TypedDict):
 
 
 class Document(TypedDict):
+    """A document is a whole saved report."""
+
     format: str
     version: int
     times: str

@@ -1,4 +1,4 @@
-"""Options as plain data: for YAML, JSON and the command line."""
+"""Turn options into plain data, for YAML, JSON and the command line."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,6 +11,8 @@ _CODE = "weight", "mesh", "like"  # options that only Python can give
 
 
 def plain(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return options as JSON's types, without those that only Python can give."""
+
     def value(given: Any) -> Any:
         if isinstance(given, System):
             return plain_system(given)
@@ -33,6 +35,7 @@ def plain_system(given: System) -> str | dict[str, Any]:
 
 
 def flags(options: Mapping[str, Any]) -> list[str]:
+    """Return options as the words of a command line."""
     return [word for name, value in plain(options).items() for word in _flag(name, value)]
 
 

@@ -1,4 +1,4 @@
-"""A report's data as a screenful of text."""
+"""Summarise a report's data as a screenful of text."""
 
 import collections
 from collections.abc import Iterable, Iterator
@@ -11,15 +11,16 @@ _LISTED_STAGES, _LISTED_OPERATIONS, _BAR_WIDTH = 8, 3, 16
 
 
 def summary(data: Document) -> str:
+    """Return the text that printing a report shows."""
     ipu, tile, peak = findings.fullest_tile(data)
-    room, speeds = data["system"]["tile_bytes"], (findings.throughput(data), findings.rate(data))
+    capacity = data["system"]["tile_bytes"]
+    speeds = duration(data["step_seconds"]), findings.throughput(data), findings.rate(data)
     where = f"{findings.ipu_names(data)[ipu]} tile {tile}"
     rows = {
-        "Fullest tile": f"{size(peak)} of {size(room)} ({peak / room:.0%}), {where}",
-        "Modeled step": ", ".join(filter(None, (duration(data["step_seconds"]), *speeds)))
-        + ("" if data["fits"] else ", if it had room"),
+        "Fullest tile": f"{size(peak)} of {size(capacity)} ({peak / capacity:.0%}), {where}",
+        "Modeled step": ", ".join(filter(None, speeds)) + ("" if data["fits"] else ", if it had room"),
         "On real IPUs": findings.likely_step(data),
-        "Time by phase": ", ".join(f"{kind} {s:.0%}" for kind, s in findings.phases(data) if s > 0.005),
+        "Time by phase": ", ".join(f"{kind} {s:.0%}" for kind, s in findings.kind_shares(data) if s > 0.005),
         **findings.details(data),
     }
     pipeline = data["pipeline"]

@@ -1,6 +1,6 @@
-"""A report as Chrome's JSON trace events, which Perfetto opens.
+"""Write a report as Chrome's JSON trace events, which Perfetto opens.
 
-Each IPU of one replica is a thread. Its slices nest: a section, its loops and supersteps, their phases.
+Each IPU of one replica is a thread. Its slices nest: a section, its loops and supersteps, kinds of time.
 Every micro-batch runs the same supersteps, so in a long pipeline only the first few micro-batches list them.
 """
 
@@ -18,6 +18,7 @@ Event = dict[str, Any]
 
 
 def events(data: Document) -> dict[str, Any]:
+    """Return a report's trace, ready for `json.dumps`."""
     timeline = Timeline(data)
     tasks = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
     detailed = max(1, _MOST_SUPERSTEPS // max(1, sum(map(len, timeline.spans[:tasks]))))
@@ -80,7 +81,5 @@ def _name(kind: str, ipu: int, name: str) -> Event:
 
 
 def _thread(ipu: int) -> Event:
-    return {
-        "pid": 1,
-        "tid": 100 + ipu,
-    }  # Perfetto treats thread 0, and one numbered like its process, specially
+    # Perfetto treats thread 0, and one numbered like its process, specially.
+    return {"pid": 1, "tid": 100 + ipu}

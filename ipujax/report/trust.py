@@ -1,4 +1,4 @@
-"""How far a plan's answers can be trusted: a range for its time, and a verdict on its fit."""
+"""Say how far a plan's answers can be trusted, with a range for its time and a verdict on its fit."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -32,7 +32,7 @@ _ON_CHIP_WORK = np.arange(len(Work._fields)) < Work._fields.index("link_bytes")
 
 
 def time_shares(plan: Plan) -> dict[str, float]:
-    """Return the share of the step in each of `WAITS`. In each phase only the slowest IPU counts."""
+    """Return the share of the step in each of `WAITS`. In each interval only the slowest IPU counts."""
     slowest = seconds_by_kind(plan.counts, plan.system).sum(-1).argmax(-1)
     counts = plan.repeats @ plan.counts[np.arange(len(slowest)), slowest]
     seconds = dict(zip(KINDS, seconds_by_kind(counts * _ON_CHIP_WORK, plan.system).tolist()))
@@ -48,10 +48,12 @@ def time_shares(plan: Plan) -> dict[str, float]:
 
 
 def spread(shares: Mapping[str, float], spreads: Mapping[str, float] = SPREADS) -> float:
+    """Average the spreads of the parts of a step, by their shares of its time."""
     return sum(share * spreads[name] for name, share in shares.items())
 
 
 def seconds_range(plan: Plan) -> tuple[float, float]:
+    """Return the range that should hold the time on real IPUs in four cases of five."""
     rough = _busy_share(plan, _is_unmeasured)
     sparse = _busy_share(plan, lambda rule: isinstance(rule, SparseMatmul))
     usual = (1 - rough - sparse) * spread(time_shares(plan))
@@ -60,6 +62,7 @@ def seconds_range(plan: Plan) -> tuple[float, float]:
 
 
 def verdict(plan: Plan) -> Verdict:
+    """Judge a plan's fit, which is doubtful if it keeps less than `DOUBTFUL_MARGIN` free."""
     if not plan.fits:
         return "does not fit"
     return "doubtful" if (plan.shortfall_bytes(DOUBTFUL_MARGIN) > 0).any() else "fits"

@@ -1,7 +1,8 @@
-"""Numbers as people read them."""
+"""Format numbers as people read them."""
 
 
 def size(count: float) -> str:
+    """Format bytes, such as `1.5 MiB`."""
     for unit in ("B", "KiB", "MiB"):
         if abs(count) < 1024:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
@@ -10,6 +11,7 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format seconds to three digits, such as `12.5 ms`."""
     unit, scale = next((pair for pair in (("s", 1), ("ms", 1e3)) if seconds * pair[1] >= 1), ("us", 1e6))
     return f"{seconds * scale:,.0f} {unit}" if seconds * scale >= 999.5 else f"{seconds * scale:.3g} {unit}"
 
@@ -26,8 +28,10 @@ def per_second(count: float) -> str:
 
 
 def throughput(samples_per_second: float) -> str:
+    """Format samples per second, with the unit."""
     return f"{per_second(samples_per_second)} samples/s"
 
 
 def counted(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count:,} {noun}{ending * (count != 1)}"
+    """Put a count before a noun, in the plural unless it is 1."""
+    return f"{count:,} {noun if count == 1 else noun + ending}"

@@ -1,4 +1,4 @@
-"""How a plan is run."""
+"""A mode says how a plan is run."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ from ipujax.runtime.watch import Watch
 
 
 class Mode(NamedTuple):
+    """A mode holds the kind of execution, and the rounding at the current point of a run."""
+
     execution: str = "tiles"
     rounding: Rounding = Rounding()
 
@@ -33,7 +35,7 @@ class Mode(NamedTuple):
         return self._replace(rounding=self.rounding.fold(number)._replace(micro_batch=number))
 
     def inside(self, call: Node) -> "Mode":
-        """An outlined function's nodes round by the bits of those that this call of it stands for."""
+        """Enter a call, whose nodes round by the bits of those that they were outlined from."""
         mode = self._replace(rounding=self.rounding._replace(uids=call.params["uids"]))
         return mode.watching(lambda watch: watch.inside(call, call.params["outlined"].graph.outputs))
 

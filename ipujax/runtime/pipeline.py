@@ -35,6 +35,8 @@ class Feed(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """An outcome holds what all the replicas of a pipeline have made."""
+
     gradients: dict[int, jax.Array]  # of the trained leaves: the weighted mean over all micro-batches
     results: list[jax.Array]  # [replica, micro-batch, ...]
     state: list[jax.Array]  # [replica, ...]
@@ -75,13 +77,13 @@ def run_pipeline(
         ports = replica.run(state or feed.state)
         share = replica.weights.sum() / jnp.where(total == 0, 1, total)
         gradients = _gradients(pipeline, parameters, ports, share)
-        results, new_state = (
-            [shards.joined(ports[kind(leaf)], pipeline.values[kind(leaf)].sharding) for leaf in range(count)]
-            for kind, count in (
-                (HostResult, sum(isinstance(port, HostResult) for port in ports)),
-                (State, states),
-            )
-        )
+
+        def joined(port: Port) -> Any:
+            return shards.joined(ports[port], pipeline.values[port].sharding)
+
+        result_count = sum(isinstance(port, HostResult) for port in ports)
+        results = [joined(HostResult(leaf)) for leaf in range(result_count)]
+        new_state = [joined(State(leaf)) for leaf in range(states)]
         return (jax.tree.map(jnp.add, sums, gradients) if sums else gradients), (results, new_state)
 
     if pipeline.options.axis_name is not None and axis is None:
@@ -152,7 +154,7 @@ def _gradients(
 
 
 class _Replica:
-    """In strict execution, rings and accumulators stay on their tiles from task to task."""
+    """This runs one replica. In strict execution, rings and accumulators stay on their tiles."""
 
     def __init__(
         self, plan: Plan, pipeline: Pipeline, fixed: dict[Port, Any], feed: Feed, mode: Mode
@@ -180,9 +182,8 @@ class _Replica:
                 if isinstance(port, Gradient):
                     ports[port] = loaded(task.program, value, blank, self.mode)
                 elif isinstance(port, Stash):
-                    ports[port] = _ring(
-                        loaded(task.program, value, blank, self.mode), self.pipeline.depth(port)
-                    )
+                    row = loaded(task.program, value, blank, self.mode)
+                    ports[port] = _ring(row, self.pipeline.depth(port))
                 elif isinstance(port, HostResult):
                     ports[port] = _ring(blank, self.timetable.micro_batches)
         return ports
@@ -235,9 +236,8 @@ class _Replica:
             if isinstance(port, Rate):
                 return weight / jnp.where(weight > 0, self._weight_seen(port.tasks, number, tick), 1)
             if isinstance(port, Scale) and self.weights is not self.feed.weights:
-                return self.fixed[port] * (own_weight / jnp.where(weight > 0, weight, 1)).astype(
-                    self.fixed[port].dtype
-                )
+                share = own_weight / jnp.where(weight > 0, weight, 1)
+                return self.fixed[port] * share.astype(self.fixed[port].dtype)
             return ports[port] if port in ports else self.fixed[port]
 
         def write(port: Port, output: Any) -> Any:

@@ -17,23 +17,23 @@ from ipujax.runtime.strict import stores, supersteps
 
 
 def run_program(program: Program, inputs: Sequence[Any], mode: Mode) -> list[Any]:
-    """The outputs, as the host reads them."""
+    """Run a program, and return its outputs as the host reads them."""
     return [stores.unloaded(output) for output in run_on_chip(program, inputs, mode)]
 
 
 def run_on_chip(program: Program, inputs: Sequence[Any], mode: Mode) -> list[Any]:
-    """The outputs, left where they are for another program. Inputs may be arrays, or such outputs."""
+    """Run a program, and leave its outputs for another. Inputs may be arrays, or such outputs."""
     run = supersteps.run if mode.execution == "strict" else tiled.run
     return run(program, inputs, mode)
 
 
 def loaded(program: Program, value: Value, array: Any, mode: Mode) -> Any:
-    """An array in the form in which `run_on_chip` gives that value of a program."""
+    """Hold an array as `run_on_chip` would give that value of a program."""
     return stores.loaded(program, value, array) if mode.execution == "strict" else array
 
 
 def run_call(plan: Plan, operands: Sequence[Any], mode: Mode) -> list[Any]:
-    """The results of `jit` or `tile_map`. The host joins those that the plan leaves in parts or in shards."""
+    """Run the plan of `jit` or `tile_map`, and join the results that it leaves in parts or shards."""
     (section,) = plan.sections
     meshing = plan.meshing
 
@@ -47,9 +47,8 @@ def run_call(plan: Plan, operands: Sequence[Any], mode: Mode) -> list[Any]:
 def _joined_parts(section: Section, operands: Sequence[Any], mode: Mode) -> list[Any]:
     parts: dict[int, list[Any]] = {}
     axes = {}
-    for port, output in zip(
-        section.spec.writes, run_program(section.program, call_inputs(section, operands), mode)
-    ):
+    outputs = run_program(section.program, call_inputs(section, operands), mode)
+    for port, output in zip(section.spec.writes, outputs):
         assert isinstance(port, Returned)
         parts.setdefault(port.part.leaf, []).append(output)
         axes[port.part.leaf] = port.part.axis
@@ -57,15 +56,16 @@ def _joined_parts(section: Section, operands: Sequence[Any], mode: Mode) -> list
 
 
 def call_inputs(section: Section, operands: Sequence[Any]) -> list[Any]:
+    """Take each input of a call's program from the operands, or from what the call closes over."""
     inputs = []
     for value in section.program.graph.inputs:
         port = section.spec.reads[value]
         assert isinstance(port, Argument)
-        inputs.append(
-            part_of(operands[port.part.leaf] if port.constant is None else port.constant.data, port.part)
-        )
+        leaf = operands[port.part.leaf] if port.constant is None else port.constant.data
+        inputs.append(part_of(leaf, port.part))
     return inputs
 
 
 def part_of(leaf: Any, part: Part) -> Any:
+    """Return the rows of a leaf that a part stands for."""
     return jax.lax.slice_in_dim(leaf, part.rows.start, part.rows.stop, axis=part.axis) if part.rows else leaf

@@ -1,4 +1,4 @@
-"""The IPU's float16 and float8: stochastic rounding, and overflow without infinity.
+"""Round as the IPU's float16 and float8 do: stochastically, and with overflow that gives no infinity.
 
 Random bits are a hash of the key, the operation, the enclosing trips and an element's index in its
 whole tensor, so they never depend on a split. A hash costs about as much as the cast itself.
@@ -26,6 +26,8 @@ _LARGEST_FLOAT16 = 65504.0
 
 
 class Rounding(NamedTuple):
+    """This narrows results as the options ask, with the random bits of the current point of a run."""
+
     seed: jax.Array | None = None  # None rounds to nearest
     overflow: str = "inf"
     uids: Mapping[int, int] = {}  # in a call: the node that each of the outlined function's stands for
@@ -52,7 +54,7 @@ class Rounding(NamedTuple):
         return self if self.watch is None else self._replace(watch=change(self.watch))
 
     def fold(self, number: Any) -> "Rounding":
-        """Independent bits for one operation, trip or micro-batch."""
+        """Derive independent bits for one operation, trip or micro-batch."""
         if self.seed is None:
             return self
         if isinstance(number, int):  # one addition, since there is one of these for each operation
@@ -66,7 +68,7 @@ class Rounding(NamedTuple):
         return self.seed is not None or _is_short_mean(node)
 
     def applies_to(self, node: Node) -> bool:
-        """Whether a node's result is narrow arithmetic, which the IPU rounds otherwise than JAX does."""
+        """Return whether a node is narrow arithmetic, which the IPU rounds otherwise than JAX does."""
         if _is_short_mean(node):
             return True
         if self.is_jax or not node.outputs or node.outputs[0].dtype not in NARROW:
@@ -77,7 +79,7 @@ class Rounding(NamedTuple):
     def apply(
         self, node: Node, operands: list[Any], compute: Callable[[Node, Any], list[Any]], starts: Any = 0
     ) -> list[Any]:
-        """`compute(node, operands)` as the IPU does it: in float32, narrowed once."""
+        """Run `compute(node, operands)` as the IPU does: in float32, and narrowed once."""
         if not self.applies_to(node):
             return compute(node, operands)
         finite = (jnp.isfinite(x) if ops.is_pointwise(node) else jnp.isfinite(x).all() for x in operands)
@@ -95,7 +97,7 @@ class Rounding(NamedTuple):
             self.watch.result(node, wide, narrowed, from_finite)
 
     def narrow_result(self, node: Node, x: jax.Array, from_finite: Any = False, starts: Any = 0) -> jax.Array:
-        """A shard's elements are counted as in the whole tensor."""
+        """Narrow a node's result. A shard's elements are counted as in the whole tensor."""
         if self.seed is None and self.micro_batch is not None and _is_short_mean(node):
             # Without a key, the mean's own bits make each step round differently.
             bits = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
@@ -150,16 +152,17 @@ class Rounding(NamedTuple):
 
 
 def _is_short_mean(node: Node) -> bool:
-    """Whether a node adds to a 16-bit mean of gradients. That would stall if it were rounded to nearest."""
+    """Return whether a node adds to a 16-bit mean of gradients, which rounding to nearest would stall."""
     return node.primitive is RUNNING_MEAN and node.outputs[0].itemsize == 2
 
 
 def whole_shape(value: Value) -> Shape:
+    """Return the shape of the tensor that a value is a shard of, or else its own."""
     return value.sharding.shape if value.sharding else value.shape
 
 
 def widened(node: Node, operands: Sequence[Any]) -> tuple[Node, Sequence[Any]]:
-    """A narrow node and its operands in float32. A combiner of the user's keeps its own types."""
+    """Convert a narrow node and its operands to float32. A combiner of the user's keeps its types."""
     if not ops.traits(node).rounds:
         return node, operands
     wide = jnp.dtype(jnp.float32)
@@ -189,6 +192,6 @@ def _indices(padded: Shape, shape: Shape) -> Any:
 
 
 def _mix(x: Any) -> Any:
-    """A bijection whose high bits depend on every bit of the input. The constants are MurmurHash3's."""
+    """Hash one to one, so that high bits depend on every input bit. The constants are MurmurHash3's."""
     x = x * np.uint32(0x85EBCA6B)
     return (x ^ (x >> 15)) * np.uint32(0xC2B2AE35)

@@ -41,6 +41,6 @@ def joined(x: Any, sharding: Sharding | None) -> Any:
     """Return what the host makes of every IPU's `x`."""
     for dim, cut in enumerate(sharding.cuts if sharding else ()):
         if sharding and cut:
-            place = x.ndim - len(sharding.cuts) + dim
-            x = trimmed(all_gather(x, cut.axes, place), place, sharding.shape[dim])
+            axis = x.ndim - len(sharding.cuts) + dim
+            x = trimmed(all_gather(x, cut.axes, axis), axis, sharding.shape[dim])
     return x

@@ -1,4 +1,4 @@
-"""The fast equivalents of strict execution. A value is one array: its blocks, side by side.
+"""Give strict execution's results quickly. A value is one array: its blocks, side by side.
 
 A kernel runs on all its tiles' blocks at once, and keeps their partial results apart, so that rounding
 follows the split. With `"fused"` every count is 1.
@@ -21,6 +21,7 @@ from ipujax.runtime.mode import Mode, transfer
 
 
 def run(program: Program, inputs: Sequence[Any], mode: Mode) -> list[Any]:
+    """Run a program's supersteps on whole arrays, and return its outputs."""
     running = _Running(program, inputs, mode)
     for step in program.supersteps:
         running.run(step)
@@ -36,7 +37,7 @@ class _Running:
         self._minor_axes = {view.inputs[0]: order[-1] for view, order in orders if order}
 
     def read(self, value: Value) -> Any:
-        """A view is taken when it is first read."""
+        """Return a value's array. A view is taken when it is first read."""
         if value.data is not None:
             return constant(value)
         if value not in self._arrays:
@@ -71,7 +72,7 @@ class _Running:
         return rounding.apply(node, operands, compute)
 
     def _chain(self, step: Superstep, rule: ops.Rule, operands: list[Any]) -> list[Any]:
-        """A fused kernel. Its intermediates are never held."""
+        """Run a fused kernel, whose intermediates are never held."""
         registers = dict(zip(step.operands, operands))
         compute = functools.partial(pointwise.apply_in_chain, shape=rule.sizes)
         for node in step.nodes:

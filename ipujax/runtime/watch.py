@@ -40,7 +40,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Watch:
-    """Where a watched run has got to. All the copies that a run makes share its `sites`."""
+    """A watch knows where a run has got to. All the copies that a run makes share its `sites`."""
 
     mesh: Axes
     sites: dict[Hashable, Site] = field(default_factory=dict)
@@ -109,10 +109,8 @@ def _is_real(value: Value, shape: Shape, blocks: Shape | None, mesh: Axes) -> An
         axis = len(shape) - len(value.shape) + dim
         index = jax.lax.broadcasted_iota(jnp.int32, shape, axis)
         if blocks:
-            place = (
-                jax.lax.broadcasted_iota(jnp.int32, shape, 0) // math.prod(blocks[dim + 1 :]) % blocks[dim]
-            )
-            index += place * shape[axis]
+            block = jax.lax.broadcasted_iota(jnp.int32, shape, 0)
+            index += block // math.prod(blocks[dim + 1 :]) % blocks[dim] * shape[axis]
             is_real &= index < value.shape[dim]
         if cut and cut.is_padded:
             is_real &= index + shard_index(cut.axes) * value.shape[dim] < sharding.shape[dim]

@@ -1,4 +1,4 @@
-"""The public transforms."""
+"""This package has the public transforms."""
 
 from ipujax.transforms.jit import jit
 from ipujax.transforms.pipeline import pipeline

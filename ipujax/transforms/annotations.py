@@ -1,4 +1,4 @@
-"""What a call's arguments say of their shardings, as constraints inside the traced function."""
+"""Turn the shardings of a call's arguments into constraints inside the traced function."""
 
 import contextlib
 import contextvars
@@ -22,11 +22,11 @@ _BEHIND_TRACERS = contextvars.ContextVar[Mapping[int, Constraint | None]]("BEHIN
 
 
 class _OnAMesh(Exception):
-    """Raised while tracing, so that calls without sharded arrays never pay to look for them."""
+    """This is raised while tracing, so that calls without sharded arrays never pay to look for them."""
 
 
 class ShardingJit:
-    """`jax.jit`, traced again for each way in which its arguments are sharded. Types do not show that."""
+    """This is `jax.jit`, traced again for each sharding of its arguments, which types do not show."""
 
     def __init__(self, fn: Callable[..., Any], **options: Any) -> None:
         self._fn = fn
@@ -82,10 +82,9 @@ class ShardingJit:
 
 
 def of_arguments(arguments: list[Any], in_shardings: Any = None) -> Constraints:
-    """One for each leaf. `in_shardings` is a prefix of the arguments, as for `jax.jit`."""
-    given = _broadcast(
-        tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings, tuple(arguments)
-    )
+    """Return a constraint for each leaf. `in_shardings` is a prefix of the arguments, as for `jax.jit`."""
+    prefix = tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings
+    given = _broadcast(prefix, tuple(arguments))
     return tuple(
         Constraint.of(sharding, len(getattr(leaf, "shape", ()))) or _of_leaf(leaf) or boxed
         for leaf, sharding, boxed in zip(jax.tree.leaves(arguments), given, _of_variables(arguments))
@@ -93,7 +92,7 @@ def of_arguments(arguments: list[Any], in_shardings: Any = None) -> Constraints:
 
 
 def of_micro_batch(params: Any, state: Any, batch: Any, replicas: int) -> Constraints:
-    """For the leaves of a pipelined function's arguments. Given replicas, those cut the batch's rows."""
+    """Return the constraints of a pipelined function's leaves. Any replicas cut the batch's rows."""
     of_batch = of_arguments([batch])
     if replicas > 1:
         of_batch = tuple(each and each._replace(dims=((), *each.dims[1:])) for each in of_batch)
@@ -101,7 +100,7 @@ def of_micro_batch(params: Any, state: Any, batch: Any, replicas: int) -> Constr
 
 
 def annotated(fn: Callable[..., Any], given: Constraints) -> Callable[..., Any]:
-    """`fn`, with these constraints on the first leaves of its arguments."""
+    """Wrap a function so that it puts these constraints on the first leaves of its arguments."""
     if not given:
         return fn
 
@@ -114,6 +113,7 @@ def annotated(fn: Callable[..., Any], given: Constraints) -> Callable[..., Any]:
 
 
 def constrained_results(results: Any, out_shardings: Any) -> Any:
+    """Constrain results by `out_shardings`, which is a prefix of their tree."""
     if out_shardings is None:
         return results
     leaves, tree = jax.tree.flatten(results)
@@ -122,7 +122,7 @@ def constrained_results(results: Any, out_shardings: Any) -> Any:
 
 
 def typed_like(new: Any, old: Any) -> Any:
-    """A step's results keep the explicit shardings of what they replace."""
+    """Give a step's results the explicit shardings of what they replace."""
     if jax.tree.structure(new) != jax.tree.structure(old):
         return new
     return jax.tree.map(
@@ -135,7 +135,7 @@ def _unless_none(given: Constraints) -> Constraints:
 
 
 def _broadcast(prefix: Any, tree: Any) -> list[Any]:
-    """A sharding for each leaf of a tree. A bare spec is for the current mesh."""
+    """Return a sharding for each leaf of a tree. A bare spec is for the current mesh."""
     found: list[Any] = []
 
     def add(sharding: Any, subtree: Any) -> None:
@@ -155,7 +155,7 @@ def _of_leaf(leaf: Any) -> Constraint | None:
 
 
 def _of_variables(tree: Any) -> Iterator[Constraint | None]:
-    """What NNX variables name, for each leaf. Linen's boxes apply their own constraints when opened."""
+    """Yield the constraint that each leaf's NNX variable names. Linen's boxes apply their own."""
     nnx = sys.modules.get("flax.nnx")
     kinds = (nnx.Variable,) if nnx else ()
     for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kinds)):
@@ -175,7 +175,7 @@ def _is_on_automatic_axes(leaf: Any) -> bool:
 
 
 def _is_virtual(shardings: Any) -> bool:
-    """Whether they name a mesh with no real devices, which `jax.jit` could not run on."""
+    """Return whether shardings name a mesh with no real devices, which `jax.jit` could not run on."""
     leaves = jax.tree.leaves(shardings)
     if any(isinstance(leaf, jax.P) for leaf in leaves):
         return len(jax.devices()) < jax.sharding.get_abstract_mesh().size

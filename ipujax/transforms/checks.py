@@ -1,4 +1,4 @@
-"""Checks of the arguments that transforms take beside their options."""
+"""Check the arguments that transforms take beside their options."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 
 def require_callable(name: str, value: Any) -> None:
+    """Refuse an argument that is not a function."""
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {value!r}")
 

@@ -1,4 +1,4 @@
-"""The real devices on which the emulator runs a training step's replicas, and its shards."""
+"""Share out real devices among a training step's replicas and shards."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from ipujax.plan.sharding.meshing import Meshing
 
 
 class Devices(NamedTuple):
+    """These are the real devices on which the emulator runs a training step."""
+
     mesh: Mesh  # an axis of replicas, then one of shards if those have devices of their own
 
     @staticmethod

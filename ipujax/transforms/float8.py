@@ -1,4 +1,4 @@
-"""`ipujax.quantize`: a function and its weights, with float8 products as a C600 has them.
+"""`ipujax.quantize` gives a function and its weights float8 products, as a C600 has them.
 
 A tensor is stored as `x / 2**scale`, with one scale for the whole of it. A product of two such tensors gives
 float16. Scales are kept by weight, so they serve any function that uses those weights, at any shape.
@@ -28,7 +28,7 @@ _FEW_CHANNELS = 16  # one pass of the float16 unit takes so many, so float8 cann
 
 
 class Scales(NamedTuple):
-    """The exponents of two."""
+    """A product's scales are exponents of two."""
 
     weight: int
     input: int  #: of whatever is multiplied by the weight
@@ -36,14 +36,14 @@ class Scales(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """What `quantize` gives."""
+    """This holds the float8 weights that `quantize` gives, and their scales."""
 
     params: Any  #: like the given ones, with the converted weights in float8
     scales: Mapping[str, Scales]  #: of each converted weight, by its path, such as `layer_0/expand/kernel`
     _dtypes: Mapping[str, Any]  # that those weights had
 
     def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn(params, ...)`, which was written for the original weights, as a function of these `params`."""
+        """Turn `fn(params, ...)`, written for the original weights, into a function of these `params`."""
         require_callable("fn", fn)
 
         @functools.wraps(fn)
@@ -77,17 +77,19 @@ def quantize(fn: Callable[..., Any], params: Any, *sample: Any, keep: Collection
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in jax.tree.leaves((params, sample))):
         raise TypeError("quantize takes its scales from real values: not from shapes, and not inside a jit")
     weights = _candidates(params, [keep] if isinstance(keep, str) else keep)
-    survey = _Survey()
+    calibrator = _Calibrator()
 
     def run(weights: dict[str, Any]) -> Any:
         types = {path: jax.typeof(x) for path, x in weights.items()}
-        return survey.follow(lambda own: fn(_replaced(params, own), *sample), types, weights)
+        return calibrator.follow(lambda own: fn(_replaced(params, own), *sample), types, weights)
 
     # As constants, the sample's arrays would be worked on by the compiler, which is very slow.
     jaxpr, closed_over, _ = compat.closure_converted(run, weights)
     jax.block_until_ready(jax.jit(compat.as_function(jaxpr))(*closed_over, *jax.tree.leaves(weights)))
     jax.effects_barrier()
-    chosen = {path: x for path, x in weights.items() if path in survey.peaks and path not in survey.unsuited}
+    chosen = {
+        path: x for path, x in weights.items() if path in calibrator.peaks and path not in calibrator.unsuited
+    }
     if not chosen:
         raise ValueError(
             "no weight can be float8: none is used only in matmuls or convolutions over more than "
@@ -97,7 +99,7 @@ def quantize(fn: Callable[..., Any], params: Any, *sample: Any, keep: Collection
         path: Scales(
             weight=_scale(float(abs(np.asarray(x, np.float32)).max()), f"the weight {path}"),
             input=_scale(
-                _HEADROOM * float(np.max(survey.peaks[path])), f"on this sample, the input of {path}"
+                _HEADROOM * float(np.max(calibrator.peaks[path])), f"on this sample, the input of {path}"
             ),
         )
         for path, x in chosen.items()
@@ -122,7 +124,7 @@ def _candidates(params: Any, keep: Collection[str]) -> dict[str, Any]:
 
 
 def _scale(peak: float, what: str) -> int:
-    """The least at which `peak` is within range."""
+    """Return the least exponent at which `peak` is within float8's range."""
     if not math.isfinite(peak):
         raise ValueError(f"{what} is not finite, so it has no float8 scale")
     wanted = math.ceil(math.log2(peak / float(jnp.finfo(_FLOAT8).max))) if peak else 0
@@ -146,24 +148,23 @@ def _replaced(params: Any, leaves: Mapping[str, Any]) -> Any:
     return jax.tree.map_with_path(lambda keys, leaf: leaves.get(_path(keys), leaf), params)
 
 
-class _Survey(Follower):
-    """Runs the function as it is, and notes how each weight is used."""
+class _Calibrator(Follower):
+    """This runs the function as it is, and notes how each weight is used."""
 
     def __init__(self) -> None:
         self.peaks: dict[str, list[float]] = {}  # of its inputs; a branch that never ran gives none
         self.unsuited: set[str] = set()
 
-    def product(self, eqn: Any, operands: list[Any], place: int, memo: dict[Any, Any]) -> Any:
-        weight, x = operands[place], operands[1 - place]
-        if summed_channels(eqn) <= _FEW_CHANNELS or not jnp.issubdtype(
-            eqn.outvars[0].aval.dtype, jnp.floating
-        ):
+    def product(self, eqn: Any, operands: list[Any], position: int, memo: dict[Any, Any]) -> Any:
+        weight, x = operands[position], operands[1 - position]
+        is_float = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
+        if summed_channels(eqn) <= _FEW_CHANNELS or not is_float:
             self.unsuited.add(weight.name)
         else:
             peak = jnp.abs(jnp.asarray(x, jnp.float32)).max(initial=0)
             jax.debug.callback(functools.partial(self._note, weight.name), peak)
-        array = jnp.asarray(weight.array, eqn.invars[place].aval.dtype)
-        return apply(eqn, [x, array] if place else [array, x])[0]
+        array = jnp.asarray(weight.array, eqn.invars[position].aval.dtype)
+        return apply(eqn, [x, array] if position else [array, x])[0]
 
     def plain(self, weight: Weight, dtype: Any) -> Any:
         self.unsuited.add(weight.name)
@@ -177,13 +178,13 @@ class _Converter(Follower):
     def __init__(self, scales: Mapping[str, Scales]) -> None:
         self.scales = scales
 
-    def product(self, eqn: Any, operands: list[Any], place: int, memo: dict[Any, Any]) -> Any:
-        weight, x = operands[place], operands[1 - place]
+    def product(self, eqn: Any, operands: list[Any], position: int, memo: dict[Any, Any]) -> Any:
+        weight, x = operands[position], operands[1 - position]
         scales = self.scales[weight.name]
         key = id(x), scales.input
         if key not in memo:  # products of one input, such as queries, keys and values, share its cast
             memo[key] = scaled_cast(x, _FLOAT8, -scales.input)
-        pair = [memo[key], weight.array] if place else [weight.array, memo[key]]
+        pair = [memo[key], weight.array] if position else [weight.array, memo[key]]
         result = scaled_product(eqn.primitive, pair, scales.weight + scales.input, **eqn.params)
         return result.astype(eqn.outvars[0].aval.dtype)
 

@@ -1,4 +1,4 @@
-"""What every transform returns: a compiled function that can also say what it would cost."""
+"""Every transform returns a compiled function that can also say what it would cost."""
 
 import contextvars
 import functools
@@ -26,6 +26,8 @@ _NNX_WRAPPING = re.compile(r"/states/0(?=/)|(?<=[^/])/value$")
 
 
 class Function:
+    """This is a compiled function, which can also plan a call, report on it and watch its numerics."""
+
     def __init__(self, compiled: Any, original: Callable[..., Any]) -> None:
         functools.update_wrapper(self, original, updated=())
         self._compiled = compiled
@@ -43,7 +45,7 @@ class Function:
         return call.job(followed_mesh(named_meshes(call.jaxpr), call.options))
 
     def report(self, /, *args: Any, **kwargs: Any) -> Report:
-        """Say whether a call fits, and give its modeled time. It never raises for lack of room."""
+        """Say whether a call fits, and give its modeled time. It never raises for lack of memory."""
         return Report(self.plan(*args, **kwargs))
 
     def numerics(self, /, *args: Any, **kwargs: Any) -> Numerics:

@@ -1,4 +1,4 @@
-"""`ipujax.jit`: `jax.jit` around one primitive that holds the traced function."""
+"""`ipujax.jit` is `jax.jit` around one primitive that holds the traced function."""
 
 import contextlib
 import functools
@@ -66,6 +66,8 @@ def jit(fn: Callable[..., Any] | None = None, /, *, host_argnums: Numbers = None
 
 
 class Jitted(Function):
+    """This is the function that `ipujax.jit` returns. It can also `emulate` a call."""
+
     def __init__(
         self, fn: Callable[..., Any], options: Options, for_jax: dict[str, Any], from_host: Numbers
     ) -> None:

@@ -1,4 +1,4 @@
-"""An optimizer's update, with the loss scaling that float16 gradients need."""
+"""Apply an optimizer's update, with the loss scaling that float16 gradients need."""
 
 from typing import Any, NamedTuple
 
@@ -32,11 +32,12 @@ class ScaledState(NamedTuple):
 
 
 def with_scale(state: Any) -> ScaledState:
+    """Put the first automatic scale beside an optimizer's state."""
     return ScaledState(state, jnp.float32(_FIRST_SCALE), jnp.int32(0))
 
 
 def largest_scale(loss_dtype: Any) -> float:
-    """The scale is the loss's cotangent, so it must fit the loss's type."""
+    """Return the largest scale. It is the loss's cotangent, so it must fit the loss's type."""
     return 2.0**15 if loss_dtype == jnp.float16 else 2.0**24
 
 
@@ -48,7 +49,7 @@ def apply(
     state: Any,
     loss: Any,
 ) -> tuple[Any, Any]:
-    """New parameters and state, from gradients that carry the scale."""
+    """Return new parameters and state, from gradients that carry the scale."""
     if loss_scale != "auto":
         return _unscaled_step(optimizer, params, grads, state, loss, loss_scale)
 
@@ -66,7 +67,7 @@ def apply(
 def _unscaled_step(
     optimizer: Any, params: Any, grads: Any, state: Any, loss: Any, scale: Any
 ) -> tuple[Any, Any]:
-    """Squares, norms and unscaled gradients underflow in float16, so the optimizer computes in float32.
+    """Run the optimizer in float32, since squares, norms and unscaled gradients underflow in float16.
 
     There is no master copy: each new weight is narrowed once. The state keeps its own types.
     """
@@ -82,9 +83,8 @@ def _unscaled_step(
         updates, new = _updates(optimizer, wide_params, grads, state, loss)
     moved = optax.apply_updates(params, updates)
     # Weight decay would wear down a leaf of integers.
-    return jax.tree.map(
-        lambda new, old: new if jnp.issubdtype(old.dtype, jnp.inexact) else old, moved, params
-    ), new
+    moved = jax.tree.map(lambda x, old: x if jnp.issubdtype(old.dtype, jnp.inexact) else old, moved, params)
+    return moved, new
 
 
 def _is_short(leaf: jax.Array) -> bool:

@@ -49,6 +49,8 @@ def _what_divides(rows: int, replicas: int, micro_batches: int) -> str:
 
 
 def micro_batch_types(batch: Any, micro_batches: int) -> Any:
+    """Return the shapes and dtypes of one of a batch's micro-batches."""
+
     def one(leaf: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(
             (leaf.shape[0] // micro_batches, *leaf.shape[1:]) if leaf.shape else (), leaf.dtype
@@ -70,6 +72,7 @@ def feed_of(
     weights: jax.Array | None = None,
     state: Sequence[Any] = (),
 ) -> Feed:
+    """Deal stacked micro-batches to the replicas, with their weights, numbers and state."""
     count = len(micro_batches[0])
     weights = jnp.ones(count, float) if weights is None else weights
     feed = Feed(list(micro_batches), weights, jnp.arange(count, dtype=jnp.int32), list(state))

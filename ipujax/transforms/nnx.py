@@ -14,11 +14,11 @@ _CONTEXT = "ipujax"
 
 
 class HasObjects(Exception):
-    """Raised while tracing, so that calls without NNX objects never pay to look for them."""
+    """This is raised while tracing, so that calls without NNX objects never pay to look for them."""
 
 
 def holds_objects(tree: Any) -> bool:
-    """Whether a tree holds NNX objects that a function could mutate. A `State` is plain data."""
+    """Return whether a tree holds NNX objects that a function could mutate. A `State` is plain data."""
     nnx = sys.modules.get("flax.nnx")  # without it there are none, and Flax is slow to import
     if nnx is None:
         return False
@@ -28,7 +28,7 @@ def holds_objects(tree: Any) -> bool:
 
 
 def watched(fn: Callable[..., Any], kind: str, lost: Callable[[], Exception]) -> Callable[..., Any]:
-    """`fn`, which raises if it changes a variable of this kind and does not return the new value."""
+    """Wrap a function so that it raises if it changes a variable of this kind without returning it."""
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -59,7 +59,7 @@ def watched(fn: Callable[..., Any], kind: str, lost: Callable[[], Exception]) ->
 
 
 def unchanging(fn: Callable[..., Any], advice: str) -> Callable[..., Any]:
-    """For the transforms that write nothing back."""
+    """Refuse any change of an NNX variable, for the transforms that write nothing back."""
     message = (
         f"the function changes NNX variables, such as batch statistics, and that would be lost. {advice}"
     )
@@ -67,7 +67,7 @@ def unchanging(fn: Callable[..., Any], advice: str) -> Callable[..., Any]:
 
 
 def purified(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` on the state of its arguments. It returns their new state beside its result."""
+    """Turn a function of objects into one of their state, which also returns their new state."""
     from flax import nnx
 
     def pure(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`ipujax.pipeline`: pipelined inference."""
+"""`ipujax.pipeline` runs inference as a pipeline over IPUs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -79,10 +79,13 @@ def pipeline(
 
 
 def without_state(fn: Callable[[Any, Any], Any]) -> Callable[[Any, None, Any], Any]:
+    """Give a function of parameters and a micro-batch the signature of one with state."""
     return lambda params, _, micro_batch: (fn(params, micro_batch), None)
 
 
 class TracedFunction(NamedTuple):
+    """This is the trace of one micro-batch, with the arrays that it closes over."""
+
     function: MicroBatchFunction
     closed_over: list[Any]
     results: Any  # the tree of `(outputs, state)`

@@ -33,7 +33,7 @@ from ipujax.transforms.debugging import checked_as_a_whole
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Planning makes a great many small objects and no garbage, so collections would only waste its time."""
+    """Pause the garbage collector, since planning makes a great many small objects and no garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -187,19 +187,17 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: compat.ClosedJa
 def _batch(
     axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, jaxpr: compat.ClosedJaxpr, call: Call
 ) -> Any:
-    if all(dim is None for dim in dims) and not any(
-        getattr(e, "name", None) == axis.name for e in jaxpr.effects
-    ):
+    uses_axis = any(getattr(effect, "name", None) == axis.name for effect in jaxpr.effects)
+    if all(dim is None for dim in dims) and not uses_axis:
         return call_p.bind(*operands, jaxpr=jaxpr, call=call), [None] * len(jaxpr.out_avals)
-    (arguments, key) = call.split(operands)
-    (argument_dims, key_dim) = call.split(dims)
+    arguments, key = call.split(operands)
+    argument_dims, key_dim = call.split(dims)
+    result_dims = [0] * len(jaxpr.out_avals)
     if key_dim is not None:  # each element rounds by its own key, so they run one after another
         moved = [batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(operands, dims)]
-        return jax.lax.map(lambda xs: call_p.bind(*xs, jaxpr=jaxpr, call=call), moved), [0] * len(
-            jaxpr.out_avals
-        )
+        return jax.lax.map(lambda xs: call_p.bind(*xs, jaxpr=jaxpr, call=call), moved), result_dims
     fn = jax.vmap(compat.as_function(jaxpr), tuple(argument_dims), axis_name=axis.name, axis_size=axis.size)
-    return call.derive(fn, arguments, key), [0] * len(jaxpr.out_avals)
+    return call.derive(fn, arguments, key), result_dims
 
 
 def _checkify(checked: Callable[..., Any], *operands: Any, jaxpr: compat.ClosedJaxpr, call: Call) -> Any:

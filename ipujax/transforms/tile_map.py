@@ -1,4 +1,4 @@
-"""`ipujax.tile_map`: hand-written BSP."""
+"""`ipujax.tile_map` runs hand-written BSP code on the tiles."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ def tile_map(fn: Callable[..., Any], **options: Any) -> Function:
 
     def traced(*args: Any, rounding_key: jax.Array | None = None) -> Any:
         require_key("rounding_key", rounding_key)
-        (leaves, tree) = jax.tree.flatten(args)
+        leaves, tree = jax.tree.flatten(args)
         names = leaf_names(args, "args")
         rows = {name: leaf.shape[0] if leaf.shape else None for name, leaf in zip(names, leaves)}
         tiles = next(iter(rows.values()), None)
@@ -56,9 +56,8 @@ def tile_map(fn: Callable[..., Any], **options: Any) -> Function:
             compat.rewritten(per_tile, functools.partial(_for_vmap, tiles))
         )
         in_axes = (None,) * len(shared) + (0,) * len(leaves)
-        whole = jax.make_jaxpr(jax.vmap(compat.as_function(per_tile), in_axes, axis_name=AXIS))(
-            *shared, *leaves
-        )
+        on_all_tiles = jax.vmap(compat.as_function(per_tile), in_axes, axis_name=AXIS)
+        whole = jax.make_jaxpr(on_all_tiles)(*shared, *leaves)
         call = _TileCall(
             checked, whole, [""] * len(shared) + names, per_tile=per_tile, in_axes=in_axes, tiles=tiles
         )
@@ -68,7 +67,7 @@ def tile_map(fn: Callable[..., Any], **options: Any) -> Function:
 
 
 def _for_vmap(tiles: int, eqn: JaxprEqn) -> JaxprEqn:
-    """The tiles run under `vmap`, which knows neither groups nor a `ppermute` that leaves tiles out."""
+    """Rewrite a collective for `vmap`, which knows neither groups nor a `ppermute` that skips tiles."""
     if eqn.params.get("axis_index_groups") is not None:
         raise ValueError(
             f"tile_map: {eqn.primitive.name} cannot take axis_index_groups; use ppermute or all_gather"
@@ -82,10 +81,8 @@ def _for_vmap(tiles: int, eqn: JaxprEqn) -> JaxprEqn:
         gets_nothing = (jax.lax.axis_index(AXIS) == jnp.array(unreached)).any()
         return [jnp.where(gets_nothing, jnp.zeros_like(row), row) for row in moved]
 
-    traced = jax.make_jaxpr(jax.jit(shifted), axis_env=[(AXIS, tiles)])(
-        *(compat.abstract(v.aval) for v in eqn.invars)
-    )
-    (call,) = traced.eqns
+    types = (compat.abstract(var.aval) for var in eqn.invars)
+    (call,) = jax.make_jaxpr(jax.jit(shifted), axis_env=[(AXIS, tiles)])(*types).eqns
     return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
 
 

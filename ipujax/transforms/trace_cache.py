@@ -19,6 +19,8 @@ _MOST_ENTRIES = 32
 
 
 class Traced(Protocol):
+    """Whatever the cache holds says which jaxprs it has."""
+
     @property
     def jaxprs(self) -> Sequence[compat.ClosedJaxpr]: ...
 
@@ -60,6 +62,7 @@ def shared_traces() -> Iterator[None]:
 
 
 def cache_for_new_step() -> TraceCache:
+    """Return the shared cache inside `shared_traces`, and otherwise a new one."""
     return _shared.get() or TraceCache()
 
 

@@ -19,7 +19,7 @@ from ipujax.transforms.trace_cache import TraceCache
 
 
 class Loss(NamedTuple):
-    """The user's loss in one form: (params, state, micro-batch, key) -> (loss, aux, state)."""
+    """This gives any loss one signature: (params, state, micro-batch, key) -> (loss, aux, state)."""
 
     fn: Callable[..., Any]
     has_aux: bool
@@ -48,6 +48,8 @@ class Loss(NamedTuple):
 
 
 class TracedLoss(NamedTuple):
+    """This is the trace of a loss on one micro-batch."""
+
     function: MicroBatchFunction
     loss: jax.ShapeDtypeStruct
     aux: Any  # the tree of the further results
@@ -56,10 +58,12 @@ class TracedLoss(NamedTuple):
 
 
 class TracedUpdate(NamedTuple):
+    """This is the trace of an optimizer's update."""
+
     update: Update
     state: Any  # the tree of the new optimizer state
     jaxprs: tuple[compat.ClosedJaxpr]
-    owner: Any  # likewise
+    owner: Any  # the optimizer, held so that its id stays its own
 
 
 def trace_loss(

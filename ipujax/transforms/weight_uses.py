@@ -29,8 +29,8 @@ class Follower(Walk):
     """A subclass says what each use of a weight comes to."""
 
     @abc.abstractmethod
-    def product(self, eqn: core.JaxprEqn, operands: list[Any], place: int, memo: dict[Any, Any]) -> Any:
-        """Multiply the `Weight` at this place with an array. `memo` lasts as long as the jaxpr runs."""
+    def product(self, eqn: core.JaxprEqn, operands: list[Any], position: int, memo: dict[Any, Any]) -> Any:
+        """Multiply the `Weight` at this position with an array. `memo` lasts as long as the jaxpr runs."""
 
     @abc.abstractmethod
     def plain(self, weight: Weight, dtype: Any) -> Any:
@@ -52,14 +52,14 @@ class Follower(Walk):
 
     def operation(self, eqn: core.JaxprEqn, operands: list[Any], frame: Frame) -> Sequence[Any]:
         operation = OPERATIONS.get(eqn.primitive.name, Operation())
-        places = [place for place, x in enumerate(operands) if isinstance(x, Weight)]
-        if places and operation.is_cast and jnp.issubdtype(eqn.params["new_dtype"], jnp.floating):
+        positions = [position for position, x in enumerate(operands) if isinstance(x, Weight)]
+        if positions and operation.is_cast and jnp.issubdtype(eqn.params["new_dtype"], jnp.floating):
             return operands
-        if places == [0] and _gives_elements(eqn, operation):
+        if positions == [0] and _gives_elements(eqn, operation):
             weight, *others = operands
             return [Weight(weight.name, array) for array in apply(eqn, [weight.array, *others])]
-        if operation.is_product and "dimension_numbers" in eqn.params and len(places) == 1:
-            return [self.product(eqn, operands, places[0], frame.memo)]
+        if operation.is_product and "dimension_numbers" in eqn.params and len(positions) == 1:
+            return [self.product(eqn, operands, positions[0], frame.memo)]
         return apply(eqn, [self.settled(x, atom.aval) for x, atom in zip(operands, eqn.invars)])
 
 

@@ -1,4 +1,4 @@
-"""What to try next. Each remedy is data, and is offered only if the plan can take it.
+"""Advice says what to try next. Each remedy is data, and is offered only if the plan can take it.
 
 remedy     one change, and its wording for whoever asks
 room       for a plan that overflows; `oversized` if one tensor is to blame

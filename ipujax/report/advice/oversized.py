@@ -1,4 +1,4 @@
-"""A tensor that no split into stages can make room for, and how many shards would."""
+"""Advise shards for a tensor that no split into stages can hold."""
 
 import math
 from collections.abc import Container

@@ -1,4 +1,4 @@
-"""`Remedy`: one change of options or of code, and how it reads in Python and on the command line."""
+"""A `Remedy` is one change of options or of code, worded for Python or for the command line."""
 
 import shlex
 from collections.abc import Iterable, Mapping
@@ -41,6 +41,7 @@ def own_split(plan: Plan) -> dict[str, Any]:
 
 
 def worded(remedies: Iterable[Remedy]) -> list[str]:
+    """Word each remedy that its reader can follow, once."""
     return list(dict.fromkeys(filter(None, map(Remedy.wording, remedies))))
 
 

@@ -3,8 +3,8 @@
 /** All the IPUs in one heat map: a block of cells for each, with a gap for its label. Gives a way to mark a tile. */
 async function plotTiles(chart, report, reports) {
   const peaks = report.replica_peak_bytes;
-  const { tiles, tile_bytes: room } = report.system;
-  const labelled = Math.max(1, Math.floor(((chart.clientWidth || 1000) - 80) / 110)); // blocks with room for a label
+  const { tiles, tile_bytes: capacity } = report.system;
+  const labelled = Math.max(1, Math.floor(((chart.clientWidth || 1000) - 80) / 110)); // blocks with space for a label
   const across = Math.min(peaks.length, labelled, (peaks.length > 8 ? 8 : 4) / reports.length);
   const ideal = Math.min(tiles, Math.sqrt(tiles * Math.max(1.44, 5.75 / across / reports.length)));
   const width =
@@ -23,7 +23,7 @@ async function plotTiles(chart, report, reports) {
   peaks.forEach((row, ipu) =>
     row.forEach((bytes, tile) => {
       const [x, y] = place(ipu, tile);
-      z[y][x] = bytes / room;
+      z[y][x] = bytes / capacity;
       owners[y][x] = [ipu, tile, size(bytes), report.ipu_names[ipu]];
     }),
   );
@@ -37,7 +37,7 @@ async function plotTiles(chart, report, reports) {
     shares[Math.floor(shares.length / 20)],
     0.8 * (shares[0] > 1 ? zmax : Math.min(1, zmax)),
   );
-  const full = Math.min(1, Math.max(0, (1 + 0.5 / room - zmin) / (zmax - zmin)));
+  const full = Math.min(1, Math.max(0, (1 + 0.5 / capacity - zmin) / (zmax - zmin)));
   const colorscale = [
     ...(full > 0
       ? [
@@ -95,8 +95,8 @@ async function plotTiles(chart, report, reports) {
           xanchor: "left",
           yanchor: "bottom",
           showarrow: false,
-          text: `<b>${report.ipu_names[ipu]}</b>  ${percent(most / room)}`,
-          font: { color: theme(most > room ? "bad" : "ink") },
+          text: `<b>${report.ipu_names[ipu]}</b>  ${percent(most / capacity)}`,
+          font: { color: theme(most > capacity ? "bad" : "ink") },
         };
       }),
     },

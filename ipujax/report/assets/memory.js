@@ -4,10 +4,10 @@ const KIB = 1024;
 const LISTED_BUFFERS = 200;
 
 /** Stacked bytes against the capacity line, with the chosen tile or superstep marked. */
-function plotStack(chart, series, xs, { room, scale, marked, title, describe, revision }) {
+function plotStack(chart, series, xs, { capacity, scale, marked, title, describe, revision }) {
   const totals = xs.map((x) => sum(series.map(([, bytes]) => bytes[x])));
-  const [most, roomiest] = scale ?? [Math.max(1, largest(totals)), room];
-  const top = 1.12 * (most > roomiest / 4 ? Math.max(most, roomiest) : most); // a small model would be a flat line
+  const [most, largestCapacity] = scale ?? [Math.max(1, largest(totals)), capacity];
+  const top = 1.12 * (most > largestCapacity / 4 ? Math.max(most, largestCapacity) : most); // a small model would be a flat line
   const traces = series.map(([category, bytes]) => ({
     name: plain(category),
     x: xs,
@@ -52,20 +52,20 @@ function plotStack(chart, series, xs, { room, scale, marked, title, describe, re
         xref: "paper",
         x0: 0,
         x1: 1,
-        y0: room / KIB,
-        y1: room / KIB,
+        y0: capacity / KIB,
+        y1: capacity / KIB,
       })),
       { ...rule("ink", "dot"), yref: "paper", y0: 0, y1: 1, x0: marked, x1: marked },
     ],
     annotations: [
       {
-        text: `capacity ${size(room)}${room > top ? ", off the scale" : ""}`,
+        text: `capacity ${size(capacity)}${capacity > top ? ", off the scale" : ""}`,
         showarrow: false,
         xref: "paper",
         x: 1,
         xanchor: "right",
-        y: Math.min(room, top) / KIB,
-        yanchor: room > top ? "top" : "bottom",
+        y: Math.min(capacity, top) / KIB,
+        yanchor: capacity > top ? "top" : "bottom",
         font: { color: theme("bad") },
         bgcolor: theme("card"),
       },
@@ -124,7 +124,7 @@ async function showMemory(parent, report, reports) {
     replica_peak_steps: peakSteps,
   } = report;
   const buffers = new Buffers(report);
-  const room = report.system.tile_bytes;
+  const capacity = report.system.tile_bytes;
   const scale =
     reports.length > 1
       ? [largest([1, ...reports.map((r) => r.fullest[2])]), largest(reports.map((r) => r.system.tile_bytes))]
@@ -195,7 +195,7 @@ async function showMemory(parent, report, reports) {
     await Promise.all([
       mark(ipu, tile),
       plotStack(tiles, byTile, range(buffers.tiles), {
-        room,
+        capacity,
         scale,
         marked: tile,
         title: "tile",
@@ -203,7 +203,7 @@ async function showMemory(parent, report, reports) {
         revision: 1,
       }),
       plotStack(live, series, changes, {
-        room,
+        capacity,
         scale,
         marked: step,
         title: "superstep, in program order",

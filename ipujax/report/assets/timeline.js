@@ -2,7 +2,7 @@
 
 function superstepSpans({ timeline, supersteps, strings }, section) {
   return timeline.spans[section].flatMap(([step, ipu, start]) =>
-    Object.entries(timeline.phases)
+    Object.entries(timeline.kinds)
       .filter(([, lengths]) => lengths[step])
       .map(([kind, lengths]) => ({
         step,
@@ -44,17 +44,17 @@ function describeSuperstep({ supersteps, strings }, { step, kind, start, stop })
   ];
 }
 
-function kindOfTransfer(section) {
-  return "before_slot" in section ? "streaming" : section.name === "host's call" ? "host" : "update";
+function kindOfTransfer(section, isHostCall) {
+  return "before_slot" in section ? "streaming" : isHostCall ? "host" : "update";
 }
 
-function scheduleSpans({ timeline, sections, pipeline: { slots, training } }) {
-  const kinds = slots.map(({ stage }, slot) => {
+function scheduleSpans({ timeline, sections, host_calls: hostCalls, pipeline: { slots, training } }) {
+  const kinds = slots.map(({ stage }, task) => {
     const [first, last] = [
       slots.findIndex((s) => s.stage === stage),
       slots.findLastIndex((s) => s.stage === stage),
     ];
-    return training && first === last ? "forward and backward" : slot === first ? "forward" : "backward";
+    return training && first === last ? "forward and backward" : task === first ? "forward" : "backward";
   });
   const stalls = timeline.stalls.map(([ipu, start, stop, kind]) => ({
     section: null,
@@ -73,7 +73,7 @@ function scheduleSpans({ timeline, sections, pipeline: { slots, training } }) {
       start,
       stop,
       microBatch,
-      kind: folded ? "more of the same" : (kinds[section] ?? kindOfTransfer(sections[section])),
+      kind: folded ? "more of the same" : (kinds[section] ?? kindOfTransfer(sections[section], hostCalls[section])),
       label: folded ? `${whole(folded)} more micro-batches` : String(microBatch ?? sections[section].name),
     }));
   return [...runs, ...stalls].sort((a, b) => a.start - b.start);
@@ -82,10 +82,10 @@ function scheduleSpans({ timeline, sections, pipeline: { slots, training } }) {
 /** The waits of the busiest IPU until the last micro-batch is through: what the verdict counts as the bubble. */
 function bubbleSpans({ pipeline, timeline }, spans) {
   const work = new Map();
-  const stalled = (slot) => (pipeline.slots[slot].stalls ?? []).reduce((a, b) => a + b, 0) / PICOSECOND;
-  const ownPicoseconds = (slot) => (timeline.spans[slot].at(-1)?.[3] ?? 0) - stalled(slot);
-  pipeline.slots.forEach(({ ipu }, slot) =>
-    work.set(ipu, (work.get(ipu) ?? 0) + ownPicoseconds(slot)),
+  const stalled = (task) => (pipeline.slots[task].stalls ?? []).reduce((a, b) => a + b, 0) / PICOSECOND;
+  const ownPicoseconds = (task) => (timeline.spans[task].at(-1)?.[3] ?? 0) - stalled(task);
+  pipeline.slots.forEach(({ ipu }, task) =>
+    work.set(ipu, (work.get(ipu) ?? 0) + ownPicoseconds(task)),
   );
   const [[ipu]] = [...work].sort(([, a], [, b]) => b - a);
   const microBatches = spans.filter(({ section, microBatch }) => microBatch !== null || section === null);

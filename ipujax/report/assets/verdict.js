@@ -14,8 +14,8 @@ const MEANINGS = new Map(
 
 async function showVerdict(parent, report, reports) {
   const [ipu, tile, peak] = report.fullest;
-  const room = report.system.tile_bytes;
-  const [bound, boundShare] = report.phases[0];
+  const capacity = report.system.tile_bytes;
+  const [bound, boundShare] = report.shares[0];
   const stat = (label, value, hint, isBad) =>
     el("div.card", el("p.hint", label), el(isBad ? "b.bad" : "b", value), el("p.hint", hint));
   const list = (lines) =>
@@ -23,7 +23,7 @@ async function showVerdict(parent, report, reports) {
       "ul",
       lines.map((line) => el("li", line)),
     );
-  const shares = new Map(report.phases);
+  const shares = new Map(report.shares);
   const chart = el("div.phases");
   const [streamed, streamingRoom] = [report.streaming_bytes, report.system.streaming_bytes];
   const longest = largest(reports.map((other) => other.step_seconds));
@@ -40,14 +40,14 @@ async function showVerdict(parent, report, reports) {
           true,
         ),
       stat(
-        report.fits || peak > room ? "Fullest tile" : "Tiles have room",
-        peak > room
-          ? `${size(peak - room)} too much`
+        report.fits || peak > capacity ? "Fullest tile" : "Tiles have room",
+        peak > capacity
+          ? `${size(peak - capacity)} too much`
           : report.fits
-            ? `${percent(peak / room)} full`
-            : `${size(room - peak)} spare`,
-        `${size(peak)} of ${size(room)}, ${report.ipu_names[ipu]} tile ${tile}`,
-        peak > room,
+            ? `${percent(peak / capacity)} full`
+            : `${size(capacity - peak)} spare`,
+        `${size(peak)} of ${size(capacity)}, ${report.ipu_names[ipu]} tile ${tile}`,
+        peak > capacity,
       ),
       stat(`Throughput${proviso}`, report.throughput || report.rate, report.throughput && report.rate),
       stat(
@@ -85,7 +85,7 @@ async function showVerdict(parent, report, reports) {
       ),
     ),
   );
-  const bars = report.phases
+  const bars = report.shares
     .filter(([, share]) => share > 0)
     .map(([kind, share]) => ({
       type: "bar",

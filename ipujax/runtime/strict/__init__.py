@@ -1,4 +1,4 @@
-"""Strict execution: a store for each tile, and kernels that see one tile's blocks.
+"""Strict execution has a store for each tile, and kernels that see one tile's blocks.
 
 An exchange is the only thing that crosses from tile to tile, and it is built from its record alone. So
 a plan that is wrong gives a wrong result here, or stops with `Undelivered`.

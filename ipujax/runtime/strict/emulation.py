@@ -58,10 +58,8 @@ def emulate(plan: Plan, operands: Sequence[Any], mode: Mode) -> Iterator[ChipSta
     """Yield the state after each superstep. A loop's own comes after those of all its trips."""
     (section,) = plan.sections
     meshing = plan.meshing
-    inputs = shards.on_each(
-        meshing.mesh, lambda: call_inputs(section, shards.shards(operands, meshing.inputs))
-    )()
-    yield from _Emulator(meshing.mesh).program(section.program, inputs, mode, {}, "")
+    load = shards.on_each(meshing.mesh, lambda: call_inputs(section, shards.shards(operands, meshing.inputs)))
+    yield from _Emulator(meshing.mesh).program(section.program, load(), mode, {}, "")
 
 
 class _Emulator:
@@ -77,18 +75,15 @@ class _Emulator:
         chip = Chip(program, self._initial_stores(program, inputs), mode)
         names = {value: value.name or f"given {path}{i}" for i, value in enumerate(chip.stores)}
         last_reads = {root: i for i, step in enumerate(program.supersteps) for root in _roots(program, step)}
-        lasting = {root for value in program.graph.outputs for root in program.views.roots(value)}
+        lasting = set(program.views.all_roots(program.graph.outputs))
         lasting |= chip.stores.keys() - program.donated
 
         def visible() -> dict[str, Store]:
             shown = dict(outer)
             seen = {id(store.blocks) for store in outer.values()}
             for value, store in chip.stores.items():
-                if (
-                    isinstance(store, Store)
-                    and id(store.blocks) not in seen
-                    and value not in program.external
-                ):
+                is_new = isinstance(store, Store) and id(store.blocks) not in seen
+                if is_new and value not in program.external:
                     shown[_unused(names[value], shown)] = store
             return shown
 
@@ -161,7 +156,7 @@ class _Emulator:
         self, step: Superstep, operands: list[Any], mode: Mode, outer: Mapping[str, Store], path: str
     ) -> Generator[ChipState, None, list[Any]]:
         node = step.nodes[0]
-        wires = wiring(step.nodes[0])
+        wires = wiring(node)
 
         def run_body(
             number: int, trip: int | None, changing: list[Any]
@@ -174,11 +169,8 @@ class _Emulator:
             return self._on_each(chip, lambda own, _: own.body_outputs(step, number), step)
 
         if is_cond(node):
-            return (
-                yield from run_body(
-                    int(np.clip(self._first(operands[0]), 0, len(step.bodies) - 1)), None, operands[1:]
-                )
-            )
+            branch = int(np.clip(self._first(operands[0]), 0, len(step.bodies) - 1))
+            return (yield from run_body(branch, None, operands[1:]))
         carry = [operands[position] for position in wires.carried]
         if is_while(node):
             for trip in itertools.count():
@@ -191,9 +183,8 @@ class _Emulator:
         sizes = [axis.size for axis in self._mesh]
         every_ipu = (slice(None),) * len(sizes)
         for trip, row in enumerate(range(wires.trips)[:: -1 if node.params["reverse"] else 1]):
-            results = yield from run_body(
-                0, trip, [*carry, *(operands[position][*every_ipu, row] for position in wires.sliced)]
-            )
+            sliced = (operands[position][*every_ipu, row] for position in wires.sliced)
+            results = yield from run_body(0, trip, [*carry, *sliced])
             carry, rows[row] = results[: len(carry)], results[len(carry) :]
         stacks = [
             jnp.stack([rows[row][i] for row in sorted(rows)], len(sizes))
@@ -209,7 +200,7 @@ def _of_ipu(held: Any, position: Sequence[Any]) -> Any:
 
 
 def _roots(program: Program, step: Superstep) -> list[Value]:
-    return list(dict.fromkeys(root for value in step.operands for root in program.views.roots(value)))
+    return list(dict.fromkeys(program.views.all_roots(step.operands)))
 
 
 def _unused(name: str, taken: Mapping[str, Any]) -> str:

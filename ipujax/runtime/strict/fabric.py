@@ -1,4 +1,4 @@
-"""Exchanges, built from their records alone.
+"""Carry out exchanges from their records alone.
 
 Each reads the tiles that its source names and writes those that its target names. It only moves
 elements, so `receipts` can send numbers through the same functions, and see who sent what.
@@ -99,8 +99,8 @@ class Fabric:
         target = exchange.footprint
         addresses = split_addresses(target.split, tiles)
         blocks, rows = distributed(self.read(exchange.value, source), target)
-        in_one_turn = rows[addresses < tiles]
-        is_shared = len(np.unique(in_one_turn)) < len(in_one_turn)
+        in_first_split = rows[addresses < tiles]
+        is_shared = len(np.unique(in_first_split)) < len(in_first_split)
         crosses = tiles > 1 and bool(source.values)
         require_kind(exchange, Kind.MULTICAST if is_shared else Kind.ALL_TO_ALL, crosses)
         return Inbox(blocks, rows[rows_at(addresses, split_addresses(split, tiles))])
@@ -155,15 +155,15 @@ def _block_numbers(footprint: Footprint) -> np.ndarray:
     """Return which of `_blocks` each of a kernel's blocks works on."""
     counts = footprint.split.counts
     tensor = footprint.tensor
-    places = positions(counts)
-    numbers = np.zeros(places.shape[1], int)
+    grid = positions(counts)
+    numbers = np.zeros(grid.shape[1], int)
     for factor in tensor.picking_factors:
-        numbers = numbers * counts[factor] + places[factor]
+        numbers = numbers * counts[factor] + grid[factor]
     for axis, factor in enumerate(tensor.axes):
         halo = tensor.halo(axis)
         for each in (factor, halo.window_factor if halo else None):
             if each is not None:
-                numbers = numbers * counts[each] + places[each]
+                numbers = numbers * counts[each] + grid[each]
     return numbers
 
 

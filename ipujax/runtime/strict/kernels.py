@@ -1,4 +1,4 @@
-"""What the tiles compute: a rule's `on_tile`, mapped over the tiles, on blocks that have been delivered."""
+"""Compute on the tiles: a rule's `on_tile` is mapped over the blocks that have been delivered."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ _CACHE_BYTES = 2**22  # of operands: running so many tiles at once keeps their c
 
 
 class TileKernel:
-    """A superstep's. An operand is an `Inbox`, or what every tile knows, such as a literal."""
+    """This runs a superstep's kernel. An operand is an `Inbox`, or what every tile knows, as a literal."""
 
     def __init__(self, step: Superstep, rule: ops.Rule, rounding: Rounding) -> None:
         self.step = step
@@ -84,18 +84,18 @@ class TileKernel:
     def _on_tiles(self, operands: Sequence[Any]) -> list[Any]:
         """Run the tiles in waves. A tile's serial splits are independent, so they may share a wave."""
         counts = self.step.split.counts
-        inboxes = {place: inbox for place, inbox in enumerate(operands) if isinstance(inbox, Inbox)}
+        inboxes = {index: inbox for index, inbox in enumerate(operands) if isinstance(inbox, Inbox)}
 
         def on_tile(number: jax.Array, position: Sequence[jax.Array], delivered: dict[int, Any]) -> list[Any]:
-            blocks = [delivered.get(place, operand) for place, operand in enumerate(operands)]
+            blocks = [delivered.get(index, operand) for index, operand in enumerate(operands)]
             return self._on_tile(number, position, blocks)
 
-        def wave(numbers: Any, places: Any, rows: dict[int, Any]) -> list[Any]:
-            delivered = {place: take(inboxes[place].blocks, rows[place]) for place in inboxes}
-            return jax.vmap(on_tile)(numbers, places, delivered)
+        def wave(numbers: Any, grid_positions: Any, rows: dict[int, Any]) -> list[Any]:
+            delivered = {index: take(inboxes[index].blocks, rows[index]) for index in inboxes}
+            return jax.vmap(on_tile)(numbers, grid_positions, delivered)
 
         total = math.prod(counts)
-        rows = {place: inbox.rows for place, inbox in inboxes.items()}
+        rows = {index: inbox.rows for index, inbox in inboxes.items()}
         work = np.arange(total, dtype=np.int32), list(positions(counts)), rows
         tile_bytes = sum(
             math.prod(blocks.shape[1:]) * blocks.dtype.itemsize for blocks, _ in inboxes.values()

@@ -39,7 +39,7 @@ def received_bytes(program: Program, step: Superstep, stores: Mapping[Value, Any
 
 
 class _Origin(NamedTuple):
-    """What an exchange reads."""
+    """An origin holds what an exchange reads."""
 
     value: Value
     source: Held
@@ -48,13 +48,11 @@ class _Origin(NamedTuple):
 
 def _origin(step: Superstep, exchange: Exchange, source: Held, stores: Mapping[Value, Any]) -> _Origin:
     value = exchange.value
-    if (
-        step.nodes[0].channel not in (None, Level.SHARDS) and len(step.operands) == 1
-    ):  # a copy is named for what it makes
+    is_copy = step.nodes[0].channel not in (None, Level.SHARDS) and len(step.operands) == 1
+    if is_copy:  # its exchange is named for what it makes
         return _Origin(step.operands[0], source, stores)
-    if exchange.direction is Direction.IN or (
-        is_cond(step.nodes[0]) and exchange.direction is Direction.BETWEEN
-    ):
+    is_predicate = is_cond(step.nodes[0]) and exchange.direction is Direction.BETWEEN
+    if exchange.direction is Direction.IN or is_predicate:
         return _Origin(value, source, stores)
     # Rows that a copy selects, or what a loop's body or the host makes: all of it comes from elsewhere.
     return _Origin(value.another(), Held.off_chip(value), {})
@@ -100,15 +98,14 @@ def _from_memory(program: Program, exchange: Exchange, origin: _Origin, placemen
         fabric = _Numbered(program, dict(zip(numbered, held)))
         numbers = fabric.read(origin.value, origin.source) if origin.stores else held[0]
         if isinstance(exchange.target, Footprint):
-            return distributed(numbers, exchange.target), split_addresses(
-                exchange.target.split, tiles
-            ) % tiles
+            receivers = split_addresses(exchange.target.split, tiles) % tiles
+            return distributed(numbers, exchange.target), receivers
         store = fabric.write(exchange.value, numbers, exchange.target)
         return Inbox(store.blocks, np.arange(len(store.blocks))), store.addresses
 
     inbox, receivers = jax.device_get(route(list(numbered.values())))
     arrived = np.sort(inbox.blocks.reshape(len(inbox.blocks), -1))
-    weights = np.concatenate(sizes)[arrived] * (np.diff(arrived, prepend=0) > 0)
+    weights = np.where(np.diff(arrived, prepend=0) > 0, np.concatenate(sizes)[arrived], 0)
     cells = np.arange(len(arrived))[:, None] * (tiles + 1) + np.concatenate(owners)[arrived]
     by_owner = np.bincount(cells.ravel(), weights.ravel(), len(arrived) * (tiles + 1)).reshape(-1, tiles + 1)
     foreign_bytes = by_owner.sum(1)[inbox.rows] - by_owner[inbox.rows, receivers]

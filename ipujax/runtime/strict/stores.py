@@ -1,4 +1,4 @@
-"""What the tiles hold. A block is found by the number of its tile, and in no other way."""
+"""Stores hold the tiles' blocks. A block is found by the number of its tile, and in no other way."""
 
 import dataclasses
 import functools
@@ -92,6 +92,7 @@ def loaded(program: Program, value: Value, given: Any) -> Any:
 
 
 def unloaded(held: Any) -> Any:
+    """Read a store as the host would. Anything else is already whole."""
     return held.read(held.placement, held.layout) if isinstance(held, Store) else held
 
 
@@ -102,23 +103,24 @@ def positions(counts: Shape) -> np.ndarray:
 
 @functools.lru_cache(2**12)
 def layout_addresses(layout: Layout, tiles: int) -> np.ndarray:
+    """Return the tile of each of a layout's blocks, in row-major order."""
     return _tile_numbers(positions(layout.counts), layout.strides, layout.first, tiles)
 
 
 @functools.lru_cache(2**12)
 def split_addresses(split: Split, tiles: int) -> np.ndarray:
     """Return `serial split * tiles + tile` for each of a kernel's blocks, in row-major order."""
-    serial_splits, places = np.divmod(positions(split.counts), np.array(split.parallel, int)[:, None])
+    serial_splits, grid = np.divmod(positions(split.counts), np.array(split.parallel, int)[:, None])
     serial = np.ravel_multi_index(tuple(serial_splits), split.serial_splits) if split.serial_splits else 0
-    addresses = serial * tiles + _tile_numbers(places, split.strides, split.first, tiles)
+    addresses = serial * tiles + _tile_numbers(grid, split.strides, split.first, tiles)
     if len(np.unique(addresses)) < len(addresses):
         raise Undelivered(f"the split {split!r} gives one tile several blocks at once")
     return addresses
 
 
-def _tile_numbers(places: np.ndarray, strides: Sequence[int], first: int, tiles: int) -> np.ndarray:
+def _tile_numbers(grid: np.ndarray, strides: Sequence[int], first: int, tiles: int) -> np.ndarray:
     """Number a run of tiles. It may wrap around the chip, but no more than once."""
-    offsets = np.array(strides, int) @ places
+    offsets = np.array(strides, int) @ grid
     if not 0 <= first < tiles or offsets.max() >= tiles:
         raise Undelivered(f"blocks from tile {first}, at strides of {strides}, run off a chip of {tiles}")
     return (first + offsets) % tiles

@@ -20,6 +20,7 @@ from ipujax.runtime.strict.stores import Store, Undelivered, is_stored, loaded, 
 
 
 def run(program: Program, inputs: Sequence[Any], mode: Mode) -> list[Any]:
+    """Run a program strictly, and return its outputs where they lie."""
     chip = Chip(program, initial_stores(program, inputs), mode)
     for step in program.supersteps:
         chip.run(step)
@@ -27,12 +28,14 @@ def run(program: Program, inputs: Sequence[Any], mode: Mode) -> list[Any]:
 
 
 def initial_stores(program: Program, inputs: Sequence[Any]) -> dict[Value, Any]:
+    """Put a program's inputs and constants on the tiles."""
     constants = {value: constant(value) for value in program.placements if value.data is not None}
     given = constants | dict(zip(program.graph.inputs, inputs, strict=True))
     return {value: loaded(program, value, array) for value, array in given.items()}
 
 
 def exchange_at(step: Superstep, direction: Direction, position: int, value: Value) -> Exchange | None:
+    """Return the exchange of one operand or result of a superstep, or None if it has none."""
     found = [
         exchange
         for exchange in step.exchanges

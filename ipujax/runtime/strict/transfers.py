@@ -1,4 +1,4 @@
-"""What passes between IPUs and replicas around an update, and to and from Streaming Memory around a phase.
+"""Check what passes between IPUs around an update, and to and from Streaming Memory around a phase.
 
 The emulator keeps one copy of each weight for all of them, so these moves are sums and slices of whole
 arrays. Strict execution makes one only if the plan has its exchange.
@@ -12,6 +12,7 @@ from ipujax.runtime.strict.stores import Undelivered
 
 
 def require_transfers(plan: Plan, pipeline: Pipeline) -> None:
+    """Stop unless a plan has every exchange that its update and its phases need."""
     sections = (section for section in plan.sections if section.spec.role is Role.TRANSFER)
     planned = {
         exchange for section in sections for step in section.program.supersteps for exchange in step.exchanges
