@@ -17,5 +17,5 @@ scatter_word_cycles: 6.7  # [fitted] cycles to prepare and store each 4 bytes of
 ipu_streaming_bytes_per_second: 5050000000  # [fitted] the rate at which an IPU's kernels use Streaming Memory
 ipu_copy_bytes_per_second: 10400000000  # [fitted] the rate at which an IPU loads or stores whole tensors
 host_call_seconds: 0.00122  # [fitted] seconds for each call of a pipeline or training step
-ipu_sync_seconds: 0.000005  # [fitted] seconds that each further machine adds to a sync
+ipu_sync_seconds: 0.000003  # [fitted] seconds that each further machine adds to a sync
 streaming_copy_seconds: 0.00000628  # [fitted] seconds to start a copy to or from Streaming Memory

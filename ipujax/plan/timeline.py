@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ipujax.hardware import topology
 from ipujax.plan.jobs.job import Partition
 from ipujax.plan.offload.contention import waits
 from ipujax.plan.pipeline.copies import exposed_host_shares, link_copies, link_factors
@@ -16,10 +17,8 @@ from ipujax.plan.tiles.target import Target
 from ipujax.timing import Work, seconds_by_kind
 
 _IS_HOST_COPY = np.isin(Work._fields, ["host_bytes"])
-_IS_ON_LINKS = np.isin(
-    Work._fields,
-    ["link_bytes", "collective_bytes", "link_hops", "gateway_bytes", "gateway_hops", "synced_machines"],
-)
+_IS_LINK_LATENCY = np.isin(Work._fields, ["link_hops", "gateway_hops", "synced_machines"])
+_IS_LINK_TRAFFIC = np.isin(Work._fields, ["link_bytes", "collective_bytes"])
 
 
 class Timeline(NamedTuple):
@@ -46,7 +45,7 @@ def schedule_sections(partition: Partition, programs: Sequence[Program], target:
         if spec.role is Role.CALL:
             rows = _one_ipu_at_a_time(spec, own * factors)
         else:
-            factors = factors * _waits_for_links(own)
+            factors = factors * _waits_for_links(own, target)
             rows = [own * factors]
         sections.append(Section(spec, program, 1, factors, own * factors))
         intervals += ((row, 1.0) for row in rows)
@@ -54,12 +53,15 @@ def schedule_sections(partition: Partition, programs: Sequence[Program], target:
     return Timeline(tuple(sections), np.array(counts), np.array(repeats))
 
 
-def _waits_for_links(counts: np.ndarray) -> np.ndarray:
-    """Around an update, the IPUs of a replica use the links one after another, since each use syncs them all.
+def _waits_for_links(counts: np.ndarray, target: Target) -> np.ndarray:
+    """Find by what factor a replica's other IPUs multiply each one's use of the links, around an update.
 
-    That is PopART's default (`AccumulateOuterFragmentSchedule` in include/popart/sessionoptions.hpp).
+    Each collective syncs them all, so those start one after another, as under PopART's default
+    `AccumulateOuterFragmentSchedule` (include/popart/sessionoptions.hpp). Their bytes share the rails.
     """
-    return np.divide(counts.sum(0), counts, np.ones_like(counts), where=_IS_ON_LINKS & (counts > 0))
+    rails = max(1, topology.rails(target.system) // target.mesh_ipus)  # that one mesh leaves to the others
+    waited = counts.sum(0) * np.select([_IS_LINK_LATENCY, _IS_LINK_TRAFFIC], [1, 1 / rails], 0)
+    return np.maximum(1, np.divide(waited, counts, np.ones_like(counts), where=counts > 0))
 
 
 def _task_sections(pipeline: Pipeline, programs: Sequence[Program], target: Target) -> list[Section]:

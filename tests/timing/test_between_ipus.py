@@ -45,8 +45,10 @@ def link_seconds(report):
 
 
 def test_copies_on_different_links_are_made_together():
-    """Three stages send forwards and backwards. Some copy is made in each tick but the last."""
-    assert link_seconds(training(3, micro_batches=100)) == pytest.approx(103 * ACTIVATION_SECONDS, rel=0.01)
+    """Three stages have two links, and each link carries an activation and a gradient in a tick."""
+    assert link_seconds(training(3, micro_batches=100)) == pytest.approx(
+        2 * 100 * ACTIVATION_SECONDS, rel=0.02
+    )
     assert link_seconds(training(3, schedule="sequential")) == pytest.approx(
         8 * 4 * ACTIVATION_SECONDS, rel=1e-3
     )
@@ -83,10 +85,10 @@ def test_every_stage_waits_for_the_host_unless_io_tiles_hide_it():
     assert host_seconds(32) == pytest.approx(copy_seconds, rel=0.01)
 
 
-@pytest.mark.parametrize(("ipus", "replicas", "directions"), [(1, 2, 1), (1, 4, 2), (2, 4, 1)])
+@pytest.mark.parametrize(("ipus", "replicas", "directions"), [(1, 2, 1), (1, 4, 2), (2, 4, 1), (4, 4, 1)])
 def test_a_ring_runs_both_ways_only_around_a_closed_loop(ipus, replicas, directions):
     report = training(ipus, replicas=replicas, micro_batches=1, shard_optimizer=False)
-    sent_bytes = ipus * 2 * (replicas - 1) / replicas * 4 * WIDTH**2  # the stages take turns
+    sent_bytes = max(1, ipus / 2) * 2 * (replicas - 1) / replicas * 4 * WIDTH**2  # the stages share two rails
     expected = sent_bytes / directions / POD.link_bytes_per_second / POD.collective_efficiency
     assert seconds_due_to(report, collective_efficiency=1e30) == pytest.approx(expected, rel=1e-3)
 

@@ -2,7 +2,8 @@
 
 A tick has three parts: copies from and to the host, the tasks' own work, and all the copies between IPUs at
 once (`addPipelineCycle` in graphcore/popart, willow/src/popx/popprograms.cpp). Copies that share a link
-contend for it. I/O tiles take the host's copies out of the tick.
+take turns on it, whichever way they go: [assumed] from a U-Net, whose skips cross one link both ways. I/O
+tiles take the host's copies out of the tick.
 """
 
 import collections
@@ -92,4 +93,4 @@ def _links(pipeline: Pipeline, source: int, target: int, mesh_ipus: int) -> Iter
     first, last = min(ends, key=lambda stages: abs(stages[0] - stages[1]))
     stages = range(first, last + 1) if first < last else range(first, last - 1, -1)
     for here, there in itertools.pairwise(ipus[stage] * mesh_ipus for stage in stages):
-        yield from topology.route(pipeline.options.system, here, there)
+        yield from ((min(link), max(link)) for link in topology.route(pipeline.options.system, here, there))

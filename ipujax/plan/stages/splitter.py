@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ipujax.hardware import topology
 from ipujax.options import Options
 from ipujax.plan import routes
 from ipujax.plan.offload.contention import waits
@@ -297,8 +298,9 @@ class _Stages:
         if options.recompute and later:
             backward = backward + forward
         returning = self.sending[start] if self.is_training else 0
-        if options.scheduler.overlaps_stages and self.period == 1:  # both copies are made together
-            returning = np.maximum(returning - self.sending[stop], 0)
+        if self.is_training and options.scheduler.overlaps_stages and self.period == 1:
+            # Both of its links are used at once, and each carries an activation and a gradient in turn.
+            returning = 2 * np.maximum(self.sending[start], self.sending[stop]) - self.sending[stop]
         return forward + self.sending[stop], backward + returning
 
     def _update_counts(self, trained: np.ndarray, leaves: np.ndarray, with_streaming: bool) -> np.ndarray:
@@ -318,9 +320,10 @@ class _Stages:
         counts = self._update_counts(trained, leaves, with_streaming=True)
         seconds = self._seconds(counts * waits(counts, system, options.replicas, True, mesh_ipus)).max()
         if options.replicas > 1:
+            sent_bytes = max(trained.max(), trained.sum() / max(1, topology.rails(system) // mesh_ipus))
             collectives = leaves.sum() if options.shard_optimizer else len(trained)
             ring = routes.ring_pass(
-                system, options.replicas, len(trained), trained.sum(), mesh_ipus, collectives
+                system, options.replicas, len(trained), sent_bytes, mesh_ipus, collectives
             )
             seconds += 2 * self._seconds(np.array(ring, float))
         return float(seconds + self.tail_seconds if has_copy else seconds)
