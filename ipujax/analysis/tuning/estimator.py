@@ -23,6 +23,7 @@ from ipujax.transforms.train_step import while_planning
 _POWER_UP = 0.75
 _POWER_DOWN = 0.85
 _RELAXATION = 0.7
+_SERVING_MARGIN = 0.07  # of a tile. It is cautious, since serving chooses its sizes before any plan
 
 
 class Size(NamedTuple):
@@ -153,7 +154,8 @@ class Estimator:
         seen = self._margins.get(nearest, {})
         unseen = min(seen.values(), default=0)
         growth = _optimistic(size.rows / nearest.rows)
-        least = FIRST_MARGIN * candidate.options.system.tile_bytes
+        share = FIRST_MARGIN if candidate.problem.is_training else _SERVING_MARGIN
+        least = share * candidate.options.system.tile_bytes
         return {role: max(least, growth * seen.get(role, unseen)) for role in ROLES}
 
 

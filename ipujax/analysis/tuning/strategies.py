@@ -143,9 +143,10 @@ def climb_then_best_first(space: SearchSpace, evaluator: Evaluator) -> Iterator[
         for candidates in sizes[max(index - 1, 0) : index + 2]:  # the climb skipped its neighbours
             estimate_size(candidates)
     evaluator.budget.effort = 0.0  # the climb ends by itself, so only the reports count
-    yield from best_first(list(ranks), evaluator)
-    evaluator.estimator.relax_margins()
     yield from best_first(list(ranks), evaluator, seeks_winner=True)
+    runners_up = best_first(list(ranks), evaluator)
+    while len(evaluator.leaders()) < evaluator.keep and (candidate := next(runners_up, None)):
+        yield candidate
 
 
 def _by_size(candidates: Iterable[Candidate]) -> list[list[Candidate]]:
