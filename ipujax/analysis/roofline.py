@@ -137,7 +137,7 @@ def _kernels(graph: Graph, device: Device, fused: bool) -> Iterator[DeviceKernel
 def _kernel(fusion: Fusion, views: Views, device: Device) -> DeviceKernel:
     node = fusion.nodes[0]
     if ops.is_pointwise(node):
-        flops = pointwise.fused(fusion.nodes, fusion.operands, fusion.results, in_turns=False).flops()
+        flops = pointwise.fused(fusion.nodes, fusion.operands, fusion.results, is_serial=False).flops()
     else:
         flops = ops.describe(node, system(), "float32").flops()  # the count depends on neither
     operation = ops.traits(node)

@@ -179,8 +179,7 @@ def _scope_names(scope: Scope) -> Iterator[str]:
     for field in ("ipu", "stage", "origin"):
         if (number := getattr(scope, field)) is not None:
             yield tag(field, number)
-    if scope.trips:
-        yield tag("trips", *scope.trips)
+    yield from scope.cost_tags()
     if scope.backward:
         yield tag("backward", scope.backward)
     if scope.transposed:

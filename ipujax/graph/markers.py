@@ -81,6 +81,13 @@ class Scope(NamedTuple):
             fields["path"] = f"{self.path}/{inner}" if self.path else inner
         return self._replace(**fields)
 
+    def cost_tags(self) -> list[str]:
+        """Return the names that state what the user said of costs, for a node that is traced again."""
+        tags = [tag("trips", *self.trips)] if self.trips else []
+        if self.skew:
+            tags.append(tag("skew", self.skew))
+        return tags
+
     @property
     def is_marked(self) -> bool:
         """Return whether the user has given an IPU or a stage."""

@@ -112,8 +112,8 @@ def _evaluate_run(
     for origin, node in run:
         operands = (made[v] if v in made else before[v] if v.data is None else v.data for v in node.inputs)
         names = (outer.extend(node.scope.path) if node.scope.path else outer).extend(tag("origin", origin))
-        if node.scope.trips:
-            names = names.extend(tag("trips", *node.scope.trips))
+        for name in node.scope.cost_tags():
+            names = names.extend(name)
         with source_info_util.user_context(node.traceback, name_stack=names):
             made.update(zip(node.outputs, shared.get(origin, node.apply)(*operands)))
     return list(made.values())

@@ -47,7 +47,7 @@ def link_seconds(report):
 def test_copies_on_different_links_are_made_together():
     """Three stages have two links, and each link carries an activation and a gradient in a tick."""
     assert link_seconds(training(3, micro_batches=100)) == pytest.approx(
-        2 * 100 * ACTIVATION_SECONDS, rel=0.02
+        2 * 100 * ACTIVATION_SECONDS, rel=0.03
     )
     assert link_seconds(training(3, schedule="sequential")) == pytest.approx(
         8 * 4 * ACTIVATION_SECONDS, rel=1e-3

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from oracle import assert_matches_jax, typed, with_gradient
@@ -242,3 +243,16 @@ def test_a_reshape_of_axes_that_are_not_cut_needs_no_exchange():
     assert any(step.exchanges for step in steps(grouped, half(3, 40_000)))
     for shape in ((70, 8), (2, 400)):
         assert_matches_jax(grouped, random(*shape))
+
+
+def test_a_stated_skew_reaches_the_plan_of_a_training_step():
+    def step_seconds(share):
+        def loss(w, ids):
+            with ipujax.skewed_indices(share):
+                return jnp.square(jax.ops.segment_sum(w, ids, 3000)).sum()
+
+        w, ids = jax.ShapeDtypeStruct((40_000, 64), "float32"), jax.ShapeDtypeStruct((40_000,), "int32")
+        step = ipujax.train_step(loss, optax.sgd(1.0), batch_on_chip=True, device_iterations=1000)
+        return step.report(w, step.init(()), ids).step_seconds
+
+    assert step_seconds(0.5) > 1.3 * step_seconds(0)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import ShapeDtypeStruct
 
+import ipujax
 from ipujax.analysis.validation.networks.layers import Network, Shapes
 from ipujax.data import GraphPack
 from ipujax.models import SchNet
@@ -64,6 +65,7 @@ class ClusterGCN(Network):
     """
 
     title = "Cluster-GCN"
+    padding_share = 0.64  # of the published run's edges, which all name one node
     optimizer = optax.adam(1e-2)
     has_metrics = True
 
@@ -85,7 +87,8 @@ class ClusterGCN(Network):
         for _ in range(self.row.count("layers") - 1):
             x = self.dense(self.dropout(x, 0.4), self.row.count("hidden"), bias=False)
             x = nn.relu(self.layer_norm(x))
-            x = jnp.hstack([jax.ops.segment_sum(weights[:, None] * x[sources], targets, nodes), x])
+            with ipujax.skewed_indices(self.padding_share):
+                x = jnp.hstack([jax.ops.segment_sum(weights[:, None] * x[sources], targets, nodes), x])
         logits = self.dense(self.dropout(x, 0.4), self.row.count("classes"), bias=False).astype(jnp.float32)
         is_labelled = labels >= 0
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels.clip(0))
