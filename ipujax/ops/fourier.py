@@ -29,6 +29,10 @@ class Fourier(Rule):
     kernel: ClassVar[str] = "fourier"
     coupling: ClassVar[str] = "all_to_all"
 
+    def may_stay(self, operand: int) -> bool:
+        """A real signal may lie in more blocks than its spectrum has elements."""
+        return self.operands[operand].shape == self.sizes
+
     def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
         slots = sum((radix - 1) * _COMPLEX_MAC_SLOTS + _MOVING_SLOTS for radix in self.radices)
         steps = (self.results[0].itemsize / 8) ** 2 if self.results[0].itemsize > 8 else 1

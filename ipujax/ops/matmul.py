@@ -96,7 +96,9 @@ class Matmul(Rule):
             if is_regrouped and batch > 1:
                 passes += 1
             if passes or (is_regrouped and position < len(self.operands)):
-                work = work.plus(rearranging.copies(tensor, storage, passes, tiles))
+                work = work.plus(
+                    rearranging.copies(tensor, storage, passes, tiles)._replace(rearrangements=1)
+                )
         return work
 
     def _passes(self, moving: Collection[int]) -> list[float]:

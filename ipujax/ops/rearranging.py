@@ -39,17 +39,14 @@ class Storage(NamedTuple):
 
 
 def copies(tensor: Tensor, storage: Storage, passes: float, tiles: int) -> Work:
-    """Count one rearrangement that makes so many passes over a tensor, which is spread over the tiles."""
-    if not passes:
-        return Work(rearrangements=1)
+    """Count so many passes over a tensor that is spread over the tiles."""
     row_bytes = (
         _VECTOR_BYTES if storage.minor_axis is None else tensor.shape[storage.minor_axis] * tensor.itemsize
     )
     share = math.prod(tensor.shape) / tiles
     return Work(
-        rearrangements=1,
         rearranged_elements=passes * share * (_RAGGED_FACTOR if row_bytes % _VECTOR_BYTES else 1),
-        rearranged_bytes=share * tensor.itemsize,
+        rearranged_bytes=share * tensor.itemsize if passes else 0,
     )
 
 

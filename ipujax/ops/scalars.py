@@ -59,7 +59,7 @@ def evaluate(node: Node, operands: Sequence[np.ndarray | None]) -> np.ndarray | 
         if operation.is_cast:
             source = np.asarray(operands[0])
             result = source.astype(dtype)
-            is_exact = np.array_equal(result.astype(source.dtype), source) and result.dtype.kind != "c"
+            is_exact = result.dtype.kind != "c" and np.array_equal(result.astype(source.dtype), source)
             is_nearest = dtype == np.float32 and source.dtype.kind in "iu"
             return result if is_exact or is_nearest else None
         if operation.rounds and dtype in NARROW:
