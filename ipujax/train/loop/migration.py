@@ -108,10 +108,10 @@ class Migration:
                 "it was at the checkpoint. If it was only copied, keep its name and its times (cp -p)"
             )
         config = _uncut(source, fitted) if may_lengthen and isinstance(task, PackedTask) else source.config
-        is_built = fitted.tokenizer is not None and stored.pretrained is None
+        built = fitted.tokenizer if stored.pretrained is None else None
         migration = cls(
             names=fitted.names,
-            vocabulary=list(fitted.tokenizer.vocab) if is_built else None,
+            vocabulary=None if built is None else list(built.vocab),
             held_out=held_out,
             settings={},
             old_length=stored.sequence_length,

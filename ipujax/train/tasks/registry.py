@@ -11,10 +11,10 @@ from ipujax.train.config import RunConfig
 from ipujax.train.tasks.task import Task
 
 TASKS: dict[tuple[str, str], Task] = {}  #: by the inputs of a family, and the task's name
-_T = TypeVar("_T", bound=type[Task])
+_T = TypeVar("_T", bound=Task)
 
 
-def register(task: _T) -> _T:
+def register(task: type[_T]) -> type[_T]:
     """Make the decorated task known to every command. A family can do it if its `tasks` name it."""
     TASKS[task.inputs, task.name] = task()
     return task
