@@ -256,3 +256,9 @@ def test_a_stated_skew_reaches_the_plan_of_a_training_step():
         return step.report(w, step.init(()), ids).step_seconds
 
     assert step_seconds(0.5) > 1.3 * step_seconds(0)
+
+
+def test_a_sparse_product_has_no_fixed_cost_for_its_copies():
+    mask = np.eye(8, dtype=bool)
+    work = total(lambda blocks, x: ipujax.sparse_matmul(blocks, mask, x), half(8, 16, 16), half(128, 32))
+    assert work.rearranged_elements > 0 == work.rearrangements
