@@ -5,11 +5,14 @@ import dataclasses
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 from ipujax.advice_style import ADVICE_STYLE, rule_out
 from ipujax.train.config import KEYS, RunConfig
 from ipujax.train.schema import choices_of, suggest
+
+if TYPE_CHECKING:
+    from ipujax.train.targets import Target
 
 # Control characters but for tabs and line ends, and those that reverse the text around them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -78,21 +81,36 @@ def config_changes(args: argparse.Namespace) -> dict[str, Any]:
     return {key: None if value == "null" else value for key, value in vars(args).items() if key in KEYS}
 
 
-def changes_for_target(args: argparse.Namespace) -> dict[str, Any]:
-    """Return `config_changes`, and refuse any that mean nothing for the model that `args.target` names."""
-    from ipujax.train.estimates import names_function
-    from ipujax.train.relevance import refuse_unused_flags, unused_keys
-    from ipujax.train.workloads import STEP_KEYS
+def add_target(parser: argparse.ArgumentParser, meaning: str) -> None:
+    """Add the arguments that `target_and_changes` reads, but for the flags of a configuration."""
+    parser.add_argument("target", metavar="TARGET", help=meaning)
+    parser.add_argument(
+        "--sizes",
+        type=_sizes,
+        metavar="NAME=N,...",
+        help="the sizes that an imported model's inputs leave open",
+    )
 
-    changes = config_changes(args)
-    if names_function(args.target):
-        ADVICE_STYLE.set(ADVICE_STYLE.get()._replace(writes_code=True))
-        rule_out(set(KEYS).difference(STEP_KEYS, ["precision"]))
-    else:
-        config = RunConfig.named(args.target).replace(**changes)
-        refuse_unused_flags(config, changes)
-        rule_out(unused_keys(config))
-    return changes
+
+def _sizes(text: str) -> dict[str, int]:
+    pairs = [item.rpartition("=") for item in text.split(",")]
+    if not all(name.strip() and size.strip().isdecimal() for name, _, size in pairs):
+        raise argparse.ArgumentTypeError(
+            f"expected names and numbers, as in height=64,width=48, not {text!r}"
+        )
+    return {name.strip(): int(size) for name, _, size in pairs}
+
+
+def target_and_changes(args: argparse.Namespace) -> tuple["Target", dict[str, Any]]:
+    """Return the target as it was named, and the flags' changes. Any that mean nothing for it are refused."""
+    from ipujax.train.targets import open_target
+
+    target, changes = open_target(args.target, args.sizes), config_changes(args)
+    changed = target.replace(**changes)
+    changed.refuse_unused_flags()
+    ADVICE_STYLE.set(ADVICE_STYLE.get()._replace(writes_code=target.is_users_code))
+    rule_out(changed.unused_keys())
+    return target, changes
 
 
 def printable(text: str) -> str:

@@ -14,7 +14,7 @@ token for every sequence. A function then returns (fn, (params, batch)) or (fn, 
 import argparse
 import functools
 
-from ipujax.cli.common import Output, add_config_flags, changes_for_target, require_destination
+from ipujax.cli.common import Output, add_config_flags, add_target, require_destination, target_and_changes
 
 EXAMPLE = """
 ipujax tune bert-large --system bow-pod16 --batch-size 65536 --precision float16 --save tuned.yaml
@@ -27,7 +27,7 @@ ipujax tune bert-base --inference --system bow-pod4 --latency-seconds 0.005 --pl
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "ipujax tune TARGET [options]"
     add = parser.add_argument
-    add("target", metavar="TARGET", help="whatever `ipujax estimate` takes")
+    add_target(parser, "whatever `ipujax estimate` takes")
     add("--save", metavar="FILE", help="save the fastest configuration as YAML")
     add("--smallest", action="store_true", help="find the fewest IPUs of the system's kind that fit")
     add("--allow-doubtful", action="store_true", help="let a plan win that may not fit real IPUs")
@@ -64,13 +64,14 @@ def run(args: argparse.Namespace) -> Output:
         search = functools.partial(tune_inference_config, goal=goal, latency_seconds=args.latency_seconds)
     else:
         search = functools.partial(tune_config, smallest=args.smallest)
+    target, changes = target_and_changes(args)
     tuning = search(
-        args.target,
+        target,
         allow_doubtful=args.allow_doubtful,
         keep=args.keep,
         budget_seconds=args.budget_seconds,
         progress=not args.quiet,
-        **changes_for_target(args),
+        **changes,
     )
     text = str(tuning)
     if args.plot:

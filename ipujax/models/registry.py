@@ -145,6 +145,10 @@ def family_named(model: str) -> Family:
     raise ValueError(f"model must be {', '.join(names)}, not {model!r}.{''.join(hints)}")
 
 
+class UnknownFamily(DataError):
+    """A checkpoint's architecture is not that of any registered family."""
+
+
 def checkpoint_family(name_or_path: PathLike, kind: type[_F] = Family) -> _F:
     """Return the family of a Hugging Face model or folder, which must be of this `kind`."""
     path = model_file(name_or_path, "config.json")
@@ -154,7 +158,7 @@ def checkpoint_family(name_or_path: PathLike, kind: type[_F] = Family) -> _F:
     known = {f.model_type: f for f in FAMILIES.values() if f.model_type and isinstance(f, kind)}
     if model_type not in known:
         supported = ", ".join(f"{family.name} ({key!r})" for key, family in known.items())
-        raise DataError(path, f"model_type is {model_type!r}, and the models that work are {supported}")
+        raise UnknownFamily(path, f"model_type is {model_type!r}, and the models that work are {supported}")
     return known[model_type]
 
 

@@ -1,7 +1,7 @@
 """A `Report` answers "does it fit?" and "how fast is it?" for a plan."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,9 +20,12 @@ _NUDGE = 1e-4
 class Report:
     """A report gives a plan's fit, the memory on each tile, and modeled time. No time here is measured."""
 
-    def __init__(self, plan: Plan, config: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, plan: Plan, config: Mapping[str, Any] | None = None, assumptions: Sequence[str] = ()
+    ) -> None:
         self.plan = plan
         self.config = config  #: the settings of the run that it is for, which a comparison lists
+        self._assumptions = assumptions
 
     @property
     def fits(self) -> bool:
@@ -115,7 +118,7 @@ class Report:
     @cached_property
     def notes(self) -> tuple[str, ...]:
         """The assumptions that were made, and what real IPUs would refuse."""
-        return tuple(notes.notes(self.plan))
+        return (*self._assumptions, *notes.notes(self.plan))
 
     @cached_property
     def remedies(self) -> tuple[advice.Remedy, ...]:

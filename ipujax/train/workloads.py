@@ -1,4 +1,4 @@
-"""From a configuration to the arguments of `ipujax.train_step`, as shapes. No data is read or allocated."""
+"""From a configuration to the arguments of a transform, as shapes. No data is read or allocated."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -26,12 +26,13 @@ STEP_KEYS = option_keys(Transform.TRAIN_STEP)
 class Workload(NamedTuple):
     """The arguments of `ipujax.train_step(loss_fn, optimizer, **options)`, and the shapes it is called on."""
 
-    loss_fn: Callable[..., jax.Array]  #: `(params, micro_batch, key)`
+    loss_fn: Callable[..., jax.Array]  #: `(params, micro_batch, key)`, without the last if `key` is None
     optimizer: optax.GradientTransformation
     params: Any
-    batch: Callable[[int], Any]  #: the shapes of a batch of so many rows
+    batch: Callable[..., Any]  #: the shapes of a batch of so many rows
     options: dict[str, Any]
-    batch_size: int
+    batch_size: Any  #: None keeps the rows of a user's own batch
+    key: Any = None
 
     def step(self, **options: Any) -> Any:
         """Return the training step, with any options replaced."""
@@ -39,13 +40,28 @@ class Workload(NamedTuple):
 
     def arguments(self, step: Any) -> tuple[Any, Any, Any, Any]:
         """Return the shapes of `(params, opt_state, batch, key)`."""
-        opt_state, key = jax.eval_shape(step.init, self.params), jax.eval_shape(jax.random.key, 0)
-        return self.params, opt_state, self.batch(self.batch_size), key
+        return self.params, jax.eval_shape(step.init, self.params), self.batch(self.batch_size), self.key
 
     def report(self, **options: Any) -> "ipujax.Report":
         """Plan the step, with any options replaced, and return its report."""
         step = self.step(**options)
         return step.report(*self.arguments(step))
+
+
+class Inference(NamedTuple):
+    """The arguments of `ipujax.pipeline(fn, **options)`, and the shapes that it is called on."""
+
+    fn: Callable[..., Any]  #: `(params, state, micro_batch)`, without the state if `state` is None
+    params: Any
+    state: Callable[..., Any] | None  #: the shapes of the state of so many rows
+    batch: Callable[..., Any]
+    options: dict[str, Any]
+    batch_size: int | None  #: None keeps the rows of a user's own batch
+
+    def report(self, **options: Any) -> "ipujax.Report":
+        """Plan the pipeline, with any options replaced, and return its report."""
+        step = ipujax.pipeline(self.fn, **self.options | {"has_state": self.state is not None} | options)
+        return step.report(self.params, *(each(self.batch_size) for each in (self.state, self.batch) if each))
 
 
 def workload(config: RunConfig, steps: int | None = None) -> Workload:
@@ -59,6 +75,7 @@ def workload(config: RunConfig, steps: int | None = None) -> Workload:
         batch=objective.batch_shapes,
         options=step_options(config) | {"weight": objective.weight},
         batch_size=config.need("batch_size"),
+        key=jax.eval_shape(jax.random.key, 0),
     )
 
 

@@ -53,7 +53,7 @@ class CostTable:
         else:
             named = cut_names(flow)
             names = {costs.cut_points[boundary]: name for boundary, name in named.items()}
-            outermost_first = sorted(named, key=lambda boundary: named[boundary].count("/"))
+            outermost_first = sorted(named, key=lambda boundary: named[boundary].replace(".", "/").count("/"))
             costs = costs.with_boundaries(outermost_first, _MOST_BOUNDARIES)
         rates = job.update and job.update.rates
         return cls(costs, rates, local.meshing.ipus, len(flow.top_level.cut_points), names, given)

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
 import math
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,17 +10,14 @@ import jax
 
 from ipujax.analysis.tuning.budget import require_seconds
 from ipujax.analysis.tuning.problem import FASTEST_UPDATE, SERVING_GOALS, Goal, Problem
-from ipujax.analysis.tuning.results import Tuning, searched_model_keys
+from ipujax.analysis.tuning.results import Tuning
 from ipujax.analysis.tuning.search import Request, search
 from ipujax.analysis.tuning.space import COUNTS, SEARCHED
 from ipujax.options import Transform, one_of, positive_count
 from ipujax.schedules import SCHEDULES
-from ipujax.train import RunConfig, decoding, workload
-from ipujax.train.estimates import call_function, in_precision, names_function
-from ipujax.train.objective import Objective
+from ipujax.train import RunConfig
 from ipujax.train.resizing import resized
-from ipujax.train.tasks.registry import resolve, task_of
-from ipujax.train.workloads import option_keys, step_options
+from ipujax.train.targets import Target, TargetLike, open_target
 from ipujax.transforms import pipeline, train_step
 from ipujax.transforms.checks import require_callable, require_key
 from ipujax.transforms.micro_batches import rows_per_micro_batch, types_of
@@ -94,8 +89,9 @@ def tune_inference(
 
 
 def tune_config(
-    target: RunConfig | str | os.PathLike[str],
+    target: TargetLike,
     *,
+    sizes: Mapping[str, int] | None = None,
     smallest: bool = False,
     allow_doubtful: bool = False,
     keep: int = 3,
@@ -106,33 +102,22 @@ def tune_config(
     """Tune whatever `ipujax estimate` takes. `changes` are held fixed, and a file's keys are not."""
     request = Request(FASTEST_UPDATE, keep, allow_doubtful, budget_seconds, progress, smallest)
     changes = _parsed(changes)
-    if not isinstance(target, RunConfig) and names_function(name := os.fspath(target)):
-        options = _function_options(name, changes, Transform.TRAIN_STEP)
-        precision = changes.get("precision", "float32")
-        match in_precision(call_function(name), precision):
-            case (loss_fn, optimizer, params, batch, *key) if callable(loss_fn) and len(key) < 2:
-                batch = resized(types_of(batch), changes.get("batch_size"))
-                problem = _training(loss_fn, optimizer, params, batch, key[0] if key else None, options)
-                return search([dataclasses.replace(problem, precision=precision)], _fixed(changes), request)
-        raise ValueError(f"to be tuned, {name} must return (loss_fn, optimizer, params, batch[, key])")
-    config = _config_of(target).replace(**{key: changes[key] for key in changes.keys() - set(_SETTINGS)})
-    # The usual batch depends on the task and the fan-out, and a file may give it as a product of counts.
-    batch_size = config.batch_size or resolve(config).batch_size
-    config = config.replace(**_DEFAULTS | {"batch_size": batch_size, "micro_batches": 1})
-    switches = [key for key in searched_model_keys(config) if key not in changes]
-    problems = []
-    for values in itertools.product((False, True), repeat=len(switches)):
-        variant = config.replace(**dict(zip(switches, values)))
-        work = workload(variant)
-        params, _, batch, key = work.arguments(work.step())
-        problem = _training(work.loss_fn, work.optimizer, params, batch, key, _unsearched(work.options))
-        problems.append(dataclasses.replace(problem, config=variant))
-    return search(problems, _fixed(changes), request)
+    unsearched = {key: value for key, value in changes.items() if key not in _SETTINGS}
+    model, problems = open_target(target, sizes).replace(**unsearched), []
+    for variant in model.variants(_DEFAULTS, inference=False):
+        work = variant.training()
+        batch, options = types_of(work.batch(work.batch_size)), _unsearched(work.options)
+        problems.append(
+            _of(variant, _training(work.loss_fn, work.optimizer, work.params, batch, work.key, options))
+        )
+    tuning = search(problems, _fixed(model.fixed_settings(inference=False) | changes), request)
+    return dataclasses.replace(tuning, notes=(*model.notes(inference=False), *tuning.notes))
 
 
 def tune_inference_config(
-    target: RunConfig | str | os.PathLike[str],
+    target: TargetLike,
     *,
+    sizes: Mapping[str, int] | None = None,
     goal: str = "throughput",
     latency_seconds: float | None = None,
     allow_doubtful: bool = False,
@@ -144,23 +129,18 @@ def tune_inference_config(
     """Tune whatever `ipujax estimate` takes for inference. Only `changes` are held fixed."""
     request = Request(_goal(goal, latency_seconds), keep, allow_doubtful, budget_seconds, progress)
     changes = _parsed(changes)
-    if not isinstance(target, RunConfig) and names_function(name := os.fspath(target)):
-        options = _function_options(name, changes, Transform.PIPELINE)
-        precision = changes.get("precision", "float32")
-        match in_precision(call_function(name), precision):
-            case (fn, (params, *state, batch)) if callable(fn) and len(state) < 2:
-                problem = _function_for_inference(fn, params, state[0] if state else None, batch, options)
-                return _serve(dataclasses.replace(problem, precision=precision), changes, request)
-        raise ValueError(f"for inference, {name} must return (fn, (params, [state,] batch))")
-    config = _config_of(target).replace(**changes | _DEFAULTS)
-    options = _unsearched(step_options(config, Transform.PIPELINE))
-    if task_of(resolved := resolve(config)).generates:
-        step = decoding(config)
-        problem = _inference(step.fn, step.params, step.state, step.batch, options)
-    else:
-        objective = Objective(resolved)
-        problem = _inference(objective.infer, objective.param_shapes(), None, objective.batch_shapes, options)
-    return _serve(dataclasses.replace(problem, config=config), changes, request)
+    [model] = open_target(target, sizes).replace(**_unsearched(changes)).variants(_DEFAULTS, inference=True)
+    work = model.inference()
+    problem = _inference(work.fn, work.params, work.state, work.batch, _unsearched(work.options))
+    tuning = _serve(_of(model, problem), model.fixed_settings(inference=True) | changes, request)
+    return dataclasses.replace(tuning, notes=(*model.notes(inference=True), *tuning.notes))
+
+
+def _of(target: Target, problem: Problem) -> Problem:
+    """Give a problem what its results need to be saved: the whole run, or else the precision."""
+    if target.run:
+        return dataclasses.replace(problem, config=target.run)
+    return dataclasses.replace(problem, precision=target.config.precision)
 
 
 def _training(
@@ -185,7 +165,15 @@ def _training(
     except ValueError:  # it cannot be cut, such as one GraphsTuple
         most = 1
     rows, has_state = rows_per_micro_batch(batch, 1, 1), bool(jax.tree.leaves(opt_state))
-    return Problem(Transform.TRAIN_STEP, make_step, lambda _: arguments, options, None, rows, most, has_state)
+    return Problem(
+        Transform.TRAIN_STEP,
+        make_step,
+        lambda _: arguments,
+        options,
+        batch_size=rows,
+        most_micro_batches=most,
+        has_optimizer_state=has_state,
+    )
 
 
 def _inference(
@@ -198,10 +186,12 @@ def _inference(
     """Make the problem of a pipeline, whose `state` and `batch` give the shapes for so many rows."""
     make_step = functools.partial(pipeline, fn)
     if state is None:
-        return Problem(Transform.PIPELINE, make_step, lambda rows: (params, batch(rows)), options)
+        return Problem(Transform.PIPELINE, make_step, lambda rows: types_of((params, batch(rows))), options)
     # Calls that pass state on follow each other, and need not wait for the pipeline to drain.
     options = options | {"has_state": True, "schedule": "continuous"}
-    return Problem(Transform.PIPELINE, make_step, lambda rows: (params, state(rows), batch(rows)), options)
+    return Problem(
+        Transform.PIPELINE, make_step, lambda rows: types_of((params, state(rows), batch(rows))), options
+    )
 
 
 def _function_for_inference(
@@ -245,16 +235,3 @@ def _parsed(changes: Mapping[str, Any]) -> dict[str, Any]:
     """Check changes to a configuration, and parse those that are text."""
     given = RunConfig().replace(**changes)
     return {**changes, **{key: getattr(given, key) for key in _DEFAULTS if key in changes}}
-
-
-def _config_of(target: RunConfig | str | os.PathLike[str]) -> RunConfig:
-    return target if isinstance(target, RunConfig) else RunConfig.named(os.fspath(target))
-
-
-def _function_options(target: str, changes: Mapping[str, Any], transform: Transform) -> dict[str, Any]:
-    """Return the options that `changes` give to a user's function, which has no other keys."""
-    given = [key for key in _unsearched(changes) if key != "precision"]
-    if unused := [key for key in given if key not in option_keys(transform)]:
-        raise ValueError(f"{', '.join(unused)} cannot apply to what {target} returns; set it in that code")
-    options = step_options(RunConfig().replace(**changes), transform)
-    return {name: options[name] for name in given}

@@ -18,6 +18,7 @@ _TUNED_FOR = "batch_size", "precision"
 class Saved(NamedTuple):
     options: dict[str, Any]
     tuned_for: dict[str, Any]  # the batch size and the precision, where the file has them
+    is_for_serving: bool
 
 
 def options_yaml(options: Mapping[str, Any], batch_size: int, precision: str, transform: str) -> str:
@@ -43,6 +44,6 @@ def read_saved(path: str | os.PathLike[str]) -> Saved:
         options["system"] = system(fields.pop("base", "bow"), **fields)
     given = {key: values[key] for key in _TUNED_FOR if values.get(key) is not None}
     try:
-        return Saved(options, {key: getattr(RunConfig(**given), key) for key in given})
+        return Saved(options, {key: getattr(RunConfig(**given), key) for key in given}, "pipeline" in values)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

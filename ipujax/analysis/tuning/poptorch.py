@@ -122,7 +122,7 @@ def _stages(plan: Plan, pipeline: Pipeline, left: Keywords) -> Iterator[str]:
 
 
 def _blocks(plan: Plan, pipeline: Pipeline, names: tuple[str, ...]) -> Iterator[str]:
-    if names:
+    if not all("." in name for name in names):  # which are PyTorch's own
         yield "# Modules have their JAX names here."
     for stage, (ipu, task) in list(enumerate(zip(plan.stage_ipus, pipeline.tasks)))[1:]:
         if stage <= len(names):

@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import torch
 import transformers
 
 from ipujax.data.hub import model_file
 from ipujax.data.tables.records import read_json_object
+from ipujax.importers.sizes import Sized
 from ipujax.importers.torch.model import TorchModel
 from ipujax.reading import DataError
 
@@ -16,12 +18,13 @@ _ROWS = 2
 _USUAL_TOKENS = 128
 _USUAL_IMAGE_SIZE = 224
 _USUAL_SAMPLES = 16_000  # a second of speech
+_SENT_AS = {"pixel_values": "uint8"}  # as to our own ResNet; the IPU converts them
 
 Size = Callable[[str, int], int]  # from a size's name and its default to its value
 
 
-def architecture(name: str, sizes: Mapping[str, int], is_training: bool) -> tuple[TorchModel, dict[str, int]]:
-    """Import a Hugging Face model or folder as shapes, and return it with the sizes of its inputs.
+def architecture(name: str, sizes: Mapping[str, int], is_training: bool) -> Sized:
+    """Import a Hugging Face model or folder as shapes, with usual values for the sizes not given.
 
     Only `config.json` is read. Code that a repository brings is never run.
     """
@@ -39,7 +42,14 @@ def architecture(name: str, sizes: Mapping[str, int], is_training: bool) -> tupl
             or hasattr(part, "pos_conv_embed")
         ):
             part.training = False
-    return TorchModel(module, (), inputs), used
+    model = TorchModel(module, (), inputs)
+    sample = {
+        key: jax.ShapeDtypeStruct(
+            tuple(x.shape[1:]), _SENT_AS.get(key, jax.dtypes.canonicalize_dtype(each.dtype))
+        )
+        for (key, x), each in zip(inputs.items(), model.inputs)
+    }
+    return Sized(model, sample)
 
 
 def _built(name: str) -> Any:

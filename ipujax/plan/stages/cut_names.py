@@ -24,8 +24,11 @@ def cut_names(flow: Dataflow) -> dict[int, str]:
     is_coarse = sum(len(weight.shape) > 1 for weight in flow.uses) < _FEW_MATRICES
     for weight, uses in flow.uses.items():
         parts = _path(weight.name)
-        parts = parts if is_coarse or len(weight.shape) > 1 else parts[:-1]
-        found[uses[0]] += (name for name in _names(parts) if first_uses[name] == uses[0])
+        if "." in weight.name:
+            names = _pytorch_names(parts)
+        else:
+            names = _names(parts if is_coarse or len(weight.shape) > 1 else parts[:-1])
+        found[uses[0]] += (name for name in names if first_uses[name.replace(".", "/")] == uses[0])
     for index, weights in stacked_weights(flow.top_level).items():
         stacked = [_path(weight.name) for weight, trip in weights.items() if trip is None]
         stacked = [path for path in stacked if path]
@@ -37,8 +40,13 @@ def cut_names(flow: Dataflow) -> dict[int, str]:
 
 
 def _path(name: str) -> list[str]:
-    """Split a name such as `params/layers/w[3:6]` into `layers` and `w`."""
-    return name.partition("[")[0].split("/")[1:]
+    """Split a name such as `params/layers/w[3:6]` into `layers` and `w`. Dots split it too."""
+    return name.partition("[")[0].replace(".", "/").split("/")[1:]
+
+
+def _pytorch_names(parts: list[str]) -> Iterator[str]:
+    """Yield the whole name of each module around a weight, but for lists, which are never called."""
+    return (".".join(parts[:stop]) for stop in range(1, len(parts)) if not parts[stop].isdigit())
 
 
 def _names(parts: list[str]) -> Iterator[str]:

@@ -54,7 +54,7 @@ class Task(abc.ABC):
         """Make every open choice that needs no data. Resolving the result again changes nothing."""
         config = family_of(config).resolve(config.with_defaults(task=self.name))
         config = config.with_defaults(**self.defaults, epochs=None if config.steps else self.epochs)
-        return _with_batch(config, self.usual_batch_size(config))
+        return with_batch(config, self.usual_batch_size(config))
 
     def usual_batch_size(self, config: RunConfig) -> int:
         """Return the rows of an update, for a configuration that leaves them open."""
@@ -136,7 +136,7 @@ def batch_arrays(rows: int) -> tuple[Callable[..., jax.ShapeDtypeStruct], ...]:
     return tuple(functools.partial(array, dtype) for dtype in (jnp.int32, jnp.float32, bool))
 
 
-def _with_batch(config: RunConfig, usual_rows: int) -> RunConfig:
+def with_batch(config: RunConfig, usual_rows: int) -> RunConfig:
     """Settle `batch_size` and `micro_batches`.
 
     The micro-batch size is left to follow from them, so that another replica count keeps the same update.

@@ -110,6 +110,6 @@ def negative_log_likelihood(
 def cross_entropy(
     logits: Array, labels: Array, weights: Array = None, *, ignore_index: Any = None, reduction: str = "mean"
 ) -> Any:
-    scores = jax.nn.log_softmax(logits, 1)
+    scores = jax.nn.log_softmax(widened(logits), 1)
     loss = negative_log_likelihood(scores, labels, weights, ignore_index=ignore_index, reduction=reduction)
-    return loss, scores
+    return loss.astype(logits.dtype), scores.astype(logits.dtype)
