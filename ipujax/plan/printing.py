@@ -70,6 +70,6 @@ def _split(step: Superstep, system: System) -> str:
     split, tensors = step.split, (*step.rule.operands, *step.rule.results)
     vectors = (ceil_div(t.block_elements(split.counts), lanes(t.itemsize)) for t in tensors)
     workers = min(system.workers, max(vectors, default=1))
-    serial_splits = f" in {split.serial} turns" if split.serial > 1 else ""
+    serial_splits = f" in {split.serial} serial splits" if split.serial > 1 else ""
     blocks = "x".join(map(str, split.counts)) or 1
     return f"{blocks} blocks on {split.tiles} tiles{serial_splits}, {workers} workers each"
