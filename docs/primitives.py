@@ -6,7 +6,7 @@ from pathlib import Path
 from ipujax.graph import build, compat, sparse_formats
 from ipujax.ops import (
     OPERATIONS,
-    Operation,
+    Traits,
     convolution,
     fourier,
     generic,
@@ -21,8 +21,8 @@ from ipujax.ops import (
 )
 
 
-def named(test: Callable[[Operation], object]) -> set[str]:
-    """Return the registered primitives whose `Operation` passes a test."""
+def named(test: Callable[[Traits], object]) -> set[str]:
+    """Return the registered primitives whose `Traits` pass a test."""
     return {name for name, operation in OPERATIONS.items() if test(operation)}
 
 

@@ -139,7 +139,7 @@ class Schedule:
         return timetable.starts[-1] // timetable.period + 1
 
     def fills(self, stages: int, micro_batches: int, is_training: bool) -> bool:
-        """Whether Graphcore's software takes this count. One micro-batch of inference needs no pipeline."""
+        """Return whether Graphcore's software takes this count. One micro-batch of inference always does."""
         is_one_call = micro_batches == 1 and not is_training
         return is_one_call or micro_batches >= self.least_micro_batches(stages, is_training)
 

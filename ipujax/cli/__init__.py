@@ -138,10 +138,7 @@ def _users_line(error: Exception) -> str:
     if isinstance(error, SyntaxError):
         return f"{error.filename}:{error.lineno}: SyntaxError: "
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if (
-            not frame.filename.startswith(libraries)
-            and "-packages" not in frame.filename
-            and os.path.isfile(frame.filename)
-        ):
+        is_library = frame.filename.startswith(libraries) or "-packages" in frame.filename
+        if not is_library and os.path.isfile(frame.filename):
             return f"{frame.filename}:{frame.lineno}: {type(error).__name__}: "
     return ""

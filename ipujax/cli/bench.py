@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> Output:
         raise ValueError(f"--measurements applies to accuracy, not to {args.name}")
     Path(args.out).mkdir(parents=True, exist_ok=True)  # a bad folder fails now, not after minutes of work
     benchmark = import_module(f"ipujax.analysis.bench.{args.name.replace('-', '_')}")
-    tables = benchmark.run(*[Path(args.measurements)] if args.measurements else [], args.parts)
+    folders = [Path(args.measurements)] if args.measurements else []
+    tables = benchmark.run(*folders, args.parts)
     written = f"Wrote {', '.join(map(str, save(tables, Path(args.out))))}"
     data = {t.name: {"title": t.title, "note": t.note, "rows": t.rows} for t in tables}
     text = "\n\n".join([*(_text(t) for t in tables if t.printed), written])

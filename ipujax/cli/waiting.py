@@ -68,9 +68,8 @@ class Status:
         with self._lock:
             now = monotonic()
             is_repeat = activity == self._shown and not self._stream.isatty()
-            if self._is_in_a_line or now - self._last_write < (
-                _REPEAT_SECONDS if is_repeat else _PATIENCE_SECONDS
-            ):
+            least_seconds = _REPEAT_SECONDS if is_repeat else _PATIENCE_SECONDS
+            if self._is_in_a_line or now - self._last_write < least_seconds:
                 return
             line = f"{activity}... {now - self._start:.0f} s"
             self._shown = activity

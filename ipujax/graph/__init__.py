@@ -1,1 +1,1 @@
-"""From a jaxpr to the graph that the planner reads. Imports nothing else of ipujax."""
+"""This package turns a jaxpr into the graph that the planner reads. It imports nothing else of ipujax."""

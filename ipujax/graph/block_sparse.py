@@ -1,4 +1,4 @@
-"""`sparse_matmul`, and its two primitives: the product, and a dense product sampled at the pattern's blocks.
+"""`sparse_matmul` has two primitives: the product, and a dense product sampled at the pattern's blocks.
 
 Each is the other's derivative. Dense operands are `[row or column of the pattern, side, width]`.
 """
@@ -138,7 +138,7 @@ def _sampled_transpose(cotangent: Any, y: Any, x: Any, *, pattern: Pattern) -> l
 def _batch(
     primitive: Primitive, axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any
 ) -> Any:
-    """A batch of dense operands widens the product. Any other runs one product after another."""
+    """Widen the product for a batch of dense operands. For any other, run one product after another."""
     if all(dim is None for dim in dims):
         return primitive.bind(*operands, **params), None
     if primitive is product_p and dims[0] is None:

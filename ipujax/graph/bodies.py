@@ -1,4 +1,4 @@
-"""The jaxprs that primitives hold: which of them are only called, and what stands for the others."""
+"""Decide which of the jaxprs that primitives hold are only called, and what stands for the others."""
 
 import functools
 import math
@@ -54,7 +54,7 @@ def sealed(node: Node, bodies: Sequence[Graph]) -> Node:
     """Return a node that runs as it is but is priced by its bodies, such as a Pallas kernel."""
     made = [value for body in bodies for inner in body.walk() for value in inner.outputs]
     params = {"sealed": tuple(bodies), "runs": _runs(node.params)}
-    return _with_room(node, made, params | {"cost_estimate": node.params.get("cost_estimate")})
+    return _with_scratch(node, made, params | {"cost_estimate": node.params.get("cost_estimate")})
 
 
 def sealed_export(node: Node) -> Node:
@@ -69,21 +69,21 @@ def sealed_export(node: Node) -> Node:
         types = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in node.inputs)
         costs = jax.jit(node.apply).lower(*types).cost_analysis() or {}
         flops = max(int(costs.get("flops", 0)), 0)
-    return _with_room(node, made, {"flops": flops})
+    return _with_scratch(node, made, {"flops": flops})
 
 
-def _with_room(node: Node, made: Sequence[Value], params: Mapping[str, Any]) -> Node:
-    """Give a node one more result, which holds room for the largest value that is made inside it."""
+def _with_scratch(node: Node, made: Sequence[Value], params: Mapping[str, Any]) -> Node:
+    """Give a node one more result, which reserves memory for the largest value made inside it."""
     largest = max(made, key=lambda value: value.nbytes, default=None)
-    room = []
+    scratch = []
     if largest is not None and largest.size:
-        room.append(Value(largest.shape, largest.dtype, f"a value inside {node.name}"))
+        scratch.append(Value(largest.shape, largest.dtype, f"a value inside {node.name}"))
 
     def run(*operands: Any, **_: Any) -> list[Any]:
-        return [*node.apply(*operands), *(jnp.zeros(value.shape, value.dtype) for value in room)]
+        return [*node.apply(*operands), *(jnp.zeros(value.shape, value.dtype) for value in scratch)]
 
     primitive = Builtin(node.name, run, multiple_results=True)
-    return node.replace(primitive=primitive, outputs=(*node.outputs, *room), params=params)
+    return node.replace(primitive=primitive, outputs=(*node.outputs, *scratch), params=params)
 
 
 def _runs(params: Mapping[str, Any]) -> int:

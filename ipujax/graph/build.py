@@ -222,11 +222,9 @@ class _MeshFlattener(Flattener):
             if constraint and values[position].size > 1:
                 results[position] = values[position].another()
                 params = {"constraint": constraint.within(self._mesh)}
-                nodes.append(
-                    node.beside(
-                        constraints.constraint_p, (values[position],), results[position], params=params
-                    )
-                )
+                operands = (values[position],)
+                marked = node.beside(constraints.constraint_p, operands, results[position], params=params)
+                nodes.append(marked)
         return tuple(results)
 
 

@@ -1,4 +1,4 @@
-"""The collectives of a `shard_map`, as array operations on the rows of all its devices."""
+"""Run the collectives of a `shard_map` as array operations on the rows of all its devices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -146,7 +146,7 @@ def _pbroadcast(node: Node, axes: Axes, x: Any, *source: Any) -> jax.Array:
 
 
 def _ragged_all_to_all(node: Node, axes: Axes, *operands: Any) -> jax.Array:
-    """Each row of the output looks for the slice that lands on it."""
+    """Exchange ragged slices, by finding for each row of the output the slice that lands on it."""
     x, output, starts, sizes, landings, _ = operands
     members = _groups(node, axes).shape[1]
 

@@ -1,4 +1,4 @@
-"""The one module that knows how JAX versions differ (0.10 and 0.12), and how jaxprs nest."""
+"""This is the one module that knows how JAX versions differ (0.10 and 0.12), and how jaxprs nest."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -142,7 +142,8 @@ def name_stack(eqn: core.JaxprEqn, in_checkpoint: bool) -> Any:
 
 def scope_names(name_stack: Any) -> tuple[str, ...]:
     """Return the scopes of a name stack. Of the transforms that wrap them, only transposition is kept."""
-    names = (entry.name + "()" * (type(entry).__name__ == "Transform") for entry in name_stack.stack)
+    entries = name_stack.stack
+    names = (f"{entry.name}()" if type(entry).__name__ == "Transform" else entry.name for entry in entries)
     return tuple(name for name in names if name == TRANSPOSED or not name.endswith("()"))
 
 

@@ -1,4 +1,4 @@
-"""JAX's many ways to say how a value is sharded, as one: a `Constraint`, bound by an identity primitive."""
+"""A `Constraint`, bound by an identity primitive, stands for all of JAX's ways to shard a value."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""How the operands and results of `scan`, `while` and `cond` meet those of their bodies, and how they run."""
+"""Connect the operands and results of `scan`, `while` and `cond` to their bodies, and run them."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -98,9 +98,8 @@ class Scan:
         self.sliced = dict(zip(body.inputs[stop:], loop.inputs[stop:]))
         ends = loop.inputs[start:stop], body.inputs[start:stop], body.outputs, loop.outputs
         self.carried = list(map(Carry, *ends))
-        self.stacked = dict(
-            zip(loop.outputs[stop - start :], body.outputs[stop - start :])
-        )  # rows, by result
+        carries = len(self.carried)
+        self.stacked = dict(zip(loop.outputs[carries:], body.outputs[carries:]))  # rows, by result
 
     def placement(self, inner: Value) -> Placement:
         """Return where one of the body's inputs lives. One that has been added is with the loop."""
@@ -178,7 +177,7 @@ def _run_scan(node: Node, carried: list[Any], sliced: list[Any], run_trip: Calla
 
 
 def _run_while(carried: list[Any], run_trip: Callable[..., Any]) -> list[Any]:
-    """Under `vmap` a predicate has a shape, and the elements that have finished keep their values.
+    """Run a `while` loop. Under `vmap` the elements that have finished keep their values.
 
     That needs plain arrays, so `build.py` traces such a loop once through here, which makes it a plain one.
     """

@@ -1,4 +1,4 @@
-"""The devices of a mesh as nested `vmap`s, one for each axis, and the two ways across such an axis.
+"""Emulate the devices of a mesh as nested `vmap`s, one for each axis, with two ways across such an axis.
 
 A value that is the same all along an axis is not mapped over it, so it is computed and stored once.
 JAX's own collectives would not do: under `vmap` they know neither groups nor partial permutations.

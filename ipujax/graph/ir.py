@@ -1,4 +1,4 @@
-"""The graph: values, and the nodes that compute them.
+"""A graph holds values, and the nodes that compute them.
 
 Calls are inlined, so a graph is flat, except that a loop or a branch holds graphs of its own. Passes
 return new graphs and share the values and the nodes, which compare by identity.

@@ -1,4 +1,4 @@
-"""`kernel`: a user's own operation, and the primitive that carries it through JAX's transforms.
+"""`kernel` defines a user's own operation, which a primitive carries through JAX's transforms.
 
 The primitive holds the Python function and not a jaxpr, since it is traced again for a shard or a block.
 """
@@ -171,7 +171,7 @@ def _of_some(operands: Sequence[Any], positions: Sequence[int], params: Mapping[
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    """The forward pass stays the kernel, and keeps only its operands. The backward pass is the body's."""
+    """Differentiate a kernel's body. The forward pass stays the kernel, and keeps only its operands."""
     positions = [position for position, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     body = jax.checkpoint(_of_some(primals, positions, params))  # pyright: ignore[reportPrivateImportUsage]
     _, changes = jax.jvp(body, [primals[i] for i in positions], [tangents[i] for i in positions])
@@ -179,7 +179,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
-    """A linear kernel is transposed if a `custom_jvp` applies it to tangents."""
+    """Transpose a linear kernel, as is needed when a `custom_jvp` applies it to tangents."""
     positions = [position for position, x in enumerate(operands) if ad.is_undefined_primal(x)]
     types = (compat.abstract(operands[position].aval) for position in positions)
     transposed = jax.linear_transpose(_of_some(operands, positions, params), *types)
@@ -188,7 +188,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list
 
 
 def _batch(_: Any, operands: Sequence[Any], dims: Sequence[Any], *, mapped: Mapped, **params: Any) -> Any:
-    """A mapped axis becomes one more leading axis that the planner may cut."""
+    """Make a mapped axis one more leading axis that the planner may cut."""
     has_axis = tuple(dim is not None for dim in dims)
     if any(has_axis):
         operands = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims)]

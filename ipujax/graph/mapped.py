@@ -1,4 +1,4 @@
-"""A `shard_map`, and so a `pmap`, as the whole computation that its devices do between them.
+"""Rewrite a `shard_map`, and so a `pmap`, as the whole computation that its devices do between them.
 
 Its body's nodes are evaluated again, for all devices at once. The trace of that has no mesh in it, and
 keeps each node's scope and source line.

@@ -1,4 +1,4 @@
-"""Markers that say where, when and how often operations run.
+"""Markers say where, when and how often operations run.
 
 They are name scopes, so they do nothing in plain JAX and survive `grad` and `checkpoint`.
 """

@@ -1,4 +1,4 @@
-"""How a tensor is cut over a mesh of IPUs. Each IPU's part of it is a shard."""
+"""A sharding says how a tensor is cut over a mesh of IPUs. Each IPU's part of it is a shard."""
 
 import math
 from typing import NamedTuple

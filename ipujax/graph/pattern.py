@@ -1,4 +1,4 @@
-"""`Pattern`: where the blocks of a sparse matrix lie."""
+"""A `Pattern` says where the blocks of a sparse matrix lie."""
 
 import functools
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""A graph as text, one node a line. Equal graphs give equal texts."""
+"""Print a graph as text, one node a line. Equal graphs give equal texts."""
 
 import enum
 import itertools
@@ -80,7 +80,7 @@ class _Printer:
         return ", ".join(texts)
 
     def _used(self, values: Sequence["Value"]) -> str:
-        """A value that nothing defines, in a faulty graph, is `%?`."""
+        """List the values that a line reads. One that nothing defines, in a faulty graph, is `%?`."""
         return ", ".join(
             str(np.asarray(value.data, value.dtype)[()])
             if _is_number(value)
@@ -91,11 +91,8 @@ class _Printer:
 
 def _is_number(value: "Value") -> bool:
     """Return whether a value has a number to show, which keys, folded constants and tracers have not."""
-    if (
-        not value.is_literal
-        or not isinstance(value.dtype, np.dtype)
-        or isinstance(value.data, jax.core.Tracer)
-    ):
+    is_plain_literal = value.is_literal and isinstance(value.dtype, np.dtype)
+    if not is_plain_literal or isinstance(value.data, jax.core.Tracer):
         return False
     return isinstance(value.data, numbers.Number) or hasattr(value.data, "__array__")
 

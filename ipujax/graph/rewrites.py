@@ -1,4 +1,4 @@
-"""Primitives that are better said with others, which have rules."""
+"""Rewrite the primitives that are better said with others, which have rules."""
 
 import functools
 import math
@@ -47,7 +47,7 @@ def _has_large_separate_windows(node: Node) -> bool:
 
 
 def _pooled_by_reduction(node: Node, x: jax.Array) -> jax.Array:
-    """Pooling gives each window to one tile. A reduction can share a large one out."""
+    """Pool by a reduction, which can share a large window out among tiles as pooling cannot."""
     sides = list(zip(node.outputs[0].shape, node.params["window_dimensions"]))
     covered = jax.lax.slice(x, (0,) * x.ndim, [positions * window for positions, window in sides])
     return _POOLS[node.name](covered.reshape(sum(sides, ())), range(1, 2 * x.ndim, 2))

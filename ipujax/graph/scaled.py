@@ -1,4 +1,4 @@
-"""Casts and products with a power-of-two scale, which a C600 applies within the operation itself.
+"""Scale casts and products by a power of two, which a C600 applies within the operation itself.
 
 A plan sees each as the plain operation, so a scale costs nothing, and partial sums are rounded after it.
 """

@@ -1,4 +1,4 @@
-"""The signature of a user's kernel, which names each axis of its operands and results as an einsum does."""
+"""The signature of a user's kernel names each axis of its operands and results, as an einsum does."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The user's line behind an equation."""
+"""Find the user's line behind an equation."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""The primitives of `jax.experimental.sparse`, as the gathers and scatters that they come to.
+"""Rewrite the primitives of `jax.experimental.sparse` as the gathers and scatters that they come to.
 
 Their indices are known only when running, so no exchange can be planned around them.
 """
@@ -20,7 +20,7 @@ IMPLEMENTED = frozenset({
     "bcoo_extract", "bcoo_fromdense", "bcoo_sort_indices", "bcoo_spdot_general", "bcoo_sum_duplicates",
     "bcoo_todense", "bcoo_transpose", "bcsr_extract", "bcsr_fromdense", "bcsr_todense",
 })  # fmt: skip
-# A product takes its entries in runs, so that the rows which they select need not all have room at once.
+# A product takes its entries in runs, so that the rows which they select need not all be held at once.
 _RUN_ELEMENTS = 2**24
 _MOST_RUNS = 64
 
@@ -45,7 +45,7 @@ def _runs(entries: int, elements: int) -> list[slice]:
 
 
 def _rows(columns: jax.Array, row_starts: jax.Array) -> jax.Array:
-    """An entry's row is the number of rows that have ended before it."""
+    """Find each entry's row, which is the number of rows that have ended before it."""
     return jnp.zeros_like(columns, jnp.int32).at[row_starts[1:]].add(1, mode="drop").cumsum()
 
 
@@ -71,7 +71,7 @@ def _product(node: Node, data: Any, indices: Any, dense: Any) -> jax.Array:
 
 
 def _indexed_product(node: Node, data: Any, indices: Sequence[Any], dense: Any) -> jax.Array:
-    """`data` is `[*batch, entry, *block]`, and there are `indices[*batch, entry]` for each sparse axis."""
+    """Multiply by `data[*batch, entry, *block]`, with `indices[*batch, entry]` for each sparse axis."""
     (inner, dense_inner), (batch, dense_batch) = node.params["dimension_numbers"]
     result = node.outputs[0]
     rank = indices[0].ndim - 1

@@ -1,4 +1,4 @@
-"""A product that is only summed over devices is one longer product, which needs no room for the terms.
+"""A product that is only summed over devices is one longer product, which needs no memory for the terms.
 
 The gradient of a weight that the devices share is one.
 """

@@ -1,4 +1,4 @@
-"""The top-level graph of a pipelined function: its top-level equations, ready to be cut into stages.
+"""The top-level graph holds a pipelined function's outermost equations, ready to be cut into stages.
 
 Unlike a flat graph, a top-level graph keeps `checkpoint` and custom derivatives whole, so it can be
 differentiated. That is done once, with each equation tagged by its position. Every node of the gradient

@@ -15,7 +15,7 @@ from ipujax.graph import compat
 from ipujax.graph.build import IDENTITIES
 from ipujax.graph.source import source_line
 from ipujax.numerics.walk import Frame, Walk, apply
-from ipujax.ops import OPERATIONS, Operation
+from ipujax.ops import OPERATIONS, Traits
 
 _WIDE = jnp.dtype(jnp.float32)
 _HALVES = jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16)
@@ -113,7 +113,7 @@ class _Caster(Walk):
         return call.derive(lambda *own: self.run(call.jaxpr, own, frame), *call.split(operands))
 
     def operation(self, eqn: core.JaxprEqn, operands: list[Any], frame: Frame) -> Sequence[Any]:
-        operation = OPERATIONS.get(eqn.primitive.name, Operation())
+        operation = OPERATIONS.get(eqn.primitive.name, Traits())
         is_kept = self._is_kept(frame)
         dtype = self._type_of(eqn, operation, operands)
         if dtype is None:
@@ -136,7 +136,7 @@ class _Caster(Walk):
         self._places.add(place)
         return any(_names(name, *place) for name in self._keep)
 
-    def _type_of(self, eqn: core.JaxprEqn, operation: Operation, operands: list[Any]) -> Any:
+    def _type_of(self, eqn: core.JaxprEqn, operation: Traits, operands: list[Any]) -> Any:
         """Choose the type of an operation's floats, or return None if it must run as it was traced."""
         floats = list(filter(_is_chosen, operands))
         traced = [getattr(v.aval, "dtype", bool) for v in (*eqn.invars, *eqn.outvars)]
@@ -201,7 +201,7 @@ def _names(name: str, module: str, line: str) -> bool:
     return name == line or f"/{name.strip('/')}/".replace(".", "/") in f"/{module}/".replace(".", "/")
 
 
-def _only_moves(eqn: core.JaxprEqn, operation: Operation) -> bool:
+def _only_moves(eqn: core.JaxprEqn, operation: Traits) -> bool:
     """Return whether an operation only rearranges elements. A bitcast, which is also a view, reads them."""
     is_view = operation.is_view and not operation.slots
     moves = is_view or operation.selects or (operation.is_update and not operation.rounds)

@@ -1,4 +1,4 @@
-"""One registry of operations, and a file for each family of them. Importing a family registers it."""
+"""This package has the registry of operations, and a file for each family, which its import registers."""
 
 from ipujax.graph.ir import Node, Value
 from ipujax.graph.outlined import CALL
@@ -20,13 +20,13 @@ from ipujax.ops import (  # noqa: F401
     views,
     windows,
 )
-from ipujax.ops.registry import OPERATIONS, Operation, is_pointwise, is_view, traits
+from ipujax.ops.registry import OPERATIONS, Traits, is_pointwise, is_view, traits
 from ipujax.ops.rule import Rule
 
 __all__ = [
     "OPERATIONS",
-    "Operation",
     "Rule",
+    "Traits",
     "combines",
     "describe",
     "has_plain_params",

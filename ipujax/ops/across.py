@@ -1,4 +1,4 @@
-"""Collectives among IPUs: those that sharding adds, and those of a loss over its replicas."""
+"""Define the collectives among IPUs: those that sharding adds, and those of a loss over its replicas."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Collectives along a named axis, and their rule in hand-written tile code, as one tile sees them."""
+"""Register the collectives along a named axis, with their rule in tile code as one tile sees them."""
 
 import functools
 import math

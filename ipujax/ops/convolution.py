@@ -1,4 +1,4 @@
-"""Convolutions: a matrix product whose rows are output positions, with halos between blocks.
+"""A convolution is a matrix product whose rows are output positions, with halos between blocks.
 
 As in PopLibs (poplin/ConvModel.cpp), one runs in either of two ways:
 
@@ -33,8 +33,8 @@ _BATCH, _GROUPS, _INNER, _COLUMNS, _POSITIONS = range(5)  # factors; the window'
 _COPY_SLOTS = 1.25  # to rearrange an element (PopLibs, `addTransformCycleEstimate` in poplin/ConvModel.cpp)
 
 
-class _Axis(NamedTuple):
-    """An axis of the image that has a halo."""
+class _HaloAxis(NamedTuple):
+    """This describes an axis of the image that has a halo."""
 
     halo: Halo
     positions: int  # the factor
@@ -54,7 +54,7 @@ class _Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Convolution(Matmul):
-    """The expanded form, from which the direct one is derived."""
+    """This rule expands the image into a matrix. The direct one is derived from it."""
 
     kernel: ClassVar[str] = "convolution"
     is_expanded: ClassVar[bool] = True
@@ -99,10 +99,10 @@ class Convolution(Matmul):
         return False
 
     @functools.cached_property
-    def _axes(self) -> list[_Axis]:
+    def _axes(self) -> list[_HaloAxis]:
         image = self.operands[0]
         return [
-            _Axis(halo, factor, halo.window_factor, length)
+            _HaloAxis(halo, factor, halo.window_factor, length)
             for halo, factor, length in zip(image.halos, image.axes, image.shape)
             if halo and factor is not None and halo.window_factor is not None
         ]
@@ -171,7 +171,7 @@ class Convolution(Matmul):
 
 @dataclass(frozen=True)
 class DirectConvolution(Convolution):
-    """The form in which a kernel slides the window over the image."""
+    """In this rule a kernel slides the window over the image."""
 
     is_expanded: ClassVar[bool] = False
 
@@ -200,6 +200,7 @@ class DirectConvolution(Convolution):
 
 
 def conv_general_dilated(node: Node, system: System, partials: str) -> Rule:
+    """Return the rule of a convolution."""
     (image, kernel), result, params = node.inputs, node.outputs[0], node.params
     image_spec, kernel_spec, result_spec = params["dimension_numbers"]
     groups = params["feature_group_count"] * params["batch_group_count"]

@@ -1,4 +1,4 @@
-"""How the entries of a pattern are dealt out to tiles.
+"""Deal out the entries of a sparse pattern to tiles.
 
 Rows are cut into equal *bands*. A band's entries, taken column by column, are cut into equal *shares*, so
 its columns are cut unevenly. A tile needs only the rows of the dense operand that its share has columns for.

@@ -1,4 +1,4 @@
-"""The *degree* of a value: the power of some input that it grows with."""
+"""Find the *degree* of a value, which is the power of some input that it grows with."""
 
 from collections.abc import Sequence
 from typing import Any

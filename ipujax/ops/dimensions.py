@@ -1,4 +1,4 @@
-"""Which dimensions of an operation can be cut over IPUs, so that each IPU runs it on its own shards.
+"""Find which dimensions of an operation can be cut over IPUs, so that each runs it on its own shards.
 
 For most operations these are the rule's factors, less those whose blocks need each other.
 """

@@ -1,4 +1,4 @@
-"""Operations known only by their sizes: random keys, work on empty arrays, and the fallback."""
+"""Price the operations that are known only by their sizes: random keys, empty arrays, and the fallback."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Gathers, scatters and dynamic slices.
+"""Define the rules of gathers, scatters and dynamic slices.
 
 Indices are unknown when planning, so the table's rows, their width and the lookups are cut as PopLibs
 cuts them (popops/DynamicSlice.cpp): a tile scans its lookups and serves those in its rows, and a
@@ -40,7 +40,7 @@ _CAST_SLOTS = 1 / 2
 
 @dataclass(frozen=True)
 class Indexed(Rule):
-    """Groups: independent tables, rows, lookups, row width."""
+    """An indexed rule's groups are independent tables, rows, lookups and the width of a row."""
 
     repeats: int = 0  # how many lookups name one row. They lie together, as padding does
 
@@ -97,13 +97,14 @@ class Scatter(Indexed):
         own_share = ceil_div(rows, system.workers) / (rows * cuts[1])
         hits = tables * self.hits(lookups, own_share) * system.workers
         is_cast = itemsize > self.results[0].itemsize
+        cast_elements = tables * width * (lookups / cuts[1] + 2 * rows / cuts[2])
         return Work(
             scatters=1,
             scan_slots=tables * lookups * system.workers * _SCATTER_SCAN_SLOTS,
             indexed_slots=hits * (_SCATTER_HIT_SLOTS + adding_slots),
             scattered_words=tables * rows * row_bytes / 4,
-            launches=2 * is_cast,
-            vector_slots=is_cast * tables * width * (lookups / cuts[1] + 2 * rows / cuts[2]) * _CAST_SLOTS,
+            launches=np.where(is_cast, 2, 0),
+            vector_slots=np.where(is_cast, cast_elements * _CAST_SLOTS, 0),
         )
 
     def operand_bytes(self, operand: int, counts: Sequence[Count]) -> Count:
@@ -144,7 +145,7 @@ class Scatter(Indexed):
 
 @dataclass(frozen=True)
 class Slice(Scatter):
-    """One window at one start. Nothing is scanned: the table stays put, and the window is exchanged.
+    """A slice takes one window at one start. The table stays put, and only the window is exchanged.
 
     Groups: the axes that the window moves along, and those that it covers.
     """
@@ -162,7 +163,8 @@ class Slice(Scatter):
 
     def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
         is_cut = (cuts[0] * cuts[1] > 1) & (not self._writes_one_row)
-        return Traffic(is_cut * self._window_bytes(block), 1 * is_cut)
+        rounds = np.where(is_cut, 1, 0)
+        return Traffic(rounds * self._window_bytes(block), rounds)
 
     def runs_on_tiles(self, node: Node) -> bool:
         return False
@@ -196,29 +198,33 @@ def is_indexed(node: Node) -> bool:
 
 
 def gather(node: Node, system: System, partials: str) -> Rule:
+    """Return the rule of a gather."""
     factors = _Factors(Lookup.of(node), node.scope.skew)
     return factors.reading(Tensor.of(node.inputs[1], (*factors.index_axes, None)))
 
 
 def scatter(node: Node, system: System, partials: str) -> Rule:
+    """Return the rule of a scatter, which may add its updates."""
     factors = _Factors(Lookup.of(node), node.scope.skew)
     operands = Tensor.of(node.inputs[1], (*factors.index_axes, None)), factors.rows
     return factors.writing(*operands, adds=traits(node).rounds and is_float(node.inputs[0].dtype))
 
 
 def dynamic_slice(node: Node, system: System, partials: str) -> Rule:
+    """Return the rule that reads one window of a table."""
     table, *starts = node.inputs
     return _Factors(Lookup.of_window(table, node.outputs[0])).reading(*map(Tensor.of, starts))
 
 
 def dynamic_update_slice(node: Node, system: System, partials: str) -> Rule:
+    """Return the rule that writes one window of a table."""
     table, update, *starts = node.inputs
     factors = _Factors(Lookup.of_window(table, update))
     return factors.writing(factors.rows, *map(Tensor.of, starts))
 
 
 class _Factors:
-    """Names the axes of a table and of the rows taken from it, or put into it.
+    """This names the axes of a table and of the rows taken from it, or put into it.
 
     The table's axes are the first factors. A window that covers an axis is its width. With several
     starts, each element of a shorter window is a lookup of its own.
@@ -292,7 +298,7 @@ class _Factors:
 
 
 def _dimensions(node: Node, system: System) -> Dimensions:
-    """The table's dimensions are the first factors, and the lookups the others."""
+    """Return the dimensions that can be sharded: first the table's, and then the lookups."""
     operation = traits(node)
     lookup = Lookup.of(node)
     table, indices = node.inputs[:2]

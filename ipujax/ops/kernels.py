@@ -1,4 +1,4 @@
-"""The rule of a user's own kernel. Its factors are its batch axes, then the letters of its signature."""
+"""The rule of a user's own kernel has its batch axes as factors, then the letters of its signature."""
 
 import functools
 import sys
@@ -58,7 +58,7 @@ class UserKernel(Rule):
         return dict(zip(names, whole)) | dict(zip(self.cut, block[1:]))
 
 
-class _Body(NamedTuple):
+class _KernelBody(NamedTuple):
     cut: tuple[str, ...]
     constant_bytes: int
 
@@ -101,7 +101,7 @@ def user_kernel(node: Node, system: System, partials: str) -> Rule:
 @functools.lru_cache(2**8)
 def _inspected(
     definition: KernelDefinition, types: tuple[Any, ...], weak: tuple[bool, ...], system: System
-) -> _Body:
+) -> _KernelBody:
     """Return the letters that may be cut, and the bytes of the function's constants.
 
     Those are the letters of an operand and of every result, unless the function is seen to need all of one.
@@ -115,7 +115,7 @@ def _inspected(
             along = {value: axes.index(name) for value, axes in given if name in axes}
             if along and not _needs_whole_axis(graph, along, system):
                 cut.append(name)
-    return _Body(tuple(cut), total_bytes(graph.given()[len(graph.inputs) :]))
+    return _KernelBody(tuple(cut), total_bytes(graph.given()[len(graph.inputs) :]))
 
 
 def _needs_whole_axis(graph: Graph, along: dict[Value, int], system: System) -> bool:

@@ -1,4 +1,4 @@
-"""What a gather or a scatter looks up, and one tile's part in it.
+"""Describe what a gather or a scatter looks up, and one tile's part in it.
 
 A tile looks at all its indices, and serves those in its rows.
 """
@@ -184,7 +184,7 @@ def joined_tables(node: Node, partials: Any) -> Any:
 
 
 def _as_int32(indices: jax.Array) -> jax.Array:
-    """An index that is too wide stays out of bounds."""
+    """Narrow indices, so that one that is too wide stays out of bounds."""
     own, wanted = jnp.iinfo(indices.dtype), jnp.iinfo(jnp.int32)
     if own.max > wanted.max:
         indices = indices.clip(max(own.min, wanted.min), wanted.max)

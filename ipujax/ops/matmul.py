@@ -1,4 +1,4 @@
-"""Matrix products: their factors, the copies around them, and their values."""
+"""Define matrix products: their factors, the copies around them, and their values."""
 
 import dataclasses
 import functools
@@ -42,6 +42,7 @@ def amp_mode(dtype: Any, result_dtype: Any, partials: str, system: System) -> st
 
 
 def has_float16_partials(result_dtype: Any, partials: str) -> bool:
+    """Return whether a product with this result keeps its partial sums in float16."""
     return partials == "float16" and result_dtype in NARROW
 
 
@@ -63,6 +64,8 @@ def amp_groups(mode: str, system: System, *factors: Sequence[int]) -> tuple[Grou
 
 @dataclass(frozen=True)
 class Matmul(Rule):
+    """This is the rule of a matrix product, in one `mode` of the matrix unit."""
+
     mode: str = "float32"
     products_per_rounding: int = 0
     streamed: int = 0  # the operand whose rows stream past the other
@@ -134,7 +137,7 @@ class Matmul(Rule):
 
     @property
     def _storages(self) -> tuple[Storage, ...]:
-        """How the operands lie, and then the result."""
+        """The storage of each operand, and then of the result."""
         operands = self.storages or (Storage.plain(tensor.shape) for tensor in self.operands)
         return *operands, Storage.plain(self.results[0].shape)
 
@@ -223,6 +226,7 @@ def _with_storages(rule: Matmul, storages: tuple[Storage, ...]) -> Matmul:
 
 
 def dot_general(node: Node, system: System, partials: str) -> Rule:
+    """Return the rule of a matrix product."""
     widest = max(node.inputs, key=lambda value: value.itemsize)
     result_dtype = node.outputs[0].dtype
     mode = amp_mode(widest.dtype, result_dtype, partials, system)

@@ -1,4 +1,4 @@
-"""The floating-point operations of what the fallback prices.
+"""Count the floating-point operations of what the fallback prices.
 
 The counts are leading terms, for real numbers, from Golub and Van Loan, "Matrix Computations": the
 algorithm is named beside each. Those of the iterative ones are the book's typical figures.
@@ -45,7 +45,7 @@ def _in_graph(graph: Graph) -> int:
 
 
 def _in_body(node: Node) -> int:
-    """As in a plan, a `while` loop counts once, and a `cond` as its dearest branch."""
+    """Count a body's operations. A `while` loop counts once, and a `cond` as its dearest branch."""
     if node.bodies:
         counts = list(map(_in_graph, node.bodies))
         return max(counts) if node.name == "cond" else sum(counts) * node.params.get("length", 1)
@@ -72,7 +72,7 @@ def _dot_macs(node: Node) -> int:
 
 
 def _ragged_macs(node: Node) -> int:
-    """Each element of the left operand meets one group's columns."""
+    """Count a ragged product, in which each element of the left operand meets one group's columns."""
     numbers = node.params["ragged_dot_dimension_numbers"]
     (_, inner), (_, batch) = numbers.dot_dimension_numbers
     others = (*inner, *batch, *numbers.rhs_group_dimensions)

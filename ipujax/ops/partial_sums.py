@@ -1,4 +1,4 @@
-"""A matrix product as the tiles add it up: the partial sums of each block of the contraction, in turn."""
+"""Compute a matrix product as the tiles do, adding the partial sums of each block of the contraction."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -57,7 +57,7 @@ def in_wide(node: Node, left: Operand, right: Operand, counts: Shape, minor_axis
     operands, order = (left, right), (*batch, *rows, *columns)
     if minor_axis in rows:
         operands, order = (right, left), (*batch, *columns, *rows)
-    inner = tuple((len(batch) + operand.is_inner_last,) for operand in operands)
+    inner = tuple((len(batch) + 1 if operand.is_inner_last else len(batch),) for operand in operands)
     reduced = list(map(int, left.inner))  # the left operand's axes are the first factors
     # Without the barrier, XLA cuts an operand's first block as soon as it can, and keeps it.
     stored = jax.lax.optimization_barrier([each.array.transpose(each.stored_order) for each in operands])
@@ -77,7 +77,7 @@ def in_wide(node: Node, left: Operand, right: Operand, counts: Shape, minor_axis
 
 
 def in_float16(node: Node, operands: Sequence[Any], depths: Shape, length: int, narrow: Narrow) -> jax.Array:
-    """Each tile rounds its running sum every `length` products; the tiles' sums are then added in float32."""
+    """Multiply with each tile's sum rounded every `length` products, and add those sums in float32."""
     inner_axes, batch_axes = node.params["dimension_numbers"]
 
     def in_runs(x: jax.Array, inner: Sequence[int], batch: Sequence[int]) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Elementwise operations. A chain of them is one superstep, and needs no memory for its intermediates.
+"""A chain of elementwise operations is one superstep, and needs no memory for its intermediates.
 
 It is priced as the kernels that PopLibs would run. That fuses neighbouring operations, but not one that reads
 a broadcast other than a scalar (`analyseExpr` in popops/ExpressionGenerator.cpp), nor a cast of float8. It
@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from ipujax.graph.ir import Builtin, Node, Shape, Value
 from ipujax.hardware import System
 from ipujax.ops.dimensions import alike
-from ipujax.ops.registry import OPERATIONS, Dimensions, Operation, is_pointwise, is_view, register, traits
+from ipujax.ops.registry import OPERATIONS, Dimensions, Traits, is_pointwise, is_view, register, traits
 from ipujax.ops.rule import Group, Rule, accumulator_dtype, is_float, lanes
 from ipujax.ops.tensor import Tensor, Types, types
 from ipujax.timing import Count, Work, ceil_div
@@ -128,13 +128,15 @@ def may_read_unrepeated(node: Node) -> bool:
     return not operation.is_view and not operation.is_random
 
 
-def counts_as_arithmetic(operation: Operation) -> bool:
+def counts_as_arithmetic(operation: Traits) -> bool:
     """Return whether an elementwise operation on floats is a floating-point operation."""
     return operation.rounds and not operation.is_cast
 
 
 @dataclass(frozen=True)
 class Pointwise(Rule):
+    """This is the rule of a fused chain of elementwise operations."""
+
     slots_per_element: float = 0.0
     flops_per_element: int = 0
     kernels: int = 1

@@ -1,4 +1,4 @@
-"""What each of the kernels that a product can run on takes, for one tile's block.
+"""Count what each of the kernels that a product can run on takes, for one tile's block.
 
 The counts follow PopLibs' estimators (poplin/PerformanceEstimation.hpp). A mode names the types of the
 operands and of the partial sums, and so one of the chip's rates.
@@ -31,7 +31,7 @@ _VERTICAL_OUTPUT_SLOTS = 5  # to zero a vector of sums for a worker, and to add 
 
 
 class ProductBlock(NamedTuple):
-    """One tile's share of a product: `batch` times `[rows, inner] @ [inner, columns]`."""
+    """A block is one tile's share of a product: `batch` times `[rows, inner] @ [inner, columns]`."""
 
     batch: Count
     inner: Count
@@ -40,7 +40,7 @@ class ProductBlock(NamedTuple):
 
 
 class Sliding(NamedTuple):
-    """How a tile's part of a convolution's window slides over its rows."""
+    """This says how a tile's part of a convolution's window slides over its rows."""
 
     sides: Sequence[Count]
     row_length: Count  # of neighbouring positions
@@ -56,7 +56,7 @@ def amp_units(mode: str, system: System) -> int:
 def on_matrix_unit(
     block: ProductBlock, mode: str, itemsize: int, system: System, segments: Count = 0
 ) -> Work:
-    """The supervisor loads a block of weights, then the workers stream rows through it.
+    """Count the matrix unit's work: the supervisor loads weights, and the workers stream rows through.
 
     With a window, a worker's rows are so many `segments`, and it starts afresh on each.
     """
@@ -80,7 +80,7 @@ def on_matrix_unit(
 def as_dot_products(
     block: ProductBlock, mode: str, itemsize: int, system: System, setup_slots: int = DOT_SETUP_SLOTS
 ) -> Work:
-    """Each worker takes whole dot products, which suits thin operands and any type."""
+    """Count the work if each worker takes whole dot products, which suits thin operands and any type."""
     mac_slots = SCALAR_MAC_SLOTS if mode == "scalar" else 1 / lanes(itemsize)
     products = worker_slots(block.batch * block.columns * block.rows, system)
     product_slots = block.inner * mac_slots + _DOT_PRODUCT_SLOTS
@@ -108,7 +108,7 @@ def with_window(block: ProductBlock, window: Sliding, mode: str, itemsize: int, 
 
 
 def _sliding(block: ProductBlock, window: Sliding, segments: Count, mode: str, system: System) -> Work:
-    """The matrix unit slides a run of float16 weights along a row (SLIC). It cannot skip a dilation."""
+    """Count the matrix unit sliding float16 weights along a row (SLIC). It cannot skip a dilation."""
     runs = math.prod(window.sides[:-1]) * ceil_div(window.sides[-1], SLIDING_WIDTH)
     groups_at_once = np.maximum(SLIDING_WIDTH // np.maximum(block.inner, block.columns), 1)
     channel_blocks = ceil_div(block.inner, SLIDING_WIDTH) * ceil_div(block.columns, SLIDING_WIDTH)
@@ -123,7 +123,7 @@ def _sliding(block: ProductBlock, window: Sliding, segments: Count, mode: str, s
 
 
 def _vertical(block: ProductBlock, window: Sliding, system: System) -> Work:
-    """Each lane of a float16 vector sums for another group, as in the gradient of depthwise weights."""
+    """Count the kernel in which each float16 lane sums for another group, as depthwise gradients do."""
     outputs = ceil_div(block.batch, lanes(2)) * block.columns * block.rows
     segments = worker_slots(outputs * block.inner * math.prod(window.sides[:-1]), system)
     slots = segments * (_VERTICAL_SEGMENT_SLOTS + 2 * window.sides[-1])

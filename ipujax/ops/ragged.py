@@ -1,4 +1,4 @@
-"""Ragged products, in which each run of rows has its own matrix.
+"""In a ragged product, each run of rows has its own matrix.
 
 The runs are known only when running, and an IPU's exchanges are fixed in advance. So a tile is brought its
 block of every group's matrix, but multiplies each row by one alone. Groups are taken to be equal.

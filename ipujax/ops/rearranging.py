@@ -1,4 +1,4 @@
-"""The copies around a product, which put its tensors in the order that the matrix unit reads.
+"""Count the copies around a product, which put its tensors in the order that the matrix unit reads.
 
 They follow PopLibs (`addTransformCycleEstimate` in poplin/ConvModel.cpp, and popops/Rearrange.cpp). Each
 reason for a copy is one pass over a tile's share of a tensor:
@@ -22,13 +22,15 @@ _TRANSPOSITION_GRAIN = 4
 
 
 class Origin(enum.Enum):
+    """An origin says who decided how an operand lies, and so whether it must be rearranged."""
+
     ARGUMENT = enum.auto()  # its user may lay it out for the product that reads it
     KEPT = enum.auto()  # carried by a loop or updated in place, such as a cache
     COMPUTED = enum.auto()
 
 
 class Storage(NamedTuple):
-    """How an operand lies before a kernel reads it, behind any views."""
+    """A storage says how an operand lies before a kernel reads it, behind any views."""
 
     minor_axis: int | None  # along which neighbouring elements lie
     origin: Origin = Origin.COMPUTED
@@ -51,5 +53,6 @@ def copies(tensor: Tensor, storage: Storage, passes: float, tiles: int) -> Work:
 
 
 def transposing_passes(tensor: Tensor, *sides: int) -> float:
+    """Return the cost of transposing a tensor, in passes of the fast kernel."""
     is_fast = tensor.itemsize >= 4 or all(side % _TRANSPOSITION_GRAIN == 0 for side in sides)
     return 1 if is_fast else 1 + _SLOW_TRANSPOSITION_FACTOR

@@ -1,4 +1,4 @@
-"""Reductions: each tile reduces its block, and an exchange joins the partial results."""
+"""In a reduction each tile reduces its block, and an exchange joins the partial results."""
 
 import functools
 import math
@@ -64,6 +64,8 @@ def column_slots(outputs: Count, depth: Count, itemsize: int, system: System) ->
 
 @dataclass(frozen=True)
 class Reduction(Rule):
+    """This is the rule of a reduction, whose groups are the reduced axes and the others."""
+
     vectorised: bool = True
     scalar_slots: int = _SCALAR_SLOTS
 
@@ -81,7 +83,7 @@ class Reduction(Rule):
         return Work(launches=1, reduce_slots=slots)
 
     def flops(self) -> int:
-        return math.prod(self.sizes) * self.vectorised
+        return math.prod(self.sizes) if self.vectorised else 0
 
     def partial_itemsize(self, result: int = 0) -> int:
         return max(4, super().partial_itemsize(result))
@@ -186,7 +188,7 @@ def _extreme(node: Node, array: jax.Array, axis: int) -> tuple[jax.Array, jax.Ar
 
 
 def _index_of_extreme(node: Node, blocks: jax.Array, within: int) -> jax.Array:
-    """The best block wins, and the first among equals, so padding never does."""
+    """Find the index in the best block. The first among equals wins, so padding never does."""
     extremes, local = _extreme(node, blocks, within)
     (block,) = node.apply(extremes, axes=(within - 1,))
     block = jnp.expand_dims(block, within - 1)

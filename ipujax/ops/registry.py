@@ -1,4 +1,4 @@
-"""The one registry of operations: each primitive's rule and traits, under its name.
+"""The registry of operations holds each primitive's rule and traits, under its name.
 
 A family's file registers its primitives. Passes ask `traits(node)`, and never look at a name.
 """
@@ -24,8 +24,8 @@ class Dimensions(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Operation:
-    """An operation is all that the compiler knows of a primitive. The defaults describe an unknown one."""
+class Traits:
+    """Traits are all that the compiler knows of a primitive. The defaults describe an unknown one."""
 
     # How it is planned. With none of the first three, it runs whole and is priced roughly.
     rule: Callable[[Node, System, str], Rule] | None = None  # from a node, a system and the type of partials
@@ -66,20 +66,20 @@ class Operation:
     tile_exchange: str | None = None
 
 
-_UNKNOWN = Operation()
-_operations: dict[str, Operation] = {}
-OPERATIONS: Mapping[str, Operation] = MappingProxyType(_operations)
+_UNKNOWN = Traits()
+_operations: dict[str, Traits] = {}
+OPERATIONS: Mapping[str, Traits] = MappingProxyType(_operations)
 
 
 def register(names: str, **fields: Any) -> None:
-    """Give the primitives with these names, which spaces part, a rule and traits: `Operation`'s fields."""
-    operation = Operation(**fields)
+    """Give the primitives with these names, which spaces part, a rule and the other `Traits`."""
+    operation = Traits(**fields)
     for name in names.split():
         if _operations.setdefault(name, operation) is not operation:
             raise ValueError(f"the primitive {name} is already registered")
 
 
-def traits(node: Node) -> Operation:
+def traits(node: Node) -> Traits:
     """Return what is known of a node's primitive."""
     return _operations.get(node.name, _UNKNOWN)
 

@@ -1,4 +1,4 @@
-"""`Rule`: an operation as named factors, einsum fashion, with its kernel and its work.
+"""A `Rule` describes an operation as named factors, einsum fashion, with its kernel and its work.
 
 A matmul has factors m, k and n; its operands have axes (m, k) and (k, n), and its result (m, n).
 Cutting a factor cuts every axis that carries it, and each tile takes one block of each factor. The
@@ -30,7 +30,7 @@ NARROW = frozenset(map(jnp.dtype, (jnp.float16, jnp.float8_e4m3fnuz, jnp.float8_
 
 
 class Group(NamedTuple):
-    """Factors that cost alike, so that a search need only choose how many elements a tile takes."""
+    """A group's factors cost alike, so that a search need only choose how many elements a tile takes."""
 
     factors: tuple[int, ...]
     grain: int = 1  # the kernel rounds a block up to a multiple of this
@@ -38,7 +38,7 @@ class Group(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """What coupled blocks send each other."""
+    """Traffic is what coupled blocks send each other."""
 
     tile_bytes: Count = 0  # that a tile receives in all
     rounds: Count = 0
@@ -46,6 +46,8 @@ class Traffic(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
+    """A rule says how an operation may be cut over tiles, and what one tile then computes and costs."""
+
     sizes: Shape
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
@@ -66,7 +68,7 @@ class Rule:
 
     @functools.cached_property
     def _hash(self) -> int:
-        """Every pass looks up what it knows of a superstep by its rule."""
+        """The hash is cached, since every pass looks up what it knows of a superstep by its rule."""
         return hash(tuple(getattr(self, field.name) for field in fields(self)))
 
     @functools.cached_property
@@ -211,6 +213,7 @@ def accumulator_dtype(dtype: Any) -> Any:
 
 @functools.cache
 def is_float(dtype: Any) -> bool:
+    """Return whether a dtype is a real floating-point type."""
     return jnp.issubdtype(dtype, jnp.floating)
 
 
@@ -231,8 +234,10 @@ def worker_segments(rows: Count, system: System) -> Count:
 
 
 def elements(sizes: Sequence[Count], factors: Sequence[int]) -> int:
+    """Multiply the sizes of some factors."""
     return math.prod(map(sizes.__getitem__, factors))
 
 
 def total_itemsize(tensors: Sequence[Tensor]) -> int:
+    """Add up the bytes of one element of each tensor."""
     return sum(tensor.itemsize for tensor in tensors)

@@ -1,4 +1,4 @@
-"""What can be worked out from known scalars while planning, in NumPy and without compiling anything."""
+"""Work out what follows from known scalars while planning, in NumPy and without compiling anything."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence

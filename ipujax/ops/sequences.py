@@ -1,4 +1,4 @@
-"""Operations along one axis: cumulative ones, sorting and top-k."""
+"""Define the operations along one axis: cumulative ones, sorting and top-k."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Factorisations and solves, whose time lies in steps that each wait for the last.
+"""The time of factorisations and solves lies in steps that each wait for the last.
 
 Cholesky, triangular solves and QR follow PopLibs (poplin/Cholesky.cpp, TriangularSolve.cpp,
 QRFactorization.cpp and poplinCycleEstimators.cpp). It has no pivoted LU, eigenvalues or SVD, so those are
@@ -31,7 +31,7 @@ _SCALAR_STEP_SLOTS = 20  # [assumed] for one step of a scalar recurrence
 
 
 class SolverSteps(NamedTuple):
-    """What one matrix takes in all."""
+    """This counts what one matrix takes in all."""
 
     supersteps: int = 0  # each is an exchange and a kernel
     products: int = 0  # each also has its operands rearranged, and its result joined, subtracted and stored
@@ -46,7 +46,7 @@ class SolverSteps(NamedTuple):
 
 @dataclass(frozen=True)
 class Solver(Rule):
-    """Groups: the matrices of a batch, and the two axes of each."""
+    """A solver's groups are the matrices of a batch, and the two axes of each."""
 
     steps: SolverSteps = SolverSteps()
     operations: int = 0
@@ -73,7 +73,7 @@ class Solver(Rule):
 
     def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
         received = self.steps.broadcast_elements + self.steps.spread_elements / cuts[1]
-        return Traffic((cuts[1] > 1) * block[0] * received * self.operands[0].itemsize)
+        return Traffic(np.where(cuts[1] > 1, block[0] * received * self.operands[0].itemsize, 0))
 
     def distinct_kernels(self, launches: float) -> float:
         return min(launches, self.steps.distinct_kernels)
@@ -164,7 +164,8 @@ def _jacobi(node: Node, rows: int, columns: int, macs: float) -> SolverSteps:
     """
     side, length = sorted((rows, columns))
     rounds = (side - 1) * (math.ceil(math.log2(side)) + 1)
-    rotated = side * (length + side * (len(node.outputs) > 1))  # with the vectors, if they are wanted
+    wants_vectors = len(node.outputs) > 1
+    rotated = side * (length + side if wants_vectors else length)
     return SolverSteps(
         supersteps=3 * rounds,
         spread_slots=rounds * 2 * (side * length + rotated) * _SCALED_ADD_SLOTS * real_per_complex(node),
@@ -181,7 +182,7 @@ def _recurrence(node: Node, rows: int, columns: int, macs: float) -> SolverSteps
 
 
 class Stepwise(NamedTuple):
-    """The rule of an operation with these steps. Its factors are the axes of the operand at `matrix`."""
+    """This makes the rule of an operation with these steps, over the axes of the operand at `matrix`."""
 
     steps: Callable[[Node, int, int, float], SolverSteps]  # from a matrix's rows, columns and multiply-adds
     matrix: int = 0

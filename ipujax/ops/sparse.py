@@ -1,4 +1,4 @@
-"""Products with blocks in a fixed pattern, cut as PopSparse's static mode cuts them (arXiv:2303.16999).
+"""Cut products with blocks in a fixed pattern as PopSparse's static mode does (arXiv:2303.16999).
 
 The factors are the pattern's rows, the shares of a band's entries (see `dealing`) and the dense width. A
 tile multiplies its share, and a reduction joins a band's partial sums.
@@ -49,7 +49,7 @@ def _table(pattern: Pattern, counts: Shape, name: str, beyond: int) -> np.ndarra
 
 
 class _Dealt(NamedTuple):
-    """The `Picks` of the blocks, which are the `"entries"`; or of a dense operand, the `"columns"`."""
+    """This picks each tile's blocks (`"entries"`), or its part of a dense operand (`"columns"`)."""
 
     pattern: Pattern
     name: str
@@ -65,6 +65,8 @@ class _Dealt(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SparseMatmul(Rule):
+    """This is the rule of a product whose left operand is square blocks in a fixed pattern."""
+
     pattern: Pattern
     side: int
     mode: str
@@ -95,7 +97,7 @@ class SparseMatmul(Rule):
         return work.plus(by_blocks.where(on_amp, by_elements))
 
     def _by_elements(self, entries: Count, width: Count, system: System) -> Work:
-        """Each element fetches its offset, then scales the dense row, a vector at a time."""
+        """Count the kernel in which each element fetches its offset, then scales the dense row."""
         elements = worker_slots(entries * self.side**2, system)
         if self.mode == "scalar":
             return Work(vector_slots=elements * (1 + width * SCALAR_MAC_SLOTS))
@@ -103,7 +105,7 @@ class SparseMatmul(Rule):
         return Work(vector_slots=elements, sparse_slots=elements * vectors)
 
     def _by_blocks(self, entries: Count, width: Count, system: System) -> Work:
-        """Each block is loaded into the matrix unit, and the workers stream the dense columns through it."""
+        """Count the kernel that loads each block into the matrix unit, and streams the columns through."""
         depth = DEPTH[self.mode]
         units = min(amp_units(self.mode, system), ceil_div(self.side, _LEAST_UNITS) * _LEAST_UNITS)
         passes = entries * ceil_div(self.side, units) * ceil_div(self.side, depth)
@@ -162,7 +164,7 @@ class SparseMatmul(Rule):
     def _rounded_sums(
         self, blocks: Any, x: Any, places: Sequence[Any], height: int, counts: Shape, narrow: Narrow
     ) -> jax.Array:
-        """A row's running sum is rounded every 16 products, or after each block if that has more."""
+        """Sum each row, rounding every 16 products, or after each block if that has more."""
         rows, columns, ranks = places
         run_entries = max(1, _PRODUCTS_PER_ROUNDING // self.side)
         runs = int(dealing.deal(self.pattern, *_cut(self.pattern, counts)).ranks.max()) // run_entries + 1
@@ -173,7 +175,7 @@ class SparseMatmul(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class SampledMatmul(SparseMatmul):
-    """The gradient of the blocks. It does the same multiplications, and is priced alike."""
+    """This rule gives the gradient of the blocks. It does the same multiplications, and is priced alike."""
 
     kernel: ClassVar[str] = "sampled_matmul"
 
@@ -223,6 +225,7 @@ def _running_sum(term: Callable[[Any], jax.Array], count: int, narrow: Narrow) -
 
 
 def sparse_matmul(node: Node, system: System, partials: str) -> Rule:
+    """Return the rule of a sparse matrix times a dense one."""
     blocks, x, y = _tensors(node.params["pattern"], node.inputs[0], node.inputs[1], node.outputs[0])
     return SparseMatmul(
         operands=(blocks, x), results=(y,), reduced=(_SHARES,), **_fields(node, system, partials)
@@ -230,6 +233,7 @@ def sparse_matmul(node: Node, system: System, partials: str) -> Rule:
 
 
 def sampled_matmul(node: Node, system: System, partials: str) -> Rule:
+    """Return the rule of a dense product that is only wanted at a pattern's blocks."""
     blocks, x, y = _tensors(node.params["pattern"], node.outputs[0], node.inputs[1], node.inputs[0])
     return SampledMatmul(
         operands=(y, x), results=(blocks,), reduced=(_WIDTH,), **_fields(node, system, partials)

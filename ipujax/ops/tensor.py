@@ -1,4 +1,4 @@
-"""`Tensor`: how an operand or a result is cut when an operation's factors are. `Tile`: one block of each."""
+"""A `Tensor` says how an operand or a result is cut with its factors. A `Tile` has one block of each."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Operations that only rename elements. They cost nothing: the exchange that reads them pays."""
+"""Views only rename elements. They cost nothing, since the exchange that reads them pays."""
 
 import functools
 import math
@@ -171,7 +171,7 @@ def _pad(node: Node, system: System) -> Dimensions:
 
 
 def _stacking(node: Node, system: System) -> Dimensions:
-    """The rows of `stack` and `unstack` are cut like the stack, whose own axis stays whole."""
+    """Shard the rows of `stack` and `unstack` like the stack, whose own axis stays whole."""
     stack = node.outputs[0] if node.name == "stack" else node.inputs[0]
     row = tuple(dim for dim in every(stack) if dim != node.params["axis"])
     stacked = tuple(dim if dim in row else None for dim in every(stack))

@@ -1,4 +1,4 @@
-"""Pooling and its derivatives. A tile's block comes with the halo that its windows reach into.
+"""In pooling and its derivatives, a tile's block comes with the halo that its windows reach into.
 
 The counts follow PopLibs (popnn/PerformanceEstimation.hpp and PoolPlan.cpp). Workers share a block's
 positions, and each starts afresh on every piece of a row, element of the window and vector of channels.
@@ -41,7 +41,7 @@ _SELECTING = Slots(5, 5)  # it compares and adds
 
 @dataclass(frozen=True)
 class Window(Rule):
-    """Groups: the axes that are pooled, and the others."""
+    """A window's groups are the axes that are pooled, and the others."""
 
     slots: Slots = _COMBINING
     reads_per_position: int = 1
@@ -129,7 +129,7 @@ def pool(node: Node, system: System, partials: str) -> Rule:
 
 
 def pool_gradient(node: Node, system: System, partials: str) -> Rule:
-    """The factors count cells, each one stride of the padded image. A tile owns its cells' gradients.
+    """Return the rule of pooling's gradient. Its factors count cells, each one stride of the image.
 
     So it needs the windows that start in them, and the earlier ones that reach into them.
     """

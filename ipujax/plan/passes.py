@@ -1,4 +1,4 @@
-"""The passes that turn a job into a plan, in order.
+"""Run the passes that turn a job into a plan, in order.
 
 To read what each pass gives, set the logger `ipujax.plan` to `logging.DEBUG`.
 """
@@ -20,7 +20,7 @@ from ipujax.plan.timeline import schedule_sections
 
 
 class Decisions(NamedTuple):
-    """What the search in `fit` decides. With a job, these give exactly one plan."""
+    """The search in `fit` makes these decisions. With a job, they give exactly one plan."""
 
     cuts: Cuts | None  # None follows the function's markers
     unrolls_scans: bool = False

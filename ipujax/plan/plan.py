@@ -33,7 +33,7 @@ def margin_bytes(margin: float, system: System, temporary_bytes: Any) -> Any:
 
 
 class Section(NamedTuple):
-    """A program of a plan: all of a `jit` call, or a pipeline's task, update or transfers."""
+    """A section is one program of a plan: a whole `jit` call, or a pipeline's task, update or transfers."""
 
     spec: SectionSpec
     program: Program
@@ -56,7 +56,7 @@ class Section(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """A BSP program with its memory and its counts of work. `print(plan)` lists the supersteps."""
+    """A plan is a BSP program with its memory and its counts of work. `print(plan)` lists the supersteps."""
 
     options: Options
     sections: tuple[Section, ...]

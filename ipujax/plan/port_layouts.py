@@ -33,7 +33,7 @@ class SectionContext(NamedTuple):
 
 
 class PortLayouts:
-    """The layouts and the buffers of the ports. The first section to use a port decides its layout."""
+    """This holds the ports' layouts and buffers. The first section to use a port decides its layout."""
 
     def __init__(self, partition: Partition, streamed: frozenset[Hashable], target: Target) -> None:
         self.streamed = streamed

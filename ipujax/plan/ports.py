@@ -35,7 +35,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Argument(Port):
-    """This is an argument of `jit`. The call itself accounts for its memory."""
+    """This port holds an argument of `jit`. The call itself accounts for its memory."""
 
     part: Part
     is_donated: bool = False
@@ -53,7 +53,7 @@ class Argument(Port):
 
 @dataclass(frozen=True)
 class Returned(Port):
-    """A result of `jit`, which may take the place of a donated argument."""
+    """This port holds a result of `jit`, which may take the place of a donated argument."""
 
     part: Part
     replaces: Argument | None = None
@@ -72,7 +72,7 @@ class Returned(Port):
 
 @dataclass(frozen=True)
 class Parameter(Port):
-    """This is a leaf of the parameters, or some rows of one."""
+    """This port holds a leaf of the parameters, or some rows of one."""
 
     part: int
     leaf: int
@@ -86,7 +86,7 @@ class Parameter(Port):
 
 @dataclass(frozen=True)
 class Gradient(Port):
-    """A running mean over micro-batches, on one of the IPUs that use the parameter."""
+    """This port holds a running mean over micro-batches, on one of the IPUs that use the parameter."""
 
     parameter: Parameter
     ipu: int
@@ -113,7 +113,7 @@ class State(Port):
 
 @dataclass(frozen=True)
 class Stash(Port):
-    """A ring on the reader's IPU, in which each micro-batch's value waits for a later task."""
+    """A stash is a ring on the reader's IPU, in which each micro-batch's value waits for a later task."""
 
     value: Value
     ipu: int
@@ -128,21 +128,21 @@ class Stash(Port):
 
 @dataclass(frozen=True)
 class Batch(Port):
-    """A leaf of the micro-batch. It comes from the host, by a copy in the task's own graph."""
+    """This port gives a leaf of the micro-batch, which a copy in the task's graph brings from the host."""
 
     leaf: int
 
 
 @dataclass(frozen=True)
 class ResidentBatch(Batch):
-    """A leaf of a batch that stays on the chip, in a ring with a row for each micro-batch."""
+    """This port keeps a leaf of the batch on the chip, in a ring with a row for each micro-batch."""
 
     category: ClassVar[str] = "batch"
 
 
 @dataclass(frozen=True)
 class HostResult(Port):
-    """This is a result of one micro-batch, which goes to the host."""
+    """This port takes a result of one micro-batch to the host."""
 
     leaf: int
 
@@ -153,7 +153,7 @@ class HostResult(Port):
 
 @dataclass(frozen=True)
 class Rate(Port):
-    """The weight of a micro-batch in the running mean that these tasks share."""
+    """This port gives the weight of a micro-batch in the running mean that these tasks share."""
 
     tasks: tuple[int, ...]
 
@@ -162,14 +162,14 @@ class Rate(Port):
 
 @dataclass(frozen=True)
 class Scale(Port):
-    """The cotangent of the loss."""
+    """This port gives the cotangent of the loss."""
 
     has_layout: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
 class Share(Port):
-    """This is a replica's share of a leaf or of its gradient, in the update. The tasks' ports hold it."""
+    """This port gives the update a replica's share of a leaf or its gradient, which the tasks' ports hold."""
 
     leaf: int
     is_gradient: bool
@@ -186,7 +186,7 @@ class Share(Port):
 
 @dataclass(frozen=True)
 class Moment(Port):
-    """A leaf of the optimizer's state."""
+    """This port holds a leaf of the optimizer's state."""
 
     leaf: int
     is_scalar: bool
@@ -200,6 +200,6 @@ class Moment(Port):
 
 @dataclass(frozen=True)
 class MeanLoss(Port):
-    """This is the loss over all micro-batches, which the update may read."""
+    """This port gives the update the loss over all micro-batches."""
 
     pass

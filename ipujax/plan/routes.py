@@ -1,4 +1,4 @@
-"""The work of moving bytes between IPUs.
+"""Count the work of moving bytes between IPUs.
 
 Before data crosses a link, all the IPUs that run the program sync. Within a machine that is nearly free, and
 each further machine makes it slower.

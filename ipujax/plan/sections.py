@@ -30,7 +30,7 @@ class Holding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SectionSpec:
-    """A section that has its IPUs and its ports, and is not yet mapped to tiles."""
+    """A spec is a section that has its IPUs and its ports, and is not yet mapped to tiles."""
 
     name: str
     role: Role

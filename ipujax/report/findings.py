@@ -8,12 +8,12 @@ import numpy as np
 
 from ipujax.report import units
 from ipujax.report.schema import Document, SavedSection
-from ipujax.report.timeline import PICOSECONDS, Timeline, is_phased
+from ipujax.report.timeline import PICOSECONDS, ReportTimeline, is_phased
 from ipujax.report.units import counted, duration, ipu_name, size
 
 
 class OperationTotal(NamedTuple):
-    """The supersteps of one name, module, line and stage, over one step and all the stages of one replica.
+    """This sums the supersteps of one name, module, line and stage, over one step of one replica.
 
     The IPUs of a mesh run one program together, so they count as one.
     """
@@ -229,7 +229,7 @@ def details(data: Document) -> dict[str, str]:
         found["Streaming Memory"] = f"{size(streamed)} of {size(data['system']['streaming_bytes'])} a machine"
     if excess := streaming_excess_bytes(data):
         found["Streaming Memory"] += f", {size(excess)} too much"
-    if (timeline := Timeline(data)).host_wait_ps:
+    if (timeline := ReportTimeline(data)).host_wait_ps:
         working, waiting = (duration(ps / PICOSECONDS) for ps in (timeline.working_ps, timeline.host_wait_ps))
         found["Host"] = f"the IPUs work for {working}, and wait {waiting} for it"
     if mesh := data.get("mesh"):

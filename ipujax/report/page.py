@@ -16,7 +16,7 @@ from typing import Any
 
 from ipujax.report import comparison, findings
 from ipujax.report.schema import Document
-from ipujax.report.timeline import Timeline
+from ipujax.report.timeline import ReportTimeline
 
 _SCRIPTS = (
     "common",
@@ -63,7 +63,7 @@ def framed(data: Document) -> str:
 
 def _view(data: Document) -> dict[str, Any]:
     """Return the report, with all that the page would otherwise have to work out a second time."""
-    timeline = Timeline(data)
+    timeline = ReportTimeline(data)
     return {
         **data,
         "verdict": findings.verdict(data),

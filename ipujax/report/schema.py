@@ -17,7 +17,7 @@ Text = Count  # an index into `strings`
 
 
 class Capacity(TypedDict):
-    """The fields of a system that readers rely on. The others are only shown."""
+    """Readers rely on these fields of a system. The others are only shown."""
 
     name: str
     ipus: Positive
@@ -70,7 +70,7 @@ class SavedAxis(TypedDict):
 
 
 class SavedSupersteps(TypedDict):
-    """Columns with an entry for each superstep. A loop's body, `nested` supersteps long, follows it."""
+    """Each column has an entry for each superstep. A loop's body, `nested` supersteps long, follows it."""
 
     name: list[Text]
     source: list[Text]
@@ -85,7 +85,7 @@ class SavedSupersteps(TypedDict):
 
 
 class SavedBuffers(TypedDict):
-    """Columns with an entry for each buffer of one replica. A `stop` of None is never freed."""
+    """Each column has an entry for each buffer of one replica. A `stop` of None is never freed."""
 
     name: list[Text]
     category: list[Text]

@@ -1,4 +1,4 @@
-"""When each section and superstep of a report runs, on one replica.
+"""Work out when each section and superstep of a report runs, on one replica.
 
 Times are whole picoseconds, so that a span ends exactly where its last part does. Their number follows
 the program's text: a loop's body is laid out once, each superstep as long as all its trips, and the middle
@@ -21,7 +21,7 @@ _ROUNDING = 1e-4  # of a step: its supersteps are stored to six digits
 
 
 class Span(NamedTuple):
-    """A superstep on one IPU, from the start of its section. A loop's body comes after its `stop_ps`."""
+    """A span is a superstep on one IPU, from its section's start. A loop's body follows its `stop_ps`."""
 
     step: int
     ipu: int
@@ -30,7 +30,7 @@ class Span(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A section's work on one IPU or, with no section, `folded` micro-batches through the full pipeline."""
+    """A run is a section's work on one IPU or, with no section, `folded` micro-batches of a full pipeline."""
 
     section: int | None
     ipu: int
@@ -41,7 +41,7 @@ class Run(NamedTuple):
 
 
 class Stall(NamedTuple):
-    """An IPU's wait for the copies of others: those with the `"host"`, or those over the `"links"`."""
+    """A stall is an IPU's wait for the copies of others, with the `"host"` or over the `"links"`."""
 
     ipu: int
     start_ps: int
@@ -64,7 +64,7 @@ def timetable_of(pipeline: SavedPipeline) -> Timetable:
 
 
 def is_phased(data: Document) -> bool:
-    """Whether a report's stages take turns on the same IPUs, with transfers between them."""
+    """Return whether a report's stages run one by one on the same IPUs, with transfers between them."""
     pipeline = data["pipeline"]
     if pipeline is None:
         return False
@@ -77,7 +77,9 @@ def _parts_ps(task: SavedTask, length_ps: int) -> np.ndarray:
     return np.array([length_ps - host_ps - links_ps, host_ps, links_ps], object)
 
 
-class Timeline:
+class ReportTimeline:
+    """This lays out a saved report's sections and supersteps in time, for the page and the trace."""
+
     def __init__(self, data: Document) -> None:
         self._data, steps = data, data["supersteps"]
         self._tasks = data["pipeline"]["slots"] if data["pipeline"] else []
@@ -135,7 +137,7 @@ class Timeline:
         self._add_once(self._before_task[timetable.tasks])
 
     def _add_ticks(self, timetable: Timetable, ticks: range) -> None:
-        """An IPU runs its tasks of a tick in order. The tick waits for the slowest in each of its parts."""
+        """Lay out ticks. An IPU runs its tasks in order, and each part of a tick waits for the slowest."""
         found = [timetable.at(task, np.asarray(ticks, int)) for task in range(timetable.tasks)]
         is_working, micro_batches = np.moveaxis(found, 0, -1)  # [tick, task]
         for working, numbers in zip(is_working, micro_batches):
@@ -149,7 +151,7 @@ class Timeline:
                 self._end_tick(parts_ps)
 
     def _end_tick(self, parts_ps: dict[int, np.ndarray]) -> None:
-        """Each IPU waits for the rest of the slowest copies, beyond its own."""
+        """End a tick, making each IPU wait for the rest of the slowest copies, beyond its own."""
         slowest = np.max([*parts_ps.values()], 0)
         for ipu in self._ipus:
             own = parts_ps.get(ipu, 0 * slowest)
@@ -161,7 +163,7 @@ class Timeline:
         self._now_ps += int(sum(slowest))
 
     def _spans(self, section: int) -> Iterator[Span]:
-        """A task's IPU pays for all its supersteps. Then IPUs work at once; under `jit`, in turn."""
+        """Lay out a section's supersteps. IPUs work at once around an update, and in turn under `jit`."""
         bounds, steps = self._data["sections"][section], self._data["supersteps"]
         is_task = section < len(self._tasks)
         in_parallel = bool(self._tasks) and not is_task

@@ -10,7 +10,7 @@ from typing import Any
 
 from ipujax.report.findings import ipu_names
 from ipujax.report.schema import Document
-from ipujax.report.timeline import Run, Timeline
+from ipujax.report.timeline import ReportTimeline, Run
 
 _MOST_SUPERSTEPS = 10_000  # over the micro-batches that list theirs
 
@@ -19,7 +19,7 @@ Event = dict[str, Any]
 
 def events(data: Document) -> dict[str, Any]:
     """Return a report's trace, ready for `json.dumps`."""
-    timeline = Timeline(data)
+    timeline = ReportTimeline(data)
     tasks = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
     detailed = max(1, _MOST_SUPERSTEPS // max(1, sum(map(len, timeline.spans[:tasks]))))
     found = [_name("process_name", 0, f"{data['system']['name']}, one replica (modeled)")]
@@ -45,7 +45,7 @@ def events(data: Document) -> dict[str, Any]:
     }
 
 
-def _supersteps(data: Document, timeline: Timeline, section: int, run: Run) -> Iterator[Event]:
+def _supersteps(data: Document, timeline: ReportTimeline, section: int, run: Run) -> Iterator[Event]:
     steps, strings = data["supersteps"], data["strings"]
     spans = [span for span in timeline.spans[section] if span.ipu == run.ipu]
     for span in spans:

@@ -25,7 +25,7 @@ Phase = Literal["forward", "backward", "update"]
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A place in the program that narrows a result."""
+    """A site is a place in the program that narrows a result."""
 
     number: int  # in program order
     module: str

@@ -79,7 +79,7 @@ class Function:
 
 
 class _Method(functools.partial[Any]):
-    """A transformed method, whose `plan` and `report` get the instance too."""
+    """This binds a transformed method, so that `plan` and `report` get the instance too."""
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.func, name)

@@ -19,7 +19,7 @@ _PATIENCE_STEPS = 200  # an overflow may lie in activations, which the rule cann
 
 
 class ScaledState(NamedTuple):
-    """The optimizer's state under `loss_scale="auto"`."""
+    """This is the optimizer's state under `loss_scale="auto"`."""
 
     inner: Any
     scale: jax.Array

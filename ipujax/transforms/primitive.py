@@ -1,4 +1,4 @@
-"""The primitive behind a call. It holds the untouched jaxpr, and is planned only when it is lowered.
+"""The primitive behind a call holds the untouched jaxpr, and is planned only when it is lowered.
 
 Transforms from outside therefore act on the user's function, custom derivatives and all. Each rule
 transforms the jaxpr and binds the primitive again, so a backward pass gets a plan, and a check, of its own.

@@ -29,7 +29,7 @@ T = TypeVar("T", bound=Traced)
 
 
 class TraceCache:
-    """A cache that forgets the least recently used entry, and never keeps one that holds tracers."""
+    """This cache forgets the least recently used entry, and never keeps one that holds tracers."""
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, Any] = {}

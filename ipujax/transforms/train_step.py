@@ -1,4 +1,4 @@
-"""`ipujax.train_step`: one weight update, pipelined over IPUs and repeated over replicas."""
+"""`ipujax.train_step` makes one weight update, pipelined over IPUs and repeated over replicas."""
 
 import functools
 import math
@@ -87,7 +87,7 @@ class _Arguments(NamedTuple):
 
 
 class _Traced:
-    """The traces of a step for one signature, and the plan that they lead to."""
+    """This holds the traces of a step for one signature, and the plan that they lead to."""
 
     def __init__(
         self, loss: TracedLoss, update: TracedUpdate, options: Options, rows: int, is_weighted: bool
@@ -109,7 +109,7 @@ class _Traced:
 
 
 class TrainStep(Function):
-    """A function from `(params, [state,] opt_state, batch, key=None)` to the first of those and the loss."""
+    """A step takes `(params, [state,] opt_state, batch, key=None)`, and gives new state and the loss."""
 
     def __init__(
         self,

@@ -13,13 +13,13 @@ from jax.extend import core
 from ipujax.graph import compat
 from ipujax.graph.build import IDENTITIES
 from ipujax.numerics.walk import Frame, Walk, apply
-from ipujax.ops import OPERATIONS, Operation
+from ipujax.ops import OPERATIONS, Traits
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Weight:
-    """Elements of a followed weight. Their type need not be the one that the function was traced for."""
+    """This holds elements of a followed weight, whose type need not be the one that was traced."""
 
     name: str = field(metadata={"static": True})
     array: Any
@@ -51,7 +51,7 @@ class Follower(Walk):
         return any(isinstance(x, Weight) for x in operands)
 
     def operation(self, eqn: core.JaxprEqn, operands: list[Any], frame: Frame) -> Sequence[Any]:
-        operation = OPERATIONS.get(eqn.primitive.name, Operation())
+        operation = OPERATIONS.get(eqn.primitive.name, Traits())
         positions = [position for position, x in enumerate(operands) if isinstance(x, Weight)]
         if positions and operation.is_cast and jnp.issubdtype(eqn.params["new_dtype"], jnp.floating):
             return operands
@@ -63,7 +63,7 @@ class Follower(Walk):
         return apply(eqn, [self.settled(x, atom.aval) for x, atom in zip(operands, eqn.invars)])
 
 
-def _gives_elements(eqn: core.JaxprEqn, operation: Operation) -> bool:
+def _gives_elements(eqn: core.JaxprEqn, operation: Traits) -> bool:
     """Return whether an equation only picks among its first operand's elements, whatever their type."""
     if eqn.primitive.name in IDENTITIES:
         return len(eqn.invars) == 1

@@ -1,17 +1,20 @@
 """The graph networks against their papers' formulas on dense adjacency matrices, one graph at a time."""
 
 import dataclasses
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import optax
 import pytest
-from models import graph_training
 
 from ipujax import data, models
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "graph_training.py"
+graph_training = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 
 
 def sparse_molecules():

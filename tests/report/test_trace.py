@@ -94,9 +94,9 @@ def test_a_loop_holds_its_body_and_an_untaken_branch_is_left_out():
 def test_folding_a_long_pipeline_moves_nothing(schedule, monkeypatch):
     data = samples.training(schedule=schedule).to_dict()
     data["pipeline"]["micro_batches"] = 41
-    unfolded = timeline.Timeline(data).runs
+    unfolded = timeline.ReportTimeline(data).runs
     monkeypatch.setattr(timeline, "_MOST_RUNS", 1)
-    runs = timeline.Timeline(data).runs
+    runs = timeline.ReportTimeline(data).runs
     drawn, folded = [run for run in runs if not run.folded], max(run.folded for run in runs)
     assert folded > 30 and set(drawn) < set(unfolded) and drawn[-1] == unfolded[-1]
     assert len(drawn) + folded * len(data["pipeline"]["slots"]) == len(unfolded)

@@ -68,9 +68,9 @@ def run(folder: Path, parts: Sequence[str] = ()) -> list[ResultTable]:
 
 
 _SUMMARY_NOTE = (
-    "Calibration reads tables of all these kinds; `ipujax calibrate` gives the errors on "
-    "families that a fit has not seen. A "
-    "positive bias means that the model is too slow. `refused` counts rows that are said not to fit."
+    "Calibration reads tables of all these kinds; `ipujax calibrate` gives the errors on families that a "
+    "fit has not seen. A positive bias means that the model is too slow. `refused` counts rows that are said "
+    "not to fit."
 )
 _MEMORY_NOTE = (
     "A failing tile need not be the fullest, which is the one modeled. Rows of the vendor's estimator, of "

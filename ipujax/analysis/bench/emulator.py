@@ -280,6 +280,7 @@ FIGURES = {
 
 
 def run(parts: Sequence[str] = (), sizes: Sizes | None = None) -> list[ResultTable]:
+    """Measure each figure in fresh processes. The `parts` are names of `FIGURES`."""
     rows = []
     for name in progress(chosen(parts, FIGURES), "emulator"):
         what, unit, sides = FIGURES[name]

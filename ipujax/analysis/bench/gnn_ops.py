@@ -21,6 +21,8 @@ from ipujax.ops import is_view
 
 
 class Operation(NamedTuple):
+    """An operation is a function with the shapes to compare it at, and any published figures."""
+
     fn: Callable[..., Any]
     shapes: Sequence[Sequence[jax.ShapeDtypeStruct]]  # the arguments at each size
     published: str | None = None  # the RDU's speed over the A100's
@@ -124,4 +126,5 @@ def _plot(figure: Any, rows: list[Row]) -> None:
 
 
 def run(parts: Sequence[str] = ()) -> list[ResultTable]:
+    """Compare the study's operations. The `parts` are their names."""
     return [compare({name: OPERATIONS[name] for name in chosen(parts, OPERATIONS)})]

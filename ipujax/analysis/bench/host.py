@@ -1,4 +1,4 @@
-"""Measuring on this machine: seconds, peak memory, fresh processes, and random inputs."""
+"""Measure seconds and peak memory on this machine, with fresh processes and random inputs."""
 
 import multiprocessing
 import os
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 
 def seconds(call: Callable[[], Any]) -> float:
+    """Time one call, waiting for its results."""
     start = time.perf_counter()
     jax.block_until_ready(call())
     return time.perf_counter() - start

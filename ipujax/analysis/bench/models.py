@@ -68,12 +68,10 @@ def _training(name: str) -> list[Row]:
 
 def _latency(name: str) -> list[Row]:
     fn, args = networks.inference(MODELS[name].inference, 1)
-    reports = {
-        chip: ipujax.jit(fn, system=ipujax.system(chip, ipus=4), host_argnums=1, partials="float16").report(
-            *args
-        )
-        for chip in _CHIPS
-    }
+    reports = {}
+    for chip in _CHIPS:
+        step = ipujax.jit(fn, system=ipujax.system(chip, ipus=4), host_argnums=1, partials="float16")
+        reports[chip] = step.report(*args)
     return [
         dict(model=name, chip=chip, ipus=len(set(r.stage_ipus)), fits=r.fits, latency_us=1e6 * r.step_seconds)
         for chip, r in reports.items()
@@ -95,6 +93,7 @@ def _plot(figure: Any, rows: list[Row]) -> None:
 
 
 def run(parts: Sequence[str] = ()) -> list[ResultTable]:
+    """Model training and latency. The `parts` are names of `MODELS`."""
     names = chosen(parts, MODELS)
     training = [row for name in names for row in _training(name)]
     latency = [row for name in names for row in _latency(name)]

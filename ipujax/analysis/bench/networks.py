@@ -1,4 +1,4 @@
-"""Calls that the benchmarks price: a function, and the shapes of its arguments."""
+"""Build the calls that the benchmarks price, each as a function and the shapes of its arguments."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,6 +19,8 @@ GIN = RunConfig(
 
 
 class ShapedCall(NamedTuple):
+    """This is a function with the shapes of its arguments."""
+
     fn: Callable[..., Any]
     args: tuple[Any, ...]  # the weights come first
 
@@ -34,6 +36,7 @@ def bert(size: str, **fields: Any) -> RunConfig:
 
 
 def inference(config: RunConfig, rows: int) -> ShapedCall:
+    """Return a model's forward pass on so many rows."""
     objective = Objective(resolve(config))
 
     def predict(params: Any, batch: Any) -> Any:
@@ -43,6 +46,7 @@ def inference(config: RunConfig, rows: int) -> ShapedCall:
 
 
 def gradient(config: RunConfig, rows: int) -> ShapedCall:
+    """Return the gradient of a model's loss on so many rows."""
     objective = Objective(resolve(config))
     return ShapedCall(jax.grad(objective.loss), (objective.param_shapes(), objective.batch_shapes(rows)))
 

@@ -60,6 +60,7 @@ def _plot(figure: Any, rows: list[Row]) -> None:
 
 
 def run(parts: Sequence[str] = ()) -> list[ResultTable]:
+    """Compare each size of weights. The `parts` are sizes in MiB."""
     rows = [compare(int(size)) for size in progress(chosen(parts, list(map(str, SIZES_MIB))), "residency")]
     title = f"One vector through {LAYERS} float16 matrices: a modeled Bow against a modeled A100"
     note = "A speed-up is the A100's time over the IPU's. What does not fit SRAM is streamed at each call."

@@ -29,6 +29,7 @@ _MEASURED = {
 
 
 def compare(size: int, side: int, density: float) -> Row:
+    """Model a sparse product beside the dense one of its size."""
     product = Product(ipujax.system("bow"), "float16", "float16", size, size, WIDTH)
     dense_seconds = product.dense().plan().step_seconds()
     plan = product.sparse(side, density).plan()

@@ -1,4 +1,4 @@
-"""`ResultTable`: what every benchmark gives, and its CSV file and plot."""
+"""Every benchmark gives `ResultTable`s, which are saved as CSV files and plots."""
 
 import csv
 import warnings
@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class ResultTable(NamedTuple):
+    """This is one table of a benchmark, with its title and any plot."""
+
     name: str  # of its files
     title: str  # says whether the figures are modeled or measured
     rows: list[Row]  # with equal keys, which carry the units; None where there is no figure
@@ -40,6 +42,7 @@ def save(tables: Sequence[ResultTable], folder: Path) -> list[Path]:
 
 
 def draw(table: ResultTable, path: Path) -> Path:
+    """Save a table's plot as an image."""
     from matplotlib.figure import Figure  # not pyplot, which would choose a display
 
     assert table.plot is not None

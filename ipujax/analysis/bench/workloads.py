@@ -99,6 +99,7 @@ def _plot(figure: Any, rows: list[Row]) -> None:
 
 
 def run(parts: Sequence[str] = ()) -> list[ResultTable]:
+    """Compare each workload with an A100. The `parts` are names of `WORKLOADS`."""
     cases = [case for name in chosen(parts, WORKLOADS) for case in WORKLOADS[name]]
     title = "One float16 call on modeled Bows, against one modeled A100"
     note = (

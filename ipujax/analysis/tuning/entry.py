@@ -11,7 +11,7 @@ import jax
 from ipujax.analysis.tuning.budget import require_seconds
 from ipujax.analysis.tuning.problem import FASTEST_UPDATE, SERVING_GOALS, Goal, Problem
 from ipujax.analysis.tuning.results import Tuning
-from ipujax.analysis.tuning.search import Request, search
+from ipujax.analysis.tuning.search import SearchRequest, search
 from ipujax.analysis.tuning.space import COUNTS, SEARCHED
 from ipujax.options import Transform, one_of, positive_count
 from ipujax.schedules import SCHEDULES
@@ -53,7 +53,7 @@ def tune(
     search is on the fewest IPUs of the system's kind that fit. A doubtful configuration is returned only if
     there is no other, or with `allow_doubtful`. See docs/tuning.md.
     """
-    request = Request(FASTEST_UPDATE, keep, allow_doubtful, budget_seconds, progress, smallest)
+    request = SearchRequest(FASTEST_UPDATE, keep, allow_doubtful, budget_seconds, progress, smallest)
     if state is not None and not options.setdefault("has_state", True):
         raise ValueError("state is given, but has_state is False")
     batch = resized(types_of(batch), None if batch_size is None else positive_count("batch_size", batch_size))
@@ -84,7 +84,7 @@ def tune_inference(
     least "latency" or the fewest "ipus", among layouts whose call takes at most `latency_seconds`. `options`
     are those of `pipeline`, `batch_size` and `micro_batch_size`, and are held fixed. See docs/serving.md.
     """
-    request = Request(_goal(goal, latency_seconds), keep, allow_doubtful, budget_seconds, progress)
+    request = SearchRequest(_goal(goal, latency_seconds), keep, allow_doubtful, budget_seconds, progress)
     return _serve(_function_for_inference(fn, params, state, batch, _unsearched(options)), options, request)
 
 
@@ -100,7 +100,7 @@ def tune_config(
     **changes: Any,
 ) -> Tuning:
     """Tune whatever `ipujax estimate` takes. `changes` are held fixed, and a file's keys are not."""
-    request = Request(FASTEST_UPDATE, keep, allow_doubtful, budget_seconds, progress, smallest)
+    request = SearchRequest(FASTEST_UPDATE, keep, allow_doubtful, budget_seconds, progress, smallest)
     changes = _parsed(changes)
     unsearched = {key: value for key, value in changes.items() if key not in _SETTINGS}
     model, problems = open_target(target, sizes).replace(**unsearched), []
@@ -127,7 +127,7 @@ def tune_inference_config(
     **changes: Any,
 ) -> Tuning:
     """Tune whatever `ipujax estimate` takes for inference. Only `changes` are held fixed."""
-    request = Request(_goal(goal, latency_seconds), keep, allow_doubtful, budget_seconds, progress)
+    request = SearchRequest(_goal(goal, latency_seconds), keep, allow_doubtful, budget_seconds, progress)
     changes = _parsed(changes)
     [model] = open_target(target, sizes).replace(**_unsearched(changes)).variants(_DEFAULTS, inference=True)
     work = model.inference()
@@ -205,7 +205,7 @@ def _function_for_inference(
     return _inference(fn, params, states, functools.partial(resized, batch), options)
 
 
-def _serve(problem: Problem, settings: Mapping[str, Any], request: Request) -> Tuning:
+def _serve(problem: Problem, settings: Mapping[str, Any], request: SearchRequest) -> Tuning:
     if settings.get("schedule") is not None:  # phases have no stages to search
         staged = [name for name, each in SCHEDULES.items() if each.serves and not each.is_phased]
         one_of("schedule", settings["schedule"], staged)

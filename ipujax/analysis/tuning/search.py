@@ -30,7 +30,7 @@ _NEARLY_FITS = 1.1  # up to this load of weights, streaming only what overflows 
 _WORTH_A_NOTE = 1.05  # times as fast
 
 
-class Request(NamedTuple):
+class SearchRequest(NamedTuple):
     """What the user asks of a search, besides the model and its options."""
 
     goal: Goal
@@ -41,7 +41,7 @@ class Request(NamedTuple):
     smallest: bool = False
 
 
-def search(problems: Sequence[Problem], fixed: Mapping[str, Any], request: Request) -> Tuning:
+def search(problems: Sequence[Problem], fixed: Mapping[str, Any], request: SearchRequest) -> Tuning:
     """Find the best configurations of some ways to write a model, holding the `fixed` settings."""
     positive_count("keep", request.keep)
     estimator, budget = Estimator(), SearchBudget(request.budget_seconds, request.progress)
@@ -113,7 +113,11 @@ def _systems_like(system: System) -> Iterator[System]:
 
 
 def _on_first_that_fits(
-    spaces: Sequence[SearchSpace], margin: float, request: Request, estimator: Estimator, budget: SearchBudget
+    spaces: Sequence[SearchSpace],
+    margin: float,
+    request: SearchRequest,
+    estimator: Estimator,
+    budget: SearchBudget,
 ) -> tuple[SearchSpace, Evaluator]:
     """Search each system in turn until something fits with the margin, or else stop at the last."""
     *smaller, largest = (space.with_margin(margin) for space in spaces)
@@ -185,7 +189,9 @@ def _frontier(points: Sequence[Point]) -> tuple[Point, ...]:
     return tuple(kept)
 
 
-def _notes(best: Configuration, space: SearchSpace, evaluator: Evaluator, request: Request) -> Iterator[str]:
+def _notes(
+    best: Configuration, space: SearchSpace, evaluator: Evaluator, request: SearchRequest
+) -> Iterator[str]:
     system = space.options.system
     if not evaluator.best and (margin := space.problems[0].keywords.get("memory_margin")):
         yield f"Nothing was found that keeps memory_margin={margin} free."
@@ -215,7 +221,7 @@ def _notes(best: Configuration, space: SearchSpace, evaluator: Evaluator, reques
 
 
 def _obstacle(
-    too_slow: Sequence[Configuration], space: SearchSpace, evaluator: Evaluator, request: Request
+    too_slow: Sequence[Configuration], space: SearchSpace, evaluator: Evaluator, request: SearchRequest
 ) -> str:
     """Say why nothing was found, from the configuration that came closest."""
     if too_slow:

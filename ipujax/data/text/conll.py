@@ -110,7 +110,7 @@ def read_columns(
     if labelled and width > 1:
         usual = 3 if is_conllu else _last_entity_column(rows, word)
         tag = _column_index(file, header, width, label_column, TAG_COLUMNS, usual)
-        if width > 2 + is_numbered and label_column is None:
+        if width > (3 if is_numbered else 2) and label_column is None:
             note(file, f"of {width} columns, read the tags in column {tag + 1}; label_column chooses another")
 
     def sentence(block: list[_Row]) -> Sentence:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ipujax.data.text.rows import Batch, Sequences, one_to_a_row
-from ipujax.data.tokenizers.tokenizer import Frame, Text, Tokenizer, halves
+from ipujax.data.tokenizers.tokenizer import Text, TokenFrame, Tokenizer, halves
 
 
-def room_for_text(frame: Frame, length: int) -> int:
+def room_for_text(frame: TokenFrame, length: int) -> int:
     """Return how many tokens a row has left beside its special ones."""
     least = frame.size + frame.texts
     if length < least:
@@ -30,7 +30,8 @@ def text_sequences(tokenizer: Tokenizer, texts: Sequence[Text], length: int) -> 
         parts = [next(encoded) for _ in halves(text)]
         frame = tokenizer.frame(len(parts))
         room = room_for_text(frame, length)
-        shortened += sum(map(len, parts)) > room
+        if sum(map(len, parts)) > room:
+            shortened += 1
         for column, values in zip(sequences.values(), frame.around(*_cut(parts, room))):
             column.append(values)
     return sequences, shortened

@@ -30,7 +30,7 @@ def valid_text(text: str) -> str:
     return text if text.isascii() else text.encode("utf-8", "ignore").decode()
 
 
-class Frame(NamedTuple):
+class TokenFrame(NamedTuple):
     """The special tokens before, between and after texts, as in `[CLS] first [SEP] second [SEP]`."""
 
     specials: list[list[int]]
@@ -112,7 +112,7 @@ class Tokenizer:
         self.special_ids = tuple(dict.fromkeys([*self._role_ids.values(), *others]))
         self.is_wordpiece = is_wordpiece(description)
         self._is_byte_level = (description.get("decoder") or {}).get("type") == "ByteLevel"
-        self._frames: dict[int, Frame] = {}
+        self._frames: dict[int, TokenFrame] = {}
 
     def __len__(self) -> int:
         return len(self.vocab)
@@ -199,14 +199,14 @@ class Tokenizer:
         [framed] = self._library.encode_batch(["a"])
         return list(itertools.takewhile(lambda token: token not in bare, framed.ids)) if len(bare) else []
 
-    def frame(self, texts: int = 1) -> Frame:
+    def frame(self, texts: int = 1) -> TokenFrame:
         """Return the special tokens around one text or a pair."""
         if texts not in self._frames:
             probe = self.vocab[self.mask_id]  # a token that is in no frame
             [framed] = self._library.encode_batch([probe if texts == 1 else (probe, probe)])
             places = [at for at, token_id in enumerate(framed.ids) if token_id == self.mask_id]
             gaps = [slice(a + 1, b) for a, b in itertools.pairwise([-1, *places, len(framed.ids)])]
-            self._frames[texts] = Frame(
+            self._frames[texts] = TokenFrame(
                 specials=[framed.ids[gap] for gap in gaps],
                 special_types=[framed.type_ids[gap] for gap in gaps],
                 text_types=[framed.type_ids[at] for at in places],

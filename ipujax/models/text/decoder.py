@@ -128,7 +128,7 @@ def _radians_per_position(config: DecoderConfig) -> np.ndarray:
     return rates * (kept + (1 - kept) / scaling.factor)
 
 
-class _Part(Block):
+class _DecoderPart(Block):
     config: DecoderConfig  # pyright: ignore[reportIncompatibleVariableOverride]
 
     @nn.nowrap
@@ -145,7 +145,7 @@ class _Part(Block):
         )(x)
 
 
-class _Attention(_Part):
+class _Attention(_DecoderPart):
     @nn.compact
     def __call__(
         self, x: jax.Array, positions: jax.Array, slot: Any, cache: LayerCache | None, train: bool
@@ -183,7 +183,7 @@ class _Attention(_Part):
         return self.dense(c.hidden, "output", bias="output" in c.traits.biased)(joined), cache
 
 
-class _Layer(_Part):
+class _DecoderLayer(_DecoderPart):
     @nn.compact
     def __call__(
         self, x: jax.Array, positions: jax.Array, slot: Any, cache: LayerCache | None, train: bool
@@ -205,7 +205,7 @@ class _Layer(_Part):
         return self.dense(c.hidden, "contract", bias=False)(wide)
 
 
-class _Embeddings(_Part):
+class _DecoderEmbeddings(_DecoderPart):
     @nn.compact
     def __call__(self, tokens: jax.Array, positions: jax.Array, train: bool) -> jax.Array:
         c = self.config
@@ -215,7 +215,7 @@ class _Embeddings(_Part):
         return self.dropout(x.astype(c.dtype), train, c.embedding_dropout)
 
 
-class Decoder(_Part):
+class Decoder(_DecoderPart):
     """A decoder gives logits `[rows, length, vocab_size]` for the token after each one.
 
     With a `cache`, it gives the last token's logits `[rows, vocab_size]`, and the cache with these tokens in
@@ -234,8 +234,8 @@ class Decoder(_Part):
         else:
             positions = jnp.broadcast_to(slot + jnp.arange(tokens.shape[1]), tokens.shape)
 
-        layer = nn.remat(_Layer, static_argnums=(5,)) if c.remat else _Layer
-        embeddings = _Embeddings(c, name="embeddings")
+        layer = nn.remat(_DecoderLayer, static_argnums=(5,)) if c.remat else _DecoderLayer
+        embeddings = _DecoderEmbeddings(c, name="embeddings")
         x = embeddings(tokens, positions, train)
         updated = {}
         for name in (f"layer_{i}" for i in range(c.layers)):

@@ -73,11 +73,11 @@ class ModernBertConfig(BertConfig):
         )
 
 
-class _Part(EncoderBlock):
+class _ModernPart(EncoderBlock):
     config: ModernBertConfig  # pyright: ignore[reportIncompatibleVariableOverride]
 
 
-class _Embeddings(_Part):
+class _ModernEmbeddings(_ModernPart):
     @nn.compact
     def __call__(self, tokens: jax.Array, train: bool) -> jax.Array:
         c = self.config
@@ -85,7 +85,7 @@ class _Embeddings(_Part):
         return self.dropout(self.norm("norm", bias=c.norm_bias)(x), train, c.embedding_dropout)
 
 
-class _Layer(_Part):
+class _ModernLayer(_ModernPart):
     index: int
 
     @nn.compact
@@ -136,8 +136,8 @@ def _rotary_bases(path: Path, ropes: Any) -> dict[str, Any]:
 class _ModernBertFamily(EncoderFamily):
     def encode(self, block: Any, batch: Batch, train: bool) -> jax.Array:
         c = block.config
-        layer = nn.remat(_Layer, static_argnums=(3,)) if c.remat else _Layer
-        x = _Embeddings(c, name="embeddings")(batch["tokens"], train)
+        layer = nn.remat(_ModernLayer, static_argnums=(3,)) if c.remat else _ModernLayer
+        x = _ModernEmbeddings(c, name="embeddings")(batch["tokens"], train)
         for i in range(c.layers):
             x = layer(c, i, name=f"layer_{i}")(x, batch.get("segments"), train)
         return block.norm("final_norm", bias=c.norm_bias)(x)

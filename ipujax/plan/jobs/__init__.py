@@ -1,1 +1,1 @@
-"""What each transform asks the planner for."""
+"""A job is what a transform asks the planner for. This package has one for each kind of transform."""

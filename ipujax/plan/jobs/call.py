@@ -37,7 +37,7 @@ _MOST_SEGMENTS = 128
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ShardedCall:
-    """A call as one IPU of its mesh runs it."""
+    """A sharded call is what one IPU of its mesh runs."""
 
     meshing: Meshing
     graph: Graph
@@ -56,7 +56,7 @@ class ShardedCall:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PlacedCall:
-    """A call whose nodes have IPUs, and whose inputs and outputs have ports."""
+    """In a placed call, nodes have IPUs, and inputs and outputs have ports."""
 
     graph: Graph
     reads: Mapping[Value, Port]

@@ -26,7 +26,7 @@ class Cuts(NamedTuple):
 
 
 class Partition(NamedTuple):
-    """A function as sections that have their IPUs and their ports, and are not yet mapped to tiles."""
+    """A partition is a function as sections that have their IPUs and ports, but no tiles yet."""
 
     specs: tuple[SectionSpec, ...]
     ipus: int  # of a replica

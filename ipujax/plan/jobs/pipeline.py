@@ -39,7 +39,7 @@ _MOST_BOUNDARIES = 192
 
 @dataclass(frozen=True, eq=False)
 class StagedFunction:
-    """The graph of one micro-batch, with any gradients. Each node knows the equation that it came from."""
+    """This is one micro-batch's graph, with any gradients. Each node knows the equation that it came from."""
 
     staging: Staging
     graph: Graph

@@ -13,7 +13,7 @@ from ipujax.plan.tiles.exchanges import Level
 
 
 class Offloading(NamedTuple):
-    """The inputs and the outputs of a graph that are off the chip, each with its channel."""
+    """An offloading lists a graph's inputs and outputs that are off the chip, each with its channel."""
 
     inputs: Mapping[Value, str]
     outputs: Mapping[int, str]

@@ -100,7 +100,7 @@ def _uses(factor_graph: FactorGraph, weights: Collection[Value]) -> Iterator[tup
 
 
 class _Classes:
-    """The classes of tied dimensions, by union and find. A class has as many units as divide them all."""
+    """This finds classes of tied dimensions, by union and find. A class's units divide all its sizes."""
 
     def __init__(self, factor_graph: FactorGraph) -> None:
         self._parents: dict[Dim, Dim] = {}

@@ -17,7 +17,7 @@ End = tuple[Value, Factors]
 
 @dataclass(eq=False, slots=True)
 class FactorEdge:
-    """An operation, or a wire between a loop and its bodies, or between an input and an output."""
+    """An edge is an operation, or a wire between a loop and its bodies or an input and an output."""
 
     operands: tuple[End, ...]
     results: tuple[End, ...] = ()
@@ -40,7 +40,7 @@ class FactorEdge:
 
 
 class FactorGraph:
-    """The edges of a graph and its bodies, in order. `ties` are values that must end up sharded alike."""
+    """This holds the edges of a graph and its bodies, in order. `ties` must end up sharded alike."""
 
     def __init__(self, graph: Graph, system: System, ties: Iterable[tuple[Value, Value]] = ()) -> None:
         self.graph = graph

@@ -29,7 +29,7 @@ def sharding_of(value: Value) -> Sharding:
 
 
 class Resharder:
-    """A builder that appends to `nodes`. What it adds is reported under the node that it is `beside`."""
+    """This builder appends to `nodes`. What it adds is reported under the node that it is `beside`."""
 
     def __init__(self, nodes: list[Node]) -> None:
         self.nodes = nodes

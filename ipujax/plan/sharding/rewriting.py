@@ -27,7 +27,7 @@ from ipujax.plan.sharding.resharding import Resharder, shard_of, sharding_of
 
 
 class _Held(NamedTuple):
-    """One IPU's shard of a value. A partial sum may be wider than the value, and have terms `waiting`."""
+    """This is one IPU's shard of a value. A partial sum may be wider, and have terms `waiting`."""
 
     shard: Value
     maker: Node | None = None

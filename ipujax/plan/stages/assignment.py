@@ -26,7 +26,7 @@ def _is_heavy(node: Node) -> bool:
 
 @dataclass(eq=False)
 class MicroBatchFunction:
-    """A traced function from (parameters, state, micro-batch) to (*outputs, *new state)."""
+    """This is a traced function from (parameters, state, micro-batch) to (*outputs, *new state)."""
 
     jaxpr: compat.ClosedJaxpr
     names: tuple[str, ...]

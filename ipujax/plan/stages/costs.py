@@ -22,7 +22,7 @@ from ipujax.timing import Work, on_chip_cycles, seconds_by_kind
 
 
 class Tail(NamedTuple):
-    """A large weight that both ends use. If the last stage returns to IPU 0, it needs no copy."""
+    """A tail reuses a large weight of the first stage. If it returns to IPU 0, the weight needs no copy."""
 
     first_stop: int  # the least boundary at which the first stage has it
     start: int  # the boundary before its last use
@@ -31,7 +31,7 @@ class Tail(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StageCosts:
-    """What each segment adds to a stage. Segments are each array's last axis, and bytes are an IPU's."""
+    """This table says what each segment adds to a stage on one IPU. Segments are each array's last axis."""
 
     cut_points: tuple[CutPoint, ...]  # where each segment starts
     # [memory proportion from the loosest, forward or backward, segment]

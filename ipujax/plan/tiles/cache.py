@@ -18,7 +18,7 @@ from ipujax.plan.tiles.supersteps import SuperstepBuilder
 
 
 class ProgramCache:
-    """The programs that have been mapped to tiles, by all that their mapping depended on."""
+    """This keeps the programs that have been mapped to tiles, by all that their mapping depended on."""
 
     def __init__(self) -> None:
         self._originals: dict[Hashable, _Original] = {}
@@ -91,7 +91,7 @@ def _likeness(graph: Graph) -> _Likeness | None:
 
 
 class _Renaming(NamedTuple):
-    """A map from a program that has its supersteps to another with the same structure."""
+    """A renaming maps a program that has its supersteps to another with the same structure."""
 
     values: Mapping[Value, Value]
     nodes: Mapping[Node, Node]

@@ -40,7 +40,7 @@ class Outflow(NamedTuple):
 
 
 class Flows(NamedTuple):
-    """A kernel's exchanges, as far as they bear on its cost."""
+    """Flows are a kernel's exchanges, as far as they bear on its cost."""
 
     inflows: tuple[Inflow, ...]
     outflows: tuple[Outflow, ...]

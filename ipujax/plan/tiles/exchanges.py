@@ -44,7 +44,7 @@ class Direction(enum.StrEnum):
 
 
 class Held(NamedTuple):
-    """An end of an exchange: the memory where a value lies, or the stored values behind a view.
+    """This end of an exchange is the memory where a value lies, or the stored values behind a view.
 
     A value has no layout off the chip, or if it is the row that a loop's trip takes from a stack.
     """
@@ -59,7 +59,7 @@ class Held(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """An end of an exchange: the blocks of a tensor that a kernel's tiles work on."""
+    """This end of an exchange is the blocks of a tensor that a kernel's tiles work on."""
 
     split: Split
     tensor: Tensor

@@ -23,7 +23,7 @@ _NO_BOUNDARY = Boundary()
 
 @dataclass(frozen=True, eq=False)
 class FusedGraph:
-    """A graph with the kernels that will run it."""
+    """A fused graph knows the kernels that will run it."""
 
     graph: Graph
     views: Views

@@ -12,7 +12,7 @@ _STEPS_AT_ONCE = 64  # so that their table of bytes stays in the host's cache
 
 
 class Memory:
-    """The buffers of one replica, and the peaks they make."""
+    """This holds the buffers of one replica, and finds the peaks that they make."""
 
     def __init__(self, buffers: Sequence[Buffer], ipus: int, tiles: int) -> None:
         self.buffers = [buffer for buffer in buffers if buffer.tile_bytes and buffer.stop > buffer.start]
@@ -68,7 +68,7 @@ class Memory:
 
 
 class _Spans(NamedTuple):
-    """Some buffers, as an array for each of their numbers."""
+    """This holds some buffers as an array for each of their numbers."""
 
     first: np.ndarray
     tiles: np.ndarray

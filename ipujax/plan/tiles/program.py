@@ -21,7 +21,7 @@ from ipujax.timing import Work
 
 
 class Superstep(NamedTuple):
-    """A kernel with its `rule`, a loop, branch or call with its `bodies`, or, with neither, a transfer.
+    """A superstep is a kernel with its `rule`, a loop, branch or call with its `bodies`, or a transfer.
 
     Calls share a body. All tiles are alike, so a call may take its split's first tile as the body's tile 0.
     """

@@ -11,7 +11,7 @@ from ipujax.report.settings import flags, plain_system
 
 
 class Remedy(NamedTuple):
-    """A change that would make a plan fit, or make it faster."""
+    """A remedy is a change that would make a plan fit, or make it faster."""
 
     reason: str
     options: Mapping[str, Any] = {}  # of the transform

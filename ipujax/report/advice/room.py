@@ -1,4 +1,4 @@
-"""Remedies for a plan that overflows, ranked by the bytes that each should free on the fullest tile."""
+"""Find remedies for a plan that overflows, ranked by the bytes that each should free on the fullest tile."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -73,12 +73,12 @@ class _FullestTile:
 
     @property
     def row_bytes(self) -> int:
-        """What grows with the rows. An activation with the shape of a weight is its gradient, or its copy."""
+        """The bytes that grow with the rows. An activation shaped like a weight is its gradient or copy."""
         return self.bytes_of("activations", "stashes", where=lambda buffer: not self._is_like_weight(buffer))
 
     @property
     def model_bytes(self) -> int:
-        """What smaller micro-batches do not change."""
+        """The bytes that smaller micro-batches do not change."""
         return self.bytes_of(*_RESIDENT) + self.bytes_of("arguments", "results", where=self._is_like_weight)
 
     def _is_like_weight(self, buffer: Buffer) -> bool:

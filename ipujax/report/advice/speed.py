@@ -1,4 +1,4 @@
-"""Remedies for a plan that fits, for the kinds of work that take most of its time."""
+"""Find remedies for a plan that fits, for the kinds of work that take most of its time."""
 
 import collections
 from collections.abc import Callable, Iterator, Mapping
@@ -23,10 +23,11 @@ _IO_TILES = 32  # the fewest that Graphcore's software takes
 
 
 class _LargerBatch(Remedy):
-    """A remedy that enlarges the batch. Many kinds of time would gain by that, and it is said once."""
+    """This remedy enlarges the batch. Many kinds of time would gain by that, and it is said once."""
 
 
 def speed_remedies(plan: Plan, seconds: Mapping[str, float]) -> list[Remedy]:
+    """List remedies for each large kind of time, the largest first."""
     large = (kind for kind in seconds if seconds[kind] > _WORTH_NAMING * sum(seconds.values()))
     remedies: list[Remedy] = []
     for kind in sorted(large, key=lambda kind: -seconds[kind]):

@@ -28,7 +28,7 @@ from ipujax.runtime.strict.supersteps import Chip, initial_stores
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ChipState:
-    """The tiles after one superstep."""
+    """This shows the tiles after one superstep."""
 
     name: str  # the superstep's
     received_bytes: np.ndarray  # [ipus, tiles], from other tiles or from off the chip, in this superstep

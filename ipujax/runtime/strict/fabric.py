@@ -36,7 +36,7 @@ Join = Callable[[Any, Shape], Any]
 
 
 class Inbox(NamedTuple):
-    """An operand as delivered: the kernel's block `i` has `blocks[rows[i]]`.
+    """An inbox holds a delivered operand: the kernel's block `i` has `blocks[rows[i]]`.
 
     So the copies of a multicast need only be made for the tiles that are computing.
     """
@@ -49,7 +49,7 @@ class Inbox(NamedTuple):
 
 
 class Fabric:
-    """The exchanges of one program, over the stores of its values."""
+    """The fabric carries out the exchanges of one program, over the stores of its values."""
 
     def __init__(self, program: Program, stores: Mapping[Value, Any]) -> None:
         self.program = program

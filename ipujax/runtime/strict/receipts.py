@@ -59,7 +59,7 @@ def _origin(step: Superstep, exchange: Exchange, source: Held, stores: Mapping[V
 
 
 class _Numbered(Fabric):
-    """A fabric whose elements are their own numbers. 0 is padding, or a literal that every tile has."""
+    """This fabric's elements are their own numbers. 0 is padding, or a literal that every tile has."""
 
     def literal(self, value: Value) -> Any:
         return np.int32(0)

@@ -27,7 +27,7 @@ class Undelivered(RuntimeError):
 )
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """A value on the chip. `blocks[i]` lies on the tile `addresses[i]`, and its padding may hold anything."""
+    """A store is a value on the chip. Tile `addresses[i]` has `blocks[i]`, whose padding may be anything."""
 
     blocks: Any  # [tile, *block]
     shape: Shape

@@ -47,7 +47,7 @@ def exchange_at(step: Superstep, direction: Direction, position: int, value: Val
 
 
 class Chip:
-    """The stores of a running program. A value without a layout is a plain array, for exchanges to read."""
+    """A chip runs a program on stores. A value without a layout is a plain array, for exchanges to read."""
 
     def __init__(self, program: Program, stores: dict[Value, Any], mode: Mode) -> None:
         self.program = program

@@ -53,7 +53,8 @@ class Change(NamedTuple):
         gaps = []
         for old, new in zip(before, after, strict=True):
             pairs = list(zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True))
-            changed += any(x != y for x, y in pairs if not isinstance(x, float))
+            if any(x != y for x, y in pairs if not isinstance(x, float)):
+                changed += 1
             gaps += (abs(x - y) for x, y in pairs if isinstance(x, float))
         return Change(
             answers=len(before),
