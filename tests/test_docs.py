@@ -35,7 +35,7 @@ def test_examples_run_and_hold(page):
     exec(compile(code, f"{page}.md", "exec"), {"__name__": __name__})
 
 
-@pytest.mark.parametrize("page", ["architecture", "operations"])
+@pytest.mark.parametrize("page", ["architecture", "numerics", "operations"])
 def test_a_page_prints_what_it_shows(page, capsys):
     exec(compile(blocks(f"docs/{page}.md", "python")[0], "example.py", "exec"), {})
     assert capsys.readouterr().out == blocks(f"docs/{page}.md", "text")[0]

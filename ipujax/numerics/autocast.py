@@ -148,7 +148,8 @@ class _Caster(Walk):
                 return None
             return _WIDE if new == _WIDE != old else jax.typeof(floats[0]).dtype
         if operation.is_product:
-            return self._dtype if eqn.outvars[0].aval.size > 1 else _WIDE  # one number is a sum, or a norm
+            is_sum = compat.abstract(eqn.outvars[0].aval).size == 1  # such as a norm
+            return _WIDE if is_sum else self._dtype
         is_square = len(eqn.invars) == 2 and eqn.invars[0] is eqn.invars[1]
         if (operation.stays_narrow and not is_square) or _only_moves(eqn, operation):
             varying = [x for x in floats if not self._is_small_constant(x)] or floats
@@ -214,5 +215,6 @@ def _is_chosen(x: Any) -> bool:
 
 
 def _cast(x: Any, dtype: Any) -> Any:
-    is_other = dtype is not None and _is_chosen(x) and jax.typeof(x).dtype != dtype
-    return jax.lax.convert_element_type(x, dtype) if is_other else x
+    if dtype is None or not _is_chosen(x) or jax.typeof(x).dtype == dtype:
+        return x
+    return jax.lax.convert_element_type(x, dtype)

@@ -111,7 +111,7 @@ def test_a_step_counts_each_value_once_in_any_layout(layout):
 
 
 def test_uneven_shards_and_their_copies_count_once():
-    mesh = jax.sharding.AbstractMesh((2, 2), ("a", "b"))
+    mesh = jax.sharding.AbstractMesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
 
     def fn(x):
         return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P("a")))[:5] * 1000

@@ -61,7 +61,8 @@ class Monitor:
         for call in reversed(self._recent):
             found = call.to(self._step.numerics)
             if found.first_failure:
-                return f"\nStep {call.number:,} was run again, and watched. {_finding(found)}"
+                finding = f"Step {call.number:,} was run again, and watched. {_finding(found)}"
+                return f"\n{finding}\nA new run needs another --out, or --overwrite."
         return "\nNothing overflowed in float16 in the last steps." if self._recent else ""
 
     def notes(self, steps: int) -> list[str]:
