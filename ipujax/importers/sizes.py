@@ -27,6 +27,11 @@ class Sized:
         """The shapes of the weights."""
         return self.model.params
 
+    @functools.cached_property
+    def half(self) -> "Sized":
+        """The same model with its activations in float16."""
+        return dataclasses.replace(self, model=self.model.half())
+
     def inputs(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         """Return the shapes of a batch of so many rows."""
         return {name: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype) for name, x in self.sample.items()}

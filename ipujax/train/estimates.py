@@ -20,8 +20,8 @@ def estimate(
     A string is a YAML file, a run directory, a model such as `bert-large`, a Hugging Face model, an ONNX
     file, or `module:function`. That function takes no arguments, and returns `(fn, args)` for one call of
     `fn`, or `(loss_fn, optimizer, params, batch)` for a training step, and then a key if the loss takes one.
-    Arrays may be `jax.ShapeDtypeStruct`s. A `precision` puts a function or an imported model under
-    `ipujax.autocast`, with float16 parameters unless that is `mixed`.
+    Arrays may be `jax.ShapeDtypeStruct`s. A `precision` puts the function under `ipujax.autocast`, with
+    float16 parameters unless that is `mixed`.
 
     Args:
         inference: estimate the forward pass alone. For a decoder that is one token, as with a `cache_length`.

@@ -1,5 +1,6 @@
 """ONNX files against onnx's own evaluator, and files that are damaged or ask for too much."""
 
+import flax.linen
 import jax
 import numpy as np
 import onnx
@@ -96,6 +97,7 @@ def test_operators_agree_with_the_reference_and_are_planned(imported, name):
     model, x = imported(proto), normal(*shape)
     [want] = ReferenceEvaluator(proto).run(None, {"x": x})
     np.testing.assert_allclose(jax.jit(model.apply)(model.params, x), want, atol=1e-4, rtol=1e-4)
+    assert jax.eval_shape(model.half().apply, model.params, x).dtype == np.float16
     gradient = jax.grad(lambda params, x: model.apply(params, x).sum(), (0, 1))
     assert not ipujax.jit(gradient).report(model.params, x).rough_ops
 
@@ -114,6 +116,36 @@ def test_a_partial_window_is_averaged_as_its_exporter_means(imported, producer, 
     pool = "AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>"
     model = imported(model_of(f"net (float[1, 1, 3] x) => (y) {{ y = {pool}(x) }}", producer=producer))
     assert model.apply({}, np.ones((1, 1, 3))).ravel().tolist() == [1, last]
+
+
+def test_a_float16_batch_norm_takes_the_memory_of_flaxs(imported):
+    ones = np.ones(32, np.float32)
+    norms = " ".join(
+        f"c{i} = Conv(x{i}, w)  n{i}, m{i}, v{i} = BatchNormalization<training_mode=1>(c{i}, s, s, u, u) "
+        f"x{i + 1} = Relu(n{i})"
+        for i in range(4)
+    )
+    text = f"net (float16[n, 32, 64, 64] x0) => (x4) {{ {norms} }}"
+    model = imported(model_of(text, w=normal(32, 32, 1, 1), s=ones, u=ones)).half()
+
+    def with_flax(params, x):
+        variables = {
+            "params": dict.fromkeys(["scale", "bias"], params["s"]),
+            "batch_stats": {"mean": ones, "var": ones},
+        }
+        for _ in range(4):
+            x = jax.lax.conv(x, params["w"].astype(x.dtype), (1, 1), "VALID")
+            norm = flax.linen.BatchNorm(False, axis=1, dtype=x.dtype)
+            x = jax.nn.relu(norm.apply(variables, x, mutable=True)[0])
+        return x
+
+    def peak(fn):
+        gradient = ipujax.jit(jax.grad(lambda *args: fn(*args).mean()))
+        return gradient.report(
+            model.params, jax.ShapeDtypeStruct((64, 32, 64, 64), np.float16)
+        ).peak_bytes.max()
+
+    assert peak(model.apply) == pytest.approx(peak(with_flax), rel=0.03)
 
 
 def test_edges_are_scattered_by_rows(imported):

@@ -1,6 +1,7 @@
 """Imported modules against PyTorch itself."""
 
 import copy
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -218,3 +219,16 @@ def test_architectures_agree_with_transformers_at_another_batch(torch, name):
     want = module(**inputs).logits.detach().numpy()
     np.testing.assert_allclose(got, want, atol=1e-4 * abs(want).max())
     assert model.output_names[0] == "logits"
+
+
+@pytest.mark.slow
+def test_the_manuals_example_trains_the_module(torch):
+    page = (Path(__file__).parents[2] / "docs" / "importing.md").read_text(encoding="utf-8")
+    names = {}
+    exec(page.partition("```python")[2].partition("```")[0], names)
+    assert "get_submodule('layers.1')" in names["best"].poptorch
+    weight = "layers.1.linear2.weight"
+    assert (
+        abs(names["module"].get_parameter(weight).detach().numpy() - names["model"].params[weight]).max()
+        > 1e-4
+    )

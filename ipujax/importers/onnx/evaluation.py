@@ -15,31 +15,42 @@ from ipujax.importers.onnx.graph import Graph, Node
 from ipujax.importers.onnx.operators.registry import is_known
 
 
-def evaluate(graph: Graph, values: Mapping[str, Any], key: jax.Array | None) -> list[jax.Array]:
-    """Return the graph's outputs, given the values of its inputs and initializers."""
-    constants = _Constants()
-    return [jnp.asarray(constants.for_jax(x)) for x in _run(graph, values, key, constants)]
+def evaluate(
+    graph: Graph, values: Mapping[str, Any], key: jax.Array | None, is_half: bool
+) -> list[jax.Array]:
+    """Return the graph's outputs, given the values of its inputs and initializers.
+
+    With `is_half`, each operator takes its float32 operands as float16.
+    """
+    converter = _Converter(is_half)
+    return [jnp.asarray(converter.for_jax(x)) for x in _run(graph, values, key, converter)]
 
 
-class _Constants:
-    """Hands NumPy's values to JAX, so that each is stored once and without its repeats."""
+class _Converter:
+    """Gives values the types that JAX computes in. A constant is stored once, and without its repeats."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_half: bool) -> None:
+        self._is_half = is_half
         self._arrays: dict[int, tuple[np.ndarray, Any]] = {}
 
     def for_jax(self, value: Any) -> Any:
+        if isinstance(value, jax.Array) and self._dtype(value) != value.dtype:
+            return value.astype(self._dtype(value))
         if not isinstance(value, np.ndarray):
             return value
         if id(value) not in self._arrays:
-            self._arrays[id(value)] = value, _compact(value)
+            self._arrays[id(value)] = value, _compact(value, self._dtype(value))
         compact = self._arrays[id(value)][1]
         return compact if compact.shape == value.shape else jnp.broadcast_to(compact, value.shape)
 
+    def _dtype(self, value: Any) -> Any:
+        dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+        return np.dtype(np.float16) if self._is_half and dtype == np.float32 else dtype
 
-def _compact(value: np.ndarray) -> Any:
-    """Undo any broadcast, and narrow to JAX's types. The ends of int64 stand for infinity, and saturate."""
+
+def _compact(value: np.ndarray, dtype: np.dtype) -> Any:
+    """Undo any broadcast, and convert to a type. The ends of int64 stand for infinity, and saturate."""
     value = np.asarray(value[tuple(slice(None if stride else 1) for stride in value.strides)])
-    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
     if dtype != value.dtype and dtype.kind in "iu":
         value = value.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
     if value.size == 1:  # which JAX takes as a literal
@@ -55,25 +66,26 @@ class _Body:
     graph: Graph
     outer: Mapping[str, Any]
     key: jax.Array | None
-    constants: _Constants
+    converter: _Converter
 
     def __call__(self, *inputs: Any, trip: Any = 0) -> list[Any]:
         values = ChainMap(dict(zip(self.graph.inputs, inputs, strict=True)), self.outer)  # pyright: ignore[reportArgumentType]
         key = None if self.key is None else jax.random.fold_in(self.key, trip)
-        return _run(self.graph, values, key, self.constants)
+        return _run(self.graph, values, key, self.converter)
 
 
-def _run(graph: Graph, given: Mapping[str, Any], key: jax.Array | None, constants: _Constants) -> list[Any]:
+def _run(graph: Graph, given: Mapping[str, Any], key: jax.Array | None, converter: _Converter) -> list[Any]:
     values = ChainMap({"": None, **graph.constants}, given)  # pyright: ignore[reportArgumentType]
     for index, node in enumerate(graph.nodes):
         try:
             with _placed(node), np.errstate(all="ignore"):
-                results = _apply(node, values, _Keys(key, index), constants)
+                results = _apply(node, values, _Keys(key, index), converter)
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             operands = ", ".join(_type(values[name]) for name in node.inputs if name)
             raise ValueError(f"node {node.label}, on ({operands}): {error}") from error
         values.update((name, result) for name, result in zip(node.outputs, results) if name)
-    return [values[name] for name in graph.outputs]
+    outputs = (values[name] for name in graph.outputs)
+    return [x if is_known(x) else converter.for_jax(x) for x in outputs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,16 +107,16 @@ class _Keys:
         return key
 
 
-def _apply(node: Node, values: Mapping[str, Any], keys: _Keys, constants: _Constants) -> Sequence[Any]:
+def _apply(node: Node, values: Mapping[str, Any], keys: _Keys, converter: _Converter) -> Sequence[Any]:
     operator, operands = node.operator, [values[name] for name in node.inputs]
     is_traced = not all(map(is_known, operands[: operator.values_read]))
     for index, operand in enumerate(operands):
         if operator.is_static(index):
             operands[index] = _static(operand, node.inputs[index])
         elif is_traced:
-            operands[index] = constants.for_jax(operand)
+            operands[index] = converter.for_jax(operand)
     keywords = {
-        name: _Body(value, values, keys.optional(), constants) if isinstance(value, Graph) else value
+        name: _Body(value, values, keys.optional(), converter) if isinstance(value, Graph) else value
         for name, value in node.attributes.items()
     }
     extras = {"outputs": len(node.outputs), "new_key": keys}

@@ -1,7 +1,8 @@
 """What an importer returns."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +40,7 @@ class ImportedModel:
         self._program = program
         self._shapes = {name: array.shape for name, array in (params | state).items()}
         self._names = frozenset(params), frozenset(state)
+        self._is_half = False
         self.params = params
         self.state = state
         self.inputs = program.inputs
@@ -65,10 +67,21 @@ class ImportedModel:
         weights = {name: jnp.asarray(array) for name, array in {**params, **state}.items()}
         values = {**program.constants, **weights}
         values |= {alias: values[name] for alias, name in program.aliases.items()}
-        results = evaluate(program.graph, values | dict(zip(program.graph.inputs, arrays)), key)
+        results = evaluate(
+            program.graph, values | dict(zip(program.graph.inputs, arrays)), key, self._is_half
+        )
         count = len(results) - len(program.updated)
         outputs = results[0] if count == 1 else tuple(results[:count])
         return outputs, {**state, **dict(zip(program.updated, results[count:]))}
+
+    def half(self) -> Self:
+        """Return the model with all its activations in float16, and its weights narrowed where they are used.
+
+        Only sums inside a norm or a reduction stay in float32, so `ipujax.autocast` is safer in training.
+        """
+        narrow = copy.copy(self)
+        narrow._is_half = True
+        return narrow
 
     def _program_for(self, arrays: Sequence[jax.Array]) -> Program:
         if not self._program.accepts(arrays):

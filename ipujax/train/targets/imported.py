@@ -17,7 +17,7 @@ from ipujax.importers.sizes import Sized, sized
 from ipujax.options import Transform, positive_count
 from ipujax.train.config import KEYS, RunConfig
 from ipujax.train.loop.optimizers import optimizer
-from ipujax.train.targets.target import Target, in_precision
+from ipujax.train.targets.target import Target, narrowed
 from ipujax.train.tasks.task import with_batch
 from ipujax.train.workloads import STEP_KEYS, Inference, Workload, option_keys
 
@@ -69,11 +69,10 @@ class Imported(Target):
         if not model.params:
             raise ValueError(f"{self.name} stores no weights to train; ask for --inference")
         options = self._options(Transform.TRAIN_STEP, *_OTHER_KEYS, *_OPTIMIZER_KEYS)
-        loss_fn, params = in_precision(_objective(model), model.params, config.precision)
         return Workload(
-            loss_fn=loss_fn,
+            loss_fn=_objective(model),
             optimizer=optimizer(config, steps=1),
-            params=params,
+            params=self._params(model),
             batch=lambda rows: (model.inputs(rows), jax.ShapeDtypeStruct((rows,), jnp.int32)),
             options=options | {"micro_batches": config.micro_batches},
             batch_size=config.batch_size,
@@ -83,8 +82,7 @@ class Imported(Target):
     def inference(self) -> Inference:
         model, config = self._sized(is_training=False), self._resolved(is_training=False)
         options = self._options(Transform.PIPELINE, *_OTHER_KEYS) | {"micro_batches": config.micro_batches}
-        fn, params = in_precision(model.apply, model.params, config.precision)
-        return Inference(fn, params, None, model.inputs, options, config.batch_size)
+        return Inference(model.apply, self._params(model), None, model.inputs, options, config.batch_size)
 
     def report(self, inference: bool = False, saved: Mapping[str, Any] | None = None) -> "ipujax.Report":
         if inference:
@@ -121,7 +119,11 @@ class Imported(Target):
 
     def _sized(self, is_training: bool) -> Sized:
         length = self.config.sequence_length
-        return self.load(self.sizes | {("sequence_length", length)} if length else self.sizes, is_training)
+        model = self.load(self.sizes | {("sequence_length", length)} if length else self.sizes, is_training)
+        return model if self.config.precision == "float32" else model.half
+
+    def _params(self, model: Sized) -> Any:
+        return narrowed(model.params) if self.config.precision.startswith("float16") else model.params
 
     def _resolved(self, is_training: bool) -> RunConfig:
         fixed = self._sized(is_training).fixed_rows

@@ -92,7 +92,12 @@ def in_precision(fn: Callable[..., Any], params: Any, precision: str) -> tuple[C
     if precision == "float32":
         return fn, params
     narrows = precision != "mixed" and any(map(_is_wide, jax.tree.leaves(params)))
-    return ipujax.autocast(fn, narrow_params=narrows), jax.tree.map(_narrowed, params) if narrows else params
+    return ipujax.autocast(fn, narrow_params=narrows), narrowed(params) if narrows else params
+
+
+def narrowed(params: Any) -> Any:
+    """Return the parameters with shapes of float16 in place of those that are float32."""
+    return jax.tree.map(_narrowed, params)
 
 
 def _is_wide(x: Any) -> bool:

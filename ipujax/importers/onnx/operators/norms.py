@@ -11,7 +11,15 @@ from ipujax.importers.onnx.operators.registry import Array, along, operator, wid
 
 
 def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    mean = x.mean(axes, keepdims=True)
+    """Return the mean and the variance.
+
+    For 16-bit floats, one pass in float32 loses no more than their own rounding did, and the backward pass
+    then keeps no float32 copy.
+    """
+    wide = widened(x)
+    mean = wide.mean(axes, keepdims=True)
+    if wide.dtype != x.dtype:
+        return mean, jnp.maximum(jnp.square(wide).mean(axes, keepdims=True) - jnp.square(mean), 0)
     return mean, jnp.square(x - mean).mean(axes, keepdims=True)
 
 
@@ -62,14 +70,14 @@ def batch_norm(
         raise ValueError("spatial=0 is not supported")
     running = ()
     if training_mode or outputs > 1:
-        own = [each.ravel() for each in _moments(widened(x), (0, *range(2, x.ndim)))]
+        own = [each.ravel() for each in _moments(x, (0, *range(2, x.ndim)))]
         running = (
             momentum * old + (1 - momentum) * new.astype(old.dtype) for old, new in zip((mean, variance), own)
         )
         mean, variance = own
     factor = scale * jax.lax.rsqrt(widened(variance) + epsilon)
-    mean, factor, bias = (along(each, 1, x.ndim).astype(x.dtype) for each in (mean, factor, bias))
-    return (x - mean) * factor + bias, *running
+    mean, factor, bias = (along(each, 1, x.ndim) for each in (mean, factor, bias))
+    return ((widened(x) - mean) * factor + bias).astype(x.dtype), *running
 
 
 @operator("InstanceNormalization")
