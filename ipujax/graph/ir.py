@@ -4,6 +4,7 @@ Calls are inlined, so a graph is flat, except that a loop or a branch holds grap
 return new graphs and share the values and the nodes, which compare by identity.
 """
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -177,6 +178,15 @@ class Graph(NamedTuple):
         """Return the inputs, then the arrays that the function closes over, in order of use."""
         read = (value for node in self.nodes for value in node.inputs)
         return [*self.inputs, *dict.fromkeys(v for v in read if v.data is not None and v.shape)]
+
+    def reads(self) -> collections.Counter[Value]:
+        """Count how often each value is read, by a node or as an output."""
+        return collections.Counter([*self.outputs, *(value for node in self.nodes for value in node.inputs)])
+
+    def is_local(self, node: Node) -> bool:
+        """Return whether a node stays on the chip, and none of its values is placed away from it."""
+        placements = (self.placements.get(value, node.placement) for value in (*node.inputs, *node.outputs))
+        return not node.channel and all(placement == node.placement for placement in placements)
 
     def walk(self) -> Iterator[Node]:
         """Yield every node, those of loops and branches included."""

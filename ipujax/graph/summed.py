@@ -3,7 +3,6 @@
 The gradient of a weight that the devices share is one.
 """
 
-import collections
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +21,7 @@ class SummedProducts(NamedTuple):
 
 def summed_products(graph: Graph, mesh: Axes) -> SummedProducts:
     """Find the products whose only use is a sum over some axes of the mesh."""
-    uses = collections.Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+    uses = graph.reads()
     makers = producers(graph.nodes)
     found = SummedProducts(products={}, sums=set())
     for node in graph.nodes:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from ipujax.graph.ir import Node
 from ipujax.hardware import System
 from ipujax.ops.dimensions import from_rule
@@ -40,7 +42,7 @@ class Fourier(Rule):
         return Work(launches=max(len(self.radices), 1), vector_slots=elements * slots * steps)
 
     def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
-        rounds = (cuts[0] > 1) * (len(self.coupled) + 1)
+        rounds = np.where(cuts[0] > 1, len(self.coupled) + 1, 0)
         itemsize = max(self.operands[0].itemsize, self.results[0].itemsize)
         return Traffic(rounds * block[0] * block[1] * itemsize, rounds)
 

@@ -201,5 +201,3 @@ class Moment(Port):
 @dataclass(frozen=True)
 class MeanLoss(Port):
     """This port gives the update the loss over all micro-batches."""
-
-    pass

@@ -61,7 +61,7 @@ def describe(report: "Report") -> Document:
 
 
 def _advice(report: "Report") -> list[str]:
-    for_memory = advice.worded(advice.room_remedies(report.plan)) if report.verdict != "fits" else []
+    for_memory = advice.worded(advice.memory_remedies(report.plan)) if report.verdict != "fits" else []
     if not report.fits:
         return for_memory
     for_margin = [f"for more margin, {remedy}" for remedy in for_memory[:1]]

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from ipujax.plan import Plan
-from ipujax.report.advice import Remedy, room_remedies, worded
+from ipujax.report.advice import Remedy, memory_remedies, worded
 from ipujax.report.units import ipu_name, size
 
 _LISTED = 6
@@ -33,18 +33,12 @@ class OutOfTileMemory(MemoryError):
 def require_fit(plan: Plan) -> None:
     """Raise `OutOfTileMemory`, with remedies, unless a plan fits."""
     if not plan.fits:
-        raise OutOfTileMemory(shortfall(plan), room_remedies(plan))
+        raise OutOfTileMemory(shortfall(plan), memory_remedies(plan))
 
 
 def what_would_help(advice: Sequence[str]) -> str:
     """List advice under a heading, for the end of an error's message."""
     return "".join(["\nWhat would help:", *(f"\n  - {line}" for line in advice)]) if advice else ""
-
-
-def fullest_tile(plan: Plan) -> tuple[int, int]:
-    """Return the IPU and the number of a plan's fullest tile."""
-    ipu, tile = np.unravel_index(plan.memory.peak_bytes.argmax(), plan.memory.peak_bytes.shape)
-    return int(ipu), int(tile)
 
 
 def shortfall(plan: Plan) -> str:
@@ -55,7 +49,7 @@ def shortfall(plan: Plan) -> str:
             f"Out of Streaming Memory on {system.name}: {plan.machine_streaming_bytes:,} bytes needed in one "
             f"machine, {system.streaming_bytes:,} available."
         )
-    ipu, tile = fullest_tile(plan)
+    ipu, tile = map(int, np.unravel_index(peaks.argmax(), peaks.shape))
     mesh_ipus = plan.meshing.ipus
     held = plan.memory.at_peak(ipu, tile)
     tensors = [buffer for buffer in held if buffer.category != "code"]

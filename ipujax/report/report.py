@@ -124,7 +124,7 @@ class Report:
     def remedies(self) -> tuple[advice.Remedy, ...]:
         """The changes that would make it fit, or faster. Each has a `reason`, and `options` or `code`."""
         if not self.fits:
-            return tuple(advice.room_remedies(self.plan))
+            return tuple(advice.memory_remedies(self.plan))
         return tuple(advice.speed_remedies(self.plan, self.seconds))
 
     def to_dict(self) -> dict[str, Any]:

@@ -139,7 +139,7 @@ class ReportTimeline:
     def _add_ticks(self, timetable: Timetable, ticks: range) -> None:
         """Lay out ticks. An IPU runs its tasks in order, and each part of a tick waits for the slowest."""
         found = [timetable.at(task, np.asarray(ticks, int)) for task in range(timetable.tasks)]
-        is_working, micro_batches = np.moveaxis(found, 0, -1)  # [tick, task]
+        is_working, micro_batches = np.moveaxis(np.array(found), 0, -1)  # [tick, task]
         for working, numbers in zip(is_working, micro_batches):
             parts_ps: dict[int, np.ndarray] = {}  # by IPU
             for task in np.flatnonzero(working).tolist():
@@ -154,7 +154,7 @@ class ReportTimeline:
         """End a tick, making each IPU wait for the rest of the slowest copies, beyond its own."""
         slowest = np.max([*parts_ps.values()], 0)
         for ipu in self._ipus:
-            own = parts_ps.get(ipu, 0 * slowest)
+            own = parts_ps[ipu] if ipu in parts_ps else np.zeros_like(slowest)
             start = self._now_ps + int(sum(own))
             for kind, wait_ps in zip(("host", "links"), (slowest - own)[1:]):
                 if wait_ps:

@@ -12,7 +12,7 @@ from ipujax.graph.sharding import replicated
 from ipujax.options import Options, Transform, shows_options
 from ipujax.plan import Plan
 from ipujax.plan.jobs.job import Job
-from ipujax.plan.jobs.phased import pipeline_job
+from ipujax.plan.jobs.phased import job_class
 from ipujax.plan.pipeline.pinned import PinnedPlan
 from ipujax.plan.stages.assignment import MicroBatchFunction
 from ipujax.runtime import Mode, shards
@@ -148,7 +148,7 @@ class _PipelineCall(Call):
     pinned: PinnedPlan | None
 
     def job(self, mesh: Axes) -> Job:
-        return pipeline_job(self.function, None, self.options, self.rows, mesh, self.pinned)
+        return job_class(self.options)(self.function, None, self.options, self.rows, mesh, self.pinned)
 
     @property
     def keeps_stage_names(self) -> bool:

@@ -22,7 +22,7 @@ from ipujax.ops.rule import accumulator_dtype
 from ipujax.options import Options, Transform, shows_options
 from ipujax.plan import Plan, followed_mesh, make_plan
 from ipujax.plan.jobs.job import Job
-from ipujax.plan.jobs.phased import pipeline_job
+from ipujax.plan.jobs.phased import job_class
 from ipujax.report import require_fit
 from ipujax.runtime import Mode, shards
 from ipujax.runtime.pipeline import Feed, run_pipeline, run_update
@@ -101,7 +101,7 @@ class _Traced:
         self.jaxprs = *loss.jaxprs, *update.jaxprs
 
     def job(self, mesh: Axes) -> Job:
-        return pipeline_job(self.function, self.update.update, self.options, self.rows, mesh)
+        return job_class(self.options)(self.function, self.update.update, self.options, self.rows, mesh)
 
     @functools.cached_property
     def plan(self) -> Plan:

@@ -13,7 +13,7 @@ from ipujax.analysis.tuning.results import Configuration, Tuning
 from ipujax.analysis.tuning.space import COUNTS, Candidate, SearchSpace
 from ipujax.hardware import PRESETS, System
 from ipujax.options import Options, TooFewIpus, positive_count
-from ipujax.report.advice import Remedy, room_remedies, worded
+from ipujax.report.advice import Remedy, memory_remedies, worded
 from ipujax.report.errors import shortfall, what_would_help
 from ipujax.report.trust import DOUBTFUL_MARGIN
 from ipujax.report.units import counted, duration, throughput
@@ -239,7 +239,7 @@ def _obstacle(
     if plan.is_marked:
         remedies.append(Remedy("the tuner can then choose the split", code="remove the function's markers"))
     # On this system, the search has tried every option that it was free to.
-    remedies += (each for each in room_remedies(plan) if not each.options or "system" in each.options)
+    remedies += (each for each in memory_remedies(plan) if not each.options or "system" in each.options)
     if closest.is_training and not request.smallest:
         remedies.append(Remedy("looks for the smallest system that fits", {"smallest": True}))
     if closest.is_training and config and (sampling := fanout_remedy(config)):

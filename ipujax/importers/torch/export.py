@@ -19,7 +19,7 @@ from ipujax.importers.onnx.graph import Graph, Input, read_graph, read_input
 from ipujax.importers.onnx.model import Program
 from ipujax.importers.torch.training import TRANSLATIONS, mark_stopped_gradients, own_derivatives
 
-_ROOT = "wrapped"  # the module's name inside `Call`
+_ROOT = "wrapped"  # the module's name inside `FlatModule`
 _OPSET = 20
 _LEAST_FREE_SIZE = 2  # `torch.export` fixes an axis whose example is shorter
 
@@ -28,7 +28,7 @@ class ExportError(ValueError):
     """PyTorch could not export a module."""
 
 
-class Export(NamedTuple):
+class TorchExport(NamedTuple):
     """A module's program, and what else the export found."""
 
     program: Program
@@ -36,7 +36,7 @@ class Export(NamedTuple):
     own_derivatives: frozenset[str]
 
 
-class Call(torch.nn.Module):
+class FlatModule(torch.nn.Module):
     """A module as a function from tensors to a flat tuple of its results, and then of its new buffers."""
 
     def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -62,7 +62,7 @@ class Call(torch.nn.Module):
 
 
 class _Facts:
-    """What a `Call` knows of its example, and what its latest trace found."""
+    """What a `FlatModule` knows of its example, and what its latest trace found."""
 
     def __init__(self, leaves: list[Any], tree: Any, modes: Mapping[torch.nn.Module, bool]) -> None:
         self.leaves, self.tree, self.modes = leaves, tree, modes
@@ -72,7 +72,7 @@ class _Facts:
         self.output_names, self.own_derivatives = output_names, derivatives
 
 
-def export_with_free_rows(call: Call) -> Export:
+def export_with_free_rows(call: FlatModule) -> TorchExport:
     """Export with each input's leading axis free, if the module allows that, or else for the example."""
     examples = tensors = call.examples()
     if all(x.shape[:1] == (1,) for x in examples if x.ndim):
@@ -83,7 +83,7 @@ def export_with_free_rows(call: Call) -> Export:
         return export(call, examples, is_free=False)
 
 
-def export(call: Call, tensors: Sequence[torch.Tensor], is_free: bool) -> Export:
+def export(call: FlatModule, tensors: Sequence[torch.Tensor], is_free: bool) -> TorchExport:
     """Export a call on tensors like these. The module's own tensors are left out of the constants."""
     shapes = tuple({0: torch.export.Dim.AUTO} if is_free and x.ndim else None for x in tensors)
     copies = tuple(x.detach().clone() for x in tensors)  # or one tensor given twice would be one input
@@ -115,10 +115,10 @@ def export(call: Call, tensors: Sequence[torch.Tensor], is_free: bool) -> Export
         # The module branches on a size, so this trace holds only for some.
         inputs = (each._replace(shape=tuple(x.shape)) for each, x in zip(program.inputs, tensors))
         program = program._replace(inputs=tuple(inputs))
-    return Export(program, call.facts.output_names, call.facts.own_derivatives)
+    return TorchExport(program, call.facts.output_names, call.facts.own_derivatives)
 
 
-def _program(model: Any, call: Call) -> Program:
+def _program(model: Any, call: FlatModule) -> Program:
     module = call.wrapped
     named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     first_names = {tensor: name for name, tensor in reversed(named)}

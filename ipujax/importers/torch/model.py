@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ipujax.importers.onnx.model import ImportedModel, Program
-from ipujax.importers.torch.export import Call, as_numpy, export, export_with_free_rows, numpy_type
+from ipujax.importers.torch.export import FlatModule, as_numpy, export, export_with_free_rows, numpy_type
 
 
 class TorchModel(ImportedModel):
@@ -22,7 +22,7 @@ class TorchModel(ImportedModel):
     def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}")
-        self._call = Call(module, args, kwargs)
+        self._call = FlatModule(module, args, kwargs)
         if not self._call.examples():
             raise TypeError("from_torch needs example inputs, as in from_torch(module, torch.randn(2, 8))")
         first = export_with_free_rows(self._call)

@@ -1,15 +1,11 @@
 """The job of a phased schedule has a stage for each layer, and they all run on the same IPUs."""
 
-from ipujax.graph.mesh import Axes
 from ipujax.options import Options
 from ipujax.plan.jobs.job import Cuts, Partition
 from ipujax.plan.jobs.pipeline import PipelineJob, StagedFunction, layered_flow
 from ipujax.plan.pipeline import phases
 from ipujax.plan.pipeline.local import LocalFunction
-from ipujax.plan.pipeline.pinned import PinnedPlan
 from ipujax.plan.pipeline.tasks import Pipeline
-from ipujax.plan.pipeline.update import Update
-from ipujax.plan.stages.assignment import MicroBatchFunction
 
 _OPENING_STAGES = 2  # so that a checkpoint around more than a quarter of the weights is opened
 
@@ -46,14 +42,6 @@ class PhasedJob(PipelineJob):
         return partition._replace(streamed=partition.streamed | phases.offload_groups(partition.pipeline))
 
 
-def pipeline_job(
-    function: MicroBatchFunction,
-    update: Update | None,
-    options: Options,
-    rows: int,
-    annotated: Axes = (),
-    pinned: PinnedPlan | None = None,
-) -> PipelineJob:
-    """Make the kind of job that the schedule needs."""
-    kind = PhasedJob if options.scheduler.is_phased else PipelineJob
-    return kind(function, update, options, rows, annotated, pinned)
+def job_class(options: Options) -> type[PipelineJob]:
+    """Return the kind of job that the schedule needs."""
+    return PhasedJob if options.scheduler.is_phased else PipelineJob

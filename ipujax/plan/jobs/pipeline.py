@@ -1,6 +1,5 @@
 """The job of `pipeline` and `train_step` has a section for each task, and then those of the update."""
 
-import collections
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from ipujax.plan.pipeline.local import LocalFunction
 from ipujax.plan.pipeline.pinned import PinnedPlan
 from ipujax.plan.pipeline.tasks import Pipeline, cut_into_tasks
 from ipujax.plan.pipeline.update import Update, update_spec
-from ipujax.plan.sections import Holding, SectionSpec
+from ipujax.plan.sections import Holding
 from ipujax.plan.stages.assignment import (
     Dataflow,
     MicroBatchFunction,
@@ -91,7 +90,7 @@ class PipelineJob(Job[LocalFunction, StagedFunction]):
         specs = [*pipeline.tasks, *transfers.around_phases(pipeline)]
         if self.update:
             specs += transfers.before_update(pipeline)
-            specs.append(_update_spec(self.update, pipeline))
+            specs.append(update_spec(self.update, pipeline))
             specs += transfers.after_update(pipeline)
         specs += transfers.host_call(pipeline)
         homes = (Holding(port, pipeline.values[port], (ipu,)) for port, ipu in pipeline.homes().items())
@@ -133,19 +132,6 @@ class PipelineJob(Job[LocalFunction, StagedFunction]):
         flow = layered_flow(self.whole, self.function.states)
         costs = micro_batch_costs(flow, self.options, self.shard())
         return costs.with_boundaries([flow.cut_before(anchor) for anchor in flow.anchors], _MOST_BOUNDARIES)
-
-
-def _update_spec(update: Update, pipeline: Pipeline) -> SectionSpec:
-    """Place the update. A leaf whose rows lie on several IPUs is updated over all their tiles."""
-    ipus: dict[int, set[int]] = collections.defaultdict(set)
-    wholes = {}
-    for port, home in pipeline.homes().items():
-        ipus[port.leaf].add(home)
-        if pipeline.options.update_shards == 1 and not pipeline.parts[port.part].rows:
-            wholes[port.leaf] = port
-    placements = {leaf: tuple(sorted(homes)) for leaf, homes in ipus.items()}
-    wholes = {leaf: port for leaf, port in wholes.items() if len(placements[leaf]) == 1}
-    return update_spec(update, placements, wholes)
 
 
 def layered_flow(whole: TopLevelGraph, states: int) -> Dataflow:

@@ -1,13 +1,14 @@
 """The optimizer's update follows the last micro-batch."""
 
+import collections
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ipujax.graph.ir import Graph, Placement, Value, total_bytes
 from ipujax.ops import is_pointwise, is_view, pointwise
 from ipujax.plan.pipeline.repeats import with_outlined_functions
+from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.ports import MeanLoss, Moment, Parameter, Port, Share
 from ipujax.plan.sections import Role, SectionSpec
 from ipujax.plan.stages.placement import place_nodes
@@ -60,7 +61,7 @@ class Update:
     @functools.cached_property
     def frozen_leaves(self) -> frozenset[int]:
         """The leaves whose gradients the optimizer never reads."""
-        read = {value for node in self.graph.nodes for value in node.inputs}.union(self.graph.outputs)
+        read = self.graph.reads()
         gradients = self.graph.inputs[self.leaves : 2 * self.leaves]
         return frozenset(leaf for leaf, gradient in enumerate(gradients) if gradient not in read)
 
@@ -85,10 +86,16 @@ class Update:
         )
 
 
-def update_spec(
-    update: Update, placements: Mapping[int, Placement], wholes: Mapping[int, Parameter]
-) -> SectionSpec:
-    """Update each leaf on its `placements`. `wholes` names the leaves that are all of one parameter."""
+def update_spec(update: Update, pipeline: Pipeline) -> SectionSpec:
+    """Place the update. A leaf whose rows lie on several IPUs is updated over all their tiles."""
+    ipus: dict[int, set[int]] = collections.defaultdict(set)
+    wholes = {}
+    for port, home in pipeline.homes().items():
+        ipus[port.leaf].add(home)
+        if pipeline.options.update_shards == 1 and not pipeline.parts[port.part].rows:
+            wholes[port.leaf] = port
+    placements = {leaf: tuple(sorted(homes)) for leaf, homes in ipus.items()}
+    wholes = {leaf: port for leaf, port in wholes.items() if len(placements[leaf]) == 1}
     return _spec(update, tuple(placements.items()), tuple(wholes.items()))
 
 
@@ -96,6 +103,7 @@ def update_spec(
 def _spec(
     update: Update, placements: tuple[tuple[int, Placement], ...], wholes: tuple[tuple[int, Parameter], ...]
 ) -> SectionSpec:
+    """Update each leaf on its `placements`. `wholes` names the leaves that are all of one parameter."""
     graph, whole_of, placement_of = update.with_outlined_functions, dict(wholes), dict(placements)
     weights, gradients = (
         [Share(leaf, is_gradient, whole_of.get(leaf)) for leaf in range(update.leaves)]

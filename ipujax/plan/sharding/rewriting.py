@@ -5,7 +5,6 @@ gradients that queries, keys and values send back are added first, and reduced o
 tiles' own partial sums, and is narrowed only once it is whole.
 """
 
-import collections
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -63,9 +62,7 @@ class _Rewriter:
         self.out = Resharder([])
         self.inputs = tuple(map(shard_of, graph.inputs, inputs))
         self.held = {value: _Held(shard) for value, shard in zip(graph.inputs, self.inputs, strict=True)}
-        self.readers = collections.Counter(
-            [*graph.outputs, *(v for node in graph.nodes for v in node.inputs)]
-        )
+        self.readers = graph.reads()
         self._made: dict[tuple[Value, Sharding, bool], Value] = {}
 
     def finished(self) -> Graph:

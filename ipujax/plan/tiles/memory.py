@@ -74,7 +74,7 @@ def tensor_buffers(program: Program, start: int = 0, inputs: str = "arguments") 
     graph, stop = program.graph, start + program.length
     starts = list(itertools.accumulate((step.length for step in program.supersteps), initial=start))
     spans = list(zip(program.supersteps, starts, starts[1:]))
-    stops = {value: start for value in program.donated}
+    stops = dict.fromkeys(program.donated, start)
     for step, begin, end in spans:
         operands = step.operands
         if step.bodies and not step.is_call:  # the body takes over what a loop carries

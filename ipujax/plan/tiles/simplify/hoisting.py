@@ -35,7 +35,7 @@ def _hoisted(loop: Node, number: int, before: list[Node]) -> Node:
     if not leaving:
         return loop
     staying = body._replace(nodes=tuple(node for node in body.nodes if node not in leaving)).pruned()
-    read = {*body.outputs, *(value for node in staying.nodes for value in node.inputs)}
+    read = staying.reads()
     given = [value for node in invariant if node in leaving for value in node.outputs if value in read]
     for node in Graph((), tuple(invariant), tuple(given)).pruned().nodes:
         outer.update((value, value.another()) for value in node.outputs)

@@ -1,7 +1,5 @@
 """Simplify reductions: a sum squares its own terms, and a reduction of one term is a view."""
 
-import collections
-
 import numpy as np
 
 from ipujax.graph.ir import Graph, Node, Value, producers
@@ -18,7 +16,7 @@ def drop_trivial_reductions(graph: Graph) -> Graph:
             return node
         (operand,), (result,) = node.inputs, node.outputs
         is_trivial = operand.size == result.size > 0 and operand.dtype == result.dtype
-        if not is_trivial or operand.is_literal or not _is_free(graph, node):
+        if not is_trivial or operand.is_literal or not graph.is_local(node):
             return node
         return views.with_unit_axes(operand, result, node)
 
@@ -31,11 +29,11 @@ def fold_squares(graph: Graph) -> Graph:
     if not any(summed_axes(node) and node.inputs[0] in squares for node in graph.nodes):
         return graph
     casts = producers(node for node in graph.nodes if traits(node).is_cast and _widens(node))
-    reads = collections.Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+    reads = graph.reads()
 
     def behind(value: Value, makers: dict[Value, Node], reader: Node) -> Value:
         maker = makers.get(value)
-        is_beside = maker is not None and maker.placement == reader.placement and _is_free(graph, maker)
+        is_beside = maker is not None and maker.placement == reader.placement and graph.is_local(maker)
         return maker.inputs[0] if maker and is_beside else value
 
     def folded(node: Node) -> Node:
@@ -51,9 +49,3 @@ def fold_squares(graph: Graph) -> Graph:
 
 def _widens(cast: Node) -> bool:
     return cast.inputs[0].dtype == np.float16 and cast.outputs[0].dtype == np.float32
-
-
-def _is_free(graph: Graph, node: Node) -> bool:
-    """Return whether none of a node's values has been given a home away from it."""
-    values = (*node.inputs, *node.outputs)
-    return not node.channel and all(graph.placements.get(v, node.placement) == node.placement for v in values)

@@ -122,10 +122,7 @@ class _RowRewriter:
 
     def _is_here(self, node: Node) -> bool:
         """Return whether a node and all its values are on the loop's own IPU."""
-        placements = self.loop.bodies[0].placements
-        values = (*node.inputs, *node.outputs)
-        is_local = all(placements.get(value, node.placement) == node.placement for value in values)
-        return is_local and not node.channel and node.placement == self.loop.placement
+        return self.loop.bodies[0].is_local(node) and node.placement == self.loop.placement
 
     def _counter(self, carry: Carry) -> np.ndarray | None:
         """Return an integer's value at each row, if it starts at a literal and each trip adds another."""
@@ -165,8 +162,7 @@ def _pruned(loop: Node, needed: set[Value]) -> Node:
     every = scan.carried
     scan.carried = [carry for carry in every if carry.last in needed]
     while True:
-        body = scan.body()
-        read = {*body.outputs, *(value for node in body.nodes for value in node.inputs)}
+        read = scan.body().reads()
         carried = [carry for carry in every if carry.last in needed or carry.before in read]
         if len(carried) == len(scan.carried):
             break

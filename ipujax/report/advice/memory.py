@@ -21,12 +21,12 @@ _WEIGHTS = "arguments", "parameters", "gradients"
 _RESIDENT = "parameters", "gradients", "optimizer state", "state", "constants", "code"
 _HEADROOM = 1.2
 _LEAST_ROW_SHARE = 0.02  # of a tile: micro-batches that take less are only slower
-_ROOMY_SHARE = 0.8  # of a tile: below that without temporaries, tightening them should be enough
+_RIGID_SHARE = 0.8  # of a tile: below that without temporaries, tightening them should be enough
 
 Offers = Iterator[tuple[float, Remedy]]  # each with the bytes that it frees
 
 
-def room_remedies(plan: Plan) -> list[Remedy]:
+def memory_remedies(plan: Plan) -> list[Remedy]:
     """Rank what would free memory: options first, and more hardware last unless nothing else can do."""
     if plan.excess_bytes.max() <= 0 and not plan.fits:
         return [_more_streaming_memory(plan)]
@@ -87,7 +87,7 @@ class _FullestTile:
 
 def _streaming(tile: _FullestTile) -> Offers:
     plan = tile.plan
-    if not plan.system.streaming_bytes or plan.options.offload == "auto" or _is_phased(plan):
+    if not plan.system.streaming_bytes or plan.options.offload == "auto" or plan.options.scheduler.is_phased:
         return
     state_bytes = tile.bytes_of("optimizer state")
     weight_bytes = tile.bytes_of(*_WEIGHTS, "results")
@@ -100,7 +100,7 @@ def _streaming(tile: _FullestTile) -> Offers:
     if state_bytes + weight_bytes - in_use_bytes >= plan.excess_bytes[tile.ipu] > 0:
         reason = "keeps what does not fit in Streaming Memory, and is slow"
         options: dict[str, object] = {"offload": "auto"}
-        if max(plan.proportions) > PROPORTIONS[0]:  # temporaries would fill the room that was won
+        if max(plan.proportions) > PROPORTIONS[0]:  # temporaries would fill the memory that was won
             options["memory_proportion"] = None
         yield state_bytes + weight_bytes / 2, Remedy(reason, options)
 
@@ -124,8 +124,10 @@ def _smaller_micro_batches(tile: _FullestTile) -> Offers:
             Remedy("make each row smaller, as with shorter sequences: a micro-batch has only one"),
         )
         return
-    room_bytes = max(tile.row_bytes - plan.excess_bytes[tile.ipu], _LEAST_ROW_SHARE * plan.system.tile_bytes)
-    least = max(2, _HEADROOM * tile.row_bytes / room_bytes)
+    budget_bytes = max(
+        tile.row_bytes - plan.excess_bytes[tile.ipu], _LEAST_ROW_SHARE * plan.system.tile_bytes
+    )
+    least = max(2, _HEADROOM * tile.row_bytes / budget_bytes)
     factor = next((count for count in divisors(rows) if count >= least), rows)
     options = {"micro_batches": factor * plan.options.micro_batches}
     run = options | {"micro_batch_size": rows // factor}
@@ -138,16 +140,16 @@ def _smaller_micro_batches(tile: _FullestTile) -> Offers:
 def _tightening(tile: _FullestTile) -> Offers:
     plan = tile.plan
     tile_bytes = plan.system.tile_bytes
-    turning_bytes = tile.bytes_of("temporaries", where=lambda b: b.node and is_product(b.node))
+    product_bytes = tile.bytes_of("temporaries", where=lambda b: b.node and is_product(b.node))
     if plan.fits:  # left to itself, the planner stops as soon as a plan fits
-        if tighter := next((each for each in PROPORTIONS if each * tile_bytes < turning_bytes), None):
+        if tighter := next((each for each in PROPORTIONS if each * tile_bytes < product_bytes), None):
             remedy = Remedy("shrinks the temporaries", {"memory_proportion": tighter})
-            yield turning_bytes - tighter * tile_bytes, remedy
+            yield product_bytes - tighter * tile_bytes, remedy
     elif plan.options.memory_proportion is not None:
         rigid_bytes = plan.memory.without("temporaries").peak_bytes.max()
-        if rigid_bytes < _ROOMY_SHARE * tile_bytes:
+        if rigid_bytes < _RIGID_SHARE * tile_bytes:
             reason = "lets the planner shrink temporaries until the plan fits"
-            yield turning_bytes - PROPORTIONS[-1] * tile_bytes, Remedy(reason, {"memory_proportion": None})
+            yield product_bytes - PROPORTIONS[-1] * tile_bytes, Remedy(reason, {"memory_proportion": None})
 
 
 def _stashing(tile: _FullestTile) -> Offers:
@@ -195,7 +197,7 @@ def _rewriting(tile: _FullestTile) -> Offers:
 def _more_ipus(tile: _FullestTile) -> list[Remedy]:
     plan = tile.plan
     system = plan.system
-    if _is_phased(plan):
+    if plan.options.scheduler.is_phased:
         return [oversized.more_shards(plan, 2, 1, "cuts each layer over more IPUs")]
     if _staged_bytes(tile) / 2 <= _WORTH_NAMING * tile.total_bytes:
         return []
@@ -221,10 +223,6 @@ def _staged_bytes(tile: _FullestTile) -> int:
     )
     saved_bytes = tile.row_bytes if _is_differentiated(tile) and not has_overlap else 0
     return tile.bytes_of(*_RESIDENT, "arguments", "results") + saved_bytes
-
-
-def _is_phased(plan: Plan) -> bool:
-    return plan.options.scheduler.is_phased
 
 
 def _is_differentiated(tile: _FullestTile) -> bool:
