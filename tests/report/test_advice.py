@@ -176,9 +176,9 @@ def test_remedies_for_speed_gain_time_and_stay_acceptable(case):
 
 def test_python_gets_arguments_that_run():
     args = "train_step", [typed(4096, 4096)] * 8, typed(8, 4096)
-    for line in report_of(*args).to_dict()["advice"]:
-        if "=" in line:
-            options = eval(f"dict({line.rpartition(': ')[0]})", {"ipujax": ipujax})
+    for remedy in report_of(*args).remedies:
+        if remedy.options:
+            options = eval(f"dict({remedy.wording().rpartition(': ')[0]})", {"ipujax": ipujax})
             assert report_of(*args, **options).peak_bytes.max() < report_of(*args).peak_bytes.max()
     assert "offload='auto': " in str(report_of(*args))
 
