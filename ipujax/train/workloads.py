@@ -60,7 +60,8 @@ class Inference(NamedTuple):
 
     def report(self, **options: Any) -> "ipujax.Report":
         """Plan the pipeline, with any options replaced, and return its report."""
-        step = ipujax.pipeline(self.fn, **self.options | {"has_state": self.state is not None} | options)
+        keywords: dict[str, Any] = self.options | {"has_state": self.state is not None} | options
+        step = ipujax.pipeline(self.fn, **keywords)
         return step.report(self.params, *(each(self.batch_size) for each in (self.state, self.batch) if each))
 
 

@@ -148,6 +148,14 @@ def test_a_float16_batch_norm_takes_the_memory_of_flaxs(imported):
     assert peak(model.apply) == pytest.approx(peak(with_flax), rel=0.03)
 
 
+def test_an_expanded_zero_is_no_bias(imported):
+    text = "net (float[1, 2, 3] x) => (y) { b = Expand(zero, two)  y = Conv(x, w, b) }"
+    model = imported(model_of(text, zero=np.float32(0), two=integers(2), w=normal(2, 2, 1)))
+    assert "add" not in {
+        eqn.primitive.name for eqn in jax.make_jaxpr(model.apply)(model.params, normal(1, 2, 3)).eqns
+    }
+
+
 def test_edges_are_scattered_by_rows(imported):
     model = imported(model_of("""net (float[4, 3] x, int64[4, 1] to) => (y) {
         s = Shape(x)  e = Expand(to, s)  y = ScatterElements<reduction="add">(x, e, x) }"""))  # fmt: skip

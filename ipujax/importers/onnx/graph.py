@@ -189,7 +189,7 @@ class _Reader:
 
 
 def _inline(tensor: onnx.TensorProto) -> np.ndarray:
-    assert not onnx.external_data_helper.uses_external_data(tensor)
+    assert tensor.data_location != onnx.TensorProto.EXTERNAL
     return onnx.numpy_helper.to_array(tensor)
 
 

@@ -1,5 +1,7 @@
 """Takes a module through `torch.export` and the ONNX exporter, in memory and without copying its weights."""
 
+# pyright: reportMissingImports=false
+
 import contextlib
 import dataclasses
 import io

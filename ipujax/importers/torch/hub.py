@@ -1,5 +1,7 @@
 """Any architecture that `transformers` has, built from its configuration with no weights."""
 
+# pyright: reportMissingImports=false
+
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -55,7 +57,7 @@ def architecture(name: str, sizes: Mapping[str, int], is_training: bool) -> Size
 def _built(name: str) -> Any:
     path = model_file(name, "config.json")
     settings = read_json_object(path)
-    if (kind := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+    if (kind := settings.get("model_type", "")) not in transformers.CONFIG_MAPPING:
         raise DataError(
             name,
             f"its model_type is {kind!r}, which transformers {transformers.__version__} cannot build. A "

@@ -1,5 +1,7 @@
 """A PyTorch module as weights and a JAX function."""
 
+# pyright: reportMissingImports=false
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 

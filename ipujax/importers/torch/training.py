@@ -4,6 +4,8 @@ Left alone, it turns batch statistics into running ones, drops attention's dropo
 `detach`, `no_grad` and an embedding's padding row. The translations here keep all that.
 """
 
+# pyright: reportMissingImports=false
+
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -12,13 +14,14 @@ import jax
 import numpy as np
 import onnx_ir
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 
 from ipujax.importers.onnx.operators import registry
 from ipujax.importers.onnx.operators.attention import attend, scaled_scores
 from ipujax.importers.onnx.operators.elementwise import dropout
 from ipujax.importers.onnx.operators.registry import Array
 
+op: Any = opset18
 _aten: Any = torch.ops.aten
 
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Mapping
-from typing import Any, Self
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import ipujax
 from ipujax.models import family_of
@@ -57,7 +57,7 @@ class Configured(Target):
     def run(self) -> RunConfig:
         return self.config
 
-    def variants(self, open_keys: Mapping[str, Any], inference: bool) -> list[Self]:
+    def variants(self, open_keys: Mapping[str, Any], inference: bool) -> Sequence[Target]:
         if inference:
             return [dataclasses.replace(self, config=self.config.replace(**open_keys))]
         # The usual batch depends on the task and the fan-out, and a file may give it as a product of counts.

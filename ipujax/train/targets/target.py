@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -65,7 +65,7 @@ class Target(abc.ABC):
         """The configuration, if it describes the whole run and so can be saved and trained."""
         return None
 
-    def variants(self, open_keys: Mapping[str, Any], inference: bool) -> list[Self]:
+    def variants(self, open_keys: Mapping[str, Any], inference: bool) -> Sequence["Target"]:
         """Return each equivalent way to write the model, with what a file says of `open_keys` reset."""
         return [self]
 

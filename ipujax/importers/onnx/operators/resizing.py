@@ -77,9 +77,9 @@ def _nearest(x: Array, axis: int, sources: np.ndarray) -> Array:
 def _targets(old: list[int], scales: Any, sizes: Any, policy: str) -> tuple[list[int], list[float]]:
     """Return the new size and the scale of each axis."""
     if sizes is None or not len(sizes):
-        return [int(np.float32(n) * scale) for n, scale in zip(old, np.float32(scales), strict=True)], list(
-            map(float, scales)
-        )
+        return [
+            int(np.float32(n) * scale) for n, scale in zip(old, np.asarray(scales, np.float32), strict=True)
+        ], list(map(float, scales))
     ratios = [int(new) / n for n, new in zip(old, sizes, strict=True)]
     if pick := choose("keep_aspect_ratio_policy", policy, _POLICIES):
         ratios = [pick(ratios)] * len(old)
@@ -122,7 +122,7 @@ def resize(
             continue
         if kernel:
             zoom = min(scale, 1) if antialias else 1
-            y = _interpolated(y, axis, sources, *kernel, zoom, bool(exclude_outside))
+            y = _interpolated(y, axis, sources, kernel[0], kernel[1], zoom, bool(exclude_outside))
         else:
             y = _nearest(y, axis, choose("nearest_mode", nearest_mode, _ROUNDINGS)(sources))
         if is_cropped:

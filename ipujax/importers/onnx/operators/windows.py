@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipujax.importers.onnx.operators.registry import Array, along, choose, operator, widened
+from ipujax.importers.onnx.operators.registry import Array, along, choose, is_known, operator, widened
 
 Ints = Sequence[int] | None
 
@@ -61,7 +61,13 @@ def _padded(axes: list[_Axis], auto_pad: str) -> list[_Axis]:
     return [_shared(axis, max(total, 0), auto_pad) for axis, total in zip(axes, totals)]
 
 
-@operator("Conv")
+def _with_bias(y: Array, bias: Array) -> Array:
+    """Add a bias to each channel. PyTorch's exporter gives a layer that has none an expanded zero."""
+    is_absent = bias is None or (is_known(bias) and not bias.any())
+    return y if is_absent else y + along(bias, 1, y.ndim)
+
+
+@operator("Conv", broadcast=("bias",))
 def convolution(
     x: Array,
     w: Array,
@@ -83,10 +89,10 @@ def convolution(
         rhs_dilation=[a.dilation for a in axes],
         feature_group_count=group,
     )
-    return y if bias is None else y + along(bias, 1, y.ndim)
+    return _with_bias(y, bias)
 
 
-@operator("ConvTranspose")
+@operator("ConvTranspose", broadcast=("bias",))
 def transposed_convolution(
     x: Array,
     w: Array,
@@ -117,7 +123,7 @@ def transposed_convolution(
         rhs_dilation=[a.dilation for a in axes],
         feature_group_count=group,
     )
-    return y if bias is None else y + along(bias, 1, y.ndim)
+    return _with_bias(y, bias)
 
 
 def _pooled(x: Array, start: Any, combine: Any, axes: list[_Axis], ceil_mode: int) -> Array:
