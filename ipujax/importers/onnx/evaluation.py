@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import ipujax
-from ipujax.importers.onnx.graph import Graph, Node
+from ipujax.importers.onnx.graph import OnnxGraph, OnnxNode
 from ipujax.importers.onnx.operators.registry import is_known
 
 
 def evaluate(
-    graph: Graph, values: Mapping[str, Any], key: jax.Array | None, is_half: bool
+    graph: OnnxGraph, values: Mapping[str, Any], key: jax.Array | None, is_half: bool
 ) -> list[jax.Array]:
     """Return the graph's outputs, given the values of its inputs and initializers.
 
@@ -64,7 +64,7 @@ def _compact(value: np.ndarray, dtype: np.dtype) -> Any:
 class _Body:
     """A subgraph as a function, which also sees the values around it."""
 
-    graph: Graph
+    graph: OnnxGraph
     outer: Mapping[str, Any]
     key: jax.Array | None
     converter: _Converter
@@ -75,7 +75,9 @@ class _Body:
         return _run(self.graph, values, key, self.converter)
 
 
-def _run(graph: Graph, given: Mapping[str, Any], key: jax.Array | None, converter: _Converter) -> list[Any]:
+def _run(
+    graph: OnnxGraph, given: Mapping[str, Any], key: jax.Array | None, converter: _Converter
+) -> list[Any]:
     values = ChainMap({"": None, **graph.constants}, given)  # pyright: ignore[reportArgumentType]
     for index, node in enumerate(graph.nodes):
         try:
@@ -108,7 +110,7 @@ class _Keys:
         return key
 
 
-def _apply(node: Node, values: Mapping[str, Any], keys: _Keys, converter: _Converter) -> Sequence[Any]:
+def _apply(node: OnnxNode, values: Mapping[str, Any], keys: _Keys, converter: _Converter) -> Sequence[Any]:
     operator, operands = node.operator, [values[name] for name in node.inputs]
     is_traced = not all(map(is_known, operands[: operator.values_read]))
     for index, operand in enumerate(operands):
@@ -117,7 +119,7 @@ def _apply(node: Node, values: Mapping[str, Any], keys: _Keys, converter: _Conve
         elif is_traced:
             operands[index] = converter.for_jax(operand)
     keywords = {
-        name: _Body(value, values, keys.optional(), converter) if isinstance(value, Graph) else value
+        name: _Body(value, values, keys.optional(), converter) if isinstance(value, OnnxGraph) else value
         for name, value in node.attributes.items()
     }
     extras = {"outputs": len(node.outputs), "new_key": keys}
@@ -137,7 +139,7 @@ def _static(value: Any, name: str) -> Any:
 
 
 @contextlib.contextmanager
-def _placed(node: Node) -> Iterator[None]:
+def _placed(node: OnnxNode) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if node.ipu is not None:
             stack.enter_context(ipujax.virtual_graph(node.ipu))

@@ -12,8 +12,8 @@ import onnx.version_converter
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor, uses_external_data
 
-from ipujax.importers.onnx.graph import Graph, read_graph, read_input
-from ipujax.importers.onnx.model import ImportedModel, Program
+from ipujax.importers.onnx.graph import OnnxGraph, read_graph, read_input
+from ipujax.importers.onnx.model import ImportedModel, OnnxProgram
 from ipujax.importers.onnx.operators.registry import numpy_dtype
 from ipujax.reading import DataError, PathLike, check_file
 
@@ -82,10 +82,10 @@ def _imported(model: onnx.ModelProto, folder: Path, shapes_only: bool) -> Import
             constants[name] = np.zeros(shape, dtype)
         else:
             constants[name] = _read(tensor, folder)
-    return ImportedModel(Program(graph, inputs, constants), params, {})
+    return ImportedModel(OnnxProgram(graph, inputs, constants), params, {})
 
 
-def _fixed_values(proto: onnx.GraphProto, graph: Graph) -> set[str]:
+def _fixed_values(proto: onnx.GraphProto, graph: OnnxGraph) -> set[str]:
     """Return what training must leave alone: statistics, scales, scalars, and PyTorch's buffers."""
     kinds = {
         value.name: entry.value

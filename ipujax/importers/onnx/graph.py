@@ -36,7 +36,7 @@ class Input(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Node:
+class OnnxNode:
     """One use of an operator. An input that is left out has an empty name."""
 
     label: str  #: what errors call it
@@ -54,17 +54,17 @@ class Node:
         for body in self.bodies():
             yield from body.reads()
 
-    def bodies(self) -> list["Graph"]:
+    def bodies(self) -> list["OnnxGraph"]:
         """Return the node's subgraphs."""
-        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+        return [value for value in self.attributes.values() if isinstance(value, OnnxGraph)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Graph:
+class OnnxGraph:
     """Nodes in the order in which they run. The main graph's initializers are kept apart from it."""
 
     inputs: tuple[str, ...]
-    nodes: tuple[Node, ...]
+    nodes: tuple[OnnxNode, ...]
     outputs: tuple[str, ...]
     constants: Mapping[str, np.ndarray]
 
@@ -74,14 +74,14 @@ class Graph:
         for node in self.nodes:
             yield from node.reads()
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[OnnxNode]:
         """Yield each node, after those of its subgraphs."""
         for node in self.nodes:
             for body in node.bodies():
                 yield from body.walk()
             yield node
 
-    def returning(self, outputs: tuple[str, ...]) -> "Graph":
+    def returning(self, outputs: tuple[str, ...]) -> "OnnxGraph":
         """Return the part of the graph that gives these values. An unread result loses its name."""
         needed, kept = set(outputs), []
         for node in reversed(self.nodes):
@@ -101,7 +101,7 @@ class Graph:
         return names - {""}
 
 
-def read_graph(model: onnx.ModelProto, stored: Iterable[str]) -> Graph:
+def read_graph(model: onnx.ModelProto, stored: Iterable[str]) -> OnnxGraph:
     """Bind a model's nodes, given the names of its stored values. All that is missing is named at once."""
     reader = _Reader({_domain(each.domain): each.version for each in model.opset_import}, model.producer_name)
     graph = reader.graph(model.graph, set(stored), {})
@@ -134,7 +134,9 @@ class _Reader:
         self._opsets = opsets
         self.missing: set[str] = set()
 
-    def graph(self, proto: onnx.GraphProto, outer: set[str], constants: Mapping[str, np.ndarray]) -> Graph:
+    def graph(
+        self, proto: onnx.GraphProto, outer: set[str], constants: Mapping[str, np.ndarray]
+    ) -> OnnxGraph:
         given = {tensor.name for tensor in proto.initializer}
         inputs = tuple(value.name for value in proto.input if value.name not in given)
         known = {"", *outer, *constants, *inputs}
@@ -145,9 +147,9 @@ class _Reader:
             nodes.append(self._node(each, known))
             known.update(each.output)
         _require_known(outputs, known, "it returns")
-        return Graph(inputs, tuple(_unexpanded(filter(None, nodes))), (), constants).returning(outputs)
+        return OnnxGraph(inputs, tuple(_unexpanded(filter(None, nodes))), (), constants).returning(outputs)
 
-    def _node(self, proto: onnx.NodeProto, known: set[str]) -> Node | None:
+    def _node(self, proto: onnx.NodeProto, known: set[str]) -> OnnxNode | None:
         domain = _domain(proto.domain)
         name = f"{domain}.{proto.op_type}" if domain else proto.op_type
         given = {each.name: self._attribute(each, known) for each in proto.attribute}
@@ -165,7 +167,7 @@ class _Reader:
         except TypeError as error:
             raise ValueError(f"its node {_label(proto)} is malformed: {error}") from None
         places = (_place(proto, given, key) for key in ("__ipu_number", "__pipeline_stage"))
-        return Node(
+        return OnnxNode(
             _label(proto),
             operator,
             inputs,
@@ -193,7 +195,7 @@ def _inline(tensor: onnx.TensorProto) -> np.ndarray:
     return onnx.numpy_helper.to_array(tensor)
 
 
-def _unexpanded(nodes: Iterable[Node]) -> Iterator[Node]:
+def _unexpanded(nodes: Iterable[OnnxNode]) -> Iterator[OnnxNode]:
     """Let the operators that gain by it read an operand as it was before an `Expand`."""
     sources: dict[str, str] = {}
     for node in nodes:

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax.importers.onnx.evaluation import evaluate
-from ipujax.importers.onnx.graph import Graph, Input
+from ipujax.importers.onnx.graph import Input, OnnxGraph
 
 
-class Program(NamedTuple):
+class OnnxProgram(NamedTuple):
     """A graph, with all that it needs but the weights and the state."""
 
-    graph: Graph
+    graph: OnnxGraph
     inputs: tuple[Input, ...]
     constants: Mapping[str, np.ndarray]
     updated: tuple[str, ...] = ()  #: the state whose new values are the graph's last outputs
@@ -36,7 +36,7 @@ class ImportedModel:
         output_names: the name of each output.
     """
 
-    def __init__(self, program: Program, params: dict[str, Any], state: dict[str, Any]) -> None:
+    def __init__(self, program: OnnxProgram, params: dict[str, Any], state: dict[str, Any]) -> None:
         self._program = program
         self._shapes = {name: array.shape for name, array in (params | state).items()}
         self._names = frozenset(params), frozenset(state)
@@ -83,7 +83,7 @@ class ImportedModel:
         narrow._is_half = True
         return narrow
 
-    def _program_for(self, arrays: Sequence[jax.Array]) -> Program:
+    def _program_for(self, arrays: Sequence[jax.Array]) -> OnnxProgram:
         if not self._program.accepts(arrays):
             shapes = ", ".join(str(list(array.shape)) for array in arrays)
             raise ValueError(f"the model takes {_listed(self.inputs)}, but it got the shapes {shapes}")

@@ -17,8 +17,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
-from ipujax.importers.onnx.graph import Graph, Input, read_graph, read_input
-from ipujax.importers.onnx.model import Program
+from ipujax.importers.onnx.graph import Input, OnnxGraph, read_graph, read_input
+from ipujax.importers.onnx.model import OnnxProgram
 from ipujax.importers.torch.training import TRANSLATIONS, mark_stopped_gradients, own_derivatives
 
 _ROOT = "wrapped"  # the module's name inside `FlatModule`
@@ -33,7 +33,7 @@ class ExportError(ValueError):
 class TorchExport(NamedTuple):
     """A module's program, and what else the export found."""
 
-    program: Program
+    program: OnnxProgram
     output_names: tuple[str, ...]
     own_derivatives: frozenset[str]
 
@@ -120,7 +120,7 @@ def export(call: FlatModule, tensors: Sequence[torch.Tensor], is_free: bool) -> 
     return TorchExport(program, call.facts.output_names, call.facts.own_derivatives)
 
 
-def _program(model: Any, call: FlatModule) -> Program:
+def _program(model: Any, call: FlatModule) -> OnnxProgram:
     module = call.wrapped
     named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     first_names = {tensor: name for name, tensor in reversed(named)}
@@ -143,7 +143,7 @@ def _program(model: Any, call: FlatModule) -> Program:
     graph = _unwrapped(graph.returning((*graph.outputs[:count], *updated.values())))
     inputs: tuple[Input, ...] = tuple(map(read_input, proto.graph.input))
     constants = {name: as_numpy(tensor) for name, tensor in stored.items() if name not in names}
-    return Program(graph, inputs, constants, tuple(updated), names)
+    return OnnxProgram(graph, inputs, constants, tuple(updated), names)
 
 
 def _origin(name: str, sources: Mapping[str, str]) -> str:
@@ -152,7 +152,7 @@ def _origin(name: str, sources: Mapping[str, str]) -> str:
     return name
 
 
-def _unwrapped(graph: Graph) -> Graph:
+def _unwrapped(graph: OnnxGraph) -> OnnxGraph:
     """Take the wrapper's name off each node's module."""
     nodes = (dataclasses.replace(node, module=node.module.partition("/")[2]) for node in graph.nodes)
     return dataclasses.replace(graph, nodes=tuple(nodes))

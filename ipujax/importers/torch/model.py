@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from ipujax.importers.onnx.model import ImportedModel, Program
+from ipujax.importers.onnx.model import ImportedModel, OnnxProgram
 from ipujax.importers.torch.export import FlatModule, as_numpy, export, export_with_free_rows, numpy_type
 
 
@@ -80,7 +80,7 @@ class TorchModel(ImportedModel):
             for name, old in module.state_dict(keep_vars=True).items()
         }
 
-    def _program_for(self, arrays: Sequence[jax.Array]) -> Program:
+    def _program_for(self, arrays: Sequence[jax.Array]) -> OnnxProgram:
         for program in self._programs:
             if program.accepts(arrays):
                 return program
@@ -88,7 +88,7 @@ class TorchModel(ImportedModel):
         self._programs.append(self._completed(export(self._call, examples, is_free=False).program))
         return self._programs[-1]
 
-    def _completed(self, program: Program) -> Program:
+    def _completed(self, program: OnnxProgram) -> OnnxProgram:
         return program._replace(constants={**program.constants, **self._fixed})
 
 
