@@ -113,18 +113,25 @@ class Schedule:
 
     def timetable(self, stages: int, micro_batches: int, is_training: bool) -> Timetable:
         forward, backward, period = self.starts(stages, micro_batches)
-        if len(forward) != stages or (is_training and len(backward) != stages):
-            raise ValueError(f"schedule {self.name!r} must give a start for each pass of {stages} stages")
+
+        def require(holds: bool, rule: str) -> None:
+            if not holds:
+                raise ValueError(
+                    f"schedule {self.name!r} must {rule}. "
+                    f"With stages={stages} and micro_batches={micro_batches}, "
+                    f"it gives forward={list(forward)}, backward={list(backward)} and period={period}"
+                )
+
+        require(len(forward) == stages, "give a start for each stage's forward pass")
+        require(len(backward) == stages or not is_training, "give a start for each stage's backward pass")
         starts = [*forward, *reversed(backward)] if is_training else [*forward]
         if is_training and forward[-1] == backward[-1]:
             del starts[stages]
-        if not 1 <= period <= len(starts) or starts[0] != 0 or starts != sorted(set(starts)):
-            raise ValueError(
-                f"schedule {self.name!r} must start at tick 0, start each pass after the one that feeds it, "
-                f"and have a period from 1 to the number of tasks; "
-                f"it gives the period {period} and the ticks {starts}"
-            )
-        return Timetable(stages, tuple(starts), period, micro_batches, self.is_cyclic)
+        require(starts[0] == 0, "start at tick 0")
+        require(starts == sorted(set(starts)), "start each pass after the one that feeds it")
+        busy_period = min(period, starts[-1] + 1)  # a longer one only adds ticks in which nothing works
+        require(1 <= busy_period <= len(starts), "have a period from 1 to the number of passes")
+        return Timetable(stages, tuple(starts), busy_period, micro_batches, self.is_cyclic)
 
     @functools.cached_property
     def overlaps_stages(self) -> bool:

@@ -10,7 +10,8 @@ from plans import BY_NAME, SMALL, THREE_LAYERS, mlp, training
 import ipujax
 from ipujax import schedules
 from ipujax.report import files
-from ipujax.report.timeline import PICOSECONDS, Timeline
+from ipujax.report.timeline import PICOSECONDS, ReportTimeline
+from ipujax.train import RunConfig
 
 TRAINING = [name for name, schedule in schedules.SCHEDULES.items() if schedule.trains]
 
@@ -98,7 +99,7 @@ def test_a_further_schedule_is_drawn_where_it_is_not_registered(gpipe, tmp_path)
     step_seconds = report.step_seconds
     del schedules.SCHEDULES["gpipe"]
 
-    timeline = Timeline(files.read(tmp_path / "report.json"))
+    timeline = ReportTimeline(files.read(tmp_path / "report.json"))
     forward, backward = (
         [run for run in timeline.runs if run.section in tasks] for tasks in (range(3), range(3, 6))
     )
@@ -112,3 +113,22 @@ def test_an_impossible_schedule_is_refused(starts):
     schedule = schedules.Schedule("odd", lambda *_: schedules.Starts(*starts), True, False, False, False)
     with pytest.raises(ValueError, match="schedule 'odd' must"):
         schedule.timetable(2, 4, is_training=True)
+
+
+def test_a_period_may_be_longer_than_a_short_pipeline():
+    schedule = schedules.Schedule("slow", lambda *_: schedules.Starts([0], [1], 3), True, False, False, False)
+    assert schedule.timetable(1, 4, is_training=True).tick_kinds()[1].tolist() == [4, 4]
+
+
+def test_an_installed_package_can_register_a_schedule(gpipe, tmp_path, monkeypatch):
+    del schedules.SCHEDULES["gpipe"]
+    (tmp_path / "plugin-1.dist-info").mkdir()
+    (tmp_path / "plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
+    (tmp_path / "plugin-1.dist-info/entry_points.txt").write_text("[ipujax.plugins]\ngpipe = a_schedule\n")
+    (tmp_path / "a_schedule.py").write_text(
+        "from ipujax import schedules\n"
+        "@schedules.register()\n"
+        "def gpipe(stages, micro_batches): return schedules.grouped.starts(stages, micro_batches)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert RunConfig(schedule="gpipe").schedule == "gpipe"

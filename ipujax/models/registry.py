@@ -5,7 +5,6 @@ import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,6 +14,7 @@ from flax import traverse_util
 from ipujax.data.hub import model_file
 from ipujax.data.tables.records import read_json_object
 from ipujax.models.weights import Weights, flattened, save_weights
+from ipujax.plugins import load_plugins
 from ipujax.reading import DataError, PathLike
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ MODEL_KEYS = frozenset({
     "layers", "hidden", "heads", "dropout", "attention_dropout", "activation", "fused_qkv", "float32_norms",
     "recompute_layers", "cache_length", "edge_features", "positions",
 })  # fmt: skip
-_PLUGINS = "ipujax.families"  # the entry points of installed packages whose modules register families
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -122,27 +121,23 @@ def register(family: _F) -> _F:
     return family
 
 
-def _load_plugins() -> None:
-    for plugin in entry_points(group=_PLUGINS):
-        plugin.load()
-
-
 def model_names() -> list[str]:
     """Return every name that a configuration's `model` may be."""
-    _load_plugins()
+    load_plugins()
     return [name for family in FAMILIES.values() for name in family.presets]
 
 
 def family_named(model: str) -> Family:
     """Return the family of a model such as `bert-large` or `gcn`."""
     if not any(model in family.presets for family in FAMILIES.values()):
-        _load_plugins()
+        load_plugins()
     for family in FAMILIES.values():
         if model in family.presets:
             return family
     names = model_names()
-    hints = [f" Did you mean {name!r}?" for name in get_close_matches(model.lower(), names, n=1)]
-    raise ValueError(f"model must be {', '.join(names)}, not {model!r}.{''.join(hints)}")
+    close = get_close_matches(model.lower(), names, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else "If another package registers it, install that."
+    raise ValueError(f"model must be {', '.join(names)}, not {model!r}. {hint}")
 
 
 class UnknownFamily(DataError):
@@ -154,7 +149,7 @@ def checkpoint_family(name_or_path: PathLike, kind: type[_F] = Family) -> _F:
     path = model_file(name_or_path, "config.json")
     model_type = str(read_json_object(path).get("model_type", "bert"))  # the first BERTs give none
     if not any(family.model_type == model_type for family in FAMILIES.values()):
-        _load_plugins()
+        load_plugins()
     known = {f.model_type: f for f in FAMILIES.values() if f.model_type and isinstance(f, kind)}
     if model_type not in known:
         supported = ", ".join(f"{family.name} ({key!r})" for key, family in known.items())

@@ -12,7 +12,7 @@ import pytest
 
 from ipujax import models
 from ipujax.models import registry
-from ipujax.train import RunConfig, predict, train
+from ipujax.train import RunConfig, estimate, predict, train
 
 
 class Linear(models.Family):
@@ -57,7 +57,7 @@ def test_a_family_refuses_the_tasks_and_names_the_keys_that_are_not_its_own():
 def test_an_installed_package_can_register_a_family(tmp_path, monkeypatch):
     (tmp_path / "plugin-1.dist-info").mkdir()
     (tmp_path / "plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
-    (tmp_path / "plugin-1.dist-info/entry_points.txt").write_text("[ipujax.families]\nlinear = a_plugin\n")
+    (tmp_path / "plugin-1.dist-info/entry_points.txt").write_text("[ipujax.plugins]\nlinear = a_plugin\n")
     (tmp_path / "a_plugin.py").write_text(
         f"import sys\nhere = sys.modules[{__name__!r}]\nhere.models.register(here.linear())"
     )
@@ -115,6 +115,11 @@ class BagOfWords(nn.Module):
 class BagFamily(models.Family):
     def build(self, config):
         return BagOfWords(config.vocab_size, config.outputs)
+
+
+def test_a_text_family_needs_no_rate_or_vocabulary_of_its_own():
+    models.register(BagFamily(name="bag", inputs="text", tasks=("classification",), presets={"bag": {}}))
+    assert estimate(RunConfig(model="bag")).fits
 
 
 @pytest.mark.slow

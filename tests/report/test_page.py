@@ -14,7 +14,7 @@ from report import samples
 
 import ipujax
 from ipujax.report import findings, page, text
-from ipujax.report.timeline import PICOSECONDS, Timeline
+from ipujax.report.timeline import PICOSECONDS, ReportTimeline
 
 
 class Markup(HTMLParser):
@@ -64,7 +64,9 @@ def test_operations_account_for_all_busy_time_and_flops(kind):
     operations, ipus = findings.operations(report.to_dict()), len(set(report.stage_ipus))
     busy = (report.step_seconds - report.seconds["idle"]) * ipus
     busy -= (ipus - 1) * report.plan.system.host_call_seconds if report.plan.pipeline else 0
-    busy -= sum(stall.stop_ps - stall.start_ps for stall in Timeline(report.to_dict()).stalls) / PICOSECONDS
+    busy -= (
+        sum(stall.stop_ps - stall.start_ps for stall in ReportTimeline(report.to_dict()).stalls) / PICOSECONDS
+    )
     assert sum(operation.seconds for operation in operations) == pytest.approx(busy, rel=1e-5)
     assert sum(operation.flops for operation in operations) * report.plan.replicas == pytest.approx(
         report.flops / report.shards

@@ -109,7 +109,7 @@ def _is_at_odd_depth(graph: sparse.csr_array, degrees: np.ndarray) -> np.ndarray
     hubs = by_degree[np.unique(components[by_degree], return_index=True)[1]]
     # One more node, joined to each hub, lets a single search reach them all.
     indices = np.append(graph.indices, hubs).astype(np.int32)
-    starts = np.append(graph.indptr, len(indices)).astype(np.int32)
+    starts = np.concatenate([graph.indptr, [len(indices)]]).astype(np.int32)
     rooted = sparse.csr_array((np.ones(len(indices)), indices, starts), shape=(nodes + 1, nodes + 1))
     _, ancestors = csgraph.breadth_first_order(rooted, nodes, directed=False)
     ancestors[nodes] = nodes

@@ -29,6 +29,7 @@ from ipujax.train.tasks.text.packing import (
 
 _BUILT_VOCAB_SIZE = 4096
 _USUAL_LENGTH = 128  # where there is no data to tell
+_USUAL_LEARNING_RATE = 1e-3  # for a family that gives none
 _LISTED_CLASSES = 6
 
 
@@ -69,6 +70,7 @@ class TextTask(Task):
 
     def resolve(self, config: RunConfig) -> RunConfig:
         config = super().resolve(config)
+        config = config.with_defaults(vocab_size=_BUILT_VOCAB_SIZE, learning_rate=_USUAL_LEARNING_RATE)
         return config.with_defaults(sequence_length=min(_USUAL_LENGTH, max_length(config)))
 
     def read(self, config: RunConfig, names: Names) -> Source:
