@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ipujax.analysis.roofline import seconds_on as seconds_on
+    from ipujax.analysis.sweeps.entry import sweep as sweep
     from ipujax.analysis.tuning import tune as tune
     from ipujax.analysis.tuning import tune_inference as tune_inference
     from ipujax.graph.block_sparse import sparse_matmul as sparse_matmul
@@ -53,6 +54,7 @@ _HOMES = {
     "seconds_on": "analysis.roofline",
     "skewed_indices": "graph.markers",
     "sparse_matmul": "graph.block_sparse",
+    "sweep": "analysis.sweeps.entry",
     "system": "hardware",
     "tile_map": "transforms",
     "train_step": "transforms",

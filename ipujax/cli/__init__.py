@@ -30,6 +30,7 @@ COMMANDS = [
     "generate",
     "estimate",
     "tune",
+    "sweep",
     "compare",
     "systems",
     "calibrate",

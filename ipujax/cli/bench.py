@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ipujax.analysis.bench import BENCHMARKS
-from ipujax.cli.common import Output, table
+from ipujax.cli.common import Output
+from ipujax.columns import table
 
 if TYPE_CHECKING:
     from ipujax.analysis.bench.table import ResultTable

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ipujax.cli.common import Output, table
+from ipujax.cli.common import Output
+from ipujax.columns import table
 
 if TYPE_CHECKING:
     from ipujax.analysis.validation.errors import Errors

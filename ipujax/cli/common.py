@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
@@ -122,12 +122,3 @@ def require_destination(flag: str, path: str | None) -> None:
     """Refuse a file that cannot be made now, and not after the work."""
     if path is not None and (Path(path).is_dir() or not Path(path).parent.is_dir()):
         raise ValueError(f"{flag} {path} must be a file in a directory that exists")
-
-
-def table(rows: Sequence[Sequence[Any]], align: str) -> str:
-    """Lay out rows as text. `align` has a `<` or a `>` for each column."""
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    return "\n".join(
-        "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, align, widths)).rstrip() for row in cells
-    )

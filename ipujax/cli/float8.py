@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ipujax.cli.common import table
+from ipujax.columns import table
 
 if TYPE_CHECKING:
     from ipujax.train.inference.float8 import CallCost, Comparison

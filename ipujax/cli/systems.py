@@ -3,7 +3,8 @@
 import argparse
 import dataclasses
 
-from ipujax.cli.common import Output, table
+from ipujax.cli.common import Output
+from ipujax.columns import table
 
 EXAMPLE = """
 ipujax systems

@@ -10,7 +10,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ipujax.cli.common import Output, add_config_flags, config_changes, require_destination, table
+from ipujax.cli.common import Output, add_config_flags, config_changes, require_destination
+from ipujax.columns import table
 from ipujax.train import RunConfig
 
 EXAMPLE = """

@@ -80,7 +80,7 @@ def _parsed(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _number(key: str, value: Any) -> Any:
-    if key not in RATES + COUNTS or not isinstance(value, str | float):
+    if key not in (*RATES, *COUNTS, "watts_per_ipu") or not isinstance(value, str | float):
         return value
     try:
         number = float(value)

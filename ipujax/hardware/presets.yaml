@@ -1,7 +1,8 @@
 # Chips and machines. An entry starts from its `base`; the constants of fitted.yaml apply to all.
 # Marks: [spec] stated by Graphcore, [measured] on hardware, [derived] from other figures here,
 # [assumed] not published. "PopLibs" is github.com/graphcore/poplibs; guides and datasheets are at
-# docs.graphcore.ai; "Citadel" is arXiv:1912.03413, known here only through summaries.
+# docs.graphcore.ai; "Citadel" is arXiv:1912.03413, known here only through summaries. "eeNews" is
+# eenewseurope.com/en/graphcore-details-power-for-bow-ai-unit, which reports Graphcore's figures.
 
 gc200:
   topology: ladder                        # [spec] IPU-M2000 and POD16 datasheets
@@ -37,10 +38,12 @@ gc200:
   host_server_bytes_per_second: 12.5e+9   # [assumed] one 100 Gbit/s Ethernet port
   host_round_trip_seconds: 17.6e-6        # [measured] Citadel, on GC2: 8.8 us each way
   streaming_bytes_per_second: 38.4e+9     # [derived] two DDR4-2400 channels
+  watts_per_ipu: 375.0                    # [derived] eeNews: 1.5 kW for an IPU-M2000 of four
 
 bow:
   base: gc200
   clock_hz: 1.85e+9                       # [measured] graphcore-research/tessellate-ipu, peak FLOPs notebook
+  watts_per_ipu: 312.5                    # [derived] eeNews: 1.25 kW on average for a Bow-2000 of four
 
 c600:
   base: gc200
@@ -52,6 +55,7 @@ c600:
   link_bytes_per_second: 32.0e+9          # [derived] the same: 2 links of 16 GB/s each way
   host_bytes_per_second: 16.0e+9          # [assumed] PCIe Gen4 x8
   host_server_bytes_per_second: 64.0e+9   # [assumed] PCIe lanes of one server
+  watts_per_ipu: 185.0                    # [spec] C600 datasheet: the card's thermal design power
 
 gc2:
   base: gc200
@@ -67,6 +71,7 @@ gc2:
   link_bytes_per_second: 28.0e+9          # [measured] Citadel
   host_bytes_per_second: 6.0e+9           # [measured] Citadel
   host_server_bytes_per_second: 48.0e+9   # [assumed] eight cards at that rate
+  watts_per_ipu: null                     # no published figure is known here
 
 c2: {base: gc2, ipus: 2}
 m2000: {base: gc200, ipus: 4}

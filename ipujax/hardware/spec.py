@@ -22,7 +22,7 @@ _LIMITS = {
     "hosts": 2**20,
     "streaming_bytes": 2**60,
 }
-_OUTSIDE = "name", "hosts", "streaming_bytes"  # fields that no program of an IPU depends on
+_OUTSIDE = "name", "hosts", "streaming_bytes", "watts_per_ipu"  # fields that no program of an IPU depends on
 _MOST_TILES = 2**25  # of all IPUs together: a report has a number for each
 
 
@@ -92,6 +92,8 @@ class System:
     ipu_copy_bytes_per_second: float  # between that memory and one IPU's tiles, for whole tensors
     streaming_copy_seconds: float  # to start one copy; a machine serves its IPUs' copies in turn
 
+    watts_per_ipu: float | None = None  # its share of the machine's power, if that is published
+
     def __post_init__(self) -> None:
         if self.topology not in ("ladder", "line"):
             raise ValueError(f"topology must be 'ladder' or 'line', not {self.topology!r}")
@@ -106,6 +108,8 @@ class System:
             raise ValueError(f"ipus x tiles must be at most {_MOST_TILES:,}, not {self.ipus * self.tiles:,}")
         for name in RATES:
             _check_rate(name, getattr(self, name))
+        if self.watts_per_ipu is not None:
+            _check_rate("watts_per_ipu", self.watts_per_ipu)
 
     @property
     def has_float8(self) -> bool:

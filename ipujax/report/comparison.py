@@ -15,6 +15,8 @@ _LISTED_OPERATIONS = 5
 _INPUTS = "arguments", "params", "state", "batch"  # of `jit`, and of a pipeline
 _NONE = "-"
 _SAME = 5e-4  # a smaller change is shown as none
+_ROUNDING = 1e-9  # a smaller change is no slowdown
+_BEST_FIRST = "fits", "doubtful", "does not fit"
 _ANSWERS = {"fits": "yes", "doubtful": "doubtful", "does not fit": "NO"}
 
 
@@ -78,6 +80,24 @@ def tables(comparison: dict[str, Any]) -> dict[str, list[Row]]:
         ],
     }
     return {heading: rows for heading, rows in found.items() if rows}
+
+
+def slowdown_percent(totals: dict[str, list[Any]]) -> float | None:
+    """Return how much longer B takes than A, for a sample or else a step. It is None if A takes no time."""
+    _, (a, b) = _costs(totals)
+    return 100 * (b / a - 1) if a else None
+
+
+def regression(totals: dict[str, list[Any]], most_percent: float) -> str | None:
+    """Say how B is worse than A, if its verdict is, or if it is slower by more than `most_percent`."""
+    before, after = totals["verdict"]
+    if _BEST_FIRST.index(after) > _BEST_FIRST.index(before):
+        return f"the verdict went from {before!r} to {after!r}"
+    measure, (a, b) = _costs(totals)
+    if b <= a * (1 + most_percent / 100 + _ROUNDING):
+        return None
+    amount = f"{slowdown_percent(totals):,.2f}% " if a else ""
+    return f"B is {amount}slower by {measure}, and the limit is {most_percent:g}%"
 
 
 def _costs(totals: dict[str, list[Any]]) -> tuple[str, list[float]]:

@@ -57,8 +57,11 @@ def write(path: str | os.PathLike[str], text: str) -> None:
 
 def read(path: str | os.PathLike[str]) -> Document:
     """Read a saved report, or the one in a run's directory."""
-    path = Path(path, "report.json") if Path(path).is_dir() else Path(path)
-    found = _parse(path)
+    return checked(*parse(path))
+
+
+def checked(path: Path, found: Any) -> Document:
+    """Return a file's JSON as a report, and refuse whatever is not a whole one."""
     if not isinstance(found, dict) or found.get("format") != FORMAT:
         is_trace = isinstance(found, dict) and "traceEvents" in found
         raise ValueError(f"{path} is {'a trace, ' if is_trace else ''}not an ipujax report; {_HOW}")
@@ -76,14 +79,16 @@ def read(path: str | os.PathLike[str]) -> Document:
     return data
 
 
-def _parse(path: Path) -> Any:
+def parse(given: str | os.PathLike[str]) -> tuple[Path, Any]:
+    """Return the file that a path means, and its JSON. A run's directory means its report."""
+    path = Path(given, "report.json") if Path(given).is_dir() else Path(given)
     content = path.read_bytes()  # from bytes, `json` also reads the UTF-16 of PowerShell's `>`
     if not content.strip():
         raise ValueError(f"{path} is empty; {_HOW}")
     if content.lstrip().startswith(b"<"):
         raise ValueError(f"{path} is a page, not a report's JSON; {_HOW}")
     try:
-        return json.loads(content, object_pairs_hook=_without_repeats, parse_constant=_refuse)
+        return path, json.loads(content, object_pairs_hook=_without_repeats, parse_constant=_refuse)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}); {_HOW}") from None
 

@@ -88,6 +88,12 @@ class Report:
         samples = self.plan.pipeline.rows * self.plan.options.micro_batches * self.plan.replicas
         return samples / self.step_seconds
 
+    @property
+    def joules(self) -> float | None:
+        """A rough estimate of a step's energy, from the system's published power. It is None without one."""
+        watts = self.plan.system.watts_per_ipu
+        return None if watts is None else watts * self.plan.ipus * self.step_seconds
+
     @cached_property
     def latency_seconds(self) -> float:
         """The time of one micro-batch through an empty pipeline or, under `jit`, of the call."""

@@ -52,9 +52,12 @@ _shared = contextvars.ContextVar[TraceCache | None]("shared traces", default=Non
 
 
 @contextlib.contextmanager
-def shared_traces() -> Iterator[None]:
-    """Let the steps that are made inside share their traces. Their functions must not change meanwhile."""
-    token = _shared.set(cache_for_new_step())
+def shared_traces(cache: TraceCache | None = None) -> Iterator[None]:
+    """Let the steps that are made inside share their traces. Their functions must not change meanwhile.
+
+    Several blocks share their traces if they are given one `cache`.
+    """
+    token = _shared.set(cache or cache_for_new_step())
     try:
         yield
     finally:

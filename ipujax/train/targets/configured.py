@@ -44,7 +44,7 @@ class Configured(Target):
                 "saved file"
             )
         is_forward = inference or (self.config.cache_length and task_of(self.config).generates)
-        work = self.inference() if is_forward else self.training()
+        work = self.inference() if is_forward else self._shared_training()
         return with_config(work.report(), resolve(self.config.with_defaults(batch_size=work.batch_size)))
 
     def unused_keys(self) -> Collection[str]:

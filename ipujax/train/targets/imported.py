@@ -108,7 +108,7 @@ class Imported(Target):
 
     def with_sizes(self, sizes: Mapping[str, int]) -> Self:
         checked = {name: positive_count(name, size) for name, size in sizes.items()}
-        return dataclasses.replace(self, sizes=frozenset((dict(self.sizes) | checked).items()))
+        return dataclasses.replace(self, sizes=frozenset((dict(self.sizes) | checked).items()), functions={})
 
     def unused_keys(self) -> Collection[str]:
         return set(KEYS).difference(STEP_KEYS, _OTHER_KEYS, _OPTIMIZER_KEYS)

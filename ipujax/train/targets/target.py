@@ -13,6 +13,12 @@ from ipujax.options import Transform
 from ipujax.train.config import KEYS, RunConfig
 from ipujax.train.workloads import Inference, Workload, option_keys, step_options
 
+# These keys change how a loss is planned, and never the loss or its optimizer.
+_PLANNING_KEYS = (
+    "system", "stages", "schedule", "recompute", "offload", "memory_proportion", "memory_margin",
+    "batch_size", "micro_batch_size", "micro_batches", "replicas", "device_iterations",
+)  # fmt: skip
+
 
 @dataclasses.dataclass(frozen=True)
 class Target(abc.ABC):
@@ -21,6 +27,8 @@ class Target(abc.ABC):
     name: str
     config: RunConfig = RunConfig()
     changed: tuple[str, ...] = ()  #: the keys that were given to `replace`
+    #: the loss and optimizer of each copy, under its configuration without the `_PLANNING_KEYS`
+    functions: dict[RunConfig, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     is_users_code: ClassVar[bool] = False  #: whether advice may suggest changing the code
 
@@ -38,7 +46,7 @@ class Target(abc.ABC):
 
     def report(self, inference: bool = False, saved: Mapping[str, Any] | None = None) -> "ipujax.Report":
         """Plan the training step or the forward pass. `saved` are the tuner's options, which changes beat."""
-        work = self.inference() if inference else self.training()
+        work = self.inference() if inference else self._shared_training()
         return work.report(**{key: value for key, value in (saved or {}).items() if key not in self.changed})
 
     def replace(self, **changes: Any) -> Self:
@@ -72,6 +80,13 @@ class Target(abc.ABC):
     def fixed_settings(self, inference: bool) -> dict[str, Any]:
         """Return the settings that the model leaves no choice in."""
         return {}
+
+    def _shared_training(self) -> Workload:
+        """Return the training step with an earlier copy's functions, by which `shared_traces` knows it."""
+        work = self.training()
+        model = dataclasses.replace(self.config, **{key: getattr(RunConfig, key) for key in _PLANNING_KEYS})
+        loss_fn, optimizer = self.functions.setdefault(model, (work.loss_fn, work.optimizer))
+        return work._replace(loss_fn=loss_fn, optimizer=optimizer)
 
     def _refuse_all_but(self, keys: Collection[str]) -> None:
         if unused := [key for key in self.changed if key not in keys]:

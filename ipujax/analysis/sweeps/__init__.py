@@ -1,0 +1,1 @@
+"""Estimate a grid of configurations. This file imports nothing, so a bad grid is refused before JAX loads."""
