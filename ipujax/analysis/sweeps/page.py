@@ -16,6 +16,7 @@ _STYLE = """
 body { font: 15px system-ui, sans-serif; max-width: 70rem; margin: auto; padding: 1rem }
 table { border-collapse: collapse; display: block; overflow-x: auto }
 th, td { padding: 0.2rem 0.7rem; text-align: left; border-bottom: 1px solid #ddd }
+td:not(:last-child) { white-space: nowrap }
 .trouble { color: #b3261e }
 """
 
@@ -66,10 +67,12 @@ def _plot(figure: Figure, keys: Sequence[str], rows: Rows) -> dict[str, Any]:
             "hoverlabel": {"namelength": -1},
         }
         for name, line in lines.items()
+        if any(row[figure.key] is not None for row in line)
     ]
     layout = {
         "title": {"text": figure.title},
         "height": 420,
+        "showlegend": len(lines) > 1,
         "xaxis": {"title": {"text": across}, "type": "linear" if is_numeric else "category"},
         "yaxis": {"rangemode": "tozero", "exponentformat": "SI"},
     }
