@@ -16,7 +16,6 @@ from ipujax.graph.ir import Builtin, Graph, Node, Value
 
 # Their jaxprs say how two scalars combine.
 _COMBINERS = ("reduce", "reduce_window", "scatter", "select_and_scatter")
-_JAXPRS = core.Jaxpr, core.ClosedJaxpr
 _TENSOR_TYPE = re.compile(r"tensor<((?:\d+x)+)[a-z<]+(1|8|16|32|64)(?!\d)")  # as in tensor<4x8xf32>
 
 
@@ -25,7 +24,7 @@ def held_jaxprs(node: Node) -> list[compat.ClosedJaxpr]:
     if node.name in _COMBINERS or node.name.startswith(("scatter-", "scatter_")):
         return []
     params = [item for param in node.params.values() for item in (param if type(param) is tuple else [param])]
-    return [param for param in params if isinstance(param, _JAXPRS)]
+    return [param for param in params if isinstance(param, compat.JAXPR_TYPES)]
 
 
 def called(node: Node, jaxprs: Sequence[compat.ClosedJaxpr]) -> compat.ClosedJaxpr | None:

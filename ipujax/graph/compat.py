@@ -12,6 +12,8 @@ from jax.interpreters import batching
 from ipujax.graph.markers import TRANSPOSED
 
 ClosedJaxpr = Any  # 0.12 made it an alias of Jaxpr
+_closed_jaxpr: Any = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
+JAXPR_TYPES = core.Jaxpr, _closed_jaxpr
 
 # Primitives that only call a jaxpr on their operands.
 CALLS = frozenset({
@@ -72,7 +74,7 @@ def with_constants_as_inputs(closed: ClosedJaxpr, position: int = 0) -> tuple[Cl
     if consts:
         inputs = [*jaxpr.invars[:position], *jaxpr.constvars, *jaxpr.invars[position:]]
         debug_info = jaxpr.debug_info._replace(arg_names=None)
-        closed = core.ClosedJaxpr(
+        closed = _closed_jaxpr(
             core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info), ()
         )
     return closed, list(consts)
@@ -82,7 +84,7 @@ def rewritten(closed: ClosedJaxpr, rewrite: Callable[[core.JaxprEqn], core.Jaxpr
     """Return a jaxpr with each equation, however deep, replaced by one with the same variables."""
 
     def inside(param: Any) -> Any:
-        if isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+        if isinstance(param, JAXPR_TYPES):
             return rewritten(param, rewrite)
         return tuple(map(inside, param)) if type(param) is tuple else param
 

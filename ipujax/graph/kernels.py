@@ -129,7 +129,7 @@ class KernelDefinition:
                 f'the kernel "{self.signature}" closes over a traced array. Make that an operand, so that '
                 "the planner can send it to the tiles"
             )
-        self.signature.check(shapes, [aval.shape for aval in jaxpr.out_avals])
+        self.signature.check(shapes, [result.shape for result in jax.tree.leaves(results)])
         return jaxpr, jax.tree.structure(results)
 
 

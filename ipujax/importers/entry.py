@@ -7,7 +7,7 @@ from ipujax.reading import PathLike
 
 if TYPE_CHECKING:
     from ipujax.importers.onnx.model import ImportedModel
-    from ipujax.importers.torch.model import TorchModel
+    from ipujax.importers.pytorch.model import TorchModel
 
 
 def from_onnx(path: PathLike) -> "ImportedModel":
@@ -33,6 +33,6 @@ def from_torch(module: Any, /, *example_inputs: Any, **named_inputs: Any) -> "To
     `apply` takes the tensors among the examples, in order. The rest stay fixed. See docs/importing.md.
     """
     require_extra("torch", "importing a PyTorch module")
-    from ipujax.importers.torch.model import TorchModel
+    from ipujax.importers.pytorch.model import TorchModel
 
     return TorchModel(module, example_inputs, named_inputs)

@@ -100,7 +100,8 @@ def _may_move(tables: np.ndarray) -> np.ndarray:
 
 def _stacked(plans: Sequence[CountedPlan]) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
     """Return counts and repeats padded to one shape, and each plan's rates as for a system with one host."""
-    counts = np.zeros((len(plans), *np.max([plan.counts.shape for plan in plans], 0)), np.float32)
+    largest = map(max, zip(*(plan.counts.shape for plan in plans)))
+    counts = np.zeros((len(plans), *largest), np.float32)
     repeats = np.zeros(counts.shape[:2], np.float32)
     for row, plan in enumerate(plans):
         phases, ipus, _ = plan.counts.shape

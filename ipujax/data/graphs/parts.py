@@ -118,7 +118,7 @@ def check_edges(
     senders: np.ndarray,
     receivers: np.ndarray,
     node_graph: np.ndarray,
-    error: Callable[[int, str], DataError],
+    error: Callable[[np.integer, str], DataError],
     first_id: int = 0,
 ) -> None:
     """Refuse an edge that does not join two nodes of one graph. `error` places a cause at its row."""

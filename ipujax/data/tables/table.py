@@ -28,7 +28,7 @@ class Table:
     header_line: int
     separator: str | None = None
 
-    def error(self, row: int, cause: str) -> DataError:
+    def error(self, row: int | np.integer, cause: str) -> DataError:
         """Return an error that points at a row."""
         return DataError(self.path, cause, self.lines[row])
 

@@ -49,7 +49,7 @@ def onnx_target(path: str) -> "Imported":
 def hub_target(name: str) -> "Imported":
     """Return the target for a Hugging Face model or folder, which `transformers` builds."""
     require_extra("transformers", f"{name} is none of ipujax's own families, so importing it")
-    from ipujax.importers.torch.hub import architecture
+    from ipujax.importers.pytorch.hub import architecture
 
     load = functools.cache(lambda sizes, is_training: architecture(name, dict(sizes), is_training))
     modes = "Dropout is on, and batch norms use each micro-batch's statistics."

@@ -49,10 +49,10 @@ def read_numbers(
     return values.reshape(len(values), columns or values.shape[1])
 
 
-def row_error(path: Path, row: int, cause: str) -> DataError:
+def row_error(path: Path, row: int | np.integer, cause: str) -> DataError:
     """Return an error that points at the line which holds a row of `read_numbers`."""
     try:
-        line, _ = next(itertools.islice(_lines(path, gaps=False), row, None))
+        line, _ = next(itertools.islice(_lines(path, gaps=False), int(row), None))
     except (DataError, StopIteration):  # too large to read as text, or the row is all gaps
         line = row + 1
     return DataError(path, cause, line)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ipujax.importers.onnx.model import ImportedModel, OnnxProgram
-from ipujax.importers.torch.export import FlatModule, as_numpy, export, export_with_free_rows, numpy_type
+from ipujax.importers.pytorch.export import FlatModule, as_numpy, export, export_with_free_rows, numpy_type
 
 
 class TorchModel(ImportedModel):

@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 
 from ipujax.importers.onnx.graph import Input, OnnxGraph, read_graph, read_input
 from ipujax.importers.onnx.model import OnnxProgram
-from ipujax.importers.torch.training import TRANSLATIONS, mark_stopped_gradients, own_derivatives
+from ipujax.importers.pytorch.training import TRANSLATIONS, mark_stopped_gradients, own_derivatives
 
 _ROOT = "wrapped"  # the module's name inside `FlatModule`
 _OPSET = 20

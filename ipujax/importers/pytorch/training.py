@@ -112,7 +112,7 @@ def _marker(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 
 
-_marker.register_fake(torch.empty_like)
+torch.library.register_fake(_marker, torch.empty_like)
 _MARKER = torch.ops.ipujax.stop_gradient.default  # pyright: ignore[reportAttributeAccessIssue]
 
 TRANSLATIONS = {

@@ -12,8 +12,8 @@ import transformers
 
 from ipujax.data.hub import model_file
 from ipujax.data.tables.records import read_json_object
+from ipujax.importers.pytorch.model import TorchModel
 from ipujax.importers.sizes import Sized
-from ipujax.importers.torch.model import TorchModel
 from ipujax.reading import DataError
 
 _ROWS = 2
