@@ -139,6 +139,9 @@ class RunConfig:
     warmup: float | None = _optimizer("share of the steps over which the rate rises", within=_SHARE)
     weight_decay: float | None = _optimizer("decoupled in adamw and lamb, else L2", within=_NOT_NEGATIVE)
     clip_norm: float | None = _optimizer("clip the gradient to this global norm")
+    class_weights: Literal["balanced"] | None = _optimizer(
+        "weight the loss so that each class of the training items counts alike"
+    )
 
     epochs: int | None = _length("passes over the data")
     steps: int | None = _length("weight updates, in place of epochs")

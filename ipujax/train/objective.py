@@ -5,14 +5,18 @@ cut into micro-batches.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from ipujax.models import family_of
 from ipujax.train.config import RunConfig
+from ipujax.train.tasks.classes import balanced_weights
+from ipujax.train.tasks.datasets import Dataset
 from ipujax.train.tasks.registry import task_of
 
 
@@ -23,10 +27,33 @@ class Objective:
         self.config = config
         self.task = task_of(config)
         self.module = family_of(config).build(config)
+        self._is_balanced = config.class_weights == "balanced" and "class_weights" in self.task.keys
 
     def batch_shapes(self, rows: int) -> Any:
         """Return the shapes of a batch of so many rows."""
         return self.task.batch_shapes(self.config, rows)
+
+    def training_shapes(self, rows: int) -> Any:
+        """Return the shapes of a batch that has been through `weighting`, which makes floats of a mask."""
+        batch = self.batch_shapes(rows)
+        if not self._is_balanced:
+            return batch
+        return self.task.reweighted(batch, self.task.targets(batch)[1].update(dtype=jnp.float32))
+
+    def weighting(self, dataset: Dataset) -> Callable[[Any], Any]:
+        """Return the function that gives a training batch its `class_weights`.
+
+        It runs on the host, so folds share one compiled step although each has weights of its own.
+        """
+        if not self._is_balanced:
+            return lambda batch: batch
+        by_class = balanced_weights(dataset.labels_of(dataset.splits["train"]), self.config.need("outputs"))
+
+        def weighted(batch: Any) -> Any:
+            labels, weights = self.task.targets(batch)
+            return self.task.reweighted(batch, weights * by_class[np.where(weights > 0, labels, 0)])
+
+        return weighted
 
     def init(self, key: jax.Array) -> Any:
         """Draw random parameters. That is done in float32, so that every precision starts from the same."""

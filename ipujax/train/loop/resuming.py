@@ -23,7 +23,7 @@ _FIXED = (
 _LEARNING = (
     "pretrained", "learning_rate", "decay", "warmup", "weight_decay", "clip_norm", "dropout",
     "attention_dropout", "epochs", "steps", "loss_scale", "partials", "overflow", "activation",
-    "float32_norms",
+    "float32_norms", "class_weights",
 )  # fmt: skip
 
 

@@ -210,7 +210,9 @@ def _with_absolute_paths(config: RunConfig) -> RunConfig:
 
 def _over_folds(runs: list[dict[str, Any]]) -> dict[str, Any]:
     metrics: dict[str, Any] = {}
-    for name in runs[0]:
+    for name, first in runs[0].items():
+        if isinstance(first, dict):  # the scores of the classes stay with their fold
+            continue
         values = [run[name] for run in runs if run[name] is not None]
         metrics[name] = sum(values) if name in _SUMMED else sum(values) / len(values) if values else None
         if name.startswith("test_"):

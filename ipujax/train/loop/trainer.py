@@ -25,6 +25,7 @@ from ipujax.train.loop.monitor import Monitor, StepCall
 from ipujax.train.loop.optimizers import learning_rate
 from ipujax.train.loop.resuming import Fold, Start, exported_position
 from ipujax.train.objective import Objective
+from ipujax.train.tasks.classes import ClassScores
 from ipujax.train.tasks.datasets import Dataset, one_ahead
 from ipujax.train.workloads import with_config, workload
 
@@ -51,6 +52,7 @@ class Trainer:
         self.report = with_config(self.step.report(*self._shapes), self.config)
         if not self.report.fits:
             self.step.eval_shape(*self._shapes)  # raises OutOfTileMemory, before any weight is allocated
+        self._weighting = objective.weighting
         self._infer = over_rows(objective.infer, self.config)
         self._init_params, self._init_opt_state = jax.jit(objective.init), jax.jit(self.step.init)
         self._keys = jax.jit(_keys, out_shardings=self.devices.everywhere)
@@ -116,7 +118,8 @@ class Trainer:
                 last = at.has_finished(config)
                 if config.eval_every and at.step % config.eval_every == 0 and not last:
                     watched = ["val"] if "val" in dataset.splits else dataset.splits
-                    log.write(at.step, self._evaluate(params, dataset, watched))
+                    scores, _ = self._evaluate(params, dataset, watched)
+                    log.write(at.step, scores)
                 if last or len(seconds) == 1 or at.step % config.checkpoint_every == 0:
                     monitor.look_for_saturation()
                 stopping = must_stop()
@@ -134,12 +137,13 @@ class Trainer:
                     raise KeyboardInterrupt(f"Interrupted, and saved at step {at.step}.")
             if files:
                 self._export(files, fold, params, at)
-            if scores := self._evaluate(params, dataset, dataset.splits):
+            scores, by_class = self._evaluate(params, dataset, dataset.splits)
+            if scores:
                 log.write(at.step, scores)
         # The median leaves out the first step's compilation.
         measured = config.need("batch_size") / statistics.median(seconds) if seconds else None
         speed = {"measured_steps": len(seconds), "measured_samples_per_second": measured}
-        return {"steps": at.step, "train_loss": loss, **scores, **speed}
+        return {"steps": at.step, "train_loss": loss, **scores, **by_class, **speed}
 
     @contextlib.contextmanager
     def _logging(self, path: Path, start: int) -> Iterator[_Log]:
@@ -174,13 +178,14 @@ class Trainer:
 
     def _batches(self, dataset: Dataset, at: Position) -> Iterator[tuple[Position, Any]]:
         """Yield this process's share of each remaining batch, with the position after it."""
+        weighted = self._weighting(dataset)
         while not at.has_finished(self.config):
             epoch = dataset.epoch(at.epoch)
             # A corrected reader may have made a stored run's epoch shorter than its position in it.
             for index in range(min(at.batch, len(epoch) - 1), len(epoch)):
                 epochs, batch = divmod(index + 1, len(epoch))
                 at = Position(at.step + 1, at.epoch + epochs, batch)
-                yield at, epoch.share(index, jax.process_index(), jax.process_count())
+                yield at, weighted(epoch.share(index, jax.process_index(), jax.process_count()))
                 if at.has_finished(self.config):
                     return
 
@@ -195,15 +200,21 @@ class Trainer:
         params, opt_state, loss = jax.block_until_ready(call.to(self.step))
         return params, opt_state, float(loss)
 
-    def _evaluate(self, params: Any, dataset: Dataset, splits: Iterable[str]) -> dict[str, float]:
-        scores = {}
+    def _evaluate(
+        self, params: Any, dataset: Dataset, splits: Iterable[str]
+    ) -> tuple[dict[str, float], dict[str, ClassScores]]:
+        """Return the metrics of the splits that are not trained on, and the scores of their classes."""
+        scores, by_class = {}, {}
         for split in splits:
             if split != "train":
                 items = dataset.splits[split]
                 rows = dataset.fixed_rows(items)
-                metrics = dataset.metrics(items, rows, self._infer(self.devices.local(params), rows))
+                outputs = self._infer(self.devices.local(params), rows)
+                metrics = dataset.metrics(items, rows, outputs)
                 scores |= {f"{split}_{name}": value for name, value in metrics.items()}
-        return scores
+                if classes := dataset.class_scores(items, rows, outputs):
+                    by_class[f"{split}_classes"] = classes
+        return scores, by_class
 
     def _export(self, files: RunFiles, fold: Fold, params: Any, at: Position) -> None:
         files.publish(draft_export(fold.path, fold.dataset, self.devices.local(params), at))

@@ -20,11 +20,13 @@ import numpy as np
 from ipujax.models import family_of
 from ipujax.reading import PathLike
 from ipujax.train.config import RunConfig
+from ipujax.train.tasks.classes import ClassScores, class_metrics, score_classes
 from ipujax.train.tasks.holdout import Splits
 
 #: What a run keeps of its data for `predict`, such as classes, features and scales. The export stores it.
 Names = dict[str, Any]
 Outputs = dict[str, np.ndarray]  #: those of `Objective.infer`, for all rows
+Scored = tuple[np.ndarray, np.ndarray, Outputs]  #: labels, their weights, and the outputs for them
 
 _EVALUATION, _TRAINING = 1, 2  # random streams, apart from that of `holdout`
 
@@ -74,9 +76,33 @@ class Dataset(abc.ABC):
         """Return `params`, which may be shapes, with the values of a checkpoint or an export put in."""
         return family_of(self.config).load_params(source, params, self.names.get("classes", ()))
 
+    def labels_of(self, items: np.ndarray) -> np.ndarray:
+        """Return the labels of these items in one array. A task that reads `class_weights` defines this."""
+        raise NotImplementedError
+
+    def scored(self, items: np.ndarray, rows: Any, outputs: Outputs) -> Scored:
+        """Line the labels of these items up with the outputs for their rows."""
+        return rows["labels"], rows["weights"], outputs
+
     def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
         """Score the outputs for the rows of these items."""
-        return label_metrics(rows["labels"], rows["weights"], outputs)
+        labels, weights, outputs = self.scored(items, rows, outputs)
+        metrics = label_metrics(labels, weights, outputs)
+        if self._classifies(outputs):
+            metrics |= class_metrics(
+                labels[weights > 0], outputs["label"][weights > 0], self.names["classes"]
+            )
+        return metrics
+
+    def class_scores(self, items: np.ndarray, rows: Any, outputs: Outputs) -> ClassScores:
+        """Score each class on these items. The result is empty unless the answers are named classes."""
+        if not self._classifies(outputs):
+            return {}
+        labels, weights, outputs = self.scored(items, rows, outputs)
+        return score_classes(labels[weights > 0], outputs["label"][weights > 0], self.names["classes"])
+
+    def _classifies(self, outputs: Outputs) -> bool:
+        return "label" in outputs and bool(self.names.get("classes"))
 
     def fixed_rows(self, items: np.ndarray) -> Any:
         """Return rows that are the same at every evaluation."""

@@ -70,6 +70,10 @@ class Task(abc.ABC):
         """Return a batch's labels and their weights."""
         return batch["labels"], batch["weights"]
 
+    def reweighted(self, batch: Any, weights: Any) -> Any:
+        """Return the batch with other weights for its labels."""
+        return batch | {"weights": weights}
+
     def logits(self, config: RunConfig, model: Callable[..., Any], batch: Any) -> jax.Array:
         """Run the model, which is the module's `apply` with its parameters, `train` and `rngs` given."""
         return model(batch)

@@ -39,6 +39,9 @@ class GraphData(Answerable):
         """Return what the files call a node or a graph."""
         return self.graphs.ids[item] if self.graphs.ids else item
 
+    def labels_of(self, items: np.ndarray) -> np.ndarray:
+        return self.graphs.labels[items]
+
     def _results(self, outputs: Outputs) -> list[dict[str, Any]]:
         """Return what the model says of each item, from outputs that have one entry for each."""
         best = zip(outputs["label"].tolist(), outputs["probability"].tolist())
@@ -57,6 +60,9 @@ class GraphTask(Task):
 
     def targets(self, batch: Any) -> tuple[Any, Any]:
         return batch.labels, batch.label_mask
+
+    def reweighted(self, batch: Any, weights: Any) -> Any:
+        return batch._replace(label_mask=weights)
 
     def reader_options(self, config: RunConfig, *, labelled: bool) -> dict[str, Any]:
         """Return the arguments of `read_graphs` that only some tasks take."""

@@ -12,6 +12,7 @@ class GraphClassification(WholeGraphTask):
     """The task `graph`."""
 
     name = "graph"
+    keys = (*WholeGraphTask.keys, "class_weights")
     defaults: ClassVar[dict[str, Any]] = dict(
         optimizer="adamw", learning_rate=0.01, decay="linear", warmup=0.0, weight_decay=0.0
     )

@@ -18,8 +18,8 @@ from ipujax.train.tasks.datasets import (
     LazyRows,
     Names,
     Outputs,
+    Scored,
     Source,
-    label_metrics,
     with_facts,
 )
 from ipujax.train.tasks.duplicates import same_nodes
@@ -56,8 +56,8 @@ class SampledNodes(Sampled):
         trees = self.adjacency.sample(self.graphs.nodes, items[:, None], fanout, mixed(seed, items))
         return trees._replace(labels=self.graphs.labels[items], label_mask=np.ones(len(items), bool))
 
-    def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
-        return label_metrics(self.graphs.labels[items], np.ones(len(items)), outputs)
+    def scored(self, items: np.ndarray, rows: Any, outputs: Outputs) -> Scored:
+        return self.labels_of(items), np.ones(len(items)), outputs
 
     def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
         return [
@@ -87,7 +87,7 @@ class _NodeTask(GraphTask):
 class NodeClassification(_NodeTask, WholeGraphTask):
     """The task `node`, on whole graphs."""
 
-    keys = (*WholeGraphTask.keys, "fanout", *TABLE_KEYS)
+    keys = (*WholeGraphTask.keys, "class_weights", "fanout", *TABLE_KEYS)
     epochs = 200
     batch_size = 1
     dataset = PackedNodes

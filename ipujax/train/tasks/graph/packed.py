@@ -16,8 +16,8 @@ from ipujax.train.tasks.datasets import (
     Fitted,
     Names,
     Outputs,
+    Scored,
     Source,
-    label_metrics,
     with_facts,
 )
 from ipujax.train.tasks.duplicates import same_graphs
@@ -40,8 +40,8 @@ class PackedGraphs(GraphData):
         size = PackSize(c.need("pack_nodes"), c.need("pack_edges"), c.need("pack_graphs"))
         return data.pack_graphs(self.graphs, size, items)
 
-    def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
-        return label_metrics(*task_of(self.config).targets(rows), outputs)
+    def scored(self, items: np.ndarray, rows: Any, outputs: Outputs) -> Scored:
+        return *task_of(self.config).targets(rows), outputs
 
     def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
         is_item, packed = self._packed_items(rows)

@@ -16,8 +16,8 @@ from ipujax.train.tasks.datasets import (
     LazyRows,
     Names,
     Outputs,
+    Scored,
     Source,
-    label_metrics,
     with_facts,
 )
 from ipujax.train.tasks.duplicates import same_pairs, same_texts
@@ -46,8 +46,8 @@ class Texts(PackedData):
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
         return self._packed_rows(items)
 
-    def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
-        return label_metrics(self._labels(items), np.ones(len(items)), self._of_items(items, rows, outputs))
+    def scored(self, items: np.ndarray, rows: Any, outputs: Outputs) -> Scored:
+        return self.labels_of(items), np.ones(len(items)), self._of_items(items, rows, outputs)
 
     def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
         answers = []
@@ -63,7 +63,7 @@ class Texts(PackedData):
             for label, probability in zip(outputs["label"], outputs["probability"].tolist())
         ]
 
-    def _labels(self, items: np.ndarray) -> np.ndarray:
+    def labels_of(self, items: np.ndarray) -> np.ndarray:
         assert self.packer.labels is not None
         return self.packer.labels[items]
 
@@ -77,7 +77,7 @@ class Classification(PackedTask):
     """The task `classification`. Its items are one `Examples`."""
 
     name = "classification"
-    keys = (*PackedTask.keys, "pair_column", "pairs")
+    keys = (*PackedTask.keys, "pair_column", "pairs", "class_weights")
     defaults = PackedTask.defaults | {"outputs": 2}
     dataset: type[Texts] = Texts
 

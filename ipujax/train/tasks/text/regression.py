@@ -39,7 +39,7 @@ class Scores(Texts):
 
     def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
         given = self._of_items(items, rows, outputs)["values"][:, 0].astype(np.float64)
-        right = self._labels(items)[:, 0]
+        right = self.labels_of(items)[:, 0]
         return super().metrics(items, rows, outputs) | {
             "mae": float(abs(given - right).mean() * self.names["scale"]),
             "pearson": _correlation(given, right),
@@ -52,6 +52,7 @@ class Regression(Classification):
     """The task `regression` on text."""
 
     name = "regression"
+    keys = tuple(key for key in Classification.keys if key != "class_weights")
     defaults = Classification.defaults | {"outputs": 1}
     dataset = Scores
     answers_are_numbers = True

@@ -15,7 +15,16 @@ from ipujax.data.text.entities import has_entities
 from ipujax.data.text.tagging import tag_sequences
 from ipujax.data.text.words import split_words
 from ipujax.train.config import RunConfig
-from ipujax.train.tasks.datasets import Answerable, Fitted, LazyRows, Names, Outputs, Source, with_facts
+from ipujax.train.tasks.datasets import (
+    Answerable,
+    Fitted,
+    LazyRows,
+    Names,
+    Outputs,
+    Scored,
+    Source,
+    with_facts,
+)
 from ipujax.train.tasks.duplicates import same_texts
 from ipujax.train.tasks.holdout import Splits
 from ipujax.train.tasks.registry import register
@@ -38,6 +47,7 @@ class Tagging(PackedTask):
     """The task `tagging`. Its items are `Sentence`s."""
 
     name = "tagging"
+    keys = (*PackedTask.keys, "class_weights")
     takes_word_lists = True
     defaults = PackedTask.defaults | {"outputs": 9}  # as CoNLL-2003 has
 
@@ -114,7 +124,7 @@ class Sentences(PackedData):
         return self._packed_rows(rng.permutation(parts) if self.config.packing else parts)
 
     def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
-        _, of_words = self._of_words(items, rows, outputs)
+        _, _, of_words = self.scored(items, rows, outputs)
         tags = (self.names["classes"][label] for label in of_words["label"])
         found = {}
         for item in sorted(items):  # as the words are
@@ -125,21 +135,21 @@ class Sentences(PackedData):
     def _parts(self, items: np.ndarray) -> np.ndarray:
         return np.flatnonzero(np.isin(self.owners, items))
 
-    def _of_words(self, items: np.ndarray, rows: LazyRows, outputs: Outputs) -> tuple[Outputs, Outputs]:
+    def _of_tokens(self, items: np.ndarray, key: str) -> np.ndarray:
+        return np.concatenate([self.packer.sequences[key][part] for part in self._parts(items)])
+
+    def labels_of(self, items: np.ndarray) -> np.ndarray:
+        return self._of_tokens(items, "labels")[self._of_tokens(items, "weights") > 0]
+
+    def scored(self, items: np.ndarray, rows: LazyRows, outputs: Outputs) -> Scored:
         """Return the labels and the outputs at the first token of each word, in the order of the file."""
-        parts = self._parts(items)
-        labels, weights = (
-            np.concatenate([self.packer.sequences[key][part] for part in parts])
-            for key in ("labels", "weights")
-        )
-        firsts = weights > 0
-        places = self.packer.token_places(parts, rows.items, self.config)[firsts]
-        labelled = {"labels": labels[firsts], "weights": weights[firsts]}
-        return labelled, {name: output.ravel()[places] for name, output in outputs.items()}
+        firsts = self._of_tokens(items, "weights") > 0
+        places = self.packer.token_places(self._parts(items), rows.items, self.config)[firsts]
+        of_words = {name: output.ravel()[places] for name, output in outputs.items()}
+        return self.labels_of(items), np.ones(len(places)), of_words
 
     def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
-        labelled, of_words = self._of_words(items, rows, outputs)
-        metrics = super().metrics(items, labelled, of_words)
+        metrics = super().metrics(items, rows, outputs)
         if not has_entities(self.names["classes"]):
             return metrics
         tags = [found["labels"] for found in self.answers(items, rows, outputs)]
