@@ -29,6 +29,8 @@ _KEYS = (
     "text_column",
     "pair_column",
     "time_column",
+    "source_column",
+    "target_column",
     "sequence_length",
     "fanout",
     "batch_size",

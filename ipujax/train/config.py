@@ -108,6 +108,8 @@ class RunConfig:
     pairs: bool | None = _data("whether each text has a second half; from the data")
     label_column: str | None = _data("the table column that holds the label")
     time_column: str | None = _data("the column of the edge table that holds the time, for links")
+    source_column: str | None = _data("the column of the edge table that holds each edge's source")
+    target_column: str | None = _data("the column of the edge table that holds each edge's target")
     sequence_length: int | None = _data(
         "tokens in a row; by default enough for the longest labelled text",
         within=(lambda x: x >= 8, "at least 8"),

@@ -203,7 +203,7 @@ def test_times_in_other_forms(tmp_path):
         ("source,target,time\na,b,1\nb,c,soon\n", "line 3: 'time' is 'soon'"),
         ("source,target,date,time\na,b,1,2\n", "both 'time' and 'date' could be the time; set time_column"),
         ("source,target,date\na,b,20240131\nb,c,2024\n", "line 3: 'date' has both 20240131 and 2024"),
-        ("user,item\na,b\n", "no column named source"),
+        ("payer,payee\na,b\n", "no column named source"),
     ],
 )
 def test_doubtful_edges_are_refused(text, message, tmp_path):

@@ -35,6 +35,7 @@ class Graphs:
         classes: the name of each class, or of each target.
         splits: indices of nodes (for the node task) or graphs under `"train"`, `"val"` and `"test"`; empty
             if the files give none.
+        edge_splits: for links, the indices of the edges in each split, if their table gives any.
         edges, positions: float32 `[edges, features]` and `[nodes, 3]`, or None.
         times: for links, float64 `[edges]` if the files say when each edge was made, or None.
         dated: whether the files gave dates, so that `times` are seconds since 1970.
@@ -57,6 +58,7 @@ class Graphs:
     ids: tuple[str, ...] = ()
     times: np.ndarray | None = None
     dated: bool = False
+    edge_splits: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.node_counts)

@@ -1,6 +1,7 @@
 """Edges as things to predict: their splits and their score."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -15,6 +16,16 @@ class Links:
     sources: np.ndarray
     targets: np.ndarray
     times: np.ndarray | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Put several lists of links end to end."""
+        times = [part.times for part in parts if part.times is not None]
+        return cls(
+            np.concatenate([part.sources for part in parts]),
+            np.concatenate([part.targets for part in parts]),
+            np.concatenate(times) if times else None,
+        )
 
     def __len__(self) -> int:
         return len(self.sources)

@@ -1,4 +1,4 @@
-"""The splits in a table of nodes or graphs: a column that names each row's split, or a mask for each."""
+"""The splits in a table: a column that names each row's split, or a mask for each."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import numpy as np
 
 from ipujax.data.files import SPLIT_NAMES
 from ipujax.data.graphs.options import ReadOptions
+from ipujax.data.tables.cells import is_number
 from ipujax.data.tables.table import Table
 
 _NAMING_COLUMNS = ("set", "subset", "mask", "partition")  # beside "split", these must show it by their cells
@@ -47,6 +48,21 @@ def table_splits(table: Table, options: ReadOptions) -> dict[str, np.ndarray]:
     return {name: rows for name, rows in members.items() if len(rows)}
 
 
+def link_rows(table: Table) -> np.ndarray | None:
+    """Return the rows whose `label` says that they are links, or None if no column of flags says so."""
+    if not any(table.columns.get("label", ())):
+        return None
+    cells = table.categories("label", allow_empty=True)
+    others = [cell for cell in cells if cell.lower() not in _FLAGS]
+    if 10 * len(others) > sum(map(bool, cells)) or any(map(is_number, others)):  # Then they are classes.
+        return None
+    table.filled("label")
+    rows = np.flatnonzero(_flags(table, "label"))
+    if not len(rows):
+        raise table.header_error("'label' says that no row is a link; rename it if it means something else")
+    return rows
+
+
 def _names_splits(table: Table, name: str) -> bool:
     if name not in table.columns:
         return False
@@ -56,6 +72,14 @@ def _names_splits(table: Table, name: str) -> bool:
 
 def _holds_flags(table: Table, name: str) -> bool:
     return {cell.lower() for cell in set(table.categories(name, allow_empty=True))} <= _FLAGS.keys()
+
+
+def _flags(table: Table, column: str) -> np.ndarray:
+    flags = [_FLAGS.get(cell.lower()) for cell in table.categories(column, allow_empty=True)]
+    if None in flags:
+        cell = table.columns[column][row := flags.index(None)]
+        raise table.error(row, f"{column!r} is {cell[:40]!r}, and must be true or false, or 1 or 0")
+    return np.array(flags, bool)
 
 
 def _from_names(table: Table, column: str) -> np.ndarray:
@@ -72,11 +96,7 @@ def _from_masks(table: Table, columns: Sequence[str]) -> np.ndarray:
         match = _MASK.fullmatch(column)
         assert match is not None
         split = SPLIT_NAMES[match["split"]]
-        flags = [_FLAGS.get(cell.lower()) for cell in table.categories(column, allow_empty=True)]
-        if None in flags:
-            cell = table.columns[column][row := flags.index(None)]
-            raise table.error(row, f"{column!r} is {cell[:40]!r}, and must be true or false, or 1 or 0")
-        mask = np.array(flags, bool)
+        mask = _flags(table, column)
         for row in np.flatnonzero(mask & (named != "") & (named != split))[:1]:
             raise table.error(row, f"this row is in both the {named[row]} and the {split} split")
         named[mask] = split

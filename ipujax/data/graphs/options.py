@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ipujax.data.files import note
 from ipujax.data.graphs.dataset import Task
+from ipujax.data.graphs.formats.edge_tables import Ends
 from ipujax.reading import DataError
 
 _MOST_LISTED = 20
@@ -23,6 +24,8 @@ class ReadOptions:
     features: Collection[str]
     known_ids: Container[str]
     time_column: str | None
+    ends: Ends
+    every_edge: bool
     #: Readers add the arrays and files that they do not understand. A note or a refusal then lists them.
     unread: list[str] = dataclasses.field(default_factory=list)
 

@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 
 from ipujax.data.files import TABLE_SUFFIXES, check_array, list_files, note, suffix_of
 from ipujax.data.graphs.dataset import Graphs, Task
+from ipujax.data.graphs.formats.edge_tables import LIST_SUFFIXES, Ends
 from ipujax.data.graphs.formats.npz import read_npz
 from ipujax.data.graphs.formats.ogb import is_ogb, read_ogb
 from ipujax.data.graphs.formats.pairs import read_lone_edges
@@ -34,6 +35,9 @@ def read_graphs(
     features: Collection[str] = (),
     known_ids: Container[str] = (),
     time_column: str | None = None,
+    source_column: str | None = None,
+    target_column: str | None = None,
+    every_edge: bool = False,
     encoding: str | None = None,
 ) -> Graphs:
     """Read graphs from an `.npz` file, or a folder of OGB's files, TU text files, or node and edge tables.
@@ -52,6 +56,9 @@ def read_graphs(
             masks or names, and other columns of text are left out.
         known_ids: ids that name a node even though they look like a missing value, such as `"NA"`.
         time_column: for links, the column of the edge table that holds the time, if its name is unusual.
+        source_column, target_column: the columns of the edge table that hold the ends, if their names are
+            unusual. Without a header, they are numbers from `"1"`.
+        every_edge: for links, take each row for an edge, whatever its `label` and its `split` say.
         encoding: the code page of tables that are not Unicode, such as `"cp1252"`.
     """
     if task not in (None, *get_args(Task)):
@@ -67,6 +74,8 @@ def read_graphs(
         features=features,
         known_ids=known_ids,
         time_column=time_column,
+        ends=Ends(source_column, target_column),
+        every_edge=every_edge,
     )
     try:
         lone = _lone_edges(path, options) if task == "link" else None
@@ -93,10 +102,10 @@ def read_graphs(
 def _read(source: Path, options: ReadOptions) -> Graphs:
     if not source.is_dir() and suffix_of(source) in TABLE_SUFFIXES:
         return read_tables(source.parent, options)
-    if options.label_column is not None and options.labelled:
-        raise DataError(source, f"has no columns, so label_column={options.label_column!r} cannot apply")
-    if options.time_column is not None and options.labelled:
-        raise DataError(source, f"has no columns, so time_column={options.time_column!r} cannot apply")
+    chosen = {"label": options.label_column, "time": options.time_column, **options.ends._asdict()}
+    for role, column in chosen.items():
+        if column is not None and options.labelled:
+            raise DataError(source, f"has no columns, so {role}_column={column!r} cannot apply")
     if source.is_dir():
         return read_ogb(source, options)
     return read_npz(source, options) if source.suffix.lower() == ".npz" else read_tu(source, options)
@@ -118,10 +127,19 @@ def _lone_edges(path: Path, options: ReadOptions) -> Path | None:
     tables = list_files(folder, TABLE_SUFFIXES)
     has_nodes = any(table_role(file) == "nodes" for file in tables)
     if path.is_dir():
+        files = list_files(path, (".npz", *LIST_SUFFIXES, *TABLE_SUFFIXES))
+        files = [file for file in files if not file.name.lower().startswith(("readme", "licen"))]
+        if len(files) == 1 and _is_list(files[0]) and not (path / "raw").is_dir():
+            return files[0]
         has_edges = any(table_role(file) == "edges" for file in tables)
         return find_tables(path, options)["edges"] if has_edges and not has_nodes else None
     is_alone = table_role(path) is None or (table_role(path) == "edges" and not has_nodes)
-    return path if path in tables and is_alone else None
+    return path if (path in tables or _is_list(path)) and is_alone else None
+
+
+def _is_list(file: Path) -> bool:
+    """Return whether a file is named as a list of edges is. `NAME_A.txt` is one part of TU's format."""
+    return suffix_of(file) in LIST_SUFFIXES and not file.name.lower().endswith("_a.txt")
 
 
 def _locate(path: Path) -> Path:
@@ -152,7 +170,8 @@ def _locate(path: Path) -> Path:
         "an .npz file, or a folder with raw/edge.csv.gz (OGB), NAME_A.txt (TU), or nodes.csv and edges.csv"
     )
     others = f"; not understood: {listed([file.name for file in files])}" if files else ""
-    hint = ". A table of edges alone suits task link" if suffix_of(path) in TABLE_SUFFIXES else ""
+    may_be_edges = suffix_of(path) in TABLE_SUFFIXES or _is_list(path)
+    hint = ". A table of edges alone suits task link" if may_be_edges else ""
     raise DataError(path, f"holds no graphs; give {forms}{others}{hint}")
 
 

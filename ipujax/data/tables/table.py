@@ -94,13 +94,21 @@ def read_table(path: Path, expected: Iterable[str | None] = (), *, keep_spaces: 
     `expected` names help to find the header. Cells lose the whitespace around them, unless `keep_spaces`.
     """
     if suffix_of(path) == ".parquet":
-        table = _record_table(path, parquet_records(path), MAX_FILE_BYTES, keep_spaces)
-    elif re.match(r'\s*(\[\s*)?\{\s*"', text := read_text(path)) or suffix_of(path) in JSON_SUFFIXES:
-        table = _record_table(path, _json_records(path, text), len(text), keep_spaces)
-    else:
-        table = _delimited_table(path, text, {column_key(name) for name in expected if name}, keep_spaces)
+        return _with_rows(_record_table(path, parquet_records(path), MAX_FILE_BYTES, keep_spaces))
+    return text_table(path, read_text(path), expected, keep_spaces=keep_spaces)
+
+
+def text_table(path: Path, text: str, expected: Iterable[str | None], *, keep_spaces: bool = False) -> Table:
+    """Do as `read_table` does, given the file's text."""
+    if re.match(r'\s*(\[\s*)?\{\s*"', text) or suffix_of(path) in JSON_SUFFIXES:
+        return _with_rows(_record_table(path, _json_records(path, text), len(text), keep_spaces))
+    keys = {column_key(name) for name in expected if name}
+    return _with_rows(_delimited_table(path, text, keys, keep_spaces))
+
+
+def _with_rows(table: Table) -> Table:
     if not table.lines:
-        raise DataError(path, "has no rows of data")
+        raise DataError(table.path, "has no rows of data")
     return table
 
 

@@ -96,11 +96,13 @@ class Migration:
         stored = stored.with_defaults(
             pairs=False if "pairs" in task.keys else None, pack_texts=1 if "pack_texts" in task.keys else None
         )
-        paragraphs = {"paragraphs": True} if task.generates else {}
+        old_reading = {"paragraphs": True} if task.generates else {}
+        if stored.task == "link":  # They read neither the label nor the split of an edge.
+            old_reading["every_edge"] = True
         exported = _exported(path, has_vocabulary=isinstance(task, TextTask) and stored.pretrained is None)
-        source = _read(stored, (exported.names if exported else {}) | paragraphs)
+        source = _read(stored, (exported.names if exported else {}) | old_reading)
         fitted = _fitted(source, exported)
-        fitted = fitted._replace(names=fitted.names | paragraphs)
+        fitted = fitted._replace(names=fitted.names | old_reading)
         held_out, is_same = _held_out(source, fitted, record["data"])
         if not is_same and not _are_the_same_files(stored.data, path, record):
             raise ValueError(

@@ -1,5 +1,6 @@
 """A table of pairs of nodes: a graph that has no table of nodes, or the links that a model is asked about."""
 
+import dataclasses
 from collections.abc import Container, Sequence
 from pathlib import Path
 
@@ -8,13 +9,15 @@ import numpy as np
 from ipujax.data.files import note
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Graphs
-from ipujax.data.graphs.formats.edge_lists import RECEIVER, SENDER
+from ipujax.data.graphs.formats.edge_tables import USUAL_ENDS, Ends, id_prefixes, read_edge_table
 from ipujax.data.graphs.links import Links
+from ipujax.data.graphs.masks import link_rows, split_columns, table_splits
 from ipujax.data.graphs.options import ReadOptions, listed
 from ipujax.data.graphs.times import read_comparable_times, read_times, time_column
 from ipujax.data.tables.cells import column_key
 from ipujax.data.tables.labels import is_missing
-from ipujax.data.tables.table import Table, read_table
+from ipujax.data.tables.table import Table
+from ipujax.reading import DataError
 
 _NO_ID = ("None", "NAN", "NaT")  # Each could be a class, so `is_missing` lets them pass.
 
@@ -31,11 +34,16 @@ def read_ids(table: Table, column: str, *known: Container[str]) -> list[str]:
 
 def read_lone_edges(path: Path, options: ReadOptions) -> Graphs:
     """Read a graph from its edges alone. The nodes are those that the edges name, and have no features."""
-    options.choose_split(path, [])
-    table = read_table(path, (*SENDER, *RECEIVER))
-    ids = sorted({name for end in _ends(table) for name in read_ids(table, end, options.known_ids)})
+    table, ends = read_edge_table(path, options.ends, options.time_column)
+    columns = zip(ends, id_prefixes(*ends))
+    ids = sorted(
+        {prefix + name for end, prefix in columns for name in read_ids(table, end, options.known_ids)}
+    )
+    if all(end.endswith("_id") for end in ends) and any(options.ends) and not any(id_prefixes(*ends)):
+        note(path, f"{listed(ends)} share one set of ids; name them user and item if each counts its own")
+    table, splits = own_links(table, options)
     time = time_column(table, options.time_column)
-    senders, receivers = _pairs(table, ids, time)
+    senders, receivers = _pairs(table, ends, ids, time)
     times, dated = read_times(table, time) if time else (None, False)
     node_graph = np.zeros(len(ids), np.int32)
     return Graphs(
@@ -43,6 +51,7 @@ def read_lone_edges(path: Path, options: ReadOptions) -> Graphs:
         receivers=receivers,
         times=times,
         dated=dated,
+        edge_splits=splits,
         node_graph=node_graph,
         ids=tuple(ids),
         **parts.feature_fields(len(ids), [], []),
@@ -50,30 +59,55 @@ def read_lone_edges(path: Path, options: ReadOptions) -> Graphs:
     )
 
 
-def read_links(path: Path, graphs: Graphs, chosen_time: str | None) -> Links:
-    """Read pairs of the nodes of `graphs`, in the table's order. The time is optional."""
-    table = read_table(path, (*SENDER, *RECEIVER))
+def own_links(table: Table, options: ReadOptions) -> tuple[Table, dict[str, np.ndarray]]:
+    """Apply an edge table's `label` and splits. Return its links without those columns, and the splits."""
+    if options.every_edge:
+        return table, {}
+    used = {name for names in split_columns(table).values() for name in names}
+    if (rows := link_rows(table)) is not None:
+        used.add("label")
+        if others := len(table.lines) - len(rows):
+            advice = "rename the column if it means something else"
+            note(table.path, f"{others:,} rows are left out, since 'label' says they are no links; {advice}")
+        kept = {name: [cells[row] for row in rows] for name, cells in table.columns.items()}
+        table = dataclasses.replace(table, columns=kept, lines=[table.lines[row] for row in rows])
+    splits = table_splits(table, options) if options.labelled else {}
+    if splits and "train" not in splits:
+        raise DataError(table.path, f"has a {next(iter(splits))} split but no train split")
+    used -= options.feature_columns
+    columns = {name: cells for name, cells in table.columns.items() if name not in used}
+    return dataclasses.replace(table, columns=columns), splits
+
+
+def read_links(path: Path, graphs: Graphs, chosen_time: str | None, chosen: Ends = USUAL_ENDS) -> Links:
+    """Read pairs of the nodes of `graphs`, in the table's order. The time is optional.
+
+    The chosen columns are those of the graph's own table, so this one may have the usual names instead.
+    """
+    try:
+        table, ends = read_edge_table(path, chosen, chosen_time)
+    except DataError:
+        table, ends = read_edge_table(path, USUAL_ENDS, chosen_time)
     time = time_column(table, table.find([column_key(chosen_time)]) if chosen_time else None)
-    sources, targets = _pairs(table, graphs.node_ids, time)
+    sources, targets = _pairs(table, ends, graphs.node_ids, time)
     return Links(sources, targets, read_comparable_times(table, time, graphs) if time else None)
 
 
-def _ends(table: Table) -> tuple[str, str]:
-    return table.require(SENDER), table.require(RECEIVER)
-
-
-def _pairs(table: Table, ids: Sequence[str], time: str | None) -> tuple[np.ndarray, np.ndarray]:
+def _pairs(
+    table: Table, ends: tuple[str, str], ids: Sequence[str], time: str | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the two ends of each row as indices into `ids`, and note the columns that are not read."""
     number_of = {name: number for number, name in enumerate(ids)}
 
-    def numbers(column: str) -> np.ndarray:
+    def numbers(column: str, prefix: str) -> np.ndarray:
         names = table.categories(column)
-        found = np.array([number_of.get(name, -1) for name in names], np.int32)
+        found = np.array([number_of.get(prefix + name, number_of.get(name, -1)) for name in names], np.int32)
         for row in np.flatnonzero(found < 0)[:1]:
-            raise table.error(row, f"node {names[row][:40]!r} is not in the graph")
+            cause = f"node {names[row][:40]!r} is not in the graph, whose ids are like {ids[-1][:40]!r}"
+            raise table.error(row, cause)
         return found
 
-    source, target = _ends(table)
-    if others := [name for name in table.columns if name not in (source, target, time)]:
+    if others := [name for name in table.columns if name not in (*ends, time)]:
         note(table.path, f"not read: {listed(others)}")
-    return numbers(source), numbers(target)
+    sources, targets = map(numbers, ends, id_prefixes(*ends))
+    return sources, targets

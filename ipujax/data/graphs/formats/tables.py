@@ -13,7 +13,8 @@ from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Graphs
 from ipujax.data.graphs.formats import columns
 from ipujax.data.graphs.formats.edge_lists import RECEIVER, SENDER, plain_edges
-from ipujax.data.graphs.formats.pairs import read_ids
+from ipujax.data.graphs.formats.edge_tables import id_prefixes, read_edge_table
+from ipujax.data.graphs.formats.pairs import own_links, read_ids
 from ipujax.data.graphs.masks import table_splits
 from ipujax.data.graphs.options import ReadOptions, listed
 from ipujax.data.graphs.times import read_times, time_column
@@ -90,18 +91,26 @@ def read_tables(folder: Path, options: ReadOptions) -> Graphs:
     senders = receivers = np.zeros(0, np.int32)
     edge_features = []
     times, dated = None, False
-    if edges and not graph_column and not options.time_column and (plain := plain_edges(edges, node_ids)):
+    edge_splits = {}
+    is_usual = not (graph_column or options.time_column or any(options.ends))
+    if edges and is_usual and (plain := plain_edges(edges, node_ids)):
         senders, receivers, edge_features = plain
     elif edges:
-        table = read_table(edges, expected)
+        if graph_column:  # Without a header, the first column could be the graph.
+            table = read_table(edges, (*expected, *options.ends))
+            ends = options.ends.require(table)
+        else:
+            table, ends = read_edge_table(edges, options.ends, options.time_column)
+        if options.task == "link":
+            table, edge_splits = own_links(table, options)
         time = time_column(table, options.time_column) if options.task == "link" else None
         times, dated = read_times(table, time) if time else (None, False)
-        senders, receivers, edge_features = _edges(table, nodes, node_ids, owners, time, options)
+        senders, receivers, edge_features = _edges(table, ends, nodes, node_ids, owners, time, options)
         parts.check_edges(senders, receivers, node_graph, table.error)
 
     task = options.task or (None if graphs else "node")
     labelled = {"node": nodes, "link": None}.get(task or "graph", graphs)  # the table with labels and splits
-    if labelled is None:
+    if labelled is None and not edge_splits:
         options.choose_split(folder, [])
     label_columns = columns.label_columns(labelled, options, task) if labelled else []
     if labelled and label_columns:
@@ -116,6 +125,7 @@ def read_tables(folder: Path, options: ReadOptions) -> Graphs:
         receivers=receivers,
         times=times,
         dated=dated,
+        edge_splits=edge_splits,
         node_graph=node_graph,
         positions=np.stack([nodes.numbers(axis) for axis in axes], axis=1) if axes else None,
         splits=table_splits(labelled, options) if labelled else {},
@@ -138,10 +148,18 @@ def _graph_of_each_node(
 
 
 def _edges(
-    edges: Table, nodes: Table, node_ids: list[str], owners: list[str], time: str | None, options: ReadOptions
+    edges: Table,
+    ends: tuple[str, str],
+    nodes: Table,
+    node_ids: list[str],
+    owners: list[str],
+    time: str | None,
+    options: ReadOptions,
 ) -> tuple[np.ndarray, np.ndarray, list[parts.Features]]:
     """Return the two ends of each edge as rows of `nodes`, and the edges' features."""
-    ends = edges.require(SENDER), edges.require(RECEIVER)
+    if any(id_prefixes(*ends)) and (shared := {*edges.categories(ends[0])} & {*edges.categories(ends[1])}):
+        cause = f"{min(shared)[:40]!r} is both a user and an item, which {nodes.path.name} cannot tell apart"
+        raise edges.header_error(f"{cause}; give them different ids")
     # Where edges name their graph, each graph may number its nodes afresh.
     graph_column = edges.find(columns.GRAPH_ID) if owners[0] else None
     index = _index(nodes, list(zip(owners, node_ids)) if graph_column else node_ids, "node id")

@@ -52,7 +52,7 @@ class GraphTask(Task):
     """A task of a graph network. The items of its `Source` are a `Graphs`."""
 
     inputs = "graph"
-    keys = ("directed", "label_column", "node_features")
+    keys = ("directed", "label_column", "source_column", "target_column", "node_features")
 
     @abc.abstractmethod
     def generated(self) -> Graphs:
@@ -125,8 +125,11 @@ class GraphTask(Task):
             labelled=labelled,
             directed=config.directed,
             sparse=True,
-            features=(*names["node_features"], *names["edge_features"]) if names else (),
-            known_ids=TableIds(names) if names else (),
+            features=(*names.get("node_features", ()), *names.get("edge_features", ())),
+            known_ids=TableIds(names) if "salt" in names else (),
+            source_column=config.source_column,
+            target_column=config.target_column,
+            every_edge=names.get("every_edge", False),
             encoding=config.encoding,
             **self.reader_options(config, labelled=labelled),
         )

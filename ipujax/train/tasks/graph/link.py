@@ -16,6 +16,7 @@ from scipy.special import expit
 
 from ipujax import data
 from ipujax.data import Adjacency, Graphs, Neighbourhoods
+from ipujax.data.graphs.formats.edge_tables import Ends
 from ipujax.data.graphs.formats.pairs import read_links
 from ipujax.data.graphs.links import Links, area_under_curve
 from ipujax.data.graphs.neighbourhoods import below, mixed
@@ -152,8 +153,8 @@ class LinkPrediction(SampledTask):
         return LinkSource(config=config, items=graphs, links=links, splits=splits, notes=notes)
 
     def partitions(self, source: Any) -> list[Splits]:
-        """Score no pair that training has at an earlier time, since a model need only remember it."""
-        if source.links.times is None:
+        """Score no pair that training has too, as at an earlier time, since a model need only remember it."""
+        if source.links.times is None and not source.items.edge_splits:
             return [source.splits]
         links = source.links if source.config.directed else source.links.ascending()
         pairs = links.sources.astype(np.int64) << 32 | links.targets
@@ -184,8 +185,9 @@ class LinkPrediction(SampledTask):
         """Score the pairs in `links`, or else the graph's own edges. Messages cross all the other edges."""
         config = self.within_host(self.resolve(config))
         graphs, notes = self.new_graphs(config, names, source)
+        ends = Ends(config.source_column, config.target_column)
         with decoding(config.encoding):
-            asked = read_links(links, graphs, config.time_column) if links else _listed(graphs)
+            asked = read_links(links, graphs, config.time_column, ends) if links else _listed(graphs)
         return SampledLinks(
             config=config,
             splits={"new": np.arange(len(asked))},
@@ -204,6 +206,10 @@ def _split_links(config: RunConfig, graphs: Graphs, notes: list[str]) -> tuple[L
     if len(graphs) > 1:
         raise ValueError(f"task link takes one graph, and the data has {len(graphs):,}")
     listed = _listed(graphs)
+    if len(graphs.edge_splits) > 1:
+        return _own_splits(config, listed, graphs.edge_splits, notes)
+    if graphs.edge_splits:
+        listed = listed[graphs.edge_splits["train"]]
     links = listed.distinct(config.directed)
     if not len(links):
         raise ValueError("task link needs an edge between two different nodes, and the data has none")
@@ -226,6 +232,18 @@ def _split_links(config: RunConfig, graphs: Graphs, notes: list[str]) -> tuple[L
         which = "at random" if links.times is None else "by time"
         notes.append(f"Of {len(links):,} links, {held} are held out {which}. No message crosses them.")
     return links, splits
+
+
+def _own_splits(config: RunConfig, listed: Links, own: Splits, notes: list[str]) -> tuple[Links, Splits]:
+    """Return the distinct links of each split that the edge table gives, one split after another."""
+    parts = {name: listed[rows].distinct(config.directed) for name, rows in own.items()}
+    if not len(parts["train"]):
+        raise ValueError("task link needs an edge between two different nodes, and the train split has none")
+    sizes = ", ".join(f"{len(part):,} for {name}" for name, part in parts.items())
+    notes.append(f"The table's own split is used, and its {len(listed):,} edges give these links: {sizes}.")
+    names = np.repeat(list(parts), [len(part) for part in parts.values()])
+    splits = {name: np.flatnonzero(names == name) for name, part in parts.items() if len(part)}
+    return Links.joined(list(parts.values())), splits
 
 
 def _node_types(graphs: Graphs) -> np.ndarray:

@@ -9,6 +9,7 @@ It is kept as `names`, a dictionary that the export stores:
     mean, scale                    the mean and the deviation of each target
     feature_scale                  the number that all node features are divided by
     normalized                     true if each node's features are divided by their own sum instead
+    every_edge                     true if an edge table's own label and split are not read
 
 An export may be given to others, so the cells of users' tables are in it only as digests. Those are enough
 to recognise the same cells in a new file.
