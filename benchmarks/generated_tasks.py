@@ -1,6 +1,6 @@
 """BERT-Tiny on two generated tasks that need context: `python benchmarks/generated_tasks.py`.
 
-Each is also trained without what it needs: the pairs with one half, and the words one to a sentence.
+Each is also trained without what it needs: the pairs with one half, and the names on their own.
 No test example is among the training ones.
 """
 
@@ -45,20 +45,29 @@ def sentence(rng: random.Random) -> dict:
     return {"tokens": words, "tags": tags}
 
 
-def lone_words(record: dict) -> list[dict]:
-    return [{"tokens": [word], "tags": [tag]} for word, tag in zip(*record.values())]
+def names_alone(rng: random.Random) -> dict:
+    """Draw a tagged sentence, and put one word in place of all that leads to a name."""
+    words, tags = [], []
+    for word, tag in zip(*sentence(rng).values()):
+        if tag.startswith("B-"):
+            words.append("the")
+            tags.append("O")
+        if tag != "O":
+            words.append(word)
+            tags.append(tag)
+    return {"tokens": words, "tags": tags}
 
 
-def run(title: str, draw: Callable, change: Callable = lambda record: [record], **keys: Any) -> None:
+def run(title: str, draw: Callable, **keys: Any) -> None:
     rng = random.Random(0)
     distinct = list(map(json.loads, dict.fromkeys(json.dumps(draw(rng)) for _ in range(5000))))
     with tempfile.TemporaryDirectory() as folder:
         for split, records in {"test": distinct[:400], "train": distinct[400:]}.items():
-            lines = (json.dumps(changed) for record in records for changed in change(record))
-            Path(folder, f"{split}.jsonl").write_text("\n".join(lines))
+            Path(folder, f"{split}.jsonl").write_text("\n".join(map(json.dumps, records)))
         config = RunConfig(pretrained="google/bert_uncased_L-2_H-128_A-2", data=folder, **keys)
         metrics = train(config, Path(folder, "run"), progress=False).metrics
-    print(title, {name: round(x, 3) for name, x in metrics.items() if name.startswith("test_")}, flush=True)
+    scores = {name: round(metrics[name], 3) for name in ("test_accuracy", "test_f1") if name in metrics}
+    print(title, scores, flush=True)
 
 
 if __name__ == "__main__":
@@ -66,4 +75,4 @@ if __name__ == "__main__":
     run("pairs", pair, steps=300)
     run("tagging", sentence, steps=1000)
     run("one half", pair, text_column="sentence2", pairs=False, steps=300)
-    run("lone words", sentence, lone_words, steps=1000)
+    run("names alone", names_alone, steps=1000)

@@ -217,7 +217,7 @@ def test_ctrl_c_in_a_folds_last_save_stops_the_other_folds(config, tmp_path, mon
 
 
 def test_ctrl_c_in_the_last_evaluation_is_not_lost(config, tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainer, "_evaluate", lambda *_: signal.raise_signal(signal.SIGINT) or {})
+    monkeypatch.setattr(Trainer, "_evaluate", lambda *_: signal.raise_signal(signal.SIGINT) or ({}, {}))
     with pytest.raises(KeyboardInterrupt, match="results are saved"):
         train(config, tmp_path, progress=False)
     assert (tmp_path / "result.json").exists()
