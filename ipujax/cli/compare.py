@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from ipujax.report.schema import Document
 
 EXAMPLE = """
-ipujax estimate bert --micro-batches 2 --save a.json
-ipujax estimate bert --micro-batches 4 --save b.json
-ipujax compare a.json b.json --save both.html
-ipujax compare a.json b.json --max-slowdown 2
+ipujax estimate bert --micro-batches 4 --save before.json
+ipujax estimate bert --micro-batches 2 --save after.json
+ipujax compare before.json after.json --save both.html
+ipujax compare before.json after.json --max-slowdown 2
 """
 
 
