@@ -57,7 +57,7 @@ def assert_scores(metrics, by_class, truths, answers):
     assert metrics["majority_accuracy"] == max(Counter(truths).values()) / len(truths)
 
 
-def assert_run(run, metrics, splits, truths, answers):
+def assert_run(run, metrics, classes, splits, truths, answers):
     """Check a run of one step over all its items, with two classes, against what its export predicts."""
     losses = {name: [] for name in truths}
     for item in splits["train"]:
@@ -69,7 +69,7 @@ def assert_run(run, metrics, splits, truths, answers):
     assert logged(run)[0][1] == pytest.approx(balanced, rel=1e-5) != plain
     scores = {name.removeprefix("test_"): value for name, value in metrics.items()}
     test = splits["test"]
-    assert_scores(scores, scores["classes"], [truths[i] for i in test], [answers[i]["label"] for i in test])
+    assert_scores(scores, classes["test"], [truths[i] for i in test], [answers[i]["label"] for i in test])
 
 
 def test_a_class_may_be_never_answered_never_true_or_absent():
@@ -112,10 +112,11 @@ def test_always_giving_the_usual_class_does_not_look_good(kind, tmp_path):
 def test_the_loss_and_scores_of_a_fold_over_micro_batches_and_replicas(tmp_path):
     config = write_data(tmp_path, "graphs").replace(folds=2, pack_graphs=4, batch_size=8, **STILL)
     config = config.replace(micro_batches=2, replicas=2, system=small_system(2))
-    metrics = train(config, tmp_path / "run", progress=False).metrics
+    result = train(config, tmp_path / "run", progress=False)
+    metrics, classes = result.metrics, result.classes["folds"][1]
     assert metrics["test_macro_f1"] == pytest.approx(mean(fold["test_macro_f1"] for fold in metrics["folds"]))
     truths, run = ["1" if label == "rare" else "0" for label in LABELS], tmp_path / "run/fold-1"
-    assert_run(run, metrics["folds"][1], load(config)[1].splits, truths, predict(run, config.data))
+    assert_run(run, metrics["folds"][1], classes, load(config)[1].splits, truths, predict(run, config.data))
 
 
 def test_a_weighted_run_resumes_bit_for_bit(tmp_path):
@@ -126,7 +127,8 @@ def test_a_weighted_run_resumes_bit_for_bit(tmp_path):
     assert_same_run(parts.directory, whole.directory)
     assert logged(parts.directory, "test_macro_f1") == logged(whole.directory, "test_macro_f1")
     stored = json.loads((parts.directory / "result.json").read_text())
-    assert stored["test_classes"] == whole.metrics["test_classes"]
+    assert stored["classes"] == whole.classes and whole.classes["test"]["1"]["support"] > 0
+    assert all(isinstance(value, int | float) for value in whole.metrics.values())
 
 
 @pytest.mark.parametrize(("model", "task"), [("bert", "regression"), ("bert", "mlm"), ("gcn", "link")])

@@ -40,12 +40,19 @@ class Result(NamedTuple):
     metrics: dict[str, Any]
     notes: list[str]
     report: "ipujax.Report"
+    classes: dict[str, Any]  #: each class's scores, by split; in cross-validation, a list of those in `folds`
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `result.json` holds."""
-        about = {"directory": str(self.directory), "config": self.config.to_dict(), "notes": self.notes}
-        metrics = finite(self.metrics)
-        return {"version": directory.FORMAT_VERSION, **metrics, **about, "report": self.report.to_dict()}
+        return {
+            "version": directory.FORMAT_VERSION,
+            **finite(self.metrics),
+            "classes": self.classes,
+            "directory": str(self.directory),
+            "config": self.config.to_dict(),
+            "notes": self.notes,
+            "report": self.report.to_dict(),
+        }
 
 
 def train(
@@ -170,13 +177,15 @@ def _train_in(
         for fold, start in zip(folds, starts):
             if must_stop():
                 raise KeyboardInterrupt
-            scores, findings = trainer.fit(fold, start, files, must_stop)
-            _say(findings, devices.is_first)
-            runs.append(scores)
-            notes += findings
-        metrics = _over_folds(runs) if config.folds else runs[0]
+            runs.append(trainer.fit(fold, start, files, must_stop))
+            _say(runs[-1].notes, devices.is_first)
+            notes += runs[-1].notes
+        metrics = _over_folds([run.metrics for run in runs]) if config.folds else runs[0].metrics
+        classes = {"folds": [run.classes for run in runs]} if config.folds else runs[0].classes
         metrics["modeled_samples_per_second"] = float(trainer.report.samples_per_second or 0)
-        result = Result(path, config, metrics, [*datasets[0].notes, *notes, *history], trainer.report)
+        result = Result(
+            path, config, metrics, [*datasets[0].notes, *notes, *history], trainer.report, classes
+        )
         if files:
             write_json(path / "result.json", result.to_dict())
         if must_stop():  # the caller may have more runs to start
@@ -210,9 +219,7 @@ def _with_absolute_paths(config: RunConfig) -> RunConfig:
 
 def _over_folds(runs: list[dict[str, Any]]) -> dict[str, Any]:
     metrics: dict[str, Any] = {}
-    for name, first in runs[0].items():
-        if isinstance(first, dict):  # the scores of the classes stay with their fold
-            continue
+    for name in runs[0]:
         values = [run[name] for run in runs if run[name] is not None]
         metrics[name] = sum(values) if name in _SUMMED else sum(values) / len(values) if values else None
         if name.startswith("test_"):

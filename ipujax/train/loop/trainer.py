@@ -35,6 +35,14 @@ class _Log(NamedTuple):
     flush: Callable[[], None]
 
 
+class Fitted(NamedTuple):
+    """What training one model came to."""
+
+    metrics: dict[str, Any]
+    classes: dict[str, ClassScores]  #: by split
+    notes: list[str]
+
+
 @dataclasses.dataclass(eq=False)
 class Trainer:
     """The compiled programs of a run, which the folds of a cross-validation share."""
@@ -64,16 +72,15 @@ class Trainer:
         """The shapes of the parameters and of the optimizer's state."""
         return self.devices.replicated_shapes(self._shapes[:2])
 
-    def fit(
-        self, fold: Fold, start: Start, files: RunFiles | None, must_stop: Callable[[], bool]
-    ) -> tuple[dict[str, Any], list[str]]:
-        """Train a model, and return its metrics and notes. Without `files`, only checkpoints are written."""
+    def fit(self, fold: Fold, start: Start, files: RunFiles | None, must_stop: Callable[[], bool]) -> Fitted:
+        """Train a model and score it. Without `files`, only checkpoints are written."""
         monitor = Monitor(self.step, self.config, start.skipped_updates)
         try:
-            metrics = self._fit(fold, start, files, must_stop, monitor)
+            metrics, classes = self._fit(fold, start, files, must_stop, monitor)
         except FloatingPointError as error:
             raise FloatingPointError(f"{error}{monitor.divergence()}") from None
-        return metrics | {"skipped_updates": monitor.skipped_updates}, monitor.notes(metrics["steps"])
+        metrics["skipped_updates"] = monitor.skipped_updates
+        return Fitted(metrics, classes, monitor.notes(metrics["steps"]))
 
     def first_step_numerics(self, dataset: Dataset) -> "ipujax.Numerics":
         """Watch the first step that `fit` would take."""
@@ -87,7 +94,7 @@ class Trainer:
         files: RunFiles | None,
         must_stop: Callable[[], bool],
         monitor: Monitor,
-    ) -> dict[str, Any]:
+    ) -> tuple[dict[str, Any], dict[str, ClassScores]]:
         config, path, dataset, checkpoints = self.config, fold.path, fold.dataset, fold.checkpoints
         at, loss = start.position, start.loss
         params, opt_state = self._first_state(fold, at)
@@ -143,7 +150,7 @@ class Trainer:
         # The median leaves out the first step's compilation.
         measured = config.need("batch_size") / statistics.median(seconds) if seconds else None
         speed = {"measured_steps": len(seconds), "measured_samples_per_second": measured}
-        return {"steps": at.step, "train_loss": loss, **scores, **by_class, **speed}
+        return {"steps": at.step, "train_loss": loss, **scores, **speed}, by_class
 
     @contextlib.contextmanager
     def _logging(self, path: Path, start: int) -> Iterator[_Log]:
@@ -213,7 +220,7 @@ class Trainer:
                 metrics = dataset.metrics(items, rows, outputs)
                 scores |= {f"{split}_{name}": value for name, value in metrics.items()}
                 if classes := dataset.class_scores(items, rows, outputs):
-                    by_class[f"{split}_classes"] = classes
+                    by_class[split] = classes
         return scores, by_class
 
     def _export(self, files: RunFiles, fold: Fold, params: Any, at: Position) -> None:
