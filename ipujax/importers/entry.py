@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ipujax.importers.extras import require_extra
+from ipujax.extras import require_extra
 from ipujax.reading import PathLike
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import ipujax
-from ipujax.importers import extras
+from ipujax import extras
 
 RNG = np.random.default_rng(0)
 

@@ -12,7 +12,7 @@ import optax
 
 import ipujax
 from ipujax.advice_style import rule_out
-from ipujax.importers.extras import require_extra
+from ipujax.extras import require_extra
 from ipujax.importers.sizes import Sized, sized
 from ipujax.options import Transform, positive_count
 from ipujax.train.config import KEYS, RunConfig

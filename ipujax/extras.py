@@ -1,9 +1,11 @@
-"""The optional packages that importers need."""
+"""The optional packages that some readers and importers need."""
 
 from importlib.util import find_spec
 
 _PACKAGES = {
+    "ase": ("ase",),
     "onnx": ("onnx",),
+    "rdkit": ("rdkit",),
     "torch": ("onnx", "onnxscript", "torch"),
     "transformers": ("onnx", "onnxscript", "torch", "transformers"),
 }
