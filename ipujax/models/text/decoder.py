@@ -194,15 +194,8 @@ class _DecoderLayer(_DecoderPart):
         x += self.dropout(attended, train)
         if not c.traits.is_parallel:
             normed = self.normalise(x, "feed_forward_norm")
-        fed = self.gated(normed) if c.traits.is_gated else self.feed_forward(normed)
+        fed = self.feed_forward(normed, gated=c.traits.is_gated, bias=not c.traits.is_gated)
         return x + self.dropout(fed, train), cache
-
-    @nn.nowrap
-    def gated(self, x: jax.Array) -> jax.Array:
-        c = self.config
-        gate = self.activate(self.dense(c.intermediate, "gate", bias=False)(x))
-        wide = gate * self.dense(c.intermediate, "expand", bias=False)(x)
-        return self.dense(c.hidden, "contract", bias=False)(wide)
 
 
 class _DecoderEmbeddings(_DecoderPart):

@@ -104,9 +104,7 @@ class _ModernLayer(_ModernPart):
         x += self.dropout(attended, train, c.attention_dropout)
 
         normed = self.norm("feed_forward_norm", bias=c.norm_bias)(x)
-        gate = self.activate(self.dense(c.intermediate, "gate", bias=c.feed_forward_bias)(normed))
-        wide = gate * self.dense(c.intermediate, "expand", bias=c.feed_forward_bias)(normed)
-        return x + self.dense(c.hidden, "contract", bias=c.feed_forward_bias)(self.dropout(wide, train))
+        return x + self.feed_forward(normed, gated=True, bias=c.feed_forward_bias, inner_dropout=train)
 
 
 def _sequence_means(x: jax.Array, batch: Batch) -> jax.Array:

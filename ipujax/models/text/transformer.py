@@ -143,9 +143,18 @@ class Block(nn.Module):
         return _ACTIVATIONS[activation or self.config.activation](x)
 
     @nn.nowrap
-    def feed_forward(self, x: jax.Array) -> jax.Array:
-        wide = self.activate(self.dense(self.config.intermediate, "expand")(x))
-        return self.dense(self.config.hidden, "contract")(wide)
+    def feed_forward(
+        self, x: jax.Array, *, gated: bool = False, bias: bool = True, inner_dropout: bool = False
+    ) -> jax.Array:
+        """Apply the feed-forward network. Its scope gives it a row in a profile, and renames no parameter."""
+        c = self.config
+        with jax.named_scope("feed_forward"):
+            wide = self.activate(self.dense(c.intermediate, "gate" if gated else "expand", bias=bias)(x))
+            if gated:
+                wide *= self.dense(c.intermediate, "expand", bias=bias)(x)
+            if inner_dropout:
+                wide = self.dropout(wide, train=True)
+            return self.dense(c.hidden, "contract", bias=bias)(wide)
 
 
 class Attention(Block):
