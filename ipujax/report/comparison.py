@@ -1,6 +1,7 @@
 """Find what changed between two reports."""
 
 import collections
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from ipujax.report.units import duration, per_second, size
 
 Row = tuple[str, str, str, str]  # a label, A, B, and the change
 
-_LISTED_OPERATIONS = 5
+_LISTED_OPERATIONS, _LISTED_ITEMS = 5, 8
 _INPUTS = "arguments", "params", "state", "batch"  # of `jit`, and of a pipeline
 _NONE = "-"
 _SAME = 5e-4  # a smaller change is shown as none
@@ -22,7 +23,7 @@ _ANSWERS = {"fits": "yes", "doubtful": "doubtful", "does not fit": "NO"}
 
 def compare(a: Document, b: Document) -> dict[str, Any]:
     """Return versioned data in which every value is a pair, with None where a report has no such thing."""
-    lines = _pairs(findings.seconds_by_line(a), findings.seconds_by_line(b))
+    lines = _changed_lines(a, b)
     changes = {key: abs((after or 0) - (before or 0)) for key, (before, after) in lines.items()}
     totals = _pairs(_totals(a), _totals(b))
     unknown = [side for side, data in zip("AB", (a, b)) if not data.get("config")]
@@ -71,8 +72,7 @@ def tables(comparison: dict[str, Any]) -> dict[str, list[Row]]:
         "Result (times are modeled)": list(_total_rows(comparison["totals"])),
         "Time by phase": list(kinds),
         "Settings that differ": [
-            (key, _setting(before), _setting(after), "")
-            for key, (before, after) in comparison["settings"].items()
+            (key, *_told_apart(*pair), "") for key, pair in comparison["settings"].items()
         ],
         "Busy time that changed most": [
             _row(f"{line['name']} {line['source']}".strip(), line["seconds"], duration)
@@ -114,6 +114,24 @@ def _faster(totals: dict[str, list[Any]]) -> str | None:
 
 def _pairs(a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, list[Any]]:
     return {key: [a.get(key), b.get(key)] for key in a | b}
+
+
+def _changed_lines(a: Document, b: Document) -> dict[tuple[str, str], list[float | None]]:
+    """Pair the busy time of each source line, and name the line by its costliest operation.
+
+    Two plans may fuse a line's operations differently, so only those without a line are paired by name.
+    """
+    sides = findings.seconds_by_line(a), findings.seconds_by_line(b)
+    lines = collections.defaultdict[str, list[tuple[str, str]]](list)
+    for name, source in sides[0] | sides[1]:
+        lines[source or name].append((name, source))
+    paired = {}
+    for keys in lines.values():
+        name, source = max(keys, key=lambda key: sum(side.get(key, 0) for side in sides))
+        label = f"{name} and {len(keys) - 1} more" if len(keys) > 1 else name
+        spent = ([side[key] for key in keys if key in side] for side in sides)
+        paired[label, source] = [sum(seconds) if seconds else None for seconds in spent]
+    return paired
 
 
 def _totals(data: Document) -> dict[str, Any]:
@@ -195,9 +213,21 @@ def _row(label: str, pair: list[Any], show: Callable[[Any], str]) -> Row:
     return label, _NONE if before is None else show(before), _NONE if after is None else show(after), change
 
 
-def _setting(value: Any) -> str:
+def _told_apart(before: Any, after: Any) -> tuple[str, str]:
+    """Word a setting's two values. Long lists are shown from just before their first difference."""
+    start = 0
+    if isinstance(before, list) and isinstance(after, list):
+        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(before, after))
+        start = max(0, len(list(shared)) - 1)
+    return _setting(before, start), _setting(after, start)
+
+
+def _setting(value: Any, start: int) -> str:
     if isinstance(value, list):
         words = [str(item) for item in value]
-        shown = words if len(words) <= 8 else [*words[:3], "...", words[-1], f"({len(words)})"]
-        return " ".join(shown) or _NONE
+        if len(words) <= _LISTED_ITEMS:
+            return " ".join(words) or _NONE
+        stop = start + _LISTED_ITEMS // 2
+        opening, ending = "... " if start else "", " ..." if stop < len(words) else ""
+        return f"{opening}{' '.join(words[start:stop])}{ending} ({len(words)})"
     return _NONE if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)

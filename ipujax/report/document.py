@@ -9,7 +9,7 @@ import numpy as np
 
 from ipujax.plan import Plan
 from ipujax.plan.tiles.memory import FOREVER
-from ipujax.report import advice, idling
+from ipujax.report import advice, idling, trust
 from ipujax.report.schema import FORMAT, VERSION, Document, SavedPipeline, SavedSection
 from ipujax.timing import KINDS, Work, seconds_by_kind
 
@@ -36,6 +36,7 @@ def describe(report: "Report") -> Document:
         "step_seconds": report.step_seconds,
         "step_seconds_range": list(report.step_seconds_range),
         "seconds": report.seconds,
+        "host_seconds": idling.host_seconds(plan),
         "samples_per_second": report.samples_per_second,
         "latency_seconds": report.latency_seconds,
         "flops": int(report.flops),
@@ -53,6 +54,7 @@ def describe(report: "Report") -> Document:
         "streaming_bytes": plan.machine_streaming_bytes,
         "replica_peak_bytes": plan.memory.peak_bytes.tolist(),
         "replica_peak_steps": plan.memory.peak_steps.tolist(),
+        "margin_bytes": trust.doubt_bytes(plan),
         "sections": sections,
         "supersteps": supersteps,
         "buffers": _buffers(plan, strings),

@@ -123,6 +123,8 @@ def _faults(data: Document) -> Iterator[str]:
     for key in "replica_peak_bytes", "replica_peak_steps":
         if [len(row) for row in data[key]] != [tiles] * ipus:
             yield f"`{key}` must have {ipus} rows of {tiles} tiles"
+    if "margin_bytes" in data and len(data["margin_bytes"]) != ipus:
+        yield f"`margin_bytes` must have an entry for each of {ipus} IPUs"
     yield from _column_faults("supersteps", {**steps, **steps["seconds"]}, len(data["strings"]), ipus)
     yield from _column_faults("buffers", dict(data["buffers"]), len(data["strings"]), ipus)
     edges = [0, *(section["stop"] for section in sections)]

@@ -1,6 +1,7 @@
 """Work out what a report's data says, once for the text, the page and comparisons."""
 
 import collections
+import itertools
 import math
 from typing import NamedTuple
 
@@ -10,6 +11,10 @@ from ipujax.report import units
 from ipujax.report.schema import Document, SavedSection
 from ipujax.report.timeline import PICOSECONDS, ReportTimeline, is_phased
 from ipujax.report.units import counted, duration, ipu_name, size
+
+LEAST_SHARE = 0.005  # of a step: a kind of time that takes less is not named
+_TIE = 0.005  # stages whose times differ by a smaller share are equally slow
+_HOST_CAUSES = {"call": "its call", "copies": "its copies", "waiting": "waiting for it to keep up"}
 
 
 class OperationTotal(NamedTuple):
@@ -111,19 +116,46 @@ def stages(data: Document) -> list[StageTotal]:
     ]
 
 
+def phase_seconds(data: Document) -> dict[str, float]:
+    """Part the step of a phased plan by what the IPUs do. Any other plan has no such parts."""
+    if not (pipeline := data["pipeline"]) or not is_phased(data):
+        return {}
+    seconds = collections.defaultdict[str, float](float)
+    for number, section in enumerate(data["sections"]):
+        if number < len(pipeline["slots"]):
+            part = "micro-batches, with their copies of activations"
+        elif "before_slot" in section:
+            part = "loading weights and storing gradients" if pipeline["training"] else "loading weights"
+        else:
+            part = "the update" if pipeline["training"] else "the host's call"
+        seconds[part] += section["runs"] * run_seconds(data, section)
+    return seconds
+
+
 def _slowest_stage(data: Document) -> str:
     every, names = stages(data), ipu_names(data)
     slowest = max(every, key=lambda stage: stage.seconds)
+    tied = [stage.number for stage in every if stage.seconds >= (1 - _TIE) * slowest.seconds]
+    if len(tied) > 1:
+        found = f"{_part(data)}s {_in_ranges(tied)} tie, at {duration(slowest.seconds)} a micro-batch"
+    else:
+        found = f"{_part(data)} {tied[0]} on {names[slowest.ipu]}, {duration(slowest.seconds)} a micro-batch"
     by_ipu = collections.defaultdict[int, float](float)
     for stage in every:
         by_ipu[stage.ipu] += stage.seconds
-    found = (
-        f"{_part(data)} {slowest.number} on {names[slowest.ipu]}, {duration(slowest.seconds)} a micro-batch"
-    )
     busiest = max(by_ipu, key=by_ipu.__getitem__)
-    if by_ipu[busiest] > by_ipu[slowest.ipu]:
+    if len(by_ipu) > 1 and by_ipu[busiest] > slowest.seconds:
         return f"{found}; but the stages of {names[busiest]} take {duration(by_ipu[busiest])} together"
     return f"{found}; the mean is {duration(sum(by_ipu.values()) / len(every))}"
+
+
+def _in_ranges(numbers: list[int]) -> str:
+    """List rising numbers, as in `0, 2 to 5 and 7`."""
+    words = []
+    for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [str(number) for _, number in pairs]
+        words += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else run
+    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else words[0]
 
 
 def seconds_by_line(data: Document) -> dict[tuple[str, str], float]:
@@ -159,6 +191,22 @@ def _overflow(data: Document) -> str:
         f"{' in each replica' if data['replicas'] > 1 else ''}, by up to {size(excess.max())} a tile "
         f"and {size(excess.sum() * alike)} in all"
     )
+
+
+def _doubt(data: Document) -> str:
+    """Name the IPU that is furthest from a fit beyond doubt, which need not be the fullest."""
+    free_bytes = data["system"]["tile_bytes"] - np.max(data["replica_peak_bytes"], 1)
+    margins = data.get("margin_bytes")
+    ipu = int(np.argmax(np.subtract(margins or 0, free_bytes)))
+    error = f"may be {size(margins[ipu])} too low" if margins else "may be too low by more"
+    return f"{ipu_names(data)[ipu]} has {size(free_bytes[ipu])} free on a tile, but the estimate {error}"
+
+
+def host_causes(data: Document) -> dict[str, float]:
+    """Return the seconds of each cause of the host's time, largest first. Older reports lack them."""
+    saved = data.get("host_seconds", {})
+    causes = {cause: saved[key] for key, cause in _HOST_CAUSES.items() if saved.get(key)}
+    return dict(sorted(causes.items(), key=lambda item: -item[1]))
 
 
 def mesh_ipus(data: Document) -> int:
@@ -223,12 +271,16 @@ def likely_step(data: Document) -> str:
 def details(data: Document) -> dict[str, str]:
     """Return labelled facts that apply only to some reports."""
     found = {}
+    if verdict(data) == "doubtful":
+        found["Why doubtful"] = _doubt(data)
     if overflowing_tiles(data):
         found["Over capacity"] = _overflow(data)
     if streamed := data["streaming_bytes"]:
         found["Streaming Memory"] = f"{size(streamed)} of {size(data['system']['streaming_bytes'])} a machine"
     if excess := streaming_excess_bytes(data):
         found["Streaming Memory"] += f", {size(excess)} too much"
+    if share(data["seconds"].get("host", 0), data["step_seconds"]) > LEAST_SHARE:
+        found["Host's time"] = ", ".join(f"{cause} {duration(s)}" for cause, s in host_causes(data).items())
     if (timeline := ReportTimeline(data)).host_wait_ps:
         working, waiting = (duration(ps / PICOSECONDS) for ps in (timeline.working_ps, timeline.host_wait_ps))
         found["Host"] = f"the IPUs work for {working}, and wait {waiting} for it"

@@ -26,6 +26,14 @@ class Capacity(TypedDict):
     streaming_bytes: Count
 
 
+class HostSeconds(TypedDict):
+    """These parts add up to the host's share of a step."""
+
+    call: Amount  # the fixed cost of calls and round trips
+    copies: Amount
+    waiting: Amount  # for hosts or I/O tiles that cannot keep up
+
+
 class SavedTask(TypedDict):
     """This is one task of a saved pipeline."""
 
@@ -113,6 +121,7 @@ class Document(TypedDict):
     step_seconds: Amount
     step_seconds_range: NotRequired[Annotated[list[Amount], Meta(min_length=2, max_length=2)]]
     seconds: Annotated[dict[str, Amount], Meta(min_length=1)]
+    host_seconds: NotRequired[HostSeconds]
     samples_per_second: Amount | None
     latency_seconds: Amount
     flops: Count
@@ -127,6 +136,7 @@ class Document(TypedDict):
     streaming_bytes: Count
     replica_peak_bytes: Annotated[list[list[Count]], Meta(min_length=1)]
     replica_peak_steps: list[list[Count]]
+    margin_bytes: NotRequired[list[Count]]  # what each IPU must keep free for a fit beyond doubt
     sections: Annotated[list[SavedSection], Meta(min_length=1)]
     supersteps: SavedSupersteps
     buffers: SavedBuffers

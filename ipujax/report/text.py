@@ -1,10 +1,9 @@
 """Summarise a report's data as a screenful of text."""
 
-import collections
 from collections.abc import Iterable, Iterator
 
 from ipujax.report import findings
-from ipujax.report.schema import Document, SavedPipeline
+from ipujax.report.schema import Document
 from ipujax.report.units import duration, size
 
 _LISTED_STAGES, _LISTED_OPERATIONS, _BAR_WIDTH = 8, 3, 16
@@ -16,18 +15,18 @@ def summary(data: Document) -> str:
     capacity = data["system"]["tile_bytes"]
     speeds = duration(data["step_seconds"]), findings.throughput(data), findings.rate(data)
     where = f"{findings.ipu_names(data)[ipu]} tile {tile}"
+    shares = findings.kind_shares(data)
     rows = {
         "Fullest tile": f"{size(peak)} of {size(capacity)} ({peak / capacity:.0%}), {where}",
         "Modeled step": ", ".join(filter(None, speeds)) + ("" if data["fits"] else ", if it had room"),
         "On real IPUs": findings.likely_step(data),
-        "Time by phase": ", ".join(f"{kind} {s:.0%}" for kind, s in findings.kind_shares(data) if s > 0.005),
+        "Time by phase": ", ".join(f"{kind} {s:.0%}" for kind, s in shares if s > findings.LEAST_SHARE),
         **findings.details(data),
     }
-    pipeline = data["pipeline"]
-    parts = _phases(data, pipeline) if pipeline and findings.is_phased(data) else _stages(data)
+    parts = _phases(data) if findings.is_phased(data) else _stages(data)
     blocks = (
         [findings.headline(data), *(f"  {label:<18} {value}" for label, value in rows.items() if value)],
-        parts if pipeline and len(data["stage_ipus"]) > 1 else (),
+        parts if data["pipeline"] and len(data["stage_ipus"]) > 1 else (),
         _operations(data),
         [f"Note: {note}" for note in data["notes"]] + [f"Try: {advice}" for advice in data["advice"]],
     )
@@ -54,19 +53,9 @@ def _stages(data: Document) -> Iterator[str]:
         yield f"  and {rest} more, neither the slowest nor the fullest"
 
 
-def _phases(data: Document, pipeline: SavedPipeline) -> Iterator[str]:
-    tasks = len(pipeline["slots"])
-    seconds = collections.defaultdict[str, float](float)
-    for number, section in enumerate(data["sections"]):
-        if number < tasks:
-            part = "micro-batches, with their copies of activations"
-        elif "before_slot" in section:
-            part = "loading weights and storing gradients" if pipeline["training"] else "loading weights"
-        else:
-            part = "the update" if pipeline["training"] else "the host's call"
-        seconds[part] += section["runs"] * findings.run_seconds(data, section)
+def _phases(data: Document) -> Iterator[str]:
     yield "  The step, over all phases"
-    yield from (f"  {duration(spent):>9}  {part}" for part, spent in seconds.items())
+    yield from (f"  {duration(spent):>9}  {part}" for part, spent in findings.phase_seconds(data).items())
 
 
 def _operations(data: Document) -> Iterator[str]:

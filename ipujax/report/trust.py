@@ -68,6 +68,11 @@ def verdict(plan: Plan) -> Verdict:
     return "doubtful" if (plan.shortfall_bytes(DOUBTFUL_MARGIN) > 0).any() else "fits"
 
 
+def doubt_bytes(plan: Plan) -> list[int]:
+    """Return what the fullest tile of each IPU must keep free, for the fit not to be doubtful."""
+    return np.ceil(plan.shortfall_bytes(DOUBTFUL_MARGIN) - plan.excess_bytes).astype(int).tolist()
+
+
 def _is_unmeasured(rule: Rule | None) -> bool:
     return isinstance(rule, Fourier | Solver) or (isinstance(rule, Generic) and rule.rough)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 import ipujax
+from ipujax.train import RunConfig, estimate
 
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\"><a href='#x'>&amp;${x}%{y}$data\x1b[2J é"
 
@@ -120,6 +121,33 @@ def recomputed():
     optimizer, params = optax.sgd(0.1), [{"attention": shape(64, 256), "mlp": shape(256, 64)}] * 3
     step = ipujax.train_step(loss, optimizer, system=chips(2, host_call_seconds=1e-6), micro_batches=4)
     return step.report(params, jax.eval_shape(step.init, params), shape(64, 64))
+
+
+@functools.cache
+def even(count=12, cuts=(3, 6, 9), **fields):
+    """Like layers in stages of one length, of which the first and the last also copy with the host."""
+
+    def predict(params, x):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), params, x)
+
+    system = chips(len(cuts) + 1, **fields)
+    step = ipujax.pipeline(predict, system=system, micro_batches=16, stages=list(map(str, cuts)))
+    return step.report([shape(64, 64)] * count, shape(128, 64))
+
+
+@functools.cache
+def doubtful():
+    def report(**fields):
+        product = ipujax.jit(jnp.matmul, system=chips(**fields), memory_proportion=0.9)
+        return product.report(shape(1024, 1024), shape(1024, 1024))
+
+    return report(tile_bytes=int(report().peak_bytes.max()) // 8 * 8 + 4096)
+
+
+@functools.cache
+def transformer(model="bert", **changes):
+    sizes = {"layers": 2, "hidden": 32, "heads": 2, "vocab_size": 64, "sequence_length": 8}
+    return estimate(RunConfig(model=model, **sizes, **changes))
 
 
 @functools.cache

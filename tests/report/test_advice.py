@@ -109,6 +109,15 @@ def test_hosts_that_cannot_keep_up_are_not_blamed_on_the_call():
     assert [remedy.reason[:9] for remedy in report.remedies] == ["send less"]
 
 
+def test_the_fixed_cost_of_a_call_is_shared_by_device_iterations():
+    args = "train_step", [typed(128, 128)] * 2, typed(8, 128)
+    before = report_of(*args, device_iterations=2)
+    after = report_of(*args, **before.remedies[0].options)
+    assert list(before.remedies[0].options) == ["device_iterations"]
+    assert after.seconds["host"] < 0.15 * after.step_seconds < 0.15 * before.step_seconds
+    assert "device_iterations" not in str(after)
+
+
 def test_uneven_stages_are_told_from_an_empty_pipeline():
     args = "train_step", [typed(1024, 1024)] * 32, typed(1024, 1024)
     system = ipujax.system("bow", ipus=2, host_call_seconds=1e-9)

@@ -2,16 +2,20 @@
 
 import collections
 import contextlib
+import functools
 import re
 import shlex
 import shutil
 import time
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from report import samples
+from report.phones import PHONE, swipe_over
 
+import ipujax
 from ipujax.cli import main
 from ipujax.report import files, page
 from ipujax.report.units import duration, size
@@ -142,6 +146,12 @@ def unit_seconds(tab, chart):
     return {" s": 1, " ms": 1e-3, " µs": 1e-6}[read(tab, chart, "chart.layout.xaxis.ticksuffix")]
 
 
+def view_seconds(tab):
+    return [
+        x * unit_seconds(tab, ".supersteps") for x in read(tab, ".supersteps", "chart.layout.xaxis.range")
+    ]
+
+
 def detail(tab, label, report):
     """A line of the verdict, which the printed summary must have too."""
     value = tab.locator(f"dt:text-is('{label}') + dd").inner_text()
@@ -222,6 +232,7 @@ def test_the_schedule_shows_the_bubble_and_opens_a_section(tab):
     )
     click_at(tab, ".schedule", *bar(tab, ".schedule", "update"))
     expect(tab.get_by_label("Section").locator("option:checked")).to_contain_text("update")
+    expect(tab.locator(".schedule + .chosen")).to_contain_text("update")
     assert read(tab, ".supersteps", "chart.layout.yaxis.ticktext") == ["IPU 0 ", "IPU 1 "]
 
 
@@ -394,10 +405,165 @@ def test_a_comparison_gives_the_faster_one_scale_and_the_settings_even_on_a_phon
         assert tab.evaluate("document.documentElement.scrollWidth") == 390
 
 
-def test_a_narrow_table_shows_times_without_scrolling(visit):
-    with visit(page.render([samples.training().to_dict()]), viewport={"width": 390, "height": 800}) as tab:
-        time = tab.locator(".listing th", has_text="Time").bounding_box()
-        assert time["x"] + time["width"] <= 390
+def test_the_stages_are_those_of_the_printed_table(tab):
+    printed = [line.replace("#", "").split() for line in str(samples.training()).splitlines() if "#" in line]
+    shown = [row.replace("µ", "u").split() for row in tab.locator(".stages tbody tr").all_inner_texts()]
+    assert shown == printed and len(shown) == 3
+
+
+def test_a_tile_has_its_totals_by_category(tab):
+    tab.get_by_label("IPU", exact=True).select_option("IPU 1")
+    tab.get_by_label("tile").fill("3")
+    tab.keyboard.press("Enter")
+    totals = collections.Counter()
+    for buffer in samples.training().plan.memory.at_peak(1, 3):
+        totals[buffer.category] += buffer.tile_bytes
+    expect(tab.locator(".held h3")).to_contain_text("IPU 1, tile 3 ")
+    shown = [" ".join(text.split()) for text in tab.locator(".held .legend > span").all_inner_texts()]
+    assert sorted(shown) == sorted(f"{category} {size(total)}" for category, total in totals.items())
+
+
+def test_a_doubt_has_its_cause_and_phases_have_their_table(visit):
+    doubtful, phased = samples.doubtful(), samples.sharded()
+    with visit(page.render([doubtful.to_dict(), phased.to_dict()], ["a.json", "b.json"])) as tab:
+        capacity, memory = doubtful.plan.system.tile_bytes, doubtful.plan.memory
+        free, error = capacity - memory.peak_bytes.max(), capacity / 10 + memory.peak_temporary_bytes[0] / 4
+        assert detail(tab, "Why doubtful", doubtful) == (
+            f"IPU 0 has {size(free)} free on a tile, but the estimate may be {size(error)} too low"
+        )
+        rows = [
+            row.replace("µ", "u").split("\t") for row in tab.locator(".stages tbody tr").all_inner_texts()
+        ]
+        assert len(rows) == 3 and all(f"{spent}  {part}\n" in str(phased) for part, spent in rows)
+
+
+def test_ties_and_the_cause_of_the_hosts_time_are_named(visit):
+    calling = samples.even(host_bytes_per_second=1e13, link_bytes_per_second=1e7)
+    copying = samples.even(host_call_seconds=1e-6, host_bytes_per_second=1e7)
+    with visit(page.render([calling.to_dict(), copying.to_dict()], ["a.json", "b.json"])) as tab:
+        ties, causes = (
+            tab.locator(f"dt:text-is({label!r}) + dd").all_inner_texts()
+            for label in ("Slowest stage", "Host's time")
+        )
+        assert ties[0].startswith("stages 0 to 2 tie, at ") and ties[1].startswith("stages 0 and 3 tie, at ")
+        assert f"its call {duration(calling.plan.system.host_call_seconds)}" in causes[0]
+        assert causes[1] == f"its copies {duration(copying.seconds['host'] - 1e-6)}, its call 1 us"
+        assert "mostly its copies" in tab.locator(".figures").last.inner_text()
+
+
+def test_a_comparison_tells_long_lists_of_stages_apart(visit):
+    reports = (samples.even(14, (1, 2, 3, 4, 5, cut, 8, 9, 10, 11)) for cut in (6, 7))
+    with visit(page.render([report.to_dict() for report in reports], ["a.json", "b.json"])) as tab:
+        cells = tab.locator("#comparison tr:has(td:text-is('stages')) td").all_inner_texts()
+        assert cells[1:3] == ["... 5 6 8 9 ... (10)", "... 5 7 8 9 ... (10)"]
+
+
+def test_a_comparison_keeps_a_line_whole_however_it_is_fused(visit):
+    def scaled(x, is_shifted):
+        return jnp.tanh(x + 1 if is_shifted else x) * 2
+
+    reports = [
+        ipujax.jit(functools.partial(scaled, is_shifted=flag), system=samples.chips()).report(
+            samples.shape(512, 512)
+        )
+        for flag in (False, True)
+    ]
+    line = f"test_browser.py:{scaled.__code__.co_firstlineno + 1}"
+    with visit(page.render([report.to_dict() for report in reports], ["a.json", "b.json"])) as tab:
+        (row,) = tab.locator("#comparison tr", has_text=line).all_inner_texts()
+        assert row.split("\t")[1:3] == [duration(report.step_seconds) for report in reports]
+        for grouping in None, "By source line":
+            if grouping:
+                tab.get_by_label("Grouping").select_option(grouping)
+            assert column(tab, "Source") == [line]
+            assert column(tab, "Calls in A") == column(tab, "Calls in B") == ["1"]
+
+
+def test_a_transformers_feed_forward_has_a_row(visit):
+    report = samples.transformer()
+    with visit(page.render([report.to_dict()])) as tab:
+        tab.get_by_label("Search").fill("layer_")
+        shares = tree(tab)
+        assert shares["feed_forward"] == busy_share(report, lambda _, path: "/feed_forward" in path)
+        assert "attention" in shares and "expand" in shares
+
+
+@pytest.fixture(scope="module")
+def phone(visit):
+    reports = samples.transformer(), samples.training()
+    markup = page.render([report.to_dict() for report in reports], ["a.json", "b.json"])
+    with visit(markup, **PHONE) as tab:
+        yield tab
+
+
+@pytest.mark.parametrize("chart", [".heat", ".tiles", ".live", ".schedule", ".supersteps"])
+def test_a_swipe_over_a_chart_scrolls_the_page(phone, chart):
+    swipe_over(phone, phone.locator(chart).first)
+
+
+def test_a_tap_chooses_a_tile_and_a_bar(phone):
+    phone.touchscreen.tap(*phone.locator(".tiles").first.evaluate(POINT, [700, 1]))
+    expect(phone.locator(".held h3").first).to_contain_text(re.compile(r"tile (69|70)\d "))
+    phone.touchscreen.tap(*phone.locator(".schedule").first.evaluate(POINT, bar(phone, ".schedule", "host")))
+    expect(phone.locator(".schedule + .chosen").first).to_contain_text("IPU 0 · host's call")
+
+
+@pytest.mark.parametrize("width", [800, 320, 390])
+def test_every_time_is_on_a_phones_screen(phone, width):
+    phone.set_viewport_size({"width": width, "height": 800})
+    outside = """cells => cells.filter(cell =>
+        cell.getBoundingClientRect().right > cell.closest(".scroll").getBoundingClientRect().right + 1
+    ).map(cell => cell.textContent)"""
+    cells = phone.locator(":is(#comparison, .stages, #operations) .number")
+    assert cells.count() > 100 and cells.evaluate_all(outside) == []
+
+
+def test_a_link_in_the_header_moves_the_focus(tab):
+    tab.locator("nav").get_by_role("button", name="Operations").press("Enter")
+    tab.keyboard.press("Tab")
+    expect(tab.get_by_label("Search")).to_be_focused()
+
+
+@pytest.mark.parametrize("key", ["Home", "End"])
+def test_zooming_keeps_the_chosen_bar(layered, key):
+    layered.get_by_label("Show all").last.click()
+    layered.locator(".supersteps").press(key)
+    chosen, (_, end) = layered.locator(".supersteps + .chosen").inner_text(), view_seconds(layered)
+    layered.get_by_label("Zoom in").last.press("Enter")
+    layered.keyboard.press("Enter")
+    layered.locator(".supersteps").press("+")
+    start, stop = view_seconds(layered)
+    outline = read(layered, ".supersteps", "chart.layout.shapes.at(-1)")
+    unit = unit_seconds(layered, ".supersteps")
+    assert stop - start == pytest.approx(end / 27)
+    assert outline["x0"] * unit < stop and start < outline["x1"] * unit
+    assert layered.locator(".supersteps + .chosen").inner_text() == chosen
+
+
+def test_the_fullest_tiles_stand_out_most_in_either_scheme(layered):
+    def brightness(color):
+        return np.dot(list(bytes.fromhex(color[1:])), [0.3, 0.6, 0.1])
+
+    for scheme in "dark", "light":
+        layered.emulate_media(color_scheme=scheme)
+        card, ink = layered.evaluate(
+            "['--card', '--ink'].map(name => getComputedStyle(document.body).getPropertyValue(name).trim())"
+        )
+        layered.wait_for_function(
+            "ink => document.querySelector('.heat').layout.annotations[0].font.color == ink", arg=ink
+        )
+        scale = read(layered, ".heat", "chart.data[0].colorscale")
+        contrasts = [abs(brightness(color) - brightness(card)) for _, color in scale]
+        assert contrasts == sorted(contrasts) and contrasts[0] < 30 < 150 < contrasts[-1]
+
+
+def test_a_report_of_the_first_release_is_drawn(visit):
+    data = files.read(Path(__file__).parents[1] / "released/0.1.0/report.json")
+    with visit(page.render([data, data | {"verdict": "doubtful"}], ["a.json", "b.json"])) as tab:
+        assert tab.locator("h1").first.inner_text().startswith("Fits")
+        assert "free on a tile" in tab.locator("dt:text-is('Why doubtful') + dd").inner_text()
+        assert tab.locator(".supersteps .point").count() > 0
+        assert not re.search("NaN|undefined|null", tab.locator("main").inner_text())
 
 
 def test_hostile_names_stay_text(visit):
@@ -422,6 +588,7 @@ def test_two_reports_stand_side_by_side(visit):
         ]
         capacity = read(tab, ".tiles", "chart.layout.shapes[0].y0")
         assert capacity == 624 < max(read(tab, ".tiles", "chart.data.at(-1).y"))
+        tab.get_by_label("Grouping").select_option("By operation, module and line")
         assert "6,000,000" not in column(tab, "Calls in A") and "3,000,000" in column(tab, "Calls in B")
         tab.get_by_label("Show all").nth(1).click()
         labels = read(tab, ".schedule", "chart.data.flatMap(trace => trace.text)")

@@ -148,6 +148,19 @@ def test_the_summary_names_an_ipu_whose_stages_together_are_the_slowest():
     )
 
 
+@pytest.mark.parametrize("sample", [*samples.EVERY_KIND.values(), samples.host_bound])
+def test_the_causes_of_the_hosts_time_add_up(sample):
+    data = sample().to_dict()
+    assert sum(data["host_seconds"].values()) == pytest.approx(data["seconds"]["host"])
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama-7b", "modernbert-base"])
+def test_every_family_groups_its_feed_forward(model):
+    scopes = {each.scope for each in findings.operations(samples.transformer(model).to_dict())}
+    inner = [scope for scope in scopes if scope.endswith(("/expand", "/gate", "/contract"))]
+    assert inner and all("/feed_forward/" in scope for scope in inner)
+
+
 def test_names_cannot_act_on_a_terminal():
     printed = str(samples.hostile())
     assert "\x1b" not in printed and r"\x1b[2J é" in printed

@@ -15,7 +15,7 @@ from report import samples
 
 import ipujax
 from ipujax.cli import compare, main
-from ipujax.report import comparison, files, schema
+from ipujax.report import comparison, files, findings, schema
 from ipujax.train import RunConfig
 from ipujax.train.workloads import with_config
 
@@ -237,8 +237,10 @@ def test_compare_ranks_operations_by_their_change(saved, capsys):
     lines = json.loads(capsys.readouterr().out)["operations"]
     changes = [abs((a or 0) - (b or 0)) for a, b in (line["seconds"] for line in lines)]
     assert changes == sorted(changes, reverse=True)
-    six, one = next(line["seconds"] for line in lines if line["name"] == "dot_general")
-    assert six == pytest.approx(6 * one)
+    assert lines[0]["name"].startswith("dot_general and ") and lines[0]["source"].startswith("samples.py:")
+    for side, report in enumerate([samples.training(), samples.training(1)]):
+        on_line = [o for o in findings.operations(report.to_dict()) if o.source == lines[0]["source"]]
+        assert lines[0]["seconds"][side] == pytest.approx(sum(each.seconds for each in on_line))
 
 
 @pytest.mark.parametrize("other", [samples.empty, samples.too_large, samples.hostile])

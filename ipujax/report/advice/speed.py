@@ -15,11 +15,12 @@ from ipujax.plan.plan import margin_bytes
 from ipujax.plan.tiles.program import Superstep
 from ipujax.report import idling, trust
 from ipujax.report.advice.remedy import Remedy, own_split
-from ipujax.timing import Work, lock_step_seconds, on_chip_cycles
+from ipujax.timing import Work, on_chip_cycles
 
 _WORTH_NAMING = 0.15  # of the step's time
 _NOTICEABLE = 0.03
 _IO_TILES = 32  # the fewest that Graphcore's software takes
+_FACTORS = tuple(2**power for power in range(1, 11))
 
 
 class _LargerBatch(Remedy):
@@ -123,14 +124,13 @@ def _links(plan: Plan) -> Iterator[Remedy]:
 def _host(plan: Plan) -> Iterator[Remedy]:
     system = plan.system
     sending_less = Remedy("send less to and from the host: narrower types, or on a Pod more hosts")
-    if plan.step_seconds() > lock_step_seconds(plan.counts, plan.repeats, system):  # then nothing else counts
+    seconds = idling.host_seconds(plan)
+    if seconds["waiting"]:  # then nothing else counts
         yield sending_less
         return
-    sent_bytes = Work._make(np.einsum("p,pif->fi", plan.repeats, plan.counts)).host_bytes.max()
-    if plan.pipeline and system.host_call_seconds > sent_bytes / system.host_bytes_per_second:
-        yield _LargerBatch(
-            "use a larger batch, or on real IPUs more device iterations: each call has a fixed cost"
-        )
+    if plan.pipeline and seconds["call"] > seconds["copies"]:
+        yield _more_device_iterations(plan, seconds["call"])
+        yield _LargerBatch("use a larger batch: each call has a fixed cost")
         return
     yield sending_less
     if (
@@ -142,6 +142,14 @@ def _host(plan: Plan) -> Iterator[Remedy]:
         yield Remedy(
             "overlaps the host's copies with compute", {"system": system.replace(io_tiles=_IO_TILES)}
         )
+
+
+def _more_device_iterations(plan: Plan, call_seconds: float) -> Remedy:
+    """Advise the fewest doublings of the steps in a call that make its cost hard to notice."""
+    bearable_seconds = _NOTICEABLE * (plan.step_seconds() - call_seconds)
+    factor = next((each for each in _FACTORS if call_seconds / each <= bearable_seconds), _FACTORS[-1])
+    reason = "on real IPUs, so many steps then share the fixed cost of a call"
+    return Remedy(reason, {"device_iterations": factor * plan.options.device_iterations})
 
 
 def _streaming(plan: Plan) -> Iterator[Remedy]:

@@ -45,9 +45,16 @@ function el(selector, ...children) {
 }
 
 const button = (label, onclick) => Object.assign(el("button", label), { onclick });
+const meter = (value) => Object.assign(el("meter"), { value });
 const option = (label, value) => Object.assign(el("option", label), { value });
 const head = (title, hint, ...controls) =>
   el("div.head", el("h3", title), el("p.hint", hint), controls.length > 0 && el("div.controls", controls));
+
+/** A table. Each row is a list of cells, and `kinds` gives each column's class, such as "number". */
+function table(kinds, headings, rows) {
+  const row = (tag, cells) => el("tr", ...cells.map((cell, i) => el(`${tag}.${kinds[i]}`, cell)));
+  return el("table", el("thead", row("th", headings)), el("tbody", ...rows.map((cells) => row("td", cells))));
+}
 
 /** A name that may wrap only between its parts, so never inside a number. */
 const wrappable = (name) => name.split(/(?<=[/+])/).flatMap((part) => [part, el("wbr")]);
@@ -94,14 +101,20 @@ function duration(seconds) {
 }
 
 // Charts hold their colours as values, so they are given the new ones when the reader's scheme changes.
-const palette = () => ["card", "ink", "soft", "line", "lane", "bad"].map(theme);
+const HEAT = ["heat-0", "heat-1", "heat-2", "heat-3"]; // from the emptiest tile to a full one
+const palette = () => ["card", "ink", "soft", "line", "lane", "bad", "over-0", "over-1", ...HEAT].map(theme);
 let drawnPalette = palette();
 matchMedia("(prefers-color-scheme: dark)").onchange = () => {
   const [before, after] = [drawnPalette, (drawnPalette = palette())];
-  const recolor = (key, value) => (key.endsWith("color") && after[before.indexOf(value)]) || value;
+  const swap = (value) => after[before.indexOf(value)] ?? value;
+  const recolor = (key, value) =>
+    key === "colorscale" ? value.map((stop) => stop.map(swap)) : key.endsWith("color") ? swap(value) : value;
   for (const chart of document.querySelectorAll(".js-plotly-plot"))
     Plotly.react(chart, ...JSON.parse(JSON.stringify([chart.data, chart.layout], recolor)));
 };
+
+// Plotly would take a swipe for a drag, and stop the page from scrolling. A tap still reaches it, as a click.
+addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
 
 /** Draws or redraws a chart. */
 function plot(chart, traces, { xaxis, yaxis, ...layout }) {

@@ -28,7 +28,7 @@ async function plotTiles(chart, report, reports) {
     }),
   );
   // One scale for every report on the page, over the range in use: blue up to the capacity, red beyond.
-  // The emptiest twentieth of the tiles share its palest colour, or those few would take up most of it.
+  // The emptiest twentieth of the tiles share its faintest colour, or those few would take up most of it.
   const shares = Float64Array.from(
     reports.flatMap((r) => r.replica_peak_bytes.flat().map((bytes) => bytes / r.system.tile_bytes)),
   ).sort();
@@ -39,20 +39,8 @@ async function plotTiles(chart, report, reports) {
   );
   const full = Math.min(1, Math.max(0, (1 + 0.5 / capacity - zmin) / (zmax - zmin)));
   const colorscale = [
-    ...(full > 0
-      ? [
-          [0, "#e2f1ee"],
-          [0.35 * full, "#86cdd0"],
-          [0.7 * full, "#3f86d6"],
-          [full, "#1d2f86"],
-        ]
-      : []),
-    ...(full < 1
-      ? [
-          [full, "#ffb199"],
-          [1, "#b3122a"],
-        ]
-      : []),
+    ...(full > 0 ? [0, 0.35, 0.7, 1].map((share, i) => [share * full, theme(HEAT[i])]) : []),
+    ...(full < 1 ? [full, 1].map((stop, i) => [stop, theme(`over-${i}`)]) : []),
   ];
   const cellGap = cellPixels > 5 ? 1 : 0;
   await plot(

@@ -30,7 +30,7 @@ function roundStep(least) {
   return power * [1, 2, 5, 10].find((step) => step * power >= least);
 }
 
-const KEYS_HINT = "Arrow keys move from bar to bar; Home, End, Page Up and Page Down jump.";
+const KEYS_HINT = "Arrow keys move from bar to bar; Home, End, Page Up and Page Down jump; + and - zoom.";
 
 /**
  * A zoomable chart with a lane for each IPU. Spans have an `ipu`, a `kind`, a `label`, and times in picoseconds.
@@ -80,11 +80,18 @@ class Lanes {
       else if ("xaxis.range[0]" in change)
         this.show(...this.chart.layout.xaxis.range.map((x) => x * this.unit));
     });
-    this.chart.on("plotly_click", ({ points: [{ customdata }] }) => this.onClick?.(this.drawn[customdata]));
+    this.chart.on("plotly_click", ({ points: [{ customdata }] }) => {
+      const span = this.drawn[customdata];
+      const lane = this.lanes.findIndex(([ipu]) => ipu === span.ipu);
+      this.choose(lane, this.lanes[lane][1].indexOf(span));
+      this.onClick?.(span);
+    });
   }
 
   press(event) {
     if (!this.lanes.length || event.altKey || event.ctrlKey || event.metaKey) return;
+    const zoom = { "+": 1 / 3, "=": 1 / 3, "-": 3 }[event.key];
+    if (zoom) return this.move(zoom);
     const indexAt = (lane, time) => {
       const spans = this.lanes[lane][1];
       return Math.max(
@@ -125,10 +132,14 @@ class Lanes {
     return this.show(from, from + width);
   }
 
-  /** Zooms by a factor about the middle, then moves by a share of the view. */
+  /** Zooms by a factor, about the chosen bar if that is in view, or moves by a share of the view. */
   move(factor, shift = 0) {
+    const { start, stop } = this.cursor?.span ?? {};
+    const isAboutBar = !shift && stop > this.from && start < this.to;
+    const middle =
+      (isAboutBar ? Math.max(start, this.from) + Math.min(stop, this.to) : this.from + this.to) / 2;
     const width = Math.min(this.end, Math.max(1000, (this.to - this.from) * factor));
-    const from = Math.min(this.end - width, Math.max(0, (this.from + this.to - width) / 2 + shift * width));
+    const from = Math.min(this.end - width, Math.max(0, middle + (shift - 0.5) * width));
     return this.show(from, from + width);
   }
 

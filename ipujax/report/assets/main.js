@@ -8,10 +8,18 @@ function inflate(id) {
 }
 
 function addSection(title, isHeaded = true) {
-  const section = Object.assign(el("section", isHeaded && el("h2", title)), { id: title.toLowerCase() });
+  const section = Object.assign(el("section", isHeaded && el("h2", title)), {
+    id: title.toLowerCase(),
+    ariaLabel: title,
+    tabIndex: -1,
+  });
   document.querySelector("main").append(section);
   // Not a link: in a notebook's frame, a link to "#memory" would load the notebook.
-  document.querySelector("nav").append(button(title, () => section.scrollIntoView()));
+  const visit = () => {
+    section.focus({ preventScroll: true });
+    section.scrollIntoView();
+  };
+  document.querySelector("nav").append(button(title, visit));
   return section;
 }
 

@@ -73,44 +73,27 @@ function plotStack(chart, series, xs, { capacity, scale, marked, title, describe
   });
 }
 
-function heldTable(rows) {
-  const rest = rows.slice(LISTED_BUFFERS);
-  return el(
-    "div.scroll",
-    el(
-      "table",
-      el(
-        "thead",
-        el(
-          "tr",
-          el("th.number", "On this tile"),
-          el("th", "Tensor"),
-          el("th", "Whole shape"),
-          el("th", "Category"),
-        ),
-      ),
-      el(
-        "tbody",
-        rows
-          .slice(0, LISTED_BUFFERS)
-          .map(({ bytes, name, type, category, count }) =>
-            el(
-              "tr",
-              el("td.number", size(bytes)),
-              el("td", wrappable(name)),
-              el("td.whole", type && count > 1 ? `${count} × ${type}` : type),
-              el("td.whole", swatch(category), category),
-            ),
-          ),
-        rest.length > 0 &&
-          el(
-            "tr",
-            el("td.number", size(sum(rest.map((row) => row.bytes)))),
-            el("td", `${whole(rest.length)} smaller rows`),
-          ),
-      ),
-    ),
-  );
+function heldTable(held) {
+  const rows = held
+    .slice(0, LISTED_BUFFERS)
+    .map(({ bytes, name, type, category, count }) => [
+      size(bytes),
+      wrappable(name),
+      type && count > 1 ? `${count} × ${type}` : type,
+      [swatch(category), category],
+    ]);
+  const rest = held.slice(LISTED_BUFFERS);
+  if (rest.length) rows.push([size(sum(rest.map((row) => row.bytes))), `${whole(rest.length)} smaller rows`]);
+  const headings = ["On this tile", "Tensor", "Whole shape", "Category"];
+  return el("div.scroll", table(["number", "text", "whole", "whole"], headings, rows));
+}
+
+/** The bytes of each category among a tile's tensors, largest first. */
+function categoryTotals(held) {
+  const bytes = new Map();
+  for (const row of held) bytes.set(row.category, (bytes.get(row.category) ?? 0) + row.bytes);
+  const categories = [...bytes.keys()].sort((a, b) => bytes.get(b) - bytes.get(a));
+  return legend(categories, (category) => `${category} ${size(bytes.get(category))}`);
 }
 
 async function showMemory(parent, report, reports) {
@@ -180,6 +163,7 @@ async function showMemory(parent, report, reports) {
         `${ipuNames[ipu]}, tile ${tile} holds ${whole(total)} bytes ${when}`,
         describeStep(step).join(", "),
       ),
+      categoryTotals(rows),
       heldTable(rows),
     );
     const [byTile, series] = [buffers.atPeaks(ipu), buffers.overSteps(ipu, tile)];

@@ -29,25 +29,22 @@ function moduleTree(rows, sides, merges) {
 
 /** Adds the tree's card, and gives a way to fill it with rows. */
 function showModules(parent, sides, columns) {
-  const table = el("table");
+  const holder = el("div.scroll");
   const merging = Object.assign(el("input"), { type: "checkbox", checked: true, onchange: () => draw(rows) });
   const opened = new Map(); // by path, where the reader has chosen
   const seconds = ({ totals }) => largest(totals.map((total) => total.seconds));
   let rows;
 
-  function line(depth, label, totals) {
-    return el(
-      "tr",
-      Object.assign(el("td", label), { style: `--depth: ${depth}` }),
-      columns.map((column) => el("td.number", column.show(column.value({ totals })))),
-    );
-  }
+  const line = (depth, label, totals) => [
+    Object.assign(el("div", label), { style: `--depth: ${depth}` }),
+    ...columns.map((column) => column.show(column.value({ totals }))),
+  ];
 
   function toggle(label, { path }, isOpen) {
     const control = button(label, () => {
       opened.set(path, !isOpen);
       draw(rows);
-      [...table.querySelectorAll("button")].find(({ value }) => value === path).focus();
+      [...holder.querySelectorAll("button")].find(({ value }) => value === path).focus();
     });
     return Object.assign(control, { value: path, ariaExpanded: String(isOpen) });
   }
@@ -70,24 +67,16 @@ function showModules(parent, sides, columns) {
   function draw(given) {
     rows = given;
     const root = moduleTree(rows, sides, merging.checked);
-    table.replaceChildren(
-      el(
-        "thead",
-        el(
-          "tr",
-          el("th", "Module"),
-          columns.map(({ title }) => el("th.number", title)),
-        ),
-      ),
-      el("tbody", lines(root, 0, seconds(root))),
-    );
+    const headings = ["Module", ...columns.map(({ title }) => title)];
+    const kinds = ["text", ...columns.map(() => "number")];
+    holder.replaceChildren(table(kinds, headings, lines(root, 0, seconds(root))));
   }
 
   parent.append(
     el(
       "div.card.modules",
       head("By module", "each with all that it holds", el("label", merging, " Merge numbered layers")),
-      el("div.scroll", table),
+      holder,
     ),
   );
   return draw;

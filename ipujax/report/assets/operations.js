@@ -3,8 +3,9 @@
 const PAGE_ROWS = 25;
 const TEXT_COLUMNS = { name: "Operation", scope: "Module", source: "Source" };
 const GROUPINGS = [
-  ["By module and line", ["name", "scope", "source"]],
-  ["By source line", ["name", "source"]],
+  ["By operation, module and line", ["name", "scope", "source"]],
+  ["By module and line", ["scope", "source"]],
+  ["By source line", ["source"]],
   ["By module", ["scope"]],
   ["By operation", ["name"]],
 ];
@@ -25,12 +26,18 @@ function operationRows(reports, keys, words, onlyStage) {
       const texts = { name, scope, source };
       const searched = `${name} ${scope} ${source}`.toLowerCase();
       if ((onlyStage && stage !== onlyStage) || !words.every((word) => searched.includes(word))) continue;
-      const id = JSON.stringify(keys.map((key) => texts[key]));
-      if (!rows.has(id)) rows.set(id, { ...texts, totals: noTotals(reports.length) });
-      addTotals([rows.get(id).totals[side]], [{ calls, seconds, compute, flops }]);
+      // Operations without a line, such as the host's call, are told apart by their names.
+      const id = JSON.stringify(keys.map((key) => texts[key] || name));
+      if (!rows.has(id)) rows.set(id, { ...texts, names: new Map(), totals: noTotals(reports.length) });
+      const row = rows.get(id);
+      row.names.set(name, (row.names.get(name) ?? 0) + seconds);
+      addTotals([row.totals[side]], [{ calls, seconds, compute, flops }]);
     }
   });
-  return [...rows.values()];
+  return [...rows.values()].map((row) => {
+    const [[costliest], ...others] = [...row.names].sort(([, a], [, b]) => b - a);
+    return { ...row, name: others.length ? `${costliest} and ${others.length} more` : costliest };
+  });
 }
 
 /** Each has a `title`, a `value` to sort by, and a way to `show` it. The first in `sorts` is the opening order. */
@@ -67,7 +74,7 @@ function numberColumns(reports, busy) {
     column(
       "Share",
       (t) => t.seconds / busy || 0,
-      (share) => [percent(share, 1), Object.assign(el("meter"), { value: share })],
+      (share) => [percent(share, 1), meter(share)],
     ),
   ];
 }
@@ -75,9 +82,7 @@ function numberColumns(reports, busy) {
 function showOperations(parent, reports) {
   const busy = reports.map((report) => sum(report.operations.map((operation) => operation[4])));
   const numbers = numberColumns(reports, busy[0]);
-  const firstTime = numbers.findIndex((column) => column.sorts);
-  const [counts, times] = [numbers.slice(0, firstTime), numbers.slice(firstTime)];
-  const isNarrow = matchMedia("(max-width: 600px)").matches; // the last columns must be scrolled to
+  const times = numbers.slice(numbers.findIndex((column) => column.sorts));
   const texts = Object.entries(TEXT_COLUMNS).map(([key, title]) => ({
     key,
     title,
@@ -94,9 +99,10 @@ function showOperations(parent, reports) {
       "select",
       GROUPINGS.map(([label], i) => option(label, i)),
     ),
-    { ariaLabel: "Grouping" },
+    // Two plans may fuse a line's operations differently, so a comparison starts with whole lines.
+    { ariaLabel: "Grouping", value: reports.length > 1 ? 1 : 0 },
   );
-  const [table, count] = [el("table"), Object.assign(el("p.count"), { role: "status" })];
+  const [holder, count] = [el("div.scroll"), Object.assign(el("p.count"), { role: "status" })];
   const more = button("Show more", () => draw(shown * 4));
   const collator = new Intl.Collator("en", { numeric: true }); // layer_2 comes before layer_10
   const stages = new Set(reports.flatMap((report) => report.operations.map((operation) => operation[7])));
@@ -113,41 +119,29 @@ function showOperations(parent, reports) {
   const listed = el("p.hint");
   let [order, descending, shown] = [numbers.find((column) => column.sorts), true, PAGE_ROWS];
 
-  function heading(column) {
-    const cell = el(
-      column.isNumber ? "th.number" : "th",
-      button(column.title, () => {
-        descending = column === order ? !descending : Boolean(column.isNumber);
-        order = column;
-        draw(shown);
-        table.querySelector("[aria-sort] button").focus();
-      }),
-    );
-    if (column === order) cell.ariaSort = descending ? "descending" : "ascending";
-    return cell;
-  }
+  const heading = (column) =>
+    button(column.title, () => {
+      descending = column === order ? !descending : Boolean(column.isNumber);
+      order = column;
+      draw(shown);
+      holder.querySelector("[aria-sort] button").focus();
+    });
 
   function draw(limit) {
     shown = limit;
     const keys = GROUPINGS[grouping.value][1];
-    const names = texts.filter(({ key }) => keys.includes(key));
-    const columns = isNarrow ? [...names, ...times, ...counts] : [...names, ...numbers];
+    const names = texts.filter(
+      ({ key }) => keys.includes(key) || (key === "name" && keys.includes("source")),
+    );
+    const columns = [...names, ...numbers];
     if (!columns.includes(order)) [order, descending] = [numbers.find((column) => column.sorts), true];
     const rows = matching(keys);
     const compare = order.isNumber ? (a, b) => a - b : collator.compare;
     rows.sort((a, b) => (descending ? -1 : 1) * compare(order.value(a), order.value(b)));
-    table.replaceChildren(
-      el("thead", el("tr", columns.map(heading))),
-      el(
-        "tbody",
-        rows.slice(0, shown).map((row) =>
-          el(
-            "tr",
-            columns.map((column) => el(column.isNumber ? "td.number" : "td", column.show(column.value(row)))),
-          ),
-        ),
-      ),
-    );
+    const kinds = columns.map((column) => (column.isNumber ? "number" : "text"));
+    const cells = rows.slice(0, shown).map((row) => columns.map((column) => column.show(column.value(row))));
+    holder.replaceChildren(table(kinds, columns.map(heading), cells));
+    holder.querySelectorAll("th")[columns.indexOf(order)].ariaSort = descending ? "descending" : "ascending";
     listed.textContent = `${whole(Math.min(shown, rows.length))} of ${whole(rows.length)} rows`;
     more.hidden = rows.length <= shown;
   }
@@ -179,7 +173,7 @@ function showOperations(parent, reports) {
     el(
       "div.card.listing",
       head("By operation", "Click a heading to sort.", grouping),
-      el("div.scroll", table),
+      holder,
       el("div.head.more", more, listed),
     ),
   );

@@ -73,7 +73,9 @@ function scheduleSpans({ timeline, sections, host_calls: hostCalls, pipeline: { 
       start,
       stop,
       microBatch,
-      kind: folded ? "more of the same" : (kinds[section] ?? kindOfTransfer(sections[section], hostCalls[section])),
+      kind: folded
+        ? "more of the same"
+        : (kinds[section] ?? kindOfTransfer(sections[section], hostCalls[section])),
       label: folded ? `${whole(folded)} more micro-batches` : String(microBatch ?? sections[section].name),
     }));
   return [...runs, ...stalls].sort((a, b) => a.start - b.start);
@@ -84,9 +86,7 @@ function bubbleSpans({ pipeline, timeline }, spans) {
   const work = new Map();
   const stalled = (task) => (pipeline.slots[task].stalls ?? []).reduce((a, b) => a + b, 0) / PICOSECOND;
   const ownPicoseconds = (task) => (timeline.spans[task].at(-1)?.[3] ?? 0) - stalled(task);
-  pipeline.slots.forEach(({ ipu }, task) =>
-    work.set(ipu, (work.get(ipu) ?? 0) + ownPicoseconds(task)),
-  );
+  pipeline.slots.forEach(({ ipu }, task) => work.set(ipu, (work.get(ipu) ?? 0) + ownPicoseconds(task)));
   const [[ipu]] = [...work].sort(([, a], [, b]) => b - a);
   const microBatches = spans.filter(({ section, microBatch }) => microBatch !== null || section === null);
   const busy = microBatches.filter((span) => span.ipu === ipu);
@@ -123,10 +123,9 @@ async function showSchedule(chart, controls, report, onSection) {
   const bubble = report.is_phased ? [] : bubbleSpans(report, spans);
   // A long step opens on its first micro-batches, where the shape of the schedule shows.
   const shown = Math.max(4, Math.ceil((2.5 * pipeline.slots.length) / pipeline.period));
-  const opening =
-    report.is_phased
-      ? inTasks.find(({ section }) => section === 4)?.start
-      : pipeline.micro_batches > 2 * shown && inTasks.find(({ microBatch }) => microBatch === shown)?.start;
+  const opening = report.is_phased
+    ? inTasks.find(({ section }) => section === 4)?.start
+    : pipeline.micro_batches > 2 * shown && inTasks.find(({ microBatch }) => microBatch === shown)?.start;
   if (opening) {
     controls.append(
       button("Start", () => lanes.show(0, opening)),
@@ -183,6 +182,6 @@ async function showTimeline(parent, report) {
       chart,
     ),
   );
-  const costs = lengths.map((length, i) => length * sections[i].runs);
+  const costs = lengths.map((length, i) => (report.host_calls[i] ? 0 : length * sections[i].runs));
   await choose(costs.indexOf(largest(costs)));
 }

@@ -6,11 +6,34 @@ const MEANINGS = new Map(
     exchange: "moving data between tiles",
     sync: "tiles synchronising",
     links: "moving data between IPUs",
-    host: "moving data to and from the host",
+    host: "the host's call, or its copies",
     streaming: "moving data to and from Streaming Memory",
     idle: "IPUs waiting for each other",
   }),
 );
+
+/** The card of a pipeline's stages or, if they run in phases, of the parts of its step. */
+function stagesCard({ stages, phases, is_phased: isPhased, mesh_ipus: meshIpus }) {
+  const card = (title, hint, ...content) =>
+    el("div.card.stages", head(title, hint), el("div.scroll", table(...content)));
+  if (isPhased) {
+    const rows = Object.entries(phases).map(([part, seconds]) => [part, duration(seconds)]);
+    return card("The step", "over all phases", ["text", "number"], ["Part", "Time"], rows);
+  }
+  const slowest = largest(stages.map(([, , , seconds]) => seconds));
+  return card(
+    "Stages",
+    "with the time of one micro-batch in each",
+    Array(4).fill("number"),
+    ["Stage", "IPU", "Fullest tile", "Micro-batch"],
+    stages.map(([stage, ipu, bytes, seconds]) => [
+      stage,
+      ipu * meshIpus,
+      size(bytes),
+      [duration(seconds), meter(seconds / slowest || 0)],
+    ]),
+  );
+}
 
 async function showVerdict(parent, report, reports) {
   const [ipu, tile, peak] = report.fullest;
@@ -27,6 +50,7 @@ async function showVerdict(parent, report, reports) {
   const chart = el("div.phases");
   const [streamed, streamingRoom] = [report.streaming_bytes, report.system.streaming_bytes];
   const longest = largest(reports.map((other) => other.step_seconds));
+  const cause = bound === "host" && report.host_cause ? `mostly ${report.host_cause}` : MEANINGS.get(bound);
   const proviso = report.fits ? "" : ", if it had room";
   parent.append(
     el(report.verdict === "fits" ? "h1" : report.fits ? "h1.doubtful" : "h1.bad", report.headline),
@@ -47,7 +71,7 @@ async function showVerdict(parent, report, reports) {
             ? `${percent(peak / capacity)} full`
             : `${size(capacity - peak)} spare`,
         `${size(peak)} of ${size(capacity)}, ${report.ipu_names[ipu]} tile ${tile}`,
-        peak > capacity,
+        peak > capacity || report.verdict === "doubtful",
       ),
       stat(`Throughput${proviso}`, report.throughput || report.rate, report.throughput && report.rate),
       stat(
@@ -55,7 +79,7 @@ async function showVerdict(parent, report, reports) {
         duration(report.step_seconds),
         report.likely_step && `on real IPUs ${report.likely_step}`,
       ),
-      boundShare > 0 && stat("Bound by", `${bound} ${percent(boundShare)}`, MEANINGS.get(bound)),
+      boundShare > 0 && stat("Bound by", `${bound} ${percent(boundShare)}`, cause),
     ),
     el(
       "div.halves",
@@ -83,6 +107,7 @@ async function showVerdict(parent, report, reports) {
           : el("p.hint", "No option stands out. The costliest operations are listed below."),
         report.notes.length > 0 && [el("h3", "Notes"), list(report.notes)],
       ),
+      report.stages.length > 1 && stagesCard(report),
     ),
   );
   const bars = report.shares
@@ -108,31 +133,14 @@ async function showVerdict(parent, report, reports) {
 }
 
 function showComparison(parent, { headline, notes, tables }, names) {
-  const cells = (tag, [label, ...values]) =>
-    el(
-      "tr",
-      el(tag, label),
-      values.map((value) => el(`${tag}.number`, value)),
-    );
+  const card = ([heading, rows]) => {
+    const headings = [heading, "A", "B", rows.some((row) => row[3]) ? "change" : ""];
+    return el("div.card.scroll", table(["text", "number", "number", "number"], headings, rows));
+  };
   parent.append(
     el("p.faster", headline),
     ...notes.map((note) => el("p.hint", `${note}.`)),
     el("p.owner", `A: ${names[0]}`, el("br"), `B: ${names[1]}`),
-    el(
-      "div.halves.always",
-      Object.entries(tables).map(([heading, rows]) =>
-        el(
-          "div.card.scroll",
-          el(
-            "table",
-            el("thead", cells("th", [heading, "A", "B", rows.some((row) => row[3]) ? "change" : ""])),
-            el(
-              "tbody",
-              rows.map((row) => cells("td", row)),
-            ),
-          ),
-        ),
-      ),
-    ),
+    el("div.halves.always", Object.entries(tables).map(card)),
   );
 }
