@@ -13,6 +13,7 @@ from flax import traverse_util
 from ipujax.data.hub import model_file
 from ipujax.data.tables.records import read_json_object
 from ipujax.models.registry import Family, family_named
+from ipujax.models.text import adapters
 from ipujax.models.text.spelling import ConfigSpelling, TensorSpelling
 from ipujax.models.text.transformer import TransformerConfig
 from ipujax.models.weights import Weights, flattened, save_weights
@@ -173,7 +174,7 @@ class TransformerFamily(Family, Generic[C]):
             raise DataError(path, str(error)) from None
 
     def load_params(self, source: PathLike, params: Any, classes: Sequence[str] = ()) -> dict[str, Any]:
-        """Return `params` with a checkpoint's values put in. Each leaf keeps its dtype."""
+        """Return `params` with a checkpoint's values in all but adapters. Each leaf keeps its dtype."""
         weights, spelling = Weights(source), self.tensor_spelling
         if self.has_tied_output(params):
             spelling.require_tied(weights, "embeddings/word")
@@ -182,7 +183,7 @@ class TransformerFamily(Family, Generic[C]):
         for path, leaf in leaves.items():
             if path in head:
                 leaves[path] = head[path]
-            else:
+            elif not adapters.is_factor(path):
                 leaves[path] = weights.like(leaf, spelling.name(path), spelling.read(weights, path))
         return traverse_util.unflatten_dict(leaves, sep="/")
 
@@ -193,12 +194,12 @@ class TransformerFamily(Family, Generic[C]):
         return {}
 
     def save(self, folder: PathLike, model: C, params: Any, classes: Sequence[str] = ()) -> None:
-        """Write a folder that `transformers` reads, but for the tokenizer."""
+        """Write a folder that `transformers` reads, but for the tokenizer. Adapters are merged in."""
         # An id that is left out would be the family's usual one, which means nothing in another vocabulary.
         no_ids = {key: None for key in self.config_spelling.defaults if key.endswith("_token_id")}
         settings = {"model_type": self.model_type} | self.head_settings(params, classes)
         settings |= no_ids | dict(model.kept_settings) | self.config_settings(model)
-        save_weights(Path(folder), self.tensor_spelling.tensors(flattened(params)))
+        save_weights(Path(folder), self.tensor_spelling.tensors(flattened(adapters.merged(params))))
         write_settings(Path(folder, CONFIG_FILE), settings)
 
 

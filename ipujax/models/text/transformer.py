@@ -13,6 +13,7 @@ from einops import rearrange
 from jax.typing import DTypeLike
 
 from ipujax.models.registry import FAMILIES
+from ipujax.models.text.adapters import ADAPTED, AdaptedDense
 
 Batch = Mapping[str, Any]
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
@@ -46,6 +47,7 @@ class TransformerConfig:
     layer_norm_epsilon: float = 1e-12
     float32_norms: bool = True  #: take a norm's statistics in float32, whatever `dtype` is
     fused_qkv: bool = False  #: one matrix for queries, keys and values
+    lora_rank: int | None = None  #: of an adapter on each dense product of the layers
     remat: bool = False  #: recompute each layer in the backward pass
     dtype: DTypeLike = "float32"
     param_dtype: DTypeLike = "float32"
@@ -115,7 +117,10 @@ class Block(nn.Module):
     @nn.nowrap
     def dense(self, features: int, name: str, *, bias: bool = True) -> nn.Dense:
         c = self.config
-        return nn.Dense(features, bias, kernel_init=INIT, dtype=c.dtype, param_dtype=c.param_dtype, name=name)
+        layer = nn.Dense
+        if c.lora_rank and name in ADAPTED:
+            layer = functools.partial(AdaptedDense, rank=c.lora_rank)
+        return layer(features, bias, kernel_init=INIT, dtype=c.dtype, param_dtype=c.param_dtype, name=name)
 
     @nn.nowrap
     def norm(self, name: str, *, bias: bool = True) -> nn.LayerNorm:
