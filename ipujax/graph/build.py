@@ -32,15 +32,16 @@ _PLAIN = frozenset({
     "square", "squeeze", "sub", "tanh", "transpose",
 })  # fmt: skip
 BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
-_entered = functools.lru_cache(2**12)(Scope.enter)  # JAX makes equal name stacks anew
 
 
-def build_graph(jaxpr: compat.ClosedJaxpr, names: Sequence[str] = (), mesh: Axes = ()) -> Graph:
+def build_graph(
+    jaxpr: compat.ClosedJaxpr, names: Sequence[str] = (), mesh: Axes = (), origin_paths: Sequence[str] = ()
+) -> Graph:
     """Return the graph of a jaxpr whose inputs have these names. Equal equations stay apart.
 
     What the function says of its shardings over `mesh` stays, as `constraint` nodes.
     """
-    return (_MeshFlattener(mesh) if mesh else Flattener()).graph(jaxpr, names)
+    return (_MeshFlattener if mesh else Flattener)(mesh, origin_paths).graph(jaxpr, names)
 
 
 def is_identity(node: Node) -> bool:
@@ -51,8 +52,10 @@ def is_identity(node: Node) -> bool:
 class Builder:
     """A builder copies a jaxpr's equations into nodes. A subclass's `emit` decides which ones to open."""
 
-    def __init__(self) -> None:
+    def __init__(self, origin_paths: Sequence[str] = ()) -> None:
         self._uids = itertools.count()
+        # JAX makes equal name stacks anew.
+        self._entered = functools.cache(functools.partial(Scope.enter, origin_paths=origin_paths))
         self._names: dict[int, tuple[tuple[str, ...], Any]] = {}
         self._constants: dict[int, Value] = {}
 
@@ -110,7 +113,7 @@ class Builder:
         """Return the scope of an equation with this name stack inside an outer scope."""
         if id(name_stack) not in self._names:  # the entry keeps the stack alive, and so its id unique
             self._names[id(name_stack)] = compat.scope_names(name_stack), name_stack
-        return _entered(outer, self._names[id(name_stack)][0])
+        return self._entered(outer, self._names[id(name_stack)][0])
 
 
 class _CallOpener(Builder):
@@ -166,8 +169,8 @@ class _Retraceable(_CallOpener):
 class Flattener(_CallOpener):
     """This builder leaves only what a plan can hold: operations, loops, branches and sealed kernels."""
 
-    def __init__(self, mesh: Axes = ()) -> None:
-        super().__init__()
+    def __init__(self, mesh: Axes = (), origin_paths: Sequence[str] = ()) -> None:
+        super().__init__(origin_paths)
         self._mesh = mesh
         self._repeats = Repeats()
 

@@ -5,6 +5,7 @@ They are name scopes, so they do nothing in plain JAX and survive `grad` and `ch
 
 import numbers
 import re
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import jax
 
 TRANSPOSED = "transpose()"
 SKEW_UNITS = 10**6  # a scope counts a share in these
-_TAG = re.compile(r"ipujax_(ipu|stage|origin|backward|trips|skew)_(\d+(?:_\d+)*)")
+_TAG = re.compile(r"ipujax_(ipu|stage|span|origin|backward|trips|skew)_(\d+(?:_\d+)*)")
 
 
 def virtual_graph(ipu: int) -> AbstractContextManager[Any]:
@@ -57,15 +58,20 @@ class Scope(NamedTuple):
     ipu: int | None = None
     stage: int | None = None
     origin: int | None = None  # the equation of a pipelined function that this one derives from
+    span: int = 0  # the equation from which the tag of an origin counts
     backward: int = 0  # 1 in the backward pass of a pipelined function
     transposed: bool = False  # in any backward pass
     recomputed: bool = False
     trips: tuple[int, ...] = ()  # that a `while` loop is expected to make, then those nested in it
     skew: int = 0  # the share of a lookup's indices that name one row, in `SKEW_UNITS`
 
-    def enter(self, names: tuple[str, ...]) -> "Scope":
-        """Return the scope of an equation nested in this one. The innermost marker wins."""
-        fields, path = {}, []
+    def enter(self, names: tuple[str, ...], origin_paths: Sequence[str] = ()) -> "Scope":
+        """Return the scope of an equation nested in this one. The innermost marker wins.
+
+        An equation with an origin starts from that one's path, since layers that share a trace differ in it.
+        """
+        fields: dict[str, Any] = {}
+        path = []
         for name in names:
             if found := _TAG.fullmatch(name):
                 values = tuple(map(int, found[2].split("_")))
@@ -76,10 +82,12 @@ class Scope(NamedTuple):
                 fields["transposed"] = True
             elif name != "checkpoint":
                 path.append(name)
-        inner = "/".join(path)
-        if inner and not self.path.endswith(inner):
-            fields["path"] = f"{self.path}/{inner}" if self.path else inner
-        return self._replace(**fields)
+        outer, inner = self.path, "/".join(path)
+        if "origin" in fields:
+            fields["origin"] += fields.get("span", self.span)
+            outer = origin_paths[fields["origin"]] if origin_paths else outer
+        is_longer = inner and not outer.endswith(inner)
+        return self._replace(**fields, path="/".join(filter(None, (outer, inner))) if is_longer else outer)
 
     def cost_tags(self) -> list[str]:
         """Return the names that state what the user said of costs, for a node that is traced again."""

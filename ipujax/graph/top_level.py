@@ -8,7 +8,8 @@ then knows its `origin`, and trying another split is only a new map from origins
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -22,12 +23,14 @@ from ipujax.graph.control import wiring
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.markers import Scope, tag
 from ipujax.graph.mesh import Axes
+from ipujax.graph.repeats import Span, spans
 from ipujax.graph.source import is_users
 
 CutPoint = tuple[int, int]  # an equation's uid, and an iteration if it is a scan over layers
 # The optimizer ignores the gradient of a frozen parameter. A constant is an array that the loss closes over.
 Kind = Literal["trained", "frozen", "constant"]
 _MOST_UNROLLED_TRIPS = 64
+_LEAST_SHARED_NODES = 12  # fewer are differentiated sooner than a call of them is
 
 
 class Part(NamedTuple):
@@ -60,63 +63,60 @@ class TopLevelGraph:
             (self.checkpoints[node.uid].uid, stage) if node.uid in self.checkpoints else None
             for node, stage in zip(self.graph.nodes, filled)
         ]
-        runs = tuple(len(list(run)) for _, run in itertools.groupby(keys))
+        runs = tuple((len(list(run)), key is not None) for key, run in itertools.groupby(keys))
         if (runs, differentiate, mesh) not in self._flat:
             fn, inputs = functools.partial(self._evaluate, runs), list(self.graph.inputs)
             if differentiate:
                 fn = functools.partial(_with_gradients, fn, self.parts)
                 inputs.append(Value((), self.graph.outputs[0].dtype, "loss scale"))
             jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs))
-            self._flat[runs, differentiate, mesh] = build_graph(jaxpr, [value.name for value in inputs], mesh)
+            names, paths = [value.name for value in inputs], [node.scope.path for node in self.graph.nodes]
+            self._flat[runs, differentiate, mesh] = build_graph(jaxpr, names, mesh, paths)
         return self._flat[runs, differentiate, mesh]
 
-    def _evaluate(self, runs: Sequence[int], *arrays: Any) -> list[Any]:
+    def _evaluate(self, runs: Sequence[tuple[int, bool]], *arrays: Any) -> list[Any]:
+        """Run the nodes. Spans that are alike call one `jit`, which JAX differentiates only once."""
         known = dict(zip(self.graph.inputs, arrays))
-        nodes = enumerate(self.graph.nodes)
-        shared = _shared_checkpoints(self.graph.nodes)
-        for length in runs:
-            run = list(itertools.islice(nodes, length))
-            evaluate = functools.partial(_evaluate_run, run, known, shared)
-            if checkpoint := self.checkpoints.get(run[0][1].uid):
+        every = list(spans(self.graph, runs))
+        counts = collections.Counter(self._key(span) for span in every)
+        shared: dict[Hashable, Callable[..., list[Any]]] = {}
+        for span in every:
+            evaluate = functools.partial(_evaluate_span, span)
+            if checkpoint := self.checkpoints.get(span.nodes[0].uid):
                 evaluate = jax.checkpoint(evaluate, policy=checkpoint.params["policy"])  # pyright: ignore[reportPrivateImportUsage]
-            known.update(zip((value for _, node in run for value in node.outputs), evaluate()))
+            if counts[key := self._key(span)] > 1 and _is_worth_sharing(span):
+                evaluate = shared.setdefault(key, jax.jit(evaluate))
+            operands = (known.get(value, value.data) for value in span.read)
+            with _as_origin(span.nodes[0], tag("span", span.start), tag("origin", 0)):
+                known.update(zip(span.returned, evaluate(*operands)))
         return [
             known[value] if value.data is None else jnp.asarray(value.data) for value in self.graph.outputs
         ]
 
-
-def _shared_checkpoints(nodes: Sequence[Node]) -> dict[int, Callable[..., list[Any]]]:
-    """Give layers that call one checkpoint, by position, one `jit` of it, which JAX differentiates once."""
-    positions = collections.defaultdict(list)
-    for position, node in enumerate(nodes):
-        if node.name == "remat2":
-            positions[tuple(node.params.items())].append(position)
-    shared = {}
-    for alike in positions.values():
-        if len(alike) > 1:
-            shared.update(dict.fromkeys(alike, _jitted(nodes[alike[0]])))
-    return shared
+    def _key(self, span: Span) -> Hashable:
+        checkpoint = self.checkpoints.get(span.nodes[0].uid)
+        return span.key, checkpoint and (checkpoint.params["policy"],)
 
 
-def _jitted(node: Node) -> Callable[..., list[Any]]:
-    return jax.jit(lambda *operands: node.apply(*operands))
+def _is_worth_sharing(span: Span) -> bool:
+    return len(span.nodes) >= _LEAST_SHARED_NODES or any(node.name == "remat2" for node in span.nodes)
 
 
-def _evaluate_run(
-    run: Sequence[tuple[int, Node]],
-    before: Mapping[Value, Any],
-    shared: Mapping[int, Callable[..., list[Any]]],
-) -> list[Any]:
-    made: dict[Value, Any] = {}
-    outer = source_info_util.current_name_stack()
-    for origin, node in run:
-        operands = (made[v] if v in made else before[v] if v.data is None else v.data for v in node.inputs)
-        names = (outer.extend(node.scope.path) if node.scope.path else outer).extend(tag("origin", origin))
-        for name in node.scope.cost_tags():
-            names = names.extend(name)
-        with source_info_util.user_context(node.traceback, name_stack=names):
-            made.update(zip(node.outputs, shared.get(origin, node.apply)(*operands)))
-    return list(made.values())
+def _evaluate_span(span: Span, *operands: Any) -> list[Any]:
+    known = dict(zip(span.read, operands))
+    for origin, node in enumerate(span.nodes):
+        with _as_origin(node, tag("origin", origin), *node.scope.cost_tags()):
+            results = node.apply(*(known.get(value, value.data) for value in node.inputs))
+        known.update(zip(node.outputs, results))
+    return [known[value] for value in span.returned]
+
+
+def _as_origin(node: Node, *tags: str) -> AbstractContextManager[Any]:
+    """Give what is traced in this context the node's source line, and some tags."""
+    names = source_info_util.current_name_stack()
+    for name in tags:
+        names = names.extend(name)
+    return source_info_util.user_context(node.traceback, name_stack=names)
 
 
 def _with_gradients(fn: Callable[..., list[Any]], parts: Sequence[Part], *arrays: Any) -> list[Any]:

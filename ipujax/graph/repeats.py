@@ -1,0 +1,78 @@
+"""Find the runs of nodes that a function repeats, such as its layers, so that each is differentiated once."""
+
+import collections
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ipujax.graph.ir import Graph, Node, Value
+
+_PLAIN_NUMBERS = int, float, complex, np.generic, np.ndarray  # unlike a key or a tracer, these have bits
+
+
+class Span(NamedTuple):
+    """A span is a run of a graph's nodes. Those with an equal `key` compute the same, at the same lines."""
+
+    start: int
+    nodes: Sequence[Node]
+    read: list[Value]  # what its nodes are given, but for literals
+    returned: list[Value]  # what later nodes or the graph's outputs need
+    key: Hashable
+
+
+def spans(graph: Graph, runs: Sequence[tuple[int, bool]]) -> Iterator[Span]:
+    """Cut a graph into spans. `runs` are lengths that no span crosses, and whether each must stay whole."""
+    kinds: dict[Hashable, int] = {}
+    numbers = [kinds.setdefault(_kind(node), len(kinds)) for node in graph.nodes]
+    counts = collections.Counter(numbers)
+    last_reads = {value: position for position, node in enumerate(graph.nodes) for value in node.inputs}
+    last_reads |= dict.fromkeys(graph.outputs, len(graph.nodes))
+    stop = 0
+    for length, is_whole in runs:
+        start, stop = stop, stop + length
+        starts = [start] if is_whole else list(_starts(numbers, counts, range(start, stop)))
+        for first, end in zip(starts, [*starts[1:], stop]):
+            yield _span(first, graph.nodes[first:end], numbers[first:end], last_reads)
+
+
+def _kind(node: Node) -> Hashable:
+    """Identify an operation by its settings and by the calls that led to it, which a loop repeats."""
+    if node.has_effects:
+        return node
+    scope = node.scope
+    return node.primitive, tuple(node.params.items()), node.context, node.traceback, scope.trips, scope.skew
+
+
+def _starts(kinds: Sequence[int], counts: collections.Counter[int], positions: range) -> Iterator[int]:
+    """Start a span wherever an operation comes round again. One that never does stands alone."""
+    seen: set[int] = set()
+    for position in positions:
+        kind = kinds[position]
+        if not seen or kind in seen or counts[kind] == 1:
+            seen.clear()
+            yield position
+        if counts[kind] > 1:
+            seen.add(kind)
+
+
+def _span(start: int, nodes: Sequence[Node], kinds: Sequence[int], last_reads: dict[Value, int]) -> Span:
+    numbers: dict[Value, int] = {}
+    wiring: list[Hashable] = []
+    read, returned = [], []
+    for node in nodes:
+        for value in node.inputs:
+            if value.is_literal and isinstance(value.data, _PLAIN_NUMBERS):
+                wiring.append((value.dtype, type(value.data), np.asarray(value.data).tobytes()))
+                continue
+            if value not in numbers:
+                numbers[value] = len(numbers)
+                read.append(value)
+            wiring.append(numbers[value])
+        for value in node.outputs:
+            numbers[value] = len(numbers)
+            if last_reads.get(value, start) >= start + len(nodes):
+                returned.append(value)
+    types = tuple((value.shape, value.dtype) for value in read)
+    key = tuple(kinds), tuple(wiring), types, tuple(numbers[value] for value in returned)
+    return Span(start, nodes, read, returned, key)
