@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file, save_file
 
 from ipujax import data, models
+from ipujax.graph.build import build_graph
 
 CONFIG = models.BertConfig(vocab_size=23, layers=2, hidden=8, heads=2, intermediate=12, max_positions=16)
 TOKENS = np.random.default_rng(0).integers(5, 23, (2, 7), dtype=np.int32)
@@ -157,8 +158,8 @@ def test_pure_float16_with_remat_has_the_gradient_of_float32():
 def test_the_two_dropouts_are_separate(hidden, attention, draws):
     model = models.Bert(CONFIG.replace(hidden_dropout=hidden, attention_dropout=attention))
     forward = jax.make_jaxpr(lambda p, key: model.apply({"params": p}, BATCH, True, rngs={"dropout": key}))
-    equations = forward(shapes(model), jax.random.key(0)).eqns
-    assert sum("bernoulli" in str(e.params.get("name")) for e in equations) == draws
+    nodes = build_graph(forward(shapes(model), jax.random.key(0))).nodes
+    assert sum(node.name == "random_bits" for node in nodes) == draws
 
 
 @pytest.mark.parametrize(

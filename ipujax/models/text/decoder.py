@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 
+from ipujax.models.text.layers import Layers, repeated
 from ipujax.models.text.transformer import (
     INIT,
     MASKED_LOGIT,
@@ -184,7 +185,7 @@ class _Attention(_DecoderPart):
 
 
 class _DecoderLayer(_DecoderPart):
-    @nn.compact
+    @repeated
     def __call__(
         self, x: jax.Array, positions: jax.Array, slot: Any, cache: LayerCache | None, train: bool
     ) -> tuple[jax.Array, LayerCache | None]:
@@ -227,12 +228,12 @@ class Decoder(_DecoderPart):
         else:
             positions = jnp.broadcast_to(slot + jnp.arange(tokens.shape[1]), tokens.shape)
 
-        layer = nn.remat(_DecoderLayer, static_argnums=(5,)) if c.remat else _DecoderLayer
+        layers, layer = Layers(self, train), _DecoderLayer(c, parent=None)
         embeddings = _DecoderEmbeddings(c, name="embeddings")
         x = embeddings(tokens, positions, train)
         updated = {}
         for name in (f"layer_{i}" for i in range(c.layers)):
-            x, updated[name] = layer(c, name=name)(x, positions, slot, cache[name] if cache else None, train)
+            x, updated[name] = layers(name, layer, x, positions, slot, cache[name] if cache else None)
         x = self.normalise(x if cache is None else x[:, -1], "final_norm")
         if c.tied:
             words = embeddings.variables["params"]["word"]

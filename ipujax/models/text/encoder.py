@@ -24,6 +24,7 @@ import jax.numpy as jnp
 
 from ipujax.models.text import heads
 from ipujax.models.text.family import TRANSFORMER_KEYS, TransformerFamily
+from ipujax.models.text.layers import Layers, repeated
 from ipujax.models.text.transformer import INIT, MASKED_LOGIT, Attention, Batch, Block, TransformerConfig
 from ipujax.models.weights import Weights
 from ipujax.reading import PathLike
@@ -127,7 +128,7 @@ class Embeddings(EncoderBlock):
 
 
 class _Layer(EncoderBlock):
-    @nn.compact
+    @repeated
     def __call__(
         self, x: jax.Array, segments: jax.Array | None, offsets: jax.Array | None, train: bool
     ) -> jax.Array:
@@ -225,11 +226,11 @@ class EncoderFamily(TransformerFamily[BertConfig]):
     def encode(self, block: EncoderBlock, batch: Batch, train: bool) -> jax.Array:
         """Return the hidden states of a batch."""
         c = block.config
-        layer = nn.remat(_Layer, static_argnums=(4,)) if c.remat else _Layer
+        layers, layer = Layers(block, train), _Layer(c, parent=None)
         x = Embeddings(c, name="embeddings")(batch, train)
         offsets = self.attention_offsets(block, x.shape[1])
         for i in range(c.layers):
-            x = layer(c, name=f"layer_{i}")(x, batch.get("segments"), offsets, train)
+            x = layers(f"layer_{i}", layer, x, batch.get("segments"), offsets)
         return x
 
     def word_features(self, block: EncoderBlock, x: jax.Array) -> jax.Array:

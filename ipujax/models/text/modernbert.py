@@ -21,6 +21,7 @@ from ipujax.models.text.encoder import (
     first_tokens,
     same_sequence,
 )
+from ipujax.models.text.layers import Layers, repeated
 from ipujax.models.text.spelling import PROJECTIONS, ConfigSpelling, TensorSpelling
 from ipujax.models.text.transformer import INIT, Activation, Attention, Batch, rotary_rates, rotation
 from ipujax.reading import DataError
@@ -86,20 +87,21 @@ class _ModernEmbeddings(_ModernPart):
 
 
 class _ModernLayer(_ModernPart):
-    index: int
+    kind: str
+    is_first: bool
 
-    @nn.compact
+    @repeated
     def __call__(self, x: jax.Array, segments: jax.Array | None, train: bool) -> jax.Array:
         c, length = self.config, x.shape[1]
         # Rotations and windows depend only on distances, so a place in the row serves for a packed position.
         places = jnp.arange(length)[None]
         allowed, base = same_sequence(segments), c.global_rotary_base
-        if c.kinds[self.index] == _LOCAL:
+        if self.kind == _LOCAL:
             near = abs(places[:, :, None] - places[:, None]) <= c.window // 2
             allowed, base = near if allowed is None else near & allowed, c.local_rotary_base
         rotate = rotation(rotary_rates(base, c.hidden // c.heads), places, length, c.dtype)
         # The first layer's input has just been normalised by the embeddings.
-        normed = self.norm("attention_norm", bias=c.norm_bias)(x) if self.index else x
+        normed = x if self.is_first else self.norm("attention_norm", bias=c.norm_bias)(x)
         attended = Attention(c, c.attention_bias, name="attention")(normed, allowed, train, rotate=rotate)
         x += self.dropout(attended, train, c.attention_dropout)
 
@@ -134,10 +136,11 @@ def _rotary_bases(path: Path, ropes: Any) -> dict[str, Any]:
 class _ModernBertFamily(EncoderFamily):
     def encode(self, block: Any, batch: Batch, train: bool) -> jax.Array:
         c = block.config
-        layer = nn.remat(_ModernLayer, static_argnums=(3,)) if c.remat else _ModernLayer
+        layers = Layers(block, train)
         x = _ModernEmbeddings(c, name="embeddings")(batch["tokens"], train)
-        for i in range(c.layers):
-            x = layer(c, i, name=f"layer_{i}")(x, batch.get("segments"), train)
+        for i, kind in enumerate(c.kinds):
+            layer = _ModernLayer(c, kind, is_first=i == 0, parent=None)
+            x = layers(f"layer_{i}", layer, x, batch.get("segments"))
         return block.norm("final_norm", bias=c.norm_bias)(x)
 
     def word_features(self, block: Any, x: jax.Array) -> jax.Array:
