@@ -39,6 +39,9 @@ class Family(abc.ABC):
     keys: tuple[str, ...] = ()  #: those of `MODEL_KEYS` that it reads, besides the ones that its presets set
     searched_keys: tuple[str, ...] = ()  #: switches that change no result, which the tuner tries both ways
     model_type: str | None = None  #: its name in a Hugging Face `config.json`, if it reads such checkpoints
+    #: Whether its module has a collection `state`, which stays in SRAM and passes from each micro-batch to
+    #: the next. It is zeros as an epoch, an evaluation or a prediction starts. Exports leave it out.
+    carries_state: bool = False
 
     @property
     def takes_pretrained(self) -> bool:

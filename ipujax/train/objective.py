@@ -74,19 +74,46 @@ class Objective:
         """Return the shapes of the parameters, without allocating them."""
         return jax.eval_shape(lambda: self.init(jax.random.key(0)))
 
+    @functools.cached_property
+    def state_shapes(self) -> Any:
+        """The shapes of the state that the model carries, or None if it carries none."""
+        if not family_of(self.config).carries_state:
+            return None
+        return jax.eval_shape(self.module.init, jax.random.key(0), self.batch_shapes(1))["state"]
+
     def weight(self, batch: Any) -> jax.Array:
         """Return the total weight of a batch's labels."""
         return self.task.targets(batch)[1].sum(dtype=jnp.float32)
 
     def loss(self, params: Any, batch: Any, key: jax.Array | None = None) -> jax.Array:
         """Return the weighted mean loss, with dropout if there is a `key`."""
-        labels, weights = self.task.targets(batch)
-        losses = self.task.losses(self._logits(params, batch, key), labels)
-        return (losses * weights).sum() / jnp.maximum(self.weight(batch), 1)
+        return self._mean_loss(self._logits(params, batch, key), batch)
 
     def infer(self, params: Any, batch: Any) -> dict[str, jax.Array]:
         """Return each label's `loss`, and the task's other outputs."""
-        logits = self._logits(params, batch, None)
+        return self._outputs(self._logits(params, batch, None), batch)
+
+    def loss_with_state(self, params: Any, state: Any, batch: Any, key: jax.Array | None = None) -> Any:
+        """Do as `loss` does for a model that carries state, and return the new state too."""
+        logits, state = self._logits_with_state(params, state, batch, key)
+        return self._mean_loss(logits, batch), state
+
+    def infer_with_state(self, params: Any, state: Any, batch: Any) -> Any:
+        """Do as `infer` does for a model that carries state, and return the new state too."""
+        logits, state = self._logits_with_state(params, state, batch, None)
+        return self._outputs(logits, batch), state
+
+    def _logits_with_state(self, params: Any, state: Any, batch: Any, key: jax.Array | None) -> Any:
+        rngs = None if key is None else {"dropout": key}
+        model = self.module.bind({"params": params, "state": state}, rngs=rngs, mutable="state")
+        logits = self.task.logits(self.config, functools.partial(model, train=key is not None), batch)
+        return logits.astype(jnp.float32), model.variables["state"]
+
+    def _mean_loss(self, logits: jax.Array, batch: Any) -> jax.Array:
+        labels, weights = self.task.targets(batch)
+        return (self.task.losses(logits, labels) * weights).sum() / jnp.maximum(self.weight(batch), 1)
+
+    def _outputs(self, logits: jax.Array, batch: Any) -> dict[str, jax.Array]:
         loss = self.task.losses(logits, self.task.targets(batch)[0])
         return {"loss": loss} | self.task.outputs(logits, batch)
 

@@ -10,6 +10,7 @@ import optax
 import ipujax
 from ipujax.options import Options, Transform
 from ipujax.train.config import KEYS, RunConfig
+from ipujax.train.loop.carried import CarryingStep
 from ipujax.train.loop.optimizers import optimizer
 from ipujax.train.objective import Objective
 from ipujax.train.tasks.registry import resolve
@@ -33,10 +34,12 @@ class Workload(NamedTuple):
     options: dict[str, Any]
     batch_size: Any  #: None keeps the rows of a user's own batch
     key: Any = None
+    state: Any = None  #: the shapes of any state, which `loss_fn` then takes and returns as for `has_state`
 
     def step(self, **options: Any) -> Any:
         """Return the training step, with any options replaced."""
-        return ipujax.train_step(self.loss_fn, self.optimizer, **self.options | options)
+        step = ipujax.train_step(self.loss_fn, self.optimizer, **self.options | options)
+        return step if self.state is None else CarryingStep(step, self.state)
 
     def arguments(self, step: Any) -> tuple[Any, Any, Any, Any]:
         """Return the shapes of `(params, opt_state, batch, key)`."""
@@ -69,7 +72,7 @@ def workload(config: RunConfig, steps: int | None = None) -> Workload:
     """Return what `config` would train. `steps` is the length of the rate's schedule, and changes no cost."""
     config = resolve(config)
     objective = Objective(config)
-    return Workload(
+    work = Workload(
         loss_fn=objective.loss,
         optimizer=optimizer(config, steps or config.steps or 1000),
         params=objective.param_shapes(),
@@ -78,6 +81,14 @@ def workload(config: RunConfig, steps: int | None = None) -> Workload:
         batch_size=config.need("batch_size"),
         key=jax.eval_shape(jax.random.key, 0),
     )
+    if objective.state_shapes is None:
+        return work
+    if config.replicas > 1:
+        raise ValueError(
+            f"model {config.model} carries state from each row to the next, so replicas must be 1"
+        )
+    options = work.options | {"has_state": True}
+    return work._replace(loss_fn=objective.loss_with_state, options=options, state=objective.state_shapes)
 
 
 def with_config(report: "ipujax.Report", config: RunConfig) -> "ipujax.Report":

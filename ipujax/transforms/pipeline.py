@@ -97,7 +97,7 @@ def trace_micro_batch(
     """Trace `fn(params, state, micro_batch)` for one of so many micro-batches."""
     rows = rows_per_micro_batch(batch, 1, 1)
     for name, leaf in zip(leaf_names(state, "state"), jax.tree.leaves(state)):
-        if leaf.shape[:1] != (rows,):
+        if micro_batches > 1 and leaf.shape[:1] != (rows,):  # A lone micro-batch has the whole state.
             raise ValueError(f"{name} has shape {leaf.shape}, but state needs a row for each of {rows} rows")
     old = micro_batch_types(state, micro_batches)
 

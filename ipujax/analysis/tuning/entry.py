@@ -107,9 +107,8 @@ def tune_config(
     for variant in model.variants(_DEFAULTS, inference=False):
         work = variant.training()
         batch, options = types_of(work.batch(work.batch_size)), _unsearched(work.options)
-        problems.append(
-            _of(variant, _training(work.loss_fn, work.optimizer, work.params, batch, work.key, options))
-        )
+        problem = _training(work.loss_fn, work.optimizer, work.params, batch, work.key, options, work.state)
+        problems.append(_of(variant, problem))
     tuning = search(problems, _fixed(model.fixed_settings(inference=False) | changes), request)
     return dataclasses.replace(tuning, notes=(*model.notes(inference=False), *tuning.notes))
 

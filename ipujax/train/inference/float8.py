@@ -80,7 +80,10 @@ class Float8Model:
 
     def __init__(self, config: RunConfig, params: Any, rows: Any) -> None:
         self.config = config.replace(precision="float16", partials="float16")
-        self._infer = Objective(self.config).infer
+        objective = Objective(self.config)
+        if objective.state_shapes is not None:
+            raise ValueError(f"float8 does not apply to model {config.model}, since it carries state")
+        self._infer = objective.infer
         self._halves = optax.tree.cast(params, jnp.float16)
         self._sample = _evenly_spaced(rows, call_rows(config))
         self.quantized = ipujax.quantize(self._infer, self._halves, self._sample)

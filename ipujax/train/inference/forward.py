@@ -5,15 +5,43 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 import ipujax
 from ipujax.train.config import RunConfig
+from ipujax.train.objective import Objective
 from ipujax.train.tasks.datasets import Batches, one_ahead, row_count
 from ipujax.train.workloads import placement_options
 
 Forward = Callable[[Any, Any], Any]  # of the parameters and some rows
 
 _MOST_MICRO_BATCHES = 8  # thousands, as training may have, would be nearly all padding
+
+
+def inference(objective: Objective) -> Forward:
+    """Return the objective's outputs as a function of the parameters and any number of rows."""
+    if objective.state_shapes is None:
+        return over_rows(objective.infer, objective.config)
+    return _in_order(objective)
+
+
+def _in_order(objective: Objective) -> Forward:
+    """Run a model with state on one micro-batch after another, as training does, starting from zeros."""
+    config = objective.config
+    options = _options(config) | {"micro_batches": 1, "replicas": 1}
+    step = ipujax.pipeline(objective.infer_with_state, has_state=True, **options)
+
+    def run(params: Any, rows: Any) -> Any:
+        state = optax.tree.zeros_like(objective.state_shapes)
+
+        def forward(params: Any, batch: Any) -> Any:
+            nonlocal state
+            outputs, state = step(params, state, batch)
+            return outputs
+
+        return in_batches(forward, config.need("batch_size") // config.need("micro_batches"))(params, rows)
+
+    return run
 
 
 def over_rows(fn: Forward, config: RunConfig) -> Forward:
@@ -23,12 +51,15 @@ def over_rows(fn: Forward, config: RunConfig) -> Forward:
 
 def pipelined(fn: Forward, config: RunConfig) -> Any:
     """Return `fn` as a pipeline on the configured IPUs, which takes `call_rows` rows."""
-    options = {
+    return ipujax.pipeline(fn, **_options(config))
+
+
+def _options(config: RunConfig) -> dict[str, Any]:
+    return placement_options(config) | {
         "micro_batches": _micro_batches(config),
         "offload": "auto" if config.offload == "auto" else None,
         "schedule": "phased" if config.schedule == "phased" else "grouped",
     }
-    return ipujax.pipeline(fn, **placement_options(config) | options)
 
 
 def call_rows(config: RunConfig) -> int:

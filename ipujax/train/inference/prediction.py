@@ -11,7 +11,7 @@ import jax
 from ipujax.data.hub import is_hub_name
 from ipujax.train.config import RunConfig
 from ipujax.train.inference.float8 import Answers, Change, Comparison, Float8Model
-from ipujax.train.inference.forward import Forward, call_rows, in_batches, over_rows
+from ipujax.train.inference.forward import Forward, call_rows, in_batches, inference
 from ipujax.train.loop.exports import MANIFEST, whole_export
 from ipujax.train.objective import Objective
 from ipujax.train.tasks.datasets import Answerable
@@ -51,8 +51,7 @@ class Request(NamedTuple):
 
     def answers(self) -> Answers:
         """Return the answers at the configured precision."""
-        config = self.dataset.config
-        return self._from(over_rows(Objective(config).infer, config), self.params)
+        return self._from(inference(Objective(self.dataset.config)), self.params)
 
     def float8_model(self) -> Float8Model:
         """Quantize the model, with scales from this input."""

@@ -15,7 +15,8 @@ from tqdm import tqdm
 
 import ipujax
 from ipujax.train.config import RunConfig
-from ipujax.train.inference.forward import over_rows
+from ipujax.train.inference.forward import inference
+from ipujax.train.loop.carried import for_new_epoch
 from ipujax.train.loop.checkpoints import Position
 from ipujax.train.loop.devices import ReplicaDevices
 from ipujax.train.loop.directory import RunFiles
@@ -61,7 +62,7 @@ class Trainer:
         if not self.report.fits:
             self.step.eval_shape(*self._shapes)  # raises OutOfTileMemory, before any weight is allocated
         self._weighting = objective.weighting
-        self._infer = over_rows(objective.infer, self.config)
+        self._infer = inference(objective)
         self._init_params, self._init_opt_state = jax.jit(objective.init), jax.jit(self.step.init)
         self._keys = jax.jit(_keys, out_shardings=self.devices.everywhere)
         self._rate = jax.jit(learning_rate(self.config, self.steps))
@@ -110,7 +111,10 @@ class Trainer:
             self._logging(path, at.step) if files else _no_log() as log,
             contextlib.closing(one_ahead(self._batches(dataset, at))) as batches,
         ):
-            for at, batch in batches:
+            for after, batch in batches:
+                if at.batch == 0:
+                    opt_state = for_new_epoch(opt_state)
+                at = after
                 began = time.perf_counter()
                 call = self._call(params, opt_state, batch, at.step)
                 params, opt_state, loss = self._update(call)

@@ -35,7 +35,12 @@ class Configured(Target):
         if config.offload == "auto" or "offload" in self.changed:
             options["offload"] = config.offload
         params, rows = objective.param_shapes(), config.need("batch_size")
-        return Inference(objective.infer, params, None, objective.batch_shapes, options, rows)
+        if (state := objective.state_shapes) is None:
+            return Inference(objective.infer, params, None, objective.batch_shapes, options, rows)
+        options |= self.fixed_settings(inference=True)
+        rows //= config.need("micro_batches")
+        fn = objective.infer_with_state
+        return Inference(fn, params, lambda _: state, objective.batch_shapes, options, rows)
 
     def report(self, inference: bool = False, saved: Mapping[str, Any] | None = None) -> "ipujax.Report":
         if saved is not None:
@@ -56,6 +61,11 @@ class Configured(Target):
     @property
     def run(self) -> RunConfig:
         return self.config
+
+    def fixed_settings(self, inference: bool) -> dict[str, Any]:
+        if not family_of(self.config).carries_state:
+            return {}
+        return {"replicas": 1, "micro_batches": 1} if inference else {"replicas": 1}
 
     def variants(self, open_keys: Mapping[str, Any], inference: bool) -> Sequence[Target]:
         if inference:
