@@ -1,6 +1,7 @@
 """Find the runs of nodes that a function repeats, such as its layers, so that each is differentiated once."""
 
 import collections
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -37,34 +38,40 @@ def spans(graph: Graph, runs: Sequence[tuple[int, bool]]) -> Iterator[Span]:
 
 
 def _kind(node: Node) -> Hashable:
-    """Identify an operation by its settings and by the calls that led to it, which a loop repeats."""
+    """Identify an operation by its settings, its literals and the calls that led to it."""
     if node.has_effects:
         return node
-    scope = node.scope
-    return node.primitive, tuple(node.params.items()), node.context, node.traceback, scope.trips, scope.skew
+    literals = tuple(_bits(value) if _has_bits(value) else None for value in node.inputs)
+    costs = node.scope.trips, node.scope.skew
+    return node.primitive, tuple(node.params.items()), literals, node.context, node.traceback, costs
+
+
+def _has_bits(value: Value) -> bool:
+    return value.is_literal and isinstance(value.data, _PLAIN_NUMBERS)
+
+
+def _bits(value: Value) -> Hashable:
+    return value.dtype, type(value.data), np.asarray(value.data).tobytes()
 
 
 def _starts(kinds: Sequence[int], counts: collections.Counter[int], positions: range) -> Iterator[int]:
-    """Start a span wherever an operation comes round again. One that never does stands alone."""
+    """Start a span wherever its rarest operation comes round again. One that never does stands alone."""
     seen: set[int] = set()
+    rarest = 1
     for position in positions:
-        kind = kinds[position]
-        if not seen or kind in seen or counts[kind] == 1:
-            seen.clear()
+        kind, count = kinds[position], counts[kinds[position]]
+        if 1 in (count, rarest) or (kind in seen and count == rarest):
+            seen, rarest = set(), count
             yield position
-        if counts[kind] > 1:
-            seen.add(kind)
+        seen.add(kind)
+        rarest = min(rarest, count)
 
 
 def _span(start: int, nodes: Sequence[Node], kinds: Sequence[int], last_reads: dict[Value, int]) -> Span:
     numbers: dict[Value, int] = {}
-    wiring: list[Hashable] = []
-    read, returned = [], []
+    wiring, read, returned = [], [], []
     for node in nodes:
-        for value in node.inputs:
-            if value.is_literal and isinstance(value.data, _PLAIN_NUMBERS):
-                wiring.append((value.dtype, type(value.data), np.asarray(value.data).tobytes()))
-                continue
+        for value in itertools.filterfalse(_has_bits, node.inputs):
             if value not in numbers:
                 numbers[value] = len(numbers)
                 read.append(value)
