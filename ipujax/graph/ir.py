@@ -7,6 +7,7 @@ return new graphs and share the values and the nodes, which compare by identity.
 import collections
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -68,7 +69,12 @@ class Value:
         return Value(self.shape, self.dtype, self.name, opaque=self.opaque, sharding=self.sharding)
 
     def __repr__(self) -> str:
-        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+        return _type_text(self.shape, self.dtype)
+
+
+@functools.lru_cache(2**12)  # NumPy takes microseconds to name a type, and a report names every tensor's
+def _type_text(shape: Shape, dtype: Any) -> str:
+    return f"{dtype}[{','.join(map(str, shape))}]"
 
 
 class Builtin(NamedTuple):

@@ -245,7 +245,8 @@ def test_a_worker_that_dies_gives_rows_with_the_cause():
 def test_ctrl_c_ends_busy_workers_and_prints_the_rest():
     line = "sweep models.py:hanging --over batch_size=4,8 --workers 2 --json"
     # A shell's background job, as the tests may be, inherits an order to ignore Ctrl-C.
-    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import ipujax.__main__"
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    code += "; import runpy; runpy.run_module('ipujax', run_name='__main__')"
     command = [sys.executable, "-c", code, *line.split()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, **pipes, text=True, start_new_session=True) as process:
