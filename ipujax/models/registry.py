@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 #: The keys of a run's configuration that describe a model. Each family reads some of them.
 MODEL_KEYS = frozenset({
     "layers", "hidden", "heads", "dropout", "attention_dropout", "activation", "fused_qkv", "float32_norms",
-    "recompute_layers", "cache_length", "edge_features", "positions",
+    "recompute_layers", "cache_length", "edge_features", "edge_weights", "positions",
 })  # fmt: skip
 
 

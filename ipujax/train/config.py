@@ -110,6 +110,10 @@ class RunConfig:
     time_column: str | None = _data("the column of the edge table that holds the time, for links")
     source_column: str | None = _data("the column of the edge table that holds each edge's source")
     target_column: str | None = _data("the column of the edge table that holds each edge's target")
+    smiles_column: str | None = _data("the table column that holds each molecule as SMILES")
+    feature_columns: tuple[str, ...] | None = _data(
+        "other columns of a table of molecules, to use as features"
+    )
     sequence_length: int | None = _data(
         "tokens in a row; by default enough for the longest labelled text",
         within=(lambda x: x >= 8, "at least 8"),
@@ -132,7 +136,10 @@ class RunConfig:
     pack_nodes: int | None = _shape("room for nodes in a pack; from the data")
     pack_edges: int | None = _shape("room for edges in a pack; from the data")
     node_features: int | None = _shape("features of a node; from the data")
-    edge_features: int | None = _shape("features of an edge, for SchNet; from the data", within=_NOT_NEGATIVE)
+    edge_features: int | None = _shape(
+        "features of an edge; from the data, or 0 for none", within=_NOT_NEGATIVE
+    )
+    edge_weights: bool | None = _shape("whether an edge's weight scales its message; from the data")
     positions: bool | None = _shape("whether nodes have coordinates, for SchNet; from the data")
 
     optimizer: Literal["adamw", "adam", "lamb", "sgd"] | None = _optimizer("sgd has momentum 0.9")

@@ -17,6 +17,7 @@ from released.store_runs import CORRECTED, IN_BOTH, IN_THE_SECOND, NEW_INPUT
 
 from ipujax.data import Tokenizer
 from ipujax.train import RunConfig, predict, train
+from ipujax.train.inference.prediction import open_model
 from ipujax.train.loop.migration import Migration
 
 RUNS = [("0.1.0", name) for name in IN_BOTH] + [("0.2.0", name) for name in IN_BOTH | IN_THE_SECOND]
@@ -163,3 +164,16 @@ def test_copied_data_is_not(stored):
     stored("0.2.0", "text-regression")
     os.utime("scores.csv", (2**32,) * 2)
     assert not migrated("text-regression")[0].notes
+
+
+def test_a_run_goes_on_without_the_edges_that_its_release_ignored(stored):
+    stored("0.2.0", "graph-regression")
+    digests = migrated("graph-regression", steps=9)[0].digests
+    arrays = dict(np.load("targets.npz"))
+    count = len(arrays["senders"])
+    np.savez("targets.npz", edge_attr=np.ones((count, 2)), edge_weight=np.arange(count), **arrays)
+    request = open_model("graph-regression").read("targets.npz")
+    assert request.rows.edges is request.rows.weights is None
+    assert migrated("graph-regression", steps=9)[0].digests == digests
+    shutil.rmtree("graph-regression/export")
+    assert migrated("graph-regression", steps=9)[0].digests == digests

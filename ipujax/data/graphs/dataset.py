@@ -37,6 +37,8 @@ class Graphs:
             if the files give none.
         edge_splits: for links, the indices of the edges in each split, if their table gives any.
         edges, positions: float32 `[edges, features]` and `[nodes, 3]`, or None.
+        weights: float32 `[edges]`, or None. An edge of weight 2 counts as two. See `weighted`.
+        molecules: for SMILES and XYZ files, a number for each graph, which is equal for the same molecule.
         times: for links, float64 `[edges]` if the files say when each edge was made, or None.
         dated: whether the files gave dates, so that `times` are seconds since 1970.
         node_features, edge_features: the name of each column of `nodes` and of `edges`.
@@ -59,6 +61,8 @@ class Graphs:
     times: np.ndarray | None = None
     dated: bool = False
     edge_splits: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    weights: np.ndarray | None = None
+    molecules: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.node_counts)
@@ -116,6 +120,17 @@ class Graphs:
         if scale is None:
             scale = self.feature_scale(self.splits.get("train") if self.task == "node" else None)
         return self if scale == 1 else dataclasses.replace(self, nodes=self.nodes * np.float32(1 / scale))
+
+    def weighted(self) -> Self:
+        """Move the edge feature `weight` to `weights`, if there is one and none of its values is negative."""
+        if self.edges is None or "weight" not in self.edge_features:
+            return self
+        place = self.edge_features.index("weight")
+        if (self.edges[:, place] < 0).any():
+            return self
+        others = self.edge_features[:place] + self.edge_features[place + 1 :]
+        edges = np.delete(self.edges, place, axis=1) if others else None
+        return dataclasses.replace(self, edges=edges, edge_features=others, weights=self.edges[:, place])
 
     def unlabelled(self) -> Self:
         """Return the same graphs without their labels and classes."""
@@ -179,6 +194,7 @@ class GraphPack(NamedTuple):
     label_mask: Any  #: bool `[nodes]` or `[graphs]`, true for the labels to score
     edges: Any = None  #: float32 `[edges, features]`, or None
     positions: Any = None  #: float32 `[nodes, 3]`, or None
+    weights: Any = None  #: float32 `[edges]`, or None
 
     @property
     def target_mask(self) -> Any:
@@ -294,4 +310,5 @@ def _fill(graphs: Graphs, group: list[int], size: PackSize, scored: np.ndarray) 
         label_mask=padded(scored[owners], capacity),
         edges=None if graphs.edges is None else padded(graphs.edges[edges], size.edges),
         positions=None if graphs.positions is None else padded(graphs.positions[nodes], size.nodes),
+        weights=None if graphs.weights is None else padded(graphs.weights[edges], size.edges),
     )

@@ -11,28 +11,25 @@ from ipujax.data.graphs.neighbourhoods import Adjacency, mixed
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Links:
-    """Links are pairs of nodes, each of which may have a time."""
+    """Links are pairs of nodes, each of which may have a time, features and a weight."""
 
     sources: np.ndarray
     targets: np.ndarray
     times: np.ndarray | None = None
+    edges: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         """Put several lists of links end to end."""
-        times = [part.times for part in parts if part.times is not None]
-        return cls(
-            np.concatenate([part.sources for part in parts]),
-            np.concatenate([part.targets for part in parts]),
-            np.concatenate(times) if times else None,
-        )
+        columns = zip(*(vars(part).values() for part in parts))
+        return cls(*(column[0] if column[0] is None else np.concatenate(column) for column in columns))
 
     def __len__(self) -> int:
         return len(self.sources)
 
     def __getitem__(self, chosen: np.ndarray) -> Self:
-        times = None if self.times is None else self.times[chosen]
-        return type(self)(self.sources[chosen], self.targets[chosen], times)
+        return type(self)(*(column if column is None else column[chosen] for column in vars(self).values()))
 
     def distinct(self, directed: bool) -> Self:
         """Drop loops and repeats, and sort the rest. Undirected, a link's reverse is a repeat of it."""
@@ -48,16 +45,19 @@ class Links:
     def ascending(self) -> Self:
         """Turn each link to run from its lower node to its higher."""
         ends = self.sources, self.targets
-        return type(self)(np.minimum(*ends), np.maximum(*ends), self.times)
+        return dataclasses.replace(self, sources=np.minimum(*ends), targets=np.maximum(*ends))
 
     def adjacency(self, nodes: int, directed: bool, *, timed: bool = True) -> Adjacency:
-        """Return the edges along which messages cross these links, which must be distinct."""
-        times = self.times if timed else None
-        if directed:
-            return Adjacency.of(self.sources, self.targets, nodes, times)
-        senders = np.concatenate([self.sources, self.targets])
-        receivers = np.concatenate([self.targets, self.sources])
-        return Adjacency.of(senders, receivers, nodes, None if times is None else np.tile(times, 2))
+        """Return the edges along which messages cross these links, which must be distinct.
+
+        Unless they are `timed`, they only say which pairs are linked, and have no features or weights either.
+        """
+        links = self if timed else Links(self.sources, self.targets)
+        if not directed:
+            links = Links.joined(
+                [links, dataclasses.replace(links, sources=self.targets, targets=self.sources)]
+            )
+        return Adjacency.of(links.sources, links.targets, nodes, links.times, links.edges, links.weights)
 
     def split(self, test_share: float, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Hold out about `test_share` of the links for `"test"`, and half as many for `"val"`.

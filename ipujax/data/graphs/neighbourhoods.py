@@ -21,6 +21,12 @@ class Neighbourhoods(NamedTuple):
     degrees: tuple[Any, ...]  #: for each hop, int32 `[rows, slots]`; so many of a node's slots are filled
     labels: Any = None  #: int32 `[rows]` for nodes, and `[rows, roots - 1]` of 1 and 0 for links
     label_mask: Any = None  #: bool, true for the labels to score
+    #: for each hop from 1, float32 `[rows, slots, features]` of the edge from each node towards the root
+    edges: tuple[Any, ...] = ()
+    weights: tuple[Any, ...] = ()  #: likewise, float32 `[rows, slots]`
+    weighted_degrees: tuple[
+        Any, ...
+    ] = ()  #: for each hop, the total weight of the edges that `degrees` counts
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,13 +36,26 @@ class Adjacency:
     starts: np.ndarray
     senders: np.ndarray
     times: np.ndarray | None = None
+    edges: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
     @classmethod
-    def of(cls, senders: np.ndarray, receivers: np.ndarray, nodes: int, times: Any = None) -> Self:
-        """Sort lists of edges between so many `nodes` by their receivers."""
-        if times is not None:
-            order = np.lexsort((senders, times, receivers))
-            return cls(np.searchsorted(receivers[order], np.arange(nodes + 1)), senders[order], times[order])
+    def of(
+        cls,
+        senders: np.ndarray,
+        receivers: np.ndarray,
+        nodes: int,
+        times: np.ndarray | None = None,
+        edges: np.ndarray | None = None,
+        weights: np.ndarray | None = None,
+    ) -> Self:
+        """Sort lists of edges between so many `nodes` by their receivers, with any features and weights."""
+        if any(values is not None for values in (times, edges, weights)):
+            order = np.lexsort((senders, receivers) if times is None else (senders, times, receivers))
+            starts = np.searchsorted(receivers[order], np.arange(nodes + 1))
+            return cls(
+                starts, senders[order], *(x if x is None else x[order] for x in (times, edges, weights))
+            )
         pairs = receivers.astype(np.int64)
         pairs *= nodes
         pairs += senders
@@ -74,19 +93,40 @@ class Adjacency:
         """
         nodes = roots
         is_real = np.ones(roots.shape, bool)
-        hops = []
+        hops, edges, weights, weighted_degrees = [], [], [], []
         for hop, slots in enumerate((*fanout, 0)):
             degrees, gaps = self._visible(nodes, before, without)
             degrees *= is_real
             hops.append((_rows_of(features, nodes), degrees.astype(np.int32)))
+            if self.weights is not None:
+                weighted_degrees.append(self._total_weights(nodes, degrees, gaps) * is_real)
             if slots:
                 places = _draw(degrees, slots, mixed(keys, hop))
                 if without is not None:
                     places += places >= gaps[..., None]
-                drawn = _take(self.senders, self.starts.take(nodes)[..., None] + places)
+                drawn = (self.starts.take(nodes)[..., None] + places).reshape(len(roots), -1)
                 is_real = (np.arange(slots) < degrees[..., None]).reshape(len(roots), -1)
-                nodes = drawn.reshape(is_real.shape) * is_real
-        return Neighbourhoods(*zip(*hops))
+                nodes = _take(self.senders, drawn) * is_real
+                if self.edges is not None:
+                    edges.append(_take(self.edges, drawn) * is_real[..., None])
+                if self.weights is not None:
+                    weights.append(_take(self.weights, drawn) * is_real)
+        return Neighbourhoods(
+            *zip(*hops), edges=tuple(edges), weights=tuple(weights), weighted_degrees=tuple(weighted_degrees)
+        )
+
+    def _total_weights(self, nodes: np.ndarray, degrees: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+        """Sum the weights of each node's first `degrees` edges, stepping over the one at `gaps`."""
+        first, sums = self.starts.take(nodes), self._weights_before
+        below_gap = sums[first + gaps] - sums[first]
+        above_gap = _take(sums, first + degrees + 1) - _take(sums, first + gaps + 1)
+        return (below_gap + above_gap).astype(np.float32)
+
+    @functools.cached_property
+    def _weights_before(self) -> np.ndarray:
+        """The total weight of the edges before each place."""
+        assert self.weights is not None
+        return np.append(0, np.cumsum(self.weights, dtype=np.float64))
 
     @functools.cached_property
     def _degrees(self) -> np.ndarray:
@@ -99,7 +139,7 @@ class Adjacency:
         if before is not None:
             first = self.starts.take(nodes)
             degrees = _bisect(self.times, first, first + degrees, before[:, None]) - first
-        gaps = degrees
+        gaps = degrees.copy()
         for sender, receiver in () if without is None else (without.T, without.T[::-1]):
             place = self.find(sender, receiver)[:, None]
             has_gap = (nodes == receiver[:, None]) & (place >= 0)
@@ -155,7 +195,9 @@ def _bisect(values: Any, first: np.ndarray, stop: np.ndarray, wanted: np.ndarray
 
 def _take(values: np.ndarray, places: np.ndarray) -> np.ndarray:
     """Look up `values`. A place past the end gives any value."""
-    return values.take(places, mode="clip") if len(values) else np.zeros(places.shape, values.dtype)
+    if not len(values):
+        return np.zeros((*places.shape, *values.shape[1:]), values.dtype)
+    return values.take(places, axis=0, mode="clip")
 
 
 def _rows_of(features: Any, nodes: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ipujax.data.files import note
 from ipujax.data.graphs.dataset import Task
-from ipujax.data.graphs.formats.edge_tables import Ends
+from ipujax.data.graphs.formats.edge_tables import USUAL_ENDS, Ends
 from ipujax.reading import DataError
 
 _MOST_LISTED = 20
@@ -17,15 +17,18 @@ _MOST_LISTED = 20
 class ReadOptions:
     """The arguments of `read_graphs`, as the reader of each format gets them."""
 
-    label_column: str | None
     task: Task | None
     labelled: bool
-    split: int | str | None
-    features: Collection[str]
-    known_ids: Container[str]
-    time_column: str | None
-    ends: Ends
-    every_edge: bool
+    label_column: str | None = None
+    split: int | str | None = None
+    features: Collection[str] = ()
+    known_ids: Container[str] = ()
+    time_column: str | None = None
+    ends: Ends = USUAL_ENDS
+    every_edge: bool = False
+    smiles_column: str | None = None
+    shared_columns: Sequence[str] = ()  #: those of a table of molecules that their atoms get as features
+    cutoff: float = 6.0
     #: Readers add the arrays and files that they do not understand. A note or a refusal then lists them.
     unread: list[str] = dataclasses.field(default_factory=list)
 

@@ -1,21 +1,23 @@
 """`read_graphs` picks the reader for a path, then does what is the same for every format."""
 
 import dataclasses
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Sequence
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from ipujax.data.files import TABLE_SUFFIXES, check_array, list_files, note, suffix_of
+from ipujax.data.files import TABLE_SUFFIXES, check_array, list_files, note, split_files, suffix_of
 from ipujax.data.graphs.dataset import Graphs, Task
 from ipujax.data.graphs.formats.edge_tables import LIST_SUFFIXES, Ends
 from ipujax.data.graphs.formats.npz import read_npz
 from ipujax.data.graphs.formats.ogb import is_ogb, read_ogb
 from ipujax.data.graphs.formats.pairs import read_lone_edges
+from ipujax.data.graphs.formats.smiles import SMILES_SUFFIXES, has_smiles_features, read_smiles
 from ipujax.data.graphs.formats.tables import find_tables, read_tables, table_role
 from ipujax.data.graphs.formats.tu import read_tu
+from ipujax.data.graphs.formats.xyz import XYZ_SUFFIXES, read_xyz
 from ipujax.data.graphs.options import ReadOptions, listed
 from ipujax.reading import DataError, PathLike, decoding
 
@@ -38,12 +40,15 @@ def read_graphs(
     source_column: str | None = None,
     target_column: str | None = None,
     every_edge: bool = False,
+    smiles_column: str | None = None,
+    feature_columns: Sequence[str] = (),
     encoding: str | None = None,
 ) -> Graphs:
-    """Read graphs from an `.npz` file, or a folder of OGB's files, TU text files, or node and edge tables.
+    """Read graphs from an `.npz` file, OGB's or TU's files, node and edge tables, SMILES, or XYZ files.
 
     Args:
-        label_column: the column of the node or graph table that holds the labels.
+        label_column: the column of the node or graph table that holds the labels. For molecules it may be
+            several, with commas between.
         task: by default it follows from the labels: of nodes, of graphs, or fractional numbers for graphs.
             `"link"` reads no labels, keeps the edges as listed, and also takes a table of edges alone.
         labelled: False, for prediction, accepts files without labels; give the model's `task` with it.
@@ -59,6 +64,8 @@ def read_graphs(
         source_column, target_column: the columns of the edge table that hold the ends, if their names are
             unusual. Without a header, they are numbers from `"1"`.
         every_edge: for links, take each row for an edge, whatever its `label` and its `split` say.
+        smiles_column: the column that holds the molecules, if its name is unusual.
+        feature_columns: the other columns of a table of molecules that their atoms get as features.
         encoding: the code page of tables that are not Unicode, such as `"cp1252"`.
     """
     if task not in (None, *get_args(Task)):
@@ -76,11 +83,16 @@ def read_graphs(
         time_column=time_column,
         ends=Ends(source_column, target_column),
         every_edge=every_edge,
+        smiles_column=smiles_column,
+        shared_columns=feature_columns,
+        cutoff=cutoff,
     )
     try:
         lone = _lone_edges(path, options) if task == "link" else None
         with decoding(encoding):
-            graphs = read_lone_edges(lone, options) if lone else _read(_locate(path), options)
+            graphs = read_lone_edges(lone, options) if lone else _read(path, options)
+        if graphs.molecules is None and (smiles_column or feature_columns):
+            raise DataError(path, "holds no SMILES or XYZ, so smiles_column and feature_columns cannot apply")
         if labelled and task != "link":
             _check_labels(path, graphs)
     except DataError as error:
@@ -99,7 +111,14 @@ def read_graphs(
     return graphs if directed or task == "link" else _both_ways(graphs)
 
 
-def _read(source: Path, options: ReadOptions) -> Graphs:
+def _read(path: Path, options: ReadOptions) -> Graphs:
+    source = _locate(path)
+    if source is None and (path / "raw").is_dir():  # where OGB and PyTorch Geometric keep their downloads
+        return _read(path / "raw", options)
+    if source is None:
+        if (molecules := _read_molecules(path, options)) is None:
+            raise _holds_no_graphs(path)
+        return molecules
     if not source.is_dir() and suffix_of(source) in TABLE_SUFFIXES:
         return read_tables(source.parent, options)
     chosen = {"label": options.label_column, "time": options.time_column, **options.ends._asdict()}
@@ -109,6 +128,16 @@ def _read(source: Path, options: ReadOptions) -> Graphs:
     if source.is_dir():
         return read_ogb(source, options)
     return read_npz(source, options) if source.suffix.lower() == ".npz" else read_tu(source, options)
+
+
+def _read_molecules(path: Path, options: ReadOptions) -> Graphs | None:
+    # Any text could be a list of SMILES, so a `.txt` file counts only if it is named and SMILES are expected.
+    expects_smiles = options.smiles_column or has_smiles_features(options.features)
+    plain = (".txt",) if expects_smiles and not path.is_dir() else ()
+    for suffixes, read in ((XYZ_SUFFIXES, read_xyz), ((*SMILES_SUFFIXES, *plain), read_smiles)):
+        if list_files(path, suffixes) if path.is_dir() else suffix_of(path) in suffixes:
+            return read(split_files(path, suffixes), options)
+    return None
 
 
 def _check_labels(path: Path, graphs: Graphs) -> None:
@@ -142,14 +171,14 @@ def _is_list(file: Path) -> bool:
     return suffix_of(file) in LIST_SUFFIXES and not file.name.lower().endswith("_a.txt")
 
 
-def _locate(path: Path) -> Path:
-    """Return the file that decides the format, or the folder of OGB's files."""
+def _locate(path: Path) -> Path | None:
+    """Return the file that decides the format, or the folder of OGB's files. Molecules are not looked for."""
     if not path.exists():
         raise DataError(path, "no such file or folder")
     folder = path if path.is_dir() else path.parent
     if (path.is_dir() or suffix_of(path) == ".csv") and is_ogb(folder):
         return folder
-    files = list_files(path, (".npz", ".txt", *TABLE_SUFFIXES)) if path.is_dir() else [path]
+    files = _candidates(path)
     found = [
         file
         for file in files
@@ -162,17 +191,25 @@ def _locate(path: Path) -> Path:
             path, f"holds several data sets ({', '.join(file.name for file in found[:5])}); name one"
         )
     found = found or [file for file in files if suffix_of(file) in TABLE_SUFFIXES and table_role(file)]
-    if found:
-        return found[0]
-    if (path / "raw").is_dir():  # where OGB and PyTorch Geometric keep what they downloaded
-        return _locate(path / "raw")
+    # With no atoms or bonds beside it, `molecules.csv` is a table of SMILES.
+    has_parts = found and {*map(table_role, list_files(folder, TABLE_SUFFIXES))} & {"nodes", "edges"}
+    return found[0] if found and (has_parts or suffix_of(found[0]) not in TABLE_SUFFIXES) else None
+
+
+def _candidates(path: Path) -> list[Path]:
+    return list_files(path, (".npz", ".txt", *TABLE_SUFFIXES)) if path.is_dir() else [path]
+
+
+def _holds_no_graphs(path: Path) -> DataError:
     forms = (
-        "an .npz file, or a folder with raw/edge.csv.gz (OGB), NAME_A.txt (TU), or nodes.csv and edges.csv"
+        "an .npz or .xyz file, a table with a column 'smiles' or a smiles_column, or a folder with "
+        "raw/edge.csv.gz (OGB), NAME_A.txt (TU), or nodes.csv and edges.csv"
     )
+    files = _candidates(path)
     others = f"; not understood: {listed([file.name for file in files])}" if files else ""
     may_be_edges = suffix_of(path) in TABLE_SUFFIXES or _is_list(path)
     hint = ". A table of edges alone suits task link" if may_be_edges else ""
-    raise DataError(path, f"holds no graphs; give {forms}{others}{hint}")
+    return DataError(path, f"holds no graphs; give {forms}{others}{hint}")
 
 
 def _both_ways(graphs: Graphs) -> Graphs:
@@ -184,11 +221,15 @@ def _both_ways(graphs: Graphs) -> Graphs:
     adjacency = csr_array((np.ones(len(senders), bool), (senders, receivers)), shape=(count, count))
     lone = ~np.asarray(adjacency[receivers, senders]).ravel()
     del adjacency
+    edges, weights = (
+        x if x is None else np.concatenate([x, x[lone]]) for x in (graphs.edges, graphs.weights)
+    )
     return dataclasses.replace(
         graphs,
         senders=np.concatenate([senders, receivers[lone]]),
         receivers=np.concatenate([receivers, senders[lone]]),
-        edges=None if graphs.edges is None else np.concatenate([graphs.edges, graphs.edges[lone]]),
+        edges=edges,
+        weights=weights,
     )
 
 

@@ -3,6 +3,7 @@
 Each maps a `GraphPack`, or a stack of them, to logits: `[..., nodes, outputs]` with `level="node"`, and
 `[..., graphs, outputs]` with `level="graph"`. Messages go from sender to receiver, so an undirected graph
 lists each edge both ways. The layers add a node's own features themselves; graphs need no self-loops.
+A batch's `weights` are always used, and the features of its `edges` only with `use_edges`.
 
 The same parameters map `Neighbourhoods`, with a hop for each layer, to `[rows, outputs]` for their roots.
 With `level="link"` each root gets `outputs` features, and the logits `[rows, roots - 1]` are the products of
@@ -43,6 +44,7 @@ class _Network(nn.Module):
     _: dataclasses.KW_ONLY
     table: tuple[int, int] | None = None  #: the shape of learned features, whose rows `Neighbourhoods` name
     directed: bool = False  #: whether a link may score otherwise than its reverse
+    use_edges: bool = False  #: whether messages carry the features of their edges
 
     def __post_init__(self) -> None:
         if self.level not in ("node", "graph", "link"):
@@ -58,8 +60,15 @@ class _Network(nn.Module):
             return self.sampled_logits(pack, train)
         if self.level == "link" or self.table:
             raise ValueError("links and a learned table need Neighbourhoods, not a GraphPack")
-        logits = self.logits(rows(pack.nodes, self.dtype), Topology.of(pack), train)
+        logits = self.logits(rows(pack.nodes, self.dtype), self.as_used(Topology.of(pack)), train)
         return logits.reshape(*pack.node_mask.shape[:-1], -1, self.outputs)
+
+    @nn.nowrap
+    def as_used(self, graph: Graph) -> Graph:
+        """Return the graph with the features of its edges only if the network uses them."""
+        if self.use_edges and graph.edges is None:
+            raise ValueError("use_edges needs features of edges, and these graphs have none")
+        return graph if self.use_edges else graph._replace(edges=None)
 
     @nn.nowrap
     def sampled_logits(self, trees: Neighbourhoods, train: bool) -> jax.Array:
@@ -74,7 +83,7 @@ class _Network(nn.Module):
             x = jnp.asarray(table)[jnp.concatenate([hop.ravel() for hop in trees.nodes])].astype(self.dtype)
         else:
             x = jnp.concatenate([rows(hop, self.dtype) for hop in trees.nodes])
-        x = self.logits(x, Trees(tuple(jnp.ravel(hop) for hop in trees.degrees)), train)
+        x = self.logits(x, self.as_used(Trees.of(trees)), train)
         if self.level == "node":
             return x
         x = x.reshape(*trees.degrees[0].shape, self.outputs)
@@ -190,6 +199,7 @@ class GIN(_Network):
 class _GraphFamily(Family):
     inputs: str = "graph"
     tasks: tuple[str, ...] = tuple(_MODEL_FOR_TASK)
+    keys: tuple[str, ...] = ("edge_features", "edge_weights")
     network: type[nn.Module]
 
     def resolve(self, config: "RunConfig") -> "RunConfig":
@@ -211,6 +221,7 @@ class _GraphFamily(Family):
             dtype=self.dtype(config),
             table=(config.table_nodes, config.table_width) if config.has_table else None,
             directed=config.directed,
+            use_edges=bool(config.edge_features),
         )
 
 
@@ -233,6 +244,8 @@ class _SuitedToTask(Family):
 
     def resolve(self, config: "RunConfig") -> "RunConfig":
         model = _MODEL_FOR_TASK[config.need("task")]
+        if model == "schnet" and config.positions is False:
+            model = "gin"
         return family_named(model).resolve(config.replace(model=model))
 
     def build(self, config: "RunConfig") -> nn.Module:
@@ -246,7 +259,7 @@ register(
         inputs="graph",
         tasks=tuple(_MODEL_FOR_TASK),
         presets={"gnn": {}},
-        keys=("layers", "hidden", "dropout", "edge_features", "positions"),
+        keys=("layers", "hidden", "dropout", "edge_features", "edge_weights", "positions"),
     )
 )
 register(_GraphFamily(name="GCN", network=GCN, presets={"gcn": dict(layers=2, hidden=16, dropout=0.5)}))

@@ -6,6 +6,8 @@ may hold any finite number, and reaches no real node or graph.
 
 A layer reads all the nodes and gives values for the receivers. In a pack those are the same. In trees the
 last hop receives nothing, so each layer has one hop less than the one before.
+
+An edge of weight 2 counts as two edges, in every sum, mean and degree.
 """
 
 import itertools
@@ -19,12 +21,18 @@ from jax.typing import DTypeLike
 
 from ipujax import skewed_indices
 from ipujax.data.graphs.dataset import GraphPack
+from ipujax.data.graphs.neighbourhoods import Neighbourhoods
 
 _PADDING_SHARE = 0.1  # [assumed] of a pack for several graphs. All its padding names the first node or graph
+_LEAST_WEIGHT = 1e-12  # that a mean divides by
 
 
 def _masked(mask: jax.Array, x: jax.Array, fill: float = 0) -> jax.Array:
     return jnp.where(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x, fill)
+
+
+def _weighted(weights: jax.Array | None, x: jax.Array) -> jax.Array:
+    return x if weights is None else x * jnp.expand_dims(weights.astype(x.dtype), range(1, x.ndim))
 
 
 class Topology(NamedTuple):
@@ -37,6 +45,8 @@ class Topology(NamedTuple):
     node_mask: jax.Array
     graphs: int
     skew: float  # the share of all indices that name one row
+    edges: jax.Array | None = None  # the features of each edge
+    weights: jax.Array | None = None
 
     @classmethod
     def of(cls, pack: GraphPack) -> Self:
@@ -57,6 +67,8 @@ class Topology(NamedTuple):
             jnp.ravel(pack.node_mask),
             packs * graphs,
             _PADDING_SHARE / packs if graphs > 1 else 0,
+            None if pack.edges is None else pack.edges.reshape(-1, pack.edges.shape[-1]),
+            None if pack.weights is None else jnp.ravel(pack.weights),
         )
 
     @property
@@ -89,12 +101,14 @@ class Topology(NamedTuple):
     def mean_incoming(self, messages: jax.Array) -> jax.Array:
         """Average the messages on the edges that end at each node. A node with none gets 0."""
         total = self.sum_incoming(messages.astype(jnp.float32))
-        return (total / jnp.maximum(self.degrees, 1)).astype(messages.dtype)
+        least = 1 if self.weights is None else _LEAST_WEIGHT
+        return (total / jnp.maximum(self.degrees, least)).astype(messages.dtype)
 
     def sum_incoming(self, messages: jax.Array) -> jax.Array:
         """Sum the messages on the edges that end at each node."""
+        messages = _masked(self.edge_mask, _weighted(self.weights, messages))
         with skewed_indices(self.skew):
-            return jax.ops.segment_sum(_masked(self.edge_mask, messages), self.receivers, len(self.node_mask))
+            return jax.ops.segment_sum(messages, self.receivers, len(self.node_mask))
 
     def max_incoming(self, messages: jax.Array) -> jax.Array:
         """Return the largest message that each node receives, or -inf if there is none."""
@@ -121,17 +135,32 @@ class Trees(NamedTuple):
     """
 
     hop_degrees: tuple[jax.Array, ...]
+    edges: jax.Array | None = None  # the features of the edge from each node but a root
+    weights: jax.Array | None = None
+    weighted_degrees: tuple[jax.Array, ...] = ()
+
+    @classmethod
+    def of(cls, trees: Neighbourhoods) -> Self:
+        """Join the trees of all rows."""
+        edges = [hop.reshape(-1, hop.shape[-1]) for hop in trees.edges]
+        return cls(
+            tuple(map(jnp.ravel, trees.degrees)),
+            jnp.concatenate(edges) if edges else None,
+            jnp.concatenate([hop.ravel() for hop in trees.weights]) if trees.weights else None,
+            tuple(map(jnp.ravel, trees.weighted_degrees)),
+        )
 
     @property
     def degrees(self) -> jax.Array:
-        return jnp.concatenate(self.hop_degrees).astype(jnp.float32)[:, None]
+        return jnp.concatenate(self.weighted_degrees or self.hop_degrees).astype(jnp.float32)[:, None]
 
     @property
     def edge_mask(self) -> jax.Array:
         return jnp.concatenate([_filled(degrees, slots).ravel() for degrees, slots in self._hops()])
 
     def next_layer(self) -> "Trees":
-        return Trees(self.hop_degrees[:-1])
+        edges, weights = (None if x is None else self.own(x) for x in (self.edges, self.weights))
+        return Trees(self.hop_degrees[:-1], edges, weights, self.weighted_degrees[:-1])
 
     def own(self, x: jax.Array) -> jax.Array:
         return x[: -len(self.hop_degrees[-1])]
@@ -147,10 +176,14 @@ class Trees(NamedTuple):
         return jnp.concatenate([jnp.repeat(values, slots, axis=0) for values, (_, slots) in hops])
 
     def mean_incoming(self, messages: jax.Array) -> jax.Array:
-        return self._scaled_sums(messages, jnp.ones_like)
+        if self.weights is None:
+            return self._scaled_sums(messages, jnp.ones_like)
+        total = self.sum_incoming(messages.astype(jnp.float32))
+        weight = self.sum_incoming(jnp.ones((len(messages), 1), jnp.float32))
+        return (total / jnp.maximum(weight, _LEAST_WEIGHT)).astype(messages.dtype)
 
     def sum_incoming(self, messages: jax.Array) -> jax.Array:
-        return self._scaled_sums(messages, lambda degrees: degrees)
+        return self._scaled_sums(_weighted(self.weights, messages), lambda degrees: degrees)
 
     def max_incoming(self, messages: jax.Array) -> jax.Array:
         return jnp.concatenate([hop.max(1) for hop in self._by_receiver(messages, -jnp.inf)])

@@ -18,6 +18,7 @@ import numpy as np
 from ipujax.data import DataError, WordPiece
 from ipujax.data.tables.labels import sorted_classes
 from ipujax.data.tables.records import read_json_object
+from ipujax.models import family_of
 from ipujax.train.config import RunConfig
 from ipujax.train.loop.checkpoints import Checkpoints, Damaged, Position
 from ipujax.train.loop.storage import write_json
@@ -99,6 +100,8 @@ class Migration:
         old_reading = {"paragraphs": True} if task.generates else {}
         if stored.task == "link":  # They read neither the label nor the split of an edge.
             old_reading["every_edge"] = True
+        if "edge_weights" not in family_of(stored).unused_keys():  # Only SchNet read what the edges hold.
+            stored = stored.replace(edge_features=0, edge_weights=False)
         exported = _exported(path, has_vocabulary=isinstance(task, TextTask) and stored.pretrained is None)
         source = _read(stored, (exported.names if exported else {}) | old_reading)
         fitted = _fitted(source, exported)
@@ -122,6 +125,7 @@ class Migration:
         )
         datasets = migration._prepared(dataclasses.replace(source, config=config))
         keys = "task", "pairs", "pack_texts", "sequence_length", "encoding", "batch_on_chip"
+        keys += "edge_features", "edge_weights"
         return dataclasses.replace(
             migration,
             settings={key: getattr(datasets[0].config, key) for key in keys},
@@ -234,6 +238,7 @@ def _fitted(source: Source, exported: Fitted | None) -> Fitted:
     if isinstance(task, TextTask) and config.pretrained is None:
         texts, size = task.texts_of(source, items), config.need("vocab_size")
         return fitted._replace(tokenizer=padded_wordpiece(texts, size, lowercase=True))
+    fitted.names.pop("edge_scales", None)
     if "feature_scale" in fitted.names:  # They divided sparse counts by each node's own sum.
         return Fitted(fitted.names | {"feature_scale": 1, "normalized": source.items.feature_scale() > 1})
     return fitted

@@ -83,6 +83,8 @@ def _colours(graphs: Graphs) -> np.ndarray:
         distances = np.linalg.norm(offsets, axis=1, keepdims=True).round(_DISTANCE_DECIMALS)
         colours = mixed(colours, _row_hashes(distances))
     edges = 0 if graphs.edges is None else _row_hashes(graphs.edges)
+    if graphs.weights is not None:
+        edges = mixed(_row_hashes(graphs.weights[:, None]), edges)
     for _ in range(_HOPS):
         messages = mixed(colours[graphs.senders], edges)
         colours = mixed(colours, _sums(messages, graphs.receivers, len(colours)))

@@ -27,6 +27,7 @@ _SYNONYMS = {
     "receivers": ("dst",),
     "edge_index": (),
     "edge_features": ("edge_attr",),
+    "edge_weight": ("edge_weights",),
     "node_graph": ("batch",),
     "labels": ("y",),
     "targets": (),

@@ -60,7 +60,7 @@ def read_features(
         is_trained = name in options.feature_columns
         if name in (*_DESCRIPTIONS, *names) and not is_trained:
             described.append(name)
-        elif name not in (*_NUMBERED_CATEGORIES, *options.one_hot_columns) and _is_numeric(cells):
+        elif _is_measured(table, name, options):
             found.append((table.numbers(name)[:, None], [name]))
         elif max(map(len, cells)) > 100 or cells[0].startswith(("[", "{")):
             raise table.header_error(
@@ -73,6 +73,22 @@ def read_features(
     if described:
         note(table.path, f"not read, since they are names or descriptions: {listed(described)}")
     return found
+
+
+def read_feature(table: Table, name: str, options: ReadOptions) -> parts.Features:
+    """Read one column as a number if it holds numbers, and else as one-hot categories."""
+    if _is_measured(table, name, options):
+        return table.numbers(name)[:, None], [name]
+    return parts.one_hot(table.path, name, np.array(table.categories(name)))
+
+
+def _is_measured(table: Table, name: str, options: ReadOptions) -> bool:
+    return name not in (*_NUMBERED_CATEGORIES, *options.one_hot_columns) and _is_numeric(table.columns[name])
+
+
+def could_be_labels(cells: list[str]) -> bool:
+    """Return whether a column holds numbers or classes, and not names."""
+    return _is_numeric(cells) or not parts.are_names(cells)
 
 
 def _holds_categories(name: str, cells: list[str]) -> bool:
@@ -120,11 +136,7 @@ def label_columns(table: Table, options: ReadOptions, task: Task | None) -> list
         return [column]
     taken = {*GRAPH_ID, "id", *_DESCRIPTIONS, *names, *_split_columns(table)}
     others = [] if task == "node" else [name for name in table.columns if name not in taken]
-    others = [
-        name
-        for name in others
-        if _is_numeric(table.columns[name]) or not parts.are_names(table.columns[name])
-    ]
+    others = [name for name in others if could_be_labels(table.columns[name])]
     if not others and options.labelled:
         cause = "has no labels: name their column 'label', or set label_column"
         if names:

@@ -53,6 +53,7 @@ def read_npz(path: Path, options: ReadOptions) -> Graphs:
     return Graphs(
         senders=senders.astype(np.int32),
         receivers=receivers.astype(np.int32),
+        weights=_weights(file, len(senders), options),
         times=_times(file, len(senders), adjacency),
         dated=dated,
         node_graph=node_graph,
@@ -96,6 +97,16 @@ def _listed_edges(file: Arrays, optional: bool) -> tuple[np.ndarray, np.ndarray]
         forms = "'senders' and 'receivers', 'edge_index', 'edges', or the CSR arrays 'adj_data' and so on"
         raise DataError(file.path, f"has no edges: it needs {forms}")
     return _as_integers(senders), _as_integers(receivers)
+
+
+def _weights(file: Arrays, edges: int, options: ReadOptions) -> np.ndarray | None:
+    """Return the weights of a list of edges. Any but one for each, and from 0 upwards, are left unread."""
+    if (weights := file.take("edge_weight")) is None:
+        return None
+    if "senders" in file.arrays and weights.size == edges and (weights >= 0).all():
+        return weights.astype(np.float32).ravel()
+    options.unread.append("edge_weight")
+    return None
 
 
 def _times(file: Arrays, edges: int, adjacency: Any) -> np.ndarray | None:

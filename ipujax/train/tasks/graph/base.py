@@ -3,12 +3,14 @@
 import abc
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ipujax import data
 from ipujax.data import Graphs
+from ipujax.data.graphs.formats.smiles import has_smiles_features, smiles_graphs
+from ipujax.data.graphs.options import ReadOptions
 from ipujax.models import family_of
 from ipujax.train.config import RunConfig
 from ipujax.train.tasks.datasets import (
@@ -23,6 +25,8 @@ from ipujax.train.tasks.graph.names import (
     TableIds,
     apply_names,
     fit_names,
+    fit_scales,
+    needs_table,
     refuse_unknown_nodes,
 )
 from ipujax.train.tasks.registry import task_of
@@ -53,6 +57,7 @@ class GraphTask(Task):
 
     inputs = "graph"
     keys = ("directed", "label_column", "source_column", "target_column", "node_features")
+    learns_table: ClassVar[bool] = False  #: nodes without features get a row of a learned table
 
     @abc.abstractmethod
     def generated(self) -> Graphs:
@@ -75,10 +80,13 @@ class GraphTask(Task):
             raise ValueError("split chooses among the splits of a file, so it needs data")
         else:
             graphs = self.generated()
-        config = with_facts(config, task=graphs.task)
+        config = with_facts(_as_trained(config, names), task=graphs.task)
         task: Any = task_of(config)
-        graphs, notes = _usable(task.resolve(config), graphs)
-        return task.source(config, graphs, notes)
+        # Which network `gnn` stands for may depend on whether there are positions.
+        model = task.resolve(config.with_defaults(positions=graphs.positions is not None)).model
+        config = config.replace(model=model)
+        graphs, notes = _usable(config, graphs)
+        return task.source(with_facts(config, **_edge_facts(config, graphs)), graphs, notes)
 
     def source(self, config: RunConfig, graphs: Graphs, notes: list[str]) -> Source:
         """Return the items of graphs that are known to be for this task: those that have a label."""
@@ -97,17 +105,38 @@ class GraphTask(Task):
         )
 
     def fit(self, source: Source, items: np.ndarray) -> Fitted:
-        return Fitted(fit_names(source.items))
+        graphs = source.items
+        names = fit_names(graphs, has_table=self.learns_table and needs_table(graphs))
+        return Fitted(names | self.scales(source, items))
+
+    def scales(self, source: Source, items: np.ndarray) -> Names:
+        """Return the scales of the edges that training sees, and of the columns that molecules were given."""
+        graphs = source.items
+        is_trained = np.isin(graphs.node_graph, graphs.node_graph[items] if graphs.task == "node" else items)
+        nodes = None if graphs.molecules is None else graphs.nodes[is_trained]
+        edges, weights = (
+            x if x is None else x[is_trained[graphs.senders]] for x in (graphs.edges, graphs.weights)
+        )
+        return fit_scales(nodes, edges, weights)
+
+    def for_prediction(self, config: RunConfig, names: Names) -> tuple[RunConfig, Names]:
+        return _as_trained(config, names), names
 
     def new_graphs(self, config: RunConfig, names: Names, source: NewInput) -> tuple[Graphs, list[str]]:
         """Read unlabelled graphs with a trained model's columns and scales, and return notes on them too."""
-        if not isinstance(source, Path):
+        if isinstance(source, Path):
+            graphs = self._read_files(config, source, names, labelled=False)
+        elif has_smiles_features(names["node_features"]) and all(isinstance(text, str) for text in source):
+            task: Any = config.task
+            options = ReadOptions(task=task, labelled=False, shared_columns=config.feature_columns or ())
+            graphs = smiles_graphs(source, options)
+        else:
             raise ValueError(f"a {config.model} model takes a file or folder of graphs, not text")
-        graphs, notes = _usable(config, self._read_files(config, source, names, labelled=False))
-        if bool(config.positions) != (graphs.positions is not None):
-            raise ValueError(
-                f"{source}: the model was trained {'with' if config.positions else 'without'} positions"
-            )
+        graphs, notes = _usable(config, graphs)
+        for key, found in _edge_facts(config, graphs).items():
+            if bool(trained := getattr(config, key)) != bool(found):
+                what = key.replace("_", " ")
+                raise ValueError(f"{source}: the model was trained {'with' if trained else 'without'} {what}")
         graphs = apply_names(graphs.unlabelled(), names)
         if config.has_table:
             beyond = np.flatnonzero(graphs.nodes >= config.need("table_nodes"))
@@ -130,19 +159,43 @@ class GraphTask(Task):
             source_column=config.source_column,
             target_column=config.target_column,
             every_edge=names.get("every_edge", False),
+            smiles_column=config.smiles_column,
+            feature_columns=config.feature_columns or (),
             encoding=config.encoding,
             **self.reader_options(config, labelled=labelled),
         )
 
 
-def reads_edges(config: RunConfig) -> bool:
-    """Return whether the model uses the features of edges and the positions of nodes."""
-    return "edge_features" not in family_of(config).unused_keys()
+def _as_trained(config: RunConfig, names: Names) -> RunConfig:
+    """Have a stored run use only the parts of the edges that it was trained with, whatever the files hold."""
+    if "edge_features" not in names:
+        return config
+    used = {"edge_features": len(names["edge_features"]), "edge_weights": "weight_scale" in names}
+    return config.replace(**{key: used[key] for key in used.keys() - family_of(config).unused_keys()})
 
 
 def _usable(config: RunConfig, graphs: Graphs) -> tuple[Graphs, list[str]]:
-    """Drop what the resolved model cannot use, and return a note that says so."""
-    if reads_edges(config) or (graphs.edges is None and graphs.positions is None):
+    """Drop what the model cannot use or is told to leave, and return a note that says so."""
+    unused = family_of(config).unused_keys()
+    keys = {"edges": "edge_features", "weights": "edge_weights", "positions": "positions"}
+    left = {field: key for field, key in keys.items() if key in unused or getattr(config, key) == 0}
+    if "weights" not in left:
+        graphs = graphs.weighted()
+    what = " or ".join(
+        key.replace("_", " ") for field, key in left.items() if getattr(graphs, field) is not None
+    )
+    if not what:
         return graphs, []
-    note = f"Model {config.model} does not use edge features or positions; schnet does."
-    return dataclasses.replace(graphs, edges=None, positions=None, edge_features=()), [note]
+    edge_features = () if "edges" in left else graphs.edge_features
+    graphs = dataclasses.replace(graphs, edge_features=edge_features, **dict.fromkeys(left))
+    return graphs, [f"This {config.model} model does not use the data's {what}."]
+
+
+def _edge_facts(config: RunConfig, graphs: Graphs) -> dict[str, Any]:
+    """Return what the graphs say of the edges and positions, under those keys that the model reads."""
+    facts = {
+        "edge_features": len(graphs.edge_features),
+        "edge_weights": graphs.weights is not None,
+        "positions": graphs.positions is not None,
+    }
+    return {key: fact for key, fact in facts.items() if key not in family_of(config).unused_keys()}

@@ -24,9 +24,7 @@ from ipujax.data.graphs.sides import Sides
 from ipujax.reading import decoding
 from ipujax.train.config import RunConfig
 from ipujax.train.tasks.datasets import Answerable, Dataset, Fitted, LazyRows, Names, Outputs, Source
-from ipujax.train.tasks.graph.names import (
-    apply_names,
-)
+from ipujax.train.tasks.graph.names import apply_names, fit_scales, scaled_edges
 from ipujax.train.tasks.graph.sampled import Sampled, SampledTask, without_edges
 from ipujax.train.tasks.holdout import Splits, splitting_rng, without_trained_groups
 from ipujax.train.tasks.registry import register
@@ -61,6 +59,7 @@ class SampledLinks(Sampled):
 
     def _rows(self, items: np.ndarray, rng: np.random.Generator, known: Known | None) -> LazyRows:
         sources = self.links.sources, self.links.targets, self.links.times, self.messages.starts
+        sources += self.messages.edges, self.messages.weights
         return self.lazy_rows(items, rng, functools.partial(self._sample, known), *sources)
 
     def _sample(self, known: Known | None, seed: int, items: np.ndarray) -> Neighbourhoods:
@@ -160,8 +159,12 @@ class LinkPrediction(SampledTask):
         pairs = links.sources.astype(np.int64) << 32 | links.targets
         return [without_trained_groups(source.splits, pairs, source.notes)]
 
+    def scales(self, source: Any, items: np.ndarray) -> Names:
+        trained = source.links[items]
+        return fit_scales(None, trained.edges, trained.weights)
+
     def prepare(self, source: Any, splits: Splits, fitted: Fitted) -> Dataset:
-        graphs, links = apply_names(source.items, fitted.names), source.links
+        graphs, links = apply_names(source.items, fitted.names), scaled_edges(source.links, fitted.names)
         config = self.shaped(source, graphs, fitted.names)
         nodes, directed, types = len(graphs.node_graph), config.directed, _node_types(graphs)
         train = links[splits["train"]]
@@ -255,4 +258,4 @@ def _node_types(graphs: Graphs) -> np.ndarray:
 
 
 def _listed(graphs: Graphs) -> Links:
-    return Links(graphs.senders, graphs.receivers, graphs.times)
+    return Links(graphs.senders, graphs.receivers, graphs.times, graphs.edges, graphs.weights)

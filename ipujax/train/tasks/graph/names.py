@@ -8,6 +8,8 @@ It is kept as `names`, a dictionary that the export stores:
     salt                           what the digests were made with
     mean, scale                    the mean and the deviation of each target
     feature_scale                  the number that all node features are divided by
+    node_scales, edge_scales       the mean and the deviation of each column, if any is standardised
+    weight_scale                   the number that the edges' weights are divided by, if they are used
     normalized                     true if each node's features are divided by their own sum instead
     every_edge                     true if an edge table's own label and split are not read
 
@@ -19,23 +21,51 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import sparse
 
 from ipujax.data import Graphs
+from ipujax.data.graphs.links import Links
 from ipujax.data.graphs.options import listed
 from ipujax.data.graphs.parts import NO_FEATURES
 from ipujax.train.tasks.datasets import Names
 
 _FEATURES = ("node_features", "edge_features")
+_Edges = TypeVar("_Edges", Graphs, Links)
 
 
 def fit_names(graphs: Graphs, *, has_table: bool = False) -> Names:
     """Return the names of a new run's columns and classes. A task adds its scales to them."""
     names: Names = {key: getattr(graphs, key) for key in (*_FEATURES, "classes")}
     return concealed(names | {"node_ids": graphs.ids} if has_table else names)
+
+
+def fit_scales(nodes: np.ndarray | None, edges: np.ndarray | None, weights: np.ndarray | None) -> Names:
+    """Standardise the columns that reach beyond -1 and 1, such as years, and give weights a mean of 1."""
+    scales: Names = {}
+    for key, values in {"node_scales": nodes, "edge_scales": edges}.items():
+        if values is not None and (is_wide := (abs(values) > 1).any(0)).any():
+            mean, deviation = values.mean(0, dtype=np.float64), values.std(0, dtype=np.float64)
+            scales[key] = [
+                (mean * is_wide).tolist(),
+                np.where(is_wide & (deviation > 0), deviation, 1).tolist(),
+            ]
+    if weights is not None:
+        scales["weight_scale"] = float(weights.mean(dtype=np.float64)) if weights.any() else 1.0
+    return scales
+
+
+def scaled_edges(holder: _Edges, names: Names) -> _Edges:
+    """Give the features and the weights of the edges a run's scales."""
+    weights = None if holder.weights is None else holder.weights / np.float32(names["weight_scale"])
+    edges = _standardised(holder.edges, names.get("edge_scales"))
+    return dataclasses.replace(holder, edges=edges, weights=weights)
+
+
+def _standardised(values: Any, scales: Sequence[Sequence[float]] | None) -> Any:
+    return values if scales is None else (values - np.float32(scales[0])) / np.float32(scales[1])
 
 
 def apply_names(graphs: Graphs, names: Names) -> Graphs:
@@ -49,7 +79,8 @@ def apply_names(graphs: Graphs, names: Names) -> Graphs:
         nodes = graphs.normalized(names.get("feature_scale", 1)).nodes
     classes = tuple(names.get("classes", ()))
     labels = _targets(graphs, names) if "mean" in names else _labels(graphs, classes)
-    return dataclasses.replace(graphs, nodes=nodes, labels=labels, classes=classes)
+    nodes = _standardised(nodes, names.get("node_scales"))
+    return dataclasses.replace(scaled_edges(graphs, names), nodes=nodes, labels=labels, classes=classes)
 
 
 def needs_table(graphs: Graphs) -> bool:

@@ -48,7 +48,7 @@ class SampledNodes(Sampled):
     adjacency: Adjacency
 
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> LazyRows:
-        edges = self.adjacency.starts, self.adjacency.senders
+        edges = self.adjacency.starts, self.adjacency.senders, self.adjacency.edges, self.adjacency.weights
         return self.lazy_rows(items, rng, self._sample, *edges, self.graphs.labels[items])
 
     def _sample(self, seed: int, items: np.ndarray) -> Neighbourhoods:
@@ -109,7 +109,7 @@ class NodeClassification(_NodeTask, WholeGraphTask):
         return super().prepare(source, splits, fitted)
 
     def for_prediction(self, config: RunConfig, names: Names) -> tuple[RunConfig, Names]:
-        return config.replace(batch_on_chip=False), names
+        return super().for_prediction(config.replace(batch_on_chip=False), names)
 
     def label_shape(self, config: RunConfig) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((config.need("pack_nodes"),), jnp.int32)
@@ -141,5 +141,8 @@ class SampledNodeClassification(_NodeTask, SampledTask):
 
 def _sampled_nodes(graphs: Graphs, **fields: Any) -> SampledNodes:
     """Return the data set of the nodes of `graphs`, with these other `fields`."""
-    adjacency = Adjacency.of(graphs.senders, graphs.receivers, len(graphs.node_graph))
+    nodes = len(graphs.node_graph)
+    adjacency = Adjacency.of(
+        graphs.senders, graphs.receivers, nodes, edges=graphs.edges, weights=graphs.weights
+    )
     return SampledNodes(graphs=without_edges(graphs), adjacency=adjacency, **fields)

@@ -21,12 +21,13 @@ from ipujax.train.tasks.datasets import (
     with_facts,
 )
 from ipujax.train.tasks.duplicates import same_graphs
-from ipujax.train.tasks.graph.base import GraphData, GraphTask, reads_edges
+from ipujax.train.tasks.graph.base import GraphData, GraphTask
 from ipujax.train.tasks.graph.names import apply_names
 from ipujax.train.tasks.holdout import Splits
 from ipujax.train.tasks.registry import task_of
 from ipujax.train.tasks.task import NewInput, batch_arrays
 
+MOLECULE_KEYS = ("smiles_column", "feature_columns")
 PACK_KEYS = ("pack_graphs", "pack_nodes", "pack_edges")
 _GRAPHS_PER_PACK = 8
 
@@ -80,17 +81,15 @@ class WholeGraphTask(GraphTask):
             label_mask=flags(labels.shape[0]),
             edges=floats(edges, config.edge_features) if config.edge_features else None,
             positions=floats(nodes, 3) if config.positions else None,
+            weights=floats(edges) if config.edge_weights else None,
         )
 
     def groups(self, source: Source) -> np.ndarray | None:
-        return same_graphs(source.items)
+        return same_graphs(source.items) if source.items.molecules is None else source.items.molecules
 
     def prepare(self, source: Source, splits: Splits, fitted: Fitted) -> Dataset:
         graphs = apply_names(source.items, fitted.names)
         config = with_facts(source.config, outputs=len(graphs.classes), node_features=graphs.nodes.shape[1])
-        if reads_edges(self.resolve(config)):
-            edge_features = 0 if graphs.edges is None else graphs.edges.shape[1]
-            config = with_facts(config, edge_features=edge_features, positions=graphs.positions is not None)
         config = self.resolve(_with_pack_size(config, graphs))
         return self.dataset(config=config, splits=splits, names=fitted.names, graphs=graphs)
 

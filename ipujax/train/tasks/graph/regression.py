@@ -12,10 +12,7 @@ from ipujax.data import Graphs
 from ipujax.data.graphs.options import listed
 from ipujax.train.config import RunConfig
 from ipujax.train.tasks.datasets import Fitted, Outputs, Source
-from ipujax.train.tasks.graph.names import (
-    fit_names,
-)
-from ipujax.train.tasks.graph.packed import PackedGraphs, WholeGraphTask
+from ipujax.train.tasks.graph.packed import MOLECULE_KEYS, PackedGraphs, WholeGraphTask
 from ipujax.train.tasks.registry import register
 
 
@@ -37,6 +34,7 @@ class GraphRegression(WholeGraphTask):
     """The task `regression` on graphs."""
 
     name = "regression"
+    keys = (*WholeGraphTask.keys, *MOLECULE_KEYS)
     defaults: ClassVar[dict[str, Any]] = dict(
         optimizer="adamw", learning_rate=0.002, decay="cosine", warmup=0.05, weight_decay=0.0
     )
@@ -66,4 +64,4 @@ class GraphRegression(WholeGraphTask):
             raise ValueError(f"no training graph has a value for the target {listed(absent)}; remove it")
         mean, deviation = np.nanmean(targets, 0), np.nanstd(targets, 0)
         scales = {"mean": mean.tolist(), "scale": np.where(deviation > 0, deviation, 1).tolist()}
-        return Fitted(fit_names(source.items) | scales)
+        return Fitted(super().fit(source, items).names | scales)

@@ -11,12 +11,9 @@ from scipy import sparse
 from ipujax.data import Graphs, Neighbourhoods
 from ipujax.data.files import MAX_ARRAY_BYTES
 from ipujax.train.config import RunConfig, nodes_by_hop
-from ipujax.train.tasks.datasets import Fitted, LazyRows, Names, Source, with_facts
+from ipujax.train.tasks.datasets import LazyRows, Names, Source, with_facts
 from ipujax.train.tasks.graph.base import GraphData, GraphTask
-from ipujax.train.tasks.graph.names import (
-    fit_names,
-    needs_table,
-)
+from ipujax.train.tasks.graph.names import needs_table
 from ipujax.train.tasks.task import batch_arrays
 
 TABLE_KEYS = ("table_nodes", "table_width")
@@ -40,6 +37,7 @@ class SampledTask(GraphTask):
     """A task on sampled neighbourhoods."""
 
     keys = (*GraphTask.keys, "fanout", *TABLE_KEYS)
+    learns_table = True
 
     def roots(self, config: RunConfig) -> int:
         """Return the number of trees in a row."""
@@ -68,10 +66,13 @@ class SampledTask(GraphTask):
         ints, floats, flags = batch_arrays(rows)
         counts = nodes_by_hop(config.need("fanout"), self.roots(config))
         nodes = (ints(n) if config.has_table else floats(n, config.need("node_features")) for n in counts)
-        return Neighbourhoods(tuple(nodes), tuple(map(ints, counts)), labels=ints(), label_mask=flags())
-
-    def fit(self, source: Source, items: np.ndarray) -> Fitted:
-        return Fitted(fit_names(source.items, has_table=needs_table(source.items)))
+        trees = Neighbourhoods(tuple(nodes), tuple(map(ints, counts)), labels=ints(), label_mask=flags())
+        if config.edge_features:
+            trees = trees._replace(edges=tuple(floats(n, config.edge_features) for n in counts[1:]))
+        if config.edge_weights:
+            totals = tuple(map(floats, counts))
+            trees = trees._replace(weights=totals[1:], weighted_degrees=totals)
+        return trees
 
     def shaped(self, source: Source, graphs: Graphs, names: Names) -> RunConfig:
         """Resolve the configuration for sampling from these graphs, with enough epochs for the items."""
@@ -101,11 +102,12 @@ class SampledTask(GraphTask):
 
     def _row_bytes(self, config: RunConfig) -> int:
         width = config.table_width if config.has_table else config.node_features
-        return 4 * sum(nodes_by_hop(config.need("fanout"), self.roots(config))) * (width or 1)
+        nodes = sum(nodes_by_hop(config.need("fanout"), self.roots(config)))
+        return 4 * nodes * ((width or 1) + (config.edge_features or 0))
 
 
 def without_edges(graphs: Graphs) -> Graphs:
     """Free the lists of edges, and lay the features out row by row so that no batch copies them all."""
     none = np.zeros(0, np.int32)
     nodes = graphs.nodes if sparse.issparse(graphs.nodes) else np.ascontiguousarray(graphs.nodes)
-    return dataclasses.replace(graphs, nodes=nodes, senders=none, receivers=none)
+    return dataclasses.replace(graphs, nodes=nodes, senders=none, receivers=none, edges=None, weights=None)
