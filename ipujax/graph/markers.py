@@ -13,7 +13,7 @@ import jax
 
 TRANSPOSED = "transpose()"
 SKEW_UNITS = 10**6  # a scope counts a share in these
-_TAG = re.compile(r"ipujax_(ipu|stage|span|origin|backward|trips|skew)_(\d+(?:_\d+)*)")
+_TAG = re.compile(r"ipujax_(ipu|stage|span|origin|backward|trips|skew|stationary)_(\d+(?:_\d+)*)")
 
 
 def virtual_graph(ipu: int) -> AbstractContextManager[Any]:
@@ -64,6 +64,7 @@ class Scope(NamedTuple):
     recomputed: bool = False
     trips: tuple[int, ...] = ()  # that a `while` loop is expected to make, then those nested in it
     skew: int = 0  # the share of a lookup's indices that name one row, in `SKEW_UNITS`
+    stationary: int = 0  # 1 if a lookup's table stays where it lies, and its indices ascend
 
     def enter(self, names: tuple[str, ...], origin_paths: Sequence[str] = ()) -> "Scope":
         """Return the scope of an equation nested in this one. The innermost marker wins.
@@ -94,6 +95,8 @@ class Scope(NamedTuple):
         tags = [tag("trips", *self.trips)] if self.trips else []
         if self.skew:
             tags.append(tag("skew", self.skew))
+        if self.stationary:
+            tags.append(tag("stationary", self.stationary))
         return tags
 
     @property

@@ -21,6 +21,7 @@ from ipujax.graph.markers import SKEW_UNITS
 from ipujax.hardware import System
 from ipujax.ops.dimensions import covered_by_window
 from ipujax.ops.lookups import Lookup, gather_on_tile, holds_numbers, joined_tables, scatter_on_tile
+from ipujax.ops.reductions import column_slots
 from ipujax.ops.registry import Dimensions, register, traits
 from ipujax.ops.rule import Group, Rule, Traffic, elements, is_float, worker_slots
 from ipujax.ops.tensor import Narrow, Tensor, Tile
@@ -36,6 +37,7 @@ _GATHER_SCAN_SLOTS, _SCATTER_SCAN_SLOTS = 8, 5
 _GATHER_HIT_SLOTS, _SCATTER_HIT_SLOTS = 11, 3
 _SUBWORD_SLOTS = 20  # for each element of a row that is no whole number of 4-byte words
 _CAST_SLOTS = 1 / 2
+_PIECE_BYTES = 2**15  # [assumed] of indices and rows, that a tile takes at once for a stationary table
 
 
 @dataclass(frozen=True)
@@ -178,6 +180,92 @@ class Slice(Scatter):
         return np.minimum(block[0], self.window_elements) * block[1] * self.results[0].itemsize
 
 
+@dataclass(frozen=True)
+class Stationary(Rule):
+    """This reads or overwrites whole rows of a table that stays put. No other row is touched.
+
+    The indices ascend, so a tile finds its own by bisection (PopLibs, popops/codelets/MultiSlice.cpp and
+    MultiUpdate.cpp). Exchanges are fixed when planning, so it still receives all of them, and exchanges its
+    columns of all their rows, a piece at a time. Groups: the table's rows, and its width.
+    """
+
+    lookups: int = 0
+
+    kernel: ClassVar[str] = "gather"
+    coupling: ClassVar[str] = "all_to_all"
+    must_stay: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, node: Node) -> Rule:
+        table, indices, *rows = node.inputs
+        return cls(
+            sizes=table.shape,
+            operands=(
+                Tensor.of(table, (0, 1)),
+                Tensor.of(indices, (0, None)),
+                *(Tensor.of(x, (0, 1)) for x in rows),
+            ),
+            results=(Tensor.of(node.outputs[0], (0, 1)),),
+            groups=(Group((0,)), Group((1,), max(8 // table.itemsize, 1))),
+            coupled=(0,),
+            lookups=indices.size,
+        )
+
+    @functools.cached_property
+    def largest_elements(self) -> int:
+        """The table counts as the largest tensor, even if a shard has fewer rows than are looked up."""
+        return math.prod(self.sizes)
+
+    def may_stay(self, operand: int) -> bool:
+        return operand == 0
+
+    def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
+        itemsize, hits = self.results[0].itemsize, ceil_div(self.lookups, cuts[0])
+        words, split = ceil_div(block[1] * itemsize, 4), cuts[0] > 1
+        return Work(
+            launches=self._pieces(block),
+            gathers=1,
+            split_gathers=1 * split,
+            indexed_slots=worker_slots(hits, system) * (_GATHER_HIT_SLOTS + 2 * words),
+            vector_slots=split * self.lookups * words / 2,  # zeroing what other tiles serve
+            reduce_slots=split * column_slots(hits * block[1], cuts[0], itemsize, system),
+        )
+
+    def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
+        split = cuts[0] > 1
+        return Traffic(split * self._all_bytes(block), split * self._pieces(block))
+
+    def scratch_bytes(self, block: Sequence[Count]) -> Count:
+        return np.minimum(self._all_bytes(block), _PIECE_BYTES)
+
+    def distinct_kernels(self, launches: float) -> float:
+        return 1
+
+    def _all_bytes(self, block: Sequence[Count]) -> Count:
+        return self.lookups * (4 + block[1] * self.results[0].itemsize)
+
+    def _pieces(self, block: Sequence[Count]) -> Count:
+        return ceil_div(self._all_bytes(block), _PIECE_BYTES)
+
+
+@dataclass(frozen=True)
+class StationaryScatter(Stationary):
+    """Each worker owns some of the tile's rows, and scans the indices that fall in the tile."""
+
+    kernel: ClassVar[str] = "scatter"
+    in_place: ClassVar[bool] = True
+
+    def work(self, block: Sequence[Count], cuts: Sequence[Count], system: System) -> Work:
+        hits, words = ceil_div(self.lookups, cuts[0]), ceil_div(block[1] * self.results[0].itemsize, 4)
+        return Work(
+            launches=self._pieces(block),
+            scatters=1,
+            scan_slots=hits * system.workers * _SCATTER_SCAN_SLOTS,
+            indexed_slots=worker_slots(hits, system) * (_SCATTER_HIT_SLOTS + 2 * words),
+            scattered_words=hits * words,
+        )
+
+
 def has_own_combiner(node: Node) -> bool:
     """Return whether a node is a scatter that applies a function of the user's."""
     return node.name == "scatter" and node.params["update_jaxpr"] is not None
@@ -199,12 +287,16 @@ def is_indexed(node: Node) -> bool:
 
 def gather(node: Node, system: System, partials: str) -> Rule:
     """Return the rule of a gather."""
+    if node.scope.stationary:
+        return Stationary.of(node)
     factors = _Factors(Lookup.of(node), node.scope.skew)
     return factors.reading(Tensor.of(node.inputs[1], (*factors.index_axes, None)))
 
 
 def scatter(node: Node, system: System, partials: str) -> Rule:
     """Return the rule of a scatter, which may add its updates."""
+    if node.scope.stationary:
+        return StationaryScatter.of(node)
     factors = _Factors(Lookup.of(node), node.scope.skew)
     operands = Tensor.of(node.inputs[1], (*factors.index_axes, None)), factors.rows
     return factors.writing(*operands, adds=traits(node).rounds and is_float(node.inputs[0].dtype))

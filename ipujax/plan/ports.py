@@ -199,5 +199,16 @@ class Moment(Port):
 
 
 @dataclass(frozen=True)
+class UsedRows(Port):
+    """This port brings the update the host's list of the rows of a table that the step has looked up."""
+
+    leaf: int
+
+    @property
+    def is_at_host(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
 class MeanLoss(Port):
     """This port gives the update the loss over all micro-batches."""

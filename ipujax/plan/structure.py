@@ -29,7 +29,7 @@ def structural_key(nodes: Iterable[Node]) -> StructuralKey:
     made = []
     numbers: dict[Value, int] = {}
     for node in nodes:
-        structure += node.primitive, node.channel, node.scope.skew
+        structure += node.primitive, node.channel, node.scope.skew, node.scope.stationary
         params.append(node.params)
         for value in node.inputs:
             if value not in numbers:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -40,6 +40,7 @@ from ipujax.transforms.micro_batches import (
     types_of,
 )
 from ipujax.transforms.primitive import collector_paused
+from ipujax.transforms.row_wise import RowWise
 from ipujax.transforms.trace_cache import TraceCache, cache_for_new_step
 from ipujax.transforms.tracing import Loss, TracedLoss, TracedUpdate, trace_loss, trace_update
 
@@ -54,6 +55,7 @@ def train_step(
     weight: Callable[[Any], Any] | None = None,
     has_aux: bool = False,
     has_state: bool = False,
+    row_wise: Sequence[str] = (),
     mesh: Mesh | None = None,
     **options: Any,
 ) -> "TrainStep":
@@ -74,8 +76,13 @@ def train_step(
     if weight is not None:
         require_callable("weight", weight)
     checked = Options.checked(Transform.TRAIN_STEP, options)
+    if not isinstance(row_wise, list | tuple) or not all(isinstance(name, str) for name in row_wise):
+        raise TypeError(f"row_wise must be a list of module names, such as ['embed'], not {row_wise!r}")
+    if row_wise:  # replicas that shared out the update would have to gather whole tables after it
+        checked = checked.replace(shard_optimizer=False)
     devices = None if mesh is None else Devices.of(mesh, checked)
-    return TrainStep(Loss(loss_fn, bool(has_aux), bool(has_state)), optimizer, checked, weight, devices)
+    loss = Loss(loss_fn, bool(has_aux), bool(has_state))
+    return TrainStep(loss, optimizer, checked, weight, devices, tuple(row_wise))
 
 
 class _Arguments(NamedTuple):
@@ -90,8 +97,15 @@ class _Traced:
     """This holds the traces of a step for one signature, and the plan that they lead to."""
 
     def __init__(
-        self, loss: TracedLoss, update: TracedUpdate, options: Options, rows: int, is_weighted: bool
+        self,
+        loss: TracedLoss,
+        update: TracedUpdate,
+        options: Options,
+        rows: int,
+        is_weighted: bool,
+        tables: RowWise | None,
     ) -> None:
+        self.tables = tables
         self.loss = loss
         self.update = update
         self.options = options
@@ -118,6 +132,7 @@ class TrainStep(Function):
         options: Options,
         weight: Callable[[Any], Any] | None,
         devices: Devices | None,
+        row_wise: tuple[str, ...],
     ) -> None:
         super().__init__(jax.jit(self._step) if devices else annotations.ShardingJit(self._step), loss.fn)
         del self.__wrapped__  # pyright: ignore[reportAttributeAccessIssue]
@@ -126,6 +141,7 @@ class TrainStep(Function):
         self._options = options
         self._weight = weight
         self._devices = devices
+        self._row_wise = row_wise
         self._traces = cache_for_new_step()
         self._plans = TraceCache()
 
@@ -239,12 +255,20 @@ class TrainStep(Function):
         if scale == "auto" and not isinstance(opt_state, loss_scale.ScaledState):
             raise TypeError("with loss_scale='auto', opt_state must come from step.init(params)")
         rows = rows_per_micro_batch(batch, options.replicas, options.micro_batches)
-        micro_batch = micro_batch_types(batch, options.replicas * options.micro_batches)
+        count = options.replicas * options.micro_batches
+        micro_batch = micro_batch_types(batch, count)
         loss = trace_loss(self._traces, self._loss, params, state, micro_batch, key, constraints)
         if isinstance(scale, float) and scale > float(jnp.finfo(loss.loss.dtype).max):
             raise ValueError(f"loss_scale={scale:g} overflows a {loss.loss.dtype} loss; return float32")
-        update = trace_update(self._traces, self._optimizer, scale, params, opt_state, loss.loss)
-        return _Traced(loss, update, options, rows, is_weighted=self._weight is not None)
+        trace = functools.partial(trace_update, self._traces, self._optimizer, scale, loss=loss.loss)
+        is_weighted = self._weight is not None
+        if not self._row_wise:
+            return _Traced(loss, trace(params, opt_state), options, rows, is_weighted, None)
+        tables = self._traces.get(
+            (id(loss), self._row_wise, count), lambda: RowWise(loss, self._row_wise, count)
+        )
+        update = tables.update(trace, self.init, params, opt_state)
+        return _Traced(tables.loss, update, options, rows, is_weighted, tables)
 
     def _step(self, *args: Any, watched_scale: Any = None, **kwargs: Any) -> Any:
         """With a `watched_scale`, the step is watched and its loss has that scale."""
@@ -258,7 +282,7 @@ class TrainStep(Function):
 
     def _update(self, traced: _Traced, given: _Arguments, rounding_key: Any, watched_scale: Any) -> Any:
         names = leaf_names(given.opt_state, "opt_state")
-        moments.require_wide_squares(traced.jaxprs[1], len(jax.tree.leaves(given.params)), names)
+        moments.require_wide_squares(traced.jaxprs[1], traced.update.update.leaves, names)
         require_fit(traced.plan)
         count = self._options.replicas * self._options.micro_batches
         micro_batches = cut(given.batch, count)
@@ -268,20 +292,18 @@ class TrainStep(Function):
             if given.key is None
             else jax.vmap(jax.random.fold_in, (None, 0))(given.key, jnp.arange(count))
         )
-        feed = feed_of(jax.tree.leaves((micro_batches, keys)), self._options.replicas, weights)
+        sent = jax.tree.leaves((micro_batches, keys))
+        listings, used_rows = traced.tables.listed(sent) if traced.tables else ((), ())
+        feed = feed_of([*sent, *jax.tree.leaves(listings)], self._options.replicas, weights)
         run = functools.partial(self._run, traced)
         if self._devices and watched_scale is None:
-            specs = (
-                PartitionSpec(),
-                PartitionSpec(self._devices.replica_axis),
-                PartitionSpec(),
-                PartitionSpec(),
-            )
+            whole = PartitionSpec()
+            specs = whole, PartitionSpec(self._devices.replica_axis), whole, whole, whole
             mesh = self._devices.for_plan(traced.plan.meshing)
-            run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
+            run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
         run = jax.custom_jvp(run)
         run.defjvp(_refuse_derivative)
-        return run(given._replace(batch=None), feed, rounding_key, watched_scale)
+        return run(given._replace(batch=None), feed, used_rows, rounding_key, watched_scale)
 
     def _micro_batch_weight(self, micro_batch: Any) -> jax.Array:
         assert self._weight is not None
@@ -293,13 +315,21 @@ class TrainStep(Function):
         return jnp.where(weight >= 0, weight, jnp.nan)  # as for any invalid input, the step then gives NaN
 
     def _run(
-        self, traced: _Traced, given: _Arguments, feed: Feed, rounding_key: Any, watched_scale: Any
+        self,
+        traced: _Traced,
+        given: _Arguments,
+        feed: Feed,
+        used_rows: Any,
+        rounding_key: Any,
+        watched_scale: Any,
     ) -> Any:
         plan = traced.plan
         assert plan.update is not None
         watch = None if watched_scale is None else Watch(plan.meshing.mesh)
         mode = Mode.of(self._options, rounding_key, watch)
         params, params_tree = jax.tree.flatten(given.params)
+        if traced.tables:
+            params += (jnp.zeros_like(offsets) for offsets in traced.tables.offsets)
         state, state_tree = jax.tree.flatten(given.state)
         loss_dtype = plan.update.program.graph.inputs[-1].dtype
         devices = None if watch else self._devices
@@ -316,7 +346,7 @@ class TrainStep(Function):
             loss = jnp.where(weights == 0, 0, shares * losses).sum().astype(loss_dtype)
             own = own[: len(params)]
             gradients = (outcome.gradients.get(leaf, jnp.zeros_like(x)) for leaf, x in enumerate(own))
-            operands = [*own, *gradients, *jax.tree.leaves(given.opt_state), loss]
+            operands = [*own, *gradients, *jax.tree.leaves(given.opt_state), *used_rows, loss]
             return run_update(plan, operands, 2 * len(own), mode), outcome.state, loss, aux
 
         virtual = devices.virtual_axes(plan.meshing) if devices else plan.meshing.mesh
@@ -327,7 +357,7 @@ class TrainStep(Function):
         new_state = map(_mean_over_replicas, replicas_state)
         if self._options.loss_scale == "auto":  # a step that overflowed leaves no trace in the state either
             new_state = (jnp.where(opt_state.skipped, old, new) for old, new in zip(state, new_state))
-        new_params = params_tree.unflatten(updated[: len(params)])
+        new_params = params_tree.unflatten(updated[: params_tree.num_leaves])
         held = self._held(new_params, state_tree.unflatten(new_state), opt_state)
         return *held, (loss, traced.loss.aux.unflatten(aux)) if self._loss.has_aux else loss
 

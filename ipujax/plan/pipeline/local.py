@@ -145,11 +145,15 @@ def _sharded_update(
     new_state = graph.outputs[update.leaves :]
     kept = {new: old for old, new in zip(update.state, new_state) if old.shape == new.shape}
     given = {value: sharding.cuts for value, sharding in zip(graph.inputs, (*weights, *gradients))}
+    given |= {moment: given[table] for moment, table in update.table_moments.items()}
     cuts = spread_from(FactorGraph(graph, system, kept.items()), given, {})
     others = [Sharding(value.shape, cuts.cuts(value)) for value in graph.inputs[2 * update.leaves :]]
-    state = [old if new.shape == old.shape else None for old, new in zip(others[:-1], new_state)]
+    state = [
+        old if new.shape == old.shape else None for old, new in zip(others[: len(update.state)], new_state)
+    ]
     state += [None] * (len(new_state) - len(state))
-    return Update(rewritten(graph, cuts, [*weights, *gradients, *others], [*weights, *state]), update.leaves)
+    local = rewritten(graph, cuts, [*weights, *gradients, *others], [*weights, *state])
+    return dataclasses.replace(update, graph=local)
 
 
 def _with_replica_collectives(graph: Graph, name: Hashable) -> Graph:

@@ -9,7 +9,7 @@ from ipujax.graph.ir import Graph, Placement, Value, total_bytes
 from ipujax.ops import is_pointwise, is_view, pointwise
 from ipujax.plan.pipeline.repeats import with_outlined_functions
 from ipujax.plan.pipeline.tasks import Pipeline
-from ipujax.plan.ports import MeanLoss, Moment, Parameter, Port, Share
+from ipujax.plan.ports import MeanLoss, Moment, Parameter, Port, Share, UsedRows
 from ipujax.plan.sections import Role, SectionSpec
 from ipujax.plan.stages.placement import place_nodes
 from ipujax.timing import Count, Work
@@ -45,14 +45,21 @@ class UpdateRates(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    """An update maps (parameters, gradients, optimizer state, loss) to (parameters, optimizer state)."""
+    """An update maps (parameters, gradients, state, used rows, loss) to (parameters, state)."""
 
     graph: Graph
     leaves: int  # of the parameters
+    # Each leaf that is updated only in its used rows, with the leaves of the state that have the same rows.
+    tables: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
     @property
     def state(self) -> tuple[Value, ...]:
-        return self.graph.inputs[2 * self.leaves : -1]
+        return self.graph.inputs[2 * self.leaves : -1 - len(self.tables)]
+
+    @property
+    def table_moments(self) -> dict[Value, Value]:
+        """The table of each leaf of the state that has one."""
+        return {self.state[i]: self.graph.inputs[leaf] for leaf, moments in self.tables for i in moments}
 
     @functools.cached_property
     def with_outlined_functions(self) -> Graph:
@@ -70,13 +77,16 @@ class Update:
         trained = [self.graph.inputs[leaf] for leaf in range(self.leaves) if leaf not in self.frozen_leaves]
         trained_bytes = max(1, total_bytes(trained))
         leaves = max(1, len(trained))
-        slots = (2 * trained_bytes + total_bytes(self.state)) / _BYTES_PER_LOAD
+        dense_bytes = total_bytes(self.state) - total_bytes(self.table_moments)
+        slots = (2 * trained_bytes + dense_bytes) / _BYTES_PER_LOAD
         breaks = 0  # each, such as a norm, ends one chain and starts another
         for node in self.graph.nodes:
             if is_pointwise(node):
                 slots += node.outputs[0].size * pointwise.fused([node], (), (), False).slots_per_element
             elif not is_view(node):
-                slots += total_bytes(node.inputs) / _BYTES_PER_LOAD
+                slots += (
+                    total_bytes(node.inputs[1:] if node.scope.stationary else node.inputs) / _BYTES_PER_LOAD
+                )
                 breaks += 1
         return UpdateRates(
             state_ratio=total_bytes(self.state) / trained_bytes,
@@ -110,8 +120,9 @@ def _spec(
         for is_gradient in (False, True)
     )
     moments = [Moment(leaf, value.size <= 1) for leaf, value in enumerate(update.state)]
+    used = [UsedRows(leaf) for leaf, _ in update.tables]
     reads: dict[Value, Port] = dict(
-        zip(graph.inputs, [*weights, *gradients, *moments, MeanLoss()], strict=True)
+        zip(graph.inputs, [*weights, *gradients, *moments, *used, MeanLoss()], strict=True)
     )
     homes = {value: placement_of[port.leaf] for value, port in reads.items() if isinstance(port, Share)}
     before = *graph.inputs[: update.leaves], *update.state

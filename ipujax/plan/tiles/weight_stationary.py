@@ -1,4 +1,4 @@
-"""Keep weights stationary: lay out an argument for the first product that reads it, if that gains."""
+"""Keep weights stationary: lay out an argument for the first product or stationary lookup that reads it."""
 
 from collections.abc import Collection, Sequence
 
@@ -21,7 +21,7 @@ def weight_stationary_layouts(
     layouts = {}
     unread = {value for value in arguments if len(value.shape) > 1}
     for node, position, argument, axes in WeightFlow(graph, unread).uses:
-        if axes is None or not ops.is_product(node):
+        if axes is None or not (ops.is_product(node) or (node.scope.stationary and position == 0)):
             continue
         if argument not in unread or node.placement != graph.placement(argument):
             continue
