@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 #: The keys of a run's configuration that describe a model. Each family reads some of them.
 MODEL_KEYS = frozenset({
     "layers", "hidden", "heads", "dropout", "attention_dropout", "activation", "fused_qkv", "float32_norms",
-    "recompute_layers", "cache_length", "edge_features", "edge_weights", "positions",
+    "recompute_layers", "cache_length", "edge_features", "edge_weights", "positions", "lora_rank",
 })  # fmt: skip
 
 
@@ -80,6 +80,10 @@ class Family(abc.ABC):
     def vocab_size(self, config: "RunConfig") -> int:
         """Return the number of tokens that a text model has room for."""
         return config.need("vocab_size")
+
+    def head_modules(self, params: Any) -> set[str]:
+        """Return the top-level modules that a pretrained model may lack, which train beside adapters."""
+        return set()
 
     def load_params(self, source: PathLike, params: Any, classes: Sequence[str] = ()) -> dict[str, Any]:
         """Return what `export` wrote, with the structure and dtypes of `params`, which may be shapes."""

@@ -44,6 +44,7 @@ _LIMITS = {
     "negatives": 2**12,
     "table_nodes": 2**30,
     "table_width": 2**17,
+    "lora_rank": 2**12,
 }
 _MOST_TREE_NODES = 2**20
 
@@ -99,6 +100,8 @@ class RunConfig:
     )
     fused_qkv: bool = _model("give BERT one matrix for queries, keys and values", False)
     float32_norms: bool = _model("take the statistics of a transformer's norms in float32", True)
+    lora_rank: int | None = _model("train a transformer's head, and adapters of this rank in its layers")
+    freeze: tuple[str, ...] | None = _model("modules that stay as they are: embeddings,layer_0")
     cache_length: int | None = _model("tokens of each sequence that a decoder's cache holds as it generates")
 
     data: str | None = _data("a file or folder; by default a built-in data set")
@@ -159,6 +162,10 @@ class RunConfig:
     micro_batches: int | None = _length("micro-batches of one replica in an update")
     replicas: int = _length("data-parallel copies of the model", 1)
     eval_every: int | None = _length("steps between evaluations; by default only at the end")
+    patience: int | None = _length(
+        "stop after so many evaluations without a lower val_loss, and export the best model; without "
+        "eval_every, each epoch ends with one"
+    )
     checkpoint_every: int = _length("steps between checkpoints; the last step is always saved", 500)
     seed: int = _length(
         "decides weights, data order and dropout", 0, (lambda x: 0 <= x < 2**31, "0 to 2^31 - 1")

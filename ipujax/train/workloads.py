@@ -10,6 +10,7 @@ import optax
 import ipujax
 from ipujax.options import Options, Transform
 from ipujax.train.config import KEYS, RunConfig
+from ipujax.train.freezing import Freezing
 from ipujax.train.loop.carried import CarryingStep
 from ipujax.train.loop.optimizers import optimizer
 from ipujax.train.objective import Objective
@@ -72,10 +73,11 @@ def workload(config: RunConfig, steps: int | None = None) -> Workload:
     """Return what `config` would train. `steps` is the length of the rate's schedule, and changes no cost."""
     config = resolve(config)
     objective = Objective(config)
+    params = objective.param_shapes()
     work = Workload(
         loss_fn=objective.loss,
-        optimizer=optimizer(config, steps or config.steps or 1000),
-        params=objective.param_shapes(),
+        optimizer=Freezing(config, params).optimizer(optimizer(config, steps or config.steps or 1000)),
+        params=params,
         batch=objective.training_shapes,
         options=step_options(config) | {"weight": objective.weight},
         batch_size=config.need("batch_size"),

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from ipujax.ops.rule import accumulator_dtype, is_float
@@ -53,14 +54,18 @@ def apply(
     if loss_scale != "auto":
         return _unscaled_step(optimizer, params, grads, state, loss, loss_scale)
 
-    leaves = jax.tree.leaves(grads)
+    moved, inner = _unscaled_step(optimizer, params, grads, state.inner, loss, state.scale)
+    leaves = [grad for grad, old, new in zip(*map(jax.tree.leaves, (grads, params, moved))) if new is not old]
     finite = jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], bool).all()
     high = sum((jnp.abs(leaf) >= _HIGH).sum(dtype=jnp.float32) for leaf in leaves)
     halves = ~finite | (high > _HIGH_SHARE * sum(leaf.size for leaf in leaves))
     scale = state.scale * jnp.where(halves, 0.5, jnp.where(state.waiting_steps > 0, 1.0, 2.0))
     waiting_steps = jnp.where(finite, jnp.maximum(state.waiting_steps - 1, 0), _PATIENCE_STEPS)
-    new = _unscaled_step(optimizer, params, grads, state.inner, loss, state.scale)
-    params, inner = jax.tree.map(lambda new, old: jnp.where(finite, new, old), new, (params, state.inner))
+    params, inner = jax.tree.map(
+        lambda new, old: old if new is old else jnp.where(finite, new, old),
+        (moved, inner),
+        (params, state.inner),
+    )
     return params, ScaledState(inner, scale.clip(LEAST_SCALE, largest_scale(loss.dtype)), waiting_steps)
 
 
@@ -81,10 +86,15 @@ def _unscaled_step(
         new = _typed_like(new, state)
     else:
         updates, new = _updates(optimizer, wide_params, grads, state, loss)
-    moved = optax.apply_updates(params, updates)
-    # Weight decay would wear down a leaf of integers.
-    moved = jax.tree.map(lambda x, old: x if jnp.issubdtype(old.dtype, jnp.inexact) else old, moved, params)
-    return moved, new
+    return jax.tree.map(_moved, params, updates), new
+
+
+def _moved(param: jax.Array, update: Any) -> Any:
+    """Apply an update, but not to integers, which weight decay would wear down, nor if it is NumPy's zero."""
+    is_frozen = isinstance(update, np.generic) and update == 0
+    if is_frozen or not jnp.issubdtype(param.dtype, jnp.inexact):
+        return param
+    return optax.apply_updates(param, update)
 
 
 def _is_short(leaf: jax.Array) -> bool:

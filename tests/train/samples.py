@@ -1,14 +1,17 @@
 """Small data sets that a tiny model can learn, and ways to look into a run."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 
 import numpy as np
+import pytest
 import tensorstore as ts
 
 from ipujax.train import RunConfig
+from ipujax.train.loop.trainer import Trainer
 
 SMALL = {"system": {"base": "bow", "tiles": 8}, "execution": "fused"}
 TINY_BERT = SMALL | {"layers": 1, "hidden": 16, "vocab_size": 96, "learning_rate": 0.01}
@@ -64,6 +67,21 @@ def assert_same_run(run, other, tolerance=0.0):
     for name in want:
         np.testing.assert_allclose(got[name], want[name], tolerance, tolerance / 100, err_msg=name)
     np.testing.assert_allclose(logged(run), logged(other), tolerance)
+
+
+@contextlib.contextmanager
+def killed_at(step):
+    """End the run inside as it begins a step, with no chance to save."""
+    update = Trainer._update
+
+    def dying(self, call):
+        if call.number == step:
+            raise SystemExit
+        return update(self, call)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Trainer, "_update", dying)
+        yield
 
 
 def start(*args, cwd, **environment):

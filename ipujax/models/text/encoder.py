@@ -263,6 +263,9 @@ class EncoderFamily(TransformerFamily[BertConfig]):
     def head_settings(self, params: Any, classes: Sequence[str]) -> dict[str, Any]:
         return heads.head_settings(self.class_name, params, classes)
 
+    def head_modules(self, params: Any) -> set[str]:
+        return set(params) - {"bert"} if "bert" in params else set()
+
     def has_tied_output(self, params: Any) -> bool:
         return "vocab_bias" in params
 

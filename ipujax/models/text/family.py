@@ -26,7 +26,7 @@ C = TypeVar("C", bound=TransformerConfig)
 
 TRANSFORMER_KEYS = (
     "layers", "hidden", "heads", "dropout", "attention_dropout", "activation", "float32_norms",
-    "recompute_layers",
+    "recompute_layers", "lora_rank",
 )  # fmt: skip
 CONFIG_FILE = "config.json"
 _SIZES = ("layers", "hidden", "heads", "vocab_size")
@@ -111,11 +111,13 @@ class TransformerFamily(Family, Generic[C]):
         dropout, attention_dropout = _usual_dropouts(model)
         # 1e-3 suits BERT-Tiny. Scaled so, fine-tuning BERT-Base gets 3e-5, within Devlin et al.'s range.
         scale = _TINY_WIDTH / model.hidden * (2 / model.layers if config.pretrained else 1)
+        # Adapters need higher rates. BERT-Base gets 5e-4, as in Hu et al., and Llama 7B gets 9e-5.
+        rate = 3e-3 * min(_TINY_WIDTH / model.hidden, 1) if config.lora_rank else 1e-3 * min(scale, 1)
         return config.with_defaults(
             **{key: getattr(model, key) for key in _SIZES},
             dropout=dropout,
             attention_dropout=attention_dropout if config.dropout is None else config.dropout,
-            learning_rate=float(f"{1e-3 * min(scale, 1):.1g}"),
+            learning_rate=float(f"{rate:.1g}"),
         )
 
     def build(self, config: "RunConfig") -> nn.Module:
@@ -123,6 +125,7 @@ class TransformerFamily(Family, Generic[C]):
             config.need("dropout"), config.need("attention_dropout")
         )
         model = model.replace(
+            lora_rank=config.lora_rank,
             remat=config.recompute_layers,
             fused_qkv=config.fused_qkv and "fused_qkv" in self.keys,
             float32_norms=config.float32_norms,

@@ -91,7 +91,7 @@ class PipelineJob(Job[LocalFunction, StagedFunction]):
         if self.update:
             specs += transfers.before_update(pipeline)
             specs.append(update_spec(self.update, pipeline))
-            specs += transfers.after_update(pipeline)
+            specs += transfers.after_update(pipeline, specs[-1].graph)
         specs += transfers.host_call(pipeline)
         homes = (Holding(port, pipeline.values[port], (ipu,)) for port, ipu in pipeline.homes().items())
         ipus = staged.staging.ipus

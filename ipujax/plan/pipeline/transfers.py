@@ -58,10 +58,13 @@ def before_update(pipeline: Pipeline) -> list[SectionSpec]:
     return _sections({"sum of shared gradients": going_home, "reduction over replicas": reduced})
 
 
-def after_update(pipeline: Pipeline) -> list[SectionSpec]:
-    """Gather the replicas' shards of the weights. Then copy shared weights to their other users."""
+def after_update(pipeline: Pipeline, update: Graph) -> list[SectionSpec]:
+    """Gather the replicas' shards of the new weights. Then copy shared weights to their other users."""
     homes = {
-        port: home for port, home in pipeline.homes().items() if pipeline.parts[port.part].kind != "constant"
+        port: home
+        for port, home in pipeline.homes().items()
+        if pipeline.parts[port.part].kind != "constant"
+        and update.outputs[port.leaf] is not update.inputs[port.leaf]
     }
     gathered = [among_replicas(Kind.ALL_GATHER, pipeline.values[port], home) for port, home in homes.items()]
     if pipeline.options.update_shards == 1:

@@ -7,8 +7,8 @@ from ipujax.graph.ir import OFF_CHIP, Placement
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.pipeline.transfers import CALL
 from ipujax.plan.plan import Plan
-from ipujax.plan.ports import Gradient, Parameter, Port, State
-from ipujax.plan.sections import Role
+from ipujax.plan.ports import Gradient, Parameter, Port, Share, State
+from ipujax.plan.sections import Role, SectionSpec
 from ipujax.plan.tiles.exchanges import Direction, Exchange, Held, Kind, Level
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.verify import InvalidPlan
@@ -33,7 +33,7 @@ def verify_transfers(plan: Plan, pipeline: Pipeline) -> None:
         is_updated |= spec.role is Role.UPDATE
         if spec.role is Role.TRANSFER:
             made.update((is_updated, exchange) for step in program.supersteps for exchange in step.exchanges)
-    needed = collections.Counter(_needed_transfers(pipeline) if is_updated else ())
+    needed = collections.Counter(_needed_transfers(pipeline, plan.update.spec) if plan.update else ())
     needed.update((False, exchange) for exchange in _needed_for_phases(pipeline))
     for ipu in set(plan.stage_ipus):
         held = Held((ipu,), (CALL,), (None,))
@@ -60,7 +60,7 @@ def _needed_for_phases(pipeline: Pipeline) -> Iterator[Exchange]:
                 yield Exchange(Kind.COPY, Level.STREAMING, Direction.BETWEEN, 0, value, chip, memory)
 
 
-def _needed_transfers(pipeline: Pipeline) -> Iterator[tuple[bool, Exchange]]:
+def _needed_transfers(pipeline: Pipeline, update: SectionSpec) -> Iterator[tuple[bool, Exchange]]:
     """List the transfers around an update, each with whether it follows the update."""
 
     def exchange(kind: Kind, port: Port, *ipus: int) -> Exchange:
@@ -80,13 +80,17 @@ def _needed_transfers(pipeline: Pipeline) -> Iterator[tuple[bool, Exchange]]:
             written = (port for port in task.writes if isinstance(port, State))
             yield from ((False, exchange(Kind.ALL_REDUCE, port, task.ipu)) for port in written)
     homes = pipeline.homes()
+    results = zip(update.writes, update.graph.outputs)
+    changed = {
+        port.leaf for port, new in results if isinstance(port, Share) and update.reads.get(new) != port
+    }
     for port in (port for port in users if isinstance(port, Gradient) and port.ipu != homes[port.parameter]):
         yield False, exchange(Kind.COPY, port.parameter, port.ipu, homes[port.parameter])
     for port, home in homes.items():
         kind = pipeline.parts[port.part].kind
         if is_replicated and kind == "trained":
             yield False, exchange(Kind.REDUCE_SCATTER if is_sharded else Kind.ALL_REDUCE, port, home)
-        if is_sharded and kind != "constant":
+        if is_sharded and port.leaf in changed:
             yield True, exchange(Kind.ALL_GATHER, port, home)
-        if kind != "constant":
+        if port.leaf in changed:
             yield from ((True, exchange(Kind.COPY, port, home, ipu)) for ipu in users[port] - {home})

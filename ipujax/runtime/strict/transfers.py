@@ -17,7 +17,9 @@ def require_transfers(plan: Plan, pipeline: Pipeline) -> None:
     planned = {
         exchange for section in sections for step in section.program.supersteps for exchange in step.exchanges
     }
-    around_update = (*before_update(pipeline), *after_update(pipeline)) if plan.update else ()
+    around_update = (
+        (*before_update(pipeline), *after_update(pipeline, plan.update.spec.graph)) if plan.update else ()
+    )
     for spec in (*around_phases(pipeline), *around_update):
         for exchange in (exchange for exchange in spec.transfers if exchange not in planned):
             raise Undelivered(f"the {spec.name} has no {exchange.name} for {exchange.value.name}")

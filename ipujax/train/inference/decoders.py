@@ -58,7 +58,7 @@ def decoding(config: RunConfig, sequences: int = 1) -> Decoding:
     elif config.batch_size is None:
         rows = config.need("micro_batch_size") * config.replicas
         config = config.with_defaults(micro_batches=math.ceil(sequences / rows))
-    config = resolve(config)
+    config = resolve(config.replace(lora_rank=None))  # an export has its adapters merged in
     if not task_of(config).generates:
         raise ValueError(f"only a decoder generates text, and {config.pretrained or config.model} is none")
     objective, most = Objective(config), family_of(config).max_length(config)

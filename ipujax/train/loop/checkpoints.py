@@ -5,6 +5,9 @@ older checkpoint removed, so a kill or a full disk loses at most the save in pro
 random keys are functions of the seed and the step, so the step is all they need. Arrays are stored whole,
 with no trace of the system, split or replica count that made them.
 
+Frozen weights of a pretrained model are left out, and the record holds their digest. With `patience`, the
+best parameters so far lie beside the optimizer's state.
+
 Orbax does not notice damage to an array, so the record holds a digest of the arrays and one of itself.
 """
 
@@ -62,7 +65,7 @@ class Checkpoints:
         on_host = jax.device_get((params, opt_state))
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(on_host[0])):
             raise FloatingPointError(f"the weights are not finite after step {step}. {self.last_good()}")
-        record = {"version": FORMAT_VERSION, **record, "arrays_digest": _arrays_digest(*on_host)}
+        record = {"version": FORMAT_VERSION, **record, "arrays_digest": arrays_digest(*on_host)}
         items = ocp.args.Composite(
             params=ocp.args.PyTreeSave(params),  # pyright: ignore[reportCallIssue]
             # By path, so that the format does not depend on Optax's classes.
@@ -116,7 +119,7 @@ class Checkpoints:
         params = stored["params"]
         opt_state = jax.tree.structure(opt_state_like).unflatten(stored["optimizer"][path] for path in paths)
         digest = self.record(step)["arrays_digest"]
-        if digest and digest != _arrays_digest(*jax.device_get((params, opt_state))):
+        if digest and digest != arrays_digest(*jax.device_get((params, opt_state))):
             raise self._damaged(step, "its arrays are not what was saved")
         return params, opt_state
 
@@ -199,9 +202,10 @@ def _without_tracebacks_in_logs() -> Iterator[None]:
         logger.removeFilter(is_news)
 
 
-def _arrays_digest(params: Any, opt_state: Any) -> str:
+def arrays_digest(*trees: Any) -> str:
+    """Return a hash of the values in these trees."""
     digest = hashlib.sha256()
-    for tree in (params, opt_state):
+    for tree in trees:
         for _, leaf in sorted(_by_path(tree).items()):
             digest.update(np.ascontiguousarray(leaf).data)
     return digest.hexdigest()

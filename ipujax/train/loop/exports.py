@@ -91,7 +91,7 @@ def read_export(run: Path) -> Export:
             position = Position(step, epoch, batch)
         case _:
             position = None
-    config = RunConfig.from_dict(manifest["config"])
+    config = RunConfig.from_dict(manifest["config"]).replace(lora_rank=None)  # the adapters are merged in
     config = config.replace(pretrained=folder if family_named(config.model).takes_pretrained else None)
     return Export(folder, config, manifest["names"], position, manifest["weights_digest"])
 

@@ -10,20 +10,21 @@ from ipujax.data.tables.records import read_json_object
 from ipujax.train.config import KEYS, UNFINISHED, RunConfig
 from ipujax.train.loop.checkpoints import Checkpoints, Damaged, Position
 from ipujax.train.loop.exports import CURRENT, export_folder, read_export
-from ipujax.train.tasks.datasets import Dataset
+from ipujax.train.loop.stopping import Best
+from ipujax.train.tasks.datasets import Batches, Dataset
 
 # What a resumed run must keep, since it decides the shape of the state or the order of the data.
 _FIXED = (
     "model", "task", "layers", "hidden", "heads", "vocab_size", "outputs", "sequence_length", "packing",
     "mask_rate", "holdout", "folds", "pack_graphs", "pack_nodes", "pack_edges", "optimizer", "batch_size",
     "seed", "precision", "fused_qkv", "pairs", "split", "fanout", "negatives", "table_nodes", "table_width",
-    "pack_texts",
+    "pack_texts", "lora_rank", "freeze",
 )  # fmt: skip
 # What it may change, though the model then owes something to both values.
 _LEARNING = (
     "pretrained", "learning_rate", "decay", "warmup", "weight_decay", "clip_norm", "dropout",
     "attention_dropout", "epochs", "steps", "loss_scale", "partials", "overflow", "activation",
-    "float32_norms", "class_weights",
+    "float32_norms", "class_weights", "patience",
 )  # fmt: skip
 
 
@@ -34,11 +35,16 @@ class Fold:
     path: Path
     dataset: Dataset
     checkpoints: Checkpoints
+    base_digest: str | None  #: of any pretrained weights that the checkpoints leave out
 
     @functools.cached_property
     def data_digest(self) -> str:
-        """A hash of the training data, by which a resumed run knows that it is the same."""
-        return self.dataset.epoch(0).digest()
+        """A hash of the data that decides the model, by which a resumed run knows that it is the same."""
+        data = self.dataset
+        digest = data.epoch(0).digest()
+        if data.config.patience:  # the best loss so far means nothing on other items
+            digest += Batches(data.fixed_rows(data.splits["val"]), 1, data.splits["val"]).digest()
+        return digest
 
 
 class Start(NamedTuple):
@@ -50,6 +56,11 @@ class Start(NamedTuple):
     history: tuple[str, ...] = ()  # the settings of earlier steps, in words
     notes: tuple[str, ...] = ()
     skipped_updates: int = 0
+    best: Best = Best()
+
+    def has_finished(self, config: RunConfig) -> bool:
+        """Return whether the model has reached the configured length, or the end of its patience."""
+        return self.position.has_finished(config) or self.best.stops(config)
 
     def history_under(self, config: RunConfig) -> list[str]:
         """Return the history, with the settings that `config` changes added to it."""
@@ -69,8 +80,13 @@ def find_start(fold: Fold, shapes: tuple[Any, Any]) -> Start:
             before = RunConfig.from_dict(record["config"])
             _require_same_model(path, before, config)
             if record["data"] != fold.data_digest:
+                data = "training or validation data" if config.patience else "training data"
+                raise ValueError(f"cannot resume {path}: the {data} differs from {before.data or 'its own'}")
+            if record.get("base") != fold.base_digest:
                 raise ValueError(
-                    f"cannot resume {path}: the training data differs from {before.data or 'its own'}"
+                    f"cannot resume {path}: its checkpoints leave out the frozen weights, and those of "
+                    f"{config.pretrained} are not the ones that it was trained on. Give the earlier model as "
+                    "--pretrained."
                 )
             checkpoints.arrays(step, *shapes)
         except Damaged as error:
@@ -80,7 +96,8 @@ def find_start(fold: Fold, shapes: tuple[Any, Any]) -> Start:
         _require_no_less_than_export(path, config, position)
         notes = (f"{' '.join(damage)} Going on from step {step}.",) if damage else ()
         skipped = record.get("skipped_updates", 0)  # earlier releases did not count them
-        return Start(position, before, record["loss"], tuple(record["history"]), notes, skipped)
+        best = Best(**record.get("best", {}))
+        return Start(position, before, record["loss"], tuple(record["history"]), notes, skipped, best)
     if damage:
         raise ValueError(
             f"cannot resume {path}: {' '.join(damage)} There is no earlier checkpoint. "
@@ -96,15 +113,16 @@ def find_start(fold: Fold, shapes: tuple[Any, Any]) -> Start:
 
 def config_in_force(path: Path, config: RunConfig, starts: Sequence[Start]) -> tuple[RunConfig, list[str]]:
     """Return what the models will have been trained with, and a note if that is not `config`."""
-    finished = [start for start in starts if start.position.has_finished(config)]
+    finished = [start for start in starts if start.has_finished(config)]
     for start in finished:
         before = start.config
         assert before is not None
-        if not start.position.has_finished(before):
+        if not start.has_finished(before):
             length = f"{before.steps} steps" if before.steps else f"{before.epochs} epochs"
+            limit = "patience" if start.best.stops(config) else "length"
             raise ValueError(
                 f"cannot resume {path}: it is already at step {start.position.step} of {length}, "
-                "and this length would train nothing. Give a longer one."
+                f"and this {limit} would train nothing. Give a longer one."
             )
         if len(finished) < len(starts) and (changed := _changed(before, config, _LEARNING)):
             raise ValueError(
@@ -116,8 +134,9 @@ def config_in_force(path: Path, config: RunConfig, starts: Sequence[Start]) -> t
     assert finished[-1].config is not None
     used = finished[-1].config.replace(data=config.data, pretrained=config.pretrained)  # they may have moved
     unused = _changed(used, config, KEYS)
+    more = "patience" if finished[-1].best.stops(config) else "steps"
     note = (
-        f"The run has finished, so the new {', '.join(unused)} had no effect. To go on, give it more steps."
+        f"The run has finished, so the new {', '.join(unused)} had no effect. To go on, give it more {more}."
     )
     return used, [note] if unused else []
 
@@ -162,8 +181,11 @@ def _require_same_model(path: Path, before: RunConfig, now: RunConfig) -> None:
     changed = _changed(before, now, _FIXED)
     if (before.loss_scale == "auto") != (now.loss_scale == "auto"):
         changed.append("loss_scale")
-    if (before.pretrained is None) != (now.pretrained is None):
-        changed.append("pretrained")
+    changed += (
+        key
+        for key in ("pretrained", "patience")
+        if (getattr(before, key) is None) != (getattr(now, key) is None)
+    )
     if changed:
         raise ValueError(f"cannot resume {path}: {_changes(before, now, changed)}")
 

@@ -126,6 +126,8 @@ def _trainer(dataset: Dataset, devices: ReplicaDevices, flags: Collection[str], 
     refuse_unused_flags(config, flags)  # the data may have decided the task
     rule_out(unused_keys(config))
     dataset.notes.extend(unused_notes(config))
+    if (config.lora_rank or config.freeze) and not config.pretrained:
+        dataset.notes.append("No model is given as pretrained, so any frozen weights stay random.")
     first = dataset.epoch(0)
     if len(first.order) < first.size:
         dataset.notes.append(
@@ -142,12 +144,12 @@ def _train_in(
     """Train each fold in a directory that this run already holds."""
     devices, config = trainer.devices, trainer.config
     paths = [path / f"fold-{fold}" for fold in range(config.folds)] if config.folds else [path]
+    base_digest = trainer.base_digest(datasets[0])
     folds = []
     for number, (own, dataset) in enumerate(zip(paths, datasets, strict=True)):
         folder = own / "checkpoints"
-        folds.append(
-            Fold(own, dataset, migration.checkpoints(folder, number) if migration else Checkpoints(folder))
-        )
+        checkpoints = migration.checkpoints(folder, number) if migration else Checkpoints(folder)
+        folds.append(Fold(own, dataset, checkpoints, base_digest))
     starts = [
         resuming.find_start(fold, trainer.state_shapes) if resume else resuming.Start() for fold in folds
     ]
@@ -160,7 +162,7 @@ def _train_in(
             fold.dataset = dataclasses.replace(fold.dataset, config=config)
     history = dict.fromkeys(line for start in starts for line in start.history_under(config))
 
-    is_finished = all(start.position.has_finished(config) for start in starts)
+    is_finished = all(start.has_finished(config) for start in starts)
     if migration and devices.is_first and not is_finished:
         migration.save(path)
     files = None

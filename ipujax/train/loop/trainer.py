@@ -15,9 +15,10 @@ from tqdm import tqdm
 
 import ipujax
 from ipujax.train.config import RunConfig
+from ipujax.train.freezing import Freezing, overlaid
 from ipujax.train.inference.forward import inference
 from ipujax.train.loop.carried import for_new_epoch
-from ipujax.train.loop.checkpoints import Position
+from ipujax.train.loop.checkpoints import Position, arrays_digest
 from ipujax.train.loop.devices import ReplicaDevices
 from ipujax.train.loop.directory import RunFiles
 from ipujax.train.loop.exports import draft_export
@@ -25,6 +26,7 @@ from ipujax.train.loop.logs import MetricsLog
 from ipujax.train.loop.monitor import Monitor, StepCall
 from ipujax.train.loop.optimizers import learning_rate
 from ipujax.train.loop.resuming import Fold, Start, exported_position
+from ipujax.train.loop.stopping import Best
 from ipujax.train.objective import Objective
 from ipujax.train.tasks.classes import ClassScores
 from ipujax.train.tasks.datasets import Dataset, one_ahead
@@ -61,6 +63,7 @@ class Trainer:
         self.report = with_config(self.step.report(*self._shapes), self.config)
         if not self.report.fits:
             self.step.eval_shape(*self._shapes)  # raises OutOfTileMemory, before any weight is allocated
+        self._freezing = Freezing(self.config, work.params)
         self._weighting = objective.weighting
         self._infer = inference(objective)
         self._init_params, self._init_opt_state = jax.jit(objective.init), jax.jit(self.step.init)
@@ -70,18 +73,23 @@ class Trainer:
 
     @property
     def state_shapes(self) -> tuple[Any, Any]:
-        """The shapes of the parameters and of the optimizer's state."""
-        return self.devices.replicated_shapes(self._shapes[:2])
+        """The shapes of a checkpoint's arrays."""
+        params, opt_state = self.devices.replicated_shapes(self._shapes[:2])
+        return self._stored(params, opt_state, self._freezing.stored(params))
+
+    def base_digest(self, dataset: Dataset) -> str | None:
+        """Return a hash of the pretrained weights that checkpoints leave out, if there are any."""
+        if not self._freezing.has_base:
+            return None
+        return arrays_digest(self._freezing.base(self.initial_params(dataset)))
 
     def fit(self, fold: Fold, start: Start, files: RunFiles | None, must_stop: Callable[[], bool]) -> Fitted:
         """Train a model and score it. Without `files`, only checkpoints are written."""
         monitor = Monitor(self.step, self.config, start.skipped_updates)
         try:
-            metrics, classes = self._fit(fold, start, files, must_stop, monitor)
+            return self._fit(fold, start, files, must_stop, monitor)
         except FloatingPointError as error:
             raise FloatingPointError(f"{error}{monitor.divergence()}") from None
-        metrics["skipped_updates"] = monitor.skipped_updates
-        return Fitted(metrics, classes, monitor.notes(metrics["steps"]))
 
     def first_step_numerics(self, dataset: Dataset) -> "ipujax.Numerics":
         """Watch the first step that `fit` would take."""
@@ -95,23 +103,25 @@ class Trainer:
         files: RunFiles | None,
         must_stop: Callable[[], bool],
         monitor: Monitor,
-    ) -> tuple[dict[str, Any], dict[str, ClassScores]]:
+    ) -> Fitted:
         config, path, dataset, checkpoints = self.config, fold.path, fold.dataset, fold.checkpoints
-        at, loss = start.position, start.loss
-        params, opt_state = self._first_state(fold, at)
+        at, loss, best = start.position, start.loss, start.best
+        params, opt_state, best_params = self._first_state(fold, at)
         record: dict[str, Any] = {
             "config": config.to_dict(),
             "data": fold.data_digest,
+            "base": fold.base_digest,
             "history": start.history_under(config),
         }
         seconds: list[float] = []
+        stopping = False
         if files:
             checkpoints.set_aside_after(at.step)
         with (
             self._logging(path, at.step) if files else _no_log() as log,
             contextlib.closing(one_ahead(self._batches(dataset, at))) as batches,
         ):
-            for after, batch in batches:
+            for after, batch in () if best.stops(config) else batches:
                 if at.batch == 0:
                     opt_state = for_new_epoch(opt_state)
                 at = after
@@ -126,11 +136,15 @@ class Trainer:
                     kept = checkpoints.last_good()
                     raise FloatingPointError(f"the loss is {loss} at step {at.step}. {kept}")
 
-                last = at.has_finished(config)
-                if config.eval_every and at.step % config.eval_every == 0 and not last:
+                if self._evaluates_at(at):
                     watched = ["val"] if "val" in dataset.splits else dataset.splits
                     scores, _ = self._evaluate(params, dataset, watched)
                     log.write(at.step, scores)
+                    if config.patience and self.devices.any(scores["val_loss"] < best.loss):
+                        best, best_params = Best(at.step, scores["val_loss"]), self._freezing.stored(params)
+                    elif config.patience:
+                        best = best._replace(waited=best.waited + 1)
+                last = at.has_finished(config) or best.stops(config)
                 if last or len(seconds) == 1 or at.step % config.checkpoint_every == 0:
                     monitor.look_for_saturation()
                 stopping = must_stop()
@@ -139,22 +153,40 @@ class Trainer:
                     if files:
                         files.announce()
                     record.update(position=at._asdict(), loss=loss, skipped_updates=monitor.skipped_updates)
-                    checkpoints.save(at.step, params, opt_state, record)
+                    if config.patience:
+                        record["best"] = best._asdict()
+                    checkpoints.save(at.step, *self._stored(params, opt_state, best_params), record)
                     stopping = must_stop()  # a signal may have come during the save
-                if stopping:
-                    # After a damaged checkpoint, the export may still be ahead.
-                    if files and at.step >= exported_position(path).step:
-                        self._export(files, fold, params, at)
-                    raise KeyboardInterrupt(f"Interrupted, and saved at step {at.step}.")
-            if files:
-                self._export(files, fold, params, at)
+                if stopping or last:
+                    break
+            if best.step:
+                params = overlaid(params, best_params)
+            # After a damaged checkpoint, the export may still be ahead of an interrupted run.
+            if files and (not stopping or at.step >= exported_position(path).step):
+                files.publish(draft_export(path, dataset, self.devices.local(params), at))
+            if stopping:
+                raise KeyboardInterrupt(f"Interrupted, and saved at step {at.step}.")
             scores, by_class = self._evaluate(params, dataset, dataset.splits)
-            if scores:
+            if config.patience:  # the log has this model's validation scores at its own step
+                scores["best_step"] = best.step or at.step
+                log.write(at.step, {name: x for name, x in scores.items() if not name.startswith("val_")})
+            elif scores:
                 log.write(at.step, scores)
         # The median leaves out the first step's compilation.
         measured = config.need("batch_size") / statistics.median(seconds) if seconds else None
         speed = {"measured_steps": len(seconds), "measured_samples_per_second": measured}
-        return {"steps": at.step, "train_loss": loss, **scores, **speed}, by_class
+        metrics = {"steps": at.step, "train_loss": loss, **scores, **speed}
+        metrics["skipped_updates"] = monitor.skipped_updates
+        return Fitted(metrics, by_class, monitor.notes(at.step) + best.notes(config, at.step))
+
+    def _evaluates_at(self, at: Position) -> bool:
+        """Return whether a step is followed by an evaluation, other than the final one of the export."""
+        config = self.config
+        if at.has_finished(config):
+            return config.patience is not None
+        if config.eval_every:
+            return at.step % config.eval_every == 0
+        return config.patience is not None and at.batch == 0
 
     @contextlib.contextmanager
     def _logging(self, path: Path, start: int) -> Iterator[_Log]:
@@ -173,10 +205,22 @@ class Trainer:
             yield _Log(write, stored.flush)
             bar.total = bar.n
 
-    def _first_state(self, fold: Fold, at: Position) -> tuple[Any, Any]:
-        if at.step:
-            return fold.checkpoints.arrays(at.step, *self.state_shapes)
-        return self._initial_state(fold.dataset)
+    def _stored(self, params: Any, opt_state: Any, best_params: Any) -> tuple[Any, Any]:
+        """Return the two trees of arrays that a checkpoint holds."""
+        others = {"optimizer": opt_state, "best": best_params} if self.config.patience else opt_state
+        return self._freezing.stored(params), others
+
+    def _first_state(self, fold: Fold, at: Position) -> tuple[Any, Any, Any]:
+        """Return the parameters, the optimizer's state and, with `patience`, what to store of the best."""
+        if not at.step:
+            params, opt_state = self._initial_state(fold.dataset)
+            return params, opt_state, self._freezing.stored(params) if self.config.patience else None
+        params, others = fold.checkpoints.arrays(at.step, *self.state_shapes)
+        if self._freezing.has_base:
+            params = overlaid(self.devices.replicate(self.initial_params(fold.dataset)), params)
+        return (
+            (params, others["optimizer"], others["best"]) if self.config.patience else (params, others, None)
+        )
 
     def _initial_state(self, dataset: Dataset) -> tuple[Any, Any]:
         params = self.initial_params(dataset)
@@ -226,9 +270,6 @@ class Trainer:
                 if classes := dataset.class_scores(items, rows, outputs):
                     by_class[split] = classes
         return scores, by_class
-
-    def _export(self, files: RunFiles, fold: Fold, params: Any, at: Position) -> None:
-        files.publish(draft_export(fold.path, fold.dataset, self.devices.local(params), at))
 
 
 def _no_log() -> contextlib.AbstractContextManager[_Log]:

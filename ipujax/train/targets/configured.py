@@ -27,7 +27,7 @@ class Configured(Target):
         if task_of(self.config).generates:
             step = decoding(self.config)
             return Inference(step.fn, step.params, step.state, step.batch, step.options, step.batch_size)
-        config = resolve(self.config)
+        config = resolve(self.config.replace(lora_rank=None))  # an export has its adapters merged in
         objective, options = Objective(config), placement_options(config)
         # A file may hold values that only training can use. One that was asked for is refused later.
         if SCHEDULES[config.schedule].serves or "schedule" in self.changed:

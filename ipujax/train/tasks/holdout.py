@@ -10,6 +10,7 @@ from ipujax.train.config import RunConfig
 
 Splits = dict[str, np.ndarray]  #: the numbers of the items in "train", "val" and "test"
 
+VALIDATION_SHARE = 0.1  # of the training items, where `patience` finds no val split
 _SPLITTING = 0  # the random stream, apart from those of `datasets`
 
 
@@ -21,6 +22,11 @@ def splitting_rng(config: RunConfig) -> np.random.Generator:
 def is_split_at_random(config: RunConfig, splits: Splits) -> bool:
     """Return whether the scored items are drawn from the training split, and not given by the files."""
     return bool(config.folds or (config.holdout and len(splits) == 1))
+
+
+def lacks_validation(config: RunConfig, splits: Splits) -> bool:
+    """Return whether the run needs a val split that these splits do not have."""
+    return config.patience is not None and "val" not in splits
 
 
 def partition(

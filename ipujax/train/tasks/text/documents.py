@@ -15,7 +15,7 @@ from ipujax.train.tasks.datasets import (
     Source,
 )
 from ipujax.train.tasks.duplicates import same_texts
-from ipujax.train.tasks.holdout import is_split_at_random
+from ipujax.train.tasks.holdout import VALIDATION_SHARE, is_split_at_random, lacks_validation
 from ipujax.train.tasks.text.base import (
     TextTask,
     joined,
@@ -44,7 +44,7 @@ class DocumentTask(TextTask):
     def read_texts(self, config: RunConfig, names: Names) -> Source:
         splits = {"train": data.python_documents()} if config.data is None else self.documents(config, names)
         longest, size = _cutting(config, splits["train"])
-        if not is_split_at_random(config, numbered(splits)):
+        if not (is_split_at_random(config, numbered(splits)) or lacks_validation(config, numbered(splits))):
             longest = math.inf
         parts: dict[str, list[DocumentPart]] = {name: [] for name in splits}
         for name, documents in splits.items():
@@ -78,7 +78,7 @@ def _cutting(config: RunConfig, documents: Sequence[str]) -> tuple[float, int]:
 
     Documents stay whole unless they are too few to hold one out, or one is far more than should be.
     """
-    share = 1 / config.folds if config.folds else config.holdout
+    share = 1 / config.folds if config.folds else config.holdout or VALIDATION_SHARE
     wanted = share * sum(map(len, documents))
     size = max(int(wanted / 2), _LEAST_PART)
     return (size if share * len(documents) < 1 else max(2 * wanted, size)), size
