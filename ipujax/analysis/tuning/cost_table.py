@@ -5,6 +5,7 @@ From it, the planner's splitter estimates the best split for any other options i
 
 import bisect
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -71,12 +72,13 @@ class CostTable:
     def splits(self, options: Options, margins: Mapping[str, float]) -> list[tuple[Options, Estimate]]:
         """Find the fastest split that should fit on each number of IPUs, with the options that ask for it."""
         setting, most = self._setting(options, margins), options.most_meshes(self.mesh_ipus)
+        fitting = functools.partial(best_cuts, self.costs, setting, must_fit=True)
         if self.given:
             found = [estimate(self.costs, setting, *self.given)]
         elif self.costs.tail:  # given names, the planner always brings a tied head back to IPU 0
-            found = best_cuts(self.costs, setting, 1) + best_cuts(self.costs, setting, most, with_tail=True)
+            found = fitting(1) + fitting(most, with_tail=True)
         else:
-            found = best_cuts(self.costs, setting, most)
+            found = fitting(most)
         return [
             (options if self.given or most == 1 else options.replace(stages=self._stage_names(each)), each)
             for each in found

@@ -41,12 +41,13 @@ class SearchRequest(NamedTuple):
     smallest: bool = False
 
 
+@collector_paused()
 def search(problems: Sequence[Problem], fixed: Mapping[str, Any], request: SearchRequest) -> Tuning:
     """Find the best configurations of some ways to write a model, holding the `fixed` settings."""
     positive_count("keep", request.keep)
     estimator, budget = Estimator(), SearchBudget(request.budget_seconds, request.progress)
     spaces = _spaces(problems, fixed, request.smallest)
-    with shared_traces(), collector_paused():
+    with shared_traces():
         margin = _LEAST_MARGIN if request.allow_doubtful else DOUBTFUL_MARGIN
         space, evaluator = _on_first_that_fits(spaces, margin, request, estimator, budget)
         can_relax = spaces[0].options.memory_margin < margin == DOUBTFUL_MARGIN and not budget.ran_out

@@ -54,6 +54,10 @@ class StageCosts:
         return float(self.seconds[0].sum())
 
     @functools.cached_property
+    def forward_seconds(self) -> float:
+        return float(self.seconds[0, 0].sum())
+
+    @functools.cached_property
     def slowest_segment_seconds(self) -> float:
         return float(self.seconds[0].sum(0).max(initial=0))
 

@@ -24,6 +24,7 @@ ROLES: tuple[str, ...] = "only", "first", "middle", "last"
 PRICE_OF_AN_IPU = 1.005  # as a factor of the time: another must earn its place
 _ACCUMULATION_SLOTS_PER_BYTE = 0.5
 _BALANCE = 1e-3  # the weight of the slowest stage where only the sum matters, to break ties
+_OVERFLOW_RANK = 1e9  # more seconds than any step takes
 
 Boundaries = np.ndarray | int
 
@@ -87,10 +88,12 @@ def role_of(ipu: int, ipus: int) -> str:
     return {0: "first", ipus - 1: "last"}.get(ipu, "middle")
 
 
-def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bool = False) -> list[Estimate]:
-    """Find, for each number of IPUs, the fastest cuts that should fit, or those that overflow least.
+def best_cuts(
+    costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bool = False, must_fit: bool = False
+) -> list[Estimate]:
+    """Find, for each number of IPUs, the fastest cuts that should fit, or else those that overflow least.
 
-    `with_tail` adds a last stage, on IPU 0, from the table's tail.
+    `with_tail` adds a last stage, on IPU 0, from the table's tail. `must_fit` leaves out what overflows.
     """
     stages = _Stages(costs, setting)
     tail = costs.tail if with_tail else None
@@ -110,7 +113,7 @@ def best_cuts(costs: StageCosts, setting: Setting, most_ipus: int, with_tail: bo
             first = stages.score(1, end + 1, later, role_of(0, ipus), with_tail).then(rest)
             least_stop = min(tail.first_stop if tail else 1, end)
             ranks = np.where(stop >= least_stop, first.rank(setting.options), np.inf)[0]
-            if np.isfinite(ranks.min()):
+            if ranks.min() < (_OVERFLOW_RANK if must_fit else np.inf):
                 stops = [int(ranks.argmin())]
                 for choice in reversed(later_stops):
                     stops.append(int(choice[stops[-1]]))
@@ -139,9 +142,11 @@ def least_seconds(costs: StageCosts, setting: Setting, ipus: int) -> float | Non
     if not ipus or (setting.resident_bytes(costs) + costs.stashed_bytes).sum() > budget_bytes:
         return None
     through = costs.micro_batch_seconds
-    slowest = (
-        max(through / ipus, costs.slowest_segment_seconds) if options.scheduler.overlaps_stages else through
-    )
+    slowest = through
+    if options.scheduler.overlaps_stages:
+        # Only the last stage is not recomputed, and its forward pass is no longer than the slowest stage.
+        recomputed = costs.forward_seconds if options.recompute and setting.update else 0
+        slowest = max(through / ipus, (through + recomputed) / (ipus + 1), costs.slowest_segment_seconds)
     if options.scheduler.is_cyclic:  # the pipeline is already full
         return max(through, options.micro_batches * slowest) + setting.host_seconds(costs)
     return through + (options.micro_batches - 1) * slowest + setting.host_seconds(costs)
@@ -172,7 +177,7 @@ class _Score(NamedTuple):
         waiting = options.micro_batches - through + _BALANCE
         slowest_seconds = self.tick_seconds.sum(0)
         seconds = through * self.total_seconds + waiting * slowest_seconds + self.update_seconds
-        return np.where(self.excess_bytes > 0, 1e9 * (1 + self.excess_bytes), seconds)
+        return np.where(self.excess_bytes > 0, _OVERFLOW_RANK * (1 + self.excess_bytes), seconds)
 
 
 class _Stages:

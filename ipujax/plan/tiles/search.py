@@ -125,6 +125,7 @@ def _best_stay(
     return cycles.min(), tensor.counts(parallel[:, cycles.argmin()].tolist())
 
 
+@functools.lru_cache(2**12)
 def search(rule: Rule, stored_bytes: tuple[int, ...], budget: Budget) -> Choice:
     """Return the best split if every operand has to be brought."""
     return _best([_best_split(variant, stored_bytes, budget) for variant in rule.variants()], budget)
