@@ -5,18 +5,19 @@ Memory is only estimated. What the table misses, such as code, is a margin, whic
 real plans.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ipujax.hardware import topology
+from ipujax.hardware import System, topology
 from ipujax.options import Options
 from ipujax.plan import routes
 from ipujax.plan.offload.contention import waits
 from ipujax.plan.pipeline.update import UpdateRates
 from ipujax.plan.stages.costs import StageCosts, running_total
-from ipujax.schedules import Timetable
+from ipujax.schedules import Schedule, Timetable
 from ipujax.timing import Work, seconds_by_kind
 
 # An IPU's place in a pipeline. Those with the same role tend to need the same margin.
@@ -27,6 +28,7 @@ _BALANCE = 1e-3  # the weight of the slowest stage where only the sum matters, t
 _OVERFLOW_RANK = 1e9  # more seconds than any step takes
 
 Boundaries = np.ndarray | int
+_timetable = functools.lru_cache(2**10)(Schedule.timetable)
 
 
 class Setting(NamedTuple):
@@ -53,7 +55,7 @@ class Setting(NamedTuple):
         return system.host_call_seconds / options.device_iterations + exposed * costs.host_seconds
 
     def timetable(self, stages: int) -> Timetable:
-        return self.options.scheduler.timetable(stages, self.options.micro_batches, self.update is not None)
+        return _timetable(self.options.scheduler, stages, self.options.micro_batches, self.update is not None)
 
 
 class Estimate(NamedTuple):
@@ -95,6 +97,8 @@ def best_cuts(
 
     `with_tail` adds a last stage, on IPU 0, from the table's tail. `must_fit` leaves out what overflows.
     """
+    if must_fit and least_seconds(costs, setting, most_ipus) is None:
+        return []
     stages = _Stages(costs, setting)
     tail = costs.tail if with_tail else None
     end = tail.start if tail else len(costs)
@@ -298,8 +302,10 @@ class _Stages:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the seconds of the forward and of the backward task, each with what it sends."""
         options = self.setting.options
-        forward = self.forward[tightness, stop] - self.forward[tightness, start]
-        backward = self.backward[tightness, stop] - self.backward[tightness, start]
+        rows = tightness * self.forward.shape[1]  # `take` is much faster than indexing two axes
+        ends, beginnings = rows + stop, rows + start
+        forward = self.forward.take(ends) - self.forward.take(beginnings)
+        backward = self.backward.take(ends) - self.backward.take(beginnings)
         if options.recompute and later:
             backward = backward + forward
         returning = self.sending[start] if self.is_training else 0
@@ -338,7 +344,13 @@ class _Stages:
         return np.where(size_bytes > 0, self._seconds(_as_counts(work, len(size_bytes))), 0)
 
     def _seconds(self, counts: np.ndarray) -> np.ndarray:
-        return seconds_by_kind(counts, self.system).sum(-1)
+        return counts @ _unit_seconds(self.system)
+
+
+@functools.lru_cache(8)
+def _unit_seconds(system: System) -> np.ndarray:
+    """Price one of each field of `Work`. Time is linear in them."""
+    return seconds_by_kind(np.eye(len(Work._fields)), system).sum(-1)
 
 
 def _as_counts(work: Work, length: int) -> np.ndarray:
