@@ -108,13 +108,13 @@ def _typed_like(tree: Any, model: Any) -> Any:
 def _updates(optimizer: Any, params: Any, grads: Any, state: Any, loss: Any) -> tuple[Any, Any]:
     if isinstance(grads, optax.LookaheadParams):  # it takes the gradient of its fast weights alone
         grads = grads.fast
+    if any(map(_is_line_search, jax.tree.leaves(state, is_leaf=_is_line_search))):
+        raise TypeError("optimizer: a line search runs the loss again; use linesearch=None, or ipujax.jit")
     try:
         return optimizer.update(grads, state, params, value=loss)
-    except TypeError as error:  # wrappers hide the signature that would say what it takes
-        if "value_fn" in str(error):
-            raise TypeError(
-                "optimizer: a line search runs the loss again; use linesearch=None, or ipujax.jit"
-            ) from None
-        if "unexpected keyword argument 'value'" not in str(error):
-            raise
+    except TypeError:  # wrappers hide the signature that would say whether it takes a value
         return optimizer.update(grads, state, params)
+
+
+def _is_line_search(state: Any) -> bool:
+    return isinstance(state, optax.ScaleByZoomLinesearchState | optax.ScaleByBacktrackingLinesearchState)

@@ -299,6 +299,12 @@ def test_an_optimizer_that_takes_other_arguments_is_not_given_the_loss():
     assert_close(step(w, sam.init(w), w)[0], w + sam.update(w, sam.init(w), w)[0])
 
 
+def test_a_line_search_is_refused_with_its_remedy():
+    step, w = ipujax.train_step(lambda w, x: (w * x).sum() ** 2, optax.lbfgs()), jnp.ones(1)
+    with pytest.raises(TypeError, match="line search runs the loss again; use linesearch=None"):
+        step(w, step.init(w), jnp.ones((2, 1)))
+
+
 def test_lookahead_takes_the_gradient_of_its_fast_weights():
     step = ipujax.train_step(lambda w, x: (w.fast * x).sum(), optax.lookahead(optax.sgd(1.0), 1, 0.25))
     w = optax.LookaheadParams.init_synced(jnp.ones(1))
