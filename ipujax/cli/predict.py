@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 from ipujax.cli import float8
-from ipujax.cli.common import Output, add_config_flags, config_changes, printable
+from ipujax.cli.common import Output, add_config_flags, config_changes, printable, require_destination
 
 EXAMPLE = """
 ipujax predict runs/intents --text "Where is my card?"
@@ -21,6 +21,7 @@ ipujax predict runs/intents messages.csv --json labels.json
 ipujax predict runs/intents messages.csv --precision float8 --system c600
 ipujax predict dslim/bert-base-NER --text "Trains from Bristol to Oslo"
 ipujax predict cross-encoder/ms-marco-MiniLM-L6-v2 --text "Is tea hot?" --pair "Tea is served hot."
+ipujax predict sentence-transformers/all-MiniLM-L6-v2 passages.txt --save vectors.npy
 ipujax predict runs/cora graph.npz
 ipujax predict runs/friends friendships.csv --links candidates.csv
 """
@@ -69,6 +70,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--links", metavar="FILE", help="a table of the pairs of nodes to score (default: the graph's edges)"
     )
     parser.add_argument(
+        "--save", metavar="FILE.npy", help="write embeddings as an array, with a row for each input"
+    )
+    parser.add_argument(
         "--precision",
         choices=("float32", "float16", "float8"),
         default=argparse.SUPPRESS,
@@ -91,6 +95,9 @@ def run(args: argparse.Namespace) -> Output:
     for key in ("encoding", "text_column", "pair_column"):
         if args.text and changes.get(key):
             raise ValueError(f"--{key.replace('_', '-')} applies to an INPUT file, not to --text")
+    if args.save and not args.save.endswith(".npy"):
+        raise ValueError(f"--save must end in .npy, not {args.save!r}")
+    require_destination("--save", args.save)
 
     from ipujax.train.inference.prediction import open_model
     from ipujax.train.relevance import refuse_unused_flags
@@ -100,15 +107,29 @@ def run(args: argparse.Namespace) -> Output:
     refuse_unused_flags(model.config.replace(**changes), changes)
     if task_of(model.config).takes_word_lists and (args.context or args.pair):
         raise ValueError("this model tags the words of one text, and takes no --pair or --context")
-    request = model.read(inputs, links=args.links, **changes)
-    if not (request and is_float8):
+    if args.save and model.config.task != "embedding":
+        raise ValueError(
+            f"--save writes embeddings, and this model's task is {model.config.task}; use --json"
+        )
+    request, further = model.read(inputs, links=args.links, **changes), {}
+    if request and is_float8:
+        answers, comparison = request.compared_in_float8()
+        print(printable(float8.as_text(comparison)), file=sys.stderr)
+        further["float8"] = float8.as_json(comparison)
+    else:
         answers = request.answers() if request else []
-        return Output(_as_table(answers), {"version": 1, "predictions": answers})
-    answers, comparison = request.compared_in_float8()
-    print(printable(float8.as_text(comparison)), file=sys.stderr)
-    return Output(
-        _as_table(answers), {"version": 1, "predictions": answers, "float8": float8.as_json(comparison)}
-    )
+    text = _saved(answers, args.save) if args.save else _as_table(answers)
+    return Output(text, {"version": 1, "predictions": answers} | further)
+
+
+def _saved(answers: list[dict[str, Any]], file: str) -> str:
+    """Write the embeddings, with zeros for a blank input, and say so."""
+    import numpy as np
+
+    vectors = [answer["embedding"] or () for answer in answers]
+    blank = [0.0] * max(map(len, vectors))
+    np.save(file, np.array([vector or blank for vector in vectors], np.float32))
+    return f"Saved an array of {len(vectors):,} x {len(blank):,} in {file}"
 
 
 def _texts(args: argparse.Namespace) -> list[Any]:
@@ -143,5 +164,6 @@ def _words(value: Any) -> str:
     if isinstance(value, dict):
         return " ".join(f"{_words(name)}={_words(item)}" for name, item in value.items())
     if isinstance(value, list):
-        return " ".join(map(_words, value))
+        items = list(map(_words, value))
+        return (", " if any(" " in item for item in items) else " ").join(items)
     return f"{value:.6g}" if isinstance(value, float) else " ".join(str(value).split())

@@ -19,7 +19,7 @@ from ipujax.data.graphs.reader import read_graphs
 from ipujax.data.text.detection import text_task
 from ipujax.data.text.documents import read_documents
 from ipujax.data.text.entities import Sentence, entity_scores
-from ipujax.data.text.examples import Examples, read_examples
+from ipujax.data.text.examples import Examples, read_examples, read_pairs
 from ipujax.data.text.rows import pack_sequences
 from ipujax.data.text.sequences import encode_texts, mask_tokens, split_documents
 from ipujax.data.text.spans import SpanFeatures, answer_scores, best_answers, span_features
@@ -57,6 +57,7 @@ __all__ = [
     "read_documents",
     "read_examples",
     "read_graphs",
+    "read_pairs",
     "read_questions",
     "read_sentences",
     "span_features",

@@ -82,7 +82,7 @@ def _download(name: str, filename: str) -> Path | None:
         return None
     except Exception as error:  # The client raises its own, its HTTP library's and the system's errors.
         raise _not_fetched(name, filename, error) from None
-    _revisions[name] = file.parent.name  # the cache keeps a file in its revision's folder
+    _revisions[name] = file.parents[filename.count("/")].name  # the cache has a folder for each revision
     return file
 
 

@@ -28,11 +28,13 @@ from ipujax.models.text.encoder import (
     Bert,
     BertClassifier,
     BertConfig,
+    BertEmbedder,
     BertMaskedLM,
     BertSpanPredictor,
     BertTagger,
 )
 from ipujax.models.text.heads import Head, load_head
+from ipujax.models.text.sentences import load_sentence_head
 
 __all__ = [
     "GAT",
@@ -41,6 +43,7 @@ __all__ = [
     "Bert",
     "BertClassifier",
     "BertConfig",
+    "BertEmbedder",
     "BertMaskedLM",
     "BertSpanPredictor",
     "BertTagger",
@@ -61,6 +64,7 @@ __all__ = [
     "load_decoder_params",
     "load_end_ids",
     "load_head",
+    "load_sentence_head",
     "model_names",
     "register",
 ]

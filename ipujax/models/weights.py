@@ -25,8 +25,8 @@ _INDEX_FILE = "model.safetensors.index.json"
 class Weights:
     """The tensors of a Hugging Face model or a folder, read one at a time."""
 
-    def __init__(self, name_or_path: PathLike) -> None:
-        self.path, files = _files(name_or_path)
+    def __init__(self, name_or_path: PathLike, subfolder: str = "") -> None:
+        self.path, files = _files(name_or_path, subfolder and f"{subfolder}/")
         self._shards: dict[str, Any] = {}
         for file in files:
             try:
@@ -69,12 +69,12 @@ def save_weights(folder: Path, tensors: Mapping[str, Any]) -> None:
     file.chmod(mode)
 
 
-def _files(name_or_path: PathLike) -> tuple[Path, list[Path]]:
+def _files(name_or_path: PathLike, prefix: str) -> tuple[Path, list[Path]]:
     """Return the file to name in errors, and those that hold the tensors."""
     try:
-        whole = model_file(name_or_path, WEIGHTS_FILE)
+        whole = model_file(name_or_path, prefix + WEIGHTS_FILE)
     except MissingFile as error:
-        if (index := optional_file(name_or_path, _INDEX_FILE)) is None:
+        if (index := optional_file(name_or_path, prefix + _INDEX_FILE)) is None:
             advice = "only safetensors are read, since a pytorch_model.bin is a pickle and could run code"
             raise DataError(error.path, f"{error.cause}; {advice}") from None
     else:
@@ -82,7 +82,7 @@ def _files(name_or_path: PathLike) -> tuple[Path, list[Path]]:
     places = read_json_object(index).get("weight_map")
     if not isinstance(places, Mapping) or not all(map(_is_file_name, places.values())):
         raise DataError(index, "its weight_map must give each tensor's shard, a file in the same folder")
-    return index, [model_file(name_or_path, shard) for shard in sorted(set(places.values()))]
+    return index, [model_file(name_or_path, prefix + shard) for shard in sorted(set(places.values()))]
 
 
 def _is_file_name(name: Any) -> bool:

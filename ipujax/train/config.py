@@ -84,8 +84,8 @@ class RunConfig:
         "bert",
     )
     task: str | None = _model(
-        "such as mlm, clm, classification, regression, tagging, span, node, link or graph; by default it "
-        "follows from the data"
+        "such as mlm, clm, classification, multilabel, regression, tagging, span, embedding, node, link or "
+        "graph; by default it follows from the data"
     )
     pretrained: str | None = _model("the Hugging Face name or folder of an encoder or a decoder")
     layers: int | None = _model("number of layers")
@@ -132,7 +132,9 @@ class RunConfig:
     fanout: tuple[int, ...] | None = _shape(
         "sample so many neighbours at each hop, one for each layer: 15,10"
     )
-    negatives: int | None = _shape("pairs that are no edge, drawn for each link")
+    negatives: int | None = _shape(
+        "wrong answers for each link, or for each pair of texts that trains an embedding"
+    )
     table_nodes: int | None = _shape("rows of the table that nodes without features learn; from the data")
     table_width: int | None = _shape("learned features of each such node")
     pack_graphs: int | None = _shape("room for graphs in a pack, which is one row of a batch")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import tensorstore as ts
 
-from ipujax.train import RunConfig
+from ipujax.train import RunConfig, train
 from ipujax.train.loop.trainer import Trainer
 
 SMALL = {"system": {"base": "bow", "tiles": 8}, "execution": "fused"}
@@ -67,6 +68,18 @@ def assert_same_run(run, other, tolerance=0.0):
     for name in want:
         np.testing.assert_allclose(got[name], want[name], tolerance, tolerance / 100, err_msg=name)
     np.testing.assert_allclose(logged(run), logged(other), tolerance)
+
+
+def assert_resumes_exactly(result):
+    """Take a copy of a finished run back to its last checkpoint but one, and let it finish again."""
+    run = result.directory
+    copy = shutil.copytree(
+        run, run.with_name("resumed"), ignore=shutil.ignore_patterns("export", "result.json")
+    )
+    earlier, last = saved_steps(copy)
+    shutil.rmtree(copy / "checkpoints" / str(last))
+    assert train(result.config, copy, resume=True, progress=False).metrics["measured_steps"] == last - earlier
+    assert_same_run(copy, run)
 
 
 @contextlib.contextmanager

@@ -193,7 +193,7 @@ def test_a_published_model_answers_questions_and_tags(tmp_path, capsys):
     [
         ({"model_type": "albert"}, "the models that work are BERT .*DistilBERT"),
         ({"architectures": ["BertModel"]}, "is a BertModel, and predict needs a head"),
-        ({"problem_type": "multi_label_classification"}, "multi_label_classification with 2 outputs"),
+        ({"problem_type": "regression"}, "for regression with 2 outputs"),
         ({"architectures": ["BertForMaskedLM"]}, r"cls\.predictions.* is missing"),
         ({"vocab_size": 9}, "its tokenizer has 17 tokens, but its model has room for 9"),
     ],

@@ -108,6 +108,8 @@ def tune_config(
         work = variant.training()
         batch, options = types_of(work.batch(work.batch_size)), _unsearched(work.options)
         problem = _training(work.loss_fn, work.optimizer, work.params, batch, work.key, options, work.state)
+        if (together := variant.rows_together({k: changes[k] for k in COUNTS if k in changes})) > 1:
+            problem = dataclasses.replace(problem, most_micro_batches=work.batch_size // together)
         problems.append(_of(variant, problem))
     tuning = search(problems, _fixed(model.fixed_settings(inference=False) | changes), request)
     return dataclasses.replace(tuning, notes=(*model.notes(inference=False), *tuning.notes))

@@ -7,17 +7,13 @@ import numpy as np
 
 from ipujax.data.files import SPLIT_NAMES
 from ipujax.data.graphs.options import ReadOptions
-from ipujax.data.tables.cells import is_number
+from ipujax.data.tables.cells import FLAGS, is_number
 from ipujax.data.tables.table import Table
 
 _NAMING_COLUMNS = ("set", "subset", "mask", "partition")  # beside "split", these must show it by their cells
 _MASK = re.compile(
     rf"(?P<before>is_|in_|mask_)?(?P<split>{'|'.join(SPLIT_NAMES)})(?P<after>_?masks?|_set)?_?(?P<number>\d*)"
 )
-_FLAGS = {
-    **dict.fromkeys(("1", "true", "t", "yes", "y", "x"), True),
-    **dict.fromkeys(("0", "false", "f", "no", "n", ""), False),
-}
 
 
 def split_columns(table: Table) -> dict[str, list[str]]:
@@ -53,7 +49,7 @@ def link_rows(table: Table) -> np.ndarray | None:
     if not any(table.columns.get("label", ())):
         return None
     cells = table.categories("label", allow_empty=True)
-    others = [cell for cell in cells if cell.lower() not in _FLAGS]
+    others = [cell for cell in cells if cell.lower() not in FLAGS]
     if 10 * len(others) > sum(map(bool, cells)) or any(map(is_number, others)):  # Then they are classes.
         return None
     table.filled("label")
@@ -71,11 +67,11 @@ def _names_splits(table: Table, name: str) -> bool:
 
 
 def _holds_flags(table: Table, name: str) -> bool:
-    return {cell.lower() for cell in set(table.categories(name, allow_empty=True))} <= _FLAGS.keys()
+    return {cell.lower() for cell in set(table.categories(name, allow_empty=True))} <= FLAGS.keys()
 
 
 def _flags(table: Table, column: str) -> np.ndarray:
-    flags = [_FLAGS.get(cell.lower()) for cell in table.categories(column, allow_empty=True)]
+    flags = [FLAGS.get(cell.lower()) for cell in table.categories(column, allow_empty=True)]
     if None in flags:
         cell = table.columns[column][row := flags.index(None)]
         raise table.error(row, f"{column!r} is {cell[:40]!r}, and must be true or false, or 1 or 0")

@@ -6,6 +6,11 @@ import unicodedata
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # How a spreadsheet, pandas or `numpy.savetxt` may have rewritten the whole number 3: 3.0, 3,00, 3.000e+00.
 _REWRITTEN_WHOLE = re.compile(r"-?\d{1,15}[.,]0{1,2}|-?\d([.,]\d+)?[eE]\+\d\d", re.ASCII)
+#: The ways to say yes and no, in small letters.
+FLAGS = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y", "x"), True),
+    **dict.fromkeys(("0", "false", "f", "no", "n", ""), False),
+}
 
 
 def column_key(name: str) -> str:

@@ -1,11 +1,13 @@
 """Which columns of a table hold the text, its second half and the label. The rest are named in a note."""
 
+import dataclasses
 import re
 from collections.abc import Collection
 from typing import NamedTuple
 
 from ipujax.data.files import note
 from ipujax.data.tables.cells import column_key, is_number
+from ipujax.data.tables.label_sets import flag_share
 from ipujax.data.tables.table import Table
 
 _TEXTS = ("text", "sentence", "utterance", "review", "content", "message", "query", "question", "body")
@@ -18,11 +20,13 @@ _PAIRS = (
     *((first, second) for first in ("question", "query") for second in ("sentence", "passage", "document")),
     ("premise", "hypothesis"),
     ("claim", "evidence"),
+    *((first, "positive") for first in ("anchor", "query")),
     ("text", "text_pair"),
     ("text", "pair"),
     ("1_string", "2_string"),
 )
 _ID = re.compile(r"(gu|uu?|q|[12]_|pair_?)?id\d?|idx|index|unnamed:_0|_index_level_0_")
+_LEAST_FLAG_SHARE = 0.9  # so that a slip in a column of flags is refused, and does not hide the column
 
 #: Every name that shows a row to be the header.
 USUAL_NAMES = (*_TEXTS, *_LABELS, *_RARER_LABELS, *(name for pair in _PAIRS for name in pair))
@@ -97,9 +101,40 @@ def label_column(table: Table, wanted: Wanted, texts: Collection[str]) -> str | 
     return label
 
 
+def label_set_columns(table: Table, wanted: Wanted) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the columns of the texts, and those of their labels: one of lists, or several of flags."""
+    if wanted.label:
+        is_one = column_key(wanted.label) in table.columns
+        flags = [] if is_one else [table.find((), name) or name for name in wanted.label.split(",")]
+    else:
+        others = _others(table, [name and column_key(name) for name in (wanted.text, wanted.pair)])
+        flags = [name for name in others if flag_share(table, name) >= _LEAST_FLAG_SHARE]
+        flags = [] if table.find(_LABELS) else flags
+    if len(flags) > 1:
+        rest = {name: cells for name, cells in table.columns.items() if name not in flags[1:]}
+        return text_columns(dataclasses.replace(table, columns=rest), wanted._replace(label=flags[0])), (
+            *flags,
+        )
+    texts = text_columns(table, wanted)
+    if (label := label_column(table, wanted, texts)) is None:
+        raise no_label_error(table)
+    return texts, (label,)
+
+
+def unused_columns(table: Table, used: Collection[str | None]) -> list[str]:
+    """Return the other columns that hold anything, but for ids."""
+    return [name for name in _others(table, used) if any(table.columns[name])]
+
+
 def no_label_error(table: Table) -> ValueError:
     """Return the error for a table whose column of labels is not clear."""
     return table.header_error("cannot tell which column is the label: name it 'label', or set label_column")
+
+
+def grade_column(table: Table) -> str | None:
+    """Return the column that says how well the halves of each pair match, if they do not all match alike."""
+    names = (name for name in ("label", "labels", *_RARER_LABELS) if name in table.columns)
+    return next((name for name in names if len(set(table.categories(name, allow_empty=True))) > 1), None)
 
 
 def is_usual_label(name: str) -> bool:
@@ -109,8 +144,7 @@ def is_usual_label(name: str) -> bool:
 
 def note_unused(table: Table, used: Collection[str | None], *, texts_only: bool = False) -> None:
     """Name the columns that are not read, but for ids, and for labels where only texts are read."""
-    unused = _others(table, {*used, *_LABELS, *_RARER_LABELS} if texts_only else used)
-    if unused := [name for name in unused if any(table.columns[name])]:
+    if unused := unused_columns(table, {*used, *_LABELS, *_RARER_LABELS} if texts_only else used):
         names = ", ".join(repr(name[:40]) for name in unused[:12])
         read = " and ".join(repr(name) for name in used if name in table.columns)
         note(table.path, f"read {read}, and not {names}; text_column, pair_column and label_column choose")

@@ -1,19 +1,21 @@
 """Which task a file or folder of text is for."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Literal
 
 from ipujax.data.files import JSON_SUFFIXES, RECORD_SUFFIXES, split_files, suffix_of
 from ipujax.data.tables import columns
+from ipujax.data.tables.label_sets import holds_lists
 from ipujax.data.tables.labels import are_measurements
-from ipujax.data.tables.table import read_table
+from ipujax.data.tables.table import Table, read_table
 from ipujax.data.text import conll, tagged
 from ipujax.data.text.label_files import label_files, labels_of, line_table
 from ipujax.data.text.plain_tables import TEXT_SUFFIXES, has_label_column, is_table
 from ipujax.reading import DataError, PathLike, decoding, read_text
 
-TextTask = Literal["mlm", "classification", "regression", "tagging", "span"]
+TextTask = Literal["mlm", "classification", "multilabel", "regression", "tagging", "span", "embedding"]
 
 
 def text_task(
@@ -26,7 +28,8 @@ def text_task(
 ) -> TextTask:
     """Return the task that a file or folder is for.
 
-    Labels mean regression if they are numbers that have fractions, or that hardly repeat.
+    Labels mean regression if they are numbers that have fractions, or that hardly repeat. Lists, or several
+    columns of 0 and 1, mean several labels for a text. Pairs without labels train an embedding.
 
     Raises:
         DataError: if the data could be for either of two tasks.
@@ -60,10 +63,24 @@ def _task(path: PathLike, wanted: columns.Wanted) -> TextTask:
         return "tagging"
     if len(table.columns) == 1 and not (wanted.label or wanted.pair):
         return "mlm"
+    return _table_task(table, wanted)
+
+
+def _table_task(table: Table, wanted: columns.Wanted) -> TextTask:
+    with contextlib.suppress(DataError):
+        texts = columns.text_columns(table, wanted)
+        others = columns.unused_columns(table, texts)
+        if len(texts) == 2 and not wanted.label and all(name.startswith("negative") for name in others):
+            return "embedding"
     try:
-        label = columns.label_column(table, wanted, columns.text_columns(table, wanted))
+        texts, (label, *further) = columns.label_set_columns(table, wanted)
     except DataError:  # `read_examples` says why
         return "classification"
-    if label and are_measurements(table, label, is_named_as_classes=columns.is_usual_label(label)):
+    # Flags beside a column of another kind may only describe the text.
+    if further and not wanted.label and columns.unused_columns(table, (*texts, label, *further)):
+        return "classification"
+    if further or holds_lists(table, label):
+        return "multilabel"
+    if are_measurements(table, label, is_named_as_classes=columns.is_usual_label(label)):
         return "regression"
     return "classification"

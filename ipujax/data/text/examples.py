@@ -1,4 +1,4 @@
-"""The reader for texts, or pairs of texts, that have a class or a number each."""
+"""The reader for texts, or pairs of texts, that have a class, several classes, a number or no label."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -7,10 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipujax.data.files import PLAIN_SUFFIXES, TABLE_SUFFIXES, list_files, note, split_files, suffix_of
+from ipujax.data.files import (
+    PLAIN_SUFFIXES,
+    TABLE_SUFFIXES,
+    check_array,
+    list_files,
+    note,
+    split_files,
+    suffix_of,
+)
 from ipujax.data.tables import columns
 from ipujax.data.tables.cells import column_key
 from ipujax.data.tables.columns import Wanted
+from ipujax.data.tables.label_sets import read_marks
 from ipujax.data.tables.labels import (
     NO_LABEL_MARKS,
     class_indices,
@@ -29,7 +38,8 @@ from ipujax.reading import DataError, PathLike, decoding, read_text
 class Examples:
     """Texts or pairs of texts, with int32 `labels` that index `classes`, or None where there are none.
 
-    For regression `labels` are float32 targets, and `classes` is the name of their column.
+    For regression `labels` are float32 targets, and `classes` is the name of their column. With several
+    labels for a text they are float32 `[texts, classes]`: 1 for yes, 0 for no, and NaN where it is not known.
     """
 
     texts: list[Text]
@@ -55,6 +65,7 @@ def read_examples(
     pair_column: str | None = None,
     pairs: bool | None = None,
     regression: bool = False,
+    multilabel: bool = False,
     classes: Sequence[str] | None = None,
     encoding: str | None = None,
 ) -> dict[str, Examples]:
@@ -66,6 +77,7 @@ def read_examples(
             A blank line or cell gives an empty text.
         pairs: whether each text has a second half. By default the columns' names decide.
         regression: read the labels as numbers.
+        multilabel: read any number of labels for each text, from lists or from columns of 0 and 1.
         classes: the classes to use in place of the training labels, such as those of a trained model.
     """
     wanted = Wanted(text_column, label_column, pair_column, pairs)
@@ -77,6 +89,8 @@ def read_examples(
                 name: Examples([text for file in files for text in _unlabelled(file, wanted)], None, ())
                 for name, files in splits.items()
             }
+        if multilabel:
+            return _with_label_sets(path, wanted)
         parts: dict[str, list[_Labelled]] = {}
         for split, table in _tables(path, wanted):
             first = parts["train"][0] if split != "train" else None
@@ -86,6 +100,28 @@ def read_examples(
     if regression:
         return _with_targets(parts)
     return _with_classes(parts, classes, is_chosen=label_column is not None)
+
+
+def read_pairs(
+    path: PathLike,
+    text_column: str | None = None,
+    pair_column: str | None = None,
+    *,
+    encoding: str | None = None,
+) -> dict[str, list[Text]]:
+    """Return, for each split, pairs of texts that belong together. They have no labels."""
+    wanted, splits = Wanted(text_column, None, pair_column, pairs=True), {}
+    with decoding(encoding):
+        for split, table in _tables(path, wanted):
+            names = columns.text_columns(table, wanted)
+            if (grade := columns.grade_column(table)) and grade not in names:
+                raise table.header_error(
+                    f"every pair is taken for a match, but {grade!r} grades them; keep only those that "
+                    "match, and delete that column"
+                )
+            columns.note_unused(table, names)
+            splits.setdefault(split, []).extend(_texts(*map(table.filled, names)))
+    return splits
 
 
 def _tables(path: PathLike, wanted: Wanted) -> Iterator[tuple[str, Table]]:
@@ -149,6 +185,44 @@ def _with_targets(parts: dict[str, list[_Labelled]]) -> dict[str, Examples]:
     return splits
 
 
+def _with_label_sets(path: PathLike, wanted: Wanted) -> dict[str, Examples]:
+    """Read the files with the columns of the first. The classes are those of all splits."""
+    parts: dict[str, list[Examples]] = {}
+    names = labels = ()
+    for split, table in _tables(path, wanted):
+        if not labels:
+            names, labels = columns.label_set_columns(table, wanted)
+        if split != "train" and all(is_missing(x) for name in labels for x in table.columns.get(name, ())):
+            note(table.path, f"has no labels in a column {labels[0]!r}, so it is not scored")
+            continue
+        columns.note_unused(table, [table.find((), name) for name in (*names, *labels)])
+        marks, classes = read_marks(table, labels)
+        for row in np.flatnonzero(np.isnan(marks).all(1))[:1] if classes else ():
+            none = "[]" if len(labels) == 1 else "0 in each column"
+            raise table.error(
+                row, f"the labels are missing; write {none} if there are none, or delete the row"
+            )
+        parts.setdefault(split, []).append(Examples(_texts(*map(table.filled, names)), marks, classes))
+    if not any(np.any(part.labels == 1) for part in parts["train"]):
+        raise DataError(path, "no training text has any label")
+    found = (name for members in parts.values() for part in members for name in part.classes)
+    classes = labels if len(labels) > 1 else sorted_classes(found)
+    return {split: _joined(path, members, classes) for split, members in parts.items()}
+
+
+def _joined(path: PathLike, parts: list[Examples], classes: tuple[str, ...]) -> Examples:
+    """Join marked texts. Those of a file that never names a class do not have it."""
+    texts, place = (
+        [text for part in parts for text in part.texts],
+        {name: i for i, name in enumerate(classes)},
+    )
+    check_array(Path(path), f"{len(classes):,} labels for each text", 4 * len(texts) * len(classes))
+    marks = np.zeros((len(texts), len(classes)), np.float32)
+    for part, rows in zip(parts, np.split(marks, np.cumsum([len(part) for part in parts]))):
+        rows[:, [place[name] for name in part.classes]] = part.labels
+    return Examples(texts, marks, classes)
+
+
 def _with_classes(
     parts: dict[str, list[_Labelled]], given: Sequence[str] | None, is_chosen: bool
 ) -> dict[str, Examples]:
@@ -190,7 +264,9 @@ def _class_cells(part: _Labelled, is_chosen: bool) -> list[str]:
         raise table.header_error(f"{name!r} hardly repeats a value, so it is no label; set label_column")
     for row, cell in enumerate(labels):
         if cell.startswith(("[", "{")) and cell.endswith(("]", "}")) and "," in cell:
-            raise table.error(row, f"the label {cell[:60]!r} is a list, and each text must have one class")
+            raise table.error(
+                row, f"the label {cell[:60]!r} is a list; for several labels, set task to multilabel"
+            )
     return labels
 
 

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from ipujax.models.registry import register
-from ipujax.models.text.encoder import FIXED, BertConfig, EncoderBlock, EncoderFamily, first_tokens
+from ipujax.models.text.encoder import FIXED, BertConfig, EncoderBlock, EncoderFamily
+from ipujax.models.text.pooling import first_tokens
 from ipujax.models.text.spelling import ConfigSpelling, TensorSpelling
 from ipujax.models.text.transformer import Batch
 

@@ -1,4 +1,4 @@
-"""Encoders of the BERT class, with heads for masked LM, classification, tagging and span prediction.
+"""Encoders of the BERT class, with heads for masked LM, classification, tagging, spans and embeddings.
 
 The modules serve every family of encoders. `EncoderFamily` computes BERT's parts, and a family overrides
 those in which it differs.
@@ -16,6 +16,7 @@ Other keys are ignored, which lets labels travel in the same dict.
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import flax.linen as nn
@@ -25,6 +26,8 @@ import jax.numpy as jnp
 from ipujax.models.text import heads
 from ipujax.models.text.family import TRANSFORMER_KEYS, TransformerFamily
 from ipujax.models.text.layers import Layers, repeated
+from ipujax.models.text.pooling import POOLINGS, first_tokens, select, unit_length
+from ipujax.models.text.sentences import ACTIVATIONS, SentenceHead, load_sentence_head
 from ipujax.models.text.transformer import INIT, MASKED_LOGIT, Attention, Batch, Block, TransformerConfig
 from ipujax.models.weights import Weights
 from ipujax.reading import PathLike
@@ -81,17 +84,6 @@ def same_sequence(segments: jax.Array | None) -> jax.Array | None:
     Each layer makes its own mask, so that only the segments cross a pipeline's stages.
     """
     return None if segments is None else segments[:, :, None] == segments[:, None, :]
-
-
-def select(x: jax.Array, places: jax.Array) -> jax.Array:
-    """Return the entries of `x` `[rows, length, ...]` at `places` `[rows, n]`, as one lookup."""
-    rows, length, *rest = x.shape
-    return x.reshape(-1, *rest)[places + length * jnp.arange(rows)[:, None]]
-
-
-def first_tokens(x: jax.Array, batch: Batch) -> jax.Array:
-    """Return the state of each sequence's first token."""
-    return select(x, batch["starts"]) if "starts" in batch else x[:, 0]
 
 
 def _positions_after(pad_id: int, batch: Batch) -> jax.Array:
@@ -204,13 +196,37 @@ class BertSpanPredictor(EncoderBlock):
         return logits[..., 0], logits[..., 1]
 
 
+class BertEmbedder(EncoderBlock):
+    """This head gives float32 embeddings `[rows, width]`, or `[rows, n, width]` with `batch["starts"]`."""
+
+    head: SentenceHead = SentenceHead()
+
+    @nn.compact
+    def __call__(self, batch: Batch, train: bool = False) -> jax.Array:
+        states = Bert(self.config, name="bert")(batch, train)
+        x = jnp.concatenate([POOLINGS[name](states, batch) for name in self.head.poolings], -1)
+        for index, projection in enumerate(self.head.projections):
+            x = self.dense(projection.width, f"projection_{index}", bias=projection.has_bias)(x)
+            x = ACTIVATIONS[projection.activation](x)
+        x = unit_length(x) if self.head.is_normalized else x.astype(jnp.float32)
+        return x[..., : self.head.kept_width]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class EncoderFamily(TransformerFamily[BertConfig]):
     """A family of encoders. A method that is given a `block` adds its layers to that module."""
 
     generic_model: ClassVar[str] = "bert"
 
-    tasks: tuple[str, ...] = ("mlm", "classification", "regression", "tagging", "span")
+    tasks: tuple[str, ...] = (
+        "mlm",
+        "classification",
+        "multilabel",
+        "regression",
+        "tagging",
+        "span",
+        "embedding",
+    )
     keys: tuple[str, ...] = (*TRANSFORMER_KEYS, "fused_qkv")
     searched_keys: tuple[str, ...] = ("recompute_layers",)
     config_class: type[BertConfig] = BertConfig
@@ -257,8 +273,31 @@ class EncoderFamily(TransformerFamily[BertConfig]):
                 return BertSpanPredictor(model)
             case "tagging":
                 return BertTagger(model, config.need("outputs"))
+            case "embedding":
+                return BertEmbedder(model, load_sentence_head(config.pretrained))
             case _:
                 return BertClassifier(model, config.need("outputs"))
+
+    def max_length(self, config: "RunConfig") -> int:
+        """Return the encoder's limit, or the lower one of its embeddings unless longer rows are asked for."""
+        limit = super().max_length(config)
+        if config.task == "embedding" and (own := load_sentence_head(config.pretrained).max_length):
+            return min(limit, max(own, config.sequence_length or 0))
+        return limit
+
+    def save_run(
+        self, folder: PathLike, config: "RunConfig", model: BertConfig, params: Any, classes: Sequence[str]
+    ) -> None:
+        if config.task == "multilabel":
+            model = model.replace(
+                kept_settings={**model.kept_settings, "problem_type": heads.MULTILABEL_PROBLEM}
+            )
+        if config.task == "embedding":
+            load_sentence_head(config.pretrained).save(
+                Path(folder), params, model.hidden, self.max_length(config)
+            )
+            params = params["bert"]
+        self.save(folder, model, params, classes)
 
     def head_settings(self, params: Any, classes: Sequence[str]) -> dict[str, Any]:
         return heads.head_settings(self.class_name, params, classes)
@@ -276,7 +315,9 @@ class EncoderFamily(TransformerFamily[BertConfig]):
             return {}
         head, values = heads.load_head(source), {}
         for path, leaf in leaves.items():
-            if not path.startswith("bert/"):
+            if path.startswith("projection_"):
+                values[path] = load_sentence_head(source).stored(source, path, leaf)
+            elif not path.startswith("bert/"):
                 value = head.usable(path, self.tensor_spelling.read(weights, path), leaf, classes)
                 is_fresh = value is None and not isinstance(leaf, jax.ShapeDtypeStruct)
                 values[path] = (

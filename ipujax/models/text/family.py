@@ -153,7 +153,15 @@ class TransformerFamily(Family, Generic[C]):
         rates = config.need("dropout"), config.need("attention_dropout")
         if rates != _usual_dropouts(model):  # the run chose its own
             model = model.with_dropouts(*rates)
-        self.save(folder, model.with_token_ids(token_ids) if token_ids else model, params, classes)
+        self.save_run(
+            folder, config, model.with_token_ids(token_ids) if token_ids else model, params, classes
+        )
+
+    def save_run(
+        self, folder: PathLike, config: "RunConfig", model: C, params: Any, classes: Sequence[str]
+    ) -> None:
+        """Do as `save` does, and add what the run's task needs beyond the parameters."""
+        self.save(folder, model, params, classes)
 
     # Checkpoints
 
@@ -206,7 +214,7 @@ class TransformerFamily(Family, Generic[C]):
         write_settings(Path(folder, CONFIG_FILE), settings)
 
 
-def write_settings(file: Path, settings: Mapping[str, Any]) -> None:
+def write_settings(file: Path, settings: Any) -> None:
     """Write one of a checkpoint's JSON files."""
     file.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 

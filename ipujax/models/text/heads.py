@@ -15,6 +15,7 @@ from ipujax.reading import DataError, PathLike
 ARCHITECTURES = {
     "mlm": "ForMaskedLM",
     "classification": "ForSequenceClassification",
+    "multilabel": "ForSequenceClassification",
     "regression": "ForSequenceClassification",
     "tagging": "ForTokenClassification",
     "span": "ForQuestionAnswering",
@@ -22,22 +23,28 @@ ARCHITECTURES = {
 # The parameter that tells each head from the others, and the tasks that it serves.
 _HEADS = {
     "vocab_bias": ("mlm",),
-    "classifier": ("classification", "regression"),
+    "classifier": ("classification", "multilabel", "regression"),
     "tagger": ("tagging",),
     "span": ("span",),
 }
 _CLASS_HEADS = ("classifier", "tagger")
+MULTILABEL_PROBLEM = "multi_label_classification"  #: the `problem_type` that gives each output a sigmoid
 
 
 class Head(NamedTuple):
     """A checkpoint's head, as its `config.json` describes it."""
 
-    #: `mlm`, `classification`, `regression`, `tagging` or `span`; None for any other head, or for none
+    #: `mlm`, `classification`, `multilabel`, `regression`, `tagging` or `span`; None for any other, or none
     task: str | None
     #: the names of a classifier's or a tagger's outputs, in order
     classes: tuple[str, ...] = ()
     #: what the checkpoint is, for messages
     description: str = ""
+
+    @property
+    def is_for_pretraining(self) -> bool:
+        """Whether the checkpoint has no head that was trained on labels."""
+        return self.task in ("mlm", None) and not self.classes
 
     def outputs_for(self, classes: Sequence[str]) -> list[int | None]:
         """Return, for each of `classes`, the output of this head that means the same, or None.
@@ -98,9 +105,12 @@ def load_head(name_or_path: PathLike) -> Head:
     if stored.get("num_labels") not in (None, len(names)):
         raise DataError(path, f"num_labels is {stored['num_labels']!r}, but id2label has {len(names)} names")
     classes = tuple(str(names[str(output)]) for output in range(len(names)))
+    problem = stored.get("problem_type")
+    if task == "classification" and problem == MULTILABEL_PROBLEM:
+        return Head("multilabel", classes, architecture)
     if task == "classification" and len(classes) == 1:
         return Head("regression", classes, architecture)
-    if (problem := stored.get("problem_type")) in ("multi_label_classification", "regression"):
+    if problem in (MULTILABEL_PROBLEM, "regression"):
         return Head(None, classes, f"{architecture} for {problem} with {len(classes)} outputs")
     return Head(task, classes, architecture)
 

@@ -13,15 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from ipujax.models.registry import register
-from ipujax.models.text.encoder import (
-    FIXED,
-    BertConfig,
-    EncoderBlock,
-    EncoderFamily,
-    first_tokens,
-    same_sequence,
-)
+from ipujax.models.text.encoder import FIXED, BertConfig, EncoderBlock, EncoderFamily, same_sequence
 from ipujax.models.text.layers import Layers, repeated
+from ipujax.models.text.pooling import POOLINGS
 from ipujax.models.text.spelling import PROJECTIONS, ConfigSpelling, TensorSpelling
 from ipujax.models.text.transformer import INIT, Activation, Attention, Batch, rotary_rates, rotation
 from ipujax.reading import DataError
@@ -109,17 +103,6 @@ class _ModernLayer(_ModernPart):
         return x + self.feed_forward(normed, gated=True, bias=c.feed_forward_bias, inner_dropout=train)
 
 
-def _sequence_means(x: jax.Array, batch: Batch) -> jax.Array:
-    """Return the mean state of each sequence's tokens."""
-    if "segments" not in batch:
-        return x.mean(1)
-    segments = batch["segments"]
-    if "starts" not in batch:
-        return x.mean(1, where=(segments == segments[:, :1])[..., None])
-    is_member = first_tokens(segments, batch)[:, :, None] == segments[:, None]
-    return jnp.einsum("bns,bsh->bnh", (is_member / is_member.sum(-1, keepdims=True)).astype(x.dtype), x)
-
-
 def _rotary_bases(path: Path, ropes: Any) -> dict[str, Any]:
     """Read `rope_parameters`, where `transformers` 5 keeps what 4 kept in a key for each kind of layer."""
     bases = {}
@@ -150,8 +133,7 @@ class _ModernBertFamily(EncoderFamily):
         return block.norm("transform_norm", bias=c.norm_bias)(x)
 
     def sequence_features(self, block: Any, x: jax.Array, batch: Batch, train: bool) -> jax.Array:
-        pool = first_tokens if block.config.pooling == "cls" else _sequence_means
-        return self.word_features(block, pool(x, batch))
+        return self.word_features(block, POOLINGS[block.config.pooling](x, batch))
 
     def tag_features(self, block: EncoderBlock, x: jax.Array, train: bool) -> jax.Array:
         return super().tag_features(block, self.word_features(block, x), train)

@@ -52,15 +52,20 @@ class Change(NamedTuple):
         changed = 0
         gaps = []
         for old, new in zip(before, after, strict=True):
-            pairs = list(zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True))
-            if any(x != y for x, y in pairs if not isinstance(x, float)):
-                changed += 1
-            gaps += (abs(x - y) for x, y in pairs if isinstance(x, float))
+            (old_words, old_numbers), (new_words, new_numbers) = _parts(old), _parts(new)
+            changed += old_words != new_words
+            gaps += (abs(x - y) for x, y in zip(old_numbers, new_numbers, strict=True))
         return Change(
             answers=len(before),
             changed_answers=None if task_of(config).answers_are_numbers else changed,
             mean_change=statistics.fmean(gaps) if gaps else None,
         )
+
+
+def _parts(answer: dict[str, Any]) -> tuple[list[Any], list[float]]:
+    """Return the discrete values of an answer, of which there may be any number, and its real numbers."""
+    leaves = jax.tree.leaves(answer)
+    return [x for x in leaves if not isinstance(x, float)], [x for x in leaves if isinstance(x, float)]
 
 
 class Comparison(NamedTuple):

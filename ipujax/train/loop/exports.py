@@ -55,7 +55,7 @@ def draft_export(run: Path, dataset: Dataset, params: Any, position: Position) -
             "position": position._asdict(),
             "weights_digest": _digest(draft / _WEIGHTS),
         }
-        for file in draft.iterdir():
+        for file in filter(Path.is_file, draft.rglob("*")):
             sync(file)
         write_text(draft / MANIFEST, json.dumps(manifest, indent=2) + "\n")
     except (OSError, SafetensorError) as error:

@@ -58,6 +58,9 @@ class Configured(Target):
     def refuse_unused_flags(self) -> None:
         relevance.refuse_unused_flags(self.config, self.changed)
 
+    def rows_together(self, counts: Mapping[str, Any]) -> int:
+        return task_of(self.config).rows_together(self.config.replace(**counts))
+
     @property
     def run(self) -> RunConfig:
         return self.config

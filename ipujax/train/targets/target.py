@@ -81,6 +81,10 @@ class Target(abc.ABC):
         """Return the settings that the model leaves no choice in."""
         return {}
 
+    def rows_together(self, counts: Mapping[str, Any]) -> int:
+        """Return the rows that no micro-batch may part, if the batch is cut by these fixed `counts`."""
+        return 1
+
     def _shared_training(self) -> Workload:
         """Return the training step with an earlier copy's functions, by which `shared_traces` knows it."""
         work = self.training()

@@ -13,6 +13,13 @@ def score_classes(labels: np.ndarray, answers: np.ndarray, classes: Sequence[str
         np.bincount(numbers, minlength=len(classes))
         for numbers in (labels, answers, labels[labels == answers])
     )
+    return score_counts(support, given, right, classes)
+
+
+def score_counts(
+    support: np.ndarray, given: np.ndarray, right: np.ndarray, classes: Sequence[str]
+) -> ClassScores:
+    """Score each class by how often it is a label, how often it is answered, and how often it is both."""
     columns = {
         "precision": right / np.maximum(given, 1),
         "recall": right / np.maximum(support, 1),

@@ -60,6 +60,10 @@ class Task(abc.ABC):
         """Return the rows of an update, for a configuration that leaves them open."""
         return self.batch_size
 
+    def rows_together(self, config: RunConfig) -> int:
+        """Return how many rows the loss compares with each other. A micro-batch holds a multiple of them."""
+        return 1
+
     # The objective
 
     @abc.abstractmethod

@@ -107,9 +107,8 @@ class TextTask(Task):
     def head_notes(self, source: Source) -> list[str]:
         """Say what becomes of the pretrained head, unless it is kept whole or was only for pretraining."""
         head, classes = load_head(source.config.need("pretrained")), source.names.get("classes", ())
-        if head.task != self.name:
-            is_for_pretraining = head.task in ("mlm", None) and not head.classes
-            return [] if is_for_pretraining else [fresh_head_note(head.description)]
+        if head.task != self.name and {head.task, self.name} != {"classification", "multilabel"}:
+            return [] if head.is_for_pretraining else [fresh_head_note(head.description)]
         outputs = head.outputs_for(classes)
         fresh = [name for name, output in zip(classes, outputs) if output is None]
         dropped = [name for output, name in enumerate(head.classes) if output not in outputs]

@@ -123,7 +123,9 @@ class Classification(PackedTask):
 
     def prepare(self, source: Source, splits: Splits, fitted: Fitted) -> Texts:
         config, texts = source.config, source.items.texts
-        sequences, shortened = text_sequences(fitted.tokenizer, texts, length_limit(config))
+        sequences, shortened = text_sequences(
+            fitted.tokenizer, self.prepared(config, texts), length_limit(config)
+        )
         packer = Packer(sequences, self.encoded(source.items.labels, fitted.names), fitted.tokenizer.pad_id)
         config = self.shaped(with_length(config, packer.sizes.max()), splits, packer.sizes)
         return self.dataset(
@@ -135,6 +137,10 @@ class Classification(PackedTask):
             texts=texts,
             packer=packer,
         )
+
+    def prepared(self, config: RunConfig, texts: list[Text]) -> list[Text]:
+        """Return the texts as the tokenizer gets them."""
+        return texts
 
     def encoded(self, labels: np.ndarray, names: Names) -> np.ndarray:
         """Return the labels as a batch holds them."""

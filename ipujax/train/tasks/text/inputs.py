@@ -6,7 +6,8 @@ from typing import Any
 
 from ipujax import data
 from ipujax.data.tokenizers.tokenizer import Text
-from ipujax.models import load_bert_config, load_head
+from ipujax.models import load_head
+from ipujax.models.text.sentences import is_sentence_model
 from ipujax.train.config import RunConfig
 from ipujax.train.tasks.registry import task_of
 from ipujax.train.tasks.task import NewInput
@@ -16,18 +17,19 @@ _MOST_BATCH_TOKENS = 1024  # by default, so that a base model's activations fit 
 
 def published(name: str) -> tuple[RunConfig, dict[str, Any]]:
     """Describe a Hugging Face model as a run's export would, with the shape of its rows left to the input."""
-    load_bert_config(name)  # first, to say which families work
     head = load_head(name)
-    if head.task is None:
+    # An embedding's checkpoint may still name the head with which its encoder was pretrained.
+    task = "embedding" if head.is_for_pretraining and is_sentence_model(name) else head.task
+    if task is None:
         raise data.DataError(
             name,
-            f"is a {head.description}, and predict needs a head for masked LM, for one class or score of a "
-            "text, for tagging or for question answering; `ipujax train` can give it one",
+            f"is a {head.description}, and predict needs a head for masked LM, for the classes or score of a "
+            "text, for tagging or for question answering, or the modules of sentence-transformers; "
+            "`ipujax train` can give it one",
         )
-    config = RunConfig(pretrained=name, offload="auto").replace(
-        task=head.task, outputs=len(head.classes) or None
-    )
-    return config, {"classes": list(head.classes), "unanswerable": False, "mean": 0.0, "scale": 1.0}
+    config = RunConfig(pretrained=name, offload="auto", task=task, outputs=len(head.classes) or None)
+    names = {"classes": list(head.classes), "unanswerable": False, "mean": 0.0, "scale": 1.0}
+    return task_of(config).for_prediction(config, names)
 
 
 def with_batch(config: RunConfig, rows: int, texts_per_row: int = 1) -> RunConfig:
