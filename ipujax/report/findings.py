@@ -9,11 +9,11 @@ import numpy as np
 
 from ipujax.report import units
 from ipujax.report.schema import Document, SavedSection
-from ipujax.report.timeline import PICOSECONDS, ReportTimeline, is_phased
+from ipujax.report.timeline import is_phased
 from ipujax.report.units import counted, duration, ipu_name, size
 
 LEAST_SHARE = 0.005  # of a step: a kind of time that takes less is not named
-_TIE = 0.005  # stages whose times differ by a smaller share are equally slow
+_TIE = 0.01  # stages whose times differ by a smaller share are equally slow
 _HOST_CAUSES = {"call": "its call", "copies": "its copies", "waiting": "waiting for it to keep up"}
 
 
@@ -281,9 +281,6 @@ def details(data: Document) -> dict[str, str]:
         found["Streaming Memory"] += f", {size(excess)} too much"
     if share(data["seconds"].get("host", 0), data["step_seconds"]) > LEAST_SHARE:
         found["Host's time"] = ", ".join(f"{cause} {duration(s)}" for cause, s in host_causes(data).items())
-    if (timeline := ReportTimeline(data)).host_wait_ps:
-        working, waiting = (duration(ps / PICOSECONDS) for ps in (timeline.working_ps, timeline.host_wait_ps))
-        found["Host"] = f"the IPUs work for {working}, and wait {waiting} for it"
     if mesh := data.get("mesh"):
         axes = (f"{a['name']}={a['size']}{' (the batch)' if a['cuts_only_the_batch'] else ''}" for a in mesh)
         found["Shards"] = f"{' x '.join(axes)}; a stage's {mesh_ipus(data)} IPUs all run one program"

@@ -18,18 +18,7 @@ from ipujax.report import comparison, findings
 from ipujax.report.schema import Document
 from ipujax.report.timeline import ReportTimeline
 
-_SCRIPTS = (
-    "common",
-    "verdict",
-    "buffers",
-    "heatmap",
-    "memory",
-    "lanes",
-    "timeline",
-    "modules",
-    "operations",
-    "main",
-)
+_SCRIPTS = "verdict", "buffers", "heatmap", "memory", "lanes", "timeline", "modules", "operations", "main"
 
 
 def render(reports: Sequence[Document], names: Sequence[str] = ()) -> str:
@@ -45,9 +34,15 @@ def render(reports: Sequence[Document], names: Sequence[str] = ()) -> str:
             "tables": comparison.tables(compared),
         },
     }
+    return assemble("profile", _SCRIPTS, content)
+
+
+def assemble(kind: str, scripts: Sequence[str], content: dict[str, Any]) -> str:
+    """Return the HTML of a page, in which these scripts of `assets` draw the `content`."""
     return Template(_asset("page.html")).substitute(
+        kind=kind,
         style=_asset("page.css"),
-        script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
+        script="\n".join(_asset(f"{name}.js") for name in ("common", *scripts)),
         data=_packed(json.dumps(content, separators=(",", ":"), allow_nan=False).encode()),
         plotly=_plotly(),
     )
@@ -86,6 +81,7 @@ def _view(data: Document) -> dict[str, Any]:
             "runs": timeline.runs,
             "stalls": timeline.stalls,
             "spans": timeline.spans,
+            "lengths": timeline.lengths_ps,
             "kinds": timeline.phases_ps,
             "working": timeline.working_ps,
             "host_wait": timeline.host_wait_ps,

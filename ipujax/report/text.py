@@ -18,7 +18,7 @@ def summary(data: Document) -> str:
     shares = findings.kind_shares(data)
     rows = {
         "Fullest tile": f"{size(peak)} of {size(capacity)} ({peak / capacity:.0%}), {where}",
-        "Modeled step": ", ".join(filter(None, speeds)) + ("" if data["fits"] else ", if it had room"),
+        "Modeled step": ", ".join(filter(None, speeds)) + ("" if data["fits"] else ", with enough memory"),
         "On real IPUs": findings.likely_step(data),
         "Time by phase": ", ".join(f"{kind} {s:.0%}" for kind, s in shares if s > findings.LEAST_SHARE),
         **findings.details(data),

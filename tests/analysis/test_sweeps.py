@@ -4,7 +4,6 @@ import csv
 import itertools
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -159,20 +158,6 @@ def test_users_text_stays_text():
     first, _, last = csv.DictReader(Path("a.csv").read_text().splitlines())
     assert first["system"] == last["error"] == r"'=1+1</script><b>\x1b[2J" and first["joules"] == "300.0"
     assert "\x1b" not in str(found) and "1+1</script>" not in Path("a.html").read_text("utf-8")
-
-
-@pytest.mark.browser
-def test_the_page_marks_what_does_not_fit():
-    from playwright.sync_api import sync_playwright
-
-    hostile_table().save("a.html")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto(Path("a.html").resolve().as_uri())
-        plot = page.locator(".js-plotly-plot").first
-        assert plot.locator(".xtick").first.text_content() == r"=1+1</script><b>\x1b[2J"
-        fits, overflows = (point.get_attribute("d") for point in plot.locator(".point").all())
-        assert fits != overflows and page.locator(".trouble").count() == 2
 
 
 @pytest.mark.parametrize(

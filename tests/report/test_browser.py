@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from report import samples
-from report.phones import PHONE, swipe_over
 
 import ipujax
+from ipujax.analysis.sweeps.results import Outcome, Sweep, row_of
 from ipujax.cli import main
 from ipujax.report import files, page
 from ipujax.report.units import duration, size
@@ -46,6 +46,13 @@ BROKEN_NUMBERS = r"""() => {
     }
     return broken;
 }"""
+
+PHONE = {"viewport": {"width": 390, "height": 800}, "is_mobile": True, "has_touch": True}
+
+# The cells that a table hides beyond its right edge.
+OFF_SCREEN = """cells => cells.filter(cell =>
+    cell.getBoundingClientRect().right > cell.closest(".scroll").getBoundingClientRect().right + 1
+).map(cell => cell.textContent)"""
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +124,20 @@ def click_at(tab, chart, x, y):
     tab.mouse.up()
 
 
+def swipe_over(tab, chart):
+    """Swipe up from the middle of a chart, and fail unless the page scrolls."""
+    chart.evaluate("chart => chart.scrollIntoView({block: 'center'})")
+    before, box = tab.evaluate("scrollY"), chart.bounding_box()
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    session = tab.context.new_cdp_session(tab)
+    session.send("Input.dispatchTouchEvent", {"type": "touchStart", "touchPoints": [{"x": x, "y": y}]})
+    for moved in 30, 60, 90:
+        points = [{"x": x, "y": y - moved}]
+        session.send("Input.dispatchTouchEvent", {"type": "touchMove", "touchPoints": points})
+    tab.wait_for_function("before => scrollY > before + 40", arg=before)
+    session.send("Input.dispatchTouchEvent", {"type": "touchCancel", "touchPoints": []})  # with no fling
+
+
 def read(tab, chart, expression):
     return tab.locator(chart).first.evaluate(f"chart => {expression}")
 
@@ -154,7 +175,7 @@ def view_seconds(tab):
 
 def detail(tab, label, report):
     """A line of the verdict, which the printed summary must have too."""
-    value = tab.locator(f"dt:text-is('{label}') + dd").inner_text()
+    value = tab.locator(f"dt:text-is({label!r}) + dd").inner_text()
     assert f"{label:<18} {value}\n" in str(report)
     return value
 
@@ -322,7 +343,8 @@ def test_supersteps_are_reached_by_keyboard(layered):
     while layered.evaluate("document.activeElement.tagName") in ("SELECT", "BUTTON"):
         layered.keyboard.press("Tab")
     chosen = layered.locator(".schedule + .chosen").inner_text()
-    section = samples.recomputed().to_dict()["sections"][int(layered.get_by_label("Section").input_value())]
+    number = layered.get_by_label("Section").evaluate("picker => picker.selectedIndex")
+    section = samples.recomputed().to_dict()["sections"][number]
     assert chosen.startswith(f"IPU 1 · {section['name']} · ")
     layered.get_by_label("Section").select_option(index=0)
     status, reached = layered.locator(".supersteps + .chosen"), []
@@ -359,7 +381,8 @@ def test_the_timeline_of_a_host_bound_step_is_as_long_as_the_verdict_says(visit,
         end = read(tab, chart, "chart.layout.xaxis.range[1]") * unit_seconds(tab, chart)
         assert end == pytest.approx(report.step_seconds, rel=1e-4)
         waiting = drawn_seconds(tab, chart, "waiting for the host")
-        assert waiting > end / 2 and f"wait {duration(waiting)}" in detail(tab, "Host", report)
+        said = re.match(r"waiting for it to keep up ([\d.]+) ms", detail(tab, "Host's time", report))
+        assert end / 2 < waiting == pytest.approx(float(said[1]) / 1e3, rel=0.01)
 
 
 def test_one_micro_batch_is_shaded_only_as_far_as_it_has_a_bubble(visit):
@@ -511,11 +534,8 @@ def test_a_tap_chooses_a_tile_and_a_bar(phone):
 @pytest.mark.parametrize("width", [800, 320, 390])
 def test_every_time_is_on_a_phones_screen(phone, width):
     phone.set_viewport_size({"width": width, "height": 800})
-    outside = """cells => cells.filter(cell =>
-        cell.getBoundingClientRect().right > cell.closest(".scroll").getBoundingClientRect().right + 1
-    ).map(cell => cell.textContent)"""
     cells = phone.locator(":is(#comparison, .stages, #operations) .number")
-    assert cells.count() > 100 and cells.evaluate_all(outside) == []
+    assert cells.count() > 100 and cells.evaluate_all(OFF_SCREEN) == []
 
 
 def test_a_link_in_the_header_moves_the_focus(tab):
@@ -564,6 +584,29 @@ def test_a_report_of_the_first_release_is_drawn(visit):
         assert "free on a tile" in tab.locator("dt:text-is('Why doubtful') + dd").inner_text()
         assert tab.locator(".supersteps .point").count() > 0
         assert not re.search("NaN|undefined|null", tab.locator("main").inner_text())
+
+
+def test_a_sweep_marks_what_does_not_fit_even_on_a_phone(visit, tmp_path):
+    outcomes = (
+        Outcome("fits", 1, 1.0, 8.0),
+        Outcome("does not fit", 1, 2.0, 4.0),
+        Outcome(error=samples.HOSTILE),
+    )
+    names = samples.HOSTILE, "bow", "gc2"
+    rows = [
+        row_of({"seed": seed, "system": name}, of) for seed in (0, 1) for name, of in zip(names, outcomes)
+    ]
+    Sweep(samples.HOSTILE, ["seed", "system"], rows).save(tmp_path / "grid.html")
+    with visit((tmp_path / "grid.html").read_text("utf-8"), **PHONE) as tab:
+        plot, printable = tab.locator(".js-plotly-plot").first, samples.HOSTILE.replace("\x1b", r"\x1b")
+        assert tab.title() == f"Sweep of {printable}" and tab.locator("main :is(a, img)").count() == 0
+        assert plot.locator(".xtick").first.text_content() == printable
+        assert plot.locator(".legendtext").all_text_contents() == ["seed=0", "seed=1"]
+        fits, overflows = plot.locator(".scatterlayer .trace").first.locator(".point").all()
+        assert fits.get_attribute("d") != overflows.get_attribute("d")
+        assert tab.locator("tr.bad td:nth-child(3)").all_text_contents() == ["does not fit", "failed"] * 2
+        assert tab.locator(".number").evaluate_all(OFF_SCREEN) == []
+        swipe_over(tab, plot)
 
 
 def test_hostile_names_stay_text(visit):

@@ -110,7 +110,7 @@ def test_the_summary_fits_a_screen_and_leads_with_the_verdict(kind):
 def test_the_summary_spells_out_the_batch_and_the_remedy():
     assert "micro-batch 16 x 6 micro-batches x 2 replicas = 192" in str(samples.training(replicas=2))
     assert "micro-batch 16 x 1 micro-batch x 1 replica = 16" in str(samples.training(1))
-    assert "if it had room" in str(samples.too_large()) and "Try: " in str(samples.too_large())
+    assert "with enough memory" in str(samples.too_large()) and "Try: " in str(samples.too_large())
 
 
 def test_of_many_stages_the_summary_keeps_the_slowest_and_the_fullest(monkeypatch):

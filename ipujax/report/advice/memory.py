@@ -186,7 +186,7 @@ def _rewriting(tile: _FullestTile) -> Offers:
     replaced_bytes = tile.bytes_of(
         "results", where=lambda b: b.value and (b.value.shape, b.value.dtype) in kept
     )
-    yield replaced_bytes, Remedy("results then reuse the room of arguments", code="give donate_argnums")
+    yield replaced_bytes, Remedy("results then reuse the memory of arguments", code="give donate_argnums")
     if not any(is_scan(node) for node in tile.nodes) and tile.bytes_of("code") > tile.total_bytes / 6:
         yield (
             tile.bytes_of("code") / 2,
@@ -204,7 +204,7 @@ def _more_ipus(tile: _FullestTile) -> list[Remedy]:
     held_bytes = plan.memory.without("temporaries").peak_bytes.mean(1).sum()
     meshes = max(plan.memory.ipus + 1, math.ceil(_HEADROOM * held_bytes / system.tile_bytes))
     ipus = meshes * plan.meshing.ipus * plan.replicas
-    reason = f"a split over about {meshes * plan.meshing.ipus} IPUs has more room"
+    reason = f"a split over about {meshes * plan.meshing.ipus} IPUs has more memory"
     if plan.is_marked:
         return [Remedy(reason, code="mark more IPUs, or leave the split to the planner")]
     options = own_split(plan)

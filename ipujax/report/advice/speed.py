@@ -72,7 +72,7 @@ def _costly_padding(plan: Plan) -> int | None:
 
 
 def _larger_micro_batches(plan: Plan) -> Iterator[Remedy]:
-    """Advise larger micro-batches, if those should fit and products have room to grow."""
+    """Advise larger micro-batches, if those should fit and products may grow."""
     reason = "large operations exchange and sync less for their work"
     if plan.memory.peak_bytes.max() > plan.system.tile_bytes / 2 or _is_held_back(plan):
         return
@@ -108,7 +108,7 @@ def _exchange(plan: Plan) -> Iterator[Remedy]:
     for looser in (each for each in PROPORTIONS if each > max(plan.proportions)):
         temporary_bytes = looser * system.tile_bytes
         if temporary_bytes + margin_bytes(trust.DOUBTFUL_MARGIN, system, temporary_bytes) <= free_bytes:
-            yield Remedy("lets temporaries take the room that there is", {"memory_proportion": looser})
+            yield Remedy("lets temporaries take the memory that is free", {"memory_proportion": looser})
             return
 
 

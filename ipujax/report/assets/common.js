@@ -1,4 +1,17 @@
-// Elements, units and Plotly's settings. The scripts of a page are joined into one module.
+// The page's data, and its elements, units and Plotly's settings. A page's scripts are joined into one module.
+
+function inflate(id) {
+  const text = atob(document.getElementById(id).textContent);
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+}
+
+const [plotlySource, json] = await Promise.all([inflate("packed-plotly"), inflate("packed-data")]);
+const content = JSON.parse(json);
+const main = document.querySelector("main");
+document.head.append(el("script", plotlySource));
+main.replaceChildren();
 
 const COLORS = new Map(
   Object.entries({
@@ -44,11 +57,15 @@ function el(selector, ...children) {
   return element;
 }
 
-const button = (label, onclick) => Object.assign(el("button", label), { onclick });
-const meter = (value) => Object.assign(el("meter"), { value });
-const option = (label, value) => Object.assign(el("option", label), { value });
+const elWith = (properties, ...element) => Object.assign(el(...element), properties);
+const each = (selector, contents) => contents.map((children) => el(selector, children));
+const button = (label, onclick, properties) => elWith({ onclick, ...properties }, "button", label);
+const select = (ariaLabel, labels) => elWith({ ariaLabel }, "select", each("option", labels));
+const meter = (value) => elWith({ value }, "meter");
 const head = (title, hint, ...controls) =>
   el("div.head", el("h3", title), el("p.hint", hint), controls.length > 0 && el("div.controls", controls));
+
+const card = (heading, ...children) => el("div.card", head(...heading), ...children);
 
 /** A table. Each row is a list of cells, and `kinds` gives each column's class, such as "number". */
 function table(kinds, headings, rows) {
@@ -59,41 +76,42 @@ function table(kinds, headings, rows) {
 /** A name that may wrap only between its parts, so never inside a number. */
 const wrappable = (name) => name.split(/(?<=[/+])/).flatMap((part) => [part, el("wbr")]);
 
-const swatch = (kind) => Object.assign(el("span.swatch"), { style: `background: ${color(kind)}` });
-const legend = (kinds, label = String) =>
-  el(
-    "div.legend",
-    kinds.map((kind) => el("span", swatch(kind), label(kind))),
-  );
+const swatch = (kind) => elWith({ style: `background: ${color(kind)}` }, "span.swatch");
+function legend(kinds, label = String) {
+  const entries = kinds.map((kind) => el("span", swatch(kind), label(kind)));
+  return el("div.legend", entries);
+}
 
 /** Plotly reads tags and entities in its labels, so every name passes through here. */
 const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const clipped = (text) => (text.length > 90 ? `${text.slice(0, 40)}…${text.slice(-49)}` : text);
-const tooltip = (title, ...lines) =>
-  [`<b>${plain(clipped(title))}</b>`, ...lines.filter(Boolean).map((line) => plain(clipped(line)))].join(
-    "<br>",
-  );
+function tooltip(...lines) {
+  const [title, ...rest] = lines.map((line) => line && plain(clipped(line)));
+  return [`<b>${title}</b>`, ...rest.filter(Boolean)].join("<br>");
+}
 
 const range = (length) => Array.from({ length }, (_, index) => index);
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const largest = (values) => values.reduce((most, value) => Math.max(most, value), -Infinity);
+const clamp = (value, least, most) => Math.min(most, Math.max(least, value));
 const whole = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 }).format;
 const figure = (value) => (Math.abs(value) >= 100 ? whole(value) : String(Number(value.toPrecision(3))));
 const percent = (share, digits = 0) => `${(100 * (share || 0)).toFixed(digits)}%`;
+
+/** From pairs of a key and an amount, each key's total, largest first. */
+function tally(pairs) {
+  const totals = new Map();
+  for (const [key, amount] of pairs) totals.set(key, (totals.get(key) ?? 0) + amount);
+  return new Map([...totals].sort(([, a], [, b]) => b - a));
+}
 
 function size(bytes) {
   const power = [3, 2, 1].find((power) => bytes >= 1024 ** power);
   return power ? `${(bytes / 1024 ** power).toFixed(1)} ${"KMG"[power - 1]}iB` : `${bytes} B`;
 }
 
-function timeUnit(seconds) {
-  return (
-    [
-      ["s", 1],
-      ["ms", 1e-3],
-    ].find(([, scale]) => Math.abs(seconds) >= scale) ?? ["µs", 1e-6]
-  );
-}
+const timeUnit = (seconds) =>
+  Math.abs(seconds) >= 1 ? ["s", 1] : Math.abs(seconds) >= 1e-3 ? ["ms", 1e-3] : ["µs", 1e-6];
 
 function duration(seconds) {
   const [unit, scale] = timeUnit(seconds);
@@ -132,6 +150,7 @@ function plot(chart, traces, { xaxis, yaxis, ...layout }) {
       bgcolor: theme("card"),
       bordercolor: theme("line"),
       align: "left",
+      namelength: -1,
       font: { ...font, color: theme("ink") },
     },
   };

@@ -2,6 +2,16 @@
 
 const PICOSECOND = 1e-12;
 const MOST_BARS = 1500; // groups of spans in view; more would make zooming slow
+const BAR_COLUMNS = ["x", "width", "base", "y", "text", "hovertext", "customdata"];
+const BAR_STYLE = {
+  type: "bar",
+  hoverinfo: "text",
+  textposition: "inside",
+  insidetextanchor: "middle",
+  textangle: 0,
+  constraintext: "none",
+  textfont: { color: "#fff", size: 11 },
+};
 
 /**
  * The spans in view, as groups. A span too narrow to see joins its neighbours, and such a group is drawn
@@ -40,7 +50,7 @@ class Lanes {
   static loaded = new Set();
 
   constructor(chart, names, describe, onClick) {
-    const status = Object.assign(el("p.hint.chosen"), { role: "status" });
+    const status = elWith({ role: "status" }, "p.hint.chosen");
     Object.assign(this, { chart, names, describe, onClick, status, legend: el("div") });
     Object.assign(chart, {
       tabIndex: 0,
@@ -93,15 +103,12 @@ class Lanes {
     const zoom = { "+": 1 / 3, "=": 1 / 3, "-": 3 }[event.key];
     if (zoom) return this.move(zoom);
     const indexAt = (lane, time) => {
-      const spans = this.lanes[lane][1];
-      return Math.max(
-        0,
-        spans.findLastIndex((span) => span.start <= time),
-      );
+      const index = this.lanes[lane][1].findLastIndex((span) => span.start <= time);
+      return Math.max(0, index);
     };
     const { lane, index } = this.cursor ?? { lane: 0, index: indexAt(0, this.from) };
     const spans = this.lanes[lane][1];
-    const along = (count) => [lane, Math.min(spans.length - 1, Math.max(0, index + count))];
+    const along = (count) => [lane, clamp(index + count, 0, spans.length - 1)];
     const across = (other) => (this.lanes[other] ? [other, indexAt(other, spans[index].start)] : along(0));
     const [one, leap] = [this.cursor ? 1 : 0, Math.ceil(spans.length / 20)];
     const place = {
@@ -127,19 +134,20 @@ class Lanes {
     this.cursor = { lane, index, span };
     this.status.textContent = [this.names[span.ipu], ...this.describe(span)].filter(Boolean).join(" · ");
     const width = this.to - this.from;
-    const isInView = span.stop > this.from && span.start < this.to;
-    const from = isInView ? this.from : Math.max(0, Math.min(this.end - width, span.start - width / 2));
+    const from = this.shows(span) ? this.from : clamp(span.start - width / 2, 0, this.end - width);
     return this.show(from, from + width);
+  }
+
+  shows(span) {
+    return span && span.stop > this.from && span.start < this.to;
   }
 
   /** Zooms by a factor, about the chosen bar if that is in view, or moves by a share of the view. */
   move(factor, shift = 0) {
-    const { start, stop } = this.cursor?.span ?? {};
-    const isAboutBar = !shift && stop > this.from && start < this.to;
-    const middle =
-      (isAboutBar ? Math.max(start, this.from) + Math.min(stop, this.to) : this.from + this.to) / 2;
-    const width = Math.min(this.end, Math.max(1000, (this.to - this.from) * factor));
-    const from = Math.min(this.end - width, Math.max(0, middle + (shift - 0.5) * width));
+    const { start = 0, stop = Infinity } = !shift && this.shows(this.cursor?.span) ? this.cursor.span : {};
+    const middle = (Math.max(start, this.from) + Math.min(stop, this.to)) / 2;
+    const width = clamp((this.to - this.from) * factor, 1000, this.end);
+    const from = clamp(middle + (shift - 0.5) * width, 0, this.end - width);
     return this.show(from, from + width);
   }
 
@@ -150,12 +158,7 @@ class Lanes {
       ["−", "Zoom out", 3],
       ["+", "Zoom in", 1 / 3],
       ["All", "Show all", Infinity],
-    ].map(([label, title, ...how]) =>
-      Object.assign(
-        button(label, () => this.move(...how)),
-        { title, ariaLabel: title },
-      ),
-    );
+    ].map(([label, title, ...how]) => button(label, () => this.move(...how), { title, ariaLabel: title }));
   }
 
   show(from = 0, to = this.end) {
@@ -169,29 +172,7 @@ class Lanes {
     const pixel = (to - from) / Math.max(200, this.chart.clientWidth - 70);
     const least = Math.max(2 * pixel, ((to - from) * this.lanes.length) / MOST_BARS);
     const lanePixels = this.lanes.length === 1 ? 80 : this.lanes.length > 8 ? 22 : 38;
-    const traces = new Map(
-      this.kinds.map((kind) => [
-        kind,
-        {
-          type: "bar",
-          name: plain(kind),
-          x: [],
-          width: [],
-          base: [],
-          y: [],
-          text: [],
-          hovertext: [],
-          customdata: [],
-          hoverinfo: "text",
-          textposition: "inside",
-          insidetextanchor: "middle",
-          textangle: 0,
-          constraintext: "none",
-          textfont: { color: "#fff", size: 11 },
-          marker: { color: color(kind), line: { color: theme("card"), width: [] } },
-        },
-      ]),
-    );
+    const bars = [];
     this.lanes.forEach(([, spans], lane) => {
       for (const group of groupsInView(spans, from, to, least)) {
         const [start, stop] = [Math.max(from, group.start), Math.min(to, group.stop)];
@@ -208,32 +189,34 @@ class Lanes {
         const text = alone && pixels > 7 * group.first.label.length + 4 ? plain(group.first.label) : "";
         let base = -lane - 0.42;
         for (const [kind, share] of shares) {
-          const trace = traces.get(kind);
-          const bar = {
-            x: (start + stop) / 2 / unit,
-            width: (stop - start) / unit,
-            base,
-            y: 0.84 * share,
-            text,
-            hovertext,
-            customdata: this.drawn.length,
-          };
-          for (const key in bar) trace[key].push(bar[key]);
-          trace.marker.line.width.push(alone && pixels > 6 ? 0.5 : 0);
-          base += bar.y;
+          const box = { x: (start + stop) / 2 / unit, width: (stop - start) / unit, base, y: 0.84 * share };
+          const border = alone && pixels > 6 ? 0.5 : 0;
+          bars.push({ kind, border, ...box, text, hovertext, customdata: this.drawn.length });
+          base += box.y;
         }
         this.drawn.push(group.first);
       }
     });
-    const outline = ({ lane, span }) => ({
-      type: "rect",
-      x0: span.start / unit,
-      x1: span.stop / unit,
-      y0: -lane - 0.46,
-      y1: -lane + 0.46,
-      line: { color: theme("ink"), width: 2 },
+    const traces = this.kinds.map((kind) => {
+      const own = bars.filter((bar) => bar.kind === kind);
+      const column = (key) => own.map((bar) => bar[key]);
+      const marker = { color: color(kind), line: { color: theme("card"), width: column("border") } };
+      const columns = Object.fromEntries(BAR_COLUMNS.map((key) => [key, column(key)]));
+      return { ...BAR_STYLE, name: plain(kind), marker, ...columns };
     });
-    return plot(this.chart, [...traces.values()], {
+    const band = (lane, half) => ({ type: "rect", y0: -lane - half, y1: -lane + half });
+    const ground = { layer: "below", line: { width: 0 }, xref: "paper", x0: 0, x1: 1 };
+    const shapes = this.lanes.map((_, lane) => ({
+      ...band(lane, 0.42),
+      ...ground,
+      fillcolor: theme("lane"),
+    }));
+    if (this.cursor) {
+      const { lane, span } = this.cursor;
+      const line = { color: theme("ink"), width: 2 };
+      shapes.push({ ...band(lane, 0.46), x0: span.start / unit, x1: span.stop / unit, line });
+    }
+    return plot(this.chart, traces, {
       height: 40 + lanePixels * this.lanes.length,
       barmode: "overlay",
       hovermode: "closest",
@@ -252,20 +235,7 @@ class Lanes {
         tickvals: this.lanes.map((_, lane) => -lane),
         ticktext: this.lanes.map(([ipu]) => `${this.names[ipu]} `),
       },
-      shapes: [
-        ...this.lanes.map((_, lane) => ({
-          type: "rect",
-          layer: "below",
-          line: { width: 0 },
-          xref: "paper",
-          x0: 0,
-          x1: 1,
-          y0: -lane - 0.42,
-          y1: -lane + 0.42,
-          fillcolor: theme("lane"),
-        })),
-        ...(this.cursor ? [outline(this.cursor)] : []),
-      ],
+      shapes,
     });
   }
 }

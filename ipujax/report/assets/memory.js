@@ -33,6 +33,7 @@ function plotStack(chart, series, xs, { capacity, scale, marked, title, describe
     }),
   });
   const rule = (ink, dash) => ({ type: "line", line: { color: theme(ink), width: 1.5, dash } });
+  const limit = { xref: "paper", x0: 0, x1: 1, y0: capacity / KIB, y1: capacity / KIB };
   return plot(chart, traces, {
     height: 230,
     hovermode: "x",
@@ -47,14 +48,8 @@ function plotStack(chart, series, xs, { capacity, scale, marked, title, describe
     },
     yaxis: { range: [0, top / KIB], ticksuffix: " KiB ", tickformat: "," },
     shapes: [
-      ...[rule("card", "solid"), rule("bad", "dash")].map((line) => ({
-        ...line,
-        xref: "paper",
-        x0: 0,
-        x1: 1,
-        y0: capacity / KIB,
-        y1: capacity / KIB,
-      })),
+      { ...rule("card", "solid"), ...limit },
+      { ...rule("bad", "dash"), ...limit },
       { ...rule("ink", "dot"), yref: "paper", y0: 0, y1: 1, x0: marked, x1: marked },
     ],
     annotations: [
@@ -88,55 +83,25 @@ function heldTable(held) {
   return el("div.scroll", table(["number", "text", "whole", "whole"], headings, rows));
 }
 
-/** The bytes of each category among a tile's tensors, largest first. */
-function categoryTotals(held) {
-  const bytes = new Map();
-  for (const row of held) bytes.set(row.category, (bytes.get(row.category) ?? 0) + row.bytes);
-  const categories = [...bytes.keys()].sort((a, b) => bytes.get(b) - bytes.get(a));
-  return legend(categories, (category) => `${category} ${size(bytes.get(category))}`);
-}
-
 async function showMemory(parent, report, reports) {
-  const {
-    strings,
-    supersteps,
-    sections,
-    replicas,
-    ipu_names: ipuNames,
-    replica_peak_bytes: peaks,
-    replica_peak_steps: peakSteps,
-  } = report;
+  const { strings, supersteps, sections, replicas, ipu_names: ipuNames } = report;
+  const { replica_peak_bytes: peaks, replica_peak_steps: peakSteps } = report;
   const buffers = new Buffers(report);
   const capacity = report.system.tile_bytes;
   const scale =
     reports.length > 1
       ? [largest([1, ...reports.map((r) => r.fullest[2])]), largest(reports.map((r) => r.system.tile_bytes))]
       : undefined;
-  const [heat, tiles, live, held] = ["div.heat", "div.tiles", "div.live", "div.card.held"].map((name) =>
-    el(name),
-  );
+  const [heat, tiles, live, held] = [el("div.heat"), el("div.tiles"), el("div.live"), el("div.card.held")];
   const [tilesHead, liveHead] = [el("div"), el("div")];
-  const ipuInput = el(
-    "select",
-    ipuNames.map((name, ipu) => option(name, ipu)),
-  );
-  const tileInput = Object.assign(el("input"), { type: "number", min: 0, max: buffers.tiles - 1 });
-  const stepInput = Object.assign(el("input"), { type: "number", min: 0, max: buffers.steps });
-  ipuInput.ariaLabel = "IPU";
+  const ipuInput = select("IPU", ipuNames);
+  const tileInput = elWith({ type: "number", min: 0, max: buffers.tiles - 1 }, "input");
+  const stepInput = elWith({ type: "number", min: 0, max: buffers.steps }, "input");
+  const inputs = [ipuInput, el("label", "tile ", tileInput), el("label", "superstep ", stepInput)];
   const fullest = () => choose(report.fullest[0], report.fullest[1]);
+  const hint = `Click a tile to see what it holds.${replicas > 1 ? ` All ${replicas} replicas are alike.` : ""}`;
   parent.append(
-    el(
-      "div.card",
-      head(
-        "Peak of every tile",
-        `Click a tile to see what it holds.${replicas > 1 ? ` All ${replicas} replicas are alike.` : ""}`,
-        ipuInput,
-        el("label", "tile ", tileInput),
-        el("label", "superstep ", stepInput),
-        button("Fullest", fullest),
-      ),
-      heat,
-    ),
+    card(["Peak of every tile", hint, ...inputs, button("Fullest", fullest)], heat),
     el("div.halves", el("div.card", tilesHead, tiles), el("div.card", liveHead, live)),
     held,
   );
@@ -153,17 +118,15 @@ async function showMemory(parent, report, reports) {
 
   let chosen;
   async function choose(ipu, tile, step = peakSteps[ipu][tile]) {
-    chosen = [ipuInput.value, tileInput.value] = [ipu, tile];
+    chosen = [ipuInput.selectedIndex, tileInput.value] = [ipu, tile];
     stepInput.value = step;
     const rows = buffers.held(ipu, tile, step);
     const when = step === peakSteps[ipu][tile] ? "at its peak" : `at superstep ${whole(step)}`;
-    const total = sum(rows.map((row) => row.bytes));
+    const totals = tally(rows.map(({ category, bytes }) => [category, bytes]));
+    const title = `${ipuNames[ipu]}, tile ${tile} holds ${whole(sum([...totals.values()]))} bytes ${when}`;
     held.replaceChildren(
-      head(
-        `${ipuNames[ipu]}, tile ${tile} holds ${whole(total)} bytes ${when}`,
-        describeStep(step).join(", "),
-      ),
-      categoryTotals(rows),
+      head(title, describeStep(step).join(", ")),
+      legend([...totals.keys()], (category) => `${category} ${size(totals.get(category))}`),
       heldTable(rows),
     );
     const [byTile, series] = [buffers.atPeaks(ipu), buffers.overSteps(ipu, tile)];
@@ -176,39 +139,24 @@ async function showMemory(parent, report, reports) {
     const changes = range(buffers.steps + 2).filter(
       (x) => x === 0 || x > buffers.steps || series.some(([, bytes]) => bytes[x] !== bytes[x - 1]),
     );
+    const ofTiles = { marked: tile, title: "tile", describe: (x) => [`Tile ${x}`], revision: 1 };
+    const ofSteps = { marked: step, title: "superstep, in program order", describe: describeStep };
     await Promise.all([
       mark(ipu, tile),
-      plotStack(tiles, byTile, range(buffers.tiles), {
-        capacity,
-        scale,
-        marked: tile,
-        title: "tile",
-        describe: (x) => [`Tile ${x}`],
-        revision: 1,
-      }),
-      plotStack(live, series, changes, {
-        capacity,
-        scale,
-        marked: step,
-        title: "superstep, in program order",
-        describe: describeStep,
-        revision: `${chosen}`,
-      }),
+      plotStack(tiles, byTile, range(buffers.tiles), { ...ofTiles, capacity, scale }),
+      plotStack(live, series, changes, { ...ofSteps, capacity, scale, revision: `${chosen}` }),
     ]);
   }
 
   await fullest();
-  heat.on(
-    "plotly_click",
-    ({ points: [{ customdata }] }) => customdata && choose(customdata[0], customdata[1]),
-  );
+  heat.on("plotly_click", ({ points: [{ customdata: owner }] }) => owner && choose(owner[0], owner[1]));
   tiles.on("plotly_click", ({ points: [{ x }] }) => choose(chosen[0], x));
   live.on("plotly_click", ({ points: [{ x }] }) => choose(...chosen, Math.min(x, buffers.steps)));
   ipuInput.onchange = () => {
-    const ipu = Number(ipuInput.value);
+    const ipu = ipuInput.selectedIndex;
     choose(ipu, peaks[ipu].indexOf(largest(peaks[ipu])));
   };
-  const within = ({ value, max }) => Math.min(max, Math.max(0, Math.round(value)));
+  const within = ({ value, max }) => clamp(Math.round(value), 0, max);
   tileInput.onchange = () => choose(chosen[0], within(tileInput));
   stepInput.onchange = () => choose(...chosen, within(stepInput));
 }

@@ -30,23 +30,23 @@ function moduleTree(rows, sides, merges) {
 /** Adds the tree's card, and gives a way to fill it with rows. */
 function showModules(parent, sides, columns) {
   const holder = el("div.scroll");
-  const merging = Object.assign(el("input"), { type: "checkbox", checked: true, onchange: () => draw(rows) });
+  const merging = elWith({ type: "checkbox", checked: true, onchange: () => draw(rows) }, "input");
   const opened = new Map(); // by path, where the reader has chosen
   const seconds = ({ totals }) => largest(totals.map((total) => total.seconds));
   let rows;
 
   const line = (depth, label, totals) => [
-    Object.assign(el("div", label), { style: `--depth: ${depth}` }),
+    elWith({ style: `--depth: ${depth}` }, "div", label),
     ...columns.map((column) => column.show(column.value({ totals }))),
   ];
 
   function toggle(label, { path }, isOpen) {
-    const control = button(label, () => {
+    const flip = () => {
       opened.set(path, !isOpen);
       draw(rows);
       [...holder.querySelectorAll("button")].find(({ value }) => value === path).focus();
-    });
-    return Object.assign(control, { value: path, ariaExpanded: String(isOpen) });
+    };
+    return button(label, flip, { value: path, ariaExpanded: String(isOpen) });
   }
 
   function lines(node, depth, all) {
@@ -72,12 +72,11 @@ function showModules(parent, sides, columns) {
     holder.replaceChildren(table(kinds, headings, lines(root, 0, seconds(root))));
   }
 
-  parent.append(
-    el(
-      "div.card.modules",
-      head("By module", "each with all that it holds", el("label", merging, " Merge numbered layers")),
-      holder,
-    ),
+  const title = head(
+    "By module",
+    "each with all that it holds",
+    el("label", merging, " Merge numbered layers"),
   );
+  parent.append(el("div.card.modules", title, holder));
   return draw;
 }

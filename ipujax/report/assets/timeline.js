@@ -15,19 +15,15 @@ function superstepSpans({ timeline, supersteps, strings }, section) {
   );
 }
 
+/** A span in which an IPU runs no section. */
+function waitSpan(kind, ipu, start, stop, label = kind) {
+  return { kind, ipu, start, stop, label, section: null, microBatch: null };
+}
+
 /** The time that no superstep holds, drawn at the end on each IPU that works. */
 function hostWaits({ timeline: { runs, working, host_wait: wait } }) {
-  const kind = "waiting for the host";
   const ipus = wait ? new Set(runs.map(([, ipu]) => ipu)) : [];
-  return [...ipus].map((ipu) => ({
-    ipu,
-    kind,
-    label: kind,
-    start: working,
-    stop: working + wait,
-    section: null,
-    microBatch: null,
-  }));
+  return [...ipus].map((ipu) => waitSpan("waiting for the host", ipu, working, working + wait));
 }
 
 function describeSuperstep({ supersteps, strings }, { step, kind, start, stop }) {
@@ -49,22 +45,14 @@ function kindOfTransfer(section, isHostCall) {
 }
 
 function scheduleSpans({ timeline, sections, host_calls: hostCalls, pipeline: { slots, training } }) {
-  const kinds = slots.map(({ stage }, task) => {
-    const [first, last] = [
-      slots.findIndex((s) => s.stage === stage),
-      slots.findLastIndex((s) => s.stage === stage),
-    ];
+  const stages = slots.map(({ stage }) => stage);
+  const kinds = stages.map((stage, task) => {
+    const [first, last] = [stages.indexOf(stage), stages.lastIndexOf(stage)];
     return training && first === last ? "forward and backward" : task === first ? "forward" : "backward";
   });
-  const stalls = timeline.stalls.map(([ipu, start, stop, kind]) => ({
-    section: null,
-    ipu,
-    start,
-    stop,
-    microBatch: null,
-    kind: "waiting for copies",
-    label: `waiting for copies: ${kind}`,
-  }));
+  const stalls = timeline.stalls.map(([ipu, start, stop, kind]) =>
+    waitSpan("waiting for copies", ipu, start, stop, `waiting for copies: ${kind}`),
+  );
   const runs = timeline.runs
     .filter(([, , start, stop]) => stop > start)
     .map(([section, ipu, start, stop, microBatch, folded]) => ({
@@ -83,24 +71,13 @@ function scheduleSpans({ timeline, sections, host_calls: hostCalls, pipeline: { 
 
 /** The waits of the busiest IPU until the last micro-batch is through: what the verdict counts as the bubble. */
 function bubbleSpans({ pipeline, timeline }, spans) {
-  const work = new Map();
-  const stalled = (task) => (pipeline.slots[task].stalls ?? []).reduce((a, b) => a + b, 0) / PICOSECOND;
-  const ownPicoseconds = (task) => (timeline.spans[task].at(-1)?.[3] ?? 0) - stalled(task);
-  pipeline.slots.forEach(({ ipu }, task) => work.set(ipu, (work.get(ipu) ?? 0) + ownPicoseconds(task)));
-  const [[ipu]] = [...work].sort(([, a], [, b]) => b - a);
+  const stalled = (task) => sum(pipeline.slots[task].stalls ?? []) / PICOSECOND;
+  const [[ipu]] = tally(pipeline.slots.map(({ ipu }, task) => [ipu, timeline.lengths[task] - stalled(task)]));
   const microBatches = spans.filter(({ section, microBatch }) => microBatch !== null || section === null);
   const busy = microBatches.filter((span) => span.ipu === ipu);
   const starts = [...busy.map(({ start }) => start), largest(microBatches.map(({ stop }) => stop))];
   return starts
-    .map((stop, i) => ({
-      ipu,
-      kind: "bubble",
-      label: "bubble",
-      start: busy[i - 1]?.stop ?? 0,
-      stop,
-      section: null,
-      microBatch: null,
-    }))
+    .map((stop, i) => waitSpan("bubble", ipu, busy[i - 1]?.stop ?? 0, stop))
     .filter(({ start, stop }) => stop > start);
 }
 
@@ -112,12 +89,8 @@ async function showSchedule(chart, controls, report, onSection) {
     microBatch !== null && `micro-batch ${whole(microBatch)}`,
     duration((stop - start) * PICOSECOND),
   ];
-  const lanes = new Lanes(
-    chart,
-    report.ipu_names,
-    describe,
-    ({ section }) => section !== null && onSection(section),
-  );
+  const open = ({ section }) => section !== null && onSection(section);
+  const lanes = new Lanes(chart, report.ipu_names, describe, open);
   const inTasks = spans.filter(({ microBatch }) => microBatch !== null);
   const drained = largest(inTasks.map(({ stop }) => stop));
   const bubble = report.is_phased ? [] : bubbleSpans(report, spans);
@@ -139,49 +112,24 @@ async function showSchedule(chart, controls, report, onSection) {
 
 async function showTimeline(parent, report) {
   const { pipeline, sections, timeline } = report;
-  const [schedule, chart, controls] = [el("div.schedule"), el("div.supersteps"), el("div.controls")];
+  const chart = elWith({ ariaLabel: "Supersteps" }, "div.supersteps");
   const lanes = new Lanes(chart, report.ipu_names, (span) => describeSuperstep(report, span));
-  const lengths = timeline.spans.map((spans) => Math.max(0, largest(spans.map((span) => span[3]))));
-  const picker = el(
-    "select",
-    sections.map(({ name }, i) => option(`${name}, ${duration(lengths[i] * PICOSECOND)}`, i)),
-  );
+  const labels = sections.map(({ name }, i) => `${name}, ${duration(timeline.lengths[i] * PICOSECOND)}`);
+  const picker = select("Section", labels);
   const waits = pipeline ? [] : hostWaits(report); // without a schedule, this chart is the whole step
-  const choose = (section) => lanes.load([...superstepSpans(report, (picker.value = section)), ...waits]);
-  schedule.ariaLabel = "Schedule";
-  chart.ariaLabel = "Supersteps";
-  Object.assign(picker, {
-    ariaLabel: "Section",
-    hidden: sections.length < 2,
-    onchange: () => choose(Number(picker.value)),
-  });
+  const choose = (section) =>
+    lanes.load([...superstepSpans(report, (picker.selectedIndex = section)), ...waits]);
+  picker.hidden = sections.length < 2;
+  picker.onchange = () => choose(picker.selectedIndex);
   if (pipeline) {
-    const title = report.is_phased ? "Phases" : "Pipeline";
-    parent.append(
-      el(
-        "div.card",
-        head(
-          title,
-          "Numbers are micro-batches; gaps are idle. Click a bar, or press Enter on it, to see its supersteps.",
-          controls,
-        ),
-        schedule,
-      ),
-    );
+    const [schedule, controls] = [elWith({ ariaLabel: "Schedule" }, "div.schedule"), el("div.controls")];
+    const hint =
+      "Numbers are micro-batches; gaps are idle. Click a bar, or press Enter on it, to see its supersteps.";
+    parent.append(card([report.is_phased ? "Phases" : "Pipeline", hint, controls], schedule));
     await showSchedule(schedule, controls, report, choose);
   }
-  parent.append(
-    el(
-      "div.card",
-      head(
-        "Supersteps",
-        "Drag to zoom; double-click to see all. Arrow keys step through them.",
-        picker,
-        ...lanes.controls(),
-      ),
-      chart,
-    ),
-  );
-  const costs = lengths.map((length, i) => (report.host_calls[i] ? 0 : length * sections[i].runs));
+  const hint = "Drag to zoom; double-click to see all. Arrow keys step through them.";
+  parent.append(card(["Supersteps", hint, picker, ...lanes.controls()], chart));
+  const costs = timeline.lengths.map((length, i) => (report.host_calls[i] ? 0 : length * sections[i].runs));
   await choose(costs.indexOf(largest(costs)));
 }

@@ -14,24 +14,23 @@ const MEANINGS = new Map(
 
 /** The card of a pipeline's stages or, if they run in phases, of the parts of its step. */
 function stagesCard({ stages, phases, is_phased: isPhased, mesh_ipus: meshIpus }) {
-  const card = (title, hint, ...content) =>
-    el("div.card.stages", head(title, hint), el("div.scroll", table(...content)));
+  const tabled = (title, hint, ...parts) =>
+    el("div.card.stages", head(title, hint), el("div.scroll", table(...parts)));
   if (isPhased) {
     const rows = Object.entries(phases).map(([part, seconds]) => [part, duration(seconds)]);
-    return card("The step", "over all phases", ["text", "number"], ["Part", "Time"], rows);
+    return tabled("The step", "over all phases", ["text", "number"], ["Part", "Time"], rows);
   }
   const slowest = largest(stages.map(([, , , seconds]) => seconds));
-  return card(
+  const rows = stages.map(([stage, ipu, bytes, seconds]) => {
+    return [stage, ipu * meshIpus, size(bytes), [duration(seconds), meter(seconds / slowest || 0)]];
+  });
+  const headings = ["Stage", "IPU", "Fullest tile", "Micro-batch"];
+  return tabled(
     "Stages",
     "with the time of one micro-batch in each",
     Array(4).fill("number"),
-    ["Stage", "IPU", "Fullest tile", "Micro-batch"],
-    stages.map(([stage, ipu, bytes, seconds]) => [
-      stage,
-      ipu * meshIpus,
-      size(bytes),
-      [duration(seconds), meter(seconds / slowest || 0)],
-    ]),
+    headings,
+    rows,
   );
 }
 
@@ -41,35 +40,33 @@ async function showVerdict(parent, report, reports) {
   const [bound, boundShare] = report.shares[0];
   const stat = (label, value, hint, isBad) =>
     el("div.card", el("p.hint", label), el(isBad ? "b.bad" : "b", value), el("p.hint", hint));
-  const list = (lines) =>
-    el(
-      "ul",
-      lines.map((line) => el("li", line)),
-    );
+  const list = (lines) => el("ul", each("li", lines));
   const shares = new Map(report.shares);
   const chart = el("div.phases");
-  const [streamed, streamingRoom] = [report.streaming_bytes, report.system.streaming_bytes];
+  const [streamed, available] = [report.streaming_bytes, report.system.streaming_bytes];
   const longest = largest(reports.map((other) => other.step_seconds));
   const cause = bound === "host" && report.host_cause ? `mostly ${report.host_cause}` : MEANINGS.get(bound);
-  const proviso = report.fits ? "" : ", if it had room";
+  const proviso = report.fits ? "" : ", with enough memory";
+  const fill = report.fits ? `${percent(peak / capacity)} full` : `${size(capacity - peak)} spare`;
+  const scope = `mean over the IPUs in use${reports.length > 1 ? "; A and B on one scale" : ""}`;
+  const details = Object.entries(report.details).flatMap(([label, value]) => [
+    el("dt", label),
+    el("dd", value),
+  ]);
   parent.append(
     el(report.verdict === "fits" ? "h1" : report.fits ? "h1.doubtful" : "h1.bad", report.headline),
     el(
       "div.figures",
-      streamed > streamingRoom &&
+      streamed > available &&
         stat(
           "Streaming Memory",
-          `${size(streamed - streamingRoom)} too much`,
-          `${size(streamed)} of ${size(streamingRoom)} a machine`,
+          `${size(streamed - available)} too much`,
+          `${size(streamed)} of ${size(available)} a machine`,
           true,
         ),
       stat(
-        report.fits || peak > capacity ? "Fullest tile" : "Tiles have room",
-        peak > capacity
-          ? `${size(peak - capacity)} too much`
-          : report.fits
-            ? `${percent(peak / capacity)} full`
-            : `${size(capacity - peak)} spare`,
+        report.fits || peak > capacity ? "Fullest tile" : "Tiles fit",
+        peak > capacity ? `${size(peak - capacity)} too much` : fill,
         `${size(peak)} of ${size(capacity)}, ${report.ipu_names[ipu]} tile ${tile}`,
         peak > capacity || report.verdict === "doubtful",
       ),
@@ -83,21 +80,14 @@ async function showVerdict(parent, report, reports) {
     ),
     el(
       "div.halves",
-      el(
-        "div.card",
-        head(
-          "Where the time goes",
-          `mean over the IPUs in use${reports.length > 1 ? "; A and B on one scale" : ""}`,
-        ),
+      card(
+        ["Where the time goes", scope],
         chart,
         legend(
           [...shares.keys()].filter((kind) => shares.get(kind) > 0.005),
           (kind) => `${kind} ${percent(shares.get(kind))}`,
         ),
-        el(
-          "dl",
-          Object.entries(report.details).flatMap(([label, value]) => [el("dt", label), el("dd", value)]),
-        ),
+        el("dl", details),
       ),
       el(
         "div.card.advice",
@@ -133,7 +123,7 @@ async function showVerdict(parent, report, reports) {
 }
 
 function showComparison(parent, { headline, notes, tables }, names) {
-  const card = ([heading, rows]) => {
+  const tabled = ([heading, rows]) => {
     const headings = [heading, "A", "B", rows.some((row) => row[3]) ? "change" : ""];
     return el("div.card.scroll", table(["text", "number", "number", "number"], headings, rows));
   };
@@ -141,6 +131,6 @@ function showComparison(parent, { headline, notes, tables }, names) {
     el("p.faster", headline),
     ...notes.map((note) => el("p.hint", `${note}.`)),
     el("p.owner", `A: ${names[0]}`, el("br"), `B: ${names[1]}`),
-    el("div.halves.always", Object.entries(tables).map(card)),
+    el("div.halves.always", Object.entries(tables).map(tabled)),
   );
 }
