@@ -9,11 +9,12 @@
 
 `text_task` says which of the first four a path holds. Text readers take a file or a folder and return a dict
 of splits: `"train"`, and `"val"` and `"test"` where a folder has them. A file that cannot be read raises
-`DataError`. `python_documents`, `community_graph` and `toy_molecules` need no file and no download.
+`DataError`. `python_documents`, `community_graph`, `message_stream` and `toy_molecules` need no file.
 """
 
-from ipujax.data.builtin import community_graph, python_documents, toy_molecules
+from ipujax.data.builtin import community_graph, message_stream, python_documents, toy_molecules
 from ipujax.data.graphs.dataset import GraphPack, Graphs, PackSize, pack_graphs, pack_size
+from ipujax.data.graphs.events import Events
 from ipujax.data.graphs.neighbourhoods import Adjacency, Neighbourhoods
 from ipujax.data.graphs.reader import read_graphs
 from ipujax.data.text.detection import text_task
@@ -33,6 +34,7 @@ from ipujax.reading import DataError
 __all__ = [
     "Adjacency",
     "DataError",
+    "Events",
     "Examples",
     "GraphPack",
     "Graphs",
@@ -50,6 +52,7 @@ __all__ = [
     "encode_texts",
     "entity_scores",
     "mask_tokens",
+    "message_stream",
     "pack_graphs",
     "pack_sequences",
     "pack_size",

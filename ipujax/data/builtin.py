@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Graphs
 
 # Element, covalent radius in ångströms (Cordero et al., 2008), and an invented energy of the lone atom.
@@ -20,8 +21,8 @@ def python_documents() -> list[str]:
 
 
 def _splits(count: int, train: float, val: float) -> dict[str, np.ndarray]:
-    parts = np.split(np.arange(count, dtype=np.int32), [int(train * count), int((train + val) * count)])
-    return dict(zip(("train", "val", "test"), parts))
+    pieces = np.split(np.arange(count, dtype=np.int32), [int(train * count), int((train + val) * count)])
+    return dict(zip(("train", "val", "test"), pieces))
 
 
 def community_graph(nodes: int = 600, classes: int = 4, features: int = 32, seed: int = 0) -> Graphs:
@@ -42,6 +43,25 @@ def community_graph(nodes: int = 600, classes: int = 4, features: int = 32, seed
         classes=tuple(map(str, range(classes))),
         splits=_splits(nodes, 0.3, 0.2),
         node_features=tuple(map(str, range(features))),
+    )
+
+
+def message_stream(nodes: int = 200, events: int = 6000, seed: int = 0) -> Graphs:
+    """Generate timed links. Most answer one of the last few, and the rest join nodes at random."""
+    rng = np.random.default_rng(seed)
+    senders = rng.integers(nodes, size=events, dtype=np.int32)
+    receivers = (senders + rng.integers(1, nodes, size=events, dtype=np.int32)) % nodes
+    for event in np.flatnonzero(rng.random(events) < 0.8):
+        answered = max(event - rng.integers(1, 20), 0)
+        senders[event], receivers[event] = receivers[answered], senders[answered]
+    node_graph = np.zeros(nodes, np.int32)
+    return Graphs(
+        senders=senders,
+        receivers=receivers,
+        times=rng.exponential(60, events).cumsum(),
+        node_graph=node_graph,
+        **parts.feature_fields(nodes, [], []),
+        **parts.label_fields("link", None, node_graph),
     )
 
 

@@ -12,6 +12,7 @@ import pkgutil
 
 from ipujax.models.graph.gnn import GAT, GCN, GIN, GraphSAGE
 from ipujax.models.graph.schnet import SchNet
+from ipujax.models.graph.tgn import TGN
 from ipujax.models.registry import Family, family_named, family_of, model_names, register
 from ipujax.models.resnet import ResNet50
 from ipujax.models.text.checkpoints import (
@@ -40,6 +41,7 @@ __all__ = [
     "GAT",
     "GCN",
     "GIN",
+    "TGN",
     "Bert",
     "BertClassifier",
     "BertConfig",

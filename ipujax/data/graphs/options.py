@@ -26,6 +26,7 @@ class ReadOptions:
     time_column: str | None = None
     ends: Ends = USUAL_ENDS
     every_edge: bool = False
+    edge_features: bool = False
     smiles_column: str | None = None
     shared_columns: Sequence[str] = ()  #: those of a table of molecules that their atoms get as features
     cutoff: float = 6.0

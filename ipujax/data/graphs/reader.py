@@ -40,6 +40,7 @@ def read_graphs(
     source_column: str | None = None,
     target_column: str | None = None,
     every_edge: bool = False,
+    edge_features: bool = False,
     smiles_column: str | None = None,
     feature_columns: Sequence[str] = (),
     encoding: str | None = None,
@@ -64,6 +65,7 @@ def read_graphs(
         source_column, target_column: the columns of the edge table that hold the ends, if their names are
             unusual. Without a header, they are numbers from `"1"`.
         every_edge: for links, take each row for an edge, whatever its `label` and its `split` say.
+        edge_features: for a table of edges alone, read its other columns as their features.
         smiles_column: the column that holds the molecules, if its name is unusual.
         feature_columns: the other columns of a table of molecules that their atoms get as features.
         encoding: the code page of tables that are not Unicode, such as `"cp1252"`.
@@ -83,6 +85,7 @@ def read_graphs(
         time_column=time_column,
         ends=Ends(source_column, target_column),
         every_edge=every_edge,
+        edge_features=edge_features,
         smiles_column=smiles_column,
         shared_columns=feature_columns,
         cutoff=cutoff,

@@ -112,9 +112,13 @@ class Dataset(abc.ABC):
         """Return the rows to score. They are those of training, unless a task draws them otherwise."""
         return self.rows(items, rng)
 
+    def training_rng(self, epoch: int) -> np.random.Generator:
+        """Return the generator of all that is drawn for one epoch."""
+        return np.random.default_rng([self.config.seed, _TRAINING, epoch])
+
     def epoch(self, index: int) -> "Batches":
         """Return the shuffled batches of one pass over the training items."""
-        rng = np.random.default_rng([self.config.seed, _TRAINING, index])
+        rng = self.training_rng(index)
         rows = self.rows(rng.permutation(self.splits["train"]), rng)
         return Batches(rows, self.config.need("batch_size"), rng.permutation(row_groups(rows)).ravel())
 

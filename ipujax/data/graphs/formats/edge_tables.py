@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ipujax.data.files import RECORD_SUFFIXES, note, suffix_of
+from ipujax.data.graphs.formats import jodie
 from ipujax.data.graphs.formats.edge_lists import RECEIVER, SENDER
 from ipujax.data.tables.cells import category, column_key, is_number, to_number
 from ipujax.data.tables.table import Table, read_table, text_table
@@ -30,7 +31,6 @@ _ITEM = re.compile(r"(item|movie|film|product|book|song|track|artist|business|ga
 _SEPARATORS = ",;\t|"
 _COMMENT = ("#", "%")
 _REMARK = re.compile(r"[#%]+(\s|$)")  # a comment that cannot be an id, as a hashtag could
-_JODIE_FEATURES = "comma_separated_list_of_features"
 _HEAD_LINES = 11  # a header, and the title rows above it
 _LEAST_COUNTED = 10  # fewer rows may count up by chance
 _UNIX_TIMES = 5e8, 4e9  # from 1985 to 2096
@@ -144,12 +144,12 @@ def _keys(line: str, separator: str | None) -> list[str]:
 def _from_header(text: str, number: int) -> str:
     """Blank the lines above the header, and give each of JODIE's features a name of its own."""
     header, _, body = text.split("\n", number - 1)[-1].partition("\n")
-    if _JODIE_FEATURES in header:
+    if jodie.FEATURES in header:
         separator = max(_SEPARATORS, key=header.count)
         _, row = next(_lines(body), (0, ""))
         count = len(_cells(row, separator)) - len(_cells(header, separator)) + 1
-        features = separator.join(f"feature_{place}" for place in range(count))
-        header = re.sub(f'"?{_JODIE_FEATURES}"?', features, header)
+        features = separator.join(itertools.islice(jodie.feature_names(), max(count, 0)))
+        header = re.sub(f'"?{jodie.FEATURES}"?', features, header)
     return "\n" * (number - 1) + f"{header}\n{body}"
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from ipujax.data.files import note
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Graphs
+from ipujax.data.graphs.formats import columns, jodie
 from ipujax.data.graphs.formats.edge_tables import USUAL_ENDS, Ends, id_prefixes, read_edge_table
 from ipujax.data.graphs.links import Links
 from ipujax.data.graphs.masks import link_rows, split_columns, table_splits
@@ -34,16 +35,21 @@ def read_ids(table: Table, column: str, *known: Container[str]) -> list[str]:
 
 def read_lone_edges(path: Path, options: ReadOptions) -> Graphs:
     """Read a graph from its edges alone. The nodes are those that the edges name, and have no features."""
-    table, ends = read_edge_table(path, options.ends, options.time_column)
-    columns = zip(ends, id_prefixes(*ends))
-    ids = sorted(
-        {prefix + name for end, prefix in columns for name in read_ids(table, end, options.known_ids)}
-    )
+    table, ends, features = _read_with_features(path, options.ends, options.time_column)
+    sides = zip(ends, id_prefixes(*ends))
+    ids = sorted({prefix + name for end, prefix in sides for name in read_ids(table, end, options.known_ids)})
     if all(end.endswith("_id") for end in ends) and any(options.ends) and not any(id_prefixes(*ends)):
         note(path, f"{listed(ends)} share one set of ids; name them user and item if each counts its own")
     table, splits = own_links(table, options)
     time = time_column(table, options.time_column)
-    senders, receivers = _pairs(table, ends, ids, time)
+    table, numbered = jodie.without_features(table)
+    features += numbered
+    unread = set(table.columns) - {*ends, time}
+    if options.edge_features:
+        unread &= {"id", jodie.STATE_LABEL}
+        features += columns.read_features(table, options, {*ends, time, *unread})
+    _note_unread(table, unread)
+    senders, receivers = _pairs(table, ends, ids)
     times, dated = read_times(table, time) if time else (None, False)
     node_graph = np.zeros(len(ids), np.int32)
     return Graphs(
@@ -54,9 +60,18 @@ def read_lone_edges(path: Path, options: ReadOptions) -> Graphs:
         edge_splits=splits,
         node_graph=node_graph,
         ids=tuple(ids),
-        **parts.feature_fields(len(ids), [], []),
+        **parts.feature_fields(len(ids), [], features),
         **parts.label_fields("link", None, node_graph),
     )
+
+
+def _read_with_features(
+    path: Path, chosen: Ends, time: str | None
+) -> tuple[Table, tuple[str, str], list[parts.Features]]:
+    """Do as `read_edge_table` does, but return apart any features that are too many to be cells."""
+    if published := jodie.read_published(path):
+        return published[0], chosen.require(published[0]), published[1]
+    return *read_edge_table(path, chosen, time), []
 
 
 def own_links(table: Table, options: ReadOptions) -> tuple[Table, dict[str, np.ndarray]]:
@@ -85,18 +100,22 @@ def read_links(path: Path, graphs: Graphs, chosen_time: str | None, chosen: Ends
     The chosen columns are those of the graph's own table, so this one may have the usual names instead.
     """
     try:
-        table, ends = read_edge_table(path, chosen, chosen_time)
+        table, ends, _ = _read_with_features(path, chosen, chosen_time)
     except DataError:
-        table, ends = read_edge_table(path, USUAL_ENDS, chosen_time)
+        table, ends, _ = _read_with_features(path, USUAL_ENDS, chosen_time)
     time = time_column(table, table.find([column_key(chosen_time)]) if chosen_time else None)
-    sources, targets = _pairs(table, ends, graphs.node_ids, time)
+    _note_unread(table, set(table.columns) - {*ends, time})
+    sources, targets = _pairs(table, ends, graphs.node_ids)
     return Links(sources, targets, read_comparable_times(table, time, graphs) if time else None)
 
 
-def _pairs(
-    table: Table, ends: tuple[str, str], ids: Sequence[str], time: str | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the two ends of each row as indices into `ids`, and note the columns that are not read."""
+def _note_unread(table: Table, names: Container[str]) -> None:
+    if unread := [name for name in table.columns if name in names]:
+        note(table.path, f"not read: {listed(unread)}")
+
+
+def _pairs(table: Table, ends: tuple[str, str], ids: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the two ends of each row as indices into `ids`."""
     number_of = {name: number for number, name in enumerate(ids)}
 
     def numbers(column: str, prefix: str) -> np.ndarray:
@@ -107,7 +126,5 @@ def _pairs(
             raise table.error(row, cause)
         return found
 
-    if others := [name for name in table.columns if name not in (*ends, time)]:
-        note(table.path, f"not read: {listed(others)}")
     sources, targets = map(numbers, ends, id_prefixes(*ends))
     return sources, targets

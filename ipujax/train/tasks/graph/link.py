@@ -7,31 +7,25 @@ With times they cross only links that are earlier than the row's.
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-import optax
-from scipy.special import expit
 
 from ipujax import data
 from ipujax.data import Adjacency, Graphs, Neighbourhoods
-from ipujax.data.graphs.formats.edge_tables import Ends
-from ipujax.data.graphs.formats.pairs import read_links
-from ipujax.data.graphs.links import Links, area_under_curve
+from ipujax.data.graphs.links import Links
 from ipujax.data.graphs.neighbourhoods import below, mixed
 from ipujax.data.graphs.sides import Sides
-from ipujax.reading import decoding
 from ipujax.train.config import RunConfig
-from ipujax.train.tasks.datasets import Answerable, Dataset, Fitted, LazyRows, Names, Outputs, Source
+from ipujax.train.tasks.datasets import Answerable, Dataset, Fitted, LazyRows, Names, Source
 from ipujax.train.tasks.graph.names import apply_names, fit_scales, scaled_edges
+from ipujax.train.tasks.graph.pairs import LinkData, LinkTask, asked_links, held_out, listed_links, node_types
 from ipujax.train.tasks.graph.sampled import Sampled, SampledTask, without_edges
-from ipujax.train.tasks.holdout import Splits, splitting_rng, without_trained_groups
+from ipujax.train.tasks.holdout import Splits, without_trained_groups
 from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.task import NewInput, batch_arrays
 
 _TREES, _NEGATIVES, _ENDS = range(3)  # independent random streams of a row
-_TYPE_FEATURES = ("type=", "node_type=", "kind=")
 
 
 class Known(NamedTuple):
@@ -42,10 +36,9 @@ class Known(NamedTuple):
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class SampledLinks(Sampled):
-    """A data set whose items are `links`."""
+class SampledLinks(LinkData, Sampled):
+    """A data set whose rows are the trees of `links`."""
 
-    links: Links
     messages: Adjacency
     #: Training knows nothing of the held-out links, evaluation knows all, and prediction draws no negatives.
     trained: Known | None = None
@@ -84,24 +77,6 @@ class SampledLinks(Sampled):
         labels[:, 0] = 1
         return trees._replace(labels=labels, label_mask=label_mask)
 
-    def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
-        logits, is_scored = outputs["values"], outputs["is_scored"]
-        return {
-            "loss": float(outputs["loss"][is_scored].mean(dtype=np.float64)),
-            # A link that has no negative is left out, so that both come from the same mix of sides.
-            "auc": area_under_curve(logits[is_scored[:, 1:].any(1), 0], logits[:, 1:][is_scored[:, 1:]]),
-        }
-
-    def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
-        links = self.links[items]
-        probabilities = expit(outputs["values"][:, 0].astype(np.float64))
-        return [
-            {"source": self.id_of(source), "target": self.id_of(target), "probability": probability}
-            for source, target, probability in zip(
-                links.sources.tolist(), links.targets.tolist(), probabilities.tolist()
-            )
-        ]
-
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class LinkSource(Source):
@@ -111,19 +86,12 @@ class LinkSource(Source):
 
 
 @register
-class LinkPrediction(SampledTask):
-    """The task `link`."""
+class LinkPrediction(LinkTask, SampledTask):
+    """The task `link` of a graph network."""
 
-    name = "link"
     keys = (*SampledTask.keys, "negatives", "time_column")
-    defaults: ClassVar[dict[str, Any]] = dict(
-        optimizer="adamw", learning_rate=0.003, decay="linear", warmup=0.0, weight_decay=0.0
-    )
-    answers_are_numbers = True
 
     def resolve(self, config: RunConfig) -> RunConfig:
-        if config.folds:
-            raise ValueError("folds does not apply to task link: holdout sets the share of edges to test on")
         fanout = (10, *[5] * ((config.layers or 2) - 1))
         return super().resolve(config.with_defaults(fanout=fanout, negatives=1))
 
@@ -135,17 +103,8 @@ class LinkPrediction(SampledTask):
         pairs = self.roots(config) - 1
         return super().batch_shapes(config, rows)._replace(labels=ints(pairs), label_mask=flags(pairs))
 
-    def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        return optax.sigmoid_binary_cross_entropy(logits, labels)
-
-    def outputs(self, logits: jax.Array, batch: Any) -> dict[str, jax.Array]:
-        return {"values": logits, "is_scored": batch.label_mask}
-
     def generated(self) -> Graphs:
         return dataclasses.replace(data.community_graph().unlabelled(), task="link")
-
-    def reader_options(self, config: RunConfig, *, labelled: bool) -> dict[str, Any]:
-        return {"time_column": config.time_column}
 
     def source(self, config: RunConfig, graphs: Graphs, notes: list[str]) -> Source:
         links, splits = _split_links(config, graphs, notes)
@@ -166,7 +125,7 @@ class LinkPrediction(SampledTask):
     def prepare(self, source: Any, splits: Splits, fitted: Fitted) -> Dataset:
         graphs, links = apply_names(source.items, fitted.names), scaled_edges(source.links, fitted.names)
         config = self.shaped(source, graphs, fitted.names)
-        nodes, directed, types = len(graphs.node_graph), config.directed, _node_types(graphs)
+        nodes, directed, types = len(graphs.node_graph), config.directed, node_types(graphs)
         train = links[splits["train"]]
         messages = train.adjacency(nodes, directed)
         trained = messages if links.times is None else train.adjacency(nodes, directed, timed=False)
@@ -181,16 +140,11 @@ class LinkPrediction(SampledTask):
             known=Known(links.adjacency(nodes, directed, timed=False), Sides.find(links, types, directed)),
         )
 
-    def read_new(self, config: RunConfig, names: Names, source: NewInput) -> Answerable:
-        return self.read_links(config, names, source, None)
-
     def read_links(self, config: RunConfig, names: Names, source: NewInput, links: Path | None) -> Answerable:
         """Score the pairs in `links`, or else the graph's own edges. Messages cross all the other edges."""
         config = self.within_host(self.resolve(config))
         graphs, notes = self.new_graphs(config, names, source)
-        ends = Ends(config.source_column, config.target_column)
-        with decoding(config.encoding):
-            asked = read_links(links, graphs, config.time_column, ends) if links else _listed(graphs)
+        asked = asked_links(config, graphs, links)
         return SampledLinks(
             config=config,
             splits={"new": np.arange(len(asked))},
@@ -198,7 +152,7 @@ class LinkPrediction(SampledTask):
             notes=notes,
             graphs=without_edges(graphs),
             links=asked,
-            messages=_listed(graphs)
+            messages=listed_links(graphs)
             .distinct(config.directed)
             .adjacency(len(graphs.node_graph), config.directed),
         )
@@ -206,29 +160,16 @@ class LinkPrediction(SampledTask):
 
 def _split_links(config: RunConfig, graphs: Graphs, notes: list[str]) -> tuple[Links, Splits]:
     """Return the graph's distinct links and their splits, and add to `notes` what was left or held out."""
-    if len(graphs) > 1:
-        raise ValueError(f"task link takes one graph, and the data has {len(graphs):,}")
-    listed = _listed(graphs)
+    listed = listed_links(graphs)
     if len(graphs.edge_splits) > 1:
         return _own_splits(config, listed, graphs.edge_splits, notes)
     if graphs.edge_splits:
         listed = listed[graphs.edge_splits["train"]]
     links = listed.distinct(config.directed)
-    if not len(links):
-        raise ValueError("task link needs an edge between two different nodes, and the data has none")
     if len(links) < len(listed):
         what = "loops and repeats" if config.directed else "loops, repeats and reverses"
         notes.append(f"Without {what}, the {len(listed):,} edges are {len(links):,} links.")
-    splits = links.split(config.holdout, splitting_rng(config))
-    if config.holdout and "test" not in splits:
-        cause = (
-            "all have one time"
-            if int(config.holdout * len(links)) and links.times is not None
-            else "are too few"
-        )
-        raise ValueError(
-            f"the {len(links):,} links {cause}, so none can be held out. Set holdout to 0 to train on all"
-        )
+    splits = held_out(config, links)
     if held := " and ".join(
         f"{len(items):,} for {name}" for name, items in splits.items() if name != "train"
     ):
@@ -247,15 +188,3 @@ def _own_splits(config: RunConfig, listed: Links, own: Splits, notes: list[str])
     names = np.repeat(list(parts), [len(part) for part in parts.values()])
     splits = {name: np.flatnonzero(names == name) for name, part in parts.items() if len(part)}
     return Links.joined(list(parts.values())), splits
-
-
-def _node_types(graphs: Graphs) -> np.ndarray:
-    """Number the nodes by the first column of their table that gives a type. Without one, all are 0."""
-    for prefix in _TYPE_FEATURES:
-        if columns := [i for i, name in enumerate(graphs.node_features) if name.startswith(prefix)]:
-            return (graphs.nodes[:, columns] @ np.arange(len(columns))).astype(np.int32)
-    return np.zeros(len(graphs.node_graph), np.int32)
-
-
-def _listed(graphs: Graphs) -> Links:
-    return Links(graphs.senders, graphs.receivers, graphs.times, graphs.edges, graphs.weights)

@@ -10,6 +10,7 @@ It is kept as `names`, a dictionary that the export stores:
     feature_scale                  the number that all node features are divided by
     node_scales, edge_scales       the mean and the deviation of each column, if any is standardised
     weight_scale                   the number that the edges' weights are divided by, if they are used
+    time_unit                      the usual wait between two instants of a stream of events
     normalized                     true if each node's features are divided by their own sum instead
     every_edge                     true if an edge table's own label and split are not read
 
@@ -60,11 +61,12 @@ def fit_scales(nodes: np.ndarray | None, edges: np.ndarray | None, weights: np.n
 def scaled_edges(holder: _Edges, names: Names) -> _Edges:
     """Give the features and the weights of the edges a run's scales."""
     weights = None if holder.weights is None else holder.weights / np.float32(names["weight_scale"])
-    edges = _standardised(holder.edges, names.get("edge_scales"))
+    edges = standardised(holder.edges, names.get("edge_scales"))
     return dataclasses.replace(holder, edges=edges, weights=weights)
 
 
-def _standardised(values: Any, scales: Sequence[Sequence[float]] | None) -> Any:
+def standardised(values: Any, scales: Sequence[Sequence[float]] | None) -> Any:
+    """Apply the means and deviations of `fit_scales`, if there are any."""
     return values if scales is None else (values - np.float32(scales[0])) / np.float32(scales[1])
 
 
@@ -79,7 +81,7 @@ def apply_names(graphs: Graphs, names: Names) -> Graphs:
         nodes = graphs.normalized(names.get("feature_scale", 1)).nodes
     classes = tuple(names.get("classes", ()))
     labels = _targets(graphs, names) if "mean" in names else _labels(graphs, classes)
-    nodes = _standardised(nodes, names.get("node_scales"))
+    nodes = standardised(nodes, names.get("node_scales"))
     return dataclasses.replace(scaled_edges(graphs, names), nodes=nodes, labels=labels, classes=classes)
 
 
