@@ -3,10 +3,11 @@
     python benchmarks/training.py DATA                 # every run
     python benchmarks/training.py DATA banking77-float16 banking77-float16-sr
 
-DATA holds the folders `banking77`, `cora`, `mutag` and `tinyshakespeare`, in any format that docs/files.md
-lists. They are published at github.com/PolyAI-LDN/task-specific-datasets, github.com/kimiyoung/planetoid,
-github.com/ysig/GraKeL and github.com/karpathy/char-rnn. Each run is `ipujax train` with the keys below and
-all else at its default. Wall times are measured on this host; IPU rates are modeled.
+DATA holds the folders `banking77`, `cora`, `esol`, `mutag` and `tinyshakespeare`, in any format that
+docs/files.md lists. They are published at github.com/PolyAI-LDN/task-specific-datasets,
+github.com/kimiyoung/planetoid, github.com/csjtx1021/DGBO, github.com/ysig/GraKeL and
+github.com/karpathy/char-rnn. Each run is `ipujax train` with the keys below and all else at its default.
+Wall times are measured on this host; IPU rates are modeled.
 """
 
 import argparse
@@ -40,6 +41,7 @@ RUNS: dict[str, dict[str, Any]] = {
     "cora-sampled": dict(data="cora", model="gcn", fanout=(10, 10)),
     "cora-links": dict(data="cora", model="gcn", task="link"),
     "mutag-gin": dict(data="mutag", model="gin", folds=10),
+    "esol-gin": dict(data="esol", model="gin", label_column="measured log solubility in mols per litre"),
     "shakespeare": dict(data="tinyshakespeare", epochs=10),
 }
 
@@ -71,6 +73,8 @@ def describe(result: Result) -> str:
         return f"test loss {metrics['test_loss']:.2f}, unigram {unigram:.2f}, no context {no_context:.2f}"
     if result.config.task == "link":
         return f"test AUC {metrics['test_auc']:.3f}"
+    if result.config.task == "regression":
+        return f"test MAE {metrics['test_mae']:.3f}"
     spread = f" ± {metrics['test_accuracy_std']:.1%}" if result.config.folds else ""
     return f"test accuracy {metrics['test_accuracy']:.1%}{spread}"
 

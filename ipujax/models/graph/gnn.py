@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ipujax.train import RunConfig
 
 _MODEL_FOR_TASK = {"node": "gcn", "link": "gcn", "graph": "gin", "regression": "schnet"}
-_LINK_WIDTH = 64
+_WIDE = 64  # a layer for links or regression, which need more features than classes do
 
 
 class _Network(nn.Module):
@@ -204,7 +204,10 @@ class _GraphFamily(Family):
 
     def resolve(self, config: "RunConfig") -> "RunConfig":
         if config.task == "link":
-            config = config.with_defaults(hidden=_LINK_WIDTH, dropout=0.0)
+            config = config.with_defaults(hidden=_WIDE, dropout=0.0)
+        if config.task == "regression":  # The task's own defaults are SchNet's.
+            epochs = None if config.steps else 100
+            config = config.with_defaults(hidden=_WIDE, learning_rate=0.01, epochs=epochs)
         return super().resolve(config)
 
     def build(self, config: "RunConfig") -> nn.Module:
@@ -229,7 +232,7 @@ class _GATFamily(_GraphFamily):
     def resolve(self, config: "RunConfig") -> "RunConfig":
         if config.task == "node" and config.fanout is None:  # Veličković et al.'s rate, which needs longer
             config = config.with_defaults(learning_rate=0.005, epochs=None if config.steps else 300)
-        # Its heads together are already as wide as a link needs.
+        # Its heads together are already as wide as a link or a regression needs.
         return super().resolve(config.with_defaults(hidden=self.presets[config.model]["hidden"]))
 
     def options(self, config: "RunConfig") -> dict[str, Any]:
