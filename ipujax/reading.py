@@ -1,5 +1,6 @@
 """Reads users' files as text or as YAML, within limits and with one error type. Any package may use it."""
 
+import codecs
 import contextlib
 import contextvars
 import functools
@@ -22,6 +23,7 @@ MAX_FILE_BYTES = 2**28
 MAX_ROWS = 20_000_000  # A short row takes far more memory and time than its bytes suggest.
 MAX_YAML_BYTES = 2**20
 _MAX_ALIASED_CHARS = 2**16
+_SAMPLE_CHARS = 2**16
 
 _ENCODING = contextvars.ContextVar[str | None]("encoding", default=None)
 _BINARY_FORMATS = {
@@ -42,8 +44,13 @@ class DataError(ValueError):
         self.path, self.cause, self.line = path, cause, line
 
     def __str__(self) -> str:
-        unit = "row" if str(self.path).lower().endswith(".parquet") else "line"
-        return f"{self.path}{'' if self.line is None else f', {unit} {self.line}'}: {self.cause}"
+        return f"{place(self.path, self.line)}: {self.cause}"
+
+
+def place(path: PathLike, line: int | None) -> str:
+    """Return a file and a line in it, for a message."""
+    unit = "row" if str(path).lower().endswith(".parquet") else "line"
+    return str(path) if line is None else f"{path}, {unit} {line}"
 
 
 def check_file(path: Path, limit_bytes: int = MAX_FILE_BYTES) -> None:
@@ -76,17 +83,45 @@ def decoding(encoding: str | None) -> Iterator[None]:
 
 def read_text(path: Path, limit_bytes: int = MAX_FILE_BYTES, *, errors: str = "strict") -> str:
     """Return the text of a file, which may be gzipped, with `\\n` line ends. See also `decoding`."""
+    return "".join(read_blocks(path, limit_bytes, limit_bytes, errors=errors))
+
+
+def read_sample(path: Path) -> str:
+    """Return enough of the beginning of a file's text to tell its format by."""
+    return next(read_blocks(path, 4 * _SAMPLE_CHARS))[:_SAMPLE_CHARS]
+
+
+def read_blocks(
+    path: Path, block_bytes: int, limit_bytes: int = MAX_FILE_BYTES, *, errors: str = "strict"
+) -> Iterator[str]:
+    """Yield a file's text in parts, which may end anywhere. One emoji makes a string four times as large."""
     raw = _read_bytes(path, limit_bytes)
     check_rows(path, max(raw.count(b"\n"), raw.count(b"\r")), "lines")
     for magic, kind in _BINARY_FORMATS.items():
         if raw.startswith(magic):
             raise DataError(path, f"is {kind}")
-    # Ctrl-Z ends files that DOS tools wrote; a mark after a line end comes from joining files.
-    text = _decode(path, raw, errors).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    text = text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
-    if (at := text.find("\0")) >= 0:
-        raise DataError(path, "holds a NUL byte, so it is not text", text.count("\n", 0, at) + 1)
-    return text
+    # Only the forms of Unicode show in the first bytes. A code page never does, so none is guessed.
+    shown = json.detect_encoding(raw)
+    encoding = (_ENCODING.get() or shown) if shown == "utf-8" else shown
+    decoder, line, waiting = codecs.getincrementaldecoder(encoding)(errors), 1, ""
+    for start in range(0, len(raw) or 1, block_bytes):
+        is_last = start + block_bytes >= len(raw)
+        try:
+            text = waiting + decoder.decode(raw[start : start + block_bytes], is_last)
+        except UnicodeDecodeError as error:
+            raise _undecodable(path, encoding, error, line + waiting.count("\n")) from None
+        if not is_last:  # The next block may go on with this line end.
+            end = len(text.rstrip("\r\n"))
+            text, waiting = text[:end], text[end:]
+        # Ctrl-Z ends files that DOS tools wrote; a mark after a line end comes from joining files.
+        text = (
+            text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+        )
+        if (at := text.find("\0")) >= 0:
+            raise DataError(path, "holds a NUL byte, so it is not text", line + text.count("\n", 0, at))
+        line += text.count("\n")
+        text = text if start else text.lstrip("\ufeff")
+        yield text.removesuffix("\x1a") if is_last else text
 
 
 def _read_bytes(path: Path, limit_bytes: int) -> bytes:
@@ -105,19 +140,13 @@ def _read_bytes(path: Path, limit_bytes: int) -> bytes:
     return raw
 
 
-def _decode(path: Path, raw: bytes, errors: str) -> str:
-    # Only the forms of Unicode show in the first bytes. A code page never does, so none is guessed.
-    shown = json.detect_encoding(raw)
-    encoding = (_ENCODING.get() or shown) if shown == "utf-8" else shown
-    try:
-        return raw.decode(encoding, errors)
-    except UnicodeDecodeError as error:
-        cause = (
-            f"byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()}, and a file does not "
-            "say which code page it is in. Save the whole file as UTF-8, or set encoding: cp1252 for "
-            "Western Europe, cp1250 for Central Europe, cp1251 for Cyrillic, and so on"
-        )
-        raise DataError(path, cause, error.object.count(b"\n", 0, error.start) + 1) from None
+def _undecodable(path: Path, encoding: str, error: UnicodeDecodeError, first_line: int) -> DataError:
+    cause = (
+        f"byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()}, and a file does not "
+        "say which code page it is in. Save the whole file as UTF-8, or set encoding: cp1252 for "
+        "Western Europe, cp1250 for Central Europe, cp1251 for Cyrillic, and so on"
+    )
+    return DataError(path, cause, first_line + error.object.count(b"\n", 0, error.start))
 
 
 class _Constructor(SafeConstructor):

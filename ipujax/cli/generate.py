@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 EXAMPLE = """
 ipujax generate distilbert/distilgpt2 --text "To make a good cup of tea, first"
 ipujax generate HuggingFaceTB/SmolLM2-135M-Instruct --text "Tea is" --system bow-pod4 --shards 3
+ipujax generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --text "How do I make tea?"
 ipujax generate runs/letters --text "Dear" --text "To whom it may" --temperature 0.8 --top-p 0.95
 ipujax generate openai-community/gpt2 --text "Tea is" --precision float8 --system c600
 """
@@ -36,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a Hugging Face name or folder, a run's directory or export, or a YAML file with `pretrained`",
     )
     add("--text", action="append", required=True, help="a prompt; may be repeated, for a batch")
+    add(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="answer each text in the model's chat template; the default for a run that learned to chat",
+    )
+    add("--system-prompt", metavar="TEXT", help="a system message to put before each text of a chat")
     add("--new-tokens", type=int, default=32, metavar="N", help="the most to add to each (default: 32)")
     add("--temperature", type=float, metavar="X", help="sample, from the logits divided by this")
     add("--top-k", type=int, metavar="N", help="sample among the N likeliest tokens")
@@ -50,9 +57,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Output:
-    from ipujax.train import generate
+    from ipujax.train.inference.generation import converses, generate
 
-    unshown = [args.text[0]]
+    if args.system_prompt is not None and args.chat is False:
+        raise ValueError("--system-prompt is part of a chat, so it does not go with --no-chat")
+    prompts = args.text
+    if args.system_prompt is not None:
+        prompts = [
+            [{"role": "system", "content": args.system_prompt}, {"role": "user", "content": text}]
+            for text in args.text
+        ]
+    chat = converses(args.target, prompts) if args.chat is None else args.chat
+    echoes = ["" if chat else text for text in args.text]  # An answer does not go on from its question.
+    unshown = echoes[:1]
 
     def show(index: int, part: str) -> None:
         if index == 0 and args.stream:
@@ -61,7 +78,8 @@ def run(args: argparse.Namespace) -> Output:
 
     result = generate(
         args.target,
-        args.text,
+        prompts,
+        chat=chat,
         new_tokens=args.new_tokens,
         temperature=args.temperature,
         top_k=args.top_k,
@@ -69,7 +87,7 @@ def run(args: argparse.Namespace) -> Output:
         on_text=show,
         **config_changes(args),
     )
-    show(0, "".join(f"\n\n{x.prompt}{x.text}" for x in result.generations[1:]) + "\n")
+    show(0, "".join(f"\n\n{echo}{x.text}" for echo, x in zip(echoes[1:], result.generations[1:])) + "\n")
     if args.stream:
         print(printable(f"\n{_times(result)}"), file=sys.stderr)
     return Output("", _as_json(result))

@@ -4,6 +4,7 @@
     texts and pairs  read_examples  → Tokenizer → encode_texts
     tagging          read_sentences → Tokenizer → tag_features, and back by entity_scores
     spans            read_questions → Tokenizer → span_features, and back by best_answers, answer_scores
+    conversations    read_conversations → Tokenizer → ChatTemplate.dialogues
     graphs           read_graphs    → pack_size → pack_graphs
     large graphs     read_graphs    → Adjacency.of → Adjacency.sample
 
@@ -17,6 +18,7 @@ from ipujax.data.graphs.dataset import GraphPack, Graphs, PackSize, pack_graphs,
 from ipujax.data.graphs.events import Events
 from ipujax.data.graphs.neighbourhoods import Adjacency, Neighbourhoods
 from ipujax.data.graphs.reader import read_graphs
+from ipujax.data.text.conversations import Conversation, read_conversations
 from ipujax.data.text.detection import text_task
 from ipujax.data.text.documents import read_documents
 from ipujax.data.text.entities import Sentence, entity_scores
@@ -27,12 +29,15 @@ from ipujax.data.text.spans import SpanFeatures, answer_scores, best_answers, sp
 from ipujax.data.text.squad import Question, read_questions
 from ipujax.data.text.tagged import read_sentences
 from ipujax.data.text.tagging import TagFeatures, tag_features
+from ipujax.data.tokenizers.chat import ChatTemplate
 from ipujax.data.tokenizers.tokenizer import Tokenizer
 from ipujax.data.tokenizers.wordpiece import WordPiece
 from ipujax.reading import DataError
 
 __all__ = [
     "Adjacency",
+    "ChatTemplate",
+    "Conversation",
     "DataError",
     "Events",
     "Examples",
@@ -57,6 +62,7 @@ __all__ = [
     "pack_sequences",
     "pack_size",
     "python_documents",
+    "read_conversations",
     "read_documents",
     "read_examples",
     "read_graphs",

@@ -119,7 +119,7 @@ def test_a_decoder_sees_its_indentation_and_holds_out_the_same_parts_of_its_docu
         np.repeat(range(16), [-(-len(text.replace("\n    ", indentation)) // 32) for text in documents])
         for indentation in ("\n", "\n    ")
     )
-    assert len(old) < len(new) == len(dataset.passages) and not migration.notes
+    assert len(old) < len(new) == len(dataset.sequences) and not migration.notes
     assert set(new[dataset.splits["test"]]) == set(old[held_out])
 
 

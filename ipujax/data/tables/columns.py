@@ -10,7 +10,7 @@ from ipujax.data.tables.cells import column_key, is_number
 from ipujax.data.tables.label_sets import flag_share
 from ipujax.data.tables.table import Table
 
-_TEXTS = ("text", "sentence", "utterance", "review", "content", "message", "query", "question", "body")
+TEXTS = ("text", "sentence", "utterance", "review", "content", "message", "query", "question", "body")
 _LABELS = ("label", "labels", "category", "class", "intent", "target", "sentiment", "topic")
 # Labels of GLUE, SNLI and SICK. Elsewhere a column of such a name may be anything, so these come last.
 _RARER_LABELS = ("gold_label", "is_duplicate", "quality", "score", "similarity_score", "relatedness_score")
@@ -29,7 +29,7 @@ _ID = re.compile(r"(gu|uu?|q|[12]_|pair_?)?id\d?|idx|index|unnamed:_0|_index_lev
 _LEAST_FLAG_SHARE = 0.9  # so that a slip in a column of flags is refused, and does not hide the column
 
 #: Every name that shows a row to be the header.
-USUAL_NAMES = (*_TEXTS, *_LABELS, *_RARER_LABELS, *(name for pair in _PAIRS for name in pair))
+USUAL_NAMES = (*TEXTS, *_LABELS, *_RARER_LABELS, *(name for pair in _PAIRS for name in pair))
 
 
 class Wanted(NamedTuple):
@@ -76,7 +76,7 @@ def _others(table: Table, taken: Collection[str | None]) -> list[str]:
 
 
 def _text_column(table: Table, label: str | None, pair: str | None) -> str:
-    if name := table.find([name for name in _TEXTS if name not in (label, pair)]):
+    if name := table.find([name for name in TEXTS if name not in (label, pair)]):
         return name
     # Beside a known label column, the one column of words is the text. With no known name at all the file
     # may have no header, and a guess would lose its first row.

@@ -8,13 +8,12 @@ from pathlib import Path
 from ipujax.data.files import note, suffix_of
 from ipujax.data.tables.cells import category, column_key
 from ipujax.data.text.entities import ENTITY_TAG, Sentence, has_entities
-from ipujax.reading import DataError, read_text
+from ipujax.reading import DataError, read_sample
 
 COLUMN_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes")
 WORD_COLUMNS = ("tokens", "words", "token", "word", "text", "sentence")
 TAG_COLUMNS = ("ner_tags", "tags", "labels", "ner", "tag", "label", "pos_tags", "upos", "pos")
 _COMMENT = re.compile(r"#(#| [\w. ]+ ?[=:]| ?newdoc| ?newpar|\thttp)")
-_SAMPLE_CHARS = 2**16
 
 Located = tuple[list[int], Sentence]  # with the line of each word
 _Row = tuple[int, list[str]]  # a line's number and its fields
@@ -42,10 +41,9 @@ def _is_comment(line: str, fields: list[str]) -> bool:
 
 def looks_like_columns(file: Path) -> bool:
     """Return whether a file has a word on each line, and its tag beside it."""
-    text = read_text(file)
     if suffix_of(file) in COLUMN_SUFFIXES:
         return True
-    blocks = list(_blocks(text[:_SAMPLE_CHARS]))
+    blocks = list(_blocks(read_sample(file)))
     rows = [fields for block in blocks for _, fields in block]
     width = _usual_width(rows)
     alike = [fields for fields in rows if len(fields) == width and " " not in fields[0]]

@@ -9,13 +9,12 @@ from pathlib import Path
 
 from ipujax.data.files import PLAIN_SUFFIXES, TABLE_SUFFIXES, suffix_of
 from ipujax.data.tables.cells import column_key
-from ipujax.reading import read_text
+from ipujax.reading import read_sample
 
 #: A suffix such as that of CoNLL's `eng.testa` gives the split, and says nothing of the format.
 UNTYPED_SUFFIXES = (*PLAIN_SUFFIXES, ".train", ".dev", ".valid", ".val", ".test", ".testa", ".testb")
 TEXT_SUFFIXES = (*UNTYPED_SUFFIXES, *TABLE_SUFFIXES)
 
-_SAMPLE_CHARS = 2**16
 _MOST_TITLE_ROWS = 10
 _ALIKE_SHARE = 0.8  # so that a table with a few broken rows is refused, and not taken for prose
 _ROWS_FOR_EACH_LABEL = 3
@@ -25,7 +24,7 @@ def is_table(file: Path, names: Iterable[str | None]) -> bool:
     """Return whether a file is a table by its suffix, or by a header or records with one of `names`."""
     if suffix_of(file) in TABLE_SUFFIXES:
         return True
-    sample = read_text(file)[:_SAMPLE_CHARS]
+    sample = read_sample(file)
     keys = {column_key(name) for name in names if name}
     if re.match(r'\s*(\[\s*)?\{\s*"', sample):
         return any(column_key(key) in keys for key in re.findall(r'"([^"\n]*)"\s*:', sample))
@@ -34,7 +33,7 @@ def is_table(file: Path, names: Iterable[str | None]) -> bool:
 
 def has_label_column(file: Path) -> bool:
     """Return whether each line starts or ends with one of a few labels, set off by a separator."""
-    for rows in _even_rows(read_text(file)[:_SAMPLE_CHARS]):
+    for rows in _even_rows(read_sample(file)):
         distinct_rows = len(set(map(tuple, rows)))
         for cells in ([row[0] for row in rows], [row[-1] for row in rows]):
             are_words = all(re.fullmatch(r"[-+\w.]*\w", cell) for cell in cells[1:])

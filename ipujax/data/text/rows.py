@@ -4,8 +4,10 @@ A batch is a dict of arrays with one leading axis of rows, so `{k: v[rows] for k
 a part of it. `ipujax.models.text.encoder` describes the keys.
 """
 
-import bisect
+import array
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,6 +16,39 @@ Batch = dict[str, np.ndarray]
 Sequences = Mapping[str, Sequence[np.ndarray]]
 
 _MOST_OPEN_ROWS = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ragged(Sequence[np.ndarray]):
+    """Arrays of any lengths, end to end in one. A list of them would take more room than their values."""
+
+    values: np.ndarray
+    bounds: np.ndarray  #: where each starts, and where the last stops
+
+    @classmethod
+    def of(cls, arrays: Iterable[np.ndarray], dtype: Any = np.int32) -> Self:
+        """Collect arrays as they come, without ever holding them twice."""
+        values, stops = bytearray(), array.array("q", [0])
+        for each in arrays:
+            values += each.astype(dtype, copy=False).tobytes()
+            stops.append(len(values))
+        return cls(np.frombuffer(values, dtype), np.array(stops) // np.dtype(dtype).itemsize)
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(len(self))[index]
+        return self.values[self.bounds[index] : self.bounds[index + 1]]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The length of each array."""
+        return np.diff(self.bounds)
+
+    def places(self) -> "Ragged":
+        """Return arrays of the same lengths, which hold the places of the values."""
+        return Ragged(np.arange(len(self.values)), self.bounds)
 
 
 def lay_out(sequences: Sequences, rows: Sequence[Iterable[int]], length: int, pad_id: int = 0) -> Batch:
@@ -50,21 +85,33 @@ def pack_sequences(sequences: Sequence[np.ndarray], length: int, max_per_row: in
     """
     if max_per_row is not None and max_per_row < 1:
         raise ValueError(f"max_per_row must be at least 1, not {max_per_row}")
-    rows: list[list[int]] = []
-    open_rows: list[tuple[int, int]] = []  # (free tokens, -row), sorted; among equals the newest comes first
-    for index in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
-        need = len(sequences[index])
-        if need > length:
-            raise ValueError(f"sequence {index} has {need} tokens, but a row has room for {length}")
-        if (at := bisect.bisect_left(open_rows, (need, -len(rows)))) < len(open_rows):
-            free, key = open_rows.pop(at)
-        else:
-            free, key = length, -len(rows)
-            rows.append([])
-        rows[-key].append(index)
-        if free > need and len(rows[-key]) != max_per_row:
-            bisect.insort(open_rows, (free - need, key))
-    return lay_out({"tokens": sequences}, rows, length)
+    sizes = np.array([len(sequence) for sequence in sequences], np.int64)
+    return lay_out({"tokens": sequences}, best_fit(sizes, length, max_per_row), length)
+
+
+def best_fit(sizes: np.ndarray, length: int, max_per_row: int | None = None) -> Ragged:
+    """Return the indices of the `sizes` in each row, as `pack_sequences` chooses them.
+
+    All of one size are placed at once, since the fullest row that has room stays so until it has none.
+    """
+    order = np.argsort(-sizes, kind="stable")
+    if len(sizes) and sizes[order[0]] > length:
+        raise ValueError(f"sequence {order[0]} has {sizes[order[0]]} tokens, but a row has room for {length}")
+    most = max_per_row or len(sizes)
+    free, counts, used = np.full(len(sizes), length), np.zeros(len(sizes), np.int64), 0
+    owners = [order[:0]]
+    needs, repeats = np.unique(sizes, return_counts=True)
+    for need, left in zip(needs[::-1].tolist(), repeats[::-1].tolist()):
+        newest_first = np.flatnonzero((free[:used] >= max(need, 1)) & (counts[:used] < most))[::-1]
+        fullest_first = newest_first[np.argsort(free[newest_first], kind="stable")]
+        rows = np.concatenate([fullest_first, np.arange(used, used + left)])[:left]
+        room = np.minimum(free[rows] // need if need else left, most - counts[rows])
+        taken = np.diff(np.minimum(room.cumsum(), left), prepend=0)
+        free[rows] -= taken * need
+        counts[rows] += taken
+        owners.append(np.repeat(rows, taken))
+        used = max(used, int(owners[-1].max()) + 1)
+    return Ragged(order[np.argsort(np.concatenate(owners), kind="stable")], np.r_[0, counts[:used].cumsum()])
 
 
 def pack_in_order(sizes: np.ndarray, length: int, max_per_row: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Texts to an encoder's sequences, with their special tokens, and masking for a masked language model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -58,10 +58,17 @@ def _cut(parts: list[np.ndarray], room: int) -> list[np.ndarray]:
 
 def split_documents(tokenizer: Tokenizer, documents: Sequence[str], length: int) -> list[np.ndarray]:
     """Return sequences `[CLS] ... [SEP]` of at most `length` ids. A long document becomes several."""
+    return list(document_sequences(tokenizer, documents, length))
+
+
+def document_sequences(tokenizer: Tokenizer, documents: Iterable[str], length: int) -> Iterator[np.ndarray]:
+    """Yield what `split_documents` returns, with only a batch of the documents in memory."""
     frame = tokenizer.frame()
     room = room_for_text(frame, length)
-    parts = (ids[at : at + room] for ids in tokenizer.encode(documents) for at in range(0, len(ids), room))
-    return [frame.around(part)[0] for part in parts]
+    before, after = (np.array(ids, np.int32) for ids in frame.specials)
+    for ids in tokenizer.encode_lazily(documents):
+        for at in range(0, len(ids), room):
+            yield np.concatenate([before, ids[at : at + room], after])
 
 
 def masked_count(length: int, rate: float) -> int:

@@ -3,8 +3,9 @@
 import functools
 import itertools
 import json
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -17,7 +18,9 @@ from ipujax.reading import DataError, PathLike
 
 Text = str | tuple[str, str]  # one text, or a pair
 
-_CHUNK_TEXTS = 1024
+# A batch keeps every core busy. While it is encoded, it takes up to a hundred bytes for each character.
+_BATCH_CHARS = 2**19 * min(os.cpu_count() or 1, 16)
+_BATCH_TEXTS = 2**14
 
 
 def halves(text: Text) -> tuple[str, ...]:
@@ -28,6 +31,20 @@ def halves(text: Text) -> tuple[str, ...]:
 def valid_text(text: str) -> str:
     """Drop the halves of surrogate pairs that JSON can hold, as when a tweet was cut inside an emoji."""
     return text if text.isascii() else text.encode("utf-8", "ignore").decode()
+
+
+def _batches(texts: Iterable[Text]) -> Iterator[list[Text]]:
+    batch: list[Text] = []
+    chars = 0
+    for text in texts:
+        batch.append(
+            valid_text(text) if isinstance(text, str) else (valid_text(text[0]), valid_text(text[1]))
+        )
+        chars += len(text) if isinstance(text, str) else sum(map(len, text))
+        if chars >= _BATCH_CHARS or len(batch) == _BATCH_TEXTS:
+            yield batch
+            batch, chars = [], 0
+    yield batch
 
 
 class TokenFrame(NamedTuple):
@@ -117,17 +134,43 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self.vocab)
 
-    def save(self, folder: PathLike, max_length: int | None = None, *, for_words: bool = False) -> None:
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja program that turns messages into text, if the checkpoint has one."""
+        match self._settings.get("chat_template"):
+            case [*named]:
+                return next((each.get("template") for each in named if each.get("name") == "default"), None)
+            case template:
+                return template
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """The special tokens by their roles, such as `eos_token`."""
+        tokens = {key: x for key, x in self._settings.items() if key.endswith("_token")}
+        spelled = {key: x.get("content") if isinstance(x, dict) else x for key, x in tokens.items()}
+        return {key: token for key, token in spelled.items() if isinstance(token, str)}
+
+    def save(
+        self,
+        folder: PathLike,
+        max_length: int | None = None,
+        *,
+        for_words: bool = False,
+        chat_template: str | None = None,
+    ) -> None:
         """Write the files that `transformers` reads.
 
         Args:
             max_length: the most tokens that the model takes, at which `transformers` will cut texts.
             for_words: have it put a space before the first word too, as `encode_words` does.
+            chat_template: one to save in place of its own.
         """
         # Older versions of `transformers` noted where their files lay.
         settings = {key: x for key, x in self._settings.items() if not key.endswith(("_path", "_file"))}
         if max_length is not None:
             settings["model_max_length"] = max_length
+        if chat_template is not None:
+            settings["chat_template"] = chat_template
         if for_words and self._is_byte_level:
             settings["add_prefix_space"] = True
         files = {"tokenizer.json": self._json, "tokenizer_config.json": json.dumps(settings, indent=2)}
@@ -139,22 +182,27 @@ class Tokenizer:
 
     def encode(self, texts: Iterable[Text]) -> list[np.ndarray]:
         """Return each text's int32 ids, with no special token but those it spells out, such as `[MASK]`."""
+        return list(self.encode_lazily(texts))
+
+    def encode_lazily(self, texts: Iterable[Text]) -> Iterator[np.ndarray]:
+        """Yield what `encode` returns. The texts are taken in batches, and each is encoded on all cores."""
         if isinstance(texts, str):
             raise TypeError("texts must be a list of strings, not one string")
-        remaining = (valid_text(t) if isinstance(t, str) else tuple(map(valid_text, t)) for t in texts)
-        encoded = []
-        while chunk := list(itertools.islice(remaining, _CHUNK_TEXTS)):
-            encodings = self._library.encode_batch(chunk, add_special_tokens=False)
-            encoded += [np.array(encoding.ids, np.int32) for encoding in encodings]
-        return encoded
+        # Before 1.0, `encode_batch` also works out the offsets.
+        encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
+        for batch in _batches(texts):
+            for encoding in encode(batch, add_special_tokens=False):
+                yield np.array(encoding.ids, np.int32)
 
     def encode_prompts(self, texts: Iterable[str]) -> list[np.ndarray]:
         """Return each text's ids as a decoder reads them: after `opening`, unless the text spells it out."""
-        opening = np.array(self.opening, np.int32)
-        return [
-            ids if np.array_equal(ids[: len(opening)], opening) else np.concatenate([opening, ids])
-            for ids in self.encode(texts)
-        ]
+        return list(map(self.opened, self.encode_lazily(texts)))
+
+    def opened(self, ids: np.ndarray) -> np.ndarray:
+        """Return a text's ids after `opening`, unless they begin with it."""
+        if ids[: len(self.opening)].tolist() == self.opening:
+            return ids
+        return np.concatenate([self.opening, ids], dtype=np.int32)
 
     def for_prompts(self) -> "Tokenizer":
         """Return one that `transformers` can prompt a decoder with. BERT's would end a prompt with [SEP]."""

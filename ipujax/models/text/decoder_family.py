@@ -26,7 +26,7 @@ class DecoderFamily(TransformerFamily[DecoderConfig]):
 
     generic_model: ClassVar[str] = "decoder"
 
-    tasks: tuple[str, ...] = ("clm",)
+    tasks: tuple[str, ...] = ("clm", "chat")
     keys: tuple[str, ...] = (*TRANSFORMER_KEYS, "cache_length")
     config_class: type[DecoderConfig] = DecoderConfig
     biased: tuple[str, ...] = ()  #: which of query, key, value, output and head have a bias

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ipujax
-from ipujax.data import Tokenizer
+from ipujax.data import ChatTemplate, Tokenizer
+from ipujax.data.files import note
+from ipujax.data.text.conversations import Message, as_messages
 from ipujax.models import family_of, load_end_ids, model_names
 from ipujax.train.config import RunConfig
 from ipujax.train.inference.cached import Prompts, plan_calls
@@ -29,7 +31,7 @@ _CACHE_STEP = 32  # a default cache is a multiple of it, so that like prompts sh
 class Continuation(NamedTuple):
     """What a decoder wrote after one prompt."""
 
-    prompt: str
+    prompt: str | list[Message]
     text: str  #: what the model added
     tokens: list[int]  #: of that text
     ended: bool  #: whether the model ended the text itself
@@ -49,8 +51,9 @@ class Generation(NamedTuple):
 
 def generate(
     model: RunConfig | str | os.PathLike[str],
-    prompts: str | Sequence[str],
+    prompts: str | Sequence[str | list[Message]],
     *,
+    chat: bool | None = None,
     new_tokens: int = 32,
     temperature: float | None = None,
     top_k: int | None = None,
@@ -63,6 +66,9 @@ def generate(
     Args:
         model: a Hugging Face name or folder, a run's directory or its export, or a configuration (or its
             YAML file) that names a `pretrained` model.
+        prompts: texts or, for a chat, also lists of messages.
+        chat: put each prompt in the model's chat template, and stop at the end of the answer. By default
+            that is done for lists of messages, and for a run that was trained on conversations.
         new_tokens: the most to add to a prompt. The model may end its text sooner.
         on_text: is given a prompt's index and each new part of its text, as that comes.
         changes: to the configuration, such as `system`, `shards`, `cache_length` or `seed`.
@@ -78,7 +84,8 @@ def generate(
     config = own.replace(**changes)
     texts = [prompts] if isinstance(prompts, str) else list(prompts)
     tokenizer = pretrained_tokenizer(config)
-    asked = Prompts(_encoded(tokenizer, texts), new_tokens, load_end_ids(config.need("pretrained")))
+    chat = converses(config, texts) if chat is None else chat
+    asked = (_chats if chat else _prompts)(config, tokenizer, texts, new_tokens)
     work = decoding(_with_cache(config, asked), len(texts))
     if is_float8:
         float8 = Float8Decoder(work, load_params(config, work), asked)
@@ -114,6 +121,11 @@ def generate(
     )
 
 
+def converses(model: RunConfig | str | os.PathLike[str], prompts: Sequence[Any]) -> bool:
+    """Return whether `generate` takes these prompts for chats by default."""
+    return any(isinstance(prompt, list) for prompt in prompts) or task_of(_opened(model)).converses
+
+
 def _opened(model: RunConfig | str | os.PathLike[str]) -> RunConfig:
     """Return the configuration of a decoder whose weights are those of `pretrained`."""
     if isinstance(model, RunConfig):
@@ -127,7 +139,7 @@ def _opened(model: RunConfig | str | os.PathLike[str]) -> RunConfig:
         if not task_of(export.config).generates:
             raise ValueError(f"{model} is no decoder, and cannot generate; use `ipujax predict`")
         kept = {key: getattr(export.config, key) for key in _KEPT_FROM_A_RUN}
-        config = RunConfig(offload="auto").replace(pretrained=export.folder, **kept)
+        config = RunConfig(offload="auto").replace(pretrained=export.folder, task=export.config.task, **kept)
     if config.pretrained is None:
         raise ValueError(
             f"model {config.model} has sizes but no weights. Name a Hugging Face model, such as "
@@ -137,14 +149,35 @@ def _opened(model: RunConfig | str | os.PathLike[str]) -> RunConfig:
     return config
 
 
-def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> list[np.ndarray]:
+def _prompts(config: RunConfig, tokenizer: Tokenizer, texts: Sequence[Any], new_tokens: int) -> Prompts:
     if not texts or not all(isinstance(text, str) for text in texts):
         raise ValueError("prompts must be one or more texts")
     encoded = tokenizer.encode_prompts(texts)
     for number, ids in enumerate(encoded, 1):
         if not len(ids):
             raise ValueError(f"prompt {number} is empty, and this model needs a token to begin from")
-    return encoded
+    return Prompts(encoded, new_tokens, load_end_ids(config.need("pretrained")))
+
+
+def _chats(config: RunConfig, tokenizer: Tokenizer, chats: Sequence[Any], new_tokens: int) -> Prompts:
+    if not chats or not all(isinstance(each, str | list) for each in chats):
+        raise ValueError("prompts must be one or more texts, or lists of messages")
+    if not tokenizer.chat_template:
+        note(
+            config.need("pretrained"),
+            "has no chat template, so a plain one is used, which it has not learned",
+        )
+    end_ids = load_end_ids(config.need("pretrained"))
+    template, encoded = ChatTemplate(tokenizer, end_ids), []
+    for number, each in enumerate(chats, 1):
+        try:
+            messages = as_messages([each] if isinstance(each, str) else each)
+            if not messages or messages[-1]["role"] == "assistant" or not messages[-1]["content"].strip():
+                raise ValueError("it must end with something for the assistant to answer")
+            encoded.append(template.encode_prompt(messages))
+        except ValueError as error:
+            raise ValueError(f"prompt {number}: {error}") from None
+    return Prompts(encoded, new_tokens, (*end_ids, template.end_id))
 
 
 def _with_cache(config: RunConfig, prompts: Prompts) -> RunConfig:

@@ -27,7 +27,7 @@ from ipujax.train.tasks.graph.names import concealed
 from ipujax.train.tasks.holdout import Splits, is_split_at_random, partition
 from ipujax.train.tasks.registry import task_of
 from ipujax.train.tasks.text.base import TextTask, padded_wordpiece
-from ipujax.train.tasks.text.documents import DocumentPart, DocumentTask
+from ipujax.train.tasks.text.documents import DocumentParts, DocumentTask, SequenceData
 from ipujax.train.tasks.text.packed import PackedData, PackedTask
 from ipujax.train.tasks.text.tagging import Sentences
 
@@ -97,7 +97,7 @@ class Migration:
         stored = stored.with_defaults(
             pairs=False if "pairs" in task.keys else None, pack_texts=1 if "pack_texts" in task.keys else None
         )
-        old_reading = {"paragraphs": True} if task.generates else {}
+        old_reading = {"paragraphs": True} if isinstance(task, DocumentTask) else {}
         if stored.task == "link":  # They read neither the label nor the split of an edge.
             old_reading["every_edge"] = True
         if "edge_weights" not in family_of(stored).unused_keys():  # Only SchNet read what the edges hold.
@@ -267,14 +267,14 @@ def _stripped_partitions(
     documents = task.texts_of(source, source.splits["train"])
     for strip in _STRIPPINGS:
         stripped = list(map(strip, documents))
-        parts = dataclasses.replace(source, items=list(map(DocumentPart._make, enumerate(stripped))))
+        parts = dataclasses.replace(source, items=DocumentParts(stripped, np.zeros(len(stripped), bool)))
         old = task.prepare(parts, {"train": np.arange(len(stripped))}, fitted)
         partitions = (
             _partitions(old, source) if is_split_at_random(source.config, source.splits) else [old.splits]
         )
         if _old_digest(old, partitions[0]) == digest:
             new_counts, old_counts = (
-                [len(task.sequences(old.config, fitted.tokenizer, [text])) for text in texts]
+                [len([*task.sequences(old.config, fitted.tokenizer, [text])]) for text in texts]
                 for texts in (documents, stripped)
             )
             origins = _origins(new_counts, old_counts)
@@ -291,6 +291,8 @@ def _partitions(dataset: Dataset, source: Source) -> list[Splits]:
 
 def _old_digest(dataset: Dataset, splits: Splits) -> str:
     """Return the digest that a release gave this training data. It held all rows of texts as arrays."""
+    if isinstance(dataset, SequenceData):
+        dataset = dataclasses.replace(dataset, most_held_tokens=np.inf)
     epoch = dataclasses.replace(dataset, splits=splits).epoch(0)
     if isinstance(dataset, PackedData):
         epoch = Batches(epoch.rows.make(epoch.rows.items), epoch.size, epoch.order)

@@ -4,6 +4,7 @@ To join two items wrongly costs little, since they only end up on one side of th
 duplicate flatters a score. So these functions lean towards joining.
 """
 
+import collections
 import hashlib
 import re
 import unicodedata
@@ -14,11 +15,17 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from ipujax.data import Graphs
+from ipujax.data import Conversation, Graphs
 from ipujax.data.graphs.neighbourhoods import mixed
 
-# White space, accents, invisible characters, and the punctuation of a sentence.
-_IGNORED = re.compile(r"""[\s\u0300-\u036f\u00ad\u200b-\u200f\u2060\ufeff.,;:!?'"\u2018-\u201f。、]+""")
+# White space, accents, invisible characters, and the punctuation of a sentence. Most are ASCII, and to delete
+# those as bytes is many times faster.
+_IGNORED_ASCII = b""".,;:!?'" \t\n\v\f\r\x1c\x1d\x1e\x1f"""
+_IGNORED = re.compile(
+    r"[\x85\u1680\u2028\u2029\u0300-\u036f\u00ad\u200b-\u200f\u2060\ufeff\u2018-\u201f。、]"
+)
+_LEAST_TELLING_CHARS = 80  # A shorter turn, such as "Yes", may recur by chance.
+_LEAST_STOCK_USES = 20
 _LARGEST_SHARE = 0.1  # of the items, in a typical item's group
 _HOPS = 6
 _DISTANCE_DECIMALS = 3
@@ -26,10 +33,50 @@ _DISTANCE_DECIMALS = 3
 
 def same_texts(texts: Iterable[str]) -> np.ndarray:
     """Group texts that differ only in case, spacing, accents, character width or punctuation."""
-    numbers: dict[bytes, int] = {}
-    plain = (_IGNORED.sub("", unicodedata.normalize("NFKD", text).casefold()) for text in texts)
-    digests = (hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in plain)
-    return np.array([numbers.setdefault(digest, len(numbers)) for digest in digests], np.int64)
+    return np.unique(np.fromiter(map(_text_hash, texts), "V8").view(np.int64), return_inverse=True)[1]
+
+
+def _text_hash(text: str) -> bytes:
+    plain = (
+        text.lower() if text.isascii() else _IGNORED.sub("", unicodedata.normalize("NFKD", text).casefold())
+    )
+    return hashlib.sha256(plain.encode(errors="surrogatepass").translate(None, _IGNORED_ASCII)).digest()[:8]
+
+
+def same_conversations(conversations: Sequence[Conversation], *, by_parts: bool) -> np.ndarray:
+    """Group conversations whose questions are the same, or are the first questions of another.
+
+    With `by_parts`, those are grouped too that share their first question, a question with its answer, or a
+    long turn. What a tenth of them share, such as a greeting, does not count.
+    """
+    beginnings, parts = zip(*map(_conversation_hashes, conversations))
+    parts_by_whole = {hashes[-1]: own for hashes, own in zip(beginnings, parts)}
+    uses = collections.Counter(part for own in parts_by_whole.values() for part in own)
+    most_uses = max(_LARGEST_SHARE * len(parts_by_whole), _LEAST_STOCK_USES)
+    keys = [
+        [*filter(parts_by_whole.__contains__, hashes), *(x for x in own if by_parts and uses[x] <= most_uses)]
+        for hashes, own in zip(beginnings, parts)
+    ]
+    pairs = np.array([(own[0], key) for own in keys for key in own], "V8").view(np.int64)
+    return _sharing(pairs)[np.cumsum([len(own) for own in keys]) - 1]
+
+
+def _conversation_hashes(conversation: Conversation) -> tuple[list[bytes], set[bytes]]:
+    """Hash all that was asked before each answer, and each part that could give an answer away."""
+    beginnings, parts, asked, question = [], set(), b"", ""
+    for at, message in enumerate(conversation.messages):
+        role, text = message["role"], message["content"]
+        if role != "assistant":
+            asked = _text_hash(asked.hex() + text)
+        if role == "user" and not question:
+            parts.add(_text_hash(text))
+        if role != "system" and len(text) >= _LEAST_TELLING_CHARS:
+            parts.add(_text_hash(text))
+        question = text if role == "user" else question
+        if at in conversation.answers:
+            beginnings.append(asked or _text_hash(text))
+            parts.add(_text_hash(question + text))
+    return beginnings, parts
 
 
 def same_pairs(pairs: Sequence[Sequence[str]], *, by_halves: bool) -> np.ndarray:

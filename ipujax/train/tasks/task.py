@@ -37,6 +37,7 @@ class Task(abc.ABC):
     epochs: ClassVar[int] = 3
     batch_size: ClassVar[int] = 32
     generates: ClassVar[bool] = False  #: its models are used with `generate`, and not with `predict`
+    converses: ClassVar[bool] = False  #: `generate` puts its models' prompts in their chat template
     takes_word_lists: ClassVar[bool] = False  #: to `predict`, two strings are two words, and not a pair
     answers_are_numbers: ClassVar[bool] = False  #: its answers have no discrete part, such as a class
 

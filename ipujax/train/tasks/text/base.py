@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -76,13 +76,17 @@ class TextTask(Task):
     def read(self, config: RunConfig, names: Names) -> Source:
         max_length(config)  # a model that cannot be used is refused before any data is read
         if config.task is None and config.data is not None and len(family_of(config).tasks) > 1:
-            columns = config.text_column, config.label_column, config.pair_column
-            config = config.replace(task=data.text_task(config.data, *columns, encoding=config.encoding))
+            config = config.replace(task=self.task_for_data(config))
             return task_of(config).read(config, names)
         vocab_size = None if config.pretrained else _BUILT_VOCAB_SIZE
         source = self.read_texts(config.with_defaults(task=self.name, vocab_size=vocab_size), names)
         source.notes += self.head_notes(source) if config.pretrained else []
         return source
+
+    def task_for_data(self, config: RunConfig) -> str:
+        """Return the task that the configured files are for."""
+        columns = config.text_column, config.label_column, config.pair_column
+        return data.text_task(config.need("data"), *columns, encoding=config.encoding)
 
     def data_path(self, config: RunConfig) -> str:
         """Return where the labelled data is, and refuse a configuration that gives none."""
@@ -141,7 +145,7 @@ def joined(splits: dict[str, list[Any]]) -> list[Any]:
     return list(itertools.chain(*splits.values()))
 
 
-def numbered(splits: dict[str, list[Any]]) -> Splits:
+def numbered(splits: Mapping[str, Sized]) -> Splits:
     """Return the places of each split's items in `joined(splits)`."""
     ends = np.cumsum([len(items) for items in splits.values()])
     return dict(zip(splits, np.split(np.arange(ends[-1]), ends[:-1])))

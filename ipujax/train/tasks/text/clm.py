@@ -1,30 +1,31 @@
 """Causal language modelling: a decoder learns to predict each next token."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ipujax import data
 from ipujax.data import Tokenizer
+from ipujax.data.text.conversations import holds_conversations
+from ipujax.data.text.rows import Batch, Ragged, lay_out
 from ipujax.data.tokenizers.unigram import build_unigram
-from ipujax.models import load_end_ids
+from ipujax.models import family_of, load_end_ids
+from ipujax.reading import decoding
 from ipujax.train.config import RunConfig
-from ipujax.train.tasks.datasets import Dataset, Fitted, Names, Outputs, Source
+from ipujax.train.tasks.datasets import Dataset, Fitted, Outputs, Source
 from ipujax.train.tasks.holdout import Splits
 from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.task import batch_arrays
-from ipujax.train.tasks.text.base import TextData, joined, max_length, numbered
-from ipujax.train.tasks.text.documents import DocumentTask
+from ipujax.train.tasks.text.base import TextTask, max_length
+from ipujax.train.tasks.text.documents import DocumentTask, SequenceData
 
 
-@register
-class CausalLM(DocumentTask):
-    """The task `clm`."""
+class DecoderTask(TextTask):
+    """A task whose labels are the tokens that come next."""
 
-    name = "clm"
+    keys = DocumentTask.keys
     batch_size = 8
     generates = True
 
@@ -38,56 +39,61 @@ class CausalLM(DocumentTask):
     def head_notes(self, source: Source) -> list[str]:
         return []
 
-    def documents(self, config: RunConfig, names: Names) -> dict[str, list[str]]:
-        """Keep an indented block in one document, unless the run's items are `paragraphs`."""
-        return data.read_documents(
-            config.need("data"),
-            config.text_column,
-            whole_blocks=not names.get("paragraphs"),
-            encoding=config.encoding,
-        )
+    def task_for_data(self, config: RunConfig) -> str:
+        with decoding(config.encoding):
+            is_chat = "chat" in family_of(config).tasks and holds_conversations(
+                config.need("data"), config.text_column, config.label_column
+            )
+        return "chat" if is_chat else self.name
 
     def build_tokenizer(self, texts: Iterable[Any], size: int) -> Tokenizer:
-        return build_unigram(list(texts), size)
+        return build_unigram(texts, size)
 
-    def sequences(self, config: RunConfig, tokenizer: Tokenizer, documents: list[str]) -> list[np.ndarray]:
+
+def end_ids(config: RunConfig, tokenizer: Tokenizer) -> list[int]:
+    """Return the tokens at which the model's generation stops."""
+    ids = load_end_ids(config.pretrained) if config.pretrained else (tokenizer.sep_id,)
+    return [token for token in ids if 0 <= token < family_of(config).vocab_size(config)]
+
+
+@register
+class CausalLM(DecoderTask, DocumentTask):
+    """The task `clm`."""
+
+    name = "clm"
+
+    def sequences(
+        self, config: RunConfig, tokenizer: Tokenizer, documents: Iterable[str]
+    ) -> Iterator[np.ndarray]:
         """Begin each document as a prompt begins, and end it with the token at which generation stops."""
-        end_ids = load_end_ids(config.pretrained) if config.pretrained else (tokenizer.sep_id,)
-        ending = [token for token in end_ids if 0 <= token < config.need("vocab_size")][:1]
-        length = config.need("sequence_length")
-        ended = (
-            ids if len(ids) and ids[-1] in ending else np.array([*ids, *ending], np.int32)
-            for ids in tokenizer.encode_prompts(documents)
-        )
-        return [ids[at : at + length + 1] for ids in ended for at in range(0, len(ids) - 1, length)]
+        ending, length = np.array(end_ids(config, tokenizer)[:1], np.int32), config.need("sequence_length")
+        for ids in map(tokenizer.opened, tokenizer.encode_lazily(documents)):
+            if ids[-1:].tolist() != ending.tolist():
+                ids = np.concatenate([ids, ending])
+            for at in range(0, len(ids) - 1, length):
+                yield ids[at : at + length + 1]
 
     def prepare(self, source: Source, splits: Splits, fitted: Fitted) -> Dataset:
-        config, tokenizer = self.resolve(source.config), fitted.tokenizer
-        passages = {}
-        for name, items in splits.items():
-            passages[name] = self.sequences(config, tokenizer, self.texts_of(source, items))
-            if not passages[name]:
+        config = self.resolve(source.config)
+        sequences, places = self.encoded(config, source, splits, fitted.tokenizer)
+        for name, items in places.items():
+            if not len(items):
                 raise ValueError(f"{config.data}: the {name} text has no token that follows another")
-        return Passages(
-            config=config, splits=numbered(passages), tokenizer=tokenizer, passages=joined(passages)
-        )
+        return Passages(config=config, splits=places, tokenizer=fitted.tokenizer, sequences=sequences)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class Passages(TextData):
+class Passages(SequenceData):
     """Sequences of tokens. Each has one more than it takes in a row, since its last is only a label."""
 
-    passages: list[np.ndarray]
+    only_labels: int = 1
 
-    def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
-        def packed(part: slice) -> dict[str, np.ndarray]:
-            parts = [self.passages[item][part] for item in items]
-            return data.pack_sequences(parts, c.need("sequence_length"), None if c.packing else 1)
-
-        c = self.config
-        rows = packed(slice(-1))
-        weights = (rows.pop("segments") > 0).astype(np.float32)
-        return rows | {"labels": packed(slice(1, None))["tokens"], "weights": weights}
+    def laid_out(self, members: Ragged, rng: np.random.Generator) -> Batch:
+        chosen = [self.sequences[item].astype(np.int32) for item in members.values]
+        shifted = {"tokens": [ids[:-1] for ids in chosen], "labels": [ids[1:] for ids in chosen]}
+        rows = lay_out(shifted, members.places(), self.config.need("sequence_length"))
+        rows["weights"] = (rows.pop("segments") > 0).astype(np.float32)
+        return rows
 
     def metrics(self, items: np.ndarray, rows: Any, outputs: Outputs) -> dict[str, float]:
         metrics = super().metrics(items, rows, outputs)

@@ -1,13 +1,15 @@
 """Masked language modelling: an encoder learns to fill in hidden tokens."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ipujax import data
 from ipujax.data import Tokenizer
-from ipujax.data.text.sequences import masked_count
+from ipujax.data.text.rows import Batch, Ragged, lay_out
+from ipujax.data.text.sequences import document_sequences, masked_count
 from ipujax.data.tokenizers.tokenizer import Text
 from ipujax.models import load_head
 from ipujax.train.config import RunConfig
@@ -19,14 +21,13 @@ from ipujax.train.tasks.text.base import (
     TextData,
     cut_notes,
     fresh_head_note,
-    joined,
     max_length,
     numbered,
     pretrained_tokenizer,
     text_sizes,
     with_length,
 )
-from ipujax.train.tasks.text.documents import DocumentTask
+from ipujax.train.tasks.text.documents import DocumentTask, SequenceData
 from ipujax.train.tasks.text.inputs import new_texts, with_batch
 
 _USUAL_LENGTH = 64
@@ -52,22 +53,21 @@ class MaskedLM(DocumentTask):
         head = load_head(source.config.need("pretrained"))
         return [] if head.task == self.name else [fresh_head_note(head.description)]
 
-    def sequences(self, config: RunConfig, tokenizer: Tokenizer, documents: list[str]) -> list[np.ndarray]:
-        return data.split_documents(tokenizer, documents, config.need("sequence_length"))
+    def sequences(
+        self, config: RunConfig, tokenizer: Tokenizer, documents: Iterable[str]
+    ) -> Iterator[np.ndarray]:
+        return document_sequences(tokenizer, documents, config.need("sequence_length"))
 
     def prepare(self, source: Source, splits: Splits, fitted: Fitted) -> Dataset:
         config, tokenizer = source.config, fitted.tokenizer
         config = self.resolve(config.with_defaults(sequence_length=min(_USUAL_LENGTH, max_length(config))))
-        sequences = {}
-        for name, items in splits.items():
-            sequences[name] = self.sequences(config, tokenizer, self.texts_of(source, items))
+        sequences, places = self.encoded(config, source, splits, tokenizer)
+        for name, items in places.items():
             if name in source.splits and all(
-                np.isin(x, tokenizer.special_ids).all() for x in sequences[name]
+                np.isin(sequences[x], tokenizer.special_ids).all() for x in items
             ):
                 raise ValueError(f"{config.data}: the {name} text has no word in the vocabulary")
-        return Documents(
-            config=config, splits=numbered(sequences), tokenizer=tokenizer, sequences=joined(sequences)
-        )
+        return Documents(config=config, splits=places, tokenizer=tokenizer, sequences=sequences)
 
     def read_new(self, config: RunConfig, names: Names, source: NewInput) -> Answerable:
         tokenizer = pretrained_tokenizer(config)
@@ -96,15 +96,13 @@ class MaskedLM(DocumentTask):
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class Documents(TextData):
-    """Sequences of tokens, which each epoch packs and masks afresh."""
+class Documents(SequenceData):
+    """Sequences of tokens, which each epoch masks afresh."""
 
-    sequences: list[np.ndarray]
-
-    def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
+    def laid_out(self, members: Ragged, rng: np.random.Generator) -> Batch:
         c = self.config
-        chosen = [self.sequences[item] for item in items]
-        rows = data.pack_sequences(chosen, c.need("sequence_length"), None if c.packing else 1)
+        chosen = [self.sequences[item] for item in members.values]
+        rows = lay_out({"tokens": chosen}, members.places(), c.need("sequence_length"))
         if not c.packing:
             del rows["positions"]
         return data.mask_tokens(rows, self.tokenizer, rng, c.mask_rate)
