@@ -111,3 +111,39 @@ def test_pairs_without_labels_train_an_embedding(tmp_path):
     assert data.text_task(graded) == "classification"
     with pytest.raises(data.DataError, match="'is_duplicate' grades them"):
         data.read_pairs(graded)
+
+
+@pytest.mark.parametrize(
+    "graphs", ["id,a,b\n0,1,1\n1,0,1\n2,0,0\n3,,\n", "id;labels\n0;['a', 'b']\n1;['b']\n2;[]\n3;\n"]
+)
+def test_a_table_of_graphs_gives_several_labels(graphs, tmp_path):
+    written(tmp_path, "id,graph\n0,0\n1,1\n2,2\n3,3\n", "nodes.csv")
+    written(tmp_path, "source,target\n0,0\n", "edges.csv")
+    written(tmp_path, graphs, "graphs.csv")
+    found = data.read_graphs(tmp_path)
+    assert (found.task, found.classes, found.labelled.tolist()) == ("multilabel", ("a", "b"), [1, 1, 1, 0])
+    assert found.labels[:3].tolist() == MARKS
+
+
+def test_assays_of_molecules_are_labels_unless_they_are_asked_for_as_numbers(tmp_path):
+    path = written(tmp_path, "NR-AR,SR-p53,mol_id,smiles\n1,,a,CCO\n0,1,b,CC\n")
+    found = data.read_graphs(path)
+    assert (found.task, found.classes) == ("multilabel", ("nr_ar", "sr_p53"))
+    np.testing.assert_array_equal(found.labels, [[1, np.nan], [0, 1]])
+    assert data.read_graphs(path, task="regression").task == "regression"
+
+
+def test_ogb_has_a_column_for_each_label(tmp_path):
+    files = {
+        "num-node-list": "1\n1\n1",
+        "num-edge-list": "1\n0\n0",
+        "edge": "0,0",
+        "graph-label": "1,1\n0,1\n0,0",
+    }
+    for name, text in files.items():
+        written(tmp_path, text + "\n", f"{name}.csv")
+    found = data.read_graphs(tmp_path)
+    assert (found.task, found.labels.tolist()) == ("multilabel", MARKS)
+    written(tmp_path, "1,1\n0,2\n0,0\n", "graph-label.csv")
+    with pytest.raises(data.DataError, match=r"graph-label\.csv, line 2: each label"):
+        data.read_graphs(tmp_path, task="multilabel")

@@ -249,8 +249,7 @@ def test_ogb_molecules_are_numbered_afresh_and_hold_categories(tmp_path):
 
 @pytest.mark.parametrize("text", ["1.0,\n,\nnan,0.0\n", '1,0;\n;\n"";0,0\n'])
 def test_ogb_assays_keep_their_gaps(text, tmp_path):
-    with pytest.warns(UserWarning, match="2 columns of whole numbers are read as targets"):
-        graphs = data.read_graphs(ogb(tmp_path, MOLECULES | {"graph-label": text}))
+    graphs = data.read_graphs(ogb(tmp_path, MOLECULES | {"graph-label": text}))
     np.testing.assert_array_equal(graphs.labels, [[1, np.nan], [np.nan, np.nan], [np.nan, 0]])
     pack = data.pack_graphs(graphs)
     assert pack.target_mask.tolist() == [[[True, False], [False, False], [False, True]]]

@@ -43,6 +43,37 @@ def test_a_trained_classifier_answers_as_in_transformers(model_type, is_new, tra
     np.testing.assert_allclose([a["probability"] for a in ours], [a["score"] for a in theirs], atol=1e-4)
 
 
+def test_embeddings_are_those_of_sentence_transformers_before_and_after_training(transformers, tmp_path):
+    library = importlib.import_module("sentence_transformers")
+    parts = importlib.import_module("sentence_transformers.sentence_transformer.modules")
+    tokenizer = data.WordPiece.build(TEXTS, 64)
+    sizes = dict(
+        vocab_size=64, num_hidden_layers=1, hidden_size=16, num_attention_heads=2, intermediate_size=16
+    )
+    transformers.set_seed(0)
+    transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(tmp_path / "encoder")
+    tokenizer.save(tmp_path / "encoder", max_length=8)
+    pooling = parts.Pooling(16, ["weightedmean", "max", "lasttoken", "mean_sqrt_len_tokens"])
+    modules = [parts.Transformer(str(tmp_path / "encoder")), pooling, parts.Dense(64, 6), parts.Normalize()]
+    settings = dict(prompts={"own": "a "}, default_prompt_name="own", truncate_dim=5)
+    library.SentenceTransformer(modules=modules, **settings).save(
+        str(tmp_path / "start"), create_model_card=False
+    )
+
+    file = tmp_path / "pairs.tsv"
+    file.write_text("anchor\tpositive\nred\ta fox\nblue\tthe sea\n")
+    keys = dict(pretrained=tmp_path / "start", data=file, steps=3, lora_rank=2)
+    train(RunConfig(**keys, **QUICK), tmp_path / "run", progress=False)
+    vectors = []
+    for folder in (tmp_path / "start", tmp_path / "run/export"):
+        with pytest.warns(UserWarning, match="lose their end to sequence_length 8"):
+            vectors.append([answer["embedding"] for answer in predict(folder, TEXTS, execution="fused")])
+        np.testing.assert_allclose(
+            vectors[-1], library.SentenceTransformer(str(folder)).encode(TEXTS), atol=1e-5
+        )
+    assert abs(np.subtract(*vectors)).max() > 0.01
+
+
 def test_a_new_decoder_generates_the_same_in_transformers(transformers, tmp_path):
     (tmp_path / "prose.txt").write_text("The kettle is hot.\n\n" * 8)
     sizes = dict(model="decoder", layers=1, hidden=32, vocab_size=300, sequence_length=16)

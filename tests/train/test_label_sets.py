@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 from scipy import special, stats
-from train.samples import SMALL, TINY_BERT, assert_resumes_exactly, small_system
+from train.samples import SMALL, TINY_BERT, assert_resumes_exactly, small_system, write_graphs
 from train.test_text_tasks import classifier, publish
 
-from ipujax import models
+from ipujax import data, models
 from ipujax.train import RunConfig, predict, train
 from ipujax.train.inference.float8 import Change
 from ipujax.train.loading import load
@@ -83,4 +83,22 @@ def test_texts_are_learnt_in_float16_over_stages_and_replicas_and_resume_exactly
     assert result.config.task == "multilabel" and result.metrics["test_macro_f1"] > 0.9
     assert result.classes["test"]["sea"]["support"] == 9
     assert models.load_head(tmp_path / "whole/export")[:2] == ("multilabel", tuple(THINGS))
+    assert_resumes_exactly(result)
+
+
+@pytest.mark.slow
+def test_graphs_are_learnt_in_float16_over_stages_and_replicas_and_resume_exactly(tmp_path):
+    path = write_graphs(tmp_path / "graphs.npz", count=60)
+    graphs = data.read_graphs(path)
+    marks = np.stack([graphs.labels, 1 - graphs.labels, graphs.labels], 1).astype(float)
+    marks[::5, 2] = np.nan
+    np.savez(path, **dict(np.load(path)) | {"labels": marks})
+    config = RunConfig(
+        model="gnn", data=path, layers=2, hidden=16, steps=80, checkpoint_every=73, holdout=0.2, **SMALL
+    )
+    config = config.replace(precision="float16", stages=["layer_1"], system=small_system(4), replicas=2)
+    result = train(config, tmp_path / "whole", progress=False)
+    assert result.config.task == "multilabel" and result.metrics["test_macro_f1"] > 0.85
+    want = [[name for name, mark in zip("012", [*row[:2], row[0]]) if mark] for row in marks]
+    assert np.mean([answer["labels"] == x for answer, x in zip(predict(result.directory, path), want)]) > 0.85
     assert_resumes_exactly(result)

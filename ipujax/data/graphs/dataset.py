@@ -16,7 +16,8 @@ from scipy import sparse
 
 from ipujax.data.files import MAX_ARRAY_BYTES
 
-Task = Literal["node", "link", "graph", "regression"]
+Task = Literal["node", "link", "graph", "multilabel", "regression"]
+TARGET_TASKS = ("multilabel", "regression")  #: each graph has a row of numbers, and not one class
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -24,14 +25,14 @@ class Graphs:
     """One or more graphs, with nodes numbered across them all.
 
     Attributes:
-        task: `"node"` or `"graph"` classification, `"regression"` of numbers for each graph, or `"link"`
-            prediction, in which no node has a label.
+        task: `"node"` or `"graph"` classification, `"multilabel"` for several classes of each graph,
+            `"regression"` of numbers for each graph, or `"link"` prediction, in which no node has a label.
         nodes: float32 features `[nodes, features]`; categories are one-hot. With `sparse=True`,
             `read_graphs` may give a `scipy.sparse.csr_array`.
         senders, receivers: int32 `[edges]`.
         node_graph: int32 `[nodes]`, the graph of each node, from 0.
         labels: int32 indices into `classes` for each node or graph, -1 where there is none; or float32
-            targets `[graphs, targets]`, NaN where there is none.
+            targets `[graphs, targets]`, NaN where there is none. Those of `"multilabel"` are 1 or 0.
         classes: the name of each class, or of each target.
         splits: indices of nodes (for the node task) or graphs under `"train"`, `"val"` and `"test"`; empty
             if the files give none.
@@ -82,15 +83,20 @@ class Graphs:
         """The id of each node of a node or link task, which is its number if the files give none."""
         return self.ids or tuple(map(str, range(len(self.node_graph))))
 
+    @property
+    def has_targets(self) -> bool:
+        """Whether each graph has a row of numbers, and not one class."""
+        return self.task in TARGET_TASKS
+
     @functools.cached_property
     def labelled(self) -> np.ndarray:
         """Whether each node (for the node task) or graph has a label, or any of its targets."""
-        return np.isfinite(self.labels).sum(-1) > 0 if self.task == "regression" else self.labels >= 0
+        return np.isfinite(self.labels).sum(-1) > 0 if self.has_targets else self.labels >= 0
 
     @functools.cached_property
     def fully_labelled(self) -> np.ndarray:
         """Whether each node or graph has a label, or all of its targets."""
-        return np.isnan(self.labels).sum(-1) == 0 if self.task == "regression" else self.labelled
+        return np.isnan(self.labels).sum(-1) == 0 if self.has_targets else self.labelled
 
     @functools.cached_property
     def members(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -134,7 +140,7 @@ class Graphs:
 
     def unlabelled(self) -> Self:
         """Return the same graphs without their labels and classes."""
-        missing = np.nan if self.task == "regression" else -1
+        missing = np.nan if self.has_targets else -1
         return dataclasses.replace(self, labels=np.full_like(self.labels, missing), classes=())
 
     def with_features(self, node_features: Sequence[str], edge_features: Sequence[str] = ()) -> Self:
@@ -198,7 +204,7 @@ class GraphPack(NamedTuple):
 
     @property
     def target_mask(self) -> Any:
-        """The targets of a regression that are scored, as bool `[graphs, targets]`."""
+        """The targets that are scored, as bool `[graphs, targets]`."""
         return self.label_mask[..., None] & (self.labels == self.labels)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from ipujax.data.files import check_array
-from ipujax.data.graphs.dataset import Task
+from ipujax.data.graphs.dataset import TARGET_TASKS, Task
 from ipujax.reading import DataError
 
 Features = tuple[Any, list[str]]  # float32 [rows, columns], dense or CSR, and the name of each column
@@ -68,7 +68,7 @@ def label_fields(task: Task, values: np.ndarray | None, node_graph: np.ndarray) 
     """Return the fields of `Graphs` for classes or targets, or for none. NaN marks a missing one."""
     if values is None:
         values = np.full(len(node_graph) if task in ("node", "link") else node_graph.max() + 1, np.nan)
-    if task == "regression":
+    if task in TARGET_TASKS:
         targets, names = numbered(values)
         return {"task": task, "labels": targets, "classes": tuple(names)}
     known = values == values
@@ -77,6 +77,24 @@ def label_fields(task: Task, values: np.ndarray | None, node_graph: np.ndarray) 
     labels[known] = index
     names = classes.astype(np.int64) if classes.dtype.kind == "f" else classes
     return {"task": task, "labels": labels, "classes": tuple(map(str, names))}
+
+
+def target_task(task: Task | None, values: np.ndarray, error: Callable[[int, str], DataError]) -> Task:
+    """Return the task for numbers of graphs. Unless it is given, several columns of 0 and 1 are labels."""
+    if task is None:
+        return "multilabel" if are_marks(values) else "regression"
+    for row, *_ in np.argwhere(~_is_mark(values))[:1] if task == "multilabel" else ():
+        raise error(row, "each label of task multilabel must be 1 or 0, or missing if it is not known")
+    return task
+
+
+def are_marks(values: np.ndarray) -> bool:
+    """Return whether there are several columns, with nothing but 0, 1 and gaps."""
+    return values.ndim == 2 and values.shape[1] > 1 and bool(_is_mark(values).all())
+
+
+def _is_mark(values: np.ndarray) -> np.ndarray:
+    return (values == 0) | (values == 1) | (values != values)
 
 
 def is_fractional(values: np.ndarray) -> bool:

@@ -48,7 +48,7 @@ def read_graphs(
     """Read graphs from an `.npz` file, OGB's or TU's files, node and edge tables, SMILES, or XYZ files.
 
     Args:
-        label_column: the column of the node or graph table that holds the labels. For molecules it may be
+        label_column: the column of the node or graph table that holds the labels. For graphs it may be
             several, with commas between.
         task: by default it follows from the labels: of nodes, of graphs, or fractional numbers for graphs.
             `"link"` reads no labels, keeps the edges as listed, and also takes a table of edges alone.

@@ -104,8 +104,7 @@ def label_column(table: Table, wanted: Wanted, texts: Collection[str]) -> str | 
 def label_set_columns(table: Table, wanted: Wanted) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the columns of the texts, and those of their labels: one of lists, or several of flags."""
     if wanted.label:
-        is_one = column_key(wanted.label) in table.columns
-        flags = [] if is_one else [table.find((), name) or name for name in wanted.label.split(",")]
+        flags = table.chosen(wanted.label)
     else:
         others = _others(table, [name and column_key(name) for name in (wanted.text, wanted.pair)])
         flags = [name for name in others if flag_share(table, name) >= _LEAST_FLAG_SHARE]

@@ -6,7 +6,6 @@ not, and NaN where that is not known.
 
 import ast
 import contextlib
-import dataclasses
 import json
 import re
 import statistics
@@ -40,9 +39,15 @@ def flag_share(table: Table, name: str) -> float:
     return sum(cell.lower() in FLAGS for cell in cells) / max(len(cells), 1)
 
 
+def holds_label_sets(table: Table, names: Sequence[str]) -> bool:
+    """Return whether these are one column of lists, or several of nothing but flags."""
+    return holds_lists(table, names[0]) if len(names) == 1 else all(flag_share(table, x) == 1 for x in names)
+
+
 def read_marks(table: Table, names: Sequence[str]) -> Marks:
-    """Read one column of lists, or several columns of flags."""
-    return _from_lists(table, names[0]) if len(names) == 1 else _from_flags(table, names)
+    """Read one column of lists, or any number of columns of flags."""
+    has_lists = len(names) == 1 and flag_share(table, names[0]) < 1
+    return _from_lists(table, names[0]) if has_lists else _from_flags(table, names)
 
 
 def _from_flags(table: Table, names: Sequence[str]) -> Marks:
@@ -77,10 +82,9 @@ def _from_lists(table: Table, name: str) -> Marks:
     owners = [row for row, items in enumerate(lists) for _ in items or ()]
     labels = [label for items in known for label in items]
     classes = sorted_classes(labels)
-    by_label = dataclasses.replace(table, lines=[table.lines[row] for row in owners])
     check_array(table.path, f"{len(classes):,} labels for each row", 4 * len(cells) * len(classes))
     marks = np.zeros((len(cells), len(classes)), np.float32)
-    marks[owners, class_indices(by_label, labels, classes)] = 1
+    marks[owners, class_indices(table, labels, classes, rows=owners)] = 1
     marks[[items is None for items in lists]] = np.nan
     return marks, classes
 

@@ -89,11 +89,17 @@ def slips(counts: Mapping[str, int]) -> Iterator[tuple[str, str]]:
 
 
 def class_indices(
-    table: Table, labels: Sequence[str], classes: Sequence[str], *, are_given: bool = False
+    table: Table,
+    labels: Sequence[str],
+    classes: Sequence[str],
+    *,
+    are_given: bool = False,
+    rows: Sequence[int] = (),
 ) -> np.ndarray:
     """Return the index in `classes` of each row's label, or -1 where it is empty.
 
     A label that looks like a slip is refused, unless it is among classes that `are_given` by the caller.
+    `rows` gives the row of each label, if a row may have several.
     """
     index = {name: i for i, name in enumerate(classes)} | {"": -1}
     counts = collections.Counter(filter(None, labels))
@@ -114,7 +120,8 @@ def class_indices(
             cause = f"is not among the {len(classes)} classes of the training file"
         else:
             continue
-        raise table.error(labels.index(label), f"the label {label[:60]!r} {cause}")
+        place = labels.index(label)
+        raise table.error(rows[place] if rows else place, f"the label {label[:60]!r} {cause}")
     return np.array([index[label] for label in labels], np.int32)
 
 

@@ -46,6 +46,11 @@ class Table:
         close = difflib.get_close_matches(key, self.columns, n=1)
         raise self.header_error(f"no column {chosen!r}" + (f" (did you mean {close[0]!r}?)" if close else ""))
 
+    def chosen(self, names: str) -> list[str]:
+        """Return the column that the user named, or the several with commas between. All must be there."""
+        listed = [names] if column_key(names) in self.columns else names.split(",")
+        return list(dict.fromkeys(self.find((), name) or name for name in listed))
+
     def require(self, usual: Sequence[str]) -> str:
         """Return the first of the `usual` names that the table has, or raise an error."""
         if name := self.find(usual):

@@ -27,7 +27,7 @@ from ipujax.models.registry import Family, family_named, register
 if TYPE_CHECKING:
     from ipujax.train import RunConfig
 
-_MODEL_FOR_TASK = {"node": "gcn", "link": "gcn", "graph": "gin", "regression": "schnet"}
+_MODEL_FOR_TASK = {"node": "gcn", "link": "gcn", "graph": "gin", "multilabel": "gin", "regression": "schnet"}
 _WIDE = 64  # a layer for links or regression, which need more features than classes do
 
 

@@ -100,7 +100,7 @@ register(
     _SchNetFamily(
         name="SchNet",
         inputs="graph",
-        tasks=("regression", "graph"),
+        tasks=("regression", "graph", "multilabel"),
         presets={"schnet": dict(layers=4, hidden=100, edge_features=0, positions=True)},
     )
 )

@@ -18,6 +18,7 @@ from ipujax.data.graphs.dataset import Task
 from ipujax.data.graphs.masks import split_columns
 from ipujax.data.graphs.options import ReadOptions, listed
 from ipujax.data.tables.cells import category, column_key, looks_numeric
+from ipujax.data.tables.label_sets import holds_label_sets, read_marks
 from ipujax.data.tables.labels import class_indices, is_missing, sorted_classes
 from ipujax.data.tables.table import Table
 
@@ -127,12 +128,13 @@ def label_columns(table: Table, options: ReadOptions, task: Task | None) -> list
     """Return the column of labels. If a table of graphs has none, its other columns serve."""
     chosen = options.label_column
     if chosen is not None and (options.labelled or column_key(chosen) in table.columns):
-        return [table.find((), chosen) or chosen]
+        return table.chosen(chosen)
     if chosen is not None:
         return []
     names = _display_names(table, numbers_too=task == "node")
     trained = options.feature_columns if task == "node" else ()
-    if column := table.find([name for name in LABEL if name not in (*names, *trained)]):
+    usual = LABEL if task == "node" else (*LABEL, "labels")
+    if column := table.find([name for name in usual if name not in (*names, *trained)]):
         return [column]
     taken = {*GRAPH_ID, "id", *_DESCRIPTIONS, *names, *_split_columns(table)}
     others = [] if task == "node" else [name for name in table.columns if name not in taken]
@@ -157,7 +159,13 @@ def _fractions(cells: list[str]) -> list[int]:
 
 
 def read_labels(table: Table, columns: list[str], task: Task | None) -> dict[str, Any]:
-    """Return the label fields of `Graphs`. Several columns, or fractions, are targets for regression."""
+    """Return the label fields of `Graphs`. Several columns, or fractions, are targets for regression.
+
+    Lists, or several columns of 0 and 1, give each graph several labels.
+    """
+    if task == "multilabel" or (task is None and holds_label_sets(table, columns)):
+        marks, classes = read_marks(table, columns)
+        return {"task": "multilabel", "labels": marks, "classes": classes}
     cells = table.categories(columns[0], allow_empty=True)
     is_numeric = _is_numeric(cells)
     fractions = _fractions(cells)

@@ -15,7 +15,7 @@ from ipujax.data.graphs import parts
 from ipujax.data.graphs.formats import columns
 from ipujax.data.graphs.masks import split_columns, table_splits
 from ipujax.data.graphs.options import ReadOptions, listed
-from ipujax.data.tables.cells import column_key
+from ipujax.data.tables.label_sets import holds_label_sets
 from ipujax.data.tables.labels import are_measurements
 from ipujax.data.tables.table import Table
 from ipujax.reading import DataError
@@ -29,7 +29,7 @@ _IDS = (
     *("id", "cid", "name", "iupac"),
 )
 _ROW_NUMBERS = ("index", "idx", "num", "no", "i", "frame", "step", "unnamed:_0", "_index_level_0_")
-LABELS = (*columns.LABEL, "y")
+LABELS = (*columns.LABEL, "labels", "y")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,13 +109,12 @@ def _column(table: Table, name: str) -> str:
 def _label_columns(table: Table, chosen: str | None, others: Sequence[str]) -> list[str]:
     """Return the chosen columns, or the one of a usual name, or the only one that could be the label."""
     if chosen is not None:
-        names = [chosen] if column_key(chosen) in table.columns else chosen.split(",")
-        return list(dict.fromkeys(_column(table, name) for name in names))
+        return table.chosen(chosen)
     usual = [name for name in others if name in LABELS]
     candidates = usual or [name for name in others if columns.could_be_labels(table.columns[name])]
     if not candidates:
         raise table.header_error("has no labels: give each molecule a class or a number, such as energy")
-    if len(candidates) > 1:
+    if len(candidates) > 1 and not holds_label_sets(table, candidates):
         cause = f"cannot tell which column is the label. Set label_column to one of {listed(candidates)}"
         raise DataError(table.path, f"{cause}, or to several with commas between", table.header_line)
     return candidates

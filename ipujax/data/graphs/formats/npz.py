@@ -8,7 +8,7 @@ from scipy import sparse
 
 from ipujax.data.files import check_array
 from ipujax.data.graphs import parts
-from ipujax.data.graphs.dataset import Graphs, Task
+from ipujax.data.graphs.dataset import TARGET_TASKS, Graphs, Task
 from ipujax.data.graphs.formats.arrays import Arrays
 from ipujax.data.graphs.options import ReadOptions
 from ipujax.reading import DataError
@@ -152,23 +152,34 @@ def _marked_classes(path: Path, matrix: sparse.csr_array) -> np.ndarray:
     return classes
 
 
+def _are_label_sets(values: np.ndarray, graphs: int) -> bool:
+    """Return whether each graph has a row of 0 and 1 that is not simply its one class."""
+    if values.ndim != 2 or len(values) != graphs or values.dtype.kind == "U":
+        return False
+    return parts.are_marks(values) and not (values.sum(1) == 1).all()
+
+
 def _labels(file: Arrays, task: Task | None, nodes: int, graphs: int) -> tuple[Task, Any]:
-    name = "targets" if "targets" in file.arrays and task in (None, "regression") else "labels"
+    name = "targets" if "targets" in file.arrays and task in (None, *TARGET_TASKS) else "labels"
     if (values := file.take(name)) is None:
         return task or ("graph" if graphs > 1 else "node"), None
     # Several columns with gaps are assays: one-hot classes have none.
     has_gaps = values.ndim == 2 and values.dtype.kind == "f" and np.isnan(values).any()
     is_measured = name == "targets" or has_gaps or parts.is_fractional(values)
+    if task is None and name == "labels" and _are_label_sets(values, graphs):
+        task = "multilabel"
     if task is None:
         task = "regression" if is_measured else "graph" if len(values) == graphs else "node"
     if len(values) != (nodes if task == "node" else graphs):
         sizes = f"{len(values):,} rows, for {nodes:,} nodes in {graphs:,} graphs"
         each = "node" if task == "node" else "graph"
         raise DataError(file.path, f"{name!r} has {sizes}; the {task} task needs one for each {each}")
-    if task == "regression":
+    if task in TARGET_TASKS:
         if values.dtype.kind == "U":
-            raise DataError(file.path, "'labels' holds text, and regression needs numbers")
-        return task, values
+            raise DataError(file.path, f"'labels' holds text, and {task} needs numbers")
+        return parts.target_task(
+            task, values, lambda row, cause: DataError(file.path, f"graph {row}: {cause}")
+        ), values
     if is_measured or values.ndim != 1:
         raise DataError(
             file.path, "'labels' must be one class for each row: whole numbers or text, not one-hot"

@@ -3,13 +3,14 @@
 Graphs lie one after another in every file, and each numbers its nodes from 0.
 """
 
+import functools
 from pathlib import Path
 
 import numpy as np
 
 from ipujax.data.files import SPLIT_NAMES, check_array, list_files, note
 from ipujax.data.graphs import parts
-from ipujax.data.graphs.dataset import Graphs, Task
+from ipujax.data.graphs.dataset import TARGET_TASKS, Graphs, Task
 from ipujax.data.graphs.formats.numbers import read_numbers, row_error
 from ipujax.data.graphs.options import ReadOptions
 from ipujax.reading import DataError
@@ -126,13 +127,14 @@ def _labels(
         note(path, f"column {values.shape[1]} is empty, and is not read")
         values = values[:, :-1]
     is_measured = parts.is_fractional(values)
-    if task == "regression" or (task is None and (is_measured or values.shape[1] > 1)):
-        if task is None and not is_measured:
+    if task in TARGET_TASKS or (task is None and (is_measured or values.shape[1] > 1)):
+        found = parts.target_task(task, values, functools.partial(row_error, path))
+        if task is None and found == "regression" and not is_measured:
             note(path, f"its {values.shape[1]} columns of whole numbers are read as targets for regression")
-        return "regression", values
+        return found, values
     if is_measured or values.shape[1] > 1:
-        found = "fractions" if is_measured else f"{values.shape[1]} labels on a line"
-        raise DataError(path, f"has {found}, and the {kind} task needs one class for each {kind}")
+        what = "fractions" if is_measured else f"{values.shape[1]} labels on a line"
+        raise DataError(path, f"has {what}, and the {kind} task needs one class for each {kind}")
     return task or "graph", parts.without_withheld(values[:, 0])
 
 

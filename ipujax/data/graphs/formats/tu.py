@@ -8,7 +8,7 @@ import numpy as np
 
 from ipujax.data.files import list_files
 from ipujax.data.graphs import parts
-from ipujax.data.graphs.dataset import Graphs
+from ipujax.data.graphs.dataset import TARGET_TASKS, Graphs
 from ipujax.data.graphs.formats.numbers import read_numbers, row_error
 from ipujax.data.graphs.options import ReadOptions
 from ipujax.reading import DataError
@@ -50,8 +50,11 @@ def read_tu(adjacency: Path, options: ReadOptions) -> Graphs:
         task = "regression" if "graph_attributes" in files else "node" if graph_count == 1 else None
     task = task or "graph"
     rows = len(node_graph) if task in ("node", "link") else graph_count
-    if task == "regression":
-        values = read("graph_attributes" if "graph_attributes" in files else "graph_labels", np.float32, rows)
+    if task in TARGET_TASKS:
+        name = "graph_attributes" if "graph_attributes" in files else "graph_labels"
+        error = functools.partial(row_error, files.get(name, adjacency))
+        if (values := read(name, np.float32, rows)) is not None:
+            parts.target_task(task, values, error)
     else:
         classes = read(f"{task}_labels", np.int32, rows, columns=1)
         values = None if classes is None else classes[:, 0]

@@ -80,7 +80,7 @@ def apply_names(graphs: Graphs, names: Names) -> Graphs:
     else:
         nodes = graphs.normalized(names.get("feature_scale", 1)).nodes
     classes = tuple(names.get("classes", ()))
-    labels = _targets(graphs, names) if "mean" in names else _labels(graphs, classes)
+    labels = _targets(graphs, names) if graphs.has_targets else _labels(graphs, classes)
     nodes = standardised(nodes, names.get("node_scales"))
     return dataclasses.replace(scaled_edges(graphs, names), nodes=nodes, labels=labels, classes=classes)
 
@@ -156,11 +156,11 @@ def _over_row_sums(counts: Any) -> Any:
 
 
 def _targets(graphs: Graphs, names: Names) -> np.ndarray:
-    """Return the run's targets, standardised. One that the graphs lack is NaN."""
+    """Return the run's targets, standardised if it has scales. One that the graphs lack is NaN."""
     columns = dict(zip(graphs.classes, graphs.labels.T))
     missing = np.full(len(graphs.labels), np.nan)
     targets = np.stack([columns.get(name, missing) for name in names["classes"]], axis=1)
-    return ((targets - np.array(names["mean"])) / np.array(names["scale"])).astype(np.float32)
+    return ((targets - np.array(names.get("mean", 0))) / np.array(names.get("scale", 1))).astype(np.float32)
 
 
 def _labels(graphs: Graphs, classes: tuple[str, ...]) -> np.ndarray:

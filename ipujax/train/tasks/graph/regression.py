@@ -1,5 +1,6 @@
 """Regression on whole graphs: each has one or more targets, of which some may be missing."""
 
+import abc
 import dataclasses
 from typing import Any, ClassVar
 
@@ -29,18 +30,10 @@ class GraphTargets(PackedGraphs):
         return [{"values": dict(zip(self.names["classes"], row))} for row in values.tolist()]
 
 
-@register
-class GraphRegression(WholeGraphTask):
-    """The task `regression` on graphs."""
+class SeveralTargets(WholeGraphTask, abc.ABC):
+    """A task whose graphs have a number for each output."""
 
-    name = "regression"
     keys = (*WholeGraphTask.keys, *MOLECULE_KEYS)
-    defaults: ClassVar[dict[str, Any]] = dict(
-        optimizer="adamw", learning_rate=0.002, decay="cosine", warmup=0.05, weight_decay=0.0
-    )
-    epochs = 10
-    dataset = GraphTargets
-    answers_are_numbers = True
 
     def label_shape(self, config: RunConfig) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((config.need("pack_graphs"), config.need("outputs")), jnp.float32)
@@ -48,6 +41,19 @@ class GraphRegression(WholeGraphTask):
     def targets(self, batch: Any) -> tuple[Any, Any]:
         """Count each target as a label. A missing one is NaN, which would spoil a gradient at any weight."""
         return jnp.where(batch.target_mask, batch.labels, 0), batch.target_mask
+
+
+@register
+class GraphRegression(SeveralTargets):
+    """The task `regression` on graphs."""
+
+    name = "regression"
+    defaults: ClassVar[dict[str, Any]] = dict(
+        optimizer="adamw", learning_rate=0.002, decay="cosine", warmup=0.05, weight_decay=0.0
+    )
+    epochs = 10
+    dataset = GraphTargets
+    answers_are_numbers = True
 
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.square(logits - labels)
