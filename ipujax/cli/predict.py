@@ -23,6 +23,7 @@ ipujax predict dslim/bert-base-NER --text "Trains from Bristol to Oslo"
 ipujax predict cross-encoder/ms-marco-MiniLM-L6-v2 --text "Is tea hot?" --pair "Tea is served hot."
 ipujax predict sentence-transformers/all-MiniLM-L6-v2 passages.txt --save vectors.npy
 ipujax predict runs/cora graph.npz
+ipujax predict runs/solubility --text "CC(=O)Nc1ccc(O)cc1"
 ipujax predict runs/friends friendships.csv --links candidates.csv
 """
 _KEYS = (
@@ -32,6 +33,7 @@ _KEYS = (
     "time_column",
     "source_column",
     "target_column",
+    "smiles_column",
     "sequence_length",
     "fanout",
     "batch_size",
@@ -60,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "file", metavar="INPUT", nargs="?", help="a file or folder in a format that training reads"
     )
     parser.add_argument(
-        "--text", action="append", help="a text or question, in place of INPUT; may be repeated"
+        "--text", action="append", help="a text, question or SMILES, in place of INPUT; may be repeated"
     )
     parser.add_argument(
         "--pair", action="append", help="a text's second half; one for each --text, or one of either for all"
@@ -92,7 +94,7 @@ def run(args: argparse.Namespace) -> Output:
     for key, choices in _FOR_INFERENCE.items():
         if changes.get(key) not in (None, *choices):
             raise ValueError(f"to predict, --{key} is {' or '.join(choices)}, not {changes[key]}")
-    for key in ("encoding", "text_column", "pair_column"):
+    for key in ("encoding", "text_column", "pair_column", "smiles_column"):
         if args.text and changes.get(key):
             raise ValueError(f"--{key.replace('_', '-')} applies to an INPUT file, not to --text")
     if args.save and not args.save.endswith(".npy"):

@@ -177,3 +177,11 @@ def test_a_run_goes_on_without_the_edges_that_its_release_ignored(stored):
     assert migrated("graph-regression", steps=9)[0].digests == digests
     shutil.rmtree("graph-regression/export")
     assert migrated("graph-regression", steps=9)[0].digests == digests
+
+
+def test_a_run_keeps_the_defaults_of_its_release(stored):
+    stored("0.2.0", "graph-regression")
+    before = RunConfig.load("graph-regression")
+    [dataset] = migrated("graph-regression", model="gnn", hidden=None, learning_rate=None)[1]
+    now = dataset.config
+    assert (now.model, now.hidden, now.learning_rate) == (before.model, before.hidden, before.learning_rate)

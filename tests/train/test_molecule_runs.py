@@ -83,6 +83,14 @@ def test_edges_reach_the_batches_in_any_unit(tmp_path, keys):
     assert "This gcn model does not use the data's edge features." in plain.notes
 
 
+def test_a_table_of_edges_alone_gives_its_weights_and_no_other_column(tmp_path):
+    rows = [(i, i + 1, 1 + 2 * (i % 2), i) for i in range(4)]
+    path = write(tmp_path / "calls.csv", "source,target,weight,minutes", rows)
+    with pytest.warns(UserWarning, match="not read: 'minutes'$"):
+        [dataset] = load(RunConfig(model="gcn", task="link", data=path, holdout=0))
+    assert dataset.links.weights.tolist() == [0.5, 1.5] * 2 and dataset.config.edge_features == 0
+
+
 def test_signed_weights_are_a_feature_and_new_files_need_the_weights_of_training(tmp_path):
     [signed] = load(RunConfig(model="gcn", data=ring(tmp_path, [-1, 1] * 6)))
     assert (signed.config.edge_weights, signed.graphs.edge_features) == (False, ("built", "weight"))

@@ -34,7 +34,7 @@ def predict(
     Args:
         run: a run directory, its `export` folder, or a Hugging Face name or folder that has a head.
         inputs: the path of a file or folder; or a list of texts, of pairs of texts such as a question and
-            its context, or for tagging of lists of words.
+            its context, of SMILES, or for tagging of lists of words.
         links: for a link model, a table of the pairs of nodes to score; by default the graph's own edges.
         changes: to the run's configuration, such as `system` or `text_column`. Here `precision` may
             also be `"float8"`.

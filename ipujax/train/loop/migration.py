@@ -62,7 +62,7 @@ class Migration:
     names: Names
     vocabulary: list[str] | None  #: of an uncased WordPiece, if the run built one
     held_out: list[list[int]]  #: the test items of each fold; empty if the files give the splits
-    settings: dict[str, Any]  #: for the keys that the release lacked, or chose badly
+    settings: dict[str, Any]  #: for the keys that the release lacked, or chose otherwise
     old_length: int | None  #: the `sequence_length` that `settings` may replace
     digests: list[str]  #: of each fold's training data as it is read today
     notes: list[str]
@@ -125,7 +125,7 @@ class Migration:
         )
         datasets = migration._prepared(dataclasses.replace(source, config=config))
         keys = "task", "pairs", "pack_texts", "sequence_length", "encoding", "batch_on_chip"
-        keys += "edge_features", "edge_weights"
+        keys += "edge_features", "edge_weights", "model", "hidden", "learning_rate", "epochs"
         return dataclasses.replace(
             migration,
             settings={key: getattr(datasets[0].config, key) for key in keys},
@@ -140,7 +140,9 @@ class Migration:
         """Return a configuration of the run with the settings that it goes on with."""
         if config.sequence_length == self.old_length:
             config = config.replace(sequence_length=None)
-        return config.with_defaults(**self.settings)
+        if config.model == "gnn":  # It may stand for another network today.
+            config = config.replace(model=self.settings.get("model", "gnn"))
+        return config.with_defaults(**self.settings | ({"epochs": None} if config.steps else {}))
 
     def load(self, config: RunConfig) -> list[Dataset]:
         """Do as `loading.load` does, but with what the run learned and held out."""

@@ -15,7 +15,7 @@ from ipujax.data.graphs.links import Links
 from ipujax.data.graphs.masks import link_rows, split_columns, table_splits
 from ipujax.data.graphs.options import ReadOptions, listed
 from ipujax.data.graphs.times import read_comparable_times, read_times, time_column
-from ipujax.data.tables.cells import column_key
+from ipujax.data.tables.cells import column_key, is_number
 from ipujax.data.tables.labels import is_missing
 from ipujax.data.tables.table import Table
 from ipujax.reading import DataError
@@ -48,6 +48,9 @@ def read_lone_edges(path: Path, options: ReadOptions) -> Graphs:
     if options.edge_features:
         unread &= {"id", jodie.STATE_LABEL}
         features += columns.read_features(table, options, {*ends, time, *unread})
+    elif "weight" in unread and all(map(is_number, set(table.columns["weight"]))):
+        unread.remove("weight")
+        features.append(columns.read_feature(table, "weight", options))
     _note_unread(table, unread)
     senders, receivers = _pairs(table, ends, ids)
     times, dated = read_times(table, time) if time else (None, False)
