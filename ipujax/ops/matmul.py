@@ -216,8 +216,19 @@ class Matmul(Rule):
             return node.apply(*operands, preferred_element_type=dtype)
         minor_axes = (storage.minor_axis for storage in self._storages)
         inner_axes, batch_axes = node.params["dimension_numbers"]
-        left, right = map(partial_sums.Operand, operands, self.operands, minor_axes, inner_axes, batch_axes)
-        return [partial_sums.in_wide(node, left, right, counts, self.result_minor_axis).astype(dtype)]
+        left, right = map(partial_sums.Operand, self.operands, minor_axes, inner_axes, batch_axes)
+        product = partial_sums.Product(
+            primitive=node.primitive,
+            params=tuple(node.params.items()),
+            context=node.context,
+            left=left,
+            right=right,
+            shape=node.outputs[0].shape,
+            dtype=dtype,
+            minor_axis=self.result_minor_axis,
+            counts=tuple(counts),
+        )
+        return [partial_sums.in_wide(product, *operands).astype(dtype)]
 
 
 @functools.lru_cache(2**12)

@@ -1,5 +1,6 @@
 """Compute a matrix product as the tiles do, adding the partial sums of each block of the contraction."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,25 +15,28 @@ from ipujax.ops.tensor import Narrow, Tensor
 
 
 class Operand(NamedTuple):
-    """An operand of a product is an array, with the roles of its axes and the order in which it lies."""
+    """This describes an operand of a product: the roles of its axes, and the order in which it lies."""
 
-    array: jax.Array
     tensor: Tensor
     minor_axis: int | None  # behind any transposition
     inner: Sequence[int]
     batch: Sequence[int]
 
     @property
+    def rank(self) -> int:
+        return len(self.tensor.shape)
+
+    @property
     def free(self) -> list[int]:
-        return [axis for axis in range(self.array.ndim) if axis not in (*self.inner, *self.batch)]
+        return [axis for axis in range(self.rank) if axis not in (*self.inner, *self.batch)]
 
     @property
     def stored_order(self) -> list[int]:
-        return sorted(range(self.array.ndim), key=lambda axis: axis == self.minor_axis)
+        return sorted(range(self.rank), key=lambda axis: axis == self.minor_axis)
 
     @property
     def is_inner_last(self) -> bool:
-        return self.array.ndim - 1 in self.inner
+        return self.rank - 1 in self.inner
 
     def matrices(self, stored: jax.Array, counts: Shape, position: Mapping[int, Any]) -> jax.Array:
         """Return one block of the `stored` array, as `[*batch, free, inner]` or `[*batch, inner, free]`."""
@@ -44,23 +48,41 @@ class Operand(NamedTuple):
         return block.transpose(*self.batch, *sides[0], *sides[1]).reshape(*batch_shape, *lengths)
 
 
-def in_wide(node: Node, left: Operand, right: Operand, counts: Shape, minor_axis: int | None) -> jax.Array:
-    """Add up partial products in the accumulator's type. `minor_axis` is the result's, where it is read.
+class Product(NamedTuple):
+    """This is all that `in_wide` knows of a product, so that equal ones are traced and lowered once."""
+
+    primitive: Any
+    params: tuple[tuple[str, Any], ...]
+    context: Any
+    left: Operand
+    right: Operand
+    shape: Shape  # of the result
+    dtype: Any
+    minor_axis: int | None  # the result's, where it is read
+    counts: Shape
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def in_wide(product: Product, *arrays: jax.Array) -> jax.Array:
+    """Add up partial products in the accumulator's type.
 
     XLA folds transpositions and reshapes into a product, but not into a loop of them. So the loop reads
     operands as they are stored, and adds plain matrices that lie as the result will.
     """
-    result = node.outputs[0]
+    left, right, shape, counts = product.left, product.right, product.shape, product.counts
+    node = Node(product.primitive, (), (), dict(product.params), context=product.context)
     batch = tuple(range(len(left.batch)))
     rows = range(len(batch), len(batch) + len(left.free))
-    columns = range(rows.stop, len(result.shape))
+    columns = range(rows.stop, len(shape))
     operands, order = (left, right), (*batch, *rows, *columns)
-    if minor_axis in rows:
+    if product.minor_axis in rows:
         operands, order = (right, left), (*batch, *columns, *rows)
+        arrays = arrays[::-1]
     inner = tuple((len(batch) + 1 if operand.is_inner_last else len(batch),) for operand in operands)
     reduced = list(map(int, left.inner))  # the left operand's axes are the first factors
+    as_stored = [array.transpose(each.stored_order) for each, array in zip(operands, arrays)]
     # Without the barrier, XLA cuts an operand's first block as soon as it can, and keeps it.
-    stored = jax.lax.optimization_barrier([each.array.transpose(each.stored_order) for each in operands])
+    stored = jax.lax.optimization_barrier(as_stored)
 
     def partial_sums(index: Any) -> jax.Array:
         """Return the partial sums of all the tiles that hold one block of the contraction."""
@@ -69,11 +91,11 @@ def in_wide(node: Node, left: Operand, right: Operand, counts: Shape, minor_axis
         return node.apply(
             *matrices,
             dimension_numbers=(inner, (batch, batch)),
-            preferred_element_type=accumulator_dtype(result.dtype),
+            preferred_element_type=accumulator_dtype(product.dtype),
         )[0]
 
     total = sum_in_chain(partial_sums, math.prod(counts[factor] for factor in reduced))
-    return total.reshape([result.shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
+    return total.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
 
 
 def in_float16(node: Node, operands: Sequence[Any], depths: Shape, length: int, narrow: Narrow) -> jax.Array:

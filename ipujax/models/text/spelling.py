@@ -126,8 +126,10 @@ class TensorSpelling:
     def require_tied(self, weights: Weights, path: str) -> None:
         """Refuse a checkpoint whose output matrix is not this embedding: `transformers` would untie them."""
         name = self.name(path)
-        embedding, output = weights.get(*self._spellings(name)), weights.get(self.tied[name])
-        if embedding is not None and output is not None and not np.array_equal(embedding, output):
+        if (output := weights.get(self.tied[name])) is None:
+            return
+        embedding = weights.get(*self._spellings(name))
+        if embedding is not None and not np.array_equal(embedding, output):
             raise DataError(
                 weights.path, f"tie_word_embeddings is true, but {self.tied[name]} differs from {name}"
             )

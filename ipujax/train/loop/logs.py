@@ -1,8 +1,4 @@
-"""A run's metrics, as JSON lines and for TensorBoard.
-
-Both are written by the training thread. TensorBoardX's own writer has a thread that dies when the disk is
-full, and then blocks the run for good.
-"""
+"""A run's metrics, as JSON lines and for TensorBoard."""
 
 import contextlib
 import json
@@ -14,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from ipujax.train.loop import tensorboard
 from ipujax.train.loop.storage import write_text
 
 
@@ -26,11 +23,9 @@ class MetricsLog:
     """The logs of one model. An earlier attempt's steps after `start` are dropped, since they run again."""
 
     def __init__(self, folder: Path, start: int) -> None:
-        from tensorboardX.record_writer import RecordWriter  # slow to import
-
         self._folder = folder
         file = folder / "metrics.jsonl"
-        board = folder.absolute() / "tensorboard"  # TensorBoardX would take a relative `s3:x` for an address
+        board = folder / "tensorboard"
         board.mkdir(parents=True, exist_ok=True)
         if file.exists():
             # Only whole records: what a crash left in a log must not stop the run.
@@ -39,22 +34,22 @@ class MetricsLog:
         self._lines = file.open("a", buffering=1)
         # TensorBoard reads files in the order of their names. The count tells quick restarts apart.
         name = f"events.out.tfevents.{int(time.time())}.{len(list(board.iterdir())):06}"
-        self._events = RecordWriter(str(board / name))
-        self._event(file_version="brain.Event:2")
-        self._event(step=start + 1, session_log={"status": "START"})  # hides those of the earlier attempt
+        self._events = (board / name).open("wb")
+        self._events.write(tensorboard.opening(start + 1))
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
         """Add a step's metrics to both logs."""
-        values = [{"tag": tag, "simple_value": x} for tag, x in metrics.items() if math.isfinite(x)]
+        values = {tag: x for tag, x in metrics.items() if math.isfinite(x)}
         with self._explaining():
             self._lines.write(json.dumps({"step": step} | finite(metrics)) + "\n")
-            self._event(step=step, summary={"value": values})
+            self._events.write(tensorboard.scalars(step, values))
 
     def flush(self) -> None:
         """Wait until both logs hold all that was written."""
         with self._explaining():
-            os.fsync(self._lines.fileno())
-            self._events.flush()
+            for file in self._lines, self._events:
+                file.flush()
+                os.fsync(file.fileno())
 
     def __enter__(self) -> Self:
         return self
@@ -64,12 +59,6 @@ class MetricsLog:
         handling = contextlib.suppress(OSError) if failure else self._explaining()
         with handling, self._lines:
             self._events.close()
-
-    def _event(self, **fields: Any) -> None:
-        from tensorboardX.proto import event_pb2
-
-        event = event_pb2.Event(wall_time=time.time(), **fields)  # pyright: ignore[reportAttributeAccessIssue]
-        self._events.write(event.SerializeToString())
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
