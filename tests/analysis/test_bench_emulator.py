@@ -31,7 +31,7 @@ def test_both_sides_of_a_ratio_do_the_same_work():
     np.testing.assert_allclose(ours["layer_0"]["bias"], plain["layer_0"]["bias"], atol=1e-5)
 
 
-def test_calls_take_turns_after_a_warm_up():
+def test_calls_alternate_after_a_warm_up():
     order = []
     assert len(host.warm_seconds(lambda: order.append("a"), lambda: order.append("b"), rounds=2)) == 2
     assert "".join(order) == "ababab"

@@ -1,6 +1,6 @@
 """The emulator's own speed and memory, measured on this machine as ratios taken in one run.
 
-Steps that are already compiled take turns in one process. A first call, a plan or a peak of memory gets
+Steps that are already compiled alternate in one process. A first call, a plan or a peak of memory gets
 a process for each side of its ratio, so that neither finds what the other left in a cache.
 """
 
@@ -46,12 +46,9 @@ class Sizes(NamedTuple):
 
 class _Training(NamedTuple):
     step: Any
-    loss_fn: Callable[..., Any]
-    optimizer: Any
-    params: Any
-    opt_state: Any
-    batch: tuple[Any, ...]  # with any key
-    micro_batch: tuple[Any, ...]
+    args: tuple[Any, ...]
+    update: Callable[..., Any]  # the same step in plain JAX
+    micro_batch: tuple[Any, ...]  # with any key
 
 
 def _arrays(config: RunConfig) -> tuple[Workload, tuple[Any, ...]]:
@@ -114,15 +111,20 @@ def _tiny_call(sizes: Sizes) -> list[float]:
     return [1e6 * time / calls for time in times]
 
 
-def _report_seconds(config: RunConfig) -> float:
+def _training(config: RunConfig) -> _Training:
     work = workload(config)
     step = work.step()
     args = work.arguments(step)
-    return host.seconds(lambda: step.report(*args).step_seconds)
+    return _Training(step, args, _plain_update(work.loss_fn, work.optimizer), (work.batch(1), args[-1]))
+
+
+def _report_seconds(case: _Training) -> float:
+    return host.seconds(lambda: case.step.report(*case.args).step_seconds)
 
 
 def _planning(sizes: Sizes, **changes: Any) -> float:
-    return _report_seconds(sizes.planned.replace(micro_batch_size=sizes.planned.micro_batch_size, **changes))
+    config = sizes.planned.replace(micro_batch_size=sizes.planned.micro_batch_size, **changes)
+    return _report_seconds(_training(config))
 
 
 def _tracing(sizes: Sizes) -> float:
@@ -132,12 +134,7 @@ def _tracing(sizes: Sizes) -> float:
 
 
 def _deep(sizes: Sizes) -> _Training:
-    work = workload(sizes.deep)
-    step = work.step()
-    params, opt_state, batch, key = work.arguments(step)
-    return _Training(
-        step, work.loss_fn, work.optimizer, params, opt_state, (batch, key), (work.batch(1), key)
-    )
+    return _training(sizes.deep)
 
 
 def _many_arrays(sizes: Sizes) -> _Training:
@@ -150,26 +147,26 @@ def _many_arrays(sizes: Sizes) -> _Training:
     params = [(weights, bias)] * (sizes.arrays // 2)
     optimizer = optax.adam(1e-3)
     step = ipujax.train_step(loss, optimizer)
-    return _Training(step, loss, optimizer, params, jax.eval_shape(step.init, params), (x,), (x,))
+    return _Training(
+        step, (params, jax.eval_shape(step.init, params), x), _plain_update(loss, optimizer), (x,)
+    )
 
 
 def _reporting(make: Callable[[Sizes], _Training], sizes: Sizes) -> float:
-    case = make(sizes)
-    return host.seconds(lambda: case.step.report(case.params, case.opt_state, *case.batch).step_seconds)
+    return _report_seconds(make(sizes))
 
 
 def _tracing_update(make: Callable[[Sizes], _Training], sizes: Sizes) -> float:
     case = make(sizes)
-    trace = jax.make_jaxpr(_plain_update(case.loss_fn, case.optimizer))
-    return host.seconds(lambda: trace(case.params, case.opt_state, *case.micro_batch))
+    return host.seconds(lambda: jax.make_jaxpr(case.update)(*case.args[:2], *case.micro_batch))
 
 
 def _planning_per_layer(sizes: Sizes, **changes: Any) -> list[float]:
     def per_layer(layers: int) -> float:
         config = sizes.staged.replace(layers=layers, precision="float16", recompute_layers=True)
         # Both depths must fit, since a plan that does not is tried again in other ways.
-        roomy = {"base": "bow-pod4", "tile_bytes": 2**23}
-        return 1e3 * _report_seconds(_in_four_stages(config, system=roomy, **changes)) / layers
+        large = {"base": "bow-pod4", "tile_bytes": 2**23}
+        return 1e3 * _report_seconds(_training(_in_four_stages(config, system=large, **changes))) / layers
 
     per_layer(4)  # pays for the searches of splits, a fixed cost that would flatter the deeper model
     shallow = per_layer(sizes.layers)
@@ -178,10 +175,8 @@ def _planning_per_layer(sizes: Sizes, **changes: Any) -> list[float]:
 
 def _compiling(sizes: Sizes, **changes: Any) -> float:
     rows = sizes.staged.micro_batch_size
-    work = workload(_in_four_stages(sizes.staged, system="bow-pod64", micro_batch_size=rows, **changes))
-    step = work.step()
-    args = work.arguments(step)
-    return host.seconds(lambda: step.lower(*args).compile())
+    case = _training(_in_four_stages(sizes.staged, system="bow-pod64", micro_batch_size=rows, **changes))
+    return host.seconds(lambda: case.step.lower(*case.args).compile())
 
 
 def _pipelined(sizes: Sizes) -> list[float]:

@@ -1,7 +1,6 @@
 """Measure seconds and peak memory on this machine, with fresh processes and random inputs."""
 
 import multiprocessing
-import os
 import platform
 import statistics
 import sys
@@ -14,6 +13,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from ipujax.analysis.sweeps.pool import usable_cores
 
 T = TypeVar("T")
 
@@ -53,9 +54,8 @@ def _start() -> None:
 
 def machine() -> str:
     """Describe the machine that the figures were measured on."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     return (
-        f"{platform.system()} {platform.machine()}, {cores} cores, JAX {jax.__version__} "
+        f"{platform.system()} {platform.machine()}, {usable_cores()} cores, JAX {jax.__version__} "
         f"on {jax.devices()[0].device_kind}, Python {platform.python_version()}"
     )
 

@@ -43,41 +43,33 @@ def open_model(row: Row) -> Timed:
     system = row.system(io_tiles=row.count("io_tiles", 0))
     if row.choice("data", ("host", "none")) == "none":  # synthetic data, which is never copied
         system = system.replace(host_bytes_per_second=1e30, host_server_bytes_per_second=1e30)
-    options = {
+    options: dict[str, Any] = {
         "micro_batches": micro_batches,
         "replicas": replicas,
         "stages": "auto" if row.has("stage_starts") else [],
         "memory_proportion": row.proportions("memory_proportion"),
         "partials": row.choice("partials", _FLOATS),
+        "device_iterations": row.count("device_iterations"),
     }
 
     def apply(params: Any, batch: Any, key: Any = None) -> Any:
         return network.apply({"params": params}, *batch, rngs=None if key is None else {"dropout": key})
 
     if (task := row.choice("task", ("train", "inference"))) == "inference":
-        transform, args = (
-            functools.partial(ipujax.pipeline, apply, **options),
-            (params, network.batch(samples)),
-        )
+        transform = functools.partial(ipujax.pipeline, apply, **options)
+        run = RebuiltRun(system, transform, (params, network.batch(samples)))
     else:
-        transform = functools.partial(
-            ipujax.train_step,
-            apply,
-            network.optimizer,
+        options.update(
+            optimizer_dtype="float32" if row.has("loss_scale") else network.optimizer_dtype,
             has_aux=network.has_metrics,
             recompute=row.choice("recompute", ("yes", "no")) == "yes",
             loss_scale=row.positive("loss_scale") if row.has("loss_scale") else None,
             shard_optimizer=False,
-            **options,
         )
-        like_state = jax.tree.map(
-            lambda weight: ShapeDtypeStruct(weight.shape, network.optimizer_dtype), params
+        run = RebuiltRun.update(
+            system, apply, network.optimizer, params, network.batch(samples), key, **options
         )
-        args = params, jax.eval_shape(transform(system=system).init, like_state), network.batch(samples), key
     label = f"{row.name('id')} {network.title}, {task}, {rows} x {micro_batches} x {replicas}"
-    run = RebuiltRun(
-        system, functools.partial(transform, device_iterations=row.count("device_iterations")), args
-    )
     return Timed(label, network.title, _step_seconds(row, samples), run)
 
 
@@ -102,14 +94,10 @@ def inference_run(row: Row) -> tuple[str, RebuiltRun]:
     else:
         fn, args = transformer_runs.encoder(row)
         label += f", length {row.count('seq_len')}"
-    transform = functools.partial(
-        ipujax.jit,
-        fn,
-        partials="float32" if precision == "fp32" else "float16",
-        memory_proportion=row.proportions("memory_proportion") if row.has("memory_proportion") else None,
-    )
-    io_tiles = row.count("io_tiles", 0) if row.has("io_tiles") else 0
-    return label, RebuiltRun(row.system(io_tiles=io_tiles), transform, args)
+    partials = "float32" if precision == "fp32" else "float16"
+    proportion = row.proportions("memory_proportion") if row.has("memory_proportion") else None
+    system = row.system(io_tiles=row.count("io_tiles", 0) if row.has("io_tiles") else 0)
+    return label, RebuiltRun.call(system, fn, *args, partials=partials, memory_proportion=proportion)
 
 
 def inference(row: Row) -> Timed:
@@ -135,11 +123,13 @@ def _trained_resnet(row: Row) -> tuple[RebuiltRun, int]:
     rows, micro_batches, replicas = map(row.count, ("micro_batch", "grad_accum", "replicas"))
     loss, variables = resnet.training_loss(_stage_ends(row))
     optimizer = optax.lars(0.1) if row.text("optimizer").upper() == "LARS" else optax.sgd(0.1, 0.9)
-    transform = functools.partial(
-        ipujax.train_step,
-        loss,
-        optimizer,
+    images = rows * micro_batches * replicas
+    batch = ShapeDtypeStruct((images, *resnet.IMAGE_SHAPE), "uint8"), ShapeDtypeStruct((images,), "int32")
+    is_looping = row.has("framework") and row.text("framework").startswith("TF")  # on the IPUs
+    options: dict[str, Any] = dict(
+        state=(variables["batch_stats"],),
         has_state=True,
+        device_iterations=100 if is_looping else 1,  # [assumed]
         micro_batches=micro_batches,
         replicas=replicas,
         schedule="sequential",
@@ -148,12 +138,7 @@ def _trained_resnet(row: Row) -> tuple[RebuiltRun, int]:
         memory_proportion=row.json("amp", float | list[float]),
         partials="float16",
     )
-    images, params = rows * micro_batches * replicas, variables["params"]
-    batch = ShapeDtypeStruct((images, *resnet.IMAGE_SHAPE), "uint8"), ShapeDtypeStruct((images,), "int32")
-    args = params, variables["batch_stats"], jax.eval_shape(optimizer.init, params), batch
-    if row.has("framework") and row.text("framework").startswith("TF"):
-        transform = functools.partial(transform, device_iterations=100)  # [assumed] it loops on the IPUs
-    return RebuiltRun(pod_of(row), transform, args), images
+    return RebuiltRun.update(pod_of(row), loss, optimizer, variables["params"], batch, **options), images
 
 
 def _stage_ends(row: Row) -> tuple[int, ...]:
@@ -185,25 +170,22 @@ def mlp(row: Row) -> Timed | None:
         x, labels = batch
         for weight, bias in params[:-1]:
             x = jax.nn.gelu(x @ weight + bias)
-        return optax.softmax_cross_entropy_with_integer_labels(
-            x @ params[-1][0] + params[-1][1], labels
-        ).mean()
+        weight, bias = params[-1]
+        return optax.softmax_cross_entropy_with_integer_labels(x @ weight + bias, labels).mean()
 
-    transform = functools.partial(
-        ipujax.train_step,
-        loss,
-        optimizer,
-        micro_batches=micro_batches,
-        replicas=replicas,
-        offload=offload_of(row),
-        shard_optimizer=sharded != "none",
-    )
     shapes = itertools.pairwise(widths)
     params = [
         (ShapeDtypeStruct(shape, "float32"), ShapeDtypeStruct(shape[1:], "float32")) for shape in shapes
     ]
     batch = ShapeDtypeStruct((samples, widths[0]), "float32"), ShapeDtypeStruct((samples,), "int32")
-    args = params, jax.eval_shape(optimizer.init, params), batch
+    options: dict[str, Any] = {
+        "micro_batches": micro_batches,
+        "replicas": replicas,
+        "offload": offload_of(row),
+    }
+    system = ipujax.system("gc200", ipus=replicas)
+    run = RebuiltRun.update(
+        system, loss, optimizer, params, batch, shard_optimizer=sharded != "none", **options
+    )
     label = f"MLP, state in {row.text('optimizer_state')}, sharded: {sharded}"
-    run = RebuiltRun(ipujax.system("gc200", ipus=replicas), transform, args)
     return Timed(label, "MLP", samples / row.positive("value"), run)

@@ -43,7 +43,7 @@ class Product(NamedTuple):
 
     def _run(self, fn: Any, left: tuple[int, ...]) -> RebuiltRun:
         args = tuple(jax.ShapeDtypeStruct(shape, self.dtype) for shape in (left, (self.k, self.n)))
-        return RebuiltRun(self.system, functools.partial(ipujax.jit, fn, partials=self.partials), args)
+        return RebuiltRun.call(self.system, fn, *args, partials=self.partials)
 
 
 @functools.lru_cache(1)  # masks are large, and neighbouring runs share one
@@ -101,11 +101,7 @@ def gather_scatter(row: Row) -> Timed:
     inputs, width, outputs = map(row.count, ("num_inputs", "num_features", "num_outputs"))
     fn = _take if operation == "gather" else functools.partial(jax.ops.segment_sum, num_segments=outputs)
     indices = jax.ShapeDtypeStruct((outputs if operation == "gather" else inputs,), jnp.int32)
-    run = RebuiltRun(
-        row.system(),
-        functools.partial(ipujax.jit, fn),
-        (jax.ShapeDtypeStruct((inputs, width), "float32"), indices),
-    )
+    run = RebuiltRun.call(row.system(), fn, jax.ShapeDtypeStruct((inputs, width), "float32"), indices)
     seconds = row.positive("value") / run.system.clock_hz
     family = f"indexing, fold {inputs.bit_length() % _INDEXING_FOLDS}"
     return Timed(f"{operation} {inputs}x{width} to {outputs}", family, seconds, run)
@@ -119,8 +115,8 @@ def chained_products(row: Row) -> tuple[str, RebuiltRun]:
     ]
     precision = row.choice("precision", ("fp16", "fp32"))
     dtype = DTYPES[precision]
-    transform = functools.partial(ipujax.jit, lambda *xs: functools.reduce(jnp.matmul, xs), partials=dtype)
+    args = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
     label = f"{precision} {' @ '.join(f'{rows}x{columns}' for rows, columns in shapes)}"
-    return label, RebuiltRun(
-        pod_of(row), transform, tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
+    return label, RebuiltRun.call(
+        pod_of(row), lambda *xs: functools.reduce(jnp.matmul, xs), *args, partials=dtype
     )

@@ -1,9 +1,12 @@
 """`RebuiltRun`, a program that can be planned, and `Timed`, a run with the time that it took on real IPUs."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+import jax
 
 import ipujax
 from ipujax.analysis.validation.cells import Row
@@ -19,6 +22,28 @@ class RebuiltRun:
     system: ipujax.System
     transform: Callable[..., Any]
     args: tuple[Any, ...]
+
+    @classmethod
+    def call(cls, system: ipujax.System, fn: Callable[..., Any], *args: Any, **options: Any) -> Self:
+        """Rebuild one call under `jit`."""
+        return cls(system, functools.partial(ipujax.jit, fn, **options), args)
+
+    @classmethod
+    def update(
+        cls,
+        system: ipujax.System,
+        loss: Callable[..., Any],
+        optimizer: Any,
+        params: Any,
+        *batch: Any,
+        state: tuple[Any, ...] = (),
+        optimizer_dtype: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """Rebuild one training step. The optimizer's state has the weights' type, unless one is given."""
+        transform = functools.partial(ipujax.train_step, loss, optimizer, **options)
+        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, optimizer_dtype or x.dtype), params)
+        return cls(system, transform, (params, *state, jax.eval_shape(optimizer.init, like), *batch))
 
     def plan(self, **fields: float) -> Plan:
         """Plan it, with some fields of its system changed."""

@@ -28,8 +28,8 @@ def pipelined(row: Row) -> Timed:
     name = row.choice("optimizer", ("adam", "adamw", "lamb", "sgd"))
     optimizer = _optimizer(name, _dtype(row, "moment_dtype"))
     counts = tuple(map(row.count, ("micro_batch", "micro_batches", "replicas")))
-    proportions = row.proportions("memory_proportion")
-    run, sequences = _training(row.system(), program, optimizer, counts, offload_of(row), proportions)
+    options = {"offload": offload_of(row), "memory_proportion": row.proportions("memory_proportion")}
+    run, sequences = _training(row.system(), program, optimizer, counts, optimizer_dtype="float32", **options)
     label = f"{row.name('model')}, length {program.length}, {' x '.join(map(str, counts))}"
     return Timed(label, family_of(row), sequences / row.positive("value"), run)
 
@@ -52,9 +52,9 @@ def packed_bert(row: Row) -> tuple[RebuiltRun, float] | None:
         programs.Pipelined(model, ipus, row.count("seq_len"), "tied", row.count("mask_tokens")),
         _optimizer("lamb", _dtype(row, "lamb_m_dtype")),
         tuple(map(row.count, ("micro_batch", "grad_accum", "replicas"))),
-        offload_of(row),
-        row.json("amp", float | list[float]),
-        _dtype(row, "lamb_accl_dtype") or "float32",
+        offload=offload_of(row),
+        memory_proportion=row.json("amp", float | list[float]),
+        optimizer_dtype=_dtype(row, "lamb_accl_dtype") or "float32",
     )
     return run, packs * row.positive("avg_seq_per_pack")
 
@@ -67,7 +67,7 @@ def decoding(row: Row) -> Timed:
     """Rebuild a decoder whose `value` is in milliseconds a token."""
     layers, rows, length = row.counts("layers_per_ipu", 0), row.count("batch"), row.count("cache_len")
     fn, args = programs.cached_decoder(_served(row), layers, rows, length)
-    run = RebuiltRun(row.system(ipus=len(layers)), functools.partial(ipujax.jit, fn), args)
+    run = RebuiltRun.call(row.system(ipus=len(layers)), fn, *args)
     label = f"{row.name('model')}, batch {rows}, on {run.system.name}"
     return Timed(label, family_of(row), length * row.positive("value") / 1e3, run)
 
@@ -82,7 +82,10 @@ def streamed(row: Row) -> Timed:
     logits, params = programs.language_model(model, row.count("layers"), encoder_layers)
     shards, micro_batches = row.count("shards"), row.count("micro_batches")
     tokens = jax.ShapeDtypeStruct((micro_batches * row.count("micro_batch"), row.count("seq_len")), "int32")
-    options = {"micro_batches": micro_batches, "shards": shards, "schedule": "phased", "partials": "float16"}
+    options: dict[str, Any] = dict(
+        micro_batches=micro_batches, shards=shards, schedule="phased", partials="float16"
+    )
+    system = row.system(ipus=shards)
 
     def last_logits(params: Any, tokens: jax.Array) -> jax.Array:
         return logits(params, tokens)[:, -1]
@@ -91,19 +94,12 @@ def streamed(row: Row) -> Timed:
         return _cross_entropy(logits(params, tokens), tokens).mean()
 
     if (task := row.choice("task", ("finetune", "generate"))) == "generate":
-        transform = functools.partial(ipujax.pipeline, last_logits, **options)
-        args = params, tokens
+        run = RebuiltRun(system, functools.partial(ipujax.pipeline, last_logits, **options), (params, tokens))
     else:
         optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5))
-        transform = functools.partial(ipujax.train_step, loss, optimizer, **options)
-        wide = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, "float32"), params)
-        args = params, jax.eval_shape(optimizer.init, wide), tokens
-    label = f"{row.name('model')}, {task}, {shards} shards"
+        run = RebuiltRun.update(system, loss, optimizer, params, tokens, optimizer_dtype="float32", **options)
     return Timed(
-        label,
-        "Streamed decoders",
-        row.positive("value"),
-        RebuiltRun(row.system(ipus=shards), transform, args),
+        f"{row.name('model')}, {task}, {shards} shards", "Streamed decoders", row.positive("value"), run
     )
 
 
@@ -113,17 +109,14 @@ def nanogpt(row: Row) -> RebuiltRun:
     logits, params = programs.language_model(model, row.count("layers"), tied_places=length)
     replicas, optimizer = row.count("replicas"), optax.adamw(1e-3)
     tokens = jax.ShapeDtypeStruct((row.count("micro_batch") * replicas, length), "int32")
-    transform = functools.partial(
-        ipujax.train_step,
-        lambda params, batch: _cross_entropy(logits(params, batch[0]), batch[1]).mean(),
-        optimizer,
-        replicas=replicas,
-        shard_optimizer=False,
-        memory_proportion=row.proportions("amp"),
+
+    def loss(params: Any, batch: Any) -> jax.Array:
+        return _cross_entropy(logits(params, batch[0]), batch[1]).mean()
+
+    options: dict[str, Any] = dict(
+        replicas=replicas, shard_optimizer=False, memory_proportion=row.proportions("amp")
     )
-    return RebuiltRun(
-        pod_of(row), transform, (params, jax.eval_shape(optimizer.init, params), (tokens, tokens))
-    )
+    return RebuiltRun.update(pod_of(row), loss, optimizer, params, (tokens, tokens), **options)
 
 
 def _training(
@@ -131,26 +124,14 @@ def _training(
     program: programs.Pipelined,
     optimizer: optax.GradientTransformation,
     counts: tuple[int, ...],
-    offload: str | None,
-    memory_proportion: Any,
-    state_dtype: str = "float32",
+    **options: Any,
 ) -> tuple[RebuiltRun, int]:
     """Return one update and its sequences. The `counts` are of rows, micro-batches and replicas."""
     rows, micro_batches, replicas = counts
     sequences = rows * micro_batches * replicas
-    transform = functools.partial(
-        ipujax.train_step,
-        program.loss,
-        optimizer,
-        micro_batches=micro_batches,
-        replicas=replicas,
-        offload=offload,
-        memory_proportion=memory_proportion,
-        partials="float16",
-    )
-    state = jax.eval_shape(optimizer.init, program.parameters(state_dtype))
-    args = program.parameters("float16"), state, program.batch(sequences), jax.random.key(0)
-    return RebuiltRun(system, transform, args), sequences
+    args = program.parameters(), program.batch(sequences), jax.random.key(0)
+    options.update(micro_batches=micro_batches, replicas=replicas, partials="float16")
+    return RebuiltRun.update(system, program.loss, optimizer, *args, **options), sequences
 
 
 def _trained(row: Row, settings: Settings) -> Transformer:

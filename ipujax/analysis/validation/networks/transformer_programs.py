@@ -32,8 +32,8 @@ class Pipelined(NamedTuple):
     head: str
     predictions: int  # of a tied head
 
-    def parameters(self, dtype: str) -> dict[str, Any]:
-        model = self.model._replace(dtype=dtype)
+    def parameters(self) -> dict[str, Any]:
+        model = self.model
         outputs = {"tied": model.hidden, "span": 2, "class": IMAGE_CLASSES}[self.head]
         head = model.dense_shapes(model.hidden, outputs)
         return _shapes(model, len(self.branch_ipus) // 2, self.length) | {"head": head}
