@@ -13,7 +13,7 @@ import msgspec
 
 from ipujax.report import page, trace
 from ipujax.report.schema import FORMAT, VERSION, Capacity, Document, SavedPipeline
-from ipujax.report.timeline import timetable_of
+from ipujax.report.timeline import tasks_of, timetable_of
 from ipujax.schedules import SCHEDULES
 
 _HOW = "report.save('run.json') and `ipujax estimate TARGET --save run.json` write one"
@@ -133,7 +133,7 @@ def _faults(data: Document) -> Iterator[str]:
     for start, stop in itertools.pairwise(edges):
         if any(index + steps["nested"][index] >= stop for index in range(start, stop)):
             yield "`supersteps.nested` runs past the end of a section"
-    tasks = data["pipeline"]["slots"] if data["pipeline"] else []
+    tasks = tasks_of(data)
     if len(tasks) > len(sections):
         yield "`pipeline` must have no more tasks than there are sections"
     if data["pipeline"]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ipujax.report import units
 from ipujax.report.schema import Document, SavedSection
-from ipujax.report.timeline import is_phased
+from ipujax.report.timeline import is_phased, tasks_of
 from ipujax.report.units import counted, duration, ipu_name, size
 
 LEAST_SHARE = 0.005  # of a step: a kind of time that takes less is not named
@@ -45,7 +45,7 @@ class StageTotal(NamedTuple):
 def operations(data: Document) -> list[OperationTotal]:
     """Add up the supersteps of each name, module, source line and stage."""
     steps, strings = data["supersteps"], data["strings"]
-    tasks = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
+    tasks = len(tasks_of(data))
     totals: dict[tuple[str, ...], list[float]] = collections.defaultdict(lambda: [0, 0.0, 0.0, 0.0])
     for number, section in enumerate(data["sections"]):
         sharers = 1 if number < tasks else data["replicas"]  # replicas divide the update among them
@@ -89,9 +89,8 @@ def _part(data: Document) -> str:
 
 def _stage_name(data: Document, section: int, ipus: list[int]) -> str:
     """Name the stage of a superstep. Under `jit`, a report knows only its IPU."""
-    if data["pipeline"] is None:
+    if not (tasks := tasks_of(data)):
         return ipu_name(ipus[0], mesh_ipus(data)) if len(ipus) == 1 else "several IPUs"
-    tasks = data["pipeline"]["slots"]
     return f"{_part(data)} {tasks[section]['stage']}" if section < len(tasks) else "the rest of the step"
 
 

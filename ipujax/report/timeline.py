@@ -63,6 +63,11 @@ def timetable_of(pipeline: SavedPipeline) -> Timetable:
     )
 
 
+def tasks_of(data: Document) -> list[SavedTask]:
+    """Return a report's tasks, which are its first sections. Under `jit` there are none."""
+    return data["pipeline"]["slots"] if data["pipeline"] else []
+
+
 def is_phased(data: Document) -> bool:
     """Return whether a report's stages run one by one on the same IPUs, with transfers between them."""
     pipeline = data["pipeline"]
@@ -82,7 +87,7 @@ class ReportTimeline:
 
     def __init__(self, data: Document) -> None:
         self._data, steps = data, data["supersteps"]
-        self._tasks = data["pipeline"]["slots"] if data["pipeline"] else []
+        self._tasks = tasks_of(data)
         kinds = [
             kind for kind in dict.fromkeys([*_PHASE_ORDER, *steps["seconds"]]) if kind in steps["seconds"]
         ]

@@ -10,7 +10,7 @@ from typing import Any
 
 from ipujax.report.findings import ipu_names
 from ipujax.report.schema import Document
-from ipujax.report.timeline import ReportTimeline, Run
+from ipujax.report.timeline import ReportTimeline, Run, tasks_of
 
 _MOST_SUPERSTEPS = 10_000  # over the micro-batches that list theirs
 
@@ -20,7 +20,7 @@ Event = dict[str, Any]
 def events(data: Document) -> dict[str, Any]:
     """Return a report's trace, ready for `json.dumps`."""
     timeline = ReportTimeline(data)
-    tasks = len(data["pipeline"]["slots"]) if data["pipeline"] else 0
+    tasks = len(tasks_of(data))
     detailed = max(1, _MOST_SUPERSTEPS // max(1, sum(map(len, timeline.spans[:tasks]))))
     found = [_name("process_name", 0, f"{data['system']['name']}, one replica (modeled)")]
     found += (_name("thread_name", ipu, name) for ipu, name in enumerate(ipu_names(data)))

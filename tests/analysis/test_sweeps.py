@@ -20,7 +20,8 @@ from ipujax.train import RunConfig, estimate
 from ipujax.train.objective import Objective
 
 MODELS = """
-import os, time, jax, optax
+import os, time, jax, optax, tqdm
+tqdm.tqdm.get_lock()
 x = jax.ShapeDtypeStruct((16, 16), "float32")
 def build(act=lambda rows: None):
     def loss(w, rows):
@@ -151,6 +152,13 @@ def hostile_table():
     return table(*outcomes, key="system", values=[HOSTILE, "bow", "gc2"])
 
 
+def test_a_rate_is_shown_briefly_but_never_rounded():
+    lines = str(
+        table(timed(1.0), timed(1.0), key="system.clock_hz", values=[1.85e9, 1850000001.0])
+    ).splitlines()
+    assert [line.split()[0] for line in lines[1:3]] == ["1.85e+09", "1850000001.0"]
+
+
 def test_users_text_stays_text():
     found = hostile_table()
     found.save("a.csv")
@@ -216,7 +224,8 @@ def test_energy_counts_the_ipus_in_use_if_their_power_is_known():
 @pytest.mark.slow
 def test_a_script_needs_no_guard_to_use_processes():
     Path("script.py").write_text(f"import ipujax; ipujax.sweep({TARGET!r}, {GRID}, workers=2).save('a.json')")
-    subprocess.run([sys.executable, "script.py"], check=True, timeout=300)
+    ran = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=300)
+    assert ran.returncode == 0 and "Warning" not in ran.stderr, ran.stderr
     assert json.loads(Path("a.json").read_text())["rows"] == sweep(TARGET, GRID).rows
 
 

@@ -33,6 +33,8 @@ FIGURES = (
 
 def shown(value: Any) -> str:
     """Put any value on one line, with whatever could act on a terminal spelled out."""
+    if isinstance(value, float) and float(f"{value:g}") == value:
+        return f"{value:g}"
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return printable([" ".join(text.split())])
 

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from multiprocessing.context import SpawnContext, SpawnProcess
 
+from tqdm import tqdm
+
 
 def usable_cores() -> int:
     """Count the cores on which this process may run."""
@@ -47,6 +49,7 @@ def _prepare() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     os.environ["JAX_PLATFORMS"] = "cpu"  # or each worker would claim most of a GPU's memory
     sys.stdout = sys.stderr  # what a user's own code prints must not mix with the result
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which an ended worker would leak
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

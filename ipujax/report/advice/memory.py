@@ -40,7 +40,7 @@ def memory_remedies(plan: Plan) -> list[Remedy]:
     ]
     worthwhile = (offer for offer in offers if offer[0] > _WORTH_NAMING * tile.total_bytes)
     remedies = [remedy for _, remedy in sorted(worthwhile, key=lambda o: (not o[1].options, -o[0]))]
-    if cutting := oversized.remedy(plan, tile.ipu, tile.weight_shapes):
+    if cutting := oversized.remedy(plan, tile.ipu, tile.buffers, tile.weight_shapes):
         return [cutting, *remedies] if tile.row_bytes < plan.system.tile_bytes / 2 else [*remedies, cutting]
     is_streamable = any("offload" in remedy.options for remedy in remedies)
     if tile.model_bytes > max(plan.system.tile_bytes, tile.row_bytes) and not is_streamable:
@@ -109,20 +109,16 @@ def _smaller_micro_batches(tile: _FullestTile) -> Offers:
     plan = tile.plan
     if plan.pipeline is None:
         accumulating = ", or accumulate with ipujax.train_step" if _is_differentiated(tile) else ""
-        yield (
-            tile.row_bytes / 2,
-            Remedy("activations grow with it", code=f"use a smaller batch{accumulating}"),
-        )
+        code = f"use a smaller batch{accumulating}"
+        yield tile.row_bytes / 2, Remedy("activations grow with it", code=code)
         return
     rows = plan.pipeline.rows
     if not plan.pipeline.is_training:
         reason = "use a smaller batch, or a shorter cache: every row keeps its state"
         yield tile.bytes_of("state") / 2, Remedy(reason)
     if rows == 1:
-        yield (
-            tile.row_bytes / 2,
-            Remedy("make each row smaller, as with shorter sequences: a micro-batch has only one"),
-        )
+        reason = "make each row smaller, as with shorter sequences: a micro-batch has only one"
+        yield tile.row_bytes / 2, Remedy(reason)
         return
     budget_bytes = max(
         tile.row_bytes - plan.excess_bytes[tile.ipu], _LEAST_ROW_SHARE * plan.system.tile_bytes
@@ -131,10 +127,8 @@ def _smaller_micro_batches(tile: _FullestTile) -> Offers:
     factor = next((count for count in divisors(rows) if count >= least), rows)
     options = {"micro_batches": factor * plan.options.micro_batches}
     run = options | {"micro_batch_size": rows // factor}
-    yield (
-        tile.row_bytes * (1 - 1 / factor),
-        Remedy("smaller micro-batches of the same batch", options, run=run),
-    )
+    remedy = Remedy("smaller micro-batches of the same batch", options, run=run)
+    yield tile.row_bytes * (1 - 1 / factor), remedy
 
 
 def _tightening(tile: _FullestTile) -> Offers:
@@ -164,10 +158,8 @@ def _stashing(tile: _FullestTile) -> Offers:
         yield stashed_bytes / 2 - input_bytes, remedy
     leaner = schedules.interleaved.timetable(timetable.stages, options.micro_batches, is_training=True)
     if options.scheduler.overlaps_stages and _deepest_stash(leaner) < _deepest_stash(timetable):
-        yield (
-            stashed_bytes / 3,
-            Remedy("stashes about half as much", {"schedule": schedules.interleaved.name}),
-        )
+        remedy = Remedy("stashes about half as much", {"schedule": schedules.interleaved.name})
+        yield stashed_bytes / 3, remedy
 
 
 def _deepest_stash(timetable: schedules.Timetable) -> int:
@@ -187,11 +179,9 @@ def _rewriting(tile: _FullestTile) -> Offers:
         "results", where=lambda b: b.value and (b.value.shape, b.value.dtype) in kept
     )
     yield replaced_bytes, Remedy("results then reuse the memory of arguments", code="give donate_argnums")
-    if not any(is_scan(node) for node in tile.nodes) and tile.bytes_of("code") > tile.total_bytes / 6:
-        yield (
-            tile.bytes_of("code") / 2,
-            Remedy("they then share their code", code="scan over repeated layers"),
-        )
+    code_bytes = tile.bytes_of("code")
+    if not any(map(is_scan, tile.nodes)) and code_bytes > tile.total_bytes / 6:
+        yield code_bytes / 2, Remedy("they then share their code", code="scan over repeated layers")
 
 
 def _more_ipus(tile: _FullestTile) -> list[Remedy]:

@@ -1,7 +1,7 @@
 """Advise shards for a tensor that no split into stages can hold."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from ipujax.graph.ir import Shape
 from ipujax.hardware import with_more_ipus
@@ -14,14 +14,13 @@ _USABLE_SHARE = 0.7  # of an IPU: the rest is for code, temporaries and what is 
 _TRAINED = "parameters", "gradients", "optimizer state"
 
 
-def remedy(plan: Plan, ipu: int, weights: Container[Shape]) -> Remedy | None:
+def remedy(plan: Plan, ipu: int, held: Iterable[Buffer], weights: Container[Shape]) -> Remedy | None:
     """Advise shards if one tensor fills this IPU, with any gradient and optimizer state beside it.
 
-    `weights` are their shapes, each sorted.
+    `held` is what its fullest tile holds, and `weights` are the weights' shapes, each sorted.
     """
     system = plan.system
     usable_bytes = _USABLE_SHARE * system.tiles * system.tile_bytes
-    held = plan.memory.at_peak(ipu, int(plan.memory.peak_bytes[ipu].argmax()))
     tensors = [b for b in held if b.value and len(b.placement) == 1 and _is_cut(b, weights)]
     largest = max(tensors, key=lambda b: (_needed_bytes(plan, b), b.category == "parameters"), default=None)
     if largest is None or largest.value is None or _needed_bytes(plan, largest) <= usable_bytes:

@@ -148,7 +148,7 @@ def _more_device_iterations(plan: Plan, call_seconds: float) -> Remedy:
     """Advise the fewest doublings of the steps in a call that make its cost hard to notice."""
     bearable_seconds = _NOTICEABLE * (plan.step_seconds() - call_seconds)
     factor = next((each for each in _FACTORS if call_seconds / each <= bearable_seconds), _FACTORS[-1])
-    reason = "on real IPUs, so many steps then share the fixed cost of a call"
+    reason = "on real IPUs, that many steps share the fixed cost of one call"
     return Remedy(reason, {"device_iterations": factor * plan.options.device_iterations})
 
 
