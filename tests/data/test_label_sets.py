@@ -52,6 +52,11 @@ def test_labels_between_separators_need_the_task(cells, tmp_path):
     assert data.read_examples(path, multilabel=True)["train"].labels.tolist() == MARKS
 
 
+def test_a_list_with_a_label_for_each_word_holds_tags(tmp_path):
+    path = written(tmp_path, 'text\tlabels\nto old Oslo\t["O", "O", "B-LOC"]\nHi\t["O"]\n')
+    assert data.text_task(path) == "tagging"
+
+
 def test_parquet_has_lists(tmp_path):
     rows = {"text": ["t0", "t1", "t2"], "labels": [[3, 5], [5], []]}
     pyarrow.parquet.write_table(pyarrow.table(rows), tmp_path / "a.parquet")
@@ -102,7 +107,8 @@ def test_a_slip_is_refused_with_its_line(text, line, cause, tmp_path):
 
 
 def test_pairs_without_labels_train_an_embedding(tmp_path):
-    path = written(tmp_path, "id,anchor,positive\n1,a,b\n2,c,d\n")
+    assert data.text_task(written(tmp_path, "anchor,positive,negative\na,b,c\n")) == "embedding"
+    path = written(tmp_path, "id,question1,question2\n1,a,b\n2,c,d\n")
     assert data.text_task(path) == "embedding"
     assert data.read_pairs(path) == {"train": [("a", "b"), ("c", "d")]}
     with pytest.raises(data.DataError, match="line 3: 'positive' is empty"):

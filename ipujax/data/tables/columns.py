@@ -20,7 +20,7 @@ _PAIRS = (
     *((first, second) for first in ("question", "query") for second in ("sentence", "passage", "document")),
     ("premise", "hypothesis"),
     ("claim", "evidence"),
-    *((first, "positive") for first in ("anchor", "query")),
+    ("anchor", "positive"),
     ("text", "text_pair"),
     ("text", "pair"),
     ("1_string", "2_string"),
@@ -106,9 +106,8 @@ def label_set_columns(table: Table, wanted: Wanted) -> tuple[tuple[str, ...], tu
     if wanted.label:
         flags = table.chosen(wanted.label)
     else:
-        others = _others(table, [name and column_key(name) for name in (wanted.text, wanted.pair)])
-        flags = [name for name in others if flag_share(table, name) >= _LEAST_FLAG_SHARE]
-        flags = [] if table.find(_LABELS) else flags
+        taken = [name and column_key(name) for name in (wanted.text, wanted.pair)]
+        flags = [] if table.find(_LABELS) else _flag_columns(table, taken)
     if len(flags) > 1:
         rest = {name: cells for name, cells in table.columns.items() if name not in flags[1:]}
         return text_columns(dataclasses.replace(table, columns=rest), wanted._replace(label=flags[0])), (
@@ -120,6 +119,10 @@ def label_set_columns(table: Table, wanted: Wanted) -> tuple[tuple[str, ...], tu
     return texts, (label,)
 
 
+def _flag_columns(table: Table, taken: Collection[str | None]) -> list[str]:
+    return [name for name in _others(table, taken) if flag_share(table, name) >= _LEAST_FLAG_SHARE]
+
+
 def unused_columns(table: Table, used: Collection[str | None]) -> list[str]:
     """Return the other columns that hold anything, but for ids."""
     return [name for name in _others(table, used) if any(table.columns[name])]
@@ -127,7 +130,11 @@ def unused_columns(table: Table, used: Collection[str | None]) -> list[str]:
 
 def no_label_error(table: Table) -> ValueError:
     """Return the error for a table whose column of labels is not clear."""
-    return table.header_error("cannot tell which column is the label: name it 'label', or set label_column")
+    cause = "cannot tell which column is the label: name it 'label', or set label_column"
+    has_flags = len(_flag_columns(table, ())) > 1
+    return table.header_error(
+        cause + (", or set task to multilabel for those of 0 and 1" if has_flags else "")
+    )
 
 
 def grade_column(table: Table) -> str | None:

@@ -70,7 +70,9 @@ def _table_task(table: Table, wanted: columns.Wanted) -> TextTask:
     with contextlib.suppress(DataError):
         texts = columns.text_columns(table, wanted)
         others = columns.unused_columns(table, texts)
-        if len(texts) == 2 and not wanted.label and all(name.startswith("negative") for name in others):
+        if texts[-1] == "positive":  # Its name says that it matches, so no other column need be a label.
+            others = list(filter(columns.is_usual_label, others))
+        if len(texts) == 2 and not (wanted.label or others):
             return "embedding"
     try:
         texts, (label, *further) = columns.label_set_columns(table, wanted)
@@ -79,8 +81,12 @@ def _table_task(table: Table, wanted: columns.Wanted) -> TextTask:
     # Flags beside a column of another kind may only describe the text.
     if further and not wanted.label and columns.unused_columns(table, (*texts, label, *further)):
         return "classification"
-    if further or holds_lists(table, label):
+    if further:
         return "multilabel"
+    if holds_lists(table, label):
+        words = [len(text.split()) for text in table.columns[texts[0]]]
+        has_tags = max(words) > 2 and words == [cell.count(",") + 1 for cell in table.columns[label]]
+        return "tagging" if has_tags else "multilabel"
     if are_measurements(table, label, is_named_as_classes=columns.is_usual_label(label)):
         return "regression"
     return "classification"

@@ -14,18 +14,11 @@ from ipujax.data import Tokenizer, WordPiece
 from ipujax.data.tokenizers.tokenizer import Text, halves
 from ipujax.models import family_of, load_head
 from ipujax.train.config import RunConfig
-from ipujax.train.tasks.datasets import (
-    Dataset,
-    Fitted,
-    Names,
-    Source,
-)
+from ipujax.train.tasks.datasets import Dataset, Fitted, Names, Source
 from ipujax.train.tasks.holdout import Splits
 from ipujax.train.tasks.registry import task_of
 from ipujax.train.tasks.task import Task
-from ipujax.train.tasks.text.packing import (
-    row_length,
-)
+from ipujax.train.tasks.text.packing import row_length
 
 _BUILT_VOCAB_SIZE = 4096
 _USUAL_LENGTH = 128  # where there is no data to tell
@@ -108,6 +101,10 @@ class TextTask(Task):
         """Leave the shape of the rows to the new input, so that none of its text is cut."""
         return config.replace(sequence_length=None, pack_texts=None, batch_size=None, packing=True), names
 
+    def prepare_new(self, source: Source, names: Names) -> Any:
+        """Encode unlabelled items with a trained model's tokenizer."""
+        return self.prepare(source, source.splits, Fitted(names, pretrained_tokenizer(source.config)))
+
     def head_notes(self, source: Source) -> list[str]:
         """Say what becomes of the pretrained head, unless it is kept whole or was only for pretraining."""
         head, classes = load_head(source.config.need("pretrained")), source.names.get("classes", ())
@@ -151,6 +148,11 @@ def numbered(splits: Mapping[str, Sized]) -> Splits:
     return dict(zip(splits, np.split(np.arange(ends[-1]), ends[:-1])))
 
 
+def source_of(config: RunConfig, splits: dict[str, list[Any]], **fields: Any) -> Source:
+    """Return the source whose items are those of all splits, end to end."""
+    return Source(config=config, items=joined(splits), splits=numbered(splits), **fields)
+
+
 def pretrained_tokenizer(config: RunConfig) -> Tokenizer:
     """Load the tokenizer of `config.pretrained`, and refuse one that is too large for its model."""
     vocab_size = family_of(config).vocab_size(config)
@@ -184,10 +186,17 @@ def with_length(config: RunConfig, tokens: int) -> RunConfig:
 
 def cut_notes(config: RunConfig, shortened: int, count: int, kind: str) -> list[str]:
     """Say how many texts lose their end, if any do."""
+    return (
+        [f"{shortened:,} of {count:,} {kind} lose their end to {length_words(config)}."] if shortened else []
+    )
+
+
+def length_words(config: RunConfig) -> str:
+    """Name the length of a row for a note, and say so if it could not be longer."""
     length = config.need("sequence_length")
-    limit = ", the most that the model holds" if length == max_length(config) else ""
-    note = f"{shortened:,} of {count:,} {kind} lose their end to sequence_length {length}{limit}."
-    return [note] if shortened else []
+    return f"sequence_length {length}" + (
+        ", the most that the model holds" if length == max_length(config) else ""
+    )
 
 
 def listed(names: Sequence[str]) -> str:

@@ -15,7 +15,7 @@ from ipujax.train.tasks.datasets import Dataset, Fitted, Names, Source
 from ipujax.train.tasks.duplicates import same_conversations
 from ipujax.train.tasks.holdout import Splits, is_drawn
 from ipujax.train.tasks.registry import register
-from ipujax.train.tasks.text.base import joined, max_length, numbered, with_length
+from ipujax.train.tasks.text.base import joined, length_words, max_length, numbered, source_of, with_length
 from ipujax.train.tasks.text.clm import DecoderTask, Passages, end_ids
 
 _PLAIN_NOTE = "The model has no chat template, so a plain one is used, and saved with the export."
@@ -33,7 +33,7 @@ class Chat(DecoderTask):
     def read_texts(self, config: RunConfig, names: Names) -> Source:
         columns = config.text_column, config.label_column
         splits = data.read_conversations(self.data_path(config), *columns, encoding=config.encoding)
-        return Source(config=config, items=joined(splits), splits=numbered(splits))
+        return source_of(config, splits)
 
     def groups(self, source: Source) -> np.ndarray:
         return same_conversations(source.items, by_parts=is_drawn(source.config, source.splits))
@@ -87,9 +87,8 @@ def _window_notes(config: RunConfig, dialogues: list[Dialogue]) -> list[str]:
     }
     if not long:
         return []
-    limit = ", the most that the model holds" if length == max_length(config) else ""
     return [
-        f"Conversations that are longer than sequence_length {length}{limit}: {len(long):,}, such as "
+        f"Conversations that are longer than {length_words(config)}: {len(long):,}, such as "
         f"{place(*next(iter(long)))}. They are read in overlapping windows, so no answer is cut, but its "
         "later tokens do not see how the conversation began."
     ]

@@ -24,16 +24,9 @@ from ipujax.train.tasks.duplicates import same_pairs, same_texts
 from ipujax.train.tasks.holdout import Splits, is_split_at_random
 from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.task import NewInput, batch_arrays
-from ipujax.train.tasks.text.base import (
-    cut_notes,
-    joined,
-    length_limit,
-    numbered,
-    pretrained_tokenizer,
-    with_length,
-)
+from ipujax.train.tasks.text.base import cut_notes, joined, length_limit, numbered, with_length
 from ipujax.train.tasks.text.inputs import new_texts
-from ipujax.train.tasks.text.packed import PackedData, PackedTask
+from ipujax.train.tasks.text.packed import LABEL_KEYS, PackedData, PackedTask
 from ipujax.train.tasks.text.packing import Packer, texts_per_row
 
 
@@ -72,13 +65,10 @@ class Texts(PackedData):
         return {name: output[places] for name, output in outputs.items()}
 
 
-@register
-class Classification(PackedTask):
-    """The task `classification`. Its items are one `Examples`."""
+class WholeTextTask(PackedTask):
+    """A task that answers once for a text or a pair. Its items are one `Examples`."""
 
-    name = "classification"
-    keys = (*PackedTask.keys, "pair_column", "pairs", "class_weights")
-    defaults = PackedTask.defaults | {"outputs": 2}
+    keys = (*PackedTask.keys, "pair_column", "pairs")
     dataset: type[Texts] = Texts
 
     def batch_shapes(self, config: RunConfig, rows: int) -> Any:
@@ -107,10 +97,6 @@ class Classification(PackedTask):
             splits=numbered(texts),
             names={"classes": list(classes)},
         )
-
-    def read_texts(self, config: RunConfig, names: Names) -> Source:
-        source = self.examples(config, classes=names.get("classes"))
-        return dataclasses.replace(source, strata=source.items.labels)
 
     def groups(self, source: Source) -> np.ndarray:
         if not source.config.pairs:
@@ -153,4 +139,17 @@ class Classification(PackedTask):
             items=Examples(texts, np.zeros(len(texts), np.int32), ()),
             splits=numbered({"new": texts}),
         )
-        return self.prepare(unlabelled, unlabelled.splits, Fitted(names, pretrained_tokenizer(config)))
+        return self.prepare_new(unlabelled, names)
+
+
+@register
+class Classification(WholeTextTask):
+    """The task `classification`."""
+
+    name = "classification"
+    keys = (*WholeTextTask.keys, *LABEL_KEYS, "class_weights")
+    defaults = WholeTextTask.defaults | {"outputs": 2}
+
+    def read_texts(self, config: RunConfig, names: Names) -> Source:
+        source = self.examples(config, classes=names.get("classes"))
+        return dataclasses.replace(source, strata=source.items.labels)

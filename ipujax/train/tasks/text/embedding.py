@@ -32,8 +32,8 @@ from ipujax.train.tasks.holdout import Splits
 from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.task import Task, batch_arrays
 from ipujax.train.tasks.text.base import TextData, cut_notes, joined, length_limit, numbered, with_length
-from ipujax.train.tasks.text.classification import Classification, Texts
-from ipujax.train.tasks.text.packing import Packer, texts_for_training
+from ipujax.train.tasks.text.classification import Texts, WholeTextTask
+from ipujax.train.tasks.text.packing import Packer
 
 _SCALE = 20  # of the cosines, as in sentence-transformers
 _TIE = 1e-6  # cosines so close differ only by rounding
@@ -47,15 +47,11 @@ class _NewTexts(Texts):
 
 
 @register
-class Embedding(Classification):
+class Embedding(WholeTextTask):
     """The task `embedding`. With `pairs: false` it embeds single texts, as `predict` does."""
 
     name = "embedding"
-    keys = (
-        *(key for key in Classification.keys if key not in ("class_weights", "outputs", "label_column")),
-        "negatives",
-    )
-    defaults = {key: value for key, value in Classification.defaults.items() if key != "outputs"}  # noqa: RUF012
+    keys = (*WholeTextTask.keys, "negatives")
     dataset = _NewTexts
     answers_are_numbers = True
 
@@ -141,12 +137,8 @@ class _FromPairs(Embedding):
         sequences, shortened = text_sequences(tokenizer, self.prepared(config, texts), length_limit(config))
         packer = Packer(sequences, np.zeros(len(texts), bool), tokenizer.pad_id)
         sizes = packer.sizes.reshape(-1, 2).max(1)
-        config = self.resolve(with_length(config, sizes.max()))
-        length, group = config.need("sequence_length"), _group_size(config)
-        if config.packing:  # A row must not straddle two groups.
-            count = config.pack_texts or texts_for_training(sizes, length, group)
-            config = config.replace(pack_texts=math.gcd(count, group))
-        ids = same_texts(texts).reshape(-1, 2)
+        config = self.shaped(with_length(config, sizes.max()), splits, sizes)
+        group, ids = _group_size(config), same_texts(texts).reshape(-1, 2)
         if len(np.unique(ids[splits["train"], 1])) < 2:
             raise data.DataError(self.data_path(config), "every training pair has the same second text")
         notes = cut_notes(config, shortened, len(texts), "texts")

@@ -12,7 +12,8 @@ from ipujax.train.tasks.label_sets import LabelSetData, LabelSetTask, rarest_cla
 from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.task import batch_arrays
 from ipujax.train.tasks.text.base import listed
-from ipujax.train.tasks.text.classification import Classification, Texts
+from ipujax.train.tasks.text.classification import Texts, WholeTextTask
+from ipujax.train.tasks.text.packed import LABEL_KEYS
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -25,10 +26,11 @@ class MarkedTexts(LabelSetData, Texts):
 
 
 @register
-class TextMultilabel(LabelSetTask, Classification):
+class TextMultilabel(LabelSetTask, WholeTextTask):
     """The task `multilabel` on text."""
 
-    keys = tuple(key for key in Classification.keys if key != "class_weights")
+    keys = (*WholeTextTask.keys, *LABEL_KEYS)
+    defaults = WholeTextTask.defaults | {"outputs": 2}
     dataset = MarkedTexts
 
     def batch_shapes(self, config: RunConfig, rows: int) -> Any:

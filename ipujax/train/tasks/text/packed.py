@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,11 +24,13 @@ from ipujax.train.tasks.text.packing import (
     texts_per_row,
 )
 
+LABEL_KEYS = ("label_column", "outputs")
+
 
 class PackedTask(TextTask):
-    """A task on labelled texts. `packing` describes its batches."""
+    """A task on whole texts or sentences. `packing` describes its batches."""
 
-    keys = (*TextTask.keys, "text_column", "label_column", "outputs", "packing", "pack_texts")
+    keys = (*TextTask.keys, "text_column", "packing", "pack_texts")
 
     def unused_keys(self, config: RunConfig) -> dict[str, str]:
         return {} if config.packing else {"pack_texts": "a run without packing"}
@@ -52,9 +55,14 @@ class PackedTask(TextTask):
                 config.replace(pack_texts=count), len(pack_in_order(sizes, length, count)), count
             )
         config = self.resolve(config)
-        if not config.packing or config.pack_texts:
+        if not config.packing:
             return config
-        return config.replace(pack_texts=texts_for_training(sizes, length, config.need("batch_size")))
+        if (group := self.rows_together(config)) > 1:  # A row must not straddle two groups.
+            count = math.gcd(config.pack_texts or texts_for_training(sizes, length, group), group)
+            return config.replace(pack_texts=count)
+        return config.replace(
+            pack_texts=config.pack_texts or texts_for_training(sizes, length, config.need("batch_size"))
+        )
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)

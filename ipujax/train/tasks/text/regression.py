@@ -13,7 +13,8 @@ from ipujax.train.config import RunConfig
 from ipujax.train.tasks.datasets import Fitted, Names, Outputs, Source
 from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.task import batch_arrays
-from ipujax.train.tasks.text.classification import Classification, Texts
+from ipujax.train.tasks.text.classification import Texts, WholeTextTask
+from ipujax.train.tasks.text.packed import LABEL_KEYS
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -48,12 +49,12 @@ class Scores(Texts):
 
 
 @register
-class Regression(Classification):
+class Regression(WholeTextTask):
     """The task `regression` on text."""
 
     name = "regression"
-    keys = tuple(key for key in Classification.keys if key != "class_weights")
-    defaults = Classification.defaults | {"outputs": 1}
+    keys = (*WholeTextTask.keys, *LABEL_KEYS)
+    defaults = WholeTextTask.defaults | {"outputs": 1}
     dataset = Scores
     answers_are_numbers = True
 

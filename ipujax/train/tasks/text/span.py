@@ -24,6 +24,7 @@ from ipujax.train.tasks.text.base import (
     joined,
     numbered,
     pretrained_tokenizer,
+    source_of,
     text_sizes,
     with_length,
 )
@@ -55,8 +56,7 @@ class SpanPrediction(TextTask):
         return {"values": logits}
 
     def read_texts(self, config: RunConfig, names: Names) -> Source:
-        splits = data.read_questions(self.data_path(config), encoding=config.encoding)
-        return Source(config=config, items=joined(splits), splits=numbered(splits))
+        return source_of(config, data.read_questions(self.data_path(config), encoding=config.encoding))
 
     def groups(self, source: Source) -> np.ndarray:
         return same_texts(question.context for question in source.items)

@@ -29,16 +29,8 @@ from ipujax.train.tasks.duplicates import same_texts
 from ipujax.train.tasks.holdout import Splits
 from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.task import NewInput
-from ipujax.train.tasks.text.base import (
-    joined,
-    length_limit,
-    listed,
-    max_length,
-    numbered,
-    pretrained_tokenizer,
-    with_length,
-)
-from ipujax.train.tasks.text.packed import PackedData, PackedTask
+from ipujax.train.tasks.text.base import joined, length_limit, listed, max_length, source_of, with_length
+from ipujax.train.tasks.text.packed import LABEL_KEYS, PackedData, PackedTask
 from ipujax.train.tasks.text.packing import Packer
 
 
@@ -47,7 +39,7 @@ class Tagging(PackedTask):
     """The task `tagging`. Its items are `Sentence`s."""
 
     name = "tagging"
-    keys = (*PackedTask.keys, "class_weights")
+    keys = (*PackedTask.keys, *LABEL_KEYS, "class_weights")
     takes_word_lists = True
     defaults = PackedTask.defaults | {"outputs": 9}  # as CoNLL-2003 has
 
@@ -67,13 +59,8 @@ class Tagging(PackedTask):
             notes.append(f"These tags are scored, but no training word has them: {listed(unseen)}.")
         if not has_entities(classes):
             notes.append("The tags are not named as O, B-TYPE and I-TYPE, so no entities are scored.")
-        return Source(
-            config=with_facts(config, outputs=len(classes)),
-            items=joined(splits),
-            splits=numbered(splits),
-            names={"classes": list(classes)},
-            notes=notes,
-        )
+        config = with_facts(config, outputs=len(classes))
+        return source_of(config, splits, names={"classes": list(classes)}, notes=notes)
 
     def groups(self, source: Source) -> np.ndarray:
         return same_texts(" ".join(sentence.words) for sentence in source.items)
@@ -108,8 +95,7 @@ class Tagging(PackedTask):
             sentences = [Sentence(tuple(split_words(x) if isinstance(x, str) else x)) for x in source]
         if not any(sentence.words for sentence in sentences):
             raise ValueError("the texts have no words to tag")
-        unlabelled = Source(config=config, items=sentences, splits=numbered({"new": sentences}))
-        return self.prepare(unlabelled, unlabelled.splits, Fitted(names, pretrained_tokenizer(config)))
+        return self.prepare_new(source_of(config, {"new": sentences}), names)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
