@@ -34,7 +34,7 @@ class Links:
     def distinct(self, directed: bool) -> Self:
         """Drop loops and repeats, and sort the rest. Undirected, a link's reverse is a repeat of it."""
         links = self[self.sources != self.targets]
-        keys = [(links if directed else links.ascending())._packed()]
+        keys = [(links if directed else links.ascending()).packed()]
         if links.times is not None:
             keys.append(links.times)
         order = np.lexsort(keys)
@@ -66,7 +66,7 @@ class Links:
         random, and a link stays with its reverse.
         """
         if (ranks := self.times) is None:
-            ranks = mixed(rng.integers(2**63), self.ascending()._packed())
+            ranks = mixed(rng.integers(2**63), self.ascending().packed())
         ordered = np.sort(ranks)
         earliest = int(np.searchsorted(ordered, ordered[0], "right"))  # so many are always trained on
         splits = {}
@@ -78,7 +78,7 @@ class Links:
                 left -= len(splits[name])
         return {"train": np.flatnonzero(ranks <= ordered[left - 1])} | dict(reversed(splits.items()))
 
-    def _packed(self) -> np.ndarray:
+    def packed(self) -> np.ndarray:
         """Return each link's two ends as one number."""
         return self.sources.astype(np.int64) << 32 | self.targets
 

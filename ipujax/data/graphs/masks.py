@@ -16,7 +16,12 @@ _MASK = re.compile(
 )
 
 
-def split_columns(table: Table) -> dict[str, list[str]]:
+def all_split_columns(table: Table) -> set[str]:
+    """Return the columns that say which split a row is in."""
+    return {name for names in _ways_to_split(table).values() for name in names}
+
+
+def _ways_to_split(table: Table) -> dict[str, list[str]]:
     """Return the columns of each way to divide the rows, under the name by which `split` chooses it."""
     found = {name: [name] for name in ("split", *_NAMING_COLUMNS) if _names_splits(table, name)}
     matches = [match for name in table.columns if (match := _MASK.fullmatch(name))]
@@ -34,7 +39,7 @@ def split_columns(table: Table) -> dict[str, list[str]]:
 
 def table_splits(table: Table, options: ReadOptions) -> dict[str, np.ndarray]:
     """Return the rows of each split."""
-    choices = split_columns(table)
+    choices = _ways_to_split(table)
     chosen = options.choose_split(table.path, list(choices))
     if not choices:
         return {}

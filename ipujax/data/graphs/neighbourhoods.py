@@ -97,7 +97,7 @@ class Adjacency:
         for hop, slots in enumerate((*fanout, 0)):
             degrees, gaps = self._visible(nodes, before, without)
             degrees *= is_real
-            hops.append((_rows_of(features, nodes), degrees.astype(np.int32)))
+            hops.append((rows_of(features, nodes), degrees.astype(np.int32)))
             if self.weights is not None:
                 weighted_degrees.append(self._total_weights(nodes, degrees, gaps) * is_real)
             if slots:
@@ -200,7 +200,8 @@ def _take(values: np.ndarray, places: np.ndarray) -> np.ndarray:
     return values.take(places, axis=0, mode="clip")
 
 
-def _rows_of(features: Any, nodes: np.ndarray) -> np.ndarray:
+def rows_of(features: Any, nodes: np.ndarray) -> np.ndarray:
+    """Return the features of these nodes as a dense array, even if they are held sparse."""
     if sparse.issparse(features):
         return features[nodes.ravel()].toarray().reshape(*nodes.shape, -1)
     return features.take(nodes, axis=0)

@@ -28,13 +28,13 @@ class ReadOptions:
     every_edge: bool = False
     edge_features: bool = False
     smiles_column: str | None = None
-    shared_columns: Sequence[str] = ()  #: those of a table of molecules that their atoms get as features
+    feature_columns: Sequence[str] = ()  #: those of a table of molecules that their atoms get as features
     cutoff: float = 6.0
     #: Readers add the arrays and files that they do not understand. A note or a refusal then lists them.
     unread: list[str] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
-    def feature_columns(self) -> set[str]:
+    def trained_columns(self) -> set[str]:
         """The columns behind `features`, where a one-hot feature is named "column=category"."""
         return {name.partition("=")[0] for name in self.features}
 

@@ -132,6 +132,12 @@ def checked_splits(path: Path, members: dict[str, np.ndarray], count: int) -> di
     return splits
 
 
+def require_train_split(path: Path, splits: dict[str, np.ndarray]) -> None:
+    """Refuse splits that leave nothing to train on."""
+    if splits and "train" not in splits:
+        raise DataError(path, f"has a {next(iter(splits))} split but no train split")
+
+
 def check_edges(
     senders: np.ndarray,
     receivers: np.ndarray,

@@ -19,6 +19,7 @@ from ipujax.data.graphs.formats.tables import find_tables, read_tables, table_ro
 from ipujax.data.graphs.formats.tu import read_tu
 from ipujax.data.graphs.formats.xyz import XYZ_SUFFIXES, read_xyz
 from ipujax.data.graphs.options import ReadOptions, listed
+from ipujax.data.graphs.parts import require_train_split
 from ipujax.reading import DataError, PathLike, decoding
 
 _MAX_ATOMS = 4096
@@ -87,7 +88,7 @@ def read_graphs(
         every_edge=every_edge,
         edge_features=edge_features,
         smiles_column=smiles_column,
-        shared_columns=feature_columns,
+        feature_columns=feature_columns,
         cutoff=cutoff,
     )
     try:
@@ -146,8 +147,7 @@ def _read_molecules(path: Path, options: ReadOptions) -> Graphs | None:
 def _check_labels(path: Path, graphs: Graphs) -> None:
     if not graphs.labelled.any():
         raise DataError(path, f"has no labels for the {graphs.task} task")
-    if graphs.splits and "train" not in graphs.splits:
-        raise DataError(path, f"has a {next(iter(graphs.splits))} split but no train split")
+    require_train_split(path, graphs.splits)
     if graphs.splits and not graphs.labelled[graphs.splits["train"]].any():
         raise DataError(path, "has no label in its train split")
 

@@ -50,6 +50,11 @@ class Sides:
         members = np.argsort(side_of, kind="stable")
         return cls(side_of.astype(np.int32), np.append(0, np.cumsum(sizes)), members.astype(np.int32))
 
+    def draw_beside(self, nodes: np.ndarray, bits: np.ndarray) -> np.ndarray:
+        """Let random `bits` choose evenly among the members of each node's side."""
+        first, stop = (self.starts[self.side_of[nodes] + step] for step in (0, 1))
+        return self.members[first + below(bits, stop - first)]
+
     def draw_negatives(
         self, known: Adjacency, ends: np.ndarray, count: int, keys: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -57,13 +62,12 @@ class Sides:
 
         Each is on the side of the end that it replaces, and has no `known` edge from the first.
         """
-        kept, sides = ends[:, :1], self.side_of[ends[:, 1:]]
-        first, stop = self.starts[sides], self.starts[sides + 1]
+        kept = ends[:, :1]
         negatives = np.zeros((len(ends), count), np.int32)
         is_found = np.zeros(negatives.shape, bool)
         for draw in range(_DRAWS):
-            places = below(mixed(keys[:, None], draw * count + np.arange(count)), stop - first)
-            negatives = np.where(is_found, negatives, self.members[first + places])
+            bits = mixed(keys[:, None], draw * count + np.arange(count))
+            negatives = np.where(is_found, negatives, self.draw_beside(ends[:, 1:], bits))
             is_found = (negatives != kept) & (known.find(kept, negatives) < 0)
             if is_found.all():
                 break
@@ -102,18 +106,9 @@ def _colours(links: Links, degrees: np.ndarray) -> np.ndarray | None:
 
 
 def _is_at_odd_depth(graph: sparse.csr_array, degrees: np.ndarray) -> np.ndarray:
-    """Search each component breadth first from its node of highest degree, and return the parities."""
-    nodes = len(degrees)
+    """Return whether each node is an odd number of links from its component's node of highest degree."""
     _, components = csgraph.connected_components(graph, directed=False)
     by_degree = np.argsort(-degrees, kind="stable")
     hubs = by_degree[np.unique(components[by_degree], return_index=True)[1]]
-    # One more node, joined to each hub, lets a single search reach them all.
-    indices = np.append(graph.indices, hubs).astype(np.int32)
-    starts = np.concatenate([graph.indptr, [len(indices)]]).astype(np.int32)
-    rooted = sparse.csr_array((np.ones(len(indices)), indices, starts), shape=(nodes + 1, nodes + 1))
-    _, ancestors = csgraph.breadth_first_order(rooted, nodes, directed=False)
-    ancestors[nodes] = nodes
-    is_odd = np.arange(nodes + 1) < nodes
-    while (ancestors != nodes).any():
-        is_odd, ancestors = is_odd ^ is_odd[ancestors], ancestors[ancestors]
-    return is_odd[:nodes]
+    depths = csgraph.dijkstra(graph, directed=False, indices=hubs, unweighted=True, min_only=True)
+    return depths % 2 == 1

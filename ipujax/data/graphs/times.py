@@ -1,7 +1,7 @@
 """When each edge was made: a column of numbers, or of dates in an order that cannot be mistaken."""
 
 import datetime
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,22 +20,17 @@ def time_column(table: Table, chosen: str | None) -> str | None:
     return table.find(usual, chosen)
 
 
-class Times(NamedTuple):
-    """A float64 time for each edge. If they were `dated`, they are seconds since 1970."""
-
-    values: np.ndarray
-    dated: bool
-
-
-def read_times(table: Table, column: str) -> Times:
-    """Read a column of numbers or of dates. A date without a zone is taken as UTC."""
+def read_times(table: Table, column: str | None) -> tuple[Any, bool]:
+    """Return the `times` and `dated` of `Graphs` from any column. A date without a zone is in UTC."""
+    if column is None:
+        return None, False
     cells = table.filled(column)
     if is_number(cells[0]):
         values = table.numbers(column, dtype=np.float64)
         if _mixes_years(values):
             row = int(np.argmax(_is_year(values) != _is_year(values[0])))
             raise table.error(row, f"{column!r} has both {cells[0]} and {cells[row]}; write all in one unit")
-        return Times(values, dated=False)
+        return values, False
     seconds: dict[str, float] = {}
     for row, cell in enumerate(cells):
         if cell in seconds:
@@ -48,7 +43,7 @@ def read_times(table: Table, column: str) -> Times:
                 row, f"{column!r} is {cell[:40]!r}, which is no certain time; {forms}"
             ) from None
         seconds[cell] = moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
-    return Times(np.array([seconds[cell] for cell in cells]), dated=True)
+    return np.array([seconds[cell] for cell in cells]), True
 
 
 def read_comparable_times(table: Table, column: str, graphs: Graphs) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 from ipujax.data.files import note
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Task
-from ipujax.data.graphs.masks import split_columns
+from ipujax.data.graphs.masks import all_split_columns
 from ipujax.data.graphs.options import ReadOptions, listed
 from ipujax.data.tables.cells import category, column_key, looks_numeric
 from ipujax.data.tables.label_sets import holds_label_sets, read_marks
@@ -41,7 +41,7 @@ _NUMBERED_CATEGORIES = ("atomic_number", "type", "z")
 
 def read_node_features(nodes: Table, options: ReadOptions, reserved: set[str | None]) -> list[parts.Features]:
     """Read the columns of a node table that are not `reserved`, and hold no splits, labels or names."""
-    reserved = reserved | (_split_columns(nodes) - options.feature_columns)
+    reserved = reserved | (all_split_columns(nodes) - options.trained_columns)
     if options.task == "link":
         reserved |= _unused_by_links(nodes, options)
     # A few new nodes cannot show which column holds names. What the model was trained on does.
@@ -58,17 +58,17 @@ def read_features(
     for name, cells in sorted(table.columns.items()):
         if name in reserved or not any(cells):
             continue
-        is_trained = name in options.feature_columns
+        is_trained = name in options.trained_columns
         if name in (*_DESCRIPTIONS, *names) and not is_trained:
             described.append(name)
         elif _is_measured(table, name, options):
-            found.append((table.numbers(name)[:, None], [name]))
+            found.append(read_feature(table, name, options))
         elif max(map(len, cells)) > 100 or cells[0].startswith(("[", "{")):
             raise table.header_error(
                 f"{name!r} holds lists or long text; give each feature a column of its own"
             )
         elif is_trained or (not options.features and _holds_categories(name, cells)):
-            found.append(parts.one_hot(table.path, name, np.array(table.categories(name))))
+            found.append(read_feature(table, name, options))
         else:
             described.append(name)
     if described:
@@ -108,13 +108,9 @@ def _unused_by_links(nodes: Table, options: ReadOptions) -> set[str]:
     if options.labelled:
         nodes.find((), options.label_column)  # refuses a misspelt one
     labels = label_columns(nodes, dataclasses.replace(options, labelled=False), "node")
-    unused = {*labels, *_split_columns(nodes)} - options.feature_columns
+    unused = {*labels, *all_split_columns(nodes)} - options.trained_columns
     options.unread.extend(sorted(unused))
     return unused
-
-
-def _split_columns(table: Table) -> set[str]:
-    return {name for names in split_columns(table).values() for name in names}
 
 
 def _display_names(table: Table, numbers_too: bool) -> list[str]:
@@ -132,11 +128,11 @@ def label_columns(table: Table, options: ReadOptions, task: Task | None) -> list
     if chosen is not None:
         return []
     names = _display_names(table, numbers_too=task == "node")
-    trained = options.feature_columns if task == "node" else ()
+    trained = options.trained_columns if task == "node" else ()
     usual = LABEL if task == "node" else (*LABEL, "labels")
     if column := table.find([name for name in usual if name not in (*names, *trained)]):
         return [column]
-    taken = {*GRAPH_ID, "id", *_DESCRIPTIONS, *names, *_split_columns(table)}
+    taken = {*GRAPH_ID, "id", *_DESCRIPTIONS, *names, *all_split_columns(table)}
     others = [] if task == "node" else [name for name in table.columns if name not in taken]
     others = [name for name in others if could_be_labels(table.columns[name])]
     if not others and options.labelled:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.formats import columns
-from ipujax.data.graphs.masks import split_columns, table_splits
+from ipujax.data.graphs.masks import all_split_columns, table_splits
 from ipujax.data.graphs.options import ReadOptions, listed
 from ipujax.data.tables.label_sets import holds_label_sets
 from ipujax.data.tables.labels import are_measurements
@@ -77,10 +77,9 @@ def molecule_fields(
         raise DataError(
             table.path, f"holds molecules, which are labelled whole, so task {options.task} cannot apply"
         )
-    features = list(dict.fromkeys(_column(table, name) for name in options.shared_columns))
+    features = list(dict.fromkeys(key for name in options.feature_columns for key in table.chosen(name)))
     id_column = table.find(_IDS)
-    spoken_for = {structure, *features, *_IDS, *_ROW_NUMBERS}
-    spoken_for.update(name for group in split_columns(table).values() for name in group)
+    spoken_for = {structure, *features, *_IDS, *_ROW_NUMBERS, *all_split_columns(table)}
     others = [name for name, cells in table.columns.items() if name not in spoken_for and any(cells)]
     if options.labelled:
         labels = _label_columns(table, options.label_column, others)
@@ -99,11 +98,6 @@ def molecule_fields(
         fields | {"ids": tuple(own or name for own, name in zip(ids, names))},
         [(values[node_graph], feature_names) for values, feature_names in shared],
     )
-
-
-def _column(table: Table, name: str) -> str:
-    """Return the key of a column that the user named, and refuse a misspelt one."""
-    return table.find((), name) or name
 
 
 def _label_columns(table: Table, chosen: str | None, others: Sequence[str]) -> list[str]:

@@ -12,7 +12,7 @@ from ipujax.data.graphs.dataset import Graphs
 from ipujax.data.graphs.formats import columns, jodie
 from ipujax.data.graphs.formats.edge_tables import USUAL_ENDS, Ends, id_prefixes, read_edge_table
 from ipujax.data.graphs.links import Links
-from ipujax.data.graphs.masks import link_rows, split_columns, table_splits
+from ipujax.data.graphs.masks import all_split_columns, link_rows, table_splits
 from ipujax.data.graphs.options import ReadOptions, listed
 from ipujax.data.graphs.times import read_comparable_times, read_times, time_column
 from ipujax.data.tables.cells import column_key, is_number
@@ -53,7 +53,7 @@ def read_lone_edges(path: Path, options: ReadOptions) -> Graphs:
         features.append(columns.read_feature(table, "weight", options))
     _note_unread(table, unread)
     senders, receivers = _pairs(table, ends, ids)
-    times, dated = read_times(table, time) if time else (None, False)
+    times, dated = read_times(table, time)
     node_graph = np.zeros(len(ids), np.int32)
     return Graphs(
         senders=senders,
@@ -81,7 +81,7 @@ def own_links(table: Table, options: ReadOptions) -> tuple[Table, dict[str, np.n
     """Apply an edge table's `label` and splits. Return its links without those columns, and the splits."""
     if options.every_edge:
         return table, {}
-    used = {name for names in split_columns(table).values() for name in names}
+    used = all_split_columns(table)
     if (rows := link_rows(table)) is not None:
         used.add("label")
         if others := len(table.lines) - len(rows):
@@ -90,9 +90,8 @@ def own_links(table: Table, options: ReadOptions) -> tuple[Table, dict[str, np.n
         kept = {name: [cells[row] for row in rows] for name, cells in table.columns.items()}
         table = dataclasses.replace(table, columns=kept, lines=[table.lines[row] for row in rows])
     splits = table_splits(table, options) if options.labelled else {}
-    if splits and "train" not in splits:
-        raise DataError(table.path, f"has a {next(iter(splits))} split but no train split")
-    used -= options.feature_columns
+    parts.require_train_split(table.path, splits)
+    used -= options.trained_columns
     columns = {name: cells for name, cells in table.columns.items() if name not in used}
     return dataclasses.replace(table, columns=columns), splits
 

@@ -104,7 +104,7 @@ def read_tables(folder: Path, options: ReadOptions) -> Graphs:
         if options.task == "link":
             table, edge_splits = own_links(table, options)
         time = time_column(table, options.time_column) if options.task == "link" else None
-        times, dated = read_times(table, time) if time else (None, False)
+        times, dated = read_times(table, time)
         senders, receivers, edge_features = _edges(table, ends, nodes, node_ids, owners, time, options)
         parts.check_edges(senders, receivers, node_graph, table.error)
 

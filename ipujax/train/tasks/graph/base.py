@@ -1,11 +1,12 @@
 """What all tasks on graphs share: reading the files, and finding the task from their labels."""
 
-import abc
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from scipy import sparse
 
 from ipujax import data
 from ipujax.data import Graphs
@@ -13,14 +14,7 @@ from ipujax.data.graphs.formats.smiles import has_smiles_features, smiles_graphs
 from ipujax.data.graphs.options import ReadOptions
 from ipujax.models import family_of
 from ipujax.train.config import RunConfig
-from ipujax.train.tasks.datasets import (
-    Answerable,
-    Fitted,
-    Names,
-    Outputs,
-    Source,
-    with_facts,
-)
+from ipujax.train.tasks.datasets import Answerable, Fitted, LazyRows, Names, Outputs, Source, with_facts
 from ipujax.train.tasks.graph.names import (
     TableIds,
     apply_names,
@@ -37,7 +31,7 @@ from ipujax.train.tasks.task import NewInput, Task
 class GraphData(Answerable):
     """A data set whose items are the nodes, the links or the graphs of `graphs`."""
 
-    graphs: Graphs  #: with regression targets standardised by `names["mean"]` and `names["scale"]`
+    graphs: Graphs  #: as `apply_names` gives them: with the run's scales, and any rows of a learned table
 
     def id_of(self, item: int) -> str | int:
         """Return what the files call a node or a graph."""
@@ -45,6 +39,12 @@ class GraphData(Answerable):
 
     def labels_of(self, items: np.ndarray) -> np.ndarray:
         return self.graphs.labels[items]
+
+    def lazy_rows(self, items: np.ndarray, rng: np.random.Generator, make: Any, *sources: Any) -> LazyRows:
+        """Return rows that `make(seed, items)` draws when they are wanted, from the nodes and `sources`."""
+        nodes = self.graphs.nodes
+        features = (nodes.data, nodes.indices, nodes.indptr) if sparse.issparse(nodes) else (nodes,)
+        return LazyRows(items, functools.partial(make, rng.integers(2**63)), (*features, *sources))
 
     def _results(self, outputs: Outputs) -> list[dict[str, Any]]:
         """Return what the model says of each item, from outputs that have one entry for each."""
@@ -59,9 +59,9 @@ class GraphTask(Task):
     keys = ("directed", "label_column", "source_column", "target_column", "node_features")
     learns_table: ClassVar[bool] = False  #: nodes without features get a row of a learned table
 
-    @abc.abstractmethod
     def generated(self) -> Graphs:
         """Return the built-in data."""
+        raise ValueError(f"task {self.name} needs data: the built-in graphs are for the other tasks")
 
     def targets(self, batch: Any) -> tuple[Any, Any]:
         return batch.labels, batch.label_mask
@@ -128,7 +128,7 @@ class GraphTask(Task):
             graphs = self._read_files(config, source, names, labelled=False)
         elif has_smiles_features(names["node_features"]) and all(isinstance(text, str) for text in source):
             task: Any = config.task
-            options = ReadOptions(task=task, labelled=False, shared_columns=config.feature_columns or ())
+            options = ReadOptions(task=task, labelled=False, feature_columns=config.feature_columns or ())
             graphs = smiles_graphs(source, options)
         else:
             raise ValueError(f"a {config.model} model takes a file or folder of graphs, not text")
@@ -141,9 +141,8 @@ class GraphTask(Task):
         if config.has_table:
             beyond = np.flatnonzero(graphs.nodes >= config.need("table_nodes"))
             refuse_unknown_nodes([graphs.node_ids[node] for node in beyond])
-        return dataclasses.replace(
-            graphs, labels=np.zeros_like(graphs.labels)
-        ), notes  # so that all are packed
+        labels = np.zeros_like(graphs.labels)  # so that all are packed
+        return dataclasses.replace(graphs, labels=labels), notes
 
     def _read_files(self, config: RunConfig, path: Path, names: Names, *, labelled: bool) -> Graphs:
         task: Any = config.task

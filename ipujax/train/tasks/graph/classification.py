@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-from ipujax.data import Graphs
 from ipujax.train.tasks.graph.packed import MOLECULE_KEYS, WholeGraphTask
 from ipujax.train.tasks.registry import register
 
@@ -17,6 +16,3 @@ class GraphClassification(WholeGraphTask):
         optimizer="adamw", learning_rate=0.01, decay="linear", warmup=0.0, weight_decay=0.0
     )
     epochs = 100
-
-    def generated(self) -> Graphs:
-        raise ValueError("task graph needs data: the built-in graphs are for the other tasks")

@@ -19,8 +19,16 @@ from ipujax.data.graphs.sides import Sides
 from ipujax.train.config import RunConfig
 from ipujax.train.tasks.datasets import Answerable, Dataset, Fitted, LazyRows, Names, Source
 from ipujax.train.tasks.graph.names import apply_names, fit_scales, scaled_edges
-from ipujax.train.tasks.graph.pairs import LinkData, LinkTask, asked_links, held_out, listed_links, node_types
-from ipujax.train.tasks.graph.sampled import Sampled, SampledTask, without_edges
+from ipujax.train.tasks.graph.pairs import (
+    LinkData,
+    LinkTask,
+    asked_links,
+    held_out,
+    listed_links,
+    node_types,
+    require_links,
+)
+from ipujax.train.tasks.graph.sampled import SampledTask, without_edges
 from ipujax.train.tasks.holdout import Splits, without_trained_groups
 from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.task import NewInput, batch_arrays
@@ -36,7 +44,7 @@ class Known(NamedTuple):
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class SampledLinks(LinkData, Sampled):
+class SampledLinks(LinkData):
     """A data set whose rows are the trees of `links`."""
 
     messages: Adjacency
@@ -115,8 +123,7 @@ class LinkPrediction(LinkTask, SampledTask):
         if source.links.times is None and not source.items.edge_splits:
             return [source.splits]
         links = source.links if source.config.directed else source.links.ascending()
-        pairs = links.sources.astype(np.int64) << 32 | links.targets
-        return [without_trained_groups(source.splits, pairs, source.notes)]
+        return [without_trained_groups(source.splits, links.packed(), source.notes)]
 
     def scales(self, source: Any, items: np.ndarray) -> Names:
         trained = source.links[items]
@@ -181,8 +188,7 @@ def _split_links(config: RunConfig, graphs: Graphs, notes: list[str]) -> tuple[L
 def _own_splits(config: RunConfig, listed: Links, own: Splits, notes: list[str]) -> tuple[Links, Splits]:
     """Return the distinct links of each split that the edge table gives, one split after another."""
     parts = {name: listed[rows].distinct(config.directed) for name, rows in own.items()}
-    if not len(parts["train"]):
-        raise ValueError("task link needs an edge between two different nodes, and the train split has none")
+    require_links(len(parts["train"]), "the train split")
     sizes = ", ".join(f"{len(part):,} for {name}" for name, part in parts.items())
     notes.append(f"The table's own split is used, and its {len(listed):,} edges give these links: {sizes}.")
     names = np.repeat(list(parts), [len(part) for part in parts.values()])

@@ -24,9 +24,6 @@ class GraphMultilabel(LabelSetTask, SeveralTargets):
     epochs = GraphClassification.epochs
     dataset = MarkedGraphs
 
-    def generated(self) -> Graphs:
-        raise ValueError("task multilabel needs data: the built-in graphs are for the other tasks")
-
     def source(self, config: RunConfig, graphs: Graphs, notes: list[str]) -> Source:
         return dataclasses.replace(
             super().source(config, graphs, notes), strata=rarest_classes(graphs.labels)

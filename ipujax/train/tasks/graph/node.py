@@ -23,10 +23,10 @@ from ipujax.train.tasks.datasets import (
     with_facts,
 )
 from ipujax.train.tasks.duplicates import same_nodes
-from ipujax.train.tasks.graph.base import GraphTask
+from ipujax.train.tasks.graph.base import GraphData, GraphTask
 from ipujax.train.tasks.graph.names import apply_names
 from ipujax.train.tasks.graph.packed import PACK_KEYS, PackedGraphs, WholeGraphTask
-from ipujax.train.tasks.graph.sampled import TABLE_KEYS, Sampled, SampledTask, without_edges
+from ipujax.train.tasks.graph.sampled import TABLE_KEYS, SampledTask, without_edges
 from ipujax.train.tasks.holdout import Splits
 from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.task import NewInput, Task
@@ -42,7 +42,7 @@ class PackedNodes(PackedGraphs):
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class SampledNodes(Sampled):
+class SampledNodes(GraphData):
     """A data set whose items are nodes, each of which is the root of one tree."""
 
     adjacency: Adjacency

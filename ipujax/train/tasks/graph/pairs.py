@@ -89,10 +89,15 @@ def asked_links(config: RunConfig, graphs: Graphs, table: Path | None) -> Links:
         return read_links(table, graphs, config.time_column, Ends(config.source_column, config.target_column))
 
 
+def require_links(count: int, where: str) -> None:
+    """Refuse to train on no link."""
+    if not count:
+        raise ValueError(f"task link needs an edge between two different nodes, and {where} has none")
+
+
 def held_out(config: RunConfig, links: Links) -> Splits:
     """Split the links by `holdout`, and refuse if there are none to train on or to hold out."""
-    if not len(links):
-        raise ValueError("task link needs an edge between two different nodes, and the data has none")
+    require_links(len(links), "the data")
     splits = links.split(config.holdout, splitting_rng(config))
     if config.holdout and "test" not in splits:
         is_enough = int(config.holdout * len(links)) and links.times is not None

@@ -1,7 +1,6 @@
 """What the tasks share whose row is a few sampled trees, drawn when their batch is wanted."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -11,8 +10,8 @@ from scipy import sparse
 from ipujax.data import Graphs, Neighbourhoods
 from ipujax.data.files import MAX_ARRAY_BYTES
 from ipujax.train.config import RunConfig, nodes_by_hop
-from ipujax.train.tasks.datasets import LazyRows, Names, Source, with_facts
-from ipujax.train.tasks.graph.base import GraphData, GraphTask
+from ipujax.train.tasks.datasets import Names, Source, with_facts
+from ipujax.train.tasks.graph.base import GraphTask
 from ipujax.train.tasks.graph.names import needs_table
 from ipujax.train.tasks.task import batch_arrays
 
@@ -20,17 +19,6 @@ TABLE_KEYS = ("table_nodes", "table_width")
 _LEAST_STEPS = 300  # so that a few labels get more epochs
 _MOST_ROWS = 512
 _USUAL_BATCH_BYTES = 2**26  # a default batch halves until its features take no more
-
-
-@dataclasses.dataclass(kw_only=True, eq=False)
-class Sampled(GraphData):
-    """A data set of sampled trees. `graphs.nodes` holds features, or each node's row of a learned table."""
-
-    def lazy_rows(self, items: np.ndarray, rng: np.random.Generator, make: Any, *sources: Any) -> LazyRows:
-        """Return rows that `make(seed, items)` draws when they are wanted, from the nodes and `sources`."""
-        nodes = self.graphs.nodes
-        features = (nodes.data, nodes.indices, nodes.indptr) if sparse.issparse(nodes) else (nodes,)
-        return LazyRows(items, functools.partial(make, rng.integers(2**63)), (*features, *sources))
 
 
 class SampledTask(GraphTask):

@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy import sparse
 
 from ipujax import data
 from ipujax.data import Graphs
 from ipujax.data.graphs.events import Events, Timeline
 from ipujax.data.graphs.links import Links
-from ipujax.data.graphs.neighbourhoods import below, mixed
+from ipujax.data.graphs.neighbourhoods import mixed, rows_of
 from ipujax.data.graphs.sides import Sides
 from ipujax.train.config import RunConfig
 from ipujax.train.tasks.datasets import (
@@ -34,7 +33,15 @@ from ipujax.train.tasks.datasets import (
 )
 from ipujax.train.tasks.graph.base import GraphTask
 from ipujax.train.tasks.graph.names import apply_names, fit_scales, needs_table, standardised
-from ipujax.train.tasks.graph.pairs import LinkData, LinkTask, asked_links, held_out, listed_links, node_types
+from ipujax.train.tasks.graph.pairs import (
+    LinkData,
+    LinkTask,
+    asked_links,
+    held_out,
+    listed_links,
+    node_types,
+    require_links,
+)
 from ipujax.train.tasks.holdout import Splits
 from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.task import NewInput, batch_arrays
@@ -58,9 +65,7 @@ class _Stream(LinkData):
             edges = standardised(rows.edges, self.names.get("edge_scales"))
             rows = rows._replace(edges=edges * (rows.directions[..., None] != 0))
         if self.config.node_features:
-            nodes = self.graphs.nodes[roots.ravel()]
-            nodes = nodes.toarray() if sparse.issparse(nodes) else nodes
-            rows = rows._replace(nodes=nodes.reshape(*roots.shape, -1))
+            rows = rows._replace(nodes=rows_of(self.graphs.nodes, roots))
         return rows._replace(happened=happened, labels=labels, label_mask=np.ones(labels.shape, bool))
 
 
@@ -72,10 +77,8 @@ class TrainingStream(_Stream):
     sides: Sides
 
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> LazyRows:
-        nodes, links = self.graphs.nodes, self.links
-        features = (nodes.data, nodes.indices, nodes.indptr) if sparse.issparse(nodes) else nodes
-        make = functools.partial(self._with_negatives, self.trained_sides, rng.integers(2**63))
-        return LazyRows(items, make, (links.sources, links.targets, links.times, links.edges, features))
+        links, make = self.links, functools.partial(self._with_negatives, self.trained_sides)
+        return self.lazy_rows(items, rng, make, links.sources, links.targets, links.times, links.edges)
 
     def epoch(self, index: int) -> Batches:
         items = self.splits["train"]
@@ -86,14 +89,13 @@ class TrainingStream(_Stream):
         """Return the rows of every event up to the last of these, which are the only ones to be scored."""
         stream = np.concatenate(list(self.splits.values()))
         stream = stream[: np.flatnonzero(stream == items[-1])[0] + 1]
-        return LazyRows(stream, functools.partial(self._with_negatives, self.sides, rng.integers(2**63)), ())
+        return self.lazy_rows(stream, rng, functools.partial(self._with_negatives, self.sides))
 
     def _with_negatives(self, sides: Sides, seed: int, items: np.ndarray) -> Events:
         """Draw other targets on the true one's side. One that has met the source before is not spared."""
         ends = np.stack([self.links.sources[items], self.links.targets[items]], axis=1)
-        side = sides.side_of[ends[:, 1:]]
         bits = mixed(mixed(seed, items)[:, None], np.arange(self.config.need("negatives")))
-        negatives = sides.members[sides.starts[side] + below(bits, np.diff(sides.starts)[side])]
+        negatives = sides.draw_beside(ends[:, 1:], bits)
         times = np.asarray(self.links.times)[items]
         rows = self._rows_at(np.hstack([ends, negatives]), times, np.ones(len(items), bool))
         rows.label_mask[:, 1:] = (negatives != ends[:, :1]) & (negatives != ends[:, 1:])
@@ -269,16 +271,14 @@ def _in_order(config: RunConfig, graphs: Graphs, notes: list[str]) -> np.ndarray
             f"model {config.model} needs the time of each edge. Name their column 'time', or set time_column"
         )
     events = np.flatnonzero(links.sources != links.targets)
-    if not len(events):
-        raise ValueError("task link needs an edge between two different nodes, and the data has none")
+    require_links(len(events), "the data")
     if loops := len(links) - len(events):
         notes.append(f"{loops:,} edges join a node to itself, and do not count as events.")
     return events[np.argsort(links.times[events], kind="stable")]
 
 
 def _require_successive(splits: Splits, times: np.ndarray) -> None:
-    if "train" not in splits:
-        raise ValueError("task link needs an edge between two different nodes, and the train split has none")
+    require_links(len(splits.get("train", ())), "the train split")
     for (first, earlier), (second, later) in itertools.pairwise(splits.items()):
         if times[earlier[-1]] > times[later[0]]:
             raise ValueError(
