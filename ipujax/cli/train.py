@@ -6,6 +6,7 @@ Ctrl-C saves a checkpoint.
 
 import argparse
 import sys
+import traceback
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -96,5 +97,7 @@ def _check_numerics(args: argparse.Namespace, config: RunConfig, flags: Collecti
 
 def _unless_abandoned_write(unraisable: Any) -> None:
     """Hide the traceback that each write still under way would print when a save fails."""
-    if str(unraisable.exc_value) != "Event loop is closed":
+    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(unraisable.exc_traceback)]
+    # Such a write reports to an event loop that has closed, and the loop itself raises.
+    if unraisable.exc_type is not RuntimeError or modules[-1:] != ["asyncio.base_events"]:
         sys.__unraisablehook__(unraisable)

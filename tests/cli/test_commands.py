@@ -1,5 +1,6 @@
 """The command as a user meets it: help, JSON, exit codes and messages."""
 
+import asyncio
 import csv
 import io
 import json
@@ -10,6 +11,7 @@ from train.samples import TINY_BERT, finish, graph_config, start, write_graphs
 
 from ipujax import __version__
 from ipujax.cli import COMMANDS, main
+from ipujax.cli.train import _unless_abandoned_write
 from ipujax.train import RunConfig
 
 MODELS = """
@@ -202,3 +204,13 @@ def test_a_mistake_gets_a_message_and_leaves_nothing_behind(ipujax, tmp_path, li
     got, out, err = ipujax(line)
     assert (got, out) == (code, "") and message in err and "Traceback" not in err
     assert not (tmp_path / "runs").exists()
+
+
+def test_only_a_write_that_outlived_its_event_loop_is_hidden(monkeypatch):
+    shown, loop = [], asyncio.new_event_loop()
+    loop.close()
+    monkeypatch.setattr(sys, "__unraisablehook__", lambda unraisable: shown.append(unraisable.exc_type))
+    monkeypatch.setattr(sys, "unraisablehook", _unless_abandoned_write)
+    for finalizer in (lambda _: loop.call_soon_threadsafe(print), lambda _: 1 / 0):
+        type("Dying", (), {"__del__": finalizer})()
+    assert shown == [ZeroDivisionError]

@@ -97,6 +97,7 @@ def test_adapters_in_float16_over_stages_and_replicas_resume_and_export(tmp_path
     tokenizer.save(base)
     config = RunConfig(
         pretrained=base, data=tmp_path / "things.csv", lora_rank=2, steps=6, batch_size=8, packing=False,
+        class_weights="balanced",
         dropout=0.1, precision="float16-sr", loss_scale="auto", patience=5, eval_every=2, checkpoint_every=3,
         system=small_system(4), replicas=2, stages=["layer_1"], micro_batches=2, execution="fused",
     )  # fmt: skip

@@ -75,14 +75,29 @@ class ReplicaDevices:
 
     def any(self, flag: bool) -> bool:
         """Return whether any process's flag is set. This waits for them all."""
-        return flag if self.alone else bool(multihost_utils.process_allgather(np.array(flag)).any())
+        if self.alone:
+            return flag
+        with self.collectively():
+            return bool(multihost_utils.process_allgather(np.array(flag)).any())
+
+    @contextlib.contextmanager
+    def collectively(self) -> Iterator[None]:
+        """Run compiled work that all the processes share. JAX raises some of its failures as `ValueError`."""
+        try:
+            yield
+        except ValueError as error:
+            if self.alone:
+                raise
+            raise ConnectionError(error) from error
 
     @contextlib.contextmanager
     def watching_peers(self, advice: str) -> Iterator[None]:
-        """Explain the failed collective by which a process learns that another has died."""
+        """Explain a failed step or save, which is the only way that a process learns of another's death."""
         try:
             yield
-        except (jax.errors.JaxRuntimeError, OSError, ValueError) as error:
-            if self.alone or not any(word in str(error).lower() for word in ("gloo", "nccl", "coordination")):
+        except (jax.errors.JaxRuntimeError, OSError) as error:
+            if self.alone:
                 raise
-            raise ConnectionError(f"lost contact with another process of this run. {advice}") from error
+            raise OSError(
+                f"{error}\nThis process may have lost contact with another process of this run. {advice}"
+            ) from error

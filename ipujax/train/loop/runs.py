@@ -84,11 +84,7 @@ def train(
         )
     if out is not None:
         directory.check_directory(Path(out).expanduser(), resume=resume, overwrite=overwrite)
-    config = _with_absolute_paths(config)
-    task_of(config)  # refuses a task that the model cannot do
-    if config.cache_length and "cache_length" in flags:
-        raise ValueError("--cache-length does not apply to training, whose rows have --sequence-length")
-    refuse_unused_flags(config, flags)
+    config = _checked(config, flags)
     migration = None
     if out is not None and resume:
         _require_same_folds(Path(out).expanduser(), config)
@@ -115,10 +111,18 @@ def train(
 
 def check_numerics(config: RunConfig, *, flags: Collection[str] = ()) -> "ipujax.Numerics":
     """Watch the float16 results of a run's first step. Nothing is trained or written."""
-    config = _with_absolute_paths(config)
-    task_of(config)
-    dataset = load(config)[0]
+    dataset = load(_checked(config, flags))[0]
     return _trainer(dataset, ReplicaDevices(config.replicas), flags, False).first_step_numerics(dataset)
+
+
+def _checked(config: RunConfig, flags: Collection[str]) -> RunConfig:
+    """Refuse what needs no data to be refused, and return the configuration with absolute paths."""
+    config = _with_absolute_paths(config)
+    task_of(config)  # refuses a task that the model cannot do
+    if config.cache_length and "cache_length" in flags:
+        raise ValueError("--cache-length does not apply to training, whose rows have --sequence-length")
+    refuse_unused_flags(config, flags)
+    return config
 
 
 def _trainer(dataset: Dataset, devices: ReplicaDevices, flags: Collection[str], progress: bool) -> Trainer:

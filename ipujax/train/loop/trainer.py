@@ -38,6 +38,20 @@ class _Log(NamedTuple):
     flush: Callable[[], None]
 
 
+@dataclasses.dataclass(eq=False)
+class _Model:
+    """One model as it is being trained."""
+
+    params: Any
+    opt_state: Any
+    best_params: Any  #: with `patience`, those that a checkpoint would hold of the best model
+    best: Best
+    at: Position
+    loss: float
+    history: list[str]
+    seconds: list[float] = dataclasses.field(default_factory=list)  #: of each step that this process took
+
+
 class Fitted(NamedTuple):
     """What training one model came to."""
 
@@ -85,99 +99,104 @@ class Trainer:
 
     def fit(self, fold: Fold, start: Start, files: RunFiles | None, must_stop: Callable[[], bool]) -> Fitted:
         """Train a model and score it. Without `files`, only checkpoints are written."""
-        monitor = Monitor(self.step, self.config, start.skipped_updates)
-        try:
-            return self._fit(fold, start, files, must_stop, monitor)
-        except FloatingPointError as error:
-            raise FloatingPointError(f"{error}{monitor.divergence()}") from None
-
-    def first_step_numerics(self, dataset: Dataset) -> "ipujax.Numerics":
-        """Watch the first step that `fit` would take."""
-        at, batch = next(self._batches(dataset, Position()))
-        return self._call(*self._initial_state(dataset), batch, at.step).to(self.step.numerics)
-
-    def _fit(
-        self,
-        fold: Fold,
-        start: Start,
-        files: RunFiles | None,
-        must_stop: Callable[[], bool],
-        monitor: Monitor,
-    ) -> Fitted:
-        config, path, dataset, checkpoints = self.config, fold.path, fold.dataset, fold.checkpoints
-        at, loss, best = start.position, start.loss, start.best
-        params, opt_state, best_params = self._first_state(fold, at)
-        record: dict[str, Any] = {
-            "config": config.to_dict(),
-            "data": fold.data_digest,
-            "base": fold.base_digest,
-            "history": start.history_under(config),
-        }
-        seconds: list[float] = []
-        stopping = False
+        config, model = self.config, self._model_at(fold, start)
+        monitor = Monitor(self.step, config, start.skipped_updates)
         if files:
-            checkpoints.set_aside_after(at.step)
-        with (
-            self._logging(path, at.step) if files else _no_log() as log,
-            contextlib.closing(one_ahead(self._batches(dataset, at))) as batches,
-        ):
-            for after, batch in () if best.stops(config) else batches:
-                if at.batch == 0:
-                    opt_state = for_new_epoch(opt_state)
-                at = after
-                began = time.perf_counter()
-                call = self._call(params, opt_state, batch, at.step)
-                params, opt_state, loss = self._update(call)
-                seconds.append(time.perf_counter() - began)
-                scaling = monitor.follow(call, opt_state)
-                del call  # it holds the old state
-                log.write(at.step, {"loss": loss, "learning_rate": float(self._rate(at.step - 1)), **scaling})
-                if not math.isfinite(loss):
-                    kept = checkpoints.last_good()
-                    raise FloatingPointError(f"the loss is {loss} at step {at.step}. {kept}")
-
-                if self._evaluates_at(at):
-                    watched = ["val"] if "val" in dataset.splits else dataset.splits
-                    scores, _ = self._evaluate(params, dataset, watched)
-                    log.write(at.step, scores)
-                    if config.patience and self.devices.any(scores["val_loss"] < best.loss):
-                        best, best_params = Best(at.step, scores["val_loss"]), self._freezing.stored(params)
-                    elif config.patience:
-                        best = best._replace(waited=best.waited + 1)
-                last = at.has_finished(config) or best.stops(config)
-                if last or len(seconds) == 1 or at.step % config.checkpoint_every == 0:
-                    monitor.look_for_saturation()
-                stopping = must_stop()
-                if stopping or last or at.step % config.checkpoint_every == 0:
-                    log.flush()  # first, so that a checkpoint never has steps that the logs lack
-                    if files:
-                        files.announce()
-                    record.update(position=at._asdict(), loss=loss, skipped_updates=monitor.skipped_updates)
-                    if config.patience:
-                        record["best"] = best._asdict()
-                    checkpoints.save(at.step, *self._stored(params, opt_state, best_params), record)
-                    stopping = must_stop()  # a signal may have come during the save
-                if stopping or last:
-                    break
-            if best.step:
-                params = overlaid(params, best_params)
+            fold.checkpoints.set_aside_after(model.at.step)
+        with self._logging(fold.path, model.at.step) if files else _no_log() as log:
+            try:
+                is_interrupted = self._train(model, fold, files, log, monitor, must_stop)
+            except FloatingPointError as error:
+                raise FloatingPointError(f"{error}{monitor.divergence()}") from None
+            at, best = model.at, model.best
+            params = overlaid(model.params, model.best_params) if best.step else model.params
             # After a damaged checkpoint, the export may still be ahead of an interrupted run.
-            if files and (not stopping or at.step >= exported_position(path).step):
-                files.publish(draft_export(path, dataset, self.devices.local(params), at))
-            if stopping:
+            if files and (not is_interrupted or at.step >= exported_position(fold.path).step):
+                files.publish(draft_export(fold.path, fold.dataset, self.devices.local(params), at))
+            if is_interrupted:
                 raise KeyboardInterrupt(f"Interrupted, and saved at step {at.step}.")
-            scores, by_class = self._evaluate(params, dataset, dataset.splits)
+            scores, by_class = self._evaluate(params, fold.dataset, fold.dataset.splits)
             if config.patience:  # the log has this model's validation scores at its own step
                 scores["best_step"] = best.step or at.step
                 log.write(at.step, {name: x for name, x in scores.items() if not name.startswith("val_")})
             elif scores:
                 log.write(at.step, scores)
         # The median leaves out the first step's compilation.
-        measured = config.need("batch_size") / statistics.median(seconds) if seconds else None
-        speed = {"measured_steps": len(seconds), "measured_samples_per_second": measured}
-        metrics = {"steps": at.step, "train_loss": loss, **scores, **speed}
-        metrics["skipped_updates"] = monitor.skipped_updates
+        measured = config.need("batch_size") / statistics.median(model.seconds) if model.seconds else None
+        metrics = {
+            "steps": at.step,
+            "train_loss": model.loss,
+            **scores,
+            "measured_steps": len(model.seconds),
+            "measured_samples_per_second": measured,
+            "skipped_updates": monitor.skipped_updates,
+        }
         return Fitted(metrics, by_class, monitor.notes(at.step) + best.notes(config, at.step))
+
+    def first_step_numerics(self, dataset: Dataset) -> "ipujax.Numerics":
+        """Watch the first step that `fit` would take."""
+        at, batch = next(self._batches(dataset, Position()))
+        return self._call(*self._initial_state(dataset), batch, at.step).to(self.step.numerics)
+
+    def _train(
+        self,
+        model: _Model,
+        fold: Fold,
+        files: RunFiles | None,
+        log: _Log,
+        monitor: Monitor,
+        must_stop: Callable[[], bool],
+    ) -> bool:
+        """Take the remaining steps and save the last. Return whether a signal ended them."""
+        config = self.config
+        if model.best.stops(config):
+            return False
+        with contextlib.closing(one_ahead(self._batches(fold.dataset, model.at))) as batches:
+            for at, batch in batches:
+                log.write(at.step, self._take_step(model, at, batch, monitor))
+                if not math.isfinite(model.loss):
+                    kept = fold.checkpoints.last_good()
+                    raise FloatingPointError(f"the loss is {model.loss} at step {at.step}. {kept}")
+                if self._evaluates_at(at):
+                    log.write(at.step, self._validate(model, fold.dataset))
+                is_last = at.has_finished(config) or model.best.stops(config)
+                is_saved = is_last or at.step % config.checkpoint_every == 0
+                if is_saved or len(model.seconds) == 1:
+                    monitor.look_for_saturation()
+                if must_stop() or is_saved:
+                    log.flush()  # first, so that a checkpoint never has steps that the logs lack
+                    if files:
+                        files.announce()
+                    self._save(model, fold, monitor)
+                    if must_stop():  # a signal may also have come during the save
+                        return True
+                if is_last:
+                    break
+        return False
+
+    def _take_step(self, model: _Model, after: Position, batch: Any, monitor: Monitor) -> dict[str, float]:
+        """Update the model, and return what to log."""
+        if model.at.batch == 0:
+            model.opt_state = for_new_epoch(model.opt_state)
+        began = time.perf_counter()
+        call = self._call(model.params, model.opt_state, batch, after.step)
+        model.params, model.opt_state, model.loss = self._update(call)
+        model.seconds.append(time.perf_counter() - began)
+        model.at = after
+        scaling = monitor.follow(call, model.opt_state)
+        return {"loss": model.loss, "learning_rate": float(self._rate(after.step - 1)), **scaling}
+
+    def _validate(self, model: _Model, dataset: Dataset) -> dict[str, float]:
+        """Score the model part-way through its run. With `patience`, keep it if it is the best so far."""
+        scores, _ = self._evaluate(
+            model.params, dataset, ["val"] if "val" in dataset.splits else dataset.splits
+        )
+        if self.config.patience and self.devices.any(scores["val_loss"] < model.best.loss):
+            model.best = Best(model.at.step, scores["val_loss"])
+            model.best_params = self._freezing.stored(model.params)
+        elif self.config.patience:
+            model.best = model.best._replace(waited=model.best.waited + 1)
+        return scores
 
     def _evaluates_at(self, at: Position) -> bool:
         """Return whether a step is followed by an evaluation, other than the final one of the export."""
@@ -210,17 +229,35 @@ class Trainer:
         others = {"optimizer": opt_state, "best": best_params} if self.config.patience else opt_state
         return self._freezing.stored(params), others
 
-    def _first_state(self, fold: Fold, at: Position) -> tuple[Any, Any, Any]:
-        """Return the parameters, the optimizer's state and, with `patience`, what to store of the best."""
-        if not at.step:
+    def _save(self, model: _Model, fold: Fold, monitor: Monitor) -> None:
+        record = {
+            "config": self.config.to_dict(),
+            "data": fold.data_digest,
+            "base": fold.base_digest,
+            "history": model.history,
+            "position": model.at._asdict(),
+            "loss": model.loss,
+            "skipped_updates": monitor.skipped_updates,
+            "best": model.best._asdict() if self.config.patience else {},
+        }
+        arrays = self._stored(model.params, model.opt_state, model.best_params)
+        fold.checkpoints.save(model.at.step, *arrays, record)
+
+    def _model_at(self, fold: Fold, start: Start) -> _Model:
+        """Restore a model from its checkpoint, or make it afresh."""
+        best_params = None
+        if start.position.step:
+            params, opt_state = fold.checkpoints.arrays(start.position.step, *self.state_shapes)
+            if self.config.patience:
+                opt_state, best_params = opt_state["optimizer"], opt_state["best"]
+            if self._freezing.has_base:
+                params = overlaid(self.devices.replicate(self.initial_params(fold.dataset)), params)
+        else:
             params, opt_state = self._initial_state(fold.dataset)
-            return params, opt_state, self._freezing.stored(params) if self.config.patience else None
-        params, others = fold.checkpoints.arrays(at.step, *self.state_shapes)
-        if self._freezing.has_base:
-            params = overlaid(self.devices.replicate(self.initial_params(fold.dataset)), params)
-        return (
-            (params, others["optimizer"], others["best"]) if self.config.patience else (params, others, None)
-        )
+            if self.config.patience:
+                best_params = self._freezing.stored(params)
+        history = start.history_under(self.config)
+        return _Model(params, opt_state, best_params, start.best, start.position, start.loss, history)
 
     def _initial_state(self, dataset: Dataset) -> tuple[Any, Any]:
         params = self.initial_params(dataset)
@@ -252,7 +289,8 @@ class Trainer:
         )
 
     def _update(self, call: StepCall) -> tuple[Any, Any, float]:
-        params, opt_state, loss = jax.block_until_ready(call.to(self.step))
+        with self.devices.collectively():
+            params, opt_state, loss = jax.block_until_ready(call.to(self.step))
         return params, opt_state, float(loss)
 
     def _evaluate(
