@@ -36,6 +36,7 @@ RUNS: dict[str, dict[str, Any]] = {
     "banking77-float8": _BANKING,  # trained alike, then tested in float8 too
     "banking77-pod4": _BANKING | dict(system="bow-pod4", micro_batches=8),
     "banking77-shards": _BANKING | dict(system="bow-pod4", shards=2),
+    "banking77-lora": _BANKING | dict(lora_rank=16, epochs=4),
     "cora-gcn": dict(data="cora", model="gcn"),
     "cora-gat": dict(data="cora", model="gat"),
     "cora-sampled": dict(data="cora", model="gcn", fanout=(10, 10)),
