@@ -39,10 +39,10 @@ def spans(graph: Graph, runs: Sequence[tuple[int, bool]]) -> Iterator[Span]:
 
 def _kind(node: Node) -> Hashable:
     """Identify an operation by its settings, its literals and the calls that led to it."""
-    if node.has_effects:
+    if node.has_effects or node.name == "custom_vjp_call":  # its rules never compare equal, and may not hash
         return node
     literals = tuple(_bits(value) if _has_bits(value) else None for value in node.inputs)
-    costs = node.scope.trips, node.scope.skew
+    costs = node.scope.trips, node.scope.skew, node.scope.stationary
     return node.primitive, tuple(node.params.items()), literals, node.context, node.traceback, costs
 
 

@@ -11,6 +11,7 @@ import importlib
 import pkgutil
 
 from ipujax.models.graph.gnn import GAT, GCN, GIN, GraphSAGE
+from ipujax.models.graph.knowledge import ComplEx, RotatE, TransE
 from ipujax.models.graph.schnet import SchNet
 from ipujax.models.graph.tgn import TGN
 from ipujax.models.registry import Family, family_named, family_of, model_names, register
@@ -49,13 +50,16 @@ __all__ = [
     "BertMaskedLM",
     "BertSpanPredictor",
     "BertTagger",
+    "ComplEx",
     "Decoder",
     "DecoderConfig",
     "Family",
     "GraphSAGE",
     "Head",
     "ResNet50",
+    "RotatE",
     "SchNet",
+    "TransE",
     "export_bert",
     "export_decoder",
     "family_named",

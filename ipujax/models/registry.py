@@ -56,6 +56,10 @@ class Family(abc.ABC):
         """Fill in the choices that the configuration leaves to the model. Its task is already set."""
         return config.with_defaults(**self.presets[config.model])
 
+    def tables(self, config: "RunConfig") -> tuple[str, ...]:
+        """Name the parameters that training updates only in the rows that it looks up, as `row_wise` does."""
+        return ()
+
     def task_of(self, config: "RunConfig") -> str:
         """Return the configured task, or else the default. One that this family cannot do is refused."""
         task = config.task or self.tasks[0]

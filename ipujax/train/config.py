@@ -44,6 +44,7 @@ _LIMITS = {
     "negatives": 2**12,
     "table_nodes": 2**30,
     "table_width": 2**17,
+    "relations": 2**24,
     "lora_rank": 2**12,
 }
 _MOST_TREE_NODES = 2**20
@@ -79,13 +80,13 @@ class RunConfig:
     """Everything that decides a run. `ipujax train --help` explains each field."""
 
     model: str = _model(
-        "such as bert-base, gpt2, llama-7b, gcn, gat, gin, sage or schnet; `bert` and `decoder` are tiny, "
-        "or the pretrained model, and `gnn` suits itself to the task",
+        "such as bert-base, gpt2, llama-7b, gcn, gat, gin, sage, schnet or complex; `bert` and `decoder` "
+        "are tiny, or the pretrained model, and `gnn` suits itself to the task",
         "bert",
     )
     task: str | None = _model(
-        "such as mlm, clm, classification, multilabel, regression, tagging, span, embedding, node, link or "
-        "graph; by default it follows from the data"
+        "such as mlm, clm, classification, multilabel, regression, tagging, span, embedding, node, link, "
+        "triples or graph; by default it follows from the data"
     )
     pretrained: str | None = _model("the Hugging Face name or folder of an encoder or a decoder")
     layers: int | None = _model("number of layers")
@@ -133,10 +134,11 @@ class RunConfig:
         "sample so many neighbours at each hop, one for each layer: 15,10"
     )
     negatives: int | None = _shape(
-        "wrong answers for each link, or for each pair of texts that trains an embedding"
+        "wrong answers for each link or triple, or for each pair of texts that trains an embedding"
     )
-    table_nodes: int | None = _shape("rows of the table that nodes without features learn; from the data")
+    table_nodes: int | None = _shape("rows of the table of entities or featureless nodes; from the data")
     table_width: int | None = _shape("learned features of each such node")
+    relations: int | None = _shape("relations of a knowledge graph; from the data")
     pack_graphs: int | None = _shape("room for graphs in a pack, which is one row of a batch")
     pack_nodes: int | None = _shape("room for nodes in a pack; from the data")
     pack_edges: int | None = _shape("room for edges in a pack; from the data")

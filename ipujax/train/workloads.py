@@ -8,6 +8,7 @@ import jax
 import optax
 
 import ipujax
+from ipujax.models import family_of
 from ipujax.options import Options, Transform
 from ipujax.train.config import KEYS, RunConfig
 from ipujax.train.freezing import Freezing
@@ -73,13 +74,13 @@ def workload(config: RunConfig, steps: int | None = None) -> Workload:
     """Return what `config` would train. `steps` is the length of the rate's schedule, and changes no cost."""
     config = resolve(config)
     objective = Objective(config)
-    params = objective.param_shapes()
+    params, tables = objective.param_shapes(), family_of(config).tables(config)
     work = Workload(
         loss_fn=objective.loss,
         optimizer=Freezing(config, params).optimizer(optimizer(config, steps or config.steps or 1000)),
         params=params,
         batch=objective.training_shapes,
-        options=step_options(config) | {"weight": objective.weight},
+        options=step_options(config) | {"weight": objective.weight, "row_wise": tables},
         batch_size=config.need("batch_size"),
         key=jax.eval_shape(jax.random.key, 0),
     )

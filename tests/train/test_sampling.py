@@ -251,10 +251,10 @@ def test_nodes_without_features_learn_their_links(tmp_path):
 
 
 def test_shards_cut_a_table_that_overflows_one_ipu():
-    config = RunConfig(model="gcn", task="link", table_nodes=2_000_000, system="bow-pod8")
+    config = RunConfig(model="gcn", task="link", table_nodes=5_000_000, system="bow-pod8")
     whole, cut = (estimate(config, shards=shards) for shards in (1, 8))
     assert (whole.verdict, cut.verdict) == ("does not fit", "fits")
-    assert ["float32[2000000,32]" in str(report.plan) for report in (whole, cut)] == [True, False]
+    assert ["float32[5000000,32]" in str(report.plan) for report in (whole, cut)] == [True, False]
 
 
 @pytest.mark.slow

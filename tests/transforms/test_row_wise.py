@@ -56,7 +56,8 @@ def lazy_step(optimizer, params, state, batch, key, count):
         {"execution": "strict", "shards": 2},
         {"micro_batches": 2, "replicas": 2, "loss_scale": "auto"},
         pytest.param(
-            {"micro_batches": 4, "stages": ["dense"], "offload": "optimizer"}, marks=pytest.mark.slow
+            {"micro_batches": 4, "stages": ["dense"], "offload": "optimizer", "execution": "strict"},
+            marks=pytest.mark.slow,
         ),
         pytest.param({"micro_batches": 2, "schedule": "phased"}, marks=pytest.mark.slow),
     ],
@@ -90,6 +91,13 @@ def test_time_does_not_grow_with_the_table_and_it_has_no_gradient():
     assert large.fits  # the table and its two moments take 82% of the chip
     assert large.step_seconds < 1.02 * small.step_seconds
     assert not report_of(1_000_000, **options).fits
+
+
+def test_only_the_used_rows_cross_from_streaming_memory():
+    options = {"row_wise": ["table"], "offload": "auto", "device_iterations": 1000}
+    small, large = (report_of(rows, **options) for rows in (5_000_000, 20_000_000))
+    assert large.fits and large.step_seconds == small.step_seconds
+    assert large.step_seconds > 2 * 3 * 2048 * 64 * 4 / large.plan.system.ipu_copy_bytes_per_second
 
 
 def test_an_index_beyond_the_table_is_filled_or_clipped_as_in_jax():

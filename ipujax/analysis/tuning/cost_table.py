@@ -56,7 +56,12 @@ class CostTable:
             names = {costs.cut_points[boundary]: name for boundary, name in named.items()}
             outermost_first = sorted(named, key=lambda boundary: named[boundary].replace(".", "/").count("/"))
             costs = costs.with_boundaries(outermost_first, _MOST_BOUNDARIES)
-        rates = job.update and job.update.rates
+        update = job.update
+        if (
+            update and update.tables and not job.annotated
+        ):  # shards cut a table's state, and not its used rows
+            update = local.update(update)
+        rates = update and update.rates
         return cls(costs, rates, local.meshing.ipus, len(flow.top_level.cut_points), names, given)
 
     def scaled(self, size: float, time: float) -> Self:

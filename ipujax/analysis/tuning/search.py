@@ -83,6 +83,8 @@ def _spaces(problems: Sequence[Problem], fixed: Mapping[str, Any], smallest: boo
     problem.make_step(**keywords)  # refuses now what it would refuse later
     given = {name: keywords[name] for name in Options.names() if name in keywords}
     options = Options.checked(problem.transform, given)
+    if keywords.get("row_wise"):  # as `train_step` does
+        options = options.replace(shard_optimizer=False)
     if options.stages == "auto":
         fixed.pop("stages", None)
     may_stream = options.offload == "auto" if smallest or "offload" in fixed else True
@@ -143,8 +145,12 @@ def _explored(space: SearchSpace, evaluator: Evaluator) -> Evaluator:
 
 def _search_training(space: SearchSpace, evaluator: Evaluator) -> None:
     """Try pipelines, then pipelines of shards, then phases, and last the planner's own split."""
-    evaluator.run(strategies.best_first_in_rounds(space.pipelined(space.options.shards), evaluator))
-    for shards in space.shard_counts()[1:] if space.weight_load() <= 1 else ():
+    problem, counts = space.problems[0], space.shard_counts()
+    # No pipeline can part a table, so a large one is tried in every count of shards, from the most.
+    has_large_table = bool(problem.keywords.get("row_wise")) and _is_large(problem, space.options.system)
+    for shards in counts[::-1] if has_large_table else [space.options.shards]:
+        evaluator.run(strategies.best_first_in_rounds(space.pipelined(shards), evaluator))
+    for shards in counts[1:] if not has_large_table and space.weight_load() <= 1 else ():
         before = evaluator.best
         if before and not _leaves_ipus_idle(evaluator.results[before], before.problem):
             break
@@ -177,8 +183,11 @@ def _fall_back(candidates: Sequence[Candidate], evaluator: Evaluator) -> None:
 
 def _leaves_ipus_idle(best: Configuration, problem: Problem) -> bool:
     system = best.report.plan.system
-    is_large = problem.parameter_bytes > _LARGE_SHARE * system.tiles * system.tile_bytes
-    return is_large and best.ipus * (1 - best.idle_share) <= _BUSY_SHARE * system.ipus
+    return _is_large(problem, system) and best.ipus * (1 - best.idle_share) <= _BUSY_SHARE * system.ipus
+
+
+def _is_large(problem: Problem, system: System) -> bool:
+    return problem.parameter_bytes > _LARGE_SHARE * system.tiles * system.tile_bytes
 
 
 def _frontier(points: Sequence[Point]) -> tuple[Point, ...]:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ipujax.train import RunConfig
 
 _MODEL_FOR_TASK = {"node": "gcn", "link": "gcn", "graph": "gin", "multilabel": "gin", "regression": "schnet"}
+_SUITED_MODELS = _MODEL_FOR_TASK | {"triples": "complex"}  # what `gnn` stands for
 _WIDE = 64  # a layer for links or regression, which need more features than classes do
 
 
@@ -210,6 +211,9 @@ class _GraphFamily(Family):
             config = config.with_defaults(hidden=_WIDE, learning_rate=0.01, epochs=epochs)
         return super().resolve(config)
 
+    def tables(self, config: "RunConfig") -> tuple[str, ...]:
+        return ("table",) if config.has_table else ()
+
     def build(self, config: "RunConfig") -> nn.Module:
         return self.network(**self.options(config))
 
@@ -246,7 +250,7 @@ class _SuitedToTask(Family):
     """`gnn` stands for the network that suits the task."""
 
     def resolve(self, config: "RunConfig") -> "RunConfig":
-        model = _MODEL_FOR_TASK[config.need("task")]
+        model = _SUITED_MODELS[config.need("task")]
         if model == "schnet" and config.positions is False:
             model = "gin"
         return family_named(model).resolve(config.replace(model=model))
@@ -260,7 +264,7 @@ register(
     _SuitedToTask(
         name="graph network",
         inputs="graph",
-        tasks=tuple(_MODEL_FOR_TASK),
+        tasks=tuple(_SUITED_MODELS),
         presets={"gnn": {}},
         keys=("layers", "hidden", "dropout", "edge_features", "edge_weights", "positions"),
     )

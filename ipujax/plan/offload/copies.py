@@ -69,9 +69,11 @@ def insert_offload_copies(graph: Graph, offloading: Offloading) -> Graph:
         streamed = [i for i, value in enumerate(node.inputs) if remote.get(value) == Level.STREAMING]
         if streamed == [0] and is_view(node) and len(node.inputs) == 1:
             remote.update(dict.fromkeys(node.outputs, Level.STREAMING))
-        elif streamed == [0] and traits(node).is_lookup:  # fetches only the rows it needs
+        elif streamed == [0] and (traits(node).is_lookup or node.scope.stationary):  # moves only its rows
             operands = node.inputs[0], *(load(value, node) for value in node.inputs[1:])
             node = node.replace(inputs=operands, channel=Level.STREAMING)
+            if traits(node).is_update:
+                remote[node.outputs[0]], placements[node.outputs[0]] = Level.STREAMING, OFF_CHIP
         elif node.channel == Level.LINK and node.inputs[0] in remote:
             node = node.replace(channel=remote[node.inputs[0]])
         else:

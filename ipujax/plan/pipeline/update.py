@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ipujax.graph.ir import Graph, Placement, Value, total_bytes
-from ipujax.ops import is_pointwise, is_view, pointwise
+from ipujax.ops import is_pointwise, is_view, pointwise, traits
 from ipujax.plan.pipeline.repeats import with_outlined_functions
 from ipujax.plan.pipeline.tasks import Pipeline
 from ipujax.plan.ports import MeanLoss, Moment, Parameter, Port, Share, UsedRows
@@ -21,6 +21,7 @@ class UpdateRates(NamedTuple):
     """These rates estimate an update for any share of the parameters, without planning it."""
 
     state_ratio: float  # bytes of state for each byte of trained parameters
+    touched_ratio: float  # the same for the state that one update reads
     slots_per_byte: float
     supersteps_per_leaf: float
     moments_per_leaf: float
@@ -33,7 +34,7 @@ class UpdateRates(NamedTuple):
     def work(self, trained_bytes: Count, leaves: Count, tiles: int) -> Work:
         """Estimate the work of one IPU that updates so many bytes and leaves."""
         passes = 2 if self.is_streamed else 0  # the state is loaded, and stored again
-        streamed_bytes = passes * trained_bytes * self.state_ratio
+        streamed_bytes = passes * trained_bytes * self.touched_ratio
         return Work(
             launches=leaves * self.supersteps_per_leaf,
             vector_slots=trained_bytes / tiles * self.slots_per_byte,
@@ -77,8 +78,11 @@ class Update:
         trained = [self.graph.inputs[leaf] for leaf in range(self.leaves) if leaf not in self.frozen_leaves]
         trained_bytes = max(1, total_bytes(trained))
         leaves = max(1, len(trained))
-        dense_bytes = total_bytes(self.state) - total_bytes(self.table_moments)
-        slots = (2 * trained_bytes + dense_bytes) / _BYTES_PER_LOAD
+        moments = self.table_moments
+        lookups = (node for node in self.graph.nodes if traits(node).is_lookup and node.inputs[0] in moments)
+        rows_bytes = total_bytes(node.outputs[0] for node in lookups)
+        touched_bytes = total_bytes(self.state) - total_bytes(moments) + rows_bytes
+        slots = (2 * trained_bytes + touched_bytes) / _BYTES_PER_LOAD
         breaks = 0  # each, such as a norm, ends one chain and starts another
         for node in self.graph.nodes:
             if is_pointwise(node):
@@ -90,6 +94,7 @@ class Update:
                 breaks += 1
         return UpdateRates(
             state_ratio=total_bytes(self.state) / trained_bytes,
+            touched_ratio=touched_bytes / trained_bytes,
             slots_per_byte=slots / trained_bytes,
             supersteps_per_leaf=1 + 3 * breaks / leaves,
             moments_per_leaf=sum(value.size > 1 for value in self.state) / leaves,

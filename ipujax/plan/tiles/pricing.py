@@ -181,6 +181,8 @@ def _transfer_work(step: Superstep, target: Target) -> Work:
             work = work.plus(_host_copy(size_bytes, target))
         elif exchange.level is Level.STREAMING:
             copies = int(exchange.kind is Kind.COPY)
+            if copies and step.nodes and ops.traits(step.nodes[0]).is_update:
+                size_bytes = 0  # the table is overwritten in place, with the rows that its request brought
             own_bytes = size_bytes / target.pooled_ipus(step.placement)
             work = work.plus(
                 Work(own_copied_bytes=own_bytes, streaming_bytes=own_bytes, streaming_copies=copies)

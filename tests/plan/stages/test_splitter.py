@@ -31,7 +31,7 @@ def table(seed, segments=9):
 
 def training(micro_batches, schedule="grouped", margin_bytes=0):
     options = Options(SYSTEM.replace(host_call_seconds=0), micro_batches=micro_batches, schedule=schedule)
-    return Setting(options, dict.fromkeys(ROLES, margin_bytes), UpdateRates(0, 0, 0, 0))
+    return Setting(options, dict.fromkeys(ROLES, margin_bytes), UpdateRates(0, 0, 0, 0, 0))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -85,8 +85,8 @@ def read_edge_table(path: Path, chosen: Ends, time: str | None) -> tuple[Table, 
 def _from_text(path: Path, chosen: Ends, time: str | None) -> Table:
     """Find which form a text has, from its first lines, and read it."""
     text = read_text(path)
-    comments = list(itertools.takewhile(lambda item: item[1].startswith(_COMMENT), _lines(text)))
-    rows = itertools.islice(_lines(text), len(comments), None)
+    comments = list(itertools.takewhile(lambda item: item[1].startswith(_COMMENT), numbered_lines(text)))
+    rows = itertools.islice(numbered_lines(text), len(comments), None)
     head = list(itertools.islice(rows, _HEAD_LINES))
     if not head or head[0][1].startswith(("{", "[")):
         return text_table(path, text, ())
@@ -101,33 +101,33 @@ def _from_text(path: Path, chosen: Ends, time: str | None) -> Table:
     number, first = head[0]
     found = re.match(rf'(?:"[^"]*"|[^ {_SEPARATORS}]+) *([{_SEPARATORS}])', first)
     separator = found[1] if found else None
-    cells = _cells(first, separator)
+    cells = split_cells(first, separator)
     if named.among(names := _keys(first, separator)):
-        return _table(path, names, number, itertools.chain(head[1:], rows), separator)
+        return list_table(path, names, number, itertools.chain(head[1:], rows), separator)
     rows = itertools.chain(head, rows)
     above = _keys(comments[-1][1].lstrip("#% "), None) if comments else []
     if len(above) == len(cells) and not is_numbered and chosen.among(above):
-        return _table(path, above, number, rows, separator)
+        return list_table(path, above, number, rows, separator)
     if len(cells) > 1 and (is_numbered or all(category(cell).isdecimal() for cell in cells[:2])):
         for place, line in comments:
-            fields = _cells(line, separator)
+            fields = split_cells(line, separator)
             is_like_a_row = len(fields) == len(cells) and (is_numbered or is_number(fields[1]))
             if is_like_a_row and not _REMARK.match(line):
                 raise DataError(path, "this could be a comment or an edge; add a header, or delete it", place)
-        table = _table(path, [str(place + 1) for place in range(len(cells))], number, rows, separator)
+        table = list_table(path, [str(place + 1) for place in range(len(cells))], number, rows, separator)
         is_bipartite = any(re.match(r"%\s*bip\b", line) for _, line in comments)  # as KONECT says it
         return _named(table, chosen, time, ("user", "item") if is_bipartite else ("source", "target"))
     return text_table(path, text, (*SENDER, *RECEIVER, *chosen))
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield each line that has a field, with its number."""
     for number, match in enumerate(re.finditer(r"(?m)^.*$", text), 1):
         if match[0].strip(f" {_SEPARATORS}"):
             yield number, match[0].strip(" ")
 
 
-def _cells(line: str, separator: str | None) -> list[str]:
+def split_cells(line: str, separator: str | None) -> list[str]:
     """Split a line at a separator, or at any whitespace. Empty cells at its end are dropped."""
     line = line.rstrip(f" \t{separator or ''}")
     if '"' in line and len(line) <= csv.field_size_limit():
@@ -138,7 +138,7 @@ def _cells(line: str, separator: str | None) -> list[str]:
 
 
 def _keys(line: str, separator: str | None) -> list[str]:
-    return [column_key(cell) for cell in _cells(line, separator)]
+    return [column_key(cell) for cell in split_cells(line, separator)]
 
 
 def _from_header(text: str, number: int) -> str:
@@ -146,14 +146,14 @@ def _from_header(text: str, number: int) -> str:
     header, _, body = text.split("\n", number - 1)[-1].partition("\n")
     if jodie.FEATURES in header:
         separator = max(_SEPARATORS, key=header.count)
-        _, row = next(_lines(body), (0, ""))
-        count = len(_cells(row, separator)) - len(_cells(header, separator)) + 1
+        _, row = next(numbered_lines(body), (0, ""))
+        count = len(split_cells(row, separator)) - len(split_cells(header, separator)) + 1
         features = separator.join(itertools.islice(jodie.feature_names(), max(count, 0)))
         header = re.sub(f'"?{jodie.FEATURES}"?', features, header)
     return "\n" * (number - 1) + f"{header}\n{body}"
 
 
-def _table(
+def list_table(
     path: Path, names: list[str], first_line: int, rows: Iterator[tuple[int, str]], separator: str | None
 ) -> Table:
     """Read the rows of a list, which may have comments among them."""
@@ -164,7 +164,7 @@ def _table(
     for number, line in rows:
         if _REMARK.match(line):
             continue
-        if len(cells := _cells(line, separator)) != len(names):
+        if len(cells := split_cells(line, separator)) != len(names):
             cause = f"line {first_line} has {len(names)} fields, and this row has {len(cells)}"
             raise DataError(path, cause, number)
         table.lines.append(number)
