@@ -23,6 +23,7 @@ function plotFigure(chart, key, { across, lines }) {
     xaxis: {
       title: { text: plain(across) },
       type: isWide ? "log" : isNumeric ? "linear" : "category",
+      tickformat: ",~g",
       tickvals: isNumeric && values.length <= 8 ? values : undefined,
     },
     yaxis: { rangemode: "tozero", exponentformat: "SI" },

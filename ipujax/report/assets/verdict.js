@@ -124,8 +124,9 @@ async function showVerdict(parent, report, reports) {
 
 function showComparison(parent, { headline, notes, tables }, names) {
   const tabled = ([heading, rows]) => {
-    const headings = [heading, "A", "B", rows.some((row) => row[3]) ? "change" : ""];
-    return el("div.card.scroll", table(["text", "number", "number", "number"], headings, rows));
+    const columns = rows.some((row) => row[3]) ? 4 : 3;
+    const [headings, ...body] = [[heading, "A", "B", "change"], ...rows].map((row) => row.slice(0, columns));
+    return el("div.card.scroll", table(["text", "number", "number", "number"], headings, body));
   };
   parent.append(
     el("p.faster", headline),
