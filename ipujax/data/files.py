@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 
 from ipujax.reading import DataError, PathLike
@@ -18,6 +18,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "testa"), "val"),
     **dict.fromkeys(("test", "testing", "testb"), "test"),
 }
+_NOT_DATA = re.compile(r"(?i)readme|licen[cs]e|notice")
 
 
 def note(path: PathLike, text: str) -> None:
@@ -55,14 +56,13 @@ def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def split_files(
-    path: PathLike, suffixes: Collection[str], wanted: Callable[[Path], bool] = lambda file: True
+    path: PathLike, suffixes: Collection[str], without: Collection[Path] = ()
 ) -> dict[str, list[Path]]:
     """Return the files of each split. A lone file is `"train"`, as is a folder that names no split."""
     path = Path(path).expanduser()
     if not path.is_dir():
         return {"train": [path]}
-    files = [p for p in list_files(path, suffixes) if not re.match(r"(?i)readme|licen[cs]e|notice", p.name)]
-    files = list(filter(wanted, files))
+    files = [p for p in list_files(path, suffixes) if not (p in without or _NOT_DATA.match(p.name))]
     splits: dict[str, list[Path]] = {}
     for file in files:
         named = {SPLIT_NAMES[word] for word in name_words(file) if word in SPLIT_NAMES}

@@ -85,8 +85,8 @@ class RunConfig:
         "bert",
     )
     task: str | None = _model(
-        "such as mlm, clm, classification, multilabel, regression, tagging, span, embedding, node, link, "
-        "triples or graph; by default it follows from the data"
+        "such as mlm, clm, chat, classification, multilabel, regression, tagging, span, embedding, node, "
+        "link, triples or graph; by default it follows from the data"
     )
     pretrained: str | None = _model("the Hugging Face name or folder of an encoder or a decoder")
     layers: int | None = _model("number of layers")

@@ -121,7 +121,7 @@ def test_a_language_model_reads_what_is_said_unless_there_is_a_column_of_text(tm
         ("messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "must hold text"),
         ("messages", {"messages": "hello"}, "must be a JSON list"),
         ("messages", {"messages": TURNS * 501}, "1,002 turns, and the limit is 1,000"),
-        ("completion", {"prompt": " ", "completion": "a"}, "'prompt' is empty"),
+        ("completion", {"prompt": " ", "completion": "a"}, "'prompt' has no question"),
     ],
 )
 def test_a_bad_row_gets_its_line(tmp_path, layout, bad, cause):

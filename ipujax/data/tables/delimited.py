@@ -5,6 +5,7 @@ empty columns. Only what stands above the header is passed over; every row below
 """
 
 import collections
+import contextlib
 import csv
 import itertools
 import re
@@ -74,11 +75,9 @@ def _rows(path: Path, text: str, separator: str, quoted: bool = True, keep_space
 def _sample(rows: Rows) -> list[list[str]]:
     """Return the first rows, as far as they parse."""
     sample = []
-    try:
+    with contextlib.suppress(DataError):
         for _, row in itertools.islice(rows, _SAMPLE_ROWS):
             sample.append(row)
-    except DataError:
-        pass
     return sample
 
 

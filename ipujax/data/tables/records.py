@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ipujax.data.files import note
-from ipujax.reading import MAX_FILE_BYTES, DataError, check_file, check_rows, read_text
+from ipujax.reading import MAX_FILE_BYTES, DataError, check_file, check_rows, read_blocks, read_text
 
 _BATCH_ROWS = 1024
+_BLOCK_BYTES = 2**22
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -25,19 +26,37 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, strict=False)
 _JSON_GAP = re.compile(r"[\s,]*")
 
 
-def json_values(path: Path, text: str) -> list[tuple[int, Any]]:
+def starts_as_records(text: str) -> bool:
+    """Return whether a text begins with a JSON object, or with a list of them."""
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
+
+
+def json_lines(path: Path) -> tuple[list[tuple[int, Any]], int]:
+    """Return the values of a JSON Lines file, and its length. Its whole text is never in memory."""
+    sizes = [(block.count("{") + block.count("["), len(block)) for block in read_blocks(path, _BLOCK_BYTES)]
+    brackets, chars = map(sum, zip(*sizes))
+    check_rows(path, brackets, "opening brackets")
+    values, line, rest = [], 1, ""
+    for block in read_blocks(path, _BLOCK_BYTES):
+        rest += block
+        end = rest.rfind('\n{"') + 1
+        values += json_values(path, rest[:end], line)
+        line, rest = line + rest.count("\n", 0, end), rest[end:]
+    return values + json_values(path, rest, line), chars
+
+
+def json_values(path: Path, text: str, first_line: int = 1) -> list[tuple[int, Any]]:
     """Return each JSON value in `text` with its first line: one for a JSON file, many for JSON Lines."""
     check_rows(path, text.count("{") + text.count("["), "opening brackets")
-    values, line, counted, end = [], 1, 0, 0
+    values, line, counted, end = [], first_line, 0, 0
     while (gap := _JSON_GAP.match(text, end)) and (start := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
         try:
             value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            begun = f", in the value that starts on line {line}" if error.lineno != line else ""
-            raise DataError(
-                path, f"invalid JSON at column {error.colno}{begun}: {error.msg}", error.lineno
-            ) from None
+            at = first_line + error.lineno - 1
+            begun = f", in the value that starts on line {line}" if at != line else ""
+            raise DataError(path, f"invalid JSON at column {error.colno}{begun}: {error.msg}", at) from None
         except (ValueError, RecursionError) as error:
             raise DataError(path, f"invalid JSON: {error}", line) from None
         values.append((line, value))

@@ -14,8 +14,8 @@ import numpy as np
 from ipujax.data.files import JSON_SUFFIXES, suffix_of
 from ipujax.data.tables.cells import category, column_key, is_number, to_number
 from ipujax.data.tables.delimited import read_delimited
-from ipujax.data.tables.records import json_values, parquet_records
-from ipujax.reading import MAX_FILE_BYTES, DataError, read_text
+from ipujax.data.tables.records import json_lines, json_values, parquet_records, starts_as_records
+from ipujax.reading import MAX_FILE_BYTES, DataError, read_sample, read_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,26 +99,18 @@ def read_table(path: Path, expected: Iterable[str | None] = (), *, keep_spaces: 
     `expected` names help to find the header. Cells lose the whitespace around them, unless `keep_spaces`.
     """
     if suffix_of(path) == ".parquet":
-        return _with_rows(_record_table(path, parquet_records(path), MAX_FILE_BYTES, keep_spaces))
+        return _record_table(path, parquet_records(path), MAX_FILE_BYTES, keep_spaces)
+    if suffix_of(path) in JSON_SUFFIXES and read_sample(path).startswith('{"'):
+        return _record_table(path, *json_lines(path), keep_spaces)
     return text_table(path, read_text(path), expected, keep_spaces=keep_spaces)
 
 
 def text_table(path: Path, text: str, expected: Iterable[str | None], *, keep_spaces: bool = False) -> Table:
     """Do as `read_table` does, given the file's text."""
-    if re.match(r'\s*(\[\s*)?\{\s*"', text) or suffix_of(path) in JSON_SUFFIXES:
-        return _with_rows(_record_table(path, _json_records(path, text), len(text), keep_spaces))
+    if starts_as_records(text) or suffix_of(path) in JSON_SUFFIXES:
+        return _record_table(path, _json_records(path, text), len(text), keep_spaces)
     keys = {column_key(name) for name in expected if name}
-    return _with_rows(_delimited_table(path, text, keys, keep_spaces))
-
-
-def _with_rows(table: Table) -> Table:
-    if not table.lines:
-        raise DataError(table.path, "has no rows of data")
-    return table
-
-
-def _delimited_table(path: Path, text: str, expected: set[str], keep_spaces: bool) -> Table:
-    separator, header_line, names, rows = read_delimited(path, text, expected, keep_spaces)
+    separator, header_line, names, rows = read_delimited(path, text, keys, keep_spaces)
     table = Table(path, {name: [] for name in names if name}, [], header_line, separator)
     seen: dict[str, str] = {}  # Labels and ids repeat, and each is stored once.
     for line, row in rows:
@@ -126,6 +118,12 @@ def _delimited_table(path: Path, text: str, expected: set[str], keep_spaces: boo
         for name, cell in zip(names, row):
             if name:
                 table.columns[name].append(seen.setdefault(cell, cell) if len(cell) < 32 else cell)
+    return _with_rows(table)
+
+
+def _with_rows(table: Table) -> Table:
+    if not table.lines:
+        raise DataError(table.path, "has no rows of data")
     return table
 
 
@@ -153,7 +151,7 @@ def _record_table(path: Path, records: list[tuple[int, Any]], most_cells: int, k
                 raise DataError(path, f"two keys are both {key!r}", line)
             columns[key][row] = _json_cell(value, keep_spaces)
     lines = [line for line, _ in records]
-    return Table(path, columns, lines, lines[0] if lines else 1)
+    return _with_rows(Table(path, columns, lines, lines[0] if lines else 1))
 
 
 def _json_cell(value: Any, keep_spaces: bool) -> str:

@@ -1,7 +1,7 @@
 """CoNLL-style columns: a word on each line with its tags, and a blank line after each sentence."""
 
-import collections
 import re
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -62,8 +62,7 @@ def looks_like_columns(file: Path) -> bool:
 
 
 def _usual_width(rows: Sequence[list[str]]) -> int:
-    widths = collections.Counter(map(len, rows))
-    return max(widths, key=widths.__getitem__, default=0)
+    return statistics.mode(map(len, rows)) if rows else 0
 
 
 def _capitals_share(cells: Sequence[str]) -> float:

@@ -1,6 +1,7 @@
 """The reader for conversations, and for instructions with their answers, which are short conversations."""
 
 import ast
+import itertools
 import json
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from ipujax.data.files import note, split_files
 from ipujax.data.tables import columns
 from ipujax.data.tables.table import Table, read_table
+from ipujax.data.text.label_files import label_files
 from ipujax.data.text.plain_tables import TEXT_SUFFIXES, is_table
 from ipujax.reading import PathLike, decoding, place
 
@@ -30,6 +32,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
+_LIST = re.compile(r"""\s*\[\s*[{"']""")
 _LIST_OF_TURNS = re.compile(r"""(?s)\s*\[\s*\{.*?(?<!\w)(role|from)["']\s*:""")
 
 
@@ -88,12 +91,13 @@ def read_conversations(
 
 def holds_conversations(path: PathLike, text_column: str | None, label_column: str | None) -> bool:
     """Return whether a decoder's data is conversations. A chosen column of plain texts is not."""
-    file, names = split_files(path, TEXT_SUFFIXES)["train"][0], (*CONVERSATION_NAMES, text_column)
+    file = split_files(path, TEXT_SUFFIXES, without=label_files(path))["train"][0]
+    names = (*CONVERSATION_NAMES, text_column)
     if label_column or not is_table(file, names):
         return bool(label_column)
     table = read_table(file, (*names, *columns.USUAL_NAMES))
     if text_column:
-        return has_turns(table, table.find((), text_column))
+        return has_turns(table, table.find((), text_column) or text_column)
     return layout_of(table) is not None
 
 
@@ -110,14 +114,11 @@ def layout_of(table: Table, text_column: str | None = None, label_column: str | 
     return Layout(lists[0]) if len(lists) == 1 else None
 
 
-def has_turns(table: Table, name: str | None) -> bool:
-    """Return whether a column holds lists of turns."""
-    cells = table.columns[name] if name else []
-    if name in _TURNS and 2 * sum(cell.lstrip().startswith(("[{", '["', "['")) for cell in cells) > len(
-        cells
-    ):
-        return True
-    return any(map(_LIST_OF_TURNS.match, cells[:100]))
+def has_turns(table: Table, name: str) -> bool:
+    """Return whether a column holds lists of turns, as half of its first cells show."""
+    cells = list(itertools.islice(filter(None, table.columns[name]), 100))
+    pattern = _LIST if name in _TURNS else _LIST_OF_TURNS
+    return sum(bool(pattern.match(cell)) for cell in cells) >= max(len(cells) / 2, 1)
 
 
 def conversations_in(table: Table, layout: Layout) -> list[Conversation]:
@@ -137,8 +138,6 @@ def conversations_in(table: Table, layout: Layout) -> list[Conversation]:
             turns += _parsed(cell(layout.question), layout.question)
         else:
             asked = "\n\n".join(filter(None, [cell(layout.question), cell(context)]))
-            if not asked and cell(layout.answer):
-                raise ValueError(f"{layout.question!r} is empty; fill it in or delete the row")
             turns.append({"role": "user", "content": asked})
         given = len(turns) if is_listed and layout.answer else 0  # a prompt's turns are only context
         if is_listed and _LIST_OF_TURNS.match(cell(layout.answer)):
@@ -149,6 +148,8 @@ def conversations_in(table: Table, layout: Layout) -> list[Conversation]:
         if cell(system) and messages and messages[0]["role"] != "system":
             messages, given = [{"role": "system", "content": cell(system)}, *messages], given + 1
         answers = [at for at in range(max(given, 1), len(messages)) if _is_answer(messages[at])]
+        if answers and not any(each["content"].strip() for each in messages if each["role"] == "user"):
+            raise ValueError(f"{layout.question!r} has no question to answer; add one or delete the row")
         return Conversation(
             messages, answers, _parsed(cell(tools), "tools") or None, table.path, table.lines[row]
         )

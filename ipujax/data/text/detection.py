@@ -13,9 +13,11 @@ from ipujax.data.tables.table import Table, read_table
 from ipujax.data.text import conll, tagged
 from ipujax.data.text.label_files import label_files, labels_of, line_table
 from ipujax.data.text.plain_tables import TEXT_SUFFIXES, has_label_column, is_table
-from ipujax.reading import DataError, PathLike, decoding, read_text
+from ipujax.reading import DataError, PathLike, decoding, read_blocks
 
 TextTask = Literal["mlm", "classification", "multilabel", "regression", "tagging", "span", "embedding"]
+
+_SQUAD_KEY = re.compile(r'"(paragraphs|answers)"\s*:')
 
 
 def text_task(
@@ -40,10 +42,10 @@ def text_task(
 
 def _task(path: PathLike, wanted: columns.Wanted) -> TextTask:
     labels = label_files(path) if Path(path).expanduser().is_dir() else []
-    file = split_files(path, (*TEXT_SUFFIXES, *conll.COLUMN_SUFFIXES), lambda f: f not in labels)["train"][0]
+    file = split_files(path, (*TEXT_SUFFIXES, *conll.COLUMN_SUFFIXES), without=labels)["train"][0]
     if suffix_of(file) not in RECORD_SUFFIXES and conll.looks_like_columns(file):
         return "tagging"
-    if suffix_of(file) in JSON_SUFFIXES and re.search(r'"(paragraphs|answers)"\s*:', read_text(file)):
+    if suffix_of(file) in JSON_SUFFIXES and any(map(_SQUAD_KEY.search, read_blocks(file, 2**22))):
         return "span"
     if labels_file := labels_of(file, labels):
         table = line_table(file, labels_file)

@@ -47,7 +47,7 @@ def read_documents(
             listed = ", ".join(file.name for file in unread[:10])
             note(path, f"a language model does not read the labels in {listed}")
         splits = {}
-        for name, files in split_files(path, TEXT_SUFFIXES, lambda file: file not in unread).items():
+        for name, files in split_files(path, TEXT_SUFFIXES, without=unread).items():
             texts = (text for file in files for text in documents(file))
             splits[name] = [
                 part for text in texts for part in cut(text, most_chars) if part and not part.isspace()

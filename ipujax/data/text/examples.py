@@ -83,8 +83,7 @@ def read_examples(
     wanted = Wanted(text_column, label_column, pair_column, pairs)
     with decoding(encoding):
         if not labelled:
-            labels = label_files(path)
-            splits = split_files(path, TEXT_SUFFIXES, lambda file: file not in labels)
+            splits = split_files(path, TEXT_SUFFIXES, without=label_files(path))
             return {
                 name: Examples([text for file in files for text in _unlabelled(file, wanted)], None, ())
                 for name, files in splits.items()
@@ -132,7 +131,7 @@ def _tables(path: PathLike, wanted: Wanted) -> Iterator[tuple[str, Table]]:
     by_line = any(labels_of(file, labels) for file in candidates if suffix_of(file) in PLAIN_SUFFIXES)
     suffixes = PLAIN_SUFFIXES if by_line else _table_suffixes(candidates, wanted)
     unread = set(labels)
-    for split, files in split_files(path, suffixes, lambda file: file not in labels).items():
+    for split, files in split_files(path, suffixes, without=labels).items():
         for file in files:
             labels_file = labels_of(file, labels) if by_line else None
             unread -= {labels_file}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ipujax.data.files import PLAIN_SUFFIXES, TABLE_SUFFIXES, suffix_of
 from ipujax.data.tables.cells import column_key
+from ipujax.data.tables.records import starts_as_records
 from ipujax.reading import read_sample
 
 #: A suffix such as that of CoNLL's `eng.testa` gives the split, and says nothing of the format.
@@ -26,7 +27,7 @@ def is_table(file: Path, names: Iterable[str | None]) -> bool:
         return True
     sample = read_sample(file)
     keys = {column_key(name) for name in names if name}
-    if re.match(r'\s*(\[\s*)?\{\s*"', sample):
+    if starts_as_records(sample):
         return any(column_key(key) in keys for key in re.findall(r'"([^"\n]*)"\s*:', sample))
     return any(_is_header(row, keys) for rows in _even_rows(sample) for row in rows[: _MOST_TITLE_ROWS + 1])
 

@@ -12,6 +12,7 @@ from ipujax.data.tables.records import json_values, parquet_records
 from ipujax.reading import DataError, PathLike, decoding, read_text
 
 _KINDS = {str: "text", list: "a list"}
+_Values = list[tuple[int, Any]]  # each with its line
 
 
 class Question(NamedTuple):
@@ -31,24 +32,17 @@ def read_questions(
     with decoding(encoding):
         for name, files in split_files(path, RECORD_SUFFIXES).items():
             for file in files:
-                if labelled and name != "train" and not _has_answers(file):
+                text = "" if suffix_of(file) == ".parquet" else read_text(file)
+                values = parquet_records(file) if suffix_of(file) == ".parquet" else json_values(file, text)
+                if labelled and name != "train" and not _has_answers(values):
                     note(file, "has no answers, so it is not scored")
                 else:
-                    splits.setdefault(name, []).extend(_read(file, labelled))
+                    splits.setdefault(name, []).extend(_read(file, text, values, labelled))
     return splits
 
 
-def _values(path: Path) -> tuple[str, list[tuple[int, Any]]]:
-    """Return a file's text, if it is text, and its values."""
-    if suffix_of(path) == ".parquet":
-        return "", parquet_records(path)
-    text = read_text(path)
-    return text, json_values(path, text)
-
-
-def _has_answers(path: Path) -> bool:
+def _has_answers(values: _Values) -> bool:
     """Return False for a test file whose answers are withheld. `_read` explains a broken one."""
-    values = _values(path)[1]
     try:
         records = (record for _, value in values for _, _, record in _records(value))
         return any(
@@ -59,22 +53,16 @@ def _has_answers(path: Path) -> bool:
         return True
 
 
-def _read(path: Path, labelled: bool) -> list[Question]:
+def _read(path: Path, text: str, values: _Values, labelled: bool) -> list[Question]:
     questions = []
-    text, values = _values(path)
     for line, value in values:
+        record = None  # the one at fault, if any is
         try:
             for where, context, record in _records(value):
-                try:
-                    questions.append(_question(record, context, where, len(questions), labelled))
-                except ValueError as error:
-                    raise DataError(
-                        path, str(error), line if len(values) > 1 else _line(text, record)
-                    ) from None
-        except DataError:
-            raise
+                questions.append(_question(record, context, where, len(questions), labelled))
+                record = None
         except ValueError as error:
-            raise DataError(path, str(error), line if len(values) > 1 else None) from None
+            raise DataError(path, str(error), line if len(values) > 1 else _line(text, record)) from None
     if not questions:
         raise DataError(path, "has no questions")
     return questions
@@ -84,7 +72,7 @@ def _line(text: str, record: Any) -> int | None:
     """Return the line of a question's id. A SQuAD file is often one line, so causes also give a path."""
     name = record.get("id") if isinstance(record, dict) else None
     found = re.search(rf'"id"\s*:\s*{re.escape(json.dumps(name))}\s*[,}}]', text)
-    return text.count("\n", 0, found.start()) + 1 if found else None
+    return text.count("\n", 0, found.start()) + 1 if found and name is not None else None
 
 
 def _question(record: Any, context: str, where: str, number: int, labelled: bool) -> Question:
