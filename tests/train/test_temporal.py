@@ -12,6 +12,7 @@ from ipujax.analysis.tuning import tune_config
 from ipujax.train import RunConfig, estimate, predict, train, workload
 from ipujax.train.loading import load
 from ipujax.train.objective import Objective
+from ipujax.train.tasks.graph import temporal
 
 SMALL = dict(model="tgn", hidden=8, fanout=(3,), execution="fused")
 NODES = 30
@@ -104,7 +105,7 @@ def test_a_run_resumes_bit_for_bit_from_the_middle_of_an_epoch(run, tmp_path):
     assert weights[0] == weights[1]
 
 
-def test_an_answer_depends_only_on_the_events_before_it(run, tmp_path):
+def test_an_answer_depends_only_on_the_events_before_it(run, tmp_path, monkeypatch):
     """The nodes are not those of training, and the file is not in order of time."""
     events = random_events(300, seed=2) + np.array([100, 100, 0, 0])
     time = events[220, 2]
@@ -115,6 +116,7 @@ def test_an_answer_depends_only_on_the_events_before_it(run, tmp_path):
     chances = [answer["probability"] for answer in answers]
     assert len(set(chances[:15])) == 15 and chances == pytest.approx(chances[:15] * 5, abs=1e-6)
 
+    monkeypatch.setattr(temporal, "_LONG_STREAM", 0)  # nor on whether they are replayed in brief
     earlier = write(tmp_path / "earlier.csv", events[events[:, 2] < time])
     [alone] = predict(
         run.directory, earlier, links=write(tmp_path / "one.csv", asked[3:4], "source,target,time")

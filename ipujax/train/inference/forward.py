@@ -29,7 +29,8 @@ def _in_order(objective: Objective) -> Forward:
     """Run a model with state on one micro-batch after another, as training does, starting from zeros."""
     config = objective.config
     options = _options(config) | {"micro_batches": 1, "replicas": 1}
-    step = ipujax.pipeline(objective.infer_with_state, has_state=True, **options)
+    # Donated, the state is updated in place. To copy a large one would take longer than the rest of a call.
+    step = jax.jit(ipujax.pipeline(objective.infer_with_state, has_state=True, **options), donate_argnums=1)
 
     def run(params: Any, rows: Any) -> Any:
         state = optax.tree.zeros_like(objective.state_shapes)

@@ -47,6 +47,7 @@ from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.task import NewInput, batch_arrays
 
 _ESTIMATED_NODES = 10_000
+_LONG_STREAM = 50_000  # so many events repay the compilation of a second shape of batch
 _SCALE_EVENTS = 2**15  # so many training events are enough for the features' scales
 
 
@@ -56,9 +57,12 @@ class _Stream(LinkData):
 
     timeline: Timeline
 
-    def _rows_at(self, roots: np.ndarray, times: np.ndarray, happened: np.ndarray) -> Events:
+    def _rows_at(self, roots: np.ndarray, times: np.ndarray, happened: np.ndarray, is_scored: bool) -> Events:
         """Return rows whose first candidate is labelled as a link, and the others as none."""
-        rows = self.timeline.before(roots, times, self.config.need("fanout")[0], self.names["time_unit"])
+        # A batch that only brings the memory up to date needs no more than each node's latest event.
+        is_brief = not is_scored and len(self.timeline.links) >= _LONG_STREAM
+        slots = 1 if is_brief else self.config.need("fanout")[0]
+        rows = self.timeline.before(roots, times, slots, self.names["time_unit"])
         labels = np.zeros_like(roots[:, 1:], np.int32)
         labels[:, 0] = 1
         if rows.edges is not None:  # A batch at a time, so that the features are never held twice.
@@ -77,7 +81,7 @@ class TrainingStream(_Stream):
     sides: Sides
 
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> LazyRows:
-        links, make = self.links, functools.partial(self._with_negatives, self.trained_sides)
+        links, make = self.links, functools.partial(self._with_negatives, self.trained_sides, -np.inf)
         return self.lazy_rows(items, rng, make, links.sources, links.targets, links.times, links.edges)
 
     def epoch(self, index: int) -> Batches:
@@ -89,15 +93,17 @@ class TrainingStream(_Stream):
         """Return the rows of every event up to the last of these, which are the only ones to be scored."""
         stream = np.concatenate(list(self.splits.values()))
         stream = stream[: np.flatnonzero(stream == items[-1])[0] + 1]
-        return self.lazy_rows(stream, rng, functools.partial(self._with_negatives, self.sides))
+        start = np.asarray(self.links.times)[items[0]]
+        return self.lazy_rows(stream, rng, functools.partial(self._with_negatives, self.sides, start))
 
-    def _with_negatives(self, sides: Sides, seed: int, items: np.ndarray) -> Events:
+    def _with_negatives(self, sides: Sides, scored_from: float, seed: int, items: np.ndarray) -> Events:
         """Draw other targets on the true one's side. One that has met the source before is not spared."""
         ends = np.stack([self.links.sources[items], self.links.targets[items]], axis=1)
         bits = mixed(mixed(seed, items)[:, None], np.arange(self.config.need("negatives")))
         negatives = sides.draw_beside(ends[:, 1:], bits)
         times = np.asarray(self.links.times)[items]
-        rows = self._rows_at(np.hstack([ends, negatives]), times, np.ones(len(items), bool))
+        happened = np.ones(len(items), bool)
+        rows = self._rows_at(np.hstack([ends, negatives]), times, happened, times.max() >= scored_from)
         rows.label_mask[:, 1:] = (negatives != ends[:, :1]) & (negatives != ends[:, 1:])
         return rows
 
@@ -134,7 +140,7 @@ class AskedStream(_Stream):
             np.where(happened, getattr(events, name), getattr(asked, name))
             for name in ("sources", "targets", "times")
         )
-        return self._rows_at(np.stack([sources, targets], axis=1), times, happened)
+        return self._rows_at(np.stack([sources, targets], axis=1), times, happened, not happened.all())
 
     def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
         row_of = np.zeros(len(self.links), np.int64)
