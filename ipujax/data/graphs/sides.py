@@ -12,7 +12,6 @@ from typing import Self
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse import csgraph
 
 from ipujax.data.graphs.links import Links
 from ipujax.data.graphs.neighbourhoods import Adjacency, below, mixed
@@ -107,6 +106,8 @@ def _colours(links: Links, degrees: np.ndarray) -> np.ndarray | None:
 
 def _is_at_odd_depth(graph: sparse.csr_array, degrees: np.ndarray) -> np.ndarray:
     """Return whether each node is an odd number of links from its component's node of highest degree."""
+    from scipy.sparse import csgraph  # slow to import
+
     _, components = csgraph.connected_components(graph, directed=False)
     by_degree = np.argsort(-degrees, kind="stable")
     hubs = by_degree[np.unique(components[by_degree], return_index=True)[1]]

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import softmax
 
 import ipujax
 from ipujax.train.config import RunConfig
@@ -61,4 +60,6 @@ class Float8Decoder:
 
 
 def _answer(token: int, logits: np.ndarray) -> dict[str, Any]:
+    from scipy.special import softmax  # slow to import
+
     return {"likeliest": int(logits.argmax()), "probability": float(softmax(logits)[token])}

@@ -11,18 +11,15 @@ best parameters so far lie beside the optimizer's state.
 Orbax does not notice damage to an array, so the record holds a digest of the arrays and one of itself.
 """
 
-import contextlib
 import hashlib
 import itertools
 import json
-import logging
-from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from ipujax.train.config import RunConfig
 from ipujax.train.loop.storage import remove
@@ -66,16 +63,11 @@ class Checkpoints:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(on_host[0])):
             raise FloatingPointError(f"the weights are not finite after step {step}. {self.last_good()}")
         record = {"version": FORMAT_VERSION, **record, "arrays_digest": arrays_digest(*on_host)}
-        items = ocp.args.Composite(
-            params=ocp.args.PyTreeSave(params),  # pyright: ignore[reportCallIssue]
-            # By path, so that the format does not depend on Optax's classes.
-            optimizer=ocp.args.PyTreeSave(_by_path(opt_state)),  # pyright: ignore[reportCallIssue]
-            record=ocp.args.JsonSave(record | {"digest": _record_digest(record)}),  # pyright: ignore[reportCallIssue]
-        )
+        record["digest"] = _record_digest(record)
+        optimizer = _by_path(opt_state)  # so that the format does not depend on Optax's classes
         try:
             self._remove_unfinished()
-            with _without_tracebacks_in_logs(), _checkpointer() as checkpointer:
-                checkpointer.save(self.directory / str(step), args=items)
+            _store().save(self.directory / str(step), record, params=params, optimizer=optimizer)
         except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError
             self._remove_unfinished()
             raise OSError(f"could not save step {step}: {_cause(error)}. {self.last_good()}") from error
@@ -98,7 +90,7 @@ class Checkpoints:
 
     def unchecked_record(self, step: int) -> dict[str, Any]:
         """Return a step's record as it is stored, whatever its format."""
-        record = self._restore(step, record=ocp.args.JsonRestore())["record"]
+        record = self._restore(step)["record"]
         if not isinstance(record, dict) or "version" not in record:
             raise self._damaged(step, "its record has no version")
         return record
@@ -111,11 +103,7 @@ class Checkpoints:
     def arrays(self, step: int, params_like: Any, opt_state_like: Any) -> tuple[Any, Any]:
         """Restore the parameters and the optimizer's state, and check them against their digest."""
         paths = _by_path(opt_state_like)
-        stored = self._restore(
-            step,
-            params=_restoring(params_like),
-            optimizer=_restoring(paths),
-        )
+        stored = self._restore(step, params=params_like, optimizer=paths)
         params = stored["params"]
         opt_state = jax.tree.structure(opt_state_like).unflatten(stored["optimizer"][path] for path in paths)
         digest = self.record(step)["arrays_digest"]
@@ -136,10 +124,10 @@ class Checkpoints:
             return "There is no checkpoint yet."
         return f"The checkpoint of step {self.steps[0]} is kept in {self.directory}."
 
-    def _restore(self, step: int, **items: Any) -> Any:
+    def _restore(self, step: int, **likes: Any) -> Any:
+        store = _store()
         try:
-            with _checkpointer() as checkpointer:
-                return checkpointer.restore(self.directory / str(step), args=ocp.args.Composite(**items))
+            return store.restore(self.directory / str(step), **likes)
         except (MemoryError, jax.errors.JaxRuntimeError):  # the host's fault, or another process's
             raise
         except Exception as error:  # Orbax and TensorStore raise many types for a damaged file
@@ -150,56 +138,15 @@ class Checkpoints:
 
     def _remove_unfinished(self) -> None:
         if jax.process_index() == 0:
-            for path in [
-                *self.directory.glob(f"*{ocp.utils.TMP_DIR_SUFFIX}*"),
-                *self.directory.glob("*.tmp"),
-            ]:
+            for path in [path for pattern in _store().UNFINISHED for path in self.directory.glob(pattern)]:
                 remove(path)
 
 
-class _PlainArrays(ocp.PyTreeCheckpointHandler):
-    """A handler that writes a Zarr folder for each array. It also reads Orbax's default store, OCDBT.
+def _store() -> ModuleType:
+    """Import Orbax only now, since prediction and generation never need it."""
+    from ipujax.train.loop import orbax_store
 
-    Orbax finds the parts of an OCDBT store, and its notes on arrays, by a glob of their whole path. Below a
-    folder such as `Thesis [final]` that matches nothing, so neither is written.
-    """
-
-    def __init__(self) -> None:
-        arrays = ocp.type_handlers.ArrayHandler(array_metadata_store=None)
-        types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
-        super().__init__(use_ocdbt=False, type_handler_registry=types)
-
-    def finalize(self, directory: Any) -> None:
-        """Do nothing, since there are no parts to merge, and no notes to compare."""
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    trees = _PlainArrays()
-    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
-    for item in ("params", "optimizer"):
-        for args in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
-            handlers.add(item, args, trees)
-    return ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
-
-
-def _restoring(like: Any) -> Any:
-    restore_args = ocp.checkpoint_utils.construct_restore_args(like)
-    return ocp.args.PyTreeRestore(like, restore_args=restore_args)  # pyright: ignore[reportCallIssue]
-
-
-@contextlib.contextmanager
-def _without_tracebacks_in_logs() -> Iterator[None]:
-    """Hide the traceback that Orbax logs for every array that fails, since it raises as well."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return not (record.exc_info and record.levelno >= logging.ERROR)
-
-    logger = logging.getLogger("absl")
-    logger.addFilter(is_news)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_news)
+    return orbax_store
 
 
 def arrays_digest(*trees: Any) -> str:

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from ipujax.data import Conversation, Graphs
 from ipujax.data.graphs.neighbourhoods import mixed
@@ -97,6 +96,8 @@ def same_pairs(pairs: Sequence[Sequence[str]], *, by_halves: bool) -> np.ndarray
 
 def _sharing(keys: np.ndarray) -> np.ndarray:
     """Group the rows that have a key in common, directly or through other rows."""
+    from scipy.sparse.csgraph import connected_components  # slow to import
+
     distinct, numbers = np.unique(keys, return_inverse=True)
     numbers = numbers.reshape(keys.shape)
     firsts = np.repeat(numbers[:, 0], keys.shape[1])

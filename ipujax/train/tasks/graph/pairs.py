@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 import optax
-from scipy.special import expit
 
 from ipujax.data import Graphs
 from ipujax.data.graphs.formats.edge_tables import Ends
@@ -38,6 +37,8 @@ class LinkData(GraphData):
         }
 
     def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
+        from scipy.special import expit  # slow to import
+
         sources, targets = self.links.sources[items].tolist(), self.links.targets[items].tolist()
         probabilities = expit(outputs["values"][:, 0].astype(np.float64))
         return [
