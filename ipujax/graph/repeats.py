@@ -39,11 +39,20 @@ def spans(graph: Graph, runs: Sequence[tuple[int, bool]]) -> Iterator[Span]:
 
 def _kind(node: Node) -> Hashable:
     """Identify an operation by its settings, its literals and the calls that led to it."""
-    if node.has_effects or node.name == "custom_vjp_call":  # its rules never compare equal, and may not hash
+    settings = tuple(node.params.items())
+    if node.has_effects or not _is_hashable(settings):  # as a custom derivative's rules may not be
         return node
     literals = tuple(_bits(value) if _has_bits(value) else None for value in node.inputs)
     costs = node.scope.trips, node.scope.skew, node.scope.stationary
-    return node.primitive, tuple(node.params.items()), literals, node.context, node.traceback, costs
+    return node.primitive, settings, literals, node.context, node.traceback, costs
+
+
+def _is_hashable(settings: object) -> bool:
+    try:
+        hash(settings)
+    except TypeError:
+        return False
+    return True
 
 
 def _has_bits(value: Value) -> bool:

@@ -21,7 +21,7 @@ from ipujax.train.tasks.graph.fanouts import fanout_remedy
 from ipujax.transforms.primitive import collector_paused
 from ipujax.transforms.trace_cache import shared_traces
 
-_LEAST_MARGIN = 0.001  # the planner uses all the room that it has only if it is given some margin
+_LEAST_MARGIN = 0.001  # the planner uses all of its memory only if it is given some margin
 _MOST_IPUS = 256  # of the largest Pod
 # Shards exchange in every layer, so training tries them only if a large model leaves many IPUs idle.
 _LARGE_SHARE = 1 / 4  # of an IPU's memory

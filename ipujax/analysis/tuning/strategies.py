@@ -77,15 +77,15 @@ def _most_promising(
 
 
 def _is_new(proposal: Proposal, evaluator: Evaluator) -> bool:
-    """Rule out what was tried, and what only saves memory for a split that had all the room it wanted."""
+    """Rule out what was tried, and what only saves memory for a split that had all that it wanted."""
     new = proposal.candidate
     for old in (each for each in evaluator.results if each.layout == new.layout):
         # A schedule and recomputation mean nothing to a single stage.
         if old == new or (proposal.split.ipus == 1 and old.options.offload == new.options.offload):
             return False
         plan, earlier = evaluator.results[old].report.plan, evaluator.estimator.proposed[old]
-        had_room = evaluator.accepts(old) and plan.proportions == old.options.proportions(plan.memory.ipus)
-        if had_room and earlier.point.latency_seconds <= proposal.point.latency_seconds:
+        was_loose = evaluator.accepts(old) and plan.proportions == old.options.proportions(plan.memory.ipus)
+        if was_loose and earlier.point.latency_seconds <= proposal.point.latency_seconds:
             return False
     return True
 
@@ -154,7 +154,7 @@ def _by_size(candidates: Iterable[Candidate]) -> list[list[Candidate]]:
 
 
 def _counts_in_reach(doubling: Sequence[Candidate], evaluator: Evaluator) -> Iterator[Candidate]:
-    """Double the micro-batches until room or time runs out, and then close in on that limit."""
+    """Double the micro-batches until memory or time runs out, and then close in on that limit."""
 
     def is_in_reach(candidate: Candidate) -> bool:
         return any(evaluator.goal.is_met(each.point) for each in evaluator.estimator.proposals(candidate))

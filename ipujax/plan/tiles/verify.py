@@ -167,7 +167,7 @@ def _verify_kernel(program: Program, step: Superstep, rule: ops.Rule) -> None:
     for factor, serial_splits in enumerate(split.serial_splits):
         if serial_splits != 1:
             is_serial = any(group.serial and factor in group.factors for group in rule.groups)
-            _require(serial_splits > 1 and is_serial, step, "takes turns that its kernel cannot")
+            _require(serial_splits > 1 and is_serial, step, "has serial splits that its kernel cannot take")
 
     uses = _uses(rule, split.parallel, split.serial_splits, split.strides)
     needed = _crossings(program, step, Direction.IN, uses)
