@@ -38,8 +38,9 @@ def test_every_form_gives_the_same_triples(tmp_path, name, text):
 
 
 def test_names_may_hold_spaces_and_commas_and_columns_may_be_chosen(tmp_path):
-    (tmp_path / "a.txt").write_text("Paris, Texas\tlies in\tUnited States\n")
-    assert facts_in(read_triples(tmp_path / "a.txt")) == [("Paris, Texas", "lies in", "United States")]
+    (tmp_path / "a.txt").write_text("Paris, Texas\tlies in\tthe US\ncup\ttype\tobject\n")
+    facts = facts_in(read_triples(tmp_path / "a.txt"))
+    assert facts == [("Paris, Texas", "lies in", "the US"), ("cup", "type", "object")]
     (tmp_path / "a.csv").write_text("to,how,what,note\n" + rows(",", (2, 1, 0, 0)))
     with pytest.warns(UserWarning, match="are not read.*'note'"):
         assert facts_in(read_triples(tmp_path / "a.csv", ("what", "how", None))) == FACTS

@@ -18,7 +18,7 @@ _FIXED = (
     "model", "task", "layers", "hidden", "heads", "vocab_size", "outputs", "sequence_length", "packing",
     "mask_rate", "holdout", "folds", "pack_graphs", "pack_nodes", "pack_edges", "optimizer", "batch_size",
     "seed", "precision", "fused_qkv", "pairs", "split", "fanout", "negatives", "table_nodes", "table_width",
-    "pack_texts", "lora_rank", "freeze",
+    "pack_texts", "relations", "lora_rank", "freeze",
 )  # fmt: skip
 # What it may change, though the model then owes something to both values.
 _LEARNING = (

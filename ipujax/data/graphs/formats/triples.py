@@ -99,8 +99,11 @@ def _from_text(path: Path, chosen: Columns) -> Table:
     wanted = [(column_key(own),) if own else usual for usual, own in zip(_ROLES.values(), chosen)]
 
     def is_header(line: str, separator: str | None) -> bool:
+        """Below the first line it takes every name, since `cup type object` is a triple."""
         keys = {column_key(cell) for cell in split_cells(line, separator)}
-        return sum(not keys.isdisjoint(names) for names in wanted) >= 2
+        return sum(not keys.isdisjoint(names) for names in wanted) >= (
+            2 if line == head[0][1] else len(wanted)
+        )
 
     is_table = any(is_header(line, separator) for _, line in head for separator in _SEPARATORS[:-1])
     if not head or is_table or any(chosen) or head[0][1].startswith(("{", "[")):

@@ -37,6 +37,7 @@ from ipujax.train.tasks.task import NewInput, Task, batch_arrays
 
 _BEST = 10  # the tails in an answer, and the ranks that count as a hit
 _MOST_SUGGESTED = 10**4  # names that a misspelt one is compared with
+_LEAST_STEPS = 300  # so that a small graph gets more epochs
 _GRID_SIDE = 12
 _GRID_MOVES = dict(
     east=(1, 0), north=(0, 1), north_east=(1, 1), north_west=(-1, 1), far_east=(2, 0), far_north=(0, 2)
@@ -173,7 +174,11 @@ class TripleCompletion(Task):
         with decoding(config.encoding):
             triples = _grid() if config.data is None else read_triples(config.data, _columns(config))
         sizes = {"table_nodes": len(triples.entities), "relations": len(triples.relations)}
-        config = self.resolve(with_facts(config, **sizes))
+        config = with_facts(config, **sizes)
+        if not config.steps:
+            batches = math.ceil(2 * len(triples.splits["train"]) / self.resolve(config).need("batch_size"))
+            config = config.with_defaults(epochs=max(math.ceil(_LEAST_STEPS / batches), self.epochs))
+        config = self.resolve(config)
         names = {"entities": triples.entities, "relations": triples.relations}
         return Source(config=config, items=triples.ids, splits=triples.splits, names=names)
 
