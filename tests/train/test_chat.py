@@ -28,7 +28,8 @@ def write_chats(path, chats):
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     chats = [[f"after {WORDS[i]}", WORDS[i + 1], "and then", WORDS[i + 2]] for i in range(5)] * 2
-    config = RunConfig(data=write_chats(folder / "chats.jsonl", chats), steps=90, learning_rate=0.01, **TINY)
+    keys = dict(steps=200, learning_rate=0.003, batch_size=5)
+    config = RunConfig(data=write_chats(folder / "chats.jsonl", chats), **keys, **TINY)
     return train(config, folder / "run", progress=False)
 
 
@@ -61,7 +62,9 @@ def test_a_template_of_the_checkpoint_gives_the_loss_and_the_end_of_a_turn(run, 
         losses += list(-np.asarray(scores)[np.arange(len(ids) - 1), ids[1:]][is_answer[1:]])
 
     config = RunConfig(pretrained=folder, data=write_chats(tmp_path / "a.jsonl", chats), holdout=0, **SMALL)
-    tuned = train(config.replace(steps=40, learning_rate=0.01), tmp_path / "run", progress=False)
+    tuned = train(
+        config.replace(steps=150, learning_rate=0.003, batch_size=2), tmp_path / "run", progress=False
+    )
     assert logged(tuned.directory)[0][1] == pytest.approx(np.mean(losses), rel=1e-4)
     assert models.load_end_ids(tuned.directory / "export") == (tokenizer.pad_id,)
     [answer] = generate(tuned.directory, [chats[0][:3]]).generations

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,13 +23,16 @@ class Links:
     def joined(cls, parts: Sequence[Self]) -> Self:
         """Put several lists of links end to end."""
         columns = zip(*(vars(part).values() for part in parts))
-        return cls(*(column[0] if column[0] is None else np.concatenate(column) for column in columns))
+        joined: list[Any] = [None if column[0] is None else np.concatenate(column) for column in columns]
+        return cls(*joined)
 
     def __len__(self) -> int:
         return len(self.sources)
 
     def __getitem__(self, chosen: np.ndarray) -> Self:
-        return type(self)(*(column if column is None else column[chosen] for column in vars(self).values()))
+        return type(self)(
+            **{name: column[chosen] for name, column in vars(self).items() if column is not None}
+        )
 
     def distinct(self, directed: bool) -> Self:
         """Drop loops and repeats, and sort the rest. Undirected, a link's reverse is a repeat of it."""

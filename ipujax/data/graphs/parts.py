@@ -84,7 +84,7 @@ def target_task(task: Task | None, values: np.ndarray, error: Callable[[int, str
     if task is None:
         return "multilabel" if are_marks(values) else "regression"
     for row, *_ in np.argwhere(~_is_mark(values))[:1] if task == "multilabel" else ():
-        raise error(row, "each label of task multilabel must be 1 or 0, or missing if it is not known")
+        raise error(int(row), "each label of task multilabel must be 1 or 0, or missing if it is not known")
     return task
 
 

@@ -89,7 +89,7 @@ def _from_lists(table: Table, name: str) -> Marks:
     return marks, classes
 
 
-def _from_vectors(table: Table, lists: list[list[str] | None], width: int) -> Marks:
+def _from_vectors(table: Table, lists: Sequence[list[str] | None], width: int) -> Marks:
     """Read lists that have a 0 or a 1 for every class. The classes are named by their places."""
     for row, items in enumerate(lists):
         if items is not None and (len(items) != width or not {*items} <= {"0", "1"}):

@@ -198,7 +198,7 @@ def _settings(file: Path | None, fixed: Mapping[str, Any]) -> dict[str, Any]:
 def _count(file: Path, key: str, value: Any) -> int | None:
     if value is not None and not (isinstance(value, int | float) and 1 <= value < np.inf):
         raise DataError(file, f"{key} must be a positive integer, not {value!r}")
-    return value and int(value)
+    return None if value is None else int(value)
 
 
 def _prompts(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -66,7 +66,9 @@ class LabelSetData(Dataset, abc.ABC):
         ]
 
 
-def _counts(is_yes: np.ndarray, is_no: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, ...]:
+def _counts(
+    is_yes: np.ndarray, is_no: np.ndarray, logits: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return how often each class is a label, how often it is answered, and how often it is both."""
     is_given = (logits > 0) & (is_yes | is_no)
     return is_yes.sum(0), is_given.sum(0), (is_yes & is_given).sum(0)

@@ -59,7 +59,7 @@ class Molecules(Table):
         )
 
     def error(self, row: int | np.integer, cause: str) -> DataError:
-        return DataError(self.paths[row], cause, self.lines[row])
+        return DataError(self.paths[int(row)], cause, self.lines[row])
 
 
 def molecule_fields(

@@ -166,7 +166,9 @@ class Pairs(TextData):
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> LazyRows:
         c, group = self.config, _group_size(self.config)
         sizes = self.packer.sizes.reshape(-1, 2)[items].max(1)
-        places = pack_in_order(sizes, c.need("sequence_length"), c.pack_texts if c.packing else 1).ravel()
+        places = pack_in_order(
+            sizes, c.need("sequence_length"), c.need("pack_texts") if c.packing else 1
+        ).ravel()
         entries = np.pad(
             np.where(places >= 0, items[places], -1), (0, -len(places) % group), constant_values=-1
         )
