@@ -43,6 +43,10 @@ RUNS: dict[str, dict[str, Any]] = {
     "cora-links": dict(data="cora", model="gcn", task="link"),
     "mutag-gin": dict(data="mutag", model="gin", folds=10),
     "esol-gin": dict(data="esol", model="gin", label_column="measured log solubility in mols per litre"),
+    "collegemsg-tgn": dict(data="collegemsg/CollegeMsg.txt", model="tgn"),
+    "umls-complex": dict(data="umls", model="complex"),
+    "umls-rotate": dict(data="umls", model="rotate"),
+    "umls-transe": dict(data="umls", model="transe"),
     "shakespeare": dict(data="tinyshakespeare", epochs=10),
 }
 
@@ -73,7 +77,10 @@ def describe(result: Result) -> str:
         unigram, no_context = baselines(result)
         return f"test loss {metrics['test_loss']:.2f}, unigram {unigram:.2f}, no context {no_context:.2f}"
     if result.config.task == "link":
-        return f"test AUC {metrics['test_auc']:.3f}"
+        baseline = f", by recency {metrics['test_recency_auc']:.3f}" if "test_recency_auc" in metrics else ""
+        return f"test AUC {metrics['test_auc']:.3f}{baseline}"
+    if result.config.task == "triples":
+        return f"test MRR {metrics['test_mrr']:.3f}, hits at 10 {metrics['test_hits_at_10']:.3f}"
     if result.config.task == "regression":
         return f"test MAE {metrics['test_mae']:.3f}"
     spread = f" ± {metrics['test_accuracy_std']:.1%}" if result.config.folds else ""
