@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ipujax.reading import DataError, PathLike
@@ -18,12 +18,19 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "testa"), "val"),
     **dict.fromkeys(("test", "testing", "testb"), "test"),
 }
-_NOT_DATA = re.compile(r"(?i)readme|licen[cs]e|notice")
+NOT_DATA = re.compile(r"(?i)readme|licen[cs]e|notice")
+_MOST_LISTED = 20
 
 
 def note(path: PathLike, text: str) -> None:
     """Say what was left out of a file, or how a doubtful part was read."""
     warnings.warn(f"{path}: {text}", stacklevel=1)  # from one place, so that each is shown once
+
+
+def listed(names: Sequence[str]) -> str:
+    """Quote names from a user's file for a message, and shorten a long list."""
+    shown = ", ".join(repr(name[:40]) for name in names[:_MOST_LISTED])
+    return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED:,} more"
 
 
 def check_array(path: Path, what: str, size_bytes: int) -> None:
@@ -62,7 +69,7 @@ def split_files(
     path = Path(path).expanduser()
     if not path.is_dir():
         return {"train": [path]}
-    files = [p for p in list_files(path, suffixes) if not (p in without or _NOT_DATA.match(p.name))]
+    files = [p for p in list_files(path, suffixes) if not (p in without or NOT_DATA.match(p.name))]
     splits: dict[str, list[Path]] = {}
     for file in files:
         named = {SPLIT_NAMES[word] for word in name_words(file) if word in SPLIT_NAMES}

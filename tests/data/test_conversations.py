@@ -86,6 +86,18 @@ def test_every_layout_gives_the_same_messages(tmp_path, layout, suffix):
     assert [(x.messages, x.answers) for x in data.read_conversations(path)["train"]] == [(TURNS, [1])] * 2
 
 
+@pytest.mark.parametrize("turns", [LONG[1:], [turn["content"] for turn in LONG[1:]]])
+def test_lists_as_numpy_prints_them_keep_their_turns_apart(tmp_path, turns):
+    path = write(tmp_path / "chats.csv", [{"dialog": np.array(turns, object)}])
+    assert data.read_conversations(path)["train"][0].messages == LONG[1:]
+
+
+@pytest.mark.parametrize("history", [[(ASKED, ANSWER)], np.array([[ASKED, ANSWER]])])
+def test_a_history_may_be_tuples_or_an_array(tmp_path, history):
+    path = write(tmp_path / "chats.csv", [{"history": history, "prompt": "Sure?", "response": "Yes."}])
+    assert data.read_conversations(path)["train"][0].messages == LONG[1:]
+
+
 def test_systems_histories_and_weights_decide_what_is_learned(tmp_path):
     def read(record, *columns):
         [found] = data.read_conversations(write(tmp_path / "a.jsonl", [record]), *columns)["train"]

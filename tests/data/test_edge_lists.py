@@ -27,7 +27,7 @@ def pairs(graphs):
     return [(graphs.ids[a], graphs.ids[b]) for a, b in zip(graphs.senders, graphs.receivers)]
 
 
-@pytest.mark.parametrize("name", ["pals.txt", "pals.csv"])
+@pytest.mark.parametrize("name", ["pals.txt", "pals.csv", "class_a.txt"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -116,6 +116,7 @@ def test_users_and_items_are_numbered_apart(read, tmp_path, text):
     ("text", "message"),
     [
         ("# pals\n7 30\n30\n", "line 3: line 2 has 2 fields, and this row has 1"),
+        ("source target\n7 30\nsource target\n30 2\n", "line 3: the header appears again"),
         ("al bo\nbo cy\n", "or to 1 and 2 if there is no header"),
         ("source,target,label\na,b,0\n", "no row is a link"),
         ("source,target,label\na,b,1\nb,c,\n", "line 3: 'label' is empty"),

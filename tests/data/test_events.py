@@ -60,6 +60,7 @@ def jodie_text(features):
         ("a.csv.gz", lambda text: gzip.compress(text.encode())),
         ("a.csv", lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
         ("a.csv", lambda text: text.encode("utf-16")),
+        ("a.csv", lambda text: f"Edits,,\n,,\n{text.upper()}".encode()),
         ("a.csv", lambda text: text.replace(",", ";").replace(".", ",").encode()),
         ("a.csv", lambda text: text.replace("\n1,", '\n"1",').encode()),
     ],

@@ -27,6 +27,9 @@ def column(*cells):
         (column("{a,b c}", '{"b c"}', "{}"), ("a", "b c")),
         (column("[ 2 10]", "[10]", "[]"), ("2", "10")),
         (column("[1, 1]", "[0. 1.]", "[false, false]"), ("0", "1")),
+        (column("[np.int64(1), np.int64(1)]", "[np.False_, np.True_]", "[0, 0]"), ("0", "1")),
+        (column("[np.str_('a'), np.str_('b')]", "[np.str_('b')]", "[]"), ("a", "b")),
+        (column("[250.01 250.2]", "[250.2]", "[]"), ("250.01", "250.2")),
         ("id,comment_text,Rude,spam\n1,t0,1,1\n2,t1,0,1.0\n3,t2,0,0\n", ("rude", "spam")),
         ("text;rude;spam\nt0;TRUE;yes\nt1;FALSE;Yes\nt2;FALSE;no\n", ("rude", "spam")),
         ("text,rude,spam\nt0,x,X\nt1,,x\nt2,,\n", ("rude", "spam")),
@@ -44,12 +47,20 @@ def test_every_spelling_gives_the_same_marks(text, classes, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "cells", [("a|b", "b", ""), ("b; a", "b;", ""), ("3,27", "27", ""), ("3 27", "27", "")]
+    "cells",
+    [("a|b", "b", ""), ("b; a", "b;", ""), ("3,27", "27", ""), ("3 27", "27", ""), ("1.2|1.5", "1.5", "")],
 )
 def test_labels_between_separators_need_the_task(cells, tmp_path):
     path = written(tmp_path, column(*cells))
     assert data.text_task(path) != "multilabel"
     assert data.read_examples(path, multilabel=True)["train"].labels.tolist() == MARKS
+
+
+def test_a_second_separator_is_refused_unless_it_is_part_of_a_label(tmp_path):
+    path = written(tmp_path, column("a|b", "a, c"))
+    assert data.read_examples(path, multilabel=True)["train"].classes == ("a", "a, c", "b")
+    with pytest.raises(data.DataError, match="line 3: 'b; a' is several labels"):
+        data.read_examples(written(tmp_path, column("a|b", "b; a")), multilabel=True)
 
 
 def test_a_list_with_a_label_for_each_word_holds_tags(tmp_path):
@@ -93,6 +104,8 @@ def test_splits_share_their_classes(tmp_path):
         (column('["a", "b"]', "[]", ""), 4, r"write \[\] if there are none"),
         (column("[0, 1, 0]", "[0, 2, 0]", "[1, 1, 0]"), 3, "each of 3 labels"),
         (column("[0, 1]", "[0, 1, 0]", "[1, 1, 0]"), 2, "each of 3 labels"),
+        (column("[0. 1. 0.5]", "[0.2 0.9 0.1]"), 2, "a score for each class, such as 0.5"),
+        (column("[0, 1]", "[1, -1]"), 3, "a score for each class, such as -1"),
         ("text,a,b\n" + "u,1,0\n" * 10 + "u,0,2\n", 12, "'b' is '2', and must be 1 or 0"),
         ("text,a,b\nu,1,0\nu,,\n", 3, "write 0 in each column"),
         (column("[]", "[]"), None, "no training text has any label"),

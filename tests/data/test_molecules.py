@@ -111,6 +111,14 @@ def test_splits_come_from_a_column_or_from_the_names_of_files(tmp_path):
         read_graphs(folder)
 
 
+@pytest.mark.parametrize("header", ["smiles name y", "#SMILES name y", "# measured\n smiles  name y"])
+def test_the_header_of_a_list_gives_its_separator(tmp_path, header):
+    graphs = read_graphs(
+        write(tmp_path / "m.smi", header, " ClCCCl 1,2-dichloroethane 1.5", "C\tmethane\t2.5")
+    )
+    assert graphs.ids == ("1,2-dichloroethane", "methane") and graphs.labels.tolist() == [[1.5], [2.5]]
+
+
 def test_a_list_of_smiles_may_name_its_molecules(tmp_path):
     path = write(tmp_path / "new.smi", "# SMILES and names", "CC(=O)O acetic acid", "", "C#N")
     assert read_graphs(path, task="graph", labelled=False).ids == ("acetic acid", "C#N")

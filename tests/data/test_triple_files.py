@@ -46,6 +46,27 @@ def test_names_may_hold_spaces_and_commas_and_columns_may_be_chosen(tmp_path):
         assert facts_in(read_triples(tmp_path / "a.csv", ("what", "how", None))) == FACTS
 
 
+def test_quotes_are_read_as_in_any_table(tmp_path):
+    (tmp_path / "a.tsv").write_text('"Big"_Al\tsang\t"Tea\nBo\tsang\tMilk\n')
+    assert facts_in(read_triples(tmp_path / "a.tsv")) == [
+        ('"Big"_Al', "sang", '"Tea'),
+        ("Bo", "sang", "Milk"),
+    ]
+    (tmp_path / "a.csv").write_text('Al,sang,"Tea,\nor ""milk"""\n')
+    assert facts_in(read_triples(tmp_path / "a.csv")) == [("Al", "sang", 'Tea,\nor "milk"')]
+
+
+def test_columns_between_spaces_may_be_chosen(tmp_path):
+    (tmp_path / "a.txt").write_text("whom how who\n" + rows(" ", (2, 1, 0)))
+    assert facts_in(read_triples(tmp_path / "a.txt", ("who", "how", "whom"))) == FACTS
+
+
+def test_a_relation_that_looks_like_a_slip_is_named(tmp_path):
+    (tmp_path / "a.txt").write_text(rows("\t") + "Bod\tIn\tNorway\n")
+    with pytest.warns(UserWarning, match="line 4: the relation 'In' differs from 'in' only in case"):
+        assert read_triples(tmp_path / "a.txt").relations == ["in", "borders", "In"]
+
+
 def test_splits_come_from_the_files_of_a_folder_or_from_a_column(tmp_path):
     (tmp_path / "all.csv").write_text("h,r,t,split\na,r,b,train\nb,r,c,Valid\nc,r,d,test\n")
     (tmp_path / "kg").mkdir()
@@ -67,7 +88,7 @@ def test_splits_come_from_the_files_of_a_folder_or_from_a_column(tmp_path):
         ("a\tr\tb\nc\t\td\n", "line 2: 'relation' is empty"),
         ("a\tr\tb\t-1\n", "line 1: expected the fields head, relation, tail"),
         ("head,tail\na,b\n", "line 1: no column named relation"),
-        ("h,r,t,split\na,r,b,train\na,r,c,later\n", "line 3: 'split' is 'later'"),
+        ("h,r,t,split\na,r,b,train\na,r,c,later\n", "line 3: the split is 'later'"),
         ("drug\teffect\tprotein\n" + MANY, "line 1: this could be a header"),
         (
             "".join(f"e{i} e{i + 1} r{i % 2}\n" for i in range(30)),

@@ -44,8 +44,13 @@ def table_splits(table: Table, options: ReadOptions) -> dict[str, np.ndarray]:
     if not choices:
         return {}
     columns = list(choices.values())[chosen]
-    named = _from_masks(table, columns) if _MASK.fullmatch(columns[0]) else _from_names(table, columns[0])
-    members = {name: np.flatnonzero(named == name).astype(np.int32) for name in ("train", "val", "test")}
+    are_masks = _MASK.fullmatch(columns[0])
+    return rows_by_split(_from_masks(table, columns) if are_masks else named_splits(table, columns[0]))
+
+
+def rows_by_split(split_of: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the rows of each split that has any, given the name of each row's split."""
+    members = {name: np.flatnonzero(split_of == name).astype(np.int32) for name in ("train", "val", "test")}
     return {name: rows for name, rows in members.items() if len(rows)}
 
 
@@ -83,11 +88,12 @@ def _flags(table: Table, column: str) -> np.ndarray:
     return np.array(flags, bool)
 
 
-def _from_names(table: Table, column: str) -> np.ndarray:
-    cells = [cell.lower() for cell in table.columns[column]]
+def named_splits(table: Table, column: str, *, allow_empty: bool = True) -> np.ndarray:
+    """Return the split that a column gives each row, or "" where it is empty."""
+    cells = [cell.lower() for cell in (table.columns[column] if allow_empty else table.filled(column))]
     for row, cell in enumerate(cells):
         if cell and cell not in SPLIT_NAMES:
-            raise table.error(row, f"the split is {cell[:40]!r}, and must be train, val, test or empty")
+            raise table.error(row, f"the split is {cell[:40]!r}, and must be train, val or test")
     return np.array([SPLIT_NAMES.get(cell, "") for cell in cells], str)
 
 

@@ -5,12 +5,10 @@ import functools
 from collections.abc import Collection, Container, Sequence
 from pathlib import Path
 
-from ipujax.data.files import note
+from ipujax.data.files import listed, note
 from ipujax.data.graphs.dataset import Task
 from ipujax.data.graphs.formats.edge_tables import USUAL_ENDS, Ends
 from ipujax.reading import DataError
-
-_MOST_LISTED = 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,9 +52,3 @@ class ReadOptions:
         if str(self.split) not in names:
             raise DataError(path, f"has no split {str(self.split)!r}; it has {listed(names) or 'none'}")
         return names.index(str(self.split))
-
-
-def listed(names: Sequence[str]) -> str:
-    """Quote names from a user's file for a message, and shorten a long list."""
-    shown = ", ".join(repr(name[:40]) for name in names[:_MOST_LISTED])
-    return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED:,} more"

@@ -8,7 +8,16 @@ from typing import get_args
 import numpy as np
 from scipy.sparse import csr_array
 
-from ipujax.data.files import TABLE_SUFFIXES, check_array, list_files, note, split_files, suffix_of
+from ipujax.data.files import (
+    NOT_DATA,
+    TABLE_SUFFIXES,
+    check_array,
+    list_files,
+    listed,
+    note,
+    split_files,
+    suffix_of,
+)
 from ipujax.data.graphs.dataset import Graphs, Task
 from ipujax.data.graphs.formats.edge_tables import LIST_SUFFIXES, Ends
 from ipujax.data.graphs.formats.npz import read_npz
@@ -18,7 +27,7 @@ from ipujax.data.graphs.formats.smiles import SMILES_SUFFIXES, has_smiles_featur
 from ipujax.data.graphs.formats.tables import find_tables, read_tables, table_role
 from ipujax.data.graphs.formats.tu import read_tu
 from ipujax.data.graphs.formats.xyz import XYZ_SUFFIXES, read_xyz
-from ipujax.data.graphs.options import ReadOptions, listed
+from ipujax.data.graphs.options import ReadOptions
 from ipujax.data.graphs.parts import require_train_split
 from ipujax.reading import DataError, PathLike, decoding
 
@@ -160,7 +169,7 @@ def _lone_edges(path: Path, options: ReadOptions) -> Path | None:
     has_nodes = any(table_role(file) == "nodes" for file in tables)
     if path.is_dir():
         files = list_files(path, (".npz", *LIST_SUFFIXES, *TABLE_SUFFIXES))
-        files = [file for file in files if not file.name.lower().startswith(("readme", "licen"))]
+        files = [file for file in files if not NOT_DATA.match(file.name)]
         if len(files) == 1 and _is_list(files[0]) and not (path / "raw").is_dir():
             return files[0]
         has_edges = any(table_role(file) == "edges" for file in tables)
@@ -171,7 +180,9 @@ def _lone_edges(path: Path, options: ReadOptions) -> Path | None:
 
 def _is_list(file: Path) -> bool:
     """Return whether a file is named as a list of edges is. `NAME_A.txt` is one part of TU's format."""
-    return suffix_of(file) in LIST_SUFFIXES and not file.name.lower().endswith("_a.txt")
+    if file.name.lower().endswith("_a.txt"):
+        return not any(file.parent.glob("*_graph_indicator.txt"))
+    return suffix_of(file) in LIST_SUFFIXES
 
 
 def _locate(path: Path) -> Path | None:

@@ -6,6 +6,8 @@ import unicodedata
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # How a spreadsheet, pandas or `numpy.savetxt` may have rewritten the whole number 3: 3.0, 3,00, 3.000e+00.
 _REWRITTEN_WHOLE = re.compile(r"-?\d{1,15}[.,]0{1,2}|-?\d([.,]\d+)?[eE]\+\d\d", re.ASCII)
+#: A string in quotes, as JSON or Python writes one.
+QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
 #: The ways to say yes and no, in small letters.
 FLAGS = {
     **dict.fromkeys(("1", "true", "t", "yes", "y", "x"), True),

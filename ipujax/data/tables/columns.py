@@ -1,11 +1,10 @@
 """Which columns of a table hold the text, its second half and the label. The rest are named in a note."""
 
-import dataclasses
 import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ipujax.data.files import note
+from ipujax.data.files import listed, note
 from ipujax.data.tables.cells import column_key, is_number
 from ipujax.data.tables.label_sets import flag_share
 from ipujax.data.tables.table import Table
@@ -109,10 +108,7 @@ def label_set_columns(table: Table, wanted: Wanted) -> tuple[tuple[str, ...], tu
         taken = [name and column_key(name) for name in (wanted.text, wanted.pair)]
         flags = [] if table.find(_LABELS) else _flag_columns(table, taken)
     if len(flags) > 1:
-        rest = {name: cells for name, cells in table.columns.items() if name not in flags[1:]}
-        return text_columns(dataclasses.replace(table, columns=rest), wanted._replace(label=flags[0])), (
-            *flags,
-        )
+        return text_columns(table.without(flags[1:]), wanted._replace(label=flags[0])), tuple(flags)
     texts = text_columns(table, wanted)
     if (label := label_column(table, wanted, texts)) is None:
         raise no_label_error(table)
@@ -131,10 +127,9 @@ def unused_columns(table: Table, used: Collection[str | None]) -> list[str]:
 def no_label_error(table: Table) -> ValueError:
     """Return the error for a table whose column of labels is not clear."""
     cause = "cannot tell which column is the label: name it 'label', or set label_column"
-    has_flags = len(_flag_columns(table, ())) > 1
-    return table.header_error(
-        cause + (", or set task to multilabel for those of 0 and 1" if has_flags else "")
-    )
+    if len(_flag_columns(table, ())) > 1:
+        cause += ", or set task to multilabel for those of 0 and 1"
+    return table.header_error(cause)
 
 
 def grade_column(table: Table) -> str | None:
@@ -151,6 +146,6 @@ def is_usual_label(name: str) -> bool:
 def note_unused(table: Table, used: Collection[str | None], *, texts_only: bool = False) -> None:
     """Name the columns that are not read, but for ids, and for labels where only texts are read."""
     if unused := unused_columns(table, {*used, *_LABELS, *_RARER_LABELS} if texts_only else used):
-        names = ", ".join(repr(name[:40]) for name in unused[:12])
         read = " and ".join(repr(name) for name in used if name in table.columns)
-        note(table.path, f"read {read}, and not {names}; text_column, pair_column and label_column choose")
+        advice = "text_column, pair_column and label_column choose"
+        note(table.path, f"read {read}, and not {listed(unused)}; {advice}")

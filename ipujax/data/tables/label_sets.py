@@ -14,18 +14,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from ipujax.data.files import check_array
-from ipujax.data.tables.cells import FLAGS, category
+from ipujax.data.tables.cells import FLAGS, QUOTED, category, to_number
 from ipujax.data.tables.labels import class_indices, is_missing, sorted_classes
 from ipujax.data.tables.table import Table
 
 Marks = tuple[np.ndarray, tuple[str, ...]]  #: with the name of each column
 
-_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
-_QUOTED_ITEMS = re.compile(rf"(?:\s*+(?:{_QUOTED.pattern})\s*+,?)++\s*")
-_WHOLE_NUMBERS = re.compile(r"(?:\d++(?:\.0*+)?\s*+)++")
+_QUOTED_ITEMS = re.compile(rf"(?:\s*+(?:{QUOTED.pattern})\s*+,?)++\s*")
+_SPACED_NUMBERS = re.compile(r"(?:-?\d++(?:\.\d*+)?(?:\s++|$))++")
+_NUMPY_SCALAR = re.compile(r"\bnp\.(?:[a-z]\w*+\(([^()]*+)\)|(True|False)_)")  # as in [np.int64(1), np.True_]
 # "[spam]" may be the name of a class, so a list shows itself by a quote, a comma, numbers or emptiness.
 _SURELY_LIST = re.compile(r"""[\[{](\s*+["'].*|[^,]*+,.*|\s*+\d[\d.]*+\s[\d\s.]*+|\s*+)[\]}]""", re.DOTALL)
 _STRAY = re.compile(r"""^["'\[{]|^\(["']|["'\]}]$|\s["']""")
+_TRUTH_VALUES = {"true": "1", "false": "0"}
 
 
 def holds_lists(table: Table, name: str) -> bool:
@@ -72,8 +73,7 @@ def _from_lists(table: Table, name: str) -> Marks:
     if holds_lists(table, name) or all(cell.startswith("[") for cell in cells if cell):
         lists = [None if is_missing(cell) else _items(table, row, cell) for row, cell in enumerate(cells)]
     else:
-        separator = next((mark for mark in "|;" if any(mark in cell for cell in cells)), ",")
-        lists = [_parted(table, row, cell, separator) for row, cell in enumerate(cells)]
+        lists = _between_separators(table, cells)
     known = [items for items in lists if items is not None]
     widths = [len(items) for items in known if {*items} <= {"0", "1"}]
     if max(widths, default=0) > 2 or (known and widths.count(2) == len(known)):
@@ -82,11 +82,38 @@ def _from_lists(table: Table, name: str) -> Marks:
     owners = [row for row, items in enumerate(lists) for _ in items or ()]
     labels = [label for items in known for label in items]
     classes = sorted_classes(labels)
+    if _are_scores(known, classes):
+        place = next(place for place, label in enumerate(labels) if label not in ("0", "1"))
+        cause = f"the lists seem to have a score for each class, such as {labels[place]}; write only 0 and 1"
+        raise table.error(owners[place], cause)
     check_array(table.path, f"{len(classes):,} labels for each row", 4 * len(cells) * len(classes))
     marks = np.zeros((len(cells), len(classes)), np.float32)
     marks[owners, class_indices(table, labels, classes, rows=owners)] = 1
     marks[[items is None for items in lists]] = np.nan
     return marks, classes
+
+
+def _between_separators(table: Table, cells: list[str]) -> list[list[str]]:
+    """Read labels without brackets. One that is others with another separator between them is a slip."""
+    separator = next((mark for mark in "|;" if any(mark in cell for cell in cells)), ",")
+    lists = [_parted(table, row, cell, separator) for row, cell in enumerate(cells)]
+    labels = {label for items in lists for label in items}
+    parts = {label: re.split(r"\s*[|;,]\s*", label) for label in labels}
+    joined = {label for label in labels if len(parts[label]) > 1 and labels.issuperset(parts[label])}
+    for row, items in enumerate(lists):
+        if slipped := joined.intersection(items):
+            cause = (
+                f"{min(slipped)[:60]!r} is several labels, and other rows have {separator!r} between theirs"
+            )
+            raise table.error(row, cause)
+    return lists
+
+
+def _are_scores(lists: Sequence[list[str]], labels: Sequence[str]) -> bool:
+    """Return whether lists of one length hold numbers from -1 to 1, such as probabilities."""
+    lengths = set(map(len, lists))
+    are_small = all(abs(to_number(label)) <= 1 for label in labels)
+    return len(lengths) == 1 and max(lengths) > 1 and are_small
 
 
 def _from_vectors(table: Table, lists: Sequence[list[str] | None], width: int) -> Marks:
@@ -104,14 +131,11 @@ def _items(table: Table, row: int, cell: str) -> list[str]:
     """Return the labels in a list. A cell without brackets is one label."""
     if not (cell.startswith(("[", "{")) and cell.endswith(("]", "}"))):
         return _parted(table, row, cell, ",")
-    inner = cell[1:-1].strip()
+    inner = _NUMPY_SCALAR.sub(r"\1\2", cell[1:-1]).strip()
     if _QUOTED_ITEMS.fullmatch(inner):  # NumPy puts no commas between them
         with contextlib.suppress(ValueError, SyntaxError):
-            return [category(label) for item in _QUOTED.findall(inner) if (label := _unquoted(item).strip())]
-    return [
-        str(int(FLAGS[label.lower()])) if label.lower() in ("true", "false") else label
-        for label in _parted(table, row, inner, ",")
-    ]
+            return [category(label) for item in QUOTED.findall(inner) if (label := _unquoted(item).strip())]
+    return [_TRUTH_VALUES.get(label.lower(), label) for label in _parted(table, row, inner, ",")]
 
 
 def _unquoted(item: str) -> str:
@@ -121,8 +145,8 @@ def _unquoted(item: str) -> str:
 
 
 def _parted(table: Table, row: int, text: str, separator: str) -> list[str]:
-    if _WHOLE_NUMBERS.fullmatch(text):
-        return [number.partition(".")[0] for number in text.split()]
+    if _SPACED_NUMBERS.fullmatch(text):
+        return [re.sub(r"\.0*$", "", number) for number in text.split()]
     items = [item.strip() for item in text.split(separator)]
     if any(map(_STRAY.search, items)):
         raise table.error(row, f'the labels {text[:60]!r} are not a list like ["a", "b"]')

@@ -2,18 +2,17 @@
 
 import dataclasses
 import difflib
-import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from ipujax.data.files import JSON_SUFFIXES, suffix_of
+from ipujax.data.files import JSON_SUFFIXES, listed, suffix_of
 from ipujax.data.tables.cells import category, column_key, is_number, to_number
-from ipujax.data.tables.delimited import read_delimited
+from ipujax.data.tables.delimited import Rows, read_delimited
 from ipujax.data.tables.records import json_lines, json_values, parquet_records, starts_as_records
 from ipujax.reading import MAX_FILE_BYTES, DataError, read_sample, read_text
 
@@ -28,19 +27,42 @@ class Table:
     header_line: int
     separator: str | None = None
 
+    @classmethod
+    def of_rows(cls, path: Path, names: Sequence[str], rows: Rows, header_line: int, separator: str) -> Self:
+        """Gather rows of cells. A column without a name is left out."""
+        table = cls(path, {name: [] for name in names if name}, [], header_line, separator)
+        seen: dict[str, str] = {}  # Labels and ids repeat, and each is stored once.
+        for line, row in rows:
+            table.lines.append(line)
+            for name, cell in zip(names, row):
+                if name:
+                    is_name = len(cell) < 32 or (cell.isascii() and " " not in cell)
+                    table.columns[name].append(seen.setdefault(cell, cell) if is_name else cell)
+        if not table.lines:
+            raise DataError(path, "has no rows of data")
+        return table
+
+    def without(self, names: Container[str]) -> Self:
+        """Return the table less these columns."""
+        kept = {name: cells for name, cells in self.columns.items() if name not in names}
+        return dataclasses.replace(self, columns=kept)
+
     def error(self, row: int | np.integer, cause: str) -> DataError:
         """Return an error that points at a row."""
         return DataError(self.path, cause, self.lines[row])
 
     def header_error(self, cause: str) -> DataError:
         """Return an error that points at the header, and lists the columns."""
-        names = ", ".join(repr(name[:40]) for name in itertools.islice(self.columns, 12))
-        return DataError(self.path, f"{cause}; the header has {names}", self.header_line)
+        return DataError(self.path, f"{cause}; the header has {listed([*self.columns])}", self.header_line)
 
     def find(self, usual: Sequence[str], chosen: str | None = None) -> str | None:
         """Return the column that was `chosen`, or else the first of the `usual` names that is there."""
-        if chosen is None:
-            return next((name for name in usual if name in self.columns), None)
+        if chosen is not None:
+            return self.named(chosen)
+        return next((name for name in usual if name in self.columns), None)
+
+    def named(self, chosen: str) -> str:
+        """Return the key of the column that a user named, or raise an error that suggests another."""
         if (key := column_key(chosen)) in self.columns:
             return key
         close = difflib.get_close_matches(key, self.columns, n=1)
@@ -48,8 +70,8 @@ class Table:
 
     def chosen(self, names: str) -> list[str]:
         """Return the column that the user named, or the several with commas between. All must be there."""
-        listed = [names] if column_key(names) in self.columns else names.split(",")
-        return list(dict.fromkeys(self.find((), name) or name for name in listed))
+        each = [names] if column_key(names) in self.columns else names.split(",")
+        return list(dict.fromkeys(map(self.named, each)))
 
     def require(self, usual: Sequence[str]) -> str:
         """Return the first of the `usual` names that the table has, or raise an error."""
@@ -111,20 +133,7 @@ def text_table(path: Path, text: str, expected: Iterable[str | None], *, keep_sp
         return _record_table(path, _json_records(path, text), len(text), keep_spaces)
     keys = {column_key(name) for name in expected if name}
     separator, header_line, names, rows = read_delimited(path, text, keys, keep_spaces)
-    table = Table(path, {name: [] for name in names if name}, [], header_line, separator)
-    seen: dict[str, str] = {}  # Labels and ids repeat, and each is stored once.
-    for line, row in rows:
-        table.lines.append(line)
-        for name, cell in zip(names, row):
-            if name:
-                table.columns[name].append(seen.setdefault(cell, cell) if len(cell) < 32 else cell)
-    return _with_rows(table)
-
-
-def _with_rows(table: Table) -> Table:
-    if not table.lines:
-        raise DataError(table.path, "has no rows of data")
-    return table
+    return Table.of_rows(path, names, rows, header_line, separator)
 
 
 def _json_records(path: Path, text: str) -> list[tuple[int, Any]]:
@@ -136,6 +145,8 @@ def _json_records(path: Path, text: str) -> list[tuple[int, Any]]:
 
 
 def _record_table(path: Path, records: list[tuple[int, Any]], most_cells: int, keep_spaces: bool) -> Table:
+    if not records:
+        raise DataError(path, "has no rows of data")
     columns: dict[str, list[str]] = {}
     keys: dict[str, str] = {}
     for row, (line, record) in enumerate(records):
@@ -151,7 +162,7 @@ def _record_table(path: Path, records: list[tuple[int, Any]], most_cells: int, k
                 raise DataError(path, f"two keys are both {key!r}", line)
             columns[key][row] = _json_cell(value, keep_spaces)
     lines = [line for line, _ in records]
-    return _with_rows(Table(path, columns, lines, lines[0] if lines else 1))
+    return Table(path, columns, lines, lines[0])
 
 
 def _json_cell(value: Any, keep_spaces: bool) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ipujax.data.files import note, split_files
 from ipujax.data.tables import columns
+from ipujax.data.tables.cells import QUOTED
 from ipujax.data.tables.table import Table, read_table
 from ipujax.data.text.label_files import label_files
 from ipujax.data.text.plain_tables import TEXT_SUFFIXES, is_table
@@ -34,6 +35,8 @@ _ROLES = {
 }
 _LIST = re.compile(r"""\s*\[\s*[{"']""")
 _LIST_OF_TURNS = re.compile(r"""(?s)\s*\[\s*\{.*?(?<!\w)(role|from)["']\s*:""")
+# A string, or the end of a turn or of a list, and any bare space between it and the next item.
+_ITEM_END = re.compile(rf"""({QUOTED.pattern}|[\]}}])(\s++(?=["'\[{{]))?""")
 
 
 class Conversation(NamedTuple):
@@ -97,7 +100,7 @@ def holds_conversations(path: PathLike, text_column: str | None, label_column: s
         return bool(label_column)
     table = read_table(file, (*names, *columns.USUAL_NAMES))
     if text_column:
-        return has_turns(table, table.find((), text_column) or text_column)
+        return has_turns(table, table.named(text_column))
     return layout_of(table) is not None
 
 
@@ -169,7 +172,7 @@ def conversations_in(table: Table, layout: Layout) -> list[Conversation]:
 
 def _parsed(cell: str, name: str | None) -> list[Any]:
     """Return the list in a cell. It is JSON, or as Python prints it, which is what pandas saves in a CSV."""
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _python_value):
         try:
             if isinstance(items := parse(cell.strip() or "[]"), list):
                 return items
@@ -178,9 +181,14 @@ def _parsed(cell: str, name: str | None) -> list[Any]:
     raise ValueError(f"{name!r} must be a JSON list, not {cell[:40]!r}; save the table as JSON Lines")
 
 
+def _python_value(text: str) -> Any:
+    """Parse a literal. NumPy prints no commas between items, and Python would join such strings into one."""
+    return ast.literal_eval(_ITEM_END.sub(lambda end: f"{end[1]}," if end[2] else end[1], text))
+
+
 def _earlier_turns(history: list[Any]) -> list[Any]:
     """Return the turns of a history, which may list them in pairs of a question and its answer."""
-    return [turn for item in history for turn in (item if isinstance(item, list) else [item])]
+    return [turn for item in history for turn in (item if isinstance(item, list | tuple) else [item])]
 
 
 def as_messages(turns: list[Any]) -> list[Message]:

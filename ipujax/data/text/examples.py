@@ -194,7 +194,7 @@ def _with_label_sets(path: PathLike, wanted: Wanted) -> dict[str, Examples]:
         if split != "train" and all(is_missing(x) for name in labels for x in table.columns.get(name, ())):
             note(table.path, f"has no labels in a column {labels[0]!r}, so it is not scored")
             continue
-        columns.note_unused(table, [table.find((), name) for name in (*names, *labels)])
+        columns.note_unused(table, [table.named(name) for name in (*names, *labels)])
         marks, classes = read_marks(table, labels)
         for row in np.flatnonzero(np.isnan(marks).all(1))[:1] if classes else ():
             none = "[]" if len(labels) == 1 else "0 in each column"

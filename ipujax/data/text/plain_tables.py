@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ipujax.data.files import PLAIN_SUFFIXES, TABLE_SUFFIXES, suffix_of
 from ipujax.data.tables.cells import column_key
+from ipujax.data.tables.delimited import MAX_TITLE_ROWS, SEPARATORS
 from ipujax.data.tables.records import starts_as_records
 from ipujax.reading import read_sample
 
@@ -16,7 +17,6 @@ from ipujax.reading import read_sample
 UNTYPED_SUFFIXES = (*PLAIN_SUFFIXES, ".train", ".dev", ".valid", ".val", ".test", ".testa", ".testb")
 TEXT_SUFFIXES = (*UNTYPED_SUFFIXES, *TABLE_SUFFIXES)
 
-_MOST_TITLE_ROWS = 10
 _ALIKE_SHARE = 0.8  # so that a table with a few broken rows is refused, and not taken for prose
 _ROWS_FOR_EACH_LABEL = 3
 
@@ -29,7 +29,7 @@ def is_table(file: Path, names: Iterable[str | None]) -> bool:
     keys = {column_key(name) for name in names if name}
     if starts_as_records(sample):
         return any(column_key(key) in keys for key in re.findall(r'"([^"\n]*)"\s*:', sample))
-    return any(_is_header(row, keys) for rows in _even_rows(sample) for row in rows[: _MOST_TITLE_ROWS + 1])
+    return any(_is_header(row, keys) for rows in _even_rows(sample) for row in rows[: MAX_TITLE_ROWS + 1])
 
 
 def has_label_column(file: Path) -> bool:
@@ -48,11 +48,11 @@ def _even_rows(sample: str) -> Iterable[list[list[str]]]:
     lines = [line for line in sample.split("\n") if line.strip()]
     if not lines:
         return
-    for separator, quoting in itertools.product("\t,;|", (csv.QUOTE_NONE, csv.QUOTE_MINIMAL)):
+    for separator, quoting in itertools.product(SEPARATORS, (csv.QUOTE_NONE, csv.QUOTE_MINIMAL)):
         rows = list(csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True))
         widths = [len(row) for row in rows]
         width = statistics.mode(widths)
-        title_rows = min(widths.index(width), _MOST_TITLE_ROWS)
+        title_rows = min(widths.index(width), MAX_TITLE_ROWS)
         if width > 1 and widths.count(width) >= max(_ALIKE_SHARE * (len(rows) - title_rows), 2):
             yield [[cell.strip() for cell in row] for row in rows if len(row) == width]
 

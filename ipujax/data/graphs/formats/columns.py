@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ipujax.data.files import note
+from ipujax.data.files import listed, note
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Task
 from ipujax.data.graphs.masks import all_split_columns
-from ipujax.data.graphs.options import ReadOptions, listed
+from ipujax.data.graphs.options import ReadOptions
 from ipujax.data.tables.cells import category, column_key, looks_numeric
 from ipujax.data.tables.label_sets import holds_label_sets, read_marks
 from ipujax.data.tables.labels import class_indices, is_missing, sorted_classes
@@ -105,8 +105,8 @@ def _is_numeric(cells: list[str]) -> bool:
 
 def _unused_by_links(nodes: Table, options: ReadOptions) -> set[str]:
     """Return the columns of the nodes' labels and splits, which are no features for links either."""
-    if options.labelled:
-        nodes.find((), options.label_column)  # refuses a misspelt one
+    if options.labelled and options.label_column is not None:
+        nodes.named(options.label_column)  # refuses a misspelt one
     labels = label_columns(nodes, dataclasses.replace(options, labelled=False), "node")
     unused = {*labels, *all_split_columns(nodes)} - options.trained_columns
     options.unread.extend(sorted(unused))

@@ -4,11 +4,10 @@ Beside ordinary tables there are SNAP's lists, with comments, spaces and no head
 last name stands for all the columns that follow it.
 """
 
-import csv
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +15,8 @@ from ipujax.data.files import RECORD_SUFFIXES, note, suffix_of
 from ipujax.data.graphs.formats import jodie
 from ipujax.data.graphs.formats.edge_lists import RECEIVER, SENDER
 from ipujax.data.tables.cells import category, column_key, is_number, to_number
+from ipujax.data.tables.delimited import MAX_TITLE_ROWS, SEPARATORS
+from ipujax.data.tables.lists import REMARK, SPACES, Line, first_lines, list_table, starting_at
 from ipujax.data.tables.table import Table, read_table, text_table
 from ipujax.reading import DataError, read_text
 
@@ -28,10 +29,7 @@ _PAIRS = (
 )
 _USER = re.compile(r"(user|customer|buyer|reviewer)(_?id)?")
 _ITEM = re.compile(r"(item|movie|film|product|book|song|track|artist|business|game|article|asin|isbn)(_?id)?")
-_SEPARATORS = ",;\t|"
 _COMMENT = ("#", "%")
-_REMARK = re.compile(r"[#%]+(\s|$)")  # a comment that cannot be an id, as a hashtag could
-_HEAD_LINES = 11  # a header, and the title rows above it
 _LEAST_COUNTED = 10  # fewer rows may count up by chance
 _UNIX_TIMES = 5e8, 4e9  # from 1985 to 2096
 
@@ -55,8 +53,8 @@ class Ends(NamedTuple):
         """Return a table's two columns, or raise an error that says how to name them."""
         if found := self.among(table.columns):
             return found
-        for chosen in self:
-            table.find((), chosen)  # refuses a misspelt one
+        for chosen in filter(None, self):
+            table.named(chosen)  # refuses a misspelt one
         usual = RECEIVER if self.source or table.find(SENDER) else SENDER
         raise table.header_error(
             f"no column named {' or '.join(usual)}. Set source_column and target_column to two different "
@@ -85,94 +83,51 @@ def read_edge_table(path: Path, chosen: Ends, time: str | None) -> tuple[Table, 
 def _from_text(path: Path, chosen: Ends, time: str | None) -> Table:
     """Find which form a text has, from its first lines, and read it."""
     text = read_text(path)
-    comments = list(itertools.takewhile(lambda item: item[1].startswith(_COMMENT), numbered_lines(text)))
-    rows = itertools.islice(numbered_lines(text), len(comments), None)
-    head = list(itertools.islice(rows, _HEAD_LINES))
-    if not head or head[0][1].startswith(("{", "[")):
+    comments, head = first_lines(text, _COMMENT)
+    if not head or head[0].text.startswith(("{", "[")):
         return text_table(path, text, ())
     is_numbered = any(end and end.isdecimal() for end in chosen)
     named = USUAL_ENDS if is_numbered else chosen  # what a header would show
-    for (number, line), separator in itertools.product(comments[-_HEAD_LINES:] + head, _SEPARATORS):
-        names = _keys(line, separator)
+    for line, separator in itertools.product(comments[-MAX_TITLE_ROWS - 1 :] + head, SEPARATORS):
+        names = line.names(separator)
         # NumPy writes a table's header as a comment, and a spreadsheet may call its first column "#".
-        if (ends := named.among(names)) and (not line.startswith(_COMMENT) or {*names} & {*SENDER}):
-            return text_table(path, _from_header(text, number), ends)
+        if (ends := named.among(names)) and (not line.text.startswith(_COMMENT) or {*names} & {*SENDER}):
+            return text_table(path, _from_header(text, line, separator), ends)
 
-    number, first = head[0]
-    found = re.match(rf'(?:"[^"]*"|[^ {_SEPARATORS}]+) *([{_SEPARATORS}])', first)
-    separator = found[1] if found else None
-    cells = split_cells(first, separator)
-    if named.among(names := _keys(first, separator)):
-        return list_table(path, names, number, itertools.chain(head[1:], rows), separator)
-    rows = itertools.chain(head, rows)
-    above = _keys(comments[-1][1].lstrip("#% "), None) if comments else []
+    first = head[0]
+    found = re.match(rf'(?:"[^"]*"|[^ {SEPARATORS}]+) *([{SEPARATORS}])', first.text)
+    separator = found[1] if found else SPACES
+    if named.among(first.names(separator)):
+        return list_table(path, text, first, separator)
+    cells = first.cells(separator)
+    above = [column_key(word) for word in comments[-1].text.lstrip("#% ").split()] if comments else []
     if len(above) == len(cells) and not is_numbered and chosen.among(above):
-        return list_table(path, above, number, rows, separator)
-    if len(cells) > 1 and (is_numbered or all(category(cell).isdecimal() for cell in cells[:2])):
-        for place, line in comments:
-            fields = split_cells(line, separator)
-            is_like_a_row = len(fields) == len(cells) and (is_numbered or is_number(fields[1]))
-            if is_like_a_row and not _REMARK.match(line):
-                raise DataError(path, "this could be a comment or an edge; add a header, or delete it", place)
-        table = list_table(path, [str(place + 1) for place in range(len(cells))], number, rows, separator)
-        is_bipartite = any(re.match(r"%\s*bip\b", line) for _, line in comments)  # as KONECT says it
-        return _named(table, chosen, time, ("user", "item") if is_bipartite else ("source", "target"))
-    return text_table(path, text, (*SENDER, *RECEIVER, *chosen))
+        return list_table(path, text, first, separator, above)
+    has_ends = len(cells) > 1 and (is_numbered or all(category(cell).isdecimal() for cell in cells[:2]))
+    if not has_ends:
+        return text_table(path, text, (*SENDER, *RECEIVER, *chosen))
+
+    for line in comments:
+        fields = line.cells(separator)
+        is_like_a_row = len(fields) == len(cells) and (is_numbered or is_number(fields[1]))
+        if is_like_a_row and not REMARK.match(line.text):
+            cause = "this could be a comment or an edge; add a header, or delete it"
+            raise DataError(path, cause, line.number)
+    table = list_table(path, text, first, separator, [str(place + 1) for place in range(len(cells))])
+    is_bipartite = any(re.match(r"%\s*bip\b", line.text) for line in comments)  # as KONECT says it
+    return _named(table, chosen, time, ("user", "item") if is_bipartite else ("source", "target"))
 
 
-def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Yield each line that has a field, with its number."""
-    for number, match in enumerate(re.finditer(r"(?m)^.*$", text), 1):
-        if match[0].strip(f" {_SEPARATORS}"):
-            yield number, match[0].strip(" ")
-
-
-def split_cells(line: str, separator: str | None) -> list[str]:
-    """Split a line at a separator, or at any whitespace. Empty cells at its end are dropped."""
-    line = line.rstrip(f" \t{separator or ''}")
-    if '"' in line and len(line) <= csv.field_size_limit():
-        cells = next(csv.reader([line], delimiter=separator or " ", skipinitialspace=True))
-    else:
-        cells = line.split(separator)
-    return [cell.strip() for cell in cells]
-
-
-def _keys(line: str, separator: str | None) -> list[str]:
-    return [column_key(cell) for cell in split_cells(line, separator)]
-
-
-def _from_header(text: str, number: int) -> str:
+def _from_header(text: str, header: Line, separator: str) -> str:
     """Blank the lines above the header, and give each of JODIE's features a name of its own."""
-    header, _, body = text.split("\n", number - 1)[-1].partition("\n")
-    if jodie.FEATURES in header:
-        separator = max(_SEPARATORS, key=header.count)
-        _, row = next(numbered_lines(body), (0, ""))
-        count = len(split_cells(row, separator)) - len(split_cells(header, separator)) + 1
-        features = separator.join(itertools.islice(jodie.feature_names(), max(count, 0)))
-        header = re.sub(f'"?{jodie.FEATURES}"?', features, header)
-    return "\n" * (number - 1) + f"{header}\n{body}"
-
-
-def list_table(
-    path: Path, names: list[str], first_line: int, rows: Iterator[tuple[int, str]], separator: str | None
-) -> Table:
-    """Read the rows of a list, which may have comments among them."""
-    table = Table(path, {name: [] for name in names}, [], first_line, separator)
-    if len(table.columns) < len(names):
-        raise DataError(path, "two columns have one name; add a header such as source target", first_line)
-    seen: dict[str, str] = {}  # Ids repeat, and each is stored once.
-    for number, line in rows:
-        if _REMARK.match(line):
-            continue
-        if len(cells := split_cells(line, separator)) != len(names):
-            cause = f"line {first_line} has {len(names)} fields, and this row has {len(cells)}"
-            raise DataError(path, cause, number)
-        table.lines.append(number)
-        for column, cell in zip(table.columns.values(), cells):
-            column.append(seen.setdefault(cell, cell))
-    if not table.lines:
-        raise DataError(path, "has no rows of data")
-    return table
+    *names, last = header.names(separator)
+    if last != jodie.FEATURES:
+        return starting_at(text, header.number)
+    body = starting_at(text, header.number + 1)
+    _, rows = first_lines(body, ())
+    width = len(rows[0].cells(separator)) if rows else 0
+    names += itertools.islice(jodie.feature_names(), max(width - len(names), 0))
+    return "\n" * (header.number - 1) + separator.join(names) + body[header.number - 1 :]
 
 
 def _counts_rows(cells: list[str]) -> bool:

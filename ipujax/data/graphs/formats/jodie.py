@@ -4,7 +4,6 @@ The published files are too large to hold as text, so their form is read a block
 that was saved again in another form is left to `edge_tables`, which gives the same table and features.
 """
 
-import dataclasses
 import functools
 import gzip
 import itertools
@@ -38,10 +37,7 @@ def feature_names() -> Iterator[str]:
 def without_features(table: Table) -> tuple[Table, list[Features]]:
     """Take the numbered features out of a table that was read as text."""
     names = list(itertools.takewhile(table.columns.__contains__, feature_names()))
-    rest = {name: cells for name, cells in table.columns.items() if name not in names}
-    return dataclasses.replace(table, columns=rest), [
-        (table.numbers(name)[:, None], [name]) for name in names
-    ]
+    return table.without(names), [(table.numbers(name)[:, None], [name]) for name in names]
 
 
 def read_published(path: Path) -> tuple[Table, list[Features]] | None:

@@ -11,23 +11,18 @@ from typing import Any, Self
 
 import numpy as np
 
+from ipujax.data.files import listed
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.formats import columns
-from ipujax.data.graphs.masks import all_split_columns, table_splits
-from ipujax.data.graphs.options import ReadOptions, listed
+from ipujax.data.graphs.masks import all_split_columns, rows_by_split, table_splits
+from ipujax.data.graphs.options import ReadOptions
 from ipujax.data.tables.label_sets import holds_label_sets
 from ipujax.data.tables.labels import are_measurements
 from ipujax.data.tables.table import Table
 from ipujax.reading import DataError
 
-_IDS = (
-    *(
-        f"{kind}{gap}id"
-        for kind in ("mol", "molecule", "compound", "cmpd", "drug", "chembl")
-        for gap in ("_", "")
-    ),
-    *("id", "cid", "name", "iupac"),
-)
+_KINDS = ("mol", "molecule", "compound", "cmpd", "drug", "chembl")
+_IDS = (*(kind + ending for kind in _KINDS for ending in ("_id", "id")), "id", "cid", "name", "iupac")
 _ROW_NUMBERS = ("index", "idx", "num", "no", "i", "frame", "step", "unnamed:_0", "_index_level_0_")
 LABELS = (*columns.LABEL, "labels", "y")
 
@@ -83,8 +78,10 @@ def molecule_fields(
     others = [name for name, cells in table.columns.items() if name not in spoken_for and any(cells)]
     if options.labelled:
         labels = _label_columns(table, options.label_column, others)
-        for name in {*labels} & {structure, *features}:
-            raise table.header_error(f"{name!r} cannot be both the label and what it is predicted from")
+        if shared := {*labels} & {structure, *features}:
+            raise table.header_error(
+                f"{min(shared)!r} cannot be both the label and what it is predicted from"
+            )
         options.unread.extend(name for name in others if name not in labels)
         task = options.task
         if task is None and are_measurements(table, labels[0], is_named_as_classes=labels[0] in LABELS):
@@ -93,11 +90,9 @@ def molecule_fields(
     else:
         fields = parts.label_fields(options.task or "graph", None, node_graph)
     ids = table.columns[id_column] if id_column else names
-    shared = (columns.read_feature(table, name, options) for name in features)
-    return (
-        fields | {"ids": tuple(own or name for own, name in zip(ids, names))},
-        [(values[node_graph], feature_names) for values, feature_names in shared],
-    )
+    fields["ids"] = tuple(own or name for own, name in zip(ids, names))
+    of_molecules = (columns.read_feature(table, name, options) for name in features)
+    return fields, [(values[node_graph], feature_names) for values, feature_names in of_molecules]
 
 
 def _label_columns(table: Table, chosen: str | None, others: Sequence[str]) -> list[str]:
@@ -117,8 +112,5 @@ def _label_columns(table: Table, chosen: str | None, others: Sequence[str]) -> l
 def _splits(table: Molecules, options: ReadOptions) -> dict[str, np.ndarray]:
     """Return the splits that the files' names give, or else those of the table's own columns."""
     own = table_splits(table, options)
-    named = np.array(table.file_splits)
-    by_file = {
-        name: np.flatnonzero(named == name).astype(np.int32) for name in dict.fromkeys(table.file_splits)
-    }
+    by_file = rows_by_split(np.array(table.file_splits))
     return by_file if len(by_file) > 1 else own

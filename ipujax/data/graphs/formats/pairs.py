@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ipujax.data.files import note
+from ipujax.data.files import listed, note
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Graphs
 from ipujax.data.graphs.formats import columns, jodie
 from ipujax.data.graphs.formats.edge_tables import USUAL_ENDS, Ends, id_prefixes, read_edge_table
 from ipujax.data.graphs.links import Links
 from ipujax.data.graphs.masks import all_split_columns, link_rows, table_splits
-from ipujax.data.graphs.options import ReadOptions, listed
+from ipujax.data.graphs.options import ReadOptions
 from ipujax.data.graphs.times import read_comparable_times, read_times, time_column
 from ipujax.data.tables.cells import column_key, is_number
 from ipujax.data.tables.labels import is_missing
@@ -73,7 +73,8 @@ def _read_with_features(
 ) -> tuple[Table, tuple[str, str], list[parts.Features]]:
     """Do as `read_edge_table` does, but return apart any features that are too many to be cells."""
     if published := jodie.read_published(path):
-        return published[0], chosen.require(published[0]), published[1]
+        table, features = published
+        return table, chosen.require(table), features
     return *read_edge_table(path, chosen, time), []
 
 
@@ -91,9 +92,7 @@ def own_links(table: Table, options: ReadOptions) -> tuple[Table, dict[str, np.n
         table = dataclasses.replace(table, columns=kept, lines=[table.lines[row] for row in rows])
     splits = table_splits(table, options) if options.labelled else {}
     parts.require_train_split(table.path, splits)
-    used -= options.trained_columns
-    columns = {name: cells for name, cells in table.columns.items() if name not in used}
-    return dataclasses.replace(table, columns=columns), splits
+    return table.without(used - options.trained_columns), splits
 
 
 def read_links(path: Path, graphs: Graphs, chosen_time: str | None, chosen: Ends = USUAL_ENDS) -> Links:

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ipujax.data.files import TABLE_SUFFIXES, suffix_of
+from ipujax.data.files import TABLE_SUFFIXES, listed, suffix_of
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Graphs
 from ipujax.data.graphs.formats.molecules import LABELS, Molecules, molecule_fields
-from ipujax.data.graphs.options import ReadOptions, listed
+from ipujax.data.graphs.options import ReadOptions
 from ipujax.data.tables.cells import column_key
+from ipujax.data.tables.lists import SPACES, first_lines, list_table, starting_at
 from ipujax.data.tables.table import Table, read_table, text_table
 from ipujax.extras import require_extra
 from ipujax.reading import DataError, read_text
@@ -74,8 +75,13 @@ def _read_table(path: Path, options: ReadOptions) -> Table:
     if suffix_of(path) in TABLE_SUFFIXES:
         return read_table(path, expected)
     text = read_text(path)
-    if re.match(r"(?i)\s*(?![#\s]).*smiles|#smiles", text):  # a header
-        return text_table(path, text if re.search("[\t,;]", text) else re.sub(" +", "\t", text), expected)
+    comments, head = first_lines(text, ("#",))
+    headers = [line for line in comments if line.text.lower().startswith("#smiles")]
+    headers += [line for line in head[:1] if "smiles" in line.text.lower()]
+    if headers and re.search("[\t,;]", headers[0].text):
+        return text_table(path, starting_at(text, headers[0].number), expected)
+    if headers:
+        return list_table(path, text, headers[0], SPACES)
     rows = [(number, line.split(None, 1)) for number, line in enumerate(text.split("\n"), 1)]
     rows = [(number, cells) for number, cells in rows if cells and not cells[0].startswith("#")]
     if not rows:
@@ -88,7 +94,7 @@ def _smiles_column(table: Table, options: ReadOptions) -> str | None:
     """Return the column of SMILES, if there is one. New molecules need not have training's name for it."""
     chosen = options.smiles_column
     if chosen is not None and options.labelled:
-        return table.find((), chosen)
+        return table.named(chosen)
     if found := table.find(_USUAL[:1] if chosen is None else (column_key(chosen), _USUAL[0])):
         return found
     alike = [name for name in table.columns if "smiles" in name and name not in _USUAL]

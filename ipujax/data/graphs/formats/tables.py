@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ipujax.data.files import TABLE_SUFFIXES, list_files, name_words
+from ipujax.data.files import TABLE_SUFFIXES, list_files, listed, name_words
 from ipujax.data.graphs import parts
 from ipujax.data.graphs.dataset import Graphs
 from ipujax.data.graphs.formats import columns
@@ -16,7 +16,7 @@ from ipujax.data.graphs.formats.edge_lists import RECEIVER, SENDER, plain_edges
 from ipujax.data.graphs.formats.edge_tables import id_prefixes, read_edge_table
 from ipujax.data.graphs.formats.pairs import own_links, read_ids
 from ipujax.data.graphs.masks import table_splits
-from ipujax.data.graphs.options import ReadOptions, listed
+from ipujax.data.graphs.options import ReadOptions
 from ipujax.data.graphs.times import read_times, time_column
 from ipujax.data.tables.table import Table, read_table
 from ipujax.reading import DataError

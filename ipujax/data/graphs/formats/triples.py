@@ -1,5 +1,6 @@
 """A knowledge graph as rows of head, relation and tail, with or without a header."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -7,33 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
-from ipujax.data.files import RECORD_SUFFIXES, SPLIT_NAMES, TABLE_SUFFIXES, note, split_files, suffix_of
+from ipujax.data.files import RECORD_SUFFIXES, TABLE_SUFFIXES, listed, note, split_files, suffix_of
 from ipujax.data.graphs.formats.edge_lists import RECEIVER, SENDER
-from ipujax.data.graphs.formats.edge_tables import list_table, numbered_lines, split_cells
-from ipujax.data.graphs.options import listed
+from ipujax.data.graphs.masks import named_splits, rows_by_split
 from ipujax.data.tables.cells import column_key
+from ipujax.data.tables.labels import slips
+from ipujax.data.tables.lists import SPACES, Line, first_lines, list_table
 from ipujax.data.tables.table import Table, read_table, text_table
-from ipujax.reading import DataError, PathLike, read_text
+from ipujax.reading import DataError, PathLike, place, read_text
 
 Columns = Sequence[str | None]  #: those that a user chose for the head, the relation and the tail
 
-_ROLES = {
-    "head": ("head", "subject", "head_id", "h", "s", *SENDER),
-    "relation": (
-        "relation",
-        "predicate",
-        "relation_id",
-        "relationship",
-        "rel",
-        "r",
-        "p",
-        "edge_type",
-        "type",
-    ),
-    "tail": ("tail", "object", "tail_id", "t", "o", *RECEIVER),
-}
-_SEPARATORS = ("\t", ";", ",", "|", None)  # None is any whitespace
-_HEAD_LINES = 11  # a header, and the title rows above it
+_HEADS = ("head", "subject", "head_id", "h", "s", *SENDER)
+_RELATIONS = ("relation", "predicate", "relation_id", "relationship", "rel", "r", "p", "edge_type", "type")
+_TAILS = ("tail", "object", "tail_id", "t", "o", *RECEIVER)
+_ROLES = {"head": _HEADS, "relation": _RELATIONS, "tail": _TAILS}
+_SEPARATORS = "\t;,|"  # in the order in which they are tried, since a name may hold a comma
+_MOST_NOTES = 3
 _LEAST_ROWS = 20  # fewer say nothing of how often names repeat
 
 
@@ -53,23 +44,26 @@ def read_triples(path: PathLike, chosen: Columns = (None, None, None)) -> Triple
     relations: dict[str, int] = {}
     ids, splits = [], []
     files = split_files(path, (".txt", *TABLE_SUFFIXES))
-    for split, file in ((name, each) for name in files for each in files[name]):
-        table, columns = _read(file, chosen)
-        if others := [name for name in table.columns if name and name not in (*columns, "split")]:
-            note(file, f"these columns are not read, and every row is taken as true: {listed(others)}")
-        numbered = [
-            np.fromiter((known.setdefault(name, len(known)) for name in table.categories(column)), np.int32)
-            for column, known in zip(columns, (entities, relations, entities))
-        ]
-        ids.append(np.stack(numbered, axis=1))
-        splits += (
-            _own_splits(table) if "split" in table.columns and len(files) == 1 else [split] * len(ids[-1])
-        )
-    if "train" not in splits:
+    for split, paths in files.items():
+        for file in paths:
+            table, columns = _read(file, chosen)
+            has_splits = "split" in table.columns and len(files) == 1
+            used = [*columns, "split"] if has_splits else columns
+            if others := [name for name in table.columns if name and name not in used]:
+                note(file, f"these columns are not read, and every row is taken as true: {listed(others)}")
+            names = [table.categories(column) for column in columns]
+            _note_slips(table, names[1])
+            numbered = list(map(_numbered, names, (entities, relations, entities)))
+            ids.append(np.stack(numbered, axis=1))
+            splits.append(
+                named_splits(table, "split", allow_empty=False)
+                if has_splits
+                else np.full(len(table.lines), split)
+            )
+    split_of = np.concatenate(splits)
+    if "train" not in split_of:
         raise DataError(path, "no row's split is train")
-    of_rows = np.array(splits, object)
-    rows = {name: np.flatnonzero(of_rows == name) for name in ("train", "val", "test") if name in splits}
-    return Triples(list(entities), list(relations), np.concatenate(ids), rows)
+    return Triples(list(entities), list(relations), np.concatenate(ids), rows_by_split(split_of))
 
 
 def read_queries(path: Path, chosen: Columns) -> tuple[Table, list[str]]:
@@ -77,11 +71,16 @@ def read_queries(path: Path, chosen: Columns) -> tuple[Table, list[str]]:
     return _read(path, chosen[:2])
 
 
-def _own_splits(table: Table) -> list[str]:
-    cells = table.filled("split")
-    for row in (row for row, cell in enumerate(cells) if cell.lower() not in SPLIT_NAMES):
-        raise table.error(row, f"'split' is {cells[row][:40]!r}, and must be train, val or test")
-    return [SPLIT_NAMES[cell.lower()] for cell in cells]
+def _numbered(names: list[str], known: dict[str, int]) -> np.ndarray:
+    """Return the number of each name. A new one is added to the `known` ones."""
+    return np.fromiter((known.setdefault(name, len(known)) for name in names), np.int32)
+
+
+def _note_slips(table: Table, relations: list[str]) -> None:
+    """Warn of relations that are spelt nearly alike. Published graphs do have such, so none is refused."""
+    for name, cause in itertools.islice(slips(collections.Counter(relations)), _MOST_NOTES):
+        line = table.lines[relations.index(name)]
+        note(place(table.path, line), f"the relation {name[:60]!r} {cause} if they are the same")
 
 
 def _read(path: Path, chosen: Columns) -> tuple[Table, list[str]]:
@@ -94,31 +93,29 @@ def _read(path: Path, chosen: Columns) -> tuple[Table, list[str]]:
 
 def _from_text(path: Path, chosen: Columns) -> Table:
     text = read_text(path)
-    lines = itertools.dropwhile(lambda item: item[1].startswith(("# ", "% ")), numbered_lines(text))
-    head = list(itertools.islice(lines, _HEAD_LINES))
+    _, head = first_lines(text, ("# ", "% "))
     wanted = [(column_key(own),) if own else usual for usual, own in zip(_ROLES.values(), chosen)]
 
-    def is_header(line: str, separator: str | None) -> bool:
+    def is_header(line: Line, separator: str) -> bool:
         """Below the first line it takes every name, since `cup type object` is a triple."""
-        keys = {column_key(cell) for cell in split_cells(line, separator)}
-        return sum(not keys.isdisjoint(names) for names in wanted) >= (
-            2 if line == head[0][1] else len(wanted)
-        )
+        keys = set(line.names(separator))
+        found = [names for names in wanted if keys.intersection(names)]
+        return len(found) >= (2 if line == head[0] else len(wanted))
 
-    is_table = any(is_header(line, separator) for _, line in head for separator in _SEPARATORS[:-1])
-    if not head or is_table or any(chosen) or head[0][1].startswith(("{", "[")):
+    is_table = any(is_header(line, separator) for line in head for separator in _SEPARATORS)
+    if not head or is_table or head[0].text.startswith(("{", "[")):
         return text_table(path, text, itertools.chain(*wanted))
-    number, first = head[0]
-    if is_header(first, None):
-        names = [column_key(cell) for cell in split_cells(first, None)]
-        return list_table(path, names, number, itertools.chain(head[1:], lines), None)
-    for separator in _SEPARATORS[:1] if "\t" in first else _SEPARATORS:
-        if len(chosen) <= (count := len(split_cells(first, separator))) <= len(_ROLES):
-            return _checked(
-                list_table(path, [*_ROLES][:count], number, itertools.chain(head, lines), separator)
-            )
+    first = head[0]
+    if is_header(first, SPACES):
+        return list_table(path, text, first, SPACES)
+    if any(chosen):
+        return text_table(path, text, itertools.chain(*wanted))
+    for separator in "\t" if "\t" in first.text else _SEPARATORS + SPACES:
+        if len(chosen) <= (count := len(first.cells(separator))) <= len(_ROLES):
+            return _checked(list_table(path, text, first, separator, [*_ROLES][:count]))
     roles = ", ".join([*_ROLES][: len(chosen)])
-    raise DataError(path, f"expected the fields {roles}; with others, add a header that names them", number)
+    cause = f"expected the fields {roles}; with others, add a header that names them"
+    raise DataError(path, cause, first.number)
 
 
 def _checked(table: Table) -> Table:

@@ -28,8 +28,8 @@ import numpy as np
 from scipy import sparse
 
 from ipujax.data import Graphs
+from ipujax.data.files import listed
 from ipujax.data.graphs.links import Links
-from ipujax.data.graphs.options import listed
 from ipujax.data.graphs.parts import NO_FEATURES
 from ipujax.train.tasks.datasets import Names
 

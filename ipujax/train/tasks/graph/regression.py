@@ -10,7 +10,7 @@ import numpy as np
 
 from ipujax import data
 from ipujax.data import Graphs
-from ipujax.data.graphs.options import listed
+from ipujax.data.files import listed
 from ipujax.train.config import RunConfig
 from ipujax.train.tasks.datasets import Fitted, Outputs, Source
 from ipujax.train.tasks.graph.packed import MOLECULE_KEYS, PackedGraphs, WholeGraphTask
