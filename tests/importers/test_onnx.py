@@ -148,6 +148,32 @@ def test_a_float16_batch_norm_takes_the_memory_of_flaxs(imported):
     assert peak(model.apply) == pytest.approx(peak(with_flax), rel=0.03)
 
 
+def test_a_float16_model_narrows_the_constants_that_start_a_loop_or_end_a_branch(imported):
+    text = """net (float[3] x, bool p) => (y) {
+        s = Shape(x)  zeros = ConstantOfShape(s)
+        total = Loop(three, , zeros) <body = again (int64 i, bool go, float[3] z) =>
+            (bool on, float[3] next) { on = Identity(go)  next = Add(z, x) }>
+        y = If(p) <then_branch = up () => (float[3] u) { u = Identity(total) },
+                   else_branch = down () => (float[3] d) { d = Identity(zeros) }> }"""
+    model = imported(model_of(text, three=np.int64(3))).half()
+    assert model.apply({}, np.float32([1, 2, 3]), True).tolist() == [3, 6, 9]
+    assert model.apply({}, np.float32([1, 2, 3]), False).tolist() == [0, 0, 0]
+
+
+def test_a_mask_times_the_least_float32_still_masks_in_float16(imported):
+    text = (
+        "net (float[3] x, float[3] hidden) => (y) { m = Mul(hidden, least)  s = Add(x, m)  y = Softmax(s) }"
+    )
+    model = imported(model_of(text, least=np.finfo(np.float32).min)).half()
+    assert model.apply({}, np.ones(3), np.float32([0, 0, 1])).tolist() == [0.5, 0.5, 0]
+
+
+def test_a_float16_loss_is_summed_in_float32(imported):
+    text = "net (float[n, 2] x, int64[n] labels) => (y) { y = NegativeLogLikelihoodLoss(x, labels) }"
+    loss = imported(model_of(text)).half().apply({}, np.full((8192, 2), -10.0), np.zeros(8192, int))
+    assert loss == 10 and loss.dtype == np.float16
+
+
 def test_an_expanded_zero_is_no_bias(imported):
     text = "net (float[1, 2, 3] x) => (y) { b = Expand(zero, two)  y = Conv(x, w, b) }"
     model = imported(model_of(text, zero=np.float32(0), two=integers(2), w=normal(2, 2, 1)))

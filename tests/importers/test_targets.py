@@ -123,6 +123,9 @@ def test_an_architecture_is_built_from_its_configuration_alone():
     Path("mine.py").write_text("raise SystemExit")
     with pytest.raises(ValueError, match="own code is never run"):
         estimate("./")
+    Path("config.json").write_text(json.dumps({"model_type": ["mine"]}))
+    with pytest.raises(ValueError, match="cannot build"):
+        estimate("./")
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2, "num_hidden_layers": 1}
     settings = {"model_type": "bert", "architectures": ["BertForSequenceClassification"], "vocab_size": 999}
     Path("config.json").write_text(json.dumps(settings | sizes))

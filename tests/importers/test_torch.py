@@ -98,6 +98,21 @@ def test_a_pipeline_trains_batch_norm_as_pytorch_does_and_loads_back(torch):
     torch.testing.assert_close(trained.state_dict(), module.state_dict(), atol=1e-5, rtol=1e-4)
 
 
+def test_a_float16_model_keeps_the_types_of_its_state(torch):
+    model = ipujax.from_torch(torch.nn.BatchNorm1d(3), torch.randn(4, 3)).half()
+    y, state = jax.eval_shape(model.apply_with_state, model.params, model.state, np.ones((4, 3)))
+    assert y.dtype == np.float16
+    assert jax.tree.map(lambda x: x.dtype, state) == jax.tree.map(lambda x: x.dtype, model.state)
+
+
+def test_nested_outputs_are_named_by_their_paths(torch):
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return {"last": x + 1, "states": (x + 2, x + 3)}
+
+    assert ipujax.from_torch(Net(), torch.randn(2, 3)).output_names == ("last", "states.0", "states.1")
+
+
 def test_dropout_follows_the_modules_mode_and_needs_a_key(torch):
     class Net(torch.nn.Module):
         def forward(self, x):

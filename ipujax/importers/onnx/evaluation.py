@@ -50,14 +50,22 @@ class _Converter:
 
 
 def _compact(value: np.ndarray, dtype: np.dtype) -> Any:
-    """Undo any broadcast, and convert to a type. The ends of int64 stand for infinity, and saturate."""
+    """Undo any broadcast, and convert to a type."""
     value = np.asarray(value[tuple(slice(None if stride else 1) for stride in value.strides)])
-    if dtype != value.dtype and dtype.kind in "iu":
-        value = value.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if dtype != value.dtype:
+        value = _saturated(value, dtype)
     if value.size == 1:  # which JAX takes as a literal
         return np.asarray(value, dtype).reshape(())
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.asarray(value, dtype))
+
+
+def _saturated(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Move the ends of a value's type, which stand for "no limit" or "masked", to those of a narrower one."""
+    if dtype.kind in "iu":
+        return value.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    is_at_an_end = abs(value) == jnp.finfo(value.dtype).max
+    return np.where(is_at_an_end, np.copysign(jnp.finfo(dtype).max, value), value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +81,9 @@ class _Body:
         values = ChainMap(dict(zip(self.graph.inputs, inputs, strict=True)), self.outer)  # pyright: ignore[reportArgumentType]
         key = None if self.key is None else jax.random.fold_in(self.key, trip)
         return _run(self.graph, values, key, self.converter)
+
+    def arrays(self, values: Sequence[Any]) -> tuple[jax.Array, ...]:
+        return tuple(self.converter.for_jax(jnp.asarray(value)) for value in values)
 
 
 def _run(

@@ -95,19 +95,18 @@ def _fixed_values(proto: onnx.GraphProto, graph: OnnxGraph) -> set[str]:
     }
     names = {name for name, kind in kinds.items() if kind != "PARAMETER"}
     names.update(tensor.name for tensor in proto.initializer if not tensor.dims and tensor.name not in kinds)
-    for node in reversed(list(graph.walk())):
+    for node in graph.walk():
         names.update(name for index, name in enumerate(node.inputs) if node.operator.is_fixed(index))
     return names
 
 
 def _load_constants(graph: onnx.GraphProto, folder: Path) -> None:
     """Bring in the tensors that nodes and subgraphs keep in other files."""
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        for tensor in (attribute.t, *attribute.g.initializer):
-            if uses_external_data(tensor):
+    for node in graph.node:
+        for attribute in node.attribute:
+            for tensor in filter(uses_external_data, (attribute.t, *attribute.g.initializer)):
                 _require_inside(tensor, folder)
                 load_external_data_for_tensor(tensor, os.fspath(folder))
-        if attribute.HasField("g"):
             _load_constants(attribute.g, folder)
 
 

@@ -30,9 +30,8 @@ class Input(NamedTuple):
         return len(shape) == len(self.shape) and all(isinstance(a, str) or a == b for a, b in pairs)
 
     def __str__(self) -> str:
-        return (
-            f"{self.name}: {self.dtype}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
-        )
+        sizes = "..." if self.shape is None else ", ".join(map(str, self.shape))
+        return f"{self.name}: {self.dtype}[{sizes}]"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,17 +114,14 @@ def read_input(value: onnx.ValueInfoProto) -> Input:
     if not value.type.HasField("tensor_type"):
         raise ValueError(f"its input {value.name!r} is not a tensor")
     tensor = value.type.tensor_type
-    shape = tuple(
-        size.dim_value
-        if size.HasField("dim_value") and size.dim_value >= 0
-        else _size_name(value, size, axis)
-        for axis, size in enumerate(tensor.shape.dim)
-    )
+    shape = tuple(_size(size, f"{value.name}.{axis}") for axis, size in enumerate(tensor.shape.dim))
     return Input(value.name, numpy_dtype(tensor.elem_type), shape if tensor.HasField("shape") else None)
 
 
-def _size_name(value: onnx.ValueInfoProto, size: Any, axis: int) -> str:
-    return size.dim_param if size.dim_param not in ("", "?") else f"{value.name}.{axis}"
+def _size(size: onnx.TensorShapeProto.Dimension, default_name: str) -> int | str:
+    if size.HasField("dim_value") and size.dim_value >= 0:
+        return size.dim_value
+    return default_name if size.dim_param in ("", "?") else size.dim_param
 
 
 class _Reader:
@@ -166,15 +162,15 @@ class _Reader:
             operator.signature.bind(*inputs, **attributes, **dict.fromkeys(operator.extras))
         except TypeError as error:
             raise ValueError(f"its node {_label(proto)} is malformed: {error}") from None
-        places = (_place(proto, given, key) for key in ("__ipu_number", "__pipeline_stage"))
         return OnnxNode(
-            _label(proto),
-            operator,
-            inputs,
-            _without_trailing(proto.output),
-            attributes,
-            _module(proto),
-            *places,
+            label=_label(proto),
+            operator=operator,
+            inputs=inputs,
+            outputs=_without_trailing(proto.output),
+            attributes=attributes,
+            module=_module(proto),
+            ipu=_place(proto, given, "__ipu_number"),
+            stage=_place(proto, given, "__pipeline_stage"),
         )
 
     def _attribute(self, proto: onnx.AttributeProto, known: set[str]) -> Any:
@@ -236,6 +232,9 @@ def _label(proto: onnx.NodeProto) -> str:
 
 def _module(proto: onnx.NodeProto) -> str:
     """Return the node's module, from PyTorch's record of it, or else from a name such as `/a/b.0/MatMul`."""
-    scopes = (each.value for each in proto.metadata_props if each.key == "pkg.torch.onnx.name_scopes")
-    *modules, _ = _QUOTED.findall(next(scopes, "")) or [proto.name.rpartition("/")[0], ""]
-    return modules[-1].replace(".", "/").strip("/") if modules else ""
+    records = {each.key: each.value for each in proto.metadata_props}
+    if scopes := _QUOTED.findall(records.get("pkg.torch.onnx.name_scopes", "")):
+        path = scopes[-2] if len(scopes) > 1 else ""  # the last scope is the node's own name
+    else:
+        path = proto.name.rpartition("/")[0]
+    return path.replace(".", "/").strip("/")

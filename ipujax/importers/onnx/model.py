@@ -72,7 +72,10 @@ class ImportedModel:
         )
         count = len(results) - len(program.updated)
         outputs = results[0] if count == 1 else tuple(results[:count])
-        return outputs, {**state, **dict(zip(program.updated, results[count:]))}
+        updated = {
+            name: new.astype(weights[name].dtype) for name, new in zip(program.updated, results[count:])
+        }
+        return outputs, {**state, **updated}
 
     def half(self) -> Self:
         """Return the model with all its activations in float16, and its weights narrowed where they are used.

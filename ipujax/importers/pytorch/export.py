@@ -58,20 +58,26 @@ class FlatModule(torch.nn.Module):
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in facts.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, facts.tree)
         results = pytree.tree_leaves_with_path(self.wrapped(*args, **kwargs))
-        outputs = {pytree.keystr(path).strip("[].'"): x for path, x in results if isinstance(x, torch.Tensor)}
-        facts.record(tuple(outputs), frozenset(own_derivatives(outputs.values())))
+        outputs = {_output_name(path): x for path, x in results if isinstance(x, torch.Tensor)}
+        facts.output_names = tuple(outputs)
+        facts.own_derivatives = frozenset(own_derivatives(outputs.values()))
         return *outputs.values(), *(buffer.clone() for buffer in self.wrapped.buffers())
 
 
+@dataclasses.dataclass(eq=False)
 class _Facts:
     """What a `FlatModule` knows of its example, and what its latest trace found."""
 
-    def __init__(self, leaves: list[Any], tree: Any, modes: Mapping[torch.nn.Module, bool]) -> None:
-        self.leaves, self.tree, self.modes = leaves, tree, modes
-        self.record((), frozenset())
+    leaves: list[Any]
+    tree: Any
+    modes: Mapping[torch.nn.Module, bool]  #: whether each module was training
+    output_names: tuple[str, ...] = ()
+    own_derivatives: frozenset[str] = frozenset()
 
-    def record(self, output_names: tuple[str, ...], derivatives: frozenset[str]) -> None:
-        self.output_names, self.own_derivatives = output_names, derivatives
+
+def _output_name(path: Sequence[Any]) -> str:
+    """Name a result by where it lies among the others, as in `hidden_states.0`."""
+    return ".".join(str(key).strip("[].'") for key in path)
 
 
 def export_with_free_rows(call: FlatModule) -> TorchExport:

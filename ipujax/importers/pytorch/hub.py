@@ -38,11 +38,7 @@ def architecture(name: str, sizes: Mapping[str, int], is_training: bool) -> Size
     module.train(is_training)
     for part in module.modules():
         # These skip layers or mask audio at random, in Python. A plan must hold every layer.
-        if (
-            hasattr(part, "layerdrop")
-            or hasattr(part, "masked_spec_embed")
-            or hasattr(part, "pos_conv_embed")
-        ):
+        if any(hasattr(part, name) for name in ("layerdrop", "masked_spec_embed", "pos_conv_embed")):
             part.training = False
     model = TorchModel(module, (), inputs)
     sample = {
@@ -57,7 +53,7 @@ def architecture(name: str, sizes: Mapping[str, int], is_training: bool) -> Size
 def _built(name: str) -> Any:
     path = model_file(name, "config.json")
     settings = read_json_object(path)
-    if (kind := settings.get("model_type", "")) not in transformers.CONFIG_MAPPING:
+    if (kind := str(settings.get("model_type", ""))) not in transformers.CONFIG_MAPPING:
         raise DataError(
             name,
             f"its model_type is {kind!r}, which transformers {transformers.__version__} cannot build. A "
@@ -65,15 +61,19 @@ def _built(name: str) -> Any:
         )
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
-        for each in config, *(getattr(config, key, None) for key in config.sub_configs):
+        for each in _with_parts(config):
             if hasattr(each, "use_cache"):
-                each.use_cache = False  # pyright: ignore[reportOptionalMemberAccess]
+                each.use_cache = False
         with torch.device("meta"):
             return _model_class(config)(config).float()
     except Exception as error:  # A configuration's values reach any code of transformers.
-        raise DataError(
-            name, f"transformers cannot build it ({str(error).strip().splitlines()[0]})"
-        ) from error
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise DataError(name, f"transformers cannot build it ({reason})") from error
+
+
+def _with_parts(config: Any) -> list[Any]:
+    """Return a configuration and those of its parts, such as a text and an image encoder."""
+    return [config, *(getattr(config, name, None) for name in config.sub_configs)]
 
 
 def _model_class(config: Any) -> Any:
@@ -105,8 +105,7 @@ def _inputs(module: Any, size: Size) -> dict[str, torch.Tensor]:
 
 def _setting(config: Any, key: str, default: Any) -> Any:
     """Return a setting of the model or of one of its parts."""
-    parts = config, *(getattr(config, name, None) for name in config.sub_configs)
-    return next(filter(None, (getattr(part, key, None) for part in parts)), default)
+    return next(filter(None, (getattr(part, key, None) for part in _with_parts(config))), default)
 
 
 def _example(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -1,8 +1,8 @@
 """Branches, loops, and sequences of tensors, which are Python's lists."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +10,28 @@ import numpy as np
 
 from ipujax.importers.onnx.operators.registry import Array, is_known, library, operator
 
-Body = Callable[..., list[Array]]  # a subgraph. A loop gives it `trip=`, so that each draws its own numbers
 
+class Body(Protocol):
+    """A subgraph, as a function."""
 
-def _arrays(values: Sequence[Array]) -> tuple[Array, ...]:
-    return tuple(map(jnp.asarray, values))
+    def __call__(self, *inputs: Array, trip: Array = 0) -> list[Array]:
+        """Run it. A loop gives the `trip`, so that each draws its own random numbers."""
+        ...
+
+    def arrays(self, values: Sequence[Array]) -> tuple[Array, ...]:
+        """Return values, known ones too, as JAX's arrays of the types in which the subgraph computes."""
+        ...
 
 
 @operator("If", values_read=1)
 def branch(condition: Array, *, then_branch: Body, else_branch: Body) -> Any:
     if is_known(condition):
         return tuple(then_branch() if condition.item() else else_branch())
-    return jax.lax.cond(condition.reshape(()), lambda: _arrays(then_branch()), lambda: _arrays(else_branch()))
+    return jax.lax.cond(
+        condition.reshape(()),
+        lambda: then_branch.arrays(then_branch()),
+        lambda: else_branch.arrays(else_branch()),
+    )
 
 
 @operator("Scan")
@@ -37,12 +47,12 @@ def scan(
     carried = len(operands) - num_scan_inputs
 
     def step(states: tuple[Array, ...], row: tuple[Array, list[Array]]) -> Any:
-        results = _arrays(body(*states, *row[1], trip=row[0]))
+        results = body.arrays(body(*states, *row[1], trip=row[0]))
         return results[:carried], results[carried:]
 
     inputs = itertools.zip_longest(operands[carried:], scan_input_axes, scan_input_directions, fillvalue=0)
     rows = [jnp.moveaxis(jnp.flip(x, axis) if is_reversed else x, axis, 0) for x, axis, is_reversed in inputs]
-    states, stacks = jax.lax.scan(step, _arrays(operands[:carried]), (jnp.arange(len(rows[0])), rows))
+    states, stacks = jax.lax.scan(step, body.arrays(operands[:carried]), (jnp.arange(len(rows[0])), rows))
     outputs = itertools.zip_longest(stacks, scan_output_axes, scan_output_directions, fillvalue=0)
     return *states, *(
         jnp.moveaxis(jnp.flip(y, 0) if is_reversed else y, 0, axis) for y, axis, is_reversed in outputs
@@ -69,17 +79,17 @@ def loop(trips: Array = None, condition: Array = None, *initial: Array, body: Bo
     if is_endless and trips is not None and is_known(trips):
 
         def step(states: tuple[Array, ...], trip: Array) -> Any:
-            results = _arrays(body(trip, always, *states, trip=trip)[1:])
+            results = body.arrays(body(trip, always, *states, trip=trip)[1:])
             return results[:carried], results[carried:]
 
-        states, stacks = jax.lax.scan(step, _arrays(initial), jnp.arange(trips.item()))
+        states, stacks = jax.lax.scan(step, body.arrays(initial), jnp.arange(trips.item()))
         return *states, *stacks
 
     def goes_on(state: tuple[Array, ...]) -> Array:
         return state[1] if trips is None else state[1] & (state[0] < trips.reshape(()))
 
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        again, *results = _arrays(body(*state, trip=state[0]))
+        again, *results = body.arrays(body(*state, trip=state[0]))
         if len(results) > carried:
             raise ValueError(
                 "it stacks a result of each trip, so the number of trips must not depend on the data"
@@ -87,7 +97,7 @@ def loop(trips: Array = None, condition: Array = None, *initial: Array, body: Bo
         return state[0] + 1, jnp.asarray(always if condition is None else again).reshape(()), *results
 
     first = always if condition is None else condition.reshape(())
-    return jax.lax.while_loop(goes_on, advance, _arrays([np.array(0), first, *initial]))[2:]
+    return jax.lax.while_loop(goes_on, advance, body.arrays([np.array(0), first, *initial]))[2:]
 
 
 def _never_stops(body: Body, initial: Sequence[Array]) -> bool:

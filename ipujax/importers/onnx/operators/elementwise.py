@@ -60,14 +60,14 @@ def _activation(fn: Callable[..., Array]) -> Callable[..., Array]:
     return lambda x: fn(x)
 
 
-for _table, _make in (
-    (_UNARY, _unary),
-    (_BINARY, _binary),
-    (_VARIADIC, _variadic),
-    (_ACTIVATIONS, _activation),
-):
-    for _name, _entry in _table.items():
-        operator(_name)(_make(_entry))  # pyright: ignore[reportArgumentType]
+for _name, _function in _UNARY.items():
+    operator(_name)(_unary(_function))
+for _name, _function in _BINARY.items():
+    operator(_name)(_binary(_function))
+for _name, _function in _VARIADIC.items():
+    operator(_name)(_variadic(_function))
+for _name, _fn in _ACTIVATIONS.items():
+    operator(_name)(_activation(_fn))
 
 
 @operator("Div")

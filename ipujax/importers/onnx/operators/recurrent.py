@@ -24,9 +24,8 @@ class _Direction(NamedTuple):
         return jnp.inner(h, self.weights[rows]) + self.bias[rows]
 
 
-Cell = Callable[
-    ..., tuple[Array, ...]
-]  # from a direction, a projected input and the states to the new states
+# From a direction, a projected input and the states to the new states.
+Cell = Callable[..., tuple[Array, ...]]
 
 
 def _layer(
@@ -39,11 +38,15 @@ def _layer(
     clip: float | None,
 ) -> tuple[Array, ...]:
     """Return the hidden state of every step, and then each kind of state after the last."""
+
+    def batch_second(array: Array) -> Array:
+        return array.swapaxes(0, 1) if layout else array
+
     x, w, r, biases, lengths = operands
     backwards = choose("direction", direction, _BACKWARDS)
-    x = x.swapaxes(0, 1) if layout else x
+    x = batch_second(x)
     zeros = jnp.zeros((len(backwards), x.shape[1], r.shape[-1]), x.dtype)
-    initial = [zeros if each is None else each.swapaxes(0, 1) if layout else each for each in initial]
+    initial = [zeros if each is None else batch_second(each) for each in initial]
     biases = jnp.zeros((len(w), 2 * w.shape[1]), x.dtype) if biases is None else biases
     fns = [_clipped(choose("activations", name, _ACTIVATIONS), clip) for name in activations]
     count, results = len(fns) // len(backwards), []
@@ -155,12 +158,9 @@ def lstm(
         *sums, candidate = jnp.split(projected + own.project(h), 4, -1)
 
         def opened(index: int, c: Array) -> Array:
-            peeked = (
-                sums[index]
-                if peepholes is None
-                else sums[index] + c * peepholes[own.number].reshape(3, -1)[index]
-            )
-            return gate(peeked)
+            if peepholes is None:
+                return gate(sums[index])
+            return gate(sums[index] + c * peepholes[own.number].reshape(3, -1)[index])
 
         enter = opened(0, c)
         c = (1 - enter if input_forget else opened(2, c)) * c + enter * squash(candidate)

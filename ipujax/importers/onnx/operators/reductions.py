@@ -14,7 +14,9 @@ def _extreme(dtype: Any, is_largest: bool) -> Any:
     """Return the end of a type's range, which is the other end's reduction of nothing."""
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.iinfo(dtype).max if is_largest else jnp.iinfo(dtype).min
-    return is_largest if dtype == np.bool_ else (np.inf if is_largest else -np.inf)
+    if dtype == np.bool_:
+        return is_largest
+    return np.inf if is_largest else -np.inf
 
 
 def _max(x: Array, **axes: Any) -> Array:
@@ -69,7 +71,8 @@ def _running(name: str, neutral: int) -> Callable[..., Array]:
         xp, at = library(x), axis.item()
         x = xp.flip(x, at) if reverse else x
         if exclusive:
-            widths = [(int(i == at % x.ndim), 0) for i in range(x.ndim)]
+            widths = [(0, 0)] * x.ndim
+            widths[at] = 1, 0
             x = xp.pad(x, widths, constant_values=neutral)[tuple(map(slice, x.shape))]
         totals = getattr(xp, name)(x, at, x.dtype)
         return xp.flip(totals, at) if reverse else totals
@@ -88,7 +91,9 @@ operator("CumProd", static=("axis",))(_running("cumprod", 1))
 @operator("TopK", static=("k",))
 def top_k(x: Array, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
     def turned(y: Array) -> Array:
-        return y if largest else ~y if jnp.issubdtype(y.dtype, jnp.integer) else -y
+        if largest:
+            return y
+        return ~y if jnp.issubdtype(y.dtype, jnp.integer) else -y
 
     values, indices = jax.lax.top_k(turned(jnp.moveaxis(x, axis, -1)), np.asarray(k).item())
     return jnp.moveaxis(turned(values), -1, axis), cast(jnp.moveaxis(indices, -1, axis), np.int64)
@@ -100,10 +105,11 @@ def negative_log_likelihood(
 ) -> Array:
     counts = jnp.ones(labels.shape, bool) if ignore_index is None else labels != ignore_index
     labels = jnp.where(counts, labels, 0)
-    shares = jnp.where(counts, 1 if weights is None else jnp.take(weights, labels), 0).astype(scores.dtype)
-    losses = jnp.where(counts, -jnp.take_along_axis(scores, labels[:, None], 1).squeeze(1) * shares, 0)
+    picked = widened(jnp.take_along_axis(scores, labels[:, None], 1).squeeze(1))
+    shares = jnp.where(counts, 1 if weights is None else jnp.take(weights, labels), 0).astype(picked.dtype)
+    losses = jnp.where(counts, -picked * shares, 0)
     totals = {"none": lambda: losses, "sum": losses.sum, "mean": lambda: losses.sum() / shares.sum()}
-    return choose("reduction", reduction, totals)()
+    return choose("reduction", reduction, totals)().astype(scores.dtype)
 
 
 @operator("SoftmaxCrossEntropyLoss", fixed=("weights",))

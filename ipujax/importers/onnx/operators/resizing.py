@@ -77,9 +77,10 @@ def _nearest(x: Array, axis: int, sources: np.ndarray) -> Array:
 def _targets(old: list[int], scales: Any, sizes: Any, policy: str) -> tuple[list[int], list[float]]:
     """Return the new size and the scale of each axis."""
     if sizes is None or not len(sizes):
-        return [
-            int(np.float32(n) * scale) for n, scale in zip(old, np.asarray(scales, np.float32), strict=True)
-        ], list(map(float, scales))
+        exact = np.asarray(scales, np.float32)
+        return [int(np.float32(n) * scale) for n, scale in zip(old, exact, strict=True)], list(
+            map(float, scales)
+        )
     ratios = [int(new) / n for n, new in zip(old, sizes, strict=True)]
     if pick := choose("keep_aspect_ratio_policy", policy, _POLICIES):
         ratios = [pick(ratios)] * len(old)
@@ -114,9 +115,8 @@ def resize(
     }
     kernel = choose("mode", mode, kernels)
     y = widened(x) if kernel else x
-    for axis, n, box, new, scale in zip(
-        axes, old, boxes, *_targets(old, scales, sizes, keep_aspect_ratio_policy)
-    ):
+    new_sizes, ratios = _targets(old, scales, sizes, keep_aspect_ratio_policy)
+    for axis, n, box, new, scale in zip(axes, old, boxes, new_sizes, ratios):
         sources = _sources(coordinate_transformation_mode, n, new, scale, *box)
         if np.array_equal(sources, np.arange(n)):
             continue
