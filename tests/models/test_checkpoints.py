@@ -221,3 +221,21 @@ def test_labels_that_contradict_their_count_are_refused(tmp_path):
     change_config(tmp_path, num_labels=2)
     with pytest.raises(data.DataError, match="num_labels is 2, but id2label has 3 names"):
         models.load_head(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"architectures": "BertForTokenClassification"}, "architectures must be a list"),
+        ({"architectures": 3}, "architectures must be a list"),
+        ({"num_labels": "3"}, "num_labels must be a positive integer"),
+        ({"num_labels": 0}, "num_labels must be a positive integer"),
+    ],
+)
+def test_a_head_that_is_described_wrongly_is_refused(tmp_path, settings, cause):
+    usual = {"architectures": ["BertForSequenceClassification"], "num_labels": None}
+    (tmp_path / "config.json").write_text(json.dumps(usual))
+    assert models.load_head(tmp_path).classes == ("LABEL_0", "LABEL_1")
+    change_config(tmp_path, **settings)
+    with pytest.raises(data.DataError, match=cause):
+        models.load_head(tmp_path)

@@ -38,11 +38,12 @@ def _l1_kernels(itemsize: int) -> Callable[[jax.Array, jax.Array], jax.Array]:
         pulls = jax.lax.map(lambda row: row[1] @ jnp.sign(row[0] - keys), (queries, cotangent))
         return pulls.astype(queries.dtype)
 
+    def backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+        queries, keys = saved
+        return pull(queries, keys, cotangent), pull(keys, queries, cotangent.T)
+
     lean = jax.custom_vjp(distances)
-    lean.defvjp(
-        lambda queries, keys: (distances(queries, keys), (queries, keys)),
-        lambda saved, cotangent: (pull(*saved, cotangent), pull(*saved[::-1], cotangent.T)),
-    )
+    lean.defvjp(lambda queries, keys: (distances(queries, keys), (queries, keys)), backward)
     return lean
 
 
@@ -83,10 +84,8 @@ class _Embeddings(nn.Module):
         queries = self.moved(found[:rows], batch["relations"])
         queries = nn.Dropout(self.dropout, deterministic=not train)(queries)
         if train:
-            own, others = (
-                self.paired(queries, found[rows : 2 * rows]),
-                self.scores(queries, found[2 * rows :]),
-            )
+            own = self.paired(queries, found[rows : 2 * rows])
+            others = self.scores(queries, found[2 * rows :])
         else:  # one operation scores both, so that rounding breaks no tie
             scores = self.scores(queries, found[rows:])
             own, others = jnp.diagonal(scores), scores[:, rows:]

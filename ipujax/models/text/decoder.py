@@ -232,7 +232,8 @@ class Decoder(_DecoderPart):
         embeddings = _DecoderEmbeddings(c, name="embeddings")
         x = embeddings(tokens, positions, train)
         updated = {}
-        for name in (f"layer_{i}" for i in range(c.layers)):
+        for i in range(c.layers):
+            name = f"layer_{i}"
             x, updated[name] = layers(name, layer, x, positions, slot, cache[name] if cache else None)
         x = self.normalise(x if cache is None else x[:, -1], "final_norm")
         if c.tied:

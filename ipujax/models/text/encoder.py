@@ -319,8 +319,8 @@ class EncoderFamily(TransformerFamily[BertConfig]):
                 values[path] = load_sentence_head(source).stored(source, path, leaf)
             elif not path.startswith("bert/"):
                 value = head.usable(path, self.tensor_spelling.read(weights, path), leaf, classes)
-                is_fresh = value is None and not isinstance(leaf, jax.ShapeDtypeStruct)
-                values[path] = (
-                    leaf if is_fresh else weights.like(leaf, self.tensor_spelling.name(path), value)
-                )
+                if value is None and not isinstance(leaf, jax.ShapeDtypeStruct):
+                    values[path] = leaf  # as it was initialised
+                else:
+                    values[path] = weights.like(leaf, self.tensor_spelling.name(path), value)
         return values

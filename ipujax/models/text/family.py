@@ -153,9 +153,9 @@ class TransformerFamily(Family, Generic[C]):
         rates = config.need("dropout"), config.need("attention_dropout")
         if rates != _usual_dropouts(model):  # the run chose its own
             model = model.with_dropouts(*rates)
-        self.save_run(
-            folder, config, model.with_token_ids(token_ids) if token_ids else model, params, classes
-        )
+        if token_ids:
+            model = model.with_token_ids(token_ids)
+        self.save_run(folder, config, model, params, classes)
 
     def save_run(
         self, folder: PathLike, config: "RunConfig", model: C, params: Any, classes: Sequence[str]

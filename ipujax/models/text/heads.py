@@ -77,11 +77,9 @@ class Head(NamedTuple):
         chosen = stored[..., [output or 0 for output in outputs]]
         if not any(is_new):
             return chosen
-        return (
-            None
-            if isinstance(fresh, jax.ShapeDtypeStruct)
-            else np.where(is_new, fresh, chosen.astype(fresh.dtype))
-        )
+        if isinstance(fresh, jax.ShapeDtypeStruct):  # which has no values for the new outputs
+            return None
+        return np.where(is_new, fresh, chosen.astype(fresh.dtype))
 
 
 def _plain(name: str) -> str:
@@ -93,18 +91,16 @@ def load_head(name_or_path: PathLike) -> Head:
     path = model_file(name_or_path, "config.json")
     stored = read_json_object(path)
     # The first BERTs name no architecture, and have the heads of pretraining.
-    architecture = str(next(iter(stored.get("architectures") or ()), "BertForPreTraining"))
+    architectures = stored.get("architectures") or ["BertForPreTraining"]
+    if not isinstance(architectures, list):
+        raise DataError(path, f"architectures must be a list of names, not {architectures!r}")
+    architecture = str(architectures[0])
     ending = architecture.replace("ForPreTraining", "ForMaskedLM")
     task = next((task for task, name in ARCHITECTURES.items() if ending.endswith(name)), None)
     if task not in ("classification", "tagging"):
         return Head(task, (), architecture)
 
-    names = stored.get("id2label") or {str(i): f"LABEL_{i}" for i in range(stored.get("num_labels", 2))}
-    if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
-        raise DataError(path, "id2label must name the outputs 0, 1, 2 and so on")
-    if stored.get("num_labels") not in (None, len(names)):
-        raise DataError(path, f"num_labels is {stored['num_labels']!r}, but id2label has {len(names)} names")
-    classes = tuple(str(names[str(output)]) for output in range(len(names)))
+    classes = _classes(path, stored)
     problem = stored.get("problem_type")
     if task == "classification" and problem == MULTILABEL_PROBLEM:
         return Head("multilabel", classes, architecture)
@@ -113,6 +109,19 @@ def load_head(name_or_path: PathLike) -> Head:
     if problem in (MULTILABEL_PROBLEM, "regression"):
         return Head(None, classes, f"{architecture} for {problem} with {len(classes)} outputs")
     return Head(task, classes, architecture)
+
+
+def _classes(path: PathLike, stored: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the names of a head's outputs. As in `transformers`, there are two unless it says otherwise."""
+    count = stored.get("num_labels")
+    if count is not None and not (isinstance(count, int) and count > 0):
+        raise DataError(path, f"num_labels must be a positive integer, not {count!r}")
+    names = stored.get("id2label") or {str(i): f"LABEL_{i}" for i in range(count or 2)}
+    if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
+        raise DataError(path, "id2label must name the outputs 0, 1, 2 and so on")
+    if count not in (None, len(names)):
+        raise DataError(path, f"num_labels is {count}, but id2label has {len(names)} names")
+    return tuple(str(names[str(output)]) for output in range(len(names)))
 
 
 def head_settings(class_name: str, params: Mapping[str, Any], classes: Sequence[str]) -> dict[str, Any]:

@@ -107,12 +107,15 @@ def _rotary_bases(path: Path, ropes: Any) -> dict[str, Any]:
     """Read `rope_parameters`, where `transformers` 5 keeps what 4 kept in a key for each kind of layer."""
     bases = {}
     for kind, field in ((_GLOBAL, "global_rotary_base"), (_LOCAL, "local_rotary_base")):
-        match (ropes.get(kind) or {}) if isinstance(ropes, dict) else None:
-            case {**rope} if rope.pop("rope_type", "default") == "default" and rope.keys() <= {"rope_theta"}:
-                if rope:
-                    bases[field] = rope["rope_theta"]
-            case _:
-                raise DataError(path, f"rope_parameters is {ropes!r}, and only each rope_theta can be set")
+        rope = (ropes.get(kind) or {}) if isinstance(ropes, dict) else None
+        if (
+            not isinstance(rope, dict)
+            or rope.get("rope_type", "default") != "default"
+            or rope.keys() - {"rope_type", "rope_theta"}
+        ):
+            raise DataError(path, f"rope_parameters is {ropes!r}, and only each rope_theta can be set")
+        if "rope_theta" in rope:
+            bases[field] = rope["rope_theta"]
     return bases
 
 

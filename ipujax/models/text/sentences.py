@@ -141,7 +141,8 @@ def load_sentence_head(source: PathLike | None) -> SentenceHead:
     kinds = [kind for kind, _ in modules]
     is_normalized = kinds[-1:] == ["Normalize"]
     dense = [folder for kind, folder in modules if kind == "Dense"]
-    if kinds != ["Transformer", "Pooling", *["Dense"] * len(dense), *["Normalize"] * is_normalized]:
+    before_normalizing = kinds[:-1] if is_normalized else kinds
+    if before_normalizing != ["Transformer", "Pooling", *["Dense"] * len(dense)]:
         raise DataError(
             file,
             f"lists {', '.join(kinds)[:200] or 'no module'}, and the modules that work are a Transformer, a "
@@ -149,21 +150,21 @@ def load_sentence_head(source: PathLike | None) -> SentenceHead:
         )
     if modules[0][1]:
         raise DataError(file, f"keeps its encoder in {modules[0][1]!r}; move those files beside this one")
+    encoder_path, model_path = file.with_name(_ENCODER_FILE), file.with_name(_MODEL_FILE)  # for errors
     encoder = _settings(optional_file(source, _ENCODER_FILE), _FIXED_IN_ENCODER)
-    model_path = optional_file(source, _MODEL_FILE)
-    model = _settings(model_path, {})
+    model = optional_settings(source, _MODEL_FILE)
     pooling_path = model_file(source, f"{modules[1][1]}/config.json")
-    prompt = _default_prompt(model_path or file, model)
+    prompt = _default_prompt(model_path, model)
     pooling = _settings(pooling_path, {"include_prompt": True} if any(_prompts(model).values()) else {})
-    longest = encoder.get("max_seq_length")
+    kept_width, longest = model.get("truncate_dim"), encoder.get("max_seq_length")
     if longest is None:
         longest = optional_settings(source, "tokenizer_config.json").get("model_max_length")
     return SentenceHead(
         poolings=_poolings(pooling_path, pooling),
         projections=tuple(_projection(source, folder) for folder in dense),
         is_normalized=is_normalized,
-        kept_width=_count(model_path or file, "truncate_dim", model.get("truncate_dim")),
-        max_length=_count(file.with_name(_ENCODER_FILE), "max_seq_length", longest),
+        kept_width=None if kept_width is None else _count(model_path, "truncate_dim", kept_width),
+        max_length=None if longest is None else _count(encoder_path, "max_seq_length", longest),
         is_lowercased=bool(encoder.get("do_lower_case")),
         prompt=prompt,
         kept_settings={
@@ -174,31 +175,36 @@ def load_sentence_head(source: PathLike | None) -> SentenceHead:
 
 def _modules(file: Path) -> list[tuple[str, str]]:
     """Return each module's class and folder. A class of another package keeps its whole name."""
+    refusal = DataError(file, "must be a list of modules, each with a type and a folder beside it")
     values = [value for _, value in json_values(file, read_text(file))]
+    if len(values) != 1 or not isinstance(values[0], list):
+        raise refusal
     modules = []
-    for module in values[0] if len(values) == 1 and isinstance(values[0], list) else [None]:
+    for module in values[0]:
         match module:
             case {"type": str(kind), "path": str(folder)} if Path(folder).name == folder != "..":
                 is_theirs = kind.startswith("sentence_transformers.")
                 modules.append((kind.rpartition(".")[2] if is_theirs else kind, folder))
             case _:
-                raise DataError(file, "must be a list of modules, each with a type and a folder beside it")
+                raise refusal
     return modules
 
 
 def _settings(file: Path | None, fixed: Mapping[str, Any]) -> dict[str, Any]:
     """Read settings, which must leave those that are `fixed` as they are."""
-    settings = read_json_object(file) if file else {}
+    if file is None:
+        return {}
+    settings = read_json_object(file)
     for key, usual in fixed.items():
-        if file and settings.get(key, usual) not in (usual, None, {}):
+        if settings.get(key, usual) not in (usual, None, {}):
             raise DataError(file, f"{key} is {settings[key]!r}, and only {usual!r} is supported")
     return settings
 
 
-def _count(file: Path, key: str, value: Any) -> int | None:
-    if value is not None and not (isinstance(value, int | float) and 1 <= value < np.inf):
+def _count(file: Path, key: str, value: Any) -> int:
+    if not (isinstance(value, int | float) and 1 <= value < np.inf):
         raise DataError(file, f"{key} must be a positive integer, not {value!r}")
-    return None if value is None else int(value)
+    return int(value)
 
 
 def _prompts(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -228,5 +234,5 @@ def _projection(source: PathLike, folder: str) -> Projection:
     if (activation := str(settings.get("activation_function", _TANH))) not in ACTIVATIONS:
         known = ", ".join(name.rpartition(".")[2] for name in ACTIVATIONS)
         raise DataError(file, f"activation_function is {activation!r}, and those that work are {known}")
-    width = _count(file, "out_features", settings.get("out_features") or 0)
-    return Projection(folder, width or 0, bool(settings.get("bias", True)), activation)
+    width = _count(file, "out_features", settings.get("out_features"))
+    return Projection(folder, width, bool(settings.get("bias", True)), activation)

@@ -58,20 +58,9 @@ class TransformerConfig:
         if self.family not in (families := self.families()):
             raise ValueError(f"family must be one of {', '.join(families)}, not {self.family!r}")
         for field in dataclasses.fields(self):
-            value, least = getattr(self, field.name), field.metadata.get("least", 1)
-            if value is None and field.default is None:
-                continue
-            if field.type in (int, int | None) and not (isinstance(value, int) and value >= least):
-                kind = "a positive integer" if least else "an integer from 0"
-                raise ValueError(f"{field.name} must be {kind}, not {value!r}")
-            if field.type in (float, float | None) and not (
-                isinstance(value, int | float) and 0 <= value < 1
-            ):
-                raise ValueError(f"{field.name} must be at least 0 and below 1, not {value!r}")
-            if field.type is bool and not isinstance(value, bool):
-                raise ValueError(f"{field.name} must be true or false, not {value!r}")
-            if field.type is Activation and value not in _ACTIVATIONS:
-                raise ValueError(f"{field.name} must be one of {', '.join(_ACTIVATIONS)}, not {value!r}")
+            value = getattr(self, field.name)
+            if requirement := _unmet_requirement(field, value):
+                raise ValueError(f"{field.name} must be {requirement}, not {value!r}")
         if self.hidden % self.heads:
             raise ValueError(f"hidden ({self.hidden}) must be a multiple of heads ({self.heads})")
 
@@ -99,14 +88,34 @@ class TransformerConfig:
 
     def with_dropouts(self, hidden: float, attention: float) -> Self:
         """Return a copy with these rates. A new hidden rate also replaces the embedding's and the head's."""
-        further = [name for name in vars(self) if name.endswith("_dropout") and hidden != self.hidden_dropout]
-        usual = {field.name: field.default for field in dataclasses.fields(self) if field.name in further}
-        return self.replace(**usual | {"hidden_dropout": hidden, "attention_dropout": attention})
+        rates = {"hidden_dropout": hidden, "attention_dropout": attention}
+        if hidden == self.hidden_dropout:
+            return self.replace(**rates)
+        usual = {
+            field.name: field.default for field in dataclasses.fields(self) if field.name.endswith("_dropout")
+        }
+        return self.replace(**usual | rates)
 
     def with_token_ids(self, ids: Mapping[str, int]) -> Self:
         """Return a copy whose export names these special tokens, given by role as in `{"eos": 3}`."""
         named = {f"{role}_token_id": token for role, token in ids.items()}
         return self.replace(kept_settings={**self.kept_settings, **named})
+
+
+def _unmet_requirement(field: dataclasses.Field[Any], value: Any) -> str | None:
+    """Return what a configuration's field must be, going by its type, unless this value is that."""
+    if value is None and field.default is None:
+        return None
+    least = field.metadata.get("least", 1)
+    if field.type in (int, int | None) and not (isinstance(value, int) and value >= least):
+        return "a positive integer" if least else "an integer from 0"
+    if field.type in (float, float | None) and not (isinstance(value, int | float) and 0 <= value < 1):
+        return "at least 0 and below 1"
+    if field.type is bool and not isinstance(value, bool):
+        return "true or false"
+    if field.type is Activation and value not in _ACTIVATIONS:
+        return f"one of {', '.join(_ACTIVATIONS)}"
+    return None
 
 
 class Block(nn.Module):
