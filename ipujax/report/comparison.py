@@ -41,7 +41,7 @@ def compare(a: Document, b: Document) -> dict[str, Any]:
         "operations": [
             {"name": name, "source": source, "seconds": lines[name, source]}
             for name, source in sorted(lines, key=lambda key: -changes[key])
-            if changes[name, source] > 1e-9 * max(a["step_seconds"], b["step_seconds"])
+            if changes[name, source] > _ROUNDING * max(a["step_seconds"], b["step_seconds"])
         ],
     }
 
@@ -109,7 +109,9 @@ def _costs(totals: dict[str, list[Any]]) -> tuple[str, list[float]]:
 
 def _faster(totals: dict[str, list[Any]]) -> str | None:
     _, (a, b) = _costs(totals)
-    return None if abs(a - b) <= _SAME * min(a, b) else "A" if a < b else "B"
+    if abs(a - b) <= _SAME * min(a, b):
+        return None
+    return "A" if a < b else "B"
 
 
 def _pairs(a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, list[Any]]:
@@ -208,9 +210,14 @@ def _total_rows(totals: dict[str, list[Any]]) -> Iterator[Row]:
 
 def _row(label: str, pair: list[Any], show: Callable[[Any], str]) -> Row:
     before, after = pair
-    ratio = after / before if before and after is not None else 1
-    change = "" if abs(ratio - 1) < _SAME else f"x{ratio:,.1f}" if ratio >= 2 else f"{ratio - 1:+.1%}"
-    return label, _NONE if before is None else show(before), _NONE if after is None else show(after), change
+    shown_before, shown_after = (_NONE if value is None else show(value) for value in pair)
+    return label, shown_before, shown_after, _change(after / before) if before and after is not None else ""
+
+
+def _change(ratio: float) -> str:
+    if abs(ratio - 1) < _SAME:
+        return ""
+    return f"x{ratio:,.1f}" if ratio >= 2 else f"{ratio - 1:+.1%}"
 
 
 def _told_apart(before: Any, after: Any) -> tuple[str, str]:
@@ -230,4 +237,6 @@ def _setting(value: Any, start: int) -> str:
         stop = start + _LISTED_ITEMS // 2
         opening, ending = "... " if start else "", " ..." if stop < len(words) else ""
         return f"{opening}{' '.join(words[start:stop])}{ending} ({len(words)})"
-    return _NONE if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return _NONE if value is None else str(value)

@@ -10,7 +10,15 @@ import numpy as np
 from ipujax.plan import Plan
 from ipujax.plan.tiles.memory import FOREVER
 from ipujax.report import advice, idling, trust
-from ipujax.report.schema import FORMAT, VERSION, Document, SavedPipeline, SavedSection
+from ipujax.report.schema import (
+    FORMAT,
+    VERSION,
+    Document,
+    SavedBuffers,
+    SavedPipeline,
+    SavedSection,
+    SavedSupersteps,
+)
 from ipujax.timing import KINDS, Work, seconds_by_kind
 
 if TYPE_CHECKING:
@@ -97,28 +105,26 @@ def _pipeline(plan: Plan) -> SavedPipeline | None:
 
 
 def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[SavedSection]]:
-    rows, sections, works = [], [], []
+    columns: dict[str, Any] = {name: [] for name in SavedSupersteps.__annotations__}
+    sections, works = [], []
     for section in plan.sections:
-        start = len(rows)
+        start = len(works)
         for step, trips in section.program.walk():
             node = step.nodes[-1] if step.nodes else None
-            texts = (
-                step.name,
-                node.source if node else "",
-                node.scope.path if node else "",
-                ", ".join(map(str, step.results)),
-            )
-            flops = int(step.rule.flops()) if step.rule else 0
-            nested = sum(body.length for body in step.bodies)
-            numbers = [strings[text] for text in texts]
-            rows.append((*numbers, list(step.placement), step.split.tiles, trips, nested, flops))
+            columns["name"].append(strings[step.name])
+            columns["source"].append(strings[node.source if node else ""])
+            columns["scope"].append(strings[node.scope.path if node else ""])
+            columns["results"].append(strings[", ".join(map(str, step.results))])
+            columns["ipus"].append(list(step.placement))
+            columns["tiles"].append(step.split.tiles)
+            columns["trips"].append(trips)
+            columns["nested"].append(sum(body.length for body in step.bodies))
+            columns["flops"].append(int(step.rule.flops()) if step.rule else 0)
             works.append(section.work(step))
-        sections.append({"name": section.name, "runs": section.runs, "start": start, "stop": len(rows)})
+        sections.append({"name": section.name, "runs": section.runs, "start": start, "stop": len(works)})
         if section.spec.before_task is not None:
             sections[-1]["before_slot"] = section.spec.before_task
-    names = "name", "source", "scope", "results", "ipus", "tiles", "trips", "nested", "flops"
     seconds = seconds_by_kind(np.array(works, float).reshape(-1, len(Work._fields)), plan.system)
-    columns = _columns(names, rows)
     columns["seconds"] = {
         kind: [float(f"{s:.6g}") for s in column] for kind, column in zip(KINDS, seconds.T.tolist())
     }
@@ -126,18 +132,15 @@ def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[SavedSec
 
 
 def _buffers(plan: Plan, strings: dict[str, int]) -> Any:
-    rows = [
-        (
-            *(strings[text] for text in (b.name, b.category, str(b.value) if b.value else "")),
-            list(b.placement), b.first, b.tiles, int(b.tile_bytes), b.start,
-            None if b.stop == FOREVER else b.stop,
-        )
-        for b in plan.memory.buffers
-    ]  # fmt: skip
-    return _columns(
-        ("name", "category", "type", "ipus", "first", "tiles", "tile_bytes", "start", "stop"), rows
-    )
-
-
-def _columns(names: tuple[str, ...], rows: list[Any]) -> dict[str, Any]:
-    return {name: [row[index] for row in rows] for index, name in enumerate(names)}
+    columns = {name: [] for name in SavedBuffers.__annotations__}
+    for buffer in plan.memory.buffers:
+        columns["name"].append(strings[buffer.name])
+        columns["category"].append(strings[buffer.category])
+        columns["type"].append(strings[str(buffer.value) if buffer.value else ""])
+        columns["ipus"].append(list(buffer.placement))
+        columns["first"].append(buffer.first)
+        columns["tiles"].append(buffer.tiles)
+        columns["tile_bytes"].append(int(buffer.tile_bytes))
+        columns["start"].append(buffer.start)
+        columns["stop"].append(None if buffer.stop == FOREVER else buffer.stop)
+    return columns

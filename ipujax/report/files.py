@@ -5,11 +5,11 @@ import json
 import math
 import os
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import ValidationError
 
 from ipujax.report import page, trace
 from ipujax.report.schema import FORMAT, VERSION, Capacity, Document, SavedPipeline
@@ -72,9 +72,8 @@ def checked(path: Path, found: Any) -> Document:
         )
     try:
         data = msgspec.convert(found, Document)
-        for fault in _faults(data):
-            raise msgspec.ValidationError(fault)
-    except msgspec.ValidationError as error:
+        _check_parts(data)
+    except ValidationError as error:
         raise ValueError(f"{path} is a damaged report: {error}. Save it again") from None
     return data
 
@@ -105,68 +104,69 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _faults(data: Document) -> Iterator[str]:
+def _check_parts(data: Document) -> None:
     """Check that a report's parts agree, which types cannot say. Each check relies on those before it."""
     if data["version"] != VERSION:
-        yield f"there is no version {data['version']}"
+        raise ValidationError(f"there is no version {data['version']}")
     if "verdict" in data and data["fits"] == (data["verdict"] == "does not fit"):
-        yield "`verdict` and `fits` disagree"
+        raise ValidationError("`verdict` and `fits` disagree")
     low, high = data.get("step_seconds_range", [data["step_seconds"]] * 2)
     if not low <= data["step_seconds"] <= high:
-        yield "`step_seconds_range` must hold `step_seconds`"
+        raise ValidationError("`step_seconds_range` must hold `step_seconds`")
     try:
         tiles = msgspec.convert(data["system"], Capacity)["tiles"]
-    except msgspec.ValidationError as error:
-        yield f"in `system`, {error}"
-        return
+    except ValidationError as error:
+        raise ValidationError(f"in `system`, {error}") from None
     ipus, steps, sections = len(data["replica_peak_bytes"]), data["supersteps"], data["sections"]
     for key in "replica_peak_bytes", "replica_peak_steps":
         if [len(row) for row in data[key]] != [tiles] * ipus:
-            yield f"`{key}` must have {ipus} rows of {tiles} tiles"
+            raise ValidationError(f"`{key}` must have {ipus} rows of {tiles} tiles")
     if "margin_bytes" in data and len(data["margin_bytes"]) != ipus:
-        yield f"`margin_bytes` must have an entry for each of {ipus} IPUs"
-    yield from _column_faults("supersteps", {**steps, **steps["seconds"]}, len(data["strings"]), ipus)
-    yield from _column_faults("buffers", dict(data["buffers"]), len(data["strings"]), ipus)
+        raise ValidationError(f"`margin_bytes` must have an entry for each of {ipus} IPUs")
+    _check_columns("supersteps", {**steps, **steps["seconds"]}, len(data["strings"]), ipus)
+    _check_columns("buffers", dict(data["buffers"]), len(data["strings"]), ipus)
     edges = [0, *(section["stop"] for section in sections)]
     if [*(section["start"] for section in sections), len(steps["name"])] != edges or edges != sorted(edges):
-        yield "`sections` must cover the supersteps in order"
+        raise ValidationError("`sections` must cover the supersteps in order")
     for start, stop in itertools.pairwise(edges):
         if any(index + steps["nested"][index] >= stop for index in range(start, stop)):
-            yield "`supersteps.nested` runs past the end of a section"
+            raise ValidationError("`supersteps.nested` runs past the end of a section")
     tasks = tasks_of(data)
     if len(tasks) > len(sections):
-        yield "`pipeline` must have no more tasks than there are sections"
+        raise ValidationError("`pipeline` must have no more tasks than there are sections")
     if data["pipeline"]:
-        yield from _timetable_faults(data["pipeline"])
+        _check_timetable(data["pipeline"])
     if any(section.get("before_slot", 0) > len(tasks) for section in sections):
-        yield "a section's `before_slot` is beyond the tasks of `pipeline`"
+        raise ValidationError("a section's `before_slot` is beyond the tasks of `pipeline`")
     if math.prod(axis["size"] for axis in data.get("mesh", ())) > data["system"]["ipus"]:
-        yield "`mesh` has more IPUs than the system"
+        raise ValidationError("`mesh` has more IPUs than the system")
     if any(ipu >= ipus for ipu in (*data["stage_ipus"], *(task["ipu"] for task in tasks))):
-        yield f"a stage is on an IPU beyond the {ipus} of a replica"
+        raise ValidationError(f"a stage is on an IPU beyond the {ipus} of a replica")
 
 
-def _timetable_faults(pipeline: SavedPipeline) -> Iterator[str]:
+def _check_timetable(pipeline: SavedPipeline) -> None:
     tasks = pipeline["slots"]
     is_explicit = "phased" in pipeline and all("start" in task for task in tasks)
     if not is_explicit and pipeline["schedule"] not in SCHEDULES:
-        yield "`pipeline` must give the ticks of its tasks, since its schedule is not built in"
+        raise ValidationError(
+            "`pipeline` must give the ticks of its tasks, since its schedule is not built in"
+        )
     if any(task["stage"] >= len(tasks) for task in tasks):
-        yield "`pipeline` has a stage without a task"
+        raise ValidationError("`pipeline` has a stage without a task")
     timetable = timetable_of(pipeline)
     if timetable.tasks != len(tasks) or list(timetable.starts) != sorted({0, *timetable.starts}):
-        yield "`pipeline` must have a tick for each task, rising from 0"
+        raise ValidationError("`pipeline` must have a tick for each task, rising from 0")
     if pipeline["period"] > len(tasks):
-        yield "`pipeline` must have a period within its tasks"
+        raise ValidationError("`pipeline` must have a period within its tasks")
 
 
-def _column_faults(table: str, columns: dict[str, Any], strings: int, ipus: int) -> Iterator[str]:
+def _check_columns(table: str, columns: dict[str, Any], strings: int, ipus: int) -> None:
     rows = len(columns["name"])
     for key, column in columns.items():
         if isinstance(column, list) and len(column) != rows:
-            yield f"`{table}.{key}` has {len(column)} entries, but `{table}.name` has {rows}"
+            raise ValidationError(f"`{table}.{key}` has {len(column)} entries, but `{table}.name` has {rows}")
     for key in "name", "source", "scope", "results", "category", "type":
         if max(columns.get(key, ()), default=-1) >= strings:
-            yield f"`{table}.{key}` points past the end of `strings`"
+            raise ValidationError(f"`{table}.{key}` points past the end of `strings`")
     if max(itertools.chain.from_iterable(columns["ipus"]), default=0) >= ipus:
-        yield f"`{table}.ipus` names an IPU beyond the {ipus} of a replica"
+        raise ValidationError(f"`{table}.ipus` names an IPU beyond the {ipus} of a replica")

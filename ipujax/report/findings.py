@@ -3,12 +3,13 @@
 import collections
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ipujax.report import units
-from ipujax.report.schema import Document, SavedSection
+from ipujax.report.schema import Document, SavedPipeline, SavedSection
 from ipujax.report.timeline import is_phased, tasks_of
 from ipujax.report.units import counted, duration, ipu_name, size
 
@@ -44,36 +45,46 @@ class StageTotal(NamedTuple):
 
 def operations(data: Document) -> list[OperationTotal]:
     """Add up the supersteps of each name, module, source line and stage."""
-    steps, strings = data["supersteps"], data["strings"]
+    totals: dict[tuple[str, ...], OperationTotal] = {}
+    for number in range(len(data["sections"])):
+        for each in _superstep_totals(data, number):
+            key = each.name, each.scope, each.source, each.stage
+            if earlier := totals.get(key):
+                each = each._replace(
+                    calls=earlier.calls + each.calls,
+                    seconds=earlier.seconds + each.seconds,
+                    compute_seconds=earlier.compute_seconds + each.compute_seconds,
+                    flops=earlier.flops + each.flops,
+                )
+            totals[key] = each
+    return list(totals.values())
+
+
+def _superstep_totals(data: Document, number: int) -> Iterator[OperationTotal]:
+    """Yield a total for each superstep that runs in the section of this number."""
+    section, steps, strings = data["sections"][number], data["supersteps"], data["strings"]
     tasks = len(tasks_of(data))
-    totals: dict[tuple[str, ...], list[float]] = collections.defaultdict(lambda: [0, 0.0, 0.0, 0.0])
-    for number, section in enumerate(data["sections"]):
-        sharers = 1 if number < tasks else data["replicas"]  # replicas divide the update among them
-        is_apart = 0 < tasks <= number
-        unnamed = f"({'copies between phases' if 'before_slot' in section else section['name']})"
-        own = range(section["start"], section["stop"])
-        is_call = is_apart and only_waits_for_the_host(data, section)
-        for step in own[:1] if is_call else own:  # every IPU waits for the same call
-            if calls := steps["trips"][step] * section["runs"]:
-                ipus = 1 if is_call else len(steps["ipus"][step])
-                spent = {kind: s[step] * calls * ipus for kind, s in steps["seconds"].items()}
-                added = (
-                    calls,
-                    sum(spent.values()),
-                    spent.get("compute", 0.0),
-                    steps["flops"][step] * calls / sharers,
-                )
-                key = (
-                    strings[steps["name"][step]],
-                    strings[steps["scope"][step]] or (unnamed if is_apart else "(no module)"),
-                    strings[steps["source"][step]],
-                    _stage_name(data, number, steps["ipus"][step]),
-                )
-                totals[key] = [total + more for total, more in zip(totals[key], added)]
-    return [
-        OperationTotal(name, scope, source, int(calls), seconds, compute_seconds, flops, stage)
-        for (name, scope, source, stage), (calls, seconds, compute_seconds, flops) in totals.items()
-    ]
+    sharers = 1 if number < tasks else data["replicas"]  # replicas divide the update among them
+    is_around_tasks = 0 < tasks <= number
+    unscoped = "no module"
+    if is_around_tasks:
+        unscoped = "copies between phases" if "before_slot" in section else section["name"]
+    own = range(section["start"], section["stop"])
+    is_call = is_around_tasks and only_waits_for_the_host(data, section)
+    for step in own[:1] if is_call else own:  # every IPU waits for the same call
+        if calls := steps["trips"][step] * section["runs"]:
+            ipus = 1 if is_call else len(steps["ipus"][step])
+            spent = {kind: column[step] * calls * ipus for kind, column in steps["seconds"].items()}
+            yield OperationTotal(
+                name=strings[steps["name"][step]],
+                scope=strings[steps["scope"][step]] or f"({unscoped})",
+                source=strings[steps["source"][step]],
+                calls=calls,
+                seconds=sum(spent.values()),
+                compute_seconds=spent.get("compute", 0.0),
+                flops=steps["flops"][step] * calls / sharers,
+                stage=_stage_name(data, number, steps["ipus"][step]),
+            )
 
 
 def only_waits_for_the_host(data: Document, section: SavedSection) -> bool:
@@ -284,28 +295,28 @@ def details(data: Document) -> dict[str, str]:
         axes = (f"{a['name']}={a['size']}{' (the batch)' if a['cuts_only_the_batch'] else ''}" for a in mesh)
         found["Shards"] = f"{' x '.join(axes)}; a stage's {mesh_ipus(data)} IPUs all run one program"
     if pipeline := data["pipeline"]:
-        rows, micro_batches, replicas = pipeline["rows"], pipeline["micro_batches"], data["replicas"]
-        found["Batch"] = (
-            f"micro-batch {rows} x {counted(micro_batches, 'micro-batch', 'es')} x "
-            f"{counted(replicas, 'replica')} "
-            f"= {rows * micro_batches * replicas:,}"
-        )
-        count, recomputing = len(data["stage_ipus"]), ", recomputing" if pipeline["recompute"] else ""
-        if is_phased(data):
-            found["Phases"] = (
-                f"{counted(count, 'layer')} in {counted(len(pipeline['slots']), 'phase')}"
-                f"{recomputing}; weights load once a phase"
-            )
-        elif count > 1:
-            bubble = share(pipeline["bubble_seconds"], data["step_seconds"])
-            found["Pipeline"] = (
-                f"{count} stages, {pipeline['schedule']}{recomputing}; "
-                f"bubble {'under 0.1%' if 1e-12 < bubble < 0.001 else format(bubble, '.1%')}; "
-                f"a micro-batch takes {duration(data['latency_seconds'])}"
-            )
-        if count > 1:
-            found[f"Slowest {_part(data)}"] = _slowest_stage(data)
+        found |= _pipeline_details(data, pipeline)
     slopes = sorted(data["sensitivity"].items(), key=lambda item: -abs(item[1]))
     found["Most sensitive to"] = ", ".join(f"{name} ({slope:+.2f})" for name, slope in slopes[:3])
     found["Priced roughly"] = ", ".join(data["rough_ops"])
     return {label: value for label, value in found.items() if value}
+
+
+def _pipeline_details(data: Document, pipeline: SavedPipeline) -> dict[str, str]:
+    rows, micro_batches, replicas = pipeline["rows"], pipeline["micro_batches"], data["replicas"]
+    factors = f"{rows} x {counted(micro_batches, 'micro-batch', 'es')} x {counted(replicas, 'replica')}"
+    found = {"Batch": f"micro-batch {factors} = {rows * micro_batches * replicas:,}"}
+    count, recomputing = len(data["stage_ipus"]), ", recomputing" if pipeline["recompute"] else ""
+    if is_phased(data):
+        phases = counted(len(pipeline["slots"]), "phase")
+        found["Phases"] = f"{counted(count, 'layer')} in {phases}{recomputing}; weights load once a phase"
+    elif count > 1:
+        bubble = share(pipeline["bubble_seconds"], data["step_seconds"])
+        found["Pipeline"] = (
+            f"{count} stages, {pipeline['schedule']}{recomputing}; "
+            f"bubble {'under 0.1%' if 1e-12 < bubble < 0.001 else format(bubble, '.1%')}; "
+            f"a micro-batch takes {duration(data['latency_seconds'])}"
+        )
+    if count > 1:
+        found[f"Slowest {_part(data)}"] = _slowest_stage(data)
+    return found

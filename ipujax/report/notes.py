@@ -15,49 +15,65 @@ from ipujax.timing import Work
 
 def notes(plan: Plan) -> list[str]:
     """List each note on a plan once."""
-    found = list(plan.notes)
+    found = (
+        *plan.notes,
+        *_operation_notes(plan),
+        *_type_notes(plan),
+        *_io_tile_notes(plan),
+        *_schedule_notes(plan),
+    )
+    return list(dict.fromkeys(found))
+
+
+def _operation_notes(plan: Plan) -> Iterator[str]:
     for step, _ in plan.walk():
-        if step.bodies and is_while(step.nodes[0]):
-            expected = step.nodes[0].scope.trips
-            trips = "1 trip; ipujax.expected_trips says more" if not expected else f"{expected[0]:,} trips"
-            found.append(f"The while loop at {step.nodes[0].source} is priced for {trips}.")
-        elif step.bodies and is_cond(step.nodes[0]):
-            found.append(
-                f"The cond at {step.nodes[0].source} is priced for its slowest branch, {step.trips.index(1)}."
-            )
+        if not step.nodes:
+            continue
+        node = step.nodes[0]
+        if step.bodies and is_while(node):
+            expected = node.scope.trips
+            trips = f"{expected[0]:,} trips" if expected else "1 trip; ipujax.expected_trips says more"
+            yield f"The while loop at {node.source} is priced for {trips}."
+        elif step.bodies and is_cond(node):
+            yield f"The cond at {node.source} is priced for its slowest branch, {step.trips.index(1)}."
         elif isinstance(step.rule, Matmul) and step.rule.mode == "scalar":
-            found.append(
-                f"The {step.nodes[0].inputs[0].dtype} product at {step.nodes[0].source} misses the "
+            yield (
+                f"The {node.inputs[0].dtype} product at {node.source} misses the "
                 "matrix unit, which takes only floats, and is many times slower for it."
             )
         elif isinstance(step.rule, Ragged):
-            found.append(
-                f"The ragged product at {step.nodes[0].source} is priced for groups of equal size. Tiles "
+            yield (
+                f"The ragged product at {node.source} is priced for groups of equal size. Tiles "
                 "are sent their part of every group, since an IPU's exchanges are fixed in advance."
             )
+
+
+def _type_notes(plan: Plan) -> Iterator[str]:
     dtypes = {str(dtype) for dtype in {value.dtype for value in _values(plan)}}
     if "bfloat16" in dtypes:
-        found.append("IPUs have no bfloat16. It is priced as float16.")
+        yield "IPUs have no bfloat16. It is priced as float16."
     if wide := sorted(dtypes & {"float64", "int64", "uint64"}):
-        found.append(f"An IPU would narrow {', '.join(wide)} to 32 bits. They are computed and priced in 64.")
+        yield f"An IPU would narrow {', '.join(wide)} to 32 bits. They are computed and priced in 64."
     if any(dtype.startswith("complex") for dtype in dtypes):
-        found.append("IPUs have no complex types. They are priced as pairs of floats.")
+        yield "IPUs have no complex types. They are priced as pairs of floats."
     if any(dtype.startswith("float8") for dtype in dtypes):
         widening = "" if plan.system.has_float8 else " Here its products are priced as float16, after a cast."
-        found.append(f"Only the C600 has float8, as float8_e4m3fnuz and float8_e5m2fnuz.{widening}")
-    found += _io_tile_notes(plan)
-    if plan.pipeline and plan.options.scheduler.overlaps_stages:
-        schedule, timetable = plan.options.scheduler, plan.pipeline.timetable
-        stages = timetable.stages
-        least = schedule.least_micro_batches(stages, plan.pipeline.is_training)
-        if timetable.is_cyclic:
-            found.append("The time is that of one among many calls, between which the pipeline never drains.")
-        if not schedule.fills(stages, timetable.micro_batches, plan.pipeline.is_training):
-            found.append(
-                f"Graphcore's software needs at least {least} micro-batches for {stages} stages, "
-                f"and would refuse micro_batches={timetable.micro_batches}."
-            )
-    return list(dict.fromkeys(found))
+        yield f"Only the C600 has float8, as float8_e4m3fnuz and float8_e5m2fnuz.{widening}"
+
+
+def _schedule_notes(plan: Plan) -> Iterator[str]:
+    schedule = plan.options.scheduler
+    if not plan.pipeline or not schedule.overlaps_stages:
+        return
+    timetable, is_training = plan.pipeline.timetable, plan.pipeline.is_training
+    if timetable.is_cyclic:
+        yield "The time is that of one among many calls, between which the pipeline never drains."
+    if not schedule.fills(timetable.stages, timetable.micro_batches, is_training):
+        least = schedule.least_micro_batches(timetable.stages, is_training)
+        yield (
+            f"Graphcore's software needs at least {least} micro-batches for {timetable.stages} stages, "
+            f"and would refuse micro_batches={timetable.micro_batches}."
+        )
 
 
 def _io_tile_notes(plan: Plan) -> Iterator[str]:

@@ -16,23 +16,17 @@ from typing import Any
 
 from ipujax.report import comparison, findings
 from ipujax.report.schema import Document
-from ipujax.report.timeline import ReportTimeline
+from ipujax.report.timeline import ReportTimeline, is_phased
 
 _SCRIPTS = "verdict", "buffers", "heatmap", "memory", "lanes", "timeline", "modules", "operations", "main"
 
 
 def render(reports: Sequence[Document], names: Sequence[str] = ()) -> str:
     """Return the HTML of one report, or of two with their comparison."""
-    compared = comparison.compare(*reports) if len(reports) == 2 else None
     content = {
         "reports": [_view(data) for data in reports],
         "names": list(names),
-        "comparison": compared
-        and {
-            "headline": comparison.headline(compared),
-            "notes": compared["notes"],
-            "tables": comparison.tables(compared),
-        },
+        "comparison": _comparison_view(*reports) if len(reports) == 2 else None,
     }
     return assemble("profile", _SCRIPTS, content)
 
@@ -56,6 +50,15 @@ def framed(data: Document) -> str:
     )
 
 
+def _comparison_view(a: Document, b: Document) -> dict[str, Any]:
+    compared = comparison.compare(a, b)
+    return {
+        "headline": comparison.headline(compared),
+        "notes": compared["notes"],
+        "tables": comparison.tables(compared),
+    }
+
+
 def _view(data: Document) -> dict[str, Any]:
     """Return the report, with all that the page would otherwise have to work out a second time."""
     timeline = ReportTimeline(data)
@@ -72,7 +75,7 @@ def _view(data: Document) -> dict[str, Any]:
         "stages": findings.stages(data),
         "mesh_ipus": findings.mesh_ipus(data),
         "phases": findings.phase_seconds(data),
-        "is_phased": findings.is_phased(data),
+        "is_phased": is_phased(data),
         "ipu_names": findings.ipu_names(data),
         "fullest": findings.fullest_tile(data),
         "host_calls": [findings.only_waits_for_the_host(data, section) for section in data["sections"]],

@@ -45,5 +45,6 @@ def _flag(name: str, value: Any) -> list[str]:
         return [f"--{name}" if value else f"--no-{name}"]
     if isinstance(value, dict):
         return [f"--{name}", dump_yaml(value, one_line=True)]
-    text = ",".join(map(str, value)) if isinstance(value, list) else "null" if value is None else str(value)
-    return [f"--{name}", text]
+    if isinstance(value, list):
+        return [f"--{name}", ",".join(map(str, value))]
+    return [f"--{name}", "null" if value is None else str(value)]

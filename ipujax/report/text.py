@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from ipujax.report import findings
 from ipujax.report.schema import Document
+from ipujax.report.timeline import is_phased
 from ipujax.report.units import duration, size
 
 _LISTED_STAGES, _LISTED_OPERATIONS, _BAR_WIDTH = 8, 3, 16
@@ -23,7 +24,7 @@ def summary(data: Document) -> str:
         "Time by phase": ", ".join(f"{kind} {s:.0%}" for kind, s in shares if s > findings.LEAST_SHARE),
         **findings.details(data),
     }
-    parts = _phases(data) if findings.is_phased(data) else _stages(data)
+    parts = _phases(data) if is_phased(data) else _stages(data)
     blocks = (
         [findings.headline(data), *(f"  {label:<18} {value}" for label, value in rows.items() if value)],
         parts if data["pipeline"] and len(data["stage_ipus"]) > 1 else (),

@@ -12,8 +12,13 @@ def size(count: float) -> str:
 
 def duration(seconds: float) -> str:
     """Format seconds to three digits, such as `12.5 ms`."""
-    unit, scale = next((pair for pair in (("s", 1), ("ms", 1e3)) if seconds * pair[1] >= 1), ("us", 1e6))
-    return f"{seconds * scale:,.0f} {unit}" if seconds * scale >= 999.5 else f"{seconds * scale:.3g} {unit}"
+    if seconds >= 1:
+        count, unit = seconds, "s"
+    elif seconds * 1e3 >= 1:
+        count, unit = seconds * 1e3, "ms"
+    else:
+        count, unit = seconds * 1e6, "us"
+    return f"{count:,.0f} {unit}" if count >= 999.5 else f"{count:.3g} {unit}"
 
 
 def ipu_name(ipu: int, mesh_ipus: int) -> str:
@@ -24,7 +29,7 @@ def ipu_name(ipu: int, mesh_ipus: int) -> str:
 
 def per_second(count: float) -> str:
     """Format a rate. A small one keeps its digits."""
-    return f"{count:{',.0f' if count >= 100 else '.3g'}}"
+    return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
 
 
 def throughput(samples_per_second: float) -> str:

@@ -102,7 +102,10 @@ def _fit(label: str, ran: bool, plan: Plan) -> Row:
         "ran_on_hardware": ran,
         "verdict": ipujax.Report(plan).verdict,
         "fullest_tile_percent": 100 * float(plan.memory.peak_bytes.max() / plan.system.tile_bytes),
-    } | dict.fromkeys(("metric", "measured", "modeled"))
+        "metric": None,
+        "measured": None,
+        "modeled": None,
+    }
 
 
 def _verdict(row: cells.Row) -> Row:

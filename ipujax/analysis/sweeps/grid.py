@@ -29,13 +29,17 @@ def points_of(over: Mapping[str, Iterable[Any]]) -> list[Point]:
     axes = {key: _listed(key, values) for key, values in over.items()}
     if math.prod(map(len, axes.values())) > MOST_POINTS:
         raise ValueError(f"the grid has more than {MOST_POINTS:,} points, which is the limit")
-    distinct = ({identity(x): x for x in (_typed(key, x) for x in axes[key])}.values() for key in axes)
+    distinct = (_distinct(_typed(key, value) for value in values) for key, values in axes.items())
     return [dict(zip(axes, values)) for values in itertools.product(*distinct)]
 
 
 def identity(value: Any) -> str:
     """Return what equal points or values have in common. They may hold lists, and so have no hash."""
     return json.dumps(value, sort_keys=True)
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    return list({identity(value): value for value in values}.values())
 
 
 def _listed(key: str, values: Iterable[Any]) -> list[Any]:

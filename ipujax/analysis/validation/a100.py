@@ -11,9 +11,10 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from ipujax.analysis import roofline
-from ipujax.analysis.validation.cells import Folder, Row, read_rows
+from ipujax.analysis.validation.cells import Row, read_rows
 from ipujax.analysis.validation.errors import Errors
 from ipujax.hardware.devices import A100, Device
+from ipujax.reading import PathLike
 
 TABLE = "a100_gnn_ops"
 OPERATIONS = "matmul", "addmm", "index_select_reduce", "index_add_reduce"
@@ -44,14 +45,24 @@ def function(name: str, axis: int = 0) -> Callable[..., jax.Array]:
         added = at(table, indices).add(updates, **_UNCHECKED)
         return at(added, indices).get(**_UNCHECKED).sum(axis, dtype=table.dtype)
 
-    functions = (lambda x, w: x @ w), (lambda bias, x, w: bias + x @ w), index_select_reduce, index_add_reduce
-    return functions[OPERATIONS.index(name)]
+    return {
+        "matmul": lambda x, w: x @ w,
+        "addmm": lambda bias, x, w: bias + x @ w,
+        "index_select_reduce": index_select_reduce,
+        "index_add_reduce": index_add_reduce,
+    }[name]
 
 
 def arguments(name: str, side: int, indices: int, axis: int = 0) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Return the shapes that one of the `OPERATIONS` takes."""
     square, picks = jax.ShapeDtypeStruct((side, side), "float16"), jax.ShapeDtypeStruct((indices,), "int32")
     updates = jax.ShapeDtypeStruct((side, indices) if axis else (indices, side), "float16")
-    return ((square,) * 2, (square,) * 3, (square, picks), (square, picks, updates))[OPERATIONS.index(name)]
+    return {
+        "matmul": (square, square),
+        "addmm": (square, square, square),
+        "index_select_reduce": (square, picks),
+        "index_add_reduce": (square, picks, updates),
+    }[name]
 
 
 class _Timing(NamedTuple):
@@ -70,7 +81,7 @@ def _case(row: Row) -> _Timing:
     )
 
 
-def calibrate(folders: Iterable[Folder]) -> tuple[dict[str, float], dict[str, Errors]]:
+def calibrate(folders: Iterable[PathLike]) -> tuple[dict[str, float], dict[str, Errors]]:
     """Return the constants, and errors by operation. Cross-validation leaves out a quarter of the sizes."""
     cases = [_case(row) for row in read_rows(folders, TABLE)]
     if not cases:

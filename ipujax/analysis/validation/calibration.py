@@ -11,13 +11,13 @@ import numpy as np
 from tqdm import tqdm
 
 from ipujax.analysis.validation import a100
-from ipujax.analysis.validation.cells import Folder
 from ipujax.analysis.validation.constants import CONSTANTS, SPARSE_TABLE
 from ipujax.analysis.validation.errors import Errors
 from ipujax.analysis.validation.fitting import CountedPlan, Fitter
 from ipujax.analysis.validation.measurements import TABLES, Case, read_cases
 from ipujax.analysis.validation.spreads import COVERAGE, fit_spreads
 from ipujax.hardware import FITTED
+from ipujax.reading import PathLike
 from ipujax.report import trust
 from ipujax.transforms.trace_cache import shared_traces
 
@@ -68,7 +68,7 @@ class Calibration(NamedTuple):
         return "\n".join(["# Written by `ipujax calibrate`.", "version: 1", "base: bow", *lines, ""])
 
 
-def calibrate(*folders: Folder, progress: bool = False) -> Calibration:
+def calibrate(*folders: PathLike, progress: bool = False) -> Calibration:
     """Fit and judge the model on these folders. A constant that no row bears on ends where it starts."""
     cases, (a100_constants, a100_errors) = read_cases(folders), a100.calibrate(folders)
     if not cases and not a100_constants:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
@@ -15,8 +14,8 @@ import ipujax
 from ipujax.data.files import list_files
 from ipujax.data.tables.cells import to_number
 from ipujax.data.tables.table import Table, read_table
+from ipujax.reading import PathLike
 
-Folder = str | os.PathLike[str]
 T = TypeVar("T", bound=msgspec.Struct)
 
 
@@ -103,9 +102,11 @@ class Row(NamedTuple):
             raise self.table.error(self.row, str(error)) from None
 
 
-def read_rows(folders: Iterable[Folder], name: str, needed: str = "value") -> list[Row]:
+def read_rows(folders: Iterable[PathLike], name: str, needed: str = "value") -> list[Row]:
     """Return the rows of `name`.csv in the first folder that has it, or none."""
     paths = [path for folder in folders for path in list_files(Path(folder), [".csv"])]
-    paths = [path for path in paths if path.stem.lower() == name]
-    tables = [read_table(path, [needed]) for path in paths[:1]]
-    return [Row(table, index) for table in tables for index in range(len(table.lines))]
+    for path in paths:
+        if path.stem.lower() == name:
+            table = read_table(path, [needed])
+            return [Row(table, index) for index in range(len(table.lines))]
+    return []

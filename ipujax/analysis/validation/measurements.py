@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ipujax.analysis.validation import model_runs, operations, transformer_runs
-from ipujax.analysis.validation.cells import Folder, Row, read_rows
+from ipujax.analysis.validation.cells import Row, read_rows
 from ipujax.analysis.validation.runs import RebuiltRun, Timed
+from ipujax.reading import PathLike
 
 Rebuild = Callable[[Row], Timed | None]
 
@@ -43,7 +44,7 @@ class Case(NamedTuple):
         return self.table not in OPERATION_TABLES
 
 
-def read_cases(folders: Sequence[Folder], tables: Collection[str] = ()) -> list[Case]:
+def read_cases(folders: Sequence[PathLike], tables: Collection[str] = ()) -> list[Case]:
     """Return the rows of these tables, or of all `TABLES`, each table from the first folder that has it."""
     cases, runs, families = [], {}, {}
     for table in tables or TABLES:

@@ -64,8 +64,10 @@ def family_of(row: Row) -> str:
 
 def pod_of(row: Row) -> ipujax.System:
     """Return the system of a row that gives a `chip` and `n_ipus`."""
-    ipus, prefix = row.count("n_ipus"), "bow-" if row.choice("chip", ("bow", "gc200", "mk2")) == "bow" else ""
-    return ipujax.system(f"{prefix}pod{min(256, max(4, 1 << (ipus - 1).bit_length()))}", ipus=ipus)
+    ipus = row.count("n_ipus")
+    prefix = "bow-" if row.choice("chip", ("bow", "gc200", "mk2")) == "bow" else ""
+    power_of_two = 1 << (ipus - 1).bit_length()
+    return ipujax.system(f"{prefix}pod{min(max(power_of_two, 4), 256)}", ipus=ipus)
 
 
 def offload_of(row: Row) -> str | None:

@@ -38,8 +38,9 @@ def memory_remedies(plan: Plan) -> list[Remedy]:
         *_stashing(tile),
         *_rewriting(tile),
     ]
-    worthwhile = (offer for offer in offers if offer[0] > _WORTH_NAMING * tile.total_bytes)
-    remedies = [remedy for _, remedy in sorted(worthwhile, key=lambda o: (not o[1].options, -o[0]))]
+    offers.sort(key=lambda offer: -offer[0])
+    remedies = [remedy for freed_bytes, remedy in offers if freed_bytes > _WORTH_NAMING * tile.total_bytes]
+    remedies.sort(key=lambda remedy: not remedy.options)
     if cutting := oversized.remedy(plan, tile.ipu, tile.buffers, tile.weight_shapes):
         return [cutting, *remedies] if tile.row_bytes < plan.system.tile_bytes / 2 else [*remedies, cutting]
     is_streamable = any("offload" in remedy.options for remedy in remedies)

@@ -1,9 +1,10 @@
 """Advise shards for a tensor that no split into stages can hold."""
 
+import collections
 import math
 from collections.abc import Container, Iterable
 
-from ipujax.graph.ir import Shape
+from ipujax.graph.ir import Placement, Shape
 from ipujax.hardware import with_more_ipus
 from ipujax.plan import Plan
 from ipujax.plan.tiles.memory import Buffer
@@ -22,11 +23,22 @@ def remedy(plan: Plan, ipu: int, held: Iterable[Buffer], weights: Container[Shap
     system = plan.system
     usable_bytes = _USABLE_SHARE * system.tiles * system.tile_bytes
     tensors = [b for b in held if b.value and len(b.placement) == 1 and _is_cut(b, weights)]
-    largest = max(tensors, key=lambda b: (_needed_bytes(plan, b), b.category == "parameters"), default=None)
-    if largest is None or largest.value is None or _needed_bytes(plan, largest) <= usable_bytes:
+    trained = _trained_bytes(plan)
+
+    def needed_bytes(buffer: Buffer) -> int:
+        assert buffer.value is not None
+        if plan.update is None or buffer.category not in _TRAINED:
+            return buffer.value.nbytes
+        beside = trained[buffer.placement, buffer.value.shape]
+        # One more for a gradient while it is being made, and a second moment, as for Adam.
+        further_bytes = beside.get("gradients", buffer.value.nbytes) + beside.get("optimizer state", 0)
+        return sum(beside.values()) + further_bytes
+
+    largest = max(tensors, key=lambda b: (needed_bytes(b), b.category == "parameters"), default=None)
+    if largest is None or largest.value is None or needed_bytes(largest) <= usable_bytes:
         return None
     ipu_bytes = system.tiles * plan.memory.without("temporaries").peak_bytes.mean(1)
-    factor = _doublings(max(ipu_bytes[ipu], _needed_bytes(plan, largest)) / usable_bytes)
+    factor = _doublings(max(ipu_bytes[ipu], needed_bytes(largest)) / usable_bytes)
     meshes = plan.memory.ipus
     if factor * meshes * plan.meshing.ipus * plan.replicas > system.ipus and plan.options.stages == "auto":
         factor = max(factor, _doublings(ipu_bytes.sum() / usable_bytes))
@@ -53,17 +65,13 @@ def _is_cut(buffer: Buffer, weights: Container[Shape]) -> bool:
     return buffer.category not in ("activations", "stashes") or tuple(sorted(buffer.value.shape)) in weights
 
 
-def _needed_bytes(plan: Plan, buffer: Buffer) -> float:
-    assert buffer.value is not None
-    if plan.update is None or buffer.category not in _TRAINED:
-        return buffer.value.nbytes
-    beside = (b for b in plan.memory.buffers if b.category in _TRAINED and b.placement == buffer.placement)
-    by_category = {
-        b.category: b.value.nbytes for b in beside if b.value and b.value.shape == buffer.value.shape
-    }
-    # One more for a gradient while it is being made, and a second moment, as for Adam.
-    further_bytes = by_category.get("gradients", buffer.value.nbytes) + by_category.get("optimizer state", 0)
-    return sum(by_category.values()) + further_bytes
+def _trained_bytes(plan: Plan) -> dict[tuple[Placement, Shape], dict[str, int]]:
+    """Return the bytes of a weight, of its gradient and of a moment, for each place and shape."""
+    found = collections.defaultdict(dict)
+    for buffer in plan.memory.buffers:
+        if buffer.value and buffer.category in _TRAINED:
+            found[buffer.placement, buffer.value.shape][buffer.category] = buffer.value.nbytes
+    return found
 
 
 def _doublings(ratio: float) -> int:

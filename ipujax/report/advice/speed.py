@@ -33,7 +33,7 @@ def speed_remedies(plan: Plan, seconds: Mapping[str, float]) -> list[Remedy]:
     remedies: list[Remedy] = []
     for kind in sorted(large, key=lambda kind: -seconds[kind]):
         for remedy in _BY_KIND[kind](plan):
-            is_said = isinstance(remedy, _LargerBatch) and _LargerBatch in map(type, remedies)
+            is_said = isinstance(remedy, _LargerBatch) and any(isinstance(r, _LargerBatch) for r in remedies)
             if not is_said:
                 remedies.append(remedy)
     return remedies
@@ -105,9 +105,10 @@ def _exchange(plan: Plan) -> Iterator[Remedy]:
     # The largest proportion that leaves the fit beyond doubt.
     system = plan.system
     free_bytes = system.tile_bytes - plan.memory.without("temporaries").peak_bytes.max()
-    for looser in (each for each in PROPORTIONS if each > max(plan.proportions)):
+    for looser in PROPORTIONS:
         temporary_bytes = looser * system.tile_bytes
-        if temporary_bytes + margin_bytes(trust.DOUBTFUL_MARGIN, system, temporary_bytes) <= free_bytes:
+        needed_bytes = temporary_bytes + margin_bytes(trust.DOUBTFUL_MARGIN, system, temporary_bytes)
+        if looser > max(plan.proportions) and needed_bytes <= free_bytes:
             yield Remedy("lets temporaries take the memory that is free", {"memory_proportion": looser})
             return
 
