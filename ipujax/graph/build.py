@@ -75,7 +75,7 @@ class Builder:
     ) -> list[Value]:
         """Append a jaxpr's nodes, and return its results."""
         jaxpr, consts = compat.opened(closed)
-        if caller and caller.name == "ipujax_call" and len(operands) > len(jaxpr.invars):
+        if caller and caller.name == compat.IPU_CALL and len(operands) > len(jaxpr.invars):
             raise ValueError(
                 "rounding_key belongs in the outermost ipujax call, whose numerics apply inside it"
             )

@@ -15,10 +15,11 @@ ClosedJaxpr = Any  # 0.12 made it an alias of Jaxpr
 _closed_jaxpr: Any = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
 JAXPR_TYPES = core.Jaxpr, _closed_jaxpr
 
+IPU_CALL = "ipujax_call"  # the primitive behind a transformed function
 # Primitives that only call a jaxpr on their operands.
 CALLS = frozenset({
     "call", "closed_call", "composite", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call",
-    "eval_jaxpr", "ipujax_call", "jit", "linear_call", "remat2", "remat_opt",
+    "eval_jaxpr", "jit", "linear_call", "remat2", "remat_opt", IPU_CALL,
 })  # fmt: skip
 
 

@@ -87,7 +87,7 @@ class Scope(NamedTuple):
         if "origin" in fields:
             fields["origin"] += fields.get("span", self.span)
             outer = origin_paths[fields["origin"]] if origin_paths else outer
-        is_longer = inner and not outer.endswith(inner)
+        is_longer = inner and not f"/{outer}".endswith(f"/{inner}")  # a body may repeat its caller's steps
         return self._replace(**fields, path="/".join(filter(None, (outer, inner))) if is_longer else outer)
 
     def cost_tags(self) -> list[str]:

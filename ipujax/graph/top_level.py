@@ -78,13 +78,14 @@ class TopLevelGraph:
         """Run the nodes. Spans that are alike call one `jit`, which JAX differentiates only once."""
         known = dict(zip(self.graph.inputs, arrays))
         every = list(spans(self.graph, runs))
-        counts = collections.Counter(self._key(span) for span in every)
+        keys = list(map(self._key, every))
+        counts = collections.Counter(keys)
         shared: dict[Hashable, Callable[..., list[Any]]] = {}
-        for span in every:
+        for span, key in zip(every, keys):
             evaluate = functools.partial(_evaluate_span, span)
             if checkpoint := self.checkpoints.get(span.nodes[0].uid):
                 evaluate = jax.checkpoint(evaluate, policy=checkpoint.params["policy"])  # pyright: ignore[reportPrivateImportUsage]
-            if counts[key := self._key(span)] > 1 and _is_worth_sharing(span):
+            if counts[key] > 1 and _is_worth_sharing(span):
                 evaluate = shared.setdefault(key, jax.jit(evaluate))
             operands = (known.get(value, value.data) for value in span.read)
             with _as_origin(span.nodes[0], tag("span", span.start), tag("origin", 0)):
@@ -138,10 +139,10 @@ def _with_gradients(fn: Callable[..., list[Any]], parts: Sequence[Part], *arrays
 
 
 def top_level(
-    jaxpr: compat.ClosedJaxpr, names: Sequence[str], kinds: Sequence[Kind], spans: Callable[[Node], bool]
+    jaxpr: compat.ClosedJaxpr, names: Sequence[str], kinds: Sequence[Kind], is_cut: Callable[[Node], bool]
 ) -> TopLevelGraph:
-    """Open the user's own `jit`s, whatever holds markers, and each checkpoint that `spans` stages."""
-    builder = _TopLevelBuilder(spans)
+    """Open the user's own `jit`s, whatever holds markers, and each checkpoint that `is_cut` into stages."""
+    builder = _TopLevelBuilder(is_cut)
     graph = builder.graph(jaxpr, names)
     cut_points = tuple((node.uid, 0) for node in graph.nodes)
     return TopLevelGraph(
@@ -150,9 +151,9 @@ def top_level(
 
 
 class _TopLevelBuilder(Builder):
-    def __init__(self, spans: Callable[[Node], bool]) -> None:
+    def __init__(self, is_cut: Callable[[Node], bool]) -> None:
         super().__init__()
-        self.spans = spans
+        self._is_cut = is_cut
         self.checkpoints: dict[int, Node] = {}
         self._marks: dict[int, list[Scope]] = {}
 
@@ -160,9 +161,10 @@ class _TopLevelBuilder(Builder):
         marks = [mark for jaxpr in core.jaxprs_in_params(eqn.params) for mark in self.marks(jaxpr)]
         if node.name in ("constraint", "convert_element_type", "sharding_constraint"):
             node.outputs[0].name = node.inputs[0].name
-        if node.name in ("jit", "ipujax_call") and (marks or is_users(compat.opened(eqn.params["jaxpr"])[0])):
+        is_call = node.name in ("jit", compat.IPU_CALL)
+        if is_call and (marks or is_users(compat.opened(eqn.params["jaxpr"])[0])):
             return self.inline(eqn.params["jaxpr"], node.inputs, nodes, node)
-        if node.name == "remat2" and (marks or self.spans(node)):
+        if node.name == "remat2" and (marks or self._is_cut(node)):
             start = len(nodes)
             outputs = self.inline(eqn.params["jaxpr"], node.inputs, nodes, node)
             self.checkpoints.update((inner.uid, node) for inner in nodes[start:])
@@ -178,10 +180,9 @@ class _TopLevelBuilder(Builder):
                 unrolled(*(compat.abstract(v.aval) for v in eqn.invars)), node.inputs, nodes, node
             )
         if marks:
-            inner = {key: value for key, value in marks[0]._asdict().items() if key in ("ipu", "stage")}
-            node = node.replace(
-                scope=node.scope._replace(**{k: v for k, v in inner.items() if v is not None})
-            )
+            ipu = node.scope.ipu if marks[0].ipu is None else marks[0].ipu
+            stage = node.scope.stage if marks[0].stage is None else marks[0].stage
+            node = node.replace(scope=node.scope._replace(ipu=ipu, stage=stage))
         return super().emit(node, eqn, nodes)
 
     def marks(self, jaxpr: core.Jaxpr) -> list[Scope]:

@@ -1,4 +1,4 @@
-"""`ipujax.autocast`: a function that was written for float32, with its products in float16."""
+"""`ipujax.autocast` runs a function that was written for float32 with its products in float16."""
 
 import difflib
 import functools
@@ -15,7 +15,7 @@ from ipujax.graph import compat
 from ipujax.graph.build import IDENTITIES
 from ipujax.graph.source import source_line
 from ipujax.numerics.walk import Frame, Walk, apply
-from ipujax.ops import OPERATIONS, Traits
+from ipujax.ops import Traits, traits
 
 _WIDE = jnp.dtype(jnp.float32)
 _HALVES = jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16)
@@ -106,14 +106,8 @@ class _Caster(Walk):
         dtype = getattr(aval, "dtype", None)
         return _cast(value, _WIDE if self._keep and dtype in _HALVES else dtype)
 
-    def call(self, eqn: core.JaxprEqn, operands: list[Any], frame: Frame) -> Sequence[Any]:
-        if eqn.primitive.name != "ipujax_call":
-            return super().call(eqn, operands, frame)
-        call = eqn.params["call"]  # it still runs on the IPU
-        return call.derive(lambda *own: self.run(call.jaxpr, own, frame), *call.split(operands))
-
     def operation(self, eqn: core.JaxprEqn, operands: list[Any], frame: Frame) -> Sequence[Any]:
-        operation = OPERATIONS.get(eqn.primitive.name, Traits())
+        operation = traits(eqn.primitive)
         is_kept = self._is_kept(frame)
         dtype = self._type_of(eqn, operation, operands)
         if dtype is None:
@@ -123,9 +117,8 @@ class _Caster(Walk):
             dtype = _WIDE if is_kept else dtype
             arrays = [self._shared_cast(x, dtype, frame) if _is_chosen(x) else x for x in operands]
             results = arrays if operation.is_cast else apply(eqn, arrays, **self._params(eqn, dtype, frame))
-        if (operation.is_cast or operation.is_broadcast) and (
-            number := self._number(operands[0])
-        ) is not None:
+        number = self._number(operands[0]) if operation.is_cast or operation.is_broadcast else None
+        if number is not None:
             self._constants[id(results[0])] = results[0], number
         return results
 
@@ -146,7 +139,8 @@ class _Caster(Walk):
             old, new = traced
             if new not in _CHOSEN:
                 return None
-            return _WIDE if new == _WIDE != old else jax.typeof(floats[0]).dtype
+            is_widening = new == _WIDE and old != _WIDE
+            return _WIDE if is_widening else jax.typeof(floats[0]).dtype
         if operation.is_product:
             is_sum = compat.abstract(eqn.outvars[0].aval).size == 1  # such as a norm
             return _WIDE if is_sum else self._dtype
@@ -192,9 +186,9 @@ class _Caster(Walk):
         number, limits = self._number(x), jnp.finfo(self._dtype)
         if number is None:
             return False
-        return not (
-            0 < abs(number) < float(limits.smallest_normal) or float(limits.max) < abs(number) < np.inf
-        )
+        is_too_small = 0 < abs(number) < float(limits.smallest_normal)
+        is_too_large = float(limits.max) < abs(number) < np.inf
+        return not (is_too_small or is_too_large)
 
 
 def _names(name: str, module: str, line: str) -> bool:

@@ -22,7 +22,7 @@ from ipujax.graph.source import is_users
 
 
 class Frame(NamedTuple):
-    """Where an equation stands in the user's program."""
+    """A frame says where an equation stands in the user's program."""
 
     scope: Scope
     traceback: Any
@@ -30,6 +30,8 @@ class Frame(NamedTuple):
 
 
 class Walk(abc.ABC):
+    """A walk evaluates a jaxpr under the current trace, and rebuilds whatever holds another jaxpr."""
+
     state: Any = ()  # a pytree that loops and branches carry along, for a subclass to change
 
     @abc.abstractmethod
@@ -63,11 +65,19 @@ class Walk(abc.ABC):
         return list(map(read, jaxpr.outvars))
 
     def equation(self, eqn: core.JaxprEqn, operands: list[Any], frame: Frame) -> Sequence[Any]:
+        """Return the results of any equation."""
         name = eqn.primitive.name
-        rule = _RULES.get(name) or (Walk.call if name in compat.CALLS else None)
-        if rule is None or not self.enters(eqn, operands):
-            return self.operation(eqn, operands, frame)
-        return rule(self, eqn, operands, frame)
+        if name in _RULES and self.enters(eqn, operands):
+            return _RULES[name](self, eqn, operands, frame)
+        if name == compat.IPU_CALL and self.enters(eqn, operands):
+            return self.ipu_call(eqn.params["call"], operands, frame)
+        if name in compat.CALLS and self.enters(eqn, operands):
+            return self.call(eqn, operands, frame)
+        return self.operation(eqn, operands, frame)
+
+    def ipu_call(self, call: Any, operands: list[Any], frame: Frame) -> Sequence[Any]:
+        """Walk through a function of `ipujax.jit`, which then still runs on the IPU."""
+        return call.derive(lambda *own: self.run(call.jaxpr, own, frame), *call.split(operands))
 
     def call(self, eqn: core.JaxprEqn, operands: list[Any], frame: Frame) -> Sequence[Any]:
         """Put a call's equations in its place."""
@@ -153,10 +163,12 @@ class Walk(abc.ABC):
             flat = self.run(traced, [*primals, *(tangents[i] for i in moving)], frame)
             wanted = jax.eval_shape(fn, *primals)
             changes = dict(zip(moved, flat[len(wanted) :]))
-            return _like(flat, wanted), [
+            results = _like(flat, wanted)
+            pushed_tangents = [
                 _like([changes[i]], [x])[0] if i in changes else np.zeros(x.shape, jax.dtypes.float0)
                 for i, x in enumerate(wanted)
             ]
+            return results, pushed_tangents
 
         return fn(*operands)
 

@@ -82,7 +82,7 @@ class _Lookups:
         self.axes = [axis for axis in range(len(rows.shape)) if axis not in self.rows_width]
         self.shape = tuple(rows.block_shape(tile.counts)[axis] for axis in self.axes)
         sliding = [self.axes.index(axis) for axis in numbers.windows.values() if axis in self.axes]
-        indices = jnp.expand_dims(_as_int32(indices), sliding)
+        indices = jnp.expand_dims(as_int32(indices), sliding)
 
         self.is_in_bounds = jnp.ones(self.shape, bool)  # the whole window, in the whole table
         self.is_here = jnp.ones(self.shape, bool)
@@ -157,7 +157,7 @@ def scatter_on_tile(rule: Rule, node: Node, blocks: Sequence[jax.Array], tile: T
     places = jnp.where(is_served, 0, 1), *lookups.places[1:]  # the others fall off the leading axis
 
     if node.name in ("scatter-add", "scatter-sub", "scatter-mul"):  # the old table must count only once
-        neutral = jnp.asarray(node.name == "scatter-mul", table.dtype)
+        neutral = jnp.asarray(1 if node.name == "scatter-mul" else 0, table.dtype)
         table = jnp.where(tile.is_first(rule.reduced), table, neutral)
     table = _width_last(table, lookups.table_width)[None]
     options = {"mode": "drop", "wrap_negative_indices": False}
@@ -183,7 +183,7 @@ def joined_tables(node: Node, partials: Any) -> Any:
     return partials.sum(0, partials.dtype)
 
 
-def _as_int32(indices: jax.Array) -> jax.Array:
+def as_int32(indices: jax.Array) -> jax.Array:
     """Narrow indices, so that one that is too wide stays out of bounds."""
     own, wanted = jnp.iinfo(indices.dtype), jnp.iinfo(jnp.int32)
     if own.max > wanted.max:

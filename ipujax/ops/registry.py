@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from jax.extend.core import Primitive
+
 from ipujax.graph.ir import Node
 from ipujax.hardware import System
 from ipujax.ops.rule import Rule
@@ -79,8 +81,8 @@ def register(names: str, **fields: Any) -> None:
             raise ValueError(f"the primitive {name} is already registered")
 
 
-def traits(node: Node) -> Traits:
-    """Return what is known of a node's primitive."""
+def traits(node: Node | Primitive) -> Traits:
+    """Return what is known of a primitive, or of a node's."""
     return _operations.get(node.name, _UNKNOWN)
 
 

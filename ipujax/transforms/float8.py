@@ -6,7 +6,7 @@ float16. Scales are kept by weight, so they serve any function that uses those w
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import numpy as np
 
 from ipujax.graph import compat
 from ipujax.graph.scaled import scaled_cast, scaled_product
-from ipujax.numerics.walk import apply
+from ipujax.numerics.walk import Frame, apply
 from ipujax.transforms.checks import require_callable
 from ipujax.transforms.weight_uses import Follower, Weight, summed_channels
 
@@ -155,6 +155,11 @@ class _Calibrator(Follower):
         self.peaks: dict[str, list[float]] = {}  # of its inputs; a branch that never ran gives none
         self.unsuited: set[str] = set()
 
+    def ipu_call(self, call: Any, operands: list[Any], frame: Frame) -> Sequence[Any]:
+        """Run a call in plain JAX, since the original weights need not fit the IPU."""
+        arguments, _ = call.split(operands)
+        return self.run(call.jaxpr, arguments, frame)
+
     def product(self, eqn: Any, operands: list[Any], position: int, memo: dict[Any, Any]) -> Any:
         weight, x = operands[position], operands[1 - position]
         is_float = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
@@ -175,6 +180,8 @@ class _Calibrator(Follower):
 
 
 class _Converter(Follower):
+    """This runs the function on float8 weights, which have these scales."""
+
     def __init__(self, scales: Mapping[str, Scales]) -> None:
         self.scales = scales
 

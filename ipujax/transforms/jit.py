@@ -115,10 +115,7 @@ class Jitted(Function):
         >>> for state in step.emulate(x, w):
         ...     print(state.name, state.received_bytes.max(), state.blocks(0, 7)["w"].shape)
         """
-        if nnx.holds_objects((args, kwargs)):
-            bound = nnx.on_state(self._prepare(nnx.purified(self._fn)), args, kwargs, write_back=False)
-        else:
-            bound = self._prepare(self._fn)(*args, **kwargs)
+        bound = nnx.inspected(self._prepare(self._fn), self._prepare(nnx.purified(self._fn)), args, kwargs)
         require_arrays("emulate", bound.operands)
         plan = bound.call.plan
         require_fit(plan)
@@ -126,16 +123,17 @@ class Jitted(Function):
         return emulate(plan, list(map(jnp.asarray, bound.operands)), mode)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not nnx.holds_objects((args, kwargs)):
-            with contextlib.suppress(nnx.HasObjects):
-                return super().trace(*args, **kwargs)
-        return nnx.on_state(self._stateful.trace, args, kwargs, write_back=False)
+        return nnx.inspected(self._compiled.trace, self._stateful.trace, args, kwargs)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        def without_objects(*args: Any, **kwargs: Any) -> Any:
+            _, results = self._stateful.eval_shape(*args, **kwargs)
+            return results
+
+        return nnx.inspected(self._compiled.eval_shape, without_objects, args, kwargs)
 
     def _record(self, /, *args: Any, **kwargs: Any) -> Recording:
-        if not nnx.holds_objects((args, kwargs)):
-            with contextlib.suppress(nnx.HasObjects):
-                return super()._record(*args, **kwargs)
-        return nnx.on_state(self._stateful_recorder, args, kwargs, write_back=False)
+        return nnx.inspected(self._recorder, self._stateful_recorder, args, kwargs)
 
     @functools.cached_property
     def _stateful_recorder(self) -> Any:

@@ -1,5 +1,6 @@
 """Let a pure transform take Flax NNX objects, and write their changes back, as `nnx.jit` does."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -68,9 +69,10 @@ def unchanging(fn: Callable[..., Any], advice: str) -> Callable[..., Any]:
 
 def purified(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Turn a function of objects into one of their state, which also returns their new state."""
-    from flax import nnx
 
     def pure(*args: Any, **kwargs: Any) -> Any:
+        from flax import nnx
+
         args, kwargs = nnx.from_tree((args, kwargs), ctxtag=_CONTEXT, is_inner=True)
         result = fn(*args, **kwargs)
         objects = [leaf for leaf in jax.tree.leaves((args, kwargs), is_leaf=_is_object) if _is_object(leaf)]
@@ -87,6 +89,14 @@ def on_state(call: Callable[..., Any], args: Any, kwargs: Any, write_back: bool)
         args, kwargs = nnx.to_tree((args, kwargs), ctxtag=_CONTEXT)
         result = call(*args, **kwargs)
         return nnx.from_tree(result, ctxtag=_CONTEXT, is_inner=False)[1] if write_back else result
+
+
+def inspected(plain: Callable[..., Any], stateful: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `plain`, or else its `purified` counterpart if there are objects. None of them is changed."""
+    if not holds_objects((args, kwargs)):
+        with contextlib.suppress(HasObjects):
+            return plain(*args, **kwargs)
+    return on_state(stateful, args, kwargs, write_back=False)
 
 
 def _is_object(node: Any) -> bool:

@@ -70,10 +70,9 @@ def pipeline(
         # A transform from outside sees the plain loop, and so runs one IPU at a time.
         loop = jax.make_jaxpr(one_by_one)(weights, stacked)
         call = _PipelineCall(checked, loop, function.names, function=function, rows=rows, pinned=pinned)
-        outputs = call.bind([*weights, *stacked], key)
-        return results.unflatten(
-            x.reshape(total * x.shape[1], *x.shape[2:]) if x.ndim > 1 else x for x in outputs
-        )
+        outputs, new_state = results.unflatten(call.bind([*weights, *stacked], key))
+        outputs = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2) if x.ndim > 1 else x, outputs)
+        return outputs, jax.tree.map(lambda new, old: new.reshape(old.shape), new_state, state)
 
     return Function(annotations.ShardingJit(with_state if has_state else stateless), fn)
 

@@ -95,23 +95,23 @@ class Call:
         """Call a transform of this function. Unless they have other `names`, its operands are this call's."""
         jaxpr, closed_over, tree = compat.closure_converted(fn, *operands)
         options = self.options.for_one_call()
-        shift = len(closed_over)
-        donated, from_host = (
-            frozenset(i + shift for i in some if names is None) for some in (self.donated, self.from_host)
-        )
         # The modules that `stages` names are not among other operands.
         if names is not None or not self.keeps_stage_names:
             options = options.replace(stages="auto")
-        call = Call(
-            options, jaxpr, [*[""] * shift, *(self.names if names is None else names)], donated, from_host
-        )
-        return tree.unflatten(call.bind([*closed_over, *operands], key))
+        unnamed = [""] * len(closed_over)
+        if names is None:
+            donated = frozenset(i + len(closed_over) for i in self.donated)
+            from_host = frozenset(i + len(closed_over) for i in self.from_host)
+            call = Call(options, jaxpr, [*unnamed, *self.names], donated, from_host)
+        else:
+            call = Call(options, jaxpr, [*unnamed, *names])
+        return tree.unflatten(call.bind([*closed_over, *jax.tree.leaves(operands)], key))
 
     def __repr__(self) -> str:
         return self.options.system.name
 
 
-call_p = Primitive("ipujax_call")
+call_p = Primitive(compat.IPU_CALL)
 call_p.multiple_results = True
 
 
@@ -166,7 +166,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: compat.Close
 def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: compat.ClosedJaxpr, call: Call) -> list[Any]:
     arguments, key = call.split(operands)
     linear = [i for i, x in enumerate(arguments) if ad.is_undefined_primal(x)]
-    known = [i for i in range(len(arguments)) if i not in set(linear)]
+    known = [i for i, x in enumerate(arguments) if not ad.is_undefined_primal(x)]
     given = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
 
     def pulled(*arrays: Any) -> Sequence[Any]:
@@ -211,9 +211,8 @@ def _another(key: Any) -> Any:
 call_p.def_impl(_eagerly)
 call_p.def_effectful_abstract_eval(lambda *_, jaxpr, call: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(call_p, mlir.lower_fun(_plan_check_and_run, multiple_results=True))
-# JAX may move these tables. It then refuses that one transform, for want of a rule.
-getattr(ad, "primitive_jvps", {})[call_p] = _jvp
-getattr(ad, "primitive_transposes", {})[call_p] = _transpose
+ad.primitive_jvps[call_p] = _jvp
+ad.primitive_transposes[call_p] = _transpose
 compat.define_batching(call_p, _batch)
 compat.keep_whole(call_p)
 compat.define_checkify(call_p, _checkify)

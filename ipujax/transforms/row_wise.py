@@ -7,7 +7,6 @@ on the listed rows of the table and of its state, and writes them back in place.
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +18,8 @@ from ipujax.graph import compat
 from ipujax.graph.build import IDENTITIES, build_graph
 from ipujax.graph.markers import tag
 from ipujax.numerics.walk import Frame, Walk, apply
+from ipujax.ops import traits
+from ipujax.ops.lookups import as_int32
 from ipujax.plan.pipeline.update import Update
 from ipujax.plan.stages.assignment import MicroBatchFunction
 from ipujax.plan.stages.names import names_module
@@ -39,6 +40,7 @@ class _Table(NamedTuple):
 
     leaf: int
     array: Any
+    casts: tuple[Any, ...] = ()  # the types that it has been converted to, in turn
 
 
 @dataclasses.dataclass
@@ -56,12 +58,11 @@ class _Lookups(Walk):
         table = next((operand for operand in operands if isinstance(operand, _Table)), None)
         name = eqn.primitive.name
         if table is None:
-            is_skipped = any(operand is None for operand in operands) or (
-                eqn.effects and not self.has_effects
-            )
+            is_unknown = any(operand is None for operand in operands)
+            is_skipped = is_unknown or (eqn.effects and not self.has_effects)
             return [None] * len(eqn.outvars) if is_skipped else apply(eqn, operands)
-        if name == "convert_element_type":  # a lookup casts only its own rows
-            return [table]
+        if traits(eqn.primitive).is_cast:  # a lookup casts only its own rows
+            return [table._replace(casts=(*table.casts, eqn.params["new_dtype"]))]
         if name in IDENTITIES and name != "stop_gradient" and len(operands) == 1:  # such as a sharding
             return [table if table.array is None else table._replace(array=apply(eqn, [table.array])[0])]
         if name != "gather" or not _takes_whole_rows(eqn):
@@ -119,16 +120,20 @@ class RowWise:
 
         def note(eqn: core.JaxprEqn, table: _Table, indices: Any) -> None:
             length = self._tables[table.leaf].shape[0]
-            indices = jnp.ravel(indices).astype(jnp.int32)
+            indices = as_int32(jnp.ravel(indices))
             clipped = indices.clip(0, length - 1)
             is_filled = eqn.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
             found[table.leaf].append(jnp.where(clipped == indices, indices, length) if is_filled else clipped)
 
         function = self._plain.function
         held = [_Table(leaf, None) if leaf in found else None for leaf in range(self._held)]
-        _Lookups(function.names, note, has_effects=False).run(function.jaxpr, [*held, *micro_batch])
-        for leaf in (leaf for leaf, lookups in found.items() if not lookups):
-            raise ValueError(f"row_wise: the loss never looks up {function.names[leaf]}")
+        results = _Lookups(function.names, note, has_effects=False).run(function.jaxpr, [*held, *micro_batch])
+        for result in results:
+            if isinstance(result, _Table):
+                raise ValueError(f"row_wise: the loss may not return all of {function.names[result.leaf]}")
+        for leaf, lookups in found.items():
+            if not lookups:
+                raise ValueError(f"row_wise: the loss never looks up {function.names[leaf]}")
         return [jnp.concatenate(lookups) for lookups in found.values()]
 
     def _rewritten_loss(self) -> TracedLoss:
@@ -148,7 +153,10 @@ class RowWise:
                     own_rows[table.leaf] = _taken(table.array, listing.rows) + offset
                 slots = listing.slots[served[table.leaf] :][: indices.size].reshape(indices.shape)
                 served[table.leaf] += indices.size
-                return apply(eqn, [own_rows[table.leaf].astype(eqn.outvars[0].aval.dtype), slots])[0]  # pyright: ignore[reportAttributeAccessIssue]
+                rows = own_rows[table.leaf]
+                for dtype in table.casts:
+                    rows = rows.astype(dtype)
+                return apply(eqn, [rows, slots])[0]
 
             params = [_Table(leaf, x) if leaf in given else x for leaf, x in enumerate(params)]
             return _Lookups(function.names, serve).run(function.jaxpr, [*params, *others])
@@ -184,13 +192,9 @@ class RowWise:
 
         weights = held[:leaves], self.offsets
         jaxpr = jax.make_jaxpr(update)(*weights, *weights, held[leaves:], self._used, self.loss.loss)
-        given = (value.name for value in inner.update.graph.inputs)
-        names = []
-        for _ in ("parameters", "gradients"):
-            names += *itertools.islice(given, leaves), *self._offset_names
-        graph = build_graph(
-            jaxpr, [*names, *itertools.islice(given, len(held) - leaves), *self._offset_names]
-        )
+        given = [value.name for value in inner.update.graph.inputs[:-1]]  # the last is the loss
+        groups = given[:leaves], given[leaves : 2 * leaves], given[2 * leaves :]  # weights, gradients, state
+        graph = build_graph(jaxpr, [name for group in groups for name in (*group, *self._offset_names)])
         return inner._replace(
             update=Update(graph, leaves + len(moments), tuple(moments.items())), jaxprs=(jaxpr,)
         )
@@ -204,10 +208,12 @@ class RowWise:
         if [x.shape for x in usual] != [x.shape for x in jax.tree.leaves(state)]:
             raise TypeError("opt_state is not this optimizer's for these params; use step.init(params)")
         moments = tuple(i for i, (x, y) in enumerate(zip(usual, longer)) if x.shape != y.shape)
-        for i in (i for i in moments if usual[i].shape != (rows, width)):
+        misshapen = [i for i in moments if usual[i].shape != (rows, width)]
+        if misshapen:
+            name = leaf_names(state, "opt_state")[misshapen[0]]
             raise ValueError(
-                f"row_wise: {leaf_names(state, 'opt_state')[i]} does not have its table's shape, so its rows "
-                "cannot be updated apart. Use an optimizer such as Adam, Adagrad or SGD"
+                f"row_wise: {name} does not have its table's shape, so its rows cannot be updated apart. "
+                "Use an optimizer such as Adam, Adagrad or SGD"
             )
         return moments
 

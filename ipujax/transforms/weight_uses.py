@@ -13,7 +13,7 @@ from jax.extend import core
 from ipujax.graph import compat
 from ipujax.graph.build import IDENTITIES
 from ipujax.numerics.walk import Frame, Walk, apply
-from ipujax.ops import OPERATIONS, Traits
+from ipujax.ops import Traits, traits
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +51,7 @@ class Follower(Walk):
         return any(isinstance(x, Weight) for x in operands)
 
     def operation(self, eqn: core.JaxprEqn, operands: list[Any], frame: Frame) -> Sequence[Any]:
-        operation = OPERATIONS.get(eqn.primitive.name, Traits())
+        operation = traits(eqn.primitive)
         positions = [position for position, x in enumerate(operands) if isinstance(x, Weight)]
         if positions and operation.is_cast and jnp.issubdtype(eqn.params["new_dtype"], jnp.floating):
             return operands

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from oracle import assert_close, integers, normal
+from oracle import assert_close, chip, integers, normal
 
 import ipujax
 from ipujax.graph.build import build_graph
@@ -161,3 +161,22 @@ def test_modules_lines_and_stages_survive():
 def test_bad_arguments_are_refused(arguments, error):
     with pytest.raises(error, match="must be"):
         ipujax.autocast(*arguments)
+
+
+def test_a_function_of_ipujax_jit_stays_on_its_ipu():
+    def on(system):
+        return ipujax.autocast(ipujax.jit(jnp.matmul, system=system))
+
+    result = on(chip(7))(X, W, rounding_key=jax.random.key(0))
+    assert_close(result, X @ W, 1e-2)
+    assert result.dtype == jnp.float32 and (result == result.astype(jnp.float16)).all()
+    with pytest.raises(ipujax.OutOfTileMemory):
+        on(chip(1))(np.ones((1024, 1024), "float32"), np.ones((1024, 1024), "float32"))
+
+
+def test_a_module_is_told_from_an_outer_one_whose_name_ends_alike():
+    def fn(x, w):
+        with jax.named_scope("pre_norm"):
+            return jax.checkpoint(jax.named_scope("norm")(jnp.matmul))(x, w)
+
+    assert types_of(ipujax.autocast(fn, keep="pre_norm/norm"), X, W)["dot_general"] == {"float32"}

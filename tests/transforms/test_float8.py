@@ -180,3 +180,12 @@ def test_partial_sums_of_shards_are_joined_before_they_become_float8(execution):
     step = ipujax.jit(quantized.wrap(fn), system=C600.replace(ipus=4), execution=execution)
     # The shards' float16 sums may tip a value that is close to halfway between two float8 numbers.
     assert relative_error(step(quantized.params, x), quantized.wrap(whole)(quantized.params, x)) < 0.03
+
+
+def test_a_function_of_ipujax_jit_is_sampled_in_plain_jax_and_converted_on_its_ipu():
+    params, x = {"w": normal(1600, 1000)}, normal(2, 1600, seed=1)  # only in float8 does it fit
+    on_ipu = ipujax.jit(dense, system=C600)
+    quantized = ipujax.quantize(on_ipu, params, x)
+    assert relative_error(quantized.wrap(on_ipu)(quantized.params, x), dense(params, x)) < 0.1
+    with pytest.raises(ipujax.OutOfTileMemory):
+        quantized.wrap(ipujax.jit(dense, system=chip(1)))(quantized.params, x)

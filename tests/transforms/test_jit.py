@@ -247,6 +247,7 @@ def test_a_report_on_nnx_objects_names_parameters_and_changes_nothing():
 
     model = nnx.Linear(700, 700, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
     names = {buffer.name for buffer in on_chip(step).plan(model, typed(700)).memory.buffers}
+    assert on_chip(step).eval_shape(model, typed(700)).shape == (700,)
     assert "model/kernel" in names and not model.kernel[...].any()
 
 

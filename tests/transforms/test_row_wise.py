@@ -113,6 +113,26 @@ def test_an_index_beyond_the_table_is_filled_or_clipped_as_in_jax():
     np.testing.assert_array_equal(new["table"], params["table"] - gradient["table"])
 
 
+def test_rows_go_through_every_cast_of_their_table_and_a_huge_index_is_clipped_to_the_last():
+    def rounded(params, ids):
+        table = params["table"].astype(jnp.int8).astype(jnp.float32)
+        return jnp.take(table, ids, 0, mode="clip").sum()
+
+    step = ipujax.train_step(rounded, optax.sgd(1.0), row_wise=["table"], system=SMALL)
+    params, ids = {"table": jnp.array([[0.5], [1.5], [20.5]])}, np.array([1, 2**32 - 1], np.uint32)
+    assert step(params, step.init(params), ids)[-1] == 21
+
+
+def test_a_loss_that_returns_its_table_is_refused():
+    def fn(params, ids):
+        return params["table"][ids].sum(), params
+
+    step = ipujax.train_step(fn, optax.sgd(1.0), row_wise=["table"], has_aux=True)
+    params = {"table": jnp.ones((4, 2))}
+    with pytest.raises(ValueError, match="may not return all of params/table"):
+        step.plan(params, step.init(params), jnp.arange(2))
+
+
 @pytest.mark.parametrize(
     ("fn", "name", "optimizer", "message"),
     [

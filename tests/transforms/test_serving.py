@@ -133,3 +133,9 @@ def test_wrong_state_and_a_wrong_pinned_are_refused():
     other = ipujax.pipeline(lambda w, x: x * w, micro_batches=4).plan(typed(3), typed(4, 3))
     with pytest.raises(ValueError, match="like is a plan with micro_batches=4"):
         run(lambda w, state, x: (x, state), typed(4), like=other)
+
+
+def test_a_lone_micro_batch_gives_its_state_back_in_the_same_shape():
+    count = ipujax.pipeline(lambda w, calls, x: (x * w, calls + 1), has_state=True, system=chip(7))
+    _, calls = count(normal(3), jnp.int32(4), normal(2, 3))
+    assert calls.shape == () and calls == 5
