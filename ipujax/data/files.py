@@ -52,14 +52,13 @@ def name_words(path: Path) -> list[str]:
 def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
     """List a folder's files that have those suffixes, without hidden files and Office's lock files."""
     try:
-        paths = sorted(folder.iterdir())
+        paths = list(folder.iterdir())
     except OSError as error:
         raise DataError(folder, f"cannot be read ({error.strerror})") from None
-    files = {
-        p for p in paths if suffix_of(p) in suffixes and not p.name.startswith((".", "~$")) and p.is_file()
-    }
+    named = [path for path in paths if suffix_of(path) in suffixes and not path.name.startswith((".", "~$"))]
+    files = {path for path in named if path.is_file()}
     # `gunzip -k` leaves both copies.
-    return [p for p in paths if p in files and not (p.suffix == ".gz" and p.with_suffix("") in files)]
+    return sorted(file for file in files if not (file.suffix == ".gz" and file.with_suffix("") in files))
 
 
 def split_files(

@@ -91,12 +91,12 @@ class Graphs:
     @functools.cached_property
     def labelled(self) -> np.ndarray:
         """Whether each node (for the node task) or graph has a label, or any of its targets."""
-        return np.isfinite(self.labels).sum(-1) > 0 if self.has_targets else self.labels >= 0
+        return np.isfinite(self.labels).any(-1) if self.has_targets else self.labels >= 0
 
     @functools.cached_property
     def fully_labelled(self) -> np.ndarray:
         """Whether each node or graph has a label, or all of its targets."""
-        return np.isnan(self.labels).sum(-1) == 0 if self.has_targets else self.labelled
+        return ~np.isnan(self.labels).any(-1) if self.has_targets else self.labelled
 
     @functools.cached_property
     def members(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -105,9 +105,8 @@ class Graphs:
         def grouped(owner: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
             return np.split(np.argsort(owner, kind="stable"), np.cumsum(counts)[:-1])
 
-        return grouped(self.node_graph, self.node_counts), grouped(
-            self.node_graph[self.senders], self.edge_counts
-        )
+        edge_graph = self.node_graph[self.senders]
+        return grouped(self.node_graph, self.node_counts), grouped(edge_graph, self.edge_counts)
 
     def feature_scale(self, nodes: np.ndarray | None = None) -> float:
         """Return the mean sum of the features of these nodes if they are sparse counts, as of words, else 1.
@@ -158,10 +157,11 @@ def _align(values: Any, have: Sequence[str], want: Sequence[str], what: str) -> 
     if list(have) == list(want):
         return values
     # A one-hot column is named "column=category". Absent categories are zeros; absent columns are an error.
-    columns, place = {name.split("=")[0] for name in have}, {name: i for i, name in enumerate(want)}
+    columns = {name.partition("=")[0] for name in have}
+    wanted_columns = dict.fromkeys(name.partition("=")[0] for name in want)
+    place = {name: i for i, name in enumerate(want)}
     unknown = [name for name in have if name not in place]
-    missing = [name for name in want if name.split("=")[0] not in columns]
-    missing = list(dict.fromkeys(name.split("=")[0] for name in missing))
+    missing = [name for name in wanted_columns if name not in columns]
     if unknown or missing or values is None:
         problem = f"was not trained on {unknown[:5]}" if unknown else f"also needs {missing[:5]}"
         raise ValueError(f"these graphs have {len(have)} {what} features, but the model {problem}")

@@ -59,8 +59,10 @@ def link_rows(table: Table) -> np.ndarray | None:
     if not any(table.columns.get("label", ())):
         return None
     cells = table.categories("label", allow_empty=True)
-    others = [cell for cell in cells if cell.lower() not in FLAGS]
-    if 10 * len(others) > sum(map(bool, cells)) or any(map(is_number, others)):  # Then they are classes.
+    filled = [cell for cell in cells if cell]
+    others = [cell for cell in filled if cell.lower() not in FLAGS]
+    are_classes = len(others) > len(filled) / 10 or any(map(is_number, others))  # A rare word is a slip.
+    if are_classes:
         return None
     table.filled("label")
     rows = np.flatnonzero(_flags(table, "label"))
@@ -83,7 +85,8 @@ def _holds_flags(table: Table, name: str) -> bool:
 def _flags(table: Table, column: str) -> np.ndarray:
     flags = [FLAGS.get(cell.lower()) for cell in table.categories(column, allow_empty=True)]
     if None in flags:
-        cell = table.columns[column][row := flags.index(None)]
+        row = flags.index(None)
+        cell = table.columns[column][row]
         raise table.error(row, f"{column!r} is {cell[:40]!r}, and must be true or false, or 1 or 0")
     return np.array(flags, bool)
 
@@ -104,7 +107,8 @@ def _from_masks(table: Table, columns: Sequence[str]) -> np.ndarray:
         assert match is not None
         split = SPLIT_NAMES[match["split"]]
         mask = _flags(table, column)
-        for row in np.flatnonzero(mask & (named != "") & (named != split))[:1]:
+        if (is_in_both := mask & (named != "") & (named != split)).any():
+            row = is_in_both.argmax()
             raise table.error(row, f"this row is in both the {named[row]} and the {split} split")
         named[mask] = split
     return named

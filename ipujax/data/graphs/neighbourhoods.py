@@ -24,9 +24,8 @@ class Neighbourhoods(NamedTuple):
     #: for each hop from 1, float32 `[rows, slots, features]` of the edge from each node towards the root
     edges: tuple[Any, ...] = ()
     weights: tuple[Any, ...] = ()  #: likewise, float32 `[rows, slots]`
-    weighted_degrees: tuple[
-        Any, ...
-    ] = ()  #: for each hop, the total weight of the edges that `degrees` counts
+    #: for each hop, the total weight of the edges that `degrees` counts
+    weighted_degrees: tuple[Any, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

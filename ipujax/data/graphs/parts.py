@@ -83,7 +83,8 @@ def target_task(task: Task | None, values: np.ndarray, error: Callable[[int, str
     """Return the task for numbers of graphs. Unless it is given, several columns of 0 and 1 are labels."""
     if task is None:
         return "multilabel" if are_marks(values) else "regression"
-    for row, *_ in np.argwhere(~_is_mark(values))[:1] if task == "multilabel" else ():
+    if task == "multilabel" and not _is_mark(values).all():
+        row = np.argwhere(~_is_mark(values))[0, 0]
         raise error(int(row), "each label of task multilabel must be 1 or 0, or missing if it is not known")
     return task
 
@@ -122,12 +123,14 @@ def checked_splits(path: Path, members: dict[str, np.ndarray], count: int) -> di
     for name in ("train", "val", "test"):
         if (indices := members.get(name)) is None or not len(indices):
             continue
-        for value in indices[(indices < 0) | (indices >= count)][:1]:
-            raise DataError(path, f"{name!r} holds {value}, but the {count:,} labels are numbered from 0")
+        if len(outside := indices[(indices < 0) | (indices >= count)]):
+            raise DataError(
+                path, f"{name!r} holds {outside[0]}, but the {count:,} labels are numbered from 0"
+            )
         indices = indices.astype(np.int32)
         for other, earlier in splits.items():
-            for value in indices[np.isin(indices, earlier)][:1]:
-                raise DataError(path, f"{value} is in both {other!r} and {name!r}")
+            if len(shared := indices[np.isin(indices, earlier)]):
+                raise DataError(path, f"{shared[0]} is in both {other!r} and {name!r}")
         splits[name] = indices
     return splits
 
@@ -148,10 +151,9 @@ def check_edges(
     """Refuse an edge that does not join two nodes of one graph. `error` places a cause at its row."""
     count = len(node_graph)
     for ends in (senders, receivers):
-        for row in np.flatnonzero((ends < 0) | (ends >= count))[:1]:
+        if (is_outside := (ends < 0) | (ends >= count)).any():
+            row = is_outside.argmax()
             known = f"the {count:,} nodes are numbered from {first_id}"
             raise error(row, f"the edge names node {int(ends[row]) + first_id}, but {known}")
-    if not node_graph.any():
-        return
-    for row in np.flatnonzero(node_graph[senders] != node_graph[receivers])[:1]:
-        raise error(row, "the edge joins nodes of two different graphs")
+    if node_graph.any() and (is_between := node_graph[senders] != node_graph[receivers]).any():
+        raise error(is_between.argmax(), "the edge joins nodes of two different graphs")

@@ -19,7 +19,8 @@ from ipujax.data.graphs.neighbourhoods import Adjacency, below, mixed
 _DRAWS = 16  # for one negative. Only a node that is joined to most of a side runs out of them.
 _TOLERANCE = 0.1  # the share of links that may disagree with the sides
 _VOTES = 4
-_ROLES = _LONE, _SOURCE, _TARGET, _BOTH, _LAST_OF_CHAIN = range(5)
+_ROLES = range(5)
+_LONE, _SOURCE, _TARGET, _BOTH, _LAST_OF_CHAIN = _ROLES
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -102,12 +102,13 @@ def read_columns(
     if is_conllu:  # ranges such as 3-4, and empty nodes such as 8.1, are not words
         blocks = [[row for row in block if row[1][0].isdecimal()] for block in blocks]
     rows = [fields for block in blocks for _, fields in block]
-    word = _column_index(file, header, width, text_column, WORD_COLUMNS, int(is_numbered))
+    usual_word = 1 if is_numbered else 0
+    word = _column_index(file, header, width, text_column, WORD_COLUMNS, usual_word)
     tag = None
     if labelled and width > 1:
         usual = 3 if is_conllu else _last_entity_column(rows, word)
         tag = _column_index(file, header, width, label_column, TAG_COLUMNS, usual)
-        if width > (3 if is_numbered else 2) and label_column is None:
+        if width > usual_word + 2 and label_column is None:
             note(file, f"of {width} columns, read the tags in column {tag + 1}; label_column chooses another")
 
     def sentence(block: list[_Row]) -> Sentence:

@@ -109,7 +109,8 @@ def read_pairs(
     encoding: str | None = None,
 ) -> dict[str, list[Text]]:
     """Return, for each split, pairs of texts that belong together. They have no labels."""
-    wanted, splits = Wanted(text_column, None, pair_column, pairs=True), {}
+    wanted = Wanted(text_column, None, pair_column, pairs=True)
+    splits: dict[str, list[Text]] = {}
     with decoding(encoding):
         for split, table in _tables(path, wanted):
             names = columns.text_columns(table, wanted)
@@ -196,11 +197,10 @@ def _with_label_sets(path: PathLike, wanted: Wanted) -> dict[str, Examples]:
             continue
         columns.note_unused(table, [table.named(name) for name in (*names, *labels)])
         marks, classes = read_marks(table, labels)
-        for row in np.flatnonzero(np.isnan(marks).all(1))[:1] if classes else ():
+        if classes and (is_unknown := np.isnan(marks).all(1)).any():
             none = "[]" if len(labels) == 1 else "0 in each column"
-            raise table.error(
-                row, f"the labels are missing; write {none} if there are none, or delete the row"
-            )
+            cause = f"the labels are missing; write {none} if there are none, or delete the row"
+            raise table.error(is_unknown.argmax(), cause)
         parts.setdefault(split, []).append(Examples(_texts(*map(table.filled, names)), marks, classes))
     if not any(np.any(part.labels == 1) for part in parts["train"]):
         raise DataError(path, "no training text has any label")
@@ -211,10 +211,8 @@ def _with_label_sets(path: PathLike, wanted: Wanted) -> dict[str, Examples]:
 
 def _joined(path: PathLike, parts: list[Examples], classes: tuple[str, ...]) -> Examples:
     """Join marked texts. Those of a file that never names a class do not have it."""
-    texts, place = (
-        [text for part in parts for text in part.texts],
-        {name: i for i, name in enumerate(classes)},
-    )
+    texts = [text for part in parts for text in part.texts]
+    place = {name: i for i, name in enumerate(classes)}
     check_array(Path(path), f"{len(classes):,} labels for each text", 4 * len(texts) * len(classes))
     marks = np.zeros((len(texts), len(classes)), np.float32)
     for part, rows in zip(parts, np.split(marks, np.cumsum([len(part) for part in parts]))):

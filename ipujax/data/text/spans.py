@@ -114,10 +114,8 @@ def best_answers(
         if inside.any():
             scores = np.where(allowed & inside & inside[:, None], start[:, None] + end, -np.inf)
             first, last = divmod(int(scores.argmax()), length)
-            span, window = (
-                (offsets[first, 0], offsets[last, 1]),
-                (offsets[inside][0, 0], offsets[inside][-1, 1]),
-            )
+            span = offsets[first, 0], offsets[last, 1]
+            window = offsets[inside][0, 0], offsets[inside][-1, 1]
             found[index].append(_Candidate(span, window, scores[first, last], start[0] + end[0]))
 
     answers = [""] * len(questions)

@@ -32,8 +32,9 @@ def read_questions(
     with decoding(encoding):
         for name, files in split_files(path, RECORD_SUFFIXES).items():
             for file in files:
-                text = "" if suffix_of(file) == ".parquet" else read_text(file)
-                values = parquet_records(file) if suffix_of(file) == ".parquet" else json_values(file, text)
+                is_parquet = suffix_of(file) == ".parquet"
+                text = "" if is_parquet else read_text(file)
+                values = parquet_records(file) if is_parquet else json_values(file, text)
                 if labelled and name != "train" and not _has_answers(values):
                     note(file, "has no answers, so it is not scored")
                 else:

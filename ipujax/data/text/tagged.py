@@ -78,7 +78,9 @@ def _check_tags(file: Path, found: list[Located]) -> None:
     if has_entities(counts):  # then a zero for an O, or a word for a tag, is a slip
         strays = [tag for tag in counts if not ENTITY_TAG.fullmatch(tag)]
         causes = dict.fromkeys(strays, "is not O, B-TYPE or the like, as the others are") | causes
-    for lines, sentence in found if causes else ():
+    if not causes:
+        return
+    for lines, sentence in found:
         for line, tag in zip(lines, sentence.tags):
             if tag in causes:
                 raise DataError(file, f"the tag {tag[:60]!r} {causes[tag]}", line)

@@ -53,13 +53,13 @@ def read_tokenizer(name_or_path: PathLike) -> tuple[Json, Json]:
         settings["chat_template"] = read_text(template)
     try:
         # Older checkpoints name the tokenizer's class in the model's configuration.
-        name = settings.get("tokenizer_class") or optional_settings(source, "config.json").get(
-            "tokenizer_class"
-        )
+        key = "tokenizer_class"
+        name = settings.get(key) or optional_settings(source, "config.json").get(key)
         _refuse_other_rules(file, name, settings)
         description = _description(source, file)
-        for content, token_id in added.items():
-            _add_token(description, token_id, {"content": content, "normalized": True})
+        _add_tokens(
+            description, {i: {"content": content, "normalized": True} for content, i in added.items()}
+        )
         return completed(description, settings)
     except DataError:
         raise
@@ -163,9 +163,7 @@ def is_wordpiece(description: Json) -> bool:
 def completed(description: Json, settings: Json) -> tuple[Json, Json]:
     """Make the two agree, and have them name every special token that the vocabulary has."""
     description |= {"truncation": None, "padding": None}  # rows are cut and padded elsewhere
-    description.setdefault("added_tokens", [])
-    for token_id, token in settings.get("added_tokens_decoder", {}).items():
-        _add_token(description, int(token_id), token)
+    _add_tokens(description, {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()})
     ids = _name_special_tokens(description, settings)
 
     normalizer = description.get("normalizer") or {}
@@ -208,13 +206,17 @@ def _name_special_tokens(description: Json, settings: Json) -> dict[str, int]:
         if token["content"] in known:
             settings[role] = token["content"]
             ids[role] = known[token["content"]]
-            _add_token(description, ids[role], token | {"special": True})
+            _add_tokens(description, {ids[role]: token | {"special": True}})
     return ids
 
 
-def _add_token(description: Json, token_id: int, token: Json) -> None:
+def _add_tokens(description: Json, tokens: dict[int, Json]) -> None:
+    """Enter tokens under their ids, but for those that the description already has."""
     added = description.setdefault("added_tokens", [])
-    if all(other["content"] != token["content"] for other in added):
-        flags = {flag: bool(token.get(flag)) for flag in _TOKEN_FLAGS}
-        added.append({"id": token_id, "content": token["content"]} | flags)
-        added.sort(key=lambda other: other["id"])  # the library numbers new tokens in this order
+    known = {token["content"] for token in added}
+    for token_id, token in tokens.items():
+        if token["content"] not in known:
+            known.add(token["content"])
+            flags = {flag: bool(token.get(flag)) for flag in _TOKEN_FLAGS}
+            added.append({"id": token_id, "content": token["content"]} | flags)
+    added.sort(key=lambda token: token["id"])  # the library numbers new tokens in this order

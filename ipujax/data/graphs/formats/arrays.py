@@ -90,7 +90,7 @@ def _for_links(path: Path, members: dict[str, str], files: list[str]) -> dict[st
     if len(times) > 1:
         raise DataError(path, f"both {times[0]} and {times[1]} would be 'times'; keep one")
     kept = {name: member for name, member in members.items() if not name.startswith(_NOT_FOR_LINKS)}
-    return kept | dict(zip(["times"], times))
+    return kept | {"times": times[0]} if times else kept
 
 
 def _header(archive: zipfile.ZipFile, member: str) -> tuple[tuple[int, ...], np.dtype]:
@@ -152,8 +152,11 @@ class Arrays:
         largest = np.finfo(np.float32).max
         # The extremes clear most arrays, with no second array of their size.
         if index or not -largest <= array.min(initial=0) <= array.max(initial=0) <= largest:
-            bad = ~(abs(array) <= largest) & ~(np.isnan(array) & is_label)
-            for place in np.argwhere(bad | (array != np.round(array)) if index else bad)[:1]:
+            is_bad = ~(abs(array) <= largest) & ~(np.isnan(array) & is_label)
+            if index:
+                is_bad |= array != np.round(array)
+            if is_bad.any():
+                place = np.argwhere(is_bad)[0]
                 cause = f"is {array[tuple(place)]}, not a {'whole' if index else 'finite'} number"
                 raise DataError(self.path, f"{name}{place.tolist()} {cause}")
         return array.astype(np.int64) if index else array

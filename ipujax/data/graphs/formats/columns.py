@@ -24,18 +24,8 @@ from ipujax.data.tables.table import Table
 
 GRAPH_ID = ("graph", "graph_id", "molecule", "molecule_id")
 LABEL = ("label", "class", "category", "target")
-_DESCRIPTIONS = (
-    "split",
-    "name",
-    "title",
-    "smiles",
-    "description",
-    "note",
-    "notes",
-    "comment",
-    "comments",
-    "remarks",
-)
+_REMARKS = ("description", "note", "notes", "comment", "comments", "remarks")
+_DESCRIPTIONS = ("split", "name", "title", "smiles", *_REMARKS)
 _NUMBERED_CATEGORIES = ("atomic_number", "type", "z")
 
 

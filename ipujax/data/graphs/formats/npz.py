@@ -136,8 +136,9 @@ def _label_fields(file: Arrays, options: ReadOptions, node_graph: np.ndarray) ->
     fields = parts.label_fields(task, values, node_graph)
     if task != "regression" and not is_text and (names := file.names("class_names")):
         by_number = {str(number): name for number, name in enumerate(names)}
-        for number in sorted(set(fields["classes"]) - by_number.keys())[:1]:
-            raise DataError(file.path, f"'labels' holds {number}, but 'class_names' has {len(names)} names")
+        if unnamed := set(fields["classes"]) - by_number.keys():
+            cause = f"'labels' holds {min(unnamed)}, but 'class_names' has {len(names)} names"
+            raise DataError(file.path, cause)
         fields["classes"] = tuple(by_number[number] for number in fields["classes"])
     return fields
 
@@ -145,7 +146,8 @@ def _label_fields(file: Arrays, options: ReadOptions, node_graph: np.ndarray) ->
 def _marked_classes(path: Path, matrix: sparse.csr_array) -> np.ndarray:
     """Return the column that each row marks, or NaN."""
     marks = np.diff(matrix.indptr)
-    for row in np.flatnonzero(marks > 1)[:1]:
+    if (has_several := marks > 1).any():
+        row = has_several.argmax()
         raise DataError(path, f"row {row} of the matrix 'labels' has {marks[row]} classes, and may have one")
     classes = np.full(len(marks), np.nan)
     classes[marks == 1] = matrix.indices
@@ -166,10 +168,13 @@ def _labels(file: Arrays, task: Task | None, nodes: int, graphs: int) -> tuple[T
     # Several columns with gaps are assays: one-hot classes have none.
     has_gaps = values.ndim == 2 and values.dtype.kind == "f" and np.isnan(values).any()
     is_measured = name == "targets" or has_gaps or parts.is_fractional(values)
-    if task is None and name == "labels" and _are_label_sets(values, graphs):
-        task = "multilabel"
     if task is None:
-        task = "regression" if is_measured else "graph" if len(values) == graphs else "node"
+        if name == "labels" and _are_label_sets(values, graphs):
+            task = "multilabel"
+        elif is_measured:
+            task = "regression"
+        else:
+            task = "graph" if len(values) == graphs else "node"
     if len(values) != (nodes if task == "node" else graphs):
         sizes = f"{len(values):,} rows, for {nodes:,} nodes in {graphs:,} graphs"
         each = "node" if task == "node" else "graph"
@@ -177,9 +182,8 @@ def _labels(file: Arrays, task: Task | None, nodes: int, graphs: int) -> tuple[T
     if task in TARGET_TASKS:
         if values.dtype.kind == "U":
             raise DataError(file.path, f"'labels' holds text, and {task} needs numbers")
-        return parts.target_task(
-            task, values, lambda row, cause: DataError(file.path, f"graph {row}: {cause}")
-        ), values
+        parts.target_task(task, values, lambda row, cause: DataError(file.path, f"graph {row}: {cause}"))
+        return task, values
     if is_measured or values.ndim != 1:
         raise DataError(
             file.path, "'labels' must be one class for each row: whole numbers or text, not one-hot"

@@ -68,7 +68,8 @@ def read_ogb(raw: Path, options: ReadOptions) -> Graphs:
 
 def _counts(path: Path, least: int, graphs: int | None = None) -> np.ndarray:
     counts = read_numbers(path, np.int32, rows=graphs, of="graphs", columns=1)[:, 0]
-    for row in np.flatnonzero(counts < least)[:1]:
+    if (is_too_low := counts < least).any():
+        row = is_too_low.argmax()
         raise row_error(path, row, f"the count is {counts[row]}, and must be at least {least}")
     check_array(path, "what it counts", 4 * int(counts.sum(dtype=np.int64)))
     return counts
@@ -77,7 +78,8 @@ def _counts(path: Path, least: int, graphs: int | None = None) -> np.ndarray:
 def _edges(path: Path, node_counts: np.ndarray, edge_counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     pairs = read_numbers(path, np.int32, rows=int(edge_counts.sum()), of="edges in num-edge-list", columns=2)
     sizes = np.repeat(node_counts, edge_counts)
-    for row, end in np.argwhere((pairs < 0) | (pairs >= sizes[:, None]))[:1]:
+    if len(outside := np.argwhere((pairs < 0) | (pairs >= sizes[:, None]))):
+        row, end = outside[0]
         known = f"the {sizes[row]:,} nodes of its graph are numbered from 0"
         raise row_error(path, row, f"the edge names node {pairs[row, end]}, but {known}")
     starts = np.repeat(np.cumsum(node_counts, dtype=np.int32) - node_counts, edge_counts)

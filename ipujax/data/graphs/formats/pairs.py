@@ -122,7 +122,8 @@ def _pairs(table: Table, ends: tuple[str, str], ids: Sequence[str]) -> tuple[np.
     def numbers(column: str, prefix: str) -> np.ndarray:
         names = table.categories(column)
         found = np.array([number_of.get(prefix + name, number_of.get(name, -1)) for name in names], np.int32)
-        for row in np.flatnonzero(found < 0)[:1]:
+        if (is_unknown := found < 0).any():
+            row = is_unknown.argmax()
             cause = f"node {names[row][:40]!r} is not in the graph, whose ids are like {ids[-1][:40]!r}"
             raise table.error(row, cause)
         return found

@@ -63,9 +63,8 @@ def read_smiles(files: dict[str, list[Path]], options: ReadOptions) -> Graphs | 
 
 def smiles_graphs(smiles: Sequence[str], options: ReadOptions) -> Graphs:
     """Read a graph from each of these SMILES. An error counts them as lines."""
-    table = Table(
-        Path("the input"), {"smiles": [text.strip() for text in smiles]}, [*range(1, len(smiles) + 1)], 1
-    )
+    lines = list(range(1, len(smiles) + 1))
+    table = Table(Path("the input"), {"smiles": [text.strip() for text in smiles]}, lines, 1)
     return _graphs(Molecules.joined({"train": [table]}), "smiles", options)
 
 
@@ -95,14 +94,14 @@ def _smiles_column(table: Table, options: ReadOptions) -> str | None:
     chosen = options.smiles_column
     if chosen is not None and options.labelled:
         return table.named(chosen)
-    if found := table.find(_USUAL[:1] if chosen is None else (column_key(chosen), _USUAL[0])):
-        return found
-    alike = [name for name in table.columns if "smiles" in name and name not in _USUAL]
-    if not (found := table.find(_USUAL)) and len(alike) > 1:
-        raise table.header_error(
-            f"several columns could hold the molecules; set smiles_column to one of {listed(alike)}"
-        )
-    return found or next(iter(alike), None)
+    preferred = [] if chosen is None else [column_key(chosen)]
+    if usual := table.find([*preferred, *_USUAL]):
+        return usual
+    alike = [name for name in table.columns if "smiles" in name]
+    if len(alike) > 1:
+        cause = f"several columns could hold the molecules; set smiles_column to one of {listed(alike)}"
+        raise table.header_error(cause)
+    return alike[0] if alike else None
 
 
 def _graphs(table: Molecules, column: str, options: ReadOptions) -> Graphs:

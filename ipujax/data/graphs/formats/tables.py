@@ -109,7 +109,9 @@ def read_tables(folder: Path, options: ReadOptions) -> Graphs:
         parts.check_edges(senders, receivers, node_graph, table.error)
 
     task = options.task or (None if graphs else "node")
-    labelled = {"node": nodes, "link": None}.get(task or "graph", graphs)  # the table with labels and splits
+    labelled = None  # the table with labels and splits
+    if task != "link":
+        labelled = nodes if task == "node" else graphs
     if labelled is None and not edge_splits:
         options.choose_split(folder, [])
     label_columns = columns.label_columns(labelled, options, task) if labelled else []
@@ -142,7 +144,8 @@ def _graph_of_each_node(
     home = graphs or nodes
     ids = graphs.categories(graphs.require((*columns.GRAPH_ID, "id"))) if graphs else [*dict.fromkeys(owners)]
     node_graph = _look_up(nodes, owners, _index(home, ids, "graph"), "graph", home)
-    for row in np.flatnonzero(np.bincount(node_graph, minlength=len(ids)) == 0)[:1]:
+    if not (node_counts := np.bincount(node_graph, minlength=len(ids))).all():
+        row = node_counts.argmin()
         raise home.error(row, f"graph {ids[row]!r} has no node in {nodes.path.name}")
     return ids, node_graph
 

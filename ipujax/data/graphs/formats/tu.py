@@ -47,7 +47,10 @@ def read_tu(adjacency: Path, options: ReadOptions) -> Graphs:
 
     task = options.task
     if task is None and "graph_labels" not in files:
-        task = "regression" if "graph_attributes" in files else "node" if graph_count == 1 else None
+        if "graph_attributes" in files:
+            task = "regression"
+        elif graph_count == 1:
+            task = "node"
     task = task or "graph"
     rows = len(node_graph) if task in ("node", "link") else graph_count
     if task in TARGET_TASKS:
@@ -74,8 +77,8 @@ def read_tu(adjacency: Path, options: ReadOptions) -> Graphs:
 def _node_graph(path: Path) -> np.ndarray:
     node_graph = read_numbers(path, np.int32, columns=1)[:, 0] - 1
     count = len(np.unique(node_graph))
-    for row in np.flatnonzero((node_graph < 0) | (node_graph >= count))[:1]:
-        raise row_error(
-            path, row, f"names graph {node_graph[row] + 1}, but ids must run from 1 without a gap"
-        )
+    if (is_outside := (node_graph < 0) | (node_graph >= count)).any():
+        row = is_outside.argmax()
+        cause = f"names graph {node_graph[row] + 1}, but ids must run from 1 without a gap"
+        raise row_error(path, row, cause)
     return node_graph

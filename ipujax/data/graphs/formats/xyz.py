@@ -36,7 +36,8 @@ def read_xyz(files: dict[str, list[Path]], options: ReadOptions) -> Graphs:
     require_extra("ase", "reading XYZ files")
     tables: dict[str, list[Table]] = {split: [] for split in files}
     elements, positions, names = [], [], []
-    for split, path in ((split, path) for split, paths in files.items() for path in paths):
+    split_of = {path: split for split, paths in files.items() for path in paths}
+    for path, split in split_of.items():
         frames = list(_frames(path))
         for number, (line, comment, rows) in enumerate(frames, 1):
             atoms = _atoms(path, line, comment, rows)
