@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from ipujax.train.config import RunConfig
 from ipujax.train.tasks.datasets import Dataset, Source
 from ipujax.train.tasks.holdout import VALIDATION_SHARE, Splits, lacks_validation
@@ -39,4 +41,6 @@ def _with_validation(source: Source, splits: Splits) -> Splits:
     note = f"For patience, {VALIDATION_SHARE:.0%} of the training items are held out as the val split."
     if note not in source.notes:
         source.notes.append(note)
-    return {"train": parts["train"], "val": parts["test"]} | {k: v for k, v in splits.items() if k != "train"}
+    val = parts.pop("test")
+    train = np.concatenate(list(parts.values()))  # a task may have drawn a val split of its own as well
+    return {"train": train, "val": val} | {name: items for name, items in splits.items() if name != "train"}

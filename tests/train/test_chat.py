@@ -122,3 +122,11 @@ def test_the_vocabulary_and_the_training_rows_lack_what_is_held_out(tmp_path):
         for name, items in dataset.splits.items()
     }
     assert unknown == {"train": [False] * 32, "test": [True] * 8}
+
+
+@pytest.mark.parametrize("patience", [None, 2])
+def test_patience_scores_the_same_test_file(tmp_path, patience):
+    write_chats(tmp_path / "train.jsonl", [[word, "Yes", f"Is {word} odd?", "No"] for word in WORDS])
+    write_chats(tmp_path / "test.jsonl", [[word, "Yes", "Why?", "So"] for word in WORDS[:2]])
+    [dataset] = load(RunConfig(data=tmp_path, patience=patience, **TINY))
+    assert len(dataset.splits["test"]) == 2 and sum(map(len, dataset.splits.values())) == 9

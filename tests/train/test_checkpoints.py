@@ -148,6 +148,12 @@ def test_overwriting_takes_only_a_runs_own_files(config, copied, tmp_path):
     train(config.replace(steps=2), copied, overwrite=True, progress=False)
     assert saved_steps(copied) == [2] and len(logged(copied)) == 2 and (copied / "notes.txt").exists()
 
+    inside = shutil.copy(config.data, copied / "export")
+    for reader in config.replace(data=inside), RunConfig(pretrained=copied / "export"):
+        with pytest.raises(ValueError, match=r"export.*which overwriting .* would delete"):
+            train(reader, copied, overwrite=True)
+    assert saved_steps(copied) == [2]
+
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(ValueError, match="is not a run"):
         train(config, tmp_path, overwrite=True)

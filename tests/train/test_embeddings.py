@@ -14,7 +14,7 @@ from ipujax import data, models
 from ipujax.analysis.tuning import tune_config
 from ipujax.cli import main
 from ipujax.models.text.pooling import POOLINGS
-from ipujax.train import RunConfig, predict, train
+from ipujax.train import RunConfig, estimate, predict, train
 from ipujax.train.loading import load
 from ipujax.train.objective import Objective
 
@@ -154,6 +154,12 @@ def test_a_micro_batch_holds_whole_groups(tmp_path):
         load(dataset.config.replace(replicas=2, micro_batches=2))
     with pytest.raises(ValueError, match="needs at least 2 pairs"):
         load(config.replace(micro_batches=8))
+
+
+def test_an_estimate_of_inference_counts_single_texts():
+    config = RunConfig(task="embedding", batch_size=1, sequence_length=8, **TINY_BERT)
+    single = estimate(config, inference=True, pairs=False)
+    assert estimate(config, inference=True, negatives=3).step_seconds == single.step_seconds
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from ipujax import data, models
 from ipujax.train import RunConfig, predict, train, workload
 from ipujax.train.inference.forward import over_rows
 from ipujax.train.loading import load
+from ipujax.train.loop.runs import _over_folds
 from ipujax.train.tasks.registry import resolve
 
 COLOURS, ANIMALS = ["red", "green", "blue"], ["cat", "dog", "fox"]
@@ -168,3 +169,9 @@ def test_span_prediction_over_several_windows(tmp_path):
     assert metrics["test_exact_match"] == metrics["test_f1"] == 1
     (answer,) = predict(tmp_path / "run", [("which ?", "so " * 20 + "green dog")])
     assert answer["answer"] == "green"
+
+
+def test_a_fold_whose_score_overflows_leaves_the_others_their_results():
+    metrics = _over_folds([{"test_loss": 1.0, "test_mae": 1.0}, {"test_loss": np.inf, "test_mae": 3.0}])
+    assert np.isnan(metrics["test_loss_std"]) and (metrics["test_mae"], metrics["test_mae_std"]) == (2, 1)
+    assert [fold["test_loss"] for fold in metrics["folds"]] == [1, None]

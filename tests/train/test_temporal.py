@@ -135,6 +135,15 @@ def test_a_tables_own_split_is_used_if_it_follows_the_times(tmp_path):
         splits(["train", "train", "train", "train", "test"])
 
 
+def test_patience_takes_the_latest_training_events_for_val_and_loses_none(tmp_path):
+    rows = [[0, 1 + time % 2, time, "train" if time < 100 else "test"] for time in range(120)]
+    path = write(tmp_path / "a.csv", rows, "source,target,time,split")
+    [dataset] = load(RunConfig(data=path, patience=2, **SMALL))
+    sizes = {name: len(items) for name, items in dataset.splits.items()}
+    assert sizes == {"train": 90, "val": 10, "test": 20}
+    assert np.concatenate(list(dataset.splits.values())).tolist() == list(range(120))
+
+
 def test_what_a_stream_cannot_do_is_refused(run, tmp_path):
     with pytest.raises(ValueError, match="needs the time of each edge"):
         load(RunConfig(model="tgn", data=write(tmp_path / "a.csv", [[0, 1], [1, 2]], "source,target")))

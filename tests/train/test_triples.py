@@ -163,3 +163,12 @@ def test_a_step_takes_no_longer_with_five_million_rows_on_a_pod16(keys):
 def test_the_tuner_finds_the_shards_that_a_table_needs():
     tuning = tune_config("complex", table_nodes=1_500_000, system="bow-pod4", keep=1, progress=False)
     assert tuning.best.options["shards"] == 4 and tuning.best.report.fits
+
+
+def test_a_resume_knows_the_val_triples_whatever_the_micro_batch_is():
+    config = RunConfig(model="complex", batch_size=64, patience=2)
+    [whole], [cut] = load(config), load(config.replace(micro_batches=4))
+    val = whole.splits["val"]
+    assert whole.scored_digest(val) == cut.scored_digest(val)
+    cut.triples[val[0], 2] += 1
+    assert whole.scored_digest(val) != cut.scored_digest(val)

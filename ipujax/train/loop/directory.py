@@ -111,6 +111,17 @@ def check_directory(path: Path, *, resume: bool, overwrite: bool) -> None:
         raise ValueError(f"{path} has format {version}, and this ipujax reads format {FORMAT_VERSION}")
 
 
+def refuse_overwriting_inputs(path: Path, config: RunConfig) -> None:
+    """Refuse to replace a run whose files the new one reads. The configuration's paths are resolved."""
+    for key in ("pretrained", "data"):
+        source = getattr(config, key)
+        if source and any(Path(source).is_relative_to(entry) for entry in _entries(path.resolve())):
+            raise ValueError(
+                f"{key} is {source}, which overwriting {path} would delete. Choose another --out, or copy it "
+                "elsewhere first."
+            )
+
+
 @contextlib.contextmanager
 def owning(path: Path, *, resume: bool, overwrite: bool) -> Iterator[None]:
     """Hold the directory against other runs. The system frees the lock if this process is killed."""

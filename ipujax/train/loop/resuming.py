@@ -11,7 +11,7 @@ from ipujax.train.config import KEYS, UNFINISHED, RunConfig
 from ipujax.train.loop.checkpoints import Checkpoints, Damaged, Position
 from ipujax.train.loop.exports import CURRENT, export_folder, read_export
 from ipujax.train.loop.stopping import Best
-from ipujax.train.tasks.datasets import Batches, Dataset
+from ipujax.train.tasks.datasets import Dataset
 
 # What a resumed run must keep, since it decides the shape of the state or the order of the data.
 _FIXED = (
@@ -43,7 +43,7 @@ class Fold:
         data = self.dataset
         digest = data.epoch(0).digest()
         if data.config.patience:  # the best loss so far means nothing on other items
-            digest += Batches(data.fixed_rows(data.splits["val"]), 1, data.splits["val"]).digest()
+            digest += data.scored_digest(data.splits["val"])
         return digest
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import re
 import shlex
@@ -82,20 +83,23 @@ def train(
         raise ValueError(
             f"{'resuming' if resume else 'a run of several processes'} needs its directory: give --out"
         )
-    if out is not None:
-        directory.check_directory(Path(out).expanduser(), resume=resume, overwrite=overwrite)
+    path = None if out is None else Path(out).expanduser()
+    if path:
+        directory.check_directory(path, resume=resume, overwrite=overwrite)
     config = _checked(config, flags)
+    if path and overwrite:
+        directory.refuse_overwriting_inputs(path, config)
     migration = None
-    if out is not None and resume:
-        _require_same_folds(Path(out).expanduser(), config)
-        migration = Migration.of(Path(out).expanduser(), config, flags)
+    if path and resume:
+        _require_same_folds(path, config)
+        migration = Migration.of(path, config, flags)
     datasets = migration.load(config) if migration else load(config)
     dataset = datasets[0]
     trainer = _trainer(dataset, devices, flags, progress and devices.is_first)
     if not resume:
         trainer.initial_params(dataset)  # a bad pretrained file must not cost an earlier run
 
-    path = directory.new_directory(dataset.config.model) if out is None else Path(out).expanduser()
+    path = path or directory.new_directory(dataset.config.model)
     advice = f"To go on: ipujax train {shlex.quote(str(path))} --resume"
     with contextlib.ExitStack() as stack:
         stack.enter_context(devices.watching_peers(advice))
@@ -206,8 +210,9 @@ def _require_same_folds(path: Path, config: RunConfig) -> None:
 
 
 def _say(notes: Sequence[str], aloud: bool) -> None:
-    for note in notes if aloud else ():
-        print(note, file=sys.stderr)
+    if aloud:
+        for note in notes:
+            print(note, file=sys.stderr)
 
 
 def _with_absolute_paths(config: RunConfig) -> RunConfig:
@@ -224,10 +229,14 @@ def _with_absolute_paths(config: RunConfig) -> RunConfig:
 
 
 def _over_folds(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the sums or the means of the folds' metrics, and the deviations of their test scores."""
     metrics: dict[str, Any] = {}
     for name in runs[0]:
         values = [run[name] for run in runs if run[name] is not None]
-        metrics[name] = sum(values) if name in _SUMMED else sum(values) / len(values) if values else None
+        if name in _SUMMED:
+            metrics[name] = sum(values)
+        else:
+            metrics[name] = sum(values) / len(values) if values else None
         if name.startswith("test_"):
-            metrics[f"{name}_std"] = statistics.pstdev(values)
+            metrics[f"{name}_std"] = statistics.pstdev(values) if math.isfinite(metrics[name]) else math.nan
     return metrics | {"folds": [finite(run) for run in runs]}

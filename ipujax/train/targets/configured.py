@@ -27,7 +27,7 @@ class Configured(Target):
         if task_of(self.config).generates:
             step = decoding(self.config)
             return Inference(step.fn, step.params, step.state, step.batch, step.options, step.batch_size)
-        config = resolve(self.config.replace(lora_rank=None))  # an export has its adapters merged in
+        config = resolve(self._served().replace(lora_rank=None))  # an export has its adapters merged in
         objective, options = Objective(config), placement_options(config)
         # A file may hold values that only training can use. One that was asked for is refused later.
         if SCHEDULES[config.schedule].serves or "schedule" in self.changed:
@@ -50,7 +50,11 @@ class Configured(Target):
             )
         is_forward = inference or (self.config.cache_length and task_of(self.config).generates)
         work = self.inference() if is_forward else self._shared_training()
-        return with_config(work.report(), resolve(self.config.with_defaults(batch_size=work.batch_size)))
+        config = self._served() if is_forward else self.config
+        return with_config(work.report(), resolve(config.with_defaults(batch_size=work.batch_size)))
+
+    def _served(self) -> RunConfig:
+        return task_of(self.config).for_inference(self.config)
 
     def unused_keys(self) -> Collection[str]:
         return relevance.unused_keys(self.config)
@@ -72,7 +76,7 @@ class Configured(Target):
 
     def variants(self, open_keys: Mapping[str, Any], inference: bool) -> Sequence[Target]:
         if inference:
-            return [dataclasses.replace(self, config=self.config.replace(**open_keys))]
+            return [dataclasses.replace(self, config=self._served().replace(**open_keys))]
         # The usual batch depends on the task and the fan-out, and a file may give it as a product of counts.
         batch_size = self.config.batch_size or resolve(self.config).batch_size
         config = self.config.replace(**{**open_keys, "batch_size": batch_size, "micro_batches": 1})

@@ -112,6 +112,10 @@ class Dataset(abc.ABC):
         """Return the rows to score. They are those of training, unless a task draws them otherwise."""
         return self.rows(items, rng)
 
+    def scored_digest(self, items: np.ndarray) -> str:
+        """Return a hash that changes if these scored items do, however a batch is cut."""
+        return Batches(self.fixed_rows(items), 1, items).digest()
+
     def training_rng(self, epoch: int) -> np.random.Generator:
         """Return the generator of all that is drawn for one epoch."""
         return np.random.default_rng([self.config.seed, _TRAINING, epoch])

@@ -24,11 +24,6 @@ def is_split_at_random(config: RunConfig, splits: Splits) -> bool:
     return bool(config.folds or (config.holdout and len(splits) == 1))
 
 
-def is_drawn(config: RunConfig, splits: Splits) -> bool:
-    """Return whether any scored items, for testing or for validation, are drawn from the training split."""
-    return is_split_at_random(config, splits) or lacks_validation(config, splits)
-
-
 def lacks_validation(config: RunConfig, splits: Splits) -> bool:
     """Return whether the run needs a val split that these splits do not have."""
     return config.patience is not None and "val" not in splits

@@ -123,6 +123,10 @@ class Task(abc.ABC):
 
     # Prediction
 
+    def for_inference(self, config: RunConfig) -> RunConfig:
+        """Return the configuration of the forward pass, if its rows are not those of training."""
+        return config
+
     def for_prediction(self, config: RunConfig, names: Names) -> tuple[RunConfig, Names]:
         """Return a run's configuration and names as `read_new` takes them, before the user's changes."""
         return config, names

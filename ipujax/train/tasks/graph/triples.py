@@ -23,6 +23,7 @@ from ipujax.train.config import RunConfig
 from ipujax.train.schema import suggest
 from ipujax.train.tasks.datasets import (
     Answerable,
+    Batches,
     Dataset,
     Fitted,
     LazyRows,
@@ -67,6 +68,10 @@ class Queries(Answerable):
             return batch | {"known": self._known(asked, first)} if self.has_tails else batch
 
         return LazyRows(np.arange(padded * math.ceil(entities / BLOCK)), make, ())
+
+    def scored_digest(self, items: np.ndarray) -> str:
+        """Hash the triples themselves, since their rows depend on the size of a micro-batch."""
+        return Batches(self.triples[items], 1, items).digest()
 
     def _queries(self, items: Any) -> np.ndarray:
         forward = self.triples[items]

@@ -13,7 +13,7 @@ from ipujax.reading import place
 from ipujax.train.config import RunConfig
 from ipujax.train.tasks.datasets import Dataset, Fitted, Names, Source
 from ipujax.train.tasks.duplicates import same_conversations
-from ipujax.train.tasks.holdout import Splits, is_drawn
+from ipujax.train.tasks.holdout import Splits, is_split_at_random
 from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.text.base import joined, length_words, max_length, numbered, source_of, with_length
 from ipujax.train.tasks.text.clm import DecoderTask, Passages, end_ids
@@ -36,7 +36,7 @@ class Chat(DecoderTask):
         return source_of(config, splits)
 
     def groups(self, source: Source) -> np.ndarray:
-        return same_conversations(source.items, by_parts=is_drawn(source.config, source.splits))
+        return same_conversations(source.items, by_parts=is_split_at_random(source.config, source.splits))
 
     def texts_of(self, source: Source, items: np.ndarray) -> list[str]:
         return [text for item in items for text in (_ROLE_WORDS, source.items[item].text)]

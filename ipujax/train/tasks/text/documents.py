@@ -17,7 +17,7 @@ from ipujax.reading import MAX_FILE_BYTES
 from ipujax.train.config import RunConfig
 from ipujax.train.tasks.datasets import Fitted, LazyRows, Names, Source
 from ipujax.train.tasks.duplicates import same_texts
-from ipujax.train.tasks.holdout import VALIDATION_SHARE, Splits, is_drawn
+from ipujax.train.tasks.holdout import VALIDATION_SHARE, Splits, is_split_at_random, lacks_validation
 from ipujax.train.tasks.text.base import TextData, TextTask, joined, numbered
 
 _LEAST_PART = 200  # characters
@@ -47,7 +47,9 @@ class DocumentTask(TextTask):
         splits = {"train": data.python_documents()} if config.data is None else self._documents(config, names)
         continues = np.zeros(sum(map(len, splits.values())), bool)
         longest, size = _cutting(config, splits["train"])
-        if is_drawn(config, numbered(splits)) and max(map(len, joined(splits))) > longest:
+        places = numbered(splits)
+        is_any_held_out = is_split_at_random(config, places) or lacks_validation(config, places)
+        if is_any_held_out and max(map(len, joined(splits))) > longest:
             parts = {
                 name: [
                     cut(document, size) if len(document) > longest else [document] for document in documents

@@ -73,9 +73,11 @@ class Embedding(WholeTextTask):
     def prepared(self, config: RunConfig, texts: list[Any]) -> list[Text]:
         return list(map(load_sentence_head(config.pretrained).prepared, texts))
 
+    def for_inference(self, config: RunConfig) -> RunConfig:
+        return config.replace(pair_column=None, text_column=None, pairs=False, negatives=None)
+
     def for_prediction(self, config: RunConfig, names: Names) -> tuple[RunConfig, Names]:
-        single = config.replace(pair_column=None, text_column=None, pairs=False, negatives=None)
-        return super().for_prediction(single, names)
+        return super().for_prediction(self.for_inference(config), names)
 
 
 class _FromPairs(Embedding):
