@@ -65,12 +65,12 @@ def add_config_flags(parser: argparse.ArgumentParser, keys: Collection[str] = KE
             groups[title] = parser.add_argument_group(title)
         words = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
         meaning = f"{', '.join(words)}: {meaning}" if len(words) > 1 else meaning
-        meaning += "" if field.default is None else f" (default: {field.default})"
-        how = (
-            {"action": argparse.BooleanOptionalAction}
-            if bool in kinds
-            else {"metavar": "N" if int in kinds else "X"}
-        )
+        if field.default is not None:
+            meaning += f" (default: {field.default})"
+        if bool in kinds:
+            how = {"action": argparse.BooleanOptionalAction}
+        else:
+            how = {"metavar": "N" if int in kinds else "X"}
         groups[title].add_argument(
             f"--{field.name.replace('_', '-')}", default=argparse.SUPPRESS, help=meaning, **how
         )

@@ -312,6 +312,11 @@ class RunConfig:
         return value
 
     @property
+    def micro_batch_rows(self) -> int:
+        """The rows that an IPU computes at once. Resolving leaves `micro_batch_size` itself open."""
+        return self.need("batch_size") // (self.need("micro_batches") * self.replicas)
+
+    @property
     def has_table(self) -> bool:
         """Whether the nodes of sampled neighbourhoods have learned features, and none of their own."""
         return self.fanout is not None and self.table_nodes is not None and self.node_features is None

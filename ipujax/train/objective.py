@@ -65,9 +65,8 @@ class Objective:
             params.update(variables["params"])
             return (outputs, variables) if mutable else outputs
 
-        self.task.logits(
-            self.config, initialize, row
-        )  # so that the module sees the batch as it will in a step
+        # Through the task, so that the module sees the batch as it will in a step.
+        self.task.logits(self.config, initialize, row)
         return optax.tree.cast(params, jnp.float16 if self.config.precision.startswith("float16") else None)
 
     def param_shapes(self) -> Any:

@@ -19,9 +19,8 @@ def unused_keys(config: RunConfig) -> dict[str, str]:
         unused |= task.unused_keys(config)
         unused |= dict.fromkeys(sorted(of_this_model.difference(task.keys)), f"task {task.name}")
     model = config.model if config.pretrained is None else family.name
-    return unused | dict.fromkeys(
-        sorted(of_any_task - of_this_model | family.unused_keys()), f"model {model}"
-    )
+    of_other_models = (of_any_task - of_this_model) | family.unused_keys()
+    return unused | dict.fromkeys(sorted(of_other_models), f"model {model}")
 
 
 def refuse_unused_flags(config: RunConfig, flags: Iterable[str]) -> None:

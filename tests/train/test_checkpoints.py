@@ -9,8 +9,10 @@ import filelock
 import jax.numpy as jnp
 import pytest
 from train.samples import assert_same_run, logged, saved_steps, small_system, write_graphs
+from train.test_text_tasks import publish
 
 import ipujax
+from ipujax import models
 from ipujax.train import RunConfig, predict, train
 from ipujax.train.loop.checkpoints import Checkpoints
 from ipujax.train.loop.trainer import Trainer
@@ -148,6 +150,7 @@ def test_overwriting_takes_only_a_runs_own_files(config, copied, tmp_path):
     train(config.replace(steps=2), copied, overwrite=True, progress=False)
     assert saved_steps(copied) == [2] and len(logged(copied)) == 2 and (copied / "notes.txt").exists()
 
+    publish(copied / "export", models.Bert)
     inside = shutil.copy(config.data, copied / "export")
     for reader in config.replace(data=inside), RunConfig(pretrained=copied / "export"):
         with pytest.raises(ValueError, match=r"export.*which overwriting .* would delete"):

@@ -53,7 +53,8 @@ class Change(NamedTuple):
         gaps = []
         for old, new in zip(before, after, strict=True):
             (old_words, old_numbers), (new_words, new_numbers) = _parts(old), _parts(new)
-            changed += old_words != new_words
+            if old_words != new_words:
+                changed += 1
             gaps += (abs(x - y) for x, y in zip(old_numbers, new_numbers, strict=True))
         return Change(
             answers=len(before),

@@ -69,7 +69,8 @@ class Request(NamedTuple):
         config = self.dataset.config
         model = self.float8_model()
         answers = self.float8_answers(model)
-        own = self._from(in_batches(jax.jit(Objective(config).infer), call_rows(config)), self.params)
+        # A micro-batch at a time, as in the pipeline, since its rows may share their candidates.
+        own = self._from(in_batches(jax.jit(Objective(config).infer), config.micro_batch_rows), self.params)
         return answers, model.compared(config.precision, Change.between(own, answers, config))
 
     def _from(self, forward: Forward, params: Any) -> Answers:

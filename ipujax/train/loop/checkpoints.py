@@ -74,8 +74,9 @@ class Checkpoints:
         if not self._was_read_back:  # a place where checkpoints cannot be read must not show only at a resume
             self.arrays(step, params, opt_state)
             self._was_read_back = True
-        for old in self.steps[KEPT:] if jax.process_index() == 0 else ():
-            remove(self.directory / str(old))
+        if jax.process_index() == 0:
+            for old in self.steps[KEPT:]:
+                remove(self.directory / str(old))
 
     def record(self, step: int) -> dict[str, Any]:
         """Return all that was saved at a step besides the arrays."""

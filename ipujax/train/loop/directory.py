@@ -132,8 +132,9 @@ def owning(path: Path, *, resume: bool, overwrite: bool) -> Iterator[None]:
         raise ValueError(f"another run is writing to {path}") from None
     with lock:
         check_directory(path, resume=resume, overwrite=overwrite)  # again: one may have begun meanwhile
-        for entry in _entries(path) if overwrite else ():
-            remove(entry)
+        if overwrite:
+            for entry in _entries(path):
+                remove(entry)
         if not resume:
             write_json(path / _MARKER, {"version": FORMAT_VERSION})
         yield

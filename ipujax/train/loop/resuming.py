@@ -181,11 +181,9 @@ def _require_same_model(path: Path, before: RunConfig, now: RunConfig) -> None:
     changed = _changed(before, now, _FIXED)
     if (before.loss_scale == "auto") != (now.loss_scale == "auto"):
         changed.append("loss_scale")
-    changed += (
-        key
-        for key in ("pretrained", "patience")
-        if (getattr(before, key) is None) != (getattr(now, key) is None)
-    )
+    for key in "pretrained", "patience":
+        if (getattr(before, key) is None) != (getattr(now, key) is None):
+            changed.append(key)
     if changed:
         raise ValueError(f"cannot resume {path}: {_changes(before, now, changed)}")
 

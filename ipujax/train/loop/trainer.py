@@ -52,7 +52,7 @@ class _Model:
     seconds: list[float] = dataclasses.field(default_factory=list)  #: of each step that this process took
 
 
-class Fitted(NamedTuple):
+class Outcome(NamedTuple):
     """What training one model came to."""
 
     metrics: dict[str, Any]
@@ -97,7 +97,7 @@ class Trainer:
             return None
         return arrays_digest(self._freezing.base(self.initial_params(dataset)))
 
-    def fit(self, fold: Fold, start: Start, files: RunFiles | None, must_stop: Callable[[], bool]) -> Fitted:
+    def fit(self, fold: Fold, start: Start, files: RunFiles | None, must_stop: Callable[[], bool]) -> Outcome:
         """Train a model and score it. Without `files`, only checkpoints are written."""
         config, model = self.config, self._model_at(fold, start)
         monitor = Monitor(self.step, config, start.skipped_updates)
@@ -131,7 +131,7 @@ class Trainer:
             "measured_samples_per_second": measured,
             "skipped_updates": monitor.skipped_updates,
         }
-        return Fitted(metrics, by_class, monitor.notes(at.step) + best.notes(config, at.step))
+        return Outcome(metrics, by_class, monitor.notes(at.step) + best.notes(config, at.step))
 
     def first_step_numerics(self, dataset: Dataset) -> "ipujax.Numerics":
         """Watch the first step that `fit` would take."""
@@ -188,13 +188,14 @@ class Trainer:
 
     def _validate(self, model: _Model, dataset: Dataset) -> dict[str, float]:
         """Score the model part-way through its run. With `patience`, keep it if it is the best so far."""
-        scores, _ = self._evaluate(
-            model.params, dataset, ["val"] if "val" in dataset.splits else dataset.splits
-        )
-        if self.config.patience and self.devices.any(scores["val_loss"] < model.best.loss):
+        splits = ["val"] if "val" in dataset.splits else dataset.splits
+        scores, _ = self._evaluate(model.params, dataset, splits)
+        if not self.config.patience:
+            return scores
+        if self.devices.any(scores["val_loss"] < model.best.loss):
             model.best = Best(model.at.step, scores["val_loss"])
             model.best_params = self._freezing.stored(model.params)
-        elif self.config.patience:
+        else:
             model.best = model.best._replace(waited=model.best.waited + 1)
         return scores
 

@@ -134,6 +134,11 @@ class Answerable(Dataset):
     def answers(self, items: np.ndarray, rows: Any, outputs: Outputs) -> list[dict[str, Any]]:
         """Return what the model says of each item, from the outputs for their rows."""
 
+    def _results(self, outputs: Outputs) -> list[dict[str, Any]]:
+        """Return the fields of each answer, from outputs with one entry for each. These are of classes."""
+        best = zip(outputs["label"].tolist(), outputs["probability"].tolist())
+        return [{"label": self.names["classes"][label], "probability": chance} for label, chance in best]
+
 
 @dataclasses.dataclass(frozen=True)
 class LazyRows:

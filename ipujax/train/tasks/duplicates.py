@@ -86,8 +86,10 @@ def same_pairs(pairs: Sequence[Sequence[str]], *, by_halves: bool) -> np.ndarray
     """
     halves = same_texts(half for pair in pairs for half in pair).reshape(-1, 2)
     whole = halves.min(1) * halves.size + halves.max(1)
+    if not by_halves:
+        return whole
     varied = max(halves.T, key=lambda side: len(np.unique(side)))
-    for shared in (halves, varied[:, None]) if by_halves else ():
+    for shared in halves, varied[:, None]:
         groups = _sharing(np.column_stack([shared, -1 - whole]))
         if np.median(np.bincount(groups)[groups]) <= _LARGEST_SHARE * len(groups):
             return groups

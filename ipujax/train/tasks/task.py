@@ -26,6 +26,8 @@ from ipujax.train.tasks.holdout import Splits, is_split_at_random, partition
 
 NewInput = Path | Sequence[Any]  #: for `predict`: a file or folder, or a list of texts, pairs or sentences
 
+_LEAST_STEPS = 300
+
 
 class Task(abc.ABC):
     """A subclass needs only `batch_shapes` to be estimated and tuned. By default its labels are classes."""
@@ -60,6 +62,13 @@ class Task(abc.ABC):
     def usual_batch_size(self, config: RunConfig) -> int:
         """Return the rows of an update, for a configuration that leaves them open."""
         return self.batch_size
+
+    def with_enough_epochs(self, config: RunConfig, epoch_rows: int) -> RunConfig:
+        """Give a run of open length the usual epochs, or more if so few rows would make too few steps."""
+        if config.steps:
+            return config
+        batches = math.ceil(epoch_rows / self.resolve(config).need("batch_size"))
+        return config.with_defaults(epochs=max(math.ceil(_LEAST_STEPS / batches), self.epochs))
 
     def rows_together(self, config: RunConfig) -> int:
         """Return how many rows the loss compares with each other. A micro-batch holds a multiple of them."""
@@ -135,7 +144,7 @@ class Task(abc.ABC):
         """Read unlabelled input for a trained model, as the split `new`."""
         raise ValueError(f"task {self.name} gives no predictions")
 
-    def read_links(self, config: RunConfig, names: Names, source: NewInput, links: Path) -> Answerable:
+    def read_links(self, config: RunConfig, names: Names, source: NewInput, links: Path | None) -> Answerable:
         """Do as `read_new` does, with a table of the pairs of nodes to answer for."""
         raise ValueError(f"links does not apply to task {self.name}")
 

@@ -14,7 +14,7 @@ from ipujax.data.graphs.formats.smiles import has_smiles_features, smiles_graphs
 from ipujax.data.graphs.options import ReadOptions
 from ipujax.models import family_of
 from ipujax.train.config import RunConfig
-from ipujax.train.tasks.datasets import Answerable, Fitted, LazyRows, Names, Outputs, Source, with_facts
+from ipujax.train.tasks.datasets import Answerable, Fitted, LazyRows, Names, Source, with_facts
 from ipujax.train.tasks.graph.names import (
     TableIds,
     apply_names,
@@ -45,11 +45,6 @@ class GraphData(Answerable):
         nodes = self.graphs.nodes
         features = (nodes.data, nodes.indices, nodes.indptr) if sparse.issparse(nodes) else (nodes,)
         return LazyRows(items, functools.partial(make, rng.integers(2**63)), (*features, *sources))
-
-    def _results(self, outputs: Outputs) -> list[dict[str, Any]]:
-        """Return what the model says of each item, from outputs that have one entry for each."""
-        best = zip(outputs["label"].tolist(), outputs["probability"].tolist())
-        return [{"label": self.names["classes"][label], "probability": chance} for label, chance in best]
 
 
 class GraphTask(Task):

@@ -59,8 +59,7 @@ def _candidates(config: RunConfig, layers: int) -> Iterator[RunConfig]:
             continue
         usual = resolve(config.replace(fanout=fanout, batch_size=None, micro_batch_size=None))
         micro_batches = usual.need("micro_batches") * usual.replicas
-        rows = usual.need("batch_size") // micro_batches
-        for fewer in dict.fromkeys(max(rows >> halvings, 1) for halvings in (0, 3, 6)):
+        for fewer in dict.fromkeys(max(usual.micro_batch_rows >> halvings, 1) for halvings in (0, 3, 6)):
             yield usual.replace(batch_size=fewer * micro_batches)
             if usual.has_table and most_shards > usual.shards:
                 yield usual.replace(batch_size=fewer * micro_batches, shards=most_shards)

@@ -152,6 +152,7 @@ class LinkPrediction(LinkTask, SampledTask):
         config = self.within_host(self.resolve(config))
         graphs, notes = self.new_graphs(config, names, source)
         asked = asked_links(config, graphs, links)
+        given = listed_links(graphs).distinct(config.directed)
         return SampledLinks(
             config=config,
             splits={"new": np.arange(len(asked))},
@@ -159,9 +160,7 @@ class LinkPrediction(LinkTask, SampledTask):
             notes=notes,
             graphs=without_edges(graphs),
             links=asked,
-            messages=listed_links(graphs)
-            .distinct(config.directed)
-            .adjacency(len(graphs.node_graph), config.directed),
+            messages=given.adjacency(len(graphs.node_graph), config.directed),
         )
 
 
@@ -177,9 +176,8 @@ def _split_links(config: RunConfig, graphs: Graphs, notes: list[str]) -> tuple[L
         what = "loops and repeats" if config.directed else "loops, repeats and reverses"
         notes.append(f"Without {what}, the {len(listed):,} edges are {len(links):,} links.")
     splits = held_out(config, links)
-    if held := " and ".join(
-        f"{len(items):,} for {name}" for name, items in splits.items() if name != "train"
-    ):
+    held = " and ".join(f"{len(items):,} for {name}" for name, items in splits.items() if name != "train")
+    if held:
         which = "at random" if links.times is None else "by time"
         notes.append(f"Of {len(links):,} links, {held} are held out {which}. No message crosses them.")
     return links, splits

@@ -49,10 +49,9 @@ def fit_scales(nodes: np.ndarray | None, edges: np.ndarray | None, weights: np.n
     for key, values in {"node_scales": nodes, "edge_scales": edges}.items():
         if values is not None and (is_wide := (abs(values) > 1).any(0)).any():
             mean, deviation = values.mean(0, dtype=np.float64), values.std(0, dtype=np.float64)
-            scales[key] = [
-                (mean * is_wide).tolist(),
-                np.where(is_wide & (deviation > 0), deviation, 1).tolist(),
-            ]
+            shift = mean * is_wide
+            scale = np.where(is_wide & (deviation > 0), deviation, 1)
+            scales[key] = [shift.tolist(), scale.tolist()]
     if weights is not None:
         scales["weight_scale"] = float(weights.mean(dtype=np.float64)) if weights.any() else 1.0
     return scales

@@ -37,8 +37,8 @@ class PackedGraphs(GraphData):
     """A row is a pack of whole graphs, and each epoch packs afresh."""
 
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> Any:
-        c = self.config
-        size = PackSize(c.need("pack_nodes"), c.need("pack_edges"), c.need("pack_graphs"))
+        config = self.config
+        size = PackSize(config.need("pack_nodes"), config.need("pack_edges"), config.need("pack_graphs"))
         return data.pack_graphs(self.graphs, size, items)
 
     def scored(self, items: np.ndarray, rows: Any, outputs: Outputs) -> Scored:

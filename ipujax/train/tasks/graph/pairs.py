@@ -71,8 +71,7 @@ class LinkTask(GraphTask):
         return {"time_column": config.time_column}
 
     def read_new(self, config: RunConfig, names: Names, source: NewInput) -> Answerable:
-        no_table: Any = None
-        return self.read_links(config, names, source, no_table)
+        return self.read_links(config, names, source, None)
 
 
 def listed_links(graphs: Graphs) -> Links:

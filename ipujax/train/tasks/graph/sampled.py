@@ -1,7 +1,6 @@
 """What the tasks share whose row is a few sampled trees, drawn when their batch is wanted."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from ipujax.train.tasks.graph.names import needs_table
 from ipujax.train.tasks.task import batch_arrays
 
 TABLE_KEYS = ("table_nodes", "table_width")
-_LEAST_STEPS = 300  # so that a few labels get more epochs
 _MOST_ROWS = 512
 _USUAL_BATCH_BYTES = 2**26  # a default batch halves until its features take no more
 
@@ -74,9 +72,7 @@ class SampledTask(GraphTask):
         else:
             rows = len(names["node_ids"]) or len(graphs.node_graph)
             config = with_facts(config.replace(node_features=None), table_nodes=rows)
-        if not config.steps:
-            batches = math.ceil(len(source.splits["train"]) / self.resolve(config).need("batch_size"))
-            config = config.with_defaults(epochs=max(math.ceil(_LEAST_STEPS / batches), self.epochs))
+        config = self.with_enough_epochs(config, len(source.splits["train"]))
         return self.within_host(self.resolve(config))
 
     def within_host(self, config: RunConfig) -> RunConfig:

@@ -135,7 +135,8 @@ class AskedStream(_Stream):
 
     def _events_or_questions(self, numbers: np.ndarray) -> Events:
         happened = numbers >= 0
-        events, asked = self.timeline.links[numbers * happened], self.links[(-1 - numbers) * ~happened]
+        events = self.timeline.links[np.where(happened, numbers, 0)]
+        asked = self.links[np.where(happened, 0, -1 - numbers)]
         sources, targets, times = (
             np.where(happened, getattr(events, name), getattr(asked, name))
             for name in ("sources", "targets", "times")

@@ -38,7 +38,6 @@ from ipujax.train.tasks.task import NewInput, Task, batch_arrays
 
 _BEST = 10  # the tails in an answer, and the ranks that count as a hit
 _MOST_SUGGESTED = 10**4  # names that a misspelt one is compared with
-_LEAST_STEPS = 300  # so that a small graph gets more epochs
 _GRID_SIDE = 12
 _GRID_MOVES = dict(
     east=(1, 0), north=(0, 1), north_east=(1, 1), north_west=(-1, 1), far_east=(2, 0), far_north=(0, 2)
@@ -57,9 +56,7 @@ class Queries(Answerable):
 
     def evaluation_rows(self, items: np.ndarray, rng: np.random.Generator) -> LazyRows:
         """Return the rows of one block after another. Each block fills whole micro-batches."""
-        config, entities = self.config, self.config.need("table_nodes")
-        queries = self._queries(items)
-        size = config.need("batch_size") // (config.need("micro_batches") * config.replicas)
+        queries, size = self._queries(items), self.config.micro_batch_rows
         padded = math.ceil(len(queries) / size) * size
 
         def make(rows: np.ndarray) -> Any:
@@ -67,11 +64,15 @@ class Queries(Answerable):
             batch = _batch(asked, first)
             return batch | {"known": self._known(asked, first)} if self.has_tails else batch
 
-        return LazyRows(np.arange(padded * math.ceil(entities / BLOCK)), make, ())
+        return LazyRows(np.arange(padded * self._blocks), make, ())
 
     def scored_digest(self, items: np.ndarray) -> str:
         """Hash the triples themselves, since their rows depend on the size of a micro-batch."""
         return Batches(self.triples[items], 1, items).digest()
+
+    @property
+    def _blocks(self) -> int:
+        return math.ceil(self.config.need("table_nodes") / BLOCK)
 
     def _queries(self, items: Any) -> np.ndarray:
         forward = self.triples[items]
@@ -97,9 +98,8 @@ class Queries(Answerable):
 
     def _by_block(self, outputs: Outputs, queries: int) -> Outputs:
         """Arrange each output as `[query, block, ...]`."""
-        blocks = math.ceil(self.config.need("table_nodes") / BLOCK)
         return {
-            name: x.reshape(blocks, -1, *x.shape[1:])[:, :queries].swapaxes(0, 1)
+            name: x.reshape(self._blocks, -1, *x.shape[1:])[:, :queries].swapaxes(0, 1)
             for name, x in outputs.items()
         }
 
@@ -180,10 +180,7 @@ class TripleCompletion(Task):
             triples = _grid() if config.data is None else read_triples(config.data, _columns(config))
         sizes = {"table_nodes": len(triples.entities), "relations": len(triples.relations)}
         config = with_facts(config, **sizes)
-        if not config.steps:
-            batches = math.ceil(2 * len(triples.splits["train"]) / self.resolve(config).need("batch_size"))
-            config = config.with_defaults(epochs=max(math.ceil(_LEAST_STEPS / batches), self.epochs))
-        config = self.resolve(config)
+        config = self.resolve(self.with_enough_epochs(config, 2 * len(triples.splits["train"])))
         names = {"entities": triples.entities, "relations": triples.relations}
         return Source(config=config, items=triples.ids, splits=triples.splits, names=names)
 
@@ -194,10 +191,12 @@ class TripleCompletion(Task):
     def prepare(self, source: Source, splits: Splits, fitted: Fitted) -> Dataset:
         dataset = Queries(config=source.config, splits=splits, names=fitted.names, triples=source.items)
         ends = source.items[:, ::2]
-        for name in (name for name in splits if name != "train"):
-            if unseen := (~np.isin(ends[splits[name]], ends[splits["train"]]).all(1)).sum():
+        is_trained = np.zeros(source.config.need("table_nodes"), bool)
+        is_trained[ends[splits["train"]]] = True
+        for name, items in splits.items():
+            if unseen := np.count_nonzero(~is_trained[ends[items]].all(1)):
                 dataset.notes.append(
-                    f"{unseen:,} of {len(splits[name]):,} {name} triples have an entity that no training "
+                    f"{unseen:,} of {len(items):,} {name} triples have an entity that no training "
                     "triple has. They are scored too."
                 )
         return dataset
@@ -216,10 +215,11 @@ class TripleCompletion(Task):
         triples = np.full((len(asked[0]), 3), config.need("table_nodes"), np.int32)
         for place, (cells, kind) in enumerate(zip(asked, ("entities", "relations"))):
             numbers = {name: number for number, name in enumerate(names[kind])}
-            for row in (row for row, cell in enumerate(cells) if cell not in numbers):
-                hint = suggest(cells[row], names[kind][:_MOST_SUGGESTED])
-                cause = f"{cells[row][:40]!r} is none of the model's {kind}.{hint}"
-                raise table.error(row, cause) if table else ValueError(cause)
+            for row, cell in enumerate(cells):
+                if cell not in numbers:
+                    hint = suggest(cell, names[kind][:_MOST_SUGGESTED])
+                    cause = f"{cell[:40]!r} is none of the model's {kind}.{hint}"
+                    raise table.error(row, cause) if table else ValueError(cause)
             triples[:, place] = [numbers[cell] for cell in cells]
         splits = {"new": np.arange(len(triples))}
         return Queries(

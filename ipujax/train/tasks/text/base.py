@@ -73,7 +73,8 @@ class TextTask(Task):
             return task_of(config).read(config, names)
         vocab_size = None if config.pretrained else _BUILT_VOCAB_SIZE
         source = self.read_texts(config.with_defaults(task=self.name, vocab_size=vocab_size), names)
-        source.notes += self.head_notes(source) if config.pretrained else []
+        if config.pretrained:
+            source.notes += self.head_notes(source)
         return source
 
     def task_for_data(self, config: RunConfig) -> str:
@@ -186,17 +187,17 @@ def with_length(config: RunConfig, tokens: int) -> RunConfig:
 
 def cut_notes(config: RunConfig, shortened: int, count: int, kind: str) -> list[str]:
     """Say how many texts lose their end, if any do."""
-    return (
-        [f"{shortened:,} of {count:,} {kind} lose their end to {length_words(config)}."] if shortened else []
-    )
+    if not shortened:
+        return []
+    return [f"{shortened:,} of {count:,} {kind} lose their end to {length_words(config)}."]
 
 
 def length_words(config: RunConfig) -> str:
     """Name the length of a row for a note, and say so if it could not be longer."""
     length = config.need("sequence_length")
-    return f"sequence_length {length}" + (
-        ", the most that the model holds" if length == max_length(config) else ""
-    )
+    if length == max_length(config):
+        return f"sequence_length {length}, the most that the model holds"
+    return f"sequence_length {length}"
 
 
 def listed(names: Sequence[str]) -> str:

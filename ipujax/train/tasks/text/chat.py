@@ -55,11 +55,11 @@ class Chat(DecoderTask):
             name: [window for dialogue in members for window in _windows(dialogue, length)]
             for name, members in dialogues.items()
         }
+        notes = [] if tokenizer.chat_template else [_PLAIN_NOTE]
         return Dialogues(
             config=config,
             splits=numbered(windows),
-            notes=([] if tokenizer.chat_template else [_PLAIN_NOTE])
-            + _window_notes(config, joined(dialogues)),
+            notes=notes + _window_notes(config, joined(dialogues)),
             tokenizer=tokenizer,
             sequences=Ragged.of(window.tokens for window in joined(windows)),
             is_answer=Ragged.of((window.is_answer for window in joined(windows)), bool),
@@ -80,17 +80,14 @@ def _windows(dialogue: Dialogue, length: int) -> Iterator[Dialogue]:
 
 def _window_notes(config: RunConfig, dialogues: list[Dialogue]) -> list[str]:
     length = config.need("sequence_length")
-    long = {
-        (each.conversation.path, each.conversation.line): None
-        for each in dialogues
-        if len(each.tokens) > length + 1
-    }
+    long = [each.conversation for each in dialogues if len(each.tokens) > length + 1]
     if not long:
         return []
+    count = len(set(map(id, long)))  # A conversation may have a dialogue for each of its answers.
     return [
-        f"Conversations that are longer than {length_words(config)}: {len(long):,}, such as "
-        f"{place(*next(iter(long)))}. They are read in overlapping windows, so no answer is cut, but its "
-        "later tokens do not see how the conversation began."
+        f"Conversations that are longer than {length_words(config)}: {count:,}, such as "
+        f"{place(long[0].path, long[0].line)}. They are read in overlapping windows, so no answer is cut, "
+        "but its later tokens do not see how the conversation began."
     ]
 
 

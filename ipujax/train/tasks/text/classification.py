@@ -50,12 +50,6 @@ class Texts(PackedData):
             answers.append(dict(zip(("text", "pair"), parts)) | (dict.fromkeys(found) if is_blank else found))
         return answers
 
-    def _results(self, outputs: Outputs) -> list[dict[str, Any]]:
-        return [
-            {"label": self.names["classes"][label], "probability": probability}
-            for label, probability in zip(outputs["label"], outputs["probability"].tolist())
-        ]
-
     def labels_of(self, items: np.ndarray) -> np.ndarray:
         assert self.packer.labels is not None
         return self.packer.labels[items]

@@ -32,9 +32,8 @@ class DecoderTask(TextTask):
     def batch_shapes(self, config: RunConfig, rows: int) -> Any:
         ints, floats, _ = batch_arrays(rows)
         length = config.need("sequence_length")
-        return {name: ints(length) for name in ("tokens", "positions", "labels")} | {
-            "weights": floats(length)
-        }
+        tokens = ints(length)
+        return {"tokens": tokens, "positions": tokens, "labels": tokens, "weights": floats(length)}
 
     def head_notes(self, source: Source) -> list[str]:
         return []

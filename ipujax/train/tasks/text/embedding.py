@@ -20,7 +20,7 @@ import numpy as np
 from einops import rearrange
 
 from ipujax import data
-from ipujax.data.text.rows import Batch, pack_in_order
+from ipujax.data.text.rows import Batch
 from ipujax.data.text.sequences import text_sequences
 from ipujax.data.tokenizers.tokenizer import Text
 from ipujax.models.text.pooling import unit_length
@@ -33,7 +33,7 @@ from ipujax.train.tasks.registry import register
 from ipujax.train.tasks.task import Task, batch_arrays
 from ipujax.train.tasks.text.base import TextData, cut_notes, joined, length_limit, numbered, with_length
 from ipujax.train.tasks.text.classification import Texts, WholeTextTask
-from ipujax.train.tasks.text.packing import Packer
+from ipujax.train.tasks.text.packing import Packer, packed_entries
 
 _SCALE = 20  # of the cosines, as in sentence-transformers
 _TIE = 1e-6  # cosines so close differ only by rounding
@@ -56,7 +56,7 @@ class Embedding(WholeTextTask):
     answers_are_numbers = True
 
     def variant(self, config: RunConfig) -> Task:
-        return self if config.pairs is False else _FROM_PAIRS
+        return self if config.pairs is False else _FromPairs()
 
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.zeros(len(logits))
@@ -85,7 +85,7 @@ class _FromPairs(Embedding):
 
     def resolve(self, config: RunConfig) -> RunConfig:
         config = super().resolve(config.with_defaults(pairs=True))
-        micro_batch = config.need("batch_size") // (config.need("micro_batches") * config.replicas)
+        micro_batch = config.micro_batch_rows
         if micro_batch == 1:
             raise ValueError(
                 "a pair's negatives come from its own micro-batch, so that needs at least 2 pairs"
@@ -99,9 +99,10 @@ class _FromPairs(Embedding):
         return config
 
     def usual_batch_size(self, config: RunConfig) -> int:
-        group = (config.negatives or 0) + 1
-        unit = group * (config.micro_batches or 1) * config.replicas
-        return math.ceil(self.batch_size / unit) * unit if config.negatives else self.batch_size
+        if config.negatives is None:
+            return self.batch_size
+        unit = _group_size(config) * (config.micro_batches or 1) * config.replicas
+        return math.ceil(self.batch_size / unit) * unit
 
     def rows_together(self, config: RunConfig) -> int:
         return _group_size(self.resolve(config))
@@ -151,9 +152,6 @@ class _FromPairs(Embedding):
         return Pairs(config=config, splits=splits, notes=notes, tokenizer=tokenizer, packer=packer, ids=ids)
 
 
-_FROM_PAIRS = _FromPairs()
-
-
 def _group_size(config: RunConfig) -> int:
     return config.need("negatives") + 1
 
@@ -166,14 +164,10 @@ class Pairs(TextData):
     ids: np.ndarray  #: `[pairs, 2]`, equal for texts that are the same
 
     def rows(self, items: np.ndarray, rng: np.random.Generator) -> LazyRows:
-        c, group = self.config, _group_size(self.config)
-        sizes = self.packer.sizes.reshape(-1, 2)[items].max(1)
-        places = pack_in_order(
-            sizes, c.need("sequence_length"), c.need("pack_texts") if c.packing else 1
-        ).ravel()
-        entries = np.pad(
-            np.where(places >= 0, items[places], -1), (0, -len(places) % group), constant_values=-1
-        )
+        group = _group_size(self.config)
+        sizes = self.packer.sizes.reshape(-1, 2).max(1)
+        entries = packed_entries(sizes, items, self.config).ravel()
+        entries = np.pad(entries, (0, -len(entries) % group), constant_values=-1)
         contents = self.packer.contents(np.r_[2 * items, 2 * items + 1])
         return LazyRows(entries, functools.partial(self._batch, self._matches(items)), contents, group)
 

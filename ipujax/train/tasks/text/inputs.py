@@ -32,7 +32,7 @@ def published(name: str) -> tuple[RunConfig, dict[str, Any]]:
     return task_of(config).for_prediction(config, names)
 
 
-def with_batch(config: RunConfig, rows: int, texts_per_row: int = 1) -> RunConfig:
+def with_prediction_batch(config: RunConfig, rows: int, texts_per_row: int = 1) -> RunConfig:
     """Resolve the configuration with a batch that suits so many rows, unless the user chose one."""
     if config.batch_size is None and config.micro_batch_size is None:
         config = config.with_defaults(micro_batches=1)

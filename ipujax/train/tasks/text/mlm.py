@@ -28,7 +28,7 @@ from ipujax.train.tasks.text.base import (
     with_length,
 )
 from ipujax.train.tasks.text.documents import DocumentTask, SequenceData
-from ipujax.train.tasks.text.inputs import new_texts, with_batch
+from ipujax.train.tasks.text.inputs import new_texts, with_prediction_batch
 
 _USUAL_LENGTH = 64
 
@@ -63,9 +63,8 @@ class MaskedLM(DocumentTask):
         config = self.resolve(config.with_defaults(sequence_length=min(_USUAL_LENGTH, max_length(config))))
         sequences, places = self.encoded(config, source, splits, tokenizer)
         for name, items in places.items():
-            if name in source.splits and all(
-                np.isin(sequences[x], tokenizer.special_ids).all() for x in items
-            ):
+            has_word = any(not np.isin(sequences[item], tokenizer.special_ids).all() for item in items)
+            if name in source.splits and not has_word:
                 raise ValueError(f"{config.data}: the {name} text has no word in the vocabulary")
         return Documents(config=config, splits=places, tokenizer=tokenizer, sequences=sequences)
 
@@ -73,7 +72,7 @@ class MaskedLM(DocumentTask):
         tokenizer = pretrained_tokenizer(config)
         texts = new_texts(config, source, takes_pairs=False)
         config = with_length(config, text_sizes(tokenizer, texts).max())
-        config = with_batch(config, len(texts))
+        config = with_prediction_batch(config, len(texts))
         table, shortened = data.encode_texts(tokenizer, texts, config.need("sequence_length"))
         is_mask = table["tokens"] == tokenizer.mask_id
         for text, has_mask in zip(map(str, texts), is_mask.any(1)):
@@ -100,12 +99,11 @@ class Documents(SequenceData):
     """Sequences of tokens, which each epoch masks afresh."""
 
     def laid_out(self, members: Ragged, rng: np.random.Generator) -> Batch:
-        c = self.config
         chosen = [self.sequences[item] for item in members.values]
-        rows = lay_out({"tokens": chosen}, members.places(), c.need("sequence_length"))
-        if not c.packing:
+        rows = lay_out({"tokens": chosen}, members.places(), self.config.need("sequence_length"))
+        if not self.config.packing:
             del rows["positions"]
-        return data.mask_tokens(rows, self.tokenizer, rng, c.mask_rate)
+        return data.mask_tokens(rows, self.tokenizer, rng, self.config.mask_rate)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)

@@ -15,10 +15,11 @@ from ipujax.train.tasks.datasets import Answerable, LazyRows
 from ipujax.train.tasks.holdout import Splits
 from ipujax.train.tasks.task import batch_arrays
 from ipujax.train.tasks.text.base import TextData, TextTask
-from ipujax.train.tasks.text.inputs import with_batch
+from ipujax.train.tasks.text.inputs import with_prediction_batch
 from ipujax.train.tasks.text.packing import (
     Packer,
     apply_unfolded,
+    packed_entries,
     texts_for_prediction,
     texts_for_training,
     texts_per_row,
@@ -51,9 +52,8 @@ class PackedTask(TextTask):
         length = config.need("sequence_length")
         if "train" not in splits:
             count = (config.pack_texts or texts_for_prediction(sizes, length)) if config.packing else 1
-            return with_batch(
-                config.replace(pack_texts=count), len(pack_in_order(sizes, length, count)), count
-            )
+            rows = len(pack_in_order(sizes, length, count))
+            return with_prediction_batch(config.replace(pack_texts=count), rows, count)
         config = self.resolve(config)
         if not config.packing:
             return config
@@ -72,6 +72,6 @@ class PackedData(TextData, Answerable):
     packer: Packer
 
     def _packed_rows(self, sequences: np.ndarray) -> LazyRows:
-        entries = self.packer.entries(sequences, self.config)
+        entries = packed_entries(self.packer.sizes, sequences, self.config)
         make = functools.partial(self.packer.batch, config=self.config)
         return LazyRows(entries.ravel(), make, self.packer.contents(sequences), group=entries.shape[1])

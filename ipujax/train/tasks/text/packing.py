@@ -50,12 +50,17 @@ def texts_for_prediction(sizes: np.ndarray, length: int) -> int:
 
 def texts_per_row(config: RunConfig) -> int:
     """Return `pack_texts`, or its largest factor that divides both a micro-batch and a row."""
-    micro_batch = config.need("batch_size") // (config.need("micro_batches") * config.replicas)
-    return math.gcd(_pack_texts(config), micro_batch, config.need("sequence_length"))
+    return math.gcd(_pack_texts(config), config.micro_batch_rows, config.need("sequence_length"))
 
 
 def _pack_texts(config: RunConfig) -> int:
     return (config.pack_texts or 1) if config.packing else 1
+
+
+def packed_entries(sizes: np.ndarray, chosen: np.ndarray, config: RunConfig) -> np.ndarray:
+    """Return the entries of each row that holds the chosen sequences, whatever the micro-batch is."""
+    rows = pack_in_order(sizes[chosen], config.need("sequence_length"), _pack_texts(config))
+    return np.where(rows >= 0, chosen[rows], -1)
 
 
 def apply_unfolded(model: Callable[[dict], jax.Array], batch: dict, length: int) -> jax.Array:
@@ -87,11 +92,6 @@ class Packer:
     def sizes(self) -> np.ndarray:
         """The number of tokens in each sequence."""
         return np.array([len(tokens) for tokens in self.sequences["tokens"]])
-
-    def entries(self, chosen: np.ndarray, config: RunConfig) -> np.ndarray:
-        """Return the entries of each row that holds the chosen sequences, whatever the micro-batch is."""
-        rows = pack_in_order(self.sizes[chosen], config.need("sequence_length"), _pack_texts(config))
-        return np.where(rows >= 0, chosen[rows], -1)
 
     def batch(self, entries: np.ndarray, config: RunConfig) -> Batch:
         """Return the folded rows that hold these entries."""

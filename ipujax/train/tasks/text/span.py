@@ -28,7 +28,7 @@ from ipujax.train.tasks.text.base import (
     text_sizes,
     with_length,
 )
-from ipujax.train.tasks.text.inputs import is_pair, with_batch
+from ipujax.train.tasks.text.inputs import is_pair, with_prediction_batch
 
 _LEAST_LENGTH = 128
 
@@ -95,7 +95,7 @@ class SpanPrediction(TextTask):
         window = max(names.get("window") or whole.max(), 2 * asked.max())
         config = with_length(config, min(whole.max(), window))
         rows = np.ceil(whole / config.need("sequence_length")).sum()
-        config = with_batch(config, int(rows))
+        config = with_prediction_batch(config, int(rows))
         return _encoded(config, questions, numbered({"new": questions}), Fitted(names, tokenizer))
 
 
