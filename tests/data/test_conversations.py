@@ -34,6 +34,7 @@ LAYOUTS = {
     "dolly": {"instruction": "Is it hot?", "context": "the kettle", "response": ANSWER},
     "completion": {"prompt": ASKED, "completion": ANSWER},
     "listed": {"prompt": TURNS[:1], "completion": TURNS[1:]},
+    "mixed": {"prompt": ASKED, "completion": TURNS[1:]},
     "question": {"Question": ASKED, "Answer": ANSWER},
 }
 TAGGED = (
@@ -108,6 +109,7 @@ def test_systems_histories_and_weights_decide_what_is_learned(tmp_path):
     assert read(earlier | {"instruction": "Sure?", "input": "", "output": "Yes."}) == (said, [2, 4])
     assert read({"prompt": LONG[:4], "completion": "Yes."}) == (said, [4])
     assert read({"messages": [*LONG[:2], LONG[2] | {"weight": 0}, *LONG[3:]]}) == (said, [4])
+    assert read({"prompt": "Who?", "output": [{"role": "cook"}]}) == (["Who?", '[{"role": "cook"}]'], [1])
     assert read({"en": "two", "digit": 2}, "en", "digit") == (["two", "2"], [1])
 
 

@@ -34,6 +34,7 @@ def pairs(graphs):
         "7 30\n30 2",
         "  7   30 \n\n 30\t2\n",
         "7,30\n30,2\n",
+        "7,30\n# source,target\n30,2\n",
         '"7";"30";\n"30";"2";\n',
         "# Letters, from one to another\n# FromNodeId\tToNodeId\n7\t30\n# the second day\n30\t2\n",
         "# ToNodeId FromNodeId\n30 7\n2 30\n",
@@ -117,6 +118,8 @@ def test_users_and_items_are_numbered_apart(read, tmp_path, text):
     [
         ("# pals\n7 30\n30\n", "line 3: line 2 has 2 fields, and this row has 1"),
         ("source target\n7 30\nsource target\n30 2\n", "line 3: the header appears again"),
+        ("7,30\nsource,target\n30,2\n", "line 2: this header is below some edges"),
+        ("source,target\n7,30\n1.23457E+15,2\n", "line 3: .*a spreadsheet has rounded the ids"),
         ("al bo\nbo cy\n", "or to 1 and 2 if there is no header"),
         ("source,target,label\na,b,0\n", "no row is a link"),
         ("source,target,label\na,b,1\nb,c,\n", "line 3: 'label' is empty"),

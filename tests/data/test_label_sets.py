@@ -25,6 +25,7 @@ def column(*cells):
         (column("['b c', 'a', 'a']", "b c", "[]"), ("a", "b c")),
         (column("['a' \"b's\"]", '["b\\u0027s"]', "[ ]"), ("a", "b's")),
         (column("{a,b c}", '{"b c"}', "{}"), ("a", "b c")),
+        (column("{'b', 'a'}", "{'b'}", "set()"), ("a", "b")),
         (column("[ 2 10]", "[10]", "[]"), ("2", "10")),
         (column("[1, 1]", "[0. 1.]", "[false, false]"), ("0", "1")),
         (column("[np.int64(1), np.int64(1)]", "[np.False_, np.True_]", "[0, 0]"), ("0", "1")),
@@ -97,6 +98,7 @@ def test_splits_share_their_classes(tmp_path):
     ("text", "line", "cause"),
     [
         (column('["a", "b"]', '["a", "b"'), 3, "are not a list"),
+        (column("[1, 2]", "(1, 2)"), 3, "are not a list"),
         (column('["a", "b"]', '["a", b"]'), 3, "are not a list"),
         (column('["a", "b"]', '[["a"], "b"]'), 3, "are not a list"),
         (column('["a", "b"]', '{"a": 1, "b": 0}'), 3, "are not a list"),

@@ -98,6 +98,14 @@ def test_other_columns_are_neither_labels_nor_features_unless_named(tmp_path):
         read_graphs(path, "measured", smiles_column="drawn", feature_columns=["measured"])
 
 
+def test_bounds_do_not_turn_measurements_into_classes(tmp_path):
+    rows = [f"{'C' * size},{7 * size if size % 4 else '>100'}" for size in range(1, 13)]
+    with pytest.raises(DataError, match="line 5: 'ic50' is '>100', which is not a finite number"):
+        read_graphs(write(tmp_path / "m.csv", "smiles,ic50", *rows))
+    counts = write(tmp_path / "m.csv", "smiles,sites", "C,0", "N,1", "O,>1", "S,>1")
+    assert read_graphs(counts).classes == ("0", "1", ">1")
+
+
 def test_splits_come_from_a_column_or_from_the_names_of_files(tmp_path):
     path = write(tmp_path / "molecules.csv", "smiles,active,split", "C,0,train", "N,1,test", "O,1,train")
     graphs = read_graphs(path)

@@ -67,6 +67,12 @@ def test_a_relation_that_looks_like_a_slip_is_named(tmp_path):
         assert read_triples(tmp_path / "a.txt").relations == ["in", "borders", "In"]
 
 
+def test_a_mark_for_a_missing_value_is_named(tmp_path):
+    (tmp_path / "a.txt").write_text(rows("\t") + "Bod\tin\t#N/A\n")
+    with pytest.warns(UserWarning, match="read as names.*'#N/A'"):
+        assert read_triples(tmp_path / "a.txt").entities[-1] == "#N/A"
+
+
 def test_splits_come_from_the_files_of_a_folder_or_from_a_column(tmp_path):
     (tmp_path / "all.csv").write_text("h,r,t,split\na,r,b,train\nb,r,c,Valid\nc,r,d,test\n")
     (tmp_path / "kg").mkdir()

@@ -25,7 +25,7 @@ _SPACED_NUMBERS = re.compile(r"(?:-?\d++(?:\.\d*+)?(?:\s++|$))++")
 _NUMPY_SCALAR = re.compile(r"\bnp\.(?:[a-z]\w*+\(([^()]*+)\)|(True|False)_)")  # as in [np.int64(1), np.True_]
 # "[spam]" may be the name of a class, so a list shows itself by a quote, a comma, numbers or emptiness.
 _SURELY_LIST = re.compile(r"""[\[{](\s*+["'].*|[^,]*+,.*|\s*+\d[\d.]*+\s[\d\s.]*+|\s*+)[\]}]""", re.DOTALL)
-_STRAY = re.compile(r"""^["'\[{]|^\(["']|["'\]}]$|\s["']""")
+_STRAY = re.compile(r"""^["'\[{]|^\((["']|\d+$|\)$)|["'\]}]$|\s["']""")
 _TRUTH_VALUES = {"true": "1", "false": "0"}
 
 
@@ -129,6 +129,8 @@ def _from_vectors(table: Table, lists: Sequence[list[str] | None], width: int) -
 
 def _items(table: Table, row: int, cell: str) -> list[str]:
     """Return the labels in a list. A cell without brackets is one label."""
+    if cell == "set()":  # Python's empty set
+        return []
     if not (cell.startswith(("[", "{")) and cell.endswith(("]", "}"))):
         return _parted(table, row, cell, ",")
     inner = _NUMPY_SCALAR.sub(r"\1\2", cell[1:-1]).strip()

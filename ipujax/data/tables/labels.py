@@ -14,6 +14,7 @@ from ipujax.reading import DataError
 
 # What pandas, R, databases and spreadsheets write where a value is missing.
 _NO_VALUE = re.compile(r"NaN|nan|NA|N/A|n/a|<NA>|NULL|null|\\N|#N/A|#[A-Z/0]+[!?]")
+_BOUND = re.compile(r"[<>≤≥]=? ?-?[\d.,]+")  # a measurement beyond an instrument's range, such as >100
 #: What published data sets write for a row that has no label.
 NO_LABEL_MARKS = ("-1", "-")
 _MOST_UNLABELLED_SHARE = 0.1
@@ -50,7 +51,8 @@ def are_measurements(table: Table, name: str, *, is_named_as_classes: bool) -> b
     Raises:
         DataError: if it holds many whole numbers that could be either.
     """
-    cells = [cell for cell in table.categories(name, allow_empty=True) if not is_missing(cell)]
+    cells = table.categories(name, allow_empty=True)
+    cells = [cell for cell in cells if not (is_missing(cell) or _BOUND.fullmatch(cell))]
     numeric = list(filter(looks_numeric, cells))
     # One word among the numbers must not turn measurements into thousands of classes.
     if not numeric or len(numeric) < 0.9 * len(cells):

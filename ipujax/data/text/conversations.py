@@ -35,6 +35,7 @@ _ROLES = {
 }
 _LIST = re.compile(r"""\s*\[\s*[{"']""")
 _LIST_OF_TURNS = re.compile(r"""(?s)\s*\[\s*\{.*?(?<!\w)(role|from)["']\s*:""")
+_LIST_WITH_ANSWER = re.compile(r"""(?s)\s*\[\s*\{.*?["']role["']\s*:\s*["']assistant["']""")
 # A string, or the end of a turn or of a list, and any bare space between it and the next item.
 _ITEM_END = re.compile(rf"""({QUOTED.pattern}|[\]}}])(\s++(?=["'\[{{]))?""")
 
@@ -128,6 +129,8 @@ def conversations_in(table: Table, layout: Layout) -> list[Conversation]:
     """Return the conversations in a table's rows, but for those without an answer."""
     is_listed = layout.answer is None or has_turns(table, layout.question)
     context = None if is_listed else table.find([name for name in _CONTEXTS if name not in layout])
+    # The answer to a plain question may be JSON to learn, with a key such as "role".
+    listed_answer = _LIST_OF_TURNS if is_listed else _LIST_WITH_ANSWER
     system, history, tools = table.find(_SYSTEMS), table.find(["history"]), table.find(["tools"])
     used = (system, history, tools, layout.question, context, layout.answer)
     columns.note_unused(table, [name for name in used if name])
@@ -143,7 +146,7 @@ def conversations_in(table: Table, layout: Layout) -> list[Conversation]:
             asked = "\n\n".join(filter(None, [cell(layout.question), cell(context)]))
             turns.append({"role": "user", "content": asked})
         given = len(turns) if is_listed and layout.answer else 0  # a prompt's turns are only context
-        if is_listed and _LIST_OF_TURNS.match(cell(layout.answer)):
+        if listed_answer.match(cell(layout.answer)):
             turns += _parsed(cell(layout.answer), layout.answer)
         elif layout.answer:
             turns.append({"role": "assistant", "content": cell(layout.answer)})

@@ -88,23 +88,25 @@ def _from_text(path: Path, chosen: Ends, time: str | None) -> Table:
         return text_table(path, text, ())
     is_numbered = any(end and end.isdecimal() for end in chosen)
     named = USUAL_ENDS if is_numbered else chosen  # what a header would show
-    for line, separator in itertools.product(comments[-MAX_TITLE_ROWS - 1 :] + head, SEPARATORS):
-        names = line.names(separator)
-        # NumPy writes a table's header as a comment, and a spreadsheet may call its first column "#".
-        if (ends := named.among(names)) and (not line.text.startswith(_COMMENT) or {*names} & {*SENDER}):
-            return text_table(path, _from_header(text, line, separator), ends)
-
     first = head[0]
     found = re.match(rf'(?:"[^"]*"|[^ {SEPARATORS}]+) *([{SEPARATORS}])', first.text)
     separator = found[1] if found else SPACES
+    cells = first.cells(separator)
+    starts_with_edge = len(cells) > 1 and all(category(cell).isdecimal() for cell in cells[:2])
+    # The lines above a header are passed over as its title, so none may be an edge.
+    headers = comments[-MAX_TITLE_ROWS - 1 :] + (head[:1] if starts_with_edge else head)
+    for line, mark in itertools.product(headers, SEPARATORS):
+        names = line.names(mark)
+        # NumPy writes a table's header as a comment, and a spreadsheet may call its first column "#".
+        if (ends := named.among(names)) and (not line.text.startswith(_COMMENT) or {*names} & {*SENDER}):
+            return text_table(path, _from_header(text, line, mark), ends)
+
     if named.among(first.names(separator)):
         return list_table(path, text, first, separator)
-    cells = first.cells(separator)
     above = [column_key(word) for word in comments[-1].text.lstrip("#% ").split()] if comments else []
     if len(above) == len(cells) and not is_numbered and chosen.among(above):
         return list_table(path, text, first, separator, above)
-    has_ends = len(cells) > 1 and (is_numbered or all(category(cell).isdecimal() for cell in cells[:2]))
-    if not has_ends:
+    if not (starts_with_edge or (is_numbered and len(cells) > 1)):
         return text_table(path, text, (*SENDER, *RECEIVER, *chosen))
 
     for line in comments:
@@ -114,6 +116,8 @@ def _from_text(path: Path, chosen: Ends, time: str | None) -> Table:
             cause = "this could be a comment or an edge; add a header, or delete it"
             raise DataError(path, cause, line.number)
     table = list_table(path, text, first, separator, [str(place + 1) for place in range(len(cells))])
+    if starts_with_edge:
+        _refuse_headers(table)
     is_bipartite = any(re.match(r"%\s*bip\b", line.text) for line in comments)  # as KONECT says it
     return _named(table, chosen, time, ("user", "item") if is_bipartite else ("source", "target"))
 
@@ -128,6 +132,13 @@ def _from_header(text: str, header: Line, separator: str) -> str:
     width = len(rows[0].cells(separator)) if rows else 0
     names += itertools.islice(jodie.feature_names(), max(width - len(names), 0))
     return "\n" * (header.number - 1) + separator.join(names) + body[header.number - 1 :]
+
+
+def _refuse_headers(table: Table) -> None:
+    """Refuse a header among the rows of a list whose ids are numbers."""
+    for row, first in enumerate(table.columns["1"]):
+        if first[:1].isalpha() and USUAL_ENDS.among([column_key(x[row]) for x in table.columns.values()]):
+            raise table.error(row, "this header is below some edges; move it to the top, or delete it")
 
 
 def _counts_rows(cells: list[str]) -> bool:

@@ -1,6 +1,7 @@
 """A table of pairs of nodes: a graph that has no table of nodes, or the links that a model is asked about."""
 
 import dataclasses
+import re
 from collections.abc import Container, Sequence
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from ipujax.data.tables.table import Table
 from ipujax.reading import DataError
 
 _NO_ID = ("None", "NAN", "NaT")  # Each could be a class, so `is_missing` lets them pass.
+_ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}E\+[1-9]\d")  # what Excel saves of a number with over 11 digits
 
 
 def read_ids(table: Table, column: str, *known: Container[str]) -> list[str]:
@@ -30,6 +32,10 @@ def read_ids(table: Table, column: str, *known: Container[str]) -> list[str]:
         if (is_missing(name) or name in _NO_ID) and not any(name in each for each in known):
             cause = f"{column!r} is {name!r}, which marks a missing value; delete the row or rename the id"
             raise table.error(ids.index(name), cause)
+    cells = table.columns[column]
+    if rounded := next(filter(_ROUNDED_ID.fullmatch, dict.fromkeys(cells)), None):
+        cause = f"{column!r} is {rounded!r}, so a spreadsheet has rounded the ids; import them as text"
+        raise table.error(cells.index(rounded), cause)
     return ids
 
 

@@ -12,7 +12,7 @@ from ipujax.data.files import RECORD_SUFFIXES, TABLE_SUFFIXES, listed, note, spl
 from ipujax.data.graphs.formats.edge_lists import RECEIVER, SENDER
 from ipujax.data.graphs.masks import named_splits, rows_by_split
 from ipujax.data.tables.cells import column_key
-from ipujax.data.tables.labels import slips
+from ipujax.data.tables.labels import is_missing, slips
 from ipujax.data.tables.lists import SPACES, Line, first_lines, list_table
 from ipujax.data.tables.table import Table, read_table, text_table
 from ipujax.reading import DataError, PathLike, place, read_text
@@ -60,6 +60,8 @@ def read_triples(path: PathLike, chosen: Columns = (None, None, None)) -> Triple
                 if has_splits
                 else np.full(len(table.lines), split)
             )
+    if marks := list(filter(is_missing, [*entities, *relations])):
+        note(path, f"these are read as names, so delete their rows if they mean no value: {listed(marks)}")
     split_of = np.concatenate(splits)
     if "train" not in split_of:
         raise DataError(path, "no row's split is train")
