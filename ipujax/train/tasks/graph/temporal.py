@@ -93,7 +93,7 @@ class TrainingStream(_Stream):
         """Return the rows of every event up to the last of these, which are the only ones to be scored."""
         stream = np.concatenate(list(self.splits.values()))
         stream = stream[: np.flatnonzero(stream == items[-1])[0] + 1]
-        start = np.asarray(self.links.times)[items[0]]
+        start = float(np.asarray(self.links.times)[items[0]])
         return self.lazy_rows(stream, rng, functools.partial(self._with_negatives, self.sides, start))
 
     def _with_negatives(self, sides: Sides, scored_from: float, seed: int, items: np.ndarray) -> Events:
