@@ -166,7 +166,7 @@ def test_estimate_takes_a_hugging_face_folder_and_fails_if_it_does_not_fit(ipuja
         ("train absent.yaml", 1, "absent.yaml: no such file"),
         ("train bert --epochs two", 1, "epochs must be a whole number"),
         ("train bert --data absent.csv", 1, "absent.csv: no such file"),
-        ("train bert --task node", 1, "must be mlm or classification or regression"),
+        ("train bert --task node", 1, "must be mlm or classification or multilabel or regression"),
         ("train gnn --system bow-pod5", 1, "bow-pod4"),
         ("train gnn --replicas 2", 1, "IPU"),
         ("train gnn --resume", 1, "give --out"),
