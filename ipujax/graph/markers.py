@@ -85,8 +85,9 @@ class Scope(NamedTuple):
                 path.append(name)
         outer, inner = self.path, "/".join(path)
         if "origin" in fields:
-            fields["origin"] += fields.get("span", self.span)
-            outer = origin_paths[fields["origin"]] if origin_paths else outer
+            origin: int = fields["origin"] + fields.get("span", self.span)
+            fields["origin"] = origin
+            outer = origin_paths[origin] if origin_paths else outer
         is_longer = inner and not f"/{outer}".endswith(f"/{inner}")  # a body may repeat its caller's steps
         return self._replace(**fields, path="/".join(filter(None, (outer, inner))) if is_longer else outer)
 

@@ -1,4 +1,4 @@
-"""What to try when float16 fails: modules to keep in float32, or a loss scale."""
+"""Say what to try when float16 fails: modules to keep in float32, or a loss scale."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ Limits = tuple[float, float]  # the least and the largest loss scale
 
 
 class LossScaling(NamedTuple):
-    """The loss scale with which a step ran, and the best one."""
+    """This holds the loss scale with which a step ran, and the best one."""
 
     used: float
     best: float
@@ -43,7 +43,7 @@ def _best_scale(tensors: Sequence[NarrowTensor], used: float, limits: Limits) ->
     room = _room(tensors)
     if _has_overflowing_gradients(tensors):
         room = min(room, 1 / _HEADROOM)
-    elif any(tensor.overflows or tensor.invalid for tensor in tensors if tensor.phase == "forward"):
+    elif any(tensor.has_failed for tensor in tensors if tensor.phase == "forward"):
         room = min(room, 1)  # the gradients may not be the true ones
     return min(max(2.0 ** math.floor(math.log2(used * room)), limits[0]), limits[1])
 
@@ -61,7 +61,7 @@ def lost_gradients(tensors: Sequence[NarrowTensor]) -> tuple[int, int]:
 def modules_to_keep(tensors: Sequence[NarrowTensor]) -> list[str]:
     """Name the forward pass from its first failure on, since too large a value may reach any of it."""
     forward = [tensor for tensor in tensors if tensor.phase == "forward"]
-    first = next((tensor for tensor in forward if tensor.overflows or tensor.invalid), None)
+    first = next((tensor for tensor in forward if tensor.has_failed), None)
     if first is None:
         return []
     loop = first.site.within[:1]  # its next trip reads the value too

@@ -1,4 +1,4 @@
-"""What `step.numerics(...)` returns: a record of each narrow result, and what to make of them."""
+"""`step.numerics(...)` returns a record of each narrow result, and what to make of them."""
 
 import os
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from ipujax.columns import table
 from ipujax.numerics import advice, page
 from ipujax.numerics.tensors import NarrowTensor
 from ipujax.report import Remedy
@@ -19,7 +20,7 @@ _WORST_SHOWN = 8
 
 @dataclass(frozen=True, repr=False)
 class Numerics:
-    """The float16 and float8 results of one call. `print` it, or `save` it as a page."""
+    """These are the float16 and float8 results of one call. `print` it, or `save` it as a page."""
 
     tensors: tuple[NarrowTensor, ...]  #: in program order
     scaling: advice.LossScaling | None = None  #: of a training step
@@ -32,7 +33,7 @@ class Numerics:
     @property
     def first_failure(self) -> NarrowTensor | None:
         """The first result that overflowed, or that became NaN, from finite operands."""
-        return next((tensor for tensor in self.tensors if tensor.overflows or tensor.invalid), None)
+        return next((tensor for tensor in self.tensors if tensor.has_failed), None)
 
     @property
     def loss_scale(self) -> float | None:
@@ -91,22 +92,17 @@ class Numerics:
 
     def _worst(self) -> list[NarrowTensor]:
         """List the failures in program order, and then the tensors that lost the largest share."""
-        failed = [tensor for tensor in self.tensors if tensor.overflows or tensor.invalid]
-        lossy = [tensor for tensor in self.tensors if tensor.underflows and tensor not in failed]
+        failed = [tensor for tensor in self.tensors if tensor.has_failed]
+        lossy = [tensor for tensor in self.tensors if tensor.underflows and not tensor.has_failed]
         lossy.sort(key=lambda tensor: -tensor.underflows / tensor.size)
         return [*failed, *lossy][:_WORST_SHOWN]
 
 
 def _table(tensors: Sequence[NarrowTensor]) -> list[str]:
-    words = [("module", "line", "pass", "operation")]
-    words += [(t.module or "-", t.source or "-", t.phase, t.operation) for t in tensors]
-    numbers = [("values", "overflows", "NaNs", "underflows", "largest")]
-    numbers += [
-        (*(f"{count:,}" for count in (t.size, t.overflows, t.invalid, t.underflows)), f"{t.largest:.3g}")
-        for t in tensors
+    rows: list[Sequence[str]] = [
+        ("module", "line", "pass", "operation", "values", "overflows", "NaNs", "underflows", "largest")
     ]
-    left, right = ([max(map(len, column)) for column in zip(*rows)] for rows in (words, numbers))
-    return [
-        "  " + "  ".join([*map(str.ljust, own_words, left), *map(str.rjust, own_numbers, right)])
-        for own_words, own_numbers in zip(words, numbers)
-    ]
+    for tensor in tensors:
+        names = (printable([name or "-"]) for name in (tensor.module, tensor.source))
+        rows.append((*names, tensor.phase, tensor.operation, *tensor.figures()))
+    return [f"  {line}" for line in table(rows, "<<<<>>>>>").splitlines()]

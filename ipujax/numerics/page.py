@@ -1,4 +1,4 @@
-"""A page of each tensor's exponents against its type's range. It has no script, and names stay text."""
+"""Draw a page of each tensor's exponents against its type's range. It has no script, and names stay text."""
 
 import math
 from collections.abc import Sequence
@@ -58,8 +58,7 @@ def _group(module: str, tensors: Sequence[NarrowTensor], first: NarrowTensor | N
 
 
 def _row(tensor: NarrowTensor, is_first: bool) -> str:
-    counts = (f"{count:,}" for count in (tensor.size, tensor.overflows, tensor.invalid, tensor.underflows))
-    texts = tensor.operation, tensor.source, tensor.dtype, *counts, f"{tensor.largest:.3g}"
+    texts = tensor.operation, tensor.source, tensor.dtype, *tensor.figures()
     cells = "".join(f"<td>{escape(text)}</td>" for text in texts)
     return f"<tr{' class=first' if is_first else ''}>{cells}<td>{_chart([tensor])}</td></tr>"
 

@@ -21,7 +21,7 @@ _LOW_BITS = 20
 
 
 class Tally(NamedTuple):
-    """A row for each of some sites. Its columns are the `COUNTS`, then the histogram.
+    """A tally has a row for each of some sites. Its columns are the `COUNTS`, then the histogram.
 
     A count is `high << 20 | low`, since a large step has more elements than an int32 can count.
     """
@@ -48,7 +48,7 @@ class Tally(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Recording:
-    """What a watched run gives in place of its results."""
+    """A watched run gives a recording in place of its results."""
 
     sites: tuple[Site, ...] = field(metadata={"static": True})
     tally: Tally

@@ -1,4 +1,4 @@
-"""The record of one float16 or float8 result."""
+"""A `NarrowTensor` is the record of one float16 or float8 result."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from ipujax.runtime.watch import Phase, Site
 
 @dataclass(frozen=True, eq=False)
 class NarrowTensor:
-    """One operation's result. Its counts add up over trips, micro-batches and IPUs."""
+    """This describes one operation's result. Its counts add up over trips, micro-batches and IPUs."""
 
     module: str  #: the path of its scopes; in the update, the array that it replaces
     source: str  #: `file.py:line`
@@ -32,6 +32,16 @@ class NarrowTensor:
     def limit(self) -> float:
         """The largest number of its type."""
         return float(jnp.finfo(self.dtype).max)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it overflowed, or became NaN, from finite operands."""
+        return bool(self.overflows or self.invalid)
+
+    def figures(self) -> list[str]:
+        """Return its size, overflows, NaNs, underflows and largest value, as the cells of a table."""
+        counts = self.size, self.overflows, self.invalid, self.underflows
+        return [*(f"{count:,}" for count in counts), f"{self.largest:.3g}"]
 
     def failure(self) -> str:
         """Say where the tensor overflowed or became NaN, and how badly."""

@@ -48,17 +48,18 @@ def has_float16_partials(result_dtype: Any, partials: str) -> bool:
 
 def products_per_rounding(mode: str, result_dtype: Any, partials: str) -> int:
     """Return how many products are added before a float16 partial sum is stored, or 0 if it is float32."""
-    return (
-        DEPTH[mode] if mode in ("float16", "float8") and has_float16_partials(result_dtype, partials) else 0
-    )
+    is_narrow = mode in ("float16", "float8") and has_float16_partials(result_dtype, partials)
+    return DEPTH[mode] if is_narrow else 0
 
 
 def amp_groups(mode: str, system: System, *factors: Sequence[int]) -> tuple[Group, ...]:
     """Return the groups of a product, from its batch, contracted, column and row factors."""
     batch, inner, columns, rows = map(tuple, factors)
-    grains = DEPTH[mode], amp_units(mode, system), system.workers
-    return Group(batch, serial=True), *(
-        Group(f, grain, True) for f, grain in zip((inner, columns, rows), grains)
+    return (
+        Group(batch, serial=True),
+        Group(inner, DEPTH[mode], serial=True),
+        Group(columns, amp_units(mode, system), serial=True),
+        Group(rows, system.workers, serial=True),
     )
 
 
@@ -92,7 +93,7 @@ class Matmul(Rule):
 
     def preparation(self, moving: Collection[int], tiles: int) -> Work:
         batch = elements(self.sizes, self.groups[0].factors)
-        work = Work(products=int(not self._has_vector))
+        work = Work(products=0 if self._has_vector else 1)
         tensors = zip((*self.operands, *self.results), self._storages, self._passes(moving))
         for position, (tensor, storage, passes) in enumerate(tensors):
             is_regrouped = storage.origin is not Origin.ARGUMENT and not self._has_vector
@@ -161,8 +162,10 @@ class Matmul(Rule):
         ]
         if self._has_vector:
             turning = [p for p in across if sides[p] > 1 and self._storages[p].origin is not Origin.ARGUMENT]
+        elif not across:
+            turning = [min(sides, key=sides.__getitem__)]
         else:
-            turning = {0: [min(sides, key=sides.__getitem__)], 1: [], 2: across}[len(across)]
+            turning = across if len(across) == 2 else []
         passes = [0.0] * 3
         for position in turning:
             depth = elements(self.sizes, inner.factors)

@@ -82,6 +82,7 @@ _elementwise("acospi asinpi atanpi atan2pi", (312, 325, 312))
 _elementwise("bessel_i0e bessel_i1e digamma lgamma polygamma zeta", (312, 325, 312))
 _elementwise("igamma igammac igamma_grad_a random_gamma_grad regularized_incomplete_beta", (2304, 2304, 2304))
 
+_FLOAT32, _FLOAT16, _INTEGER = range(3)  # the entries of an operation's `slots`
 _MOST_CHEAP_SLOTS = 16
 # How JAX shapes raw bits into a distribution. The IPU's generator does that itself.
 _SHAPING = frozenset({
@@ -198,7 +199,7 @@ def _chain_counts(nodes: Sequence[Node], shape: Shape) -> tuple[float, int, int]
         if name == "random_bits" or (random and _shapes_bits(node, shape, random)):
             random.update(node.outputs)
             if name in ("random_bits", "erf_inv"):
-                slots += _slots("random_bits")[0]
+                slots += float32_slots("random_bits")
             continue
         dtype = node.inputs[-1 if name == "select_n" else 0].dtype if node.inputs else jnp.dtype("int32")
         is_product = _is_masking(node) if name == "select_n" else name == "div" and _shares_reciprocal(node)
@@ -221,7 +222,7 @@ def _counts(
 ) -> tuple[float, int, bool]:
     """Count one operation's slots and floating-point operations, and say if it needs its own kernel."""
     slots = _arithmetic_slots("mul" if is_product else name, dtype, result_dtype, arity)
-    flops = counts_as_arithmetic(OPERATIONS[name]) and _kind(dtype) < 2
+    flops = 1 if counts_as_arithmetic(OPERATIONS[name]) and _kind(dtype) != _INTEGER else 0
     return slots, flops, _is_float8(dtype) or _is_float8(result_dtype)
 
 
@@ -267,7 +268,7 @@ def apply_in_chain(node: Node, operands: Sequence[Any], shape: Shape) -> list[An
 
 def float32_slots(name: str) -> float:
     """Return the slots that an elementwise primitive takes for one float32."""
-    return _slots(name)[0]
+    return _slots(name)[_FLOAT32]
 
 
 def _slots(name: str) -> tuple[float, float, float]:
@@ -279,14 +280,15 @@ def _slots(name: str) -> tuple[float, float, float]:
 def _kind(dtype: Any) -> int:
     """Return which of an operation's `slots` applies to a type."""
     if is_float(dtype):
-        return int(dtype.itemsize < 4)
-    return 0 if jnp.issubdtype(dtype, jnp.complexfloating) else 2
+        return _FLOAT16 if dtype.itemsize < 4 else _FLOAT32
+    return _FLOAT32 if jnp.issubdtype(dtype, jnp.complexfloating) else _INTEGER
 
 
 def _arithmetic_slots(name: str, dtype: Any, result_dtype: Any, arity: int) -> float:
     """Count a kernel's slots without its loads, which a fused chain makes only at its edges."""
     if name == "convert_element_type":
-        return _slots(name)[2 if 2 in (_kind(dtype), _kind(result_dtype)) else 0] / 2
+        has_integers = _INTEGER in (_kind(dtype), _kind(result_dtype))
+        return _slots(name)[_INTEGER if has_integers else _FLOAT32] / 2
     if dtype == jnp.bool_:
         return 5 / 4
     slots = _slots(name)[_kind(dtype)] * max(1, dtype.itemsize // 4) ** 2  # wide types take several steps

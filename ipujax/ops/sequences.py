@@ -27,7 +27,8 @@ _COMBINERS = {
 }
 _SORTS = ("approx_top_k", "sort", "top_k")
 _STEP_SLOTS = 3  # load, combine and store one element
-_SWAP_SLOTS = 13, 17  # one comparison of keys, and with values (PopLibs, popops/popopsCycleEstimators.cpp)
+# One comparison of keys alone, and with values (PopLibs, popops/popopsCycleEstimators.cpp).
+_KEY_SWAP_SLOTS, _PAIR_SWAP_SLOTS = 13, 17
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ class Sort(Rule):
         if levels > kept_levels:
             steps += 2 * (kept_levels + 1)
         swaps = worker_slots(ceil_div(length * rows, 2), system) * steps
-        return Work(launches=1 + steps, vector_slots=swaps * _SWAP_SLOTS[len(self.results) > 1])
+        swap_slots = _PAIR_SWAP_SLOTS if len(self.results) > 1 else _KEY_SWAP_SLOTS
+        return Work(launches=1 + steps, vector_slots=swaps * swap_slots)
 
     def coupling_traffic(self, block: Sequence[Count], cuts: Sequence[Count]) -> Traffic:
         length, rows = block

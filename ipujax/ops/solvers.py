@@ -188,27 +188,23 @@ class Stepwise(NamedTuple):
     matrix: int = 0
 
     def __call__(self, node: Node, system: System, partials: str) -> Rule:
-        return _solver(node, self)
+        sizes = node.inputs[self.matrix].shape
+        *batch, rows, columns = sizes
+        operations = operation_count(node)
 
+        def tensor(value: Value) -> Tensor:
+            return Tensor.of(value, [axis if size > 1 else None for axis, size in enumerate(value.shape)])
 
-def _solver(node: Node, method: Stepwise) -> Solver:
-    sizes = node.inputs[method.matrix].shape
-    *batch, rows, columns = sizes
-    operations = operation_count(node)
-
-    def tensor(value: Value) -> Tensor:
-        return Tensor.of(value, [axis if size > 1 else None for axis, size in enumerate(value.shape)])
-
-    within = (len(batch), len(batch) + 1)
-    return Solver(
-        sizes=sizes,
-        operands=tuple(map(tensor, node.inputs)),
-        results=tuple(map(tensor, node.outputs)),
-        groups=(Group(tuple(range(len(batch)))), Group(within)),
-        coupled=within,
-        steps=method.steps(node, rows, columns, operations / 2 / math.prod(batch)),
-        operations=operations,
-    )
+        within = (len(batch), len(batch) + 1)
+        return Solver(
+            sizes=sizes,
+            operands=tuple(map(tensor, node.inputs)),
+            results=tuple(map(tensor, node.outputs)),
+            groups=(Group(tuple(range(len(batch)))), Group(within)),
+            coupled=within,
+            steps=self.steps(node, rows, columns, operations / 2 / math.prod(batch)),
+            operations=operations,
+        )
 
 
 _register = functools.partial(register, dimensions=from_rule)

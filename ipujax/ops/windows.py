@@ -29,7 +29,7 @@ _CHANNEL_VECTORS = 4  # that the planner keeps together, as the next convolution
 
 
 class Slots(NamedTuple):
-    """What a kernel takes for one vector of channels and one element of the window."""
+    """A kernel takes these slots for one vector of channels and one element of the window."""
 
     to_start: int
     per_position: int
@@ -139,7 +139,9 @@ def pool_gradient(node: Node, system: System, partials: str) -> Rule:
     of_cotangent: list[Halo | None] = [None] * len(sizes)
     of_image = list(of_cotangent)
     of_result = list(of_cotangent)
-    for axis in (axis for axis in range(len(sizes)) if _is_pooled(node, axis)):
+    for axis in range(len(sizes)):
+        if not _is_pooled(node, axis):
+            continue
         stride = params["window_strides"][axis]
         window = params["window_dimensions"][axis]
         padding = params["padding"][axis][0]

@@ -105,7 +105,8 @@ class Rounding(NamedTuple):
             return self._replace(seed=seed).narrow_result(node, x, from_finite, starts)
         value = node.outputs[0]
         shape = whole_shape(value)
-        for dim, cut in enumerate(value.sharding.cuts if value.sharding and self.seed is not None else ()):
+        cuts = value.sharding.cuts if value.sharding and self.seed is not None else ()
+        for dim, cut in enumerate(cuts):
             if cut:
                 step = np.uint32(value.shape[dim] * math.prod(shape[dim + 1 :]) % 2**32)
                 starts = starts + shard_index(cut.axes).astype(jnp.uint32) * step

@@ -26,8 +26,10 @@ def apart(mesh: Axes, fn: Callable[[], Any]) -> Any:
 
 def shard(x: Any, sharding: Sharding | None) -> Any:
     """Return what the host gives this IPU. `x` may have further leading dimensions."""
-    for dim, cut in enumerate(sharding.cuts if sharding else ()):
-        if sharding and cut:
+    if sharding is None:
+        return x
+    for dim, cut in enumerate(sharding.cuts):
+        if cut:
             x = own_shard(x, shard_index(cut.axes), x.ndim - len(sharding.cuts) + dim, cut)
     return x
 
@@ -39,8 +41,10 @@ def shards(arrays: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[
 
 def joined(x: Any, sharding: Sharding | None) -> Any:
     """Return what the host makes of every IPU's `x`."""
-    for dim, cut in enumerate(sharding.cuts if sharding else ()):
-        if sharding and cut:
+    if sharding is None:
+        return x
+    for dim, cut in enumerate(sharding.cuts):
+        if cut:
             axis = x.ndim - len(sharding.cuts) + dim
             x = trimmed(all_gather(x, cut.axes, axis), axis, sharding.shape[dim])
     return x

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ipujax.ops.rule import accumulator_dtype, is_float
+from ipujax.ops.rule import is_float
 from ipujax.transforms import moments
 
 # PopART's rule (popx/op/lossscaleupdatex.cpp): halve if more than this share of the gradients lies
@@ -91,14 +91,17 @@ def _unscaled_step(
 
 def _moved(param: jax.Array, update: Any) -> Any:
     """Apply an update, but not to integers, which weight decay would wear down, nor if it is NumPy's zero."""
-    is_frozen = isinstance(update, np.generic) and update == 0
-    if is_frozen or not jnp.issubdtype(param.dtype, jnp.inexact):
+    if _is_frozen(update) or not jnp.issubdtype(param.dtype, jnp.inexact):
         return param
     return optax.apply_updates(param, update)
 
 
+def _is_frozen(update: Any) -> bool:
+    return isinstance(update, np.generic) and bool(update == 0)
+
+
 def _is_short(leaf: jax.Array) -> bool:
-    return is_float(leaf.dtype) and leaf.dtype != accumulator_dtype(leaf.dtype)
+    return is_float(leaf.dtype) and leaf.dtype.itemsize < 4
 
 
 def _typed_like(tree: Any, model: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.extend import core
 
 from ipujax.graph import compat
@@ -86,7 +87,7 @@ class RowWise:
         self.jaxprs = plain.jaxprs
         self._plain = plain
         self._micro_batches = micro_batches  # of all the replicas
-        self._types = [var.aval for var in compat.opened(function.jaxpr)[0].invars]
+        self._types: list[Any] = [var.aval for var in compat.opened(function.jaxpr)[0].invars]
         self._leaves = function.kinds.count("trained")
         self._held = function.parameters + function.states  # the inputs that the host does not know
         tables = _named_tables(function.names[: self._leaves], self._types, modules)
@@ -172,6 +173,11 @@ class RowWise:
         self, trace: Callable[[Any, Any], TracedUpdate], init: Callable[[Any], Any], params: Any, state: Any
     ) -> TracedUpdate:
         """Trace the update. `trace` does so for any types of parameters and state, and `init` makes state."""
+        if any(map(_accumulates, jax.tree.leaves(state, is_leaf=_accumulates))):
+            raise ValueError(
+                "row_wise: an optimizer that adds up several steps' gradients would apply only the last "
+                "step's rows. Use micro_batches in place of optax.MultiSteps or optax.apply_every"
+            )
         leaves, used_rows = self._leaves, dict(zip(self._tables, self.offsets))
         moments = {leaf: self._moments(leaf, init, params, state) for leaf in self._tables}
         # From a position among the parameters and the state to the table whose rows it has.
@@ -230,6 +236,10 @@ def _named_tables(names: Sequence[str], types: Sequence[Any], modules: Sequence[
                 raise ValueError(f"row_wise: {names[leaf]} must be a matrix of floats, not {types[leaf]}")
         tables.update(leaves)
     return sorted(tables)
+
+
+def _accumulates(state: Any) -> bool:
+    return isinstance(state, optax.MultiStepsState | optax.ApplyEvery)
 
 
 def _takes_whole_rows(gather: core.JaxprEqn) -> bool:

@@ -282,16 +282,14 @@ class TrainStep(Function):
 
     def _update(self, traced: _Traced, given: _Arguments, rounding_key: Any, watched_scale: Any) -> Any:
         names = leaf_names(given.opt_state, "opt_state")
-        moments.require_wide_squares(traced.jaxprs[1], traced.update.update.leaves, names)
+        moments.require_wide_squares(traced.update.jaxprs[0], traced.update.update.leaves, names)
         require_fit(traced.plan)
         count = self._options.replicas * self._options.micro_batches
         micro_batches = cut(given.batch, count)
         weights = None if self._weight is None else jax.vmap(self._micro_batch_weight)(micro_batches)
-        keys = (
-            None
-            if given.key is None
-            else jax.vmap(jax.random.fold_in, (None, 0))(given.key, jnp.arange(count))
-        )
+        keys = None
+        if given.key is not None:
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(given.key, jnp.arange(count))
         sent = jax.tree.leaves((micro_batches, keys))
         listings, used_rows = traced.tables.listed(sent) if traced.tables else ((), ())
         feed = feed_of([*sent, *jax.tree.leaves(listings)], self._options.replicas, weights)
@@ -335,7 +333,7 @@ class TrainStep(Function):
         devices = None if watch else self._devices
         axis = devices.replica_axis if devices else None
         scale = watched_scale if watch else self._scale(given)
-        constants = map(jnp.asarray, compat.opened(traced.jaxprs[0])[1])
+        constants = map(jnp.asarray, compat.opened(traced.loss.jaxprs[0])[1])
 
         def on_one_ipu() -> Any:
             own = shards.shards([*params, *constants], plan.meshing.inputs)

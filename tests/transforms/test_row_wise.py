@@ -143,6 +143,7 @@ def test_a_loss_that_returns_its_table_is_refused():
         (lambda p, ids: p["bias"][ids].sum(), "bias", optax.sgd(1), "must be a matrix of floats"),
         (lambda p, ids: p["table"][ids].sum(), "tabel", optax.sgd(1), "no parameter has 'tabel'"),
         (lambda p, ids: p["table"][ids].sum(), "table", optax.adafactor(1), "its table's shape"),
+        (lambda p, ids: p["table"][ids].sum(), "table", optax.MultiSteps(optax.sgd(1), 2), "micro_batches"),
     ],
 )
 def test_what_cannot_be_updated_by_rows_is_refused(fn, name, optimizer, message):

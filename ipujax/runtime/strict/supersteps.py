@@ -21,10 +21,14 @@ from ipujax.runtime.strict.stores import Store, Undelivered, is_stored, loaded, 
 
 def run(program: Program, inputs: Sequence[Any], mode: Mode) -> list[Any]:
     """Run a program strictly, and return its outputs where they lie."""
+    return _after_running(program, inputs, mode).outputs()
+
+
+def _after_running(program: Program, inputs: Sequence[Any], mode: Mode) -> "Chip":
     chip = Chip(program, initial_stores(program, inputs), mode)
     for step in program.supersteps:
         chip.run(step)
-    return chip.outputs()
+    return chip
 
 
 def initial_stores(program: Program, inputs: Sequence[Any]) -> dict[Value, Any]:
@@ -126,7 +130,7 @@ class Chip:
 
     def _result(self, kernel: TileKernel, position: int, computed: Any) -> Any:
         step = kernel.step
-        value = kernel.step.results[position]
+        value = step.results[position]
         tiles = self.program.target.tiles(step.placement)
         if not is_stored(value):
             return computed
@@ -194,11 +198,8 @@ class Chip:
 
     def _control(self, step: Superstep) -> list[Any]:
         def run_body(number: int, trip: jax.Array | None, inputs: list[Any], is_taken: Any) -> list[Any]:
-            body = step.bodies[number]
-            chip = Chip(body, initial_stores(body, inputs), self.mode.in_body(step.nodes[0], trip, is_taken))
-            for inner in body.supersteps:
-                chip.run(inner)
-            return chip.body_outputs(step, number)
+            mode = self.mode.in_body(step.nodes[0], trip, is_taken)
+            return _after_running(step.bodies[number], inputs, mode).body_outputs(step, number)
 
         return self.control_results(step, run_control(step.nodes[0], self.control_operands(step), run_body))
 

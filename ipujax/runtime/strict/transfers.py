@@ -21,5 +21,6 @@ def require_transfers(plan: Plan, pipeline: Pipeline) -> None:
         (*before_update(pipeline), *after_update(pipeline, plan.update.spec.graph)) if plan.update else ()
     )
     for spec in (*around_phases(pipeline), *around_update):
-        for exchange in (exchange for exchange in spec.transfers if exchange not in planned):
-            raise Undelivered(f"the {spec.name} has no {exchange.name} for {exchange.value.name}")
+        for exchange in spec.transfers:
+            if exchange not in planned:
+                raise Undelivered(f"the {spec.name} has no {exchange.name} for {exchange.value.name}")
