@@ -1,12 +1,12 @@
 """Find the runs of nodes that a function repeats, such as its layers, so that each is differentiated once."""
 
 import collections
-import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ipujax.graph.control import is_checkpoint
 from ipujax.graph.ir import Graph, Node, Value
 
 _PLAIN_NUMBERS = int, float, complex, np.generic, np.ndarray  # unlike a key or a tracer, these have bits
@@ -17,7 +17,7 @@ class Span(NamedTuple):
 
     start: int
     nodes: Sequence[Node]
-    read: list[Value]  # what its nodes are given, but for literals
+    read: list[Value]  # what its nodes are given, but for the numbers that are built in
     returned: list[Value]  # what later nodes or the graph's outputs need
     key: Hashable
 
@@ -42,7 +42,7 @@ def _kind(node: Node) -> Hashable:
     settings = tuple(node.params.items())
     if node.has_effects or not _is_hashable(settings):  # as a custom derivative's rules may not be
         return node
-    literals = tuple(_bits(value) if _has_bits(value) else None for value in node.inputs)
+    literals = tuple(_bits(value) if _is_built_in(value, node) else None for value in node.inputs)
     costs = node.scope.trips, node.scope.skew, node.scope.stationary
     return node.primitive, settings, literals, node.context, node.traceback, costs
 
@@ -55,8 +55,9 @@ def _is_hashable(settings: object) -> bool:
     return True
 
 
-def _has_bits(value: Value) -> bool:
-    return value.is_literal and isinstance(value.data, _PLAIN_NUMBERS)
+def _is_built_in(value: Value, node: Node) -> bool:
+    """Return whether an operand is a number that is part of its operation. A checkpoint's are arguments."""
+    return value.is_literal and isinstance(value.data, _PLAIN_NUMBERS) and not is_checkpoint(node)
 
 
 def _bits(value: Value) -> Hashable:
@@ -80,14 +81,17 @@ def _span(start: int, nodes: Sequence[Node], kinds: Sequence[int], last_reads: d
     numbers: dict[Value, int] = {}
     wiring, read, returned = [], [], []
     for node in nodes:
-        for value in itertools.filterfalse(_has_bits, node.inputs):
+        for value in node.inputs:
+            if _is_built_in(value, node):
+                continue
             if value not in numbers:
                 numbers[value] = len(numbers)
                 read.append(value)
             wiring.append(numbers[value])
         for value in node.outputs:
             numbers[value] = len(numbers)
-            if last_reads.get(value, start) >= start + len(nodes):
+            # A checkpoint gives all its results, so that it does not matter which ones a layer uses.
+            if is_checkpoint(node) or last_reads.get(value, start) >= start + len(nodes):
                 returned.append(value)
     types = tuple((value.shape, value.dtype) for value in read)
     key = tuple(kinds), tuple(wiring), types, tuple(numbers[value] for value in returned)

@@ -19,7 +19,7 @@ from jax.extend import core, source_info_util
 
 from ipujax.graph import compat
 from ipujax.graph.build import Builder, build_graph
-from ipujax.graph.control import wiring
+from ipujax.graph.control import is_checkpoint, wiring
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.markers import Scope, tag
 from ipujax.graph.mesh import Axes
@@ -100,7 +100,7 @@ class TopLevelGraph:
 
 
 def _is_worth_sharing(span: Span) -> bool:
-    return len(span.nodes) >= _LEAST_SHARED_NODES or any(node.name == "remat2" for node in span.nodes)
+    return len(span.nodes) >= _LEAST_SHARED_NODES or any(map(is_checkpoint, span.nodes))
 
 
 def _evaluate_span(span: Span, *operands: Any) -> list[Any]:
@@ -164,7 +164,7 @@ class _TopLevelBuilder(Builder):
         is_call = node.name in ("jit", compat.IPU_CALL)
         if is_call and (marks or is_users(compat.opened(eqn.params["jaxpr"])[0])):
             return self.inline(eqn.params["jaxpr"], node.inputs, nodes, node)
-        if node.name == "remat2" and (marks or self._is_cut(node)):
+        if is_checkpoint(node) and (marks or self._is_cut(node)):
             start = len(nodes)
             outputs = self.inline(eqn.params["jaxpr"], node.inputs, nodes, node)
             self.checkpoints.update((inner.uid, node) for inner in nodes[start:])
