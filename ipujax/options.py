@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from ipujax.hardware import System, system, with_more_ipus
-from ipujax.schedules import SCHEDULES, Schedule
+from ipujax.schedules import SCHEDULES, Schedule, registered
 
 MOST_COUNT = 2**31 - 1  # of rows, micro-batches and the like, which are numbered in int32
 PROPORTIONS = 0.6, 0.3, 0.15, 0.07, 0.03  # tried from the loosest, which is PopLibs' default
@@ -146,7 +146,8 @@ class Options:
             raise TypeError(f"unknown option {name!r}; {hint}")
         options = cls(**{name: _FIELDS[name].metadata["check"](name, value) for name, value in given.items()})
         is_training = transform is Transform.TRAIN_STEP
-        suitable = [name for name, each in SCHEDULES.items() if (each.trains if is_training else each.serves)]
+        schedules = registered(options.schedule)
+        suitable = [name for name, each in schedules.items() if (each.trains if is_training else each.serves)]
         one_of("schedule", options.schedule, suitable)
         if options.offload == "optimizer" and not is_training:
             raise ValueError(

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ipujax.plugins import load_plugins
+
 
 class Starts(NamedTuple):
     """The tick at which each stage's passes take the first micro-batch, and the ticks until the next.
@@ -165,6 +167,13 @@ def register(
         return SCHEDULES[name]
 
     return add
+
+
+def registered(wanted: object = None) -> dict[str, Schedule]:
+    """Return the schedules by name. Those of plugins are among them, unless `wanted` is known without."""
+    if wanted not in list(SCHEDULES):
+        load_plugins()
+    return SCHEDULES
 
 
 @register(serves=True)

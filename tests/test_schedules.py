@@ -1,4 +1,5 @@
 import collections
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -120,7 +121,15 @@ def test_a_period_may_be_longer_than_a_short_pipeline():
     assert schedule.timetable(1, 4, is_training=True).tick_kinds()[1].tolist() == [4, 4]
 
 
-def test_an_installed_package_can_register_a_schedule(gpipe, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "finds",
+    [
+        lambda: RunConfig(schedule="gpipe"),
+        lambda: ipujax.train_step(sum, optax.sgd(1), schedule="gpipe"),
+        lambda: schedules.registered()["gpipe"],  # as the tuner does
+    ],
+)
+def test_an_installed_package_can_register_a_schedule(gpipe, tmp_path, monkeypatch, finds):
     del schedules.SCHEDULES["gpipe"]
     (tmp_path / "plugin-1.dist-info").mkdir()
     (tmp_path / "plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
@@ -131,4 +140,5 @@ def test_an_installed_package_can_register_a_schedule(gpipe, tmp_path, monkeypat
         "def gpipe(stages, micro_batches): return schedules.grouped.starts(stages, micro_batches)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    assert RunConfig(schedule="gpipe").schedule == "gpipe"
+    finds()
+    assert schedules.SCHEDULES["gpipe"].starts.__module__ == sys.modules.pop("a_schedule").__name__

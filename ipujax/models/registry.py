@@ -32,7 +32,9 @@ class Family(abc.ABC):
     """Models that share an architecture. A subclass defines `build`, and `register` makes one known."""
 
     name: str
-    inputs: str  #: "text", "graph" or "image". With the task's name, it decides the data and the loss
+    inputs: (
+        str  #: "text", "graph", "events" or "image". With the task's name, it decides the data and the loss
+    )
     tasks: tuple[str, ...]  #: what it can be trained for; the first is the default
     #: each name that a configuration's `model` may be, and the sizes that it stands for
     presets: Mapping[str, Mapping[str, Any]]
@@ -42,6 +44,8 @@ class Family(abc.ABC):
     #: Whether its module has a collection `state`, which stays in SRAM and passes from each micro-batch to
     #: the next. It is zeros as an epoch, an evaluation or a prediction starts. Exports leave it out.
     carries_state: bool = False
+    #: A last `nn.Dense` that an export rescales, so that other libraries get a regression in its own units.
+    regression_head: str | None = None
 
     @property
     def takes_pretrained(self) -> bool:

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import ipujax
-from ipujax.plugins import load_plugins
 from ipujax.reading import dump_yaml
-from ipujax.schedules import SCHEDULES
+from ipujax.schedules import SCHEDULES, registered
 from ipujax.train.schema import coerce, read_mapping, refuse_unknown, require_choice, suggest
 
 FORMAT_VERSION = 1
@@ -224,9 +223,7 @@ class RunConfig:
             raise ValueError(f"pair_column is {self.pair_column!r}, but pairs is false")
         if self.epochs and self.steps:
             raise ValueError(f"give epochs ({self.epochs}) or steps ({self.steps}), not both")
-        if self.schedule not in SCHEDULES:
-            load_plugins()
-        require_choice("schedule", self.schedule, SCHEDULES)
+        require_choice("schedule", self.schedule, registered(self.schedule))
         if self.model != RunConfig.model or self.task is not None:
             _check_registered(self)
 

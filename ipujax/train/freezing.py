@@ -40,10 +40,10 @@ class Freezing:
         def trained(tree: Any) -> Any:
             return _without(tree, self._frozen)
 
-        def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-            updates, state = inner.update(trained(gradients), state, trained(params))
+        def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+            steps, state = inner.update(trained(updates), state, trained(params))
             # A zero that is not traced tells `train_step` to leave the parameter out of its update.
-            return overlaid(jax.tree.map(lambda _: np.float32(0), params), updates), state
+            return overlaid(jax.tree.map(lambda _: np.float32(0), params), steps), state
 
         return optax.GradientTransformation(lambda params: inner.init(trained(params)), update)
 

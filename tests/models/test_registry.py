@@ -131,3 +131,31 @@ def test_a_text_family_from_outside_trains_and_predicts(tmp_path):
     )
     train(config, tmp_path / "run", progress=False)
     assert [answer["label"] for answer in predict(tmp_path / "run", ["red", "blue"])] == ["warm", "cold"]
+
+
+class OneTextInARow(nn.Module):
+    vocab_size: int
+
+    @nn.compact
+    def __call__(self, batch, train=False):
+        return (nn.Embed(self.vocab_size, 1)(batch["tokens"]) * batch["segments"][..., None]).sum(1)
+
+
+class UnpackedFamily(models.Family):
+    def build(self, config):
+        return OneTextInARow(config.vocab_size)
+
+
+def test_a_family_that_cannot_part_a_rows_texts_is_refused_or_predicts_without_packing(tmp_path):
+    models.register(UnpackedFamily(name="one", inputs="text", tasks=("regression",), presets={"one": {}}))
+    (tmp_path / "a.csv").write_text(
+        "text,label\nred fox,150.5\nblue fox,50.5\nred sea,150.5\nblue sea,50.5\n"
+    )
+    config = RunConfig(
+        model="one", data=tmp_path / "a.csv", steps=60, learning_rate=0.1, holdout=0, batch_size=4
+    )
+    with pytest.raises(ValueError, match=r"for each of the batch's 'starts'.* set packing to false"):
+        train(config.replace(pack_texts=2, sequence_length=16), tmp_path / "packed", progress=False)
+    train(config.replace(packing=False), tmp_path / "run", progress=False)
+    scores = [answer["score"] for answer in predict(tmp_path / "run", ["red fox", "blue sea"] * 2)]
+    assert scores == pytest.approx([150.5, 50.5] * 2, abs=5)

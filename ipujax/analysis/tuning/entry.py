@@ -14,7 +14,7 @@ from ipujax.analysis.tuning.results import Tuning
 from ipujax.analysis.tuning.search import SearchRequest, search
 from ipujax.analysis.tuning.space import COUNTS, SEARCHED
 from ipujax.options import Transform, one_of, positive_count
-from ipujax.schedules import SCHEDULES
+from ipujax.schedules import registered
 from ipujax.train import RunConfig
 from ipujax.train.resizing import resized
 from ipujax.train.targets import Target, TargetLike, open_target
@@ -208,7 +208,7 @@ def _function_for_inference(
 
 def _serve(problem: Problem, settings: Mapping[str, Any], request: SearchRequest) -> Tuning:
     if settings.get("schedule") is not None:  # phases have no stages to search
-        staged = [name for name, each in SCHEDULES.items() if each.serves and not each.is_phased]
+        staged = [name for name, each in registered().items() if each.serves and not each.is_phased]
         one_of("schedule", settings["schedule"], staged)
     batch_size = settings.get("batch_size")
     if batch_size is None and request.goal.name != "throughput":  # the least batch is the quickest

@@ -88,7 +88,7 @@ class Links:
 
 def area_under_curve(positives: np.ndarray, negatives: np.ndarray) -> float:
     """Return how often a positive outscores a negative, with half for a tie. That is the ROC's area."""
-    if not len(positives) or not len(negatives):
+    if not len(positives) or not len(negatives) or np.isnan(positives).any() or np.isnan(negatives).any():
         return float("nan")
     ordered = np.sort(negatives)
     beaten = np.searchsorted(ordered, positives, "left") + np.searchsorted(ordered, positives, "right")

@@ -229,6 +229,7 @@ class EncoderFamily(TransformerFamily[BertConfig]):
     )
     keys: tuple[str, ...] = (*TRANSFORMER_KEYS, "fused_qkv")
     searched_keys: tuple[str, ...] = ("recompute_layers",)
+    regression_head: str | None = "classifier"
     config_class: type[BertConfig] = BertConfig
 
     def position_pad_id(self, config: BertConfig) -> int | None:

@@ -28,7 +28,7 @@ def inference(objective: Objective) -> Forward:
 def _in_order(objective: Objective) -> Forward:
     """Run a model with state on one micro-batch after another, as training does, starting from zeros."""
     config = objective.config
-    options = _options(config) | {"micro_batches": 1, "replicas": 1}
+    options: dict[str, Any] = _options(config) | {"micro_batches": 1, "replicas": 1}
     # Donated, the state is updated in place. To copy a large one would take longer than the rest of a call.
     step = jax.jit(ipujax.pipeline(objective.infer_with_state, has_state=True, **options), donate_argnums=1)
 

@@ -134,7 +134,8 @@ def _trainer(dataset: Dataset, devices: ReplicaDevices, flags: Collection[str], 
     refuse_unused_flags(config, flags)  # the data may have decided the task
     rule_out(unused_keys(config))
     dataset.notes.extend(unused_notes(config))
-    if (config.lora_rank or config.freeze) and not config.pretrained:
+    has_adapters = config.lora_rank and "lora_rank" not in unused_keys(config)
+    if (has_adapters or config.freeze) and not config.pretrained:
         dataset.notes.append("No model is given as pretrained, so any frozen weights stay random.")
     first = dataset.epoch(0)
     if len(first.order) < first.size:

@@ -100,7 +100,7 @@ class TextTask(Task):
 
     def for_prediction(self, config: RunConfig, names: Names) -> tuple[RunConfig, Names]:
         """Leave the shape of the rows to the new input, so that none of its text is cut."""
-        return config.replace(sequence_length=None, pack_texts=None, batch_size=None, packing=True), names
+        return config.replace(sequence_length=None, pack_texts=None, batch_size=None), names
 
     def prepare_new(self, source: Source, names: Names) -> Any:
         """Encode unlabelled items with a trained model's tokenizer."""

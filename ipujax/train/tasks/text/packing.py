@@ -74,6 +74,12 @@ def apply_unfolded(model: Callable[[dict], jax.Array], batch: dict, length: int)
     if "starts" in batch:
         whole["starts"] = batch["starts"].reshape(rows, -1)
     logits = model(whole)
+    places = "starts" if "starts" in whole else "tokens"
+    if logits.shape[:-1] != whole[places].shape:
+        raise ValueError(
+            f"several texts share a row, so the model must give logits for each of the batch's {places!r}. "
+            "If it cannot keep a row's texts apart, set packing to false"
+        )
     return jnp.resize(logits, (*batch["weights"].shape, logits.shape[-1]))
 
 

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
+from ipujax.models import family_of
 from ipujax.reading import PathLike
 from ipujax.train.config import RunConfig
 from ipujax.train.tasks.datasets import Fitted, Names, Outputs, Source
@@ -21,18 +23,22 @@ from ipujax.train.tasks.text.packed import LABEL_KEYS
 class Scores(Texts):
     """Texts with a target each, which the model learns standardised by `names["mean"]` and `names["scale"]`.
 
-    A checkpoint's head gives the targets' own units, so that it means the same in `transformers`.
+    In a checkpoint, a family's `regression_head` gives the targets' own units, as `transformers` expects.
     """
 
     def with_weights(self, source: PathLike, params: Any) -> Any:
+        head = family_of(self.config).regression_head
+        if head is None:
+            return super().with_weights(source, params)
         mean, scale = self.names["mean"], self.names["scale"]
-        dtype = params["classifier"]["bias"].dtype
-        loaded = super().with_weights(source, _rescaled(params, scale, mean))
-        standard = _rescaled(_rescaled(loaded, 1, -mean), 1 / scale, 0)
-        return standard | {"classifier": jax.tree.map(lambda x: x.astype(dtype), standard["classifier"])}
+        loaded = super().with_weights(source, params | {head: _rescaled(params[head], scale, mean)})
+        standard = _rescaled(_rescaled(loaded[head], 1, -mean), 1 / scale, 0)
+        return loaded | {head: optax.tree.cast(standard, params[head]["bias"].dtype)}
 
     def export(self, folder: Path, params: Any) -> None:
-        super().export(folder, _rescaled(params, self.names["scale"], self.names["mean"]))
+        if head := family_of(self.config).regression_head:
+            params = params | {head: _rescaled(params[head], self.names["scale"], self.names["mean"])}
+        super().export(folder, params)
 
     def _results(self, outputs: Outputs) -> list[dict[str, Any]]:
         mean, scale = self.names["mean"], self.names["scale"]
@@ -85,13 +91,12 @@ class Regression(WholeTextTask):
         return ((labels[:, None].astype(np.float64) - names["mean"]) / names["scale"]).astype(np.float32)
 
 
-def _rescaled(params: Any, scale: float, shift: float) -> Any:
+def _rescaled(head: Any, scale: float, shift: float) -> Any:
     """Make the head give `scale * output + shift`. It becomes float32, since targets may be of any size."""
-    head = params["classifier"]
     if isinstance(head["bias"], jax.ShapeDtypeStruct):
-        return params | {"classifier": {name: x.update(dtype=np.float32) for name, x in head.items()}}
+        return {name: x.update(dtype=np.float32) for name, x in head.items()}
     kernel, bias = (np.asarray(head[name], np.float32) for name in ("kernel", "bias"))
-    return params | {"classifier": {"kernel": kernel * scale, "bias": bias * scale + shift}}
+    return {"kernel": kernel * scale, "bias": bias * scale + shift}
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
