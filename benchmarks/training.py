@@ -3,11 +3,11 @@
     python benchmarks/training.py DATA                 # every run
     python benchmarks/training.py DATA banking77-float16 banking77-float16-sr
 
-DATA holds the folders `banking77`, `cora`, `esol`, `mutag` and `tinyshakespeare`, in any format that
-docs/files.md lists. They are published at github.com/PolyAI-LDN/task-specific-datasets,
-github.com/kimiyoung/planetoid, github.com/csjtx1021/DGBO, github.com/ysig/GraKeL and
-github.com/karpathy/char-rnn. Each run is `ipujax train` with the keys below and all else at its default.
-Wall times are measured on this host; IPU rates are modeled.
+DATA holds the folders `banking77`, `collegemsg`, `cora`, `esol`, `mutag`, `tinyshakespeare` and `umls`, in
+any format that docs/files.md lists. They are published at github.com/PolyAI-LDN/task-specific-datasets,
+snap.stanford.edu, github.com/kimiyoung/planetoid, github.com/csjtx1021/DGBO, github.com/ysig/GraKeL,
+github.com/karpathy/char-rnn and github.com/pykeen/pykeen. Each run is `ipujax train` with the keys below and
+all else at its default. Wall times are measured on this host; IPU rates are modeled.
 """
 
 import argparse
