@@ -221,9 +221,8 @@ def _holds_no_graphs(path: Path) -> DataError:
     )
     files = _candidates(path)
     others = f"; not understood: {listed([file.name for file in files])}" if files else ""
-    may_be_edges = suffix_of(path) in TABLE_SUFFIXES or _is_list(path)
-    hint = ". A table of edges alone suits task link" if may_be_edges else ""
-    return DataError(path, f"holds no graphs; give {forms}{others}{hint}")
+    hint = "For a table of edges alone, set task to link, and for a knowledge graph, to triples"
+    return DataError(path, f"holds no graphs; give {forms}{others}. {hint}")
 
 
 def _both_ways(graphs: Graphs) -> Graphs:
