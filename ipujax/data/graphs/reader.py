@@ -221,7 +221,7 @@ def _holds_no_graphs(path: Path) -> DataError:
     )
     files = _candidates(path)
     others = f"; not understood: {listed([file.name for file in files])}" if files else ""
-    hint = "For a table of edges alone, set task to link, and for a knowledge graph, to triples"
+    hint = "A table of edges alone suits task link, and a knowledge graph task triples"
     return DataError(path, f"holds no graphs; give {forms}{others}. {hint}")
 
 
