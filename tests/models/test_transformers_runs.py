@@ -37,9 +37,11 @@ def test_a_trained_classifier_answers_as_in_transformers(model_type, is_new, tra
         tokenizer.save(tmp_path / "start")
         start = dict(pretrained=tmp_path / "start")
     train(RunConfig(data=file, steps=30, **start, **QUICK), tmp_path / "run", progress=False)
-    ours = predict(tmp_path / "run", TEXTS)
-    theirs = transformers.pipeline("text-classification", str(tmp_path / "run/export"))(TEXTS, batch_size=4)
-    assert [a["label"] for a in ours] == [a["label"] for a in theirs] == ["True", "False"] * 2
+    texts = [*(text[:12] for text in TEXTS), *TEXTS]  # those of training, and longer ones
+    ours = predict(tmp_path / "run", texts)
+    theirs = transformers.pipeline("text-classification", str(tmp_path / "run/export"))(texts, batch_size=4)
+    assert [a["label"] for a in ours] == [a["label"] for a in theirs]
+    assert [a["label"] for a in ours[:4]] == ["True", "False"] * 2
     np.testing.assert_allclose([a["probability"] for a in ours], [a["score"] for a in theirs], atol=1e-4)
 
 

@@ -95,7 +95,8 @@ def _colours(links: Links, degrees: np.ndarray) -> np.ndarray | None:
     """Number the two sides of a nearly bipartite graph 1 and 2, and lone nodes 0. Otherwise return None."""
     nodes = len(degrees)
     ones = np.ones(len(links), np.float32)
-    graph = sparse.csr_array((ones, (links.sources, links.targets)), shape=(nodes, nodes))
+    ends = links.sources.astype(np.int32), links.targets.astype(np.int32)  # as SciPy's searches need
+    graph = sparse.csr_array((ones, ends), shape=(nodes, nodes))
     signs = np.where(_is_at_odd_depth(graph, degrees), np.float32(-1), np.float32(1))
     # A link within a side misleads the search, so each node then goes opposite most of its neighbours.
     for _ in range(_VOTES):
