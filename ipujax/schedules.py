@@ -169,8 +169,8 @@ def register(
     return add
 
 
-def registered(wanted: object = None) -> dict[str, Schedule]:
-    """Return the schedules by name. Those of plugins are among them, unless `wanted` is known without."""
+def registered(wanted: object) -> dict[str, Schedule]:
+    """Return the schedules by name, after loading the plugins if `wanted` is not yet among them."""
     if wanted not in list(SCHEDULES):
         load_plugins()
     return SCHEDULES

@@ -126,7 +126,9 @@ def test_a_period_may_be_longer_than_a_short_pipeline():
     [
         lambda: RunConfig(schedule="gpipe"),
         lambda: ipujax.train_step(sum, optax.sgd(1), schedule="gpipe"),
-        lambda: schedules.registered()["gpipe"],  # as the tuner does
+        lambda: ipujax.tune(
+            lambda w, x: (w * x).sum(), optax.sgd(1), jnp.ones(1), jnp.ones(1), progress=False
+        ),
     ],
 )
 def test_an_installed_package_can_register_a_schedule(gpipe, tmp_path, monkeypatch, finds):

@@ -11,6 +11,7 @@ from jax.extend.core import Literal
 
 from ipujax.graph import compat, constraints
 from ipujax.graph.bodies import called, held_jaxprs, sealed, sealed_export
+from ipujax.graph.control import is_checkpoint
 from ipujax.graph.ir import Graph, Node, Value
 from ipujax.graph.mapped import Repeats, run_whole
 from ipujax.graph.markers import Scope
@@ -83,7 +84,7 @@ class Builder:
         for var, data in zip(jaxpr.constvars, consts):
             values[var] = self._constants.setdefault(id(data), Value.of(var.aval, data))
         outer = caller.scope if caller else Scope()
-        in_checkpoint = caller is not None and caller.name == "remat2"
+        in_checkpoint = caller is not None and is_checkpoint(caller)
         borrowed = caller.traceback if caller and not is_users(jaxpr) else None
         for eqn in jaxpr.eqns:
             source = eqn.source_info

@@ -32,9 +32,8 @@ class Family(abc.ABC):
     """Models that share an architecture. A subclass defines `build`, and `register` makes one known."""
 
     name: str
-    inputs: (
-        str  #: "text", "graph", "events" or "image". With the task's name, it decides the data and the loss
-    )
+    #: "text", "graph", "events" or "image". With the task's name, it decides the data and the loss
+    inputs: str
     tasks: tuple[str, ...]  #: what it can be trained for; the first is the default
     #: each name that a configuration's `model` may be, and the sizes that it stands for
     presets: Mapping[str, Mapping[str, Any]]

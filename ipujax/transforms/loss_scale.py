@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ipujax.ops.rule import is_float
+from ipujax.ops.rule import accumulator_dtype, is_float
 from ipujax.transforms import moments
 
 # PopART's rule (popx/op/lossscaleupdatex.cpp): halve if more than this share of the gradients lies
@@ -101,7 +101,7 @@ def _is_frozen(update: Any) -> bool:
 
 
 def _is_short(leaf: jax.Array) -> bool:
-    return is_float(leaf.dtype) and leaf.dtype.itemsize < 4
+    return is_float(leaf.dtype) and leaf.dtype != accumulator_dtype(leaf.dtype)
 
 
 def _typed_like(tree: Any, model: Any) -> Any:

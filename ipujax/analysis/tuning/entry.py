@@ -208,7 +208,8 @@ def _function_for_inference(
 
 def _serve(problem: Problem, settings: Mapping[str, Any], request: SearchRequest) -> Tuning:
     if settings.get("schedule") is not None:  # phases have no stages to search
-        staged = [name for name, each in registered().items() if each.serves and not each.is_phased]
+        schedules = registered(settings["schedule"])
+        staged = [name for name, each in schedules.items() if each.serves and not each.is_phased]
         one_of("schedule", settings["schedule"], staged)
     batch_size = settings.get("batch_size")
     if batch_size is None and request.goal.name != "throughput":  # the least batch is the quickest

@@ -13,6 +13,7 @@ from ipujax.analysis.tuning.results import Configuration, Tuning
 from ipujax.analysis.tuning.space import COUNTS, Candidate, SearchSpace
 from ipujax.hardware import PRESETS, System
 from ipujax.options import Options, TooFewIpus, positive_count
+from ipujax.plugins import load_plugins
 from ipujax.report.advice import Remedy, memory_remedies, worded
 from ipujax.report.errors import shortfall, what_would_help
 from ipujax.report.trust import DOUBTFUL_MARGIN
@@ -45,6 +46,7 @@ class SearchRequest(NamedTuple):
 def search(problems: Sequence[Problem], fixed: Mapping[str, Any], request: SearchRequest) -> Tuning:
     """Find the best configurations of some ways to write a model, holding the `fixed` settings."""
     positive_count("keep", request.keep)
+    load_plugins()  # their schedules are candidates too
     estimator, budget = Estimator(), SearchBudget(request.budget_seconds, request.progress)
     spaces = _spaces(problems, fixed, request.smallest)
     with shared_traces():

@@ -9,7 +9,7 @@ from ipujax.analysis.tuning.problem import Problem
 from ipujax.graph.mesh import ipus_along
 from ipujax.options import Options, divisors
 from ipujax.plan.jobs.pipeline import PipelineJob
-from ipujax.schedules import registered
+from ipujax.schedules import SCHEDULES
 
 # The options that the tuner chooses. It passes all others on.
 SEARCHED = (
@@ -142,7 +142,7 @@ class SearchSpace:
 
 
 def _schedules(is_phased: bool) -> list[str]:
-    return [name for name, each in registered().items() if each.trains and each.is_phased == is_phased]
+    return [name for name, each in SCHEDULES.items() if each.trains and each.is_phased == is_phased]
 
 
 def _powers_of_two(most: int) -> list[int]:

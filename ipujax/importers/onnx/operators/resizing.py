@@ -78,9 +78,8 @@ def _targets(old: list[int], scales: Any, sizes: Any, policy: str) -> tuple[list
     """Return the new size and the scale of each axis."""
     if sizes is None or not len(sizes):
         exact = np.asarray(scales, np.float32)
-        return [int(np.float32(n) * scale) for n, scale in zip(old, exact, strict=True)], list(
-            map(float, scales)
-        )
+        new_sizes = [int(np.float32(n) * scale) for n, scale in zip(old, exact, strict=True)]
+        return new_sizes, list(map(float, scales))
     ratios = [int(new) / n for n, new in zip(old, sizes, strict=True)]
     if pick := choose("keep_aspect_ratio_policy", policy, _POLICIES):
         ratios = [pick(ratios)] * len(old)
