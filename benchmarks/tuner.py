@@ -52,7 +52,7 @@ def transformer(marked: bool) -> tuple[Any, ...]:
     )
     lamb = optax.lamb(1e-3)
     lamb = lamb._replace(init=lambda params, init=lamb.init: init(optax.tree.cast(params, "float32")))
-    return model.loss, lamb, model.parameters("float16"), model.batch(BATCH_SIZE), jax.random.key(0)
+    return model.loss, lamb, model.parameters(), model.batch(BATCH_SIZE), jax.random.key(0)
 
 
 def gpt_j() -> tuple[Any, ...]:
