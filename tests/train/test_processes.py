@@ -50,35 +50,39 @@ def test_a_disk_that_fills_between_checkpoints_ends_the_run(config, tmp_path):
     assert "could not write the logs" in err and "File too large" in err
 
 
-def start_two(cwd, *flags):
+# The second process dies as it begins to read its first checkpoint back, while the first does the same.
+KILLED_IN_MID_READ = """
+import os, signal, sys
+from ipujax.cli import main
+
+def watch(event, args):
+    if event == "open" and "checkpoints/5/" in str(args[0]) and sys.argv[-1] == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(watch)
+raise SystemExit(main(sys.argv[1:]))
+"""
+
+
+def start_two(cwd, *flags, program=("-m", "ipujax")):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [
-        "-m",
-        "ipujax",
-        "train",
-        "run.yaml",
-        "--out",
-        "run",
-        "--coordinator",
-        address,
-        "--processes",
-        2,
-    ]
-    return [start(*command, "--process-id", i, *flags, cwd=cwd, **AS_HERE) for i in range(2)]
+    command = [*program, "train", "run.yaml", "--out", "run", "--coordinator", address, "--processes", 2]
+    return [start(*command, *flags, "--process-id", i, cwd=cwd, **AS_HERE) for i in range(2)]
 
 
-def kill_one_of_two(config, tmp_path, killed):
-    """Once there is a checkpoint. The other must then fail, and say why."""
+def kill_one_of_two(config, tmp_path, killed, program=None):
+    """Once there is a checkpoint, unless the `program` sees to it. The other must then fail, and say why."""
     config = config.replace(system=small_system(2), replicas=2, holdout=0.2, steps=10**6, checkpoint_every=5)
     config.save(tmp_path / "run.yaml")
-    run, processes = tmp_path / "run", start_two(tmp_path)
+    run, processes = tmp_path / "run", start_two(tmp_path, program=program or ("-m", "ipujax"))
     try:
         deadline = time.monotonic() + 200
         while not saved_steps(run) and time.monotonic() < deadline and processes[0].poll() is None:
             time.sleep(0.1)
-        processes[killed].kill()
+        if not program:
+            processes[killed].kill()
         code, _, err = finish(processes[1 - killed], timeout=100)
     finally:
         for process in processes:
@@ -96,7 +100,7 @@ def test_losing_the_coordinator_ends_the_other_process(config, tmp_path):
 
 
 def test_two_processes_give_the_one_device_result_even_after_one_is_killed(config, tmp_path):
-    config, run = kill_one_of_two(config, tmp_path, killed=1)
+    config, run = kill_one_of_two(config, tmp_path, killed=1, program=("-c", KILLED_IN_MID_READ))
     steps = saved_steps(run)[-1] + 7
     results = [finish(process) for process in start_two(tmp_path, "--resume", "--steps", steps)]
     assert [code for code, _, _ in results] == [0, 0], results

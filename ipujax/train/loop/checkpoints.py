@@ -129,7 +129,7 @@ class Checkpoints:
         store = _store()
         try:
             return store.restore(self.directory / str(step), **likes)
-        except (MemoryError, jax.errors.JaxRuntimeError):  # the host's fault, or another process's
+        except (MemoryError, jax.errors.JaxRuntimeError):  # the host's fault
             raise
         except Exception as error:  # Orbax and TensorStore raise many types for a damaged file
             raise self._damaged(step, _cause(error)) from error

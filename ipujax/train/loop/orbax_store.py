@@ -16,15 +16,18 @@ def save(folder: Path, record: dict[str, Any], **trees: Any) -> None:
     """Write a JSON record, and the trees `params` and `optimizer`."""
     items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}  # pyright: ignore[reportCallIssue]
     args = ocp.args.Composite(**items, record=ocp.args.JsonSave(record))  # pyright: ignore[reportCallIssue]
-    with _without_tracebacks_in_logs(), _checkpointer() as checkpointer:
+    with _without_tracebacks_in_logs(), ocp.Checkpointer(_handler()) as checkpointer:
         checkpointer.save(folder, args=args)
 
 
 def restore(folder: Path, **likes: Any) -> Any:
-    """Read trees that are like these, by name. Without any, read the `record`."""
+    """Read trees that are like these, by name. Without any, read the `record`.
+
+    A `Checkpointer` would also wait for the other processes, and the death of one would look like damage.
+    """
     items = {name: _restoring(like) for name, like in likes.items()} or {"record": ocp.args.JsonRestore()}
-    with _checkpointer() as checkpointer:
-        return checkpointer.restore(folder, args=ocp.args.Composite(**items))
+    with contextlib.closing(_handler()) as handler:
+        return handler.restore(folder, args=ocp.args.Composite(**items))  # pyright: ignore[reportArgumentType]
 
 
 class _PlainArrays(ocp.PyTreeCheckpointHandler):
@@ -43,13 +46,13 @@ class _PlainArrays(ocp.PyTreeCheckpointHandler):
         """Do nothing, since there are no parts to merge, and no notes to compare."""
 
 
-def _checkpointer() -> ocp.Checkpointer:
+def _handler() -> ocp.CompositeCheckpointHandler:
     trees = _PlainArrays()
     handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
     for item in ("params", "optimizer"):
         for args in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
             handlers.add(item, args, trees)
-    return ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
+    return ocp.CompositeCheckpointHandler(handler_registry=handlers)
 
 
 def _restoring(like: Any) -> Any:
