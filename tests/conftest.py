@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)  # for meshes
 jax.config.update("jax_disable_most_optimizations", True)  # compiles, not runs, take the time here
+if jax.default_backend() != "cpu":  # or plain JAX, the oracle, would multiply float32 in fewer bits
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 settings.register_profile(
     "seeded",

@@ -3,8 +3,16 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import ipujax
+
+
+def devices(count):
+    """So many real devices. The tests give the CPU eight, but a GPU is often alone."""
+    if jax.device_count() < count:
+        pytest.skip(f"needs {count} devices", allow_module_level=True)
+    return np.array(jax.devices()[:count])
 
 
 def chip(tiles, **fields):

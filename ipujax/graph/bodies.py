@@ -1,5 +1,6 @@
 """Decide which of the jaxprs that primitives hold are only called, and what stands for the others."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -63,12 +64,18 @@ def sealed_export(node: Node) -> Node:
     for sizes, bits in dict.fromkeys(_TENSOR_TYPE.findall(exported.mlir_module())):
         shape = tuple(map(int, sizes.split("x")[:-1]))
         made.append(Value(shape, jnp.dtype(f"uint{max(int(bits), 8)}")))
-    flops = 0
-    if exported.nr_devices == 1 and jax.export.default_export_platform() in exported.platforms:
-        types = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in node.inputs)
-        costs = jax.jit(node.apply).lower(*types).cost_analysis() or {}
-        flops = max(int(costs.get("flops", 0)), 0)
-    return _with_scratch(node, made, {"flops": flops})
+    return _with_scratch(node, made, {"flops": _exported_flops(node) if exported.nr_devices == 1 else 0})
+
+
+def _exported_flops(node: Node) -> int:
+    """Count as if the function were exported for the CPU, the one backend that counts without compiling."""
+    exported = node.params["exported"]
+    if "cpu" not in exported.platforms:
+        exported = dataclasses.replace(exported, platforms=("cpu", *exported.platforms[1:]))
+    cpu = jax.sharding.make_single_device_sharding(jax.devices("cpu")[0])
+    types = (jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=cpu) for value in node.inputs)
+    costs = jax.jit(functools.partial(node.apply, exported=exported)).lower(*types).cost_analysis() or {}
+    return max(int(costs.get("flops", 0)), 0)
 
 
 def _with_scratch(node: Node, made: Sequence[Value], params: Mapping[str, Any]) -> Node:

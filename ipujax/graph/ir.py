@@ -9,13 +9,14 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.core import ShapedArray
 
+from ipujax.graph import accelerators
 from ipujax.graph.markers import Scope
 from ipujax.graph.mesh import Shape, Sharding
 from ipujax.graph.printing import graph_text
@@ -126,8 +127,14 @@ class Node:
             # It runs where the plan does, as under shard_map.
             is_moved = jax.sharding.get_abstract_mesh() != mesh
             with jax.sharding.use_abstract_mesh(mesh) if is_moved else contextlib.nullcontext():
-                results = self.primitive.bind(*operands, **params)
+                results = self._bind(operands, params)
         return list(results) if self.primitive.multiple_results else [results]
+
+    def _bind(self, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
+        if "precision" in params and "preferred_element_type" in params:
+            return accelerators.exact_product(self.primitive.bind, operands, params)
+        results = self.primitive.bind(*operands, **params)
+        return accelerators.rounded(results) if self.name == "convert_element_type" else results
 
     def beside(self, primitive: Any, inputs: tuple[Value, ...], output: Value, **fields: Any) -> "Node":
         """Return a new node that is reported under this one's source line."""

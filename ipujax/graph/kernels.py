@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from ipujax.graph import compat
+from ipujax.graph import accelerators, compat
 from ipujax.graph.signature import BATCH, Signature
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -123,7 +123,8 @@ class KernelDefinition:
         shapes = [aval.shape for aval in types]
         self.signature.check(shapes)
         types = [aval.update(weak_type=is_weak) for aval, is_weak in zip(types, weak)]
-        jaxpr, results = jax.make_jaxpr(self.fn, return_shape=True)(*types)
+        with accelerators.full_precision():
+            jaxpr, results = jax.make_jaxpr(self.fn, return_shape=True)(*types)
         if any(isinstance(const, jax.core.Tracer) for const in compat.opened(jaxpr)[1]):
             raise TypeError(
                 f'the kernel "{self.signature}" closes over a traced array. Make that an operand, so that '

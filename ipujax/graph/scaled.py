@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from ipujax.graph import compat
+from ipujax.graph import accelerators, compat
 from ipujax.graph.ir import Builtin, Node
 
 
@@ -46,17 +46,16 @@ def without_saturation(node: Node) -> Node | None:
 
 
 def _cast(x: Any, *, new_dtype: Any, log2_scale: int, largest: float) -> jax.Array:
-    return jnp.clip(jnp.asarray(x, jnp.float32) * 2.0**log2_scale, -largest, largest).astype(new_dtype)
+    saturated = jnp.clip(jnp.asarray(x, jnp.float32) * 2.0**log2_scale, -largest, largest)
+    return accelerators.rounded(saturated.astype(new_dtype))
 
 
 def _product(
     left: Any, right: Any, *, product: Primitive, log2_scale: int, preferred_element_type: Any, **params: Any
 ) -> jax.Array:
-    wide = jnp.dtype(jnp.float32)
-    sums = product.bind(
-        jnp.asarray(left, wide), jnp.asarray(right, wide), preferred_element_type=wide, **params
-    )
-    return (sums * 2.0**log2_scale).astype(preferred_element_type)
+    operands = accelerators.widened(left), accelerators.widened(right)
+    sums = product.bind(*operands, preferred_element_type=jnp.dtype(jnp.float32), **params)
+    return accelerators.rounded((sums * 2.0**log2_scale).astype(preferred_element_type))
 
 
 def _primitive(name: str, run: Callable[..., jax.Array]) -> Primitive:

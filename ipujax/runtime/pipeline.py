@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ipujax.graph.accelerators import rounded
 from ipujax.graph.ir import Builtin, Node
 from ipujax.graph.markers import Scope
 from ipujax.ops.rule import accumulator_dtype
@@ -109,7 +110,7 @@ def run_pipeline(
     for leaf, x in sums.items():
         dtype = parameters[leaf].dtype
         rounds = dtype == jnp.float16 and terms[leaf] * pipeline.options.replicas > 1
-        gradients[leaf] = rounding.fold(leaf).narrow(x, x.shape) if rounds else x.astype(dtype)
+        gradients[leaf] = rounding.fold(leaf).narrow(x, x.shape) if rounds else rounded(x.astype(dtype))
         if rounds and rounding.watch:
             rounding.mark(_sum_of_gradients(plan, leaf), x, gradients[leaf], from_finite=False)
     return Outcome(gradients, *stacked)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax import ops
+from ipujax.graph import accelerators
 from ipujax.graph.ir import Node, Shape, Value
 from ipujax.graph.scaled import without_saturation
 from ipujax.ops.across import shard_index
@@ -143,6 +144,7 @@ class Rounding(NamedTuple):
             narrowed = _stochastic(
                 x.astype(jnp.float32), jnp.broadcast_to(_mix(indices + self.seed), x.shape), dtype
             )
+        narrowed = accelerators.rounded(narrowed)
         if self.overflow == "inf" or dtype != jnp.float16:
             return narrowed
         return self.without_infinity(narrowed, jnp.isfinite(x) | from_finite)

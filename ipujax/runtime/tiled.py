@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from ipujax import ops
+from ipujax.graph import accelerators
 from ipujax.graph.control import run_control
 from ipujax.graph.ir import Value, constant
 from ipujax.ops import matmul, pointwise
@@ -60,7 +61,7 @@ class _Running:
             results = run_control(step.nodes[0], operands, run_body)
         else:
             results = transfer(step.nodes[0], operands, self.mode)
-        self._arrays.update(zip(step.results, results))
+        self._arrays.update(zip(step.results, map(accelerators.rounded, results)))
 
     def _kernel(self, step: Superstep, rule: ops.Rule, operands: list[Any]) -> list[Any]:
         node = step.nodes[0]

@@ -11,7 +11,7 @@ from jax.experimental import pallas
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend import core
 from jax.interpreters import mlir
-from oracle import assert_close, assert_matches_jax, normal, typed
+from oracle import assert_close, assert_matches_jax, devices, normal, typed
 
 import ipujax
 
@@ -105,7 +105,7 @@ def test_a_kernels_loop_is_charged_for_each_trip():
 
 
 def test_a_kernel_inside_a_map():
-    mesh = jax.sharding.Mesh(jax.devices()[:2], ("a",))
+    mesh = jax.sharding.Mesh(devices(2), ("a",))
     fn = jax.shard_map(
         as_kernel(attend), mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P("a"), check_vma=False
     )
@@ -127,9 +127,10 @@ def test_another_librarys_primitive_is_not_taken_for_a_call():
 
 
 def test_an_exported_function_is_charged_for_its_body():
-    def exported(*shape):
-        return ipujax.jit(jax.export.export(jax.jit(attend))(typed(*shape)).call)
+    def exported(*shape, platforms=None):
+        return ipujax.jit(jax.export.export(jax.jit(attend), platforms=platforms)(typed(*shape)).call)
 
     assert_close(exported(8, 4)(normal(8, 4)), attend(normal(8, 4)))
-    report = exported(32768, 64).report(typed(32768, 64))
-    assert not report.fits and report.flops == pytest.approx(4 * 32768**2 * 64, rel=0.05)
+    for platforms in None, ["tpu"], ["cuda", "tpu"]:
+        report = exported(32768, 64, platforms=platforms).report(typed(32768, 64))
+        assert not report.fits and report.flops == pytest.approx(4 * 32768**2 * 64, rel=0.05)

@@ -10,13 +10,13 @@ import optax
 import pytest
 from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh
-from oracle import assert_close, assert_matches_jax, chip, normal, typed, with_gradient
+from oracle import assert_close, assert_matches_jax, chip, devices, normal, typed, with_gradient
 
 import ipujax
 from ipujax.graph.build import build_graph
 
-GRID = Mesh(np.array(jax.devices()).reshape(4, 2), ("a", "b"))
-ONE = Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("a", "b"))
+GRID = Mesh(devices(8).reshape(4, 2), ("a", "b"))
+ONE = Mesh(devices(1).reshape(1, 1), ("a", "b"))
 GROUPS = [[3, 0], [1, 2]]
 BOTH = P("a", "b")
 

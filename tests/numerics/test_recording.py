@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from oracle import chip, integers, typed
+from oracle import chip, devices, integers, typed
 
 import ipujax
 from ipujax.numerics.recording import Tally
@@ -89,13 +89,15 @@ def loss(params, x):
         dict(micro_batches=4, stages=["b"], recompute=True, replicas=2),
         dict(micro_batches=2, shards=2),
         pytest.param(dict(micro_batches=2, stages=["b"], execution="strict"), marks=pytest.mark.slow),
-        pytest.param(dict(replicas=2, mesh=jax.make_mesh((2,), ("r",))), marks=pytest.mark.slow),
+        pytest.param(dict(replicas=2, mesh=2), marks=pytest.mark.slow),
         pytest.param(dict(micro_batches=2, stages=["b"], schedule="phased"), marks=pytest.mark.slow),
     ],
 )
 def test_a_step_counts_each_value_once_in_any_layout(layout):
     params = {"a": powers(6, 7, high=7), "b": powers(7, 5, high=-8)}
     x = powers(8, 6)
+    if "mesh" in layout:
+        layout = layout | {"mesh": jax.make_mesh((2,), ("r",), devices=devices(2))}
     step = ipujax.train_step(loss, optax.sgd(0.1), system="bow-pod4", **layout)
     found = step.numerics(params, step.init(params), x)
     first = found.first_overflow

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from oracle import assert_close, assert_matches_jax, chip, integers, normal, typed, with_gradient
+from oracle import assert_close, assert_matches_jax, chip, devices, integers, normal, typed, with_gradient
 
 import ipujax
 
@@ -119,7 +119,7 @@ def test_shards_cut_it_with_its_weight(execution):
 
 
 def test_it_runs_inside_a_shard_map():
-    mesh = jax.sharding.Mesh(jax.devices()[:2], ("a",))
+    mesh = jax.sharding.Mesh(devices(2), ("a",))
     mapped = jax.shard_map(GAPS, mesh=mesh, in_specs=(jax.P("a"), jax.P()), out_specs=jax.P("a"))
     args = normal(6, 4), normal(5, 4)
     assert_close(ipujax.jit(with_gradient(mapped))(*args), with_gradient(gaps)(*args))

@@ -290,6 +290,8 @@ def test_the_rows_of_all_edges_need_not_have_budget_at_once():
     ],
 )
 def test_each_kind_of_ragged_axis(left, right, dot, ragged, group):
+    if group and jax.default_backend() == "gpu":
+        pytest.skip("XLA cannot compile this ragged product for a GPU, even under jax.jit")
     sizes = np.int32([9, 0, 14])
     numbers = jax.lax.RaggedDotDimensionNumbers(dot, [ragged], group)
     fn = functools.partial(jax.lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers)

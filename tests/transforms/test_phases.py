@@ -2,10 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
-from oracle import assert_close, chip, integers, normal, typed
+from oracle import assert_close, chip, devices, integers, normal, typed
 
 import ipujax
 
@@ -90,7 +89,7 @@ def test_synchronised_batch_norm_is_that_of_the_replicas_rows_together(options):
         return sum(loss(weights, rows, lambda x: x) for rows in together) / 2
 
     if "mesh" in options:
-        options = {"mesh": jax.sharding.Mesh(np.array(jax.devices()[:2]), ("all",))}
+        options = {"mesh": jax.sharding.Mesh(devices(2), ("all",))}
     weights, x = [normal(4, 8), normal(8, 4)], normal(12, 4)
     sgd = optax.sgd(1.0)
     step = ipujax.train_step(

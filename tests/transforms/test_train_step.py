@@ -13,7 +13,7 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType
-from oracle import assert_close, chip, integers, normal, typed
+from oracle import assert_close, chip, devices, integers, normal, typed
 
 import ipujax
 from ipujax.graph.ir import Node
@@ -256,7 +256,7 @@ def test_a_gnn_on_stacked_packs_over_four_replicas():
 
 
 def test_replicas_on_real_devices():
-    ids, mesh = integers(0, 19, 32, 3), jax.make_mesh((2, 4), ("a", "b"))
+    ids, mesh = integers(0, 19, 32, 3), jax.make_mesh((2, 4), ("a", "b"), devices=devices(8))
     assert_same_update(
         tied([0, 1, 1, 0]), TIED, ids, jax.random.key(0), replicas=8, micro_batches=2, mesh=mesh
     )
@@ -354,7 +354,11 @@ def test_a_loss_may_keep_a_ref():
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_arguments_that_are_sharded_over_real_devices(kind):
-    mesh, w, x = jax.make_mesh((8,), ("rows",), (kind,)), normal(6, 9, 9) / 3, normal(16, 9)
+    mesh, w, x = (
+        jax.make_mesh((8,), ("rows",), (kind,), devices=devices(8)),
+        normal(6, 9, 9) / 3,
+        normal(16, 9),
+    )
     loss, gradient = jax.value_and_grad(through)(w, x)
     x = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
     assert_close(ipujax.pipeline(through, system=SYSTEM, micro_batches=2)(w, x).mean(), loss)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipujax import ops
+from ipujax.graph import accelerators
 from ipujax.graph.ir import Node, Shape, Value, constant
 from ipujax.ops import pointwise
 from ipujax.ops.tensor import Tensor, Tile
@@ -55,7 +56,7 @@ class TileKernel:
         if not self.is_on_tiles:
             return partial
         if not self.rounding.applies_to(self.node) or value is not self.node.outputs[0]:
-            return self.rule.finish(self.node.replace(outputs=(value,)), partial)
+            return accelerators.rounded(self.rule.finish(self.node.replace(outputs=(value,)), partial))
         wide = self.rule.finish(self._widened_node, partial)
         starts = _first_indices(value, layout.counts)
         narrowed = self.rounding.narrow_result(self.node, wide, self._from_finite, starts)

@@ -19,7 +19,7 @@ from ipujax.train.freezing import Freezing, overlaid
 from ipujax.train.inference.forward import inference
 from ipujax.train.loop.carried import for_new_epoch
 from ipujax.train.loop.checkpoints import Position, arrays_digest
-from ipujax.train.loop.devices import ReplicaDevices
+from ipujax.train.loop.devices import ReplicaDevices, reproducible
 from ipujax.train.loop.directory import RunFiles
 from ipujax.train.loop.exports import draft_export
 from ipujax.train.loop.logs import MetricsLog
@@ -73,6 +73,7 @@ class Trainer:
         objective = Objective(self.config)
         work = workload(self.config, self.steps)
         self.step = work.step(mesh=self.devices.mesh)
+        self._reproducible_step = reproducible(self.step)
         self._shapes = work.arguments(self.step)
         self.report = with_config(self.step.report(*self._shapes), self.config)
         if not self.report.fits:
@@ -162,7 +163,8 @@ class Trainer:
                 is_last = at.has_finished(config) or model.best.stops(config)
                 is_saved = is_last or at.step % config.checkpoint_every == 0
                 if is_saved or len(model.seconds) == 1:
-                    monitor.look_for_saturation()
+                    with self.devices.collectively():
+                        monitor.look_for_saturation()
                 if must_stop() or is_saved:
                     log.flush()  # first, so that a checkpoint never has steps that the logs lack
                     if files:
@@ -291,7 +293,7 @@ class Trainer:
 
     def _update(self, call: StepCall) -> tuple[Any, Any, float]:
         with self.devices.collectively():
-            params, opt_state, loss = jax.block_until_ready(call.to(self.step))
+            params, opt_state, loss = jax.block_until_ready(call.to(self._reproducible_step))
         return params, opt_state, float(loss)
 
     def _evaluate(

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
-from oracle import assert_close, chip, normal
+from oracle import assert_close, chip, devices, normal
 
 import ipujax
 
@@ -22,7 +22,7 @@ SGD = optax.sgd(0.1, 0.9)
 
 
 def real(types=AUTO):
-    return jax.make_mesh((2, 4), ("data", "model"), types)
+    return jax.make_mesh((2, 4), ("data", "model"), types, devices=devices(8))
 
 
 def mlp(x, up, down):
@@ -165,7 +165,7 @@ def test_shard_maps_collectives_are_in_the_plan(kind):
 
 def test_pmap():
     def fn(x, w):
-        return jax.pmap(lambda x: lax.psum(jnp.tanh(x @ w), "i") * x[:1], "i")(x)
+        return jax.pmap(lambda x: lax.psum(jnp.tanh(x @ w), "i") * x[:1], "i", devices=list(devices(8)))(x)
 
     step = ipujax.jit(fn, system=SYSTEM)
     assert_close(step(*ARGS[:2]), fn(*ARGS[:2]))
