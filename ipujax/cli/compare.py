@@ -76,10 +76,11 @@ def run(args: argparse.Namespace) -> Output:
 
 
 def _of_reports(a: "Document", b: "Document", args: argparse.Namespace) -> _Compared:
-    from ipujax.report import comparison, files, page, text
+    from ipujax.report import comparison, page, text
+    from ipujax.writing import write_users_file
 
     if args.save:
-        files.write(args.save, page.render((a, b), (args.a, args.b)))
+        write_users_file(args.save, page.render((a, b), (args.a, args.b)))
     compared, rows = comparison.compare(a, b), []
     for heading, body in comparison.tables(compared).items():
         rows += [("",) * 4, (heading, *(("",) * 3 if rows else ("A", "B", "change")))]

@@ -11,9 +11,9 @@ from ipujax.numerics import advice, page
 from ipujax.numerics.tensors import NarrowTensor
 from ipujax.report import Remedy
 from ipujax.report.advice.remedy import worded
-from ipujax.report.files import write
 from ipujax.report.text import printable
 from ipujax.report.units import counted
+from ipujax.writing import write_users_file
 
 _WORST_SHOWN = 8
 
@@ -77,7 +77,9 @@ class Numerics:
         """Write a page with each tensor's exponents against its type's range. It needs no network."""
         if Path(path).suffix.lower() != ".html":
             raise ValueError(f"path must end in .html, not {os.fspath(path)!r}")
-        write(path, page.render(self.headline, worded(self.remedies), self.tensors, self.first_failure))
+        write_users_file(
+            path, page.render(self.headline, worded(self.remedies), self.tensors, self.first_failure)
+        )
 
     def __str__(self) -> str:
         lines = [self.headline]

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from ipujax.report import page, trace
 from ipujax.report.schema import FORMAT, VERSION, Capacity, Document, SavedPipeline
 from ipujax.report.timeline import tasks_of, timetable_of
 from ipujax.schedules import SCHEDULES
+from ipujax.writing import write_users_file
 
 _HOW = "report.save('run.json') and `ipujax estimate TARGET --save run.json` write one"
 
@@ -25,34 +25,15 @@ def save(path: str | os.PathLike[str], data: Document) -> None:
         raise TypeError(f"path must be a file's name, such as 'run.html', not {path!r}")
     name = Path(path).name.lower()
     if name.endswith(".html"):
-        write(path, page.render([data]))
+        write_users_file(path, page.render([data]))
     elif name.endswith(".json"):
         content = trace.events(data) if name.endswith(".trace.json") else data
-        write(path, json.dumps(content, separators=(",", ":")) + "\n")
+        write_users_file(path, json.dumps(content, separators=(",", ":")) + "\n")
     else:
         raise ValueError(
             "path must end in .html (a profile), .json (its data) or .trace.json (a trace for Perfetto), "
             f"not {os.fspath(path)!r}"
         )
-
-
-def write(path: str | os.PathLike[str], text: str) -> None:
-    """Write a file so that, whatever happens, it holds all of the text or what it held before."""
-    target = Path(os.path.realpath(os.path.expanduser(path)))  # a link stays a link
-    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
-    try:
-        with draft.open("x", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
-    except OSError as error:  # name the user's file, not the draft
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        if draft.exists():
-            draft.unlink()
 
 
 def read(path: str | os.PathLike[str]) -> Document:

@@ -160,11 +160,12 @@ def test_a_float16_model_narrows_the_constants_that_start_a_loop_or_end_a_branch
     assert model.apply({}, np.float32([1, 2, 3]), False).tolist() == [0, 0, 0]
 
 
-def test_a_mask_times_the_least_float32_still_masks_in_float16(imported):
+@pytest.mark.parametrize("least", [np.finfo(np.float32).min, np.float32(-1e9)])
+def test_a_mask_times_a_huge_negative_number_still_masks_in_float16(imported, least):
     text = (
         "net (float[3] x, float[3] hidden) => (y) { m = Mul(hidden, least)  s = Add(x, m)  y = Softmax(s) }"
     )
-    model = imported(model_of(text, least=np.finfo(np.float32).min)).half()
+    model = imported(model_of(text, least=least)).half()
     assert model.apply({}, np.ones(3), np.float32([0, 0, 1])).tolist() == [0.5, 0.5, 0]
 
 

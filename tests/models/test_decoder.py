@@ -96,6 +96,12 @@ def test_a_preset_has_its_published_number_of_parameters(name, count):
     assert one + (parameters(2) - one) * (DecoderConfig.preset(name).layers - 1) == count
 
 
+@pytest.mark.parametrize(("hidden", "key_heads"), [(512, 4), (768, 2), (2048, 8)])
+def test_a_narrower_preset_keeps_the_key_heads_that_its_heads_can_share(hidden, key_heads):
+    model = decoding(RunConfig(model="llama-70b", layers=1, hidden=hidden)).module.config
+    assert (model.heads, model.key_heads) == (hidden // 128, key_heads)
+
+
 def settings(file):
     return json.loads(file.read_text())
 

@@ -70,7 +70,7 @@ def visit(browser, tmp_path_factory):
     @contextlib.contextmanager
     def visit(markup, **options):
         path = tmp_path_factory.mktemp("page") / "run.html"
-        files.write(path, markup)
+        path.write_text(markup, encoding="utf-8")
         tab, faults = (
             browser.new_page(**{"viewport": {"width": 1280, "height": 900}, "offline": True} | options),
             [],

@@ -15,8 +15,9 @@ from ipujax.analysis.sweeps import page
 from ipujax.analysis.sweeps.cells import ENERGY_NOTE, FIGURES, shown
 from ipujax.analysis.sweeps.grid import Point
 from ipujax.columns import table
-from ipujax.report import Report, files
+from ipujax.report import Report
 from ipujax.report.schema import Amount, Count, Verdict
+from ipujax.writing import write_users_file
 
 FORMAT, VERSION = "ipujax-sweep", 1
 _SUFFIXES = ".csv", ".json", ".html"
@@ -92,11 +93,13 @@ class Sweep:
         """Write the table (`.csv`), its data (`.json`), or a page of plots that works offline (`.html`)."""
         suffix = table_suffix(path)
         if suffix == ".csv":
-            files.write(path, self._csv())
+            write_users_file(path, self._csv())
         elif suffix == ".json":
-            files.write(path, json.dumps(self.to_dict()) + "\n")
+            write_users_file(path, json.dumps(self.to_dict()) + "\n")
         else:
-            files.write(path, page.render(self.target, self.keys, self.rows, self._cells(), self._notes()))
+            write_users_file(
+                path, page.render(self.target, self.keys, self.rows, self._cells(), self._notes())
+            )
 
     def __repr__(self) -> str:
         align = "<" * len(self.keys) + "<" + ">" * len(FIGURES) + "<"

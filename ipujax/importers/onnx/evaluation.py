@@ -61,11 +61,15 @@ def _compact(value: np.ndarray, dtype: np.dtype) -> Any:
 
 
 def _saturated(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Move the ends of a value's type, which stand for "no limit" or "masked", to those of a narrower one."""
+    """Move what stands for "no limit" or "masked" to the ends of a narrower type.
+
+    That is each end of the value's own type, and a number such as -1e9. Infinite, zero times it would be NaN.
+    """
     if dtype.kind in "iu":
         return value.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-    is_at_an_end = abs(value) == jnp.finfo(value.dtype).max
-    return np.where(is_at_an_end, np.copysign(jnp.finfo(dtype).max, value), value)
+    largest = float(jnp.finfo(dtype).max)
+    is_mask = np.isfinite(value) & (value < -largest)
+    return np.where(is_mask | (value == jnp.finfo(value.dtype).max), np.copysign(largest, value), value)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What the families of decoders share: their traits, and what their checkpoints say of generation."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -38,6 +39,11 @@ class DecoderFamily(TransformerFamily[DecoderConfig]):
 
     def module(self, model: DecoderConfig, config: "RunConfig") -> nn.Module:
         return Decoder(model)
+
+    def resized(self, preset: DecoderConfig, fields: Mapping[str, Any]) -> DecoderConfig:
+        """Keep as many of the preset's key heads as the new heads can share."""
+        key_heads = preset.key_heads and math.gcd(preset.key_heads, fields["heads"])
+        return preset.replace(**fields, key_heads=key_heads)
 
     def head_settings(self, params: Any, classes: Sequence[str]) -> dict[str, Any]:
         return {"architectures": [f"{self.class_name}ForCausalLM"]}

@@ -84,7 +84,11 @@ class TransformerFamily(Family, Generic[C]):
             "intermediate": hidden * preset.intermediate // preset.hidden,
             "max_positions": preset.max_positions + max((config.sequence_length or 0) - preset.max_length, 0),
         }
-        return preset.replace(**scaled | sizes | activation)
+        return self.resized(preset, scaled | sizes | activation)
+
+    def resized(self, preset: C, fields: Mapping[str, Any]) -> C:
+        """Return a preset with other sizes."""
+        return preset.replace(**fields)
 
     def _pretrained(self, config: "RunConfig", sizes: dict[str, int]) -> C:
         """Return the pretrained model's architecture, which the configuration must not contradict."""

@@ -27,7 +27,8 @@ from ipujax.data.tables.records import read_json_object
 from ipujax.train.config import UNFINISHED, RunConfig
 from ipujax.train.loop import migration
 from ipujax.train.loop.exports import CURRENT, RETIRED
-from ipujax.train.loop.storage import remove, write_json, write_text
+from ipujax.train.loop.storage import remove, write_json
+from ipujax.writing import write_text
 
 FORMAT_VERSION = 1
 _MARKER = "run.json"

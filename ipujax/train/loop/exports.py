@@ -14,9 +14,10 @@ from ipujax.models import family_named
 from ipujax.train.config import RunConfig
 from ipujax.train.loop.checkpoints import Position
 from ipujax.train.loop.migration import upgraded_manifest
-from ipujax.train.loop.storage import remove, sync, write_text
+from ipujax.train.loop.storage import remove
 from ipujax.train.tasks.datasets import Dataset
 from ipujax.train.workloads import system_of
+from ipujax.writing import sync, write_text
 
 FORMAT_VERSION = 1
 CURRENT = "export"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ipujax.train.loop import tensorboard
-from ipujax.train.loop.storage import write_text
+from ipujax.writing import write_text
 
 
 def finite(metrics: dict[str, Any]) -> dict[str, Any]:

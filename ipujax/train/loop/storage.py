@@ -1,33 +1,16 @@
 """Changes to files that a kill or a full disk leaves either done or not done."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 from typing import Any
 
-
-def write_text(path: Path, text: str) -> None:
-    """Replace a file's contents in one step, by way of a draft beside it."""
-    draft = _draft_of(path)
-    try:
-        draft.write_text(text, encoding="utf-8")
-        sync(draft)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(path)) from None  # a failed write names no file
-    draft.replace(path)
+from ipujax.writing import write_text
 
 
 def write_json(path: Path, value: Any) -> None:
     """Replace a file's contents by a value as JSON, in one step."""
     write_text(path, json.dumps(value) + "\n")
-
-
-def sync(file: Path) -> None:
-    """Wait for the disk, so that a power cut cannot leave the file's name without its contents."""
-    with file.open("r+b") as opened:
-        os.fsync(opened.fileno())
 
 
 def remove(path: Path) -> None:
