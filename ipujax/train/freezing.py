@@ -24,13 +24,14 @@ class Freezing:
         paths, head = set(flattened(shapes)), family_of(config).head_modules(shapes)
         factors = set(filter(is_factor, paths))
         body = {path for path in paths - factors if path.partition("/")[0] not in head}
+        self._loaded = body if config.pretrained else set()
         self._frozen = {path for name in config.freeze or () for path in _of_module(name, paths)}
         if factors:
             self._frozen |= body
         if self._frozen == paths:
             raise ValueError(f"freeze is {','.join(config.need('freeze'))}, which leaves nothing to train")
         # Random weights are always stored, since another host might round them otherwise.
-        self._base = self._frozen & body if config.pretrained else set()
+        self._base = self._frozen & self._loaded
 
     def optimizer(self, inner: optax.GradientTransformation) -> optax.GradientTransformation:
         """Return an optimizer that has no state for frozen parameters, and never reads their gradients."""
@@ -46,6 +47,10 @@ class Freezing:
             return overlaid(jax.tree.map(lambda _: np.float32(0), params), steps), state
 
         return optax.GradientTransformation(lambda params: inner.init(trained(params)), update)
+
+    def drawn(self, params: Any) -> Any:
+        """Return the parameters that may start at random: all, or what a pretrained model may lack."""
+        return _without(params, self._loaded)
 
     def base(self, params: Any) -> dict[str, Any]:
         """Return, by path, the parameters that stay those of the pretrained model."""

@@ -33,7 +33,8 @@ def _in_order(objective: Objective) -> Forward:
     step = jax.jit(ipujax.pipeline(objective.infer_with_state, has_state=True, **options), donate_argnums=1)
 
     def run(params: Any, rows: Any) -> Any:
-        state = optax.tree.zeros_like(objective.state_shapes)
+        # On a named device, as the step returns it, or the second call would compile again.
+        state = jax.device_put(optax.tree.zeros_like(objective.state_shapes), jax.local_devices()[0])
 
         def forward(params: Any, batch: Any) -> Any:
             nonlocal state

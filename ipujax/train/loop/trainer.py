@@ -81,7 +81,8 @@ class Trainer:
         self._freezing = Freezing(self.config, work.params)
         self._weighting = objective.weighting
         self._infer = inference(objective)
-        self._init_params, self._init_opt_state = jax.jit(objective.init), jax.jit(self.step.init)
+        self._draw_params = jax.jit(lambda key: self._freezing.drawn(objective.init(key)))
+        self._init_opt_state = jax.jit(self.step.init)
         self._keys = jax.jit(_keys, out_shardings=self.devices.everywhere)
         self._rate = jax.jit(learning_rate(self.config, self.steps))
         self.initial_params = functools.lru_cache(1)(self._initial_params)
@@ -268,8 +269,10 @@ class Trainer:
 
     def _initial_params(self, dataset: Dataset) -> Any:
         """Return the weights before the first step. A pretrained head depends on the data set's scales."""
-        params = self._init_params(jax.random.key(self.config.seed))
-        return dataset.with_weights(self.config.pretrained, params) if self.config.pretrained else params
+        drawn = self._draw_params(jax.random.key(self.config.seed))
+        if not self.config.pretrained:
+            return drawn
+        return dataset.with_weights(self.config.pretrained, overlaid(self._shapes[0], drawn))
 
     def _batches(self, dataset: Dataset, at: Position) -> Iterator[tuple[Position, Any]]:
         """Yield this process's share of each remaining batch, with the position after it."""
