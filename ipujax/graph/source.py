@@ -25,6 +25,7 @@ def _kind(filename: str) -> str:
     return "library" if filename.startswith(_INSTALLED) else "user"
 
 
+@functools.lru_cache(2**12)  # layers that share a trace share its tracebacks
 def source_line(traceback: Any) -> str:
     """Return `file.py:line` of the user's innermost frame, or else of a library such as Optax.
 

@@ -1,8 +1,8 @@
 """A plan is the one description of a call that is checked, timed and run."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +21,7 @@ from ipujax.plan.sharding.meshing import Meshing, described
 from ipujax.plan.tiles.layout import Layout
 from ipujax.plan.tiles.peaks import Memory
 from ipujax.plan.tiles.program import Program, Superstep
-from ipujax.timing import timeline_seconds
+from ipujax.timing import Work, timeline_seconds
 
 # [assumed] Temporaries are the least certain part of a tile, since PopLibs may split an operation otherwise.
 _TEMPORARIES_DOUBT = 2.5
@@ -47,11 +47,17 @@ class Section(NamedTuple):
     def name(self) -> str:
         return self.spec.name
 
-    def work(self, step: Superstep) -> np.ndarray:
-        """Return the work of one of its supersteps, with those factors."""
-        if self.link_factors is not None and step.is_link_copy:
-            return np.array(step.work, float) * self.link_factors
-        return np.array(step.work, float) * self.waits[list(step.placement)].max(0)
+    def work(self, steps: Sequence[Superstep]) -> np.ndarray:
+        """Return the work of some of its supersteps with those factors, as `[superstep, field of Work]`."""
+        waits = cache(lambda placement: self.waits[list(placement)].max(0))
+
+        def factors(step: Superstep) -> np.ndarray:
+            if self.link_factors is not None and step.is_link_copy:
+                return self.link_factors
+            return waits(step.placement)
+
+        works = np.array([step.work for step in steps], float) * list(map(factors, steps))
+        return works.reshape(-1, len(Work._fields))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

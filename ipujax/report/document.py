@@ -19,7 +19,7 @@ from ipujax.report.schema import (
     SavedSection,
     SavedSupersteps,
 )
-from ipujax.timing import KINDS, Work, seconds_by_kind
+from ipujax.timing import KINDS, seconds_by_kind
 
 if TYPE_CHECKING:
     from ipujax.report.report import Report
@@ -108,8 +108,8 @@ def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[SavedSec
     columns: dict[str, Any] = {name: [] for name in SavedSupersteps.__annotations__}
     sections, works = [], []
     for section in plan.sections:
-        start = len(works)
-        for step, trips in section.program.walk():
+        start, walked = len(columns["name"]), list(section.program.walk())
+        for step, trips in walked:
             node = step.nodes[-1] if step.nodes else None
             columns["name"].append(strings[step.name])
             columns["source"].append(strings[node.source if node else ""])
@@ -120,11 +120,13 @@ def _supersteps(plan: Plan, strings: dict[str, int]) -> tuple[Any, list[SavedSec
             columns["trips"].append(trips)
             columns["nested"].append(sum(body.length for body in step.bodies))
             columns["flops"].append(int(step.rule.flops()) if step.rule else 0)
-            works.append(section.work(step))
-        sections.append({"name": section.name, "runs": section.runs, "start": start, "stop": len(works)})
+        works.append(section.work([step for step, _ in walked]))
+        sections.append(
+            {"name": section.name, "runs": section.runs, "start": start, "stop": start + len(walked)}
+        )
         if section.spec.before_task is not None:
             sections[-1]["before_slot"] = section.spec.before_task
-    seconds = seconds_by_kind(np.array(works, float).reshape(-1, len(Work._fields)), plan.system)
+    seconds = seconds_by_kind(np.concatenate(works), plan.system)
     columns["seconds"] = {
         kind: [float(f"{s:.6g}") for s in column] for kind, column in zip(KINDS, seconds.T.tolist())
     }

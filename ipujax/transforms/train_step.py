@@ -177,7 +177,8 @@ class TrainStep(Function):
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         given = self._arguments(*args, **kwargs)
-        return self._traced(types_of(given), self._constraints(given)).plan
+        with collector_paused():
+            return self._traced(types_of(given), self._constraints(given)).plan
 
     def job(self, /, *args: Any, **kwargs: Any) -> Job:
         given = self._arguments(*args, **kwargs)
@@ -245,8 +246,9 @@ class TrainStep(Function):
 
     def _trace(self, types: _Arguments, constraints: annotations.Constraints) -> _Traced:
         params, state, opt_state, batch, key = types
-        for name, leaf in zip(leaf_names(params, "params"), jax.tree.leaves(params)):
+        for number, leaf in enumerate(jax.tree.leaves(params)):
             if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                name = leaf_names(params, "params")[number]
                 raise TypeError(
                     f"{name} is a random key; pass a key to the step, or keep it in has_state's state"
                 )

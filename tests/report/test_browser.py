@@ -185,7 +185,7 @@ def busy_share(report, is_counted):
     spent = {True: 0.0, False: 0.0}
     for section in report.plan.sections:
         for step, trips in section.program.walk():
-            seconds = seconds_by_kind(np.array(section.work(step), float), report.plan.system).sum()
+            seconds = seconds_by_kind(section.work([step]), report.plan.system).sum()
             path = step.nodes[-1].scope.path if step.nodes else ""
             spent[is_counted(section.name, path)] += seconds * trips * section.runs * len(step.placement)
     spent[False] -= (len(set(report.stage_ipus)) - 1) * report.plan.system.host_call_seconds  # it counts once

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from oracle import assert_close, normal
 
 from ipujax.train import RunConfig
 from ipujax.train.loop.optimizers import learning_rate, optimizer
@@ -44,3 +45,31 @@ def test_biases_do_not_decay_and_gradients_are_clipped():
         {"kernel": jnp.full((1, 1), 3.0), "bias": jnp.full(1, 4.0)}, tx.init(params), params
     )
     np.testing.assert_allclose([updates["kernel"][0], updates["bias"]], [[-0.7], [-0.8]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb"])
+def test_updating_layer_by_layer_gives_optaxs_own_updates_and_state(name):
+    def tree(seed):
+        layers = {
+            f"layer_{i}": {"dense": {"kernel": normal(5, 5, seed=seed + i), "bias": normal(5, seed=seed + i)}}
+            for i in range(3)
+        }
+        return {"body": layers | {"table": normal(7, 5, seed=seed)}, "offset": normal(2, seed=seed)}
+
+    config = RunConfig(
+        optimizer=name, learning_rate=0.1, decay="linear", warmup=0.2, weight_decay=0.1, clip_norm=1
+    )
+    matrices = jax.tree.map(lambda leaf: leaf.ndim > 1, tree(0))
+    plain = optax.chain(
+        optax.clip_by_global_norm(1),
+        getattr(optax, name)(learning_rate(config, 10), weight_decay=0.1, mask=matrices),
+    )
+
+    def three_steps(tx):
+        params, state = tree(0), tx.init(tree(0))
+        for seed in 10, 20, 30:
+            updates, state = tx.update(tree(seed), state, params)
+            params = optax.apply_updates(params, updates)
+        return params, state
+
+    assert_close(three_steps(optimizer(config, 10)), three_steps(plain), 1e-6)

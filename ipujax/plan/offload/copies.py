@@ -59,11 +59,8 @@ def insert_offload_copies(graph: Graph, offloading: Offloading) -> Graph:
         return copies[key]
 
     for node in graph.nodes:
-        if (
-            remote.keys().isdisjoint(node.inputs)
-            and only_stored.isdisjoint(node.outputs)
-            and is_pointwise(node)
-        ):
+        is_on_chip = remote.keys().isdisjoint(node.inputs) and only_stored.isdisjoint(node.outputs)
+        if is_on_chip and not node.bodies and not is_product(node):
             nodes.append(node)
             continue
         streamed = [i for i, value in enumerate(node.inputs) if remote.get(value) == Level.STREAMING]

@@ -44,7 +44,7 @@ def optimizer(config: RunConfig, steps: int) -> optax.GradientTransformation:
         "sgd": optax.chain(l2, optax.sgd(rate, SGD_MOMENTUM)),
     }[config.need("optimizer")]
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
-    return _in_float32(optax.chain(clip, update))
+    return _in_float32(optax.chain(clip, _by_layer(update)))
 
 
 def _matrices(params: Any) -> Any:
@@ -52,9 +52,54 @@ def _matrices(params: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
 
 
+def _by_layer(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Update each layer in a call of one `jax.jit`, so that equal layers are traced once.
+
+    No parameter's update may depend on another's, as it would through a global norm.
+    """
+    init_module, update_module = jax.jit(inner.init), jax.jit(inner.update)
+
+    def init(params: Any) -> Any:
+        if not _holds_layers(params):
+            return init_module(params)
+        return _joined({name: init(module) for name, module in params.items()}, inner.init({}))
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        if not _holds_layers(params):
+            return update_module(updates, state, params)
+        changes, states = {}, {}
+        for name, module in params.items():
+            changes[name], states[name] = update(updates[name], _state_of(name, state), module)
+        return changes, _joined(states, state)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _holds_layers(params: Any) -> bool:
+    return _is_module(params) and ("layer_1" in params or any(map(_holds_layers, params.values())))
+
+
+def _state_of(name: str, state: Any) -> Any:
+    """Return the optimizer's state for one module."""
+    return jax.tree.map(lambda part: part[name] if _is_module(part) else part, state, is_leaf=_is_module)
+
+
+def _joined(states: dict[str, Any], like: Any) -> Any:
+    """Return one state for the modules that have these. They have all counted the same steps."""
+
+    def join(part: Any, *of_modules: Any) -> Any:
+        return dict(zip(states, of_modules)) if _is_module(part) else of_modules[0]
+
+    return jax.tree.map(join, like, *states.values(), is_leaf=_is_module)
+
+
+def _is_module(tree: Any) -> bool:
+    return isinstance(tree, dict)
+
+
 def _in_float32(inner: optax.GradientTransformation) -> optax.GradientTransformation:
     def wide(tree: Any) -> Any:
-        return optax.tree.cast(tree, jnp.float32)
+        return jax.tree.map(lambda x: x if x.dtype == jnp.float32 else x.astype(jnp.float32), tree)
 
     return optax.GradientTransformation(
         lambda params: inner.init(wide(params)),
