@@ -69,6 +69,12 @@ def _download(name: str, filename: str) -> Path | None:
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     revision = _revisions.get(name)
+
+    def was_absent() -> bool:
+        return try_to_load_from_cache(name, filename, revision=revision) is _CACHED_NO_EXIST
+
+    if revision and was_absent():  # a revision never changes, but the client would ask again
+        return None
     try:
         file = Path(hf_hub_download(name, filename, revision=revision))
     except EntryNotFoundError as error:
@@ -77,7 +83,7 @@ def _download(name: str, filename: str) -> Path | None:
         response: Any = getattr(cause, "response", None)
         if response is not None and response.status_code == HTTPStatus.NOT_FOUND:
             _revisions[name] = revision or response.headers.get("X-Repo-Commit")
-        elif try_to_load_from_cache(name, filename, revision=revision) is not _CACHED_NO_EXIST:
+        elif not was_absent():
             raise _not_fetched(name, filename, cause or error) from None
         return None
     except Exception as error:  # The client raises its own, its HTTP library's and the system's errors.

@@ -83,6 +83,13 @@ def test_what_was_once_fetched_or_found_absent_outlasts_an_outage(server):
         hub.optional_file(NAME, "b.json")
 
 
+def test_a_revision_is_asked_only_once_for_a_file_that_it_lacks(server):
+    for _ in range(2):
+        restart()
+        assert hub.optional_file(NAME, "a.json") and hub.optional_file(NAME, "c.json") is None
+    assert sum(path.endswith("c.json") for path in server.asked) == 1
+
+
 def test_a_mirrors_plain_404_is_a_missing_file_and_a_missing_model_is_not(server):
     server.fault = 404, {}
     assert hub.optional_file(NAME, "a.json") is None
