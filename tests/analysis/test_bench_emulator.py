@@ -1,7 +1,10 @@
 """The benchmarks that measure this machine run, at toy sizes. No test judges a time."""
 
+import csv
 import os
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -59,3 +62,14 @@ def test_the_pipeline_checks_pass_and_can_fail():
     assert checks["update"](checks["BASE"].replace(**toy))
     assert checks["split"](STAGED.replace(system={"tiles": 4, "tile_bytes": 4000}), CUTS)
     assert not checks["split"](STAGED, CUTS)  # it fits one Bow, so it is not refused
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_every_feature_times_a_call_a_command_and_a_step(tmp_path):
+    script = Path(__file__).parents[2] / "benchmarks" / "speed.py"
+    command = [sys.executable, script, "onnx", "kernel", "--size", "small", "--out", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = list(csv.DictReader((tmp_path / "speed.csv").read_text().splitlines()))
+    assert [row["through"] for row in rows] == ["python", "command", "step"]
+    assert all(float(row["ratio"]) > 0 for row in rows)
