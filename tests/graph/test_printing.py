@@ -16,7 +16,8 @@ def test_the_whole_text():
     def fn(x, weights):
         return jax.lax.scan(layer, x, weights, reverse=True)[0].sum(0) * np.ones(4, np.float32)
 
-    graph = build_graph(jax.make_jaxpr(fn)(typed(2, 4), typed(3, 4, 4)), ["x", "weights"])
+    with jax.default_matmul_precision(None):
+        graph = build_graph(jax.make_jaxpr(fn)(typed(2, 4), typed(3, 4, 4)), ["x", "weights"])
     assert str(graph) == textwrap.dedent("""\
         graph:
           %0: float32[2,4] 'x' = input

@@ -63,7 +63,7 @@ def test_a_report_follows_a_flag_of_jax():
     step = ipujax.train_step(lambda w, x: (x @ w).mean(), SGD)
     w, x = jnp.ones((4, 4)), jnp.ones((2, 4))
     before = step.plan(w, step.init(w), x)
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("high"):
         assert step.plan(w, step.init(w), x) is not before
     assert step.plan(w, step.init(w), x) is before
 

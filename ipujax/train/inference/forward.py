@@ -10,6 +10,7 @@ import optax
 import ipujax
 from ipujax.train.config import RunConfig
 from ipujax.train.objective import Objective
+from ipujax.train.reproducible import compiler_options, reproducible
 from ipujax.train.tasks.datasets import Batches, one_ahead, row_count
 from ipujax.train.workloads import placement_options
 
@@ -29,8 +30,9 @@ def _in_order(objective: Objective) -> Forward:
     """Run a model with state on one micro-batch after another, as training does, starting from zeros."""
     config = objective.config
     options: dict[str, Any] = _options(config) | {"micro_batches": 1, "replicas": 1}
+    piped = ipujax.pipeline(objective.infer_with_state, has_state=True, **options)
     # Donated, the state is updated in place. To copy a large one would take longer than the rest of a call.
-    step = jax.jit(ipujax.pipeline(objective.infer_with_state, has_state=True, **options), donate_argnums=1)
+    step = jax.jit(piped, donate_argnums=1, compiler_options=compiler_options())
 
     def run(params: Any, rows: Any) -> Any:
         # On a named device, as the step returns it, or the second call would compile again.
@@ -48,7 +50,7 @@ def _in_order(objective: Objective) -> Forward:
 
 def over_rows(fn: Forward, config: RunConfig) -> Forward:
     """Run `fn(params, micro_batch)` on the configured IPUs, for any number of rows, with one compilation."""
-    return in_batches(pipelined(fn, config), call_rows(config))
+    return in_batches(reproducible(pipelined(fn, config)), call_rows(config))
 
 
 def pipelined(fn: Forward, config: RunConfig) -> Any:

@@ -6,7 +6,7 @@ own devices their rows of a batch. With one device there is no mesh.
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -39,13 +39,6 @@ def join_processes(coordinator: str, processes: int, process_id: int) -> None:
         # Left to itself, JAX would listen on every interface.
         coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator,
     )
-
-
-def reproducible(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a step give the same bits each time. A GPU would add a scatter's updates in any order."""
-    if jax.default_backend() != "gpu":
-        return step
-    return jax.jit(step, compiler_options={"xla_gpu_deterministic_ops": True})
 
 
 class ReplicaDevices:

@@ -19,7 +19,7 @@ from ipujax.train.freezing import Freezing, overlaid
 from ipujax.train.inference.forward import inference
 from ipujax.train.loop.carried import for_new_epoch
 from ipujax.train.loop.checkpoints import Position, arrays_digest
-from ipujax.train.loop.devices import ReplicaDevices, reproducible
+from ipujax.train.loop.devices import ReplicaDevices
 from ipujax.train.loop.directory import RunFiles
 from ipujax.train.loop.exports import draft_export
 from ipujax.train.loop.logs import MetricsLog
@@ -28,6 +28,7 @@ from ipujax.train.loop.optimizers import learning_rate
 from ipujax.train.loop.resuming import Fold, Start, exported_position
 from ipujax.train.loop.stopping import Best
 from ipujax.train.objective import Objective
+from ipujax.train.reproducible import reproducible
 from ipujax.train.tasks.classes import ClassScores
 from ipujax.train.tasks.datasets import Dataset, one_ahead
 from ipujax.train.workloads import with_config, workload
