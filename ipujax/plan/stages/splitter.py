@@ -102,35 +102,37 @@ def best_cuts(
     stages = _Stages(costs, setting)
     tail = costs.tail if with_tail else None
     end = tail.start if tail else len(costs)
-    start, stop = np.ogrid[: end + 1, : end + 1]
-    is_last_boundary = np.arange(end + 1) == end
-    # The best way on from each boundary, with the stages that have been added so far.
-    nothing = np.zeros(end + 1)
-    rest = _Score(
-        np.where(is_last_boundary, 0, np.inf), nothing, np.zeros((stages.period, 1, end + 1)), nothing
-    )
-    later_stops: list[np.ndarray] = []
+    worst_rank = _OVERFLOW_RANK if must_fit else np.inf
+    # The boundaries from which the stages so far can reach the end, and the best way on from each.
+    stops = np.array([end])
+    rest = _Score(np.zeros(1), np.zeros(1), np.zeros((stages.period, 1, 1)), np.zeros(1))
+    next_stops: list[dict[int, int]] = []
     estimates = []
     for ipus in range(1, min(most_ipus, max(end, 1)) + 1):
         later = ipus if tail else ipus - 1
         if not (tail and ipus == 1):
-            first = stages.score(1, end + 1, later, role_of(0, ipus), with_tail).then(rest)
+            first = stages.score(1, stops, later, role_of(0, ipus), with_tail).then(rest)
             least_stop = min(tail.first_stop if tail else 1, end)
-            ranks = np.where(stop >= least_stop, first.rank(setting.options), np.inf)[0]
-            if ranks.min() < (_OVERFLOW_RANK if must_fit else np.inf):
-                stops = [int(ranks.argmin())]
-                for choice in reversed(later_stops):
-                    stops.append(int(choice[stops[-1]]))
+            ranks = np.where(stops >= least_stop, first.rank(setting.options)[0], np.inf)
+            if ranks.min() < worst_rank:
+                cuts = [int(stops[ranks.argmin()])]
+                for next_stop in reversed(next_stops):
+                    cuts.append(next_stop[cuts[-1]])
                 stage_ipus = (*range(ipus), 0) if tail else tuple(range(ipus))
-                estimates.append(stages.estimate(stops if tail else stops[:-1], stage_ipus))
-        if ipus < most_ipus:
-            role = "last" if ipus == 1 else "middle"
-            scores = stages.score(end + 1, end + 1, later, role, with_tail).then(rest)
-            choice = np.where(start < stop, scores.rank(setting.options), np.inf).argmin(1)
-            chosen = (each[..., None, start[:, 0], choice] for each in scores)
-            rest = _Score._make(np.where(is_last_boundary, np.inf, each) for each in chosen)
-            rest = rest._replace(excess_bytes=np.where(start[:, 0] < choice, rest.excess_bytes, np.inf))
-            later_stops.append(choice)
+                estimates.append(stages.estimate(cuts if tail else cuts[:-1], stage_ipus))
+        if ipus == most_ipus:
+            break
+        starts = np.arange(stops[-1])
+        scores = stages.score(len(starts), stops, later, "last" if ipus == 1 else "middle", with_tail)
+        scores = scores.then(rest)
+        ranks = np.where(starts[:, None] < stops, scores.rank(setting.options), np.inf)
+        starts = starts[ranks.min(1) < worst_rank]
+        if not starts.size:
+            break
+        choice = ranks[starts].argmin(1)
+        rest = _Score._make(each[..., None, starts, choice] for each in scores)
+        next_stops.append(dict(zip(starts.tolist(), stops[choice].tolist())))
+        stops = starts
     return estimates
 
 
@@ -210,11 +212,11 @@ class _Stages:
         self.tail_seconds = self._link_seconds(np.array([costs.tail.copy_bytes]))[0] if costs.tail else 0
         self.updating = self._seconds(self._update_counts(self.trained, self.leaves, with_streaming=False))
 
-    def score(self, starts: int, stops: int, later: int, role: str, with_tail: bool) -> _Score:
-        """Score the stages between so many of the first boundaries, as arrays `[start, stop]`."""
-        start, stop = np.arange(starts)[:, None], np.arange(stops)[None]
+    def score(self, starts: int, stops: np.ndarray, later: int, role: str, with_tail: bool) -> _Score:
+        """Score the stages from each of the first `starts` boundaries to each stop, as `[start, stop]`."""
+        start, stop = np.arange(starts)[:, None], stops[None]
         held = self._held(start, stop, later, with_tail)
-        working = self.costs.most_working_bytes[:, :starts, :stops]
+        working = self.costs.most_working_bytes[:, :starts].take(stops, -1)
         tail = self.costs.tail if with_tail and role == "first" else None
         if tail:
             held = held + self._held(tail.start, len(self.costs), 0, True)

@@ -317,7 +317,10 @@ def _with_serial_splits(rule: Rule, busy: np.ndarray) -> tuple[np.ndarray, np.nd
         factors = list(group.factors)
         counts, of_plans = np.unique([plan.get(group, 1) for plan in plans], return_inverse=True)
         serial_splits[factors] = _dealt(counts, blocks[factors])[:, of_plans]
-    return np.tile(busy, len(plans)), serial_splits.reshape(len(rule.sizes), len(plans) * busy.shape[1])
+    is_new = np.ones(serial_splits.shape[1:], bool)  # a short block gives many counts the same splits
+    is_new[1:] = (serial_splits[:, 1:] != serial_splits[:, :-1]).any(0)
+    is_new[1:] &= (serial_splits[:, 1:] > 1).any(0)
+    return np.tile(busy, len(plans)).compress(is_new.ravel(), 1), serial_splits[:, is_new]
 
 
 def _dealt(counts: np.ndarray, blocks: np.ndarray) -> np.ndarray:
