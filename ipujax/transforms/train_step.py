@@ -177,8 +177,7 @@ class TrainStep(Function):
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         given = self._arguments(*args, **kwargs)
-        with collector_paused():
-            return self._traced(types_of(given), self._constraints(given)).plan
+        return self._traced(types_of(given), self._constraints(given)).plan
 
     def job(self, /, *args: Any, **kwargs: Any) -> Job:
         given = self._arguments(*args, **kwargs)
