@@ -9,7 +9,6 @@ simpler step. This needs the extras `transformers` and `rdkit`, and fetches four
 
 import argparse
 import contextlib
-import functools
 import importlib
 import io
 import multiprocessing
@@ -98,8 +97,8 @@ def run_python(*arguments: Any) -> tuple[float, str]:
     return seconds, done[0].stdout
 
 
-@functools.cache
 def importing_seconds() -> float:
+    """Time the reference anew for each row, since a shared machine's speed drifts."""
     return statistics.median(run_python("-c", "import jax, flax.linen, optax")[0] for _ in range(3))
 
 
