@@ -84,6 +84,13 @@ def test_an_empty_flag_among_zeros_is_unknown_and_columns_can_be_chosen(tmp_path
     np.testing.assert_array_equal(examples.labels, [[np.nan, 1], [1, 0], [0, np.nan]])
 
 
+def test_a_short_test_file_has_lists_if_the_training_file_has(tmp_path):
+    written(tmp_path, column("0|2", "1"), "train.tsv")
+    written(tmp_path, column("1", "0"), "test.tsv")
+    test = data.read_examples(tmp_path, multilabel=True)["test"]
+    assert test.classes == ("0", "1", "2") and test.labels.tolist() == [[0, 1, 0], [1, 0, 0]]
+
+
 def test_splits_share_their_classes(tmp_path):
     written(tmp_path, column('["c", "a"]'), "train.tsv")
     written(tmp_path, column('["b"]', '["c"]'), "val.tsv")

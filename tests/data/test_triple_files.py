@@ -46,6 +46,12 @@ def test_names_may_hold_spaces_and_commas_and_columns_may_be_chosen(tmp_path):
         assert facts_in(read_triples(tmp_path / "a.csv", ("what", "how", None))) == FACTS
 
 
+def test_triples_above_a_header_are_not_skipped_as_a_title(tmp_path):
+    (tmp_path / "a.tsv").write_text("cat\tis\tpet\ndog\tis\tpet\nhead\ttype\tobject\nhat\tis\tthing\n")
+    with pytest.raises(DataError, match="line 3: this looks like a header"):
+        read_triples(tmp_path / "a.tsv")
+
+
 def test_quotes_are_read_as_in_any_table(tmp_path):
     (tmp_path / "a.tsv").write_text('"Big"_Al\tsang\t"Tea\nBo\tsang\tMilk\n')
     assert facts_in(read_triples(tmp_path / "a.tsv")) == [

@@ -45,9 +45,12 @@ def holds_label_sets(table: Table, names: Sequence[str]) -> bool:
     return holds_lists(table, names[0]) if len(names) == 1 else all(flag_share(table, x) == 1 for x in names)
 
 
-def read_marks(table: Table, names: Sequence[str]) -> Marks:
-    """Read one column of lists, or any number of columns of flags."""
-    has_lists = len(names) == 1 and flag_share(table, names[0]) < 1
+def read_marks(table: Table, names: Sequence[str], like: Table | None = None) -> Marks:
+    """Read one column of lists, or any number of columns of flags.
+
+    A short table may have only the labels 0 and 1, so the one that it is `like` tells which they are.
+    """
+    has_lists = len(names) == 1 and flag_share(like or table, names[0]) < 1
     return _from_lists(table, names[0]) if has_lists else _from_flags(table, names)
 
 

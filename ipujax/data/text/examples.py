@@ -189,14 +189,16 @@ def _with_label_sets(path: PathLike, wanted: Wanted) -> dict[str, Examples]:
     """Read the files with the columns of the first. The classes are those of all splits."""
     parts: dict[str, list[Examples]] = {}
     names = labels = ()
+    first = None
     for split, table in _tables(path, wanted):
-        if not labels:
+        if not first:
+            first = table
             names, labels = columns.label_set_columns(table, wanted)
         if split != "train" and all(is_missing(x) for name in labels for x in table.columns.get(name, ())):
             note(table.path, f"has no labels in a column {labels[0]!r}, so it is not scored")
             continue
         columns.note_unused(table, [table.named(name) for name in (*names, *labels)])
-        marks, classes = read_marks(table, labels)
+        marks, classes = read_marks(table, labels, like=first)
         if classes and (is_unknown := np.isnan(marks).all(1)).any():
             none = "[]" if len(labels) == 1 else "0 in each column"
             cause = f"the labels are missing; write {none} if there are none, or delete the row"

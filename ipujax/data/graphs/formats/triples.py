@@ -104,8 +104,10 @@ def _from_text(path: Path, chosen: Columns) -> Table:
         found = [names for names in wanted if keys.intersection(names)]
         return len(found) >= (2 if line == head[0] else len(wanted))
 
-    is_table = any(is_header(line, separator) for line in head for separator in _SEPARATORS)
-    if not head or is_table or head[0].text.startswith(("{", "[")):
+    headers = [(line, separator) for line in head for separator in _SEPARATORS if is_header(line, separator)]
+    if headers:
+        _require_only_titles_above(path, head, *headers[0])
+    if not head or headers or head[0].text.startswith(("{", "[")):
         return text_table(path, text, itertools.chain(*wanted))
     first = head[0]
     if is_header(first, SPACES):
@@ -118,6 +120,14 @@ def _from_text(path: Path, chosen: Columns) -> Table:
     roles = ", ".join([*_ROLES][: len(chosen)])
     cause = f"expected the fields {roles}; with others, add a header that names them"
     raise DataError(path, cause, first.number)
+
+
+def _require_only_titles_above(path: Path, head: Sequence[Line], header: Line, separator: str) -> None:
+    """Refuse a header below rows as full as itself, which would be skipped as a title."""
+    above, width = head[: head.index(header)], len(header.cells(separator))
+    if above and all(len(list(filter(None, line.cells(separator)))) == width for line in above):
+        cause = "this looks like a header, but the rows above it look like triples; put the header first"
+        raise DataError(path, cause, header.number)
 
 
 def _checked(table: Table) -> Table:
