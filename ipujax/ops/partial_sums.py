@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipujax.graph import accelerators
 from ipujax.graph.ir import Node, Shape
 from ipujax.ops.rule import accumulator_dtype, block_at, block_position, stacked, sum_in_chain
 from ipujax.ops.tensor import Narrow, Tensor
+
+_MOST_SUMS_AT_ONCE = 2**26  # on a GPU, where starting each trip of a loop takes longer than its product
 
 
 class Operand(NamedTuple):
@@ -94,7 +97,11 @@ def in_wide(product: Product, *arrays: jax.Array) -> jax.Array:
             preferred_element_type=accumulator_dtype(product.dtype),
         )[0]
 
-    total = sum_in_chain(partial_sums, math.prod(counts[factor] for factor in reduced))
+    depth = math.prod(counts[factor] for factor in reduced)
+    if accelerators.is_in_use() and depth * math.prod(shape) <= _MOST_SUMS_AT_ONCE:
+        total = jax.vmap(partial_sums)(jnp.arange(depth, dtype=jnp.int32)).sum(0)
+    else:
+        total = sum_in_chain(partial_sums, depth)
     return total.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
 
 

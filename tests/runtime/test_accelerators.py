@@ -39,6 +39,13 @@ def test_float32_is_multiplied_in_all_its_bits(execution, product):
     assert products and all("HIGHEST" in line for line in products)
 
 
+def test_partial_sums_of_uneven_blocks_are_all_added(execution):
+    a, b = normal(7, 1031), normal(1031, 5)
+    step = ipujax.jit(jnp.matmul, system=chip(7), execution=execution)
+    assert step.plan(a, b).supersteps[0].split.counts == (1, 7, 1)
+    assert_close(step(a, b), (a.astype(float) @ b).astype(np.float32), 2e-6)
+
+
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.float8_e4m3fnuz])
 def test_a_cast_that_is_undone_still_rounds(execution, dtype):
     x = normal(9, 5)
