@@ -191,7 +191,7 @@ def _with_label_sets(path: PathLike, wanted: Wanted) -> dict[str, Examples]:
     names = labels = ()
     first = None
     for split, table in _tables(path, wanted):
-        if not first:
+        if not labels:
             first = table
             names, labels = columns.label_set_columns(table, wanted)
         if split != "train" and all(is_missing(x) for name in labels for x in table.columns.get(name, ())):
