@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from ipujax.graph import compat
+from ipujax.graph import accelerators, compat
 from ipujax.graph.pattern import Pattern
 
 _RUN_ELEMENTS = 2**22  # of the rows that are taken at once, which bounds the host's memory
@@ -71,7 +71,8 @@ def multiplied(blocks: Any, x: Any, rows: Any, columns: Any, height: int) -> jax
     def add(total: jax.Array, run: Sequence[jax.Array]) -> jax.Array:
         own_blocks, own_rows, own_columns = run
         taken = jnp.take(x, own_columns, 0, mode="clip")
-        products = jnp.einsum("eij,ejn->ein", own_blocks, taken, preferred_element_type=total.dtype)
+        with accelerators.full_precision():
+            products = jnp.einsum("eij,ejn->ein", own_blocks, taken, preferred_element_type=total.dtype)
         return total.at[own_rows].add(products, mode="drop")
 
     total = jnp.zeros_like(x, _wide(x.dtype), shape=(height, *x.shape[1:]))
@@ -88,7 +89,8 @@ def sampled(y: Any, x: Any, rows: Any, columns: Any) -> jax.Array:
 
     def of(run: Sequence[jax.Array]) -> jax.Array:
         taken = (jnp.take(dense, places, 0, mode="clip") for dense, places in zip((y, x), run))
-        return jnp.einsum("ein,ejn->eij", *taken, preferred_element_type=_wide(x.dtype))
+        with accelerators.full_precision():
+            return jnp.einsum("ein,ejn->eij", *taken, preferred_element_type=_wide(x.dtype))
 
     side = x.shape[1]
     if not rows.size or not x.size:

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ipujax.graph import accelerators, compat
+from ipujax.graph import compat
 from ipujax.graph.build import build_graph
 from ipujax.graph.constraints import named_meshes
 from ipujax.graph.mesh import Axes
@@ -70,7 +70,7 @@ class Call:
         """Run the plan on the primitive's operands, or raise if it does not fit."""
         require_fit(self.plan)
         arguments, key = self.split(operands)
-        with replicated(arguments) as whole, accelerators.full_precision():
+        with replicated(arguments) as whole:
             results = self.run(whole, Mode.of(self.options, key, watch))
             placed = placed_as_planned(results, self.plan.meshing.outputs)
             return list(map(sharded_like, placed, self.jaxpr.out_avals))

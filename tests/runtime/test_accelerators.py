@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from oracle import assert_close, chip, normal
 
@@ -64,3 +65,13 @@ def test_float8_products_are_added_in_float32(execution):
     assert_close(step(a, b), (a.astype(float) @ b.astype(float)).astype(np.float32), 1e-6)
     products = re.findall(r"stablehlo\.dot_general.*", step.lower(a, b).as_text())
     assert products and not any("f8E4M3" in line for line in products)
+
+
+def test_a_training_steps_sparse_products_are_multiplied_in_all_their_bits(execution):
+    def loss(blocks, x):
+        return jnp.square(ipujax.sparse_matmul(blocks, np.eye(2, dtype=bool), x.T)).mean()
+
+    blocks, x = normal(2, 4, 4), normal(6, 8)
+    step = ipujax.train_step(loss, optax.sgd(0.1), system=chip(7), execution=execution)
+    products = re.findall(r"stablehlo\.dot_general.*", step.lower(blocks, step.init(blocks), x).as_text())
+    assert products and all("HIGHEST" in line for line in products)
