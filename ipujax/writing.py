@@ -19,7 +19,8 @@ def write_text(path: Path, text: str) -> None:
     """Replace a file's contents in one step, by way of a draft beside it."""
     draft = path.parent / f".{uuid.uuid4().hex}.tmp"
     try:
-        draft.write_text(text, encoding="utf-8")
+        with draft.open("x", encoding="utf-8") as file:
+            file.write(text)
         sync(draft)
         if path.is_file():
             draft.chmod(path.stat().st_mode)

@@ -11,6 +11,7 @@ import ipujax
 def devices(count):
     """So many real devices. The tests give the CPU eight, but a GPU is often alone."""
     if jax.device_count() < count:
+        assert jax.default_backend() != "cpu"
         pytest.skip(f"needs {count} devices", allow_module_level=True)
     return np.array(jax.devices()[:count])
 

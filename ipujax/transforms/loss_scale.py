@@ -93,8 +93,7 @@ def _moved(param: jax.Array, update: Any) -> Any:
     """Apply an update, but not to integers, which weight decay would wear down, nor if it is NumPy's zero."""
     if _is_frozen(update) or not jnp.issubdtype(param.dtype, jnp.inexact):
         return param
-    moved = param + update
-    return moved if moved.dtype == param.dtype else moved.astype(param.dtype)
+    return optax.apply_updates(param, update)
 
 
 def _is_frozen(update: Any) -> bool:

@@ -1,5 +1,6 @@
 """Trace the two halves of a training step: the loss of one micro-batch, and the optimizer's update."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -99,17 +100,9 @@ def trace_update(
     """Trace an optimizer's update, with any loss scaling, on trees of `jax.ShapeDtypeStruct`s."""
 
     def trace() -> TracedUpdate:
-        # Given trees, JAX would spell out each leaf's path, which takes as long as its update.
-        leaves, arguments = jax.tree.flatten((params, params, state, loss))
-        new_states = []
-
-        def apply(*leaves: Any) -> list[Any]:
-            new_params, new_state = loss_scale.apply(optimizer, scale, *arguments.unflatten(leaves))
-            new_states.append(jax.tree.structure(new_state))
-            return jax.tree.leaves((new_params, new_state))
-
+        apply = functools.partial(loss_scale.apply, optimizer, scale)
         try:
-            jaxpr = jax.make_jaxpr(apply)(*leaves)
+            jaxpr, (_, new_state) = jax.make_jaxpr(apply, return_shape=True)(params, params, state, loss)
         except Exception as error:
             expected = jax.tree.structure(jax.eval_shape(optimizer.init, params))
             if scale != "auto" and jax.tree.structure(state) != expected:
@@ -123,6 +116,6 @@ def trace_update(
             *leaf_names(state, "opt_state"),
         ]
         update = Update(build_graph(jaxpr, names), len(jax.tree.leaves(params)))
-        return TracedUpdate(update, new_states[0], (jaxpr,), optimizer)
+        return TracedUpdate(update, jax.tree.structure(new_state), (jaxpr,), optimizer)
 
     return cache.get((id(optimizer), scale, signature((params, state, loss))), trace)

@@ -99,7 +99,7 @@ def _is_module(tree: Any) -> bool:
 
 def _in_float32(inner: optax.GradientTransformation) -> optax.GradientTransformation:
     def wide(tree: Any) -> Any:
-        return jax.tree.map(lambda x: x if x.dtype == jnp.float32 else x.astype(jnp.float32), tree)
+        return optax.tree.cast(tree, jnp.float32)
 
     return optax.GradientTransformation(
         lambda params: inner.init(wide(params)),
